@@ -1,0 +1,48 @@
+"""The errors that Shoal raises on purpose. Each message is one line that names the cause and the way out."""
+
+
+class ShoalError(Exception):
+    """The base of every error that Shoal raises on purpose."""
+
+
+class CheckpointError(ShoalError):
+    """A model can't be read or run."""
+
+
+class ModelNotFoundError(CheckpointError):
+    """No model has that name."""
+
+
+class OutOfMemoryError(ShoalError):
+    """A model doesn't fit in the memory that is free."""
+
+
+class RequestError(ShoalError, ValueError):
+    """The caller asked for something that can't be done. `field` names the argument at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextError(RequestError):
+    """A prompt leaves no room in the context."""
+
+    def __init__(self, prompt_tokens: int, ctx_size: int) -> None:
+        super().__init__(
+            f"prompt has {prompt_tokens:,} tokens but --ctx-size is {ctx_size:,}, which must also hold the answer; "
+            "shorten it or raise --ctx-size",
+            "prompt",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.ctx_size = ctx_size
+
+
+class BusyError(ShoalError):
+    """The queue is full; the same request may succeed later."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

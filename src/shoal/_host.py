@@ -1,0 +1,62 @@
+"""What this process may use of the machine: cores, memory and a folder for stored state."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def home() -> Path:
+    return Path(os.environ.get("SHOAL_HOME") or platformdirs.user_data_dir("shoal")).expanduser()
+
+
+def usable_cores() -> int:
+    """Physical cores within this process's affinity mask and its cgroups' CPU quotas."""
+    if hasattr(os, "sched_getaffinity"):
+        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({_read(Path(siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for folder in _cgroup_folders("cpu"):
+        fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(field.isdigit() for field in fields):
+            cores = min(cores, math.ceil(int(fields[0]) / int(fields[1])))
+    return max(cores, 1)
+
+
+def free_memory() -> int:
+    """Bytes that can be allocated without swapping or passing a cgroup's limit."""
+    free = psutil.virtual_memory().available
+    for folder in _cgroup_folders("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # The cgroup's own usage figure includes file cache, which the kernel gives back on demand.
+            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            free = min(free, int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
+    return max(free, 0)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in version 2 and version 1 hierarchies."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (relative, *relative.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

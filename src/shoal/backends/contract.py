@@ -1,0 +1,121 @@
+"""What the scheduler, the executors and the back ends know of each other."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shoal.checkpoints.blocks import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """How a token is chosen from logits. The defaults pick the likeliest."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+    repetition_penalty: float = 1.0
+    repetition_window: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None  # alternatives to report; None reports no logprobs at all
+
+    @property
+    def needs_history(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(frozen=True, slots=True)
+class Readout:
+    """What to do with a span's last rows: score `targets`, then sample `samples` rows. Complete in itself.
+
+    With several samples, the span ends in `samples - 1` drafts, and sampling stops after the first that differs.
+    """
+
+    policy: Policy
+    seed: int = 0
+    choice: int = 0
+    samples: int = 1
+    targets: Sequence[int] = ()
+    history: Sequence[int] = ()  # for penalties: every token before the first sample
+    prompt_length: int = 0  # how much of `history` is prompt
+    masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
+
+    @property
+    def rows(self) -> int:
+        return len(self.targets) + self.samples
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence, with all that a stage needs to compute them."""
+
+    start: int  # tokens already in the cache
+    tokens: Sequence[int]  # a prompt chunk, one token, or one token and its drafts
+    pages: Sequence[int]  # KV pages covering [0, start + len(tokens))
+    readout: Readout | None  # None only fills the cache
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's natural log probability under the model itself, before any penalty, bias, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True, slots=True)
+class SpanResult:
+    tokens: Sequence[int] = ()  # accepted drafts, then one new token
+    logprobs: Sequence[Logprob] = ()  # of `tokens`, if asked for
+    scores: Sequence[Logprob] = ()  # of the readout's targets
+    error: str | None = None  # this span alone failed
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    page_size: int  # tokens
+    pages: int
+
+
+class Stage(Protocol):
+    """A range of layers with their weights and KV memory. It knows no request, and one thread uses it."""
+
+    layout: CacheLayout
+
+    def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
+        """[tokens, width], or from the last stage only the rows that are read. `hidden` is the previous stage's."""
+
+    def logits(self, rows: Floats) -> Floats:
+        """[rows, vocabulary] for at most `LOGIT_ROWS` rows. The caller may change it; the next call overwrites it."""
+
+    def close(self) -> None: ...
+
+
+class Executor(Protocol):
+    """All that the scheduler sees. Steps run in the order submitted."""
+
+    layout: CacheLayout
+    depth: int  # steps that may be in flight
+
+    def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...
+
+    def close(self) -> None: ...
+
+
+LOGIT_ROWS = 64
+
+
+def rows_read(spans: Sequence[Span]) -> list[int]:
+    """The indices, among a step's tokens, of the rows that readouts read."""
+    rows: list[int] = []
+    end = 0
+    for span in spans:
+        end += len(span.tokens)
+        if span.readout:
+            rows += range(end - span.readout.rows, end)
+    return rows

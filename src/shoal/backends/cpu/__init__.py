@@ -1,0 +1,1 @@
+"""The CPU back end. A token's logits depend on the model and its prefix alone; docs/architecture.md has the rules."""

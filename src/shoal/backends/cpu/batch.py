@@ -1,0 +1,97 @@
+"""A step's sequences as the tables that kernels read, and the pages that those tables name."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.backends.contract import CacheLayout, Span, rows_read
+from shoal.backends.cpu import memory
+from shoal.backends.cpu.kernels.attention import tokens_per_task
+from shoal.backends.cpu.kernels.cache import PAGE, Cache, Heads
+from shoal.backends.cpu.kernels.records import Extent, extent
+from shoal.models.spec import ModelSpec
+
+_ANGLE_ROWS = 256  # positions whose angles are computed together, when the first of them is reached
+
+
+def page_bytes(spec: ModelSpec, layers: int) -> int:
+    size = layers * spec.kv_heads * 2 * PAGE * spec.head_size * 2
+    # An odd number of 4 KB, or one head's pages would all compete for the same few cache sets.
+    return (-(-size // 4096) | 1) * 4096
+
+
+class Rows:
+    """A row count that changes with each step, where kernels can read it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._fields = np.zeros(len(Extent._fields), np.int64)
+        self.extent_address = self.rows_address = memory.address(self._fields)
+        self.groups_address = self.extent_address + 8 * Extent._fields.index("groups")
+
+    def set(self, rows: int) -> None:
+        if rows > self.capacity:
+            raise ValueError(f"a step has {rows} rows, and this stage holds {self.capacity}")
+        self._fields[:] = extent(rows)
+
+
+class Batch:
+    def __init__(self, spec: ModelSpec, layers: range, layout: CacheLayout, step_tokens: int, context: int) -> None:
+        self._spec, self._layers, self._layout, self._context = spec, layers, layout, context
+        self.heads = Heads(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
+        self.all_rows, self.read_rows = Rows(step_tokens), Rows(step_tokens)
+        self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
+        self.runs, self.run_count = np.zeros(2 * step_tokens, np.uint32), np.zeros(1, np.int64)
+        self._places = np.zeros(2 * step_tokens, np.uint32)
+        self._tables = memory.allocate(4 * step_tokens * -(-context // PAGE)).view(np.uint32)
+        self._page_stride = page_bytes(spec, len(layers))
+        self._pages = memory.allocate(layout.pages * self._page_stride)
+        angles = memory.allocate(4 * (context + _ANGLE_ROWS) * spec.head_size)
+        self.angles = angles.view(np.float32).reshape(-1, 2, spec.head_size // 2)
+        self._angles_known = 0
+
+    def cache(self, layer: int) -> Cache[int]:
+        offset = self._layers.index(layer) * self.heads.kv_heads * 2 * self.heads.key_bytes
+        tables, places = memory.address(self._tables), memory.address(self._places)
+        return Cache(memory.address(self._pages) + offset, self._page_stride, tables, places)
+
+    def load(self, spans: Sequence[Span]) -> tuple[int, int]:
+        """Fill the tables, and return the counts of all rows and of read rows.
+
+        Kernels use raw addresses, so everything that becomes an index is checked here.
+        """
+        tokens, tables, places, runs = array("i"), array("i"), array("i"), array("i")
+        run_length, furthest = tokens_per_task(self.heads), 0
+        for span in spans:
+            count = len(span.tokens)
+            end = span.start + count
+            pages = -(-end // PAGE)
+            if not (0 <= span.start < end <= self._context and len(span.pages) >= pages):
+                raise ValueError(f"positions {span.start} to {end} lie outside the context or the span's pages")
+            if span.readout and not 0 <= span.readout.rows <= count:
+                raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
+            for first in range(0, count, run_length):
+                runs.extend((len(tokens) + first, min(run_length, count - first)))
+            for position in range(span.start, end):
+                places.extend((position, len(tables)))
+            tokens.extend(span.tokens)
+            tables.extend(span.pages[:pages])
+            furthest = max(furthest, end)
+        read = rows_read(spans)
+        self.all_rows.set(len(tokens))
+        self.read_rows.set(len(read))
+        # As unsigned numbers, negative ones are too large.
+        for table, values, limit, name in (
+            (self.tokens, tokens, self._spec.vocabulary, "token id"),
+            (self._tables, tables, self._layout.pages, "page number"),
+        ):
+            table[: len(values)] = np.frombuffer(values, np.uint32)
+            if table[: len(values)].max(initial=0) >= limit:
+                raise ValueError(f"a {name} lies outside 0 to {limit - 1}")
+        self._places[: len(places)], self.runs[: len(runs)], self.read_indices[: len(read)] = places, runs, read
+        self.run_count[0] = len(runs) // 2
+        while self._angles_known < furthest:
+            start, self._angles_known = self._angles_known, self._angles_known + _ANGLE_ROWS
+            self.angles[start : self._angles_known] = self._spec.rope.table(start, self._angles_known)
+        return len(tokens), len(read)

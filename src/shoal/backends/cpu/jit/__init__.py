@@ -1,0 +1,1 @@
+"""Turns Python functions into machine code for the host, through LLVM."""

@@ -1,0 +1,269 @@
+"""Values and control flow for kernels.
+
+A kernel is run once, with `Value`s that stand for registers: `a + b` writes an instruction. Python's own loops and
+conditions unroll and specialise it; `Code.range` and `Code.when` make the ones that run later. Addresses and scalar
+integers are int64. Float instructions carry no fast-math flags, so LLVM never reorders or fuses them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from llvmlite import ir
+
+Type: TypeAlias = Any  # an llvmlite type
+Operand: TypeAlias = "Value | int | float"
+Record = TypeVar("Record")
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32, VOID, POINTER = ir.HalfType(), ir.FloatType(), ir.VoidType(), ir.PointerType()
+
+
+def vector(element: Type, lanes: int) -> Type:
+    return ir.VectorType(element, lanes)
+
+
+def _arithmetic(on_integers: str, on_floats: str = "", *, flip: bool = False) -> Callable[["Value", Operand], "Value"]:
+    def method(self: "Value", other: Operand) -> "Value":
+        operands = [self.raw, self.like(other).raw]
+        emit = getattr(self.builder, on_floats if self.is_float else on_integers)
+        return Value(self.builder, emit(*(operands[::-1] if flip else operands)))
+
+    return method
+
+
+def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
+    def method(self: "Value", other: Operand) -> "Value":
+        emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return Value(self.builder, emit(sign, self.raw, self.like(other).raw))
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar or a vector. Division and `>>` treat integers as unsigned; comparisons treat them as signed."""
+
+    builder: Any
+    raw: Any
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", flip=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", flip=True)
+    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    equals, differs = _comparison("=="), _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is unknown while it is written; use Code.when")
+
+    @property
+    def type(self) -> Type:
+        return self.raw.type
+
+    @property
+    def lanes(self) -> int:
+        """0 for a scalar."""
+        return int(getattr(self.type, "count", 0))
+
+    @property
+    def element(self) -> Type:
+        return self.type.element if self.lanes else self.type
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in (F16, F32)
+
+    def shaped(self, element: Type) -> Type:
+        """The type with this value's lanes and another element."""
+        return vector(element, self.lanes) if self.lanes else element
+
+    def like(self, other: Operand) -> "Value":
+        """`other` in this value's shape: a number becomes a constant, and a scalar fills every lane."""
+        if not isinstance(other, Value):
+            return Value(self.builder, self.type([other] * self.lanes if self.lanes else other))
+        return other.splat(self.lanes) if self.lanes and not other.lanes else other
+
+    def splat(self, lanes: int) -> "Value":
+        one = self.builder.insert_element(vector(self.type, 1)(ir.Undefined), self.raw, I32(0))
+        return Value(self.builder, one).pick([0] * lanes)
+
+    def pick(self, indices: Sequence[int], second: "Value | None" = None) -> "Value":
+        """The given lanes of this vector followed by `second`."""
+        mask = vector(I32, len(indices))(list(indices))
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask))
+
+    def lane(self, index: "Value | int") -> "Value":
+        return Value(self.builder, self.builder.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw))
+
+    def bits(self, element: Type) -> "Value":
+        """The same bits, as other elements."""
+        target = vector(element, self.lanes * _width(self.element) // _width(element)) if self.lanes else element
+        return Value(self.builder, self.builder.bitcast(self.raw, target))
+
+    def to(self, element: Type, *, signed: bool = True) -> "Value":
+        """The same numbers, as other elements. Floats don't convert to integers."""
+        wider = _width(element) > _width(self.element)
+        if self.is_float:
+            emit = self.builder.fpext if wider else self.builder.fptrunc
+        elif element == F32:
+            emit = self.builder.sitofp
+        else:
+            emit = (self.builder.sext if signed else self.builder.zext) if wider else self.builder.trunc
+        return Value(self.builder, emit(self.raw, self.shaped(element)))
+
+    def where(self, condition: "Value", otherwise: Operand) -> "Value":
+        return Value(self.builder, self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
+
+    def at_least(self, other: Operand) -> "Value":
+        """A NaN in this value stays."""
+        return self.like(other).where(self < other, self)
+
+    def at_most(self, other: Operand) -> "Value":
+        """A NaN in this value stays."""
+        return self.like(other).where(self > other, self)
+
+
+def _width(element: Type) -> int:
+    return 16 if element == F16 else 32 if element == F32 else int(element.width)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that changes in a loop. LLVM keeps it in a register where it can."""
+
+    builder: Any
+    slot: Any
+
+    def get(self) -> Value:
+        return Value(self.builder, self.builder.load(self.slot))
+
+    def set(self, value: Value) -> None:
+        self.builder.store(value.raw, self.slot)
+
+
+class Code:
+    """The body of one function that takes int64 arguments and returns nothing."""
+
+    def __init__(self, module: Any, name: str, arguments: int) -> None:
+        self._function = ir.Function(module, ir.FunctionType(VOID, [I64] * arguments), name)
+        self._function.attributes.add("nounwind")
+        self._entry = ir.IRBuilder(self._function.append_basic_block())
+        self._body = self._function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self.arguments = [Value(self.builder, argument) for argument in self._function.args]
+
+    def finish(self) -> None:
+        self._entry.branch(self._body)
+        self.builder.ret_void()
+
+    def constant(self, value: float | Sequence[float], element: Type = I64, lanes: int = 0) -> Value:
+        if isinstance(value, Sequence):
+            return Value(self.builder, vector(element, len(value))(list(value)))
+        return self.constant([value] * lanes, element) if lanes else Value(self.builder, element(value))
+
+    def integer(self, value: "Value | int") -> Value:
+        return value if isinstance(value, Value) else self.constant(value)
+
+    def variable(self, initial: "Value | int") -> Variable:
+        value = self.integer(initial)
+        variable = Variable(self.builder, self._entry.alloca(value.type))
+        variable.set(value)
+        return variable
+
+    def scratch(self, size: int) -> Value:
+        """The address of `size` bytes on this thread's stack, aligned to a cache line."""
+        slot = self._entry.alloca(ir.ArrayType(I8, size))
+        slot.align = 64
+        return Value(self.builder, self._entry.ptrtoint(slot, I64))
+
+    def pointer(self, address: Value, element: Type = I8) -> Any:
+        return self.builder.inttoptr(address.raw, element.as_pointer())
+
+    def load(self, address: Value, element: Type = I64, lanes: int = 0) -> Value:
+        kind = vector(element, lanes) if lanes else element
+        return Value(self.builder, self.builder.load(self.pointer(address, kind), align=1))
+
+    def store(self, address: Value, value: Value) -> None:
+        self.builder.store(value.raw, self.pointer(address, value.type), align=1)
+
+    def index(self, table: Value, position: "Value | int") -> Value:
+        """An entry of an int32 table."""
+        return self.load(table + position * 4, I32).to(I64)
+
+    def record(self, address: Value, kind: Callable[..., Record]) -> Record:
+        """A named tuple whose fields lie at `address` as int64."""
+        return kind(*(self.load(address + 8 * index) for index in range(len(kind._fields))))  # type: ignore[attr-defined]
+
+    def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
+        module, signature = self.builder.module, ir.FunctionType(result, [argument.type for argument in arguments])
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
+
+    def call(self, function: Value, *arguments: "Value | int") -> None:
+        """Call the function at an address."""
+        signature = ir.FunctionType(VOID, [I64] * len(arguments))
+        self.builder.call(self.pointer(function, signature), [self.integer(argument).raw for argument in arguments])
+
+    def prefetch(self, address: Value) -> None:
+        read, every_level, data = (self.constant(flag, I32) for flag in (0, 3, 1))
+        self.intrinsic("llvm.prefetch.p0", VOID, Value(self.builder, self.pointer(address)), read, every_level, data)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.raw):
+            yield
+
+    @contextmanager
+    def loop(self) -> Iterator[Callable[[Value], None]]:
+        """Repeat the block. It is given a function that leaves the loop when a condition holds."""
+        top, after = self._function.append_basic_block(), self._function.append_basic_block()
+
+        def leave_if(condition: Value) -> None:
+            rest = self._function.append_basic_block()
+            self.builder.cbranch(condition.raw, after, rest)
+            self.builder.position_at_end(rest)
+
+        self.builder.branch(top)
+        self.builder.position_at_end(top)
+        yield leave_if
+        self.builder.branch(top)
+        self.builder.position_at_end(after)
+
+    def range(self, start: "Value | int", stop: "Value | int", step: int = 1) -> Iterator[Value]:
+        index = self.variable(start)
+        with self.loop() as leave_if:
+            current = index.get()
+            leave_if(current >= stop)
+            yield current
+            index.set(current + step)
+
+    def cases(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Write the loop's body once for each choice; the one equal to `value` runs, if any."""
+        after = self._function.append_basic_block()
+        switch = self.builder.switch(value.raw, after)
+        for choice in choices:
+            block = self._function.append_basic_block()
+            switch.add_case(I64(choice), block)
+            self.builder.position_at_end(block)
+            yield choice
+            self.builder.branch(after)
+        self.builder.position_at_end(after)
+
+    def acquire(self, address: Value) -> Value:
+        return Value(self.builder, self.builder.load_atomic(self.pointer(address, I64), "acquire", 8))
+
+    def release(self, address: Value, value: "Value | int") -> None:
+        self.builder.store_atomic(self.integer(value).raw, self.pointer(address, I64), "release", 8)
+
+    def fetch_add(self, address: Value, amount: Value) -> Value:
+        return Value(self.builder, self.builder.atomic_rmw("add", self.pointer(address, I64), amount.raw, "acq_rel"))
+
+    def compare_and_swap(self, address: Value, expected: Value, new: Value) -> Value:
+        """Whether the swap happened."""
+        pair = self.builder.cmpxchg(self.pointer(address, I64), expected.raw, new.raw, "acq_rel", "acquire")
+        return Value(self.builder, self.builder.extract_value(pair, 1))

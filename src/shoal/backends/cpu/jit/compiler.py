@@ -1,0 +1,121 @@
+"""Compiles kernels, and keeps their machine code under SHOAL_HOME."""
+
+import hashlib
+import inspect
+import logging
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from shoal import _host
+from shoal.backends.cpu.jit.target import LOWERINGS, Target
+
+log = logging.getLogger(__name__)
+
+# Takes a `Simd`, then its run-time arguments as `Value`s; keyword-only arguments are fixed when it is compiled.
+Kernel = Callable[..., None]
+
+_MAGIC = b"shoal kernel 1\n"  # then the SHA-256 of the object file, then the object file
+
+_loaded: dict[tuple[Target, str], tuple[int, Any]] = {}  # the address, and the LLVM engine that owns the code
+_locks: defaultdict[tuple[Target, str], threading.Lock] = defaultdict(threading.Lock)
+
+
+class Compiler:
+    """Gives the addresses of kernels. They stay valid for the life of the process."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._folder = _host.home() / "kernels" / _digest(_sources(), llvmlite.__version__, target)
+        self._announced = False
+
+    def address(self, kernel: Kernel, **constants: Hashable) -> int:
+        key = (self.target, f"{kernel.__name__}-{_digest(kernel.__module__, constants)}")
+        with _locks[key]:
+            if key not in _loaded:
+                path = self._folder / f"{key[1]}.o"
+                engine = llvm.create_mcjit_compiler(_parse(self.target, ""), _machine(self.target))
+                engine.add_object_file(llvm.ObjectFileRef.from_data(_read(path) or self._build(path, kernel, constants)))
+                engine.finalize_object()
+                _loaded[key] = engine.get_function_address(kernel.__name__), engine
+        return _loaded[key][0]
+
+    def assembly(self, kernel: Kernel, **constants: Hashable) -> str:
+        machine = _machine(self.target)
+        return str(machine.emit_assembly(self._optimised(machine, kernel, constants)))
+
+    def _build(self, path: Path, kernel: Kernel, constants: dict[str, Hashable]) -> bytes:
+        if not self._announced:
+            self._announced = True
+            log.info("compiling kernels for this processor (%s); later starts skip this", self.target.lowering)
+        machine = _machine(self.target)
+        code: bytes = machine.emit_object(self._optimised(machine, kernel, constants))
+        # A rename is atomic, so processes that race need no lock. Without a writable home, every start compiles.
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(_MAGIC + hashlib.sha256(code).digest() + code)
+            Path(file.name).replace(path)
+        return code
+
+    def _optimised(self, machine: Any, kernel: Kernel, constants: dict[str, Hashable]) -> Any:
+        source = ir.Module()
+        arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
+        simd = LOWERINGS[self.target.lowering][0](source, kernel.__name__, arguments, fused=self.target.fused)
+        kernel(simd, *simd.arguments, **constants)
+        simd.finish()
+        module = _parse(self.target, str(source))
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Kernels are vectorised and unrolled as written. The full pipeline would also turn loops into calls to
+        # memset, and regroup integer sums in ways that spill registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+        return module
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    code = stored[len(_MAGIC) + 32 :]
+    return code if stored.startswith(_MAGIC + hashlib.sha256(code).digest()) else None
+
+
+def _parse(target: Target, text: str) -> Any:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple = target.triple
+    return module
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    relocation = "static" if target.triple.startswith("x86") else "default"
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=3, reloc=relocation, jit=True
+    )
+
+
+@cache
+def _sources() -> str:
+    """A digest of the whole back end, since a kernel's code depends on every helper and constant that it uses."""
+    return _digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,152 @@
+"""The SIMD layer, with its portable lowering.
+
+Kernels work on vectors of 16 lanes whatever the registers hold, and every lane is one output. A processor's subclass
+changes only how exact integer work and conversions are done, so all lowerings with a fused multiply-add give the
+same bits.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from shoal.backends.cpu.jit.code import F16, F32, I8, I16, I32, Code, Value
+
+LANES = 16
+
+Steps = Sequence[Callable[[], Value]]  # each gives 16 rows x 4 weights, as 64 bytes
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
+# 2**x on [-0.5, 0.5], highest power first; relative error under 3e-7.
+_EXP2 = (1.3266971800e-3, 9.6754599363e-3, 5.5507425219e-2, 2.4022121727e-1, 6.9314694405e-1, 1.0)
+
+
+def pieces(count: int) -> Iterator[tuple[int, int]]:
+    """(first lane, lanes) of the vectors that cover `count` values."""
+    return ((start, min(LANES, count - start)) for start in range(0, count, LANES))
+
+
+class Simd(Code):
+    float_tile = 2  # float32 vectors that can accumulate in registers
+
+    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool) -> None:
+        super().__init__(module, name, arguments)
+        self._fused = fused
+
+    def token_tile(self, largest: int | None) -> int:
+        """How many tokens `dots` should take at once."""
+        return 2
+
+    def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
+        """For each token, the exact int32 products of 16 rows of weights with its 4 x len(steps) int8 values.
+
+        `tokens` holds the values' addresses. Weights lie in [0, largest], or are signed if that is None;
+        then `biases` holds the addresses of -128 x each token's sum.
+        """
+        totals = [self.constant(0, I32, LANES)] * len(tokens)
+        for index, step in enumerate(steps):
+            weights = step()
+            for token, address in enumerate(tokens):
+                totals[token] = self.dot(totals[token], weights, self.four_values(address + 4 * index))
+        return totals
+
+    def dot(self, total: Value, weights: Value, values: Value) -> Value:
+        """Add the products of four signed bytes to each lane."""
+        products = (weights.to(I16) * values.to(I16)).to(I32)
+        a, b, c, d = (products.pick(range(first, 4 * LANES, 4)) for first in range(4))
+        return total + (a + b) + (c + d)
+
+    def four_values(self, address: Value) -> Value:
+        return self.load(address, I32).splat(LANES).bits(I8)
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """table[index] for each byte, from 16 entries."""
+        choices = [indices.like(entry) for entry in table]
+        for bit in (1, 2, 4, 8):
+            is_set = (indices & bit).differs(0)
+            choices = [odd.where(is_set, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
+        return choices[0]
+
+    def from_half(self, bits: Value) -> Value:
+        """float16, as int16, to float32. Without an instruction for it LLVM would call a helper that we don't link."""
+        wide = bits.to(I32, signed=False)
+        magnitude = wide & 0x7FFF
+        normal = (magnitude << 13) + (112 << 23)
+        finite = normal.where(magnitude >= 0x400, (magnitude.to(F32) * 2.0**-24).bits(I32))
+        return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bits(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """float32 within float16's range, or NaN, to the nearest float16, as int16."""
+        magnitude = x.bits(I32) & 0x7FFFFFFF
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+        subnormal = (magnitude.bits(F32) + 0.5).bits(I32) - 0x3F000000
+        half = normal.where(magnitude >= 113 << 23, subnormal).where(magnitude <= 0x7F800000, 0x7E00)
+        return (half | x.bits(I32) >> 16 & 0x8000).to(I16)
+
+    def pause(self) -> None:
+        """Tell the processor that this thread is spinning."""
+
+    def zeros(self, lanes: int = LANES) -> Value:
+        return self.constant(0.0, F32, lanes)
+
+    def floats(self, address: Value, lanes: int = LANES) -> Value:
+        return self.load(address, F32, lanes)
+
+    def halves(self, address: Value, lanes: int = LANES) -> Value:
+        return self.from_half(self.load(address, I16, lanes))
+
+    def lane_numbers(self) -> Value:
+        return self.constant(range(LANES), I32)
+
+    def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
+        """a x b + c"""
+        if not self._fused:
+            return a * b + c
+        return self.intrinsic(f"llvm.fma.v{a.lanes}f32", a.type, a, a.like(b), a.like(c))
+
+    def sqrt(self, x: Value) -> Value:
+        return self.intrinsic("llvm.sqrt.f32", F32, x)
+
+    def nearest(self, x: Value) -> Value:
+        """The nearest int32 to a float below 2**22."""
+        return (x + _ROUNDER).bits(I32) - _ROUNDER_BITS
+
+    def exp2(self, x: Value) -> Value:
+        """2**x for x in [-125, 126]; exactly 1 at 0."""
+        shifted = x + _ROUNDER
+        fraction = x - (shifted - _ROUNDER)
+        power = x.like(_EXP2[0])
+        for coefficient in _EXP2[1:]:
+            power = self.fma(power, fraction, coefficient)
+        return power * ((shifted.bits(I32) << 23) + (127 << 23)).bits(F32)
+
+    def fold(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Reduce the lanes to a scalar, always by the same tree."""
+        while x.lanes > 1:
+            x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
+        return x.lane(0)
+
+
+class Native(Simd):
+    """What lowerings for real vector units share."""
+
+    register_bytes: int
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.bits(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).bits(I16)
+
+    def by_register(self, name: str, result: Any, *arguments: Value) -> Value:
+        """Apply an intrinsic that gives elements of type `result` to each register of 64-byte vectors."""
+        count = 4 * LANES // self.register_bytes
+        parts = []
+        for index in range(count):
+            registers = [x.pick(range(index * x.lanes // count, (index + 1) * x.lanes // count)) for x in arguments]
+            parts.append(self.intrinsic(name, registers[0].bits(result).type, *registers))
+        while len(parts) > 1:
+            parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    def shuffle_table(self, name: str, table: Sequence[int], indices: Value) -> Value:
+        return self.by_register(name, I8, self.constant([*table] * 4, I8), indices)

@@ -1,0 +1,1 @@
+"""The kernels. Each is a Python function that runs once, to write its own machine code."""

@@ -1,0 +1,52 @@
+"""Kernels that pick rows: of the embedding table, and of a step's activations."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.jit.code import F32, I8, I32, Value
+from shoal.backends.cpu.jit.simd import Simd
+from shoal.backends.cpu.kernels.unpack import PackedBlock, widen
+
+T = TypeVar("T")
+
+
+class PickArguments(NamedTuple, Generic[T]):
+    indices: T  # int32
+    source: T
+    source_stride: T  # of a row, or of a panel
+    blocks: T
+    out: T
+    out_stride: T
+
+
+def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format) -> None:
+    """A task is a token. The table is a packed matrix, so a tied head is stored once."""
+    arguments = v.record(address, PickArguments)
+    for row in v.range(first, last):
+        token = v.index(arguments.indices, row)
+        panel, lane = arguments.source + token // PANEL * arguments.source_stride, token % PANEL
+        for index in v.range(0, arguments.blocks):
+            out = arguments.out + row * arguments.out_stride + index * (4 * BLOCK)
+            if isinstance(format, FloatFormat):
+                for column in v.range(0, BLOCK):
+                    place = (index * BLOCK + column) * PANEL + lane
+                    v.store(out + column * 4, widen(v, format, panel + place * (format.bits // 8), 1))
+            else:
+                _dequantise(v, format, PackedBlock(v, format, panel, index), lane, out)
+
+
+def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value, out: Value) -> None:
+    for step in range(BLOCK // 4):
+        part = 4 * step // format.part
+        codes = block.step(step).bits(I32).lane(lane).splat(1).bits(I8)
+        values = (codes.to(I32) - format.zero).to(F32) * block.scale(part).lane(lane)
+        v.store(out + 16 * step, values + block.minimum(part).lane(lane) if format.has_minimum else values)
+
+
+def gather(v: Simd, address: Value, first: Value, last: Value) -> None:
+    """A task is a row of the result."""
+    arguments = v.record(address, PickArguments)
+    for row in v.range(first, last):
+        source = arguments.source + v.index(arguments.indices, row) * arguments.source_stride
+        for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
+            v.store(arguments.out + row * arguments.out_stride + offset, v.floats(source + offset, BLOCK))

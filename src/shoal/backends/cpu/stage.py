@@ -1,0 +1,91 @@
+"""The CPU stage: it records the forward function once, and replays it for each step."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
+from shoal.backends.cpu.batch import Batch, Rows
+from shoal.backends.cpu.formats import FORMATS
+from shoal.backends.cpu.jit.compiler import Compiler
+from shoal.backends.cpu.jit.target import Target, host_targets
+from shoal.backends.cpu.kernels.cache import PAGE
+from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu.program import Program
+from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.weights import Weights, packed_size
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.forward import forward, head
+from shoal.models.spec import Model
+
+log = logging.getLogger(__name__)
+
+
+def with_cpu_formats(model: Model) -> Model:
+    """The model with Q8_0 in place of any format that has no kernel."""
+    changed: Counter[str] = Counter()
+
+    def convert(tensor: Tensor) -> Tensor:
+        if tensor.format in FORMATS or len(tensor.shape) == 1:
+            return tensor
+        changed[tensor.format] += 1
+        return tensor.quantised("Q8_0")
+
+    model = model.map(convert)
+    for format, count in changed.items():
+        log.warning("%d %s tensors become Q8_0, which takes more memory: Shoal has no %s kernel", count, format, format)
+    return model
+
+
+class CpuStage:
+    def __init__(
+        self,
+        model: Model,
+        layers: range,
+        *,
+        pages: int,
+        context: int,
+        step_tokens: int,
+        threads: int,
+        target: Target | None = None,
+    ) -> None:
+        """`model` has only formats with kernels. No step may exceed `step_tokens`, and no sequence `context`."""
+        self.layout = CacheLayout(PAGE, pages)
+        self.target = target or host_targets()[0]
+        compiler, width = Compiler(self.target), model.spec.width
+        self._is_last = layers.stop == model.spec.layers
+        self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
+        self._program = Program()
+        self._weights = Weights(sum(packed_size(tensor) for tensor in model.tensors() if len(tensor.shape) == 2))
+        ops = Recorder(compiler, self._program, self._weights, self._batch)
+
+        hidden = ops.buffer(self._batch.all_rows, width) if layers.start else None
+        self._hidden = hidden.view() if hidden else None
+        result = forward(ops, model, layers, hidden)
+        self._result, self._forward = result.view(), self._program.end()
+        if self._is_last:
+            self._head_rows = Rows(LOGIT_ROWS)
+            rows = ops.buffer(self._head_rows, width)
+            self._head_input, self._logits = rows.view(), head(ops, model, rows).view()
+            self._head = self._program.end()
+        self._weights.fill(threads)
+        self._pool = ThreadPool(compiler, threads)
+
+    def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
+        tokens, read = self._batch.load(spans)
+        if self._hidden is not None:
+            if hidden is None or hidden.shape != self._hidden[:tokens].shape:
+                raise ValueError("this stage needs the previous stage's row for each token")
+            self._hidden[:tokens] = hidden
+        self._pool.run(self._forward)
+        return self._result[: read if self._is_last else tokens].copy()
+
+    def logits(self, rows: Floats) -> Floats:
+        self._head_rows.set(len(rows))
+        self._head_input[: len(rows)] = rows
+        self._pool.run(self._head)
+        return self._logits[: len(rows)]
+
+    def close(self) -> None:
+        self._pool.close()

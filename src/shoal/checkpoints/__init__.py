@@ -1,0 +1,1 @@
+"""Where weights come from: hub downloads, safetensors, GGUF and their block formats."""

@@ -1,0 +1,1 @@
+"""What a model is: its shape, its tensors and the one forward function."""
