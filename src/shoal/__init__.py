@@ -1,0 +1,9 @@
+"""Shoal runs open language models for many requests at once."""
+
+from shoal._errors import ShoalError
+from shoal.engine.engine import Engine
+from shoal.engine.options import Sampling
+from shoal.engine.results import Chunk, Result
+from shoal.text.tokenizer import Tokenizer
+
+__all__ = ["Chunk", "Engine", "Result", "Sampling", "ShoalError", "Tokenizer"]

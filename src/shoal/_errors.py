@@ -42,7 +42,7 @@ class BusyError(ShoalError):
     """The queue is full; the same request may succeed later."""
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """A library's message, cut to fit inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -91,7 +91,7 @@ class Stage(Protocol):
         """[tokens, width], or from the last stage only the rows that are read. `hidden` is the previous stage's."""
 
     def logits(self, rows: Floats) -> Floats:
-        """[rows, vocabulary] for at most `LOGIT_ROWS` rows. The caller may change it; the next call overwrites it."""
+        """[rows, vocabulary] for at most `LOGIT_ROWS` rows. The next call may overwrite it."""
 
     def close(self) -> None: ...
 

@@ -60,7 +60,9 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             try:
                 return _Header(path, data).parse()
             except (struct.error, ValueError, KeyError, OverflowError):
-                raise CheckpointError(f"{path} is cut off or damaged in its header; download or copy it again") from None
+                raise CheckpointError(
+                    f"{path} is cut off or damaged in its header; download or copy it again"
+                ) from None
 
 
 class _Header:

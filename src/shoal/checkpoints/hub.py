@@ -126,7 +126,9 @@ def remove(name: str) -> None:
         raise ModelNotFoundError(f"{name} is not downloaded; `shoal list` shows the models that are")
     if not tag:
         cache = _hub().scan_cache_dir(folder.parent)
-        revisions = [r.commit_hash for repo in cache.repos if repo.repo_path.name == folder.name for r in repo.revisions]
+        revisions = [
+            r.commit_hash for repo in cache.repos if repo.repo_path.name == folder.name for r in repo.revisions
+        ]
         cache.delete_revisions(*revisions).execute()
         shutil.rmtree(folder, ignore_errors=True)
     elif path := find_cached(name):
@@ -206,7 +208,12 @@ def _fetch_resumably(repository: str, file: str, revision: str) -> None:
             done = out.seek(0, os.SEEK_END)
             log.info("%s %s from %s", "resuming" if done else "downloading", file, repository)
             http_get(
-                url, out, resume_size=done, headers=build_hf_headers(), expected_size=remote.size, displayed_filename=file
+                url,
+                out,
+                resume_size=done,
+                headers=build_hf_headers(),
+                expected_size=remote.size,
+                displayed_filename=file,
             )
             out.seek(0)
             # The etag of a large file is its SHA-256.

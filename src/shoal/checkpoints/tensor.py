@@ -78,4 +78,5 @@ class _Reordered(Tensor):
         first = start // run * run
         wanted = np.arange(start - first, stop - first)
         rows = self.source.read(first, -(-stop // run) * run)
-        return rows[wanted // run * run + np.take(self.order, wanted % run)]
+        reordered: Bytes = rows[wanted // run * run + np.take(self.order, wanted % run)]
+        return reordered

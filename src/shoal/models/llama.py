@@ -133,7 +133,10 @@ def _layer(spec: ModelSpec, tensors: Tensors, prefix: str, naming: int) -> Layer
         "down": (spec.width, spec.mlp_width),
     }
     return Layer(
-        **{role: tensors.take(f"{prefix}.{_LAYER_NAMES[role][naming]}.weight", *shape) for role, shape in shapes.items()}
+        **{
+            role: tensors.take(f"{prefix}.{_LAYER_NAMES[role][naming]}.weight", *shape)
+            for role, shape in shapes.items()
+        }
     )
 
 

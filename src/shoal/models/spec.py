@@ -18,7 +18,8 @@ class Rope:
 
     def table(self, start: int, stop: int) -> Floats:
         """[positions, (cos, sin), head_size / 2]. Angles are rounded to float32, as in training."""
-        angles = np.outer(np.arange(start, stop, dtype=np.float32), np.float32(self.frequencies)).astype(np.float64)
+        angles = np.outer(np.arange(start, stop, dtype=np.float32), np.array(self.frequencies, np.float32))
+        angles = angles.astype(np.float64)
         return np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 

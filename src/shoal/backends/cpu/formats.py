@@ -4,15 +4,16 @@ A matrix is cut into panels of 16 rows, and a panel into blocks of 32 columns. W
 4 bytes for each row. Step s of a block covers columns 4s to 4s + 3.
 
     4 bits   words 0-3: step s in the low nibbles of word s, step s + 4 in the high nibbles
-    5 bits   and word 4: the fifth bit of step s is bit s of each byte
-    6 bits   and words 4-5: the top two bits of step s are bits 2(s % 4) of word 4 + s // 4
+    5 bits   and a top word: the fifth bit of step s is bit s of each byte
+    6 bits   and two top words: the top two bits of step s are bits 2(s % 4) of word s // 4
     8 bits   words 0-7, one a step
+    floats   16 values for each column in turn
 
-A *stretch* is the blocks that share float16 factors. It starts with a header of 16 float16 scales, 16 float16
-minimums if the format has them, then for 256-column stretches 16 int8 multipliers for each part's scale, and the same
-for each part's minimum. A weight is scale x (code - zero) + minimum. Repacking loses nothing.
-
-Float formats have 16 values for each column in turn.
+Each quarter of a block goes to its own *plane*, far from the others, because a core reads four streams from memory
+about a third faster than one. The *rest* is a fifth stream, in *stretches*: blocks that share float16 factors.
+A stretch has 16 float16 scales, 16 float16 minimums if the format has them, then if it is 256 columns long 16 int8
+multipliers for each part's scale and the same for each part's minimum, and last its blocks' top words.
+A weight is scale x (code - zero) + minimum. Repacking loses nothing.
 
 A token's activations are a *record* for each block. For float weights it is 32 float32. For integer weights it is 32
 int8, their float32 scale, and for each part a 4-byte correction that depends on the weights' format.
@@ -23,6 +24,7 @@ from dataclasses import dataclass
 PANEL = 16
 BLOCK = 32
 WORD = 64
+PLANES = 4
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,13 @@ class FloatFormat:
     def encoding(self) -> Encoding:
         return Encoding(integer=False)
 
-    def panel_bytes(self, blocks: int) -> int:
-        return blocks * BLOCK * PANEL * self.bits // 8
+    @property
+    def plane_bytes(self) -> int:
+        """Of one block, in each plane."""
+        return self.bits * WORD // PLANES
+
+    def rest_bytes(self, blocks: int) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -80,8 +87,13 @@ class IntegerFormat:
         multipliers = self.stretch * self.parts if self.stretch > 1 else 0
         return (2 + multipliers) * PANEL * (1 + self.has_minimum)
 
-    def panel_bytes(self, blocks: int) -> int:
-        return blocks // self.stretch * self.header_bytes + blocks * self.bits * WORD
+    @property
+    def plane_bytes(self) -> int:
+        """Of one block, in each plane."""
+        return self.bits // PLANES * WORD
+
+    def rest_bytes(self, blocks: int) -> int:
+        return blocks // self.stretch * self.header_bytes + blocks * (self.bits % PLANES) * WORD
 
 
 Format = FloatFormat | IntegerFormat

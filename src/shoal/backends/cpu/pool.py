@@ -7,8 +7,8 @@ import threading
 import numpy as np
 
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.jit.compiler import Compiler
 from shoal.backends.cpu.kernels.replay import Board, replay
+from shoal.backends.jit.compiler import Compiler
 
 
 class ThreadPool:
@@ -50,5 +50,8 @@ class ThreadPool:
 
 
 def _yield_function() -> int:
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0

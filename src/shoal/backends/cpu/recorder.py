@@ -9,10 +9,10 @@ import numpy as np
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch, Rows
 from shoal.backends.cpu.formats import BLOCK, FORMATS, Encoding, blocks_in
-from shoal.backends.cpu.jit.compiler import Compiler
 from shoal.backends.cpu.kernels import attention, cache, panel, products, records, rows
 from shoal.backends.cpu.program import Lease, Program
 from shoal.backends.cpu.weights import Matrix, Weights
+from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Rope
@@ -56,9 +56,8 @@ class Recorder:
 
     def embed(self, table: Tensor) -> Activation:
         matrix, out = self._weights.stacked([table]), self.buffer(self._batch.all_rows, table.columns)
-        source, panel_bytes = memory.address(matrix.pairs), matrix.format.panel_bytes(matrix.blocks)
         tokens = memory.address(self._batch.tokens)
-        arguments = rows.PickArguments(tokens, source, panel_bytes, matrix.blocks, out.address, out.stride)
+        arguments = rows.EmbedArguments(tokens, self._program.record(matrix.packed()), out.address, out.stride)
         self._program.call(self._kernel(rows.embed, format=matrix.format), arguments, count=out.rows.rows_address)
         return out
 
@@ -83,7 +82,7 @@ class Recorder:
         return out
 
     def gated_mlp(self, x: Activation, gate: Tensor, up: Tensor, down: Tensor, residual: Activation) -> Activation:
-        encoded, matrices = self._encode(x, [gate, up]), self._weights.interleaved(gate, up)
+        encoded, matrices = self._encode(x, [gate, up]), self._weights.interleaved([gate, up])
         encoding, blocks = FORMATS[down.format].encoding, blocks_in(gate.rows)
         inner = self._program.lease(x.rows.capacity * blocks * encoding.size)
         gates, ups = (self._factor(matrix, encoded) for matrix in matrices)
@@ -92,7 +91,7 @@ class Recorder:
             products.GatedArguments(x.rows.extent_address, gates, ups, blocks, inner.address),
             count=x.rows.groups_address,
             factor=blocks,
-            grain=_GRAIN_WEIGHT_BYTES // matrices[0].pairs.strides[0],
+            grain=_GRAIN_WEIGHT_BYTES // (4 * matrices[0].panel_bytes),
         )
         out = self.buffer(x.rows, down.rows)
         self._multiply(self._weights.stacked([down]), {encoding: inner}, out, residual)
@@ -123,7 +122,9 @@ class Recorder:
 
     def read_rows(self, x: Activation) -> Activation:
         out, indices = self.buffer(self._batch.read_rows, x.width), memory.address(self._batch.read_indices)
-        arguments = rows.PickArguments(indices, _plain(x).address, x.stride, blocks_in(x.width), out.address, out.stride)
+        arguments = rows.GatherArguments(
+            indices, _plain(x).address, x.stride, blocks_in(x.width), out.address, out.stride
+        )
         self._program.call(self._kernel(rows.gather), arguments, count=out.rows.rows_address, grain=16)
         return out
 
@@ -146,32 +147,23 @@ class Recorder:
         return encoded
 
     def _factor(self, matrix: Matrix, encoded: dict[Encoding, Lease]) -> int:
-        format = matrix.format
-        return self._program.record(
-            products.Factor(
-                panel_kernel=self._kernel(panel.panel, format=format),
-                weights=memory.address(matrix.pairs),
-                panel_bytes=format.panel_bytes(matrix.blocks),
-                pair_stride=matrix.pairs.strides[0],
-                blocks=matrix.blocks,
-                records=encoded[format.encoding].address,
-                record_bytes=format.encoding.size,
-            )
-        )
+        kernel, encoding = self._kernel(panel.panel, format=matrix.format), matrix.format.encoding
+        packed = self._program.record(matrix.packed())
+        return self._program.record(products.Factor(kernel, packed, encoded[encoding].address, encoding.size))
 
     def _multiply(
         self, matrix: Matrix, encoded: dict[Encoding, Lease], out: Activation, residual: Activation | None
     ) -> None:
         if residual and (residual.stride, residual.rows) != (out.stride, out.rows):
             raise ValueError("a residual has the shape of the product")
-        panels, added = 2 * len(matrix.pairs), _plain(residual).address if residual else 0
+        panels, added = 2 * matrix.pairs, _plain(residual).address if residual else 0
         factor = self._factor(matrix, encoded)
         self._program.call(
             self._kernel(products.linear),
             products.LinearArguments(out.rows.extent_address, factor, panels, out.address, added, out.stride),
             count=out.rows.groups_address,
             factor=panels,
-            grain=_GRAIN_WEIGHT_BYTES // matrix.format.panel_bytes(matrix.blocks),
+            grain=_GRAIN_WEIGHT_BYTES // matrix.panel_bytes,
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, blocks_in
+from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, FloatFormat, Format, blocks_in
 from shoal.checkpoints.blocks import Bytes, block_shape
 
 Array = NDArray[Any]  # [stretches of all panels, items, 16 rows]
@@ -18,18 +18,23 @@ _NIBBLES = np.uint32(0x0F0F0F0F)
 _BITS = np.uint32(0x01010101)
 
 
-def repack(rows: Bytes, format: Format, panels: int) -> Bytes:
-    """[rows, bytes] to [panels, bytes]. Missing rows and columns become zeros."""
+def repack(rows: Bytes, format: Format, panels: int) -> tuple[Bytes, Bytes]:
+    """[rows, bytes] to the planes, as [4, blocks of all panels, bytes], and the rest. What is missing becomes zeros."""
     if len(rows) < panels * PANEL:
         rows = np.pad(rows, [(0, panels * PANEL - len(rows)), (0, 0)])
     if isinstance(format, FloatFormat):
         values = rows.view(f"u{format.bits // 8}")
         if missing := blocks_in(values.shape[1]) * BLOCK - values.shape[1]:
             values = np.pad(values, [(0, 0), (0, missing)])
-        return np.ascontiguousarray(values.reshape(panels, PANEL, -1).swapaxes(1, 2)).view(np.uint8).reshape(panels, -1)
-    sections = _SECTIONS[format.name](_Fields(rows.reshape(panels, PANEL, -1, block_shape(format.name)[1])))
-    flat = [np.ascontiguousarray(section).reshape(len(section), -1).view(np.uint8) for section in sections]
-    return np.concatenate(flat, axis=1).reshape(panels, -1)
+        words, rest = values.reshape(panels, PANEL, -1).swapaxes(1, 2), np.empty(0, np.uint8)
+    else:
+        *sections, words = _SECTIONS[format.name](_Fields(rows.reshape(panels, PANEL, -1, block_shape(format.name)[1])))
+        rest = np.concatenate([_bytes(section).reshape(len(section), -1) for section in sections], axis=1)
+    return _bytes(words).reshape(-1, PLANES, format.plane_bytes).swapaxes(0, 1), rest
+
+
+def _bytes(array: Array) -> Bytes:
+    return np.ascontiguousarray(array).view(np.uint8)
 
 
 class _Fields:
@@ -57,7 +62,7 @@ def _q5(halves: int) -> Callable[[_Fields], list[Array]]:
         factors, fifth = [fields.half() for _ in range(halves)], fields.take(1)
         # Bit j belongs to column j. The multiplication spreads a step's four bits over four bytes.
         spread = sum(((fifth >> 4 * step & 15) * np.uint32(0x00204081) & _BITS) << step for step in range(8))
-        return [*factors, fields.take(4), np.asarray(spread)]
+        return [*factors, np.asarray(spread), fields.take(4)]
 
     return sections
 
@@ -77,11 +82,11 @@ def _k_with_minimum(bits: int) -> Callable[[_Fields], list[Array]]:
         # Each 32 bytes hold one block in their low nibbles and the next in their high ones.
         pairs = fields.take(32).reshape(-1, 4, 1, 8, PANEL)
         words = _low_words(np.concatenate([pairs & _NIBBLES, pairs >> 4 & _NIBBLES], axis=2).reshape(-1, 8, 8, PANEL))
-        if fifth is not None:
-            by_block = fifth[:, None] >> np.arange(8, dtype=np.uint32)[:, None, None] & _BITS
-            shifted = by_block << np.arange(8, dtype=np.uint32)[:, None]
-            words = np.concatenate([words, np.bitwise_or.reduce(shifted, axis=2, keepdims=True)], axis=2)
-        return [scale, minimum, *multipliers, words]
+        if fifth is None:
+            return [scale, minimum, *multipliers, words]
+        by_block = fifth[:, None] >> np.arange(8, dtype=np.uint32)[:, None, None] & _BITS
+        top_words = np.bitwise_or.reduce(by_block << np.arange(8, dtype=np.uint32)[:, None], axis=2)
+        return [scale, minimum, *multipliers, top_words, words]
 
     return sections
 
@@ -94,7 +99,7 @@ def _q6_k(fields: _Fields) -> list[Array]:
     top = fields.take(16).reshape(-1, 2, 1, 8, PANEL) >> shifts[:, None, None] & np.uint32(0x03030303)
     top_words = np.bitwise_or.reduce(top.reshape(-1, 8, 2, 4, PANEL) << shifts[:, None], axis=3)
     multipliers = fields.take(16, np.uint8)
-    return [fields.half(), multipliers, np.concatenate([_low_words(nibbles), top_words], axis=2)]
+    return [fields.half(), multipliers, top_words, _low_words(nibbles)]
 
 
 def _iq4_xs(fields: _Fields) -> list[Array]:
@@ -104,6 +109,7 @@ def _iq4_xs(fields: _Fields) -> list[Array]:
     return [scale, multipliers, fields.take(32)]
 
 
+# Each gives the sections of a stretch's rest in order, and then the words for the planes.
 _SECTIONS: dict[str, Callable[[_Fields], list[Array]]] = {
     "Q4_0": _plain(halves=1, words=4),
     "Q4_1": _plain(halves=2, words=4),

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
 from shoal.backends.cpu.batch import Batch, Rows
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.cpu.jit.compiler import Compiler
-from shoal.backends.cpu.jit.target import Target, host_targets
 from shoal.backends.cpu.kernels.cache import PAGE
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
-from shoal.backends.cpu.weights import Weights, packed_size
+from shoal.backends.cpu.weights import Weights
+from shoal.backends.jit.compiler import Compiler
+from shoal.backends.jit.target import Target, host_targets
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head
@@ -57,7 +57,7 @@ class CpuStage:
         self._is_last = layers.stop == model.spec.layers
         self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
         self._program = Program()
-        self._weights = Weights(sum(packed_size(tensor) for tensor in model.tensors() if len(tensor.shape) == 2))
+        self._weights = Weights(model.tensors())
         ops = Recorder(compiler, self._program, self._weights, self._batch)
 
         hidden = ops.buffer(self._batch.all_rows, width) if layers.start else None
@@ -89,3 +89,5 @@ class CpuStage:
 
     def close(self) -> None:
         self._pool.close()
+        # The memory goes back now, even if a finished request still refers to this stage.
+        del self._weights, self._batch, self._program

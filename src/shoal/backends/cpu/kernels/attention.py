@@ -7,9 +7,9 @@ Prefill and decode run this same code: how many queries share a tile decides onl
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.jit.code import F32, I32, Value
-from shoal.backends.cpu.jit.simd import LANES, Simd, pieces
 from shoal.backends.cpu.kernels.cache import PAGE, Cache, Heads, head_address
+from shoal.backends.jit.code import F32, I32, Value
+from shoal.backends.jit.simd import LANES, Simd, pieces
 
 T = TypeVar("T")
 
@@ -90,7 +90,9 @@ class _Task:
     def _tile(self, segment: Value, first: Value, count: Value) -> None:
         v = self.v
         reach = self._visible(segment, first + count - 1)
-        sizes = range(math.gcd(self.heads.group, v.float_tile), v.float_tile + 1, math.gcd(self.heads.group, v.float_tile))
+        sizes = range(
+            math.gcd(self.heads.group, v.float_tile), v.float_tile + 1, math.gcd(self.heads.group, v.float_tile)
+        )
         with v.when(reach > 0):
             for queries in v.cases(count, sizes):
                 self._score(first, queries, reach)
@@ -158,7 +160,9 @@ class _Task:
         if size % span:
             self._blend_dimensions(segment, first, queries, reach, v.constant(size // span * span), size % span)
 
-    def _blend_dimensions(self, segment: Value, first: Value, queries: int, reach: Value, start: Value, span: int) -> None:
+    def _blend_dimensions(
+        self, segment: Value, first: Value, queries: int, reach: Value, start: Value, span: int
+    ) -> None:
         v, size = self.v, self.heads.size
         parts = list(pieces(span))
         outputs = [self.outputs + (first * size + start) * 4 + query * size * 4 for query in range(queries)]
@@ -170,7 +174,9 @@ class _Task:
                 weight = v.load(self.scores + position * 4 + query * _SEGMENT * 4, F32)
                 for total, column in zip(row, columns, strict=True):
                     new = v.fma(column, weight, total.get())
-                    total.set(new.where(position < self._visible(segment, first + query), total.get()) if masked else new)
+                    total.set(
+                        new.where(position < self._visible(segment, first + query), total.get()) if masked else new
+                    )
 
         def values_of(page: Value) -> Value:
             return v.load(self.pages + page * 8) + start * 2 + self.heads.key_bytes

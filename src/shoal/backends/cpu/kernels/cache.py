@@ -7,8 +7,8 @@ For each layer and key head, a page has its 16 tokens' keys as [dimension][token
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.jit.code import Value
-from shoal.backends.cpu.jit.simd import LANES, Simd, pieces
+from shoal.backends.jit.code import Value
+from shoal.backends.jit.simd import LANES, Simd, pieces
 
 T = TypeVar("T")
 

@@ -4,9 +4,10 @@ import math
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, WORD, Encoding
-from shoal.backends.cpu.jit.code import Value
-from shoal.backends.cpu.jit.simd import Simd
 from shoal.backends.cpu.kernels.records import GROUP, Extent, Group, write_record
+from shoal.backends.cpu.kernels.unpack import Packed, Panel
+from shoal.backends.jit.code import Value
+from shoal.backends.jit.simd import Simd
 
 T = TypeVar("T")
 
@@ -15,18 +16,15 @@ class Factor(NamedTuple, Generic[T]):
     """A packed matrix with the records that it multiplies."""
 
     panel_kernel: T
-    weights: T
-    panel_bytes: T
-    pair_stride: T  # bytes from one pair of panels to the next
-    blocks: T
+    matrix: T  # a `Packed`
     records: T
     record_bytes: T
 
 
 def _multiply(v: Simd, factor: Factor[Value], panel: Value, group: Group, totals: Value) -> None:
-    weights = factor.weights + panel // 2 * factor.pair_stride + panel % 2 * factor.panel_bytes
-    records = group.records(factor.records, factor.blocks, factor.record_bytes)
-    v.call(factor.panel_kernel, weights, records, totals, group.rows, factor.blocks)
+    matrix = v.record(factor.matrix, Packed)
+    at, records = Panel.number(panel, matrix), group.records(factor.records, matrix.blocks, factor.record_bytes)
+    v.call(factor.panel_kernel, at.planes, at.plane_stride, at.rest, matrix.blocks, records, group.rows, totals)
 
 
 class LinearArguments(NamedTuple, Generic[T]):

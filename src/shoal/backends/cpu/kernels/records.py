@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, Encoding, blocks_in
-from shoal.backends.cpu.jit.code import F32, I8, I32, Value
-from shoal.backends.cpu.jit.simd import LANES, Simd
+from shoal.backends.jit.code import F32, I8, I32, Value
+from shoal.backends.jit.simd import LANES, Simd
 
 T = TypeVar("T")
 

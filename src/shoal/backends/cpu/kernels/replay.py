@@ -8,8 +8,8 @@ that it has claimed, and one that wakes late can't disturb a later step.
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.jit.code import Value
-from shoal.backends.cpu.jit.simd import Simd
+from shoal.backends.jit.code import Value
+from shoal.backends.jit.simd import Simd
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ class Call(NamedTuple, Generic[T]):
 
     kernel: T
     arguments: T
-    count: T  # the address of a number that changes with each step
-    factor: T  # there are count x factor tasks
+    variable: T  # the address of a number that changes with each step
+    factor: T  # there are that number x factor tasks
     grain: T  # the fewest that are worth claiming
 
 
@@ -79,7 +79,7 @@ def _open(v: Simd, board: Value, first_call: Value, threads: Value) -> None:
         with v.when(call.kernel.equals(0)):
             v.release(board + Board.RUNNING, 0)
         leave_if(call.kernel.equals(0))
-        tasks = v.load(call.count) * call.factor
+        tasks = v.load(call.variable) * call.factor
         shared = (tasks > call.grain) & (threads > 1)
         with v.when(shared):
             base = v.acquire(board + Board.LIMIT)

@@ -3,34 +3,42 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.jit.code import F32, I8, I32, Value
-from shoal.backends.cpu.jit.simd import Simd
-from shoal.backends.cpu.kernels.unpack import PackedBlock, widen
+from shoal.backends.cpu.kernels.unpack import Packed, PackedBlock, Panel, widen
+from shoal.backends.jit.code import F32, I8, I32, Value
+from shoal.backends.jit.simd import Simd
 
 T = TypeVar("T")
 
 
-class PickArguments(NamedTuple, Generic[T]):
+class GatherArguments(NamedTuple, Generic[T]):
     indices: T  # int32
     source: T
-    source_stride: T  # of a row, or of a panel
+    source_stride: T
     blocks: T
+    out: T
+    out_stride: T
+
+
+class EmbedArguments(NamedTuple, Generic[T]):
+    tokens: T  # int32
+    table: T  # a `Packed`
     out: T
     out_stride: T
 
 
 def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format) -> None:
     """A task is a token. The table is a packed matrix, so a tied head is stored once."""
-    arguments = v.record(address, PickArguments)
+    arguments = v.record(address, EmbedArguments)
+    table = v.record(arguments.table, Packed)
     for row in v.range(first, last):
-        token = v.index(arguments.indices, row)
-        panel, lane = arguments.source + token // PANEL * arguments.source_stride, token % PANEL
-        for index in v.range(0, arguments.blocks):
+        token = v.index(arguments.tokens, row)
+        panel, lane = Panel.number(token // PANEL, table), token % PANEL
+        for index in v.range(0, table.blocks):
             out = arguments.out + row * arguments.out_stride + index * (4 * BLOCK)
             if isinstance(format, FloatFormat):
                 for column in v.range(0, BLOCK):
-                    place = (index * BLOCK + column) * PANEL + lane
-                    v.store(out + column * 4, widen(v, format, panel + place * (format.bits // 8), 1))
+                    place = panel.quarter(format, index, column // 8) + (column % 8 * PANEL + lane) * (format.bits // 8)
+                    v.store(out + column * 4, widen(v, format, place, 1))
             else:
                 _dequantise(v, format, PackedBlock(v, format, panel, index), lane, out)
 
@@ -45,7 +53,7 @@ def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value,
 
 def gather(v: Simd, address: Value, first: Value, last: Value) -> None:
     """A task is a row of the result."""
-    arguments = v.record(address, PickArguments)
+    arguments = v.record(address, GatherArguments)
     for row in v.range(first, last):
         source = arguments.source + v.index(arguments.indices, row) * arguments.source_stride
         for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):

@@ -1,12 +1,15 @@
 """Reads one block of a panel into registers. This is all that a kernel knows of a weight format."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from shoal.backends.cpu.formats import PANEL, WORD, FloatFormat, IntegerFormat
-from shoal.backends.cpu.jit.code import F32, I8, I16, I32, Value
-from shoal.backends.cpu.jit.simd import Simd
+from shoal.backends.cpu.formats import PANEL, PLANES, WORD, FloatFormat, Format, IntegerFormat
+from shoal.backends.jit.code import F32, I8, I16, I32, Value
+from shoal.backends.jit.simd import Simd
+
+T = TypeVar("T")
 
 
 class Block(Protocol):
@@ -18,23 +21,55 @@ class Block(Protocol):
     def minimum(self, part: int) -> Value: ...
 
 
+class Packed(NamedTuple, Generic[T]):
+    """Where a matrix lies. Another's panels may lie between its pairs."""
+
+    blocks: T
+    planes: T
+    plane_stride: T
+    plane_panel_bytes: T
+    plane_pair_stride: T
+    rest: T
+    rest_panel_bytes: T
+    rest_pair_stride: T
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Where a panel's weights start."""
+
+    planes: Value
+    plane_stride: Value
+    rest: Value
+
+    @staticmethod
+    def number(index: Value, matrix: Packed[Value]) -> "Panel":
+        planes = matrix.planes + index // 2 * matrix.plane_pair_stride + index % 2 * matrix.plane_panel_bytes
+        rest = matrix.rest + index // 2 * matrix.rest_pair_stride + index % 2 * matrix.rest_panel_bytes
+        return Panel(planes, matrix.plane_stride, rest)
+
+    def quarter(self, format: Format, block: Value, plane: Value | int) -> Value:
+        return self.planes + self.plane_stride * plane + block * format.plane_bytes
+
+
 class PackedBlock:
-    def __init__(self, v: Simd, format: IntegerFormat, panel: Value, index: Value) -> None:
+    def __init__(self, v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> None:
         self._v = v
         self._format = format
+        self._quarters = [panel.quarter(format, index, plane) for plane in range(PLANES)]
         self._within = index % format.stretch
-        self._header = panel + index // format.stretch * format.panel_bytes(format.stretch)
-        self.words = self._header + self._within * (format.bits * WORD) + format.header_bytes
+        self._header = panel.rest + index // format.stretch * format.rest_bytes(format.stretch)
+        self._top = self._header + self._within * (format.bits % PLANES * WORD) + format.header_bytes
 
     def step(self, index: int) -> Value:
         v, format = self._v, self._format
         if format.bits == 8:
-            return v.load(self.words + index * WORD, I8, WORD)
-        codes = self._bits(index % 4, source=index // 4 * 4, target=0, count=4)
+            return v.load(self._quarters[index // 2] + index % 2 * WORD, I8, WORD)
+        codes = self._bits(self._quarters[index % 4], source=index // 4 * 4, target=0, count=4)
         if format.bits == 5:
-            codes |= self._bits(4, source=index, target=4, count=1)
+            codes |= self._bits(self._top, source=index, target=4, count=1)
         elif format.bits == 6:
-            codes |= self._bits(4 + index // 4, source=index % 4 * 2, target=4, count=2)
+            codes |= self._bits(self._top + index // 4 * WORD, source=index % 4 * 2, target=4, count=2)
         return v.look_up(format.table, codes) if format.table else codes
 
     def scale(self, part: int) -> Value:
@@ -43,9 +78,9 @@ class PackedBlock:
     def minimum(self, part: int) -> Value:
         return self._factor(1, part)
 
-    def _bits(self, word: int, *, source: int, target: int, count: int) -> Value:
+    def _bits(self, word: Value, *, source: int, target: int, count: int) -> Value:
         """Move a field within each byte and clear the rest. x86 has no byte shift, so this shifts pairs."""
-        pairs = self._v.load(self.words + word * WORD, I16, WORD // 2)
+        pairs = self._v.load(word, I16, WORD // 2)
         moved = pairs >> source - target if source >= target else pairs << target - source
         return moved.bits(I8) & ((1 << count) - 1) << target
 
@@ -63,7 +98,7 @@ class KeptBlock:
 
     def __init__(self, v: Simd, format: IntegerFormat, packed: PackedBlock) -> None:
         self._v = v
-        self._steps = packed.words if format.bits == 8 else self._keep(packed.step, 8)
+        self._steps = self._keep(packed.step, 8)
         self._scales = self._keep(packed.scale, format.parts)
         self._minimums = self._keep(packed.minimum, format.parts) if format.has_minimum else self._scales
 

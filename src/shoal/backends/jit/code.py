@@ -95,10 +95,14 @@ class Value:
     def pick(self, indices: Sequence[int], second: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `second`."""
         mask = vector(I32, len(indices))(list(indices))
-        return Value(self.builder, self.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask))
+        return Value(
+            self.builder, self.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask)
+        )
 
     def lane(self, index: "Value | int") -> "Value":
-        return Value(self.builder, self.builder.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw))
+        return Value(
+            self.builder, self.builder.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw)
+        )
 
     def bits(self, element: Type) -> "Value":
         """The same bits, as other elements."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shoal.backends.cpu.jit.code import I8, I16, I32, VOID, Value
-from shoal.backends.cpu.jit.simd import LANES, Native, Steps
+from shoal.backends.jit.code import I8, I16, I32, VOID, Value
+from shoal.backends.jit.simd import LANES, Native, Steps
 
 
 class Avx2(Native):

@@ -17,7 +17,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from shoal import _host
-from shoal.backends.cpu.jit.target import LOWERINGS, Target
+from shoal.backends.jit.target import LOWERINGS, Target
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,6 @@ class Compiler:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._folder = _host.home() / "kernels" / _digest(_sources(), llvmlite.__version__, target)
-        self._announced = False
 
     def address(self, kernel: Kernel, **constants: Hashable) -> int:
         key = (self.target, f"{kernel.__name__}-{_digest(kernel.__module__, constants)}")
@@ -44,7 +43,9 @@ class Compiler:
             if key not in _loaded:
                 path = self._folder / f"{key[1]}.o"
                 engine = llvm.create_mcjit_compiler(_parse(self.target, ""), _machine(self.target))
-                engine.add_object_file(llvm.ObjectFileRef.from_data(_read(path) or self._build(path, kernel, constants)))
+                engine.add_object_file(
+                    llvm.ObjectFileRef.from_data(_read(path) or self._build(path, kernel, constants))
+                )
                 engine.finalize_object()
                 _loaded[key] = engine.get_function_address(kernel.__name__), engine
         return _loaded[key][0]
@@ -54,9 +55,7 @@ class Compiler:
         return str(machine.emit_assembly(self._optimised(machine, kernel, constants)))
 
     def _build(self, path: Path, kernel: Kernel, constants: dict[str, Hashable]) -> bytes:
-        if not self._announced:
-            self._announced = True
-            log.info("compiling kernels for this processor (%s); later starts skip this", self.target.lowering)
+        _announce(self.target)
         machine = _machine(self.target)
         code: bytes = machine.emit_object(self._optimised(machine, kernel, constants))
         # A rename is atomic, so processes that race need no lock. Without a writable home, every start compiles.
@@ -87,6 +86,11 @@ class Compiler:
         return module
 
 
+@cache
+def _announce(target: Target) -> None:
+    log.info("compiling kernels for this processor (%s); later starts skip this", target.lowering)
+
+
 def _read(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
@@ -113,7 +117,7 @@ def _machine(target: Target) -> Any:
 
 @cache
 def _sources() -> str:
-    """A digest of the whole back end, since a kernel's code depends on every helper and constant that it uses."""
+    """A digest of all the back ends, since a kernel's code depends on every helper and constant that it uses."""
     return _digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 

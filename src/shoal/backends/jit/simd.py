@@ -8,7 +8,7 @@ same bits.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal.backends.cpu.jit.code import F16, F32, I8, I16, I32, Code, Value
+from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value
 
 LANES = 16
 

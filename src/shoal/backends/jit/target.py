@@ -6,8 +6,8 @@ from functools import cache
 
 from llvmlite import binding as llvm
 
-from shoal.backends.cpu.jit.lowerings import Avx2, Avx512Vnni, AvxVnni, Neon
-from shoal.backends.cpu.jit.simd import Simd
+from shoal.backends.jit.lowerings import Avx2, Avx512Vnni, AvxVnni, Neon
+from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 

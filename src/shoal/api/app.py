@@ -1,0 +1,54 @@
+"""Puts the dialects together as one application."""
+
+import threading
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from shoal._errors import ShoalError
+from shoal.api import anthropic, llamacpp, operations
+from shoal.api.access import Access
+from shoal.api.errors import as_failure
+from shoal.api.gate import Gate
+from shoal.api.ollama import generate as ollama_generate
+from shoal.api.ollama import models as ollama_models
+from shoal.api.openai import chat, completions, models, responses
+from shoal.engine.registry import Registry
+
+
+def create_app(registry: Registry, access: Access, started: threading.Event) -> FastAPI:
+    """`started` is set once the models that the operator named have loaded."""
+    app = FastAPI(
+        title="Shoal",
+        version=version("shoal"),
+        # The documentation pages load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.registry, app.state.started = registry, started
+    for module in (
+        chat,
+        completions,
+        responses,
+        models,
+        llamacpp,
+        anthropic,
+        ollama_generate,
+        ollama_models,
+        operations,
+    ):
+        app.include_router(module.router)
+    for kind in (ShoalError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(Gate, access=access)
+    if access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    return as_failure(error).response(request.scope["path"])

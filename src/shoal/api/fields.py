@@ -1,0 +1,207 @@
+"""Request fields that several dialects share, and their translation to the engine's request."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
+
+from shoal._errors import RequestError
+from shoal.engine.loading import LoadedModel
+from shoal.engine.options import MAX_CHOICES, Sampling
+from shoal.engine.request import Request, check_count
+from shoal.text.grammar import Constraint
+from shoal.text.tools import Tool
+from shoal.text.vocabulary import Vocabulary, check_tokens
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+Schema = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+
+_ID_OR_TEXT = {"anyOf": [{"type": "string"}, {"type": "integer"}]}
+_ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": _ID_OR_TEXT}]
+# Checked by `tokenise`: a union of lists would report an error for each of a million items.
+Prompts = Annotated[Any, WithJsonSchema({"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]})]
+
+MAX_TOOLS = 512
+ANY_OBJECT: Schema = {"type": "object"}
+
+
+class Body(BaseModel):
+    """`null` means the default. Unknown fields are passed over, and known ones that Shoal can't honour are refused."""
+
+    model_config = ConfigDict(strict=True)
+
+    # name: the values that change nothing
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = {name: value for name, value in given.items() if value is not None}
+        for name in cls.unsupported.keys() & values.keys():
+            if values[name] not in cls.unsupported[name]:
+                raise RequestError(f"{name} is not supported with that value; leave it out", name)
+        return values
+
+
+class SamplerFields(Body):
+    """Sampler settings under the names that llama.cpp, Ollama and vLLM give them."""
+
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
+        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
+        **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "min_tokens"), (0,)),
+        **dict.fromkeys(("n_indent", "top_a"), (0,)),
+        **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+        **dict.fromkeys(
+            ("use_beam_search", "include_stop_str_in_output", "grammar_lazy", "post_sampling_probs"), (False,)
+        ),
+        **dict.fromkeys(("lora", "bad_words", "grammar_triggers", "response_fields", "image_data"), ([],)),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "samplers"), ()),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice", "structured_outputs"), ()),
+        "min_keep": (0, 1),
+        "skip_special_tokens": (True,),
+    }
+
+    temperature: float | None = None
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None  # -1 is random
+    stop: str | Items[str] = []
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    repeat_last_n: int | None = Field(default=None, ge=-1)
+
+    def sampling(self, **more: Any) -> Sampling:
+        window = 64 if self.repeat_last_n is None and self.repeat_penalty is not None else self.repeat_last_n
+        return Sampling(
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,
+            stop=self.stop,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
+            repetition_window=None if window == -1 else window,
+            **more,
+        )
+
+
+class NamedSchema(Body):
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(default=None, alias="schema")
+
+    def constraint(self, field: str) -> Constraint | None:
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"{field} has the type json_schema but no schema; add one", field)
+        return None if self.type == "text" else Constraint.from_schema(ANY_OBJECT if schema is None else schema, field)
+
+
+class CompletionFields(SamplerFields):
+    """What OpenAI's and llama.cpp's generating routes share."""
+
+    model: str | None = None
+    stream: bool = False
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(default=None, ge=-1)  # -1 is no limit
+    n_predict: int | None = Field(default=None, ge=-2)
+    logit_bias: dict[str, StrictBool | float] | Items[Annotated[list[Any], Field(min_length=2, max_length=2)]] = []
+    stop_token_ids: Items[int] = []
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    priority: int = 0
+    response_format: ResponseFormat | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    def request(
+        self, model: LoadedModel, prompts: Sequence[Sequence[int]], *, max_tokens: int | None = None, **more: Any
+    ) -> Request:
+        """`max_tokens` applies when the body sets no limit."""
+        limit = next((value for value in (self.n_predict, self.max_tokens, max_tokens) if value is not None), -1)
+        sampling = self.sampling(
+            max_tokens=None if limit < 0 else limit,
+            n=self.n,
+            logit_bias=self._bias(model.vocabulary),
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            **more,
+        )
+        return Request(prompts, sampling, self.stream, self.priority, self.cache_prompt, constraint=self._constraint())
+
+    def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
+        """A key that is no id is text, whose tokens all get the bias. `false` bans."""
+        bias = {}
+        for key, value in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
+            if isinstance(self.logit_bias, dict) and key.removeprefix("-").isdecimal() and len(key) < 20:
+                key = int(key)
+            if type(key) not in (int, str) or not (value is False or type(value) in (int, float)):
+                raise RequestError("logit_bias takes token ids or text, each with a number or false", "logit_bias")
+            for token in vocabulary.encode(key, add_special=False) if isinstance(key, str) else [key]:
+                bias[token] = -math.inf if value is False else value
+        return bias
+
+    def _constraint(self) -> Constraint | None:
+        candidates = (
+            self.response_format and self.response_format.constraint("response_format"),
+            self.json_schema is not None and Constraint.from_schema(self.json_schema, "json_schema"),
+            self.regex is not None and Constraint.from_regex(self.regex, "regex"),
+            self.grammar and Constraint.from_gbnf(self.grammar, "grammar"),
+        )
+        given = [candidate for candidate in candidates if isinstance(candidate, Constraint)]
+        if len(given) > 1:
+            raise RequestError(
+                f"{given[0].field} and {given[1].field} can't be used together; keep one", given[1].field
+            )
+        return given[0] if given else None
+
+
+class Function(Body):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def split_prompts(prompt: Any) -> list[Any]:
+    """A list with a bare id in it is one prompt; any other list is many."""
+    is_many = isinstance(prompt, list) and bool(prompt) and all(isinstance(item, str | list) for item in prompt)
+    return prompt if is_many else [prompt]
+
+
+def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> list[list[int]]:
+    """Each prompt is text, or ids and texts mixed. BOS is added only before text."""
+    check_count(len(prompts), n)
+    tokenised = []
+    for prompt in prompts:
+        if not isinstance(prompt, str | list):
+            raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
+        tokens: list[int] = []
+        for index, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+            tokens += model.vocabulary.encode(part, add_special=index == 0) if isinstance(part, str) else [part]
+        check_tokens(tokens, model.card.spec.vocabulary, field)
+        tokenised.append(tokens)
+    return tokenised

@@ -1,0 +1,119 @@
+"""What every request passes through: access checks, the body's limits, clean-up and one log line."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shoal._errors import first_line
+from shoal.api.access import Access
+from shoal.api.errors import Failure, as_failure
+
+log = logging.getLogger("shoal.requests")
+
+MAX_BODY_BYTES = 32 << 20
+HUNG_UP = 499
+
+_SMALL_BODY = 64 << 10
+_POLLED = ("/health", "/v1/health", "/metrics")
+
+
+@dataclass
+class Visit:
+    """One request's resources, and what its log line says. It never holds the request's text."""
+
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    status: int = 0
+    model: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    outcome: str = ""  # where the status doesn't tell
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, path = time.perf_counter(), scope["path"]
+        visit = scope["shoal.visit"] = Visit()
+
+        async def note_status(message: Message) -> None:
+            visit.status = message.get("status", visit.status)
+            await send(message)
+
+        try:
+            with visit.cleanup:
+                self._access.check(path, Headers(scope=scope))
+                await self._app(scope, receive, note_status)
+        except Exception as error:
+            if not isinstance(error, Failure):
+                log.exception("a request to %a failed", path[:200])
+            if not visit.status:
+                await as_failure(error).response(path)(scope, receive, note_status)
+        finally:
+            line = f"{scope['method']} {ascii(path[:200])[1:-1]} {visit.status} {time.perf_counter() - began:.3f}s"
+            if visit.model:
+                line += f" model={visit.model} prompt={visit.prompt_tokens} cached={visit.cached_tokens}"
+                line += f" generated={visit.completion_tokens} {visit.outcome}"
+            log.log(logging.DEBUG if path in _POLLED else logging.INFO, "%s", line.rstrip())
+
+
+class _JsonRequest(Request):
+    """Reads a body as JSON whatever its Content-Type, as `curl -d` needs. `Access` keeps forms from other sites out."""
+
+    async def read(self) -> None:
+        declared = self.headers.get("content-length", "")
+        size, parts = 0, []
+        too_large = Failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes; split the request")
+        if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+            raise too_large
+        while True:
+            message = await self.receive()
+            if message["type"] == "http.disconnect":
+                raise Failure(HUNG_UP, "the client hung up")
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if size > MAX_BODY_BYTES:
+                raise too_large
+            if not message.get("more_body"):
+                break
+        self._body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
+        self._json = _parse(self._body) if size <= _SMALL_BODY else await asyncio.to_thread(_parse, self._body)
+        self._headers = Headers({"content-type": "application/json"})
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    try:
+        value = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        reason = "it nests more than 200 levels deep" if "recursion" in str(error) else first_line(error)
+        raise Failure(400, f"the body is not JSON that this server reads: {reason}") from None
+    if not isinstance(value, dict):
+        raise Failure(400, "the body must be a JSON object")
+    return value
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def read_then_handle(request: Request) -> Response:
+            if self.body_field:
+                request = _JsonRequest(request.scope, request.receive)
+                await request.read()
+            return await handle(request)
+
+        return read_then_handle

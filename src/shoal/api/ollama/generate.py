@@ -1,0 +1,199 @@
+"""/api/chat and /api/generate"""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from shoal._errors import RequestError
+from shoal.api.fields import ANY_OBJECT, MAX_TOOLS, Body, FunctionTool, Items, SamplerFields, Schema
+from shoal.api.logprobs import as_entries
+from shoal.api.openai.chat import Message
+from shoal.api.service import Generation, Service, Serving, new_router
+from shoal.api.wire import Json, Streamed, json_line
+from shoal.engine.loading import LoadedModel
+from shoal.engine.options import MAX_LOGPROBS
+from shoal.engine.registry import Lease
+from shoal.engine.request import Request
+from shoal.engine.results import Chunk
+from shoal.text.chat import Conversation
+from shoal.text.grammar import Constraint
+from shoal.text.replies import Reply
+from shoal.text.vocabulary import check_tokens
+
+router = new_router()
+
+Fields = dict[str, Any]
+
+
+class Options(SamplerFields):
+    num_predict: int = Field(default=-1, ge=-2)
+    num_ctx: int = 0
+
+
+class OllamaFields(Body):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"images": ([],), "suffix": ("",), "template": ("",)}
+
+    model: str | None = None
+    stream: bool = True
+    options: Options = Options()
+    format: Literal["", "json"] | Schema = ""
+    think: bool | str | None = None
+    keep_alive: float | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    priority: int = 0
+
+    @property
+    def unloads(self) -> bool:
+        return self.keep_alive == 0 or bool(re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)))
+
+    def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> Request:
+        if min(self.options.num_ctx, model.card.spec.context) > model.ctx_size:
+            raise RequestError(
+                f"num_ctx is above this server's {model.ctx_size:,}; lower it or raise --ctx-size", "num_ctx"
+            )
+        limit = None if self.options.num_predict < 0 else self.options.num_predict
+        sampling = self.options.sampling(max_tokens=limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs)
+        schema = ANY_OBJECT if self.format == "json" else self.format
+        constraint = None if isinstance(schema, str) else Constraint.from_schema(schema, "format")
+        return Request(prompts, sampling, self.stream, self.priority, constraint=constraint)
+
+
+class OllamaMessage(Message):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"images": ([],)}
+
+    content: str = ""
+    name: str | None = Field(default=None, validation_alias="tool_name")
+    reasoning_content: str | None = Field(default=None, validation_alias="thinking")
+
+
+class OllamaChat(OllamaFields):
+    messages: Items[OllamaMessage] = Field(default=[])
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+
+    def build(self, model: LoadedModel) -> tuple[Conversation, Request]:
+        last = self.messages[-1]
+        conversation = Conversation(
+            [message.model_dump() for message in self.messages],
+            [tool.function.tool() for tool in self.tools],
+            continues=last.role == "assistant" and not last.tool_calls,
+            think=self.think,
+        )
+        return conversation, self.request(model, [])
+
+
+class OllamaGenerate(OllamaFields):
+    prompt: str = ""
+    system: str = ""
+    raw: bool = False
+    context: Items[int] = Field(default=[])
+
+    def build_chat(self, model: LoadedModel) -> tuple[Conversation, Request]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        conversation = Conversation([*messages, {"role": "user", "content": self.prompt}], think=self.think)
+        return conversation, self.request(model, [self._context(model)])
+
+    def build_raw(self, model: LoadedModel) -> Request:
+        if self.system or self.think:
+            name = "system" if self.system else "think"
+            raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
+        return self.request(
+            model, [self._context(model) + model.vocabulary.encode(self.prompt, add_special=not self.context)]
+        )
+
+    def _context(self, model: LoadedModel) -> list[int]:
+        check_tokens(self.context, model.card.spec.vocabulary, "context")
+        return self.context
+
+
+@router.post("/api/chat")
+async def chat(body: OllamaChat, service: Serving) -> Response:
+    def fields(reply: Reply) -> Fields:
+        message: Fields = {"role": "assistant", "content": reply.content}
+        for index, call in enumerate(reply.calls):
+            if (values := call.parsed()) is None:  # a call with made-up arguments would be worse than none
+                message["content"] += call.as_text()
+            else:
+                function = {"index": index, "name": call.name, "arguments": values}
+                message.setdefault("tool_calls", []).append({"id": call.id, "function": function})
+        return {"message": message | ({"thinking": reply.reasoning} if reply.reasoning else {})}
+
+    answer = _Answer(body, service, fields)
+    lease = await answer.load()
+    return await answer.respond(await service.chat(lease, body.build)) if body.messages else answer.only_loaded(lease)
+
+
+@router.post("/api/generate")
+async def generate(body: OllamaGenerate, service: Serving) -> Response:
+    def fields(reply: Reply) -> Fields:
+        return {"response": reply.content} | ({"thinking": reply.reasoning} if reply.reasoning else {})
+
+    answer = _Answer(body, service, fields, with_context=not body.raw)
+    lease = await answer.load()
+    if not body.prompt:
+        return answer.only_loaded(lease)
+    if body.raw or not lease.runner.model.vocabulary.conventions.templates:
+        return await answer.respond(await service.generate(lease, body.build_raw))
+    return await answer.respond(await service.chat(lease, body.build_chat))
+
+
+class _Answer:
+    def __init__(
+        self, body: OllamaFields, service: Service, fields: Callable[[Reply], Fields], *, with_context: bool = False
+    ) -> None:
+        self._body, self._service, self._fields, self._with_context = body, service, fields, with_context
+        self._began = self._loaded = time.perf_counter_ns()
+        self._reply = Reply()  # its text is sent as it comes, and its calls when they are whole
+        self._tokens: list[int] = []
+
+    async def load(self) -> Lease:
+        lease = await self._service.load(self._body.model)
+        self._loaded = time.perf_counter_ns()
+        if self._body.unloads:
+            lease.unload_afterwards()
+        return lease
+
+    def only_loaded(self, lease: Lease) -> Response:
+        reason = "unload" if self._body.unloads else "load"
+        return Json(self._line(lease.runner.name, Reply()) | {"done": True, "done_reason": reason})
+
+    async def respond(self, generation: Generation) -> Response:
+        def progress(chunk: Chunk) -> Fields:
+            self._reply.add(generation.parse(chunk).events)
+            self._tokens += chunk.tokens
+            ready = Reply(self._reply.content, self._reply.reasoning, self._reply.calls if chunk.finish_reason else [])
+            self._reply.content = self._reply.reasoning = ""
+            scores = {"logprobs": as_entries(generation.model.vocabulary, chunk.logprobs)} if chunk.logprobs else {}
+            return self._line(generation.name, ready) | scores
+
+        def encode(chunk: Chunk) -> Iterator[bytes]:
+            yield json_line(progress(chunk))
+            if chunk.finish_reason:
+                yield json_line(self._line(generation.name, Reply()) | self._ending(generation, chunk))
+
+        if not self._body.stream:
+            return await generation.respond(lambda results: progress(results[0]) | self._ending(generation, results[0]))
+        pieces = generation.encoded(encode)
+        return Streamed(pieces, lambda error: json_line(self._service.error_body(error)), "application/x-ndjson")
+
+    def _line(self, name: str, reply: Reply) -> Fields:
+        return {"model": name, "created_at": datetime.now(UTC), **self._fields(reply), "done": False}
+
+    def _ending(self, generation: Generation, last: Chunk) -> Fields:
+        return {
+            "done": True,
+            "done_reason": last.finish_reason,
+            **({"context": [*generation.request.prompts[0], *self._tokens]} if self._with_context else {}),
+            "total_duration": time.perf_counter_ns() - self._began,
+            "load_duration": self._loaded - self._began,
+            "prompt_eval_count": last.usage.prompt_tokens,
+            "prompt_eval_duration": int(last.usage.prompt_seconds * 1e9),
+            "eval_count": last.usage.completion_tokens,
+            # Clients divide by it.
+            "eval_duration": max(1, int(last.usage.completion_seconds * 1e9)),
+        }

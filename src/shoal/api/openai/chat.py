@@ -1,0 +1,164 @@
+"""/v1/chat/completions"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from shoal.api.fields import MAX_TOOLS, Body, FunctionTool, Items
+from shoal.api.logprobs import as_entries
+from shoal.api.openai.envelope import OpenAiFields, respond
+from shoal.api.service import Delta, Serving, new_router
+from shoal.engine.loading import LoadedModel
+from shoal.engine.options import MAX_LOGPROBS
+from shoal.engine.request import Request
+from shoal.engine.results import Chunk
+from shoal.text.chat import Conversation
+from shoal.text.replies import CallStart, Event, Reply
+
+router = new_router()
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Items[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class NamedChoice(Body):
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class ChatFields(Body):
+    """All that decides the prompt."""
+
+    model: str | None = None
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(self) -> Conversation:
+        choice = self.tool_choice
+        return Conversation(
+            [message.model_dump() for message in self.messages],
+            [tool.function.tool() for tool in self.tools],
+            tool_choice=choice if isinstance(choice, str) else "required",
+            named_tool=None if isinstance(choice, str) else choice.function.name,
+            parallel_calls=self.parallel_tool_calls,
+            continues=self.continue_final_message,
+            generation_prompt=self.add_generation_prompt,
+            think=False if self.reasoning_effort == "none" else self.reasoning_effort,
+            think_field="reasoning_effort",
+            variables=self.chat_template_kwargs,
+        )
+
+
+class ChatCompletion(ChatFields, OpenAiFields):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
+        **OpenAiFields.unsupported,
+        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
+        **dict.fromkeys(("store", "echo"), (False,)),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "best_of": (1,),
+    }
+
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+
+
+@router.post("/v1/chat/completions")
+@router.post("/chat/completions", include_in_schema=False)
+async def chat(body: ChatCompletion, service: Serving) -> Response:
+    if body.max_completion_tokens is not None:
+        body.max_tokens = body.max_completion_tokens
+
+    def build(model: LoadedModel) -> tuple[Conversation, Request]:
+        return body.conversation(), body.request(model, [], logprobs=body.logprobs, top_logprobs=body.top_logprobs)
+
+    generation = await service.chat(await service.load(body.model), build)
+    calls: dict[int, int] = {}  # the latest call's index, for each choice that has started
+
+    def choice(chunk: Chunk, key: str, value: dict[str, Any], reason: str | None, *, scored: bool) -> dict[str, Any]:
+        logprobs = None
+        if scored and (body.logprobs or body.top_logprobs):
+            logprobs = {"content": as_entries(generation.model.vocabulary, chunk.logprobs)}
+        return {"index": chunk.index, key: value, "logprobs": logprobs, "finish_reason": reason}
+
+    def whole(chunk: Chunk) -> list[dict[str, Any]]:
+        delta = generation.parse(chunk)
+        return [choice(chunk, "message", _message(delta), _finish_reason(delta), scored=True)]
+
+    def streamed(chunk: Chunk) -> list[dict[str, Any]]:
+        delta, choices = generation.parse(chunk), []
+        if chunk.index not in calls:
+            calls[chunk.index] = 0
+            choices.append(choice(chunk, "delta", {"role": "assistant", "content": ""}, None, scored=False))
+        changes = []
+        for event in delta.events:
+            if isinstance(event, CallStart):
+                calls[chunk.index] = event.index
+            changes.append(_change(event, calls[chunk.index]))
+        for number, change in enumerate(changes or [{}] * bool(chunk.logprobs)):
+            choices.append(choice(chunk, "delta", change, None, scored=number == 0))
+        if chunk.finish_reason:
+            choices.append(choice(chunk, "delta", {}, _finish_reason(delta), scored=False))
+        return choices
+
+    kind, choices = ("chat.completion.chunk", streamed) if body.stream else ("chat.completion", whole)
+    return await respond(service, generation, body, prefix="chatcmpl-", kind=kind, choices=choices)
+
+
+def _finish_reason(delta: Delta) -> str | None:
+    return "tool_calls" if delta.called and delta.chunk.finish_reason == "stop" else delta.chunk.finish_reason
+
+
+def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _message(delta: Delta) -> dict[str, Any]:
+    reply = Reply()
+    reply.add(delta.events)
+    message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
+    if reply.calls:
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.calls]
+    return message
+
+
+def _change(event: Event, call: int) -> dict[str, Any]:
+    if isinstance(event, CallStart):
+        return {"tool_calls": [{"index": call, **_call(event.id, event.name, "")}]}
+    if event.kind == "arguments":
+        return {"tool_calls": [{"index": call, "function": {"arguments": event.text}}]}
+    return {"content" if event.kind == "content" else "reasoning_content": event.text}

@@ -1,0 +1,60 @@
+"""/v1/completions"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import Field
+from starlette.responses import Response
+
+from shoal._errors import RequestError
+from shoal.api.fields import Prompts, split_prompts, tokenise
+from shoal.api.logprobs import LegacyLogprobs
+from shoal.api.openai.envelope import OpenAiFields, respond
+from shoal.api.service import Serving, new_router
+from shoal.engine.loading import LoadedModel
+from shoal.engine.options import MAX_LOGPROBS
+from shoal.engine.request import Request
+from shoal.engine.results import Chunk
+
+router = new_router()
+
+
+class Completion(OpenAiFields):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {**OpenAiFields.unsupported, "suffix": ("",)}
+
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    best_of: int | None = None
+
+
+@router.post("/v1/completions")
+async def complete(body: Completion, service: Serving) -> Response:
+    if body.best_of not in (None, 1, body.n):
+        raise RequestError("best_of above n is not supported; ask for n choices with logprobs and pick one", "best_of")
+    prompts, scored = split_prompts(body.prompt), body.logprobs is not None
+
+    def build(model: LoadedModel) -> Request:
+        tokens = tokenise(model, prompts, body.n)
+        options = {"logprobs": scored, "top_logprobs": body.logprobs or 0, "prompt_logprobs": scored and body.echo}
+        return body.request(model, tokens, max_tokens=16, **options)
+
+    generation = await service.generate(await service.load(body.model), build)
+    vocabulary, started = generation.model.vocabulary, dict[int, LegacyLogprobs]()
+
+    def choices(chunk: Chunk) -> list[dict[str, Any]]:
+        text, columns = chunk.text, None
+        if chunk.index not in started:
+            started[chunk.index] = LegacyLogprobs(vocabulary)
+            if body.echo:
+                prompt, tokens = prompts[chunk.index // body.n], generation.request.prompts[chunk.index // body.n]
+                echoed = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
+                columns = started[chunk.index].columns(chunk.prompt_logprobs, tokens[0]) if scored else None
+                text, started[chunk.index].offset = echoed + text, len(echoed)
+        if scored:
+            generated = started[chunk.index].columns(chunk.logprobs)
+            columns = {name: columns[name] + values for name, values in generated.items()} if columns else generated
+        choice = {"index": chunk.index, "text": text, "logprobs": columns, "finish_reason": chunk.finish_reason}
+        return [choice] if text or columns or chunk.finish_reason else []
+
+    return await respond(service, generation, body, prefix="cmpl-", kind="text_completion", choices=choices)

@@ -1,0 +1,27 @@
+"""/v1/models"""
+
+from typing import Any
+
+from shoal.api.service import Serving, new_router
+from shoal.engine import catalog
+from shoal.engine.catalog import Card
+from shoal.engine.registry import Registry
+
+router = new_router()
+
+
+@router.get("/v1/models")
+@router.get("/models", include_in_schema=False)
+def list_models(service: Serving) -> dict[str, Any]:
+    return {"object": "list", "data": [_model(service.registry, *item) for item in service.registry.cards().items()]}
+
+
+@router.get("/v1/models/{name:path}")
+def get_model(name: str, service: Serving) -> dict[str, Any]:
+    name = service.registry.resolve(name)
+    return _model(service.registry, name, catalog.describe(service.registry.downloaded_path(name)))
+
+
+def _model(registry: Registry, name: str, card: Card) -> dict[str, Any]:
+    context = next((runner.model.ctx_size for runner in registry.runners() if runner.name == name), card.spec.context)
+    return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}

@@ -1,0 +1,94 @@
+"""Runs the application on a socket, from the first load to a drained stop."""
+
+import asyncio
+import errno
+import ipaddress
+import logging
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from shoal._errors import ShoalError
+from shoal.api.access import Access
+from shoal.api.app import create_app
+from shoal.engine.registry import Registry
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 300
+_WORKERS = 64  # for tokenising and the like; enough that a few huge requests hold up no others
+
+
+class Server:
+    """Takes its port at once, so that a taken one is reported before any model loads."""
+
+    def __init__(self, registry: Registry, access: Access, host: str, port: int) -> None:
+        self._registry = registry
+        self._socket = _listen(host, port)
+        address, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        if not access.api_key and not ipaddress.ip_address(address).is_loopback:
+            log.warning("anyone who can reach %s can use this server; set --api-key or SHOAL_API_KEY", self.url)
+        self.started = threading.Event()
+        self._failure: Exception | None = None
+        config = uvicorn.Config(
+            create_app(registry, access, self.started),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(config)
+
+    def run(self) -> None:
+        """Until `stop`, or on the main thread SIGTERM or SIGINT. Requests in progress finish first."""
+        threading.Thread(target=self._load_served, name="shoal-start", daemon=True).start()
+        try:
+            asyncio.run(self._serve())
+        finally:
+            self._registry.close()
+            self._socket.close()
+        if self._failure:
+            raise self._failure
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+    async def _serve(self) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
+        await self._uvicorn.serve([self._socket])
+
+    def _load_served(self) -> None:
+        try:
+            for name in self._registry.served:
+                lease = self._registry.lease(name)
+                lease.runner.loaded.result()
+                lease.release()
+        except Exception as error:
+            self._failure = error
+            self.stop()
+        else:
+            self.started.set()
+            log.info("serving on %s", self.url)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ShoalError(
+                f"port {port} on {host} is already in use; stop what uses it, or choose another --port"
+            ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise ShoalError(f"can't listen on {host} port {port} ({reason}); check --host and --port") from None
+    # Connections inherit it. asyncio sets it only on sockets whose protocol number is TCP's, and this one's is 0.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

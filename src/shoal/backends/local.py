@@ -1,0 +1,30 @@
+"""The executor for one stage in this process."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from shoal.backends.contract import Span, SpanResult, Stage
+from shoal.backends.readout import read_out
+from shoal.backends.sampling import Sampler
+
+
+class LocalExecutor:
+    """Runs each step on the caller's thread, before `submit` returns."""
+
+    depth = 1
+
+    def __init__(self, stage: Stage, vocabulary: int) -> None:
+        self.layout = stage.layout
+        self._stage = stage
+        self._sampler = Sampler(vocabulary)
+
+    def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]:
+        future: Future[list[SpanResult]] = Future()
+        try:
+            future.set_result(read_out(self._stage, self._sampler, spans, self._stage.forward(spans, None)))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        self._stage.close()

@@ -1,0 +1,122 @@
+"""Chooses and scores tokens. The order is: penalties, bias, mask, temperature, top-k, top-p, min-p."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.backends.contract import Logprob, Policy, Readout
+from shoal.backends.softmax import BUCKET, Softmax
+from shoal.checkpoints.blocks import Floats
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class SamplingError(Exception):
+    """A row has no token to choose. Only its own request fails."""
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so no batch, preemption or draft can change a sample."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+class Sampler:
+    def __init__(self, vocabulary: int) -> None:
+        self._softmax = Softmax(vocabulary)
+
+    def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
+        """The token at `position`, which follows the readout's history and then `accepted`."""
+        policy = readout.policy
+        if policy.needs_history or policy.bias or readout.masks:
+            _best(logits)  # a mask must not hide broken logits
+            logits = _adjusted(logits, readout, accepted)
+        best = _best(logits)
+        if policy.temperature == 0 or policy.top_k == 1:
+            return best
+        self._softmax.compute(logits, logits[best], policy.temperature)
+        chance = uniform(readout.seed, readout.choice, position)
+        if policy.top_k or policy.top_p < 1 or policy.min_p > 0:
+            tokens, weights = self._truncated(policy)
+            return int(tokens[_draw(weights, chance)[0]])
+        bucket, chance = _draw(self._softmax.bucket_sums, chance)
+        return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], chance)[0]
+
+    def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
+        peak = float(logits[_best(logits)])
+        self._softmax.compute(logits, peak, 1.0)
+        normaliser = peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
+        top: list[int] = []
+        if alternatives:
+            candidates = np.flatnonzero(self._softmax.weights[: len(logits)] >= self._floor_of_top(alternatives))
+            top = candidates[np.argsort(-logits[candidates], kind="stable")[:alternatives]].tolist()
+        logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
+        return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
+
+    def _floor_of_top(self, count: int) -> float:
+        """A weight that the `count` largest all reach, found without touching the whole vocabulary."""
+        peaks = self._softmax.bucket_peaks
+        return float(np.partition(peaks, -count)[-count]) if count <= len(peaks) else 0.0
+
+    def _truncated(self, policy: Policy) -> tuple[np.typing.NDArray[np.intp], Floats]:
+        """The tokens that survive, in order of id, and their weights. A token that ties with a survivor survives."""
+        every = self._softmax.weights
+        total = float(self._softmax.bucket_sums.sum(dtype=np.float64))
+        if policy.top_k:
+            floors = [self._floor_of_top(policy.top_k)]
+        else:
+            floors = [max(floor, policy.min_p) for floor in (1e-3, 1e-5, 0.0)] if policy.top_p < 1 else [policy.min_p]
+        for floor in floors:
+            tokens = (every >= floor).nonzero()[0]
+            weights = every[tokens]
+            if floor == floors[-1] or weights.sum(dtype=np.float64) >= policy.top_p * total:
+                break
+        cutoff = policy.min_p
+        if policy.top_k or policy.top_p < 1:
+            ranked = np.sort(weights)[::-1][: policy.top_k or None]
+            mass = ranked.cumsum(dtype=np.float64)
+            last = int(mass.searchsorted(policy.top_p * (mass[-1] if policy.top_k else total)))
+            cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
+        kept = weights >= cutoff
+        return tokens[kept], weights[kept]
+
+
+def _best(logits: Floats) -> int:
+    best = int(logits.argmax())  # the first NaN, if there is one
+    if logits[best] == -np.inf:
+        raise SamplingError("logit_bias, ignore_eos and the output's constraint together allow no token; relax one")
+    if not math.isfinite(logits[best]):
+        raise SamplingError("the model gave logits that are not numbers; its weights may be damaged")
+    return best
+
+
+def _draw(weights: Floats, chance: float) -> tuple[int, float]:
+    """An index chosen in proportion to `weights`, and where in its share the chance fell. A 0 is never chosen."""
+    mass = weights.cumsum(dtype=np.float64)
+    point = min(chance, 1 - 1e-12) * float(mass[-1])
+    index = int(mass.searchsorted(point, side="right"))
+    return index, max(0.0, 1 - (float(mass[index]) - point) / float(weights[index]))
+
+
+def _adjusted(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:
+    policy, logits = readout.policy, logits.copy()
+    if policy.needs_history:
+        history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])
+        if policy.repetition_penalty != 1 and policy.repetition_window != 0:
+            seen = history[-(policy.repetition_window or 0) :]
+            values = logits[seen]
+            logits[seen] = np.where(values > 0, values / policy.repetition_penalty, values * policy.repetition_penalty)
+        if policy.presence_penalty or policy.frequency_penalty:
+            generated, counts = np.unique(history[readout.prompt_length :], return_counts=True)
+            logits[generated] -= policy.presence_penalty + policy.frequency_penalty * counts
+    if policy.bias:
+        logits[list(policy.bias)] += np.fromiter(policy.bias.values(), np.float32)
+    if readout.masks:
+        allowed = np.unpackbits(
+            np.frombuffer(readout.masks[len(accepted)], np.uint8), count=len(logits), bitorder="little"
+        )
+        np.putmask(logits, allowed == 0, -np.inf)
+    return logits

@@ -1,0 +1,58 @@
+"""The `shoal` command."""
+
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from shoal._errors import ShoalError
+from shoal.cli import bench, models, run, serve
+
+app = typer.Typer(
+    help="Runs open language models for many requests at once.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (run.run, serve.serve, bench.bench, models.pull, models.rm):
+    app.command()(_command)
+app.command("list")(models.list_models)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shoal {version('shoal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return record.message if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {record.message}"
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("shoal").setLevel(logging.INFO)
+    try:
+        app(prog_name="shoal")
+    except (ShoalError, OSError, MemoryError) as error:
+        print(f"error: {error or 'out of memory; use a smaller model'}", file=sys.stderr, flush=True)
+        # Other threads may be in the middle of a download or a load, which nobody should have to wait for.
+        sys.stdout.flush()
+        os._exit(1)

@@ -1,0 +1,82 @@
+"""shoal bench"""
+
+import json
+from contextlib import closing
+from typing import Annotated
+
+from typer import Option
+
+from shoal._errors import RequestError
+from shoal.checkpoints.locate import locate, served_name
+from shoal.cli import loading_flags as flags
+from shoal.engine.bench import measure
+from shoal.engine.loading import LoadOptions
+from shoal.engine.runner import Runner
+
+_COLUMNS = {
+    "pp": "PP",
+    "tg": "TG",
+    "pl": "B",
+    "n_kv": "N_KV",
+    "t_pp": "T_PP s",
+    "speed_pp": "S_PP t/s",
+    "t_tg": "T_TG s",
+    "speed_tg": "S_TG t/s",
+    "t": "T s",
+    "speed": "S t/s",
+}
+
+
+def bench(
+    model: flags.Model,
+    pp: Annotated[str, Option(help="Prompt tokens for each request; commas give several.")] = "128",
+    tg: Annotated[str, Option(help="Tokens to generate for each request; commas give several.")] = "32",
+    pl: Annotated[str, Option(help="Requests at once; commas give several.")] = "1,2,4,16",
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each row.")] = False,
+    backend: flags.Backend = "auto",
+    quant: flags.Quant = None,
+    threads: flags.Threads = None,
+    ctx_size: flags.CtxSize = None,
+    parallel: Annotated[int | None, Option(help="Requests in a batch.  [default: the largest --pl]")] = None,
+    kv_tokens: flags.KvTokens = None,
+) -> None:
+    """Measure prefill and decode speed, in the columns of llama.cpp's batched benchmark. Drafts are off.
+
+    \b
+    shoal bench model.gguf --pp 512 --tg 64 --pl 1,4,16
+    """
+    rows = [(p, t, b) for p in _numbers("pp", pp, 1) for t in _numbers("tg", tg, 0) for b in _numbers("pl", pl, 1)]
+    largest = max(batch for _, _, batch in rows)
+    if parallel is not None and parallel < largest:
+        raise RequestError(f"--pl {largest} is above --parallel {parallel}; lower the first or raise the second")
+    options = LoadOptions(
+        backend=backend,
+        quant=quant,
+        threads=threads,
+        ctx_size=ctx_size,
+        parallel=parallel or largest,
+        kv_tokens=kv_tokens,
+        drafts=False,
+    )
+    with closing(Runner(lambda: locate(model), served_name(model), options)) as runner:
+        loaded = runner.model
+        needed = max(batch * (prompt + steps + 2 * loaded.page_size) for prompt, steps, batch in rows)
+        if needed > loaded.kv_tokens and largest > 1:
+            raise RequestError(
+                f"these rows need {needed:,} tokens of KV and the pool has {loaded.kv_tokens:,}; raise --kv-tokens"
+            )
+        measure(runner, min(32, loaded.ctx_size // 2), 0, 1)  # the first step commits memory, and sets the pace
+        if not as_json:
+            print("|" + "|".join(f"{title:>10} " for title in _COLUMNS.values()) + "|")
+            print("|" + "|".join("-" * 11 for _ in _COLUMNS) + "|")
+        for row in rows:
+            figures = {name: round(value, 2 if "speed" in name else 4) for name, value in measure(runner, *row).items()}
+            cells = "|" + "|".join(f"{figures[name]:>10} " for name in _COLUMNS) + "|"
+            print(json.dumps(figures) if as_json else cells, flush=True)
+
+
+def _numbers(flag: str, text: str, least: int) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and least <= int(part) <= 1 << 24 for part in parts):
+        raise RequestError(f"--{flag} is {text!r}; use whole numbers of {least} or more, as in 1,2,4")
+    return [int(part) for part in parts]

@@ -1,0 +1,1 @@
+"""Continuous batching: the scheduler, its pages, and the thread that owns each model."""

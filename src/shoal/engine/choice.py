@@ -1,0 +1,111 @@
+"""One answer in the making: it says what to read from each span, and turns the results into chunks."""
+
+from array import array
+from collections.abc import Sequence as Tokens
+from dataclasses import dataclass
+from typing import Literal
+
+from shoal.backends.contract import Logprob, Policy, Readout, Span, SpanResult
+from shoal.engine.drafts import Guess
+from shoal.engine.results import Chunk, Usage
+from shoal.engine.sequence import Sequence, Work
+from shoal.text.detokenizer import Detokenizer
+from shoal.text.grammar import Matcher
+from shoal.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What all choices of a request share."""
+
+    policy: Policy
+    vocabulary: Vocabulary
+    stops: Tokens[str]
+    stop_tokens: frozenset[int]
+    matcher: Matcher | None  # at the start of the grammar; never advanced
+    starts_text: bool  # the answer stands alone, and doesn't continue the prompt's last word
+
+
+class Choice:
+    def __init__(self, index: int, sequence: Sequence, rules: Rules, *, seed: int, number: int, limit: int) -> None:
+        self.index, self.sequence = index, sequence
+        self.prompt_length = len(sequence.tokens)
+        self.guess: Guess | None = None  # for the sampling span in flight
+        self.began = self.first_token_at = self.last_token_at = 0.0
+        self._rules, self._seed, self._number = rules, seed, number
+        self._limit = limit  # tokens to generate
+        self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text)
+        self._matcher: Matcher | None = None
+        self._scores: list[Logprob] = []
+        self._plain = Readout(rules.policy, seed, number)
+
+    def usable(self, drafts: list[int]) -> list[int]:
+        """The first drafts, up to one that would end the answer or break its grammar."""
+        drafts = drafts[: max(0, self._limit - self.sequence.generated - 1)]
+        drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
+        matcher = self._grammar()
+        return drafts[: matcher.allowed(drafts)] if matcher and drafts else drafts
+
+    def span(self, work: Work, drafts: list[int]) -> Span:
+        sequence, rules, end = self.sequence, self._rules, work.start + work.count
+        samples = int(end == len(sequence.tokens) and self._limit > 0)
+        masks: Tokens[bytes] = ()
+        if samples and (matcher := self._grammar()):
+            masks = matcher.masks(drafts)
+            drafts = drafts[: len(masks) - 1]
+        targets: Tokens[int] = ()
+        if sequence.unscored is not None:
+            targets = sequence.tokens[max(sequence.unscored, work.start) + 1 : end + 1]
+            # Rows are read from a span's end, so the prompt's last row is read even when nothing is generated.
+            samples = int(end == len(sequence.tokens))
+        readout: Readout | None = self._plain if samples else None
+        if targets or masks or drafts or (samples and rules.policy.needs_history):
+            history = sequence.tokens[:] if samples and rules.policy.needs_history else ()
+            readout = Readout(
+                rules.policy,
+                self._seed,
+                self._number,
+                samples + len(drafts),
+                targets,
+                history,
+                self.prompt_length,
+                masks,
+            )
+        return Span(work.start, sequence.tokens[work.start : end] + array("i", drafts), sequence.pages[:], readout)
+
+    def advance(self, work: Work, result: SpanResult, now: float) -> Chunk | None:
+        """Take in a span's result. The chunk's tokens are the ones that count; None means the prompt goes on."""
+        sequence, rules = self.sequence, self._rules
+        if sequence.unscored is not None:
+            self._scores += result.scores
+            sequence.unscored += len(result.scores)
+        if work.start + work.count < len(sequence.tokens):
+            return None
+        reason: Literal["stop", "length"] | None = None if self._limit else "length"
+        text, taken = "", 0
+        for token in result.tokens[: self._limit]:
+            taken += 1
+            if token in rules.stop_tokens:
+                reason = "stop"
+                break
+            text += self._text.add(token)
+            if self._matcher:
+                self._matcher.accept(token)
+            if self._text.matched or (self._matcher and self._matcher.complete):
+                reason = "stop"
+            elif sequence.generated + taken >= self._limit:
+                reason = "length"
+            if reason:
+                break
+        self.first_token_at, self.last_token_at = self.first_token_at or now, now
+        seconds = self.first_token_at - self.began, now - self.first_token_at
+        usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
+        scores, self._scores, sequence.unscored = self._scores, [], None
+        text += self._text.finish() if reason else ""
+        tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
+        return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores)
+
+    def _grammar(self) -> Matcher | None:
+        if self._rules.matcher and not self._matcher:
+            self._matcher = self._rules.matcher.copy()
+        return self._matcher

@@ -1,0 +1,160 @@
+"""The Python API."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self
+
+from shoal._errors import RequestError
+from shoal.checkpoints.locate import locate, served_name
+from shoal.engine.loading import Backend, LoadOptions
+from shoal.engine.options import Sampling
+from shoal.engine.request import Request, Ticket
+from shoal.engine.results import Chunk, Result, join
+from shoal.engine.runner import Runner
+from shoal.models.families import Quant
+from shoal.text.chat import Conversation
+
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
+
+
+class Stream:
+    """Chunks as they are made, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
+
+    def __init__(self, ticket: Ticket, engine: "Engine") -> None:
+        self._engine = engine  # which closes when nothing refers to it
+        self._mailbox = ticket.mailbox
+        self._pending: deque[Chunk] = deque()
+        self._cancel = weakref.finalize(self, ticket.cancel)
+
+    def close(self) -> None:
+        """Cancel the request. Safe from any thread."""
+        self._cancel()
+
+    def __next__(self) -> Chunk:
+        if not self._pending:
+            self._pending.extend(self._mailbox.take())
+        if not self._pending:
+            raise StopIteration
+        return self._pending.popleft()
+
+    async def __anext__(self) -> Chunk:
+        if not self._pending:
+            self._pending.extend(await self._mailbox.take_async())
+        if not self._pending:
+            raise StopAsyncIteration
+        return self._pending.popleft()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        try:
+            while chunk := next(self, None):
+                yield chunk
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            while chunk := await anext(self, None):
+                yield chunk
+        finally:
+            self.close()
+
+
+class Engine:
+    """A loaded model. Safe to share between threads, whose requests then share its batches.
+
+    `model` is a Hugging Face id, `id:Q4_K_M`, a folder or a GGUF file. The options are the command line's.
+    A prompt is text, a list of token ids, or a list of chat messages.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: Backend = "auto",
+        quant: Quant | None = None,
+        threads: int | None = None,
+        ctx_size: int | None = None,
+        parallel: int = LoadOptions.parallel,
+        kv_tokens: int | None = None,
+        drafts: bool = True,
+    ) -> None:
+        options = LoadOptions(
+            backend=backend,
+            quant=quant,
+            threads=threads,
+            ctx_size=ctx_size,
+            parallel=parallel,
+            kv_tokens=kv_tokens,
+            drafts=drafts,
+        )
+        self._runner = Runner(lambda: locate(model), served_name(model), options)
+        weakref.finalize(self, self._runner.close, wait=False).atexit = False
+        self._runner.loaded.result()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling: Sampling | None = None, *, priority: int = 0
+    ) -> list[Result]:
+        """Run one prompt or many as a batch. Returns each prompt's `n` choices in turn."""
+        return join(self._submit(prompts, sampling, priority, streamed=False))
+
+    def chat(self, messages: Messages, sampling: Sampling | None = None, *, priority: int = 0) -> Result:
+        """The reply to a conversation."""
+        if sampling and sampling.n != 1:
+            raise RequestError("chat gives one reply; pass the messages to generate for n above 1", "n")
+        if isinstance(messages, str) or not messages or not isinstance(messages[0], Mapping):
+            raise RequestError('messages must be a list such as [{"role": "user", "content": "Hello"}]', "messages")
+        return self.generate(messages, sampling, priority=priority)[0]
+
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt], sampling: Sampling | None = None, *, priority: int = 0
+    ) -> Stream:
+        """As `generate`, a chunk at a time. A chunk's `index` is its result's."""
+        return self._submit(prompts, sampling, priority, streamed=True)
+
+    def close(self) -> None:
+        """Fail the requests that are still running, and free the model."""
+        self._runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, prompts: Any, sampling: Sampling | None, priority: int, *, streamed: bool) -> Stream:
+        if not isinstance(sampling, Sampling | None):
+            raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
+        if type(priority) is not int:
+            raise RequestError("priority must be an integer; lower goes first", "priority")
+        items = [prompts] if isinstance(prompts, str) else _listed(prompts)
+        if items and isinstance(items[0], Integral | Mapping):
+            items = [items]
+        tokenised = [self._tokenise(prompt) for prompt in items]
+        request = Request(
+            [tokens for tokens, _ in tokenised],
+            sampling or Sampling(),
+            streamed=streamed,
+            priority=priority,
+            starts_text=all(is_chat for _, is_chat in tokenised),
+        )
+        return Stream(self._runner.submit(request), self)
+
+    def _tokenise(self, prompt: Any) -> tuple[list[int], bool]:
+        """A prompt's tokens, and whether it is a chat."""
+        vocabulary = self._runner.model.vocabulary
+        if isinstance(prompt, str):
+            return vocabulary.encode(prompt), False
+        items = _listed(prompt)
+        if items and isinstance(items[0], Mapping):
+            return Conversation(items).prompt(vocabulary).tokens(vocabulary), True
+        return [int(token) if isinstance(token, Integral) else token for token in items], False
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, Mapping | bytes) or not hasattr(value, "__iter__"):
+        raise RequestError("a prompt must be text, a list of token ids or a list of chat messages", "prompt")
+    return list(value)

@@ -1,0 +1,164 @@
+"""The models of one server: which names exist, which are loaded, and which gives way when memory is short."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from shoal import _host
+from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
+from shoal.checkpoints import hub
+from shoal.checkpoints.locate import locate, served_name
+from shoal.engine import catalog
+from shoal.engine.catalog import Card
+from shoal.engine.loading import LoadOptions
+from shoal.engine.runner import Runner
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUE = 1024
+_MAX_WAITING_CHOICES = 65536
+# Clients that must name some model send these. None can be a real one here.
+_PLACEHOLDERS = ("gpt-", "claude-", "davinci-", "text-davinci-")
+
+
+@dataclass(eq=False)
+class _Entry:
+    runner: Runner = field(init=False)
+    users: int = 0
+    used_at: float = field(default_factory=time.monotonic)
+    reserved: int = 0  # bytes promised to it while it loads
+    leaving: bool = False  # unload it once it is idle
+
+    def uncommitted(self) -> int:
+        """Memory that it may yet touch, which the system still counts as free."""
+        if not self.runner.is_ready:
+            return self.reserved
+        model = self.runner.model
+        return (model.kv_tokens // model.page_size - self.runner.stats.pages_touched) * model.page_bytes
+
+
+class Lease:
+    """Keeps a model loaded until it is released."""
+
+    def __init__(self, registry: "Registry", entry: _Entry) -> None:
+        self.runner = entry.runner
+        self._registry, self._entry = registry, entry
+
+    def unload_afterwards(self) -> None:
+        self._entry.leaving = True
+
+    def release(self) -> None:
+        self._registry._release(self._entry)
+
+
+class Registry:
+    """The lock guards only the table. Nothing is read, loaded or waited for under it."""
+
+    def __init__(
+        self, models: Sequence[str], options: LoadOptions, *, allow_downloads: bool = False, max_queue: int = MAX_QUEUE
+    ) -> None:
+        self._sources: dict[str, str] = {}
+        for model in models:
+            name = served_name(model)
+            if self._sources.setdefault(name, model) != model:
+                raise ShoalError(f"{self._sources[name]} and {model} would both be served as {name}; rename one")
+        self._options, self._allow_downloads, self._max_queue = options, allow_downloads, max_queue
+        self._entries: dict[str, _Entry] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def served(self) -> list[str]:
+        """The models that the operator named."""
+        return list(self._sources)
+
+    def runners(self) -> list[Runner]:
+        """Those that are loaded."""
+        return [entry.runner for entry in list(self._entries.values()) if entry.runner.is_ready]
+
+    def cards(self) -> dict[str, Card]:
+        """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
+        cards = {} if self._sources else catalog.downloaded()
+        for name in self._sources:
+            with suppress(ShoalError, OSError):
+                cards[name] = catalog.describe(self.downloaded_path(name))
+        return cards | {runner.name: runner.model.card for runner in self.runners()}
+
+    def resolve(self, name: str | None) -> str:
+        """A request's model name, checked. It is never treated as a path. Reads files."""
+        for candidate in (name or "", (name or "").removesuffix(":latest")):
+            if candidate in self._sources or candidate in self._entries:
+                return candidate
+        name = (name or "").removesuffix(":latest")
+        if self._sources and (name in ("", "default") or (name.startswith(_PLACEHOLDERS) and "/" not in name)):
+            return self.served[0]
+        if not name:
+            raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
+        if hub.NAME.fullmatch(name) and (hub.find_cached(name) or self._allow_downloads):
+            return name
+        served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
+        raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+
+    def downloaded_path(self, name: str) -> Path:
+        """Where a resolved model is. Never downloads it."""
+        if name in self._sources and (path := Path(self._sources[name]).expanduser()).exists():
+            return path
+        if cached := hub.find_cached(name):
+            return cached
+        raise ModelNotFoundError(f"model {name} is not downloaded; fetch it with `shoal pull`")
+
+    def lease(self, name: str) -> Lease:
+        """Start loading a resolved model, unless it is loaded or on its way."""
+        with self._lock:
+            entry = self._entries.get(name)
+            if entry is None or entry.runner.ended:
+                entry = _Entry()
+                entry.runner = Runner(partial(self._locate, name), name, self._options, partial(self._reserve, entry))
+                self._entries[name] = entry
+            if (
+                entry.users >= self._options.parallel + self._max_queue
+                or entry.runner.stats.waiting > _MAX_WAITING_CHOICES
+            ):
+                raise BusyError(f"the queue for {name} is full; try again shortly, or raise --max-queue")
+            entry.users += 1
+            return Lease(self, entry)
+
+    def close(self) -> None:
+        for entry in list(self._entries.values()):
+            entry.runner.close(wait=entry.runner.is_ready)
+
+    def _locate(self, name: str) -> Path:
+        if name in self._sources:
+            return locate(self._sources[name])
+        return hub.download(name) if self._allow_downloads and not hub.find_cached(name) else self.downloaded_path(name)
+
+    def _release(self, entry: _Entry) -> None:
+        with self._lock:
+            entry.users, entry.used_at = entry.users - 1, time.monotonic()
+            if not entry.users and (entry.leaving or entry.runner.ended):
+                self._drop(entry)
+
+    def _drop(self, entry: _Entry) -> None:
+        if self._entries.get(entry.runner.name) is entry:
+            del self._entries[entry.runner.name]
+        entry.runner.close(wait=False)
+
+    def _reserve(self, newcomer: _Entry, needed: int) -> int:
+        """Runs on the newcomer's thread, and unloads idle models until it fits."""
+        while True:
+            free = _host.free_memory()
+            with self._lock:
+                others = [entry for entry in self._entries.values() if entry is not newcomer and not entry.runner.ended]
+                free = max(0, free - sum(entry.uncommitted() for entry in others))
+                idle = [entry for entry in others if not entry.users and entry.runner.is_ready]
+                if free >= needed or not idle or free + sum(entry.runner.model.most_bytes for entry in idle) < needed:
+                    newcomer.reserved = needed
+                    return free
+                oldest = min(idle, key=lambda entry: entry.used_at)
+                self._drop(oldest)
+            log.info("unloading %s to make room", oldest.runner.name)
+            oldest.runner.close()

@@ -1,0 +1,107 @@
+"""The one request type that every front end makes, and its checked form on the way to a model's thread."""
+
+import secrets
+import time
+from array import array
+from collections.abc import Callable
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal._errors import ContextError, RequestError
+from shoal.backends.contract import Policy
+from shoal.engine.choice import Choice, Rules
+from shoal.engine.loading import LoadedModel
+from shoal.engine.mailbox import Mailbox
+from shoal.engine.options import Sampling
+from shoal.engine.sequence import Group, Sequence
+from shoal.text.grammar import Constraint
+from shoal.text.vocabulary import check_tokens
+
+MAX_SEQUENCES = 16384  # prompts x n
+
+DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: Items[Items[int]]
+    sampling: Sampling
+    streamed: bool = True
+    priority: int = 0
+    reuses_prefixes: bool = True
+    starts_text: bool = False  # a chat's reply, as against a continuation
+    constraint: Constraint | None = None  # in place of any in `sampling`
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A submitted request. The reader uses `mailbox` and `cancel`; all else belongs to the model's thread."""
+
+    group: Group
+    choices: list[Choice]
+    mailbox: Mailbox
+    cancel: Callable[[], None]
+    submitted: float = field(default_factory=time.perf_counter)
+    unfinished: int = 0
+
+
+def check_count(prompts: int, n: int) -> None:
+    if not 0 < prompts * n <= MAX_SEQUENCES:
+        raise RequestError(
+            f"the request has {prompts * n:,} choices (prompts x n); send 1 to {MAX_SEQUENCES:,}", "prompt"
+        )
+
+
+def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
+    """Check a request against a model. This may compile a grammar, so it runs on the caller's thread."""
+    sampling, size = request.sampling, model.card.spec.vocabulary
+    check_count(len(request.prompts), sampling.n)
+    check_tokens(sampling.logit_bias, size, "logit_bias")
+    check_tokens(sampling.stop_token_ids, size, "stop_token_ids")
+    for prompt in request.prompts:
+        if not prompt:
+            raise RequestError("prompt is empty, and this model adds no start token; give it some text", "prompt")
+        if len(prompt) + (sampling.max_tokens != 0) > model.ctx_size:
+            raise ContextError(len(prompt), model.ctx_size)
+        check_tokens(prompt, size, "prompt")
+    constraint = request.constraint or _constraint(sampling)
+    # Under a constraint an end token means that the output is complete, so it always ends the answer.
+    ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
+    rules = Rules(
+        policy=_policy(sampling, DEFAULTS | dict(model.sampling_defaults)),
+        vocabulary=model.vocabulary,
+        stops=sampling.stop,
+        stop_tokens=ends | frozenset(sampling.stop_token_ids),
+        matcher=model.grammars.compile(constraint) if constraint else None,
+        starts_text=request.starts_text and not constraint,
+    )
+    group, choices = Group(request.priority, request.reuses_prefixes), list[Choice]()
+    for prompt in request.prompts:
+        tokens, room = array("i", prompt), model.ctx_size - len(prompt)
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        for number in range(sampling.n):
+            sequence = Sequence(group, tokens, unscored=0 if sampling.prompt_logprobs else None)
+            choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
+    return group, choices
+
+
+def _constraint(sampling: Sampling) -> Constraint | None:
+    if sampling.json_schema is not None:
+        return Constraint.from_schema(sampling.json_schema, "json_schema")
+    if sampling.regex is not None:
+        return Constraint.from_regex(sampling.regex, "regex")
+    return None if sampling.grammar is None else Constraint.from_gbnf(sampling.grammar, "grammar")
+
+
+def _policy(sampling: Sampling, defaults: dict[str, Any]) -> Policy:
+    chosen = defaults | {name: value for name in defaults if (value := getattr(sampling, name)) is not None}
+    return Policy(
+        bias=sampling.logit_bias,
+        repetition_window=sampling.repetition_window,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logprobs=sampling.top_logprobs if sampling.logprobs or sampling.top_logprobs else None,
+        **chosen,
+    )

@@ -1,0 +1,36 @@
+"""A model's running totals. Its own thread writes them, and any thread may read them."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+class Histogram:
+    def __init__(self, bounds: tuple[float, ...] = _SECONDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # the last is above every bound
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+@dataclass
+class Stats:
+    running: int = 0  # sequences
+    waiting: int = 0
+    pages_held: int = 0
+    pages_touched: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
+    failed_steps: int = 0
+    batch_size: Histogram = field(default_factory=lambda: Histogram(_SIZES))
+    first_token_seconds: Histogram = field(default_factory=Histogram)
+    gap_seconds: Histogram = field(default_factory=Histogram)

@@ -1,0 +1,56 @@
+"""Generated tokens to text, a token at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+from shoal.text.vocabulary import Vocabulary
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def unsettled(text: str, needles: Sequence[str]) -> int:
+    """Where the longest ending of `text` starts that more text could turn into a needle; its length if none."""
+    start = len(text)
+    for needle in needles:
+        at = text.find(needle[0], max(0, len(text) - len(needle) + 1), start)
+        while at >= 0 and not needle.startswith(text[at:]):
+            at = text.find(needle[0], at + 1, start)
+        start = at if at >= 0 else start
+    return start
+
+
+def first_of(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
+    """The needle that starts earliest in `text`, with its place."""
+    return min(((at, needle) for needle in needles if (at := text.find(needle)) >= 0), default=None)
+
+
+class Detokenizer:
+    """Gives out only whole characters that can't be the start of a stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, starts_text: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._decoder = _Utf8Decoder(errors="replace")
+        self._strip_space = starts_text and vocabulary.strips_first_space
+        self._held = ""
+        self.matched: str | None = None  # the stop string that ended the text
+
+    def add(self, token: int) -> str:
+        if token in self._vocabulary.hidden:
+            return ""
+        text = self._held + self._decoder.decode(self._vocabulary.piece(token))
+        if self._strip_space:
+            text, self._strip_space = text.removeprefix(" "), False
+        if not self._stops:
+            return text
+        if found := first_of(text, self._stops):
+            self._held, self.matched = "", found[1]
+            return text[: found[0]]
+        settled = unsettled(text, self._stops)
+        self._held = text[settled:]
+        return text[:settled]
+
+    def finish(self) -> str:
+        """What was held back. A character that the token limit cut in two is dropped."""
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,50 @@
+"""Reads the tokenizer of a Hugging Face model folder."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from shoal._errors import CheckpointError, first_line
+from shoal.checkpoints.checkpoint import read_json
+from shoal.text.vocabulary import Conventions, Vocabulary
+
+
+def read_folder_vocabulary(folder: Path) -> Vocabulary:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model's repository")
+    config, names, model, generation = (
+        read_json(folder / f"{name}.json", required=False)
+        for name in ("tokenizer_config", "special_tokens_map", "config", "generation_config")
+    )
+    special_names = {
+        key: text for key, value in (names | config).items() if key.endswith("_token") and (text := _content(value))
+    }
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        ends = {*_listed(model.get("eos_token_id")), *_listed(generation.get("eos_token_id"))}
+        conventions = Conventions(
+            frozenset(t for t in ends if type(t) is int), special_names, _templates(folder, config)
+        )
+        return Vocabulary(tokenizer, conventions)
+    except CheckpointError:
+        raise
+    except Exception as error:  # tokenizers has no error class of its own
+        raise CheckpointError(f"the tokenizer in {folder} is damaged ({first_line(error)}); copy it again") from None
+
+
+def _content(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    if (folder / "chat_template.jinja").is_file():
+        return {"default": (folder / "chat_template.jinja").read_text(encoding="utf-8")}
+    template = config.get("chat_template") or []
+    return {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}

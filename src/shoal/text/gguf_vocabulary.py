@@ -1,0 +1,126 @@
+"""Builds a tokenizer from a GGUF file's metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from gguf import TokenType
+
+from shoal._errors import CheckpointError, first_line
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.text.vocabulary import Conventions, Vocabulary
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# tokenizer.ggml.pre: the patterns that split text, in turn.
+_PRE_TOKENIZERS = {
+    "gpt-2": [_GPT2],
+    "smollm": [r"\p{N}", _GPT2],
+    "llama-bpe": [_LLAMA3],
+    "llama3": [_LLAMA3],
+    "llama-v3": [_LLAMA3],
+}
+_SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# A GGUF file names one end token, though chat models end a turn with any of these.
+_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<end_of_turn>"}
+
+
+def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    prefix = "tokenizer.ggml."
+    keys = {key.removeprefix(prefix): value for key, value in checkpoint.metadata.items() if key.startswith(prefix)}
+    if keys.get("model") not in ("gpt2", "llama"):
+        raise CheckpointError(
+            f"{checkpoint.path} has the tokenizer {keys.get('model')!r:.80}, which Shoal can't read; "
+            "it supports gpt2 (byte-level BPE) and llama (SentencePiece)"
+        )
+    if keys["model"] == "gpt2" and str(keys.get("pre")) not in _PRE_TOKENIZERS:
+        raise CheckpointError(
+            f"{checkpoint.path} has the pre-tokenizer {keys.get('pre')!r:.80}, which Shoal doesn't know; "
+            f"it supports {', '.join(_PRE_TOKENIZERS)}; the model's safetensors carry their own"
+        )
+    try:
+        description = _byte_level(keys) if keys["model"] == "gpt2" else _sentence_piece(keys)
+        description |= {"version": "1.0", "added_tokens": _added_tokens(keys), "post_processor": _framing(keys)}
+        return Vocabulary(tokenizers.Tokenizer.from_str(json.dumps(description)), _conventions(checkpoint, keys))
+    except Exception as error:  # tokenizers has no error class of its own
+        raise CheckpointError(
+            f"the tokenizer in {checkpoint.path} is damaged ({first_line(error)}); download or convert it again"
+        ) from None
+
+
+def _byte_level(keys: Mapping[str, Any]) -> dict[str, Any]:
+    patterns = _PRE_TOKENIZERS[keys["pre"]]
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    vocabulary = {token: index for index, token in enumerate(keys["tokens"])}
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": keys["merges"], "ignore_merges": _LLAMA3 in patterns},
+        "decoder": as_bytes,
+    }
+
+
+def _sentence_piece(keys: Mapping[str, Any]) -> dict[str, Any]:
+    tokens, scores = keys["tokens"], keys["scores"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    # SentencePiece joins the neighbours whose union scores best; as BPE, that is every split of a token, best first.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for cut in range(1, len(token))
+        if token[:cut] in vocabulary and token[cut:] in vocabulary
+    ]
+    normalizers: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    decoders: list[Any] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+    if keys.get("add_space_prefix", True):
+        normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    unknown = tokens[keys.get("unknown_token_id", 0)]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True, "unk_token": unknown},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _added_tokens(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    kinds = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
+    return [
+        {"id": index, "content": keys["tokens"][index], "special": kind != TokenType.USER_DEFINED, **plain}
+        for index, kind in enumerate(keys.get("token_type", []))
+        if kind in kinds
+    ]
+
+
+def _framing(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The post-processor that adds BOS and EOS."""
+    by_default = keys["model"] == "llama" or _LLAMA3 in _PRE_TOKENIZERS[keys["pre"]]
+    ends = [end for end in ("bos", "eos") if keys.get(f"add_{end}_token", by_default and end == "bos")]
+    frame = {end: [{"SpecialToken": {"id": end, "type_id": 0}}] if end in ends else [] for end in ("bos", "eos")}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    ids = {end: keys[f"{end}_token_id"] for end in ends}
+    return {
+        "type": "TemplateProcessing",
+        "single": [*frame["bos"], first, *frame["eos"]],
+        "pair": [first, second],
+        "special_tokens": {end: {"id": end, "ids": [i], "tokens": [keys["tokens"][i]]} for end, i in ids.items()},
+    }
+
+
+def _conventions(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> Conventions:
+    tokens = keys["tokens"]
+    ends = {keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys}
+    ends |= {token["id"] for token in _added_tokens(keys) if token["content"] in _TURN_ENDS}
+    ids = {name: keys.get(f"{key}_token_id", -1) for name, key in _SPECIAL_KEYS.items()}
+    stored = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    return Conventions(
+        frozenset(ends),
+        {name: tokens[index] for name, index in ids.items() if 0 <= index < len(tokens)},
+        {name: str(checkpoint.metadata[key]) for name, key in stored.items() if key in checkpoint.metadata},
+    )

@@ -1,0 +1,156 @@
+"""Constraints on generated text, enforced by llguidance."""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from shoal._errors import RequestError, first_line
+from shoal.text.vocabulary import Vocabulary
+
+MAX_GRAMMAR_BYTES = 256 << 10
+
+# At most one space, after a comma or a colon. With no bound a model can pad for ever.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Forcing tokenises fixed text out of context, where SentencePiece adds a space that the grammar then rejects.
+_PREAMBLE = '%llguidance {"no_forcing": true}\n'
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A grammar in llguidance's Lark syntax, with the request field to blame for it."""
+
+    lark: str
+    field: str
+
+    def __post_init__(self) -> None:
+        _check_size(self.lark, self.field)
+
+    @staticmethod
+    def from_schema(schema: Mapping[str, Any], field: str) -> "Constraint":
+        return Constraint(f"start: {json_rule(schema, field)}", field)
+
+    @staticmethod
+    def from_regex(pattern: str, field: str) -> "Constraint":
+        _check_size(pattern, field)
+        return Constraint(f"start: /{llguidance.regex_to_lark(pattern)}/" if pattern else 'start: ""', field)
+
+    @staticmethod
+    def from_gbnf(grammar: str, field: str) -> "Constraint":
+        _check_size(grammar, field)
+        try:
+            return Constraint(any_to_lark(grammar), field)
+        except Exception as error:  # the converter raises bare exceptions
+            raise RequestError(f"{field} is not a valid GBNF grammar: {first_line(error)}", field) from None
+
+
+def _check_size(text: str, field: str) -> None:
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise RequestError(f"{field} has half a surrogate pair; send valid Unicode", field) from None
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError(f"{field} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes; simplify it", field)
+
+
+def json_rule(schema: Mapping[str, Any], field: str) -> str:
+    """The Lark expression for JSON that fits a schema. The schema's own `x-guidance` could switch checks off."""
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{field} is not a JSON schema: {first_line(error)}", field) from None
+
+
+class GrammarError(Exception):
+    """A grammar failed part of the way through an answer."""
+
+
+class Matcher:
+    """One choice's place in a grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
+    @property
+    def complete(self) -> bool:
+        """Whether only an end token can follow."""
+        return self._matcher.is_stopped()
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def allowed(self, drafts: Sequence[int]) -> int:
+        """How many of the drafts fit."""
+        return self._matcher.validate_tokens(list(drafts))
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """The mask for the next token, and one after each draft."""
+        masks = [self._matcher.compute_bitmask()]
+        self._check()
+        ahead = self.copy() if drafts else self
+        for token in drafts:
+            ahead._matcher.consume_token(token)
+            masks.append(ahead._matcher.compute_bitmask())
+            if ahead._matcher.is_error():
+                return masks[:-1]
+        return masks
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GrammarError(f"the output's constraint can't be enforced: {first_line(self._matcher.get_error())}")
+
+
+class Grammars:
+    """Compiles constraints for one model. Its token index is built at the first use, on the caller's thread."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._vocabulary = vocabulary
+        self._size = size
+        self._lock = threading.Lock()
+        self._tokenizer: llguidance.LLTokenizer | None = None
+
+    def compile(self, constraint: Constraint) -> Matcher:
+        with self._lock:
+            self._tokenizer = self._tokenizer or self._index(constraint.field)
+        matcher = llguidance.LLMatcher(self._tokenizer, _PREAMBLE + constraint.lark, log_level=0, limits=_LIMITS)
+        # A warning means that part of the schema would be ignored.
+        problems = matcher.get_grammar_warnings()
+        matcher.compute_bitmask()
+        if matcher.is_error() or problems:
+            reason = first_line(matcher.get_error() or problems[0])
+            raise RequestError(f"{constraint.field} can't be enforced: {reason}", constraint.field)
+        return Matcher(matcher)
+
+    def _index(self, field: str) -> llguidance.LLTokenizer:
+        vocabulary = self._vocabulary
+        ends = sorted(token for token in vocabulary.end_tokens if 0 <= token < self._size)
+        if not ends:
+            raise RequestError(f"{field} needs a model with an end token, and this one has none", field)
+        pieces = [vocabulary.piece(token) for token in range(self._size)]
+        special = sorted(token for token in {*vocabulary.hidden, *ends} if token < self._size)
+        source = _TokenSource(
+            vocabulary, eos_token_id=ends[0], bos_token_id=None, tokens=pieces, special_token_ids=special
+        )
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=ends)
+
+
+class _TokenSource(SimpleNamespace):
+    """What llguidance's `TokenizerWrapper` reads."""
+
+    def __init__(self, vocabulary: Vocabulary, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        text = text.decode() if isinstance(text, bytes) else text
+        return self._vocabulary.encode(text, add_special=False, parse_special=False)

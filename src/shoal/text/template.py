@@ -1,0 +1,80 @@
+"""Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shoal._errors import RequestError, first_line
+from shoal.text.vocabulary import Conventions
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training. Its body renders as it stands."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> Callable[..., str]:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    return environment.from_string(source).render
+
+
+def template_source(conventions: Conventions, *, tools: bool) -> str:
+    source = (tools and conventions.templates.get("tool_use")) or conventions.templates.get("default")
+    if not source:
+        raise RequestError(
+            "this model has no chat template; send it a plain prompt, or use an instruct model", "messages"
+        )
+    return source
+
+
+def can_think(source: str) -> bool:
+    return "<think>" in source or "enable_thinking" in source
+
+
+def render(
+    conventions: Conventions,
+    messages: Sequence[Mapping[str, Any]],
+    *,
+    tools: Sequence[Mapping[str, Any]] = (),
+    variables: Mapping[str, Any] | None = None,
+    generation_prompt: bool = True,
+) -> str:
+    source = template_source(conventions, tools=bool(tools))
+    context = {"documents": None, **conventions.special_names, **(variables or {})}
+    try:
+        return _compile(source)(
+            context, messages=messages, tools=tools or None, add_generation_prompt=generation_prompt
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise RequestError(
+            f"the model's chat template refused these messages: {first_line(error)}", "messages"
+        ) from None

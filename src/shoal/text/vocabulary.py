@@ -1,0 +1,104 @@
+"""A model's tokenizer, with the special tokens and chat templates that come with it."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tokenizers
+
+from shoal._errors import CheckpointError, RequestError
+
+# Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
+MARKERS = frozenset(
+    {"<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<think>", "</think>"}
+)
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {256 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a checkpoint says about using its tokenizer."""
+
+    end_tokens: frozenset[int] = frozenset()
+    special_names: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
+    templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
+
+
+class Vocabulary:
+    """Immutable, so safe to share between threads."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, conventions: Conventions) -> None:
+        tokenizer.padding = tokenizer.truncation = None
+        self._tokenizer = tokenizer.compile()
+        self.conventions = conventions
+        self._added = self._tokenizer.added_tokens
+        self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
+        self.hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in MARKERS)
+        steps = _decoder_steps(tokenizer)
+        self._byte_level = "ByteLevel" in steps
+        if not self._byte_level and not steps.keys() & {"Metaspace", "Replace"}:
+            raise CheckpointError(
+                "the tokenizer is neither byte-level BPE nor SentencePiece, the kinds that Shoal reads"
+            )
+        # SentencePiece puts a space before a text, which decoding takes away again.
+        self.strips_first_space = (
+            "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+        )
+        self._pieces: dict[int, bytes] = {}
+        named_end = self._tokenizer.token_to_id(conventions.special_names.get("eos_token", ""))
+        self.end_tokens = conventions.end_tokens if named_end is None else conventions.end_tokens | {named_end}
+
+    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"the text has half a surrogate pair at {error.start}; send valid Unicode", "prompt"
+            ) from None
+        # Unlike `encode`, this is sure to release the GIL.
+        (encoding,) = self._tokenizer.encode_batch(
+            [text], add_special_tokens=add_special, encode_special_tokens=not parse_special
+        )
+        return encoding.ids
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes; for a special token, its name. Rows that only pad the model's tables are empty."""
+        if token not in self._pieces:
+            self._pieces[token] = self._read_piece(token)
+        return self._pieces[token]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of a whole sequence, with special tokens by name."""
+        text = b"".join(map(self.piece, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_first_space else text
+
+    def _read_piece(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].content.encode()
+        name = self._tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            try:
+                return name.translate(_BYTE_OF).encode("latin-1")
+            except UnicodeEncodeError:
+                return name.encode()
+        byte = _BYTE_TOKEN.fullmatch(name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
+
+
+def check_tokens(tokens: Iterable[object], size: int, field: str) -> None:
+    for token in tokens:
+        if type(token) is not int or not 0 <= token < size:
+            raise RequestError(f"{field} has the token id {token!r:.40}; use integers from 0 to {size - 1}", field)
+
+
+def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
+    if tokenizer.decoder is None:
+        return {}
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    return {step["type"]: step for step in decoder.get("decoders", [decoder])}
