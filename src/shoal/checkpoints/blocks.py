@@ -1,14 +1,13 @@
 """Block formats, named as GGUF names them, and conversions to and from float32."""
 
 import gguf
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
-FLOAT_TYPES: dict[str, type[np.generic]] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 def block_shape(format: str) -> tuple[int, int]:
@@ -23,8 +22,9 @@ def row_bytes(format: str, columns: int) -> int:
 
 def dequantise(rows: Bytes, format: str) -> Floats:
     """[rows, bytes] to [rows, columns]."""
-    if format in FLOAT_TYPES:
-        return rows.view(FLOAT_TYPES[format]).astype(np.float32)
+    if format == "BF16":  # the upper half of a float32; ml_dtypes would add most of a second to every start
+        upper_halves: Floats = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        return upper_halves
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[format]), np.float32)
 
 

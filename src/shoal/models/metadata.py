@@ -75,7 +75,7 @@ class Tensors:
                 f"{path} has {name} in shape {tensor.shape} but its settings need {shape}; "
                 "download or convert the model again"
             )
-        readable = blocks.can_dequantise if self._checkpoint.kind == "gguf" else blocks.FLOAT_TYPES.__contains__
+        readable = blocks.can_dequantise if self._checkpoint.kind == "gguf" else blocks.FLOAT_FORMATS.__contains__
         if not readable(tensor.format):
             raise CheckpointError(
                 f"{path} stores {name} as {tensor.format}, which Shoal can't read; "
