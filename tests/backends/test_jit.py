@@ -1,0 +1,100 @@
+import ctypes
+import logging
+import re
+
+import numpy as np
+import pytest
+
+from shoal.backends.cpu.formats import FORMATS, Encoding
+from shoal.backends.cpu.kernels import attention, cache, panel, products, replay
+from shoal.backends.jit import compiler
+from shoal.backends.jit.compiler import Compiler
+from shoal.backends.jit.target import host_targets, targets_for
+
+X86, AVX2 = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
+
+
+@pytest.mark.parametrize(
+    ("processor", "lowering", "instruction"),
+    [
+        ((X86, "haswell", AVX2), "AVX2", r"vpmaddubsw\s.*ymm"),
+        ((X86, "alderlake", f"{AVX2},+avxvnni"), "AVX-VNNI", r"\{vex\}\s+vpdpbusd\s.*ymm"),
+        ((X86, "cascadelake", AVX512), "AVX-512 VNNI", r"vpdpbusd\s.*zmm"),
+        (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"), "NEON", r"sdot\s"),
+        (("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod"), "portable", r"fmla\s"),
+    ],
+)
+def test_each_processor_gets_its_own_instructions(processor, lowering, instruction):
+    chosen = targets_for(*processor)[0]
+    assert chosen.lowering == lowering
+    assemble = Compiler(chosen).assembly
+    texts = [assemble(panel.panel, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
+    assert all(re.search(instruction, text) for text in texts)
+    texts += [assemble(attention.attention, heads=cache.Heads(1, 6, 32)), assemble(replay.replay)]
+    texts.append(assemble(products.gated, encoding=Encoding(integer=True)))
+    # Nothing is linked, so a call to a helper by name would crash.
+    assert not re.search(r"\t(callq?|bl)\t[A-Za-z_]|movabsq\s+\$[A-Za-z_]", "".join(texts))
+
+
+def apply(target, kernel, source, result_type):
+    result = np.empty(len(source), result_type)
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(Compiler(target).address(kernel))
+    function(source.ctypes.data, result.ctypes.data, len(source))
+    return result
+
+
+def widen(v, source, result, count):
+    for index in v.range(0, count, 16):
+        v.store(result + index * 4, v.halves(source + index * 2))
+
+
+def narrow(v, source, result, count):
+    for index in v.range(0, count, 16):
+        v.store(result + index * 2, v.to_half(v.floats(source + index * 4)))
+
+
+def power(v, source, result, count):
+    for index in v.range(0, count, 16):
+        v.store(result + index * 4, v.exp2(v.floats(source + index * 4)))
+
+
+@pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)
+def test_float16_conversions_are_exact(target):
+    halves = np.arange(65536, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(apply(target, widen, halves, np.float32), halves.astype(np.float32))
+    finite = np.sort(halves[np.isfinite(halves)].astype(np.float32))
+    ties = (finite + np.append(finite[1:], finite[-1])) / 2
+    values = np.concatenate([finite, ties, np.nextafter(ties, 0), np.full(16, np.nan)], dtype=np.float32)
+    np.testing.assert_array_equal(apply(target, narrow, values, np.float16), values.astype(np.float16))
+
+
+def test_exp2_is_accurate_and_exact_at_zero():
+    values = np.append(np.linspace(-125, 126, 99999, dtype=np.float32), np.float32(0))
+    result = apply(host_targets()[0], power, values, np.float32)
+    np.testing.assert_allclose(result, np.exp2(values.astype(np.float64)), rtol=4e-7)
+    assert result[-1] == 1
+
+
+def test_kernels_are_compiled_once_and_again_if_their_file_is_damaged(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO)
+
+    def start():
+        monkeypatch.setattr(compiler, "_loaded", {})
+        compiler._announce.cache_clear()
+        caplog.clear()
+        assert apply(host_targets()[0], power, np.full(16, 3, np.float32), np.float32)[0] == 8
+        return "compiling" in caplog.text
+
+    assert [start(), start()] == [True, False]
+    (stored,) = tmp_path.rglob("*.o")
+    stored.write_bytes(stored.read_bytes()[:-9])
+    assert [start(), start()] == [True, False]
+
+
+def test_a_home_that_cannot_be_written_only_costs_the_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(compiler, "_loaded", {})
+    assert apply(host_targets()[0], power, np.full(16, 3, np.float32), np.float32)[0] == 8

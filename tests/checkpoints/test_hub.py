@@ -1,0 +1,65 @@
+import hashlib
+
+import pytest
+
+import shoal
+from shoal.checkpoints import hub as downloads
+from shoal.checkpoints.locate import locate
+from tests.support.models import write_gguf
+
+
+def test_a_downloaded_model_works_with_the_hub_gone(hub, tiny):
+    hub.add_folder("team/tiny", tiny)
+    hub.repositories["team/tiny"]["pytorch_model.bin"] = b"never fetched"
+    folder = locate("team/tiny")
+    assert sorted(file for file, _ in hub.sent) == sorted(path.name for path in tiny.iterdir())
+    hub.repositories.clear()
+    assert locate("team/tiny") == folder
+    with shoal.Engine("team/tiny") as engine:
+        assert engine.generate("a", shoal.Sampling(max_tokens=1))[0].tokens
+
+
+def test_an_interrupted_download_resumes_where_it_stopped(hub, tiny):
+    hub.add_folder("team/tiny", tiny)
+    weights = (tiny / "model.safetensors").read_bytes()
+    partial = hub.cache / f"models--team--tiny/blobs/{hashlib.sha256(weights).hexdigest()}.incomplete"
+    partial.parent.mkdir(parents=True)
+    partial.write_bytes(weights[:1000])
+    assert (locate("team/tiny") / "model.safetensors").read_bytes() == weights
+    assert [start for file, start in hub.sent if file == "model.safetensors"] == [1000]
+
+
+def test_a_damaged_download_is_never_kept(hub, tiny):
+    hub.add_folder("team/tiny", tiny)
+    hub.damage = lambda data: data[:-4] + b"oops"
+    with pytest.raises(shoal.ShoalError, match="damaged"):
+        locate("team/tiny")
+    hub.damage = lambda data: data
+    assert (locate("team/tiny") / "model.safetensors").read_bytes() == (tiny / "model.safetensors").read_bytes()
+
+
+def test_a_tag_downloads_only_its_own_files(hub, tiny, tmp_path):
+    (tmp_path / "files").mkdir()
+    for tag in ("Q4_0", "Q4_0_4_4", "BF16"):
+        write_gguf(tmp_path / f"files/m.{tag}.gguf", tiny, tag[:4])
+    write_gguf(tmp_path / "files/m-f16.gguf", tiny, parts_of=12)
+    hub.add_folder("team/files", tmp_path / "files")
+    assert locate("team/files:q4_0").name == "m.Q4_0.gguf"
+    assert locate("team/files:F16").name == "m-f16-00001-of-00002.gguf"
+    assert [file for file, _ in hub.sent] == ["m.Q4_0.gguf", "m-f16-00001-of-00002.gguf", "m-f16-00002-of-00002.gguf"]
+    with pytest.raises(shoal.ShoalError, match="no Q2_K file; add one of :BF16 :F16 :Q4_0"):
+        locate("team/files:Q2_K")
+    downloads.remove("team/files:F16")
+    assert list(downloads.cached_models()) == ["team/files:Q4_0"]
+    assert len(list((hub.cache / "models--team--files/blobs").iterdir())) == 1
+
+
+def test_a_tokenizer_alone_downloads_no_weights(hub, tiny):
+    hub.add_folder("team/tiny", tiny)
+    assert shoal.Tokenizer.load("team/tiny").encode("ab") == [97, 98]
+    assert "model.safetensors" not in dict(hub.sent)
+
+
+def test_a_missing_repository_is_named(hub):
+    with pytest.raises(shoal.ShoalError, match="team/absent is neither a local path nor a repository"):
+        locate("team/absent")

@@ -1,0 +1,118 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.support.models import SMOL, write_folder, write_gguf
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    os.environ["SHOAL_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ.pop("SHOAL_API_KEY", None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from shoal.checkpoints.locate import locate
+
+    return locate(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(smol, tmp_path_factory):
+    path = write_gguf(tmp_path_factory.mktemp("models") / "smol-F16.gguf", smol, pre="smollm")
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
+def smol_server(smol):
+    from tests.support.serving import serving
+
+    with serving(SMOL, ctx_size=1024, parallel=16) as served:
+        yield served
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny):
+    from tests.support.serving import serving
+
+    with serving(tiny, parallel=4) as served:
+        yield served
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in hub and an empty cache, for this process and its children."""
+    from huggingface_hub import constants
+
+    from tests.support.hub import Hub
+
+    with Hub() as server:
+        server.cache = tmp_path / "hub"
+        for name, value in {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(server.cache)}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes the tiny model say a given text and end, in place of sampling. All else is real."""
+    from shoal.backends.sampling import Sampler
+    from tests.support.models import END
+
+    def say(text):
+        tokens, starts = [*text.encode(), END], {}
+
+        def sample(self, logits, readout, position, accepted):
+            return tokens[position - starts.setdefault((readout.seed, readout.choice), position)]
+
+        monkeypatch.setattr(Sampler, "sample", sample)
+
+    return say
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Records each step's spans, and lets a test hold steps back or make them fail."""
+    import threading
+    from types import SimpleNamespace
+
+    from shoal.backends.cpu.stage import CpuStage
+
+    control = SimpleNamespace(seen=[], permits=None, check=lambda spans: None)
+    forward = CpuStage.forward
+
+    def hold():
+        control.permits = threading.Semaphore(0)
+
+    def resume():
+        permits, control.permits = control.permits, None
+        if permits:
+            permits.release(100)
+
+    def watched(self, spans, hidden):
+        control.seen.append(spans)
+        if permits := control.permits:
+            permits.acquire()
+        control.check(spans)
+        return forward(self, spans, hidden)
+
+    control.hold, control.resume = hold, resume
+    monkeypatch.setattr(CpuStage, "forward", watched)
+    yield control
+    resume()

@@ -1,0 +1,54 @@
+"""A stand-in for the Hugging Face hub, on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REVISION = "1" * 40
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # id: {file name: bytes}
+        self.sent = []  # (file name, first byte)
+        self.damage = lambda data: data
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def add_folder(self, name, folder):
+        self.repositories[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
+        name = "/".join(parts[:2])
+        files, file = self.server.repositories.get(name), "/".join(parts[4:])
+        if files is None or (file and file not in files):
+            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if self.path.startswith("/api/"):
+            info = {"id": name, "sha": REVISION, "siblings": [{"rfilename": file} for file in files]}
+            return self._send(200, json.dumps(info).encode(), {})
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        data = files[file]
+        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        if self.command == "GET":
+            self.server.sent.append((file, start))
+        self._send(206 if start else 200, (self.server.damage(data) if len(data) > 20_000 else data)[start:], headers)
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,59 @@
+"""Real servers on loopback."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+import openai
+
+from shoal.api.access import Access
+from shoal.api.server import Server
+from shoal.engine.loading import LoadOptions
+from shoal.engine.registry import Registry
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+@dataclass
+class Served:
+    url: str
+    registry: Registry
+    http: httpx.Client
+    openai: openai.OpenAI
+
+    @property
+    def name(self):
+        return self.registry.served[0]
+
+    @property
+    def stats(self):
+        return next(runner.stats for runner in self.registry.runners() if runner.name == self.name)
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+
+@contextmanager
+def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, **options):
+    sources = [str(model) for model in models]
+    registry = Registry(sources, LoadOptions(**options), allow_downloads=allow_downloads, max_queue=max_queue)
+    server = Server(registry, access or Access(), "127.0.0.1", 0)
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        wait_until(lambda: not wait or server.started.is_set() or not thread.is_alive(), 300)
+        with (
+            httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http,
+            openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
+        ):
+            yield Served(server.url, registry, http, client)
+    finally:
+        server.stop()
+        thread.join(60)

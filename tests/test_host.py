@@ -1,0 +1,39 @@
+import os
+
+import pytest
+
+from shoal import _host
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    def write(membership, files):
+        for name, text in {"membership": membership, **files}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(_host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_host, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(5000, 5008)))
+    return write
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 3),
+        ("3:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_cores_follow_affinity_and_quotas(cgroups, membership, files, cores):
+    cgroups(membership, files)
+    assert _host.usable_cores() == cores
+
+
+def test_free_memory_follows_the_cgroup_and_ignores_its_file_cache(cgroups):
+    cgroups("0::/a", {"a/memory.max": "1000", "a/memory.stat": "anon 300\nfile 650"})
+    assert _host.free_memory() == 700

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shoal
+from shoal.text.chat import Conversation
+from shoal.text.detokenizer import Detokenizer
+from shoal.text.grammar import Constraint, Grammars
+from tests.support.expected import SMOLLM2, TINY
+from tests.support.models import write_folder
+
+VOCAB = Path(__file__).parents[3] / "shared/vocab"
+needs_vocab = pytest.mark.skipif(not VOCAB.is_dir(), reason="llama.cpp's tokenizer cases are not beside the checkout")
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny):
+    return shoal.Tokenizer.load(tiny)._vocabulary
+
+
+@pytest.mark.parametrize("source", ["smol", "smol_gguf"])
+def test_texts_tokenise_as_in_transformers(source, request):
+    tokenizer = shoal.Tokenizer.load(request.getfixturevalue(source))
+    for text, tokens in SMOLLM2["texts"]:
+        assert tokenizer.encode(text) == tokens
+        assert tokenizer.decode(tokens) == text
+
+
+@needs_vocab
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
+def test_llama_cpps_cases_tokenise_exactly(name):
+    path = VOCAB / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    tokenizer = shoal.Tokenizer.load(path)
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text, add_special=False) == [int(token) for token in line.split()]
+        assert tokenizer.decode([int(token) for token in line.split()]) == text
+
+
+@needs_vocab
+def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a_grammar():
+    vocabulary = shoal.Tokenizer.load(VOCAB / "ggml-vocab-llama-spm.gguf")._vocabulary
+    bos, word = vocabulary.encode("Hello")
+    assert (bos, Detokenizer(vocabulary).add(word)) == (1, " Hello")
+    assert Detokenizer(vocabulary, starts_text=True).add(word) == "Hello"
+    mask = Grammars(vocabulary, 32000).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
+    allowed = {vocabulary.piece(token) for token in range(32000) if mask[token // 8] >> token % 8 & 1}
+    assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)
+
+
+def test_a_template_that_writes_bos_gets_one_bos(tmp_path):
+    case = TINY["bos"]
+    tokenizer = shoal.Tokenizer.load(write_folder(tmp_path, template=case["template"], adds_bos=True))
+    tokens = Conversation(case["messages"]).prompt(tokenizer._vocabulary).tokens(tokenizer._vocabulary)
+    assert (tokens, tokens.count(258)) == (case["tokens"], 1)
+    assert (tokenizer.encode("a"), tokenizer.encode("a", add_special=False)) == ([258, 97], [97])
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ ''.__class__.__mro__[1].__subclasses__() }}", "{{ raise_exception('no') }}", "{%"]
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_is_a_request_error(tmp_path, template):
+    vocabulary = shoal.Tokenizer.load(write_folder(tmp_path, template=template))._vocabulary
+    with pytest.raises(shoal.ShoalError, match="chat template"):
+        Conversation([{"role": "user", "content": "a"}]).prompt(vocabulary)
+
+
+@given(text=st.text("ab é🙂", max_size=30), stops=st.lists(st.text("ab é🙂", min_size=1, max_size=4), max_size=3))
+def test_streamed_text_is_whole_characters_up_to_the_first_stop(vocabulary, text, stops):
+    detokenizer, streamed = Detokenizer(vocabulary, stops), ""
+    for byte in text.encode():
+        streamed += detokenizer.add(byte)
+        if detokenizer.matched:
+            break
+    seen = next((text[:end] for end in range(len(text) + 1) if any(stop in text[:end] for stop in stops)), text)
+    expected = seen[: min((seen.index(stop) for stop in stops if stop in seen), default=len(seen))]
+    assert streamed + detokenizer.finish() == expected
+
+
+def test_a_character_cut_in_two_by_the_limit_is_dropped(vocabulary):
+    detokenizer = Detokenizer(vocabulary)
+    assert "".join(map(detokenizer.add, "a🙂".encode()[:-1])) + detokenizer.finish() == "a"

@@ -1,0 +1,136 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shoal
+from shoal.text.chat import Conversation
+from shoal.text.grammar import Constraint, Grammars
+from shoal.text.replies import Reply, ReplyFormat, ReplyParser
+from shoal.text.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, call_grammar
+from tests.support.models import CHATML, END, write_folder
+
+CONVENTIONS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]
+TOOLS = [Tool("f", parameters={"properties": {"x": {"type": "integer"}}, "required": ["x"]}), Tool("g")]
+F, G = '{"name": "f", "arguments": {"x": "}\\""}}', '{"arguments": {}, "name": "g"}'
+BOTH = [("f", '{"x": "}\\""}'), ("g", "{}")]
+
+
+def parse(text, convention=None, cuts=(), **options):
+    parser, reply = ReplyParser(ReplyFormat(convention, frozenset("fg"), **options)), Reply()
+    for start, stop in pairwise([0, *sorted(cuts), len(text)]):
+        reply.add(parser.feed(text[start:stop]))
+    reply.add(parser.feed("", last=True))
+    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.calls]
+
+
+@pytest.mark.parametrize(
+    ("convention", "text", "expected"),
+    [
+        (HERMES, f"On it.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", ("", "On it.", BOTH)),
+        (HERMES, f"<think>\nHm.\n</think>\n\n<tool_call>{F}", ("Hm.", "", BOTH[:1])),
+        (
+            HERMES,
+            'a <tool_call>{"name": "h", "arguments": {}}',
+            ("", 'a <tool_call>{"name": "h", "arguments": {}}', []),
+        ),
+        (HERMES, "a <tool_call> b <tool", ("", "a <tool_call> b <tool", [])),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"x', ("", "", [("f", '{"x')])),
+        (LLAMA3, f"<|python_tag|>{F.replace('arguments', 'parameters')}; {G}", ("", "", BOTH)),
+        (LLAMA3, '{"name": "Ann", "age": 3}', ("", '{"name": "Ann", "age": 3}', [])),
+        (MISTRAL, f"[TOOL_CALLS] [{F}, {G}]", ("", "", BOTH)),
+        (MISTRAL_NAMED, '[TOOL_CALLS]f[CALL_ID]a1[ARGS]{"x": "}\\""}[TOOL_CALLS]g[ARGS]{}', ("", "", BOTH)),
+        (None, f" <tool_call>{F} <think>\n", ("", f" <tool_call>{F} <think>\n", [])),
+        (None, "<think>unfinished", ("unfinished", "", [])),
+    ],
+)
+def test_replies_are_split_whole_and_a_character_at_a_time(convention, text, expected):
+    assert parse(text, convention) == parse(text, convention, range(len(text))) == expected
+
+
+def test_reasoning_that_the_prompt_opened_and_a_limit_of_one_call():
+    assert parse("Hm.</think>Yes", thinking=True) == ("Hm.", "Yes", [])
+    assert parse(f"[TOOL_CALLS][{F}, {G}]", MISTRAL, parallel=False) == ("", "", BOTH[:1])
+
+
+PIECES = [
+    F,
+    G,
+    F[:30],
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "f[ARGS]",
+    "<think>",
+    "</think>",
+    *'{}[]",; \na<',
+]
+
+
+@given(
+    st.sampled_from([None, *CONVENTIONS]), st.lists(st.sampled_from(PIECES), max_size=10), st.sets(st.integers(0, 150))
+)
+def test_how_a_reply_is_cut_up_changes_nothing(convention, pieces, cuts):
+    text = "".join(pieces)
+    assert parse(text, convention) == parse(text, convention, cuts) == parse(text, convention, range(len(text)))
+
+
+@given(
+    st.sampled_from(CONVENTIONS),
+    st.lists(st.tuples(st.sampled_from("fg"), st.dictionaries(st.text(), st.text() | st.integers())), min_size=1),
+)
+def test_written_calls_are_read_back(convention, calls):
+    _, content, found = parse(convention.write(calls), convention, range(0, 200, 3))
+    assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_grammars_admit_only_well_formed_calls(tiny, convention):
+    grammars = Grammars(shoal.Tokenizer.load(tiny)._vocabulary, 260)
+
+    def admits(text, parallel=True, optional=False, answer=None):
+        matcher = grammars.compile(call_grammar(convention, TOOLS, parallel=parallel, optional=optional, answer=answer))
+        return matcher.allowed([*text.encode(), END]) == len(text) + 1
+
+    good, bad = convention.write([("f", {"x": 1}), ("g", {})]), convention.write([("f", {"x": "1"})])
+    assert [admits(good), admits(bad), admits("Hi"), admits(good, parallel=False)] == [True, False, False, False]
+    assert [admits(text, optional=True) for text in (good, bad, "Hi")] == [True, False, True]
+    digits = Constraint.from_regex("[0-9]+", "regex")
+    assert [admits(text, optional=True, answer=digits) for text in (good, "12", "Hi")] == [True, True, False]
+
+
+HISTORY = [
+    {"role": "user", "content": "Go"},
+    {"role": "assistant", "tool_calls": [{"id": "call_1", "function": {"name": "f", "arguments": '{"x": 1}'}}]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "done"},
+]
+
+
+def prompt(tmp_path, template, **options):
+    vocabulary = shoal.Tokenizer.load(write_folder(tmp_path, template=template))._vocabulary
+    return Conversation(HISTORY, **options).prompt(vocabulary)
+
+
+def test_a_template_that_knows_no_tools_still_shows_tools_calls_and_results(tmp_path):
+    text = prompt(tmp_path, CHATML, tools=TOOLS).text
+    assert text.startswith("<|im_start|>system\nYou can call these tools:")
+    assert '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>' in text
+    assert "user\n<tool_response>\ndone\n</tool_response>" in text
+
+
+@pytest.mark.parametrize(
+    ("marker", "convention"),
+    [("<tool_call>", HERMES), ("ipython", LLAMA3), ("[TOOL_CALLS]", MISTRAL), ("[TOOL_CALLS][ARGS]", MISTRAL_NAMED)],
+)
+def test_a_template_that_knows_tools_gets_them_in_its_own_convention(tmp_path, marker, convention):
+    call = "messages[1].tool_calls[0]"
+    shown = f"{{{{ tools[1].function.name }}}} {{{{ {call}.function.arguments.x }}}} {{{{ {call}.id | length }}}}"
+    result = prompt(tmp_path, f"{{# {marker} #}}{shown}", tools=TOOLS)
+    assert (result.reply.convention, result.text) == (convention, f"g 1 {9 if 'TOOL' in marker else 6}")
+
+
+def test_open_reasoning_is_closed_before_a_constrained_reply(tmp_path):
+    assert prompt(tmp_path, "<think>\n\n").reply.thinking is True
+    assert prompt(tmp_path, "<think>\n\n", answer=Constraint.from_regex("a", "regex")).text == "<think>\n</think>\n\n"
