@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: run serve test lint test-neon
+
+run: .venv/has-base
+	$(BIN)/shoal run $(MODEL) --temperature 0 --max-tokens 60 \
+		"What is the capital of France?" "Why is the sky blue?" "Name three kinds of fish." "Say hello in Spanish."
+
+serve: .venv/has-base
+	$(BIN)/shoal serve $(MODEL)
+
+test: .venv/has-test
+	$(BIN)/pytest -q
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-neon:
+	bash .ci/neon
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(filter base,$*),,[$*])'
+	@touch $@
