@@ -1,0 +1,64 @@
+"""Mean KL divergence from F16, for Shoal and for llama.cpp on the same file.
+
+Both are measured against the NumPy reference on the F16 file, which rounds no activation. The text is 2,048 tokens
+of the Python documentation's topics, in four pieces.
+"""
+
+import argparse
+from contextlib import closing
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import shoal
+from benchmarks.files import gguf_file
+from benchmarks.peer import Peer
+from shoal._host import usable_cores
+from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Policy, Readout, Span, Stage
+from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
+from shoal.backends.reference import ReferenceStage
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.models.families import build_model
+
+FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "F16", "BF16"]
+
+
+def logits(stage: Stage, tokens: list[int]) -> np.ndarray:
+    rows = stage.forward([Span(0, tokens, range(32), Readout(Policy(), samples=len(tokens)))], None)
+    return np.concatenate([stage.logits(rows[at : at + LOGIT_ROWS]).copy() for at in range(0, len(rows), LOGIT_ROWS)])
+
+
+def normalised(table: np.ndarray) -> np.ndarray:
+    shifted = table.astype(np.float64) - table.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def divergence(truths: list[np.ndarray], tables: list[np.ndarray]) -> float:
+    return float(np.mean([(np.exp(p) * (p - normalised(q))).sum(axis=1) for p, q in zip(truths, tables, strict=True)]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="*", default=FORMATS)
+    parser.add_argument("--size", default="135M", choices=["135M", "1.7B"])
+    options = parser.parse_args()
+    source = gguf_file(f"{options.size}-F16")
+    encode = shoal.Tokenizer.load(source).encode
+    texts = [encode(" ".join(topics[name].split()))[:512] for name in ("objects", "execmodel", "exceptions", "import")]
+    model = build_model(open_checkpoint(source))
+    layers = range(model.spec.layers)
+    with closing(ReferenceStage(model, layers, CacheLayout(16, 32))) as reference:
+        truths = [normalised(logits(reference, text)) for text in texts]
+    print(f"{sum(map(len, texts))} tokens\n\n| File | Shoal | llama.cpp | Ratio |\n|---|--:|--:|--:|")
+    for format in options.formats:
+        path = gguf_file(f"{options.size}-{format}")
+        model = with_cpu_formats(build_model(open_checkpoint(path)))
+        with closing(CpuStage(model, layers, pages=32, context=512, step_tokens=512, threads=usable_cores())) as stage:
+            ours = divergence(truths, [logits(stage, text) for text in texts])
+        with closing(Peer(path, usable_cores())) as peer:
+            theirs = divergence(truths, [peer.logits(text) for text in texts])
+        print(f"| {options.size} {format} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""Shoal against itself: drafts, schemas, fairness, too many threads, the start, and memory.
+
+python -m benchmarks.engine [drafts] [schemas] [fairness] [threads] [start] [memory]
+"""
+
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
+
+from benchmarks.files import gguf_file
+from shoal import Engine, Sampling
+from shoal._host import usable_cores
+from shoal.engine.bench import measure
+
+CODE = '''def summarise(orders, tax_rate):
+    """Return the total, the tax and the largest order."""
+    total = 0
+    largest = None
+    for order in orders:
+        if order.cancelled:
+            continue
+        total += order.price * order.quantity
+        if largest is None or order.price > largest.price:
+            largest = order
+    tax = round(total * tax_rate, 2)
+    print(f"{len(orders)} orders, {total} before tax")
+    return {"total": total, "tax": tax, "largest": largest}
+'''
+PROMPTS = {
+    "copy and edit": f"Rename the variable `total` to `subtotal`, and reply with the whole function.\n\n```python\n{CODE}```",
+    "open-ended": "Write a short story about a lighthouse keeper who finds something on the beach.",
+}
+PERSON = {
+    "type": "object",
+    "properties": {
+        "people": {
+            "type": "array",
+            "minItems": 20,
+            "items": {
+                "type": "object",
+                "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}},
+                "required": ["name", "age", "job"],
+                "additionalProperties": False,
+            },
+        }
+    },
+    "required": ["people"],
+}
+
+
+def in_turns(*runs: Callable[[], float], rounds: int = 3) -> list[float]:
+    return [statistics.median(column) for column in zip(*([run() for run in runs] for _ in range(rounds)), strict=True)]
+
+
+def decode_speed(engine: Engine, prompts: list[str], sampling: Sampling) -> float:
+    results = engine.generate([[{"role": "user", "content": prompt}] for prompt in prompts], sampling)
+    return sum(len(result.tokens) - 1 for result in results) / max(r.usage.completion_seconds for r in results)
+
+
+def drafts() -> None:
+    path, sampling = gguf_file("1.7B-Q4_0"), Sampling(max_tokens=140, temperature=0)
+    with Engine(path) as drafting, Engine(path, drafts=False) as plain:
+        for name, prompt in PROMPTS.items():
+            runs = (lambda e=engine, p=prompt: decode_speed(e, [p], sampling) for engine in (drafting, plain))
+            on, off = in_turns(*runs, rounds=5)
+            print(f"drafts, 1.7B Q4_0, {name}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
+
+
+def schemas() -> None:
+    plain = Sampling(max_tokens=40, ignore_eos=True, seed=0, n=16)
+    with Engine(gguf_file("1.7B-Q4_0"), drafts=False) as engine:
+        cases = (replace(plain, json_schema=PERSON), plain)
+        held, free = in_turns(*(lambda s=case: decode_speed(engine, ["List people as JSON."], s) for case in cases))
+    print(f"a schema on all 16 rows, 1.7B Q4_0: {held:.1f} tokens/s against {free:.1f}, {held / free:.0%}")
+
+
+def fairness() -> None:
+    gaps = []
+
+    def prefill() -> float:
+        prompt, began = random.choices(range(49152), k=4000), time.perf_counter()
+        engine.generate(prompt, Sampling(max_tokens=1))
+        return 4000 / (time.perf_counter() - began)
+
+    def prefill_beside_a_stream() -> float:
+        stream = engine.stream("Once upon a time", Sampling(ignore_eos=True))
+        next(stream)
+        with ThreadPoolExecutor(1) as pool:
+            times = pool.submit(lambda: [time.perf_counter() for _ in stream])
+            speed = prefill()
+            stream.close()
+        gaps.extend(after - before for before, after in pairwise(times.result()))
+        return speed
+
+    with Engine(gguf_file("135M-Q4_0")) as engine:
+        shared, alone = in_turns(prefill_beside_a_stream, prefill)
+    print(
+        f"a 4,000-token prompt, 135M Q4_0: longest gap {max(gaps):.2f} s; prefill {shared:.0f} of {alone:.0f} tokens/s"
+    )
+
+
+def threads() -> None:
+    def speed(count: int, rivals: int) -> float:
+        spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(rivals)]
+        try:
+            with Engine(gguf_file("135M-Q4_0"), threads=count, drafts=False) as engine:
+                return measure(engine._runner, 8, 128, 4)["speed_tg"]
+        finally:
+            for spinner in spinners:
+                spinner.kill()
+                spinner.wait()
+
+    cores = usable_cores()
+    cases = [(cores, 0), (4 * cores, 0), (cores, cores // 2), (cores, cores)]
+    speeds = in_turns(*(lambda case=case: speed(*case) for case in cases))
+    for (count, rivals), each in zip(cases, speeds, strict=True):
+        print(
+            f"135M Q4_0, batch 4, {count} threads, {rivals} busy processes: {each:.0f} tokens/s, {each / speeds[0]:.0%}"
+        )
+
+
+def start() -> None:
+    def first_token() -> float:
+        command = [
+            sys.executable,
+            "-m",
+            "shoal",
+            "run",
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "Hi",
+            "--max-tokens",
+            "8",
+        ]
+        began = time.perf_counter()
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            process.stdout.read(1)
+            seconds = time.perf_counter() - began
+            process.stdout.read()
+        return seconds
+
+    with tempfile.TemporaryDirectory() as home:
+        environment = os.environ | {"SHOAL_HOME": home}
+        print(
+            f"first token from 135M safetensors: {first_token():.1f} s at first, then {in_turns(first_token)[0]:.1f} s"
+        )
+
+
+def memory() -> None:
+    """The process's peak, so this must run before anything else in it."""
+    with Engine(gguf_file("1.7B-Q4_0")) as engine:
+        engine.generate([random.choices(range(49152), k=128) for _ in range(16)], Sampling(max_tokens=16))
+        model, pages = engine._runner.model, engine._runner.stats.pages_touched
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    weights, kv = model.card.size / 1e6, pages * model.page_bytes / 1e6
+    print(f"1.7B Q4_0, 16 requests: peak {peak:.0f} MB with {weights:.0f} MB of weights and {kv:.0f} MB of KV")
+
+
+if __name__ == "__main__":
+    for benchmark in (memory, start, drafts, schemas, fairness, threads):
+        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            benchmark()

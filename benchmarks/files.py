@@ -1,0 +1,31 @@
+"""Real GGUF files of SmolLM2, quantised by llama.cpp and kept in build/models."""
+
+import ctypes
+import os
+from pathlib import Path
+
+from shoal.checkpoints.locate import locate
+from tests.support.models import write_gguf
+
+FOLDER = Path(__file__).parents[1] / "build/models"
+
+
+def gguf_file(name: str) -> Path:
+    """`name` is a path, or a size and a format such as 1.7B-Q4_0."""
+    path = Path(name) if name.endswith(".gguf") else FOLDER / f"{name}.gguf"
+    if path.exists():
+        return path
+    size, format = name.split("-")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if format == "F16":
+        write_gguf(partial, locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), pre="smollm")
+    else:
+        from benchmarks.peer import llama
+
+        settings = llama.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")
+        source = gguf_file(f"{size}-F16")
+        if llama.llama_model_quantize(os.fsencode(source), os.fsencode(partial), ctypes.byref(settings)):
+            raise SystemExit(f"llama.cpp can't quantise to {format}")
+    return partial.rename(path)

@@ -1,0 +1,64 @@
+"""This machine's limits, from kernels that do nothing else: reading memory, and multiplying bytes (AVX2 only)."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from shoal.backends.cpu import memory
+from shoal.backends.jit.code import I8, I16, I32, Value
+from shoal.backends.jit.compiler import Compiler
+from shoal.backends.jit.simd import Simd
+from shoal.backends.jit.target import host_targets
+from shoal.models.spec import Model
+
+_STREAMS, _CHAINS = 4, 6
+
+
+def read_memory(v: Simd, start: Value, size: Value) -> None:
+    total, length = v.variable(v.constant(0, I32, 16)), size // (64 * _STREAMS) * 64
+    for offset in v.range(0, length, 64):
+        for stream in range(_STREAMS):
+            v.prefetch(start + stream * length + offset + 512)
+            total.set(total.get() + v.load(start + stream * length + offset, I32, 16))
+    v.store(start, total.get())
+
+
+def multiply_bytes(v: Simd, start: Value, rounds: Value) -> None:
+    chains = [v.variable(v.load(start + 64 * index, I8, 64)) for index in range(_CHAINS)]
+    for _ in v.range(0, rounds):
+        for chain in chains:
+            chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, chain.get(), chain.get()).bits(I8))
+    for index, chain in enumerate(chains):
+        v.store(start + 64 * index, chain.get())
+
+
+def measure_limits(threads: int) -> dict[str, float] | None:
+    """Bytes a second and 8-bit products a second, the best of ten."""
+    if host_targets()[0].lowering != "AVX2":
+        return None
+    share, rounds = (1 << 30) // threads // 4096 * 4096 - 3 * 4096, 30_000_000
+    data = memory.allocate(share * threads + 4096)
+    data[:] = 1
+
+    def rate(kernel: Callable[..., None], amount: int) -> float:
+        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(Compiler(host_targets()[0]).address(kernel))
+        with ThreadPoolExecutor(threads) as pool:
+            began = time.perf_counter()
+            list(pool.map(lambda thread: function(memory.address(data) + thread * share, amount), range(threads)))
+            return threads * amount / (time.perf_counter() - began)
+
+    return {
+        "bytes": max(rate(read_memory, share) for _ in range(10)),
+        "products": max(rate(multiply_bytes, rounds) for _ in range(10)) * 64 * _CHAINS,
+    }
+
+
+def fastest(model: Model, limits: dict[str, float], batch: int, *, head: bool) -> float:
+    """Tokens a second if the matrix products alone ran at the lower of the two limits."""
+    # Widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones not at all.
+    widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2}
+    matrices = [t for t in model.tensors() if len(t.shape) == 2 and t not in (model.embedding, model.head)]
+    matrices += [model.head] * head
+    products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 1)) for t in matrices)
+    return min(limits["products"] / products, batch * limits["bytes"] / sum(t.size for t in matrices))

@@ -1,0 +1,74 @@
+"""What scheduling, sampling, detokenising and HTTP cost: 16 streamed requests against the bare forward pass."""
+
+import json
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import psutil
+
+from benchmarks.files import gguf_file
+from shoal._host import usable_cores
+from shoal.backends.contract import Policy, Readout, Span
+from shoal.backends.cpu.stage import CpuStage
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.models.families import build_model
+
+BATCH, ROUNDS = 16, 9
+
+
+def bare(stage: CpuStage, steps: int) -> float:
+    """Seconds for the steps that the server will run: one token of prompt, then decodes."""
+    readout, began = Readout(Policy()), time.perf_counter()
+    for position in range(steps):
+        spans = [Span(position, [1000 + row], range(16 * row, 16 * row + 16), readout) for row in range(BATCH)]
+        stage.logits(stage.forward(spans, None))
+    return time.perf_counter() - began
+
+
+def served(port: int, steps: int) -> float:
+    """The client shares the server's cores, so it parses nothing until the clock has stopped."""
+    settings = {"max_tokens": steps, "stream": True, "ignore_eos": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95}
+    connections = [socket.create_connection(("127.0.0.1", port)) for _ in range(BATCH)]
+    began = time.perf_counter()
+    for row, connection in enumerate(connections):
+        body = json.dumps(settings | {"prompt": [1000 + row]})
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    replies = [connection.makefile("rb").read() for connection in connections]
+    seconds = time.perf_counter() - began
+    for connection, reply in zip(connections, replies, strict=True):
+        connection.close()
+        assert f'"predicted_n":{steps},'.encode() in reply
+    return seconds
+
+
+def main() -> None:
+    for name in sys.argv[1:] or ["135M-Q4_0", "1.7B-Q4_0"]:
+        path, steps = gguf_file(name), 128 if "135M" in name else 32
+        model = build_model(open_checkpoint(path))
+        stage = CpuStage(
+            model, range(model.spec.layers), pages=256, context=256, step_tokens=16, threads=usable_cores()
+        )
+        command = [sys.executable, "-m", "shoal", "serve", str(path), "--port", "0", "--no-drafts"]
+        with closing(stage), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                port = int(next(line for line in server.stderr if line.startswith("serving on")).rpartition(":")[2])
+                pairs = [(bare(stage, steps), served(port, steps)) for _ in range(ROUNDS + 1)][1:]
+                time.sleep(1)
+                before = sum(psutil.Process(server.pid).cpu_times()[:2])
+                time.sleep(10)
+                idle = (sum(psutil.Process(server.pid).cpu_times()[:2]) - before) / 10
+            finally:
+                server.terminate()
+        shares = sorted(1 - alone / whole for alone, whole in pairs)
+        print(
+            f"{name}: overhead {statistics.median(shares):.1%} ({shares[0]:.1%} to {shares[-1]:.1%}); idle CPU {idle:.1%}"
+        )
+
+
+if __name__ == "__main__":
+    main()
