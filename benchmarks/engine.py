@@ -36,7 +36,8 @@ CODE = '''def summarise(orders, tax_rate):
     return {"total": total, "tax": tax, "largest": largest}
 '''
 PROMPTS = {
-    "copy and edit": f"Rename the variable `total` to `subtotal`, and reply with the whole function.\n\n```python\n{CODE}```",
+    "copy and edit": "Rename the variable `total` to `subtotal`, and reply with the whole function.\n\n"
+    f"```python\n{CODE}```",
     "open-ended": "Write a short story about a lighthouse keeper who finds something on the beach.",
 }
 PERSON = {

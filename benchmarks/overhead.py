@@ -65,9 +65,8 @@ def main() -> None:
             finally:
                 server.terminate()
         shares = sorted(1 - alone / whole for alone, whole in pairs)
-        print(
-            f"{name}: overhead {statistics.median(shares):.1%} ({shares[0]:.1%} to {shares[-1]:.1%}); idle CPU {idle:.1%}"
-        )
+        spread = f"{shares[0]:.1%} to {shares[-1]:.1%}"
+        print(f"{name}: overhead {statistics.median(shares):.1%} ({spread}); idle CPU {idle:.1%}")
 
 
 if __name__ == "__main__":
