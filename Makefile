@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run serve test lint test-neon
+.PHONY: run serve test lint test-slow test-neon
 
 run: .venv/has-base
 	$(BIN)/shoal run $(MODEL) --temperature 0 --max-tokens 60 \
@@ -19,6 +19,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-slow: .venv/has-test
+	$(BIN)/pytest -q -m slow
 
 test-neon:
 	bash .ci/neon

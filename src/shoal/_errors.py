@@ -42,6 +42,14 @@ class BusyError(ShoalError):
     """The queue is full; the same request may succeed later."""
 
 
+class UnavailableError(ShoalError):
+    """A loaded model can't run until a machine comes back."""
+
+
+class ClusterError(ShoalError):
+    """A cluster can't be started or joined."""
+
+
 def first_line(error: BaseException | str) -> str:
     """A library's message, cut to fit inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -40,6 +40,8 @@ def expected(prompt, count):
 class Scripted:
     """Each slot holds the whole prefix that it was computed from, so a stale or foreign one is caught."""
 
+    speed = 1.0
+
     def __init__(self, pages, depth):
         self.layout, self.depth = CacheLayout(PAGE, pages), depth
         self.slots, self.queue, self.steps = {}, deque(), []
@@ -85,7 +87,9 @@ class Harness:
         pacer = SimpleNamespace(
             budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
         )
-        self.loop = StepLoop(self.executor, pacer, parallel=parallel, use_drafts=drafts)
+        self.loop = StepLoop(lambda: pacer, parallel=parallel, use_drafts=drafts)
+        self.loop.use([self.executor], None)
+        self.scheduler = self.loop._lanes[0].scheduler
 
     def add(self, prompts, limit, priority=0, scored=False):
         group, rules = Group(priority), Rules(Policy(), VOCABULARY, (), frozenset(), None, False)
@@ -98,7 +102,7 @@ class Harness:
     def tick(self, fail=False):
         while self.loop.step():
             pass
-        scheduler = self.loop.scheduler
+        scheduler = self.scheduler
         scheduler.pool.check(page for sequence in scheduler.running for page in sequence.pages)
         busy = bool(self.executor.queue)
         if busy:
@@ -110,7 +114,7 @@ class Harness:
 
     def drain(self):
         assert any(not self.tick() for _ in range(20_000))
-        assert (self.loop.scheduler.pool.held, self.loop.scheduler.waiting) == (0, 0)
+        assert (self.scheduler.pool.held, self.scheduler.waiting) == (0, 0)
 
     @property
     def computed(self):
@@ -140,13 +144,14 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, page
         elif action < 0.23 and live:
             harness.loop.end(live.pop(rng.randrange(len(live)))[0])
         elif action < 0.3 and live:
-            rng.choice(live)[0].group.paused ^= True
+            ticket = rng.choice(live)[0]
+            ticket.pause(not ticket.group.paused)
         fail = action > 0.98 and failures > 0
         failures -= fail
         harness.tick(fail)
-        assert len(harness.loop.scheduler.running) <= parallel
+        assert len(harness.scheduler.running) <= parallel
     for ticket, *_ in live:
-        ticket.group.paused = False
+        ticket.pause(False)
     harness.drain()
     for ticket, prompts, limit, scored in live:
         results = join(ticket.mailbox.take())

@@ -4,18 +4,23 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 REVISION = "1" * 40
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, address="127.0.0.1", port=0):
+        super().__init__((address, port), _Handler)
+        self.url = f"http://{address}:{self.server_port}"
         self.repositories = {}  # id: {file name: bytes}
         self.sent = []  # (file name, first byte)
         self.damage = lambda data: data
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_bind(self):
+        TCPServer.server_bind(self)  # HTTPServer's would look its own name up
+        self.server_port = self.server_address[1]
 
     def add_folder(self, name, folder):
         self.repositories[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -31,8 +36,10 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path.startswith("/api/"):
             info = {"id": name, "sha": REVISION, "siblings": [{"rfilename": file} for file in files]}
             return self._send(200, json.dumps(info).encode(), {})
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-        data = files[file]
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        start, data = int(first), files[file]
+        if last:
+            return self._send(206, data[start : int(last) + 1], {})
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"

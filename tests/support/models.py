@@ -33,7 +33,7 @@ _FACTORS = {
 }
 
 
-def write_folder(folder, *, seed=0, template=CHATML, adds_bos=False, dtype=np.float32, **overrides):
+def write_folder(folder, *, seed=0, template=CHATML, adds_bos=False, dtype=np.float32, sharded=False, **overrides):
     """A tiny llama with seeded random weights and a tokenizer of single bytes."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,16 @@ def write_folder(folder, *, seed=0, template=CHATML, adds_bos=False, dtype=np.fl
         )
         for name, s in shapes.items()
     }
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if sharded:  # a file for each layer, one for the embedding and one for the rest
+        files = {
+            name: f"part-{name.split('.')[2] if '.layers.' in name else 'embed' in name}.safetensors"
+            for name in tensors
+        }
+        for file in set(files.values()):
+            save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    else:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     names = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": template}
     for name, value in {"config": config, "tokenizer": _tokenizer(adds_bos), "tokenizer_config": names}.items():
         (folder / f"{name}.json").write_text(json.dumps(value))

@@ -14,11 +14,11 @@ from shoal.engine.loading import LoadOptions
 from shoal.engine.registry import Registry
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 @dataclass

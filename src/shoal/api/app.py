@@ -1,6 +1,7 @@
 """Puts the dialects together as one application."""
 
 import threading
+from collections.abc import Callable
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import anthropic, llamacpp, operations
+from shoal.api import anthropic, cluster, llamacpp, operations
 from shoal.api.access import Access
 from shoal.api.errors import as_failure
 from shoal.api.gate import Gate
@@ -19,7 +20,9 @@ from shoal.api.openai import chat, completions, models, responses
 from shoal.engine.registry import Registry
 
 
-def create_app(registry: Registry, access: Access, started: threading.Event) -> FastAPI:
+def create_app(
+    registry: Registry, access: Access, started: threading.Event, is_draining: Callable[[], bool]
+) -> FastAPI:
     """`started` is set once the models that the operator named have loaded."""
     app = FastAPI(
         title="Shoal",
@@ -29,7 +32,7 @@ def create_app(registry: Registry, access: Access, started: threading.Event) -> 
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.registry, app.state.started = registry, started
+    app.state.registry, app.state.started, app.state.is_draining = registry, started, is_draining
     for module in (
         chat,
         completions,
@@ -40,6 +43,7 @@ def create_app(registry: Registry, access: Access, started: threading.Event) -> 
         ollama_generate,
         ollama_models,
         operations,
+        cluster,
     ):
         app.include_router(module.router)
     for kind in (ShoalError, RequestValidationError, HTTPException):

@@ -15,6 +15,7 @@ from shoal._errors import (
     OutOfMemoryError,
     RequestError,
     ShoalError,
+    UnavailableError,
 )
 from shoal.api.wire import Json
 
@@ -34,6 +35,7 @@ _STATUSES = (
     (CheckpointError, 400),
     (BusyError, 429),
     (OutOfMemoryError, 503),
+    (UnavailableError, 503),
 )
 
 

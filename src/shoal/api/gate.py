@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 32 << 20
 HUNG_UP = 499
 
 _SMALL_BODY = 64 << 10
-_POLLED = ("/health", "/v1/health", "/metrics")
+_POLLED = ("/health", "/v1/health", "/metrics", "/cluster")
 
 
 @dataclass

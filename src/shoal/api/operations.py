@@ -49,6 +49,9 @@ async def root() -> Response:
 async def health(http: Request) -> Response:
     if not http.app.state.started.is_set():
         raise Failure(503, "Loading model")
+    for runner in http.app.state.registry.runners():
+        if runner.outage:  # this route needs no key, so the reason stays with the routes that do
+            raise Failure(503, "A model is waiting for a node to come back")
     return Json({"status": "ok"})
 
 

@@ -34,7 +34,7 @@ class Server:
         self.started = threading.Event()
         self._failure: Exception | None = None
         config = uvicorn.Config(
-            create_app(registry, access, self.started),
+            create_app(registry, access, self.started, lambda: self._uvicorn.should_exit),
             log_config=None,
             access_log=False,
             server_header=False,
@@ -44,7 +44,7 @@ class Server:
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
-        self._uvicorn = uvicorn.Server(config)
+        self._uvicorn: uvicorn.Server = uvicorn.Server(config)
 
     def run(self) -> None:
         """Until `stop`, or on the main thread SIGTERM or SIGINT. Requests in progress finish first."""

@@ -147,9 +147,20 @@ class Service:
     def error_body(self, error: ShoalError) -> dict[str, Any]:
         return as_failure(error).body(self._http.scope["path"])
 
-    async def _cancel_on_hang_up(self, ticket: Ticket) -> None:
+    async def ticks(self, seconds: float) -> AsyncIterator[None]:
+        """For a stream with no end of its own: until the client hangs up or the server starts to drain."""
+        hung_up = asyncio.create_task(self._hang_up())
+        self._visit.cleanup.callback(hung_up.cancel)
+        while not hung_up.done() and not self._http.app.state.is_draining():
+            yield
+            await asyncio.wait([hung_up], timeout=seconds)
+
+    async def _hang_up(self) -> None:
         while (await self._http.receive())["type"] != "http.disconnect":
             pass
+
+    async def _cancel_on_hang_up(self, ticket: Ticket) -> None:
+        await self._hang_up()
         ticket.cancel()
 
 

@@ -1,10 +1,11 @@
 """What the scheduler, the executors and the back ends know of each other."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Floats
 
 
@@ -101,8 +102,24 @@ class Executor(Protocol):
 
     layout: CacheLayout
     depth: int  # steps that may be in flight
+    speed: float  # relative to the model's other executors
 
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...
+
+
+class LostError(Exception):
+    """A step's error when its executor is gone for good. No request is at fault."""
+
+
+# Given the executors that are ready. With none, an error says that none is on its way either.
+Watcher = Callable[[Sequence[Executor], ShoalError | None], None]
+
+
+class Executors(Protocol):
+    """Where a model runs: one stage here, or replicas and pipelines that come and go with a cluster's nodes."""
+
+    def watch(self, watcher: Watcher) -> None:
+        """Call `watcher` now and after each change, on any thread."""
 
     def close(self) -> None: ...
 

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from shoal.backends.contract import Span, SpanResult, Stage
+from shoal.backends.contract import Span, SpanResult, Stage, Watcher
 from shoal.backends.readout import read_out
 from shoal.backends.sampling import Sampler
 
 
 class LocalExecutor:
-    """Runs each step on the caller's thread, before `submit` returns."""
+    """Runs each step on the caller's thread, before `submit` returns. It is also its model's `Executors`."""
 
     depth = 1
+    speed = 1.0
 
     def __init__(self, stage: Stage, vocabulary: int) -> None:
         self.layout = stage.layout
@@ -25,6 +26,9 @@ class LocalExecutor:
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def watch(self, watcher: Watcher) -> None:
+        watcher([self], None)
 
     def close(self) -> None:
         self._stage.close()

@@ -5,7 +5,8 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -142,12 +143,58 @@ def remove(name: str) -> None:
 
 def download(name: str, *, weights: bool = True) -> Path:
     """Fetch the newest revision of a model and return its folder or GGUF file."""
+    repository, tag = _parse(name)
+    with _explained(repository, name):
+        return _download(repository, tag, weights)
+
+
+def is_cached_path(path: Path) -> bool:
+    """Whether a path has the form of a file at the top of a revision in a hub cache, here or on another machine."""
+    return len(path.parts) > 3 and path.parts[-3] == "snapshots" and path.parts[-4].startswith("models--")
+
+
+def in_this_cache(path: Path) -> Path:
+    """The place in this machine's cache of a file in another machine's."""
+    return Path(_hub().constants.HF_HUB_CACHE, *path.parts[-4:])
+
+
+def ensure(path: Path) -> Path:
+    """Download a file of the cache if it isn't there."""
+    if not path.exists() and is_cached_path(path):
+        repository, revision = _origin(path)
+        with _explained(repository, path.name):
+            _fetch(repository, path.name, revision)
+    return path
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """The first bytes of a file of the cache, from the hub."""
+    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils._http import get_session, hf_raise_for_status
+
+    repository, revision = _origin(path)
+    url, data = _hub().hf_hub_url(repository, path.name, revision=revision), bytearray()
+    headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    with _explained(repository, path.name), get_session().stream("GET", url, headers=headers, timeout=30) as response:
+        hf_raise_for_status(response)
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) >= size:  # a mirror may send it all
+                break
+    return bytes(data[:size])
+
+
+def _origin(path: Path) -> tuple[str, str]:
+    return path.parts[-4].removeprefix("models--").replace("--", "/"), path.parts[-2]
+
+
+@contextmanager
+def _explained(repository: str, name: str) -> Iterator[None]:
     import httpx2
     from huggingface_hub import errors
 
-    repository, tag = _parse(name)
     try:
-        return _download(repository, tag, weights)
+        yield
     except errors.HfHubHTTPError as error:
         if error.response.status_code in (401, 403, 404):
             raise ModelNotFoundError(
@@ -178,12 +225,16 @@ def _download(repository: str, tag: str | None, weights: bool) -> Path:
         raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")
     for file in wanted:
         if not (snapshot / file).is_file():
-            _fetch_resumably(repository, file, info.sha)
-            _hub().hf_hub_download(repository, file, revision=info.sha)  # finds the blob, and links it
+            _fetch(repository, file, info.sha)
     reference = _repository_folder(repository) / "refs/main"
     reference.parent.mkdir(exist_ok=True)
     reference.write_text(info.sha)
     return path
+
+
+def _fetch(repository: str, file: str, revision: str) -> None:
+    _fetch_resumably(repository, file, revision)
+    _hub().hf_hub_download(repository, file, revision=revision)  # finds the blob, and links it
 
 
 def _fetch_resumably(repository: str, file: str, revision: str) -> None:

@@ -29,7 +29,8 @@ def served_name(model: str | os.PathLike[str]) -> str:
     return gguf_file.stem(path.name) if path.is_file() else os.fspath(model)
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
+    """If `partial`, a folder of the hub's cache may lack its weights, as `locate` leaves it without them."""
     try:
         if not path.is_dir():
             return gguf_file.open_gguf(path)
@@ -38,6 +39,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
             if len(models) > 1:
                 raise CheckpointError(f"{path} holds {len(models)} GGUF models; name one of its files")
             return gguf_file.open_gguf(path / models.pop())
-        return safetensors_folder.open_folder(path)
+        return safetensors_folder.open_folder(
+            path, hub.read_start if partial and hub.is_cached_path(path / "config.json") else None
+        )
     except OSError as error:
         raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None

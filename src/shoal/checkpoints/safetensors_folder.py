@@ -1,6 +1,7 @@
 """Opens a Hugging Face model folder."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors
@@ -12,12 +13,16 @@ from shoal.checkpoints.tensor import FileTensor, Tensor
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
+_LARGEST_HEADER = 100_000_000  # the format's own limit
 
-def open_folder(folder: Path) -> Checkpoint:
+
+def open_folder(folder: Path, read_remote: Callable[[Path, int], bytes] | None = None) -> Checkpoint:
+    """`read_remote` gives the first bytes of a weights file that isn't here. Its tensors can't be read until it is."""
     config = read_json(folder / "config.json")
     tensors: dict[str, Tensor] = {}
     for name in weight_files(folder):
-        tensors |= _read_header(folder / name)
+        path = folder / name
+        tensors |= _remote_header(path, read_remote) if read_remote and not path.exists() else _read_header(path)
     return Checkpoint("safetensors", folder, config, tensors)
 
 
@@ -44,9 +49,21 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         ) from None
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+        return _tensors(path, file.read(length))
+
+
+def _remote_header(path: Path, read: Callable[[Path, int], bytes]) -> dict[str, Tensor]:
+    length = min(int.from_bytes(read(path, 8), "little"), _LARGEST_HEADER)
+    try:
+        return _tensors(path, read(path, 8 + length)[8:])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(f"the hub's {path.name} is not a safetensors file; use another repository") from None
+
+
+def _tensors(path: Path, header: bytes) -> dict[str, Tensor]:
+    start = 8 + len(header)
     return {
-        name: FileTensor(name, entry["dtype"], tuple(entry["shape"]), path, 8 + length + entry["data_offsets"][0])
-        for name, entry in header.items()
+        name: FileTensor(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + int(entry["data_offsets"][0]))
+        for name, entry in json.loads(header).items()
+        if name != "__metadata__"
     }

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,15 @@ class Tensor(ABC):
     def read(self, start: int, stop: int) -> Bytes:
         """Rows [start, stop) in this tensor's format, as [rows, bytes]. Safe to call from several threads."""
 
+    @property
+    @abstractmethod
+    def stored(self) -> "FileTensor":
+        """The tensor in a file that this one is made from."""
+
+    @abstractmethod
+    def moved(self, stored: "FileTensor") -> "Tensor":
+        """The same tensor, made from a copy of `self.stored`."""
+
     def dense(self) -> Floats:
         return blocks.dequantise(self.read(0, self.rows), self.format).reshape(self.shape)
 
@@ -59,18 +68,34 @@ class FileTensor(Tensor):
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
         return rows
 
+    @property
+    def stored(self) -> "FileTensor":
+        return self
+
+    def moved(self, stored: "FileTensor") -> Tensor:
+        return stored
+
 
 @dataclass(frozen=True, eq=False)
-class _Quantised(Tensor):
+class _Derived(Tensor):
     source: Tensor
 
+    @property
+    def stored(self) -> FileTensor:
+        return self.source.stored
+
+    def moved(self, stored: FileTensor) -> Tensor:
+        return replace(self, source=self.source.moved(stored))
+
+
+@dataclass(frozen=True, eq=False)
+class _Quantised(_Derived):
     def read(self, start: int, stop: int) -> Bytes:
         return blocks.quantise(blocks.dequantise(self.source.read(start, stop), self.source.format), self.format)
 
 
 @dataclass(frozen=True, eq=False)
-class _Reordered(Tensor):
-    source: Tensor
+class _Reordered(_Derived):
     order: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> Bytes:

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 from shoal._errors import RequestError
-from shoal.checkpoints.locate import locate, served_name
 from shoal.cli import loading_flags as flags
 from shoal.engine.bench import measure
 from shoal.engine.loading import LoadOptions
@@ -58,7 +57,7 @@ def bench(
         kv_tokens=kv_tokens,
         drafts=False,
     )
-    with closing(Runner(lambda: locate(model), served_name(model), options)) as runner:
+    with closing(Runner.here(model, options)) as runner:
         loaded = runner.model
         needed = max(batch * (prompt + steps + 2 * loaded.page_size) for prompt, steps, batch in rows)
         if needed > loaded.kv_tokens and largest > 1:

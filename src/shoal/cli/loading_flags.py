@@ -4,11 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from shoal.backends import select
 from shoal.engine import loading
 from shoal.models import families
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]
-Backend = Annotated[loading.Backend, Option(help="What computes the model.")]
+Backend = Annotated[select.Backend, Option(help="What computes the model.")]
 Quant = Annotated[families.Quant | None, Option(help="What safetensors become at load.  [default: q8_0]")]
 Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable physical cores]")]
 CtxSize = Annotated[int | None, Option(help="Tokens in the longest request.  [default: the model's, if it fits]")]

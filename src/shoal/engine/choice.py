@@ -39,9 +39,21 @@ class Choice:
         self._scores: list[Logprob] = []
         self._plain = Readout(rules.policy, seed, number)
 
+    @property
+    def remaining(self) -> int:
+        """Tokens that it may yet generate."""
+        return self._limit - self.sequence.generated
+
+    def confine(self, tokens: int) -> bool:
+        """End the answer within a KV pool of this size. False if it has outgrown one already."""
+        if len(self.sequence.tokens) + (self._limit > 0) > tokens:
+            return False
+        self._limit = min(self._limit, tokens - self.prompt_length)
+        return True
+
     def usable(self, drafts: list[int]) -> list[int]:
         """The first drafts, up to one that would end the answer or break its grammar."""
-        drafts = drafts[: max(0, self._limit - self.sequence.generated - 1)]
+        drafts = drafts[: max(0, self.remaining - 1)]
         drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
         matcher = self._grammar()
         return drafts[: matcher.allowed(drafts)] if matcher and drafts else drafts

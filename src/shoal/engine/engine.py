@@ -8,8 +8,8 @@ from numbers import Integral
 from typing import Any, Self
 
 from shoal._errors import RequestError
-from shoal.checkpoints.locate import locate, served_name
-from shoal.engine.loading import Backend, LoadOptions
+from shoal.backends.select import Backend
+from shoal.engine.loading import LoadOptions
 from shoal.engine.options import Sampling
 from shoal.engine.request import Request, Ticket
 from shoal.engine.results import Chunk, Result, join
@@ -91,7 +91,7 @@ class Engine:
             kv_tokens=kv_tokens,
             drafts=drafts,
         )
-        self._runner = Runner(lambda: locate(model), served_name(model), options)
+        self._runner = Runner.here(model, options)
         weakref.finalize(self, self._runner.close, wait=False).atexit = False
         self._runner.loaded.result()
 

@@ -5,19 +5,19 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import Any, get_args
 
 from shoal import _host
-from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
+from shoal._errors import OutOfMemoryError, RequestError
 from shoal._host import format_bytes
-from shoal.backends.contract import Executor
-from shoal.backends.cpu.batch import page_bytes
-from shoal.backends.cpu.kernels.cache import PAGE
-from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
+from shoal.backends import select
+from shoal.backends.contract import Executors
+from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
+from shoal.backends.select import Backend, Compute
+from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.catalog import Card
 from shoal.engine.drafts import STEP_DRAFTS
 from shoal.engine.options import checked_number
@@ -30,18 +30,12 @@ from shoal.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-Backend = Literal["auto", "cpu"]
-
-_WORKING_BYTES = 200 << 20  # activations, logits and the tokenizer
-_LEAST_CONTEXT = 1024  # a default context shrinks to fit the memory, but not below this
 _LIMITS = {"threads": 1024, "ctx_size": 1 << 24, "parallel": 1024, "kv_tokens": 1 << 30}
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions:
-    backend: Backend = "auto"
+class LoadOptions(Compute):
     quant: Quant | None = None
-    threads: int | None = None
     ctx_size: int | None = None
     parallel: int = 32
     kv_tokens: int | None = None
@@ -83,78 +77,71 @@ class LoadedModel:
     @property
     def most_bytes(self) -> int:
         """The memory that it takes with every page in use."""
-        return self.card.size + _WORKING_BYTES + self.kv_tokens // self.page_size * self.page_bytes
+        return self.card.size + WORKING_BYTES + self.kv_tokens // self.page_size * self.page_bytes
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: LoadedModel
+    executors: Executors
+    new_pacer: Callable[[], Pacer]
 
 
 # Called with the least that a model needs. Makes room if it can, and returns the bytes that the model may take.
 Reserve = Callable[[int], int]
+# Puts a model's weights somewhere. Returns its executors, their room, and a few words on where they are.
+Place = Callable[[Model, Sizing], tuple[Executors, Room, str]]
 
 
-def load(path: Path, name: str, options: LoadOptions, reserve: Reserve) -> tuple[LoadedModel, Executor, Pacer]:
+def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
+    def place(model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+        runtime, page = select.choose(options), page_bytes(model.spec, model.spec.layers)
+        needed = model.size + WORKING_BYTES + sizing.least_pages * page
+        if needed > (free := reserve(needed)):
+            raise OutOfMemoryError(
+                f"{name} needs {format_bytes(needed)} ({format_bytes(model.size)} of weights, "
+                f"{format_bytes(sizing.least_pages * page)} of KV) and {format_bytes(free)} is free; "
+                "use smaller weights (Q4_0), or lower --ctx-size and --kv-tokens"
+            )
+        room = sizing.fit((free - model.size - WORKING_BYTES) // page)
+        executor = LocalExecutor(runtime.open(model, range(model.spec.layers), room), model.spec.vocabulary)
+        return executor, room, f"{runtime.device} on {runtime.threads} thread{'s' * (runtime.threads > 1)}"
+
+    return place
+
+
+def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> Loaded:
     began = time.perf_counter()
-    checkpoint = open_checkpoint(path)
     model = with_cpu_formats(build_model(checkpoint, options.quant))
     vocabulary, spec = read_vocabulary(checkpoint), model.spec
-    ctx_size, pages = plan_memory(model, name, options, reserve)
-    threads = options.threads or _host.usable_cores()
-    step_tokens = options.parallel + max(PROMPT_TOKENS, STEP_DRAFTS)
-    try:
-        stage = CpuStage(
-            model, range(spec.layers), pages=pages, context=ctx_size, step_tokens=step_tokens, threads=threads
-        )
-    except OSError as error:
-        raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None
-    loaded = LoadedModel(
-        card=Card.of(model, checkpoint),
-        vocabulary=vocabulary,
-        grammars=Grammars(vocabulary, spec.vocabulary),
-        sampling_defaults=_sampling_defaults(checkpoint),
-        page_size=PAGE,
-        page_bytes=page_bytes(spec, spec.layers),
-        ctx_size=ctx_size,
-        kv_tokens=pages * PAGE,
-        parallel=options.parallel,
-        threads=threads,
-    )
-    executor = LocalExecutor(stage, spec.vocabulary)
-    quantised = checkpoint.kind == "safetensors" and options.quant != "none"
-    log.info(
-        "loaded %s in %.1f s: %s%s, %s; %s on %d thread%s; context %s, KV pool %s tokens",
-        *(
-            name,
-            time.perf_counter() - began,
-            loaded.card.format,
-            " (quantised at load; see --quant)" if quantised else "",
-        ),
-        *(format_bytes(model.size), stage.target.lowering, threads, "s" * (threads > 1)),
-        *(f"{ctx_size:,}", f"{loaded.kv_tokens:,}"),
-    )
-    return loaded, executor, Pacer(model, threads)
-
-
-def plan_memory(model: Model, name: str, options: LoadOptions, reserve: Reserve) -> tuple[int, int]:
-    """The context size and the page count. What the user left open is fitted to the free memory."""
-    spec = model.spec
     if options.ctx_size and options.ctx_size > spec.context:
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
-    page = page_bytes(spec, spec.layers)
-    least = -(-(options.kv_tokens or options.ctx_size or min(spec.context, _LEAST_CONTEXT)) // PAGE)
-    needed = model.size + _WORKING_BYTES + least * page
-    free = reserve(needed)
-    if needed > free:
-        raise OutOfMemoryError(
-            f"{name} needs {format_bytes(needed)} ({format_bytes(model.size)} of weights, {format_bytes(least * page)} "
-            f"of KV) and {format_bytes(free)} is free; use smaller weights (Q4_0), or lower --ctx-size and --kv-tokens"
-        )
-    if options.kv_tokens:
-        return options.ctx_size or min(spec.context, options.kv_tokens), least
-    spare = (free - model.size - _WORKING_BYTES) // page
-    ctx_size = options.ctx_size or min(spec.context, max(least, spare // 2) * PAGE)
-    one_request = -(-ctx_size // PAGE)
-    # Cached prefixes fill whatever pool there is in the end, so most of the memory is left alone.
-    return ctx_size, max(one_request, min(options.parallel * (one_request + 1), spare // 4))
+    card, defaults = Card.of(model, checkpoint), _sampling_defaults(checkpoint)
+    step_tokens = options.parallel + max(PROMPT_TOKENS, STEP_DRAFTS)
+    executors, room, where = place(
+        model, Sizing(spec.context, options.ctx_size, options.kv_tokens, options.parallel, step_tokens)
+    )
+    loaded = LoadedModel(
+        card=card,
+        vocabulary=vocabulary,
+        grammars=Grammars(vocabulary, spec.vocabulary),
+        sampling_defaults=defaults,
+        page_size=PAGE,
+        page_bytes=page_bytes(spec, spec.layers),
+        ctx_size=room.context,
+        kv_tokens=room.pages * PAGE,
+        parallel=options.parallel,
+        threads=options.threads or _host.usable_cores(),
+    )
+    quantised = " (quantised at load; see --quant)" * (checkpoint.kind == "safetensors" and options.quant != "none")
+    log.info(
+        "%s",
+        f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
+        f"{where}; context {room.context:,}, KV pool {loaded.kv_tokens:,} tokens",
+    )
+    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads))
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

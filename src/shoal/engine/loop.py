@@ -2,88 +2,84 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Sequence as Items
 from queue import SimpleQueue
 
-from shoal._errors import ShoalError, first_line
-from shoal.backends.contract import Executor, Span, SpanResult
+from shoal._errors import ShoalError, UnavailableError, first_line
+from shoal.backends.contract import Executor, LostError, Span, SpanResult
 from shoal.engine import drafts
 from shoal.engine.choice import Choice
+from shoal.engine.lanes import ANSWER_TOKENS, Lane, Step, route
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.pacing import Pacer
 from shoal.engine.request import Ticket
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Sequence, Work
+from shoal.engine.sequence import Group, Sequence, Work
 from shoal.engine.stats import Stats
 from shoal.text.grammar import GrammarError
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class _Step:
-    works: list[Work]
-    tokens: int
-    cost: float
-    began: float
-    future: Future[list[SpanResult]]
-
-
 class StepLoop:
-    def __init__(self, executor: Executor, pacer: Pacer, *, parallel: int, use_drafts: bool) -> None:
+    def __init__(self, new_pacer: Callable[[], Pacer], *, parallel: int, use_drafts: bool) -> None:
         self.stats = Stats()
-        self.scheduler = Scheduler(executor.layout, parallel, executor.depth)
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._executor, self._pacer = executor, pacer
+        self.outage: str | None = None  # why no lane is on its way
+        self._new_pacer, self._parallel = new_pacer, parallel
         self._odds = drafts.Odds() if use_drafts else None
-        self._owners: dict[Sequence, tuple[Ticket, Choice]] = {}
-        self._flights: deque[_Step] = deque()
+        self._lanes: list[Lane] = []
+        self._owners: dict[Sequence, tuple[Ticket, Choice]] = {}  # of unfinished sequences
+        self._parked: dict[Sequence, None] = {}  # those that have no lane
         self._touched: set[Mailbox] = set()
         self._stopping = False
-        self._last_end = 0.0
 
     def run(self) -> None:
         """Until `stop` is run. With nothing to do it sleeps on the inbox."""
         while not self._stopping:
             if not self.step():
-                if not self._owners:
-                    self.scheduler.pool.check(())
+                for lane in () if self._owners else self._lanes:
+                    lane.scheduler.pool.check(())
                 self.inbox.get()()
             while not self.inbox.empty():
                 self.inbox.get()()
 
     def step(self) -> bool:
-        """Collect a step that has ended, or start one. False if there was nothing to do."""
-        if self._flights and self._flights[0].future.done():
-            self._collect(self._flights.popleft())
-            progressed = True
-        else:
-            progressed = len(self._flights) < self._executor.depth and self._launch()
-        stats, scheduler = self.stats, self.scheduler
-        stats.running, stats.waiting, stats.preemptions = (
-            len(scheduler.running),
-            scheduler.waiting,
-            scheduler.preemptions,
-        )
-        stats.pages_held, stats.pages_touched = scheduler.pool.held, scheduler.pool.touched
+        """On each lane, collect a step that has ended, or start one. False if there was nothing to do."""
+        if self._parked:
+            self._route()
+        progressed = False
+        for lane in self._lanes[:]:
+            if lane.flights and lane.flights[0].future.done():
+                self._collect(lane, lane.flights.popleft())
+                progressed = True
+            elif len(lane.flights) < lane.executor.depth:
+                progressed |= self._launch(lane)
+        self.stats.count([lane.scheduler for lane in self._lanes], parked=len(self._parked))
         self._wake()
         return progressed
 
+    def use(self, executors: Items[Executor], error: ShoalError | None) -> None:
+        """Run on these from now on. Sequences on any other start again from their tokens."""
+        for lane in [lane for lane in self._lanes if lane.executor not in executors]:
+            self._drop(lane)
+        known = [lane.executor for lane in self._lanes]
+        self._lanes += [Lane(each, self._new_pacer(), self._parallel) for each in executors if each not in known]
+        self.outage = str(error) if error else None
+
     def add(self, ticket: Ticket) -> None:
         ticket.unfinished = len(ticket.choices)
-        self._owners |= {choice.sequence: (ticket, choice) for choice in ticket.choices}
-        self.scheduler.add(ticket.group, (choice.sequence for choice in ticket.choices))
+        for choice in ticket.choices:
+            self._owners[choice.sequence], self._parked[choice.sequence] = (ticket, choice), None
 
     def end(self, ticket: Ticket, error: ShoalError | None = None) -> None:
         """Finish, cancel or fail a request. Doing so again does nothing."""
         if ticket.choices:
-            self.scheduler.cancel(ticket.group)
+            for group, lane in ticket.parts.items():
+                lane.scheduler.cancel(group)
             for choice in ticket.choices:
-                self._owners.pop(choice.sequence, None)
-            ticket.choices = []
+                self._forget(ticket, choice.sequence)
+            ticket.choices, ticket.parts = [], {}
             ticket.mailbox.end(error)
             self._touched.add(ticket.mailbox)
 
@@ -91,7 +87,7 @@ class StepLoop:
         self._stopping = True
 
     def abandon(self, error: ShoalError) -> None:
-        """Fail every request, without trusting the scheduler's state. The loop must not run again."""
+        """Fail every request, without trusting the schedulers' state. The loop must not run again."""
         while not self.inbox.empty():
             self.inbox.get()()
         for ticket in {ticket for ticket, _ in self._owners.values()}:
@@ -104,21 +100,58 @@ class StepLoop:
             Mailbox.wake(self._touched)
             self._touched.clear()
 
-    def _launch(self) -> bool:
-        began = time.perf_counter()
-        budget = self._pacer.budget(sum(s.generated > 0 and not s.group.paused for s in self.scheduler.running))
-        planned = self.scheduler.plan(budget)
+    def _forget(self, ticket: Ticket, sequence: Sequence) -> None:
+        self._owners.pop(sequence, None)
+        self._parked.pop(sequence, None)
+        if lane := ticket.parts.get(sequence.group):
+            lane.charge(sequence, 0)
+
+    def _route(self) -> None:
+        if not self._lanes:
+            for ticket in {self._owners[sequence][0] for sequence in self._parked} if self.outage else ():
+                self.end(ticket, UnavailableError(self.outage))
+            return
+        parts: dict[tuple[Ticket, Lane], list[Sequence]] = {}
+        for sequence in self._parked:
+            ticket, choice = self._owners[sequence]
+            parts.setdefault((ticket, route(self._lanes, sequence, choice.remaining)), []).append(sequence)
+        self._parked.clear()
+        for (ticket, lane), sequences in parts.items():
+            group = Group(ticket.group.priority, ticket.group.reuses_prefixes, ticket.group.paused)
+            for sequence in sequences:
+                sequence.group = group
+            ticket.parts[group] = lane
+            lane.scheduler.add(group, sequences)
+        for (ticket, lane), sequences in parts.items():
+            if ticket.choices and not all(self._owners[each][1].confine(lane.capacity) for each in sequences):
+                shrunk = f"the nodes that are left hold {lane.capacity:,} tokens, too few for this request"
+                self.end(ticket, UnavailableError(f"{shrunk}; shorten it, or bring a node back"))
+
+    def _drop(self, lane: Lane) -> None:
+        self._lanes.remove(lane)
+        for sequence, (ticket, _) in self._owners.items():
+            if ticket.parts.get(sequence.group) is lane:
+                self._parked[sequence] = None
+        for sequence in self._parked:
+            sequence.keys = []  # the next lane's pages may have another size
+            if self._owners[sequence][0].parts.pop(sequence.group, None):
+                lane.scheduler.cancel(sequence.group)
+
+    def _launch(self, lane: Lane) -> bool:
+        began, scheduler = time.perf_counter(), lane.scheduler
+        budget = lane.pacer.budget(sum(s.generated > 0 and not s.group.paused for s in scheduler.running))
+        planned = scheduler.plan(budget)
         if not planned:
             return False
         only_decodes = all(work.count == 1 and work.sequence.generated for work in planned)
-        threshold = self._pacer.draft_threshold(len(planned)) if only_decodes else 1.0
+        threshold = lane.pacer.draft_threshold(len(planned)) if only_decodes else 1.0
         spans: dict[Sequence, Span] = {}
         for work in planned:
             if work.is_current:
                 ticket, choice = self._owners[work.sequence]
                 choice.began = choice.began or began
                 try:
-                    spans[work.sequence] = choice.span(work, self._drafts(choice, threshold, len(planned)))
+                    spans[work.sequence] = choice.span(work, self._drafts(lane, choice, threshold, len(planned)))
                 except Exception as error:
                     self._fail(ticket, error)
         if works := [work for work in planned if work.is_current]:
@@ -127,46 +160,49 @@ class StepLoop:
             cost = sum(budget.cost_of(span.start, len(span.tokens)) for span in batch)
             self.stats.batch_size.observe(len(batch))
             self.stats.drafted_tokens += tokens - sum(work.count for work in works)
-            future = self._executor.submit(batch)
-            self._flights.append(_Step(works, tokens, cost, began, future))
+            future = lane.executor.submit(batch)
+            lane.flights.append(Step(works, tokens, cost, began, future))
             if not future.done():
                 future.add_done_callback(lambda _: self.inbox.put(lambda: None))
         return True
 
-    def _drafts(self, choice: Choice, threshold: float, decodes: int) -> list[int]:
+    def _drafts(self, lane: Lane, choice: Choice, threshold: float, decodes: int) -> list[int]:
         choice.guess = drafts.guess(choice.sequence.tokens) if self._odds and threshold < 1 else None
         if not (self._odds and choice.guess):
             return []
         count = min(self._odds.worthwhile(choice.guess, threshold), drafts.STEP_DRAFTS // decodes)
         usable = choice.usable(choice.guess.tokens[:count])
-        return usable[: self.scheduler.reserve(choice.sequence, len(usable))]
+        return usable[: lane.scheduler.reserve(choice.sequence, len(usable))]
 
-    def _collect(self, step: _Step) -> None:
+    def _collect(self, lane: Lane, step: Step) -> None:
+        if isinstance(step.future.exception(), LostError):
+            return self._drop(lane)
         if error := step.future.exception():
             log.error("a step failed; its requests start again from their tokens", exc_info=error)
             self.stats.failed_steps += 1
-            self._flights.clear()
-            for ticket in {self._owners[sequence][0] for sequence in self.scheduler.restart(step.works)}:
+            lane.flights.clear()
+            for ticket in {self._owners[sequence][0] for sequence in lane.scheduler.restart(step.works)}:
                 self.end(ticket, ShoalError(f"the model failed on this request: {first_line(error)}"))
             return
         now = time.perf_counter()
-        self._pacer.observe(now - max(step.began, self._last_end), step.cost, spans=len(step.works), tokens=step.tokens)
-        self._last_end = now
+        seconds, lane.last_end = now - max(step.began, lane.last_end), now
+        lane.pacer.observe(seconds, step.cost, spans=len(step.works), tokens=step.tokens)
+        self.stats.steps, self.stats.step_seconds = self.stats.steps + 1, seconds
         for work, result in zip(step.works, step.future.result(), strict=True):
             if work.is_current:
                 ticket, choice = self._owners[work.sequence]
                 try:
-                    self._advance(ticket, choice, work, result, now)
+                    self._advance(lane, ticket, choice, work, result, now)
                 except Exception as error:
                     self._fail(ticket, error)
 
-    def _advance(self, ticket: Ticket, choice: Choice, work: Work, result: SpanResult, now: float) -> None:
+    def _advance(self, lane: Lane, ticket: Ticket, choice: Choice, work: Work, result: SpanResult, now: float) -> None:
         if result.error:
             raise ShoalError(result.error)
         previous, stats = choice.last_token_at, self.stats
         chunk = choice.advance(work, result, now)
         tokens = list(chunk.tokens) if chunk else []
-        self.scheduler.complete(work, tokens)
+        lane.scheduler.complete(work, tokens)
         if chunk is None:
             return
         if self._odds and choice.guess:
@@ -177,12 +213,15 @@ class StepLoop:
             stats.first_token_seconds.observe(now - ticket.submitted)
             stats.prompt_tokens += chunk.usage.prompt_tokens
             stats.cached_tokens += chunk.usage.cached_tokens
+            lane.charge(work.sequence, min(choice.remaining, ANSWER_TOKENS))
         stats.generated_tokens += len(tokens)
         stats.accepted_drafts += max(len(tokens) - 1, 0)
-        ticket.group.paused = ticket.mailbox.put(chunk)
+        if ticket.mailbox.put(chunk):
+            ticket.pause(True)
         self._touched.add(ticket.mailbox)
         if chunk.finish_reason:
-            self.scheduler.finish(work.sequence)
+            lane.scheduler.finish(work.sequence)
+            self._forget(ticket, work.sequence)
             ticket.unfinished -= 1
             if not ticket.unfinished:
                 self.end(ticket)

@@ -8,15 +8,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shoal import _host
-from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
+from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError
+from shoal.backends.contract import Executors
+from shoal.backends.sizing import Room, Sizing
 from shoal.checkpoints import hub
-from shoal.checkpoints.locate import locate, served_name
-from shoal.engine import catalog
+from shoal.checkpoints.locate import locate, open_checkpoint, served_name
+from shoal.engine import catalog, loading
 from shoal.engine.catalog import Card
-from shoal.engine.loading import LoadOptions
+from shoal.engine.loading import Loaded, LoadOptions
 from shoal.engine.runner import Runner
+from shoal.models.spec import Model
+
+if TYPE_CHECKING:
+    from shoal.cluster.head import Head
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +69,7 @@ class Registry:
     def __init__(
         self, models: Sequence[str], options: LoadOptions, *, allow_downloads: bool = False, max_queue: int = MAX_QUEUE
     ) -> None:
+        self.cluster: Head | None = None  # where models run, if not here; set before the first lease
         self._sources: dict[str, str] = {}
         for model in models:
             name = served_name(model)
@@ -72,6 +80,10 @@ class Registry:
         self._lock = threading.Lock()
 
     @property
+    def options(self) -> LoadOptions:
+        return self._options
+
+    @property
     def served(self) -> list[str]:
         """The models that the operator named."""
         return list(self._sources)
@@ -79,6 +91,9 @@ class Registry:
     def runners(self) -> list[Runner]:
         """Those that are loaded."""
         return [entry.runner for entry in list(self._entries.values()) if entry.runner.is_ready]
+
+    def loading(self) -> list[str]:
+        return [name for name, entry in list(self._entries.items()) if not entry.runner.loaded.done()]
 
     def cards(self) -> dict[str, Card]:
         """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
@@ -117,7 +132,7 @@ class Registry:
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
                 entry = _Entry()
-                entry.runner = Runner(partial(self._locate, name), name, self._options, partial(self._reserve, entry))
+                entry.runner = Runner(name, self._options, partial(self._load, name, entry))
                 self._entries[name] = entry
             if (
                 entry.users >= self._options.parallel + self._max_queue
@@ -131,10 +146,35 @@ class Registry:
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
 
-    def _locate(self, name: str) -> Path:
+    def _load(self, name: str, entry: _Entry) -> Loaded:
+        """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
+        here = self.cluster is None
         if name in self._sources:
-            return locate(self._sources[name])
-        return hub.download(name) if self._allow_downloads and not hub.find_cached(name) else self.downloaded_path(name)
+            path = locate(self._sources[name], weights=here)
+        elif self._allow_downloads and not hub.find_cached(name):
+            path = hub.download(name, weights=here)
+        else:
+            path = self.downloaded_path(name)
+        place = loading.place_here(name, self._options, partial(self._reserve, entry))
+        checkpoint = open_checkpoint(path, partial=not here)
+        return loading.load(checkpoint, name, self._options, place if here else partial(self._deploy, name))
+
+    def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+        assert self.cluster
+        while True:
+            try:
+                return self.cluster.deploy(name, model, sizing)
+            except OutOfMemoryError:
+                with self._lock:
+                    if not (idle := self._idle()):
+                        raise
+                    self._drop(idle[0])
+                _await_unloading(idle[0])
+
+    def _idle(self) -> list[_Entry]:
+        """Least recently used first."""
+        idle = [entry for entry in self._entries.values() if not entry.users and entry.runner.is_ready]
+        return sorted(idle, key=lambda entry: entry.used_at)
 
     def _release(self, entry: _Entry) -> None:
         with self._lock:
@@ -154,11 +194,14 @@ class Registry:
             with self._lock:
                 others = [entry for entry in self._entries.values() if entry is not newcomer and not entry.runner.ended]
                 free = max(0, free - sum(entry.uncommitted() for entry in others))
-                idle = [entry for entry in others if not entry.users and entry.runner.is_ready]
+                idle = self._idle()
                 if free >= needed or not idle or free + sum(entry.runner.model.most_bytes for entry in idle) < needed:
                     newcomer.reserved = needed
                     return free
-                oldest = min(idle, key=lambda entry: entry.used_at)
-                self._drop(oldest)
-            log.info("unloading %s to make room", oldest.runner.name)
-            oldest.runner.close()
+                self._drop(idle[0])
+            _await_unloading(idle[0])
+
+
+def _await_unloading(entry: _Entry) -> None:
+    log.info("unloading %s to make room", entry.runner.name)
+    entry.runner.close()

@@ -11,6 +11,7 @@ from typing import Any
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import Policy
 from shoal.engine.choice import Choice, Rules
+from shoal.engine.lanes import Lane
 from shoal.engine.loading import LoadedModel
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.options import Sampling
@@ -38,12 +39,17 @@ class Request:
 class Ticket:
     """A submitted request. The reader uses `mailbox` and `cancel`; all else belongs to the model's thread."""
 
-    group: Group
+    group: Group  # the pattern for `parts`
     choices: list[Choice]
     mailbox: Mailbox
     cancel: Callable[[], None]
     submitted: float = field(default_factory=time.perf_counter)
     unfinished: int = 0
+    parts: dict[Group, Lane] = field(default_factory=dict)  # its choices on each replica
+
+    def pause(self, paused: bool) -> None:
+        for group in (self.group, *self.parts):
+            group.paused = paused
 
 
 def check_count(prompts: int, n: int) -> None:

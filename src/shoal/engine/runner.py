@@ -1,17 +1,17 @@
 """The thread that owns a model, from its download to its last step."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
-from shoal import _host
-from shoal._errors import ShoalError, first_line
+from shoal._errors import ShoalError, UnavailableError, first_line
+from shoal.checkpoints.locate import locate, open_checkpoint, served_name
 from shoal.engine import loading
-from shoal.engine.loading import LoadedModel, LoadOptions, Reserve
+from shoal.engine.loading import Loaded, LoadedModel, LoadOptions
 from shoal.engine.loop import StepLoop
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.request import Request, Ticket, prepare
@@ -23,13 +23,7 @@ log = logging.getLogger(__name__)
 class Runner:
     """Starts to load at once. Every method is safe on any thread; all but `close` need `loaded` to have resolved."""
 
-    def __init__(
-        self,
-        locate: Callable[[], Path],
-        name: str,
-        options: LoadOptions,
-        reserve: Reserve = lambda needed: _host.free_memory(),
-    ) -> None:
+    def __init__(self, name: str, options: LoadOptions, load: Callable[[], Loaded]) -> None:
         self.name = name
         self.loaded: Future[LoadedModel] = Future()
         self.loaded.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
@@ -37,10 +31,15 @@ class Runner:
         self._loop: StepLoop | None = None
         self._refusal: ShoalError | None = None
         self._lock = threading.Lock()  # orders submissions against the end of the loop
-        self._thread = threading.Thread(
-            target=self._run, args=(locate, options, reserve), name="shoal-model", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=(load, options), name="shoal-model", daemon=True)
         self._thread.start()
+
+    @staticmethod
+    def here(model: str | os.PathLike[str], options: LoadOptions) -> "Runner":
+        """A model that has this machine to itself."""
+        name = served_name(model)
+        place = loading.place_here(name, options)
+        return Runner(name, options, lambda: loading.load(open_checkpoint(locate(model)), name, options, place))
 
     @property
     def model(self) -> LoadedModel:
@@ -55,6 +54,12 @@ class Runner:
         """Closed, failed to load, or crashed."""
         return self._refusal is not None
 
+    @property
+    def outage(self) -> str | None:
+        """Why a loaded model can't run just now."""
+        loop = self._loop
+        return loop.outage if loop else None
+
     def submit(self, request: Request) -> Ticket:
         """Check a request and queue it. This can take a while, so event loops call it on a worker thread."""
         group, choices = prepare(request, self.model)
@@ -62,9 +67,12 @@ class Runner:
             if self._refusal or not self._loop:
                 raise ShoalError(str(self._refusal))
             loop = self._loop
-            resume = partial(loop.inbox.put, partial(setattr, group, "paused", False))
-            mailbox = Mailbox(streamed=request.streamed, on_drained=resume)
-            ticket = Ticket(group, choices, mailbox, cancel=lambda: loop.inbox.put(partial(loop.end, ticket)))
+            if loop.outage:
+                raise UnavailableError(loop.outage)
+            mailbox = Mailbox(
+                streamed=request.streamed, on_drained=lambda: loop.inbox.put(partial(ticket.pause, False))
+            )
+            ticket: Ticket = Ticket(group, choices, mailbox, cancel=lambda: loop.inbox.put(partial(loop.end, ticket)))
             loop.inbox.put(partial(loop.add, ticket))
         return ticket
 
@@ -76,17 +84,18 @@ class Runner:
         if wait and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, locate: Callable[[], Path], options: LoadOptions, reserve: Reserve) -> None:
+    def _run(self, load: Callable[[], Loaded], options: LoadOptions) -> None:
         try:
-            model, executor, pacer = loading.load(locate(), self.name, options, reserve)
+            loaded = load()
         except Exception as error:
             self._refusal = ShoalError(f"{self.name} failed to load: {first_line(error)}")
             self.loaded.set_exception(error)
             return
-        loop = self._loop = StepLoop(executor, pacer, parallel=options.parallel, use_drafts=options.drafts)
+        loop = self._loop = StepLoop(loaded.new_pacer, parallel=options.parallel, use_drafts=options.drafts)
+        loaded.executors.watch(lambda executors, error: loop.inbox.put(partial(loop.use, executors, error)))
         self.stats = loop.stats
-        self.loaded.set_result(model)
-        with closing(executor):
+        self.loaded.set_result(loaded.model)
+        with closing(loaded.executors):
             try:
                 if not self._refusal:
                     loop.run()

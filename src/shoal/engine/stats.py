@@ -1,7 +1,10 @@
 """A model's running totals. Its own thread writes them, and any thread may read them."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+
+from shoal.engine.scheduler import Scheduler
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -31,6 +34,16 @@ class Stats:
     drafted_tokens: int = 0
     accepted_drafts: int = 0
     failed_steps: int = 0
+    steps: int = 0
+    step_seconds: float = 0.0  # of the latest
     batch_size: Histogram = field(default_factory=lambda: Histogram(_SIZES))
     first_token_seconds: Histogram = field(default_factory=Histogram)
     gap_seconds: Histogram = field(default_factory=Histogram)
+
+    def count(self, schedulers: Sequence[Scheduler], *, parked: int) -> None:
+        running, waiting, held, touched = 0, parked, 0, 0
+        for each in schedulers:
+            running, waiting = running + len(each.running), waiting + each.waiting
+            held, touched = held + each.pool.held, touched + each.pool.touched
+            self.preemptions, each.preemptions = self.preemptions + each.preemptions, 0
+        self.running, self.waiting, self.pages_held, self.pages_touched = running, waiting, held, touched

@@ -50,6 +50,9 @@ class Layer:
     up: Tensor
     down: Tensor
 
+    def tensors(self) -> Iterator[Tensor]:
+        return (getattr(self, field.name) for field in fields(Layer))
+
 
 @dataclass(frozen=True)
 class Model:
@@ -61,11 +64,13 @@ class Model:
     final_norm: Tensor
     head: Tensor
 
-    def tensors(self) -> Iterator[Tensor]:
-        """Each tensor once."""
-        yield from {self.embedding: None, self.final_norm: None, self.head: None}
-        for layer in self.layers:
-            yield from (getattr(layer, field.name) for field in fields(Layer))
+    def tensors(self, layers: range | None = None) -> Iterator[Tensor]:
+        """Each tensor once: all of them, or those that the stage for a range of layers needs."""
+        layers = layers or range(self.spec.layers)
+        ends = [self.embedding] * (layers.start == 0) + [self.final_norm, self.head] * (layers.stop == self.spec.layers)
+        yield from dict.fromkeys(ends)
+        for index in layers:
+            yield from self.layers[index].tensors()
 
     @property
     def size(self) -> int:

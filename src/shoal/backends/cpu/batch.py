@@ -8,17 +8,12 @@ import numpy as np
 from shoal.backends.contract import CacheLayout, Span, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels.attention import tokens_per_task
-from shoal.backends.cpu.kernels.cache import PAGE, Cache, Heads
+from shoal.backends.cpu.kernels.cache import Cache, Heads
 from shoal.backends.cpu.kernels.records import Extent, extent
+from shoal.backends.sizing import PAGE, page_bytes
 from shoal.models.spec import ModelSpec
 
 _ANGLE_ROWS = 256  # positions whose angles are computed together, when the first of them is reached
-
-
-def page_bytes(spec: ModelSpec, layers: int) -> int:
-    size = layers * spec.kv_heads * 2 * PAGE * spec.head_size * 2
-    # An odd number of 4 KB, or one head's pages would all compete for the same few cache sets.
-    return (-(-size // 4096) | 1) * 4096
 
 
 class Rows:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
 from shoal.backends.cpu.batch import Batch, Rows
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.cpu.kernels.cache import PAGE
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import Target, host_targets
+from shoal.backends.sizing import PAGE
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head
@@ -57,7 +57,7 @@ class CpuStage:
         self._is_last = layers.stop == model.spec.layers
         self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
         self._program = Program()
-        self._weights = Weights(model.tensors())
+        self._weights = Weights(model.tensors(layers))
         ops = Recorder(compiler, self._program, self._weights, self._batch)
 
         hidden = ops.buffer(self._batch.all_rows, width) if layers.start else None

@@ -7,9 +7,10 @@ Prefill and decode run this same code: how many queries share a tile decides onl
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.kernels.cache import PAGE, Cache, Heads, head_address
+from shoal.backends.cpu.kernels.cache import Cache, Heads, head_address
 from shoal.backends.jit.code import F32, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, pieces
+from shoal.backends.sizing import PAGE
 
 T = TypeVar("T")
 

@@ -9,10 +9,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import LANES, Simd, pieces
+from shoal.backends.sizing import PAGE
 
 T = TypeVar("T")
 
-PAGE = LANES
+assert PAGE == LANES
 _LARGEST_HALF = 65504.0
 
 

@@ -1,0 +1,36 @@
+"""/cluster and /cluster/events"""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from shoal.api.service import Serving, new_router
+from shoal.api.wire import Json, Streamed, data_event
+from shoal.cluster.status import NodeStatus
+from shoal.engine import topology
+
+router = new_router()
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: list[NodeStatus]
+
+
+@router.get("/cluster", response_model=Cluster)
+async def cluster(service: Serving) -> Response:
+    """The live nodes, the head first."""
+    return Json(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
+
+
+@router.get("/cluster/events", response_class=Response)
+async def events(service: Serving) -> Response:
+    """The same as server-sent events, twice a second."""
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        async for _ in service.ticks(0.5):
+            yield data_event(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
+
+    return Streamed(pieces(), lambda error: data_event(service.error_body(error)))

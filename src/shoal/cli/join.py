@@ -1,0 +1,47 @@
+"""shoal join"""
+
+import signal
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Argument
+
+from shoal._errors import RequestError
+from shoal.backends import select
+from shoal.cli import cluster_flags
+from shoal.cli import loading_flags as flags
+from shoal.cluster import runtime, secret
+from shoal.cluster.door import DEFAULT_PORT, Address
+from shoal.engine.loading import LoadOptions
+
+
+def join(
+    head: Annotated[str | None, Argument(metavar="[HOST:PORT]", help="[default: found by multicast DNS]")] = None,
+    memory: cluster_flags.Memory = None,
+    cluster_tls: cluster_flags.Tls = None,
+    backend: flags.Backend = "auto",
+    threads: flags.Threads = None,
+) -> None:
+    """Lend this machine to a cluster. SHOAL_CLUSTER_TOKEN must hold the head's token.
+
+    \b
+    shoal join
+    shoal join 192.168.1.20:7380 --memory 8GB
+    """
+    runtime.require_extra()
+    from shoal.cluster.worker import work
+
+    select.choose(LoadOptions(backend=backend, threads=threads))
+    options = runtime.NodeOptions(backend=backend, threads=threads, memory=cluster_flags.parse_size(memory))
+    address = None if head is None else _address(head)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with suppress(KeyboardInterrupt):
+        work(address, secret.read_token(create=False), cluster_tls, options)
+
+
+def _address(text: str) -> Address:
+    host, colon, port = text.partition(":")
+    if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
+        raise RequestError(f"{text!r} is not HOST:PORT; copy the line that the head printed")
+    return host, int(port or DEFAULT_PORT)

@@ -1,0 +1,123 @@
+"""Runs one Ray node until standard input closes or Ray ends, then removes every process and file of it.
+
+python -m shoal.cluster.daemon OWN_ADDRESS [HEAD'S_RAY_ADDRESS]
+"""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from typing import Any, TextIO
+
+import psutil
+
+from shoal._errors import first_line
+
+_SET_CHILD_SUBREAPER = 36
+_START_SECONDS = 45
+_HEAD_SETTINGS = {
+    # A silent node is declared dead after about 6 s.
+    "health_check_initial_delay_ms": 1000,
+    "health_check_period_ms": 500,
+    "health_check_timeout_ms": 1500,
+    "health_check_failure_threshold": 3,
+    "gcs_rpc_server_reconnect_timeout_s": 10,
+    "worker_niceness": 0,
+    "memory_monitor_refresh_ms": 0,
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    # Hidden states and weights travel inside their calls, not through the object store.
+    "max_direct_call_object_size": 64 << 20,
+    "task_rpc_inlined_bytes_limit": 128 << 20,
+}
+
+
+def _start(address: str, head: str, folder: str) -> Any:
+    from ray._private.accelerators import get_all_accelerator_resource_names
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class QuietNode(Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Even with no dashboard and statistics off, this process would probe cloud metadata addresses."""
+
+    settings = RayParams(
+        gcs_address=head or None,
+        node_ip_address=address,
+        temp_dir=folder,
+        # Shoal claims no resource. Counts that are given are not detected, which for TPUs asks a metadata host.
+        num_cpus=0,
+        num_gpus=0,
+        resources={name: 0 for name in get_all_accelerator_resource_names() if name != "GPU"},
+        object_store_memory=80 << 20,
+        include_dashboard=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
+        no_monitor=True,
+        dashboard_agent_listen_port=0,
+        _system_config=None if head else _HEAD_SETTINGS,  # type: ignore[arg-type]
+    )
+    return QuietNode(settings, head=not head, shutdown_at_exit=False, spawn_reaper=True)
+
+
+def _leave(folder: str) -> None:
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        psutil.wait_procs(children, 2)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _keep(
+    address: str, head: str, folder: str, report: TextIO, started: threading.Event, ended: threading.Event
+) -> None:
+    # On Linux, Ray's processes die with the thread that started them, so this one stays.
+    try:
+        node = _start(address, head, folder)
+        print(json.dumps({"address": node.gcs_address, "folder": folder}), file=report, flush=True)
+        started.set()
+        while not node.dead_processes() and not ended.wait(0.5):
+            pass
+    except Exception as error:
+        print(json.dumps({"error": first_line(error)}), file=report, flush=True)
+    finally:
+        started.set()
+        ended.set()
+
+
+def main() -> None:
+    address, head = sys.argv[1:]
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become this process's children
+    # Ray puts Unix sockets in it, and their paths must be short.
+    folder = tempfile.mkdtemp(prefix="shoal-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+    report, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(nowhere, stream)
+    started, ended = threading.Event(), threading.Event()
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        started.set()
+        ended.set()
+
+    signal.signal(signal.SIGTERM, lambda *_: _leave(folder))
+    threading.Thread(target=watch_parent, daemon=True).start()
+    threading.Thread(target=_keep, args=(address, head, folder, report, started, ended), daemon=True).start()
+    try:
+        if started.wait(_START_SECONDS):
+            ended.wait()
+        else:
+            print(json.dumps({"error": f"no answer in {_START_SECONDS} s"}), file=report, flush=True)
+    finally:
+        _leave(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Finds heads on the local network by multicast DNS. An announcement holds an address and nothing secret."""
+
+import ipaddress
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
+
+from shoal._errors import ClusterError
+from shoal.cluster.door import Address
+
+logging.getLogger("zeroconf").setLevel(logging.CRITICAL)  # it logs a traceback for each packet that a firewall refuses
+
+_SERVICE = "_shoal._tcp.local."
+_MDNS = ("224.0.0.251", 5353)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def own_address(host: str) -> str:
+    """The one address by which other machines are to reach a server that listens on `host`."""
+    try:
+        address = socket.gethostbyname(host) if host != "::" else "0.0.0.0"
+    except (OSError, UnicodeError):
+        raise ClusterError(f"--host {host} has no IPv4 address, which a cluster needs; give one, or 0.0.0.0") from None
+    if address != "0.0.0.0":
+        return address
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect(_MDNS)  # sends nothing, and only picks a route
+        if (address := str(probe.getsockname()[0])) != "0.0.0.0":
+            return address
+    return next(iter(_network_addresses()), "127.0.0.1")
+
+
+@contextmanager
+def announced(address: Address) -> Iterator[None]:
+    name = f"shoal-{secrets.token_hex(4)}"
+    service = ServiceInfo(
+        _SERVICE, f"{name}.{_SERVICE}", address[1], parsed_addresses=[address[0]], server=f"{name}.local."
+    )
+    with Zeroconf(interfaces=[address[0]]) as zeroconf:
+        zeroconf.register_service(service, cooperating_responders=True)
+        yield
+
+
+def discover(seconds: float) -> list[Address]:
+    """Every head that answers within the time, whatever its token."""
+    names: set[str] = set()
+    if not (interfaces := _network_addresses()):
+        time.sleep(seconds)
+        return []
+    with Zeroconf(interfaces=interfaces) as zeroconf:
+        browser = ServiceBrowser(zeroconf, _SERVICE, handlers=[lambda name, **_: names.add(name)])
+        time.sleep(seconds)
+        browser.cancel()
+        services = [zeroconf.get_service_info(_SERVICE, name, 500) for name in sorted(names)[:16]]
+    return [(address, each.port) for each in services if each and each.port for address in each.parsed_addresses()]
+
+
+def _network_addresses() -> list[str]:
+    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
+    return [
+        each.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if name in up and each.family == socket.AF_INET and not is_loopback(each.address)
+    ]

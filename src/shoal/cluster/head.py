@@ -1,0 +1,129 @@
+"""The head's connection to Ray, and the thread that watches the nodes and keeps every model placed."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+import ray
+
+from shoal._errors import ClusterError, first_line
+from shoal.backends.contract import Executors
+from shoal.backends.sizing import Room, Sizing
+from shoal.cluster.deployment import Deployment
+from shoal.cluster.member import REPORT_SECONDS, Member
+from shoal.cluster.node import Roll
+from shoal.cluster.placement import Split
+from shoal.cluster.runtime import NodeOptions
+from shoal.cluster.status import NodeStatus
+from shoal.models.spec import Model
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 2  # before a lost node that Ray still lists gets a new process
+_UNUSABLE_SECONDS = 60  # the same, for one that never started
+
+
+class Head:
+    """Its methods are safe on any thread."""
+
+    def __init__(self, address: str, options: NodeOptions, split: Split, min_nodes: int, **connection: Any) -> None:
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **connection)
+        except Exception as error:
+            raise ClusterError(
+                f"can't connect to Ray at {address} ({first_line(error)}); run this on one of its nodes, "
+                "with its token in SHOAL_CLUSTER_TOKEN"
+            ) from None
+        self._options, self._split, self._min_nodes = options, split, min_nodes
+        self._own_id = ray.get_runtime_context().get_node_id()
+        self._members: dict[str, Member] = {}  # by Ray's id
+        self._deployments: list[Deployment] = []
+        self._newest = 0
+        self._formed, self._woken, self._closed = threading.Event(), threading.Event(), False
+        self._thread = threading.Thread(target=self._monitor, name="shoal-cluster", daemon=True)
+        self._thread.start()
+
+    def nodes(self) -> list[NodeStatus]:
+        return [member.report.status for member in self._live() if member.report]
+
+    def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+        """Waits for `min_nodes`, and then until the model is loaded on them."""
+        if not self._formed.wait(0) and self._min_nodes > 1:
+            log.info("waiting for %d nodes, this one included", self._min_nodes)
+        self._formed.wait()
+        deployment = Deployment(name, model, sizing, self._split, self._number, self._wake)
+        self._deployments.append(deployment)
+        self._wake()
+        try:
+            room = deployment.started.result()
+        except BaseException:
+            deployment.close()
+            raise
+        copies, nodes = len(deployment.pipelines), sum(pipeline.depth for pipeline in deployment.pipelines)
+        shape = f"{copies} replicas" if copies > 1 else f"a pipeline of {nodes} nodes" if nodes > 1 else "one node"
+        return deployment, room, shape
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+        self._thread.join(5)
+        ray.shutdown()
+
+    def _wake(self, *_: object) -> None:
+        self._woken.set()
+
+    def _number(self) -> int:
+        self._newest += 1
+        return self._newest
+
+    def _roll(self) -> Roll:
+        return Roll(frozenset(p.number for each in self._deployments[:] for p in each.pipelines), self._newest)
+
+    def _live(self) -> list[Member]:
+        return sorted(
+            (member for member in list(self._members.values()) if member.is_live), key=lambda m: not m.is_head
+        )
+
+    def _monitor(self) -> None:
+        listed_at = 0.0
+        while not self._closed:
+            self._woken.clear()
+            try:
+                if time.monotonic() - listed_at >= REPORT_SECONDS:
+                    listed_at = time.monotonic()
+                    self._list_nodes()
+                roll = self._roll()
+                for member in self._members.values():
+                    member.poll(roll)
+                self._reconcile()
+            except Exception:
+                log.exception("watching the cluster failed")
+            self._woken.wait(REPORT_SECONDS)
+
+    def _list_nodes(self) -> None:
+        alive = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+        for id, member in list(self._members.items()):
+            if id not in alive:
+                member.lose("it has left or can't be reached")
+            pause = _RESTART_SECONDS if member.report else _UNUSABLE_SECONDS
+            if member.failure and (id not in alive or time.monotonic() - member.failed_at > pause):
+                del self._members[id]
+        for id in alive.keys() - self._members.keys():
+            self._members[id] = Member(id, alive[id], self._options if id == self._own_id else None, self._wake)
+
+    def _reconcile(self) -> None:
+        live = self._live()
+        for deployment in [each for each in self._deployments[:] if each.closed]:
+            self._deployments.remove(deployment)
+            for pipeline in deployment.pipelines:
+                pipeline.retire()
+        if not (live and live[0].is_head):  # it serves the weights, so nothing can be placed until it is back
+            return
+        if len(live) >= self._min_nodes:
+            self._formed.set()
+        deployments = self._deployments[:]
+        for deployment in deployments:
+            others = [each for each in deployments if each is not deployment]
+            memory = {m: m.report.status.memory - sum(each.claim(m) for each in others) for m in live if m.report}
+            deployment.reconcile(memory, self._roll)

@@ -1,0 +1,79 @@
+"""Ray's settings, and the process that keeps its daemons on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from shoal._errors import ClusterError
+from shoal.backends.select import Compute
+
+NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
+
+_TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key", "RAY_TLS_CA_CERT": "ca.crt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeOptions(Compute):
+    memory: int | None = None
+
+
+def require_extra() -> None:
+    if not (find_spec("ray") and find_spec("zeroconf")):
+        raise ClusterError("clusters need Ray and zeroconf; run `pip install 'shoal[cluster]'`")
+
+
+def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
+    """Ray reads these when it is imported, here and in the processes that this one starts."""
+    for name in _TLS_FILES.values() if tls else ():
+        if tls and not os.access(tls / name, os.R_OK):
+            raise ClusterError(f"can't read {tls / name}; --cluster-tls needs {', '.join(_TLS_FILES.values())}")
+    if tls:
+        os.environ.update({variable: str(tls.resolve() / name) for variable, name in _TLS_FILES.items()})
+    os.environ.update(
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=token,
+        RAY_USE_TLS=str(int(tls is not None)),
+        RAY_USAGE_STATS_ENABLED="0",
+        # Despite its name, 0 keeps Ray from trading 127.0.0.1 for the network's address on any system.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(not loopback)),
+        RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor",
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # or a node that claims no GPU from Ray would see none
+    )
+
+
+class Daemon:
+    """Ray on this machine. It ends with this process, however that ends, since it watches a pipe from here."""
+
+    def __init__(self, address: str, head: str | None, options: NodeOptions) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "shoal.cluster.daemon", address, head or ""],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {NODE_VARIABLE: json.dumps(asdict(options))},
+            start_new_session=True,
+        )
+        assert self._process.stdout
+        try:
+            report = json.loads(self._process.stdout.readline() or '{"error": "it ended at once"}')
+            if "error" in report:
+                raise ClusterError(
+                    f"Ray failed to start on {address} ({report['error']}); check that no firewall is between "
+                    "the machines, and that they have the same --cluster-tls authority"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.ray_address: str = report["address"]
+        self.folder: str = report["folder"]
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._process.communicate()

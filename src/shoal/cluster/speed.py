@@ -1,0 +1,52 @@
+"""Measures a machine on a small model of zeros, so that nodes can be compared before any weights arrive."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from shoal.backends.contract import Policy, Readout, Span
+from shoal.backends.select import Runtime
+from shoal.backends.sizing import Room
+from shoal.checkpoints.blocks import Bytes, row_bytes
+from shoal.checkpoints.tensor import FileTensor
+from shoal.models.spec import Layer, Model, ModelSpec, Rope
+
+_WIDTH, _BATCH, _SECONDS = 1024, 8, 0.4
+
+
+@dataclass(frozen=True, eq=False)
+class _Zeros(FileTensor):
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.zeros((stop - start, row_bytes(self.format, self.columns)), np.uint8)
+
+
+def _zeros(*shape: int) -> _Zeros:
+    return _Zeros("zeros", "Q4_0" if len(shape) == 2 else "F32", shape, Path(), 0)
+
+
+def measure_speed(runtime: Runtime) -> float:
+    """Multiply-adds a second in the best step, which other programs disturbed least."""
+    width, inner = _WIDTH, 4 * _WIDTH
+    layer = Layer(
+        attention_norm=_zeros(width),
+        query=_zeros(width, width),
+        key=_zeros(width, width),
+        value=_zeros(width, width),
+        output=_zeros(width, width),
+        mlp_norm=_zeros(width),
+        gate=_zeros(inner, width),
+        up=_zeros(inner, width),
+        down=_zeros(width, inner),
+    )
+    spec = ModelSpec("llama", 1, width, inner, 16, 16, 64, 32, 64, 1e-5, Rope((1.0,) * 32))
+    model = Model(spec, _zeros(32, width), (layer,), _zeros(width), _zeros(32, width))
+    spans, times = [Span(0, [0] * _BATCH, [0, 1], Readout(Policy(), samples=_BATCH))], list[float]()
+    with closing(runtime.open(model, range(1), Room(2, 32, _BATCH))) as stage:
+        while len(times) < 3 or sum(times[1:]) < _SECONDS:
+            began = time.perf_counter()
+            stage.forward(spans, None)
+            times.append(time.perf_counter() - began)
+    return model.parameters * _BATCH / min(times)

@@ -1,0 +1,76 @@
+"""Starts a head: the door, Ray, the announcement and the monitor."""
+
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.backends import select
+from shoal.cluster import runtime, secret
+from shoal.cluster.door import Door, Welcome, versions
+from shoal.cluster.placement import Split
+from shoal.cluster.runtime import Daemon, NodeOptions
+
+if TYPE_CHECKING:
+    from shoal.cluster.head import Head
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions:
+    host: str
+    port: int
+    min_nodes: int
+    split: Split
+    tls: Path | None
+    ray_address: str | None  # of a cluster that is already running
+    node: NodeOptions
+
+
+@contextmanager
+def started_head(options: ClusterOptions) -> Iterator["Head"]:
+    runtime.require_extra()
+    from shoal.cluster import discovery
+
+    select.choose(options.node)  # a missing back end is reported here, not by a node that never starts
+    token, address = secret.read_token(create=not options.ray_address), discovery.own_address(options.host)
+    loopback = discovery.is_loopback(address)
+    runtime.configure(token, options.tls, loopback=loopback and not options.ray_address)
+    from shoal.cluster.head import Head
+
+    settings = options.node, options.split, options.min_nodes
+    with ExitStack() as stack:
+        if options.ray_address:
+            yield stack.enter_context(closing(Head(options.ray_address, *settings)))
+            return
+        door = stack.enter_context(closing(Door((address, options.port), token)))
+        daemon = stack.enter_context(closing(Daemon(address, None, options.node)))
+        head = Head(daemon.ray_address, *settings, _node_ip_address=address, _temp_dir=daemon.folder)
+        stack.callback(head.close)
+        door.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
+        if not loopback:
+            stack.enter_context(discovery.announced((address, door.port)))
+        _invite(f"shoal join {address}:{door.port}{' --cluster-tls FOLDER' * bool(options.tls)}", token, loopback)
+        yield head
+
+
+def _invite(command: str, token: str, loopback: bool) -> None:
+    if loopback:
+        log.info("this cluster is on loopback, which --host opens; on this machine, join with: %s", command)
+    elif os.environ.get(secret.VARIABLE):
+        log.info("on each other machine, with the same %s, run: %s", secret.VARIABLE, command)
+    elif sys.stderr.isatty():
+        log.info("on each other machine run: %s=%s %s", secret.VARIABLE, token, command)
+    else:  # a log is no place for the token
+        log.info(
+            "on each other machine, with %s set to the text of %s, run: %s",
+            secret.VARIABLE,
+            secret.token_file(),
+            command,
+        )

@@ -1,0 +1,61 @@
+"""What nodes report. Its size depends on the nodes and models alone, and it holds no request's text."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from shoal.backends.select import installed_backends
+
+Activity = Literal["idle", "fetching", "loading", "computing"]
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    model: str
+    chain: int  # stages with the same number are one copy of the model
+    layers: tuple[int, int]  # from the first, up to but without the second
+    model_layers: int
+    activity: Activity
+    steps: int
+    step_seconds: float  # of the latest
+    download_done: int = 0  # bytes
+    download_total: int = 0
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    id: str
+    name: str
+    address: str
+    is_head: bool
+    backend: str  # the one that it uses
+    backends: Sequence[str]  # those installed
+    threads: int
+    memory: int  # bytes that models may take
+    memory_used: int  # by the process that runs them
+    activity: Activity
+    stages: Sequence[StageStatus]
+    fetched_bytes: int = 0
+    speed: float | None = None  # multiply-adds a second, as measured when it joined
+
+
+def this_machine(
+    *, id: str, address: str, is_head: bool, backend: str, threads: int, memory: int, stages: Sequence[StageStatus]
+) -> NodeStatus:
+    busy: list[Activity] = [stage.activity for stage in stages if stage.activity != "idle"]
+    return NodeStatus(
+        id=id,
+        name=socket.gethostname()[:64],
+        address=address,
+        is_head=is_head,
+        backend=backend,
+        backends=installed_backends(),
+        threads=threads,
+        memory=memory,
+        memory_used=psutil.Process().memory_info().rss,
+        activity=busy[0] if busy else "idle",
+        stages=stages,
+    )

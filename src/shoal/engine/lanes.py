@@ -1,0 +1,65 @@
+"""A model's replicas, each with its own scheduler, and the router that shares sequences out among them."""
+
+from collections import OrderedDict, deque
+from collections.abc import Sequence as Items
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from shoal.backends.contract import Executor, SpanResult
+from shoal.engine.pacing import Pacer
+from shoal.engine.scheduler import Scheduler
+from shoal.engine.sequence import Sequence, Work
+
+ANSWER_TOKENS = 128  # the router's guess, since an answer's length is unknown until it ends
+
+_REMEMBERED_PREFIXES = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    works: list[Work]
+    tokens: int
+    cost: float
+    began: float
+    future: Future[list[SpanResult]]
+
+
+class Lane:
+    def __init__(self, executor: Executor, pacer: Pacer, parallel: int) -> None:
+        self.executor, self.pacer = executor, pacer
+        self.scheduler = Scheduler(executor.layout, parallel, executor.depth)
+        self.capacity = executor.layout.pages * executor.layout.page_size  # tokens
+        self.flights: deque[Step] = deque()
+        self.last_end = 0.0
+        self.backlog = 0  # tokens that its sequences are expected to take
+        self.prefixes: OrderedDict[int, None] = OrderedDict()  # hashes, least recently routed here first
+        self._charges: dict[Sequence, int] = {}
+
+    def charge(self, sequence: Sequence, tokens: int) -> None:
+        """Set a sequence's share of the backlog."""
+        self.backlog += tokens - self._charges.pop(sequence, 0)
+        if tokens:
+            self._charges[sequence] = tokens
+
+
+def route(lanes: Items[Lane], sequence: Sequence, remaining: int) -> Lane:
+    """The lane that should end a sequence soonest, given what each has to do and which prefixes it has seen."""
+    length, answer = len(sequence.tokens), min(remaining, ANSWER_TOKENS)
+    # Prefixes of 16, 24, 32, 48 ... tokens: few enough to hash for every prompt, and close enough for an estimate.
+    sizes = [size << power for power in range(length.bit_length()) for size in (16, 24) if size << power < length]
+    hashes = {size: hash(sequence.tokens[:size].tobytes()) for size in sizes} if len(lanes) > 1 else {}
+
+    def cost(lane: Lane) -> int:
+        return length + answer - max((size for size, key in hashes.items() if key in lane.prefixes), default=0)
+
+    def rank(lane: Lane) -> tuple[int, float]:
+        return max(0, length + remaining - lane.capacity), (lane.backlog + cost(lane)) / lane.executor.speed
+
+    best = min(lanes, key=rank)
+    best.charge(sequence, cost(best))
+    for key in hashes.values():
+        best.prefixes[key] = None
+        best.prefixes.move_to_end(key)
+    while len(best.prefixes) > _REMEMBERED_PREFIXES:
+        best.prefixes.popitem(last=False)
+    return best

@@ -1,0 +1,39 @@
+"""The nodes that a server's models run on. Without a cluster, that is this machine."""
+
+import psutil
+
+from shoal import _host
+from shoal.backends import select
+from shoal.cluster.status import NodeStatus, StageStatus, this_machine
+from shoal.engine.registry import Registry
+
+
+def nodes(registry: Registry) -> list[NodeStatus]:
+    if registry.cluster:
+        return registry.cluster.nodes()
+    stages = []
+    for number, runner in enumerate(registry.runners()):
+        layers, stats = runner.model.card.spec.layers, runner.stats
+        stages.append(
+            StageStatus(
+                model=runner.name,
+                chain=number,
+                layers=(0, layers),
+                model_layers=layers,
+                activity="computing" if stats.running else "idle",
+                steps=stats.steps,
+                step_seconds=stats.step_seconds,
+            )
+        )
+    runtime, memory = select.choose(registry.options), _host.free_memory() + psutil.Process().memory_info().rss
+    return [
+        this_machine(
+            id="local",
+            address="localhost",
+            is_head=True,
+            backend=runtime.name,
+            threads=runtime.threads,
+            memory=memory,
+            stages=stages,
+        )
+    ]

@@ -1,0 +1,301 @@
+"""Real heads and nodes, in network namespaces with no way out."""
+
+import datetime
+import ipaddress
+import re
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support import network
+from tests.support.models import write_folder, write_gguf
+from tests.support.network import Lab, events, nodes, wait_for_stages
+from tests.support.serving import serving, wait_until
+
+pytestmark = pytest.mark.skipif(not network.is_available(), reason="needs iproute2 and network namespaces")
+needs_nftables = pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
+
+# The logprobs of the likeliest tokens are printed in full, so they show any change in the logits' bits.
+REQUESTS = [
+    {"prompt": "ab" * 40 * n + "c", "n_predict": 500, "seed": n, "ignore_eos": True, "n_probs": 3} for n in range(4)
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("cluster") / "six", num_hidden_layers=6)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return write_gguf(folder.with_name("six.gguf"), folder, "Q4_0")
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    with serving(model) as served:
+        return [answer(served.http, request) for request in REQUESTS]
+
+
+def answer(client, request, midway=None):
+    probabilities = []
+    with client.stream("POST", "/completion", json=request | {"stream": True}) as response:
+        assert response.status_code == 200, response.read()
+        for event in events(response):
+            assert "error" not in event, event
+            probabilities += event.get("completion_probabilities", [])
+            if midway and len(probabilities) > 20:
+                midway, _ = None, midway()
+    assert len(probabilities) == request["n_predict"]
+    return probabilities
+
+
+def answers(client, midway=None):
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        return list(
+            pool.map(lambda request: answer(client, request, midway if request["seed"] == 0 else None), REQUESTS)
+        )
+
+
+def survives(client, fault, left):
+    """The answers of streams that meet a fault, which must be noticed in time."""
+
+    def midway():
+        fault()
+        began = time.monotonic()
+        wait_until(lambda: len(nodes(client)) == left, 60, pause=0.1)
+        print(f"noticed after {time.monotonic() - began:.1f} s")
+
+    result = answers(client, midway)
+    # Had the streams ended before the fault, the new chain would have had nothing to do.
+    wait_until(lambda: all(node["stages"][0]["steps"] for node in wait_for_stages(client, left)), 10, pause=0.1)
+    return result
+
+
+def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_stream(model, expected):
+    with Lab(3) as lab:
+        head, *workers = lab.hosts
+        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
+        workers[0].shoal("join", "--threads", 1)
+        workers[1].shoal("join", f"{head.address}:7380", "--threads", 1)
+        client = head.client()
+        chain = wait_for_stages(client, 3)
+        assert answers(client) == expected
+        for node in chain[1:]:
+            assert 0 < node["fetched_bytes"] == node["stages"][0]["download_total"] < 0.7 * model.stat().st_size
+        drawn = head.run(f"{sys.executable} -m shoal status --host {head.address}")
+        assert all(text in drawn for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 6"))
+        middle, last = sorted(workers, key=lambda host: host.address != chain[1]["address"])
+        assert survives(client, middle.crash, 2) == expected
+
+        processes = [*head.family(), *last.family()]
+        for host in (head, last):
+            host.process.terminate()
+        assert [host.process.wait(60) for host in (head, last)] == [0, 0]
+        assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+@needs_nftables
+def test_streams_outlive_a_killed_last_node_and_a_cut_off_one_and_both_come_back(model, expected):
+    with Lab(3) as lab:
+        head, *workers = lab.hosts
+        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
+        for worker in workers:
+            worker.shoal("join", "--threads", 1)
+        client = head.client()
+        last = next(host for host in workers if host.address == wait_for_stages(client, 3)[2]["address"])
+        assert survives(client, last.crash, 2) == expected
+        last.shoal("join", "--threads", 1)
+        while sum(len(node["stages"]) for node in nodes(client)) != 3:  # it joins in the middle of some round
+            assert answers(client) == expected
+        wait_for_stages(client, 3)
+        assert survives(client, workers[0].block, 2) == expected
+        workers[0].unblock()
+        wait_for_stages(client, 3)
+        assert answers(client) == expected
+
+
+@pytest.mark.slow
+@needs_nftables
+def test_streams_outlive_a_break_between_two_nodes_that_both_hear_the_head(model, expected):
+    with Lab(3) as lab:
+        head, first, second = lab.hosts
+        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
+        for worker in (first, second):
+            worker.shoal("join", "--threads", 1)
+        client = head.client()
+        wait_for_stages(client, 3)
+        assert answers(client, lambda: first.block(f"ip daddr {second.address}")) == expected
+        assert "can't reach" in head.process.log()
+
+
+@pytest.mark.slow
+def test_replicas_share_the_work_outlive_a_node_and_workers_rejoin_a_restarted_head(model, expected):
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        head.serve(model, "--min-nodes", 2, "--threads", 1)
+        worker.shoal("join", "--threads", 1)
+        client = head.client()
+        assert [node["stages"][0]["layers"] for node in wait_for_stages(client, 2)] == [[0, 6], [0, 6]]
+        assert answers(client) == expected
+        wait_until(lambda: all(node["stages"][0]["steps"] for node in nodes(client)), 5)
+        head.crash()
+        head.serve(model, "--min-nodes", 2, "--threads", 1)
+        assert wait_for_stages(client, 2)[1]["fetched_bytes"] == 0  # it still has the weights
+        assert survives(client, worker.crash, 1) == expected
+
+
+@pytest.mark.slow
+def test_survivors_that_cannot_hold_the_model_say_so_until_a_node_returns(smol):
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        head.serve(smol, "--min-nodes", 2, "--memory", "350MB", "--threads", 1)
+        worker.shoal("join", "--memory", "350MB", "--threads", 1)
+        client, request = head.client(), {"prompt": "Once", "n_predict": 8, "temperature": 0}
+        wait_for_stages(client, 2)
+        before = client.post("/completion", json=request).json()["content"]
+        with client.stream("POST", "/completion", json={"prompt": "a", "ignore_eos": True, "stream": True}) as response:
+            stream = events(response)
+            next(stream)
+            worker.crash()
+            assert re.search(r"\d+ MB short; add a node", list(stream)[-1]["error"]["message"])
+        assert client.post("/completion", json=request).status_code == client.get("/health").status_code == 503
+        worker.shoal("join", "--memory", "350MB", "--threads", 1)
+        wait_for_stages(client, 2)
+        assert client.post("/completion", json=request).json()["content"] == before
+
+
+@pytest.mark.slow
+@needs_nftables
+def test_each_reason_for_not_joining_has_its_own_message(model):
+    with Lab(5) as lab:
+        head, stranger, browser, lost, deaf = lab.hosts
+        head.serve(model)
+        client = head.client()
+        wait_for_stages(client, 1)
+        deaf.block("udp dport 5353")
+        wrong = {"SHOAL_CLUSTER_TOKEN": "another token altogether"}
+        for process, message in [
+            (stranger.shoal("join", head.address, **wrong), "has another token"),
+            (browser.shoal("join", **wrong), "has another token"),
+            (lost.shoal("join", "10.77.0.99:7380"), "can't reach a head at 10.77.0.99:7380"),
+            (deaf.shoal("join"), "may block multicast"),
+        ]:
+            assert (process.wait(90), process.log().count("\n"), message in process.log()) == (1, 1, True)
+        assert len(nodes(client)) == 1
+        # Ray itself refuses too, should a stranger find its port.
+        address = next(part for p in head.family() for part in p.cmdline() if part.startswith("--gcs-address="))
+        script = f"import ray; ray._raylet.GcsClient({address.partition('=')[2]!r}).get_all_node_info(timeout=5)"
+        probe = stranger.start(sys.executable, "-c", script, env={"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "no"})
+        assert (probe.wait(90), "AuthenticationError" in probe.log()) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("tcpdump"), reason="needs tcpdump")
+@pytest.mark.parametrize("tls", [False, True])
+def test_nothing_is_sent_outside_and_with_tls_no_token_is_seen(model, expected, tls):
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        flags, capture = ["--cluster-tls", write_certificates(lab)] if tls else [], lab.folder / "packets"
+        tcpdump = lab.switch.start("tcpdump", "-Z", "root", "-i", "any", "-B", 65536, "-U", "-w", capture)
+        wait_until(lambda: "listening" in tcpdump.log())
+        head.serve(model, "--min-nodes", 2, "--split", "pipeline", *flags)
+        worker.shoal("join", *flags)
+        client = head.client()
+        wait_for_stages(client, 2)
+        assert answers(client) == expected
+        time.sleep(65)  # Ray's usage report would first go out after a minute
+        tcpdump.terminate()
+        tcpdump.wait()
+        text = lab.switch.run(f"tcpdump -Z root -nqr {capture} 2>/dev/null")
+        targets = set(re.findall(r"> (\d+\.\d+\.\d+\.\d+)", text))
+        assert {head.address, worker.address} <= targets <= {head.address, worker.address, "224.0.0.251", "224.0.0.22"}
+        assert "10.77.0.254" not in text  # nobody even asked where the gateway is
+        assert (network.TOKEN.encode() in capture.read_bytes()) == (not tls)
+
+
+@pytest.mark.slow
+def test_by_default_a_cluster_listens_on_loopback_alone_and_makes_its_token(model, expected):
+    with Lab(1) as lab:
+        (host,) = lab.hosts
+        head = host.shoal("serve", model, "--cluster", "--min-nodes", 2, SHOAL_CLUSTER_TOKEN="")
+        wait_until(lambda: "shoal join 127.0.0.1:7380" in head.log())
+        assert (host.home / "cluster-token").stat().st_mode & 0o777 == 0o600
+        host.shoal("join", SHOAL_CLUSTER_TOKEN="")
+        client = host.client("127.0.0.1")
+        wait_for_stages(client, 2)
+        assert answers(client) == expected
+        listening = [line.split()[3] for line in host.run("ss -Hltun | cut -d' ' -f2-").splitlines()]
+        assert len(listening) > 5
+        assert [address for address in listening if "127.0.0.1" not in address] == []
+        family = psutil.Process(head.pid).children(recursive=True)
+        head.kill()
+        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+
+
+@pytest.mark.slow
+def test_each_node_downloads_only_its_shards_and_none_that_the_head_has(tmp_path):
+    folder = write_folder(tmp_path / "sharded", num_hidden_layers=6, sharded=True)
+    with serving(folder) as served:
+        expected = answer(served.http, REQUESTS[1])
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        script = "from tests.support.hub import *; import pathlib, sys; hub = Hub('10.77.0.254', 80)\n"
+        script += (
+            "hub.add_folder('team/six', pathlib.Path(sys.argv[1])); print('up', flush=True); threading.Event().wait()"
+        )
+        hub = lab.switch.start(sys.executable, "-c", script, folder)
+        wait_until(lambda: "up" in hub.log())
+        env = [{"HF_ENDPOINT": "http://10.77.0.254", "HF_HUB_CACHE": str(host.home / "hub")} for host in lab.hosts]
+        head.serve("team/six", "--min-nodes", 2, "--split", "pipeline", **env[0])
+        worker.shoal("join", **env[1])
+        client = head.client()
+        cut = wait_for_stages(client, 2)[1]["stages"][0]["layers"][0]
+        assert answer(client, REQUESTS[1]) == expected
+        shards = [{path.stem[5:] for path in host.home.glob("hub/*/snapshots/*/*.safetensors")} for host in lab.hosts]
+        assert shards == [{"True", *map(str, range(cut))}, {"False", *map(str, range(cut, 6))}]
+
+
+@pytest.mark.slow
+def test_a_server_attaches_to_a_ray_cluster_that_is_running(model, expected):
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.TOKEN, "RAY_USAGE_STATS_ENABLED": "0"}
+        # Ray's own command would start the process that probes metadata addresses, so the nodes start as Shoal's do.
+        script = "import sys, time; from shoal.cluster.runtime import *\n"
+        script += (
+            "ray = Daemon(sys.argv[1], sys.argv[2], NodeOptions()); print(ray.ray_address, flush=True); time.sleep(999)"
+        )
+        first = head.start(sys.executable, "-c", script, head.address, "", env=env)
+        wait_until(first.log)
+        address = first.log().strip()
+        worker.start(sys.executable, "-c", script, worker.address, address, env=env)
+        head.serve(model, "--ray-address", address, "--min-nodes", 2, "--split", "pipeline")
+        client = head.client()
+        wait_for_stages(client, 2)
+        assert answers(client) == expected
+
+
+def write_certificates(lab):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=shoal")
+    addresses = [x509.IPAddress(ipaddress.ip_address(each)) for each in ("127.0.0.1", *(h.address for h in lab.hosts))]
+    now, day, pem = datetime.datetime.now(datetime.UTC), datetime.timedelta(1), serialization.Encoding.PEM
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(x509.SubjectAlternativeName([*addresses, x509.DNSName("localhost")]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    for file in ("ca.crt", "node.crt"):
+        (lab.folder / file).write_bytes(certificate.public_bytes(pem))
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (lab.folder / "node.key").write_bytes(private)
+    return lab.folder

@@ -1,0 +1,107 @@
+"""Replicas that come and go, with real stages in this process."""
+
+from concurrent.futures import Future
+from contextlib import closing
+
+import pytest
+
+from shoal import Sampling
+from shoal._errors import UnavailableError
+from shoal.backends import select
+from shoal.backends.contract import LostError
+from shoal.backends.local import LocalExecutor
+from shoal.backends.sizing import Room
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.engine import loading
+from shoal.engine.loading import LoadOptions
+from shoal.engine.request import Request
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
+from tests.support.serving import wait_until
+
+SAMPLING = Sampling(max_tokens=40, seed=1, ignore_eos=True)
+
+
+class Replica(LocalExecutor):
+    lasts, tokens = 10**9, 0
+
+    def submit(self, spans):
+        self.lasts -= 1
+        if self.lasts >= 0:
+            self.tokens += sum(len(span.tokens) for span in spans)
+            return super().submit(spans)
+        lost = Future()
+        lost.set_exception(LostError())
+        return lost
+
+
+class Replicas:
+    def __init__(self, folder):
+        options = LoadOptions(threads=1, drafts=False)
+        self.runner = Runner(
+            "tiny", options, lambda: loading.load(open_checkpoint(folder), "tiny", options, self.place)
+        )
+        self.runner.loaded.result()
+
+    def place(self, model, sizing):
+        def replica(pages):
+            return Replica(select.choose(LoadOptions(threads=1)).open(model, range(2), Room(pages, 1024, 288)), 260)
+
+        self.a, self.b, self.small = replica(256), replica(256), replica(4)
+        return self, Room(256, 1024, 288), "here"
+
+    def watch(self, watcher):
+        self.tell = watcher
+        watcher([self.a, self.b], None)
+
+    def close(self):
+        for replica in (self.a, self.b, self.small):
+            replica.close()
+
+    def start(self, prompts):
+        return self.runner.submit(Request(prompts, SAMPLING, streamed=False)).mailbox
+
+    def run(self, prompts):
+        return join(self.start(prompts).take())
+
+
+@pytest.fixture
+def replicas(tiny):
+    replicas = Replicas(tiny)
+    with closing(replicas.runner):
+        yield replicas
+
+
+def test_one_requests_prompts_are_shared_out_evenly(replicas):
+    replicas.run([[number] * 10 for number in range(16)])
+    assert replicas.a.tokens == replicas.b.tokens == 8 * 49
+
+
+def test_a_conversation_returns_to_the_replica_that_has_its_prefix(replicas):
+    histories = [[number] * 200 for number in range(2)]
+    replicas.run(histories)
+    for history in histories[::-1]:
+        assert replicas.run([[*history, 7, 8, 9]])[0].usage.cached_tokens == 192
+
+
+@pytest.mark.parametrize("lasts", [0, 1, 17])
+def test_answers_wait_while_no_replica_is_left_and_end_the_same_on_the_next(replicas, lasts):
+    prompts = [[number] * 100 for number in range(6)]
+    expected = [result.tokens for result in replicas.run(prompts)]
+    replicas.a.lasts, replicas.b.lasts = lasts, lasts + 5
+    mailbox = replicas.start(prompts)
+    wait_until(lambda: replicas.b.lasts < 0 and replicas.runner.stats.waiting == 6)
+    replicas.a = Replica(replicas.a._stage, 260)
+    replicas.tell([replicas.a], None)
+    assert [result.tokens for result in join(mailbox.take())] == expected
+
+
+def test_a_smaller_pool_ends_answers_sooner_and_an_outage_refuses_them(replicas):
+    replicas.tell([replicas.small], None)
+    (result,) = replicas.run([[1] * 50])
+    assert (len(result.tokens), result.finish_reason) == (14, "length")
+    with pytest.raises(UnavailableError, match="hold 64 tokens"):
+        replicas.run([[1] * 64])
+    replicas.tell([], UnavailableError("2 GB short"))
+    with pytest.raises(UnavailableError, match="2 GB short"):
+        replicas.run([[1]])

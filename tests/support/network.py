@@ -1,0 +1,191 @@
+"""Machines made of network namespaces, joined by veth to a bridge that leads nowhere. Ray starts only in these."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.serving import wait_until
+
+TOKEN = "a token for these tests only"
+ROOT = Path(__file__).parents[2]
+
+_USER = [] if os.getuid() == 0 else ["--user", "--map-root-user"]
+_PATH = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
+
+
+def is_available():
+    tools = all(shutil.which(tool, path=_PATH["PATH"]) for tool in ("ip", "unshare", "nsenter"))
+    return tools and subprocess.run(["unshare", *_USER, "--net", "true"], capture_output=True).returncode == 0
+
+
+class Namespace:
+    def __init__(self, stack, command):
+        self._stack = stack
+        holder = subprocess.Popen([*command, "sh", "-c", "echo; read x"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        stack.enter_context(holder).stdout.readline()
+        self.pid = holder.pid
+        self.enter = ["nsenter", "-t", str(self.pid), "-n", *(["-U", "--preserve-credentials"] if _USER else [])]
+        self.run("ip link set lo up")
+
+    def run(self, script):
+        command = [*self.enter, "sh", "-ec", script]
+        return subprocess.run(command, env=os.environ | _PATH, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def start(self, *command, env=None):
+        log = self._stack.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
+        process = subprocess.Popen(
+            [*self.enter, *map(str, command)], env=os.environ | _PATH | (env or {}), stdout=log, stderr=log, cwd=ROOT
+        )
+        process.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode()
+        self._stack.callback(_stop, process)
+        return process
+
+
+class Host(Namespace):
+    def __init__(self, lab, number):
+        super().__init__(lab.stack, [*lab.switch.enter, "unshare", "--net"])
+        self.address, self.port, self.home = f"10.77.0.{number}", f"port{number}", lab.folder / f"home{number}"
+        self.process = None
+        lab.switch.run(
+            f"ip link add {self.port} type veth peer name eth0 netns {self.pid}; ip link set {self.port} master lan up"
+        )
+        self._address()
+
+    def shoal(self, *arguments, core=None, **env):
+        env = {"SHOAL_HOME": str(self.home), "SHOAL_CLUSTER_TOKEN": TOKEN} | env
+        pinned = [] if core is None else ["taskset", "-c", core]
+        self.process = self.start(*pinned, sys.executable, "-m", "shoal", *arguments, env=env)
+        return self.process
+
+    def serve(self, model, *arguments, **options):
+        return self.shoal("serve", model, "--cluster", "--host", self.address, *arguments, **options)
+
+    def client(self, address=None):
+        path = self.home.with_suffix(".socket")
+        self.start(sys.executable, "-m", "tests.support.network", path, address or self.address)
+        wait_until(path.exists)
+        client = httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), base_url="http://localhost", timeout=300)
+        return self._stack.enter_context(client)
+
+    def family(self):
+        top = psutil.Process(self.process.pid)
+        return [top, *top.children(recursive=True)]
+
+    def crash(self):
+        """As a loss of power would."""
+        family = self.family()
+        folders = {part.partition("=")[2] for p in family for part in p.cmdline() if part.startswith("--temp_dir=")}
+        for process in family:
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGSTOP)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def block(self, rule=""):
+        """Drop the packets that match an nftables rule, in both directions; by default all."""
+        chains = " ".join(
+            f"chain {hook} {{ type filter hook {hook} priority 0; {side} != lo {rule} drop; }};"
+            for hook, side in (("input", "iifname"), ("output", "oifname"))
+        )
+        self.run(f"nft 'table inet cut {{ {chains} }}'")
+
+    def delay(self, switch, seconds):
+        """Replace the veth by a link with this delay each way, in Python, as not every kernel has netem."""
+        line = switch.start(sys.executable, "-m", "tests.support.delay_line", f"{self.port}a", f"{self.port}b", seconds)
+        wait_until(line.log)
+        switch.run(f"ip link del {self.port}; ip link set {self.port}a master lan up")
+        switch.run(f"ip link set {self.port}b netns {self.pid} name eth0")
+        self._address()
+
+    def _address(self):
+        # The gateway has no other interface. It is there so that a packet for the outside would be sent, and seen.
+        self.run(f"ip addr add {self.address}/24 dev eth0; ip link set eth0 up; ip route add default via 10.77.0.254")
+
+    def unblock(self):
+        self.run("nft delete table inet cut")
+
+
+class Lab:
+    def __init__(self, hosts):
+        self.stack = ExitStack()
+        self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="lab")))
+        self.switch = Namespace(self.stack, ["unshare", *_USER, "--net"])
+        self.switch.run(
+            "ip link add lan type bridge mcast_snooping 0; ip addr add 10.77.0.254/24 dev lan; ip link set lan up"
+        )
+        self.hosts = [Host(self, number) for number in range(1, hosts + 1)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        for host in self.hosts if kind else ():
+            print(f"--- {host.address}\n{host.process.log() if host.process else ''}")
+        self.stack.close()
+
+
+def nodes(client):
+    try:
+        return client.get("/cluster").json()["nodes"]
+    except httpx.TransportError:
+        return []
+
+
+def wait_for_stages(client, count, seconds=180):
+    """Until the model is served by exactly so many stages. Returns the nodes that have them, in order of layers."""
+
+    def settled():
+        stages = [stage for node in nodes(client) for stage in node["stages"]]
+        ready = len(stages) == count and all(stage["activity"] in ("idle", "computing") for stage in stages)
+        return ready and client.get("/health").status_code == 200
+
+    wait_until(settled, seconds, pause=0.2)
+    return sorted((node for node in nodes(client) if node["stages"]), key=lambda node: node["stages"][0]["layers"])
+
+
+def events(response):
+    return (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
+
+
+def _stop(process):
+    process.terminate()
+    try:
+        process.wait(30)
+    except subprocess.TimeoutExpired:
+        process.kill()
+
+
+async def _relay(path, address):
+    """Lets a client outside a namespace call the server inside, through a Unix socket."""
+
+    async def copy(reader, writer):
+        with suppress(OSError):
+            while data := await reader.read(65536):
+                writer.write(data)
+        writer.close()
+
+    async def serve(reader, writer):
+        with suppress(OSError):
+            answers, requests = await asyncio.open_connection(address, 8080)
+            await asyncio.gather(copy(reader, requests), copy(answers, writer))
+        writer.close()
+
+    await (await asyncio.start_unix_server(serve, path)).serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(_relay(*sys.argv[1:]))
