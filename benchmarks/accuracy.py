@@ -18,7 +18,7 @@ from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Policy, Readout, Sp
 from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 
 FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "F16", "BF16"]
 

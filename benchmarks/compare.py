@@ -17,7 +17,7 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.bench import measure
 from shoal.engine.loading import LoadOptions
 from shoal.engine.runner import Runner
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 
 Speeds = dict[str, float]
 

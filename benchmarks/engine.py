@@ -6,17 +6,16 @@ python -m benchmarks.engine [drafts] [schemas] [fairness] [threads] [start] [mem
 import os
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
 from benchmarks.files import gguf_file
+from benchmarks.turns import in_turns
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.engine.bench import measure
@@ -56,10 +55,6 @@ PERSON = {
     },
     "required": ["people"],
 }
-
-
-def in_turns(*runs: Callable[[], float], rounds: int = 3) -> list[float]:
-    return [statistics.median(column) for column in zip(*([run() for run in runs] for _ in range(rounds)), strict=True)]
 
 
 def decode_speed(engine: Engine, prompts: list[str], sampling: Sampling) -> float:

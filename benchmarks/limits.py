@@ -58,7 +58,7 @@ def fastest(model: Model, limits: dict[str, float], batch: int, *, head: bool) -
     """Tokens a second if the matrix products alone ran at the lower of the two limits."""
     # Widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones not at all.
     widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2}
-    matrices = [t for t in model.tensors() if len(t.shape) == 2 and t not in (model.embedding, model.head)]
-    matrices += [model.head] * head
+    matrices = [t for layer in model.layers for t in layer.active_tensors() if len(t.shape) == 2]
+    matrices += [model.head.weight] * head
     products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 1)) for t in matrices)
     return min(limits["products"] / products, batch * limits["bytes"] / sum(t.size for t in matrices))

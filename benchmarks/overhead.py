@@ -15,7 +15,7 @@ from shoal._host import usable_cores
 from shoal.backends.contract import Policy, Readout, Span
 from shoal.backends.cpu.stage import CpuStage
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 
 BATCH, ROUNDS = 16, 9
 

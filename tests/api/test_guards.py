@@ -21,7 +21,7 @@ UNENFORCEABLE = {"type": "json_schema", "json_schema": {"name": "a", "schema": {
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "boss", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
         (CHAT, {"messages": USER, "temperature": "hot"}, "temperature"),
         (CHAT, {"messages": USER, "top_p": 1.5}, "top_p"),
         (CHAT, {"messages": USER, "max_tokens": -5}, "max_tokens"),

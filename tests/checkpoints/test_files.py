@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import shoal
 from shoal.checkpoints import blocks
 from shoal.checkpoints.locate import open_checkpoint, served_name
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 from shoal.text.tokenizer import read_vocabulary
 from tests.support.models import write_folder, write_gguf
 
@@ -108,8 +108,8 @@ def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):
     ("change", "words"),
     [
         ({"model_type": "gpt2"}, "'gpt2', which Shoal can't run; it supports llama"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"num_hidden_layers": 10**9}, "has no tensor"),

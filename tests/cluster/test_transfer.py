@@ -7,7 +7,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.cluster import transfer
 from shoal.cluster.transfer import Sources, Transfer
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 from tests.support.models import write_gguf
 
 
@@ -36,7 +36,7 @@ def fetch(tiny, tmp_path, monkeypatch):
         model = build_model(open_checkpoint(path))
         job = Transfer(model, layers, Sources.of("tiny", model, range(1)), lambda size: None)
         for copy, original in zip(job.run(head).tensors(layers), model.tensors(layers), strict=True):
-            assert copy.stored.path.is_relative_to(tmp_path / "home")
+            assert next(copy.stored()).path.is_relative_to(tmp_path / "home")
             np.testing.assert_array_equal(copy.dense(), original.dense())
         assert job.done == job.total == sum(tensor.size for tensor in model.tensors(layers)) < model.size
         return job.total

@@ -87,12 +87,12 @@ class Harness:
         pacer = SimpleNamespace(
             budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
         )
-        self.loop = StepLoop(lambda: pacer, parallel=parallel, use_drafts=drafts)
+        self.loop = StepLoop(lambda: pacer, None, parallel=parallel, use_drafts=drafts)
         self.loop.use([self.executor], None)
         self.scheduler = self.loop._lanes[0].scheduler
 
     def add(self, prompts, limit, priority=0, scored=False):
-        group, rules = Group(priority), Rules(Policy(), VOCABULARY, (), frozenset(), None, False)
+        group, rules = Group(priority), Rules(Policy(), VOCABULARY, (), frozenset(), None, None, False)
         sequences = [Sequence(group, array("i", prompt), 0 if scored else None) for prompt in prompts]
         choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
         ticket = Ticket(group, choices, Mailbox(streamed=False, on_drained=None), None)

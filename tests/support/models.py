@@ -8,6 +8,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 CHATML = (
@@ -132,7 +134,7 @@ def write_gguf(path, folder, format="F16", *, pre="gpt-2", architecture="llama",
     out.add_head_count_kv(heads["k_proj"])
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    _add_tokenizer(out, folder, pre, config["eos_token_id"])
+    add_tokenizer(out, folder, pre, config["eos_token_id"])
     names, rng = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), np.random.default_rng(1)
     for name, stored in sorted(load_file(folder / "model.safetensors").items()):
         tensor, target = stored.astype(np.float32), names.get_name(name, try_suffixes=(".weight",))
@@ -149,7 +151,7 @@ def write_gguf(path, folder, format="F16", *, pre="gpt-2", architecture="llama",
     return Path(path)
 
 
-def _add_tokenizer(out, folder, pre, end):
+def add_tokenizer(out, folder, pre, end):
     tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     special = {token["content"] for token in tokenizer["added_tokens"]}

@@ -8,7 +8,8 @@ import shoal
 from shoal.text.chat import Conversation
 from shoal.text.detokenizer import Detokenizer
 from shoal.text.grammar import Constraint, Grammars
-from tests.support.expected import SMOLLM2, TINY
+from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
+from tests.support.families import write_vocabulary
 from tests.support.models import write_folder
 
 VOCAB = Path(__file__).parents[3] / "shared/vocab"
@@ -37,6 +38,13 @@ def test_llama_cpps_cases_tokenise_exactly(name):
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text, add_special=False) == [int(token) for token in line.split()]
         assert tokenizer.decode([int(token) for token in line.split()]) == text
+
+
+@pytest.mark.parametrize("pre", FAMILIES_IN_LLAMA_CPP["pre-tokenizers"])
+def test_each_pre_tokenizer_splits_as_llama_cpp_does(smol, tmp_path, pre):
+    tokenizer = shoal.Tokenizer.load(write_vocabulary(tmp_path / "vocabulary.gguf", smol, pre))
+    expected = FAMILIES_IN_LLAMA_CPP["pre-tokenizers"][pre]
+    assert tokenizer.encode(FAMILIES_IN_LLAMA_CPP["text"], add_special=False) == expected
 
 
 @needs_vocab

@@ -20,6 +20,7 @@ class Access:
     api_key: str | None = None
     origins: Sequence[str] = ()  # pages that may call, besides the server's own; "*" is any
     hosts: Sequence[str] = ()  # names that the server may be called by, besides the machine's own
+    image_hosts: Sequence[str] = ()  # that requests may name pictures on, as HOST or HOST:PORT in lower case
 
     def check(self, path: str, headers: Headers) -> None:
         host, origin = headers.get("host", ""), headers.get("origin")

@@ -8,7 +8,17 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal.api.blocks import Block, Blocks
-from shoal.api.fields import MAX_TOOLS, Body, Items, ResponseFormat, SamplerFields, Schema, ToolName
+from shoal.api.fields import (
+    MAX_TOOLS,
+    Body,
+    Items,
+    ResponseFormat,
+    SamplerFields,
+    Schema,
+    ToolName,
+    image_part,
+    text_part,
+)
 from shoal.api.service import Delta, Serving, new_router
 from shoal.api.wire import Json, Streamed, named_event, new_id
 from shoal.engine.loading import LoadedModel
@@ -16,6 +26,7 @@ from shoal.engine.options import MAX_STOPS
 from shoal.engine.request import Request
 from shoal.engine.results import Chunk, Result
 from shoal.text.chat import Conversation
+from shoal.text.picture_sources import data_url
 from shoal.text.tools import Tool
 
 router = new_router()
@@ -32,15 +43,32 @@ class TextBlock(Body):
     text: str
 
 
-class InputBlock(Body):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+class ImageSource(Body):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class ContentBlock(Body):
+    type: Literal["text", "image"]
     text: str = ""
+    source: ImageSource | None = None
+
+    def part(self) -> dict[str, Any]:
+        if self.type == "text":
+            return text_part(self.text)
+        source = self.source or ImageSource(type="base64")
+        return image_part(source.url if source.type == "url" else data_url(source.data))
+
+
+class InputBlock(ContentBlock):
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]  # type: ignore[assignment]
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: dict[str, Any] = Field(default={})
     tool_use_id: str = ""
-    content: str | Items[TextBlock] = ""
+    content: str | Items[ContentBlock] = ""
     is_error: bool = False
 
 
@@ -52,13 +80,18 @@ class InputMessage(Body):
         blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
-            content = "Error: " * result.is_error + _text(result.content)
+            content = (
+                [text_part(result.content)] if isinstance(result.content, str) else [b.part() for b in result.content]
+            )
+            if result.is_error:
+                opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
+                content.insert(0, text_part(f"Error: {opening}"))
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if len(results) < len(blocks) or not blocks:
             calls = [block for block in blocks if block.type == "tool_use"]
             yield {
                 "role": self.role,
-                "content": "\n".join(block.text for block in blocks if block.type == "text"),
+                "content": [block.part() for block in blocks if block.type in ("text", "image")],
                 "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
                 "tool_calls": [
                     {"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls
@@ -144,8 +177,8 @@ def _text(content: str | list[TextBlock]) -> str:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountTokens, service: Serving) -> Response:
-    vocabulary = (await service.load(body.model)).runner.model.vocabulary
-    tokens = await asyncio.to_thread(lambda: body.conversation().prompt(vocabulary).tokens(vocabulary))
+    model = (await service.load(body.model)).runner.model
+    tokens, _ = await asyncio.to_thread(lambda: service.encode(body.conversation().prompt(model.vocabulary), model))
     return Json({"input_tokens": len(tokens)})
 
 

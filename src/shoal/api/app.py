@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import anthropic, cluster, llamacpp, operations
+from shoal.api import anthropic, cluster, embeddings, llamacpp, operations
 from shoal.api.access import Access
 from shoal.api.errors import as_failure
 from shoal.api.gate import Gate
@@ -32,6 +32,7 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.state.access = access
     app.state.registry, app.state.started, app.state.is_draining = registry, started, is_draining
     for module in (
         chat,
@@ -44,6 +45,7 @@ def create_app(
         ollama_models,
         operations,
         cluster,
+        embeddings,
     ):
         app.include_router(module.router)
     for kind in (ShoalError, RequestValidationError, HTTPException):

@@ -186,6 +186,14 @@ class FunctionTool(Body):
     function: Function
 
 
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str | None, detail: str = "auto") -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
 def split_prompts(prompt: Any) -> list[Any]:
     """A list with a bare id in it is one prompt; any other list is many."""
     is_many = isinstance(prompt, list) and bool(prompt) and all(isinstance(item, str | list) for item in prompt)

@@ -14,10 +14,12 @@ from shoal.api.errors import Failure, as_failure
 from shoal.api.gate import HUNG_UP, JsonRoute, Visit
 from shoal.api.wire import Json
 from shoal.engine.loading import LoadedModel
+from shoal.engine.prompts import encode_chat
 from shoal.engine.registry import Lease, Registry
-from shoal.engine.request import Request, Ticket
+from shoal.engine.request import Request, Ticket, check_purpose
 from shoal.engine.results import Chunk, Result, Usage, join
-from shoal.text.chat import Conversation
+from shoal.text.chat import ChatPrompt, Conversation
+from shoal.text.pictures import Picture
 from shoal.text.replies import Event, ReplyFormat, ReplyParser
 
 
@@ -132,17 +134,25 @@ class Service:
         formats = []
 
         def render(model: LoadedModel) -> Request:
+            check_purpose(model, embeds=False)
             conversation, request = build(model)
             prompt = replace(conversation, answer=request.constraint).prompt(model.vocabulary)
             formats.append(prompt.reply)
-            tokens = [*(token for before in request.prompts for token in before), *prompt.tokens(model.vocabulary)]
+            tokens, pictures = self.encode(prompt, model)
             return replace(
-                request, prompts=[tokens], constraint=prompt.constraint, starts_text=not conversation.continues
+                request,
+                prompts=[[*(token for before in request.prompts for token in before), *tokens]],
+                pictures=[pictures],
+                constraint=prompt.constraint,
+                starts_text=not conversation.continues,
             )
 
         generation = await self.generate(lease, render)
         generation.format = formats[0]
         return generation
+
+    def encode(self, prompt: ChatPrompt, model: LoadedModel) -> tuple[list[int], list[Picture]]:
+        return encode_chat(prompt, model, self._http.app.state.access.image_hosts)
 
     def error_body(self, error: ShoalError) -> dict[str, Any]:
         return as_failure(error).body(self._http.scope["path"])

@@ -1,12 +1,13 @@
 """What the scheduler, the executors and the back ends know of each other."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Floats
+from shoal.models.spec import Pooling
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +45,19 @@ class Readout:
     history: Sequence[int] = ()  # for penalties: every token before the first sample
     prompt_length: int = 0  # how much of `history` is prompt
     masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
+    pooling: Pooling | None = None  # an encoder's rows, as many as `samples`, become one embedding instead
 
     @property
     def rows(self) -> int:
         return len(self.targets) + self.samples
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    """Rows that stand in for the embeddings of consecutive tokens of a span."""
+
+    offset: int
+    rows: Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +68,7 @@ class Span:
     tokens: Sequence[int]  # a prompt chunk, one token, or one token and its drafts
     pages: Sequence[int]  # KV pages covering [0, start + len(tokens))
     readout: Readout | None  # None only fills the cache
+    images: Sequence[ImageRows] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +86,7 @@ class SpanResult:
     logprobs: Sequence[Logprob] = ()  # of `tokens`, if asked for
     scores: Sequence[Logprob] = ()  # of the readout's targets
     error: str | None = None  # this span alone failed
+    embedding: bytes | None = None  # little-endian float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +101,10 @@ class Stage(Protocol):
     layout: CacheLayout
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        """[tokens, width], or from the last stage only the rows that are read. `hidden` is the previous stage's."""
+        """[tokens, width], or from a decoder's last stage only the rows that are read.
+
+        `hidden` is the previous stage's result, or the patches for a tower's first layer.
+        """
 
     def logits(self, rows: Floats) -> Floats:
         """[rows, vocabulary] for at most `LOGIT_ROWS` rows. The next call may overwrite it."""
@@ -136,3 +151,14 @@ def rows_read(spans: Sequence[Span]) -> list[int]:
         if span.readout:
             rows += range(end - span.readout.rows, end)
     return rows
+
+
+def image_rows(spans: Sequence[Span]) -> Iterator[tuple[int, Floats]]:
+    """The rows of a step's pictures, each run with the index of its first token."""
+    first = 0
+    for span in spans:
+        for image in span.images:
+            if not 0 <= image.offset <= len(span.tokens) - len(image.rows):
+                raise ValueError("a picture's rows lie outside their span")
+            yield first + image.offset, image.rows
+        first += len(span.tokens)

@@ -1,16 +1,23 @@
 """Turns the last stage's rows into each span's result. Logits exist only a slice at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+
+import numpy as np
 
 from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, Span, SpanResult, Stage
 from shoal.backends.sampling import Sampler, SamplingError
 from shoal.checkpoints.blocks import Floats
+from shoal.models.spec import Pooling
 
 _NOTHING = SpanResult()
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
+    if (first := spans[0].readout) and first.pooling:
+        ends = np.cumsum([len(span.tokens) for span in spans])
+        return [_pool(own, first.pooling) for own in np.split(rows, ends[:-1])]
     logits = (
         row for start in range(0, len(rows), LOGIT_ROWS) for row in stage.logits(rows[start : start + LOGIT_ROWS])
     )
@@ -27,6 +34,17 @@ def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats
         for _ in own:  # the rows after a rejected draft or an error
             pass
     return results
+
+
+def _pool(rows: Floats, pooling: Pooling) -> SpanResult:
+    if pooling.mode in ("mean", "max"):
+        vector = rows.mean(axis=0, dtype=np.float64) if pooling.mode == "mean" else rows.max(axis=0)
+    else:
+        vector = rows[0 if pooling.mode == "cls" else -1]
+    if not np.isfinite(vector).all():
+        return SpanResult(error="the model gave an embedding that is not numbers; its weights may be damaged")
+    length = max(math.sqrt(np.square(vector, dtype=np.float64).sum()), 1e-12) if pooling.normalised else 1.0
+    return SpanResult(embedding=(vector / length).astype("<f4").tobytes())
 
 
 def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[Floats]) -> SpanResult:

@@ -20,14 +20,28 @@ class Checkpoint:
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     """A JSON object from one of a checkpoint's files; empty if the file is optional and absent."""
-    if not path.is_file():
-        if required:
-            raise CheckpointError(f"{path.parent} has no {path.name}; give a Hugging Face model folder or a .gguf file")
-        return {}
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON ({first_line(error)}); download or copy it again") from None
+    value = _parse(path) if required or path.is_file() else {}
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} does not hold a JSON object; download or copy it again")
     return value
+
+
+def read_json_list(path: Path) -> list[dict[str, Any]]:
+    value = _parse(path)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise CheckpointError(f"{path} does not hold a list of JSON objects; download or copy it again")
+    return value
+
+
+def _parse(path: Path) -> Any:
+    if not path.is_file():
+        way = (
+            "give a Hugging Face model folder or a .gguf file"
+            if path.name == "config.json"
+            else "fetch it with `shoal pull`"
+        )
+        raise CheckpointError(f"{path.parent} has no {path.name}; {way}")
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON ({first_line(error)}); download or copy it again") from None

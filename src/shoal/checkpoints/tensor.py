@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,24 +36,31 @@ class Tensor(ABC):
     def read(self, start: int, stop: int) -> Bytes:
         """Rows [start, stop) in this tensor's format, as [rows, bytes]. Safe to call from several threads."""
 
-    @property
     @abstractmethod
-    def stored(self) -> "FileTensor":
-        """The tensor in a file that this one is made from."""
+    def stored(self) -> Iterator["FileTensor"]:
+        """The tensors in files that this one is made from."""
 
     @abstractmethod
-    def moved(self, stored: "FileTensor") -> "Tensor":
-        """The same tensor, made from a copy of `self.stored`."""
+    def moved(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
+        """The same tensor, made from such copies as there are."""
 
     def dense(self) -> Floats:
         return blocks.dequantise(self.read(0, self.rows), self.format).reshape(self.shape)
 
     def quantised(self, format: str) -> "Tensor":
-        return _Quantised(self.name, format, self.shape, self)
+        return _Quantised(self.name, format, self.shape, (self,))
 
     def reordered(self, order: tuple[int, ...]) -> "Tensor":
         """The same tensor with each run of `len(order)` rows permuted."""
-        return _Reordered(self.name, self.format, self.shape, self, order)
+        return _Reordered(self.name, self.format, self.shape, (self,), order)
+
+    def part(self, first: int, rows: int) -> "Tensor":
+        return _Part(self.name, self.format, (rows, self.columns), (self,), first)
+
+    def computed(self, function: Callable[..., Floats], *others: "Tensor", rows: int | None = None) -> "Tensor":
+        """A function of small tensors' values. It must have a name that other machines can import."""
+        shape = self.shape if rows is None else (rows, self.columns)
+        return _Computed(self.name, "F32", shape, (self, *others), function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,30 +76,29 @@ class FileTensor(Tensor):
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
         return rows
 
-    @property
-    def stored(self) -> "FileTensor":
-        return self
+    def stored(self) -> Iterator["FileTensor"]:
+        yield self
 
-    def moved(self, stored: "FileTensor") -> Tensor:
-        return stored
+    def moved(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
+        return copies.get(self, self)
 
 
 @dataclass(frozen=True, eq=False)
 class _Derived(Tensor):
-    source: Tensor
+    sources: tuple[Tensor, ...]
 
-    @property
-    def stored(self) -> FileTensor:
-        return self.source.stored
+    def stored(self) -> Iterator[FileTensor]:
+        return (stored for source in self.sources for stored in source.stored())
 
-    def moved(self, stored: FileTensor) -> Tensor:
-        return replace(self, source=self.source.moved(stored))
+    def moved(self, copies: Mapping[FileTensor, FileTensor]) -> Tensor:
+        return replace(self, sources=tuple(source.moved(copies) for source in self.sources))
 
 
 @dataclass(frozen=True, eq=False)
 class _Quantised(_Derived):
     def read(self, start: int, stop: int) -> Bytes:
-        return blocks.quantise(blocks.dequantise(self.source.read(start, stop), self.source.format), self.format)
+        (source,) = self.sources
+        return blocks.quantise(blocks.dequantise(source.read(start, stop), source.format), self.format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +109,23 @@ class _Reordered(_Derived):
         run = len(self.order)
         first = start // run * run
         wanted = np.arange(start - first, stop - first)
-        rows = self.source.read(first, -(-stop // run) * run)
+        rows = self.sources[0].read(first, -(-stop // run) * run)
         reordered: Bytes = rows[wanted // run * run + np.take(self.order, wanted % run)]
         return reordered
+
+
+@dataclass(frozen=True, eq=False)
+class _Part(_Derived):
+    first: int
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self.sources[0].read(self.first + start, self.first + stop)
+
+
+@dataclass(frozen=True, eq=False)
+class _Computed(_Derived):
+    function: Callable[..., Floats]
+
+    def read(self, start: int, stop: int) -> Bytes:
+        values = self.function(*(source.dense() for source in self.sources)).reshape(self.rows, self.columns)
+        return np.ascontiguousarray(values[start:stop], np.float32).view(np.uint8)

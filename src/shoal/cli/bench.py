@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from shoal._errors import RequestError
-from shoal.cli import loading_flags as flags
+from shoal.cli import flags
 from shoal.engine.bench import measure
 from shoal.engine.loading import LoadOptions
 from shoal.engine.runner import Runner

@@ -9,8 +9,7 @@ from typer import Argument
 
 from shoal._errors import RequestError
 from shoal.backends import select
-from shoal.cli import cluster_flags
-from shoal.cli import loading_flags as flags
+from shoal.cli import flags
 from shoal.cluster import runtime, secret
 from shoal.cluster.door import DEFAULT_PORT, Address
 from shoal.engine.loading import LoadOptions
@@ -18,8 +17,8 @@ from shoal.engine.loading import LoadOptions
 
 def join(
     head: Annotated[str | None, Argument(metavar="[HOST:PORT]", help="[default: found by multicast DNS]")] = None,
-    memory: cluster_flags.Memory = None,
-    cluster_tls: cluster_flags.Tls = None,
+    memory: flags.Memory = None,
+    cluster_tls: flags.Tls = None,
     backend: flags.Backend = "auto",
     threads: flags.Threads = None,
 ) -> None:
@@ -32,8 +31,8 @@ def join(
     runtime.require_extra()
     from shoal.cluster.worker import work
 
-    select.choose(LoadOptions(backend=backend, threads=threads))
-    options = runtime.NodeOptions(backend=backend, threads=threads, memory=cluster_flags.parse_size(memory))
+    options = runtime.NodeOptions.of(LoadOptions(backend=backend, threads=threads), flags.parse_size(memory))
+    select.choose(options)
     address = None if head is None else _address(head)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with suppress(KeyboardInterrupt):

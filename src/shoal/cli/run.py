@@ -3,97 +3,69 @@
 import re
 import sys
 import time
+from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from shoal._errors import ContextError, RequestError, ShoalError
-from shoal.cli import loading_flags as flags
+from shoal.cli import flags
+from shoal.cli.groups import with_groups
 from shoal.engine.engine import Engine, Prompt
+from shoal.engine.loading import LoadOptions
 from shoal.engine.options import Sampling
 from shoal.engine.results import Chunk
+from shoal.text.picture_sources import data_url
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@with_groups(sampling=flags.sampling, options=flags.loading)
 def run(
+    sampling: Sampling,
+    options: LoadOptions,
     model: flags.Model,
     prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="`-` is standard input.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    image: Annotated[list[Path] | None, Option(help="A picture for each prompt to ask about. Repeatable.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    max_tokens: Annotated[int | None, Option(help="The longest answer.  [default: the rest of the context]")] = None,
-    temperature: Annotated[
-        float | None, Option(help="0 picks the likeliest token.  [default: the model's, or 0.8]")
-    ] = None,
-    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None,
-    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the best one's probability.")] = None,
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None,
-    presence_penalty: Annotated[float, Option(help="Taken from tokens already generated.")] = 0.0,
-    frequency_penalty: Annotated[float, Option(help="The same, for each time.")] = 0.0,
-    seed: Annotated[int | None, Option(help="Makes the answers repeat.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End an answer before this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False,
-    backend: flags.Backend = "auto",
-    quant: flags.Quant = None,
-    threads: flags.Threads = None,
-    ctx_size: flags.CtxSize = None,
-    parallel: flags.Parallel = flags.PARALLEL,
-    kv_tokens: flags.KvTokens = None,
-    drafts: flags.Drafts = True,
 ) -> None:
     """Answer one prompt, several at once or standard input; with none, chat.
 
     \b
     shoal run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" "Name a fish."
     cat question.txt | shoal run model.gguf --temperature 0
+    shoal run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
-    sampling = Sampling(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=stop or (),
-        ignore_eos=ignore_eos,
-    )
     texts = prompts or ([] if sys.stdin.isatty() else ["-"])
     piped = _read_input() if "-" in texts else ""
     texts = [piped if text == "-" else text for text in texts]
-    if raw and (system is not None or not texts):
-        raise RequestError("--raw needs a prompt, and leaves no place for --system")
+    if raw and (system is not None or image or options.chat_template or not texts):
+        raise RequestError("--raw needs a prompt, and leaves no place for --system, --image or --chat-template")
+    pictures = [
+        {"type": "image_url", "image_url": data_url(b64encode(path.read_bytes()).decode())} for path in image or ()
+    ]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    with Engine(
-        model,
-        backend=backend,
-        quant=quant,
-        threads=threads,
-        ctx_size=ctx_size,
-        parallel=parallel,
-        kv_tokens=kv_tokens,
-        drafts=drafts,
-    ) as engine:
+    with Engine(model, **asdict(options)) as engine:
         opening = [] if system is None else [{"role": "system", "content": system}]
         if not texts:
-            return _chat(engine, opening, sampling)
+            return _chat(engine, opening, pictures, sampling)
         # A model with no template can only continue text.
-        plain = raw or (system is None and not engine._runner.model.vocabulary.conventions.templates)
-        batch: list[Prompt] = [text if plain else [*opening, {"role": "user", "content": text}] for text in texts]
+        plain = raw or not (opening or pictures or engine._runner.model.vocabulary.conventions.templates)
+        batch: list[Prompt] = [text if plain else [*opening, _question(text, pictures)] for text in texts]
         _print_answers(engine.stream(batch, sampling), len(batch))
 
 
+def _question(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
+
+
 def _read_input() -> str:
-    data = sys.stdin.buffer.read()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ShoalError(f"standard input is not UTF-8 at byte {error.start}; convert it, as with iconv") from None
+    text = flags.decoded(sys.stdin.buffer.read(), "standard input")
     if not text.strip():
         raise ShoalError("standard input is empty; give a prompt, or run in a terminal to chat")
     return text.removesuffix("\n").removesuffix("\r")
@@ -126,7 +98,7 @@ def _print_answers(chunks: Iterable[Chunk], count: int) -> list[str]:
     return answers
 
 
-def _chat(engine: Engine, opening: list[dict[str, str]], sampling: Sampling) -> None:
+def _chat(engine: Engine, opening: list[dict[str, Any]], pictures: list[dict[str, Any]], sampling: Sampling) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
     print("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.", file=sys.stderr)
@@ -135,7 +107,7 @@ def _chat(engine: Engine, opening: list[dict[str, str]], sampling: Sampling) -> 
         if line == "/clear":
             messages = list(opening)
         elif line:
-            turn = [*messages, {"role": "user", "content": line}]
+            turn = [*messages, _question(line, pictures if messages == opening else [])]
             try:
                 (answer,) = _print_answers(engine.stream(turn, sampling), 1)
                 messages = [*turn, {"role": "assistant", "content": answer}]

@@ -17,7 +17,7 @@ from shoal.cluster.node import Roll
 from shoal.cluster.pipeline import Pipeline
 from shoal.cluster.placement import Chain, Demand, Machine, Share, Split, place
 from shoal.cluster.transfer import Sources
-from shoal.models.spec import Model
+from shoal.models.spec import Model, tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,13 @@ _RETRY_SECONDS = 5  # memory may come free with no node coming or going
 
 
 def demand_of(model: Model) -> Demand:
+    first, last = set(model.first_tensors()), set(model.last_tensors())
     return Demand(
-        layers=tuple(sum(tensor.size for tensor in layer.tensors()) for layer in model.layers),
-        layer_work=tuple(sum(tensor.size for tensor in layer.tensors()) for layer in model.layers),
-        embedding=model.embedding.size,
-        head=model.head.size,
-        tied=model.head is model.embedding,
+        layers=tuple(sum(tensor.size for tensor in tensors_in(layer)) for layer in model.layers),
+        layer_work=tuple(sum(tensor.size for tensor in layer.active_tensors()) for layer in model.layers),
+        embedding=sum(tensor.size for tensor in first),
+        head=sum(tensor.size for tensor in last),
+        tied=bool(first & last),
         page_bytes=tuple(page_bytes(model.spec, count) for count in range(model.spec.layers + 1)),
         overhead=WORKING_BYTES,
     )
@@ -54,6 +55,7 @@ class Deployment:
         self.closed = False
         self._name, self._model, self._sizing, self._split = name, model, sizing, split
         self._demand, self._number, self._wake = demand_of(model), number, wake
+        self._tower_bytes = model.vision.size if model.vision else 0  # it runs in the head's own process
         self._outdated: list[Pipeline] = []  # these serve until their successors have their weights
         self._benched: dict[Member, tuple[float, str]] = {}
         self._placed_on: list[Member] | None = None
@@ -81,7 +83,7 @@ class Deployment:
             for share in pipeline.shares
             if share.node == member.id
         ]
-        return max(sizes, default=0)
+        return max(sizes, default=0) + self._tower_bytes * member.is_head
 
     def reconcile(self, memory: Mapping[Member, int], roll: Callable[[], Roll]) -> None:
         """`memory` has what this model may take on each live node, the head first."""
@@ -95,7 +97,7 @@ class Deployment:
         members = [member for member in memory if member not in self._benched]
         if members != self._placed_on or (self._error and now - self._placed_at > _RETRY_SECONDS):
             self._placed_on, self._placed_at = members, now
-            self._place({member: memory[member] for member in members}, next(iter(memory)))
+            self._place({each: memory[each] - self._tower_bytes * each.is_head for each in members}, next(iter(memory)))
         for pipeline in [each for each in self.pipelines if each.is_fetched and each not in self._outdated]:
             for outdated in [each for each in self._outdated if set(each.members) & set(pipeline.members)]:
                 self._retire(outdated)

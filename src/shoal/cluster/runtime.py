@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +19,10 @@ _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key
 @dataclass(frozen=True, kw_only=True)
 class NodeOptions(Compute):
     memory: int | None = None
+
+    @staticmethod
+    def of(compute: Compute, memory: int | None) -> "NodeOptions":
+        return NodeOptions(**{field.name: getattr(compute, field.name) for field in fields(Compute)}, memory=memory)
 
 
 def require_extra() -> None:

@@ -12,7 +12,7 @@ from shoal.backends.select import Runtime
 from shoal.backends.sizing import Room
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
-from shoal.models.spec import Layer, Model, ModelSpec, Rope
+from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec
 
 _WIDTH, _BATCH, _SECONDS = 1024, 8, 0.4
 
@@ -24,25 +24,18 @@ class _Zeros(FileTensor):
 
 
 def _zeros(*shape: int) -> _Zeros:
-    return _Zeros("zeros", "Q4_0" if len(shape) == 2 else "F32", shape, Path(), 0)
+    return _Zeros("zeros", "Q4_0", shape, Path(), 0)
 
 
 def measure_speed(runtime: Runtime) -> float:
     """Multiply-adds a second in the best step, which other programs disturbed least."""
     width, inner = _WIDTH, 4 * _WIDTH
-    layer = Layer(
-        attention_norm=_zeros(width),
-        query=_zeros(width, width),
-        key=_zeros(width, width),
-        value=_zeros(width, width),
-        output=_zeros(width, width),
-        mlp_norm=_zeros(width),
-        gate=_zeros(inner, width),
-        up=_zeros(inner, width),
-        down=_zeros(width, inner),
+    query, key, value, output = (Linear(_zeros(width, width)) for _ in range(4))
+    mlp = Mlp(Linear(_zeros(inner, width)), Linear(_zeros(width, inner)), Linear(_zeros(inner, width)), "silu")
+    layer = Layer(query=query, key=key, value=value, attention=Attention(1.0), output=output, mlp=mlp)
+    model = Model(
+        spec=ModelSpec("llama", 1, width, inner, 16, 16, 64, 32, 64), embedding=_zeros(32, width), layers=(layer,)
     )
-    spec = ModelSpec("llama", 1, width, inner, 16, 16, 64, 32, 64, 1e-5, Rope((1.0,) * 32))
-    model = Model(spec, _zeros(32, width), (layer,), _zeros(width), _zeros(32, width))
     spans, times = [Span(0, [0] * _BATCH, [0, 1], Readout(Policy(), samples=_BATCH))], list[float]()
     with closing(runtime.open(model, range(1), Room(2, 32, _BATCH))) as stage:
         while len(times) < 3 or sum(times[1:]) < _SECONDS:

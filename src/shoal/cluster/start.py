@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.backends import select
+from shoal.backends.select import Compute
 from shoal.cluster import runtime, secret
 from shoal.cluster.door import Door, Welcome, versions
 from shoal.cluster.placement import Split
@@ -24,33 +25,33 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterOptions:
-    host: str
     port: int
     min_nodes: int
     split: Split
     tls: Path | None
     ray_address: str | None  # of a cluster that is already running
-    node: NodeOptions
+    memory: int | None
 
 
 @contextmanager
-def started_head(options: ClusterOptions) -> Iterator["Head"]:
+def started_head(options: ClusterOptions, host: str, compute: Compute) -> Iterator["Head"]:
     runtime.require_extra()
     from shoal.cluster import discovery
 
-    select.choose(options.node)  # a missing back end is reported here, not by a node that never starts
-    token, address = secret.read_token(create=not options.ray_address), discovery.own_address(options.host)
+    node = NodeOptions.of(compute, options.memory)
+    select.choose(node)  # a missing back end is reported here, not by a node that never starts
+    token, address = secret.read_token(create=not options.ray_address), discovery.own_address(host)
     loopback = discovery.is_loopback(address)
     runtime.configure(token, options.tls, loopback=loopback and not options.ray_address)
     from shoal.cluster.head import Head
 
-    settings = options.node, options.split, options.min_nodes
+    settings = node, options.split, options.min_nodes
     with ExitStack() as stack:
         if options.ray_address:
             yield stack.enter_context(closing(Head(options.ray_address, *settings)))
             return
         door = stack.enter_context(closing(Door((address, options.port), token)))
-        daemon = stack.enter_context(closing(Daemon(address, None, options.node)))
+        daemon = stack.enter_context(closing(Daemon(address, None, node)))
         head = Head(daemon.ray_address, *settings, _node_ip_address=address, _temp_dir=daemon.folder)
         stack.callback(head.close)
         door.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))

@@ -41,11 +41,15 @@ class Sources:
 
     @staticmethod
     def of(name: str, model: Model, head_layers: range | None) -> "Sources":
-        paths = sorted({tensor.stored.path for tensor in model.tensors()})
-        needed = {tensor.stored.path for tensor in model.tensors(head_layers)} if head_layers else set()
+        paths = sorted({tensor.path for tensor in stored_tensors(model)})
+        needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
         # A path in the hub's cache names its revision. Any other file may be rewritten.
         marks = [str(p) if hub.is_cached_path(p) else (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
         return Sources(name, _short(marks), frozenset(path for path in paths if not (path in needed or path.exists())))
+
+
+def stored_tensors(model: Model, layers: range | None = None) -> list[FileTensor]:
+    return list(dict.fromkeys(stored for tensor in model.tensors(layers) for stored in tensor.stored()))
 
 
 def read_piece(tensor: FileTensor, start: int) -> bytes:
@@ -65,7 +69,7 @@ def digest(tensor: FileTensor) -> str:
 class Transfer:
     def __init__(self, model: Model, layers: range, sources: Sources, on_bytes: Callable[[int], None]) -> None:
         self._model, self._sources, self._on_bytes = model, sources, on_bytes
-        self._tensors = list(dict.fromkeys(tensor.stored for tensor in model.tensors(layers)))
+        self._tensors = stored_tensors(model, layers)
         self.total = sum(tensor.size for tensor in self._tensors)
         self.done = 0
         self.cancelled = False
@@ -80,7 +84,7 @@ class Transfer:
             else:
                 copies[tensor] = replace(tensor, path=self._download(tensor.path, on_head=not head))
             self.done = before + tensor.size
-        return self._model.map(lambda tensor: tensor.moved(copies.get(tensor.stored, tensor.stored)))
+        return self._model.map(lambda tensor: tensor.moved(copies))
 
     def _download(self, path: Path, *, on_head: bool) -> Path:
         local = path if on_head else hub.in_this_cache(path)

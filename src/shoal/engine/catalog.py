@@ -9,7 +9,7 @@ from shoal._errors import ShoalError
 from shoal.checkpoints import hub
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.families import build_model
+from shoal.models.build import build_model
 from shoal.models.spec import Model, ModelSpec
 
 

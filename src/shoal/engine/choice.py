@@ -5,12 +5,17 @@ from collections.abc import Sequence as Tokens
 from dataclasses import dataclass
 from typing import Literal
 
-from shoal.backends.contract import Logprob, Policy, Readout, Span, SpanResult
+import numpy as np
+
+from shoal.backends.contract import ImageRows, Logprob, Policy, Readout, Span, SpanResult
+from shoal.checkpoints.blocks import Floats
 from shoal.engine.drafts import Guess
 from shoal.engine.results import Chunk, Usage
 from shoal.engine.sequence import Sequence, Work
+from shoal.models.spec import Pooling
 from shoal.text.detokenizer import Detokenizer
 from shoal.text.grammar import Matcher
+from shoal.text.pictures import Picture
 from shoal.text.vocabulary import Vocabulary
 
 
@@ -23,6 +28,7 @@ class Rules:
     stops: Tokens[str]
     stop_tokens: frozenset[int]
     matcher: Matcher | None  # at the start of the grammar; never advanced
+    pooling: Pooling | None  # the answer is an embedding
     starts_text: bool  # the answer stands alone, and doesn't continue the prompt's last word
 
 
@@ -37,12 +43,25 @@ class Choice:
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text)
         self._matcher: Matcher | None = None
         self._scores: list[Logprob] = []
+        self.pictures: Tokens[Picture] = ()  # until `see` is given their rows
+        self._images: list[ImageRows] = []  # with offsets in the whole prompt
         self._plain = Readout(rules.policy, seed, number)
 
     @property
     def remaining(self) -> int:
         """Tokens that it may yet generate."""
         return self._limit - self.sequence.generated
+
+    def see(self, rows: Tokens[Floats], token: int) -> None:
+        """Take each picture's rows, which fill the places of the prompt's picture tokens in order."""
+        places = np.flatnonzero(np.asarray(self.sequence.tokens) == token)
+        for picture, own in zip(self.pictures, rows, strict=True):
+            taken, places = places[: len(own)], places[len(own) :]
+            self.sequence.pictures[int(taken[0])] = picture.digest
+            cuts = np.flatnonzero(np.diff(taken) > 1) + 1
+            runs = zip(np.split(taken, cuts), np.split(own, cuts), strict=True)
+            self._images += [ImageRows(int(run[0]), values) for run, values in runs]
+        self.pictures = ()
 
     def confine(self, tokens: int) -> bool:
         """End the answer within a KV pool of this size. False if it has outgrown one already."""
@@ -60,6 +79,10 @@ class Choice:
 
     def span(self, work: Work, drafts: list[int]) -> Span:
         sequence, rules, end = self.sequence, self._rules, work.start + work.count
+        if rules.pooling:
+            return Span(
+                0, sequence.tokens, sequence.pages[:], Readout(rules.policy, samples=end, pooling=rules.pooling)
+            )
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Tokens[bytes] = ()
         if samples and (matcher := self._grammar()):
@@ -83,7 +106,9 @@ class Choice:
                 self.prompt_length,
                 masks,
             )
-        return Span(work.start, sequence.tokens[work.start : end] + array("i", drafts), sequence.pages[:], readout)
+        tokens = sequence.tokens[work.start : end] + array("i", drafts)
+        images = self._images_in(work.start, end) if self._images and work.start < self.prompt_length else ()
+        return Span(work.start, tokens, sequence.pages[:], readout, images)
 
     def advance(self, work: Work, result: SpanResult, now: float) -> Chunk | None:
         """Take in a span's result. The chunk's tokens are the ones that count; None means the prompt goes on."""
@@ -115,7 +140,14 @@ class Choice:
         scores, self._scores, sequence.unscored = self._scores, [], None
         text += self._text.finish() if reason else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
-        return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores)
+        return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores, result.embedding)
+
+    def _images_in(self, start: int, end: int) -> list[ImageRows]:
+        return [
+            ImageRows(max(image.offset - start, 0), image.rows[max(start - image.offset, 0) : end - image.offset])
+            for image in self._images
+            if start < image.offset + len(image.rows) and image.offset < end
+        ]
 
     def _grammar(self) -> Matcher | None:
         if self._rules.matcher and not self._matcher:

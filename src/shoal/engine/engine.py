@@ -11,11 +11,13 @@ from shoal._errors import RequestError
 from shoal.backends.select import Backend
 from shoal.engine.loading import LoadOptions
 from shoal.engine.options import Sampling
-from shoal.engine.request import Request, Ticket
+from shoal.engine.prompts import encode_chat
+from shoal.engine.request import Request, Ticket, check_purpose
 from shoal.engine.results import Chunk, Result, join
 from shoal.engine.runner import Runner
-from shoal.models.families import Quant
+from shoal.models.build import Quant
 from shoal.text.chat import Conversation
+from shoal.text.pictures import Picture
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -81,6 +83,7 @@ class Engine:
         parallel: int = LoadOptions.parallel,
         kv_tokens: int | None = None,
         drafts: bool = True,
+        chat_template: str | None = None,
     ) -> None:
         options = LoadOptions(
             backend=backend,
@@ -90,6 +93,7 @@ class Engine:
             parallel=parallel,
             kv_tokens=kv_tokens,
             drafts=drafts,
+            chat_template=chat_template,
         )
         self._runner = Runner.here(model, options)
         weakref.finalize(self, self._runner.close, wait=False).atexit = False
@@ -139,19 +143,21 @@ class Engine:
             sampling or Sampling(),
             streamed=streamed,
             priority=priority,
-            starts_text=all(is_chat for _, is_chat in tokenised),
+            starts_text=all(pictures is not None for _, pictures in tokenised),
+            pictures=[pictures or () for _, pictures in tokenised],
         )
         return Stream(self._runner.submit(request), self)
 
-    def _tokenise(self, prompt: Any) -> tuple[list[int], bool]:
-        """A prompt's tokens, and whether it is a chat."""
+    def _tokenise(self, prompt: Any) -> tuple[list[int], list[Picture] | None]:
+        """A prompt's tokens, and if it is a chat its pictures."""
         vocabulary = self._runner.model.vocabulary
+        check_purpose(self._runner.model, embeds=False)
         if isinstance(prompt, str):
-            return vocabulary.encode(prompt), False
+            return vocabulary.encode(prompt), None
         items = _listed(prompt)
         if items and isinstance(items[0], Mapping):
-            return Conversation(items).prompt(vocabulary).tokens(vocabulary), True
-        return [int(token) if isinstance(token, Integral) else token for token in items], False
+            return encode_chat(Conversation(items).prompt(vocabulary), self._runner.model)
+        return [int(token) if isinstance(token, Integral) else token for token in items], None
 
 
 def _listed(value: Any) -> list[Any]:

@@ -35,6 +35,10 @@ class Lane:
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # hashes, least recently routed here first
         self._charges: dict[Sequence, int] = {}
 
+    @property
+    def has_result(self) -> bool:
+        return bool(self.flights) and self.flights[0].future.done()
+
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Set a sequence's share of the backlog."""
         self.backlog += tokens - self._charges.pop(sequence, 0)

@@ -17,14 +17,18 @@ from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
 from shoal.backends.select import Backend, Compute
 from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
+from shoal.backends.tower import Tower
+from shoal.checkpoints import hub
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
+from shoal.cluster.transfer import stored_tensors
 from shoal.engine.catalog import Card
 from shoal.engine.drafts import STEP_DRAFTS
 from shoal.engine.options import checked_number
-from shoal.engine.pacing import PROMPT_TOKENS, Pacer
-from shoal.models.families import Quant, build_model
+from shoal.engine.pacing import Pacer, prompt_tokens
+from shoal.models.build import Quant, build_model
 from shoal.models.spec import Model
 from shoal.text.grammar import Grammars
+from shoal.text.template import check_template
 from shoal.text.tokenizer import read_vocabulary
 from shoal.text.vocabulary import Vocabulary
 
@@ -40,8 +44,11 @@ class LoadOptions(Compute):
     parallel: int = 32
     kv_tokens: int | None = None
     drafts: bool = True
+    chat_template: str | None = None  # Jinja
 
     def __post_init__(self) -> None:
+        if self.chat_template is not None:
+            check_template(str(self.chat_template))
         for name, allowed in (("backend", get_args(Backend)), ("quant", (*get_args(Quant), None))):
             if getattr(self, name) not in allowed:
                 names = ", ".join(filter(None, allowed))
@@ -85,6 +92,12 @@ class Loaded:
     model: LoadedModel
     executors: Executors
     new_pacer: Callable[[], Pacer]
+    tower: Tower | None
+
+    def close(self) -> None:
+        self.executors.close()
+        if self.tower:
+            self.tower.close()
 
 
 # Called with the least that a model needs. Makes room if it can, and returns the bytes that the model may take.
@@ -112,17 +125,30 @@ def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed
 
 def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> Loaded:
     began = time.perf_counter()
-    model = with_cpu_formats(build_model(checkpoint, options.quant))
-    vocabulary, spec = read_vocabulary(checkpoint), model.spec
-    if options.ctx_size and options.ctx_size > spec.context:
+    model = with_cpu_formats(build_model(checkpoint, options.quant, options.ctx_size))
+    spec, ctx_size = model.spec, options.ctx_size
+    vocabulary = read_vocabulary(checkpoint).changed(sees=spec.pictures is not None)
+    if options.chat_template is not None:
+        vocabulary = vocabulary.changed(templates={"default": options.chat_template})
+    if ctx_size and ctx_size > spec.context and not spec.causal:
+        log.warning("%s reads at most %s tokens, so that is its context whatever --ctx-size says", name, spec.context)
+        ctx_size = spec.context
+    elif ctx_size and ctx_size > spec.context:
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
     card, defaults = Card.of(model, checkpoint), _sampling_defaults(checkpoint)
-    step_tokens = options.parallel + max(PROMPT_TOKENS, STEP_DRAFTS)
+    step_tokens = options.parallel + max(prompt_tokens(spec), STEP_DRAFTS)
+    for tensor in stored_tensors(model.vision) if model.vision else ():
+        hub.ensure(tensor.path)  # on a cluster, the tower stays in this process
     executors, room, where = place(
-        model, Sizing(spec.context, options.ctx_size, options.kv_tokens, options.parallel, step_tokens)
+        model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
     )
+    try:
+        tower = select.choose(options).open_tower(model)
+    except BaseException:
+        executors.close()
+        raise
     loaded = LoadedModel(
         card=card,
         vocabulary=vocabulary,
@@ -141,7 +167,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
         f"{where}; context {room.context:,}, KV pool {loaded.kv_tokens:,} tokens",
     )
-    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads))
+    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads), tower)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -2,15 +2,17 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from queue import SimpleQueue
 
 from shoal._errors import ShoalError, UnavailableError, first_line
 from shoal.backends.contract import Executor, LostError, Span, SpanResult
+from shoal.backends.tower import Tower
 from shoal.engine import drafts
 from shoal.engine.choice import Choice
 from shoal.engine.lanes import ANSWER_TOKENS, Lane, Step, route
+from shoal.engine.looking import Looker
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.pacing import Pacer
 from shoal.engine.request import Ticket
@@ -22,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class StepLoop:
-    def __init__(self, new_pacer: Callable[[], Pacer], *, parallel: int, use_drafts: bool) -> None:
+    def __init__(self, new_pacer: Callable[[], Pacer], tower: Tower | None, *, parallel: int, use_drafts: bool) -> None:
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.outage: str | None = None  # why no lane is on its way
@@ -31,6 +33,8 @@ class StepLoop:
         self._lanes: list[Lane] = []
         self._owners: dict[Sequence, tuple[Ticket, Choice]] = {}  # of unfinished sequences
         self._parked: dict[Sequence, None] = {}  # those that have no lane
+        self._looker = Looker(tower) if tower else None
+        self._looking: dict[Ticket, Iterator[None]] = {}  # requests whose pictures are not rows yet
         self._touched: set[Mailbox] = set()
         self._stopping = False
 
@@ -46,16 +50,18 @@ class StepLoop:
 
     def step(self) -> bool:
         """On each lane, collect a step that has ended, or start one. False if there was nothing to do."""
+        # The tower takes its turn once a step has ended, or the step's tokens would wait for it.
+        if progressed := bool(self._looking) and not any(lane.has_result for lane in self._lanes):
+            self._look()
         if self._parked:
             self._route()
-        progressed = False
         for lane in self._lanes[:]:
-            if lane.flights and lane.flights[0].future.done():
+            if lane.has_result:
                 self._collect(lane, lane.flights.popleft())
                 progressed = True
             elif len(lane.flights) < lane.executor.depth:
                 progressed |= self._launch(lane)
-        self.stats.count([lane.scheduler for lane in self._lanes], parked=len(self._parked))
+        self.stats.count([lane.scheduler for lane in self._lanes], parked=len(self._parked) + len(self._looking))
         self._wake()
         return progressed
 
@@ -69,12 +75,16 @@ class StepLoop:
 
     def add(self, ticket: Ticket) -> None:
         ticket.unfinished = len(ticket.choices)
-        for choice in ticket.choices:
-            self._owners[choice.sequence], self._parked[choice.sequence] = (ticket, choice), None
+        self._owners |= {choice.sequence: (ticket, choice) for choice in ticket.choices}
+        if self._looker and any(choice.pictures for choice in ticket.choices):
+            self._looking[ticket] = self._looker.look(ticket.choices)
+        else:
+            self._park(ticket)
 
     def end(self, ticket: Ticket, error: ShoalError | None = None) -> None:
         """Finish, cancel or fail a request. Doing so again does nothing."""
         if ticket.choices:
+            self._looking.pop(ticket, None)
             for group, lane in ticket.parts.items():
                 lane.scheduler.cancel(group)
             for choice in ticket.choices:
@@ -105,6 +115,19 @@ class StepLoop:
         self._parked.pop(sequence, None)
         if lane := ticket.parts.get(sequence.group):
             lane.charge(sequence, 0)
+
+    def _park(self, ticket: Ticket) -> None:
+        self._parked |= dict.fromkeys(choice.sequence for choice in ticket.choices)
+
+    def _look(self) -> None:
+        ticket = min(self._looking, key=lambda ticket: ticket.group.priority)
+        try:
+            next(self._looking[ticket])
+        except StopIteration:
+            del self._looking[ticket]
+            self._park(ticket)
+        except Exception as error:
+            self._fail(ticket, error)
 
     def _route(self) -> None:
         if not self._lanes:

@@ -1,9 +1,7 @@
 """Learns what steps cost, to size them by time and to tell when drafts pay. It never changes an output."""
 
 from shoal.engine.scheduler import Budget
-from shoal.models.spec import Model
-
-PROMPT_TOKENS = 256  # the most in a step
+from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # a step, while others wait on it for their next token
 _QUIET_SECONDS = 0.4  # a step, while only a newcomer or a cancellation could be waiting
@@ -13,18 +11,24 @@ _ATTENTION_PENALTY = 3  # a float multiply-add against an integer one
 _DRAFT_MARGIN = 1.5  # a draft's row also pays for the head and the sampler
 
 
+def prompt_tokens(spec: ModelSpec) -> int:
+    """The most in a step."""
+    return 256 if spec.causal else max(spec.context, 512)
+
+
 class Pacer:
     def __init__(self, model: Model, threads: int) -> None:
         spec = model.spec
-        weights = model.parameters / spec.layers
+        self._whole, self._tokens = not spec.causal, prompt_tokens(spec)
+        weights = model.active_parameters / spec.layers
         self._crossover = weights / (2 * spec.heads * spec.head_size * _ATTENTION_PENALTY)
-        self._token_seconds = model.parameters / (threads * 80e9)  # a guess, until a step is measured
+        self._token_seconds = model.active_parameters / (threads * 80e9)  # a guess, until a step is measured
         self._decode_seconds: dict[int, float] = {}  # of steps with only so many decodes
 
     def budget(self, decodes: int) -> Budget:
         cost = (_STREAMING_SECONDS if decodes else _QUIET_SECONDS) / self._token_seconds
         cost = max(cost - decodes, cost / 2, _LEAST_MEASURED)
-        return Budget(min(cost, 1e6), PROMPT_TOKENS, self._crossover, _LEAST_CHUNK)
+        return Budget(min(cost, 1e6), self._tokens, self._crossover, _LEAST_CHUNK, self._whole)
 
     def draft_threshold(self, decodes: int) -> float:
         """How likely a draft must be to earn its row. At 1 or more the batch has no spare room."""

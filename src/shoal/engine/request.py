@@ -17,6 +17,7 @@ from shoal.engine.mailbox import Mailbox
 from shoal.engine.options import Sampling
 from shoal.engine.sequence import Group, Sequence
 from shoal.text.grammar import Constraint
+from shoal.text.pictures import Picture
 from shoal.text.vocabulary import check_tokens
 
 MAX_SEQUENCES = 16384  # prompts x n
@@ -33,6 +34,8 @@ class Request:
     reuses_prefixes: bool = True
     starts_text: bool = False  # a chat's reply, as against a continuation
     constraint: Constraint | None = None  # in place of any in `sampling`
+    pictures: Items[Items[Picture]] = ()  # of each prompt, if any has some
+    embeds: bool = False
 
 
 @dataclass(eq=False)
@@ -59,9 +62,17 @@ def check_count(prompts: int, n: int) -> None:
         )
 
 
+def check_purpose(model: LoadedModel, *, embeds: bool) -> None:
+    if embeds and not model.card.spec.pooling:
+        raise RequestError("this model writes text and gives no embeddings; name one such as all-MiniLM-L6-v2", "model")
+    if model.card.spec.pooling and not embeds:
+        raise RequestError("this model gives embeddings and writes no text; call /v1/embeddings or /api/embed", "model")
+
+
 def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
     """Check a request against a model. This may compile a grammar, so it runs on the caller's thread."""
-    sampling, size = request.sampling, model.card.spec.vocabulary
+    sampling, spec, size = request.sampling, model.card.spec, model.card.spec.vocabulary
+    check_purpose(model, embeds=request.embeds)
     check_count(len(request.prompts), sampling.n)
     check_tokens(sampling.logit_bias, size, "logit_bias")
     check_tokens(sampling.stop_token_ids, size, "stop_token_ids")
@@ -80,16 +91,22 @@ def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
         stops=sampling.stop,
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
         matcher=model.grammars.compile(constraint) if constraint else None,
+        pooling=spec.pooling,
         starts_text=request.starts_text and not constraint,
     )
-    group, choices = Group(request.priority, request.reuses_prefixes), list[Choice]()
-    for prompt in request.prompts:
+    group, choices = Group(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
+    for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
+        if pictures and spec.pictures and prompt.count(spec.pictures.token) != sum(each.rows for each in pictures):
+            raise RequestError(
+                "the prompt has picture tokens with no picture; send each picture as a message", "prompt"
+            )
         tokens, room = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         for number in range(sampling.n):
             sequence = Sequence(group, tokens, unscored=0 if sampling.prompt_logprobs else None)
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
+            choices[-1].pictures = pictures
     return group, choices
 
 

@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from shoal.backends.contract import Logprob
@@ -28,6 +28,7 @@ class Chunk:
     stop_match: str | None = None  # the stop string that ended it
     logprobs: Sequence[Logprob] = ()
     prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk: of each prompt token but the first
+    _embedding: bytes | None = field(default=None, repr=False)  # from an encoder, as little-endian float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ def join(chunks: Iterable[Chunk]) -> list[Result]:
         choices.setdefault(chunk.index, []).append(chunk)
     results = []
     for _, parts in sorted(choices.items()):
-        values = {field.name: getattr(parts[-1], field.name) for field in fields(Chunk)}
+        values = {each.name: getattr(parts[-1], each.name) for each in fields(Chunk)}
         for name in ("tokens", "logprobs", "prompt_logprobs"):
             values[name] = [item for part in parts for item in getattr(part, name)]
         values["text"] = "".join(part.text for part in parts)

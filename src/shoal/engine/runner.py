@@ -91,11 +91,13 @@ class Runner:
             self._refusal = ShoalError(f"{self.name} failed to load: {first_line(error)}")
             self.loaded.set_exception(error)
             return
-        loop = self._loop = StepLoop(loaded.new_pacer, parallel=options.parallel, use_drafts=options.drafts)
+        loop = self._loop = StepLoop(
+            loaded.new_pacer, loaded.tower, parallel=options.parallel, use_drafts=options.drafts
+        )
         loaded.executors.watch(lambda executors, error: loop.inbox.put(partial(loop.use, executors, error)))
         self.stats = loop.stats
         self.loaded.set_result(loaded.model)
-        with closing(loaded.executors):
+        with closing(loaded):
             try:
                 if not self._refusal:
                     loop.run()

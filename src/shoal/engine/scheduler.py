@@ -20,6 +20,7 @@ class Budget:
     tokens: int  # never more than this
     crossover: float = float("inf")
     least: int = 1  # a chunk may be this long whatever it costs
+    whole: bool = False  # an encoder's sequences are never cut, and none has more than `tokens`
 
     def cost_of(self, start: int, count: int) -> float:
         return count * (1 + (start + count / 2) / self.crossover)
@@ -127,6 +128,10 @@ class Scheduler:
                 done = counts.get(sequence, 0)
                 start = sequence.computed + done
                 count = min(sequence.gap - done, budget.affordable(start, cost - spared), tokens)
+                if budget.whole and count < sequence.gap - done:
+                    if counts:
+                        break
+                    count = sequence.gap
                 counts[sequence] = done + count
                 cost, tokens = cost - budget.cost_of(start, count), tokens - count
         return counts
@@ -213,7 +218,9 @@ class Scheduler:
     def _key(self, sequence: Sequence, index: int) -> bytes:
         keys, size = sequence.keys, self._page_size
         while len(keys) <= index:
-            keys.append(page_key(keys[-1] if keys else b"", sequence.tokens[len(keys) * size : (len(keys) + 1) * size]))
+            start = len(keys) * size
+            pictures = b"".join(digest for at, digest in sequence.pictures.items() if start <= at < start + size)
+            keys.append(page_key((keys[-1] if keys else b"") + pictures, sequence.tokens[start : start + size]))
         return keys[index]
 
     def _unclaim(self, key: bytes, sequence: Sequence) -> None:

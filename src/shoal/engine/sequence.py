@@ -33,6 +33,7 @@ class Sequence:
     admission: int = 0  # its number while it runs, else 0; results from an earlier admission are dropped
     failures: int = 0  # failed steps since its last token
     generated: int = 0
+    pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
 
     @property
     def gap(self) -> int:

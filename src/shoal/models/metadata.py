@@ -9,6 +9,17 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.spec import Activation, Linear, Norm
+
+_LARGEST_HEAD = 512
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
 
 
 class Settings:
@@ -21,22 +32,51 @@ class Settings:
         value = self._values.get(self._prefix + key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value < 1 << 31:
-            raise self._invalid(key, "a positive integer")
+        if type(value) is not int or not least <= value < 1 << 31:
+            raise self.invalid(key, "a positive integer")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self._invalid(key, "a positive number")
+            raise self.invalid(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int, *, least: float = 0) -> list[float]:
+        values = self.items(key)
+        if len(values) != count or not all(type(each) in (int, float) and least < each < 1e30 for each in values):
+            raise self.invalid(key, f"a list of {count} numbers")
+        return [float(value) for value in values]
+
+    def items(self, key: str) -> list[Any]:
+        values = self.get(key, [])
+        if not isinstance(values, list):
+            raise self.invalid(key, "a list")
+        return values
+
+    def activation(self, key: str, default: str = "silu") -> Activation:
+        return _ACTIVATIONS[self.require(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
+
+    def alike(self, *layers: "Settings | Mapping[str, Any]") -> "Settings":
+        """Settings of the same checkpoint, where later layers override earlier ones."""
+        values: dict[str, Any] = {}
+        for layer in layers:
+            values |= layer._values if isinstance(layer, Settings) else layer
+        return Settings(self._path, values)
+
+    def check_heads(self, heads: int, kv_heads: int, size: int, width: int | None = None) -> None:
+        if heads % kv_heads or size % 2 or not 0 < size <= _LARGEST_HEAD or width not in (None, heads * size):
+            raise CheckpointError(
+                f"{self._path} has {heads} heads of size {size} over {kv_heads} key heads; Shoal needs an even "
+                f"size up to {_LARGEST_HEAD} and the same number of heads for each key head"
+            )
 
     def section(self, key: str) -> "Settings":
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise self._invalid(key, "an object")
+            raise self.invalid(key, "an object")
         return Settings(self._path, value)
 
     def require(self, key: str, *supported: Any) -> Any:
@@ -49,7 +89,7 @@ class Settings:
             )
         return value
 
-    def _invalid(self, key: str, wanted: str) -> CheckpointError:
+    def invalid(self, key: str, wanted: str) -> CheckpointError:
         return CheckpointError(
             f"{self._path} has {self._prefix}{key} = {self.get(key)!r:.80} where {wanted} is needed; "
             "download or convert the model again"
@@ -62,9 +102,29 @@ class Tensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._unused = dict(checkpoint.tensors)
+        self.is_gguf = checkpoint.kind == "gguf"
 
     def __contains__(self, name: str) -> bool:
         return name in self._unused
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._unused[name].shape if name in self._unused else None
+
+    def prefix(self, ending: str, default: str) -> str:
+        """What stands before `ending` in a tensor's name."""
+        return next((name.removesuffix(ending) for name in self._checkpoint.tensors if name.endswith(ending)), default)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """With its bias, if the checkpoint has one."""
+        bias = self.take(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
+
+    def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        return Norm(self.take(f"{name}.weight", size), epsilon, self.take(f"{name}.bias", size))
+
+    def skip(self, *beginnings: str) -> None:
+        """Leave out parts of the checkpoint on purpose."""
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(beginnings)}
 
     def take(self, name: str, *shape: int) -> Tensor:
         path, tensor = self._checkpoint.path, self._unused.pop(name, None)
@@ -75,7 +135,7 @@ class Tensors:
                 f"{path} has {name} in shape {tensor.shape} but its settings need {shape}; "
                 "download or convert the model again"
             )
-        readable = blocks.can_dequantise if self._checkpoint.kind == "gguf" else blocks.FLOAT_FORMATS.__contains__
+        readable = blocks.can_dequantise if self.is_gguf else blocks.FLOAT_FORMATS.__contains__
         if not readable(tensor.format):
             raise CheckpointError(
                 f"{path} stores {name} as {tensor.format}, which Shoal can't read; "

@@ -5,16 +5,21 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from shoal._errors import RequestError
 from shoal.text import template, tools
 from shoal.text.grammar import Constraint
+from shoal.text.picture_sources import PictureSource
 from shoal.text.replies import ReplyFormat
 from shoal.text.tools import Convention, Tool
 from shoal.text.vocabulary import Vocabulary
 
+MAX_PICTURES = 64
+
 _ROLES = ("system", "user", "assistant", "tool")
+_PICTURE = "\udc00"  # holds a picture's place in a message's text, where nothing valid can be half a surrogate pair
 
 
 @dataclass(frozen=True)
@@ -22,15 +27,18 @@ class ChatPrompt:
     text: str
     constraint: Constraint | None
     reply: ReplyFormat
+    pictures: Mapping[str, PictureSource] = field(default_factory=dict)  # in order, by their fields
 
     def tokens(self, vocabulary: Vocabulary) -> list[int]:
-        # The template writes BOS itself if the model wants one.
-        return vocabulary.encode(self.text, add_special=False)
+        # A text model's template writes BOS if the model wants one. One for pictures may leave it to the tokenizer.
+        conventions = vocabulary.conventions
+        lacks_bos = conventions.sees and not self.text.startswith(conventions.special_names.get("bos_token", ""))
+        return vocabulary.encode(self.text, add_special=lacks_bos)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages are in OpenAI's form, with text for content."""
+    """Messages are in OpenAI's form, with text, or parts of text and image_url, for content."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Tool] = ()
@@ -45,7 +53,14 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
-        messages = [_checked(message, index) for index, message in enumerate(self.messages)]
+        pictures: dict[str, PictureSource] = {}
+        messages = [_checked(message, index, pictures) for index, message in enumerate(self.messages)]
+        if pictures and not vocabulary.conventions.sees:
+            raise RequestError(
+                "this model reads no pictures; send text alone, or use one such as SmolVLM", next(iter(pictures))
+            )
+        if len(pictures) > MAX_PICTURES:
+            raise RequestError(f"messages has {len(pictures)} pictures; send up to {MAX_PICTURES}", "messages")
         begun = messages.pop()["content"] if self.continues and messages else ""
         if not messages:
             raise RequestError("messages is empty; send at least one from the user", "messages")
@@ -58,7 +73,7 @@ class Conversation:
             messages = [_with_short_ids(message) for message in messages]
         text = template.render(
             vocabulary.conventions,
-            messages,
+            [_in_parts(message) for message in messages] if vocabulary.conventions.sees else messages,
             tools=[tool.for_template() for tool in offered] if native else (),
             variables={**self._thinking_variables(source), **self.variables},
             generation_prompt=self.generation_prompt or self.continues,
@@ -75,7 +90,7 @@ class Conversation:
             parallel=self.parallel_calls,
             thinking=None if only_answer else thinking,
         )
-        return ChatPrompt(text + begun, constraint, reply)
+        return ChatPrompt(text + begun, constraint, reply, pictures)
 
     def _thinking_variables(self, source: str) -> dict[str, Any]:
         if self.think is None:
@@ -104,8 +119,11 @@ class Conversation:
         )
 
 
-def _checked(message: Any, index: int) -> dict[str, Any]:
-    """The message as templates expect it: text for content, and objects for the arguments of calls."""
+def _checked(message: Any, index: int, pictures: dict[str, PictureSource]) -> dict[str, Any]:
+    """The message as templates expect it: text for content, and objects for the arguments of calls.
+
+    Its pictures are added to `pictures`.
+    """
     place = f"messages[{index}]"
     if not isinstance(message, Mapping):
         raise RequestError(f"{place} must be an object with a role and content", place)
@@ -113,14 +131,33 @@ def _checked(message: Any, index: int) -> dict[str, Any]:
     if role not in _ROLES:
         raise RequestError(f"{place}.role is {role!r:.40}; use one of {', '.join(_ROLES)}", f"{place}.role")
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "\n".join(str(part.get("text", "")) for part in content)
+    if isinstance(content, list):
+        parts = [_part_text(part, f"{place}.content[{number}]", pictures) for number, part in enumerate(content)]
+        content = "".join("\n" * (_PICTURE not in pair) + pair[1] for pair in pairwise([_PICTURE, *parts]))
     if not isinstance(content, str) and (content is not None or role != "assistant"):
-        raise RequestError(f"{place}.content must be text; this model reads nothing else", f"{place}.content")
+        raise RequestError(f"{place}.content must be text, or a list of text and image_url parts", f"{place}.content")
     checked = {key: value for key, value in message.items() if value is not None and value != []}
     if "tool_calls" in checked:
         checked["tool_calls"] = [_checked_call(call, f"{place}.tool_calls") for call in checked["tool_calls"]]
     return checked | {"role": role, "content": content or ""}
+
+
+def _part_text(part: Any, place: str, pictures: dict[str, PictureSource]) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return str(part["text"])
+    image = part.get("image_url") if kind == "image_url" else None
+    image = image if isinstance(image, Mapping) else {"url": image}
+    if not isinstance(image.get("url"), str):
+        raise RequestError(f"{place} must be a text part with its text, or an image_url part with a url", place)
+    pictures[place] = PictureSource(image["url"], image.get("detail") == "low")
+    return _PICTURE
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """The form that the templates of models with a tower expect, even for plain text."""
+    pieces = [piece for piece in re.split(f"({_PICTURE})", message["content"]) if piece] or [""]
+    return message | {"content": [{"type": "image"} if p == _PICTURE else {"type": "text", "text": p} for p in pieces]}
 
 
 def _checked_call(call: Any, place: str) -> dict[str, Any]:

@@ -46,5 +46,6 @@ def _listed(value: Any) -> list[Any]:
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     if (folder / "chat_template.jinja").is_file():
         return {"default": (folder / "chat_template.jinja").read_text(encoding="utf-8")}
-    template = config.get("chat_template") or []
+    processors = read_json(folder / "chat_template.json", required=False)
+    template = processors.get("chat_template") or config.get("chat_template") or []
     return {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}

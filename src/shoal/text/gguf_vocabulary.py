@@ -9,24 +9,12 @@ from gguf import TokenType
 
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.text.pre_tokenizers import PRE_TOKENIZERS
 from shoal.text.vocabulary import Conventions, Vocabulary
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# tokenizer.ggml.pre: the patterns that split text, in turn.
-_PRE_TOKENIZERS = {
-    "gpt-2": [_GPT2],
-    "smollm": [r"\p{N}", _GPT2],
-    "llama-bpe": [_LLAMA3],
-    "llama3": [_LLAMA3],
-    "llama-v3": [_LLAMA3],
-}
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A GGUF file names one end token, though chat models end a turn with any of these.
-_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<end_of_turn>"}
+_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>"}
 
 
 def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
@@ -37,14 +25,18 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
             f"{checkpoint.path} has the tokenizer {keys.get('model')!r:.80}, which Shoal can't read; "
             "it supports gpt2 (byte-level BPE) and llama (SentencePiece)"
         )
-    if keys["model"] == "gpt2" and str(keys.get("pre")) not in _PRE_TOKENIZERS:
+    if keys["model"] == "gpt2" and str(keys.get("pre")) not in PRE_TOKENIZERS:
         raise CheckpointError(
             f"{checkpoint.path} has the pre-tokenizer {keys.get('pre')!r:.80}, which Shoal doesn't know; "
-            f"it supports {', '.join(_PRE_TOKENIZERS)}; the model's safetensors carry their own"
+            f"it supports {', '.join(PRE_TOKENIZERS)}; the model's safetensors carry their own"
         )
     try:
         description = _byte_level(keys) if keys["model"] == "gpt2" else _sentence_piece(keys)
-        description |= {"version": "1.0", "added_tokens": _added_tokens(keys), "post_processor": _framing(keys)}
+        added = _added_tokens(keys)
+        if keys["model"] == "llama" and checkpoint.metadata.get("general.architecture") == "phi3":
+            # Phi-3's special tokens swallow the whitespace after them, which the file has no place to say.
+            added = [token | {"rstrip": token["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for token in added]
+        description |= {"version": "1.0", "added_tokens": added, "post_processor": _framing(keys)}
         return Vocabulary(tokenizers.Tokenizer.from_str(json.dumps(description)), _conventions(checkpoint, keys))
     except Exception as error:  # tokenizers has no error class of its own
         raise CheckpointError(
@@ -53,13 +45,14 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def _byte_level(keys: Mapping[str, Any]) -> dict[str, Any]:
-    patterns = _PRE_TOKENIZERS[keys["pre"]]
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    pre = PRE_TOKENIZERS[keys["pre"]]
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in pre.patterns]
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     vocabulary = {token: index for index, token in enumerate(keys["tokens"])}
     return {
+        "normalizer": {"type": "NFC"} if pre.composes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": keys["merges"], "ignore_merges": _LLAMA3 in patterns},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": keys["merges"], "ignore_merges": pre.whole_words},
         "decoder": as_bytes,
     }
 
@@ -100,7 +93,8 @@ def _added_tokens(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _framing(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The post-processor that adds BOS and EOS."""
-    by_default = keys["model"] == "llama" or _LLAMA3 in _PRE_TOKENIZERS[keys["pre"]]
+    by_default = keys["model"] == "llama" or PRE_TOKENIZERS[keys["pre"]].adds_bos
+    by_default &= "bos_token_id" in keys
     ends = [end for end in ("bos", "eos") if keys.get(f"add_{end}_token", by_default and end == "bos")]
     frame = {end: [{"SpecialToken": {"id": end, "type_id": 0}}] if end in ends else [] for end in ("bos", "eos")}
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")

@@ -47,11 +47,21 @@ def _compile(source: str) -> Callable[..., str]:
     return environment.from_string(source).render
 
 
+def check_template(source: str) -> None:
+    try:
+        _compile(source)
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise RequestError(
+            f"--chat-template is not valid Jinja ({first_line(error)}); mend it", "chat_template"
+        ) from None
+
+
 def template_source(conventions: Conventions, *, tools: bool) -> str:
     source = (tools and conventions.templates.get("tool_use")) or conventions.templates.get("default")
     if not source:
         raise RequestError(
-            "this model has no chat template; send it a plain prompt, or use an instruct model", "messages"
+            "this model has no chat template; send it a plain prompt, use an instruct model, or give --chat-template",
+            "messages",
         )
     return source
 

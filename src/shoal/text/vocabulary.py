@@ -1,14 +1,16 @@
 """A model's tokenizer, with the special tokens and chat templates that come with it."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tokenizers
 
 from shoal._errors import CheckpointError, RequestError
+from shoal.text.encoder import Encoder
 
 # Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
 MARKERS = frozenset(
@@ -28,31 +30,39 @@ class Conventions:
     end_tokens: frozenset[int] = frozenset()
     special_names: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
+    sees: bool = False  # its messages may hold pictures
 
 
 class Vocabulary:
     """Immutable, so safe to share between threads."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, conventions: Conventions) -> None:
-        tokenizer.padding = tokenizer.truncation = None
-        self._tokenizer = tokenizer.compile()
+        self._encoder = Encoder(tokenizer)
+        self._tokenizer, self._added = self._encoder.tokenizer, self._encoder.added
         self.conventions = conventions
-        self._added = self._tokenizer.added_tokens
         self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
         self.hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in MARKERS)
         steps = _decoder_steps(tokenizer)
         self._byte_level = "ByteLevel" in steps
-        if not self._byte_level and not steps.keys() & {"Metaspace", "Replace"}:
+        if not self._byte_level and not steps.keys() & {"Metaspace", "Replace", "WordPiece"}:
             raise CheckpointError(
-                "the tokenizer is neither byte-level BPE nor SentencePiece, the kinds that Shoal reads"
+                "the tokenizer is none of byte-level BPE, SentencePiece and WordPiece, the kinds that Shoal reads"
             )
         # SentencePiece puts a space before a text, which decoding takes away again.
+        self._word_pieces = "WordPiece" in steps
         self.strips_first_space = (
-            "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+            self._word_pieces
+            or "Strip" in steps
+            or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
         self._pieces: dict[int, bytes] = {}
         named_end = self._tokenizer.token_to_id(conventions.special_names.get("eos_token", ""))
         self.end_tokens = conventions.end_tokens if named_end is None else conventions.end_tokens | {named_end}
+
+    def changed(self, **conventions: Any) -> "Vocabulary":
+        other = copy.copy(self)
+        other.conventions = replace(self.conventions, **conventions)
+        return other
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         try:
@@ -61,11 +71,7 @@ class Vocabulary:
             raise RequestError(
                 f"the text has half a surrogate pair at {error.start}; send valid Unicode", "prompt"
             ) from None
-        # Unlike `encode`, this is sure to release the GIL.
-        (encoding,) = self._tokenizer.encode_batch(
-            [text], add_special_tokens=add_special, encode_special_tokens=not parse_special
-        )
-        return encoding.ids
+        return self._encoder.encode(text, add_special=add_special, parse_special=parse_special)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; for a special token, its name. Rows that only pad the model's tables are empty."""
@@ -80,8 +86,10 @@ class Vocabulary:
 
     def _read_piece(self, token: int) -> bytes:
         if token in self._added:
-            return self._added[token].content.encode()
-        name = self._tokenizer.id_to_token(token) or ""
+            return str(self._added[token].content).encode()
+        name: str = self._tokenizer.id_to_token(token) or ""
+        if self._word_pieces:
+            return (name[2:] if name.startswith("##") else " " * bool(name) + name).encode()
         if self._byte_level:
             try:
                 return name.translate(_BYTE_OF).encode("latin-1")

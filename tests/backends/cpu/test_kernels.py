@@ -16,7 +16,8 @@ from shoal.backends.jit.code import I32
 from shoal.backends.jit.target import host_targets
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.families import build_model
+from shoal.models.build import build_model
+from tests.support.families import write_family
 from tests.support.models import write_folder, write_gguf
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
@@ -105,6 +106,24 @@ def test_attention_holds_for_any_grouping_and_head_size(tmp_path, heads, kv_head
     pieces = [logits(stage, [span(TOKENS, a, b, range(10))]) for a, b in pairwise(cuts)]
     assert np.array_equal(np.concatenate(pieces), expected)
     stage.close()
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma 3", "qwen3 moe", "qwen3 moe with a dense layer", "mixtral", "phi-4 mini", "qwen2 with a window"]
+)
+def test_families_keep_their_bits_in_any_chunks_company_and_stages(tmp_path, name):
+    model, tokens = build_model(open_checkpoint(write_family(tmp_path, name)), "q8_0"), TOKENS * 2
+    expected, first, second = (
+        whole(cpu(model, threads=1), tokens),
+        cpu(model, range(1)),
+        cpu(model, range(1, model.spec.layers)),
+    )
+    pieces = []
+    for a, b in pairwise([0, 1, 3, 23, 24, 25, 127, 128, 150, 151, 152, 153, 240, 300]):
+        spans = [span(tokens, a, b, range(20)), span(TOKENS[a % 7 :], 0, 1 + a % 90, range(20, 30))]
+        pieces.append(logits(second, spans, first.forward(spans, None))[: b - a])
+    assert np.array_equal(np.concatenate(pieces), expected)
+    first.close(), second.close()
 
 
 def test_stages_in_a_chain_give_the_bits_of_one(model_in):

@@ -10,7 +10,17 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import ANY_OBJECT, MAX_TOOLS, Body, FunctionTool, Items, SamplerFields, Schema
+from shoal.api.fields import (
+    ANY_OBJECT,
+    MAX_TOOLS,
+    Body,
+    FunctionTool,
+    Items,
+    SamplerFields,
+    Schema,
+    image_part,
+    text_part,
+)
 from shoal.api.logprobs import as_entries
 from shoal.api.openai.chat import Message
 from shoal.api.service import Generation, Service, Serving, new_router
@@ -22,6 +32,7 @@ from shoal.engine.request import Request
 from shoal.engine.results import Chunk
 from shoal.text.chat import Conversation
 from shoal.text.grammar import Constraint
+from shoal.text.picture_sources import data_url
 from shoal.text.replies import Reply
 from shoal.text.vocabulary import check_tokens
 
@@ -35,22 +46,25 @@ class Options(SamplerFields):
     num_ctx: int = 0
 
 
-class OllamaFields(Body):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"images": ([],), "suffix": ("",), "template": ("",)}
-
+class ModelFields(Body):
     model: str | None = None
-    stream: bool = True
     options: Options = Options()
-    format: Literal["", "json"] | Schema = ""
-    think: bool | str | None = None
     keep_alive: float | str | None = None
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
     priority: int = 0
 
     @property
     def unloads(self) -> bool:
         return self.keep_alive == 0 or bool(re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)))
+
+
+class OllamaFields(ModelFields):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"suffix": ("",), "template": ("",)}
+
+    stream: bool = True
+    format: Literal["", "json"] | Schema = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
     def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> Request:
         if min(self.options.num_ctx, model.card.spec.context) > model.ctx_size:
@@ -64,10 +78,13 @@ class OllamaFields(Body):
         return Request(prompts, sampling, self.stream, self.priority, constraint=constraint)
 
 
-class OllamaMessage(Message):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"images": ([],)}
+def _content(text: str, images: Sequence[str]) -> str | list[Fields]:
+    return [*(image_part(data_url(image)) for image in images), text_part(text)] if images else text
 
+
+class OllamaMessage(Message):
     content: str = ""
+    images: Items[str] = Field(default=[])
     name: str | None = Field(default=None, validation_alias="tool_name")
     reasoning_content: str | None = Field(default=None, validation_alias="thinking")
 
@@ -79,7 +96,7 @@ class OllamaChat(OllamaFields):
     def build(self, model: LoadedModel) -> tuple[Conversation, Request]:
         last = self.messages[-1]
         conversation = Conversation(
-            [message.model_dump() for message in self.messages],
+            [m.model_dump(exclude={"images"}) | {"content": _content(m.content, m.images)} for m in self.messages],
             [tool.function.tool() for tool in self.tools],
             continues=last.role == "assistant" and not last.tool_calls,
             think=self.think,
@@ -90,17 +107,18 @@ class OllamaChat(OllamaFields):
 class OllamaGenerate(OllamaFields):
     prompt: str = ""
     system: str = ""
+    images: Items[str] = Field(default=[])
     raw: bool = False
     context: Items[int] = Field(default=[])
 
     def build_chat(self, model: LoadedModel) -> tuple[Conversation, Request]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
-        conversation = Conversation([*messages, {"role": "user", "content": self.prompt}], think=self.think)
+        question = {"role": "user", "content": _content(self.prompt, self.images)}
+        conversation = Conversation([*messages, question], think=self.think)
         return conversation, self.request(model, [self._context(model)])
 
     def build_raw(self, model: LoadedModel) -> Request:
-        if self.system or self.think:
-            name = "system" if self.system else "think"
+        if name := next((name for name in ("system", "think", "images") if getattr(self, name)), None):
             raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
         return self.request(
             model, [self._context(model) + model.vocabulary.encode(self.prompt, add_special=not self.context)]
@@ -135,7 +153,7 @@ async def generate(body: OllamaGenerate, service: Serving) -> Response:
 
     answer = _Answer(body, service, fields, with_context=not body.raw)
     lease = await answer.load()
-    if not body.prompt:
+    if not body.prompt and not body.images:
         return answer.only_loaded(lease)
     if body.raw or not lease.runner.model.vocabulary.conventions.templates:
         return await answer.respond(await service.generate(lease, body.build_raw))

@@ -45,10 +45,8 @@ async def ps(service: Serving) -> dict[str, Any]:
 @router.post("/api/show")
 def show(body: Show, service: Serving) -> dict[str, Any]:
     path = service.registry.downloaded_path(service.registry.resolve(body.model))
-    card, template = (
-        catalog.describe(path),
-        read_vocabulary(open_checkpoint(path)).conventions.templates.get("default", ""),
-    )
+    card, template = catalog.describe(path), service.registry.options.chat_template
+    template = template or read_vocabulary(open_checkpoint(path)).conventions.templates.get("default", "")
     spec = card.spec
     shape = {
         "context_length": spec.context,
@@ -60,13 +58,15 @@ def show(body: Show, service: Serving) -> dict[str, Any]:
         "vocab_size": spec.vocabulary,
     }
     general = {"general.architecture": spec.architecture, "general.parameter_count": card.parameters}
+    abilities = {"completion": spec.causal, "tools": template, "thinking": can_think(template)}
+    abilities |= {"vision": bool(spec.pictures), "embedding": bool(spec.pooling)}
     return {
         "modelfile": "",
         "parameters": "",
         "template": template,
         "details": _details(card),
         "model_info": general | {f"{spec.architecture}.{key}": value for key, value in shape.items()},
-        "capabilities": ["completion", *["tools"] * bool(template), *["thinking"] * can_think(template)],
+        "capabilities": [name for name, has in abilities.items() if has],
         "modified_at": datetime.fromtimestamp(card.modified, UTC),
     }
 

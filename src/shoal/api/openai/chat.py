@@ -20,9 +20,18 @@ from shoal.text.replies import CallStart, Event, Reply
 router = new_router()
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(Body):
+    url: str
+    detail: Detail = "auto"
+
+
+class Part(Body):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class CalledFunction(Body):
@@ -37,7 +46,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Items[ToolCall] | None = None

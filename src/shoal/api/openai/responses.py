@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from shoal._errors import ShoalError
 from shoal.api.blocks import Block, Blocks
-from shoal.api.fields import MAX_TOOLS, Body, Function, Items, ResponseFormat, SamplerFields
+from shoal.api.fields import MAX_TOOLS, Body, Function, Items, ResponseFormat, SamplerFields, image_part, text_part
+from shoal.api.openai.chat import Detail
 from shoal.api.service import Generation, Serving, new_router
 from shoal.api.wire import Streamed, named_event, new_id
 from shoal.engine.loading import LoadedModel
@@ -25,8 +26,12 @@ _ID_PREFIXES = {"content": "msg_", "reasoning": "rs_", "arguments": "fc_"}
 
 
 class Part(Body):
-    type: Literal["input_text", "output_text", "text", "reasoning_text"]
-    text: str
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"file_id": ()}
+
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "input_image"]
+    text: str = ""
+    image_url: str | None = None
+    detail: Detail = "auto"
 
 
 class InputItem(Body):
@@ -106,9 +111,9 @@ class ResponsesRequest(SamplerFields):
         messages: list[dict[str, Any]] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [InputItem(content=self.input)] if isinstance(self.input, str) else self.input:
             if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
             elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _parts(item.content)})
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": "", "tool_calls": []})
@@ -121,6 +126,12 @@ class ResponsesRequest(SamplerFields):
                     key = "reasoning_content" if item.type == "reasoning" else "content"
                     turn[key] = "\n".join(filter(None, (turn.get(key), _text(item.content))))
         return messages
+
+
+def _parts(content: str | list[Part]) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    return [image_part(p.image_url, p.detail) if p.type == "input_image" else text_part(p.text) for p in content]
 
 
 def _text(content: str | list[Part]) -> str:

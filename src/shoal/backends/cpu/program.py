@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels.replay import Call
 from shoal.checkpoints.blocks import Bytes
+
+T = TypeVar("T")
 
 
 class Lease:
@@ -24,7 +26,7 @@ class Lease:
 class Program:
     def __init__(self) -> None:
         self._calls: list[Call[int]] = []
-        self._kept: list[NDArray[Any]] = []
+        self._kept: list[object] = []
         self._spare: defaultdict[int, list[Bytes]] = defaultdict(list)
 
     def lease(self, size: int) -> Lease:
@@ -37,10 +39,13 @@ class Program:
         weakref.finalize(lease, spare.append, lease.data).atexit = False
         return lease
 
+    def hold(self, thing: T) -> T:
+        """Something that must live as long as the program."""
+        self._kept.append(thing)
+        return thing
+
     def keep(self, array: NDArray[Any]) -> int:
-        """The address of an array that must live as long as the program."""
-        self._kept.append(array)
-        return memory.address(array)
+        return memory.address(self.hold(array))
 
     def record(self, fields: Sequence[int]) -> int:
         return self.keep(np.array(fields, np.int64))

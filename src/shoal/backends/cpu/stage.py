@@ -16,7 +16,7 @@ from shoal.backends.jit.target import Target, host_targets
 from shoal.backends.sizing import PAGE
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.forward import forward, head
+from shoal.models.forward import forward, head, head_width, input_width
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -49,28 +49,32 @@ class CpuStage:
         step_tokens: int,
         threads: int,
         target: Target | None = None,
+        beside: "CpuStage | None" = None,
     ) -> None:
-        """`model` has only formats with kernels. No step may exceed `step_tokens`, and no sequence `context`."""
+        """`model` has only formats with kernels. No step may exceed `step_tokens`, and no sequence `context`.
+
+        A stage `beside` another shares its threads and working memory, and so never runs at the same time.
+        """
         self.layout = CacheLayout(PAGE, pages)
         self.target = target or host_targets()[0]
-        compiler, width = Compiler(self.target), model.spec.width
-        self._is_last = layers.stop == model.spec.layers
+        compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
+        self._reads = is_last and model.spec.causal
         self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
-        self._program = Program()
+        self._program: Program = beside._program if beside else Program()
         self._weights = Weights(model.tensors(layers))
         ops = Recorder(compiler, self._program, self._weights, self._batch)
 
-        hidden = ops.buffer(self._batch.all_rows, width) if layers.start else None
+        hidden = ops.buffer(self._batch.all_rows, width) if (width := input_width(model, layers)) else None
         self._hidden = hidden.view() if hidden else None
-        result = forward(ops, model, layers, hidden)
+        result = ops.settled(forward(ops, model, layers, hidden))
         self._result, self._forward = result.view(), self._program.end()
-        if self._is_last:
+        if is_last and (width := head_width(model)):
             self._head_rows = Rows(LOGIT_ROWS)
             rows = ops.buffer(self._head_rows, width)
             self._head_input, self._logits = rows.view(), head(ops, model, rows).view()
             self._head = self._program.end()
         self._weights.fill(threads)
-        self._pool = ThreadPool(compiler, threads)
+        self._pool: ThreadPool = beside._pool if beside else ThreadPool(compiler, threads)
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         tokens, read = self._batch.load(spans)
@@ -79,7 +83,7 @@ class CpuStage:
                 raise ValueError("this stage needs the previous stage's row for each token")
             self._hidden[:tokens] = hidden
         self._pool.run(self._forward)
-        return self._result[: read if self._is_last else tokens].copy()
+        return self._result[: read if self._reads else tokens].copy()
 
     def logits(self, rows: Floats) -> Floats:
         self._head_rows.set(len(rows))

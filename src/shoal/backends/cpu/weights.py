@@ -68,19 +68,18 @@ class Weights:
         """One matrix with the rows of several that have the same format and columns."""
         key = tuple(tensors)
         if key not in self._placed:
-            (matrix,) = self._take(sum(blocks_in(tensor.rows) for tensor in tensors), tensors[:1])
-            self._placed[key], start = matrix, 0
-            for tensor in tensors:
-                self._unfilled.append(
-                    (tensor, replace(matrix, planes=matrix.planes[:, start:], rest=matrix.rest[start:]))
-                )
-                start += blocks_in(tensor.rows)
+            (self._placed[key],) = self.interleaved([tensors])
         return self._placed[key]
 
-    def interleaved(self, tensors: Sequence[Tensor]) -> list[Matrix]:
-        """Matrices of one shape, whose pairs of panels alternate in memory."""
-        matrices = self._take(blocks_in(tensors[0].rows), tensors)
-        self._unfilled += zip(tensors, matrices, strict=True)
+    def interleaved(self, stacks: Sequence[Sequence[Tensor]]) -> list[Matrix]:
+        """Stacked matrices of one shape, whose pairs of panels alternate in memory."""
+        matrices = self._take(sum(blocks_in(tensor.rows) for tensor in stacks[0]), [stack[0] for stack in stacks])
+        for stack, matrix in zip(stacks, matrices, strict=True):
+            start = 0
+            for tensor in stack:
+                own = replace(matrix, planes=matrix.planes[:, start:], rest=matrix.rest[start:])
+                self._unfilled.append((tensor, own))
+                start += blocks_in(tensor.rows)
         return matrices
 
     def fill(self, threads: int) -> None:

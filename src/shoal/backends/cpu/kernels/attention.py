@@ -1,10 +1,11 @@
-"""Causal attention over paged float16 keys and values.
+"""Attention over paged float16 keys and values.
 
 A query meets the context in segments anchored at absolute positions, and keeps a running maximum, sum and output.
 Prefill and decode run this same code: how many queries share a tile decides only what stays in registers.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.kernels.cache import Cache, Heads, head_address
@@ -27,7 +28,7 @@ def tokens_per_task(heads: Heads) -> int:
 
 class AttentionArguments(NamedTuple, Generic[T]):
     cache: T
-    runs: T  # int32 pairs: the first row and the row count of consecutive tokens of one sequence
+    runs: T  # int32: the first row and the row count of consecutive tokens of one sequence, and its span's end
     run_count: T  # its address
     queries: T
     query_stride: T
@@ -35,23 +36,30 @@ class AttentionArguments(NamedTuple, Generic[T]):
     out_stride: T
 
 
-def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads) -> None:
+@dataclass(frozen=True)
+class Sight:
+    scale: float
+    window: int | None
+    causal: bool
+
+
+def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads, sight: Sight) -> None:
     """A task is one key head for one run of tokens."""
     arguments = v.record(address, AttentionArguments)
     cache, runs = v.record(arguments.cache, Cache), v.load(arguments.run_count)
     for task in v.range(first, last):
         head, run = task // runs, task % runs
-        row, tokens = v.index(arguments.runs, 2 * run), v.index(arguments.runs, 2 * run + 1)
-        _Task(v, heads, cache, head, row, tokens).run(arguments)
+        _Task(v, heads, sight, cache, head, arguments.runs + run * 12).run(arguments)
 
 
 class _Task:
     """Query number q of a task is head q % group of token q // group."""
 
-    def __init__(self, v: Simd, heads: Heads, cache: Cache[Value], head: Value, row: Value, tokens: Value) -> None:
-        self.v, self.heads, self.cache, self.head, self.row = v, heads, cache, head, row
+    def __init__(self, v: Simd, heads: Heads, sight: Sight, cache: Cache[Value], head: Value, run: Value) -> None:
+        row, tokens = v.index(run, 0), v.index(run, 1)
+        self.v, self.heads, self.sight, self.cache, self.head, self.row = v, heads, sight, cache, head, row
         self.position, self.table = v.index(cache.places, 2 * row), v.index(cache.places, 2 * row + 1)
-        self.count, self.end = tokens * heads.group, self.position + tokens
+        self.count, self.end = tokens * heads.group, self.position + tokens if sight.causal else v.index(run, 2)
         most = tokens_per_task(heads) * heads.group
         self.queries, self.outputs = v.scratch(most * heads.size * 4), v.scratch(most * heads.size * 4)
         self.peaks, self.sums = v.scratch(most * 4), v.scratch(most * LANES * 4)
@@ -63,12 +71,14 @@ class _Task:
         for query in v.range(0, self.count):
             source = self._place(arguments.queries, arguments.query_stride, query)
             for start, lanes in pieces(size):
-                x = v.floats(source + 4 * start, lanes) * (math.log2(math.e) / math.sqrt(size))
+                x = v.floats(source + 4 * start, lanes) * (math.log2(math.e) * self.sight.scale)
                 v.store(self.queries + query * (4 * size) + 4 * start, x)
                 v.store(self.outputs + query * (4 * size) + 4 * start, v.zeros(lanes))
             v.store(self.peaks + query * 4, v.constant(_FAR_BELOW, F32))
             v.store(self.sums + query * (4 * LANES), v.zeros())
-        for segment in v.range(0, self.end, _SEGMENT):
+        # A segment that lies wholly before a query's window changes none of its bits, so it may be met or skipped.
+        oldest = (self.position + 1 - self.sight.window).at_least(0) // _SEGMENT * _SEGMENT if self.sight.window else 0
+        for segment in v.range(oldest, self.end, _SEGMENT):
             for index in v.range(0, 2 * _SEGMENT_PAGES):
                 page = (segment // PAGE + index).at_most((self.end - 1) // PAGE)
                 v.store(self.pages + index * 8, head_address(v, self.cache, self.heads, self.head, self.table + page))
@@ -86,7 +96,14 @@ class _Task:
 
     def _visible(self, segment: Value, query: Value) -> Value:
         """How many of the segment's positions a query may see."""
-        return (self.position + query // self.heads.group + 1 - segment).at_least(0).at_most(_SEGMENT)
+        end = self.position + query // self.heads.group + 1 if self.sight.causal else self.end
+        return (end - segment).at_least(0).at_most(_SEGMENT)
+
+    def _hide_oldest(self, segment: Value, query: Value, scores: Value, window: int) -> None:
+        v, hidden = self.v, (self.position + query // self.heads.group + 1 - window - segment).at_most(_SEGMENT)
+        for start in v.range(0, hidden, PAGE):
+            place = scores + start * 4
+            v.store(place, v.floats(place).where(v.lane_numbers() >= (hidden - start).to(I32), -math.inf))
 
     def _tile(self, segment: Value, first: Value, count: Value) -> None:
         v = self.v
@@ -98,7 +115,10 @@ class _Task:
             for queries in v.cases(count, sizes):
                 self._score(first, queries, reach)
             for index in v.range(0, count):
-                self._weigh(first + index, self.scores + index * (4 * _SEGMENT), self._visible(segment, first + index))
+                scores = self.scores + index * (4 * _SEGMENT)
+                if self.sight.window:
+                    self._hide_oldest(segment, first + index, scores, self.sight.window)
+                self._weigh(first + index, scores, self._visible(segment, first + index))
             for queries in v.cases(count, sizes):
                 self._blend(segment, first, queries, reach)
 
@@ -190,7 +210,7 @@ class _Task:
                 for offset in range(0, 2 * span, 64):
                     v.prefetch(next_keys + slot * (2 * span) + offset)
                 add(values + slot * (2 * size), base + slot, masked=False)
-        if queries > 1:
+        if queries > 1 and self.sight.causal:
             for position in v.range(shared, reach):
                 add(values_of(position // PAGE) + position % PAGE * (2 * size), position, masked=True)
         for out, row in zip(outputs, totals, strict=True):

@@ -50,24 +50,32 @@ class StoreArguments(NamedTuple, Generic[T]):
     keys: T
     values: T
     stride: T
-    angles: T  # [position][cos, sin][size / 2]
+    angles: T  # [position][cos, sin][turning / 2]
+    query_norm: T  # weights, if there is an epsilon
+    key_norm: T
 
 
-def turn_and_store(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads) -> None:
-    """A task is one key head of one row, with its query heads."""
+def turn_and_store(
+    v: Simd, address: Value, first: Value, last: Value, *, heads: Heads, turning: int, epsilon: float | None
+) -> None:
+    """A task is one key head of one row, with its query heads. The first `turning` dimensions of each turn."""
     arguments = v.record(address, StoreArguments)
     cache, rows = v.record(arguments.cache, Cache), v.load(arguments.extent)
     for task in v.range(first, last):
         head, row = task // rows, task % rows
         position, table = v.index(cache.places, 2 * row), v.index(cache.places, 2 * row + 1)
-        angles = arguments.angles + position * (4 * heads.size)
+        angles = arguments.angles + position * (4 * turning)
         for query in v.range(head * heads.group, (head + 1) * heads.group):
             source = arguments.queries + row * arguments.stride + query * (4 * heads.size)
-            for start, x in _turned(v, source, angles, heads.size):
+            if epsilon is not None:
+                _normalise(v, source, arguments.query_norm, heads.size, epsilon)
+            for start, x in _turned(v, source, angles, turning, turning):
                 v.store(source + 4 * start, x)
         page, slot = head_address(v, cache, heads, head, table + position // PAGE), position % PAGE
         offset = row * arguments.stride + head * (4 * heads.size)
-        for start, x in _turned(v, arguments.keys + offset, angles, heads.size):
+        if epsilon is not None:
+            _normalise(v, arguments.keys + offset, arguments.key_norm, heads.size, epsilon)
+        for start, x in _turned(v, arguments.keys + offset, angles, turning, heads.size):
             halves = _narrow(v, x)
             for lane in range(x.lanes):
                 v.store(page + 2 * slot + 2 * PAGE * (start + lane), halves.lane(lane))
@@ -76,9 +84,20 @@ def turn_and_store(v: Simd, address: Value, first: Value, last: Value, *, heads:
             v.store(page + slot * (2 * heads.size) + (heads.key_bytes + 2 * start), _narrow(v, x))
 
 
-def _turned(v: Simd, source: Value, angles: Value, size: int) -> list[tuple[int, Value]]:
+def _normalise(v: Simd, head: Value, weights: Value, size: int, epsilon: float) -> None:
+    squares = v.zeros()
+    for start, lanes in pieces(size):
+        x = v.floats(head + 4 * start, lanes).pick([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
+        squares = v.fma(x, x, squares)
+    factor = 1.0 / v.sqrt(v.fold(squares, Value.__add__) / float(size) + epsilon)
+    for start, lanes in pieces(size):
+        v.store(head + 4 * start, v.floats(head + 4 * start, lanes) * factor * v.floats(weights + 4 * start, lanes))
+
+
+def _turned(v: Simd, source: Value, angles: Value, turning: int, size: int) -> list[tuple[int, Value]]:
     """(first dimension, values) pieces of a head after its rotation."""
-    half, result = size // 2, []
+    half = turning // 2
+    result = [(turning + at, v.floats(source + 4 * (turning + at), lanes)) for at, lanes in pieces(size - turning)]
     for start, lanes in pieces(half):
         x, y = v.floats(source + 4 * start, lanes), v.floats(source + 4 * (half + start), lanes)
         cos, sin = v.floats(angles + 4 * start, lanes), v.floats(angles + 4 * (half + start), lanes)

@@ -22,23 +22,31 @@ class Extent(NamedTuple, Generic[T]):
     rows: T
     groups: T
     group_rows: T
+    # Rows that are sorted by expert have groups of uneven size, and these tables of int32. Otherwise they are 0.
+    group_table: T  # for each group: its first row, its row count and its expert
+    row_table: T  # for each row: the token that it copies, and its group
 
 
 def extent(rows: int) -> Extent[int]:
     groups = -(-rows // GROUP)
     group_rows = -(-rows // (8 * groups)) * 8 if rows else 0  # whole tiles
-    return Extent(rows, -(-rows // group_rows) if rows else 0, group_rows)
+    return Extent(rows, -(-rows // group_rows) if rows else 0, group_rows, 0, 0)
 
 
 @dataclass(frozen=True)
 class Group:
     first: Value  # row
     rows: Value
+    expert: Value
 
     @staticmethod
-    def number(index: Value, size: Extent[Value]) -> "Group":
+    def number(v: Simd, index: Value, size: Extent[Value]) -> "Group":
         first = index * size.group_rows
-        return Group(first, (size.rows - first).at_most(size.group_rows))
+        fields = [v.variable(first), v.variable((size.rows - first).at_most(size.group_rows)), v.variable(0)]
+        with v.when(size.group_table.differs(0)):
+            for offset, field in enumerate(fields):
+                field.set(v.index(size.group_table, 3 * index + offset))
+        return Group(*(field.get() for field in fields))
 
     def records(self, base: Value, blocks: Value | int, size: Value | int) -> Value:
         return base + self.first * blocks * size
@@ -59,15 +67,13 @@ def encode(
     arguments = v.record(address, EncodeArguments)
     size, blocks = v.record(arguments.extent, Extent), blocks_in(width)
     for row in v.range(first, last):
-        source = arguments.source + row * arguments.source_stride
+        token, number = v.variable(row), v.variable(row // size.group_rows)
+        with v.when(size.row_table.differs(0)):
+            token.set(v.index(size.row_table, 2 * row))
+            number.set(v.index(size.row_table, 2 * row + 1))
+        source, group = arguments.source + token.get() * arguments.source_stride, Group.number(v, number.get(), size)
         if epsilon is not None:
-            squares = [v.variable(v.zeros()) for _ in range(2)]
-            for block in v.range(0, blocks):
-                for total, x in zip(squares, _read_block(v, source, block, width), strict=True):
-                    total.set(v.fma(x, x, total.get()))
-            mean = v.fold(squares[0].get() + squares[1].get(), Value.__add__) / float(width)
-            factor = 1.0 / v.sqrt(mean + epsilon)
-        group = Group.number(row // size.group_rows, size)
+            factor = 1.0 / v.sqrt(row_mean(v, source, width, squared=True) + epsilon)
         records = group.records(arguments.records, blocks, encoding.size) + (row - group.first) * encoding.size
         for block in v.range(0, blocks):
             halves = _read_block(v, source, block, width)
@@ -77,10 +83,19 @@ def encode(
             write_record(v, encoding, records + block * group.rows * encoding.size, halves)
 
 
-def _read_block(v: Simd, row: Value, block: Value, width: int) -> list[Value]:
+def row_mean(v: Simd, row: Value, width: int, *, squared: bool, centre: Value | None = None) -> Value:
+    totals = [v.variable(v.zeros()) for _ in range(2)]
+    for block in v.range(0, blocks_in(width)):
+        for total, x in zip(totals, _read_block(v, row, block, width, centre), strict=True):
+            total.set(v.fma(x, x, total.get()) if squared else total.get() + x)
+    return v.fold(totals[0].get() + totals[1].get(), Value.__add__) / float(width)
+
+
+def _read_block(v: Simd, row: Value, block: Value, width: int, centre: Value | None = None) -> list[Value]:
     """A block as two vectors, with zeros past the row's end."""
     columns = [block * BLOCK, block * BLOCK + LANES]
     halves = [v.floats(row + column * 4) for column in columns]
+    halves = halves if centre is None else [x - centre for x in halves]
     if width % BLOCK == 0:
         return halves
     return [x.where(v.lane_numbers() + c.to(I32) < width, 0.0) for x, c in zip(halves, columns, strict=True)]

@@ -26,7 +26,7 @@ class EmbedArguments(NamedTuple, Generic[T]):
     out_stride: T
 
 
-def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format) -> None:
+def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format, scale: float) -> None:
     """A task is a token. The table is a packed matrix, so a tied head is stored once."""
     arguments = v.record(address, EmbedArguments)
     table = v.record(arguments.table, Packed)
@@ -41,6 +41,8 @@ def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format)
                     v.store(out + column * 4, widen(v, format, place, 1))
             else:
                 _dequantise(v, format, PackedBlock(v, format, panel, index), lane, out)
+            if scale != 1:
+                v.store(out, v.floats(out, BLOCK) * scale)
 
 
 def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value, out: Value) -> None:
@@ -51,10 +53,12 @@ def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value,
         v.store(out + 16 * step, values + block.minimum(part).lane(lane) if format.has_minimum else values)
 
 
-def gather(v: Simd, address: Value, first: Value, last: Value) -> None:
-    """A task is a row of the result."""
+def gather(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool) -> None:
+    """A task is an index. It names a row of the source, or to scatter, a row of the result."""
     arguments = v.record(address, GatherArguments)
     for row in v.range(first, last):
-        source = arguments.source + v.index(arguments.indices, row) * arguments.source_stride
+        index = v.index(arguments.indices, row)
+        source = arguments.source + (row if scatter else index) * arguments.source_stride
+        out = arguments.out + (index if scatter else row) * arguments.out_stride
         for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
-            v.store(arguments.out + row * arguments.out_stride + offset, v.floats(source + offset, BLOCK))
+            v.store(out + offset, v.floats(source + offset, BLOCK))

@@ -1,0 +1,20 @@
+"""Timing two or more sides fairly."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+
+def in_turns(*runs: Callable[[], float], rounds: int = 3) -> list[float]:
+    """The median of each run's figure."""
+    return [statistics.median(column) for column in zip(*([run() for run in runs] for _ in range(rounds)), strict=True)]
+
+
+def timed(work: Callable[[], object]) -> Callable[[], float]:
+    def run() -> float:
+        time.sleep(0.2)  # the other side's threads spin for a moment
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return run

@@ -1,0 +1,107 @@
+"""/v1/embeddings, and Ollama's /api/embed"""
+
+import base64
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+from starlette.responses import Response
+
+from shoal._errors import RequestError
+from shoal.api.fields import Body, Items, Prompts, split_prompts
+from shoal.api.ollama.generate import ModelFields
+from shoal.api.service import Serving, new_router
+from shoal.api.wire import Json
+from shoal.engine.loading import LoadedModel
+from shoal.engine.options import Sampling
+from shoal.engine.request import Request, check_count, check_purpose
+from shoal.engine.results import Result
+
+router = new_router()
+
+
+class Embeddings(Body):
+    model: str | None = None
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    priority: int = 0
+
+    def build(self, model: LoadedModel) -> Request:
+        return _request(model, split_prompts(self.input), self.dimensions, self.priority, truncate=False)
+
+    def answer(self, name: str, results: list[Result]) -> dict[str, Any]:
+        encode = _numbers if self.encoding_format == "float" else lambda r: base64.b64encode(r._embedding).decode()
+        data = [{"object": "embedding", "index": result.index, "embedding": encode(result)} for result in results]
+        tokens = sum(result.usage.prompt_tokens for result in results)
+        return {
+            "object": "list",
+            "data": data,
+            "model": name,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: Embeddings, service: Serving) -> Response:
+    generation = await service.generate(await service.load(body.model), body.build)
+    return await generation.respond(lambda results: body.answer(generation.name, results))
+
+
+class Embed(ModelFields):
+    input: str | Items[str] = Field(default=[])
+    truncate: bool = True
+    dimensions: int | None = None
+
+
+@router.post("/api/embed")
+async def embed(body: Embed, service: Serving) -> Response:
+    began, lease = time.perf_counter_ns(), await service.load(body.model)
+    loaded, texts = time.perf_counter_ns(), [body.input] if isinstance(body.input, str) else body.input
+    if body.unloads:
+        lease.unload_afterwards()
+
+    def answer(results: list[Result]) -> dict[str, Any]:
+        return {
+            "model": lease.runner.name,
+            "embeddings": [_numbers(result) for result in results],
+            "total_duration": time.perf_counter_ns() - began,
+            "load_duration": loaded - began,
+            "prompt_eval_count": sum(result.usage.prompt_tokens for result in results),
+        }
+
+    def build(model: LoadedModel) -> Request:
+        return _request(model, texts, body.dimensions, body.priority, truncate=body.truncate)
+
+    return await (await service.generate(lease, build)).respond(answer) if body.input else Json(answer([]))
+
+
+def _numbers(result: Result) -> Any:
+    return np.frombuffer(result._embedding or b"", "<f4").tolist()
+
+
+def _request(
+    model: LoadedModel, inputs: Sequence[Any], dimensions: int | None, priority: int, *, truncate: bool
+) -> Request:
+    check_purpose(model, embeds=True)
+    check_count(len(inputs), 1)
+    spec, frame = model.card.spec, model.vocabulary.encode("")
+    if dimensions not in (None, spec.width):
+        raise RequestError(f"this model's embeddings have {spec.width} dimensions; leave dimensions out", "dimensions")
+    prompts = []
+    for number, item in enumerate(inputs):
+        if isinstance(item, str):
+            item = model.vocabulary.encode(item.lower() if spec.pooling and spec.pooling.lower_case else item)
+        elif not isinstance(item, list) or not item or item[: len(frame[:1])] != frame[:1]:
+            # Some clients send the ids of OpenAI's tokenizer, which would give a meaningless embedding.
+            raise RequestError(
+                f"input must be text, or this model's own token ids, which start with {frame[:1]}", "input"
+            )
+        if len(item) > model.ctx_size and not truncate:
+            raise RequestError(
+                f"input[{number}] has {len(item):,} tokens and this model reads {model.ctx_size:,}; split it", "input"
+            )
+        prompts.append(item if len(item) <= model.ctx_size else item[: model.ctx_size - len(frame[1:])] + frame[1:])
+    return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, embeds=True)

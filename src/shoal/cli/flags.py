@@ -1,0 +1,141 @@
+"""The flags that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shoal._errors import RequestError
+from shoal.backends import select
+from shoal.cluster.door import DEFAULT_PORT
+from shoal.cluster.placement import Split
+from shoal.cluster.start import ClusterOptions
+from shoal.engine.loading import LoadOptions
+from shoal.engine.options import Sampling
+from shoal.models import build
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]
+Backend = Annotated[select.Backend, Option(help="What computes the model.")]
+Quant = Annotated[build.Quant | None, Option(help="What safetensors become at load.  [default: q8_0]")]
+Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable physical cores]")]
+CtxSize = Annotated[int | None, Option(help="Tokens in the longest request.  [default: the model's, if it fits]")]
+KvTokens = Annotated[int | None, Option(help="Tokens in the shared KV pool.  [default: from the free memory]")]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="The most that models may take here, as in 8GB.  [default: what is free]")
+]
+Tls = Annotated[
+    Path | None,
+    Option(metavar="FOLDER", help="Encrypt the cluster's traffic, with the ca.crt, node.crt and node.key in there."),
+]
+
+
+def loading(
+    backend: Backend = "auto",
+    quant: Quant = None,
+    threads: Threads = None,
+    ctx_size: CtxSize = None,
+    parallel: Annotated[int, Option(help="Requests in a batch.")] = LoadOptions.parallel,
+    kv_tokens: KvTokens = None,
+    drafts: Annotated[bool, Option(help="Guess ahead from the prompt when that pays. The output is the same.")] = True,
+    chat_template: Annotated[str | None, Option(help="Jinja, or a file of it, in place of the model's own.")] = None,
+) -> LoadOptions:
+    return LoadOptions(
+        backend=backend,
+        quant=quant,
+        threads=threads,
+        ctx_size=ctx_size,
+        parallel=parallel,
+        kv_tokens=kv_tokens,
+        drafts=drafts,
+        chat_template=None if chat_template is None else text_or_file(chat_template, "--chat-template"),
+    )
+
+
+def sampling(
+    max_tokens: Annotated[int | None, Option(help="The longest answer.  [default: the rest of the context]")] = None,
+    temperature: Annotated[
+        float | None, Option(help="0 picks the likeliest token.  [default: the model's, or 0.8]")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens under this share of the best one's probability.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None,
+    presence_penalty: Annotated[float, Option(help="Taken from tokens already generated.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time.")] = 0.0,
+    seed: Annotated[int | None, Option(help="Makes the answers repeat.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End an answer before this text. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False,
+) -> Sampling:
+    return Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+        stop=stop or (),
+        ignore_eos=ignore_eos,
+    )
+
+
+def cluster(
+    cluster: Annotated[bool, Option("--cluster", help="Be the head of a cluster that other machines join.")] = False,
+    cluster_port: Annotated[
+        int | None, Option(min=0, max=65535, help=f"The port that they join on.  [default: {DEFAULT_PORT}]")
+    ] = None,
+    min_nodes: Annotated[int | None, Option(min=1, help="Wait for this many nodes, the head included.")] = None,
+    split: Annotated[Split | None, Option(help="auto makes replicas if the model fits on every node.")] = None,
+    memory: Memory = None,
+    cluster_tls: Tls = None,
+    ray_address: Annotated[str | None, Option(metavar="HOST:PORT", help="Use a Ray cluster that is running.")] = None,
+) -> ClusterOptions | None:
+    given = {"cluster-port": cluster_port, "min-nodes": min_nodes, "split": split, "memory": memory}
+    for flag, value in (given | {"cluster-tls": cluster_tls, "ray-address": ray_address}).items():
+        if value is not None and not cluster:
+            raise RequestError(f"--{flag} applies to a cluster; add --cluster, or leave it out")
+    if ray_address and cluster_port is not None:
+        raise RequestError("--cluster-port has no use with --ray-address, whose nodes join through Ray; leave it out")
+    if not cluster:
+        return None
+    return ClusterOptions(
+        port=DEFAULT_PORT if cluster_port is None else cluster_port,
+        min_nodes=min_nodes or 1,
+        split=split or "auto",
+        memory=parse_size(memory),
+        tls=cluster_tls,
+        ray_address=ray_address,
+    )
+
+
+def text_or_file(value: str, flag: str) -> str:
+    """A value with a brace in it is the text itself, and any other names a file."""
+    if "{" in value:
+        return value
+    try:
+        return decoded(Path(value).expanduser().read_bytes(), value)
+    except OSError as error:
+        raise RequestError(
+            f"{flag} names {value!r}, which can't be read ({error.strerror}); give a file or the text"
+        ) from None
+
+
+def decoded(data: bytes, source: str) -> str:
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{source} is not UTF-8 at byte {error.start}; convert it, as with iconv") from None
+
+
+def parse_size(text: str | None) -> int | None:
+    """G and GB are 1,000 million bytes, as Shoal prints them, and GiB is 2**30. A bare number is bytes."""
+    if text is None:
+        return None
+    if match := re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower()):
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        if size >= 1_000_000:
+            return size
+    raise RequestError(f"--memory is {text!r}; give a size with its unit, as in 800MB, 1.5GB or 16GiB")

@@ -1,0 +1,43 @@
+"""Turns the pictures of waiting requests into rows, a little at a time. It runs on the model's thread."""
+
+from collections import OrderedDict
+from collections.abc import Generator, Iterator
+from collections.abc import Sequence as Items
+
+import numpy as np
+
+from shoal.backends.tower import Tower
+from shoal.checkpoints.blocks import Floats
+from shoal.engine.choice import Choice
+from shoal.text.pictures import Picture
+
+_KEPT_BYTES = 64 << 20  # of recent pictures' rows, since a chat sends its pictures again with each turn
+
+
+class Looker:
+    def __init__(self, tower: Tower) -> None:
+        self._tower = tower
+        self._recent: OrderedDict[bytes, Floats] = OrderedDict()
+
+    def look(self, choices: Items[Choice]) -> Iterator[None]:
+        """Give each choice the rows of its pictures. Every `next` takes about one layer's time."""
+        found: dict[bytes, Floats] = {}
+        for choice in choices:
+            for picture in choice.pictures:
+                if picture.digest not in found:
+                    found[picture.digest] = yield from self._rows(picture)
+            choice.see([found[picture.digest] for picture in choice.pictures], self._tower.spec.token)
+
+    def _rows(self, picture: Picture) -> Generator[None, None, Floats]:
+        if (rows := self._recent.pop(picture.digest, None)) is None:
+            tiles = []
+            for tile in picture.tiles():
+                if tile is None:
+                    yield
+                else:
+                    tiles.append((yield from self._tower.encode(tile)))
+            rows = np.concatenate(tiles)
+        self._recent[picture.digest] = rows
+        while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
+            self._recent.popitem(last=False)
+        return rows

@@ -1,0 +1,94 @@
+"""From a checkpoint to a model."""
+
+from dataclasses import replace
+from typing import Literal
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.bert import build_bert
+from shoal.models.decoder import Decoder
+from shoal.models.families import DEFAULTS, FAMILIES
+from shoal.models.gguf_config import read_gguf_config
+from shoal.models.metadata import Settings, Tensors
+from shoal.models.spec import Experts, Linear, Model, tensors_in
+from shoal.models.vision import TOWERS
+
+Quant = Literal["q8_0", "q4_0", "none"]
+
+_IN_GGUF = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
+# Checkpoints that hold a language model among other things, and its family where they don't name one.
+_WRAPPERS = {"idefics3": "llama", "llava": "llama", "gemma3": "gemma3_text"}
+
+
+def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None) -> Model:
+    """Check a checkpoint against its family. A language model's safetensors become Q8_0 unless `quant` says otherwise.
+
+    `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
+    """
+    tensors = Tensors(checkpoint)
+    model = (_from_gguf if checkpoint.kind == "gguf" else _from_safetensors)(checkpoint, tensors, ctx_size)
+    tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
+    if checkpoint.kind == "gguf" and quant not in (None, "none"):
+        raise CheckpointError(f"--quant applies to safetensors, and {checkpoint.path} is a GGUF file; leave it out")
+    # Eight bits move the embeddings of the shortest texts by more than a cosine of 0.999.
+    quant = quant or ("none" if model.spec.pooling else "q8_0")
+    return model if checkpoint.kind == "gguf" or quant == "none" else _quantised(model, quant)
+
+
+def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
+    if not isinstance(name, str) or name not in names:
+        raise CheckpointError(
+            f"{checkpoint.path} has the architecture {name!r:.80}, which Shoal can't run; "
+            f"it supports {', '.join(names)}"
+        )
+    return name
+
+
+def _from_gguf(checkpoint: Checkpoint, tensors: Tensors, ctx_size: int | None) -> Model:
+    name = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
+    family, keys = FAMILIES[_IN_GGUF[name]], Settings(checkpoint.path, checkpoint.metadata, f"{name}.")
+    config = Settings(checkpoint.path, {**family.defaults, **read_gguf_config(keys, family, tensors)})
+    return Decoder(name, family, config, tensors, ctx_size).build()
+
+
+def _from_safetensors(checkpoint: Checkpoint, tensors: Tensors, ctx_size: int | None) -> Model:
+    kind = _supported(checkpoint, checkpoint.metadata.get("model_type"), [*FAMILIES, *_WRAPPERS, "bert"])
+    whole = own = Settings(checkpoint.path, checkpoint.metadata)
+    if kind == "bert":
+        return build_bert(checkpoint.path, whole, tensors)
+    name = kind
+    if kind in _WRAPPERS:
+        whole.require("quantization_config", None)
+        own = whole.section("text_config")
+        name = _supported(checkpoint, own.get("model_type", _WRAPPERS[kind]), list(FAMILIES))
+    config = whole.alike(DEFAULTS | dict(FAMILIES[name].defaults), own)
+    if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
+        config = whole.alike(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
+    model = Decoder(kind, FAMILIES[name], config, tensors, ctx_size).build()
+    if kind not in TOWERS:
+        if kind in _WRAPPERS:  # Gemma 3 runs as a text model
+            tensors.skip(
+                *(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
+            )
+        return model
+    tower, pictures = TOWERS[kind](checkpoint.path, whole, tensors, model.spec)
+    if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
+        raise CheckpointError(f"{checkpoint.path} has picture settings that don't suit its model; download it again")
+    return replace(model, spec=replace(model.spec, pictures=pictures), vision=tower)
+
+
+def _quantised(model: Model, quant: Quant) -> Model:
+    # Small tensors that rounding would hurt stay as they are.
+    kept = {layer.mlp.router.weight for layer in model.layers if isinstance(layer.mlp, Experts)}
+    for part in filter(None, (model, model.vision)):
+        kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
+    # Four bits in the head or in a tower cost far more accuracy than they do anywhere else.
+    wide = set(tensors_in((model.head, model.vision)))
+
+    def quantise(tensor: Tensor) -> Tensor:
+        if len(tensor.shape) < 2 or tensor.columns % 32 or tensor in kept:
+            return tensor
+        return tensor.quantised("Q4_0" if quant == "q4_0" and tensor not in wide else "Q8_0")
+
+    return model.map(quantise)

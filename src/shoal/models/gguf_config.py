@@ -1,0 +1,63 @@
+"""A GGUF file's metadata under transformers' names, so that a family is described once."""
+
+from typing import Any
+
+from shoal.models.families import Family
+from shoal.models.metadata import Settings, Tensors
+
+_ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
+_ROPE_KEYS = {
+    "factor": "factor",
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
+}
+
+
+def read_gguf_config(keys: Settings, family: Family, tensors: Tensors) -> dict[str, Any]:
+    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    head_size = keys.count("attention.key_length", width // heads)
+    keys.require("attention.value_length", head_size)
+    keys.require("attention.causal", True)
+    for key in ("final_logit_softcapping", "attn_logit_softcapping", "attention.clamp_kqv", "expert_shared_count"):
+        keys.require(key, 0)
+    turning, table = keys.count("rope.dimension_count", head_size), tensors.shape("token_embd.weight")
+    config = {
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "num_hidden_layers": keys.count("block_count"),
+        "intermediate_size": keys.count("feed_forward_length"),
+        "vocab_size": max(table[0], 1) if table else 1,
+        "max_position_embeddings": keys.count("context_length"),
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
+        "rope_theta": keys.number("rope.freq_base", 10000.0),
+        "partial_rotary_factor": (turning + 0.5) / head_size,  # it is rounded down again
+        "rope_scaling": _scaling(keys, tensors, turning),
+    }
+    if keys.get("expert_count"):
+        config["num_local_experts"] = keys.count("expert_count")
+        config["num_experts_per_tok"] = keys.count("expert_used_count")
+        config["moe_intermediate_size"] = keys.count("expert_feed_forward_length", keys.count("feed_forward_length"))
+    return config | dict(family.gguf_defaults(keys))
+
+
+def _scaling(keys: Settings, tensors: Tensors, turning: int) -> dict[str, Any]:
+    kind = keys.require("rope.scaling.type", "linear", "none", "yarn", "longrope")
+    keys.require("rope.scaling.yarn_log_multiplier", 0)
+    scaling = {name: keys.get(f"rope.scaling.{key}") for name, key in _ROPE_KEYS.items()}
+    for name, tensor in _ROPE_TENSORS.items():
+        if f"{tensor}.weight" in tensors:
+            scaling[name] = tensors.take(f"{tensor}.weight", turning // 2).dense().tolist()
+    if "long_factor" in scaling:
+        scaling["attention_factor"] = keys.number("rope.scaling.attn_factor", 1.0)
+    else:
+        keys.require("rope.scaling.attn_factor", 1)
+    if kind == "linear" and "long_factor" not in scaling:
+        scaling["factor"] = keys.number("rope.scaling.factor", keys.get("rope.scale_linear", 1.0))
+    scaling = {name: value for name, value in scaling.items() if value is not None}
+    return scaling | {"rope_type": "default" if kind == "none" else kind}

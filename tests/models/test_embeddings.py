@@ -1,0 +1,71 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import ollama
+import pytest
+
+from tests.support.expected import FAMILIES
+from tests.support.families import write_bert
+from tests.support.models import MINILM
+from tests.support.serving import serving
+
+SENTENCES = FAMILIES["sentences"]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    with serving(MINILM) as served:
+        yield served
+
+
+def embed(served, texts, **more):
+    return np.array(
+        [each.embedding for each in served.openai.embeddings.create(model="default", input=texts, **more).data]
+    )
+
+
+def test_minilm_is_within_cosine_0_999_of_sentence_transformers_in_every_form(minilm):
+    vectors = embed(minilm, SENTENCES)  # the client asks for base64
+    assert np.array_equal(vectors, embed(minilm, SENTENCES, encoding_format="float"))
+    truncated = np.array(ollama.Client(minilm.url).embed(MINILM, [*SENTENCES, SENTENCES[-1] * 10]).embeddings)
+    assert np.array_equal(vectors, truncated[:-1])
+    assert (truncated * FAMILIES["minilm"]).sum(axis=1).min() > 0.999
+
+
+@pytest.mark.parametrize(("pooling", "normalised"), [("mean_tokens", True), ("cls_token", False), ("max_tokens", True)])
+def test_each_pooling_matches_sentence_transformers(pooling, normalised, tmp_path):
+    with serving(write_bert(tmp_path, pooling, normalised), quant="none") as served:
+        np.testing.assert_allclose(embed(served, SENTENCES), FAMILIES[f"bert {pooling}"], atol=0.005)
+
+
+def test_requests_share_steps_whole_and_keep_their_bits(minilm, steps):
+    texts = [
+        "A shared opening that fills more than one page of sixteen tokens by itself. " * (1 + n % 9) + str(n)
+        for n in range(24)
+    ]
+    alone = [embed(minilm, text) for text in texts]
+    steps.seen.clear()
+    with ThreadPoolExecutor(12) as pool:
+        assert np.array_equal(list(pool.map(lambda text: embed(minilm, text), texts)), alone)
+    assert len(steps.seen) < sum(map(len, steps.seen)) == len(texts)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("/v1/embeddings", {"input": ["a", "a " * 300]}, "input[1] has 302 tokens and this model reads 256"),
+        ("/api/embed", {"input": "a " * 300, "truncate": False}, "302 tokens"),
+        ("/v1/embeddings", {"input": [[9906, 1917]]}, "own token ids"),
+        ("/v1/embeddings", {"input": []}, "input must be text"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 8}, "384 dimensions"),
+        ("/v1/completions", {"prompt": "a"}, "writes no text"),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "writes no text"),
+    ],
+)
+def test_what_an_encoder_cannot_do_is_a_400(minilm, path, body, message):
+    response = minilm.post(path, **body)
+    assert (response.status_code, message in response.text) == (400, True)
+
+
+def test_a_language_model_gives_no_embeddings(tiny_server):
+    assert "gives no embeddings" in tiny_server.post("/v1/embeddings", input="a").json()["error"]["message"]
