@@ -3,56 +3,68 @@
 python -m benchmarks.cluster [speed] [delay] [memory]
 """
 
+import os
 import random
-import statistics
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from benchmarks.files import gguf_file
-from tests.support.network import Lab, wait_for_stages
-
-ROUNDS = 5
+from benchmarks.turns import in_turns
+from tests.support.network import Host, Lab, wait_for_stages
 
 
 def decode_speed(client, batch: int) -> float:
-    steps, prompts = 48, [random.choices(range(49152), k=2) for _ in range(batch)]
+    steps, prompts = 32 if batch > 1 else 96, [random.choices(range(49152), k=2) for _ in range(batch)]
     results = client.post("/completion", json={"prompt": prompts, "n_predict": steps, "ignore_eos": True}).json()
     timings = [result["timings"] for result in (results if batch > 1 else [results])]
     return batch * (steps - 1) * 1e3 / max(each["predicted_ms"] for each in timings)
 
 
-def compare(delay: float) -> None:
-    """Each node has one core. All three arrangements stay loaded, and take turns."""
+def pin(host: Host, core: int) -> None:
+    for process in host.family():
+        for thread in process.threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {core})
+
+
+def compare(split: str, delay: float) -> None:
+    """Each node has one core. While the lone node has its turn, the idle head waits on the other core."""
     path, flags = gguf_file("1.7B-Q4_0"), ("--no-drafts", "--threads", 1, "--kv-tokens", 4096)
-    with Lab(5) as lab:
-        alone, *others = lab.hosts
+    with Lab(3) as lab:
+        alone, head, worker = lab.hosts
         alone.shoal("serve", path, "--host", alone.address, *flags, core=0)
-        clients = {"one node": alone.client()}
-        wait_for_stages(clients["one node"], 1)
-        for split, head, worker in (("pipeline", *others[:2]), ("replicas", *others[2:])):
-            if delay:
-                worker.delay(lab.switch, delay)
-            head.serve(path, "--min-nodes", 2, "--split", split, *flags, core=0)
-            worker.shoal("join", head.address, "--threads", 1, core=1)
-            clients[split] = head.client()
-            chain = wait_for_stages(clients[split], 2, 900)
-            print(split, [(node["stages"][0]["layers"], f"{node['speed'] / 1e9:.0f} G/s") for node in chain])
+        wait_for_stages(lone := alone.client(), 1)
+        if delay:
+            worker.delay(lab.switch, delay)
+        head.serve(path, "--min-nodes", 2, "--split", split, *flags, core=0)
+        worker.shoal("join", head.address, "--threads", 1, core=1)
+        chain = wait_for_stages(both := head.client(), 2, 900)
+        print([(node["stages"][0]["layers"], f"{node['speed'] / 1e9:.0f} G/s") for node in chain])
+
+        def turn(client, core: int, batch: int) -> float:
+            pin(head, core)
+            return decode_speed(client, batch)
+
         for batch in (16, 1):
-            rounds = [[decode_speed(client, batch) for client in clients.values()] for _ in range(ROUNDS)]
-            for column, name in enumerate(clients):
-                speed = statistics.median(row[column] for row in rounds)
-                ratio = statistics.median(row[column] / row[0] for row in rounds)
-                print(f"{delay * 1e3:.0f} ms, {batch} requests, {name}: {speed:.1f} tokens/s, {ratio:.2f}x", flush=True)
+            one, two = in_turns(partial(turn, lone, 1, batch), partial(turn, both, 0, batch))
+            print(
+                f"{split}, {delay * 1e3:.0f} ms, batch {batch}: {two:.1f} against {one:.1f}, {two / one:.2f}x",
+                flush=True,
+            )
 
 
 def speed() -> None:
-    compare(0)
+    compare("pipeline", 0)
+    compare("replicas", 0)
 
 
 def delay() -> None:
-    compare(0.005)
+    compare("pipeline", 0.005)
+    compare("replicas", 0.005)
 
 
 def memory() -> None:

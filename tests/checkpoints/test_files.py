@@ -72,7 +72,7 @@ def test_sharded_safetensors_answer_as_one_file_does(tiny, tmp_path):
 @pytest.mark.parametrize(("quant", "formats"), [(None, "Q8_0 Q8_0"), ("q4_0", "Q4_0 Q8_0"), ("none", "BF16 BF16")])
 def test_quant_decides_the_formats(tmp_path, quant, formats):
     model = build_model(open_checkpoint(write_folder(tmp_path, dtype=ml_dtypes.bfloat16)), quant)
-    assert f"{model.layers[0].up.format} {model.head.format}" == formats
+    assert f"{model.layers[0].mlp.up.weight.format} {model.head.weight.format}" == formats
 
 
 def test_a_format_with_no_kernel_loads_with_a_notice(tmp_path, caplog):

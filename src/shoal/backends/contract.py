@@ -116,7 +116,7 @@ class Executor(Protocol):
     """All that the scheduler sees. Steps run in the order submitted."""
 
     layout: CacheLayout
-    depth: int  # steps that may be in flight
+    depth: int  # steps that it works on at once; any more wait their turn
     speed: float  # relative to the model's other executors
 
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...

@@ -33,7 +33,7 @@ class Assignment:
 
 
 class HostedStage:
-    """Its methods are called from one thread, and return at once."""
+    """Its methods are called one at a time, and return at once."""
 
     def __init__(self, assignment: Assignment, runtime: Runtime, on_bytes: Callable[[int], None]) -> None:
         self._assignment, self._runtime, self._model = assignment, runtime, assignment.model

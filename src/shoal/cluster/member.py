@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal._errors import ClusterError, first_line
 from shoal.cluster import door
-from shoal.cluster.node import LINK_SECONDS, Handle, Node, Report, Roll
+from shoal.cluster.node import LINK_SECONDS, THREADS, Handle, Node, Report, Roll
 from shoal.cluster.runtime import NodeOptions
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 REPORT_SECONDS = 0.5
 
 _START_SECONDS = 180
-_Actor: Any = ray.remote(Node)
+_Actor: Any = ray.remote(concurrency_groups=THREADS, max_concurrency=16)(Node)  # type: ignore[call-overload]
 
 
 def cause_of(error: BaseException) -> BaseException:

@@ -1,13 +1,15 @@
-"""The Ray actor that stands for a machine. Its event loop only routes; each stage has a thread of its own."""
+"""The Ray actor that stands for a machine. Its calls only route; each stage has a thread of its own."""
 
-import asyncio
 import json
 import os
+import pickle
 import sys
+import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +31,15 @@ Handle = Any  # Ray's handle of a `Node`
 
 LINK_SECONDS = 7.0  # without an answer, the other side is gone
 
+# Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
+THREADS = {"push": 1, "results": 16, "watch": 2, "files": 8}
+
 _PIECES_IN_FLIGHT = 4
+
+
+def pack(chain: int, number: int, spans: Sequence[Span], payload: Payload) -> bytes:
+    """Ray passes bytes as they are, which is several times quicker than its own pickling."""
+    return pickle.dumps((chain, number, spans, payload), pickle.HIGHEST_PROTOCOL)
 
 
 @dataclass(frozen=True)
@@ -51,21 +61,23 @@ class Node:
         self._id, self._address, self._is_head = id, address, head_options is not None
         self._options = head_options or NodeOptions(**json.loads(os.environ.get(NODE_VARIABLE, "{}")))
         self._stages: dict[int, HostedStage] = {}
-        self._results: dict[int, defaultdict[int, asyncio.Future[Payload]]] = {}
+        self._results: dict[int, dict[int, Future[bytes]]] = {}
         self._links: dict[int, _Link] = {}
         self._closing: list[Future[None]] = []
         self._fetched = 0
+        self._lock = threading.Lock()
         sys.setswitchinterval(0.0005)
 
-    async def versions(self) -> dict[str, str]:
+    def versions(self) -> dict[str, str]:
         return door.versions()
 
-    async def start(self) -> None:
-        self._runtime = await asyncio.to_thread(select.choose, self._options)
-        self._speed = await asyncio.to_thread(measure_speed, self._runtime)
+    def start(self) -> None:
+        self._runtime = select.choose(self._options)
+        self._speed = measure_speed(self._runtime)
         self._own_bytes = psutil.Process().memory_info().rss
 
-    async def report(self, roll: Roll) -> Report:
+    @ray.method(concurrency_group="watch")
+    def report(self, roll: Roll) -> Report:
         self._prune(roll)
         free = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._own_bytes)
         status = this_machine(
@@ -75,63 +87,89 @@ class Node:
             backend=self._runtime.name,
             threads=self._runtime.threads,
             memory=min(free, self._options.memory or free),
-            stages=[stage.status() for stage in self._stages.values()],
+            stages=[stage.status() for stage in list(self._stages.values())],
         )
-        blocked = frozenset(chain for chain, link in self._links.items() if link.is_blocked())
+        blocked = frozenset(chain for chain, link in list(self._links.items()) if link.is_blocked())
         return Report(replace(status, fetched_bytes=self._fetched, speed=self._speed), blocked)
 
-    async def fetch(self, assignment: Assignment, head: Handle) -> None:
-        stage = self._stages[assignment.chain] = HostedStage(assignment, self._runtime, self._count)
-        await asyncio.wrap_future(stage.fetch(None if self._is_head else _HeadFiles(head)))
+    def fetch(self, assignment: Assignment, head: Handle) -> None:
+        stage = HostedStage(assignment, self._runtime, self._count)
+        with self._lock:
+            self._stages[assignment.chain] = stage
+            fetched = stage.fetch(None if self._is_head else _HeadFiles(head))
+        fetched.result()
 
-    async def open(self, chain: int, roll: Roll, following: Handle | None) -> None:
+    def open(self, chain: int, roll: Roll, following: Handle | None) -> None:
         """Load a fetched stage, once those that it replaces have given their memory back."""
         self._prune(roll)
-        await asyncio.gather(*map(asyncio.wrap_future, self._closing), return_exceptions=True)
-        loop, stage = asyncio.get_running_loop(), self._stages[chain]
-        results = self._results[chain] = defaultdict(loop.create_future)
-        if following:
-            self._links[chain] = _Link(following)
+        wait(self._closing[:])
 
         def deliver(number: int, spans: Sequence[Span], payload: Payload) -> None:
             if following:
-                following.push.remote(chain, number, spans, payload)
+                following.push.remote(pack(chain, number, spans, payload))
             else:
-                loop.call_soon_threadsafe(lambda: results[number].set_result(payload))
+                self._result(chain, number).set_result(pickle.dumps(payload))
 
-        await asyncio.wrap_future(stage.open(deliver))
+        with self._lock:
+            opened, self._results[chain] = self._stages[chain].open(deliver), {}
+            if following:
+                self._links[chain] = _Link(following)
+        opened.result()
 
-    async def push(self, chain: int, number: int, spans: Sequence[Span], payload: Payload) -> None:
-        if stage := self._stages.get(chain):
-            stage.push(number, spans, payload)
+    @ray.method(concurrency_group="push")
+    def push(self, message: bytes) -> None:
+        self._accept(message)
 
-    async def result(self, chain: int, number: int) -> Payload:
-        results = self._results[chain]
-        try:
-            return await results[number]
-        finally:
-            del results[number]
+    @ray.method(concurrency_group="results")
+    def result(self, chain: int, number: int) -> bytes:
+        return self._collect(chain, number)
 
-    async def ping(self) -> None:
+    @ray.method(concurrency_group="results")
+    def step(self, message: bytes) -> bytes:
+        """Both, for a chain of one."""
+        return self._collect(*self._accept(message))
+
+    @ray.method(concurrency_group="watch")
+    def ping(self) -> None:
         pass
 
-    async def read(self, tensor: FileTensor, start: int) -> bytes:
-        return await asyncio.to_thread(transfer.read_piece, tensor, start)
+    @ray.method(concurrency_group="files")
+    def read(self, tensor: FileTensor, start: int) -> bytes:
+        return transfer.read_piece(tensor, start)
 
-    async def digest(self, tensor: FileTensor) -> str:
-        return await asyncio.to_thread(transfer.digest, tensor)
+    @ray.method(concurrency_group="files")
+    def digest(self, tensor: FileTensor) -> str:
+        return transfer.digest(tensor)
+
+    def _accept(self, message: bytes) -> tuple[int, int]:
+        chain, number, spans, payload = pickle.loads(message)
+        with self._lock:
+            if stage := self._stages.get(chain):
+                stage.push(number, spans, payload)
+        return chain, number
+
+    def _result(self, chain: int, number: int) -> Future[bytes]:
+        with self._lock:
+            return self._results[chain].setdefault(number, Future())
+
+    def _collect(self, chain: int, number: int) -> bytes:
+        result = self._result(chain, number).result()
+        with self._lock:
+            self._results.get(chain, {}).pop(number, None)
+        return result
 
     def _count(self, size: int) -> None:
         self._fetched += size
 
     def _prune(self, roll: Roll) -> None:
-        self._closing = [future for future in self._closing if not future.done()]
-        for chain in [chain for chain in self._stages if chain <= roll.newest and chain not in roll.live]:
-            self._closing.append(self._stages.pop(chain).close())
-            self._links.pop(chain, None)
-            for waiter in self._results.pop(chain, {}).values():
-                if not waiter.done():
-                    waiter.set_exception(ClusterError("the stage has closed"))
+        with self._lock:
+            self._closing = [future for future in self._closing if not future.done()]
+            for chain in [chain for chain in self._stages if chain <= roll.newest and chain not in roll.live]:
+                self._closing.append(self._stages.pop(chain).close())
+                self._links.pop(chain, None)
+                for waiter in self._results.pop(chain, {}).values():
+                    with suppress(InvalidStateError):
+                        waiter.set_exception(ClusterError("the stage has closed"))
 
 
 class _Link:

@@ -1,6 +1,7 @@
 """One copy of a model on a chain of nodes, as an `Executor`. A replica is a chain of one."""
 
 import itertools
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from shoal.backends.contract import CacheLayout, LostError, Span, SpanResult
 from shoal.backends.sizing import PAGE
 from shoal.cluster.hosted import Assignment
 from shoal.cluster.member import Member, cause_of
-from shoal.cluster.node import Roll
+from shoal.cluster.node import Roll, pack
 from shoal.cluster.placement import Chain
 
 
@@ -73,9 +74,13 @@ class Pipeline:
                 return future
             self._flights.add(future)
         number = next(self._numbers)
-        self.members[0].handle.push.remote(self.number, number, spans, None)
-        answer = self.members[-1].handle.result.remote(self.number, number).future()
-        answer.add_done_callback(partial(self._finish, future))
+        message, first, last = pack(self.number, number, spans, None), self.members[0].handle, self.members[-1].handle
+        if len(self.members) == 1:
+            answer = first.step.remote(message)
+        else:
+            first.push.remote(message)
+            answer = last.result.remote(self.number, number)
+        answer.future().add_done_callback(partial(self._finish, future))
         return future
 
     def _finish(self, future: Future[list[SpanResult]], answer: Future[Any]) -> None:
@@ -86,7 +91,7 @@ class Pipeline:
             if future not in self._flights:
                 return
             self._flights.remove(future)
-        if isinstance(result := answer.result(), str):
+        if isinstance(result := pickle.loads(answer.result()), str):
             future.set_exception(ShoalError(result))
         else:
             future.set_result(result)

@@ -14,7 +14,7 @@ from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec
 
-_WIDTH, _BATCH, _SECONDS = 1024, 8, 0.4
+_WIDTH, _BATCH, _SECONDS = 1024, 8, 1.5
 
 
 @dataclass(frozen=True, eq=False)

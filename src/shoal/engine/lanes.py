@@ -13,6 +13,7 @@ from shoal.engine.sequence import Sequence, Work
 ANSWER_TOKENS = 128  # the router's guess, since an answer's length is unknown until it ends
 
 _REMEMBERED_PREFIXES = 8192
+_LARGE_STEP = 4  # tokens; a smaller step costs nearly as much
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,12 @@ class Lane:
     @property
     def has_result(self) -> bool:
         return bool(self.flights) and self.flights[0].future.done()
+
+    def has_room(self) -> bool:
+        """A pipeline takes one step more than it has stages, to hide its links' delay, once the steps stay large."""
+        depth = self.executor.depth
+        self.scheduler.depth = depth + (depth > 1 and len(self.scheduler.running) >= _LARGE_STEP * (depth + 1))
+        return len(self.flights) < self.scheduler.depth
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Set a sequence's share of the backlog."""

@@ -59,7 +59,7 @@ class StepLoop:
             if lane.has_result:
                 self._collect(lane, lane.flights.popleft())
                 progressed = True
-            elif len(lane.flights) < lane.executor.depth:
+            elif lane.has_room():
                 progressed |= self._launch(lane)
         self.stats.count([lane.scheduler for lane in self._lanes], parked=len(self._parked) + len(self._looking))
         self._wake()

@@ -37,7 +37,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
-        self._page_size, self._parallel, self._depth = layout.page_size, parallel, depth
+        self._page_size, self._parallel, self.depth = layout.page_size, parallel, depth
         self._groups: dict[Group, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
         self._numbers = itertools.count(1)
@@ -78,7 +78,7 @@ class Scheduler:
         ready = [sequence for sequence in active if sequence.gap > 0]
         # After a failed step its sequences go one at a time, so that the one at fault fails alone.
         ready = next(([sequence] for sequence in ready if sequence.failures), ready)
-        share = -(-sum(sequence.gap <= 1 for sequence in active) // self._depth)
+        share = -(-sum(sequence.gap <= 1 for sequence in active) // self.depth)
         counts = dict.fromkeys([sequence for sequence in ready if sequence.gap == 1][:share], 1)
         counts |= self._chunks([sequence for sequence in ready if sequence.gap > 1], budget)
         works = [Work(sequence, sequence.admission, sequence.computed, count) for sequence, count in counts.items()]
