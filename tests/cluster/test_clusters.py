@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.support import network
+from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
 from tests.support.network import Lab, events, nodes, wait_for_stages
 from tests.support.serving import serving, wait_until
@@ -97,6 +98,19 @@ def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_strea
             host.process.terminate()
         assert [host.process.wait(60) for host in (head, last)] == [0, 0]
         assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+def test_a_pipeline_of_three_back_ends_gives_transformers_greedy_tokens(smol):
+    with Lab(3) as lab:
+        head, first, second = lab.hosts
+        head.serve(smol, "--min-nodes", 3, "--split", "pipeline", "--threads", 1, "--quant", "none")
+        first.shoal("join", "--backend", "openvino", "--device", "CPU", "--threads", 1)
+        second.shoal("join", "--backend", "mlx", "--device", "cpu")
+        client, cases = head.client(), SMOLLM2["greedy"]
+        assert sorted(node["backend"] for node in wait_for_stages(client, 3)) == ["cpu", "mlx", "openvino"]
+        body = {"prompt": [case["prompt"] for case in cases], "n_predict": 32, "temperature": 0, "return_tokens": True}
+        assert [each["tokens"] for each in client.post("/completion", json=body).json()] == [c["tokens"] for c in cases]
 
 
 @pytest.mark.slow

@@ -51,6 +51,13 @@ class Readout:
     def rows(self) -> int:
         return len(self.targets) + self.samples
 
+    @property
+    def is_plain(self) -> bool:
+        """One token, drawn from the logits as they are, with nothing reported."""
+        policy = self.policy
+        adjusted = policy.needs_history or policy.bias or self.masks
+        return self.samples == 1 and not (self.targets or adjusted or self.pooling) and policy.logprobs is None
+
 
 @dataclass(frozen=True, slots=True)
 class ImageRows:
@@ -112,6 +119,13 @@ class Stage(Protocol):
     def close(self) -> None: ...
 
 
+class SamplingStage(Protocol):
+    """A stage on a device that its logits are slow to leave."""
+
+    def sample(self, rows: Floats, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+        """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't numbers."""
+
+
 class Executor(Protocol):
     """All that the scheduler sees. Steps run in the order submitted."""
 
@@ -140,6 +154,18 @@ class Executors(Protocol):
 
 
 LOGIT_ROWS = 64
+
+
+def check_span(span: Span, context: int, page_size: int) -> int:
+    """How many of its pages a span uses. Kernels index with its numbers, so a stage checks each span first."""
+    count = len(span.tokens)
+    end = span.start + count
+    pages = -(-end // page_size)
+    if not (0 <= span.start < end <= context and len(span.pages) >= pages):
+        raise ValueError(f"positions {span.start} to {end} lie outside the context or the span's pages")
+    if span.readout and not 0 <= span.readout.rows <= count:
+        raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
+    return pages
 
 
 def rows_read(spans: Sequence[Span]) -> list[int]:

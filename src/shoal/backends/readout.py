@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
+from typing import cast
 
 import numpy as np
 
-from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, Span, SpanResult, Stage
-from shoal.backends.sampling import Sampler, SamplingError
+from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage
+from shoal.backends.sampling import Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Pooling
 
@@ -18,6 +19,31 @@ def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats
     if (first := spans[0].readout) and first.pooling:
         ends = np.cumsum([len(span.tokens) for span in spans])
         return [_pool(own, first.pooling) for own in np.split(rows, ends[:-1])]
+    if not hasattr(stage, "sample"):
+        return _read_on_host(stage, sampler, spans, rows)
+    starts = [0, *accumulate(span.readout.rows if span.readout else 0 for span in spans)]
+    drawn = _draw_on_device(cast(SamplingStage, stage), spans, rows, starts)
+    left = np.delete(rows, [starts[index] for index in drawn], axis=0)
+    others = iter(_read_on_host(stage, sampler, [span for index, span in enumerate(spans) if index not in drawn], left))
+    return [SpanResult([drawn[index]]) if index in drawn else next(others) for index in range(len(spans))]
+
+
+def _draw_on_device(stage: SamplingStage, spans: Sequence[Span], rows: Floats, starts: Sequence[int]) -> dict[int, int]:
+    """The tokens of plain readouts, by the index of their span."""
+    plain = [(index, span, span.readout) for index, span in enumerate(spans) if span.readout and span.readout.is_plain]
+    drawn: dict[int, int] = {}
+    for first in range(0, len(plain), LOGIT_ROWS):
+        part = plain[first : first + LOGIT_ROWS]
+        tokens = stage.sample(
+            rows[[starts[index] for index, _, _ in part]],
+            [readout.policy for _, _, readout in part],
+            [uniform(readout.seed, readout.choice, span.start + len(span.tokens)) for _, span, readout in part],
+        )
+        drawn |= {index: token for (index, _, _), token in zip(part, tokens, strict=True) if token >= 0}
+    return drawn
+
+
+def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
     logits = (
         row for start in range(0, len(rows), LOGIT_ROWS) for row in stage.logits(rows[start : start + LOGIT_ROWS])
     )

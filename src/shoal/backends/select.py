@@ -1,18 +1,23 @@
-"""Chooses a back end, and opens stages on it."""
+"""Chooses a back end and a device. A runtime is imported only when it is chosen, or its hardware is there."""
 
-from dataclasses import dataclass
+import platform
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from shoal import _host
-from shoal._errors import CheckpointError
-from shoal.backends.contract import Stage
-from shoal.backends.cpu.stage import CpuStage
-from shoal.backends.jit.target import host_targets
-from shoal.backends.sizing import Room, pages_for
-from shoal.backends.tower import Tower
-from shoal.models.spec import Model
+from shoal._errors import RequestError, first_line
+from shoal.backends.runtime import Runtime
 
-Backend = Literal["auto", "cpu"]
+Backend = Literal["auto", "cpu", "openvino", "mlx", "torch"]
+
+_INTEL = "0x8086"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,48 +25,63 @@ class Compute:
     """What the user asked of one machine."""
 
     backend: Backend = "auto"
+    device: str | None = None
     threads: int | None = None
 
 
-@dataclass(frozen=True)
-class Runtime:
-    """A back end that is ready to open stages."""
-
-    name: str
-    device: str
-    threads: int
-
-    def open_tower(self, model: Model) -> Tower | None:
-        if not (model.vision and model.spec.pictures):
-            return None
-        rows, stages = model.vision.spec.context, list[Stage]()
-        for index in range(model.vision.spec.layers):
-            room = Room(pages_for(rows), rows, rows)
-            stages.append(self.open(model.vision, range(index, index + 1), room, stages[0] if stages else None))
-        return Tower(stages, model.spec.pictures)
-
-    def open(self, model: Model, layers: range, room: Room, beside: Stage | None = None) -> Stage:
-        try:
-            return CpuStage(
-                model,
-                layers,
-                pages=room.pages,
-                context=room.context,
-                step_tokens=room.step_tokens,
-                threads=self.threads,
-                beside=beside if isinstance(beside, CpuStage) else None,
-            )
-        except OSError as error:
-            raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
+def _has_nvidia_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None or Path("/dev/nvidiactl").exists()
 
 
+def _has_apple_gpu() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+def _has_intel_gpu() -> bool:
+    vendors = Path("/sys/class/drm").glob("renderD*/device/vendor")
+    return sys.platform == "win32" or any(vendor.read_text().strip() == _INTEL for vendor in vendors)
+
+
+# Best first. back end: (its device, the hardware, a quick sign of it)
+_ACCELERATORS: dict[str, tuple[str, str, Callable[[], bool]]] = {
+    "torch": ("cuda", "an NVIDIA GPU", _has_nvidia_gpu),
+    "mlx": ("gpu", "Apple silicon", _has_apple_gpu),
+    "openvino": ("GPU", "an Intel GPU", _has_intel_gpu),
+}
+
+
+@cache
 def installed_backends() -> list[str]:
-    return ["cpu"]
-
-
-def can_run(backend: str, model: Model) -> bool:
-    return backend == "cpu"
+    return ["cpu", *(name for name in sorted(_ACCELERATORS) if find_spec(name))]
 
 
 def choose(compute: Compute) -> Runtime:
-    return Runtime("cpu", host_targets()[0].lowering, compute.threads or _host.usable_cores())
+    if compute.backend != "auto":
+        return _start(compute.backend, compute.device, compute.threads)
+    if compute.device:
+        kind = compute.device.lower()
+        others = "mlx" if _has_apple_gpu() else "openvino"
+        name = "cpu" if kind == "cpu" else "torch" if kind.startswith("cuda") else others
+        return replace(_start(name, compute.device, compute.threads), reason=f"auto: for --device {compute.device}")
+    passed_over = []
+    for name, (device, hardware, is_present) in _ACCELERATORS.items():
+        if is_present():
+            try:
+                return replace(_start(name, device, compute.threads), reason=f"auto: this machine has {hardware}")
+            except RequestError as error:
+                passed_over.append(f"{hardware} is not used, since {error}")
+    return replace(_start("cpu", None, compute.threads), reason=f"auto: {'; '.join(passed_over) or 'no GPU found'}")
+
+
+def _start(name: str, device: str | None, threads: int | None) -> Runtime:
+    command = f"`pip install '.[{name}]'` in Shoal's folder"
+    if name not in installed_backends():
+        raise RequestError(f"the {name} back end is not installed; run {command}", "backend")
+    if name == "mlx" and threads:
+        raise RequestError("MLX chooses its own threads; leave out --threads, or use --backend cpu", "threads")
+    try:
+        module = import_module(f"shoal.backends.{name}.runtime")
+    except (ImportError, OSError) as error:
+        raise RequestError(f"{name} fails to load ({first_line(error)}); run {command}", "backend") from None
+    runtime: Runtime = module.start(device, threads or _host.usable_cores())
+    return runtime

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shoal.backends.contract import CacheLayout
 from shoal.models.spec import ModelSpec
 
 PAGE = 16  # tokens
@@ -24,9 +25,14 @@ def pages_for(tokens: int) -> int:
 class Room:
     """What a stage must hold. No step may exceed `step_tokens`, and no sequence `context`."""
 
-    pages: int
+    pages: int  # of `PAGE` tokens
     context: int
     step_tokens: int
+    page_size: int = PAGE  # of the pages that spans name, which is the largest that a stage of the chain needs
+
+    @property
+    def layout(self) -> CacheLayout:
+        return CacheLayout(self.page_size, -(-self.pages * PAGE // self.page_size))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,11 @@ class Checkpoint:
     metadata: Mapping[str, Any]  # config.json, or the GGUF keys
     tensors: Mapping[str, Tensor]
 
+    @property
+    def takes_quant(self) -> bool:
+        """Whether its weights are for Shoal to quantise. A GGUF file's and a quantised one's stay as they are."""
+        return self.kind != "gguf" and not any(each.format in ("Q4_1", "Q8_0") for each in self.tensors.values())
+
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     """A JSON object from one of a checkpoint's files; empty if the file is optional and absent."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import safetensors
 
 from shoal._errors import CheckpointError, first_line
+from shoal.checkpoints import mlx_weights
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
@@ -23,7 +24,7 @@ def open_folder(folder: Path, read_remote: Callable[[Path, int], bytes] | None =
     for name in weight_files(folder):
         path = folder / name
         tensors |= _remote_header(path, read_remote) if read_remote and not path.exists() else _read_header(path)
-    return Checkpoint("safetensors", folder, config, tensors)
+    return mlx_weights.as_plain(Checkpoint("safetensors", folder, config, tensors))
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -12,6 +12,8 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 
+_RUN_VALUES = 1 << 19
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor(ABC):
@@ -43,6 +45,19 @@ class Tensor(ABC):
     @abstractmethod
     def moved(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
         """The same tensor, made from such copies as there are."""
+
+    def runs(self) -> Iterator[tuple[slice, Bytes]]:
+        """All rows, a few at a time, so that no conversion needs much memory."""
+        step = max(1, _RUN_VALUES // self.columns)
+        for start in range(0, self.rows, step):
+            stop = min(start + step, self.rows)
+            yield slice(start, stop), self.read(start, stop)
+
+    def read_all(self) -> Bytes:
+        rows = np.empty((self.rows, blocks.row_bytes(self.format, self.columns)), np.uint8)
+        for place, run in self.runs():
+            rows[place] = run
+        return rows
 
     def dense(self) -> Floats:
         return blocks.dequantise(self.read(0, self.rows), self.format).reshape(self.shape)
@@ -84,7 +99,9 @@ class FileTensor(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Derived(Tensor):
+class Derived(Tensor):
+    """Made from other tensors as it is read."""
+
     sources: tuple[Tensor, ...]
 
     def stored(self) -> Iterator[FileTensor]:
@@ -95,14 +112,14 @@ class _Derived(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Quantised(_Derived):
+class _Quantised(Derived):
     def read(self, start: int, stop: int) -> Bytes:
         (source,) = self.sources
         return blocks.quantise(blocks.dequantise(source.read(start, stop), source.format), self.format)
 
 
 @dataclass(frozen=True, eq=False)
-class _Reordered(_Derived):
+class _Reordered(Derived):
     order: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> Bytes:
@@ -115,7 +132,7 @@ class _Reordered(_Derived):
 
 
 @dataclass(frozen=True, eq=False)
-class _Part(_Derived):
+class _Part(Derived):
     first: int
 
     def read(self, start: int, stop: int) -> Bytes:
@@ -123,7 +140,7 @@ class _Part(_Derived):
 
 
 @dataclass(frozen=True, eq=False)
-class _Computed(_Derived):
+class _Computed(Derived):
     function: Callable[..., Floats]
 
     def read(self, start: int, stop: int) -> Bytes:

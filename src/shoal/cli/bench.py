@@ -33,6 +33,7 @@ def bench(
     pl: Annotated[str, Option(help="Requests at once; commas give several.")] = "1,2,4,16",
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each row.")] = False,
     backend: flags.Backend = "auto",
+    device: flags.Device = None,
     quant: flags.Quant = None,
     threads: flags.Threads = None,
     ctx_size: flags.CtxSize = None,
@@ -50,6 +51,7 @@ def bench(
         raise RequestError(f"--pl {largest} is above --parallel {parallel}; lower the first or raise the second")
     options = LoadOptions(
         backend=backend,
+        device=device,
         quant=quant,
         threads=threads,
         ctx_size=ctx_size,

@@ -17,6 +17,9 @@ from shoal.models import build
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]
 Backend = Annotated[select.Backend, Option(help="What computes the model.")]
+Device = Annotated[
+    str | None, Option(help="cuda or cuda:1 for torch; CPU, GPU or NPU for openvino; gpu or cpu for mlx.")
+]
 Quant = Annotated[build.Quant | None, Option(help="What safetensors become at load.  [default: q8_0]")]
 Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable physical cores]")]
 CtxSize = Annotated[int | None, Option(help="Tokens in the longest request.  [default: the model's, if it fits]")]
@@ -32,6 +35,7 @@ Tls = Annotated[
 
 def loading(
     backend: Backend = "auto",
+    device: Device = None,
     quant: Quant = None,
     threads: Threads = None,
     ctx_size: CtxSize = None,
@@ -42,6 +46,7 @@ def loading(
 ) -> LoadOptions:
     return LoadOptions(
         backend=backend,
+        device=device,
         quant=quant,
         threads=threads,
         ctx_size=ctx_size,

@@ -20,6 +20,7 @@ def join(
     memory: flags.Memory = None,
     cluster_tls: flags.Tls = None,
     backend: flags.Backend = "auto",
+    device: flags.Device = None,
     threads: flags.Threads = None,
 ) -> None:
     """Lend this machine to a cluster. SHOAL_CLUSTER_TOKEN must hold the head's token.
@@ -31,7 +32,9 @@ def join(
     runtime.require_extra()
     from shoal.cluster.worker import work
 
-    options = runtime.NodeOptions.of(LoadOptions(backend=backend, threads=threads), flags.parse_size(memory))
+    options = runtime.NodeOptions.of(
+        LoadOptions(backend=backend, device=device, threads=threads), flags.parse_size(memory)
+    )
     select.choose(options)
     address = None if head is None else _address(head)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

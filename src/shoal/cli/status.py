@@ -69,7 +69,7 @@ def _draw(nodes: list[dict[str, Any]]) -> "RenderableType":
         activity = (stage or node)["activity"]
         lines = [
             f"{node['name']}{' (head)' * node['is_head']}",
-            f"{node['backend']}, {node['threads']} thread{'s' * (node['threads'] > 1)}",
+            f"{node['backend']} on {node['device']}, {node['threads']} thread{'s' * (node['threads'] > 1)}",
             f"{format_bytes(node['memory_used'])} of {format_bytes(node['memory'])}",
         ]
         if stage:

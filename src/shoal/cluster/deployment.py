@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from shoal._errors import OutOfMemoryError, ShoalError, UnavailableError, first_line
-from shoal.backends import select
 from shoal.backends.contract import Watcher
-from shoal.backends.sizing import WORKING_BYTES, Room, Sizing, page_bytes
+from shoal.backends.needs import needs_of
+from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.cluster.hosted import Assignment
 from shoal.cluster.member import Member
 from shoal.cluster.node import Roll
@@ -121,10 +121,13 @@ class Deployment:
 
     def _place(self, memory: Mapping[Member, int], head: Member) -> None:
         reports = {member: member.report.status for member in memory if member.report}
-        machines = [
-            Machine(member.id, memory[member], status.speed or 1.0, select.can_run(status.backend, self._model))
-            for member, status in reports.items()
-        ]
+        needs = {member.id: needs_of(status.backend, status.device, self._model) for member, status in reports.items()}
+        machines = []
+        for member, status in reports.items():
+            # Placement counts the CPU back end's bytes, so a node whose back end takes more seems that much smaller.
+            own = needs[member.id]
+            usable = int(memory[member] / max(own.weights / self._model.size, own.kv_scale))
+            machines.append(Machine(member.id, usable, status.speed or 1.0, not own.refusal))
         try:
             chains = place(machines, self._demand, self._split, self._sizing.least_pages, self._sizing.wanted_pages)
         except OutOfMemoryError as error:
@@ -142,7 +145,8 @@ class Deployment:
         self._context = self._context or max(self._sizing.fit(chain.spare_pages).context for chain in chains)
         for chain in chains:
             if chain.shares not in [pipeline.shares for pipeline in self.pipelines]:
-                room = replace(self._sizing.fit(chain.spare_pages), context=self._context)
+                page_size = max(needs[share.node].page_size or PAGE for share in chain.shares)
+                room = replace(self._sizing.fit(chain.spare_pages), context=self._context, page_size=page_size)
                 self.pipelines.append(self._start(chain, room, list(memory), head, wanted))
 
     def _start(

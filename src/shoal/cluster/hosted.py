@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from shoal._errors import first_line
 from shoal.backends.contract import Span, SpanResult, Stage
 from shoal.backends.readout import read_out
+from shoal.backends.runtime import Runtime
 from shoal.backends.sampling import Sampler
-from shoal.backends.select import Runtime
 from shoal.backends.sizing import Room
 from shoal.checkpoints.blocks import Floats
 from shoal.cluster.status import Activity, StageStatus

@@ -74,18 +74,17 @@ class Node:
     def start(self) -> None:
         self._runtime = select.choose(self._options)
         self._speed = measure_speed(self._runtime)
-        self._own_bytes = psutil.Process().memory_info().rss
+        self._own_bytes, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")
     def report(self, roll: Roll) -> Report:
         self._prune(roll)
-        free = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._own_bytes)
+        free = self._device_bytes or _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._own_bytes)
         status = this_machine(
             id=self._id,
             address=self._address,
             is_head=self._is_head,
-            backend=self._runtime.name,
-            threads=self._runtime.threads,
+            runtime=self._runtime,
             memory=min(free, self._options.memory or free),
             stages=[stage.status() for stage in list(self._stages.values())],
         )

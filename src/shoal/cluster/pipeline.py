@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from shoal._errors import ClusterError, ShoalError
-from shoal.backends.contract import CacheLayout, LostError, Span, SpanResult
-from shoal.backends.sizing import PAGE
+from shoal.backends.contract import LostError, Span, SpanResult
 from shoal.cluster.hosted import Assignment
 from shoal.cluster.member import Member, cause_of
 from shoal.cluster.node import Roll, pack
@@ -26,7 +25,7 @@ class Pipeline:
         self.shares, self.speed, self.depth = chain.shares, chain.speed, len(stages)
         self.members = [member for member, _ in stages]
         self.number, self.room = stages[0][1].chain, stages[0][1].room
-        self.layout = CacheLayout(PAGE, self.room.pages)
+        self.layout = self.room.layout
         self.state: Literal["fetching", "loading", "retired"] = "fetching"
         self._wake, self._numbers = wake, itertools.count()
         self._flights: set[Future[list[SpanResult]]] = set()

@@ -27,7 +27,7 @@ class NodeOptions(Compute):
 
 def require_extra() -> None:
     if not (find_spec("ray") and find_spec("zeroconf")):
-        raise ClusterError("clusters need Ray and zeroconf; run `pip install 'shoal[cluster]'`")
+        raise ClusterError("clusters need Ray and zeroconf; run `pip install '.[cluster]'` in Shoal's folder")
 
 
 def configure(token: str, tls: Path | None, *, loopback: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import psutil
 
+from shoal.backends.runtime import Runtime
 from shoal.backends.select import installed_backends
 
 Activity = Literal["idle", "fetching", "loading", "computing"]
@@ -32,6 +33,7 @@ class NodeStatus:
     address: str
     is_head: bool
     backend: str  # the one that it uses
+    device: str
     backends: Sequence[str]  # those installed
     threads: int
     memory: int  # bytes that models may take
@@ -43,7 +45,7 @@ class NodeStatus:
 
 
 def this_machine(
-    *, id: str, address: str, is_head: bool, backend: str, threads: int, memory: int, stages: Sequence[StageStatus]
+    *, id: str, address: str, is_head: bool, runtime: Runtime, memory: int, stages: Sequence[StageStatus]
 ) -> NodeStatus:
     busy: list[Activity] = [stage.activity for stage in stages if stage.activity != "idle"]
     return NodeStatus(
@@ -51,9 +53,10 @@ def this_machine(
         name=socket.gethostname()[:64],
         address=address,
         is_head=is_head,
-        backend=backend,
+        backend=runtime.name,
+        device=runtime.device,
         backends=installed_backends(),
-        threads=threads,
+        threads=runtime.threads,
         memory=memory,
         memory_used=psutil.Process().memory_info().rss,
         activity=busy[0] if busy else "idle",

@@ -77,6 +77,7 @@ class Engine:
         model: str | os.PathLike[str],
         *,
         backend: Backend = "auto",
+        device: str | None = None,
         quant: Quant | None = None,
         threads: int | None = None,
         ctx_size: int | None = None,
@@ -87,6 +88,7 @@ class Engine:
     ) -> None:
         options = LoadOptions(
             backend=backend,
+            device=device,
             quant=quant,
             threads=threads,
             ctx_size=ctx_size,

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -19,6 +19,7 @@ from shoal.backends.select import Backend, Compute
 from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.backends.tower import Tower
 from shoal.checkpoints import hub
+from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.cluster.transfer import stored_tensors
 from shoal.engine.catalog import Card
@@ -53,6 +54,8 @@ class LoadOptions(Compute):
             if getattr(self, name) not in allowed:
                 names = ", ".join(filter(None, allowed))
                 raise RequestError(f"--{name} is {getattr(self, name)!r:.40}; use one of {names}", name)
+        if not isinstance(self.device, str | None):
+            raise RequestError(f"--device is {self.device!r:.40}; use a name such as cpu, cuda or GPU", "device")
         for name, highest in _LIMITS.items():
             value = getattr(self, name)
             if (value is not None or name == "parallel") and (type(value) is not int or not 1 <= value <= highest):
@@ -108,24 +111,31 @@ Place = Callable[[Model, Sizing], tuple[Executors, Room, str]]
 
 def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
     def place(model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
-        runtime, page = select.choose(options), page_bytes(model.spec, model.spec.layers)
-        needed = model.size + WORKING_BYTES + sizing.least_pages * page
-        if needed > (free := reserve(needed)):
+        runtime = select.choose(options)
+        needs, on_device = runtime.needs(model), runtime.device_memory()
+        page = page_bytes(model.spec, model.spec.layers) * needs.kv_scale
+        needed = needs.weights + WORKING_BYTES + sizing.least_pages * page
+        if needed > (free := reserve(needed) if on_device is None else on_device) and not needs.refusal:
+            way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
             raise OutOfMemoryError(
-                f"{name} needs {format_bytes(needed)} ({format_bytes(model.size)} of weights, "
+                f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
                 f"{format_bytes(sizing.least_pages * page)} of KV) and {format_bytes(free)} is free; "
-                "use smaller weights (Q4_0), or lower --ctx-size and --kv-tokens"
+                f"{way}, or lower --ctx-size and --kv-tokens"
             )
-        room = sizing.fit((free - model.size - WORKING_BYTES) // page)
+        room = replace(sizing.fit((free - needs.weights - WORKING_BYTES) // page), page_size=needs.page_size or PAGE)
         executor = LocalExecutor(runtime.open(model, range(model.spec.layers), room), model.spec.vocabulary)
-        return executor, room, f"{runtime.device} on {runtime.threads} thread{'s' * (runtime.threads > 1)}"
+        return executor, room, runtime.describe()
 
     return place
 
 
 def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> Loaded:
-    began = time.perf_counter()
-    model = with_cpu_formats(build_model(checkpoint, options.quant, options.ctx_size))
+    began, runtime, quant = time.perf_counter(), select.choose(options), options.quant
+    if runtime.name == "torch":
+        if quant not in (None, "none"):
+            raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
+        quant = "none"
+    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
     spec, ctx_size = model.spec, options.ctx_size
     vocabulary = read_vocabulary(checkpoint).changed(sees=spec.pictures is not None)
     if options.chat_template is not None:
@@ -145,7 +155,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
     )
     try:
-        tower = select.choose(options).open_tower(model)
+        tower = runtime.open_tower(model)
     except BaseException:
         executors.close()
         raise
@@ -159,9 +169,9 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         ctx_size=room.context,
         kv_tokens=room.pages * PAGE,
         parallel=options.parallel,
-        threads=options.threads or _host.usable_cores(),
+        threads=runtime.threads,
     )
-    quantised = " (quantised at load; see --quant)" * (checkpoint.kind == "safetensors" and options.quant != "none")
+    quantised = " (quantised at load; see --quant)" * (checkpoint.takes_quant and card.format not in FLOAT_FORMATS)
     log.info(
         "%s",
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "

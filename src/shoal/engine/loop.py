@@ -71,6 +71,7 @@ class StepLoop:
             self._drop(lane)
         known = [lane.executor for lane in self._lanes]
         self._lanes += [Lane(each, self._new_pacer(), self._parallel) for each in executors if each not in known]
+        self._lanes.sort(key=lambda lane: executors.index(lane.executor))  # ties in routing go to the first
         self.outage = str(error) if error else None
 
     def add(self, ticket: Ticket) -> None:

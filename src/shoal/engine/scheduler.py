@@ -37,7 +37,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
-        self._page_size, self._parallel, self.depth = layout.page_size, parallel, depth
+        self.page_size, self._parallel, self.depth = layout.page_size, parallel, depth
         self._groups: dict[Group, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
         self._numbers = itertools.count(1)
@@ -68,7 +68,7 @@ class Scheduler:
     def plan(self, budget: Budget) -> list[Work]:
         """The next step: one token for each sequence that is decoding, and prompt chunks up to the budget."""
         for sequence in self.running[:]:
-            while sequence.admission and len(sequence.pages) * self._page_size < len(sequence.tokens):
+            while sequence.admission and len(sequence.pages) * self.page_size < len(sequence.tokens):
                 if self.pool.available:
                     sequence.pages.append(self.pool.take())
                 else:
@@ -88,9 +88,9 @@ class Scheduler:
 
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Pages for as many drafts as fit without preempting anyone."""
-        while len(sequence.pages) * self._page_size < len(sequence.tokens) + drafts and self.pool.available:
+        while len(sequence.pages) * self.page_size < len(sequence.tokens) + drafts and self.pool.available:
             sequence.pages.append(self.pool.take())
-        return min(drafts, len(sequence.pages) * self._page_size - len(sequence.tokens))
+        return min(drafts, len(sequence.pages) * self.page_size - len(sequence.tokens))
 
     def complete(self, work: Work, tokens: list[int]) -> None:
         """Record current work's end. `tokens` are its accepted drafts and its new token, if it sampled."""
@@ -99,7 +99,7 @@ class Scheduler:
             sequence.extend(tokens)
             sequence.failures = 0
             settled = sequence.computed = len(sequence.tokens) - 1
-        while sequence.published < settled // self._page_size:
+        while sequence.published < settled // self.page_size:
             key = self._key(sequence, sequence.published)
             self.pool.publish(sequence.pages[sequence.published], key)
             self._unclaim(key, sequence)
@@ -162,7 +162,7 @@ class Scheduler:
             return None
         first_read = len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
         hits: list[int] = []
-        for index in range(first_read // self._page_size if sequence.group.reuses_prefixes else 0):
+        for index in range(first_read // self.page_size if sequence.group.reuses_prefixes else 0):
             key = self._key(sequence, index)
             if (page := self.pool.find(key)) is None:
                 sequence.blocked_on = key
@@ -176,7 +176,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, hits: list[int]) -> bool:
         while True:
-            needed = -(-len(sequence.tokens) // self._page_size) - sum(map(self.pool.is_held, hits))
+            needed = -(-len(sequence.tokens) // self.page_size) - sum(map(self.pool.is_held, hits))
             # A spare page for each running sequence, or the newcomer would be preempted at once.
             if len(self.running) < self._parallel and needed + len(self.running) <= self.pool.available:
                 return True
@@ -195,13 +195,13 @@ class Scheduler:
     def _start(self, sequence: Sequence, hits: list[int]) -> None:
         for page in hits:
             self.pool.share(page)
-        total = -(-len(sequence.tokens) // self._page_size)
+        total = -(-len(sequence.tokens) // self.page_size)
         sequence.pages = array("i", [*hits, *(self.pool.take() for _ in range(total - len(hits)))])
-        sequence.published, sequence.computed = len(hits), len(hits) * self._page_size
+        sequence.published, sequence.computed = len(hits), len(hits) * self.page_size
         sequence.admission = next(self._numbers)
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        for index in range(len(hits), len(sequence.tokens) // self._page_size):
+        for index in range(len(hits), len(sequence.tokens) // self.page_size):
             self._claims[self._key(sequence, index)] = sequence
         sequence.group.waiting.remove(sequence)
         sequence.group.running += 1
@@ -216,7 +216,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys, size = sequence.keys, self._page_size
+        keys, size = sequence.keys, self.page_size
         while len(keys) <= index:
             start = len(keys) * size
             pictures = b"".join(digest for at, digest in sequence.pictures.items() if start <= at < start + size)

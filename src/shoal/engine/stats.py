@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from shoal.backends.sizing import PAGE
 from shoal.engine.scheduler import Scheduler
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -25,7 +26,7 @@ class Histogram:
 class Stats:
     running: int = 0  # sequences
     waiting: int = 0
-    pages_held: int = 0
+    pages_held: int = 0  # of `PAGE` tokens
     pages_touched: int = 0
     preemptions: int = 0
     prompt_tokens: int = 0
@@ -44,6 +45,7 @@ class Stats:
         running, waiting, held, touched = 0, parked, 0, 0
         for each in schedulers:
             running, waiting = running + len(each.running), waiting + each.waiting
-            held, touched = held + each.pool.held, touched + each.pool.touched
+            parts = each.page_size // PAGE
+            held, touched = held + each.pool.held * parts, touched + each.pool.touched * parts
             self.preemptions, each.preemptions = self.preemptions + each.preemptions, 0
         self.running, self.waiting, self.pages_held, self.pages_touched = running, waiting, held, touched

@@ -26,14 +26,4 @@ def nodes(registry: Registry) -> list[NodeStatus]:
             )
         )
     runtime, memory = select.choose(registry.options), _host.free_memory() + psutil.Process().memory_info().rss
-    return [
-        this_machine(
-            id="local",
-            address="localhost",
-            is_head=True,
-            backend=runtime.name,
-            threads=runtime.threads,
-            memory=memory,
-            stages=stages,
-        )
-    ]
+    return [this_machine(id="local", address="localhost", is_head=True, runtime=runtime, memory=memory, stages=stages)]

@@ -29,11 +29,14 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
     tensors = Tensors(checkpoint)
     model = (_from_gguf if checkpoint.kind == "gguf" else _from_safetensors)(checkpoint, tensors, ctx_size)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
-    if checkpoint.kind == "gguf" and quant not in (None, "none"):
-        raise CheckpointError(f"--quant applies to safetensors, and {checkpoint.path} is a GGUF file; leave it out")
+    if not checkpoint.takes_quant and quant not in (None, "none"):
+        kind = "a GGUF file" if checkpoint.kind == "gguf" else "quantised already"
+        raise CheckpointError(
+            f"--quant applies to safetensors of floats, and {checkpoint.path} is {kind}; leave it out"
+        )
     # Eight bits move the embeddings of the shortest texts by more than a cosine of 0.999.
     quant = quant or ("none" if model.spec.pooling else "q8_0")
-    return model if checkpoint.kind == "gguf" or quant == "none" else _quantised(model, quant)
+    return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
 
 
 def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
@@ -23,8 +24,11 @@ class Rope:
     scale: float = 1.0  # of the dimensions that turn
 
     def table(self, start: int, stop: int) -> Floats:
+        return self.at(np.arange(start, stop))
+
+    def at(self, positions: ArrayLike) -> Floats:
         """[positions, (cos, sin), n]. Angles are rounded to float32, as in training."""
-        angles = np.outer(np.arange(start, stop, dtype=np.float32), np.array(self.frequencies, np.float32))
+        angles = np.outer(np.asarray(positions, np.float32), np.array(self.frequencies, np.float32))
         angles = angles.astype(np.float64)
         return np.asarray(self.scale * np.stack([np.cos(angles), np.sin(angles)], axis=1), np.float32)
 

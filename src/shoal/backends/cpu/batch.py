@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.backends.contract import CacheLayout, Span, image_rows, rows_read
+from shoal.backends.contract import CacheLayout, Span, check_span, image_rows, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention import tokens_per_task
@@ -85,13 +85,8 @@ class Batch:
         tokens, tables, places, runs = array("i"), array("i"), array("i"), array("i")
         run_length, furthest = tokens_per_task(self.heads), 0
         for span in spans:
-            count = len(span.tokens)
+            count, pages = len(span.tokens), check_span(span, self._context, PAGE)
             end = span.start + count
-            pages = -(-end // PAGE)
-            if not (0 <= span.start < end <= self._context and len(span.pages) >= pages):
-                raise ValueError(f"positions {span.start} to {end} lie outside the context or the span's pages")
-            if span.readout and not 0 <= span.readout.rows <= count:
-                raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
             for first in range(0, count, run_length):
                 runs.extend((len(tokens) + first, min(run_length, count - first), end))
             for position in range(span.start, end):

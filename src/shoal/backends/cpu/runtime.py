@@ -1,0 +1,31 @@
+"""Shoal's own kernels as a runtime."""
+
+from shoal._errors import RequestError
+from shoal.backends.contract import Stage
+from shoal.backends.cpu.stage import CpuStage
+from shoal.backends.jit.target import host_targets
+from shoal.backends.runtime import Runtime
+from shoal.backends.sizing import Room
+from shoal.models.spec import Model
+
+
+def start(device: str | None, threads: int) -> Runtime:
+    if device and device.lower() != "cpu":
+        raise RequestError(f"the cpu back end has no --device {device!r:.40}; leave out one of the two", "device")
+    return _Cpu("cpu", "cpu", threads)
+
+
+class _Cpu(Runtime):
+    def describe(self) -> str:
+        return super().describe().replace(" on cpu", f" with {host_targets()[0].lowering}", 1)
+
+    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+        return CpuStage(
+            model,
+            layers,
+            pages=room.pages,
+            context=room.context,
+            step_tokens=room.step_tokens,
+            threads=self.threads,
+            beside=beside if isinstance(beside, CpuStage) else None,
+        )

@@ -1,0 +1,23 @@
+"""MLX as a runtime."""
+
+import mlx.core as mx
+
+from shoal._errors import RequestError
+from shoal.backends.contract import Stage
+from shoal.backends.mlx.stage import MlxStage
+from shoal.backends.runtime import Runtime
+from shoal.backends.sizing import Room
+from shoal.models.spec import Model
+
+
+def start(device: str | None, threads: int) -> Runtime:
+    devices = ["gpu", "cpu"] if mx.metal.is_available() else ["cpu"]
+    if (chosen := (device or devices[0]).lower()) not in devices:
+        raise RequestError(f"MLX has no --device {device!r:.40} here; use {' or '.join(devices)}", "device")
+    return _Mlx("mlx", chosen, 1)
+
+
+class _Mlx(Runtime):
+    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+        device, precision = (mx.cpu, mx.float32) if self.device == "cpu" else (mx.gpu, mx.bfloat16)
+        return MlxStage(model, layers, room, mx.Device(device), precision)

@@ -1,0 +1,196 @@
+"""The operators as the nodes of an OpenVINO graph. A stage fills the graph's named inputs for each step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset15 as op
+
+from shoal.backends import affine
+from shoal.checkpoints.blocks import FLOAT_FORMATS
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, ModelSpec, Norm, Rope
+
+Node = Any
+
+_ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
+    "silu": lambda x: op.swish(x),
+    "quick_gelu": lambda x: op.swish(x, np.float32(1.702)),
+    "gelu": lambda x: op.gelu(x, "ERF"),
+    "gelu_tanh": lambda x: op.gelu(x, "TANH"),
+}
+PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
+
+
+class Graph:
+    """`Ops` that build. Attention goes through OpenVINO's pages, or else over a past that the stage gathers.
+
+    `rows` and `past` are sizes, or -1 for any.
+    """
+
+    def __init__(self, spec: ModelSpec, ropes: Sequence[Rope], *, paged: bool, rows: int = -1, past: int = -1) -> None:
+        self._spec, self._ropes, self._paged, self._rows, self._past = spec, ropes, paged, rows, past
+        self._inputs: dict[str, Node] = {}
+        self._outputs: dict[str, Node] = {}
+
+    def input(self, name: str, *shape: int, kind: Any = ov.Type.f32) -> Node:
+        if name not in self._inputs:
+            self._inputs[name] = op.parameter(ov.PartialShape(list(shape)), kind, name)
+            self._inputs[name].output(0).set_names({name})
+        return self._inputs[name]
+
+    def finish(self, result: Node) -> Any:
+        outputs = {"result": result} | self._outputs
+        model = ov.Model([op.result(node) for node in outputs.values()], list(self._inputs.values()))
+        for port, name in zip(model.outputs, outputs, strict=True):
+            port.add_names({name})
+        model.set_rt_info(f"{self._spec.kv_heads} {self._spec.head_size}", "heads")
+        return model
+
+    def embed(self, table: Tensor, scale: float) -> Node:
+        return self.input("x", self._rows, table.columns)
+
+    def positions(self, table: Tensor) -> Node:
+        return self.input("positions", self._rows, table.columns)
+
+    def add(self, x: Node, y: Node | None) -> Node:
+        return x if y is None else op.add(x, y)
+
+    def norm(self, x: Node, norm: Norm) -> Node:
+        last, weight = np.array([-1]), norm.weight.dense()
+        if norm.bias:
+            return op.add(op.multiply(op.mvn(x, last, True, norm.epsilon, "inside_sqrt"), weight), norm.bias.dense())
+        # In the form that OpenVINO fuses, and keeps from overflowing in 16 bits.
+        mean = op.reduce_mean(op.power(x, np.float32(2)), last, keep_dims=True)
+        inverse = op.power(op.sqrt(op.add(mean, np.float32(norm.epsilon))), np.float32(-1))
+        return op.multiply(weight, op.multiply(x, inverse))
+
+    def project(self, x: Node, linears: Sequence[Linear]) -> Sequence[Node]:
+        weights = [linear.weight for linear in linears]
+        if len({weight.format for weight in weights}) > 1:
+            return [self.linear(x, linear, None) for linear in linears]
+        whole = op.matmul(x, _matrix(weights), False, True)
+        parts = op.variadic_split(whole, np.int64(1), np.array([weight.rows for weight in weights])).outputs()
+        return [_biased(part, linear) for part, linear in zip(parts, linears, strict=True)]
+
+    def linear(self, x: Node, linear: Linear, residual: Node | None) -> Node:
+        return self.add(_biased(op.matmul(x, _matrix([linear.weight]), False, True), linear), residual)
+
+    def attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+        spec = self._spec
+        query, key, value = (
+            _reshaped(x, 0, heads, spec.head_size)
+            for x, heads in ((query, spec.heads), (key, spec.kv_heads), (value, spec.kv_heads))
+        )
+        if attention.norms:
+            query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
+        if attention.rope:
+            query, key = self._turned(query, attention.rope), self._turned(key, attention.rope)
+        attend = self._in_pages if self._paged else self._with_mask
+        return _reshaped(attend(query, key, value, attention, layer), 0, spec.heads * spec.head_size)
+
+    def mlp(self, x: Node, mlp: Mlp, residual: Node | None) -> Node:
+        activation, up = _ACTIVATIONS[mlp.activation], self.linear(x, mlp.up, None)
+        inner = op.multiply(activation(self.linear(x, mlp.gate, None)), up) if mlp.gate else activation(up)
+        return self.linear(inner, mlp.down, residual)
+
+    def experts(self, x: Node, experts: Experts, residual: Node | None) -> Node:
+        raise AssertionError("`needs_of` refuses a mixture of experts")
+
+    def read_rows(self, x: Node) -> Node:
+        return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
+
+    def _turned(self, x: Node, rope: Rope) -> Node:
+        half, number = len(rope.frequencies), self._ropes.index(rope)
+        cos, sin = (self.input(f"{name}.{number}", self._rows, 1, half) for name in ("cos", "sin"))
+        sizes = [size for size in (half, half, self._spec.head_size - 2 * half) if size]
+        first, second, *rest = op.variadic_split(x, np.int64(2), np.array(sizes)).outputs()
+        turned_first = op.subtract(op.multiply(first, cos), op.multiply(second, sin))
+        return op.concat([turned_first, op.add(op.multiply(second, cos), op.multiply(first, sin)), *rest], 2)
+
+    def _in_pages(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+        def nothing(kind: type, *shape: int) -> Node:
+            return op.constant(np.zeros(shape, kind))
+
+        spec, integer = self._spec, np.int32
+        inputs = [
+            _reshaped(query, 0, spec.heads * spec.head_size),
+            *(_reshaped(x, 0, spec.kv_heads * spec.head_size) for x in (key, value)),
+            *(self.input(f"{name}_cache.{layer}", -1, -1, -1, -1, kind=ov.Type.dynamic) for name in ("key", "value")),
+            *(self.input(name, -1, kind=ov.Type.i32) for name in PAGE_TABLES),
+            op.constant(np.float32(attention.scale)),
+            op.constant(integer(attention.window or 0)),
+            nothing(np.float32, 0),  # ALiBi
+            self.input("max_context_len", kind=ov.Type.i32),
+            *(nothing(integer, 0) for _ in range(3)),  # scores, and the rotation of cached keys
+            *(nothing(np.float32, 0) for _ in range(2)),  # the same, and sparse attention
+            *(nothing(integer) for _ in range(2)),
+            nothing(np.float32, 0, 0, 0, 0),  # sinks
+            nothing(integer),  # eviction
+            *(nothing(integer, 0) for _ in range(4)),  # the same, and token types
+            nothing(np.uint8, 0),  # a bias between queries
+            nothing(integer, 0),
+        ]
+        return ov.op._PagedAttentionExtension([each.output(0) for each in inputs]).output(0)
+
+    def _with_mask(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+        spec, length = self._spec, self._rows
+        if spec.causal:
+            self._outputs |= {f"key.{layer}": key, f"value.{layer}": value}
+            shape, length = (self._past, spec.kv_heads, spec.head_size), self._past + self._rows
+            key = op.concat([self.input(f"past_key.{layer}", *shape), key], 0)
+            value = op.concat([self.input(f"past_value.{layer}", *shape), value], 0)
+        if spec.kv_heads < spec.heads:
+            owners = np.arange(spec.heads) // (spec.heads // spec.kv_heads)
+            key, value = (op.gather(x, owners, np.int64(1)) for x in (key, value))
+        order = np.array([0, 2, 1, 3])
+        query, key, value = (op.transpose(op.unsqueeze(x, np.int64(0)), order) for x in (query, key, value))
+        # Only static shapes have padding, and a decoder that isn't paged has those.
+        name = f"mask.{attention.window or 0}"
+        mask = self.input(name, self._rows, length) if self._rows > 0 else op.constant(np.float32(0))
+        attended = op.scaled_dot_product_attention(query, key, value, mask, op.constant(np.float32(attention.scale)))
+        return op.squeeze(op.transpose(attended, order), np.int64(0))
+
+
+def mark_pages(model: Any) -> bool:
+    """Tell paged attention the shape of its heads, which a saved graph loses. Returns whether the graph has any."""
+    heads, size = map(int, model.get_rt_info("heads").astype(str).split())
+    nodes = [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
+    for node in nodes:
+        for kind in "kv":
+            node.get_rt_info()[f"num_{kind}_heads"], node.get_rt_info()[f"{kind}_head_size"] = heads, size
+    return bool(nodes)
+
+
+def _reshaped(x: Node, *shape: int) -> Node:
+    return op.reshape(x, np.array(shape), special_zero=True)
+
+
+def _biased(x: Node, linear: Linear) -> Node:
+    return op.add(x, linear.bias.dense()[None]) if linear.bias else x
+
+
+def _constant(data: Any, kind: Any, *shape: int) -> Node:
+    tensor = ov.Tensor(kind, ov.Shape(list(shape)))
+    tensor.data.reshape(-1).view(np.uint8)[:] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    return ov.op.Constant(tensor, shared_memory=False)
+
+
+def _matrix(weights: Sequence[Tensor]) -> Node:
+    """Stored weights and their decompression, in the pattern that devices fuse into the product."""
+    rows, columns, format = sum(weight.rows for weight in weights), weights[0].columns, weights[0].format
+    if format in FLOAT_FORMATS:
+        stored = np.concatenate([weight.read_all() for weight in weights])
+        return op.convert(_constant(stored, getattr(ov.Type, format.lower()), rows, columns), ov.Type.f32)
+    whole = affine.stacked([affine.held(weight) for weight in weights])
+    kind, groups, scales = ov.Type.u4 if whole.bits == 4 else ov.Type.u8, columns // affine.GROUP, whole.scales
+    if whole.zero is None:
+        # scale x (code - zero) can't give a bias alone, so a group with no scale gets one, and codes of 0.
+        whole.codes.reshape(rows, groups, -1)[scales == 0] = 0
+        scales = np.where(scales == 0, np.float32(1), scales)
+        zeros = op.constant((-whole.biases / scales)[..., None])
+    else:
+        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [whole.zero]), ov.Type.f32)
+    codes = op.convert(_constant(whole.codes, kind, rows, groups, affine.GROUP), ov.Type.f32)
+    return _reshaped(op.multiply(op.subtract(codes, zeros), op.constant(scales[..., None])), rows, columns)

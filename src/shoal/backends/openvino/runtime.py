@@ -1,0 +1,35 @@
+"""OpenVINO as a runtime."""
+
+import openvino as ov
+
+from shoal._errors import RequestError
+from shoal.backends.contract import Stage
+from shoal.backends.openvino.compiled import Device
+from shoal.backends.openvino.stage import PagedStage, SpanStage
+from shoal.backends.runtime import Runtime
+from shoal.backends.sizing import Room
+from shoal.models.spec import Model
+
+
+def start(device: str | None, threads: int) -> Runtime:
+    found = ov.Core().available_devices
+    devices = sorted({*found, *(name.partition(".")[0] for name in found)})
+    if (chosen := (device or ("GPU" if "GPU" in devices else "CPU")).upper()) not in devices:
+        raise RequestError(
+            f"OpenVINO has no --device {device!r:.40} here, only {', '.join(devices)}; check its driver", "device"
+        )
+    return _OpenVino("openvino", chosen, threads)
+
+
+class _OpenVino(Runtime):
+    def device_memory(self) -> int | None:
+        core = ov.Core()
+        if not self.device.startswith("GPU") or "DISCRETE" not in str(core.get_property(self.device, "DEVICE_TYPE")):
+            return None
+        return int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+
+    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+        device, is_static = Device(self.device, self.threads), self.device.startswith("NPU")
+        if model.spec.causal and not is_static:
+            return PagedStage(model, layers, room, device)
+        return SpanStage(model, layers, room, device, is_static=is_static)

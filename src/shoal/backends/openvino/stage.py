@@ -1,0 +1,195 @@
+"""OpenVINO's stages. They compile graphs, fill their inputs and hold the KV."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+
+from shoal.backends.contract import LOGIT_ROWS, Span, rows_read
+from shoal.backends.openvino.compiled import Device, compiled
+from shoal.backends.openvino.graph import PAGE_TABLES, Graph
+from shoal.backends.sizing import Room
+from shoal.backends.step import HostTable, Step
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.fingerprint import stamp
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.forward import forward, head, head_width, input_width
+from shoal.models.spec import Model
+
+Inputs = dict[str, NDArray[Any]]
+
+_STATIC_ROWS = (1, 16, 128)  # of a decoder's graphs
+_LEAST_PAST = 256
+_HIDDEN = -1e4  # added to a score that must not count; it has to fit in 16 bits
+
+
+class _Call:
+    """A compiled graph, with one stage's own request."""
+
+    def __init__(self, description: str, device: Device, build: Callable[[], Any]) -> None:
+        self._compiled = compiled(description, device, build)
+        self.model, self.core = self._compiled.model, self._compiled.core
+        self.request = self.model.create_infer_request()
+        self._names = {name for port in self.model.inputs for name in port.names}
+
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> Floats:
+        """The next call overwrites the result."""
+        for name in self._names & inputs.keys():
+            self.request.set_tensor(name, ov.Tensor(np.require(inputs[name], requirements="C")))
+        self.request.infer(share_outputs=True)
+        return self.output("result")
+
+    def output(self, name: str) -> Floats:
+        values: Floats = self.request.get_tensor(name).data
+        return values
+
+
+class _GraphStage(ABC):
+    def __init__(self, model: Model, layers: range, room: Room, device: Device, *, is_static: bool = False) -> None:
+        self.layout = room.layout
+        self._model, self._layers, self._room, self._device, self._is_static = model, layers, room, device, is_static
+        self._ropes = list(dict.fromkeys(filter(None, (model.layers[index].attention.rope for index in layers))))
+        tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
+        self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
+        own = set(model.tensors(layers))
+        self._description = repr((layers, model.map(lambda each: stamp(each) if each in own else "")))  # type: ignore[arg-type,return-value]
+        self._calls: dict[tuple[object, ...], _Call] = {}
+        self._pools: dict[str, Any] = {}
+        # One token's step compiles, and has the device rearrange the weights, so that a fault shows at load.
+        self._prepare()
+        width = input_width(model, layers)
+        self.forward([Span(0, [0], [0], None)], np.zeros((1, width), np.float32) if width else None)
+        if layers.stop == model.spec.layers and (width := head_width(model)):
+            self.logits(np.zeros((1, width), np.float32))
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Make the KV pool."""
+
+    @abstractmethod
+    def _run(self, step: Step, inputs: Inputs) -> Floats:
+        """`inputs` have a row for each token."""
+
+    def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
+        step = Step(spans, hidden, self._model, self._layers, self._room)
+        x = step.embed(self._embedding, self._model.spec.embedding_scale) if self._embedding else hidden
+        inputs: Inputs = {"x": np.asarray(x, np.float32)}
+        if self._positions:
+            inputs["positions"] = self._positions.take(step.positions)
+        for number, rope in enumerate(self._ropes):
+            inputs[f"cos.{number}"], inputs[f"sin.{number}"] = np.split(rope.at(step.positions), 2, axis=1)
+        return self._run(step, inputs)
+
+    def logits(self, rows: Floats) -> Floats:
+        def build() -> Any:
+            graph = Graph(self._model.spec, (), paged=False)
+            return graph.finish(head(graph, self._model, graph.input("x", size, rows.shape[1])))
+
+        size = (1 if len(rows) == 1 else LOGIT_ROWS) if self._is_static else -1
+        return self._call(("head", size), build).run({"x": _padded(rows, size)})[: len(rows)]
+
+    def close(self) -> None:
+        self._calls.clear()
+        self._pools.clear()
+        self._embedding = self._positions = None
+
+    def _layers_call(self, *, paged: bool, rows: int = -1, past: int = -1) -> _Call:
+        def build() -> Any:
+            graph = Graph(self._model.spec, self._ropes, paged=paged, rows=rows, past=past)
+            given = graph.input("x", rows, width) if (width := input_width(self._model, self._layers)) else None
+            return graph.finish(forward(graph, self._model, self._layers, given))
+
+        return self._call((paged, rows, past), build)
+
+    def _call(self, key: tuple[object, ...], build: Callable[[], Any]) -> _Call:
+        if key not in self._calls:
+            self._calls[key] = _Call(f"{key} {self._description}", self._device, build)
+        return self._calls[key]
+
+
+class PagedStage(_GraphStage):
+    """A decoder with dynamic shapes. A whole step is one call, and the pages stay with the device."""
+
+    def _prepare(self) -> None:
+        call = self._layers_call(paged=True)
+        for port in call.model.inputs:
+            if "_cache." in port.any_name:
+                shape = [self.layout.pages, *(size.get_length() for size in list(port.partial_shape)[1:])]
+                if self._device.name == "CPU":  # NumPy's zeros are committed as they are used
+                    pool = ov.Tensor(np.zeros(shape, port.element_type.to_dtype()), shared_memory=True)
+                else:
+                    context = call.core.get_default_context(self._device.name)
+                    pool = context.create_tensor(port.element_type, ov.Shape(shape), {})
+                call.request.set_tensor(port.any_name, pool)
+                self._pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
+
+    def _run(self, step: Step, inputs: Inputs) -> Floats:
+        inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, step.pages, step.page_firsts), strict=True))
+        inputs |= {"read": step.read, "max_context_len": np.array(step.positions.max() + 1, np.int32)}
+        return self._layers_call(paged=True).run(inputs)[: step.result_rows].copy()
+
+
+class SpanStage(_GraphStage):
+    """An encoder, or a decoder with static shapes, a span at a time. Each bucket of sizes compiles when first met."""
+
+    def _prepare(self) -> None:
+        spec = self._model.spec
+        shape = (self.layout.pages * self.layout.page_size, spec.kv_heads, spec.head_size)
+        names = [f"{kind}.{layer}" for layer in self._layers for kind in ("key", "value") if spec.causal]
+        self._pools = {name: np.zeros(shape, np.float16) for name in names}
+        self._windows = {self._model.layers[index].attention.window or 0 for index in self._layers}
+
+    def _run(self, step: Step, inputs: Inputs) -> Floats:
+        spec, parts = self._model.spec, []
+        for index in range(len(step.spans)):
+            first, end = step.firsts[index : index + 2].tolist()
+            most = _STATIC_ROWS[-1] if spec.causal else end - first
+            for rows in (slice(start, min(start + most, end)) for start in range(first, end, most)):
+                own = {name: values[rows] for name, values in inputs.items()}
+                parts.append(self._decode(step, index, rows, own) if spec.causal else self._encode(own))
+        result = np.concatenate(parts)
+        return result[rows_read(step.spans)] if spec.causal and self._layers.stop == spec.layers else result
+
+    def _encode(self, inputs: Inputs) -> Floats:
+        count = len(inputs["x"])
+        size = min(_bucket(count, 64), self._model.spec.context) if self._is_static else -1
+        inputs = {name: _padded(values, size) for name, values in inputs.items()}
+        if self._is_static:
+            inputs["mask.0"] = _mask(np.tile(np.arange(size) < count, (size, 1)))
+        return self._layers_call(paged=False, rows=size).run(inputs)[:count].copy()
+
+    def _decode(self, step: Step, index: int, rows: slice, inputs: Inputs) -> Floats:
+        count, start = len(inputs["x"]), int(step.positions[rows.start])
+        size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _LEAST_PAST)
+        slots = step.slots_of(index, np.arange(start, dtype=np.int32))
+        inputs = {name: _padded(values, size) for name, values in inputs.items()}
+        inputs |= {f"past_{name}": _padded(pool[slots], past) for name, pool in self._pools.items()}
+        positions = start + np.arange(size)
+        behind = positions[:, None] - np.concatenate([np.arange(past), positions])
+        behind[:, start:past] = -1
+        for window in self._windows:
+            inputs[f"mask.{window}"] = _mask((behind >= 0) & (behind < (window or start + size)))
+        call = self._layers_call(paged=False, rows=size, past=past)
+        result = call.run(inputs)[:count].copy()
+        for name, pool in self._pools.items():
+            pool[step.slots[rows]] = call.output(name)[:count]
+        return result
+
+
+def _bucket(size: int, least: int) -> int:
+    while least < size:
+        least *= 4
+    return least
+
+
+def _padded(values: NDArray[Any], rows: int) -> Floats:
+    padded = np.zeros((max(rows, len(values)), *values.shape[1:]), np.float32)
+    padded[: len(values)] = values
+    return padded
+
+
+def _mask(visible: NDArray[np.bool_]) -> Floats:
+    return np.where(visible, np.float32(0), np.float32(_HIDDEN))

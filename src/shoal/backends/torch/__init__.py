@@ -1,0 +1,1 @@
+"""PyTorch, for NVIDIA GPUs."""

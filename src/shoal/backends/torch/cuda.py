@@ -1,0 +1,49 @@
+"""A decoder's stage on CUDA: attention reads the pages in place, and tokens are drawn where the logits are."""
+
+from collections.abc import Sequence
+
+import torch
+
+from shoal.backends.contract import Policy
+from shoal.backends.eager import Array
+from shoal.backends.torch import paged_attention
+from shoal.backends.torch.stage import TorchStage
+from shoal.checkpoints.blocks import Floats
+from shoal.models.forward import head
+from shoal.models.spec import Attention
+
+
+class CudaStage(TorchStage):
+    def sample(self, rows: Floats, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+        with torch.inference_mode():
+            return draw(head(self, self._model, self._put(rows)).float(), policies, chances)
+
+    def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
+        def tables() -> tuple[Array, Array]:
+            tiles = paged_attention.tiles_of(self._step, query.shape[1] // keys.shape[1])
+            return self._put(tiles), self._put(self._step.pages)
+
+        tiles, pages = self._once("tiles", tables)
+        return paged_attention.attend(query.contiguous(), keys, values, tiles, pages, self.layout.page_size, attention)
+
+
+def draw(logits: torch.Tensor, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+    """As `Sampler` draws: top-k, top-p and min-p, then the token in order of id where the chance falls."""
+    peaks, tokens = logits.max(dim=1, keepdim=True)
+    size = logits.shape[1]
+    if any(policy.temperature and policy.top_k != 1 for policy in policies):
+        settings = [
+            (each.temperature * (each.top_k != 1), min(each.top_k or size, size), each.top_p, each.min_p, chance)
+            for each, chance in zip(policies, chances, strict=True)
+        ]
+        temperature, top_k, top_p, cutoff, chance = logits.new_tensor(settings, dtype=torch.float64).T[..., None]
+        weights = ((logits - peaks) / temperature.clamp(min=1e-30).float()).exp()
+        if any(policy.top_k or policy.top_p < 1 for policy in policies):
+            ranked, last = weights.sort(dim=1, descending=True).values, top_k.long() - 1
+            mass = ranked.cumsum(dim=1, dtype=torch.float64)
+            last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))
+            cutoff = torch.maximum(cutoff, ranked.gather(1, last))
+        mass = weights.where(weights >= cutoff, 0).cumsum(dim=1, dtype=torch.float64)
+        drawn = torch.searchsorted(mass, chance.clamp(max=1 - 1e-12) * mass[:, -1:], right=True)
+        tokens = tokens.where(temperature == 0, drawn.clamp(max=size - 1))
+    return tokens.where(peaks.isfinite(), -1)[:, 0].tolist()

@@ -1,0 +1,249 @@
+"""Whole engines on each back end."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import shoal
+from shoal.backends import select
+from shoal.backends.contract import Policy, Readout
+from shoal.backends.sampling import Sampler, uniform
+from shoal.checkpoints.locate import open_checkpoint
+from tests.support.expected import FAMILIES, SMOLLM2
+from tests.support.families import TOKENS, write_bert, write_family, write_llava
+from tests.support.models import write_folder
+from tests.support.pictures import draw, question
+from tests.support.serving import serving, wait_until
+
+os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+GREEDY = shoal.Sampling(max_tokens=24, temperature=0, ignore_eos=True)
+
+
+def needs(name):
+    return pytest.mark.skipif(name not in select.installed_backends(), reason=f"needs the {name} extra")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=needs(name)) for name in ("openvino", "mlx", "torch")])
+def options(request):
+    return {"backend": request.param, "device": "cpu", "quant": "none"}
+
+
+def test_unquantised_135m_gives_transformers_greedy_tokens_under_concurrent_requests(smol, options):
+    cases = SMOLLM2["greedy"]
+    with shoal.Engine(smol, **options) as engine, ThreadPoolExecutor(len(cases)) as pool:
+        results = pool.map(
+            lambda case: engine.generate(case["prompt"], replace(GREEDY, max_tokens=32, ignore_eos=False))[0], cases
+        )
+        assert [result.tokens for result in results] == [case["tokens"] for case in cases]
+
+
+def test_many_threads_with_prefix_hits_preemptions_and_cancellations_get_their_own_answers(tiny, options):
+    prompts = ["ab" * 35 + "xyz"[n % 3] * n for n in range(12)]
+    sampling = replace(GREEDY, max_tokens=70)
+    with shoal.Engine(tiny, parallel=1, **options) as engine:
+        expected = [result.tokens for result in engine.generate(prompts, sampling)]
+    with shoal.Engine(tiny, kv_tokens=256, **options) as engine, ThreadPoolExecutor(12) as pool:
+
+        def ask(prompt):
+            next(iter(engine.stream(prompt[::-1], GREEDY)))
+            return engine.generate(prompt, sampling)[0].tokens
+
+        assert list(pool.map(ask, prompts)) == expected
+        stats = engine._runner.stats
+        wait_until(lambda: not stats.pages_held)
+        assert stats.preemptions and stats.cached_tokens and not stats.failed_steps
+
+
+def test_pictures_and_embeddings_match_transformers(tmp_path, options):
+    with shoal.Engine(write_llava(tmp_path / "llava", "siglip"), **options) as engine:
+        chat = question("Well?", draw("page"), draw("squares"))
+        result = engine.chat(chat, shoal.Sampling(max_tokens=0, prompt_logprobs=True))
+    np.testing.assert_allclose([each.logprob for each in result.prompt_logprobs], FAMILIES["llava siglip"], atol=0.01)
+    with serving(write_bert(tmp_path / "bert", "mean_tokens", True), **options) as served:
+        data = served.openai.embeddings.create(model="default", input=FAMILIES["sentences"]).data
+        assert served.http.get("/cluster").json()["nodes"][0]["backend"] == options["backend"]
+    np.testing.assert_allclose([each.embedding for each in data], FAMILIES["bert mean_tokens"], atol=0.005)
+
+
+def test_health_answers_while_a_model_loads_and_while_it_computes(tiny, options, monkeypatch):
+    from shoal.backends.step import Step
+
+    permits, waiting, start = threading.Semaphore(0), [], Step.__init__
+
+    def held(*arguments):
+        waiting.append(threading.current_thread().name)
+        permits.acquire()
+        start(*arguments)
+
+    monkeypatch.setattr(Step, "__init__", held)
+    with serving(tiny, wait=False, **options) as served, ThreadPoolExecutor(1) as pool:
+        wait_until(lambda: waiting)
+        assert served.http.get("/health").status_code == 503
+        permits.release()
+        answer = pool.submit(served.post, "/completion", prompt="a", n_predict=1)
+        wait_until(lambda: len(waiting) == 2)
+        wait_until(lambda: served.http.get("/health").status_code == 200)
+        permits.release()
+        assert answer.result().status_code == 200
+    assert waiting == ["shoal-model"] * 2
+
+
+@needs("openvino")
+def test_a_graph_is_compiled_once_for_all_who_ask_and_holds_up_no_other_model(tiny, tmp_path, monkeypatch):
+    from shoal.backends.openvino.graph import Graph
+
+    slow, go_on, built, finish = (
+        write_folder(tmp_path / "slow", num_hidden_layers=1),
+        threading.Event(),
+        [],
+        Graph.finish,
+    )
+
+    def watched(self, result):
+        built.append(self._spec.layers)
+        assert self._spec.layers > 1 or go_on.wait(60)
+        return finish(self, result)
+
+    def answer(model):
+        with shoal.Engine(model, backend="openvino", device="CPU") as engine:
+            return engine.generate("a", GREEDY)[0].tokens
+
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
+    monkeypatch.setattr(Graph, "finish", watched)
+    with ThreadPoolExecutor(3) as pool:
+        waiting = [pool.submit(answer, slow) for _ in range(3)]
+        wait_until(lambda: built)
+        assert len(answer(tiny)) == 24
+        go_on.set()
+        first, *others = (each.result() for each in waiting)
+    assert others == [first, first] and built.count(1) == 2  # the layers and the head
+    assert answer(slow) == first and built.count(1) == 2  # from the disk
+    for path in tmp_path.glob("graphs/1/*/graph.bin"):
+        path.write_bytes(path.read_bytes()[:-100])
+    assert answer(slow) == first and built.count(1) == 4
+    assert answer(write_folder(slow, num_hidden_layers=1, seed=1)) != first
+    assert sys.modules["openvino_telemetry"] is None
+
+
+@needs("torch")
+def test_tokens_drawn_on_the_device_are_those_of_the_host():
+    from shoal.backends.torch.cuda import draw, torch
+
+    rng, sampler = np.random.default_rng(0), Sampler(1000)
+    choices = [0, 0.3, 1, 2], [0, 0, 1, 5, 5000], [1, 1, 0, 0.5, 0.9], [0, 0, 0.1]
+    policies = [Policy(*(each[rng.integers(len(each))] for each in choices)) for _ in range(300)]
+    logits = rng.normal(0, 2, (300, 1000)).astype(np.float32)
+    expected = [sampler.sample(logits[n], Readout(policies[n], seed=n), 7, []) for n in range(300)]
+    logits[0, 5], expected[0] = np.nan, -1
+    assert draw(torch.from_numpy(logits), policies, [uniform(n, 0, 7) for n in range(300)]) == expected
+
+
+@needs("torch")
+def test_the_cuda_stage_answers_plain_and_constrained_requests_side_by_side(tiny, monkeypatch):
+    from shoal.backends.torch import cuda, runtime
+
+    samplings = [shoal.Sampling(max_tokens=5, seed=1, top_k=9, n=2), shoal.Sampling(regex="[a-c]{4}", seed=2)]
+
+    def answers():
+        with shoal.Engine(tiny, backend="torch", device="cpu") as engine, ThreadPoolExecutor(2) as pool:
+            return [[each.tokens for each in results] for results in pool.map(engine.generate, "ab", samplings)]
+
+    expected, draws, draw = answers(), [], cuda.draw
+    monkeypatch.setattr(runtime, "TorchStage", cuda.CudaStage)
+    monkeypatch.setattr(cuda, "draw", lambda *arguments: draws.append(1) or draw(*arguments))
+    assert answers() == expected and draws
+
+
+@needs("torch")
+def test_the_triton_kernel_compiles_for_a_gpu_in_bfloat16(tmp_path):
+    pytest.importorskip("triton")
+    program = """
+import triton
+from triton.backends.compiler import GPUTarget
+from shoal.backends.torch.paged_attention import constants, kernel
+shape = constants(32, 8, 128, 16, None)
+kinds = ["*bf16"] * 4 + ["*i32"] * 2 + ["fp32"] + ["constexpr"] * len(shape)
+source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), shape)
+compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
+assert "mma.sync" in compiled.asm["ptx"] and compiled.metadata.shared < 99 << 10
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@needs("mlx")
+@pytest.mark.parametrize(("bits", "group"), [(2, 32), (3, 64), (4, 64), (5, 32), (6, 32), (8, 64)])
+def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
+    import mlx.core as mx
+
+    folder = write_family(tmp_path, "qwen3 moe", intermediate_size=128, moe_intermediate_size=64)
+    plain, stored, expected = load_file(folder / "model.safetensors"), {}, {}
+    for name, values in plain.items():
+        if values.ndim == 1:
+            stored[name] = values
+        elif ".experts.0." in name or ".experts." not in name:
+            names = [name.replace(".experts.0.", f".experts.{n}.") for n in range(6)] if ".experts." in name else [name]
+            stack = mx.array(np.stack([plain[each] for each in names]).astype(np.float16))
+            parts, stem = mx.quantize(stack, group, bits), name.replace("experts.0", "switch_mlp")[: -len("weight")]
+            for ending, part in zip(("weight", "scales", "biases"), parts, strict=True):
+                stored[stem + ending] = np.array(part if len(names) > 1 else part[0])
+            expected |= dict(zip(names, np.array(mx.dequantize(*parts, group, bits)), strict=True))
+    save_file(stored, folder / "model.safetensors")
+    config, settings = json.loads((folder / "config.json").read_text()), {"group_size": group, "bits": bits}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization": settings, "quantization_config": settings})
+    )
+    tensors = open_checkpoint(folder).tensors
+    for name, values in expected.items():
+        np.testing.assert_allclose(tensors[name].dense(), values, atol=0.0005 if bits <= 4 else 0.002)
+    with shoal.Engine(folder, backend="mlx", device="cpu") as engine:
+        assert len(engine.generate(TOKENS[:5], GREEDY)[0].tokens) == 24
+    with pytest.raises(shoal.ShoalError, match="quantised already"):
+        shoal.Engine(folder, quant="q4_0")
+    (folder / "config.json").write_text(json.dumps(config | {"quantization": settings | {"mode": "mxfp4"}}))
+    with pytest.raises(shoal.ShoalError, match="quantised as 'mxfp4'"):
+        shoal.Engine(folder)
+
+
+def test_auto_says_why_and_a_missing_extra_gives_its_command(monkeypatch):
+    monkeypatch.setattr(select, "installed_backends", lambda: ["cpu"])
+    monkeypatch.setattr(select, "_ACCELERATORS", {})
+    assert select.choose(select.Compute()).describe().endswith("(auto: no GPU found)")
+    monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cuda", "an NVIDIA GPU", lambda: True)})
+    runtime = select.choose(select.Compute())
+    assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'.[torch]'" in runtime.reason
+    with pytest.raises(shoal.ShoalError, match=r"pip install '\.\[mlx\]'"):
+        select.choose(select.Compute(backend="mlx"))
+
+
+@needs("torch")
+def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
+    present = {"openvino": ("TPU", "a TPU", lambda: True), "torch": ("cpu", "a GPU", lambda: True)}
+    monkeypatch.setattr(select, "_ACCELERATORS", present)
+    assert (
+        select.choose(select.Compute(threads=1)).describe() == "torch on cpu, 1 thread (auto: this machine has a GPU)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"backend": "cpu", "device": "GPU"}, "no --device 'GPU'"),
+        pytest.param({"backend": "openvino", "device": "TPU"}, "only CPU", marks=needs("openvino")),
+        pytest.param({"backend": "torch", "device": "cuda:9"}, "no --device 'cuda:9'", marks=needs("torch")),
+        pytest.param({"backend": "torch", "quant": "q4_0"}, "leave out --quant", marks=needs("torch")),
+        pytest.param({"backend": "mlx", "threads": 2}, "leave out --threads", marks=needs("mlx")),
+    ],
+)
+def test_an_option_that_a_back_end_cannot_honour_is_refused(tiny, given, message):
+    with pytest.raises(shoal.ShoalError, match=message):
+        shoal.Engine(tiny, **given)
