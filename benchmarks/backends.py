@@ -68,7 +68,7 @@ def mlx() -> None:
     def theirs(prompts: list[list[int]], count: int) -> None:
         mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=count)
 
-    compare("mlx, 135M F32 | mlx-lm", Engine(SMOL, backend="mlx", quant="none", drafts=False), theirs, 24)
+    compare("mlx, 135M F32 | mlx-lm", Engine(SMOL, backend="mlx", quant="none", drafts=False), theirs, 12)
 
 
 def torch() -> None:

@@ -13,6 +13,10 @@ class ModelNotFoundError(CheckpointError):
     """No model has that name."""
 
 
+class NotFoundError(ShoalError):
+    """No stored file or batch has that id."""
+
+
 class OutOfMemoryError(ShoalError):
     """A model doesn't fit in the memory that is free."""
 

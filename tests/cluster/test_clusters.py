@@ -101,6 +101,24 @@ def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_strea
 
 
 @pytest.mark.slow
+def test_a_job_on_a_cluster_that_loses_a_node_gives_one_machines_file(model, tmp_path):
+    (tmp_path / "in.txt").write_text("".join(f"row {n}\n" for n in range(100)))
+    job = "batch", model, tmp_path / "in.txt", "--seed", 1, "--max-tokens", 200, "--ignore-eos", "--parallel", 4, "-o"
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        assert head.shoal(*job, tmp_path / "alone.jsonl").wait(120) == 0
+        output = tmp_path / "out.jsonl"
+        head.shoal(
+            *job, output, "--cluster", "--host", head.address, "--min-nodes", 2, "--split", "pipeline", "--threads", 1
+        )
+        worker.shoal("join", "--threads", 1)
+        wait_until(lambda: output.exists() and output.stat().st_size, 180)
+        worker.crash()
+        assert head.process.wait(180) == 0 and "lost node" in head.process.log()
+    assert output.read_bytes() == (tmp_path / "alone.jsonl").read_bytes()
+
+
+@pytest.mark.slow
 def test_a_pipeline_of_three_back_ends_gives_transformers_greedy_tokens(smol):
     with Lab(3) as lab:
         head, first, second = lab.hosts
@@ -109,7 +127,7 @@ def test_a_pipeline_of_three_back_ends_gives_transformers_greedy_tokens(smol):
         second.shoal("join", "--backend", "mlx", "--device", "cpu")
         client, cases = head.client(), SMOLLM2["greedy"]
         assert sorted(node["backend"] for node in wait_for_stages(client, 3)) == ["cpu", "mlx", "openvino"]
-        body = {"prompt": [case["prompt"] for case in cases], "n_predict": 32, "temperature": 0, "return_tokens": True}
+        body = {"prompt": [case["prompt_tokens"] for case in cases], "n_predict": 32, "temperature": 0}
         assert [each["tokens"] for each in client.post("/completion", json=body).json()] == [c["tokens"] for c in cases]
 
 

@@ -23,6 +23,7 @@ def wait_until(condition, seconds=60, pause=0.005):
 
 @dataclass
 class Served:
+    server: Server
     url: str
     registry: Registry
     http: httpx.Client
@@ -53,7 +54,7 @@ def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=10
             httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http,
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
         ):
-            yield Served(server.url, registry, http, client)
+            yield Served(server, server.url, registry, http, client)
     finally:
         server.stop()
         thread.join(60)

@@ -12,6 +12,7 @@ from shoal._errors import (
     CheckpointError,
     ContextError,
     ModelNotFoundError,
+    NotFoundError,
     OutOfMemoryError,
     RequestError,
     ShoalError,
@@ -32,6 +33,7 @@ _ANTHROPIC_TYPES = {500: "api_error", 503: "overloaded_error"}
 _STATUSES = (
     (RequestError, 400),
     (ModelNotFoundError, 404),
+    (NotFoundError, 404),
     (CheckpointError, 400),
     (BusyError, 429),
     (OutOfMemoryError, 503),

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,7 @@ class Visit:
     """One request's resources, and what its log line says. It never holds the request's text."""
 
     cleanup: ExitStack = field(default_factory=ExitStack)
+    is_job: bool = False  # a batch job's row, which came from this process
     status: int = 0
     model: str = ""
     prompt_tokens: int = 0
@@ -48,7 +49,7 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, path = time.perf_counter(), scope["path"]
-        visit = scope["shoal.visit"] = Visit()
+        visit = scope["shoal.visit"] = Visit(is_job="shoal.job" in scope)
 
         async def note_status(message: Message) -> None:
             visit.status = message.get("status", visit.status)
@@ -56,7 +57,8 @@ class Gate:
 
         try:
             with visit.cleanup:
-                self._access.check(path, Headers(scope=scope))
+                if not visit.is_job:
+                    self._access.check(path, Headers(scope=scope))
                 await self._app(scope, receive, note_status)
         except Exception as error:
             if not isinstance(error, Failure):
@@ -68,29 +70,33 @@ class Gate:
             if visit.model:
                 line += f" model={visit.model} prompt={visit.prompt_tokens} cached={visit.cached_tokens}"
                 line += f" generated={visit.completion_tokens} {visit.outcome}"
-            log.log(logging.DEBUG if path in _POLLED else logging.INFO, "%s", line.rstrip())
+            log.log(logging.DEBUG if path in _POLLED or visit.is_job else logging.INFO, "%s", line.rstrip())
+
+
+async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
+    declared, size = request.headers.get("content-length", ""), 0
+    too_large = Failure(413, f"the body is larger than the limit of {limit:,} bytes; split the request")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large
+    while True:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise Failure(HUNG_UP, "the client hung up")
+        size += len(part := message.get("body", b""))
+        if size > limit:
+            raise too_large
+        yield part
+        if not message.get("more_body"):
+            return
 
 
 class _JsonRequest(Request):
     """Reads a body as JSON whatever its Content-Type, as `curl -d` needs. `Access` keeps forms from other sites out."""
 
     async def read(self) -> None:
-        declared = self.headers.get("content-length", "")
-        size, parts = 0, []
-        too_large = Failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES:,} bytes; split the request")
-        if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-            raise too_large
-        while True:
-            message = await self.receive()
-            if message["type"] == "http.disconnect":
-                raise Failure(HUNG_UP, "the client hung up")
-            parts.append(message.get("body", b""))
-            size += len(parts[-1])
-            if size > MAX_BODY_BYTES:
-                raise too_large
-            if not message.get("more_body"):
-                break
+        parts = [part async for part in limited_body(self, MAX_BODY_BYTES)]
         self._body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
+        size = len(self._body)
         self._json = _parse(self._body) if size <= _SMALL_BODY else await asyncio.to_thread(_parse, self._body)
         self._headers = Headers({"content-type": "application/json"})
 

@@ -7,13 +7,16 @@ import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import uvicorn
 
 from shoal._errors import ShoalError
 from shoal.api.access import Access
 from shoal.api.app import create_app
+from shoal.api.inward import Inward
 from shoal.engine.registry import Registry
+from shoal.jobs.batches import Batches
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +36,9 @@ class Server:
             log.warning("anyone who can reach %s can use this server; set --api-key or SHOAL_API_KEY", self.url)
         self.started = threading.Event()
         self._failure: Exception | None = None
+        self._app = create_app(registry, access, self.started, lambda: self._uvicorn.should_exit)
         config = uvicorn.Config(
-            create_app(registry, access, self.started, lambda: self._uvicorn.should_exit),
+            self._app,
             log_config=None,
             access_log=False,
             server_header=False,
@@ -61,15 +65,21 @@ class Server:
         self._uvicorn.should_exit = True
 
     async def _serve(self) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
-        await self._uvicorn.serve([self._socket])
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
+        batches = self._app.state.batches = Batches(self._registry, Inward(self._app, self._registry, loop))
+        jobs = asyncio.create_task(asyncio.to_thread(batches.serve))
+        try:
+            await self._uvicorn.serve([self._socket])
+        finally:
+            batches.stop()
+            await jobs
 
     def _load_served(self) -> None:
         try:
             for name in self._registry.served:
-                lease = self._registry.lease(name)
-                lease.runner.loaded.result()
-                lease.release()
+                with closing(self._registry.lease(name)) as lease:
+                    lease.runner.loaded.result()
         except Exception as error:
             self._failure = error
             self.stop()

@@ -22,6 +22,8 @@ from shoal.text.chat import ChatPrompt, Conversation
 from shoal.text.pictures import Picture
 from shoal.text.replies import Event, ReplyFormat, ReplyParser
 
+_JOB_PRIORITY = 1 << 62
+
 
 def new_router() -> APIRouter:
     return APIRouter(route_class=JsonRoute, default_response_class=Json)
@@ -109,8 +111,9 @@ class Service:
         self._visit: Visit = http.scope["shoal.visit"]
 
     async def load(self, name: str | None) -> Lease:
-        lease = self.registry.lease(await asyncio.to_thread(self.registry.resolve, name))
-        self._visit.cleanup.callback(lease.release)
+        name = await asyncio.to_thread(self.registry.resolve, name)
+        lease = self.registry.lease(name, is_background=self._visit.is_job)
+        self._visit.cleanup.callback(lease.close)
         if not lease.runner.loaded.done():
             await asyncio.wrap_future(lease.runner.loaded)
         lease.runner.loaded.result()
@@ -122,6 +125,7 @@ class Service:
 
         def submit() -> tuple[Request, Ticket]:
             request = build(runner.model)
+            request = replace(request, priority=_JOB_PRIORITY) if self._visit.is_job else request
             return request, runner.submit(request)
 
         request, ticket = await asyncio.to_thread(submit)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 NAME = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -220,7 +220,7 @@ def _download(repository: str, tag: str | None, weights: bool) -> Path:
     files = [sibling.rfilename for sibling in info.siblings or []]
     snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
     if not tag and {safetensors_folder.SINGLE, safetensors_folder.INDEX} & set(files):
-        for file in _SMALL_FILES:
+        for file in SMALL_FILES:
             if file in files:
                 _hub().hf_hub_download(repository, file, revision=info.sha)
         wanted, path = safetensors_folder.weight_files(snapshot) if weights else [], snapshot

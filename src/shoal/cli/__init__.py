@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shoal._errors import ShoalError
-from shoal.cli import bench, join, models, run, serve, status
+from shoal.cli import batch, bench, join, models, run, serve, status
 
 app = typer.Typer(
     help="Runs open language models for many requests at once.",
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run.run, serve.serve, join.join, status.status, bench.bench, models.pull, models.rm):
+for _command in (run.run, serve.serve, batch.batch, join.join, status.status, bench.bench, models.pull, models.rm):
     app.command()(_command)
 app.command("list")(models.list_models)
 

@@ -1,8 +1,6 @@
 """shoal serve"""
 
-import gc
 import signal
-import sys
 from contextlib import nullcontext
 from typing import Annotated
 
@@ -11,6 +9,7 @@ from typer import Argument, Option
 from shoal._errors import RequestError
 from shoal.cli import flags
 from shoal.cli.groups import with_groups
+from shoal.cli.process import share_the_interpreter
 from shoal.cluster.start import ClusterOptions, started_head
 from shoal.engine.loading import LoadOptions
 from shoal.engine.registry import MAX_QUEUE, Registry
@@ -53,7 +52,5 @@ def serve(
         # uvicorn drains on these signals and then sends them again, to the handlers that it found.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
-        # A model's thread needs the GIL between steps, and shouldn't wait 5 ms for a thread that renders a template.
-        sys.setswitchinterval(0.0005)
-        gc.freeze()  # full collections would otherwise walk every imported module, and stall the streams
+        share_the_interpreter()
         server.run()

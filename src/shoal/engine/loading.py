@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, get_args
 
 from shoal import _host
@@ -73,6 +74,7 @@ class LoadOptions(Compute):
 class LoadedModel:
     """What any thread may know of a loaded model."""
 
+    path: Path  # its folder or GGUF file
     card: Card
     vocabulary: Vocabulary
     grammars: Grammars
@@ -160,6 +162,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         executors.close()
         raise
     loaded = LoadedModel(
+        path=checkpoint.path,
         card=card,
         vocabulary=vocabulary,
         grammars=Grammars(vocabulary, spec.vocabulary),

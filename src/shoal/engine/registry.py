@@ -37,6 +37,7 @@ _PLACEHOLDERS = ("gpt-", "claude-", "davinci-", "text-davinci-")
 class _Entry:
     runner: Runner = field(init=False)
     users: int = 0
+    background: int = 0  # of the users; jobs take no place in the queue
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
     leaving: bool = False  # unload it once it is idle
@@ -50,17 +51,17 @@ class _Entry:
 
 
 class Lease:
-    """Keeps a model loaded until it is released."""
+    """Keeps a model loaded until it is closed."""
 
-    def __init__(self, registry: "Registry", entry: _Entry) -> None:
+    def __init__(self, registry: "Registry", entry: _Entry, is_background: bool) -> None:
         self.runner = entry.runner
-        self._registry, self._entry = registry, entry
+        self._registry, self._entry, self._is_background = registry, entry, is_background
 
     def unload_afterwards(self) -> None:
         self._entry.leaving = True
 
-    def release(self) -> None:
-        self._registry._release(self._entry)
+    def close(self) -> None:
+        self._registry._release(self._entry, self._is_background)
 
 
 class Registry:
@@ -126,7 +127,7 @@ class Registry:
             return cached
         raise ModelNotFoundError(f"model {name} is not downloaded; fetch it with `shoal pull`")
 
-    def lease(self, name: str) -> Lease:
+    def lease(self, name: str, *, is_background: bool = False) -> Lease:
         """Start loading a resolved model, unless it is loaded or on its way."""
         with self._lock:
             entry = self._entries.get(name)
@@ -134,13 +135,11 @@ class Registry:
                 entry = _Entry()
                 entry.runner = Runner(name, self._options, partial(self._load, name, entry))
                 self._entries[name] = entry
-            if (
-                entry.users >= self._options.parallel + self._max_queue
-                or entry.runner.stats.waiting > _MAX_WAITING_CHOICES
-            ):
+            is_full = entry.users - entry.background >= self._options.parallel + self._max_queue
+            if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise --max-queue")
-            entry.users += 1
-            return Lease(self, entry)
+            entry.users, entry.background = entry.users + 1, entry.background + is_background
+            return Lease(self, entry, is_background)
 
     def close(self) -> None:
         for entry in list(self._entries.values()):
@@ -176,9 +175,10 @@ class Registry:
         idle = [entry for entry in self._entries.values() if not entry.users and entry.runner.is_ready]
         return sorted(idle, key=lambda entry: entry.used_at)
 
-    def _release(self, entry: _Entry) -> None:
+    def _release(self, entry: _Entry, is_background: bool) -> None:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
+            entry.background -= is_background
             if not entry.users and (entry.leaving or entry.runner.ended):
                 self._drop(entry)
 

@@ -1,0 +1,81 @@
+"""Sends a job's rows to the application's own routes, with no socket, so that a row means what a request means."""
+
+import asyncio
+import json
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.types import ASGIApp, Message
+
+from shoal.api.access import Access
+from shoal.api.app import create_app
+from shoal.engine.registry import Registry
+from shoal.jobs.runner import Answer
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3  # for a row that the model fails on
+_PAUSE_SECONDS = 1.0
+
+
+class Inward:
+    """A `Sender`, for any thread but the loop's."""
+
+    def __init__(self, app: ASGIApp, registry: Registry, loop: asyncio.AbstractEventLoop) -> None:
+        self._app, self._registry, self._loop = app, registry, loop
+        self._warned_at = -60.0
+
+    def width(self) -> int:
+        nodes = len(self._registry.cluster.nodes()) if self._registry.cluster else 1
+        return self._registry.options.parallel * (max(nodes, 1) + 1)
+
+    def send(self, url: str, body: dict[str, Any]) -> Future[Answer]:
+        return asyncio.run_coroutine_threadsafe(self._until_answered(url, json.dumps(body).encode()), self._loop)
+
+    async def _until_answered(self, url: str, body: bytes) -> Answer:
+        failures = 0
+        while True:
+            status, answer = await self._call(url, body)
+            failures += status == 500
+            if status not in (429, 500, 503) or failures == _ATTEMPTS:
+                return status, answer
+            if status == 503 and time.monotonic() - self._warned_at > 60:
+                self._warned_at = time.monotonic()
+                log.warning("the job is waiting: %s", answer["error"]["message"])
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _call(self, url: str, body: bytes) -> Answer:
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        sent: list[Message] = []
+
+        async def keep(message: Message) -> None:
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": [], "shoal.job": True}
+        await self._app(scope, incoming.get, keep)
+        return sent[0]["status"], json.loads(b"".join(message.get("body", b"") for message in sent))
+
+
+@contextmanager
+def without_server(registry: Registry) -> Iterator[Inward]:
+    """The routes on a loop of their own, which no socket leads to."""
+    loop, app = asyncio.new_event_loop(), create_app(registry, Access(), threading.Event(), lambda: False)
+    stopped = asyncio.Event()
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(stopped.wait())
+
+    thread = threading.Thread(target=run, name="shoal-rows", daemon=True)
+    thread.start()
+    try:
+        yield Inward(app, registry, loop)
+    finally:
+        loop.call_soon_threadsafe(stopped.set)
+        thread.join()

@@ -1,0 +1,10 @@
+"""Settings of the interpreter, for the commands that run requests beside a model's thread."""
+
+import gc
+import sys
+
+
+def share_the_interpreter() -> None:
+    # A model's thread needs the GIL between steps, and shouldn't wait 5 ms for a thread that renders a template.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # full collections would otherwise walk every imported module, and stall the streams

@@ -1,0 +1,1 @@
+"""Batch jobs: input readers, the durable store, and the runner."""

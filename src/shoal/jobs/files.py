@@ -1,0 +1,23 @@
+"""Writes a file whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """The caller must be the only one that writes `path`."""
+    partial = path.with_name(f".{path.name}.shoal-partial")
+    try:
+        with partial.open("w+b") as file:
+            if path.exists():
+                partial.chmod(path.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,115 @@
+"""A server's files and batches, in SHOAL_HOME/batches. Several servers may share it.
+
+shelf.sqlite lists both, as the objects that OpenAI's API gives. files/ has the contents, and jobs/ each batch's store.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from sqlite3 import Connection
+from typing import Any, Literal
+
+from shoal import _host
+from shoal._errors import NotFoundError
+from shoal.jobs import database
+from shoal.jobs.files import replacing
+
+VERSION = 1
+_SCHEMA = """
+CREATE TABLE objects (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, value TEXT NOT NULL)
+"""
+
+Object = dict[str, Any]
+Kind = Literal["file", "batch"]
+
+
+class Shelf:
+    """Safe on any thread. Nothing is created before the first file is added."""
+
+    def __init__(self) -> None:
+        self._folder = _host.home() / "batches"
+        self._path = self._folder / "shelf.sqlite"
+
+    def content(self, file: Object) -> Path:
+        return self._folder / "files" / str(file["id"])
+
+    def store(self, batch: Object) -> Path:
+        return self._folder / "jobs" / str(batch["id"])
+
+    def add_file(self, name: str, purpose: str, pieces: Iterable[bytes], id: str | None = None) -> Object:
+        file: Object = {"id": id or f"file-{secrets.token_hex(12)}", "object": "file", "created_at": int(time.time())}
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        for part in ("files", "jobs"):
+            (self._folder / part).mkdir(exist_ok=True)
+        with replacing(self.content(file)) as out:
+            out.writelines(pieces)
+            file |= {
+                "bytes": out.tell(),
+                "filename": name,
+                "purpose": purpose,
+                "status": "processed",
+                "expires_at": None,
+            }
+        return self.add(file)
+
+    def delete_file(self, id: str) -> None:
+        file = self.get("file", id)
+        with self._changing() as sql:
+            sql.execute("DELETE FROM objects WHERE id = ?", [id])
+        self.content(file).unlink(missing_ok=True)
+
+    def add(self, value: Object) -> Object:
+        with self._changing() as sql:
+            sql.execute("REPLACE INTO objects (id, value) VALUES (?, ?)", [value["id"], json.dumps(value)])
+        return value
+
+    def get(self, kind: Kind, id: str) -> Object:
+        if found := self._select(kind, "id = ?", [id]):
+            return found[0]
+        raise NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see those that there are")
+
+    def change(self, id: str, changes: Callable[[Object], Object]) -> Object:
+        """Update a batch with what `changes` makes of its latest state."""
+        with self._changing() as sql:
+            batch: Object = json.loads(sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()[0])
+            if (new := batch | changes(batch)) != batch:
+                sql.execute("UPDATE objects SET value = ? WHERE id = ?", [json.dumps(new), id])
+        return new
+
+    def page(
+        self, kind: Kind, after: str | None, limit: int, *, oldest_first: bool = False, purpose: str | None = None
+    ) -> list[Object]:
+        conditions, values = ["1"], []
+        if after is not None:
+            conditions.append(f"number {'>' if oldest_first else '<'} (SELECT number FROM objects WHERE id = ?)")
+            values.append(self.get(kind, after)["id"])
+        if purpose is not None:
+            conditions.append("json_extract(value, '$.purpose') = ?")
+            values.append(purpose)
+        order = f"ORDER BY number {'ASC' if oldest_first else 'DESC'} LIMIT {limit:d}"
+        return self._select(kind, f"{' AND '.join(conditions)} {order}", values)
+
+    def unfinished(self) -> list[Object]:
+        return self._select(
+            "batch", "json_extract(value, '$.status') NOT IN ('completed', 'failed', 'cancelled') ORDER BY number", []
+        )
+
+    def _select(self, kind: Kind, rest: str, values: list[str]) -> list[Object]:
+        if not self._path.exists():
+            return []
+        with self._changing() as sql:
+            found = sql.execute(f"SELECT value FROM objects WHERE id GLOB '{kind}*' AND {rest}", values)
+            return [json.loads(value) for (value,) in found]
+
+    @contextmanager
+    def _changing(self) -> Iterator[Connection]:
+        with (
+            database.explained(self._path),
+            closing(database.connect(self._path, b"ShSf", VERSION, _SCHEMA, exclusive=False)) as sql,
+            sql,
+        ):
+            sql.execute("BEGIN IMMEDIATE")
+            yield sql
