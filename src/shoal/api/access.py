@@ -29,7 +29,7 @@ class Access:
             raise Failure(403, f"the Host {host!r:.100} is not this server's; start it with --allow-host or --api-key")
         if origin is not None and origin.partition("://")[2] != host and not {origin, "*"} & set(self.origins):
             raise Failure(403, f"pages from {origin!r:.100} may not call this server; start it with --allow-origin")
-        if self.api_key and path not in _OPEN_PATHS:
+        if self.api_key and path not in _OPEN_PATHS and not path.startswith("/web/"):
             scheme, _, token = headers.get("authorization", "").partition(" ")
             offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
             if not any(hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in offered):

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import anthropic, cluster, embeddings, llamacpp, operations
+from shoal.api import anthropic, cluster, dashboard, embeddings, llamacpp, operations
 from shoal.api.access import Access
 from shoal.api.errors import Failure, as_failure
 from shoal.api.gate import Gate
@@ -47,6 +47,7 @@ def create_app(
         cluster,
         embeddings,
         batches,
+        dashboard,
     ):
         app.include_router(module.router)
     for kind in (Failure, ShoalError, RequestValidationError, HTTPException):

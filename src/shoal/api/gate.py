@@ -24,7 +24,7 @@ MAX_BODY_BYTES = 32 << 20
 HUNG_UP = 499
 
 _SMALL_BODY = 64 << 10
-_POLLED = ("/health", "/v1/health", "/metrics", "/cluster")
+_POLLED = ("/health", "/v1/health", "/metrics", "/cluster", "/dashboard/state")
 
 
 @dataclass
@@ -70,7 +70,11 @@ class Gate:
             if visit.model:
                 line += f" model={visit.model} prompt={visit.prompt_tokens} cached={visit.cached_tokens}"
                 line += f" generated={visit.completion_tokens} {visit.outcome}"
-            log.log(logging.DEBUG if path in _POLLED or visit.is_job else logging.INFO, "%s", line.rstrip())
+            log.log(
+                logging.DEBUG if path in _POLLED or path.startswith("/web/") or visit.is_job else logging.INFO,
+                "%s",
+                line.rstrip(),
+            )
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:

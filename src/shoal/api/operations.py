@@ -39,16 +39,13 @@ _HISTOGRAMS = {
 }
 
 
-@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-async def root() -> Response:
-    return PlainTextResponse("Shoal is running\n")
-
-
 @router.get("/health")
 @router.get("/v1/health", include_in_schema=False)
 async def health(http: Request) -> Response:
     if not http.app.state.started.is_set():
         raise Failure(503, "Loading model")
+    if http.app.state.registry.recovering:
+        raise Failure(503, "A model has crashed, and is loading again")
     for runner in http.app.state.registry.runners():
         if runner.outage:  # this route needs no key, so the reason stays with the routes that do
             raise Failure(503, "A model is waiting for a node to come back")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from shoal._errors import CheckpointError
 from shoal.backends.contract import Span, Stage
@@ -19,6 +20,7 @@ class Runtime(ABC):
     device: str
     threads: int
     reason: str = ""  # why `auto` chose it
+    full_step: ClassVar[int] = 128  # tokens from which a step runs at about full speed
 
     @abstractmethod
     def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,8 @@ SMALL_FILES = (
 )
 _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE | re.ASCII)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
+
+_arriving: dict[Path, tuple[str, int]] = {}  # the name and size of each file that this process is downloading
 
 
 def _hub() -> Any:
@@ -155,6 +157,13 @@ def download(name: str, *, weights: bool = True) -> Path:
         return _download(repository, tag, weights)
 
 
+def downloads() -> Iterator[tuple[str, int, int]]:
+    """Each file on its way: its name, the bytes that are here, and its size."""
+    for path, (name, size) in list(_arriving.items()):
+        with suppress(OSError):
+            yield name, path.stat().st_size, size
+
+
 def is_cached_path(path: Path) -> bool:
     """Whether a path has the form of a file at the top of a revision in a hub cache, here or on another machine."""
     return len(path.parts) > 3 and path.parts[-3] == "snapshots" and path.parts[-4].startswith("models--")
@@ -265,14 +274,14 @@ def _fetch_resumably(repository: str, file: str, revision: str) -> None:
                 out.truncate(0)
             done = out.seek(0, os.SEEK_END)
             log.info("%s %s from %s", "resuming" if done else "downloading", file, repository)
-            http_get(
-                url,
-                out,
-                resume_size=done,
-                headers=build_hf_headers(),
-                expected_size=remote.size,
-                displayed_filename=file,
-            )
+            _arriving[partial] = f"{repository}/{file}", remote.size or 0
+            try:
+                headers = build_hf_headers()
+                http_get(
+                    url, out, resume_size=done, headers=headers, expected_size=remote.size, displayed_filename=file
+                )
+            finally:
+                del _arriving[partial]
             out.seek(0)
             # The etag of a large file is its SHA-256.
             intact = len(remote.etag) != 64 or hashlib.file_digest(out, "sha256").hexdigest() == remote.etag

@@ -180,7 +180,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
         f"{where}; context {room.context:,}, KV pool {loaded.kv_tokens:,} tokens",
     )
-    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads), tower)
+    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

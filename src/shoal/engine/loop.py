@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
+from contextlib import suppress
 from queue import SimpleQueue
 
 from shoal._errors import ShoalError, UnavailableError, first_line
@@ -76,6 +77,7 @@ class StepLoop:
 
     def add(self, ticket: Ticket) -> None:
         ticket.unfinished = len(ticket.choices)
+        self.stats.active[ticket.trace] = None
         self._owners |= {choice.sequence: (ticket, choice) for choice in ticket.choices}
         if self._looker and any(choice.pictures for choice in ticket.choices):
             self._looking[ticket] = self._looker.look(ticket.choices)
@@ -91,6 +93,7 @@ class StepLoop:
             for choice in ticket.choices:
                 self._forget(ticket, choice.sequence)
             ticket.choices, ticket.parts = [], {}
+            self.stats.retire(ticket.trace, "failed" if error else "cancelled" if ticket.unfinished else "done")
             ticket.mailbox.end(error)
             self._touched.add(ticket.mailbox)
 
@@ -100,7 +103,8 @@ class StepLoop:
     def abandon(self, error: ShoalError) -> None:
         """Fail every request, without trusting the schedulers' state. The loop must not run again."""
         while not self.inbox.empty():
-            self.inbox.get()()
+            with suppress(Exception):
+                self.inbox.get()()
         for ticket in {ticket for ticket, _ in self._owners.values()}:
             ticket.mailbox.end(error)
             self._touched.add(ticket.mailbox)
@@ -173,7 +177,7 @@ class StepLoop:
         for work in planned:
             if work.is_current:
                 ticket, choice = self._owners[work.sequence]
-                choice.began = choice.began or began
+                choice.began, ticket.trace.began = choice.began or began, ticket.trace.began or began
                 try:
                     spans[work.sequence] = choice.span(work, self._drafts(lane, choice, threshold, len(planned)))
                 except Exception as error:
@@ -234,11 +238,13 @@ class StepLoop:
         if previous:
             stats.gap_seconds.observe(now - previous)
         else:
-            stats.first_token_seconds.observe(now - ticket.submitted)
+            stats.first_token_seconds.observe(now - ticket.trace.submitted)
+            ticket.trace.first_token = ticket.trace.first_token or now
             stats.prompt_tokens += chunk.usage.prompt_tokens
             stats.cached_tokens += chunk.usage.cached_tokens
             lane.charge(work.sequence, min(choice.remaining, ANSWER_TOKENS))
         stats.generated_tokens += len(tokens)
+        ticket.trace.generated_tokens += len(tokens)
         stats.accepted_drafts += max(len(tokens) - 1, 0)
         if ticket.mailbox.put(chunk):
             ticket.pause(True)

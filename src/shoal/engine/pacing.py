@@ -17,8 +17,9 @@ def prompt_tokens(spec: ModelSpec) -> int:
 
 
 class Pacer:
-    def __init__(self, model: Model, threads: int) -> None:
-        spec = model.spec
+    def __init__(self, model: Model, threads: int, least_tokens: int = _LEAST_MEASURED) -> None:
+        """A step may always have `least_tokens` of prompts, however long they take."""
+        spec, self._least = model.spec, least_tokens
         self._whole, self._tokens = not spec.causal, prompt_tokens(spec)
         weights = model.active_parameters / spec.layers
         self._crossover = weights / (2 * spec.heads * spec.head_size * _ATTENTION_PENALTY)
@@ -27,7 +28,7 @@ class Pacer:
 
     def budget(self, decodes: int) -> Budget:
         cost = (_STREAMING_SECONDS if decodes else _QUIET_SECONDS) / self._token_seconds
-        cost = max(cost - decodes, cost / 2, _LEAST_MEASURED)
+        cost = max(cost - decodes, cost / 2, self._least)
         return Budget(min(cost, 1e6), self._tokens, self._crossover, _LEAST_CHUNK, self._whole)
 
     def draft_threshold(self, decodes: int) -> float:

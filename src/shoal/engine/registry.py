@@ -4,14 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal import _host
-from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError
+from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError, first_line
 from shoal.backends.contract import Executors
 from shoal.backends.sizing import Room, Sizing
 from shoal.checkpoints import hub
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUE = 1024
 _MAX_WAITING_CHOICES = 65536
+_RELOAD_SECONDS = 0.5
 # Clients that must name some model send these. None can be a real one here.
 _PLACEHOLDERS = ("gpt-", "claude-", "davinci-", "text-davinci-")
 
@@ -76,13 +77,11 @@ class Registry:
             name = served_name(model)
             if self._sources.setdefault(name, model) != model:
                 raise ShoalError(f"{self._sources[name]} and {model} would both be served as {name}; rename one")
-        self._options, self._allow_downloads, self._max_queue = options, allow_downloads, max_queue
+        self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
         self._entries: dict[str, _Entry] = {}
+        self.recovering: set[Runner] = set()  # crashed, and not replaced yet
+        self._closed = threading.Event()
         self._lock = threading.Lock()
-
-    @property
-    def options(self) -> LoadOptions:
-        return self._options
 
     @property
     def served(self) -> list[str]:
@@ -114,7 +113,7 @@ class Registry:
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
-        if hub.NAME.fullmatch(name) and (hub.find_cached(name) or self._allow_downloads):
+        if hub.NAME.fullmatch(name) and (hub.find_cached(name) or self.allow_downloads):
             return name
         served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
@@ -133,30 +132,50 @@ class Registry:
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
                 entry = _Entry()
-                entry.runner = Runner(name, self._options, partial(self._load, name, entry))
+                entry.runner = Runner(
+                    name, self.options, partial(self._load, name, entry), partial(self._recover, entry)
+                )
                 self._entries[name] = entry
-            is_full = entry.users - entry.background >= self._options.parallel + self._max_queue
+            is_full = entry.users - entry.background >= self.options.parallel + self._max_queue
             if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise --max-queue")
             entry.users, entry.background = entry.users + 1, entry.background + is_background
             return Lease(self, entry, is_background)
 
     def close(self) -> None:
+        self._closed.set()
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
+
+    def _recover(self, entry: _Entry) -> None:
+        def reload() -> None:
+            entry.runner.close()  # waits for its memory
+            pause = _RELOAD_SECONDS
+            while not self._closed.wait(pause):
+                try:
+                    with closing(self.lease(entry.runner.name, is_background=True)) as lease:
+                        lease.runner.loaded.result()
+                    break
+                except Exception as error:
+                    log.error("%s can't load again, and will be tried again: %s", entry.runner.name, first_line(error))
+                    pause = min(4 * pause, 60)
+            self.recovering.discard(entry.runner)
+
+        self.recovering.add(entry.runner)
+        threading.Thread(target=reload, name="shoal-reload", daemon=True).start()
 
     def _load(self, name: str, entry: _Entry) -> Loaded:
         """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
         here = self.cluster is None
         if name in self._sources:
             path = locate(self._sources[name], weights=here)
-        elif self._allow_downloads and not hub.find_cached(name):
+        elif self.allow_downloads and not hub.find_cached(name):
             path = hub.download(name, weights=here)
         else:
             path = self.downloaded_path(name)
-        place = loading.place_here(name, self._options, partial(self._reserve, entry))
+        place = loading.place_here(name, self.options, partial(self._reserve, entry))
         checkpoint = open_checkpoint(path, partial=not here)
-        return loading.load(checkpoint, name, self._options, place if here else partial(self._deploy, name))
+        return loading.load(checkpoint, name, self.options, place if here else partial(self._deploy, name))
 
     def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
         assert self.cluster

@@ -1,7 +1,6 @@
 """The one request type that every front end makes, and its checked form on the way to a model's thread."""
 
 import secrets
-import time
 from array import array
 from collections.abc import Callable
 from collections.abc import Sequence as Items
@@ -16,6 +15,7 @@ from shoal.engine.loading import LoadedModel
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.options import Sampling
 from shoal.engine.sequence import Group, Sequence
+from shoal.engine.stats import Trace
 from shoal.text.grammar import Constraint
 from shoal.text.pictures import Picture
 from shoal.text.vocabulary import check_tokens
@@ -46,7 +46,7 @@ class Ticket:
     choices: list[Choice]
     mailbox: Mailbox
     cancel: Callable[[], None]
-    submitted: float = field(default_factory=time.perf_counter)
+    trace: Trace
     unfinished: int = 0
     parts: dict[Group, Lane] = field(default_factory=dict)  # its choices on each replica
 

@@ -15,7 +15,7 @@ from shoal.engine.loading import Loaded, LoadedModel, LoadOptions
 from shoal.engine.loop import StepLoop
 from shoal.engine.mailbox import Mailbox
 from shoal.engine.request import Request, Ticket, prepare
-from shoal.engine.stats import Stats
+from shoal.engine.stats import Stats, Trace
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,11 @@ log = logging.getLogger(__name__)
 class Runner:
     """Starts to load at once. Every method is safe on any thread; all but `close` need `loaded` to have resolved."""
 
-    def __init__(self, name: str, options: LoadOptions, load: Callable[[], Loaded]) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, options: LoadOptions, load: Callable[[], Loaded], on_crash: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_crash` is called on the dying thread, before its requests fail, and must not wait."""
+        self.name, self._on_crash = name, on_crash
         self.loaded: Future[LoadedModel] = Future()
         self.loaded.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
         self.stats = Stats()
@@ -72,7 +75,8 @@ class Runner:
             mailbox = Mailbox(
                 streamed=request.streamed, on_drained=lambda: loop.inbox.put(partial(ticket.pause, False))
             )
-            ticket: Ticket = Ticket(group, choices, mailbox, cancel=lambda: loop.inbox.put(partial(loop.end, ticket)))
+            trace = Trace(sum(map(len, request.prompts)))
+            ticket: Ticket = Ticket(group, choices, mailbox, lambda: loop.inbox.put(partial(loop.end, ticket)), trace)
             loop.inbox.put(partial(loop.add, ticket))
         return ticket
 
@@ -87,9 +91,9 @@ class Runner:
     def _run(self, load: Callable[[], Loaded], options: LoadOptions) -> None:
         try:
             loaded = load()
-        except Exception as error:
+        except BaseException as error:
             self._refusal = ShoalError(f"{self.name} failed to load: {first_line(error)}")
-            self.loaded.set_exception(error)
+            self.loaded.set_exception(error if isinstance(error, Exception) else self._refusal)
             return
         loop = self._loop = StepLoop(
             loaded.new_pacer, loaded.tower, parallel=options.parallel, use_drafts=options.drafts
@@ -101,9 +105,10 @@ class Runner:
             try:
                 if not self._refusal:
                     loop.run()
-            except Exception as error:
+            except BaseException as error:  # a Rust library's panic is no `Exception`
                 log.exception("the thread of %s has crashed", self.name)
-                self._refusal = ShoalError(f"{self.name} crashed ({first_line(error)}); load it again")
+                self._refusal = ShoalError(f"{self.name} crashed ({first_line(error)}), and must load again")
+                self._on_crash()
             with self._lock:
                 self._loop = None
             loop.abandon(ShoalError(str(self._refusal)))

@@ -1,6 +1,9 @@
 """A model's running totals. Its own thread writes them, and any thread may read them."""
 
+import itertools
+import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +25,20 @@ class Histogram:
         self.total += value
 
 
+@dataclass(eq=False, slots=True)
+class Trace:
+    """A request's times on `perf_counter`, each 0 until it is reached. It has none of the request's text."""
+
+    prompt_tokens: int
+    number: int = field(default_factory=itertools.count(1).__next__)
+    submitted: float = field(default_factory=time.perf_counter)
+    began: float = 0.0
+    first_token: float = 0.0
+    ended: float = 0.0
+    generated_tokens: int = 0
+    outcome: str = ""
+
+
 @dataclass
 class Stats:
     running: int = 0  # sequences
@@ -40,6 +57,13 @@ class Stats:
     batch_size: Histogram = field(default_factory=lambda: Histogram(_SIZES))
     first_token_seconds: Histogram = field(default_factory=Histogram)
     gap_seconds: Histogram = field(default_factory=Histogram)
+    active: dict[Trace, None] = field(default_factory=dict)
+    recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=64))
+
+    def retire(self, trace: Trace, outcome: str) -> None:
+        trace.ended, trace.outcome = time.perf_counter(), outcome
+        self.active.pop(trace, None)
+        self.recent.append(trace)
 
     def count(self, schedulers: Sequence[Scheduler], *, parked: int) -> None:
         running, waiting, held, touched = 0, parked, 0, 0

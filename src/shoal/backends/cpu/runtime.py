@@ -16,6 +16,8 @@ def start(device: str | None, threads: int) -> Runtime:
 
 
 class _Cpu(Runtime):
+    full_step = 16
+
     def describe(self) -> str:
         return super().describe().replace(" on cpu", f" with {host_targets()[0].lowering}", 1)
 

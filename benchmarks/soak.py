@@ -1,0 +1,163 @@
+"""64 clients against a real server with a small KV pool: mixed lengths, schemas, streams and hang-ups.
+
+python -m benchmarks.soak [--minutes 20]
+
+It prints each check with its figure, and exits with 1 if any fails.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import httpx
+import psutil
+
+from tests.support.models import SMOL
+
+_STUCK_SECONDS = 300
+_SAMPLED = 60
+_WORDS = " ".join(topics.values()).split()
+_PATH = "/v1/chat/completions"
+
+
+@dataclass
+class Tally:
+    outcomes: Counter[str] = field(default_factory=Counter)
+    answers: list[tuple[dict[str, Any], Any]] = field(default_factory=list)
+    slowest: float = 0.0
+    health: list[float] = field(default_factory=list)
+    memory: list[int] = field(default_factory=list)
+
+
+def request(rng: random.Random) -> dict[str, Any]:
+    def words(start: int, count: int) -> str:
+        return " ".join(_WORDS[start : start + count])
+
+    system = [{"role": "system", "content": words(1000 * rng.randrange(3), 120)}] * rng.randrange(2)
+    text = words(rng.randrange(len(_WORDS) - 500), rng.choice([3, 10, 10, 30, 30, 80, 350]))
+    body = {"messages": [*system, {"role": "user", "content": text}], "seed": rng.randrange(1 << 30), "logprobs": True}
+    body |= {
+        "max_tokens": rng.choice([1, 8, 24, 24, 64, 200]),
+        "temperature": rng.choice([0, 0.8]),
+        "n": rng.choice([1] * 9 + [2]),
+    }
+    if rng.random() < 0.25:
+        fields = {"label": {"enum": rng.sample(_WORDS, 3)}, "score": {"type": "integer", "minimum": 0, "maximum": 9}}
+        body["json_schema"] = {
+            "type": "object",
+            "properties": fields,
+            "required": list(fields),
+            "additionalProperties": False,
+        }
+    return body
+
+
+async def answer(http: httpx.AsyncClient, body: dict[str, Any], streamed: bool) -> Any:
+    """Each choice's text and logprobs, which show any change in the logits' bits."""
+    texts, scores = [""] * body["n"], [[] for _ in range(body["n"])]
+    async with http.stream("POST", _PATH, json=body | {"stream": streamed}) as response:
+        response.raise_for_status()
+        lines = (
+            [line[6:] async for line in response.aiter_lines() if line]
+            if streamed
+            else [await response.aread(), "[DONE]"]
+        )
+    assert lines.pop() == "[DONE]", "a stream ended in an error"
+    for choice in (choice for line in lines for choice in json.loads(line)["choices"]):
+        texts[choice["index"]] += choice["delta" if streamed else "message"].get("content") or ""
+        scores[choice["index"]] += [each["logprob"] for each in (choice["logprobs"] or {"content": []})["content"]]
+    return texts, scores
+
+
+async def client(url: str, seed: int, until: float, tally: Tally) -> None:
+    rng = random.Random(seed)
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+        while (began := time.monotonic()) < until:
+            body, hangs_up = request(rng), rng.random() < 0.2
+            try:
+                async with asyncio.timeout(
+                    rng.choice([0.01, 1, 10, 30]) * rng.random() if hangs_up else _STUCK_SECONDS
+                ):
+                    tally.answers.append((body, await answer(http, body, rng.random() < 0.6)))
+                outcome = "answered"
+            except TimeoutError:
+                outcome = "hung up" if hangs_up else "stuck"
+            except (httpx.HTTPError, AssertionError) as error:
+                outcome = f"failed: {error!r:.80}"
+            tally.outcomes[outcome] += 1
+            tally.slowest = max(tally.slowest, time.monotonic() - began)
+
+
+async def watch(http: httpx.AsyncClient, server: psutil.Process, until: float, tally: Tally) -> None:
+    while (began := time.monotonic()) < until:
+        if (status := (await http.get("/health")).status_code) != 200:
+            tally.outcomes[f"failed: /health gave {status}"] += 1
+        tally.health.append(time.monotonic() - began)
+        tally.memory.append(server.memory_info().rss)
+        await asyncio.sleep(0.1)
+
+
+async def soak(url: str, server: psutil.Process, minutes: float, clients: int) -> list[tuple[bool, str]]:
+    tally, until = Tally(), time.monotonic() + 60 * minutes
+    async with httpx.AsyncClient(base_url=url, timeout=_STUCK_SECONDS, trust_env=False) as http:
+        await asyncio.gather(watch(http, server, until, tally), *(client(url, n, until, tally) for n in range(clients)))
+        await asyncio.sleep(2)
+        found = re.findall(r"^shoal_(\w+)\{model=\"[^\"]*\"\} (\S+)$", (await http.get("/metrics")).text, re.MULTILINE)
+        metrics = {name: int(float(value)) for name, value in found}
+        sampled = random.Random(0).sample(tally.answers, min(_SAMPLED, len(tally.answers)))
+        equal = sum([await answer(http, body | {"cache_prompt": False}, False) == given for body, given in sampled])
+    held = [metrics[name] for name in ("kv_used_tokens", "requests_running", "requests_waiting", "failed_steps_total")]
+    p99, fifth = statistics.quantiles(tally.health, n=100)[-1], len(tally.memory) // 5
+    fifths = [statistics.median(tally.memory[n * fifth : (n + 1) * fifth]) / 1e6 for n in range(5)]
+    print(f"{metrics['generated_tokens_total']:,} tokens generated, {metrics['preemptions_total']:,} preemptions")
+    return [
+        (
+            tally.outcomes.keys() <= {"answered", "hung up"},
+            f"{dict(tally.outcomes)}; the slowest took {tally.slowest:.0f} s",
+        ),
+        (not any(held), f"KV in use, running, waiting and failed steps at the end: {held}"),
+        (fifths[-1] < 1.02 * fifths[1], f"memory in each fifth: {', '.join(f'{each:.0f}' for each in fifths)} MB"),
+        (
+            p99 < 0.1,
+            f"/health: p99 {p99 * 1e3:.0f} ms, slowest {max(tally.health) * 1e3:.0f} ms, of {len(tally.health):,}",
+        ),
+        (equal == len(sampled), f"{equal} of {len(sampled)} sampled answers equal their runs alone, logprobs included"),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--clients", type=int, default=64)
+    options = parser.parse_args()
+    command = [sys.executable, "-m", "shoal", "serve", SMOL, "--port", "0", "--ctx-size", "2048", "--kv-tokens", "4096"]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+        try:
+            while not (url := re.search(r"serving on (\S+)\n", Path(log.name).read_text())):
+                if server.poll() is not None:
+                    raise SystemExit(Path(log.name).read_text())
+                time.sleep(0.2)
+            checks = asyncio.run(soak(url[1], psutil.Process(server.pid), options.minutes, options.clients))
+        finally:
+            server.terminate()
+        faults = re.findall(r"^(?:error:|Traceback|\w+ /\S* 5\d\d ).*", Path(log.name).read_text(), re.MULTILINE)
+    checks.append((not faults, f"errors and 5xx in the server's log: {faults[:3]}"))
+    for passed, line in checks:
+        print("ok  " if passed else "FAIL", line)
+    raise SystemExit(not all(passed for passed, _ in checks))
+
+
+if __name__ == "__main__":
+    main()
