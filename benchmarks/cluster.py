@@ -1,11 +1,12 @@
 """Clusters of real processes in network namespaces: speed against one node, and memory when none holds the model.
 
-python -m benchmarks.cluster [speed] [delay] [memory]
+python -m benchmarks.cluster [speed] [ceiling] [delay] [memory]
 """
 
 import os
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,21 @@ def speed() -> None:
     compare("replicas", 0)
 
 
+def ceiling() -> None:
+    """What this machine gives two nodes at best: two servers that know nothing of each other, with 8 requests each."""
+    flags = "--no-drafts", "--threads", 1, "--kv-tokens", 4096
+    with Lab(2) as lab, ThreadPoolExecutor(2) as pool:
+        for core, host in enumerate(lab.hosts):
+            host.shoal("serve", gguf_file("1.7B-Q4_0"), "--host", host.address, *flags, core=core)
+        clients = [host.client() for host in lab.hosts]
+        for client in clients:
+            wait_for_stages(client, 1)
+        one, two = in_turns(
+            lambda: decode_speed(clients[0], 16), lambda: 2 * min(pool.map(decode_speed, clients, (8, 8)))
+        )
+        print(f"two separate servers: {two:.1f} against {one:.1f}, {two / one:.2f}x", flush=True)
+
+
 def delay() -> None:
     compare("pipeline", 0.005)
     compare("replicas", 0.005)
@@ -98,6 +114,6 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (speed, delay, memory):
+    for benchmark in (speed, ceiling, delay, memory):
         if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             benchmark()

@@ -87,7 +87,7 @@ def test_a_long_prompt_stops_neither_other_streams_nor_health(tiny_server, steps
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
-def test_a_hang_up_frees_its_work_within_a_step(tiny, steps, stage, stream):
+def test_a_hang_up_frees_its_work_within_a_step(tiny, steps, stage, stream, caplog):
     def connect(prompt):
         body = json.dumps({"prompt": prompt, "max_tokens": 20, "stream": stream, "ignore_eos": True})
         connection = socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])))
@@ -111,6 +111,7 @@ def test_a_hang_up_frees_its_work_within_a_step(tiny, steps, stage, stream):
         assert complete(served, "b", max_tokens=1).choices
         wait_until(lambda: not served.stats.running)
         assert (len(steps.seen), served.stats.pages_held, served.stats.waiting) == (2, 0, 0)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @pytest.mark.parametrize("cut", [slice(8, 21), slice(2, 3), slice(13, 40)])

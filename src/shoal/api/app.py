@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from shoal._errors import ShoalError
 from shoal.api import anthropic, cluster, dashboard, embeddings, llamacpp, operations
 from shoal.api.access import Access
-from shoal.api.errors import Failure, as_failure
+from shoal.api.errors import as_failure
 from shoal.api.gate import Gate
 from shoal.api.ollama import generate as ollama_generate
 from shoal.api.ollama import models as ollama_models
@@ -50,7 +50,7 @@ def create_app(
         dashboard,
     ):
         app.include_router(module.router)
-    for kind in (Failure, ShoalError, RequestValidationError, HTTPException):
+    for kind in (ShoalError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
     app.add_middleware(Gate, access=access)
     if access.origins:

@@ -12,7 +12,13 @@ from shoal._errors import ShoalError
 from shoal.cli import batch, bench, join, models, run, serve, status
 
 app = typer.Typer(
-    help="Runs open language models for many requests at once.",
+    help="""Runs open language models for many requests at once.
+
+    \b
+    shoal run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+    shoal serve HuggingFaceTB/SmolLM2-135M-Instruct
+    shoal batch --help
+    """,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

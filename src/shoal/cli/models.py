@@ -25,7 +25,11 @@ def pull(models: Names) -> None:
 
 
 def list_models() -> None:
-    """List the downloaded models that Shoal can run."""
+    """List the downloaded models that Shoal can run.
+
+    \b
+    shoal list
+    """
     rows = [
         (name, card.parameter_size, card.format, format_bytes(card.size), f"{datetime.fromtimestamp(card.modified):%F}")
         for name, card in catalog.downloaded().items()

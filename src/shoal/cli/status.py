@@ -67,9 +67,10 @@ def _draw(nodes: list[dict[str, Any]]) -> "RenderableType":
 
     def box(node: dict[str, Any], stage: dict[str, Any] | None) -> Panel:
         activity = (stage or node)["activity"]
+        backend = "cpu" if node["backend"] == "cpu" else f"{node['backend']} on {node['device']}"
         lines = [
             f"{node['name']}{' (head)' * node['is_head']}",
-            f"{node['backend']} on {node['device']}, {node['threads']} thread{'s' * (node['threads'] > 1)}",
+            f"{backend}, {node['threads']} thread{'s' * (node['threads'] > 1)}",
             f"{format_bytes(node['memory_used'])} of {format_bytes(node['memory'])}",
         ]
         if stage:

@@ -1,11 +1,15 @@
 """The nodes that a server's models run on. Without a cluster, that is this machine."""
 
+from functools import cache
+
 import psutil
 
 from shoal import _host
 from shoal.backends import select
 from shoal.cluster.status import NodeStatus, StageStatus, this_machine
 from shoal.engine.registry import Registry
+
+_runtime = cache(select.choose)  # looking for devices is too slow for every poll
 
 
 def nodes(registry: Registry) -> list[NodeStatus]:
@@ -25,5 +29,5 @@ def nodes(registry: Registry) -> list[NodeStatus]:
                 step_seconds=stats.step_seconds,
             )
         )
-    runtime, memory = select.choose(registry.options), _host.free_memory() + psutil.Process().memory_info().rss
+    runtime, memory = _runtime(registry.options), _host.free_memory() + psutil.Process().memory_info().rss
     return [this_machine(id="local", address="localhost", is_head=True, runtime=runtime, memory=memory, stages=stages)]

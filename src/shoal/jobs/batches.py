@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
 
-from shoal._errors import ModelNotFoundError, RequestError, ShoalError
+from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
 from shoal.engine.registry import Registry
 from shoal.jobs import database, runner
 from shoal.jobs.calls import Settings
@@ -126,18 +126,21 @@ class Batches:
                     path.unlink()
         except database.LockedError:
             pass  # another server has it
-        except (JobError, OSError) as error:
+        except (JobError, BusyError, OSError) as error:
             log.warning("%s has stopped, and will be tried again: %s", batch["id"], error)
 
     def _run(self, batch: Object, store: Store) -> bool:
         """Whether it has ended."""
         id, failure = batch["id"], None
+        if not store.facts():
+            self.shelf.change(id, lambda _: _failed(JobError(f"its rows are gone from {store.path}; create it again")))
+            return True
         try:
             if batch["status"] != "cancelling":
                 self._bind(batch, store)
                 self.shelf.change(id, lambda now: _reached("in_progress") if now["status"] == "validating" else {})
                 self._send_rows(batch, store)
-        except JobError:
+        except (JobError, BusyError):
             raise
         except ShoalError as error:
             failure = _failed(error)

@@ -26,7 +26,7 @@ def open_job(source: Path, output: Path, template: str | None, settings: Setting
     path = output.with_name(f"{output.name}.job")
     if not source.is_file():
         raise JobError(f"{source} is not a file; give one of JSONL, CSV, TSV, xlsx or text, and not a pipe")
-    if output.exists() and not (path.exists() and output.is_file()):
+    if output.exists() and not (output.is_file() and (path.exists() or not output.stat().st_size)):
         raise JobError(f"{output} exists and is not this job's output; choose another, or move it away")
     if output.suffix.lower() in (".xls", ".ods", ".parquet"):
         raise JobError(f"Shoal writes no {output.suffix}; end the output's name in .jsonl, .csv, .tsv or .xlsx")
@@ -110,7 +110,7 @@ class FileJob:
 
     def _check_output(self) -> None:
         """Nothing may be lost when the output is replaced."""
-        if not self._output.exists():
+        if not (self._output.exists() and self._output.stat().st_size):
             return
         if self._ending in TABLES:
             is_own = self.store.wrote(digest([self._output]).encode())

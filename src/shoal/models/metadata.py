@@ -1,6 +1,5 @@
 """Checked access to a checkpoint's settings and tensors, for the families."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
             raise self.invalid(key, "a positive number")
         return float(value)
 

@@ -36,7 +36,7 @@ function box(node, stage) {
   return make(
     `div.node.card.${activity}`, {},
     title(node, activity),
-    make("p.quiet", {}, `${node.name}${node.is_head ? " (head)" : ""} · ${node.backend} on ${node.device} · ${counted(node.threads, "thread")}`),
+    make("p.quiet", {}, `${node.name}${node.is_head ? " (head)" : ""} · ${node.backend === "cpu" ? "cpu" : `${node.backend} on ${node.device}`} · ${counted(node.threads, "thread")}`),
     stage && [
       make("p", {}, `Layers ${first}–${end - 1} of ${stage.model_layers}`),
       make("div.track", {}, stretch("decode", first / stage.model_layers, end / stage.model_layers)),
