@@ -3,14 +3,12 @@
 import json
 import socket
 import statistics
-import subprocess
 import sys
 import time
 from contextlib import closing
 
-import psutil
-
 from benchmarks.files import gguf_file
+from benchmarks.server import serve
 from shoal._host import usable_cores
 from shoal.backends.contract import Policy, Readout, Span
 from shoal.backends.cpu.stage import CpuStage
@@ -53,17 +51,13 @@ def main() -> None:
         stage = CpuStage(
             model, range(model.spec.layers), pages=256, context=256, step_tokens=16, threads=usable_cores()
         )
-        command = [sys.executable, "-m", "shoal", "serve", str(path), "--port", "0", "--no-drafts"]
-        with closing(stage), subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                port = int(next(line for line in server.stderr if line.startswith("serving on")).rpartition(":")[2])
-                pairs = [(bare(stage, steps), served(port, steps)) for _ in range(ROUNDS + 1)][1:]
-                time.sleep(1)
-                before = sum(psutil.Process(server.pid).cpu_times()[:2])
-                time.sleep(10)
-                idle = (sum(psutil.Process(server.pid).cpu_times()[:2]) - before) / 10
-            finally:
-                server.terminate()
+        with closing(stage), serve(path, "--no-drafts") as server:
+            port = int(server.url.rpartition(":")[2])
+            pairs = [(bare(stage, steps), served(port, steps)) for _ in range(ROUNDS + 1)][1:]
+            time.sleep(1)
+            before = sum(server.process.cpu_times()[:2])
+            time.sleep(10)
+            idle = (sum(server.process.cpu_times()[:2]) - before) / 10
         shares = sorted(1 - alone / whole for alone, whole in pairs)
         spread = f"{shares[0]:.1%} to {shares[-1]:.1%}"
         print(f"{name}: overhead {statistics.median(shares):.1%} ({spread}); idle CPU {idle:.1%}")

@@ -11,19 +11,16 @@ import json
 import random
 import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks.server import serve
 from tests.support.models import SMOL
 
 _STUCK_SECONDS = 300
@@ -142,17 +139,9 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
-    command = [sys.executable, "-m", "shoal", "serve", SMOL, "--port", "0", "--ctx-size", "2048", "--kv-tokens", "4096"]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
-        try:
-            while not (url := re.search(r"serving on (\S+)\n", Path(log.name).read_text())):
-                if server.poll() is not None:
-                    raise SystemExit(Path(log.name).read_text())
-                time.sleep(0.2)
-            checks = asyncio.run(soak(url[1], psutil.Process(server.pid), options.minutes, options.clients))
-        finally:
-            server.terminate()
-        faults = re.findall(r"^(?:error:|Traceback|\w+ /\S* 5\d\d ).*", Path(log.name).read_text(), re.MULTILINE)
+    with serve(SMOL, "--ctx-size", 2048, "--kv-tokens", 4096) as server:
+        checks = asyncio.run(soak(server.url, server.process, options.minutes, options.clients))
+        faults = server.faults()
     checks.append((not faults, f"errors and 5xx in the server's log: {faults[:3]}"))
     for passed, line in checks:
         print("ok  " if passed else "FAIL", line)

@@ -1,0 +1,43 @@
+"""`shoal serve` in a process of its own, on loopback, with a home of its own."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass
+class Server:
+    url: str
+    process: psutil.Process
+    log: Path
+
+    def faults(self) -> list[str]:
+        """The errors and 5xx answers in its log."""
+        return re.findall(r"^(?:error:|Traceback|\w+ /\S* 5\d\d ).*", self.log.read_text(), re.MULTILINE)
+
+
+@contextmanager
+def serve(*arguments: object) -> Iterator[Server]:
+    command = [sys.executable, "-m", "shoal", "serve", *map(str, arguments), "--port", "0"]
+    with (
+        tempfile.TemporaryDirectory() as home,
+        (log := Path(home, "log")).open("w") as file,
+        subprocess.Popen(command, stderr=file, env=os.environ | {"SHOAL_HOME": home}) as process,
+    ):
+        try:
+            while not (url := re.search(r"serving on (\S+)\n", log.read_text())):
+                if process.poll() is not None:
+                    raise SystemExit(log.read_text())
+                time.sleep(0.2)
+            yield Server(url[1], psutil.Process(process.pid), log)
+        finally:
+            process.terminate()
