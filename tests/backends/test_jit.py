@@ -31,8 +31,11 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     assemble = Compiler(chosen).assembly
     texts = [assemble(panel.panel, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
     assert all(re.search(instruction, text) for text in texts)
-    texts += [assemble(attention.attention, heads=cache.Heads(1, 6, 32)), assemble(replay.replay)]
-    texts.append(assemble(products.gated, encoding=Encoding(integer=True)))
+    texts += [
+        assemble(attention.attention, heads=cache.Heads(1, 6, 32), sight=attention.Sight(1.0, 8, True)),
+        assemble(products.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
+        assemble(replay.replay),
+    ]
     # Nothing is linked, so a call to a helper by name would crash.
     assert not re.search(r"\t(callq?|bl)\t[A-Za-z_]|movabsq\s+\$[A-Za-z_]", "".join(texts))
 

@@ -21,6 +21,7 @@ from shoal.engine.request import Ticket
 from shoal.engine.results import join
 from shoal.engine.scheduler import Budget
 from shoal.engine.sequence import Group, Sequence
+from shoal.engine.stats import Trace
 
 PAGE, POISON = 4, 99
 VOCABULARY = SimpleNamespace(hidden=(), piece=lambda token: b"x", strips_first_space=False)
@@ -95,7 +96,7 @@ class Harness:
         group, rules = Group(priority), Rules(Policy(), VOCABULARY, (), frozenset(), None, None, False)
         sequences = [Sequence(group, array("i", prompt), 0 if scored else None) for prompt in prompts]
         choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
-        ticket = Ticket(group, choices, Mailbox(streamed=False, on_drained=None), None)
+        ticket = Ticket(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
         self.loop.add(ticket)
         return ticket
 

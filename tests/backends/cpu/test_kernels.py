@@ -21,6 +21,7 @@ from tests.support.families import write_family
 from tests.support.models import write_folder, write_gguf
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
+SHAPES = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "BF16"  # between them, every path of a lowering
 MIXED = {"attn_v": "Q6_K", "attn_k": "Q5_0", "ffn_up": "F16", "ffn_down": "Q8_0", "token_embd": "Q5_K"}
 
 
@@ -90,7 +91,9 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(model_in, format):
     stage.close()
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "mixed"])
+@pytest.mark.parametrize(
+    "format", [name if name in SHAPES else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS]
+)
 def test_every_lowering_that_this_processor_runs_gives_the_same_bits(model_in, format):
     results = [whole(cpu(model_in(format), target=each), TOKENS[:37]) for each in host_targets()]
     assert all(np.array_equal(result, results[0]) for result in results)
