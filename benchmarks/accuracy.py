@@ -1,7 +1,7 @@
 """Mean KL divergence from F16, for Shoal and for llama.cpp on the same file.
 
-Both are measured against the NumPy reference on the F16 file, which rounds no activation. The text is 2,048 tokens
-of the Python documentation's topics, in four pieces.
+Both are measured against the NumPy reference on the F16 file, which rounds no activation. The text is about 2,000
+tokens of the Python documentation's topics, in four pieces.
 """
 
 import argparse
@@ -34,7 +34,8 @@ def normalised(table: np.ndarray) -> np.ndarray:
 
 
 def divergence(truths: list[np.ndarray], tables: list[np.ndarray]) -> float:
-    return float(np.mean([(np.exp(p) * (p - normalised(q))).sum(axis=1) for p, q in zip(truths, tables, strict=True)]))
+    by_token = [(np.exp(p) * (p - normalised(q))).sum(axis=1) for p, q in zip(truths, tables, strict=True)]
+    return float(np.concatenate(by_token).mean())
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Chooses a lowering for the processor."""
 
-import sys
+import ctypes
+import platform
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +11,7 @@ from shoal.backends.jit.lowerings import Avx2, Avx512Vnni, AvxVnni, Neon
 from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h and arm64 hwcap.h
 
 # Best first: name, lowering, and the features that it needs.
 LOWERINGS: dict[str, tuple[type[Simd], frozenset[str]]] = {
@@ -47,6 +49,13 @@ def host_targets() -> list[Target]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    if sys.platform == "darwin" and triple.startswith(("arm64", "aarch64")):
-        features = "+neon,+dotprod"  # all Apple silicon has both, and LLVM may report neither
+    if triple.startswith(("arm64", "aarch64")) and _has_dot_product():
+        features = f"{features},+neon,+dotprod".lstrip(",")
     return targets_for(triple, llvm.get_host_cpu_name(), features)
+
+
+def _has_dot_product() -> bool:
+    """LLVM leaves this out of an Arm host's features. All Apple silicon has it."""
+    if platform.system() == "Linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return platform.system() == "Darwin"
