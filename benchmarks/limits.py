@@ -1,4 +1,4 @@
-"""This machine's limits, from kernels that do nothing else: reading memory, and multiplying bytes (AVX2 only)."""
+"""This machine's limits, from kernels that do nothing else: reading memory, and multiplying bytes (x86-64 only)."""
 
 import ctypes
 import time
@@ -12,7 +12,9 @@ from shoal.backends.jit.simd import Simd
 from shoal.backends.jit.target import host_targets
 from shoal.models.spec import Model
 
-_STREAMS, _CHAINS = 4, 6
+_STREAMS = 4
+_LOWERING = host_targets()[0].lowering
+_CHAINS = 12 if _LOWERING == "AVX-512 VNNI" else 6  # enough to hide the latency, and no more than the registers hold
 
 
 def read_memory(v: Simd, start: Value, size: Value) -> None:
@@ -28,14 +30,19 @@ def multiply_bytes(v: Simd, start: Value, rounds: Value) -> None:
     chains = [v.variable(v.load(start + 64 * index, I8, 64)) for index in range(_CHAINS)]
     for _ in v.range(0, rounds):
         for chain in chains:
-            chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, chain.get(), chain.get()).bits(I8))
+            x = chain.get()
+            if _LOWERING == "AVX2":
+                chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, x, x).bits(I8))
+            else:
+                name = f"llvm.x86.avx512.vpdpbusd.{8 * v.register_bytes}"
+                chain.set(v.by_register(name, I32, x.bits(I32), x, x).bits(I8))
     for index, chain in enumerate(chains):
         v.store(start + 64 * index, chain.get())
 
 
 def measure_limits(threads: int) -> dict[str, float] | None:
     """Bytes a second and 8-bit products a second, the best of ten."""
-    if host_targets()[0].lowering != "AVX2":
+    if not _LOWERING.startswith("AVX"):
         return None
     share, rounds = (1 << 30) // threads // 4096 * 4096 - 3 * 4096, 30_000_000
     data = memory.allocate(share * threads + 4096)
@@ -56,9 +63,9 @@ def measure_limits(threads: int) -> dict[str, float] | None:
 
 def fastest(model: Model, limits: dict[str, float], batch: int, *, head: bool) -> float:
     """Tokens a second if the matrix products alone ran at the lower of the two limits."""
-    # Widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones not at all.
-    widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2}
+    # AVX2's widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones never.
+    widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2, "Q8": 1, "IQ": 1} if _LOWERING == "AVX2" else {}
     matrices = [t for layer in model.layers for t in layer.active_tensors() if len(t.shape) == 2]
     matrices += [model.head.weight] * head
-    products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 1)) for t in matrices)
+    products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 0)) for t in matrices)
     return min(limits["products"] / products, batch * limits["bytes"] / sum(t.size for t in matrices))

@@ -17,7 +17,7 @@ Operand: TypeAlias = "Value | int | float"
 Record = TypeVar("Record")
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32, VOID, POINTER = ir.HalfType(), ir.FloatType(), ir.VoidType(), ir.PointerType()
+F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
 
 
 def vector(element: Type, lanes: int) -> Type:
