@@ -178,12 +178,11 @@ def test_a_processor_with_nothing_beyond_sse2_works(model_in, format):
 @x86
 def test_vnni_lowerings_give_the_same_bits_with_the_instruction_spelled_out(model_in, monkeypatch, lowering, format):
     class Spelled(lowering):
+        integer_tile = 2  # quicker to compile
+
         def by_register(self, name, result, total, unsigned, signed):
             products = unsigned.to(I32, signed=False) * signed.to(I32)
-            return sum((products.pick(range(first, 64, 4)) for first in range(4)), total)
-
-        def token_tile(self, largest):
-            return 2  # quicker to compile
+            return sum((products.pick(range(first, products.lanes, 4)) for first in range(4)), total)
 
     if host_targets()[0].lowering == "portable":
         pytest.skip("needs float16 conversions in hardware")

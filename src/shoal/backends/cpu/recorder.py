@@ -213,29 +213,29 @@ class Recorder:
             products.InnerArguments(x.rows.extent_address, factors[0], factors[-1], blocks, inner.address),
             count=x.rows.groups_address,
             factor=blocks,
-            grain=_GRAIN_WEIGHT_BYTES // (2 * len(matrices) * matrices[0].panel_bytes),
+            grain=_GRAIN_WEIGHT_BYTES // (len(matrices) * matrices[0].pair_bytes),
         )
         out = self.buffer(x.rows, first.down.weight.rows)
         self._multiply([mlp.down for mlp in mlps], {encoding: inner}, out, residual)
         return out
 
     def _factor(self, matrix: Matrix, linears: Sequence[Linear], encoded: _Encoded) -> int:
-        kernel, encoding = self._kernel(panel.panel, format=matrix.format), matrix.format.encoding
+        kernel, encoding = self._kernel(panel.pair, format=matrix.format), matrix.format.encoding
         bias = self._vector([linear.bias for linear in linears], [linear.weight.rows for linear in linears])
-        packed, panels = self._program.record(matrix.packed()), 2 * blocks_in(linears[0].weight.rows)
+        packed, pairs = self._program.record(matrix.packed()), blocks_in(linears[0].weight.rows)
         return self._program.record(
-            products.Factor(kernel, packed, encoded[encoding].address, encoding.size, bias, panels)
+            products.Factor(kernel, packed, encoded[encoding].address, encoding.size, bias, pairs)
         )
 
     def _multiply(self, linears: Sequence[Linear], encoded: _Encoded, out: Buffer, residual: Buffer | None) -> None:
         """The linears' outputs side by side, or for sorted rows each group's own."""
         matrix = self._weights.stacked([linear.weight for linear in linears])
-        panels = 2 * matrix.pairs // (len(linears) if isinstance(out.rows, SortedRows) else 1)
+        pairs = matrix.pairs // (len(linears) if isinstance(out.rows, SortedRows) else 1)
         factor, added = self._factor(matrix, linears, encoded), self._beside(out, residual)
         self._program.call(
             self._kernel(products.linear),
-            products.LinearArguments(out.rows.extent_address, factor, panels, out.address, added, out.stride),
+            products.LinearArguments(out.rows.extent_address, factor, pairs, out.address, added, out.stride),
             count=out.rows.groups_address,
-            factor=panels,
-            grain=_GRAIN_WEIGHT_BYTES // matrix.panel_bytes,
+            factor=pairs,
+            grain=_GRAIN_WEIGHT_BYTES // matrix.pair_bytes,
         )

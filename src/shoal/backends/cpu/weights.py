@@ -29,8 +29,8 @@ class Matrix:
         return len(self.rest)
 
     @property
-    def panel_bytes(self) -> int:
-        return (self.planes.size + self.rest.size) // (2 * self.pairs)
+    def pair_bytes(self) -> int:
+        return (self.planes.size + self.rest.size) // self.pairs
 
     def packed(self) -> Packed[int]:
         return Packed(

@@ -132,6 +132,13 @@ class Value:
         return self.like(other).where(self > other, self)
 
 
+def joined(parts: Sequence[Value]) -> Value:
+    """Equal vectors end to end. Their count is a power of two."""
+    while len(parts) > 1:
+        parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def _width(element: Type) -> int:
     return 16 if element == F16 else 32 if element == F32 else int(element.width)
 

@@ -8,10 +8,7 @@ from shoal.backends.jit.simd import LANES, Native, Steps
 
 class Avx2(Native):
     register_bytes = 32
-    float_tile = 6
-
-    def token_tile(self, largest: int | None) -> int:
-        return 4
+    float_tile, integer_tile = 6, 4
 
     def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
         # A product of pairs is at most 2 x largest x 127, so several add up in int16 before one widening multiply.
@@ -41,19 +38,17 @@ class Avx2(Native):
 
 
 class AvxVnni(Avx2):
-    def token_tile(self, largest: int | None) -> int:
-        return 4
-
     def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
         # vpdpbusd wants unsigned weights, so signed ones gain 128, and each total starts from the correction.
-        totals = [self.constant(0, I32, LANES)] * len(tokens)
+        rows = steps[0]().lanes // 4
+        totals = [self.constant(0, I32, rows)] * len(tokens)
         if largest is None:
-            totals = [self.load(bias, I32).splat(LANES) for bias in biases]
+            totals = [self.load(bias, I32).splat(rows) for bias in biases]
         name = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for index, step in enumerate(steps):
             weights = step() ^ -128 if largest is None else step()
             for token, address in enumerate(tokens):
-                values = self.four_values(address + 4 * index)
+                values = self.four_values(address + 4 * index, rows)
                 totals[token] = self.by_register(name, I32, totals[token], weights, values)
         return totals
 
@@ -61,9 +56,7 @@ class AvxVnni(Avx2):
 class Avx512Vnni(AvxVnni):
     register_bytes = 64
     float_tile = 12
-
-    def token_tile(self, largest: int | None) -> int:
-        return 8
+    pairs_panels = True
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx512.pshuf.b.512", table, indices)
@@ -73,10 +66,7 @@ class Neon(Native):
     """AArch64 with the dot-product extension."""
 
     register_bytes = 16
-    float_tile = 6
-
-    def token_tile(self, largest: int | None) -> int:
-        return 4
+    float_tile, integer_tile = 6, 4
 
     def dot(self, total: Value, weights: Value, values: Value) -> Value:
         return self.by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, weights, values)

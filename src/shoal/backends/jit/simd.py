@@ -8,7 +8,7 @@ same bits.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value
+from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value, joined
 
 LANES = 16
 
@@ -27,14 +27,12 @@ def pieces(count: int) -> Iterator[tuple[int, int]]:
 
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
+    integer_tile = 2  # tokens that `dots` should take at once
+    pairs_panels = False  # whether `dots` takes 32 rows too, so that each value that it loads serves twice
 
     def __init__(self, module: Any, name: str, arguments: int, *, fused: bool) -> None:
         super().__init__(module, name, arguments)
         self._fused = fused
-
-    def token_tile(self, largest: int | None) -> int:
-        """How many tokens `dots` should take at once."""
-        return 2
 
     def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
         """For each token, the exact int32 products of 16 rows of weights with its 4 x len(steps) int8 values.
@@ -55,8 +53,8 @@ class Simd(Code):
         a, b, c, d = (products.pick(range(first, 4 * LANES, 4)) for first in range(4))
         return total + (a + b) + (c + d)
 
-    def four_values(self, address: Value) -> Value:
-        return self.load(address, I32).splat(LANES).bits(I8)
+    def four_values(self, address: Value, rows: int = LANES) -> Value:
+        return self.load(address, I32).splat(rows).bits(I8)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """table[index] for each byte, from 16 entries."""
@@ -138,15 +136,13 @@ class Native(Simd):
         return x.to(F16).bits(I16)
 
     def by_register(self, name: str, result: Any, *arguments: Value) -> Value:
-        """Apply an intrinsic that gives elements of type `result` to each register of 64-byte vectors."""
-        count = 4 * LANES // self.register_bytes
+        """Apply an intrinsic that gives elements of type `result` to each register of some vectors."""
+        count = arguments[0].bits(I8).lanes // self.register_bytes
         parts = []
         for index in range(count):
             registers = [x.pick(range(index * x.lanes // count, (index + 1) * x.lanes // count)) for x in arguments]
             parts.append(self.intrinsic(name, registers[0].bits(result).type, *registers))
-        while len(parts) > 1:
-            parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-        return parts[0]
+        return joined(parts)
 
     def shuffle_table(self, name: str, table: Sequence[int], indices: Value) -> Value:
         return self.by_register(name, I8, self.constant([*table] * 4, I8), indices)

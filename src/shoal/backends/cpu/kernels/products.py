@@ -1,9 +1,10 @@
-"""Matrix products. They call `panel` by its address, so one copy serves every weight format."""
+"""Matrix products. They call `pair` by its address, so one copy serves every weight format."""
 
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, WORD, Encoding
+from shoal.backends.cpu.formats import BLOCK, WORD, Encoding
+from shoal.backends.cpu.kernels.panel import TOTAL
 from shoal.backends.cpu.kernels.records import GROUP, Extent, Group, write_record
 from shoal.backends.cpu.kernels.unpack import Packed, Panel
 from shoal.backends.jit.code import Value
@@ -19,47 +20,47 @@ _ERFC, _ERFC_P = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829
 class Factor(NamedTuple, Generic[T]):
     """A packed matrix with the records that it multiplies."""
 
-    panel_kernel: T
+    pair_kernel: T
     matrix: T  # a `Packed`
     records: T
     record_bytes: T
     bias: T  # padded as the matrix's rows are, or 0
-    expert_panels: T  # the matrix holds one expert after another
+    expert_pairs: T  # the matrix holds one expert after another
 
 
-def _multiply(v: Simd, factor: Factor[Value], panel: Value, group: Group, totals: Value) -> None:
+def _multiply(v: Simd, factor: Factor[Value], pair: Value, group: Group, totals: Value) -> None:
     matrix = v.record(factor.matrix, Packed)
-    at = Panel.number(panel + group.expert * factor.expert_panels, matrix)
+    at = Panel.number((pair + group.expert * factor.expert_pairs) * 2, matrix)
     records = group.records(factor.records, matrix.blocks, factor.record_bytes)
-    v.call(factor.panel_kernel, at.planes, at.plane_stride, at.rest, matrix.blocks, records, group.rows, totals)
+    v.call(factor.pair_kernel, at.planes, at.plane_stride, at.rest, matrix.blocks, records, group.rows, totals)
     with v.when(factor.bias.differs(0)):
-        bias = v.floats(factor.bias + panel * WORD)
-        for place in v.range(totals, totals + group.rows * WORD, WORD):
-            v.store(place, v.floats(place) + bias)
+        bias = v.floats(factor.bias + pair * TOTAL, BLOCK)
+        for place in v.range(totals, totals + group.rows * TOTAL, TOTAL):
+            v.store(place, v.floats(place, BLOCK) + bias)
 
 
 class LinearArguments(NamedTuple, Generic[T]):
     extent: T
     factor: T
-    panels: T
+    pairs: T
     out: T
     residual: T  # laid out as `out`, or 0
     stride: T
 
 
 def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
-    """A task is one panel for one group of tokens."""
+    """A task is one pair of panels for one group of tokens."""
     arguments = v.record(address, LinearArguments)
     size, factor = v.record(arguments.extent, Extent), v.record(arguments.factor, Factor)
-    totals = v.scratch(GROUP * WORD)
+    totals = v.scratch(GROUP * TOTAL)
     for task in v.range(first, last):
-        group, panel = Group.number(v, task // arguments.panels, size), task % arguments.panels
-        _multiply(v, factor, panel, group, totals)
+        group, pair = Group.number(v, task // arguments.pairs, size), task % arguments.pairs
+        _multiply(v, factor, pair, group, totals)
         for token in v.range(0, group.rows):
-            offset = (group.first + token) * arguments.stride + panel * WORD
-            result = v.variable(v.floats(totals + token * WORD))
+            offset = (group.first + token) * arguments.stride + pair * TOTAL
+            result = v.variable(v.floats(totals + token * TOTAL, BLOCK))
             with v.when(arguments.residual.differs(0)):
-                result.set(result.get() + v.floats(arguments.residual + offset))
+                result.set(result.get() + v.floats(arguments.residual + offset, BLOCK))
             v.store(arguments.out + offset, result.get())
 
 
@@ -78,21 +79,20 @@ def inner(
     arguments = v.record(address, InnerArguments)
     size = v.record(arguments.extent, Extent)
     factors = [v.record(place, Factor) for place in (arguments.activated, arguments.up)[: 1 + gated]]
-    products = [[v.scratch(GROUP * WORD) for _ in range(BLOCK // PANEL)] for _ in factors]
+    products = [v.scratch(GROUP * TOTAL) for _ in factors]
     for task in v.range(first, last):
         group, block = Group.number(v, task // arguments.blocks, size), task % arguments.blocks
-        for factor, halves in zip(factors, products, strict=True):
-            for half, totals in enumerate(halves):
-                _multiply(v, factor, block * 2 + half, group, totals)
+        for factor, totals in zip(factors, products, strict=True):
+            _multiply(v, factor, block, group, totals)
         # Two loops, each short enough for the processor to overlap several tokens.
-        for offset in v.range(0, group.rows * WORD, WORD):
-            for place, up in zip(products[0], products[-1], strict=True):
-                x = _activate(v, activation, v.floats(place + offset))
-                v.store(place + offset, x * v.floats(up + offset) if gated else x)
+        for offset in v.range(0, group.rows * TOTAL, TOTAL):
+            for place in (offset, offset + WORD):
+                x = _activate(v, activation, v.floats(products[0] + place))
+                v.store(products[0] + place, x * v.floats(products[-1] + place) if gated else x)
         records = group.records(arguments.records, arguments.blocks, encoding.size)
         for token in v.range(0, group.rows):
             record = records + (block * group.rows + token) * encoding.size
-            write_record(v, encoding, record, [v.floats(place + token * WORD) for place in products[0]])
+            write_record(v, encoding, record, [v.floats(products[0] + token * TOTAL + half) for half in (0, WORD)])
 
 
 def _activate(v: Simd, activation: Activation, x: Value) -> Value:

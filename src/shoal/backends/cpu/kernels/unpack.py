@@ -1,12 +1,12 @@
 """Reads one block of a panel into registers. This is all that a kernel knows of a weight format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from shoal.backends.cpu.formats import PANEL, PLANES, WORD, FloatFormat, Format, IntegerFormat
-from shoal.backends.jit.code import F32, I8, I16, I32, Value
+from shoal.backends.jit.code import F32, I8, I16, I32, Value, joined
 from shoal.backends.jit.simd import Simd
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 class Block(Protocol):
     def step(self, index: int) -> Value:
-        """16 rows x 4 weights, as bytes."""
+        """4 weights of each row, as bytes."""
 
     def scale(self, part: int) -> Value: ...
 
@@ -116,6 +116,26 @@ class KeptBlock:
         for index in range(count):
             self._v.store(scratch + index * WORD, read(index))
         return scratch
+
+
+class PairedBlock:
+    """Two panels' blocks as one of 32 rows, unpacked to registers."""
+
+    def __init__(self, format: IntegerFormat, halves: Sequence[PackedBlock]) -> None:
+        def read(field: Callable[[PackedBlock, int], Value], count: int) -> list[Value]:
+            return [joined([field(half, index) for half in halves]) for index in range(count)]
+
+        self._steps, self._scales = read(PackedBlock.step, 8), read(PackedBlock.scale, format.parts)
+        self._minimums = read(PackedBlock.minimum, format.parts * format.has_minimum)
+
+    def step(self, index: int) -> Value:
+        return self._steps[index]
+
+    def scale(self, part: int) -> Value:
+        return self._scales[part]
+
+    def minimum(self, part: int) -> Value:
+        return self._minimums[part]
 
 
 def part_steps(block: Block, format: IntegerFormat, part: int) -> list[Callable[[], Value]]:
