@@ -1,11 +1,14 @@
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shoal.backends import sampling
 from shoal.backends.contract import Policy, Readout
+from shoal.backends.leaders import Leaders
 from shoal.backends.sampling import Sampler, SamplingError
 
 
@@ -49,10 +52,19 @@ def test_tokens_come_as_often_as_they_should(options, temperature):
 )
 def test_truncation_keeps_the_tokens_that_a_full_sort_keeps(seed, size, spread, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
-    sampler = Sampler(size)
-    sampler._softmax.compute(logits, logits.max(), 1.0)
-    kept, _ = sampler._truncated(Policy(1.0, top_k, top_p, min_p))
-    assert kept.tolist() == plain_distribution(logits, 1.0, top_k, top_p, min_p).nonzero()[0].tolist()
+    with patch.object(sampling, "_draw", wraps=sampling._draw) as draw:
+        token = choose(logits, temperature=1.0, top_k=top_k, top_p=top_p, min_p=min_p)
+    weights, expected = draw.call_args.args[0], plain_distribution(logits, 1.0, top_k, top_p, min_p)
+    assert expected[token] > 0
+    np.testing.assert_allclose(weights[weights > 0] / weights.sum(), expected[expected > 0], rtol=1e-4)
+
+
+@given(st.lists(st.sampled_from([-math.inf, -1.0, 0.0, 2.0, 3.0]), min_size=1, max_size=200), st.integers(1, 70))
+def test_the_leaders_have_the_top_tokens_and_their_ties_and_no_banned_one(values, count):
+    logits = np.array(values, np.float32)
+    found, allowed = Leaders(len(logits)).find(logits, count).tolist(), logits > -math.inf
+    assert found == sorted(set(found)) and allowed[found].all()
+    assert set(np.flatnonzero(allowed & (logits >= np.sort(logits)[-count:][0]))) <= set(found)
 
 
 def test_penalties_count_what_they_should():
@@ -70,8 +82,9 @@ def test_bias_and_masks_decide_before_truncation():
     assert choose([9.0, 1.0, 0.0], masks=[bytes([0b100])], temperature=1.0, top_p=0.1) == 2
 
 
-def test_a_tiny_temperature_is_greedy():
-    assert choose([1.0, 3.0, 2.0], temperature=1e-320) == 1
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_a_tiny_temperature_is_greedy(top_k):
+    assert choose([1.0, 3.0, 2.0], temperature=1e-320, top_k=top_k) == 1
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,17 @@ import struct
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.contract import Logprob, Policy, Readout
+from shoal.backends.leaders import Leaders
 from shoal.backends.softmax import BUCKET, Softmax
 from shoal.checkpoints.blocks import Floats
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+_Tokens = NDArray[np.int64]
+_Weights = Floats | NDArray[np.float64]
 
 
 class SamplingError(Exception):
@@ -26,7 +31,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
-        self._softmax = Softmax(vocabulary)
+        self._softmax, self._leaders = Softmax(vocabulary), Leaders(vocabulary)
 
     def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
@@ -37,11 +42,14 @@ class Sampler:
         best = _best(logits)
         if policy.temperature == 0 or policy.top_k == 1:
             return best
-        self._softmax.compute(logits, logits[best], policy.temperature)
         chance = uniform(readout.seed, readout.choice, position)
-        if policy.top_k or policy.top_p < 1 or policy.min_p > 0:
-            tokens, weights = self._truncated(policy)
-            return int(tokens[_draw(weights, chance)[0]])
+        if policy.top_k:
+            tokens = self._leaders.find(logits, policy.top_k)
+            gaps = np.subtract(logits[tokens], logits[best], dtype=np.float64)
+            return _draw_truncated(policy, chance, tokens, np.exp(gaps * min(1 / policy.temperature, 1e30)), None)
+        self._softmax.compute(logits, logits[best], policy.temperature)
+        if policy.top_p < 1 or policy.min_p > 0:
+            return _draw_truncated(policy, chance, *self._likely(policy))
         bucket, chance = _draw(self._softmax.bucket_sums, chance)
         return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], chance)[0]
 
@@ -51,37 +59,33 @@ class Sampler:
         normaliser = peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
         top: list[int] = []
         if alternatives:
-            candidates = np.flatnonzero(self._softmax.weights[: len(logits)] >= self._floor_of_top(alternatives))
+            candidates = self._leaders.find(logits, alternatives)
             top = candidates[np.argsort(-logits[candidates], kind="stable")[:alternatives]].tolist()
         logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
         return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
 
-    def _floor_of_top(self, count: int) -> float:
-        """A weight that the `count` largest all reach, found without touching the whole vocabulary."""
-        peaks = self._softmax.bucket_peaks
-        return float(np.partition(peaks, -count)[-count]) if count <= len(peaks) else 0.0
-
-    def _truncated(self, policy: Policy) -> tuple[np.typing.NDArray[np.intp], Floats]:
-        """The tokens that survive, in order of id, and their weights. A token that ties with a survivor survives."""
+    def _likely(self, policy: Policy) -> tuple[_Tokens, Floats, float]:
+        """Tokens that include all that top-p and min-p keep, their weights, and the weight of the whole row."""
         every = self._softmax.weights
         total = float(self._softmax.bucket_sums.sum(dtype=np.float64))
-        if policy.top_k:
-            floors = [self._floor_of_top(policy.top_k)]
-        else:
-            floors = [max(floor, policy.min_p) for floor in (1e-3, 1e-5, 0.0)] if policy.top_p < 1 else [policy.min_p]
+        floors = [max(floor, policy.min_p) for floor in (1e-3, 1e-5, 0.0)] if policy.top_p < 1 else [policy.min_p]
         for floor in floors:
             tokens = (every >= floor).nonzero()[0]
             weights = every[tokens]
             if floor == floors[-1] or weights.sum(dtype=np.float64) >= policy.top_p * total:
                 break
-        cutoff = policy.min_p
-        if policy.top_k or policy.top_p < 1:
-            ranked = np.sort(weights)[::-1][: policy.top_k or None]
-            mass = ranked.cumsum(dtype=np.float64)
-            last = int(mass.searchsorted(policy.top_p * (mass[-1] if policy.top_k else total)))
-            cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
-        kept = weights >= cutoff
-        return tokens[kept], weights[kept]
+        return tokens, weights, total
+
+
+def _draw_truncated(policy: Policy, chance: float, tokens: _Tokens, weights: _Weights, total: float | None) -> int:
+    """Top-p is a share of `total`, or of what top-k keeps. A token that ties with a survivor survives."""
+    cutoff = policy.min_p
+    if policy.top_k or policy.top_p < 1:
+        ranked = np.sort(weights)[::-1][: policy.top_k or None]
+        mass = ranked.cumsum(dtype=np.float64)
+        last = int(mass.searchsorted(policy.top_p * (total or mass[-1])))
+        cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
+    return int(tokens[_draw(weights * (weights >= cutoff), chance)[0]])
 
 
 def _best(logits: Floats) -> int:
@@ -93,7 +97,7 @@ def _best(logits: Floats) -> int:
     return best
 
 
-def _draw(weights: Floats, chance: float) -> tuple[int, float]:
+def _draw(weights: _Weights, chance: float) -> tuple[int, float]:
     """An index chosen in proportion to `weights`, and where in its share the chance fell. A 0 is never chosen."""
     mass = weights.cumsum(dtype=np.float64)
     point = min(chance, 1 - 1e-12) * float(mass[-1])

@@ -16,22 +16,18 @@ BUCKET = 256  # tokens
 _NEGLIGIBLE = -100.0  # weights under 2**this are 0
 
 
-def softmax(
-    v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: Value, sums: Value, peaks: Value
-) -> None:
-    """row = 2**((row - peak) x scale), with each bucket's sum and largest value."""
+def softmax(v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: Value, sums: Value) -> None:
+    """row = 2**((row - peak) x scale), with each bucket's sum."""
     peak, scale = (bits.to(I32).bits(F32) for bits in (peak_bits, scale_bits))
     for bucket in v.range(0, buckets):
-        total, largest = v.variable(v.zeros()), v.variable(v.zeros())
+        total = v.variable(v.zeros())
         first = row + bucket * (4 * BUCKET)
         for place in v.range(first, first + 4 * BUCKET, 4 * LANES):
             exponent = (v.floats(place) - peak) * scale
             weights = v.exp2(exponent).where(exponent > _NEGLIGIBLE, 0.0)
             v.store(place, weights)
             total.set(total.get() + weights)
-            largest.set(largest.get().at_least(weights))
         v.store(sums + bucket * 4, v.fold(total.get(), Value.__add__))
-        v.store(peaks + bucket * 4, v.fold(largest.get(), Value.at_least))
 
 
 class Softmax:
@@ -41,16 +37,15 @@ class Softmax:
         buckets = -(-vocabulary // BUCKET)
         self.weights: Floats = np.empty(buckets * BUCKET, np.float32)
         self.bucket_sums: Floats = np.empty(buckets, np.float32)
-        self.bucket_peaks: Floats = np.empty(buckets, np.float32)
         self._scalars = np.empty(2, np.float32)
         self._scalar_bits = self._scalars.view(np.int32)
-        self._addresses = [array.ctypes.data for array in (self.weights, self.bucket_sums, self.bucket_peaks)]
+        self._addresses = [array.ctypes.data for array in (self.weights, self.bucket_sums)]
         # This keeps the GIL: the call is far shorter than a wait to get it back.
-        self._kernel = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 6)(Compiler(host_targets()[0]).address(softmax))
+        self._kernel = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5)(Compiler(host_targets()[0]).address(softmax))
 
     def compute(self, logits: Floats, peak: float, temperature: float) -> None:
         self.weights[: len(logits)] = logits
         self.weights[len(logits) :] = -np.inf
         self._scalars[:] = peak, min(math.log2(math.e) / temperature, 1e30)
-        weights, sums, peaks = self._addresses
-        self._kernel(weights, len(self.bucket_sums), *self._scalar_bits.tolist(), sums, peaks)
+        weights, sums = self._addresses
+        self._kernel(weights, len(self.bucket_sums), *self._scalar_bits.tolist(), sums)

@@ -1,0 +1,53 @@
+"""Narrows a row of logits to a few that include its largest, so that top-k needs no softmax of the whole row."""
+
+import ctypes
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.backends.jit.code import F32, I16, I64, Value
+from shoal.backends.jit.compiler import Compiler
+from shoal.backends.jit.simd import LANES, Simd
+from shoal.backends.jit.target import host_targets
+from shoal.checkpoints.blocks import Floats
+
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+def leaders(v: Simd, row: Value, length: Value, stripes: Value, out: Value) -> None:
+    """out[0] is a count, and then come the tokens. Each lane of each stripe has a logit that reaches the floor."""
+    whole, lowest = length // LANES * LANES, v.variable(v.constant(math.inf, F32, LANES))
+    for stripe in v.range(0, stripes):
+        highest = v.variable(v.constant(_LOWEST, F32, LANES))
+        for turn in v.range(0, (whole // LANES - stripe + stripes - 1) // stripes):
+            highest.set(highest.get().at_least(v.floats(row + (turn * stripes + stripe) * (4 * LANES))))
+        lowest.set(lowest.get().at_most(highest.get()))
+    floor, count = v.fold(lowest.get(), Value.at_most), v.variable(0)
+
+    def take(first: Value, last: Value) -> None:
+        for token in v.range(first, last):
+            v.store(out + 8 + count.get() * 8, token)
+            count.set(count.get() + (v.load(row + token * 4, F32) >= floor).to(I64, signed=False))
+
+    for first in v.range(0, whole, LANES):
+        with v.when((v.floats(row + first * 4) >= floor).bits(I16).lane(0).differs(0)):
+            take(first, first + LANES)
+    take(whole, length)
+    v.store(out, count.get())
+
+
+class Leaders:
+    def __init__(self, vocabulary: int) -> None:
+        self._out = np.empty(1 + vocabulary, np.int64)
+        self._address = self._out.ctypes.data
+        # This keeps the GIL: the call is far shorter than a wait to get it back.
+        self._kernel = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(Compiler(host_targets()[0]).address(leaders))
+
+    def find(self, logits: Floats, count: int) -> NDArray[np.int64]:
+        """Tokens in order of id: the `count` likeliest, those that tie with them, and some others. None is banned."""
+        row = np.ascontiguousarray(logits, np.float32)
+        if row.ndim != 1 or len(row) >= len(self._out):
+            raise ValueError("the logits must be one row, within the vocabulary")
+        self._kernel(row.ctypes.data, len(row), -(-max(1, min(count, len(row))) // LANES), self._address)
+        return self._out[1 : 1 + self._out[0]]
