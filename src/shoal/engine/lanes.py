@@ -13,7 +13,7 @@ from shoal.engine.sequence import Sequence, Work
 ANSWER_TOKENS = 128  # the router's guess, since an answer's length is unknown until it ends
 
 _REMEMBERED_PREFIXES = 8192
-_LARGE_STEP = 4  # tokens; a smaller step costs nearly as much
+_LARGE_STEP = 8  # tokens; a smaller step costs nearly as much
 
 
 @dataclass(frozen=True, slots=True)
