@@ -80,7 +80,8 @@ async def answer(http: httpx.AsyncClient, body: dict[str, Any], streamed: bool) 
 
 async def client(url: str, seed: int, until: float, tally: Tally) -> None:
     rng = random.Random(seed)
-    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+    # There is no TLS, and 64 clients that each read the certificates would stall this process for seconds.
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False) as http:
         while (began := time.monotonic()) < until:
             body, hangs_up = request(rng), rng.random() < 0.2
             try:
@@ -139,7 +140,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_args()
-    with serve(SMOL, "--ctx-size", 2048, "--kv-tokens", 4096) as server:
+    with serve(SMOL, "--ctx-size", 2048, "--kv-tokens", 2048) as server:
         checks = asyncio.run(soak(server.url, server.process, options.minutes, options.clients))
         faults = server.faults()
     checks.append((not faults, f"errors and 5xx in the server's log: {faults[:3]}"))
