@@ -77,6 +77,7 @@ def speed(folder: Path) -> None:
 
 def scale(folder: Path) -> None:
     model = write_folder(folder / "tiny")
+    job(model, folder, ["warm"], "--max-tokens", 2)  # compiling would raise the first peak
     for count in (10_000, 100_000):
         seconds, peak, _ = job(model, folder, [f"{n}" for n in range(count)], "--max-tokens", 2, "--kv-tokens", 4096)
         print(f"{count:,} rows: {seconds:.0f} s, peak memory {peak / 1e6:.0f} MB", flush=True)
