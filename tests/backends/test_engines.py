@@ -37,13 +37,14 @@ def options(request):
     return {"backend": request.param, "device": "cpu", "quant": "none"}
 
 
-def test_unquantised_135m_gives_transformers_greedy_tokens_under_concurrent_requests(smol, options):
+@pytest.mark.parametrize("count", [10, pytest.param(32, marks=pytest.mark.slow)])
+def test_unquantised_135m_gives_transformers_greedy_tokens_under_concurrent_requests(smol, options, count):
     cases = SMOLLM2["greedy"]
     with shoal.Engine(smol, **options) as engine, ThreadPoolExecutor(len(cases)) as pool:
         results = pool.map(
-            lambda case: engine.generate(case["prompt"], replace(GREEDY, max_tokens=32, ignore_eos=False))[0], cases
+            lambda case: engine.generate(case["prompt"], replace(GREEDY, max_tokens=count, ignore_eos=False))[0], cases
         )
-        assert [result.tokens for result in results] == [case["tokens"] for case in cases]
+        assert [result.tokens for result in results] == [case["tokens"][:count] for case in cases]
 
 
 def test_many_threads_with_prefix_hits_preemptions_and_cancellations_get_their_own_answers(tiny, options):
