@@ -7,11 +7,11 @@ greedily; the figure is generated tokens over the whole time.
 """
 
 import random
-import sys
 from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.arguments import named
 from benchmarks.files import gguf_file
 from benchmarks.turns import in_turns, timed
 from shoal import Engine, Sampling
@@ -86,6 +86,5 @@ def torch() -> None:
 
 if __name__ == "__main__":
     print("| Back end | Peer | Batch | Shoal | Peer | Ratio |\n|---|---|--:|--:|--:|--:|")
-    for benchmark in (openvino, mlx, torch):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    for benchmark in named(openvino, mlx, torch):
+        benchmark()

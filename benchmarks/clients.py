@@ -6,10 +6,10 @@ python -m benchmarks.clients [lm_eval] [guidellm] [schemathesis]
 import json
 import random
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.arguments import named
 from benchmarks.server import serve
 from tests.support.models import SMOL, write_folder
 
@@ -84,7 +84,6 @@ def schemathesis(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for check in (lm_eval, guidellm, schemathesis):
-        if check.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            with tempfile.TemporaryDirectory() as root:
-                check(Path(root))
+    for check in named(lm_eval, guidellm, schemathesis):
+        with tempfile.TemporaryDirectory() as root:
+            check(Path(root))

@@ -5,7 +5,6 @@ python -m benchmarks.cluster [speed] [ceiling] [delay] [memory]
 
 import os
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -13,9 +12,12 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.arguments import named
 from benchmarks.files import gguf_file
 from benchmarks.turns import in_turns
 from tests.support.network import Host, Lab, wait_for_stages
+
+_ONE_CORE = "--no-drafts", "--threads", 1, "--kv-tokens", 4096
 
 
 def decode_speed(client, batch: int) -> float:
@@ -34,14 +36,14 @@ def pin(host: Host, core: int) -> None:
 
 def compare(split: str, delay: float) -> None:
     """Each node has one core. While the lone node has its turn, the idle head waits on the other core."""
-    path, flags = gguf_file("1.7B-Q4_0"), ("--no-drafts", "--threads", 1, "--kv-tokens", 4096)
+    path = gguf_file("1.7B-Q4_0")
     with Lab(3) as lab:
         alone, head, worker = lab.hosts
-        alone.shoal("serve", path, "--host", alone.address, *flags, core=0)
+        alone.shoal("serve", path, "--host", alone.address, *_ONE_CORE, core=0)
         wait_for_stages(lone := alone.client(), 1)
         if delay:
             worker.delay(lab.switch, delay)
-        head.serve(path, "--min-nodes", 2, "--split", split, *flags, core=0)
+        head.serve(path, "--min-nodes", 2, "--split", split, *_ONE_CORE, core=0)
         worker.shoal("join", head.address, "--threads", 1, core=1)
         chain = wait_for_stages(both := head.client(), 2, 900)
         print([(node["stages"][0]["layers"], f"{node['speed'] / 1e9:.0f} G/s") for node in chain])
@@ -65,10 +67,9 @@ def speed() -> None:
 
 def ceiling() -> None:
     """What this machine gives two nodes at best: two servers that know nothing of each other, with 8 requests each."""
-    flags = "--no-drafts", "--threads", 1, "--kv-tokens", 4096
     with Lab(2) as lab, ThreadPoolExecutor(2) as pool:
         for core, host in enumerate(lab.hosts):
-            host.shoal("serve", gguf_file("1.7B-Q4_0"), "--host", host.address, *flags, core=core)
+            host.shoal("serve", gguf_file("1.7B-Q4_0"), "--host", host.address, *_ONE_CORE, core=core)
         clients = [host.client() for host in lab.hosts]
         for client in clients:
             wait_for_stages(client, 1)
@@ -114,6 +115,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (speed, ceiling, delay, memory):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    for benchmark in named(speed, ceiling, delay, memory):
+        benchmark()

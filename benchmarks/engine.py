@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
+from benchmarks.arguments import named
 from benchmarks.files import gguf_file
 from benchmarks.turns import in_turns
 from shoal import Engine, Sampling
@@ -161,6 +162,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (memory, start, drafts, schemas, fairness, threads):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    for benchmark in named(memory, start, drafts, schemas, fairness, threads):
+        benchmark()

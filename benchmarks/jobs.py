@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from benchmarks.arguments import named
 from benchmarks.files import gguf_file
 from shoal import Tokenizer
 from shoal._host import usable_cores
@@ -104,7 +105,6 @@ def chat(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (speed, scale, chat):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            with tempfile.TemporaryDirectory() as root:
-                benchmark(Path(root))
+    for benchmark in named(speed, scale, chat):
+        with tempfile.TemporaryDirectory() as root:
+            benchmark(Path(root))

@@ -8,7 +8,6 @@ The first two need torch, transformers and sentence-transformers.
 import itertools
 import random
 import re
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +15,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from benchmarks.arguments import named
 from benchmarks.turns import in_turns, timed
 from shoal import Engine, Sampling
 from shoal.api.embeddings import Embeddings
@@ -92,6 +92,5 @@ def experts() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in (pictures, embeddings, experts):
-        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            benchmark()
+    for benchmark in named(pictures, embeddings, experts):
+        benchmark()

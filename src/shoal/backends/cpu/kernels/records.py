@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, Encoding, blocks_in
-from shoal.backends.jit.code import F32, I8, I32, Value
+from shoal.backends.jit.code import F32, I8, I32, Value, joined
 from shoal.backends.jit.simd import LANES, Simd
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _read_block(v: Simd, row: Value, block: Value, width: int, centre: Value | N
 
 def write_record(v: Simd, encoding: Encoding, record: Value, halves: list[Value]) -> None:
     """The one routine that quantises activations."""
-    x = halves[0].pick(range(BLOCK), halves[1])
+    x = joined(halves)
     if not encoding.integer:
         v.store(record, x)
         return
