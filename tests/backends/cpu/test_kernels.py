@@ -92,7 +92,7 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(model_in, format):
 
 
 @pytest.mark.parametrize(
-    "format", [name if name in SHAPES else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS]
+    "format", [name if name in SHAPES else pytest.param(name, marks=pytest.mark.slow) for name in [*FORMATS, "mixed"]]
 )
 def test_every_lowering_that_this_processor_runs_gives_the_same_bits(model_in, format):
     results = [whole(cpu(model_in(format), target=each), TOKENS[:37]) for each in host_targets()]
