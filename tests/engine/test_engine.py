@@ -144,7 +144,7 @@ def test_constraints_hold_for_a_model_that_knows_nothing(engine):
     for result in engine.generate("a", Sampling(n=8, json_schema=schema)):
         jsonschema.validate(json.loads(result.text), schema)
     for result in engine.generate("a", Sampling(n=8, regex=r"\d{2}/[é🙂]+!", ignore_eos=True)):
-        assert re.fullmatch(r"\d\d/[é🙂]+!", result.text) and result.finish_reason == "stop"
+        assert re.fullmatch(r"[0-9]{2}/[é🙂]+!", result.text) and result.finish_reason == "stop"
     assert {r.text for r in engine.generate("a", Sampling(n=30, seed=0, grammar='root ::= "yes" | "no"'))} == {
         "yes",
         "no",

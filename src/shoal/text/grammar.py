@@ -39,7 +39,9 @@ class Constraint:
     @staticmethod
     def from_regex(pattern: str, field: str) -> "Constraint":
         _check_size(pattern, field)
-        return Constraint(f"start: /{llguidance.regex_to_lark(pattern)}/" if pattern else 'start: ""', field)
+        # Digits and word characters are ASCII, as in a schema's `pattern`. llguidance's default is every script's.
+        escaped = llguidance.regex_to_lark(pattern, use_ascii="dw")
+        return Constraint(f"start: /{escaped}/" if pattern else 'start: ""', field)
 
     @staticmethod
     def from_gbnf(grammar: str, field: str) -> "Constraint":

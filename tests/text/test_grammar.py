@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+import shoal
+from shoal.text.grammar import Constraint, Grammars
+from tests.support.models import END
+
+# Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.
+CHARACTERS = ["7", "a", "_", "-", "é", "\u0663", "\uff13", "\U0001ccf3"]
+
+
+@pytest.fixture(scope="module")
+def admitted(tiny):
+    grammars = Grammars(shoal.Tokenizer.load(tiny)._vocabulary, 260)
+
+    def admitted(constraint, form="{}"):
+        texts = {each: [*form.format(each).encode(), END] for each in CHARACTERS}
+        return [each for each, text in texts.items() if grammars.compile(constraint).allowed(text) == len(text)]
+
+    return admitted
+
+
+@pytest.mark.parametrize("pattern", [r"\d", r"\w", r"\D", r"\W", r"[\d-]", r"[^\w-]", r"[\Wa]"])
+def test_digit_and_word_classes_are_ascii_in_a_regex_as_in_a_schema(admitted, pattern):
+    expected = [each for each in CHARACTERS if re.fullmatch(pattern, each, re.ASCII)]
+    assert admitted(Constraint.from_regex(pattern, "regex")) == expected
+    assert admitted(Constraint.from_schema({"type": "string", "pattern": f"^{pattern}$"}, "schema"), '"{}"') == expected
+
+
+def test_unicode_classes_admit_other_scripts(admitted):
+    assert admitted(Constraint.from_regex(r"\p{L}", "regex")) == ["a", "é"]
+    assert admitted(Constraint.from_regex(r"\p{Nd}", "regex")) == ["7", "\u0663", "\uff13", "\U0001ccf3"]
