@@ -1,4 +1,6 @@
 import os
+import random
+import secrets
 
 import hypothesis
 import pytest
@@ -13,6 +15,13 @@ hypothesis.settings.load_profile("seeded")
 def _own_home(tmp_path_factory):
     os.environ["SHOAL_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ.pop("SHOAL_API_KEY", None)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_seeds(request, monkeypatch):
+    """Requests and jobs with no seed of their own get the same ones in every run. This doesn't reach a subprocess."""
+    draws = random.Random(f"{os.environ.get('SHOAL_TEST_SEED', '0')} {request.node.nodeid}")
+    monkeypatch.setattr(secrets, "randbits", draws.getrandbits)
 
 
 @pytest.fixture(scope="session")
