@@ -91,11 +91,19 @@ def test_logits_have_the_same_bits_in_any_chunks_and_company(model_in, format):
     stage.close()
 
 
+def narrowed(chosen):
+    """A target for a processor that has nothing better. Given AVX-512, LLVM would encode these lowerings with it."""
+    if chosen.lowering not in ("AVX2", "AVX-VNNI"):
+        return chosen
+    needed = sorted(target.LOWERINGS[chosen.lowering][1])
+    return replace(chosen, cpu="haswell", features=",".join(f"+{name}" for name in needed))
+
+
 @pytest.mark.parametrize(
     "format", [name if name in SHAPES else pytest.param(name, marks=pytest.mark.slow) for name in [*FORMATS, "mixed"]]
 )
 def test_every_lowering_that_this_processor_runs_gives_the_same_bits(model_in, format):
-    results = [whole(cpu(model_in(format), target=each), TOKENS[:37]) for each in host_targets()]
+    results = [whole(cpu(model_in(format), target=narrowed(each)), TOKENS[:37]) for each in host_targets()]
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
