@@ -40,6 +40,12 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     assert not re.search(r"\t(callq?|bl)\t[A-Za-z_]|movabsq\s+\$[A-Za-z_]", "".join(texts))
 
 
+@pytest.mark.parametrize(("cpu", "ahead"), [("icelake-server", 1024), ("znver4", 512), ("znver5", 1024)])
+def test_each_processor_prefetches_at_its_own_distance(cpu, ahead):
+    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(panel.pair, format=FORMATS["Q4_0"])
+    assert {int(offset) for offset in re.findall(r"prefetcht0\s+(\d+)\(", text)} & {512, 1024} == {ahead}
+
+
 def apply(target, kernel, source, result_type):
     result = np.empty(len(source), result_type)
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(Compiler(target).address(kernel))

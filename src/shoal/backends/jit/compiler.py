@@ -69,7 +69,9 @@ class Compiler:
     def _optimised(self, machine: Any, kernel: Kernel, constants: dict[str, Hashable]) -> Any:
         source = ir.Module()
         arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
-        simd = LOWERINGS[self.target.lowering][0](source, kernel.__name__, arguments, fused=self.target.fused)
+        simd = LOWERINGS[self.target.lowering][0](
+            source, kernel.__name__, arguments, fused=self.target.fused, prefetch_ahead=self.target.prefetch_ahead
+        )
         kernel(simd, *simd.arguments, **constants)
         simd.finish()
         module = _parse(self.target, str(source))

@@ -30,9 +30,10 @@ class Simd(Code):
     integer_tile = 2  # tokens that `dots` should take at once
     pairs_panels = False  # whether `dots` takes 32 rows too, so that each value that it loads serves twice
 
-    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool) -> None:
+    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool, prefetch_ahead: int) -> None:
         super().__init__(module, name, arguments)
         self._fused = fused
+        self.prefetch_ahead = prefetch_ahead
 
     def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
         """For each token, the exact int32 products of 16 rows of weights with its 4 x len(steps) int8 values.

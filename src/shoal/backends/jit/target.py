@@ -35,6 +35,11 @@ class Target:
         """Whether the processor multiplies and adds with one rounding."""
         return not self.triple.startswith("x86") or "+fma" in self.features.split(",")
 
+    @property
+    def prefetch_ahead(self) -> int:
+        """Bytes to read ahead in each stream of weights. Instruction sets don't predict it: Zen 4 is slower at 1024."""
+        return 1024 if self.cpu in ("icelake-server", "znver5") else 512
+
 
 def targets_for(triple: str, cpu: str, features: str) -> list[Target]:
     """Every lowering that a processor can run, best first."""

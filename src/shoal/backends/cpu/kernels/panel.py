@@ -13,8 +13,6 @@ from shoal.backends.jit.simd import Simd
 
 TOTAL = 2 * WORD  # bytes of one token's totals
 
-_PREFETCH_AHEAD = 512  # bytes, in each stream
-
 # Given the addresses of some tokens' records and their totals so far, gives the totals with one block added.
 Adder = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
 
@@ -47,7 +45,7 @@ def pair(
         for count in v.cases(tokens, range(1, few + 1)):
             running = [v.variable(v.zeros()) for _ in range(count)]
             for index in v.range(0, blocks):
-                _prefetch(v, format, weights, index, _PREFETCH_AHEAD)
+                _prefetch(v, format, weights, index, v.prefetch_ahead)
                 add = _open_block(v, format, [weights], index, keep=False)
                 addresses = [records + index * (count * size) + token * size for token in range(count)]
                 for total, value in zip(running, add(addresses, [total.get() for total in running]), strict=True):
@@ -81,7 +79,7 @@ def pair(
             sweep([panel(0), panel(1)], totals, [panel(2), panel(3)], 0)
         else:
             for weights, out in halves():
-                sweep([weights], out, [weights], _PREFETCH_AHEAD)
+                sweep([weights], out, [weights], v.prefetch_ahead)
 
 
 def _prefetch(v: Simd, format: Format, weights: Panel, index: Value, ahead: int) -> None:
