@@ -11,8 +11,8 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import shoal
-from benchmarks.files import gguf_file
-from benchmarks.peer import Peer
+from benchmarks.support.files import gguf_file
+from benchmarks.support.peer import Peer
 from shoal._host import usable_cores
 from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Policy, Readout, Span, Stage
 from shoal.backends.cpu.stage import CpuStage, with_cpu_formats

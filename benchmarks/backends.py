@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.arguments import named
-from benchmarks.files import gguf_file
-from benchmarks.turns import in_turns, timed
+from benchmarks.support.arguments import named
+from benchmarks.support.files import gguf_file
+from benchmarks.support.turns import in_turns, timed
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import locate

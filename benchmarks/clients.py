@@ -9,8 +9,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.arguments import named
-from benchmarks.server import serve
+from benchmarks.support.arguments import named
+from benchmarks.support.server import serve
 from tests.support.models import SMOL, write_folder
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.arguments import named
-from benchmarks.files import gguf_file
-from benchmarks.turns import in_turns
+from benchmarks.support.arguments import named
+from benchmarks.support.files import gguf_file
+from benchmarks.support.turns import in_turns
 from tests.support.network import Host, Lab, wait_for_stages
 
 _ONE_CORE = "--no-drafts", "--threads", 1, "--kv-tokens", 4096

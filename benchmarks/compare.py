@@ -1,6 +1,6 @@
 """Runs Shoal and llama.cpp in turns on the same files, and prints the median of three.
 
-python -m benchmarks.compare 1.7B-Q4_0 --plot docs/throughput.png
+python -m benchmarks.compare 1.7B-Q4_0 --plot docs/images/throughput.png
 """
 
 import argparse
@@ -9,14 +9,14 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.files import gguf_file
 from benchmarks.limits import fastest, measure_limits
-from benchmarks.peer import Peer
+from benchmarks.support.files import gguf_file
+from benchmarks.support.peer import Peer
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.bench import measure
-from shoal.engine.loading import LoadOptions
-from shoal.engine.runner import Runner
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
 from shoal.models.build import build_model
 
 Speeds = dict[str, float]

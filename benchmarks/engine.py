@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
-from benchmarks.arguments import named
-from benchmarks.files import gguf_file
-from benchmarks.turns import in_turns
+from benchmarks.support.arguments import named
+from benchmarks.support.files import gguf_file
+from benchmarks.support.turns import in_turns
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.engine.bench import measure

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.arguments import named
-from benchmarks.files import gguf_file
+from benchmarks.support.arguments import named
+from benchmarks.support.files import gguf_file
 from shoal import Tokenizer
 from shoal._host import usable_cores
 from tests.support.models import SMOL, write_folder

@@ -15,14 +15,14 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks.arguments import named
-from benchmarks.turns import in_turns, timed
+from benchmarks.support.arguments import named
+from benchmarks.support.turns import in_turns, timed
 from shoal import Engine, Sampling
-from shoal.api.embeddings import Embeddings
+from shoal.api.dialects.embeddings import Embeddings
 from shoal.engine.bench import measure
-from shoal.engine.loading import LoadOptions
-from shoal.engine.results import join
-from shoal.engine.runner import Runner
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.results import join
 from tests.support.families import write_family
 from tests.support.models import MINILM, SMOLVLM
 from tests.support.pictures import draw, question

@@ -7,8 +7,8 @@ import sys
 import time
 from contextlib import closing
 
-from benchmarks.files import gguf_file
-from benchmarks.server import serve
+from benchmarks.support.files import gguf_file
+from benchmarks.support.server import serve
 from shoal._host import usable_cores
 from shoal.backends.contract import Policy, Readout, Span
 from shoal.backends.cpu.stage import CpuStage

@@ -20,7 +20,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.server import serve
+from benchmarks.support.server import serve
 from tests.support.models import SMOL
 
 _STUCK_SECONDS = 300

@@ -81,7 +81,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def script(monkeypatch):
     """Makes the tiny model say a given text and end, in place of sampling. All else is real."""
-    from shoal.backends.sampling import Sampler
+    from shoal.backends.sampling.sampler import Sampler
     from tests.support.models import END
 
     def say(text):

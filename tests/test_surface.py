@@ -12,9 +12,9 @@ from shoal.api.access import Access
 from shoal.api.app import create_app
 from shoal.cli import app
 from shoal.engine.engine import Stream
-from shoal.engine.loading import LoadOptions
-from shoal.engine.registry import Registry
-from shoal.engine.results import Logprob, Usage
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.registry import Registry
+from shoal.engine.requests.results import Logprob, Usage
 
 
 def python_names():

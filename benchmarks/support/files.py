@@ -7,7 +7,7 @@ from pathlib import Path
 from shoal.checkpoints.locate import locate
 from tests.support.models import write_gguf
 
-FOLDER = Path(__file__).parents[1] / "build/models"
+FOLDER = Path(__file__).parents[2] / "build/models"
 
 
 def gguf_file(name: str) -> Path:
@@ -21,7 +21,7 @@ def gguf_file(name: str) -> Path:
     if format == "F16":
         write_gguf(partial, locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), pre="smollm")
     else:
-        from benchmarks.peer import llama
+        from benchmarks.support.peer import llama
 
         settings = llama.llama_model_quantize_default_params()
         settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")

@@ -2,8 +2,8 @@
 
 from shoal._errors import ShoalError
 from shoal.engine.engine import Engine
-from shoal.engine.options import Sampling
-from shoal.engine.results import Chunk, Result
-from shoal.text.tokenizer import Tokenizer
+from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.results import Chunk, Result
+from shoal.text.tokenizers.tokenizer import Tokenizer
 
 __all__ = ["Chunk", "Engine", "Result", "Sampling", "ShoalError", "Tokenizer"]

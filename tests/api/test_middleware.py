@@ -4,9 +4,8 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.api import gate
 from shoal.api.access import Access
-from shoal.engine import mailbox
+from shoal.engine.requests import mailbox
 from tests.support.serving import serving, wait_until
 
 USER = [{"role": "user", "content": "a"}]
@@ -71,7 +70,7 @@ def test_json_is_read_whatever_its_content_type(tiny_server):
 
 
 def test_a_body_over_the_limit_is_a_413_declared_or_not(tiny_server, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(middleware, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 2000, iter([b" " * 600] * 2)):
         assert tiny_server.http.post(COMPLETE, content=content).status_code == 413
 

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from shoal.engine import loading
-from shoal.engine.scheduler import Scheduler
+from shoal.engine.hosting import loading
+from shoal.engine.scheduling.scheduler import Scheduler
 from tests.support.serving import serving, wait_until
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shoal.checkpoints.locate import locate
-from shoal.engine import loading
+from shoal.engine.hosting import loading
 from shoal.engine.loop import StepLoop
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until

@@ -12,9 +12,9 @@ import pytest
 
 from shoal._errors import CheckpointError
 from shoal.backends import select
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import CacheLayout, ImageRows, Policy, Readout, Span
 from shoal.backends.reference import ReferenceStage
-from shoal.backends.sizing import Room
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.models.spec import Experts

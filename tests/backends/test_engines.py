@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import shoal
 from shoal.backends import select
 from shoal.backends.contract import Policy, Readout
-from shoal.backends.sampling import Sampler, uniform
+from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.locate import open_checkpoint
 from tests.support.expected import FAMILIES, SMOLLM2
 from tests.support.families import TOKENS, write_bert, write_family, write_llava
@@ -76,7 +76,7 @@ def test_pictures_and_embeddings_match_transformers(tmp_path, options):
 
 
 def test_health_answers_while_a_model_loads_and_while_it_computes(tiny, options, monkeypatch):
-    from shoal.backends.step import Step
+    from shoal.backends.common.step_tables import Step
 
     permits, waiting, start = threading.Semaphore(0), [], Step.__init__
 

@@ -12,7 +12,7 @@ import shoal
 from shoal.checkpoints import blocks
 from shoal.checkpoints.locate import open_checkpoint, served_name
 from shoal.models.build import build_model
-from shoal.text.tokenizer import read_vocabulary
+from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support.models import write_folder, write_gguf
 
 GREEDY = shoal.Sampling(max_tokens=12, temperature=0, ignore_eos=True, logprobs=True)

@@ -39,7 +39,7 @@ def logprobs(logits, tokens):
 
 
 def from_llama_cpp(root):
-    from benchmarks.peer import Peer, llama
+    from benchmarks.support.peer import Peer, llama
     from shoal.checkpoints.locate import locate
 
     cases = {"llama-cpp-python": llama.__version__}

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import shoal
 from shoal.cli import app
-from shoal.engine import loading
-from shoal.jobs.rows import JobError
-from shoal.jobs.store import Store
+from shoal.engine.hosting import loading
+from shoal.jobs.formats.rows import JobError
+from shoal.jobs.job_store import Store
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
 

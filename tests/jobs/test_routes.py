@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from shoal.api.openai import batches
+from shoal.api.dialects.openai import batches
 from tests.support.serving import serving, wait_until
 
 

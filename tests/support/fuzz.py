@@ -22,14 +22,14 @@ import psutil
 
 from shoal import ShoalError
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.jobs.inputs import read_input
-from shoal.jobs.outputs import TABLES, Layout
-from shoal.jobs.store import Outcome, Store
+from shoal.jobs.formats.inputs import read_input
+from shoal.jobs.formats.outputs import TABLES, Layout
+from shoal.jobs.job_store import Outcome, Store
 from shoal.jobs.template import Template
 from shoal.models.build import build_model
-from shoal.text import tools
-from shoal.text.replies import Reply, ReplyFormat, ReplyParser
-from shoal.text.tokenizer import read_vocabulary
+from shoal.text.chat import tools
+from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
+from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support import families
 from tests.support.models import write_folder
 

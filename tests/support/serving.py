@@ -10,8 +10,8 @@ import openai
 
 from shoal.api.access import Access
 from shoal.api.server import Server
-from shoal.engine.loading import LoadOptions
-from shoal.engine.registry import Registry
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.registry import Registry
 
 
 def wait_until(condition, seconds=60, pause=0.005):

@@ -10,14 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import anthropic, cluster, dashboard, embeddings, llamacpp, operations
+from shoal.api import cluster, dashboard
 from shoal.api.access import Access
+from shoal.api.dialects import anthropic, embeddings, llamacpp
+from shoal.api.dialects.ollama import generate as ollama_generate
+from shoal.api.dialects.ollama import models as ollama_models
+from shoal.api.dialects.openai import batches, chat, completions, models, responses
 from shoal.api.errors import as_failure
-from shoal.api.gate import Gate
-from shoal.api.ollama import generate as ollama_generate
-from shoal.api.ollama import models as ollama_models
-from shoal.api.openai import batches, chat, completions, models, responses
-from shoal.engine.registry import Registry
+from shoal.api.middleware import Gate
+from shoal.engine.hosting.registry import Registry
 
 
 def create_app(
@@ -43,7 +44,7 @@ def create_app(
         anthropic,
         ollama_generate,
         ollama_models,
-        operations,
+        monitoring,
         cluster,
         embeddings,
         batches,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from shoal.api.service import Serving, new_router
-from shoal.api.wire import Json, Streamed, data_event
+from shoal.api.streaming import Json, Streamed, data_event
 from shoal.cluster.status import NodeStatus
-from shoal.engine import topology
+from shoal.engine.hosting import topology
 
 router = new_router()
 

@@ -13,11 +13,11 @@ from starlette.responses import Response
 
 from shoal._errors import NotFoundError
 from shoal.api.service import Serving, new_router
-from shoal.api.wire import Json
+from shoal.api.streaming import Json
 from shoal.checkpoints import hub
-from shoal.engine import topology
-from shoal.engine.registry import Registry
-from shoal.engine.runner import Runner
+from shoal.engine.hosting import topology
+from shoal.engine.hosting.registry import Registry
+from shoal.engine.hosting.runner import Runner
 from shoal.jobs.batches import Batches
 
 router = new_router()

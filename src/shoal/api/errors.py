@@ -18,7 +18,7 @@ from shoal._errors import (
     ShoalError,
     UnavailableError,
 )
-from shoal.api.wire import Json
+from shoal.api.streaming import Json
 
 _TYPES = {
     401: "authentication_error",

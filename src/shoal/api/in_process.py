@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message
 
 from shoal.api.access import Access
 from shoal.api.app import create_app
-from shoal.engine.registry import Registry
+from shoal.engine.hosting.registry import Registry
 from shoal.jobs.runner import Answer
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from starlette.responses import PlainTextResponse, Response
 
 from shoal.api.errors import Failure
 from shoal.api.service import Serving, new_router
-from shoal.api.wire import Json
-from shoal.engine.runner import Runner
+from shoal.api.streaming import Json
+from shoal.engine.hosting.runner import Runner
 
 router = new_router()
 

@@ -14,8 +14,8 @@ import uvicorn
 from shoal._errors import ShoalError
 from shoal.api.access import Access
 from shoal.api.app import create_app
-from shoal.api.inward import Inward
-from shoal.engine.registry import Registry
+from shoal.api.in_process import Inward
+from shoal.engine.hosting.registry import Registry
 from shoal.jobs.batches import Batches
 
 log = logging.getLogger(__name__)

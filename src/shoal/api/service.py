@@ -11,16 +11,16 @@ from fastapi import Request as HttpRequest
 
 from shoal._errors import ShoalError
 from shoal.api.errors import Failure, as_failure
-from shoal.api.gate import HUNG_UP, JsonRoute, Visit
-from shoal.api.wire import Json
-from shoal.engine.loading import LoadedModel
-from shoal.engine.prompts import encode_chat
-from shoal.engine.registry import Lease, Registry
-from shoal.engine.request import Request, Ticket, check_purpose
-from shoal.engine.results import Chunk, Result, Usage, join
-from shoal.text.chat import ChatPrompt, Conversation
+from shoal.api.middleware import HUNG_UP, JsonRoute, Visit
+from shoal.api.streaming import Json
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.hosting.registry import Lease, Registry
+from shoal.engine.requests.prompts import encode_chat
+from shoal.engine.requests.request import Request, Ticket, check_purpose
+from shoal.engine.requests.results import Chunk, Result, Usage, join
+from shoal.text.chat.conversation import ChatPrompt, Conversation
+from shoal.text.chat.replies import Event, ReplyFormat, ReplyParser
 from shoal.text.pictures import Picture
-from shoal.text.replies import Event, ReplyFormat, ReplyParser
 
 _JOB_PRIORITY = 1 << 62
 

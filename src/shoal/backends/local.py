@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from shoal.backends.contract import Span, SpanResult, Stage, Watcher
-from shoal.backends.readout import read_out
-from shoal.backends.sampling import Sampler
+from shoal.backends.sampling.readout import read_out
+from shoal.backends.sampling.sampler import Sampler
 
 
 class LocalExecutor:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from shoal._errors import CheckpointError
+from shoal.backends.common.memory import Needs, needs_of
+from shoal.backends.common.sizing import PAGE, Room, pages_for
 from shoal.backends.contract import Span, Stage
-from shoal.backends.needs import Needs, needs_of
-from shoal.backends.sizing import PAGE, Room, pages_for
 from shoal.backends.tower import Tower
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Model

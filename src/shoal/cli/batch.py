@@ -15,15 +15,15 @@ from shoal.checkpoints.locate import locate
 from shoal.cli import flags
 from shoal.cli.groups import with_groups
 from shoal.cli.process import share_the_interpreter
-from shoal.cluster.start import ClusterOptions, started_head
-from shoal.engine.loading import LoadOptions
-from shoal.engine.options import Sampling
-from shoal.engine.registry import Registry
+from shoal.cluster.control.start import ClusterOptions, started_head
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.registry import Registry
+from shoal.engine.requests.options import Sampling
 from shoal.jobs.calls import Settings
 from shoal.jobs.file_job import FileJob, open_job
+from shoal.jobs.formats.outputs import error_of
 from shoal.jobs.identity import identity
-from shoal.jobs.outputs import error_of
-from shoal.text.grammar import Constraint
+from shoal.text.constraints.grammar import Constraint
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
 
@@ -79,7 +79,7 @@ def batch(
 def _run(job: FileJob, registry: Registry, settings: Settings) -> None:
     with closing(registry.lease(registry.served[0])) as lease:
         # Imported here so that the other commands start sooner, and while the model loads.
-        from shoal.api.inward import without_server
+        from shoal.api.in_process import without_server
         from shoal.cli.progress import follow
 
         runner = lease.runner

@@ -9,8 +9,8 @@ from typer import Option
 from shoal._errors import RequestError
 from shoal.cli import flags
 from shoal.engine.bench import measure
-from shoal.engine.loading import LoadOptions
-from shoal.engine.runner import Runner
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
 
 _COLUMNS = {
     "pp": "PP",

@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 from shoal._errors import RequestError
 from shoal.backends import select
-from shoal.cluster.door import DEFAULT_PORT
-from shoal.cluster.placement import Split
-from shoal.cluster.start import ClusterOptions
-from shoal.engine.loading import LoadOptions
-from shoal.engine.options import Sampling
+from shoal.cluster.control.handshake import DEFAULT_PORT
+from shoal.cluster.control.placement import Split
+from shoal.cluster.control.start import ClusterOptions
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.requests.options import Sampling
 from shoal.models import build
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]

@@ -10,9 +10,10 @@ from typer import Argument
 from shoal._errors import RequestError
 from shoal.backends import select
 from shoal.cli import flags
-from shoal.cluster import runtime, secret
-from shoal.cluster.door import DEFAULT_PORT, Address
-from shoal.engine.loading import LoadOptions
+from shoal.cluster import secret
+from shoal.cluster.control import ray_process
+from shoal.cluster.control.handshake import DEFAULT_PORT, Address
+from shoal.engine.hosting.loading import LoadOptions
 
 
 def join(
@@ -29,10 +30,10 @@ def join(
     shoal join
     shoal join 192.168.1.20:7380 --memory 8GB
     """
-    runtime.require_extra()
-    from shoal.cluster.worker import work
+    ray_process.require_extra()
+    from shoal.cluster.control.worker import work
 
-    options = runtime.NodeOptions.of(
+    options = ray_process.NodeOptions.of(
         LoadOptions(backend=backend, device=device, threads=threads), flags.parse_size(memory)
     )
     select.choose(options)

@@ -8,7 +8,7 @@ from typer import Argument
 
 from shoal._host import format_bytes
 from shoal.checkpoints import hub
-from shoal.engine import catalog
+from shoal.engine.hosting import catalog
 
 Names = Annotated[list[str], Argument(metavar="MODEL...", help="Hugging Face ids, as OWNER/NAME or OWNER/NAME:Q4_K_M.")]
 

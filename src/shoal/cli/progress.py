@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from shoal.engine.stats import Stats
-from shoal.jobs.store import Counts, Outcome
+from shoal.jobs.job_store import Counts, Outcome
 
 _LOG_SECONDS = 30
 _RECENT_GROUPS = 40  # ten seconds of them

@@ -16,9 +16,9 @@ from shoal._errors import ContextError, RequestError, ShoalError
 from shoal.cli import flags
 from shoal.cli.groups import with_groups
 from shoal.engine.engine import Engine, Prompt
-from shoal.engine.loading import LoadOptions
-from shoal.engine.options import Sampling
-from shoal.engine.results import Chunk
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.results import Chunk
 from shoal.text.picture_sources import data_url
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

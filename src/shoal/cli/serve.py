@@ -10,9 +10,9 @@ from shoal._errors import RequestError
 from shoal.cli import flags
 from shoal.cli.groups import with_groups
 from shoal.cli.process import share_the_interpreter
-from shoal.cluster.start import ClusterOptions, started_head
-from shoal.engine.loading import LoadOptions
-from shoal.engine.registry import MAX_QUEUE, Registry
+from shoal.cluster.control.start import ClusterOptions, started_head
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.registry import MAX_QUEUE, Registry
 
 
 @with_groups(options=flags.loading, cluster=flags.cluster)

@@ -11,9 +11,9 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal._errors import ClusterError, first_line
-from shoal.cluster import door
-from shoal.cluster.node import LINK_SECONDS, THREADS, Handle, Node, Report, Roll
-from shoal.cluster.runtime import NodeOptions
+from shoal.cluster.control import handshake
+from shoal.cluster.control.node import LINK_SECONDS, THREADS, Handle, Node, Report, Roll
+from shoal.cluster.control.ray_process import NodeOptions
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Member:
             self.lose("its process has ended" if self.report else first_line(cause_of(error)))
         elif self._phase == "versions":
             try:
-                door.check_versions(self._answer.result(), "it")
+                handshake.check_versions(self._answer.result(), "it")
             except ClusterError as mismatch:
                 return self.lose(str(mismatch))
             self._phase = "start"

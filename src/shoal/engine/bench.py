@@ -4,9 +4,9 @@ import random
 import time
 
 from shoal._errors import RequestError
-from shoal.engine.options import Sampling
-from shoal.engine.request import Request
-from shoal.engine.runner import Runner
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.request import Request
 
 
 def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:

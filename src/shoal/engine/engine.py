@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from shoal._errors import RequestError
 from shoal.backends.select import Backend
-from shoal.engine.loading import LoadOptions
-from shoal.engine.options import Sampling
-from shoal.engine.prompts import encode_chat
-from shoal.engine.request import Request, Ticket, check_purpose
-from shoal.engine.results import Chunk, Result, join
-from shoal.engine.runner import Runner
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.prompts import encode_chat
+from shoal.engine.requests.request import Request, Ticket, check_purpose
+from shoal.engine.requests.results import Chunk, Result, join
 from shoal.models.build import Quant
-from shoal.text.chat import Conversation
+from shoal.text.chat.conversation import Conversation
 from shoal.text.pictures import Picture
 
 Messages = Sequence[Mapping[str, Any]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.backends.tower import Tower
 from shoal.checkpoints.blocks import Floats
-from shoal.engine.choice import Choice
+from shoal.engine.requests.choice import Choice
 from shoal.text.pictures import Picture
 
 _KEPT_BYTES = 64 << 20  # of recent pictures' rows, since a chat sends its pictures again with each turn

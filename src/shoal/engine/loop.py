@@ -10,16 +10,16 @@ from queue import SimpleQueue
 from shoal._errors import ShoalError, UnavailableError, first_line
 from shoal.backends.contract import Executor, LostError, Span, SpanResult
 from shoal.backends.tower import Tower
-from shoal.engine import drafts
-from shoal.engine.choice import Choice
-from shoal.engine.lanes import ANSWER_TOKENS, Lane, Step, route
-from shoal.engine.looking import Looker
-from shoal.engine.mailbox import Mailbox
-from shoal.engine.pacing import Pacer
-from shoal.engine.request import Ticket
-from shoal.engine.sequence import Group, Sequence, Work
+from shoal.engine.image_encoder import Looker
+from shoal.engine.requests.choice import Choice
+from shoal.engine.requests.mailbox import Mailbox
+from shoal.engine.requests.request import Ticket
+from shoal.engine.scheduling import drafts
+from shoal.engine.scheduling.pacing import Pacer
+from shoal.engine.scheduling.replicas import ANSWER_TOKENS, Lane, Step, route
+from shoal.engine.scheduling.sequence import Group, Sequence, Work
 from shoal.engine.stats import Stats
-from shoal.text.grammar import GrammarError
+from shoal.text.constraints.grammar import GrammarError
 
 log = logging.getLogger(__name__)
 

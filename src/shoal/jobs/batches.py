@@ -9,16 +9,16 @@ from contextlib import closing, suppress
 from dataclasses import asdict, replace
 
 from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
-from shoal.engine.registry import Registry
+from shoal.engine.hosting.registry import Registry
 from shoal.jobs import database, runner
+from shoal.jobs.batch_store import Object, Shelf
 from shoal.jobs.calls import Settings
+from shoal.jobs.formats.jsonl import read_requests
+from shoal.jobs.formats.outputs import Layout
+from shoal.jobs.formats.rows import JobError, Row
+from shoal.jobs.formats.text_files import encoding_of
 from shoal.jobs.identity import identity
-from shoal.jobs.outputs import Layout
-from shoal.jobs.records import read_requests
-from shoal.jobs.rows import JobError, Row
-from shoal.jobs.shelf import Object, Shelf
-from shoal.jobs.store import Store
-from shoal.jobs.text_files import encoding_of
+from shoal.jobs.job_store import Store
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.jobs.rows import JobError
-from shoal.jobs.store import Task
+from shoal.jobs.formats.rows import JobError
+from shoal.jobs.job_store import Task
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _CONSTRAINTS = ("response_format", "json_schema", "regex", "grammar")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shoal.jobs.rows import JobError
+from shoal.jobs.formats.rows import JobError
 
 
 class LockedError(JobError):

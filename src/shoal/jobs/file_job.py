@@ -11,10 +11,10 @@ from shoal.checkpoints.fingerprint import digest
 from shoal.jobs import database, runner
 from shoal.jobs.calls import Settings
 from shoal.jobs.files import replacing
-from shoal.jobs.inputs import read_input
-from shoal.jobs.outputs import TABLES, Layout
-from shoal.jobs.rows import JobError
-from shoal.jobs.store import Outcome, Store
+from shoal.jobs.formats.inputs import read_input
+from shoal.jobs.formats.outputs import TABLES, Layout
+from shoal.jobs.formats.rows import JobError
+from shoal.jobs.job_store import Outcome, Store
 from shoal.jobs.template import Template
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 from shoal.backends import select
 from shoal.checkpoints import hub
 from shoal.checkpoints.fingerprint import digest
-from shoal.engine.loading import LoadOptions
+from shoal.engine.hosting.loading import LoadOptions
 
 
 def identity(path: Path, options: LoadOptions) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.jobs import database
-from shoal.jobs.rows import Input, JobError
+from shoal.jobs.formats.rows import Input, JobError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol
 
 from shoal.jobs.calls import Settings, body_of
-from shoal.jobs.rows import JobError
-from shoal.jobs.store import Outcome, Store, Task
+from shoal.jobs.formats.rows import JobError
+from shoal.jobs.job_store import Outcome, Store, Task
 
 Answer = tuple[int, dict[str, Any]]  # an HTTP status and its body
 

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 
-from shoal.jobs.rows import JobError
+from shoal.jobs.formats.rows import JobError
 
 # A field has no quote in it, so a template can show JSON as it is.
 _FIELD = r"\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"

@@ -6,13 +6,13 @@ from typing import Literal
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.bert import build_bert
-from shoal.models.decoder import Decoder
-from shoal.models.families import DEFAULTS, FAMILIES
+from shoal.models.families.bert import build_bert
+from shoal.models.families.decoder import Decoder
+from shoal.models.families.family import DEFAULTS, FAMILIES
+from shoal.models.families.vision import TOWERS
 from shoal.models.gguf_config import read_gguf_config
 from shoal.models.metadata import Settings, Tensors
 from shoal.models.spec import Experts, Linear, Model, tensors_in
-from shoal.models.vision import TOWERS
 
 Quant = Literal["q8_0", "q4_0", "none"]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shoal.models.families import Family
+from shoal.models.families.family import Family
 from shoal.models.metadata import Settings, Tensors
 
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}

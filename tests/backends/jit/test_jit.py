@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS, Encoding
-from shoal.backends.cpu.kernels import attention, cache, panel, products, replay
+from shoal.backends.cpu.kernels import attention, cache, matmul, microkernel, replay
 from shoal.backends.jit import compiler
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets, targets_for
@@ -29,11 +29,11 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     chosen = targets_for(*processor)[0]
     assert chosen.lowering == lowering
     assemble = Compiler(chosen).assembly
-    texts = [assemble(panel.pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
+    texts = [assemble(microkernel.pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
         assemble(attention.attention, heads=cache.Heads(1, 6, 32), sight=attention.Sight(1.0, 8, True)),
-        assemble(products.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
+        assemble(matmul.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
         assemble(replay.replay),
     ]
     # Nothing is linked, so a call to a helper by name would crash.
@@ -42,7 +42,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
 
 @pytest.mark.parametrize(("cpu", "ahead"), [("icelake-server", 1024), ("znver4", 512), ("znver5", 1024)])
 def test_each_processor_prefetches_at_its_own_distance(cpu, ahead):
-    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(panel.pair, format=FORMATS["Q4_0"])
+    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(microkernel.pair, format=FORMATS["Q4_0"])
     assert {int(offset) for offset in re.findall(r"prefetcht0\s+(\d+)\(", text)} & {512, 1024} == {ahead}
 
 

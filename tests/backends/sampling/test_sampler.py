@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.backends import sampling
 from shoal.backends.contract import Policy, Readout
-from shoal.backends.leaders import Leaders
-from shoal.backends.sampling import Sampler, SamplingError
+from shoal.backends.sampling import sampler
+from shoal.backends.sampling.sampler import Sampler, SamplingError
+from shoal.backends.sampling.top_k import Leaders
 
 
 def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -52,7 +52,7 @@ def test_tokens_come_as_often_as_they_should(options, temperature):
 )
 def test_truncation_keeps_the_tokens_that_a_full_sort_keeps(seed, size, spread, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
-    with patch.object(sampling, "_draw", wraps=sampling._draw) as draw:
+    with patch.object(sampler, "_draw", wraps=sampler._draw) as draw:
         token = choose(logits, temperature=1.0, top_k=top_k, top_p=top_p, min_p=min_p)
     weights, expected = draw.call_args.args[0], plain_distribution(logits, 1.0, top_k, top_p, min_p)
     assert expected[token] > 0

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal._errors import OutOfMemoryError
-from shoal.cluster.placement import Demand, Machine, place, shortfall
+from shoal.cluster.control.placement import Demand, Machine, place, shortfall
 
 
 def demand_of(layers, embedding=0, head=0, tied=False, overhead=0):

@@ -5,8 +5,8 @@ import pytest
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.cluster import transfer
-from shoal.cluster.transfer import Sources, Transfer
+from shoal.cluster.data import transfer
+from shoal.cluster.data.transfer import Sources, Transfer
 from shoal.models.build import build_model
 from tests.support.models import write_gguf
 

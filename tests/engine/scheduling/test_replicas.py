@@ -8,15 +8,15 @@ import pytest
 from shoal import Sampling
 from shoal._errors import UnavailableError
 from shoal.backends import select
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import LostError
 from shoal.backends.local import LocalExecutor
-from shoal.backends.sizing import Room
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine import loading
-from shoal.engine.loading import LoadOptions
-from shoal.engine.request import Request
-from shoal.engine.results import join
-from shoal.engine.runner import Runner
+from shoal.engine.hosting import loading
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import join
 from tests.support.serving import wait_until
 
 SAMPLING = Sampling(max_tokens=40, seed=1, ignore_eos=True)

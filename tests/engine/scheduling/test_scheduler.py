@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from shoal import ShoalError
 from shoal.backends.contract import CacheLayout, Logprob, Policy, SpanResult
-from shoal.engine.choice import Choice, Rules
-from shoal.engine.drafts import guess
 from shoal.engine.loop import StepLoop
-from shoal.engine.mailbox import Mailbox
-from shoal.engine.request import Ticket
-from shoal.engine.results import join
-from shoal.engine.scheduler import Budget
-from shoal.engine.sequence import Group, Sequence
+from shoal.engine.requests.choice import Choice, Rules
+from shoal.engine.requests.mailbox import Mailbox
+from shoal.engine.requests.request import Ticket
+from shoal.engine.requests.results import join
+from shoal.engine.scheduling.drafts import guess
+from shoal.engine.scheduling.scheduler import Budget
+from shoal.engine.scheduling.sequence import Group, Sequence
 from shoal.engine.stats import Trace
 
 PAGE, POISON = 4, 99

@@ -5,8 +5,8 @@ import json
 import openpyxl
 import pytest
 
-from shoal.jobs.inputs import read_input
-from shoal.jobs.rows import JobError
+from shoal.jobs.formats.inputs import read_input
+from shoal.jobs.formats.rows import JobError
 from shoal.jobs.template import Template
 
 CLEAN = 'id,Review text,stars\n007,"Très bon, ""vraiment""",1.50\n8,"two\nlines — €5",\n'

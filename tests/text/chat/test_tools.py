@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.text.chat import Conversation
-from shoal.text.grammar import Constraint, Grammars
-from shoal.text.replies import Reply, ReplyFormat, ReplyParser
-from shoal.text.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, call_grammar
+from shoal.text.chat.conversation import Conversation
+from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
+from shoal.text.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, call_grammar
+from shoal.text.constraints.grammar import Constraint, Grammars
 from tests.support.models import CHATML, END, write_folder
 
 CONVENTIONS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import shoal
-from shoal.text.grammar import Constraint, Grammars
+from shoal.text.constraints.grammar import Constraint, Grammars
 from tests.support.models import END
 
 # Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.text.chat import Conversation
-from shoal.text.detokenizer import Detokenizer
-from shoal.text.grammar import Constraint, Grammars
+from shoal.text.chat.conversation import Conversation
+from shoal.text.constraints.grammar import Constraint, Grammars
+from shoal.text.tokenizers.detokenizer import Detokenizer
 from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
 from tests.support.families import write_vocabulary
 from tests.support.models import write_folder
 
-VOCAB = Path(__file__).parents[3] / "shared/vocab"
+VOCAB = Path(__file__).parents[4] / "shared/vocab"
 needs_vocab = pytest.mark.skipif(not VOCAB.is_dir(), reason="llama.cpp's tokenizer cases are not beside the checkout")
 
 

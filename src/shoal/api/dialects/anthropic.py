@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from shoal.api.blocks import Block, Blocks
-from shoal.api.fields import (
+from shoal.api.dialects.blocks import Block, Blocks
+from shoal.api.dialects.fields import (
     MAX_TOOLS,
     Body,
     Items,
@@ -20,14 +20,14 @@ from shoal.api.fields import (
     text_part,
 )
 from shoal.api.service import Delta, Serving, new_router
-from shoal.api.wire import Json, Streamed, named_event, new_id
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_STOPS
-from shoal.engine.request import Request
-from shoal.engine.results import Chunk, Result
-from shoal.text.chat import Conversation
+from shoal.api.streaming import Json, Streamed, named_event, new_id
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import MAX_STOPS
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Chunk, Result
+from shoal.text.chat.conversation import Conversation
+from shoal.text.chat.tools import Tool
 from shoal.text.picture_sources import data_url
-from shoal.text.tools import Tool
 
 router = new_router()
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shoal.api.service import Delta
-from shoal.api.wire import new_id
-from shoal.text.replies import Call, CallStart
+from shoal.api.streaming import new_id
+from shoal.text.chat.replies import Call, CallStart
 
 
 @dataclass

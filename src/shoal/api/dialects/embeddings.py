@@ -10,14 +10,14 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import Body, Items, Prompts, split_prompts
-from shoal.api.ollama.generate import ModelFields
+from shoal.api.dialects.fields import Body, Items, Prompts, split_prompts
+from shoal.api.dialects.ollama.generate import ModelFields
 from shoal.api.service import Serving, new_router
-from shoal.api.wire import Json
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import Sampling
-from shoal.engine.request import Request, check_count, check_purpose
-from shoal.engine.results import Result
+from shoal.api.streaming import Json
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.request import Request, check_count, check_purpose
+from shoal.engine.requests.results import Result
 
 router = new_router()
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
 
 from shoal._errors import RequestError
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_CHOICES, Sampling
-from shoal.engine.request import Request, check_count
-from shoal.text.grammar import Constraint
-from shoal.text.tools import Tool
-from shoal.text.vocabulary import Vocabulary, check_tokens
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import MAX_CHOICES, Sampling
+from shoal.engine.requests.request import Request, check_count
+from shoal.text.chat.tools import Tool
+from shoal.text.constraints.grammar import Constraint
+from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]

@@ -8,16 +8,16 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import Body, CompletionFields, Items, Prompts, split_prompts, tokenise
-from shoal.api.logprobs import as_entries
-from shoal.api.openai.chat import ChatFields
+from shoal.api.dialects.fields import Body, CompletionFields, Items, Prompts, split_prompts, tokenise
+from shoal.api.dialects.logprobs import as_entries
+from shoal.api.dialects.openai.chat import ChatFields
 from shoal.api.service import Serving, new_router, timings
-from shoal.api.wire import Json, Streamed, data_event
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_CHOICES, MAX_LOGPROBS
-from shoal.engine.request import DEFAULTS, Request
-from shoal.engine.results import Chunk, Result
-from shoal.text.vocabulary import check_tokens
+from shoal.api.streaming import Json, Streamed, data_event
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
+from shoal.engine.requests.request import DEFAULTS, Request
+from shoal.engine.requests.results import Chunk, Result
+from shoal.text.tokenizers.vocabulary import check_tokens
 
 router = new_router()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoal.backends.contract import Logprob
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 
 def token_name(vocabulary: Vocabulary, token: int) -> str:

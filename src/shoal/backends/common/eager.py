@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.common.sizing import Room
+from shoal.backends.common.step_tables import Bundle, HostTable, Step
 from shoal.backends.contract import Span
-from shoal.backends.sizing import Room
-from shoal.backends.step import Bundle, HostTable, Step
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, head_width, input_width

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from shoal.backends import affine
-from shoal.backends.sizing import PAGE
+from shoal.backends.common import affine
+from shoal.backends.common.sizing import PAGE
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.models.spec import Experts, Model
 

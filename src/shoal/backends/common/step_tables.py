@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Span, check_span, image_rows, rows_read
-from shoal.backends.sizing import Room
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor

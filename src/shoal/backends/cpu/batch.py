@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shoal.backends.common.sizing import PAGE, page_bytes
 from shoal.backends.contract import CacheLayout, Span, check_span, image_rows, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention import tokens_per_task
 from shoal.backends.cpu.kernels.cache import Cache, Heads
 from shoal.backends.cpu.kernels.experts import Picks
-from shoal.backends.cpu.kernels.records import GROUP, Extent, extent
-from shoal.backends.sizing import PAGE, page_bytes
+from shoal.backends.cpu.kernels.quantise import GROUP, Extent, extent
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import ModelSpec, Rope
 

@@ -13,7 +13,7 @@ from shoal.backends.cpu.formats import BLOCK, FORMATS, Encoding, blocks_in
 from shoal.backends.cpu.kernels import attention as attending
 from shoal.backends.cpu.kernels import cache as paging
 from shoal.backends.cpu.kernels import experts as routing
-from shoal.backends.cpu.kernels import panel, pointwise, products, records, rows
+from shoal.backends.cpu.kernels import matmul, microkernel, pointwise, quantise, rows
 from shoal.backends.cpu.program import Lease, Program
 from shoal.backends.cpu.weights import Matrix, Weights
 from shoal.backends.jit.compiler import Compiler
@@ -195,8 +195,8 @@ class Recorder:
         encoded = {}
         for encoding in dict.fromkeys(FORMATS[linear.weight.format].encoding for linear in linears):
             encoded[encoding] = lease = self._program.lease(x.rows.capacity * blocks_in(x.width) * encoding.size)
-            arguments = records.EncodeArguments(x.rows.extent_address, x.address, x.stride, weight, lease.address)
-            self._by_row(self._kernel(records.encode, encoding=encoding, width=x.width, epsilon=epsilon), arguments, x)
+            arguments = quantise.EncodeArguments(x.rows.extent_address, x.address, x.stride, weight, lease.address)
+            self._by_row(self._kernel(quantise.encode, encoding=encoding, width=x.width, epsilon=epsilon), arguments, x)
         return encoded
 
     def _mlps(self, x: Buffer, mlps: Sequence[Mlp], residual: Buffer | None) -> Buffer:
@@ -209,8 +209,8 @@ class Recorder:
         encoding, blocks = FORMATS[first.down.weight.format].encoding, blocks_in(first.up.weight.rows)
         inner = self._program.lease(x.rows.capacity * blocks * encoding.size)
         self._program.call(
-            self._kernel(products.inner, encoding=encoding, activation=first.activation, gated=first.gate is not None),
-            products.InnerArguments(x.rows.extent_address, factors[0], factors[-1], blocks, inner.address),
+            self._kernel(matmul.inner, encoding=encoding, activation=first.activation, gated=first.gate is not None),
+            matmul.InnerArguments(x.rows.extent_address, factors[0], factors[-1], blocks, inner.address),
             count=x.rows.groups_address,
             factor=blocks,
             grain=_GRAIN_WEIGHT_BYTES // (len(matrices) * matrices[0].pair_bytes),
@@ -220,11 +220,11 @@ class Recorder:
         return out
 
     def _factor(self, matrix: Matrix, linears: Sequence[Linear], encoded: _Encoded) -> int:
-        kernel, encoding = self._kernel(panel.pair, format=matrix.format), matrix.format.encoding
+        kernel, encoding = self._kernel(microkernel.pair, format=matrix.format), matrix.format.encoding
         bias = self._vector([linear.bias for linear in linears], [linear.weight.rows for linear in linears])
         packed, pairs = self._program.record(matrix.packed()), blocks_in(linears[0].weight.rows)
         return self._program.record(
-            products.Factor(kernel, packed, encoded[encoding].address, encoding.size, bias, pairs)
+            matmul.Factor(kernel, packed, encoded[encoding].address, encoding.size, bias, pairs)
         )
 
     def _multiply(self, linears: Sequence[Linear], encoded: _Encoded, out: Buffer, residual: Buffer | None) -> None:
@@ -233,8 +233,8 @@ class Recorder:
         pairs = matrix.pairs // (len(linears) if isinstance(out.rows, SortedRows) else 1)
         factor, added = self._factor(matrix, linears, encoded), self._beside(out, residual)
         self._program.call(
-            self._kernel(products.linear),
-            products.LinearArguments(out.rows.extent_address, factor, pairs, out.address, added, out.stride),
+            self._kernel(matmul.linear),
+            matmul.LinearArguments(out.rows.extent_address, factor, pairs, out.address, added, out.stride),
             count=out.rows.groups_address,
             factor=pairs,
             grain=_GRAIN_WEIGHT_BYTES // matrix.pair_bytes,

@@ -1,11 +1,11 @@
 """Shoal's own kernels as a runtime."""
 
 from shoal._errors import RequestError
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Stage
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit.target import host_targets
 from shoal.backends.runtime import Runtime
-from shoal.backends.sizing import Room
 from shoal.models.spec import Model
 
 

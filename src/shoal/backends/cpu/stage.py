@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from shoal.backends.common.sizing import PAGE
 from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
 from shoal.backends.cpu.batch import Batch, Rows
 from shoal.backends.cpu.formats import FORMATS
@@ -13,7 +14,6 @@ from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import Target, host_targets
-from shoal.backends.sizing import PAGE
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, head_width, input_width

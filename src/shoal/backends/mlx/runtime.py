@@ -3,10 +3,10 @@
 import mlx.core as mx
 
 from shoal._errors import RequestError
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Stage
 from shoal.backends.mlx.stage import MlxStage
 from shoal.backends.runtime import Runtime
-from shoal.backends.sizing import Room
 from shoal.models.spec import Model
 
 

@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends import affine
+from shoal.backends.common import affine
+from shoal.backends.common.eager import Array, EagerStage, Product
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Span
-from shoal.backends.eager import Array, EagerStage, Product
-from shoal.backends.sizing import Room
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Activation, Model, Norm

@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 
-from shoal.backends import affine
+from shoal.backends.common import affine
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, ModelSpec, Norm, Rope

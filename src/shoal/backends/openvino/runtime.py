@@ -3,11 +3,11 @@
 import openvino as ov
 
 from shoal._errors import RequestError
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Stage
 from shoal.backends.openvino.compiled import Device
 from shoal.backends.openvino.stage import PagedStage, SpanStage
 from shoal.backends.runtime import Runtime
-from shoal.backends.sizing import Room
 from shoal.models.spec import Model
 
 

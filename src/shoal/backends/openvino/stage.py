@@ -8,11 +8,11 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from shoal.backends.common.sizing import Room
+from shoal.backends.common.step_tables import HostTable, Step
 from shoal.backends.contract import LOGIT_ROWS, Span, rows_read
 from shoal.backends.openvino.compiled import Device, compiled
 from shoal.backends.openvino.graph import PAGE_TABLES, Graph
-from shoal.backends.sizing import Room
-from shoal.backends.step import HostTable, Step
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.fingerprint import stamp
 from shoal.checkpoints.tensor import Tensor

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage
-from shoal.backends.sampling import Sampler, SamplingError, uniform
+from shoal.backends.sampling.sampler import Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Pooling
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.contract import Logprob, Policy, Readout
-from shoal.backends.leaders import Leaders
-from shoal.backends.softmax import BUCKET, Softmax
+from shoal.backends.sampling.softmax import BUCKET, Softmax
+from shoal.backends.sampling.top_k import Leaders
 from shoal.checkpoints.blocks import Floats
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity

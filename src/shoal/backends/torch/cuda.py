@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from shoal.backends.common.eager import Array
 from shoal.backends.contract import Policy
-from shoal.backends.eager import Array
 from shoal.backends.torch import paged_attention
 from shoal.backends.torch.stage import TorchStage
 from shoal.checkpoints.blocks import Floats

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from shoal.backends.step import Indices, Step
+from shoal.backends.common.step_tables import Indices, Step
 from shoal.models.spec import Attention
 
 

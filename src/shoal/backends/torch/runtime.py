@@ -5,9 +5,9 @@ from importlib.util import find_spec
 import torch
 
 from shoal._errors import RequestError
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Stage
 from shoal.backends.runtime import Runtime
-from shoal.backends.sizing import Room
 from shoal.backends.torch.stage import TorchStage
 from shoal.models.spec import Model
 

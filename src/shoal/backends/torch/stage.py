@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from shoal.backends.common.eager import Array, EagerStage, Product
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Span
-from shoal.backends.eager import Array, EagerStage, Product
-from shoal.backends.sizing import Room
 from shoal.checkpoints.blocks import Floats, dequantise
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Activation, Model, Norm

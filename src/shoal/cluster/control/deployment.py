@@ -8,15 +8,15 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from shoal._errors import OutOfMemoryError, ShoalError, UnavailableError, first_line
+from shoal.backends.common.memory import needs_of
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.backends.contract import Watcher
-from shoal.backends.needs import needs_of
-from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
-from shoal.cluster.hosted import Assignment
+from shoal.cluster.control.node import Roll
+from shoal.cluster.control.placement import Chain, Demand, Machine, Share, Split, place
+from shoal.cluster.data.pipeline import Pipeline
+from shoal.cluster.data.stage_worker import Assignment
+from shoal.cluster.data.transfer import Sources
 from shoal.cluster.member import Member
-from shoal.cluster.node import Roll
-from shoal.cluster.pipeline import Pipeline
-from shoal.cluster.placement import Chain, Demand, Machine, Share, Split, place
-from shoal.cluster.transfer import Sources
 from shoal.models.spec import Model, tensors_in
 
 log = logging.getLogger(__name__)

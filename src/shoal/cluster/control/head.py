@@ -8,13 +8,13 @@ from typing import Any
 import ray
 
 from shoal._errors import ClusterError, first_line
+from shoal.backends.common.sizing import Room, Sizing
 from shoal.backends.contract import Executors
-from shoal.backends.sizing import Room, Sizing
-from shoal.cluster.deployment import Deployment
+from shoal.cluster.control.deployment import Deployment
+from shoal.cluster.control.node import Roll
+from shoal.cluster.control.placement import Split
+from shoal.cluster.control.ray_process import NodeOptions
 from shoal.cluster.member import REPORT_SECONDS, Member
-from shoal.cluster.node import Roll
-from shoal.cluster.placement import Split
-from shoal.cluster.runtime import NodeOptions
 from shoal.cluster.status import NodeStatus
 from shoal.models.spec import Model
 

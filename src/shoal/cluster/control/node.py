@@ -21,10 +21,11 @@ from shoal._errors import ClusterError
 from shoal.backends import select
 from shoal.backends.contract import Span
 from shoal.checkpoints.tensor import FileTensor
-from shoal.cluster import door, transfer
-from shoal.cluster.hosted import Assignment, HostedStage, Payload
-from shoal.cluster.runtime import NODE_VARIABLE, NodeOptions
-from shoal.cluster.speed import measure_speed
+from shoal.cluster.control import handshake
+from shoal.cluster.control.ray_process import NODE_VARIABLE, NodeOptions
+from shoal.cluster.control.speed import measure_speed
+from shoal.cluster.data import transfer
+from shoal.cluster.data.stage_worker import Assignment, HostedStage, Payload
 from shoal.cluster.status import NodeStatus, this_machine
 
 Handle = Any  # Ray's handle of a `Node`
@@ -69,7 +70,7 @@ class Node:
         sys.setswitchinterval(0.0005)
 
     def versions(self) -> dict[str, str]:
-        return door.versions()
+        return handshake.versions()
 
     def start(self) -> None:
         self._runtime = select.choose(self._options)

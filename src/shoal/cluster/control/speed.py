@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Policy, Readout, Span
 from shoal.backends.runtime import Runtime
-from shoal.backends.sizing import Room
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from shoal.backends import select
 from shoal.backends.select import Compute
-from shoal.cluster import runtime, secret
-from shoal.cluster.door import Door, Welcome, versions
-from shoal.cluster.placement import Split
-from shoal.cluster.runtime import Daemon, NodeOptions
+from shoal.cluster import secret
+from shoal.cluster.control import ray_process
+from shoal.cluster.control.handshake import Door, Welcome, versions
+from shoal.cluster.control.placement import Split
+from shoal.cluster.control.ray_process import Daemon, NodeOptions
 
 if TYPE_CHECKING:
-    from shoal.cluster.head import Head
+    from shoal.cluster.control.head import Head
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,15 @@ class ClusterOptions:
 
 @contextmanager
 def started_head(options: ClusterOptions, host: str, compute: Compute) -> Iterator["Head"]:
-    runtime.require_extra()
-    from shoal.cluster import discovery
+    ray_process.require_extra()
+    from shoal.cluster.control import discovery
 
     node = NodeOptions.of(compute, options.memory)
     select.choose(node)  # a missing back end is reported here, not by a node that never starts
     token, address = secret.read_token(create=not options.ray_address), discovery.own_address(host)
     loopback = discovery.is_loopback(address)
-    runtime.configure(token, options.tls, loopback=loopback and not options.ray_address)
-    from shoal.cluster.head import Head
+    ray_process.configure(token, options.tls, loopback=loopback and not options.ray_address)
+    from shoal.cluster.control.head import Head
 
     settings = node, options.split, options.min_nodes
     with ExitStack() as stack:

@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 from shoal._errors import ClusterError
-from shoal.cluster import discovery, runtime
-from shoal.cluster.door import DEFAULT_PORT, Address, UnreachableError, Welcome, knock
-from shoal.cluster.runtime import Daemon, NodeOptions
+from shoal.cluster.control import discovery, ray_process
+from shoal.cluster.control.handshake import DEFAULT_PORT, Address, UnreachableError, Welcome, knock
+from shoal.cluster.control.ray_process import Daemon, NodeOptions
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def work(address: Address | None, token: str, tls: Path | None, options: NodeOpt
             if welcome.tls != (tls is not None):
                 way = "give --cluster-tls here too" if welcome.tls else "leave out --cluster-tls, or give it there too"
                 raise ClusterError(f"the head at {door[0]}:{door[1]} has TLS {'on' if welcome.tls else 'off'}; {way}")
-            runtime.configure(token, tls, loopback=discovery.is_loopback(own))
+            ray_process.configure(token, tls, loopback=discovery.is_loopback(own))
             with closing(Daemon(own, welcome.ray_address, options)) as daemon:
                 log.info("joined the head at %s:%d as %s; Ctrl-C leaves", *door, own)
                 joined, told = True, ""

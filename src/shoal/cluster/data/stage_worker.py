@@ -6,14 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from shoal._errors import first_line
+from shoal.backends.common.sizing import Room
 from shoal.backends.contract import Span, SpanResult, Stage
-from shoal.backends.readout import read_out
 from shoal.backends.runtime import Runtime
-from shoal.backends.sampling import Sampler
-from shoal.backends.sizing import Room
+from shoal.backends.sampling.readout import read_out
+from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
+from shoal.cluster.data.transfer import Origin, Sources, Transfer
 from shoal.cluster.status import Activity, StageStatus
-from shoal.cluster.transfer import Origin, Sources, Transfer
 from shoal.models.spec import Model
 
 # What a stage is given and gives: nothing yet, hidden states, the last stage's results, or an earlier stage's error.

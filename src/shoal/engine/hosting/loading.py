@@ -13,26 +13,26 @@ from shoal import _host
 from shoal._errors import OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
 from shoal.backends.select import Backend, Compute
-from shoal.backends.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
 from shoal.backends.tower import Tower
 from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.cluster.transfer import stored_tensors
-from shoal.engine.catalog import Card
-from shoal.engine.drafts import STEP_DRAFTS
-from shoal.engine.options import checked_number
-from shoal.engine.pacing import Pacer, prompt_tokens
+from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.hosting.catalog import Card
+from shoal.engine.requests.options import checked_number
+from shoal.engine.scheduling.drafts import STEP_DRAFTS
+from shoal.engine.scheduling.pacing import Pacer, prompt_tokens
 from shoal.models.build import Quant, build_model
 from shoal.models.spec import Model
-from shoal.text.grammar import Grammars
-from shoal.text.template import check_template
-from shoal.text.tokenizer import read_vocabulary
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.chat.template import check_template
+from shoal.text.constraints.grammar import Grammars
+from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 from shoal import _host
 from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError, first_line
+from shoal.backends.common.sizing import Room, Sizing
 from shoal.backends.contract import Executors
-from shoal.backends.sizing import Room, Sizing
 from shoal.checkpoints import hub
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
-from shoal.engine import catalog, loading
-from shoal.engine.catalog import Card
-from shoal.engine.loading import Loaded, LoadOptions
-from shoal.engine.runner import Runner
+from shoal.engine.hosting import catalog, loading
+from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.loading import Loaded, LoadOptions
+from shoal.engine.hosting.runner import Runner
 from shoal.models.spec import Model
 
 if TYPE_CHECKING:
-    from shoal.cluster.head import Head
+    from shoal.cluster.control.head import Head
 
 log = logging.getLogger(__name__)
 

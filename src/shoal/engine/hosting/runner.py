@@ -10,11 +10,11 @@ from functools import partial
 
 from shoal._errors import ShoalError, UnavailableError, first_line
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
-from shoal.engine import loading
-from shoal.engine.loading import Loaded, LoadedModel, LoadOptions
+from shoal.engine.hosting import loading
+from shoal.engine.hosting.loading import Loaded, LoadedModel, LoadOptions
 from shoal.engine.loop import StepLoop
-from shoal.engine.mailbox import Mailbox
-from shoal.engine.request import Request, Ticket, prepare
+from shoal.engine.requests.mailbox import Mailbox
+from shoal.engine.requests.request import Request, Ticket, prepare
 from shoal.engine.stats import Stats, Trace
 
 log = logging.getLogger(__name__)

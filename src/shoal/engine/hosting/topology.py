@@ -7,7 +7,7 @@ import psutil
 from shoal import _host
 from shoal.backends import select
 from shoal.cluster.status import NodeStatus, StageStatus, this_machine
-from shoal.engine.registry import Registry
+from shoal.engine.hosting.registry import Registry
 
 _runtime = cache(select.choose)  # looking for devices is too slow for every poll
 

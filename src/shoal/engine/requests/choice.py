@@ -9,14 +9,14 @@ import numpy as np
 
 from shoal.backends.contract import ImageRows, Logprob, Policy, Readout, Span, SpanResult
 from shoal.checkpoints.blocks import Floats
-from shoal.engine.drafts import Guess
-from shoal.engine.results import Chunk, Usage
-from shoal.engine.sequence import Sequence, Work
+from shoal.engine.requests.results import Chunk, Usage
+from shoal.engine.scheduling.drafts import Guess
+from shoal.engine.scheduling.sequence import Sequence, Work
 from shoal.models.spec import Pooling
-from shoal.text.detokenizer import Detokenizer
-from shoal.text.grammar import Matcher
+from shoal.text.constraints.grammar import Matcher
 from shoal.text.pictures import Picture
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.tokenizers.detokenizer import Detokenizer
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)

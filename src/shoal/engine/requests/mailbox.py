@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from shoal._errors import ShoalError
-from shoal.engine.results import Chunk
+from shoal.engine.requests.results import Chunk
 
 BACKLOG = 4096  # unread chunks that pause a streamed request
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal._errors import ContextError, RequestError
-from shoal.engine.loading import LoadedModel
-from shoal.text.chat import ChatPrompt
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.text.chat.conversation import ChatPrompt
 from shoal.text.pictures import Picture
 
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import Policy
-from shoal.engine.choice import Choice, Rules
-from shoal.engine.lanes import Lane
-from shoal.engine.loading import LoadedModel
-from shoal.engine.mailbox import Mailbox
-from shoal.engine.options import Sampling
-from shoal.engine.sequence import Group, Sequence
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.choice import Choice, Rules
+from shoal.engine.requests.mailbox import Mailbox
+from shoal.engine.requests.options import Sampling
+from shoal.engine.scheduling.replicas import Lane
+from shoal.engine.scheduling.sequence import Group, Sequence
 from shoal.engine.stats import Trace
-from shoal.text.grammar import Constraint
+from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures import Picture
-from shoal.text.vocabulary import check_tokens
+from shoal.text.tokenizers.vocabulary import check_tokens
 
 MAX_SEQUENCES = 16384  # prompts x n
 

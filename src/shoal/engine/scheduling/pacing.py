@@ -1,6 +1,6 @@
 """Learns what steps cost, to size them by time and to tell when drafts pay. It never changes an output."""
 
-from shoal.engine.scheduler import Budget
+from shoal.engine.scheduling.scheduler import Budget
 from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # a step, while others wait on it for their next token

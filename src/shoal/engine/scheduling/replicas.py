@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from shoal.backends.contract import Executor, SpanResult
-from shoal.engine.pacing import Pacer
-from shoal.engine.scheduler import Scheduler
-from shoal.engine.sequence import Sequence, Work
+from shoal.engine.scheduling.pacing import Pacer
+from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.engine.scheduling.sequence import Sequence, Work
 
 ANSWER_TOKENS = 128  # the router's guess, since an answer's length is unknown until it ends
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.backends.contract import CacheLayout
-from shoal.engine.pages import PagePool, page_key
-from shoal.engine.sequence import Group, Sequence, Work
+from shoal.engine.scheduling.pages import PagePool, page_key
+from shoal.engine.scheduling.sequence import Group, Sequence, Work
 
 _ATTEMPTS = 3
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from shoal.jobs import tables
-from shoal.jobs.rows import Cell, Input, Line
+from shoal.jobs.formats import tables
+from shoal.jobs.formats.rows import Cell, Input, Line
+from shoal.jobs.formats.text_files import open_text
 from shoal.jobs.template import Template
-from shoal.jobs.text_files import open_text
 
 _SEPARATORS = ",;\t|"
 _NONE = "\x1f"  # for a table of one column, whose commas are text

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from shoal.jobs.delimited import read_delimited, read_lines
-from shoal.jobs.records import read_jsonl
-from shoal.jobs.rows import Input, JobError
+from shoal.jobs.formats.delimited import read_delimited, read_lines
+from shoal.jobs.formats.jsonl import read_jsonl
+from shoal.jobs.formats.rows import Input, JobError
+from shoal.jobs.formats.text_files import encoding_of, open_text
 from shoal.jobs.template import Template
-from shoal.jobs.text_files import encoding_of, open_text
 
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file",
@@ -23,7 +23,7 @@ def read_input(path: Path, template: Template | None) -> Input:
         if start.startswith(mark):
             raise JobError(f"{path} is {kind}; save it as xlsx, CSV or JSONL")
     if start == b"PK\x03\x04" or ending in (".xlsx", ".xlsm"):
-        from shoal.jobs.workbook import read_workbook  # openpyxl takes a while to import
+        from shoal.jobs.formats.workbook import read_workbook  # openpyxl takes a while to import
 
         return read_workbook(path, template)
     encoding = encoding_of(path)

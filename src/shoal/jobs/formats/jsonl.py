@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shoal.jobs.rows import Input, JobError, Row
-from shoal.jobs.tables import SEARCHED_LINES, prompted
+from shoal.jobs.formats.rows import Input, JobError, Row
+from shoal.jobs.formats.tables import SEARCHED_LINES, prompted
+from shoal.jobs.formats.text_files import DAMAGED, is_damaged, open_text, repaired
 from shoal.jobs.template import Template, column_of, matches, missing
-from shoal.jobs.text_files import DAMAGED, is_damaged, open_text, repaired
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 

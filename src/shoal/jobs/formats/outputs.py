@@ -9,12 +9,12 @@ from contextlib import suppress
 from itertools import count
 from typing import IO, Any
 
-from shoal.jobs.records import texts_of
-from shoal.jobs.rows import Cell
-from shoal.jobs.store import Outcome
-from shoal.jobs.tables import cells_of
+from shoal.jobs.formats.jsonl import texts_of
+from shoal.jobs.formats.rows import Cell
+from shoal.jobs.formats.tables import cells_of
+from shoal.jobs.formats.text_files import repaired
+from shoal.jobs.job_store import Outcome
 from shoal.jobs.template import plain
-from shoal.jobs.text_files import repaired
 
 TABLES = (".csv", ".tsv", ".xlsx")
 
@@ -58,7 +58,7 @@ class Layout:
 
     def write_table(self, file: IO[bytes], ending: str, outcomes: Iterable[Outcome]) -> None:
         if ending == ".xlsx":
-            from shoal.jobs.workbook import write_workbook
+            from shoal.jobs.formats.workbook import write_workbook
 
             return write_workbook(file, self._table(outcomes))
         text = io.TextIOWrapper(file, "utf-8", newline="")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from itertools import islice
 
-from shoal.jobs.rows import Cell, Input, JobError, Line, Row
+from shoal.jobs.formats.rows import Cell, Input, JobError, Line, Row
+from shoal.jobs.formats.text_files import DAMAGED, is_damaged, repaired
 from shoal.jobs.template import Template, column_of, matches, missing, plain
-from shoal.jobs.text_files import DAMAGED, is_damaged, repaired
 
 SEARCHED_LINES = 50  # for the header, which may stand under a title
 

@@ -17,10 +17,10 @@ from openpyxl.utils.datetime import to_excel
 from openpyxl.utils.escape import unescape
 
 from shoal._errors import first_line
-from shoal.jobs import tables
-from shoal.jobs.rows import Cell, Input, JobError, Line
+from shoal.jobs.formats import tables
+from shoal.jobs.formats.rows import Cell, Input, JobError, Line
+from shoal.jobs.formats.text_files import repaired
 from shoal.jobs.template import Template
-from shoal.jobs.text_files import repaired
 
 log = logging.getLogger(__name__)
 

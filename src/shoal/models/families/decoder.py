@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate
 
 from shoal.checkpoints.blocks import Floats
-from shoal.models.families import Family
+from shoal.models.families.family import Family
 from shoal.models.metadata import Settings, Tensors
 from shoal.models.rope import read_rope
 from shoal.models.spec import Attention, Experts, Layer, Linear, Mlp, Model, ModelSpec, Norm, Rope

@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from shoal._errors import RequestError
-from shoal.text import template, tools
-from shoal.text.grammar import Constraint
+from shoal.text.chat import template, tools
+from shoal.text.chat.replies import ReplyFormat
+from shoal.text.chat.tools import Convention, Tool
+from shoal.text.constraints.grammar import Constraint
 from shoal.text.picture_sources import PictureSource
-from shoal.text.replies import ReplyFormat
-from shoal.text.tools import Convention, Tool
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 MAX_PICTURES = 64
 

@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from shoal.text.detokenizer import first_of, unsettled
-from shoal.text.tools import HERMES, MISTRAL, MISTRAL_NAMED, Convention
+from shoal.text.chat.tools import HERMES, MISTRAL, MISTRAL_NAMED, Convention
+from shoal.text.tokenizers.detokenizer import first_of, unsettled
 
 T = TypeVar("T")
 Waits = Generator[None, None, T]  # yields when it needs more text

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shoal._errors import RequestError, first_line
-from shoal.text.vocabulary import Conventions
+from shoal.text.tokenizers.vocabulary import Conventions
 
 
 class _Generation(Extension):

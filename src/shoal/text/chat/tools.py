@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal._errors import RequestError
-from shoal.text.grammar import Constraint, json_rule
+from shoal.text.constraints.grammar import Constraint, json_rule
 
 
 @dataclass(frozen=True)

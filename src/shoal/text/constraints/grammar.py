@@ -11,7 +11,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from shoal._errors import RequestError, first_line
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 256 << 10
 

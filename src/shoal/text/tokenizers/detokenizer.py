@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from shoal.text.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

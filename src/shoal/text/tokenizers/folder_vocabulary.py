@@ -7,7 +7,7 @@ import tokenizers
 
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import read_json
-from shoal.text.vocabulary import Conventions, Vocabulary
+from shoal.text.tokenizers.vocabulary import Conventions, Vocabulary
 
 
 def read_folder_vocabulary(folder: Path) -> Vocabulary:

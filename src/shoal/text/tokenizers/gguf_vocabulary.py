@@ -9,8 +9,8 @@ from gguf import TokenType
 
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.text.pre_tokenizers import PRE_TOKENIZERS
-from shoal.text.vocabulary import Conventions, Vocabulary
+from shoal.text.tokenizers.pre_tokenizers import PRE_TOKENIZERS
+from shoal.text.tokenizers.vocabulary import Conventions, Vocabulary
 
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A GGUF file names one end token, though chat models end a turn with any of these.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import locate, open_checkpoint
-from shoal.text.folder_vocabulary import read_folder_vocabulary
-from shoal.text.gguf_vocabulary import read_gguf_vocabulary
-from shoal.text.vocabulary import Vocabulary, check_tokens
+from shoal.text.tokenizers.folder_vocabulary import read_folder_vocabulary
+from shoal.text.tokenizers.gguf_vocabulary import read_gguf_vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:

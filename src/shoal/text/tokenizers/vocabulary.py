@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from shoal._errors import CheckpointError, RequestError
-from shoal.text.encoder import Encoder
+from shoal.text.tokenizers.encoder import Encoder
 
 # Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
 MARKERS = frozenset(

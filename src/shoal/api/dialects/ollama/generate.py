@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import (
+from shoal.api.dialects.fields import (
     ANY_OBJECT,
     MAX_TOOLS,
     Body,
@@ -21,20 +21,20 @@ from shoal.api.fields import (
     image_part,
     text_part,
 )
-from shoal.api.logprobs import as_entries
-from shoal.api.openai.chat import Message
+from shoal.api.dialects.logprobs import as_entries
+from shoal.api.dialects.openai.chat import Message
 from shoal.api.service import Generation, Service, Serving, new_router
-from shoal.api.wire import Json, Streamed, json_line
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_LOGPROBS
-from shoal.engine.registry import Lease
-from shoal.engine.request import Request
-from shoal.engine.results import Chunk
-from shoal.text.chat import Conversation
-from shoal.text.grammar import Constraint
+from shoal.api.streaming import Json, Streamed, json_line
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.hosting.registry import Lease
+from shoal.engine.requests.options import MAX_LOGPROBS
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Chunk
+from shoal.text.chat.conversation import Conversation
+from shoal.text.chat.replies import Reply
+from shoal.text.constraints.grammar import Constraint
 from shoal.text.picture_sources import data_url
-from shoal.text.replies import Reply
-from shoal.text.vocabulary import check_tokens
+from shoal.text.tokenizers.vocabulary import check_tokens
 
 router = new_router()
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from shoal.api.fields import Body
+from shoal.api.dialects.fields import Body
 from shoal.api.service import Serving, new_router
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine import catalog
-from shoal.engine.catalog import Card
-from shoal.text.template import can_think
-from shoal.text.tokenizer import read_vocabulary
+from shoal.engine.hosting import catalog
+from shoal.engine.hosting.catalog import Card
+from shoal.text.chat.template import can_think
+from shoal.text.tokenizers.tokenizer import read_vocabulary
 
 router = new_router()
 

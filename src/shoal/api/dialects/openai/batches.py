@@ -13,12 +13,12 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import FileResponse, Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import Body
-from shoal.api.gate import limited_body
+from shoal.api.dialects.fields import Body
+from shoal.api.middleware import limited_body
 from shoal.api.service import new_router
+from shoal.jobs.batch_store import Object
 from shoal.jobs.batches import Batches
-from shoal.jobs.shelf import Object
-from shoal.jobs.text_files import repaired
+from shoal.jobs.formats.text_files import repaired
 
 router = new_router()
 

@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from shoal.api.fields import MAX_TOOLS, Body, FunctionTool, Items
-from shoal.api.logprobs import as_entries
-from shoal.api.openai.envelope import OpenAiFields, respond
+from shoal.api.dialects.fields import MAX_TOOLS, Body, FunctionTool, Items
+from shoal.api.dialects.logprobs import as_entries
+from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import Delta, Serving, new_router
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_LOGPROBS
-from shoal.engine.request import Request
-from shoal.engine.results import Chunk
-from shoal.text.chat import Conversation
-from shoal.text.replies import CallStart, Event, Reply
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import MAX_LOGPROBS
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Chunk
+from shoal.text.chat.conversation import Conversation
+from shoal.text.chat.replies import CallStart, Event, Reply
 
 router = new_router()
 

@@ -7,14 +7,14 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.fields import Prompts, split_prompts, tokenise
-from shoal.api.logprobs import LegacyLogprobs
-from shoal.api.openai.envelope import OpenAiFields, respond
+from shoal.api.dialects.fields import Prompts, split_prompts, tokenise
+from shoal.api.dialects.logprobs import LegacyLogprobs
+from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import Serving, new_router
-from shoal.engine.loading import LoadedModel
-from shoal.engine.options import MAX_LOGPROBS
-from shoal.engine.request import Request
-from shoal.engine.results import Chunk
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.options import MAX_LOGPROBS
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Chunk
 
 router = new_router()
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from starlette.responses import Response
 
-from shoal.api.fields import Body, CompletionFields
+from shoal.api.dialects.fields import Body, CompletionFields
 from shoal.api.service import Generation, Service, timings
-from shoal.api.wire import DONE, Streamed, data_event, new_id
-from shoal.engine.results import Chunk, Result
+from shoal.api.streaming import DONE, Streamed, data_event, new_id
+from shoal.engine.requests.results import Chunk, Result
 
 
 class StreamOptions(Body):

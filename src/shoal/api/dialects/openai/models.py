@@ -3,9 +3,9 @@
 from typing import Any
 
 from shoal.api.service import Serving, new_router
-from shoal.engine import catalog
-from shoal.engine.catalog import Card
-from shoal.engine.registry import Registry
+from shoal.engine.hosting import catalog
+from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.registry import Registry
 
 router = new_router()
 

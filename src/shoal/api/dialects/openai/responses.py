@@ -9,15 +9,24 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import ShoalError
-from shoal.api.blocks import Block, Blocks
-from shoal.api.fields import MAX_TOOLS, Body, Function, Items, ResponseFormat, SamplerFields, image_part, text_part
-from shoal.api.openai.chat import Detail
+from shoal.api.dialects.blocks import Block, Blocks
+from shoal.api.dialects.fields import (
+    MAX_TOOLS,
+    Body,
+    Function,
+    Items,
+    ResponseFormat,
+    SamplerFields,
+    image_part,
+    text_part,
+)
+from shoal.api.dialects.openai.chat import Detail
 from shoal.api.service import Generation, Serving, new_router
-from shoal.api.wire import Streamed, named_event, new_id
-from shoal.engine.loading import LoadedModel
-from shoal.engine.request import Request
-from shoal.engine.results import Chunk
-from shoal.text.chat import Conversation
+from shoal.api.streaming import Streamed, named_event, new_id
+from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Chunk
+from shoal.text.chat.conversation import Conversation
 
 router = new_router()
 

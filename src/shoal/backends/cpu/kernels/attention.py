@@ -8,10 +8,10 @@ import math
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu.kernels.cache import Cache, Heads, head_address
 from shoal.backends.jit.code import F32, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, pieces
-from shoal.backends.sizing import PAGE
 
 T = TypeVar("T")
 

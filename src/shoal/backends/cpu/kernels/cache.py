@@ -7,9 +7,9 @@ For each layer and key head, a page has its 16 tokens' keys as [dimension][token
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from shoal.backends.common.sizing import PAGE
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import LANES, Simd, pieces
-from shoal.backends.sizing import PAGE
 
 T = TypeVar("T")
 

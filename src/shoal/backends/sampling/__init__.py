@@ -1,0 +1,1 @@
+"""From the last stage's rows to tokens, log probabilities and embeddings."""

@@ -1,0 +1,1 @@
+"""The control plane: Ray, discovery, membership and placement."""

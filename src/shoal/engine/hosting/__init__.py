@@ -1,0 +1,1 @@
+"""Loading and unloading models, and the thread that owns each."""

@@ -1,0 +1,1 @@
+"""A request, from its options and prompts to the chunks that its reader takes."""

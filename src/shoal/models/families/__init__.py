@@ -1,0 +1,1 @@
+"""One module for a model family or a few close relatives."""

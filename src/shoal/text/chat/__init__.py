@@ -1,0 +1,1 @@
+"""Chat templates, histories, tool-call formats and reply parsing."""

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON schemas, regexes and GBNF."""

@@ -1,0 +1,1 @@
+"""Vocabularies, tokenising and detokenising."""
