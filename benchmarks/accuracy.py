@@ -14,7 +14,7 @@ import shoal
 from benchmarks.support.files import gguf_file
 from benchmarks.support.peer import Peer
 from shoal._host import usable_cores
-from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Policy, Readout, Span, Stage
+from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Readout, SamplingParams, Span, Stage
 from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
@@ -24,7 +24,7 @@ FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "
 
 
 def logits(stage: Stage, tokens: list[int]) -> np.ndarray:
-    rows = stage.forward([Span(0, tokens, range(32), Readout(Policy(), samples=len(tokens)))], None)
+    rows = stage.forward([Span(0, tokens, range(32), Readout(SamplingParams(), samples=len(tokens)))], None)
     return np.concatenate([stage.logits(rows[at : at + LOGIT_ROWS]).copy() for at in range(0, len(rows), LOGIT_ROWS)])
 
 

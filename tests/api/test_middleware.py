@@ -4,6 +4,7 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from shoal.api import middleware
 from shoal.api.access import Access
 from shoal.engine.requests import mailbox
 from tests.support.serving import serving, wait_until

@@ -12,8 +12,8 @@ import pytest
 
 from shoal._errors import CheckpointError
 from shoal.backends import select
-from shoal.backends.common.sizing import Room
-from shoal.backends.contract import CacheLayout, ImageRows, Policy, Readout, Span
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import CacheLayout, ImageRows, Readout, SamplingParams, Span
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -25,34 +25,36 @@ from tests.support.models import write_folder, write_gguf
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 TOKENS = random.Random(0).choices(range(260), k=150)
-ROOM = Room(pages=128, context=512, step_tokens=320, page_size=32)
+CAPACITY = Capacity(pages=128, context=512, step_tokens=320, page_size=32)
 BACKENDS = ["cpu", "openvino", "openvino static", "mlx", "torch", "torch with triton"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def open_stage(backend, model, layers=None, room=ROOM):
+def open_stage(backend, model, layers=None, capacity=CAPACITY):
     """The paths of devices that a test machine lacks run on its CPU."""
     name, layers = backend.split()[0], layers or range(model.spec.layers)
     if name not in select.installed_backends():
         pytest.skip(f"needs the {name} extra")
-    runtime = select.choose(select.Compute(backend=name, device="cpu"))
+    runtime = select.choose(select.ComputeOptions(backend=name, device="cpu"))
     if backend == "openvino static" and not runtime.needs(model).refusal:
         from shoal.backends.openvino.stage import Device, SpanStage
 
-        return closing(SpanStage(model, layers, room, Device("CPU", 2), is_static=True))
+        return closing(SpanStage(model, layers, capacity, Device("CPU", 2), is_static=True))
     if backend == "torch with triton" and model.spec.causal:
         pytest.importorskip("triton")
         from shoal.backends.torch.cuda import CudaStage, torch
 
-        return closing(CudaStage(model, layers, room, torch.device("cpu"), torch.float32))
+        return closing(CudaStage(model, layers, capacity, torch.device("cpu"), torch.float32))
     if backend.endswith("bf16"):
         from importlib import import_module
 
         module = import_module(f"shoal.backends.{name}.stage")
         if name == "mlx":
-            return closing(module.MlxStage(model, layers, room, module.mx.Device(module.mx.cpu), module.mx.bfloat16))
-        return closing(module.TorchStage(model, layers, room, module.torch.device("cpu"), module.torch.bfloat16))
-    return closing(runtime.open(model, layers, room))
+            return closing(
+                module.MlxStage(model, layers, capacity, module.mx.Device(module.mx.cpu), module.mx.bfloat16)
+            )
+        return closing(module.TorchStage(model, layers, capacity, module.torch.device("cpu"), module.torch.bfloat16))
+    return closing(runtime.open(model, layers, capacity))
 
 
 def reference(model):
@@ -60,7 +62,7 @@ def reference(model):
 
 
 def span(start, stop, pages=range(5), tokens=TOKENS):
-    return Span(start, tokens[start:stop], pages, Readout(Policy(), samples=stop - start))
+    return Span(start, tokens[start:stop], pages, Readout(SamplingParams(), samples=stop - start))
 
 
 def logits(stage, spans, hidden=None):
@@ -215,7 +217,7 @@ def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
             Span(512, [1], [0] * 40, None),
             Span(0, [], [0], None),
             Span(0, [1] * 321, [0] * 40, None),
-            Span(0, [1], [0], Readout(Policy(), samples=2)),
+            Span(0, [1], [0], Readout(SamplingParams(), samples=2)),
         ]:
             with pytest.raises(ValueError, match=r"outside|rows"):
                 stage.forward([bad], None)

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal.backends import select
-from shoal.backends.contract import Policy, Readout
+from shoal.backends.contract import Readout, SamplingParams
 from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.locate import open_checkpoint
 from tests.support.expected import FAMILIES, SMOLLM2
@@ -76,16 +76,16 @@ def test_pictures_and_embeddings_match_transformers(tmp_path, options):
 
 
 def test_health_answers_while_a_model_loads_and_while_it_computes(tiny, options, monkeypatch):
-    from shoal.backends.common.step_tables import Step
+    from shoal.backends.common.step_tables import StepTables
 
-    permits, waiting, start = threading.Semaphore(0), [], Step.__init__
+    permits, waiting, start = threading.Semaphore(0), [], StepTables.__init__
 
     def held(*arguments):
         waiting.append(threading.current_thread().name)
         permits.acquire()
         start(*arguments)
 
-    monkeypatch.setattr(Step, "__init__", held)
+    monkeypatch.setattr(StepTables, "__init__", held)
     with serving(tiny, wait=False, **options) as served, ThreadPoolExecutor(1) as pool:
         wait_until(lambda: waiting)
         assert served.http.get("/health").status_code == 503
@@ -141,11 +141,11 @@ def test_tokens_drawn_on_the_device_are_those_of_the_host():
 
     rng, sampler = np.random.default_rng(0), Sampler(1000)
     choices = [0, 0.3, 1, 2], [0, 0, 1, 5, 5000], [1, 1, 0, 0.5, 0.9], [0, 0, 0.1]
-    policies = [Policy(*(each[rng.integers(len(each))] for each in choices)) for _ in range(300)]
+    params = [SamplingParams(*(each[rng.integers(len(each))] for each in choices)) for _ in range(300)]
     logits = rng.normal(0, 2, (300, 1000)).astype(np.float32)
-    expected = [sampler.sample(logits[n], Readout(policies[n], seed=n), 7, []) for n in range(300)]
+    expected = [sampler.sample(logits[n], Readout(params[n], seed=n), 7, []) for n in range(300)]
     logits[0, 5], expected[0] = np.nan, -1
-    assert draw(torch.from_numpy(logits), policies, [uniform(n, 0, 7) for n in range(300)]) == expected
+    assert draw(torch.from_numpy(logits), params, [uniform(n, 0, 7) for n in range(300)]) == expected
 
 
 @needs("torch")
@@ -218,12 +218,12 @@ def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
 def test_auto_says_why_and_a_missing_extra_gives_its_command(monkeypatch):
     monkeypatch.setattr(select, "installed_backends", lambda: ["cpu"])
     monkeypatch.setattr(select, "_ACCELERATORS", {})
-    assert select.choose(select.Compute()).describe().endswith("(auto: no GPU found)")
+    assert select.choose(select.ComputeOptions()).describe().endswith("(auto: no GPU found)")
     monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cuda", "an NVIDIA GPU", lambda: True)})
-    runtime = select.choose(select.Compute())
+    runtime = select.choose(select.ComputeOptions())
     assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'.[torch]'" in runtime.reason
     with pytest.raises(shoal.ShoalError, match=r"pip install '\.\[mlx\]'"):
-        select.choose(select.Compute(backend="mlx"))
+        select.choose(select.ComputeOptions(backend="mlx"))
 
 
 @needs("torch")
@@ -231,7 +231,8 @@ def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
     present = {"openvino": ("TPU", "a TPU", lambda: True), "torch": ("cpu", "a GPU", lambda: True)}
     monkeypatch.setattr(select, "_ACCELERATORS", present)
     assert (
-        select.choose(select.Compute(threads=1)).describe() == "torch on cpu, 1 thread (auto: this machine has a GPU)"
+        select.choose(select.ComputeOptions(threads=1)).describe()
+        == "torch on cpu, 1 thread (auto: this machine has a GPU)"
     )
 
 

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import cluster, dashboard
+from shoal.api import cluster, dashboard, monitoring
 from shoal.api.access import Access
 from shoal.api.dialects import anthropic, embeddings, llamacpp
 from shoal.api.dialects.ollama import generate as ollama_generate

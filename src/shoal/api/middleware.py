@@ -28,7 +28,7 @@ _POLLED = ("/health", "/v1/health", "/metrics", "/cluster", "/dashboard/state")
 
 
 @dataclass
-class Visit:
+class RequestContext:
     """One request's resources, and what its log line says. It never holds the request's text."""
 
     cleanup: ExitStack = field(default_factory=ExitStack)
@@ -49,7 +49,7 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, path = time.perf_counter(), scope["path"]
-        visit = scope["shoal.visit"] = Visit(is_job="shoal.job" in scope)
+        visit = scope["shoal.visit"] = RequestContext(is_job="shoal.job" in scope)
 
         async def note_status(message: Message) -> None:
             visit.status = message.get("status", visit.status)

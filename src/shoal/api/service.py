@@ -11,12 +11,12 @@ from fastapi import Request as HttpRequest
 
 from shoal._errors import ShoalError
 from shoal.api.errors import Failure, as_failure
-from shoal.api.middleware import HUNG_UP, JsonRoute, Visit
+from shoal.api.middleware import HUNG_UP, JsonRoute, RequestContext
 from shoal.api.streaming import Json
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.hosting.registry import Lease, Registry
 from shoal.engine.requests.prompts import encode_chat
-from shoal.engine.requests.request import Request, Ticket, check_purpose
+from shoal.engine.requests.request import Request, RequestHandle, check_purpose
 from shoal.engine.requests.results import Chunk, Result, Usage, join
 from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.replies import Event, ReplyFormat, ReplyParser
@@ -41,11 +41,13 @@ class Delta:
 class Generation:
     """A running request, with the token counts of the chunks that have been read."""
 
-    def __init__(self, name: str, model: LoadedModel, request: Request, ticket: Ticket, visit: Visit) -> None:
+    def __init__(
+        self, name: str, model: LoadedModel, request: Request, handle: RequestHandle, visit: RequestContext
+    ) -> None:
         self.name, self.model, self.request = name, model, request
         self.format = ReplyFormat(thinking=None)
         self.visit = visit
-        self._ticket = ticket
+        self._handle = handle
         self._unfinished = len(request.prompts) * request.sampling.n
         self._counted: set[int] = set()
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self.format))
@@ -54,7 +56,7 @@ class Generation:
     async def _batches(self) -> AsyncIterator[list[Chunk]]:
         """All chunks that are ready, each time that there are some."""
         try:
-            while chunks := await self._ticket.mailbox.take_async():
+            while chunks := await self._handle.mailbox.take_async():
                 yield chunks
         except ShoalError:
             self.visit.outcome = "failed"
@@ -108,7 +110,7 @@ class Service:
     def __init__(self, http: HttpRequest) -> None:
         self.registry: Registry = http.app.state.registry
         self._http = http
-        self._visit: Visit = http.scope["shoal.visit"]
+        self._visit: RequestContext = http.scope["shoal.visit"]
 
     async def load(self, name: str | None) -> Lease:
         name = await asyncio.to_thread(self.registry.resolve, name)
@@ -123,15 +125,15 @@ class Service:
         """Start a request, which is cancelled if the client hangs up."""
         runner = lease.runner
 
-        def submit() -> tuple[Request, Ticket]:
+        def submit() -> tuple[Request, RequestHandle]:
             request = build(runner.model)
             request = replace(request, priority=_JOB_PRIORITY) if self._visit.is_job else request
             return request, runner.submit(request)
 
-        request, ticket = await asyncio.to_thread(submit)
-        self._visit.cleanup.callback(ticket.cancel)
-        self._visit.cleanup.callback(asyncio.create_task(self._cancel_on_hang_up(ticket)).cancel)
-        return Generation(runner.name, runner.model, request, ticket, self._visit)
+        request, handle = await asyncio.to_thread(submit)
+        self._visit.cleanup.callback(handle.cancel)
+        self._visit.cleanup.callback(asyncio.create_task(self._cancel_on_hang_up(handle)).cancel)
+        return Generation(runner.name, runner.model, request, handle, self._visit)
 
     async def chat(self, lease: Lease, build: Callable[[LoadedModel], tuple[Conversation, Request]]) -> Generation:
         """Start a reply. The request's prompts, if any, are tokens that go before the conversation's."""
@@ -173,9 +175,9 @@ class Service:
         while (await self._http.receive())["type"] != "http.disconnect":
             pass
 
-    async def _cancel_on_hang_up(self, ticket: Ticket) -> None:
+    async def _cancel_on_hang_up(self, handle: RequestHandle) -> None:
         await self._hang_up()
-        ticket.cancel()
+        handle.cancel()
 
 
 async def _service(http: HttpRequest) -> Service:

@@ -11,7 +11,7 @@ from shoal.models.spec import Pooling
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class SamplingParams:
     """How a token is chosen from logits. The defaults pick the likeliest."""
 
     temperature: float = 0.0
@@ -37,7 +37,7 @@ class Readout:
     With several samples, the span ends in `samples - 1` drafts, and sampling stops after the first that differs.
     """
 
-    policy: Policy
+    params: SamplingParams
     seed: int = 0
     choice: int = 0
     samples: int = 1
@@ -54,9 +54,9 @@ class Readout:
     @property
     def is_plain(self) -> bool:
         """One token, drawn from the logits as they are, with nothing reported."""
-        policy = self.policy
-        adjusted = policy.needs_history or policy.bias or self.masks
-        return self.samples == 1 and not (self.targets or adjusted or self.pooling) and policy.logprobs is None
+        params = self.params
+        adjusted = params.needs_history or params.bias or self.masks
+        return self.samples == 1 and not (self.targets or adjusted or self.pooling) and params.logprobs is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,7 @@ class Stage(Protocol):
 class SamplingStage(Protocol):
     """A stage on a device that its logits are slow to leave."""
 
-    def sample(self, rows: Floats, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+    def sample(self, rows: Floats, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
         """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't numbers."""
 
 

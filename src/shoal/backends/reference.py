@@ -74,7 +74,7 @@ class ReferenceStage:
         if attention.norms:
             query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
         if attention.rope:
-            query, key = self._turned(query, attention.rope), self._turned(key, attention.rope)
+            query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
         for span in self._spans:
             count = len(span.tokens)
             rows, positions = slice(row, row + count), np.arange(span.start + count)
@@ -106,7 +106,7 @@ class ReferenceStage:
     def read_rows(self, x: Floats) -> Floats:
         return x[rows_read(self._spans)]
 
-    def _turned(self, x: Floats, rope: Rope) -> Floats:
+    def _rotated(self, x: Floats, rope: Rope) -> Floats:
         table = np.concatenate([rope.table(span.start, span.start + len(span.tokens)) for span in self._spans])
         cos, sin, half = table[:, None, 0], table[:, None, 1], len(rope.frequencies)
         first, second, rest = np.split(x, [half, 2 * half], axis=2)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from shoal._errors import CheckpointError
-from shoal.backends.common.memory import Needs, needs_of
-from shoal.backends.common.sizing import PAGE, Room, pages_for
+from shoal.backends.common.memory import MemoryEstimate, estimate_memory
+from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import Span, Stage
-from shoal.backends.tower import Tower
+from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Model
 
@@ -23,8 +23,8 @@ class Runtime(ABC):
     full_step: ClassVar[int] = 128  # tokens from which a step runs at about full speed
 
     @abstractmethod
-    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
-        """`room` has the page size that this back end needs."""
+    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
+        """`capacity` has the page size that this back end needs."""
 
     def device_memory(self) -> int | None:
         """The free bytes of a device that doesn't use the host's memory."""
@@ -34,39 +34,41 @@ class Runtime(ABC):
         threads = f", {self.threads} thread{'s' * (self.threads > 1)}" * (self.device.lower() == "cpu")
         return f"{self.name} on {self.device}{threads}" + f" ({self.reason})" * bool(self.reason)
 
-    def needs(self, model: Model) -> Needs:
-        return needs_of(self.name, self.device, model)
+    def needs(self, model: Model) -> MemoryEstimate:
+        return estimate_memory(self.name, self.device, model)
 
-    def open(self, model: Model, layers: range, room: Room, beside: Stage | None = None) -> Stage:
+    def open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None = None) -> Stage:
         """A stage `beside` another may share its working memory, and so must never run at the same time."""
         needs = self.needs(model)
         if needs.refusal:
             raise CheckpointError(needs.refusal)
         own = replace(
-            room, pages=room.layout.pages * room.page_size // PAGE, page_size=needs.page_size or room.page_size
+            capacity,
+            pages=capacity.layout.pages * capacity.page_size // PAGE,
+            page_size=needs.page_size or capacity.page_size,
         )
         try:
             stage = self._open(model, layers, own, beside)
         except OSError as error:
             raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
-        return stage if own.page_size == room.page_size else _SmallerPages(stage, room)
+        return stage if own.page_size == capacity.page_size else _SmallerPages(stage, capacity)
 
-    def open_tower(self, model: Model) -> Tower | None:
+    def open_tower(self, model: Model) -> VisionTower | None:
         if not (model.vision and model.spec.pictures):
             return None
         rows, stages = model.vision.spec.context, list[Stage]()
         for index in range(model.vision.spec.layers):
-            room = Room(pages_for(rows), rows, rows)
-            stages.append(self.open(model.vision, range(index, index + 1), room, stages[0] if stages else None))
-        return Tower(stages, model.spec.pictures)
+            capacity = Capacity(pages_for(rows), rows, rows)
+            stages.append(self.open(model.vision, range(index, index + 1), capacity, stages[0] if stages else None))
+        return VisionTower(stages, model.spec.pictures)
 
 
 class _SmallerPages:
     """A stage in a chain where another needs larger pages. Each of the chain's is a run of its own."""
 
-    def __init__(self, stage: Stage, room: Room) -> None:
-        self.layout = room.layout
-        self._stage, self._parts = stage, room.page_size // stage.layout.page_size
+    def __init__(self, stage: Stage, capacity: Capacity) -> None:
+        self.layout = capacity.layout
+        self._stage, self._parts = stage, capacity.page_size // stage.layout.page_size
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         parts = range(self._parts)

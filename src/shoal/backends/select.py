@@ -21,7 +21,7 @@ _INTEL = "0x8086"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Compute:
+class ComputeOptions:
     """What the user asked of one machine."""
 
     backend: Backend = "auto"
@@ -55,7 +55,7 @@ def installed_backends() -> list[str]:
     return ["cpu", *(name for name in sorted(_ACCELERATORS) if find_spec(name))]
 
 
-def choose(compute: Compute) -> Runtime:
+def choose(compute: ComputeOptions) -> Runtime:
     if compute.backend != "auto":
         return _start(compute.backend, compute.device, compute.threads)
     if compute.device:

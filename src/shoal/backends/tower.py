@@ -9,7 +9,7 @@ from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.spec import PictureSpec
 
 
-class Tower:
+class VisionTower:
     def __init__(self, stages: Sequence[Stage], spec: PictureSpec) -> None:
         self.spec = spec
         self._stages = stages

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal._errors import ClusterError, first_line
 from shoal.cluster.control import handshake
-from shoal.cluster.control.node import LINK_SECONDS, THREADS, Handle, Node, Report, Roll
+from shoal.cluster.control.node import LINK_SECONDS, THREADS, Handle, LiveChains, Node, Report
 from shoal.cluster.control.ray_process import NodeOptions
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Member:
     def is_live(self) -> bool:
         return self.report is not None and not self.failure
 
-    def poll(self, roll: Roll) -> None:
+    def poll(self, roll: LiveChains) -> None:
         waited = time.monotonic() - self._asked_at
         if self.failure:
             return

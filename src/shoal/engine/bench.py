@@ -35,12 +35,12 @@ def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:
 
 
 def _decode_seconds(runner: Runner, prompts: list[list[int]], steps: int) -> float:
-    ticket = runner.submit(Request(prompts, Sampling(ignore_eos=True)))
+    handle = runner.submit(Request(prompts, Sampling(ignore_eos=True)))
     started: set[int] = set()
     # Each choice's own clock, on the model's thread: (tokens, seconds) when the last of them got its first token.
     marks: dict[int, tuple[int, float]] = {}
     try:
-        while chunks := ticket.mailbox.take():
+        while chunks := handle.mailbox.take():
             for chunk in chunks:
                 started.add(chunk.index)
                 if len(started) == len(prompts):
@@ -49,5 +49,5 @@ def _decode_seconds(runner: Runner, prompts: list[list[int]], steps: int) -> flo
                     if usage.completion_tokens - tokens == steps:
                         return usage.completion_seconds - seconds
     finally:
-        ticket.cancel()
+        handle.cancel()
     raise RequestError("the context ended before the benchmark did; lower --pp or --tg, or raise --ctx-size")

@@ -13,7 +13,7 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.prompts import encode_chat
-from shoal.engine.requests.request import Request, Ticket, check_purpose
+from shoal.engine.requests.request import Request, RequestHandle, check_purpose
 from shoal.engine.requests.results import Chunk, Result, join
 from shoal.models.build import Quant
 from shoal.text.chat.conversation import Conversation
@@ -26,11 +26,11 @@ Prompt = str | Sequence[int] | Messages
 class Stream:
     """Chunks as they are made, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
 
-    def __init__(self, ticket: Ticket, engine: "Engine") -> None:
+    def __init__(self, handle: RequestHandle, engine: "Engine") -> None:
         self._engine = engine  # which closes when nothing refers to it
-        self._mailbox = ticket.mailbox
+        self._mailbox = handle.mailbox
         self._pending: deque[Chunk] = deque()
-        self._cancel = weakref.finalize(self, ticket.cancel)
+        self._cancel = weakref.finalize(self, handle.cancel)
 
     def close(self) -> None:
         """Cancel the request. Safe from any thread."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 
 import numpy as np
 
-from shoal.backends.tower import Tower
+from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.requests.choice import Choice
 from shoal.text.pictures import Picture
@@ -14,8 +14,8 @@ from shoal.text.pictures import Picture
 _KEPT_BYTES = 64 << 20  # of recent pictures' rows, since a chat sends its pictures again with each turn
 
 
-class Looker:
-    def __init__(self, tower: Tower) -> None:
+class ImageEncoder:
+    def __init__(self, tower: VisionTower) -> None:
         self._tower = tower
         self._recent: OrderedDict[bytes, Floats] = OrderedDict()
 

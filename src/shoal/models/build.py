@@ -11,7 +11,7 @@ from shoal.models.families.decoder import Decoder
 from shoal.models.families.family import DEFAULTS, FAMILIES
 from shoal.models.families.vision import TOWERS
 from shoal.models.gguf_config import read_gguf_config
-from shoal.models.metadata import Settings, Tensors
+from shoal.models.metadata import Config, TensorLoader
 from shoal.models.spec import Experts, Linear, Model, tensors_in
 
 Quant = Literal["q8_0", "q4_0", "none"]
@@ -26,7 +26,7 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
 
     `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
     """
-    tensors = Tensors(checkpoint)
+    tensors = TensorLoader(checkpoint)
     model = (_from_gguf if checkpoint.kind == "gguf" else _from_safetensors)(checkpoint, tensors, ctx_size)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
     if not checkpoint.takes_quant and quant not in (None, "none"):
@@ -48,16 +48,16 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
     return name
 
 
-def _from_gguf(checkpoint: Checkpoint, tensors: Tensors, ctx_size: int | None) -> Model:
+def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
     name = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
-    family, keys = FAMILIES[_IN_GGUF[name]], Settings(checkpoint.path, checkpoint.metadata, f"{name}.")
-    config = Settings(checkpoint.path, {**family.defaults, **read_gguf_config(keys, family, tensors)})
+    family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
+    config = Config(checkpoint.path, {**family.defaults, **read_gguf_config(keys, family, tensors)})
     return Decoder(name, family, config, tensors, ctx_size).build()
 
 
-def _from_safetensors(checkpoint: Checkpoint, tensors: Tensors, ctx_size: int | None) -> Model:
+def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
     kind = _supported(checkpoint, checkpoint.metadata.get("model_type"), [*FAMILIES, *_WRAPPERS, "bert"])
-    whole = own = Settings(checkpoint.path, checkpoint.metadata)
+    whole = own = Config(checkpoint.path, checkpoint.metadata)
     if kind == "bert":
         return build_bert(checkpoint.path, whole, tensors)
     name = kind

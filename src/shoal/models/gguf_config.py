@@ -3,7 +3,7 @@
 from typing import Any
 
 from shoal.models.families.family import Family
-from shoal.models.metadata import Settings, Tensors
+from shoal.models.metadata import Config, TensorLoader
 
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
 _ROPE_KEYS = {
@@ -15,7 +15,7 @@ _ROPE_KEYS = {
 }
 
 
-def read_gguf_config(keys: Settings, family: Family, tensors: Tensors) -> dict[str, Any]:
+def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dict[str, Any]:
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_size = keys.count("attention.key_length", width // heads)
     keys.require("attention.value_length", head_size)
@@ -46,7 +46,7 @@ def read_gguf_config(keys: Settings, family: Family, tensors: Tensors) -> dict[s
     return config | dict(family.gguf_defaults(keys))
 
 
-def _scaling(keys: Settings, tensors: Tensors, turning: int) -> dict[str, Any]:
+def _scaling(keys: Config, tensors: TensorLoader, turning: int) -> dict[str, Any]:
     kind = keys.require("rope.scaling.type", "linear", "none", "yarn", "longrope")
     keys.require("rope.scaling.yarn_log_multiplier", 0)
     scaling = {name: keys.get(f"rope.scaling.{key}") for name, key in _ROPE_KEYS.items()}

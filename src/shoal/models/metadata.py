@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Settings:
+class Config:
     def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
         self._path = path
         self._values = values
@@ -58,12 +58,12 @@ class Settings:
     def activation(self, key: str, default: str = "silu") -> Activation:
         return _ACTIVATIONS[self.require(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
-    def alike(self, *layers: "Settings | Mapping[str, Any]") -> "Settings":
-        """Settings of the same checkpoint, where later layers override earlier ones."""
+    def alike(self, *layers: "Config | Mapping[str, Any]") -> "Config":
+        """Config of the same checkpoint, where later layers override earlier ones."""
         values: dict[str, Any] = {}
         for layer in layers:
-            values |= layer._values if isinstance(layer, Settings) else layer
-        return Settings(self._path, values)
+            values |= layer._values if isinstance(layer, Config) else layer
+        return Config(self._path, values)
 
     def check_heads(self, heads: int, kv_heads: int, size: int, width: int | None = None) -> None:
         if heads % kv_heads or size % 2 or not 0 < size <= _LARGEST_HEAD or width not in (None, heads * size):
@@ -72,11 +72,11 @@ class Settings:
                 f"size up to {_LARGEST_HEAD} and the same number of heads for each key head"
             )
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "Config":
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
-        return Settings(self._path, value)
+        return Config(self._path, value)
 
     def require(self, key: str, *supported: Any) -> Any:
         """Refuse an option that would change the mathematics. The first supported value is the default."""
@@ -95,7 +95,7 @@ class Settings:
         )
 
 
-class Tensors:
+class TensorLoader:
     """Hands out tensors by name and shape, and notices any that the family left unused."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from shoal.models.metadata import Settings
+from shoal.models.metadata import Config
 from shoal.models.spec import Rope
 
 
-def read_rope(settings: Settings, head_size: int, context: int, ctx_size: int | None) -> tuple[Rope, int]:
+def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | None) -> tuple[Rope, int]:
     """From transformers' rope parameters. Also returns the context that these frequencies are good for."""
     base, turning = settings.number("rope_theta"), int(head_size * settings.number("partial_rotary_factor", 1.0))
     if not 0 < turning <= head_size or turning % 2 or base <= 1:

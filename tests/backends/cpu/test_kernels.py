@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shoal.backends.contract import CacheLayout, Policy, Readout, Span
+from shoal.backends.contract import CacheLayout, Readout, SamplingParams, Span
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit import lowerings, target
@@ -44,7 +44,7 @@ def cpu(model, layers=None, threads=2, **options):
 
 
 def span(tokens, start, stop, pages):
-    return Span(start, tokens[start:stop], pages, Readout(Policy(), samples=stop - start))
+    return Span(start, tokens[start:stop], pages, Readout(SamplingParams(), samples=stop - start))
 
 
 def logits(stage, spans, hidden=None):
@@ -161,7 +161,7 @@ def test_what_a_page_held_before_never_shows(model_in):
         Span(512, [1], [0] * 40, None),
         Span(0, [], [0], None),
         Span(0, [1] * 321, [0] * 40, None),
-        Span(0, [1], [0], Readout(Policy(), samples=2)),
+        Span(0, [1], [0], Readout(SamplingParams(), samples=2)),
     ],
 )
 def test_nothing_out_of_range_reaches_a_kernel(model_in, bad):

@@ -32,7 +32,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     texts = [assemble(microkernel.pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
-        assemble(attention.attention, heads=cache.Heads(1, 6, 32), sight=attention.Sight(1.0, 8, True)),
+        assemble(attention.attention, heads=cache.Heads(1, 6, 32), sight=attention.Mask(1.0, 8, True)),
         assemble(matmul.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
         assemble(replay.replay),
     ]

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.backends.contract import Policy, Readout
+from shoal.backends.contract import Readout, SamplingParams
 from shoal.backends.sampling import sampler
 from shoal.backends.sampling.sampler import Sampler, SamplingError
-from shoal.backends.sampling.top_k import Leaders
+from shoal.backends.sampling.top_k import TopK
 
 
 def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -23,8 +23,8 @@ def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
     return (chances / chances.sum())[np.argsort(order)]
 
 
-def choose(logits, history=(), prompt_length=0, masks=(), **policy):
-    readout = Readout(Policy(**policy), history=history, prompt_length=prompt_length, masks=masks)
+def choose(logits, history=(), prompt_length=0, masks=(), **params):
+    readout = Readout(SamplingParams(**params), history=history, prompt_length=prompt_length, masks=masks)
     return Sampler(len(logits)).sample(np.array(logits, np.float32), readout, 0, [])
 
 
@@ -35,7 +35,7 @@ def choose(logits, history=(), prompt_length=0, masks=(), **policy):
 @pytest.mark.parametrize("temperature", [0.6, 1.5])
 def test_tokens_come_as_often_as_they_should(options, temperature):
     logits = np.random.default_rng(0).normal(0, 3, 3000).astype(np.float32)
-    sampler, readout, draws = Sampler(3000), Readout(Policy(temperature, **options), seed=7), 6000
+    sampler, readout, draws = Sampler(3000), Readout(SamplingParams(temperature, **options), seed=7), 6000
     counts = np.bincount([sampler.sample(logits, readout, position, []) for position in range(draws)], minlength=3000)
     expected = plain_distribution(logits, temperature, **options)
     assert not counts[expected == 0].any()
@@ -62,7 +62,7 @@ def test_truncation_keeps_the_tokens_that_a_full_sort_keeps(seed, size, spread, 
 @given(st.lists(st.sampled_from([-math.inf, -1.0, 0.0, 2.0, 3.0]), min_size=1, max_size=200), st.integers(1, 70))
 def test_the_leaders_have_the_top_tokens_and_their_ties_and_no_banned_one(values, count):
     logits = np.array(values, np.float32)
-    found, allowed = Leaders(len(logits)).find(logits, count).tolist(), logits > -math.inf
+    found, allowed = TopK(len(logits)).find(logits, count).tolist(), logits > -math.inf
     assert found == sorted(set(found)) and allowed[found].all()
     assert set(np.flatnonzero(allowed & (logits >= np.sort(logits)[-count:][0]))) <= set(found)
 
@@ -88,11 +88,11 @@ def test_a_tiny_temperature_is_greedy(top_k):
 
 
 @pytest.mark.parametrize(
-    ("logits", "policy"), [([0, math.nan], {}), ([math.inf, 0], {}), ([1], {"bias": {0: -math.inf}})]
+    ("logits", "params"), [([0, math.nan], {}), ([math.inf, 0], {}), ([1], {"bias": {0: -math.inf}})]
 )
-def test_no_token_is_made_up_from_broken_logits(logits, policy):
+def test_no_token_is_made_up_from_broken_logits(logits, params):
     with pytest.raises(SamplingError):
-        choose(logits, **policy)
+        choose(logits, **params)
 
 
 @pytest.mark.parametrize("size", [10, 9000])

@@ -8,7 +8,7 @@ import pytest
 from shoal import Sampling
 from shoal._errors import UnavailableError
 from shoal.backends import select
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import LostError
 from shoal.backends.local import LocalExecutor
 from shoal.checkpoints.locate import open_checkpoint
@@ -45,10 +45,10 @@ class Replicas:
 
     def place(self, model, sizing):
         def replica(pages):
-            return Replica(select.choose(LoadOptions(threads=1)).open(model, range(2), Room(pages, 1024, 288)), 260)
+            return Replica(select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288)), 260)
 
         self.a, self.b, self.small = replica(256), replica(256), replica(4)
-        return self, Room(256, 1024, 288), "here"
+        return self, Capacity(256, 1024, 288), "here"
 
     def watch(self, watcher):
         self.tell = watcher

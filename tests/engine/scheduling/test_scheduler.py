@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import ShoalError
-from shoal.backends.contract import CacheLayout, Logprob, Policy, SpanResult
+from shoal.backends.contract import CacheLayout, Logprob, SamplingParams, SpanResult
 from shoal.engine.loop import StepLoop
-from shoal.engine.requests.choice import Choice, Rules
+from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.mailbox import Mailbox
-from shoal.engine.requests.request import Ticket
+from shoal.engine.requests.request import RequestHandle
 from shoal.engine.requests.results import join
 from shoal.engine.scheduling.drafts import guess
 from shoal.engine.scheduling.scheduler import Budget
-from shoal.engine.scheduling.sequence import Group, Sequence
+from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
 
 PAGE, POISON = 4, 99
@@ -90,15 +90,18 @@ class Harness:
         )
         self.loop = StepLoop(lambda: pacer, None, parallel=parallel, use_drafts=drafts)
         self.loop.use([self.executor], None)
-        self.scheduler = self.loop._lanes[0].scheduler
+        self.scheduler = self.loop._replicas[0].scheduler
 
     def add(self, prompts, limit, priority=0, scored=False):
-        group, rules = Group(priority), Rules(Policy(), VOCABULARY, (), frozenset(), None, None, False)
+        group, rules = (
+            SequenceGroup(priority),
+            OutputRules(SamplingParams(), VOCABULARY, (), frozenset(), None, None, False),
+        )
         sequences = [Sequence(group, array("i", prompt), 0 if scored else None) for prompt in prompts]
         choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
-        ticket = Ticket(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
-        self.loop.add(ticket)
-        return ticket
+        handle = RequestHandle(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
+        self.loop.add(handle)
+        return handle
 
     def tick(self, fail=False):
         while self.loop.step():
@@ -110,8 +113,8 @@ class Harness:
             self.executor.finish_one(fail)
         return busy
 
-    def ticks_until_done(self, ticket):
-        return next(count for count in range(10_000) if not self.tick() or not ticket.choices)
+    def ticks_until_done(self, handle):
+        return next(count for count in range(10_000) if not self.tick() or not handle.choices)
 
     def drain(self):
         assert any(not self.tick() for _ in range(20_000))
@@ -145,17 +148,17 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, page
         elif action < 0.23 and live:
             harness.loop.end(live.pop(rng.randrange(len(live)))[0])
         elif action < 0.3 and live:
-            ticket = rng.choice(live)[0]
-            ticket.pause(not ticket.group.paused)
+            handle = rng.choice(live)[0]
+            handle.pause(not handle.group.paused)
         fail = action > 0.98 and failures > 0
         failures -= fail
         harness.tick(fail)
         assert len(harness.scheduler.running) <= parallel
-    for ticket, *_ in live:
-        ticket.pause(False)
+    for handle, *_ in live:
+        handle.pause(False)
     harness.drain()
-    for ticket, prompts, limit, scored in live:
-        results = join(ticket.mailbox.take())
+    for handle, prompts, limit, scored in live:
+        results = join(handle.mailbox.take())
         assert [result.tokens for result in results] == [expected(prompt, limit) for prompt in prompts]
         for prompt, result in zip(prompts, results, strict=True):
             assert result.prompt_logprobs == [Logprob(token, i) for i, token in enumerate(prompt) if i and scored]

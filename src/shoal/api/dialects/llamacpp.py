@@ -143,7 +143,7 @@ async def props(service: Serving, model: str | None = None) -> dict[str, Any]:
         "total_slots": loaded.parallel,
         "model_alias": runner.name,
         "model_path": runner.name,  # the server's own paths stay private
-        "modalities": {"vision": loaded.vocabulary.conventions.sees, "audio": False},
+        "modalities": {"vision": loaded.vocabulary.conventions.accepts_images, "audio": False},
     }
 
 

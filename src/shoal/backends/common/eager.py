@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.common.sizing import Room
-from shoal.backends.common.step_tables import Bundle, HostTable, Step
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.common.step_tables import HostTable, SpanBucket, StepTables
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
@@ -24,9 +24,9 @@ Product = Callable[[Array], Array]
 class EagerStage(ABC):
     """A `Stage` that is also its own `Ops`. Only NumPy arrays leave it, so its thread alone meets the runtime."""
 
-    def __init__(self, model: Model, layers: range, room: Room) -> None:
-        self.layout = room.layout
-        self._model, self._layers, self._room = model, layers, room
+    def __init__(self, model: Model, layers: range, capacity: Capacity) -> None:
+        self.layout = capacity.layout
+        self._model, self._layers, self._capacity = model, layers, capacity
         self._table, self._product = cache(HostTable), cache(self._product_of)
         self._vector = cache(lambda tensor: self._put(tensor.dense()))
         self._shared: dict[Hashable, Any] = {}  # by the layers of one step
@@ -66,7 +66,7 @@ class EagerStage(ABC):
     def norm(self, x: Array, norm: Norm) -> Array: ...
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        self._step, self._shared = Step(spans, hidden, self._model, self._layers, self._room), {}
+        self._step, self._shared = StepTables(spans, hidden, self._model, self._layers, self._capacity), {}
         result = forward(self, self._model, self._layers, None if hidden is None else self._put(hidden))
         return self._get(result)[: self._step.result_rows]
 
@@ -103,7 +103,7 @@ class EagerStage(ABC):
         if attention.norms:
             query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
         if attention.rope:
-            query, key = self._turned(query, attention.rope), self._turned(key, attention.rope)
+            query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
         if self._model.spec.causal:
             key, value = self._store(key, value, layer)
         return self._attend(query, key, value, attention).reshape(rows, -1)
@@ -142,7 +142,7 @@ class EagerStage(ABC):
     def _biased(self, x: Array, linear: Linear) -> Array:
         return x + self._vector(linear.bias) if linear.bias else x
 
-    def _turned(self, x: Array, rope: Rope) -> Array:
+    def _rotated(self, x: Array, rope: Rope) -> Array:
         def factors() -> tuple[Array, Array]:
             cos, sin = rope.at(self._step.positions)[:, None].transpose(2, 0, 1, 3)
             still = [(0, 0), (0, 0), (0, x.shape[2] - 2 * half)]
@@ -157,22 +157,22 @@ class EagerStage(ABC):
     def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
         """A decoder's keys and values are its pool, and an encoder's are the step's own rows."""
         parts = []
-        bundles, order = self._once(("bundles", attention.window), lambda: self._bundles(attention.window))
-        for rows, slots, visible in bundles:
+        buckets, order = self._once(("bundles", attention.window), lambda: self._buckets(attention.window))
+        for rows, slots, visible in buckets:
             own, key, value = (x.swapaxes(1, 2) for x in (query[rows], keys[slots], values[slots]))
             attended = self._fused_attention(own, key, value, attention.scale, visible)
             parts.append(attended.swapaxes(1, 2).reshape(-1, *query.shape[1:]))
         return parts[0] if len(parts) == 1 else self._join(parts, 0)[order]
 
-    def _bundles(self, window: int | None) -> tuple[list[tuple[Array, Array, Array | None]], Array]:
+    def _buckets(self, window: int | None) -> tuple[list[tuple[Array, Array, Array | None]], Array]:
         """Each bundle's rows, slots and mask, and the order that puts their results back."""
 
-        def on_device(bundle: Bundle) -> tuple[Array, Array, Array | None]:
-            rows = self._put(bundle.rows)
+        def on_device(bucket: SpanBucket) -> tuple[Array, Array, Array | None]:
+            rows = self._put(bucket.rows)
             if not self._model.spec.causal:
                 return rows, rows, None
-            visible = bundle.visible(window)
-            return rows, self._put(bundle.slots), None if visible.all() else self._put(visible[:, None])
+            visible = bucket.visible(window)
+            return rows, self._put(bucket.slots), None if visible.all() else self._put(visible[:, None])
 
-        order = np.argsort(np.concatenate([bundle.rows.ravel() for bundle in self._step.bundles]))
-        return [on_device(bundle) for bundle in self._step.bundles], self._put(order.astype(np.int32))
+        order = np.argsort(np.concatenate([bucket.rows.ravel() for bucket in self._step.buckets]))
+        return [on_device(bucket) for bucket in self._step.buckets], self._put(order.astype(np.int32))

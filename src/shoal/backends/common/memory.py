@@ -9,29 +9,29 @@ from shoal.models.spec import Experts, Model
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     weights: int  # bytes
     kv_scale: int = 1  # against 16 bits a value
     page_size: int | None = None  # None takes any
     refusal: str | None = None
 
 
-def needs_of(backend: str, device: str, model: Model) -> Needs:
+def estimate_memory(backend: str, device: str, model: Model) -> MemoryEstimate:
     if backend == "cpu":
-        return Needs(model.size, page_size=PAGE)
+        return MemoryEstimate(model.size, page_size=PAGE)
     float_bytes = 4 if device.lower() == "cpu" else 2
     if backend == "torch":
-        return Needs(model.parameters * float_bytes, float_bytes // 2)
+        return MemoryEstimate(model.parameters * float_bytes, float_bytes // 2)
     weights = 0
     for tensor in map(affine.held, model.tensors()):
         values = tensor.rows * tensor.columns
         is_float = tensor.format in FLOAT_FORMATS
         weights += values * float_bytes if is_float else tensor.size + values // affine.GROUP * (2 * float_bytes - 2)
     if backend == "mlx":
-        return Needs(weights, float_bytes // 2)
+        return MemoryEstimate(weights, float_bytes // 2)
     refusal = None
     if any(isinstance(layer.mlp, Experts) for layer in model.layers):
         refusal = f"the openvino back end can't run {model.spec.architecture}'s mixture of experts; use --backend cpu"
     # OpenVINO keeps the graph's weights beside its own rearranged copy.
     is_paged = model.spec.causal and not device.startswith("NPU")
-    return Needs(2 * weights, 1, (32 if device == "CPU" else PAGE) if is_paged else None, refusal)
+    return MemoryEstimate(2 * weights, 1, (32 if device == "CPU" else PAGE) if is_paged else None, refusal)

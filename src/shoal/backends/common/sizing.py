@@ -22,7 +22,7 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """What a stage must hold. No step may exceed `step_tokens`, and no sequence `context`."""
 
     pages: int  # of `PAGE` tokens
@@ -54,11 +54,11 @@ class Sizing:
         """Spare pages that give the whole context."""
         return self.least_pages if self.kv_tokens or self.ctx_size else 2 * pages_for(self.trained)
 
-    def fit(self, spare: int) -> Room:
+    def fit(self, spare: int) -> Capacity:
         """`spare` is how many pages the memory could hold, `least_pages` or more."""
         if self.kv_tokens:
-            return Room(self.least_pages, self.ctx_size or min(self.trained, self.kv_tokens), self.step_tokens)
+            return Capacity(self.least_pages, self.ctx_size or min(self.trained, self.kv_tokens), self.step_tokens)
         context = self.ctx_size or min(self.trained, max(self.least_pages, spare // 2) * PAGE)
         one_request = pages_for(context)
         # Cached prefixes fill whatever pool there is in the end, so most of the memory is left alone.
-        return Room(max(one_request, min(self.parallel * (one_request + 1), spare // 4)), context, self.step_tokens)
+        return Capacity(max(one_request, min(self.parallel * (one_request + 1), spare // 4)), context, self.step_tokens)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span, check_span, image_rows, rows_read
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
@@ -29,7 +29,7 @@ class HostTable:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class SpanBucket:
     """Spans with the same number of tokens and about the same past, which one padded attention can serve."""
 
     rows: Indices  # [spans, tokens], among the step's
@@ -43,20 +43,22 @@ class Bundle:
         return (behind >= 0) & (behind < (window or self.slots.shape[1]))
 
 
-class Step:
+class StepTables:
     """Everything that becomes an index on the device is checked here."""
 
-    def __init__(self, spans: Sequence[Span], hidden: Floats | None, model: Model, layers: range, room: Room) -> None:
-        spec, layout = model.spec, room.layout
-        context = room.context if spec.causal else min(room.context, spec.context)
+    def __init__(
+        self, spans: Sequence[Span], hidden: Floats | None, model: Model, layers: range, capacity: Capacity
+    ) -> None:
+        spec, layout = model.spec, capacity.layout
+        context = capacity.context if spec.causal else min(capacity.context, spec.context)
         self.spans, self._page_size = spans, layout.page_size
         self.tables = [np.array(span.pages[: check_span(span, context, layout.page_size)], np.int32) for span in spans]
         self.starts = np.array([span.start for span in spans], np.int32)
         self.firsts = np.cumsum([0, *(len(span.tokens) for span in spans)], dtype=np.int32)  # and the end
         self.tokens = np.array([token for span in spans for token in span.tokens], np.int32)
         self.pages = np.concatenate(self.tables)
-        if len(self.tokens) > room.step_tokens:
-            raise ValueError(f"a step has {len(self.tokens)} rows, and this stage holds {room.step_tokens}")
+        if len(self.tokens) > capacity.step_tokens:
+            raise ValueError(f"a step has {len(self.tokens)} rows, and this stage holds {capacity.step_tokens}")
         for values, limit, name in (
             (self.tokens, spec.vocabulary, "token id"),
             (self.pages, layout.pages, "page number"),
@@ -94,15 +96,15 @@ class Step:
         return np.cumsum([0, *map(len, self.tables)], dtype=np.int32)
 
     @cached_property
-    def bundles(self) -> list[Bundle]:
+    def buckets(self) -> list[SpanBucket]:
         alike: dict[tuple[int, int], dict[int, int]] = {}
         for index, span in enumerate(self.spans):
             end = span.start + len(span.tokens)
             alike.setdefault((len(span.tokens), max(end, 64).bit_length()), {})[index] = end
-        bundles = []
+        buckets = []
         for (count, _), ends in alike.items():
             rows = np.add.outer(self.firsts[list(ends)], np.arange(count, dtype=np.int32))
             every = np.arange(max(ends.values()), dtype=np.int32)
             slots = np.stack([self.slots_of(index, np.minimum(every, end - 1)) for index, end in ends.items()])
-            bundles.append(Bundle(rows, self.positions[rows], slots))
-        return bundles
+            buckets.append(SpanBucket(rows, self.positions[rows], slots))
+        return buckets

@@ -148,7 +148,7 @@ class Recorder:
             grain=4,
         )
         runs, run_count = memory.address(batch.runs), memory.address(batch.run_count)
-        sight = attending.Sight(attention.scale, attention.window, batch.spec.causal)
+        sight = attending.Mask(attention.scale, attention.window, batch.spec.causal)
         self._program.call(
             self._kernel(attending.attention, heads=heads, sight=sight),
             attending.AttentionArguments(pages, runs, run_count, query.address, query.stride, out.address, out.stride),

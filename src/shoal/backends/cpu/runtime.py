@@ -1,7 +1,7 @@
 """Shoal's own kernels as a runtime."""
 
 from shoal._errors import RequestError
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit.target import host_targets
@@ -21,13 +21,13 @@ class _Cpu(Runtime):
     def describe(self) -> str:
         return super().describe().replace(" on cpu", f" with {host_targets()[0].lowering}", 1)
 
-    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         return CpuStage(
             model,
             layers,
-            pages=room.pages,
-            context=room.context,
-            step_tokens=room.step_tokens,
+            pages=capacity.pages,
+            context=capacity.context,
+            step_tokens=capacity.step_tokens,
             threads=self.threads,
             beside=beside if isinstance(beside, CpuStage) else None,
         )

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from shoal._errors import RequestError
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.mlx.stage import MlxStage
 from shoal.backends.runtime import Runtime
@@ -18,6 +18,6 @@ def start(device: str | None, threads: int) -> Runtime:
 
 
 class _Mlx(Runtime):
-    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         device, precision = (mx.cpu, mx.float32) if self.device == "cpu" else (mx.gpu, mx.bfloat16)
-        return MlxStage(model, layers, room, mx.Device(device), precision)
+        return MlxStage(model, layers, capacity, mx.Device(device), precision)

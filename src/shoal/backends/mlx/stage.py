@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shoal.backends.common import affine
 from shoal.backends.common.eager import Array, EagerStage, Product
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats
 from shoal.checkpoints.tensor import Tensor
@@ -26,10 +26,10 @@ _ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
 
 
 class MlxStage(EagerStage):
-    def __init__(self, model: Model, layers: range, room: Room, device: mx.Device, precision: mx.Dtype) -> None:
+    def __init__(self, model: Model, layers: range, capacity: Capacity, device: mx.Device, precision: mx.Dtype) -> None:
         self._stream, self._precision = mx.default_stream(device), precision
         self._pools: dict[int, list[mx.array]] = {}
-        super().__init__(model, layers, room)
+        super().__init__(model, layers, capacity)
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         with mx.stream(self._stream):

@@ -86,7 +86,7 @@ class Graph:
         if attention.norms:
             query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
         if attention.rope:
-            query, key = self._turned(query, attention.rope), self._turned(key, attention.rope)
+            query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
         attend = self._in_pages if self._paged else self._with_mask
         return _reshaped(attend(query, key, value, attention, layer), 0, spec.heads * spec.head_size)
 
@@ -96,12 +96,12 @@ class Graph:
         return self.linear(inner, mlp.down, residual)
 
     def experts(self, x: Node, experts: Experts, residual: Node | None) -> Node:
-        raise AssertionError("`needs_of` refuses a mixture of experts")
+        raise AssertionError("`estimate_memory` refuses a mixture of experts")
 
     def read_rows(self, x: Node) -> Node:
         return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
 
-    def _turned(self, x: Node, rope: Rope) -> Node:
+    def _rotated(self, x: Node, rope: Rope) -> Node:
         half, number = len(rope.frequencies), self._ropes.index(rope)
         cos, sin = (self.input(f"{name}.{number}", self._rows, 1, half) for name in ("cos", "sin"))
         sizes = [size for size in (half, half, self._spec.head_size - 2 * half) if size]

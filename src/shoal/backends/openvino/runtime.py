@@ -3,7 +3,7 @@
 import openvino as ov
 
 from shoal._errors import RequestError
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.openvino.compiled import Device
 from shoal.backends.openvino.stage import PagedStage, SpanStage
@@ -28,8 +28,8 @@ class _OpenVino(Runtime):
             return None
         return int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
 
-    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         device, is_static = Device(self.device, self.threads), self.device.startswith("NPU")
         if model.spec.causal and not is_static:
-            return PagedStage(model, layers, room, device)
-        return SpanStage(model, layers, room, device, is_static=is_static)
+            return PagedStage(model, layers, capacity, device)
+        return SpanStage(model, layers, capacity, device, is_static=is_static)

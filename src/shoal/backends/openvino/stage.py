@@ -8,8 +8,8 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from shoal.backends.common.sizing import Room
-from shoal.backends.common.step_tables import HostTable, Step
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.common.step_tables import HostTable, StepTables
 from shoal.backends.contract import LOGIT_ROWS, Span, rows_read
 from shoal.backends.openvino.compiled import Device, compiled
 from shoal.backends.openvino.graph import PAGE_TABLES, Graph
@@ -48,9 +48,17 @@ class _Call:
 
 
 class _GraphStage(ABC):
-    def __init__(self, model: Model, layers: range, room: Room, device: Device, *, is_static: bool = False) -> None:
-        self.layout = room.layout
-        self._model, self._layers, self._room, self._device, self._is_static = model, layers, room, device, is_static
+    def __init__(
+        self, model: Model, layers: range, capacity: Capacity, device: Device, *, is_static: bool = False
+    ) -> None:
+        self.layout = capacity.layout
+        self._model, self._layers, self._capacity, self._device, self._is_static = (
+            model,
+            layers,
+            capacity,
+            device,
+            is_static,
+        )
         self._ropes = list(dict.fromkeys(filter(None, (model.layers[index].attention.rope for index in layers))))
         tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
         self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
@@ -70,11 +78,11 @@ class _GraphStage(ABC):
         """Make the KV pool."""
 
     @abstractmethod
-    def _run(self, step: Step, inputs: Inputs) -> Floats:
+    def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         """`inputs` have a row for each token."""
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        step = Step(spans, hidden, self._model, self._layers, self._room)
+        step = StepTables(spans, hidden, self._model, self._layers, self._capacity)
         x = step.embed(self._embedding, self._model.spec.embedding_scale) if self._embedding else hidden
         inputs: Inputs = {"x": np.asarray(x, np.float32)}
         if self._positions:
@@ -126,7 +134,7 @@ class PagedStage(_GraphStage):
                 call.request.set_tensor(port.any_name, pool)
                 self._pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
 
-    def _run(self, step: Step, inputs: Inputs) -> Floats:
+    def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, step.pages, step.page_firsts), strict=True))
         inputs |= {"read": step.read, "max_context_len": np.array(step.positions.max() + 1, np.int32)}
         return self._layers_call(paged=True).run(inputs)[: step.result_rows].copy()
@@ -142,7 +150,7 @@ class SpanStage(_GraphStage):
         self._pools = {name: np.zeros(shape, np.float16) for name in names}
         self._windows = {self._model.layers[index].attention.window or 0 for index in self._layers}
 
-    def _run(self, step: Step, inputs: Inputs) -> Floats:
+    def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         spec, parts = self._model.spec, []
         for index in range(len(step.spans)):
             first, end = step.firsts[index : index + 2].tolist()
@@ -161,7 +169,7 @@ class SpanStage(_GraphStage):
             inputs["mask.0"] = _mask(np.tile(np.arange(size) < count, (size, 1)))
         return self._layers_call(paged=False, rows=size).run(inputs)[:count].copy()
 
-    def _decode(self, step: Step, index: int, rows: slice, inputs: Inputs) -> Floats:
+    def _decode(self, step: StepTables, index: int, rows: slice, inputs: Inputs) -> Floats:
         count, start = len(inputs["x"]), int(step.positions[rows.start])
         size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _LEAST_PAST)
         slots = step.slots_of(index, np.arange(start, dtype=np.int32))

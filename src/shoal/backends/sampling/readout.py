@@ -36,7 +36,7 @@ def _draw_on_device(stage: SamplingStage, spans: Sequence[Span], rows: Floats, s
         part = plain[first : first + LOGIT_ROWS]
         tokens = stage.sample(
             rows[[starts[index] for index, _, _ in part]],
-            [readout.policy for _, _, readout in part],
+            [readout.params for _, _, readout in part],
             [uniform(readout.seed, readout.choice, span.start + len(span.tokens)) for _, span, readout in part],
         )
         drawn |= {index: token for (index, _, _), token in zip(part, tokens, strict=True) if token >= 0}
@@ -74,7 +74,7 @@ def _pool(rows: Floats, pooling: Pooling) -> SpanResult:
 
 
 def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[Floats]) -> SpanResult:
-    alternatives = readout.policy.logprobs
+    alternatives = readout.params.logprobs
     scores = [sampler.score(next(logits), target, alternatives or 0) for target in readout.targets]
     tokens: list[int] = []
     logprobs: list[Logprob] = []

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.contract import Logprob, Policy, Readout
+from shoal.backends.contract import Logprob, Readout, SamplingParams
 from shoal.backends.sampling.softmax import BUCKET, Softmax
-from shoal.backends.sampling.top_k import Leaders
+from shoal.backends.sampling.top_k import TopK
 from shoal.checkpoints.blocks import Floats
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -31,25 +31,25 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
-        self._softmax, self._leaders = Softmax(vocabulary), Leaders(vocabulary)
+        self._softmax, self._leaders = Softmax(vocabulary), TopK(vocabulary)
 
     def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
-        policy = readout.policy
-        if policy.needs_history or policy.bias or readout.masks:
+        params = readout.params
+        if params.needs_history or params.bias or readout.masks:
             _best(logits)  # a mask must not hide broken logits
             logits = _adjusted(logits, readout, accepted)
         best = _best(logits)
-        if policy.temperature == 0 or policy.top_k == 1:
+        if params.temperature == 0 or params.top_k == 1:
             return best
         chance = uniform(readout.seed, readout.choice, position)
-        if policy.top_k:
-            tokens = self._leaders.find(logits, policy.top_k)
+        if params.top_k:
+            tokens = self._leaders.find(logits, params.top_k)
             gaps = np.subtract(logits[tokens], logits[best], dtype=np.float64)
-            return _draw_truncated(policy, chance, tokens, np.exp(gaps * min(1 / policy.temperature, 1e30)), None)
-        self._softmax.compute(logits, logits[best], policy.temperature)
-        if policy.top_p < 1 or policy.min_p > 0:
-            return _draw_truncated(policy, chance, *self._likely(policy))
+            return _draw_truncated(params, chance, tokens, np.exp(gaps * min(1 / params.temperature, 1e30)), None)
+        self._softmax.compute(logits, logits[best], params.temperature)
+        if params.top_p < 1 or params.min_p > 0:
+            return _draw_truncated(params, chance, *self._likely(params))
         bucket, chance = _draw(self._softmax.bucket_sums, chance)
         return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], chance)[0]
 
@@ -64,26 +64,28 @@ class Sampler:
         logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
         return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
 
-    def _likely(self, policy: Policy) -> tuple[_Tokens, Floats, float]:
+    def _likely(self, params: SamplingParams) -> tuple[_Tokens, Floats, float]:
         """Tokens that include all that top-p and min-p keep, their weights, and the weight of the whole row."""
         every = self._softmax.weights
         total = float(self._softmax.bucket_sums.sum(dtype=np.float64))
-        floors = [max(floor, policy.min_p) for floor in (1e-3, 1e-5, 0.0)] if policy.top_p < 1 else [policy.min_p]
+        floors = [max(floor, params.min_p) for floor in (1e-3, 1e-5, 0.0)] if params.top_p < 1 else [params.min_p]
         for floor in floors:
             tokens = (every >= floor).nonzero()[0]
             weights = every[tokens]
-            if floor == floors[-1] or weights.sum(dtype=np.float64) >= policy.top_p * total:
+            if floor == floors[-1] or weights.sum(dtype=np.float64) >= params.top_p * total:
                 break
         return tokens, weights, total
 
 
-def _draw_truncated(policy: Policy, chance: float, tokens: _Tokens, weights: _Weights, total: float | None) -> int:
+def _draw_truncated(
+    params: SamplingParams, chance: float, tokens: _Tokens, weights: _Weights, total: float | None
+) -> int:
     """Top-p is a share of `total`, or of what top-k keeps. A token that ties with a survivor survives."""
-    cutoff = policy.min_p
-    if policy.top_k or policy.top_p < 1:
-        ranked = np.sort(weights)[::-1][: policy.top_k or None]
+    cutoff = params.min_p
+    if params.top_k or params.top_p < 1:
+        ranked = np.sort(weights)[::-1][: params.top_k or None]
         mass = ranked.cumsum(dtype=np.float64)
-        last = int(mass.searchsorted(policy.top_p * (total or mass[-1])))
+        last = int(mass.searchsorted(params.top_p * (total or mass[-1])))
         cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
     return int(tokens[_draw(weights * (weights >= cutoff), chance)[0]])
 
@@ -106,18 +108,18 @@ def _draw(weights: _Weights, chance: float) -> tuple[int, float]:
 
 
 def _adjusted(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:
-    policy, logits = readout.policy, logits.copy()
-    if policy.needs_history:
+    params, logits = readout.params, logits.copy()
+    if params.needs_history:
         history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])
-        if policy.repetition_penalty != 1 and policy.repetition_window != 0:
-            seen = history[-(policy.repetition_window or 0) :]
+        if params.repetition_penalty != 1 and params.repetition_window != 0:
+            seen = history[-(params.repetition_window or 0) :]
             values = logits[seen]
-            logits[seen] = np.where(values > 0, values / policy.repetition_penalty, values * policy.repetition_penalty)
-        if policy.presence_penalty or policy.frequency_penalty:
+            logits[seen] = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
+        if params.presence_penalty or params.frequency_penalty:
             generated, counts = np.unique(history[readout.prompt_length :], return_counts=True)
-            logits[generated] -= policy.presence_penalty + policy.frequency_penalty * counts
-    if policy.bias:
-        logits[list(policy.bias)] += np.fromiter(policy.bias.values(), np.float32)
+            logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+    if params.bias:
+        logits[list(params.bias)] += np.fromiter(params.bias.values(), np.float32)
     if readout.masks:
         allowed = np.unpackbits(
             np.frombuffer(readout.masks[len(accepted)], np.uint8), count=len(logits), bitorder="little"

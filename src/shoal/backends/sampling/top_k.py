@@ -37,7 +37,7 @@ def leaders(v: Simd, row: Value, length: Value, stripes: Value, out: Value) -> N
     v.store(out, count.get())
 
 
-class Leaders:
+class TopK:
     def __init__(self, vocabulary: int) -> None:
         self._out = np.empty(1 + vocabulary, np.int64)
         self._address = self._out.ctypes.data

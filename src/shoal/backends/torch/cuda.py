@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shoal.backends.common.eager import Array
-from shoal.backends.contract import Policy
+from shoal.backends.contract import SamplingParams
 from shoal.backends.torch import paged_attention
 from shoal.backends.torch.stage import TorchStage
 from shoal.checkpoints.blocks import Floats
@@ -14,9 +14,9 @@ from shoal.models.spec import Attention
 
 
 class CudaStage(TorchStage):
-    def sample(self, rows: Floats, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+    def sample(self, rows: Floats, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
         with torch.inference_mode():
-            return draw(head(self, self._model, self._put(rows)).float(), policies, chances)
+            return draw(head(self, self._model, self._put(rows)).float(), params, chances)
 
     def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
         def tables() -> tuple[Array, Array]:
@@ -27,18 +27,18 @@ class CudaStage(TorchStage):
         return paged_attention.attend(query.contiguous(), keys, values, tiles, pages, self.layout.page_size, attention)
 
 
-def draw(logits: torch.Tensor, policies: Sequence[Policy], chances: Sequence[float]) -> list[int]:
+def draw(logits: torch.Tensor, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
     """As `Sampler` draws: top-k, top-p and min-p, then the token in order of id where the chance falls."""
     peaks, tokens = logits.max(dim=1, keepdim=True)
     size = logits.shape[1]
-    if any(policy.temperature and policy.top_k != 1 for policy in policies):
+    if any(params.temperature and params.top_k != 1 for params in params):
         settings = [
             (each.temperature * (each.top_k != 1), min(each.top_k or size, size), each.top_p, each.min_p, chance)
-            for each, chance in zip(policies, chances, strict=True)
+            for each, chance in zip(params, chances, strict=True)
         ]
         temperature, top_k, top_p, cutoff, chance = logits.new_tensor(settings, dtype=torch.float64).T[..., None]
         weights = ((logits - peaks) / temperature.clamp(min=1e-30).float()).exp()
-        if any(policy.top_k or policy.top_p < 1 for policy in policies):
+        if any(params.top_k or params.top_p < 1 for params in params):
             ranked, last = weights.sort(dim=1, descending=True).values, top_k.long() - 1
             mass = ranked.cumsum(dim=1, dtype=torch.float64)
             last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))

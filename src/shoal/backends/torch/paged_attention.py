@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from shoal.backends.common.step_tables import Indices, Step
+from shoal.backends.common.step_tables import Indices, StepTables
 from shoal.models.spec import Attention
 
 
@@ -14,7 +14,7 @@ def _tile_rows(group: int) -> int:
     return max(32, 1 << (group - 1).bit_length())
 
 
-def tiles_of(step: Step, group: int) -> Indices:
+def tiles_of(step: StepTables, group: int) -> Indices:
     """For each tile: its first row, its tokens, its first position, and where its span's pages start."""
     most, tiles = _tile_rows(group) // group, []
     for span, first, table in zip(step.spans, step.firsts.tolist(), step.page_firsts.tolist(), strict=False):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 
 from shoal._errors import RequestError
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.runtime import Runtime
 from shoal.backends.torch.stage import TorchStage
@@ -26,14 +26,14 @@ class _Torch(Runtime):
     def device_memory(self) -> int | None:
         return None if self.device == "cpu" else torch.cuda.mem_get_info(self.device)[0]
 
-    def _open(self, model: Model, layers: range, room: Room, beside: Stage | None) -> Stage:
+    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         torch.set_num_threads(self.threads)
         device = torch.device(self.device)
         if device.type == "cpu":
-            return TorchStage(model, layers, room, device, torch.float32)
+            return TorchStage(model, layers, capacity, device, torch.float32)
         torch.cuda.set_device(device.index or 0)  # for this thread, where Triton launches its kernels
         if not (model.spec.causal and find_spec("triton")):
-            return TorchStage(model, layers, room, device, torch.bfloat16)
+            return TorchStage(model, layers, capacity, device, torch.bfloat16)
         from shoal.backends.torch.cuda import CudaStage
 
-        return CudaStage(model, layers, room, device, torch.bfloat16)
+        return CudaStage(model, layers, capacity, device, torch.bfloat16)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from shoal.backends.common.eager import Array, EagerStage, Product
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats, dequantise
 from shoal.checkpoints.tensor import Tensor
@@ -25,11 +25,13 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class TorchStage(EagerStage):
-    def __init__(self, model: Model, layers: range, room: Room, device: torch.device, precision: torch.dtype) -> None:
+    def __init__(
+        self, model: Model, layers: range, capacity: Capacity, device: torch.device, precision: torch.dtype
+    ) -> None:
         self._device, self._precision, spec = device, precision, model.spec
-        shape = (2, room.layout.pages * room.page_size, spec.kv_heads, spec.head_size)
+        shape = (2, capacity.layout.pages * capacity.page_size, spec.kv_heads, spec.head_size)
         self._pools = {layer: torch.empty(shape, dtype=precision, device=device) for layer in layers if spec.causal}
-        super().__init__(model, layers, room)
+        super().__init__(model, layers, capacity)
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         with torch.inference_mode():

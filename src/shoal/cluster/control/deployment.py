@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from shoal._errors import OutOfMemoryError, ShoalError, UnavailableError, first_line
-from shoal.backends.common.memory import needs_of
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
+from shoal.backends.common.memory import estimate_memory
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, page_bytes
 from shoal.backends.contract import Watcher
-from shoal.cluster.control.node import Roll
+from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Chain, Demand, Machine, Share, Split, place
 from shoal.cluster.data.pipeline import Pipeline
 from shoal.cluster.data.stage_worker import Assignment
@@ -50,7 +50,7 @@ class Deployment:
         number: Callable[[], int],
         wake: Callable[..., None],
     ) -> None:
-        self.started: Future[Room] = Future()  # once every chain of the first placement is ready
+        self.started: Future[Capacity] = Future()  # once every chain of the first placement is ready
         self.pipelines: list[Pipeline] = []
         self.closed = False
         self._name, self._model, self._sizing, self._split = name, model, sizing, split
@@ -78,14 +78,14 @@ class Deployment:
     def claim(self, member: Member) -> int:
         """The memory that this model may come to use on a node."""
         sizes = [
-            self._demand.memory(share.layers, pipeline.room.pages)
+            self._demand.memory(share.layers, pipeline.capacity.pages)
             for pipeline in self.pipelines
             for share in pipeline.shares
             if share.node == member.id
         ]
         return max(sizes, default=0) + self._tower_bytes * member.is_head
 
-    def reconcile(self, memory: Mapping[Member, int], roll: Callable[[], Roll]) -> None:
+    def reconcile(self, memory: Mapping[Member, int], roll: Callable[[], LiveChains]) -> None:
         """`memory` has what this model may take on each live node, the head first."""
         now = time.monotonic()
         for pipeline in self.pipelines[:]:
@@ -121,7 +121,9 @@ class Deployment:
 
     def _place(self, memory: Mapping[Member, int], head: Member) -> None:
         reports = {member: member.report.status for member in memory if member.report}
-        needs = {member.id: needs_of(status.backend, status.device, self._model) for member, status in reports.items()}
+        needs = {
+            member.id: estimate_memory(status.backend, status.device, self._model) for member, status in reports.items()
+        }
         machines = []
         for member, status in reports.items():
             # Placement counts the CPU back end's bytes, so a node whose back end takes more seems that much smaller.
@@ -146,16 +148,21 @@ class Deployment:
         for chain in chains:
             if chain.shares not in [pipeline.shares for pipeline in self.pipelines]:
                 page_size = max(needs[share.node].page_size or PAGE for share in chain.shares)
-                room = replace(self._sizing.fit(chain.spare_pages), context=self._context, page_size=page_size)
-                self.pipelines.append(self._start(chain, room, list(memory), head, wanted))
+                capacity = replace(self._sizing.fit(chain.spare_pages), context=self._context, page_size=page_size)
+                self.pipelines.append(self._start(chain, capacity, list(memory), head, wanted))
 
     def _start(
-        self, chain: Chain, room: Room, members: Sequence[Member], head: Member, all_shares: Sequence[Sequence[Share]]
+        self,
+        chain: Chain,
+        capacity: Capacity,
+        members: Sequence[Member],
+        head: Member,
+        all_shares: Sequence[Sequence[Share]],
     ) -> Pipeline:
         by_id, number = {member.id: member for member in members}, self._number()
         head_layers = next((s.layers for shares in all_shares for s in shares if s.node == head.id), None)
         sources = Sources.of(self._name, self._model, head_layers)
-        stages = [(by_id[s.node], Assignment(number, self._model, s.layers, room, sources)) for s in chain.shares]
+        stages = [(by_id[s.node], Assignment(number, self._model, s.layers, capacity, sources)) for s in chain.shares]
         places = [f"layers {job.layers.start}-{job.layers.stop - 1} on {member.address}" for member, job in stages]
         log.info("placing %s: %s", self._name, ", ".join(places))
         return Pipeline(chain, stages, head, self._wake)
@@ -170,4 +177,4 @@ class Deployment:
             if self._error:
                 self.started.set_exception(self._error)
             elif ready and ready == self.pipelines:
-                self.started.set_result(replace(ready[0].room, pages=sum(each.room.pages for each in ready)))
+                self.started.set_result(replace(ready[0].capacity, pages=sum(each.capacity.pages for each in ready)))

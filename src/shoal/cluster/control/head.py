@@ -8,10 +8,10 @@ from typing import Any
 import ray
 
 from shoal._errors import ClusterError, first_line
-from shoal.backends.common.sizing import Room, Sizing
+from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.cluster.control.deployment import Deployment
-from shoal.cluster.control.node import Roll
+from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split
 from shoal.cluster.control.ray_process import NodeOptions
 from shoal.cluster.member import REPORT_SECONDS, Member
@@ -47,7 +47,7 @@ class Head:
     def nodes(self) -> list[NodeStatus]:
         return [member.report.status for member in self._live() if member.report]
 
-    def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+    def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         """Waits for `min_nodes`, and then until the model is loaded on them."""
         if not self._formed.wait(0) and self._min_nodes > 1:
             log.info("waiting for %d nodes, this one included", self._min_nodes)
@@ -56,13 +56,13 @@ class Head:
         self._deployments.append(deployment)
         self._wake()
         try:
-            room = deployment.started.result()
+            capacity = deployment.started.result()
         except BaseException:
             deployment.close()
             raise
         copies, nodes = len(deployment.pipelines), sum(pipeline.depth for pipeline in deployment.pipelines)
         shape = f"{copies} replicas" if copies > 1 else f"a pipeline of {nodes} nodes" if nodes > 1 else "one node"
-        return deployment, room, shape
+        return deployment, capacity, shape
 
     def close(self) -> None:
         self._closed = True
@@ -77,8 +77,8 @@ class Head:
         self._newest += 1
         return self._newest
 
-    def _roll(self) -> Roll:
-        return Roll(frozenset(p.number for each in self._deployments[:] for p in each.pipelines), self._newest)
+    def _roll(self) -> LiveChains:
+        return LiveChains(frozenset(p.number for each in self._deployments[:] for p in each.pipelines), self._newest)
 
     def _live(self) -> list[Member]:
         return sorted(

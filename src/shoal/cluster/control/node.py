@@ -44,7 +44,7 @@ def pack(chain: int, number: int, spans: Sequence[Span], payload: Payload) -> by
 
 
 @dataclass(frozen=True)
-class Roll:
+class LiveChains:
     """The chains that should exist, of those numbered up to `newest`. Calls can overtake each other, and this can't."""
 
     live: frozenset[int]
@@ -78,7 +78,7 @@ class Node:
         self._own_bytes, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")
-    def report(self, roll: Roll) -> Report:
+    def report(self, roll: LiveChains) -> Report:
         self._prune(roll)
         free = self._device_bytes or _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._own_bytes)
         status = this_machine(
@@ -99,7 +99,7 @@ class Node:
             fetched = stage.fetch(None if self._is_head else _HeadFiles(head))
         fetched.result()
 
-    def open(self, chain: int, roll: Roll, following: Handle | None) -> None:
+    def open(self, chain: int, roll: LiveChains, following: Handle | None) -> None:
         """Load a fetched stage, once those that it replaces have given their memory back."""
         self._prune(roll)
         wait(self._closing[:])
@@ -161,7 +161,7 @@ class Node:
     def _count(self, size: int) -> None:
         self._fetched += size
 
-    def _prune(self, roll: Roll) -> None:
+    def _prune(self, roll: LiveChains) -> None:
         with self._lock:
             self._closing = [future for future in self._closing if not future.done()]
             for chain in [chain for chain in self._stages if chain <= roll.newest and chain not in roll.live]:

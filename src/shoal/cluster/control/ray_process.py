@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shoal._errors import ClusterError
-from shoal.backends.select import Compute
+from shoal.backends.select import ComputeOptions
 
 NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
 
@@ -17,12 +17,14 @@ _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeOptions(Compute):
+class NodeOptions(ComputeOptions):
     memory: int | None = None
 
     @staticmethod
-    def of(compute: Compute, memory: int | None) -> "NodeOptions":
-        return NodeOptions(**{field.name: getattr(compute, field.name) for field in fields(Compute)}, memory=memory)
+    def of(compute: ComputeOptions, memory: int | None) -> "NodeOptions":
+        return NodeOptions(
+            **{field.name: getattr(compute, field.name) for field in fields(ComputeOptions)}, memory=memory
+        )
 
 
 def require_extra() -> None:

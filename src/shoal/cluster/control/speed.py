@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.backends.common.sizing import Room
-from shoal.backends.contract import Policy, Readout, Span
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
@@ -36,8 +36,8 @@ def measure_speed(runtime: Runtime) -> float:
     model = Model(
         spec=ModelSpec("llama", 1, width, inner, 16, 16, 64, 32, 64), embedding=_zeros(32, width), layers=(layer,)
     )
-    spans, times = [Span(0, [0] * _BATCH, [0], Readout(Policy(), samples=_BATCH))], list[float]()
-    with closing(runtime.open(model, range(1), Room(2, 32, _BATCH, page_size=32))) as stage:
+    spans, times = [Span(0, [0] * _BATCH, [0], Readout(SamplingParams(), samples=_BATCH))], list[float]()
+    with closing(runtime.open(model, range(1), Capacity(2, 32, _BATCH, page_size=32))) as stage:
         while len(times) < 3 or sum(times[1:]) < _SECONDS:
             began = time.perf_counter()
             stage.forward(spans, None)

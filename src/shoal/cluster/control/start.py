@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal.backends import select
-from shoal.backends.select import Compute
+from shoal.backends.select import ComputeOptions
 from shoal.cluster import secret
 from shoal.cluster.control import ray_process
 from shoal.cluster.control.handshake import Door, Welcome, versions
@@ -35,7 +35,7 @@ class ClusterOptions:
 
 
 @contextmanager
-def started_head(options: ClusterOptions, host: str, compute: Compute) -> Iterator["Head"]:
+def started_head(options: ClusterOptions, host: str, compute: ComputeOptions) -> Iterator["Head"]:
     ray_process.require_extra()
     from shoal.cluster.control import discovery
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from shoal._errors import ClusterError, ShoalError
 from shoal.backends.contract import LostError, Span, SpanResult
-from shoal.cluster.control.node import Roll, pack
+from shoal.cluster.control.node import LiveChains, pack
 from shoal.cluster.control.placement import Chain
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.member import Member, cause_of
@@ -24,8 +24,8 @@ class Pipeline:
     ) -> None:
         self.shares, self.speed, self.depth = chain.shares, chain.speed, len(stages)
         self.members = [member for member, _ in stages]
-        self.number, self.room = stages[0][1].chain, stages[0][1].room
-        self.layout = self.room.layout
+        self.number, self.capacity = stages[0][1].chain, stages[0][1].capacity
+        self.layout = self.capacity.layout
         self.state: Literal["fetching", "loading", "retired"] = "fetching"
         self._wake, self._numbers = wake, itertools.count()
         self._flights: set[Future[list[SpanResult]]] = set()
@@ -55,7 +55,7 @@ class Pipeline:
                 return culprit, ClusterError(f"{member.address} can't reach {following.address}; check the firewalls")
         return (self.members[-1], ClusterError("a step's result was lost")) if self._lost else None
 
-    def load(self, roll: Roll) -> None:
+    def load(self, roll: LiveChains) -> None:
         self.state, following = "loading", [*(member.handle for member in self.members[1:]), None]
         pairs = zip(self.members, following, strict=True)
         self._wait_for([member.handle.open.remote(self.number, roll, handle) for member, handle in pairs])

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from shoal._errors import first_line
-from shoal.backends.common.sizing import Room
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span, SpanResult, Stage
 from shoal.backends.runtime import Runtime
 from shoal.backends.sampling.readout import read_out
@@ -28,7 +28,7 @@ class Assignment:
     chain: int
     model: Model
     layers: range
-    room: Room
+    capacity: Capacity
     sources: Sources
 
 
@@ -56,7 +56,7 @@ class HostedStage:
     def open(self, deliver: Deliver) -> Future[None]:
         def run() -> None:
             self._activity, layers = "loading", self._assignment.layers
-            self._stage = self._runtime.open(self._model, layers, self._assignment.room)
+            self._stage = self._runtime.open(self._model, layers, self._assignment.capacity)
             if layers.stop == self._model.spec.layers:
                 self._sampler = Sampler(self._model.spec.vocabulary)
             self._activity, self._deliver = "idle", deliver

@@ -14,7 +14,7 @@ from shoal.models.spec import Model, ModelSpec
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     spec: ModelSpec
     container: str  # safetensors or gguf
     format: str  # of most weights
@@ -27,26 +27,26 @@ class Card:
         return f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.0f}M"
 
     @staticmethod
-    def of(model: Model, checkpoint: Checkpoint) -> "Card":
+    def of(model: Model, checkpoint: Checkpoint) -> "ModelCard":
         weights: Counter[str] = Counter()
         for tensor in model.tensors():
             weights[tensor.format] += tensor.rows * tensor.columns
         format, modified = weights.most_common(1)[0][0], checkpoint.path.stat().st_mtime
-        return Card(model.spec, checkpoint.kind, format, model.parameters, model.size, modified)
+        return ModelCard(model.spec, checkpoint.kind, format, model.parameters, model.size, modified)
 
 
-def describe(path: Path) -> Card:
+def describe(path: Path) -> ModelCard:
     """A checkpoint as it is stored. Raises if Shoal can't run it."""
     return _describe(path, path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=256)
-def _describe(path: Path, _modified: int) -> Card:
+def _describe(path: Path, _modified: int) -> ModelCard:
     checkpoint = open_checkpoint(path)
-    return Card.of(build_model(checkpoint, "none"), checkpoint)
+    return ModelCard.of(build_model(checkpoint, "none"), checkpoint)
 
 
-def downloaded() -> dict[str, Card]:
+def downloaded() -> dict[str, ModelCard]:
     """The models in the hub's cache that Shoal can run. Other tools keep theirs there too."""
     cards = {}
     for name, path in hub.cached_models().items():

@@ -13,17 +13,17 @@ from shoal import _host
 from shoal._errors import OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Room, Sizing, page_bytes
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, page_bytes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
-from shoal.backends.select import Backend, Compute
-from shoal.backends.tower import Tower
+from shoal.backends.select import Backend, ComputeOptions
+from shoal.backends.tower import VisionTower
 from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.cluster.data.transfer import stored_tensors
-from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.catalog import ModelCard
 from shoal.engine.requests.options import checked_number
 from shoal.engine.scheduling.drafts import STEP_DRAFTS
 from shoal.engine.scheduling.pacing import Pacer, prompt_tokens
@@ -40,7 +40,7 @@ _LIMITS = {"threads": 1024, "ctx_size": 1 << 24, "parallel": 1024, "kv_tokens": 
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadOptions(Compute):
+class LoadOptions(ComputeOptions):
     quant: Quant | None = None
     ctx_size: int | None = None
     parallel: int = 32
@@ -75,7 +75,7 @@ class LoadedModel:
     """What any thread may know of a loaded model."""
 
     path: Path  # its folder or GGUF file
-    card: Card
+    card: ModelCard
     vocabulary: Vocabulary
     grammars: Grammars
     sampling_defaults: Mapping[str, Any]
@@ -97,7 +97,7 @@ class Loaded:
     model: LoadedModel
     executors: Executors
     new_pacer: Callable[[], Pacer]
-    tower: Tower | None
+    tower: VisionTower | None
 
     def close(self) -> None:
         self.executors.close()
@@ -108,11 +108,11 @@ class Loaded:
 # Called with the least that a model needs. Makes room if it can, and returns the bytes that the model may take.
 Reserve = Callable[[int], int]
 # Puts a model's weights somewhere. Returns its executors, their room, and a few words on where they are.
-Place = Callable[[Model, Sizing], tuple[Executors, Room, str]]
+Place = Callable[[Model, Sizing], tuple[Executors, Capacity, str]]
 
 
 def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
-    def place(model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+    def place(model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         runtime = select.choose(options)
         needs, on_device = runtime.needs(model), runtime.device_memory()
         page = page_bytes(model.spec, model.spec.layers) * needs.kv_scale
@@ -124,9 +124,11 @@ def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed
                 f"{format_bytes(sizing.least_pages * page)} of KV) and {format_bytes(free)} is free; "
                 f"{way}, or lower --ctx-size and --kv-tokens"
             )
-        room = replace(sizing.fit((free - needs.weights - WORKING_BYTES) // page), page_size=needs.page_size or PAGE)
-        executor = LocalExecutor(runtime.open(model, range(model.spec.layers), room), model.spec.vocabulary)
-        return executor, room, runtime.describe()
+        capacity = replace(
+            sizing.fit((free - needs.weights - WORKING_BYTES) // page), page_size=needs.page_size or PAGE
+        )
+        executor = LocalExecutor(runtime.open(model, range(model.spec.layers), capacity), model.spec.vocabulary)
+        return executor, capacity, runtime.describe()
 
     return place
 
@@ -139,7 +141,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         quant = "none"
     model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
     spec, ctx_size = model.spec, options.ctx_size
-    vocabulary = read_vocabulary(checkpoint).changed(sees=spec.pictures is not None)
+    vocabulary = read_vocabulary(checkpoint).changed(accepts_images=spec.pictures is not None)
     if options.chat_template is not None:
         vocabulary = vocabulary.changed(templates={"default": options.chat_template})
     if ctx_size and ctx_size > spec.context and not spec.causal:
@@ -149,11 +151,11 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
-    card, defaults = Card.of(model, checkpoint), _sampling_defaults(checkpoint)
+    card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
     step_tokens = options.parallel + max(prompt_tokens(spec), STEP_DRAFTS)
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure(tensor.path)  # on a cluster, the tower stays in this process
-    executors, room, where = place(
+    executors, capacity, where = place(
         model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
     )
     try:
@@ -169,8 +171,8 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         sampling_defaults=defaults,
         page_size=PAGE,
         page_bytes=page_bytes(spec, spec.layers),
-        ctx_size=room.context,
-        kv_tokens=room.pages * PAGE,
+        ctx_size=capacity.context,
+        kv_tokens=capacity.pages * PAGE,
         parallel=options.parallel,
         threads=runtime.threads,
     )
@@ -178,7 +180,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
     log.info(
         "%s",
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
-        f"{where}; context {room.context:,}, KV pool {loaded.kv_tokens:,} tokens",
+        f"{where}; context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
     )
     return Loaded(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower)
 

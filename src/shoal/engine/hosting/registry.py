@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from shoal import _host
 from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError, first_line
-from shoal.backends.common.sizing import Room, Sizing
+from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.checkpoints import hub
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
 from shoal.engine.hosting import catalog, loading
-from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.catalog import ModelCard
 from shoal.engine.hosting.loading import Loaded, LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.models.spec import Model
@@ -95,7 +95,7 @@ class Registry:
     def loading(self) -> list[str]:
         return [name for name, entry in list(self._entries.items()) if not entry.runner.loaded.done()]
 
-    def cards(self) -> dict[str, Card]:
+    def cards(self) -> dict[str, ModelCard]:
         """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
         cards = {} if self._sources else catalog.downloaded()
         for name in self._sources:
@@ -177,7 +177,7 @@ class Registry:
         checkpoint = open_checkpoint(path, partial=not here)
         return loading.load(checkpoint, name, self.options, place if here else partial(self._deploy, name))
 
-    def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Room, str]:
+    def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         assert self.cluster
         while True:
             try:

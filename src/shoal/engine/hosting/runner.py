@@ -14,7 +14,7 @@ from shoal.engine.hosting import loading
 from shoal.engine.hosting.loading import Loaded, LoadedModel, LoadOptions
 from shoal.engine.loop import StepLoop
 from shoal.engine.requests.mailbox import Mailbox
-from shoal.engine.requests.request import Request, Ticket, prepare
+from shoal.engine.requests.request import Request, RequestHandle, prepare
 from shoal.engine.stats import Stats, Trace
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Runner:
         loop = self._loop
         return loop.outage if loop else None
 
-    def submit(self, request: Request) -> Ticket:
+    def submit(self, request: Request) -> RequestHandle:
         """Check a request and queue it. This can take a while, so event loops call it on a worker thread."""
         group, choices = prepare(request, self.model)
         with self._lock:
@@ -73,12 +73,14 @@ class Runner:
             if loop.outage:
                 raise UnavailableError(loop.outage)
             mailbox = Mailbox(
-                streamed=request.streamed, on_drained=lambda: loop.inbox.put(partial(ticket.pause, False))
+                streamed=request.streamed, on_drained=lambda: loop.inbox.put(partial(handle.pause, False))
             )
             trace = Trace(sum(map(len, request.prompts)))
-            ticket: Ticket = Ticket(group, choices, mailbox, lambda: loop.inbox.put(partial(loop.end, ticket)), trace)
-            loop.inbox.put(partial(loop.add, ticket))
-        return ticket
+            handle: RequestHandle = RequestHandle(
+                group, choices, mailbox, lambda: loop.inbox.put(partial(loop.end, handle)), trace
+            )
+            loop.inbox.put(partial(loop.add, handle))
+        return handle
 
     def close(self, *, wait: bool = True) -> None:
         """Fail what is still running, and give the memory back. A load in progress runs to its end first."""

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.backends.contract import ImageRows, Logprob, Policy, Readout, Span, SpanResult
+from shoal.backends.contract import ImageRows, Logprob, Readout, SamplingParams, Span, SpanResult
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.requests.results import Chunk, Usage
-from shoal.engine.scheduling.drafts import Guess
-from shoal.engine.scheduling.sequence import Sequence, Work
+from shoal.engine.scheduling.drafts import NgramMatch
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.spec import Pooling
 from shoal.text.constraints.grammar import Matcher
 from shoal.text.pictures import Picture
@@ -20,10 +20,10 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class OutputRules:
     """What all choices of a request share."""
 
-    policy: Policy
+    params: SamplingParams
     vocabulary: Vocabulary
     stops: Tokens[str]
     stop_tokens: frozenset[int]
@@ -33,10 +33,12 @@ class Rules:
 
 
 class Choice:
-    def __init__(self, index: int, sequence: Sequence, rules: Rules, *, seed: int, number: int, limit: int) -> None:
+    def __init__(
+        self, index: int, sequence: Sequence, rules: OutputRules, *, seed: int, number: int, limit: int
+    ) -> None:
         self.index, self.sequence = index, sequence
         self.prompt_length = len(sequence.tokens)
-        self.guess: Guess | None = None  # for the sampling span in flight
+        self.guess: NgramMatch | None = None  # for the sampling span in flight
         self.began = self.first_token_at = self.last_token_at = 0.0
         self._rules, self._seed, self._number = rules, seed, number
         self._limit = limit  # tokens to generate
@@ -45,7 +47,7 @@ class Choice:
         self._scores: list[Logprob] = []
         self.pictures: Tokens[Picture] = ()  # until `see` is given their rows
         self._images: list[ImageRows] = []  # with offsets in the whole prompt
-        self._plain = Readout(rules.policy, seed, number)
+        self._plain = Readout(rules.params, seed, number)
 
     @property
     def remaining(self) -> int:
@@ -77,11 +79,11 @@ class Choice:
         matcher = self._grammar()
         return drafts[: matcher.allowed(drafts)] if matcher and drafts else drafts
 
-    def span(self, work: Work, drafts: list[int]) -> Span:
+    def span(self, work: ScheduledSpan, drafts: list[int]) -> Span:
         sequence, rules, end = self.sequence, self._rules, work.start + work.count
         if rules.pooling:
             return Span(
-                0, sequence.tokens, sequence.pages[:], Readout(rules.policy, samples=end, pooling=rules.pooling)
+                0, sequence.tokens, sequence.pages[:], Readout(rules.params, samples=end, pooling=rules.pooling)
             )
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Tokens[bytes] = ()
@@ -94,10 +96,10 @@ class Choice:
             # Rows are read from a span's end, so the prompt's last row is read even when nothing is generated.
             samples = int(end == len(sequence.tokens))
         readout: Readout | None = self._plain if samples else None
-        if targets or masks or drafts or (samples and rules.policy.needs_history):
-            history = sequence.tokens[:] if samples and rules.policy.needs_history else ()
+        if targets or masks or drafts or (samples and rules.params.needs_history):
+            history = sequence.tokens[:] if samples and rules.params.needs_history else ()
             readout = Readout(
-                rules.policy,
+                rules.params,
                 self._seed,
                 self._number,
                 samples + len(drafts),
@@ -110,7 +112,7 @@ class Choice:
         images = self._images_in(work.start, end) if self._images and work.start < self.prompt_length else ()
         return Span(work.start, tokens, sequence.pages[:], readout, images)
 
-    def advance(self, work: Work, result: SpanResult, now: float) -> Chunk | None:
+    def advance(self, work: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
         """Take in a span's result. The chunk's tokens are the ones that count; None means the prompt goes on."""
         sequence, rules = self.sequence, self._rules
         if sequence.unscored is not None:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal._errors import ContextError, RequestError
-from shoal.backends.contract import Policy
+from shoal.backends.contract import SamplingParams
 from shoal.engine.hosting.loading import LoadedModel
-from shoal.engine.requests.choice import Choice, Rules
+from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
-from shoal.engine.scheduling.replicas import Lane
-from shoal.engine.scheduling.sequence import Group, Sequence
+from shoal.engine.scheduling.replicas import Replica
+from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures import Picture
@@ -39,16 +39,16 @@ class Request:
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestHandle:
     """A submitted request. The reader uses `mailbox` and `cancel`; all else belongs to the model's thread."""
 
-    group: Group  # the pattern for `parts`
+    group: SequenceGroup  # the pattern for `parts`
     choices: list[Choice]
     mailbox: Mailbox
     cancel: Callable[[], None]
     trace: Trace
     unfinished: int = 0
-    parts: dict[Group, Lane] = field(default_factory=dict)  # its choices on each replica
+    parts: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices on each replica
 
     def pause(self, paused: bool) -> None:
         for group in (self.group, *self.parts):
@@ -69,7 +69,7 @@ def check_purpose(model: LoadedModel, *, embeds: bool) -> None:
         raise RequestError("this model gives embeddings and writes no text; call /v1/embeddings or /api/embed", "model")
 
 
-def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
+def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[Choice]]:
     """Check a request against a model. This may compile a grammar, so it runs on the caller's thread."""
     sampling, spec, size = request.sampling, model.card.spec, model.card.spec.vocabulary
     check_purpose(model, embeds=request.embeds)
@@ -85,8 +85,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
     constraint = request.constraint or _constraint(sampling)
     # Under a constraint an end token means that the output is complete, so it always ends the answer.
     ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
-    rules = Rules(
-        policy=_policy(sampling, DEFAULTS | dict(model.sampling_defaults)),
+    rules = OutputRules(
+        params=_sampling_params(sampling, DEFAULTS | dict(model.sampling_defaults)),
         vocabulary=model.vocabulary,
         stops=sampling.stop,
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
@@ -94,7 +94,7 @@ def prepare(request: Request, model: LoadedModel) -> tuple[Group, list[Choice]]:
         pooling=spec.pooling,
         starts_text=request.starts_text and not constraint,
     )
-    group, choices = Group(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
+    group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
     for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
         if pictures and spec.pictures and prompt.count(spec.pictures.token) != sum(each.rows for each in pictures):
             raise RequestError(
@@ -118,9 +118,9 @@ def _constraint(sampling: Sampling) -> Constraint | None:
     return None if sampling.grammar is None else Constraint.from_gbnf(sampling.grammar, "grammar")
 
 
-def _policy(sampling: Sampling, defaults: dict[str, Any]) -> Policy:
+def _sampling_params(sampling: Sampling, defaults: dict[str, Any]) -> SamplingParams:
     chosen = defaults | {name: value for name in defaults if (value := getattr(sampling, name)) is not None}
-    return Policy(
+    return SamplingParams(
         bias=sampling.logit_bias,
         repetition_window=sampling.repetition_window,
         presence_penalty=sampling.presence_penalty,

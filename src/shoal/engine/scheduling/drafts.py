@@ -12,12 +12,12 @@ _LOOKBACK = 32768  # tokens
 
 
 @dataclass(frozen=True, slots=True)
-class Guess:
+class NgramMatch:
     tokens: list[int]
     matched: int  # how many tokens before them are the same in both places
 
 
-def guess(tokens: "array[int]") -> Guess | None:
+def guess(tokens: "array[int]") -> NgramMatch | None:
     """What followed the latest of the longest earlier matches."""
     recent = tokens[-_LOOKBACK:]
     data, width = recent.tobytes(), recent.itemsize
@@ -31,17 +31,17 @@ def guess(tokens: "array[int]") -> Guess | None:
                 length += 1
             following = recent[end : end + MOST_DRAFTS].tolist()
             # A match that runs up to the present is a loop, which goes on repeating.
-            return Guess((following * MOST_DRAFTS)[:MOST_DRAFTS], length)
+            return NgramMatch((following * MOST_DRAFTS)[:MOST_DRAFTS], length)
     return None
 
 
-class Odds:
+class AcceptanceRates:
     """How often guesses come true, by the length of their match. It learns from guesses that weren't drafted too."""
 
     def __init__(self) -> None:
         self._chance = [min(0.9, 0.1 * matched) for matched in range(_LONGEST + 1)]
 
-    def worthwhile(self, guess: Guess, threshold: float) -> int:
+    def worthwhile(self, guess: NgramMatch, threshold: float) -> int:
         """How many of the tokens are likely enough to be reached and accepted."""
         reached = 1.0
         for count in range(len(guess.tokens)):
@@ -50,7 +50,7 @@ class Odds:
                 return count
         return len(guess.tokens)
 
-    def observe(self, guess: Guess, actual: list[int]) -> None:
+    def observe(self, guess: NgramMatch, actual: list[int]) -> None:
         for matched, (guessed, token) in enumerate(zip(guess.tokens, actual, strict=False), guess.matched):
             index = min(matched, _LONGEST)
             self._chance[index] += 0.03 * ((guessed == token) - self._chance[index])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shoal.backends.contract import Executor, SpanResult
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Scheduler
-from shoal.engine.scheduling.sequence import Sequence, Work
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 
 ANSWER_TOKENS = 128  # the router's guess, since an answer's length is unknown until it ends
 
@@ -17,20 +17,20 @@ _LARGE_STEP = 8  # tokens; a smaller step costs nearly as much
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    works: list[Work]
+class PendingStep:
+    works: list[ScheduledSpan]
     tokens: int
     cost: float
     began: float
     future: Future[list[SpanResult]]
 
 
-class Lane:
+class Replica:
     def __init__(self, executor: Executor, pacer: Pacer, parallel: int) -> None:
         self.executor, self.pacer = executor, pacer
         self.scheduler = Scheduler(executor.layout, parallel, executor.depth)
         self.capacity = executor.layout.pages * executor.layout.page_size  # tokens
-        self.flights: deque[Step] = deque()
+        self.in_flight: deque[PendingStep] = deque()
         self.last_end = 0.0
         self.backlog = 0  # tokens that its sequences are expected to take
         self.prefixes: OrderedDict[int, None] = OrderedDict()  # hashes, least recently routed here first
@@ -38,13 +38,13 @@ class Lane:
 
     @property
     def has_result(self) -> bool:
-        return bool(self.flights) and self.flights[0].future.done()
+        return bool(self.in_flight) and self.in_flight[0].future.done()
 
     def has_room(self) -> bool:
         """A pipeline takes one step more than it has stages, to hide its links' delay, once the steps stay large."""
         depth = self.executor.depth
         self.scheduler.depth = depth + (depth > 1 and len(self.scheduler.running) >= _LARGE_STEP * (depth + 1))
-        return len(self.flights) < self.scheduler.depth
+        return len(self.in_flight) < self.scheduler.depth
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         """Set a sequence's share of the backlog."""
@@ -53,20 +53,20 @@ class Lane:
             self._charges[sequence] = tokens
 
 
-def route(lanes: Items[Lane], sequence: Sequence, remaining: int) -> Lane:
+def route(replicas: Items[Replica], sequence: Sequence, remaining: int) -> Replica:
     """The lane that should end a sequence soonest, given what each has to do and which prefixes it has seen."""
     length, answer = len(sequence.tokens), min(remaining, ANSWER_TOKENS)
     # Prefixes of 16, 24, 32, 48 ... tokens: few enough to hash for every prompt, and close enough for an estimate.
     sizes = [size << power for power in range(length.bit_length()) for size in (16, 24) if size << power < length]
-    hashes = {size: hash(sequence.tokens[:size].tobytes()) for size in sizes} if len(lanes) > 1 else {}
+    hashes = {size: hash(sequence.tokens[:size].tobytes()) for size in sizes} if len(replicas) > 1 else {}
 
-    def cost(lane: Lane) -> int:
-        return length + answer - max((size for size, key in hashes.items() if key in lane.prefixes), default=0)
+    def cost(replica: Replica) -> int:
+        return length + answer - max((size for size, key in hashes.items() if key in replica.prefixes), default=0)
 
-    def rank(lane: Lane) -> tuple[int, float]:
-        return max(0, length + remaining - lane.capacity), (lane.backlog + cost(lane)) / lane.executor.speed
+    def rank(replica: Replica) -> tuple[int, float]:
+        return max(0, length + remaining - replica.capacity), (replica.backlog + cost(replica)) / replica.executor.speed
 
-    best = min(lanes, key=rank)
+    best = min(replicas, key=rank)
     best.charge(sequence, cost(best))
     for key in hashes.values():
         best.prefixes[key] = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shoal.backends.contract import CacheLayout
 from shoal.engine.scheduling.pages import PagePool, page_key
-from shoal.engine.scheduling.sequence import Group, Sequence, Work
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
 _ATTEMPTS = 3
 
@@ -38,17 +38,17 @@ class Scheduler:
         self.waiting = 0
         self.preemptions = 0
         self.page_size, self._parallel, self.depth = layout.page_size, parallel, depth
-        self._groups: dict[Group, None] = {}  # those with waiting sequences
+        self._groups: dict[SequenceGroup, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
         self._numbers = itertools.count(1)
 
-    def add(self, group: Group, sequences: Iterable[Sequence]) -> None:
+    def add(self, group: SequenceGroup, sequences: Iterable[Sequence]) -> None:
         group.arrival = next(self._numbers)
         group.waiting.extend(sequences)
         self.waiting += len(group.waiting)
         self._groups[group] = None
 
-    def cancel(self, group: Group) -> None:
+    def cancel(self, group: SequenceGroup) -> None:
         for sequence in [sequence for sequence in self.running if sequence.group is group]:
             self.finish(sequence)
         self.waiting -= len(group.waiting)
@@ -65,7 +65,7 @@ class Scheduler:
         sequence.pages = array("i")
         sequence.computed = sequence.published = sequence.admission = 0
 
-    def plan(self, budget: Budget) -> list[Work]:
+    def plan(self, budget: Budget) -> list[ScheduledSpan]:
         """The next step: one token for each sequence that is decoding, and prompt chunks up to the budget."""
         for sequence in self.running[:]:
             while sequence.admission and len(sequence.pages) * self.page_size < len(sequence.tokens):
@@ -81,7 +81,9 @@ class Scheduler:
         share = -(-sum(sequence.gap <= 1 for sequence in active) // self.depth)
         counts = dict.fromkeys([sequence for sequence in ready if sequence.gap == 1][:share], 1)
         counts |= self._chunks([sequence for sequence in ready if sequence.gap > 1], budget)
-        works = [Work(sequence, sequence.admission, sequence.computed, count) for sequence, count in counts.items()]
+        works = [
+            ScheduledSpan(sequence, sequence.admission, sequence.computed, count) for sequence, count in counts.items()
+        ]
         for work in works:
             work.sequence.computed += work.count
         return works
@@ -92,7 +94,7 @@ class Scheduler:
             sequence.pages.append(self.pool.take())
         return min(drafts, len(sequence.pages) * self.page_size - len(sequence.tokens))
 
-    def complete(self, work: Work, tokens: list[int]) -> None:
+    def complete(self, work: ScheduledSpan, tokens: list[int]) -> None:
         """Record current work's end. `tokens` are its accepted drafts and its new token, if it sampled."""
         sequence, settled = work.sequence, work.start + work.count
         if tokens:
@@ -105,7 +107,7 @@ class Scheduler:
             self._unclaim(key, sequence)
             sequence.published += 1
 
-    def restart(self, failed: list[Work]) -> list[Sequence]:
+    def restart(self, failed: list[ScheduledSpan]) -> list[Sequence]:
         """Start again from no cache after a failed step. Returns the sequences that have failed too often."""
         suspects = [work.sequence for work in failed if work.is_current]
         for sequence in self.running[::-1]:
@@ -184,7 +186,7 @@ class Scheduler:
                 return False
             self._preempt(victim)
 
-    def _victim(self, newcomer: Group) -> Sequence | None:
+    def _victim(self, newcomer: SequenceGroup) -> Sequence | None:
         """A running sequence that should give way: paused, less urgent, or of a request with more than its share."""
         victim = max(self.running, key=_expendability, default=None)
         if victim is None or victim.group.paused:

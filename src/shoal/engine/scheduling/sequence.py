@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False, slots=True)
-class Group:
+class SequenceGroup:
     """The sequences of one request."""
 
     priority: int = 0  # lower goes first
@@ -21,7 +21,7 @@ class Group:
 class Sequence:
     """Known tokens, of which `computed` are in the cache or on their way there. Each step narrows the gap."""
 
-    group: Group
+    group: SequenceGroup
     tokens: "array[int]"  # may be shared with other choices until the first is added
     unscored: int | None = None  # the first row whose successor in the prompt still needs its logprob
     computed: int = 0
@@ -48,7 +48,7 @@ class Sequence:
 
 
 @dataclass(slots=True)
-class Work:
+class ScheduledSpan:
     """One sequence's part of a step."""
 
     sequence: Sequence

@@ -5,7 +5,7 @@ from pathlib import Path
 from shoal._errors import CheckpointError
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import read_json, read_json_list
-from shoal.models.metadata import Settings, Tensors
+from shoal.models.metadata import Config, TensorLoader
 from shoal.models.spec import Attention, Layer, Mlp, Model, ModelSpec, Pooling
 
 _MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
@@ -17,14 +17,14 @@ def with_first_type(positions: Floats, types: Floats) -> Floats:
     return summed
 
 
-def build_bert(folder: Path, config: Settings, tensors: Tensors) -> Model:
+def build_bert(folder: Path, config: Config, tensors: TensorLoader) -> Model:
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     config.require("quantization_config", None)
     width, heads, inner = (config.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
     config.check_heads(heads, heads, width // heads, width)
     positions, epsilon = config.count("max_position_embeddings", 512), config.number("layer_norm_eps", 1e-12)
-    options = Settings(folder, read_json(folder / "sentence_bert_config.json", required=False))
+    options = Config(folder, read_json(folder / "sentence_bert_config.json", required=False))
     longest = read_json(folder / "tokenizer_config.json", required=False).get("model_max_length")
     longest = longest if type(longest) is int and 0 < longest < positions else positions
     spec = ModelSpec(
@@ -80,7 +80,7 @@ def _pooling(folder: Path, lower_case: bool) -> Pooling:
         raise CheckpointError(
             f"{folder} has the modules {', '.join(kinds)!r:.120}; Shoal runs Transformer, Pooling and Normalize"
         )
-    Settings(folder, read_json(folder / "config_sentence_transformers.json", required=False)).require(
+    Config(folder, read_json(folder / "config_sentence_transformers.json", required=False)).require(
         "default_prompt_name", None
     )
     stored = read_json(folder / "1_Pooling/config.json")
@@ -89,5 +89,5 @@ def _pooling(folder: Path, lower_case: bool) -> Pooling:
     ]
     mode = stored.get("pooling_mode") or "+".join(_MODES.get(flag, flag) for flag in flags)
     return Pooling(
-        Settings(folder, {"pooling_mode": mode}).require("pooling_mode", *_MODES.values()), len(kinds) == 3, lower_case
+        Config(folder, {"pooling_mode": mode}).require("pooling_mode", *_MODES.values()), len(kinds) == 3, lower_case
     )

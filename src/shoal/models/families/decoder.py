@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from shoal.checkpoints.blocks import Floats
 from shoal.models.families.family import Family
-from shoal.models.metadata import Settings, Tensors
+from shoal.models.metadata import Config, TensorLoader
 from shoal.models.rope import read_rope
 from shoal.models.spec import Attention, Experts, Layer, Linear, Mlp, Model, ModelSpec, Norm, Rope
 
@@ -45,7 +45,7 @@ def reorder_values(order: tuple[int, ...], bias: Floats) -> Floats:
 
 
 class Decoder:
-    def __init__(self, name: str, family: Family, config: Settings, tensors: Tensors, ctx_size: int | None) -> None:
+    def __init__(self, name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None) -> None:
         self._family, self._config, self._tensors, self._is_gguf = family, config, tensors, tensors.is_gguf
         for key in ("quantization_config", "final_logit_softcapping", "attn_logit_softcapping", "clip_qkv"):
             config.require(key, None)
@@ -91,7 +91,7 @@ class Decoder:
             head=Linear(embedding) if tied else tensors.linear(head, spec.vocabulary, spec.width),
         )
 
-    def _rope_settings(self, layer_type: str) -> Settings:
+    def _rope_settings(self, layer_type: str) -> Config:
         config, shared = self._config, ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         values, parameters = {key: config.get(key) for key in shared}, config.section("rope_parameters")
         if layer_type == "sliding_attention" and config.get("rope_local_base_freq"):

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shoal.models.metadata import Settings
+from shoal.models.metadata import Config
 
-LayerRule = Callable[[Settings, int], bool]
+LayerRule = Callable[[Config, int], bool]
 
 
-def _always(config: Settings, layer: int) -> bool:
+def _always(config: Config, layer: int) -> bool:
     return True
 
 
-def _never(config: Settings, layer: int) -> bool:
+def _never(config: Config, layer: int) -> bool:
     return False
 
 
@@ -23,7 +23,7 @@ class Family:
 
     gguf: str | None = None  # its general.architecture, if it has one of its own
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config.json leaves out
-    gguf_defaults: Callable[[Settings], Mapping[str, Any]] = lambda keys: {}  # for what a GGUF file never says
+    gguf_defaults: Callable[[Config], Mapping[str, Any]] = lambda keys: {}  # for what a GGUF file never says
     gguf_pairs: bool = False  # its GGUF files turn neighbouring dimensions together, not halves
     windowed: LayerRule = _never  # the layers with a sliding window, where layer_types doesn't list them
     rotary: LayerRule = _always
@@ -48,20 +48,20 @@ DEFAULTS = {
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 
-def _qwen_window(config: Settings, layer: int) -> bool:
+def _qwen_window(config: Config, layer: int) -> bool:
     return bool(config.get("use_sliding_window")) and layer >= config.count("max_window_layers", 28, least=0)
 
 
-def _qwen_sparse(config: Settings, layer: int) -> bool:
+def _qwen_sparse(config: Config, layer: int) -> bool:
     return layer not in config.items("mlp_only_layers") and (layer + 1) % config.count("decoder_sparse_step", 1) == 0
 
 
-def _smollm3_rotary(config: Settings, layer: int) -> bool:
+def _smollm3_rotary(config: Config, layer: int) -> bool:
     listed = config.items("no_rope_layers")  # despite its name, 1 marks a layer that turns
     return bool(listed[layer] if layer < len(listed) else (layer + 1) % config.count("no_rope_layer_interval", 4))
 
 
-def _gemma3_from_gguf(keys: Settings) -> dict[str, Any]:
+def _gemma3_from_gguf(keys: Config) -> dict[str, Any]:
     # The 27B model scales its scores by another size than its heads', and only its depth tells it apart.
     by_width = keys.count("embedding_length") // keys.count("attention.head_count")
     return {

@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import read_json
-from shoal.models.metadata import Settings, Tensors
+from shoal.models.metadata import Config, TensorLoader
 from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec, PictureSpec
 
 _SIGLIP: dict[str, Any] = {
@@ -35,7 +35,7 @@ def with_class_row(positions: Floats, embedding: Floats) -> Floats:
     return np.concatenate([positions[:1] + embedding, positions[1:]])
 
 
-def _idefics3(folder: Path, config: Settings, tensors: Tensors, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     settings = config.alike(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
     tower, processor = _tower(settings, tensors, settings.count("num_hidden_layers"), clip=False), _processor(folder)
     root, merge = tensors.prefix("post_layernorm.weight", ""), config.count("scale_factor", 2)
@@ -54,7 +54,7 @@ def _idefics3(folder: Path, config: Settings, tensors: Tensors, text: ModelSpec)
     return tower, replace(pictures, merge=merge)
 
 
-def _llava(folder: Path, config: Settings, tensors: Tensors, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     kind = config.section("vision_config").require("model_type", "clip_vision_model", "siglip_vision_model")
     settings, clip = config.alike(_TOWER_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
     depth = settings.count("num_hidden_layers")
@@ -86,13 +86,13 @@ def _llava(folder: Path, config: Settings, tensors: Tensors, text: ModelSpec) ->
 
 
 # By the model_type of config.json.
-TOWERS: dict[str, Callable[[Path, Settings, Tensors, ModelSpec], tuple[Model, PictureSpec]]] = {
+TOWERS: dict[str, Callable[[Path, Config, TensorLoader, ModelSpec], tuple[Model, PictureSpec]]] = {
     "idefics3": _idefics3,
     "llava": _llava,
 }
 
 
-def _tower(settings: Settings, tensors: Tensors, layers: int, *, clip: bool) -> Model:
+def _tower(settings: Config, tensors: TensorLoader, layers: int, *, clip: bool) -> Model:
     settings.require("num_channels", 3)
     width, heads, inner = (settings.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
     settings.check_heads(heads, heads, width // heads, width)
@@ -128,14 +128,14 @@ def _tower(settings: Settings, tensors: Tensors, layers: int, *, clip: bool) -> 
     )
 
 
-def _processor(folder: Path) -> Settings:
-    nested = Settings(folder, read_json(folder / "processor_config.json", required=False))
+def _processor(folder: Path) -> Config:
+    nested = Config(folder, read_json(folder / "processor_config.json", required=False))
     if nested.get("image_processor"):
         return nested.section("image_processor")
-    return Settings(folder, read_json(folder / "preprocessor_config.json"))
+    return Config(folder, read_json(folder / "preprocessor_config.json"))
 
 
-def _pictures(processor: Settings, tower: Settings, token: int, style: Any, edge: int, *, resample: int) -> PictureSpec:
+def _pictures(processor: Config, tower: Config, token: int, style: Any, edge: int, *, resample: int) -> PictureSpec:
     for key in ("do_resize", "do_rescale", "do_normalize"):
         processor.require(key, True)
     processor.require("rescale_factor", 1 / 255)

@@ -32,7 +32,9 @@ class ChatPrompt:
     def tokens(self, vocabulary: Vocabulary) -> list[int]:
         # A text model's template writes BOS if the model wants one. One for pictures may leave it to the tokenizer.
         conventions = vocabulary.conventions
-        lacks_bos = conventions.sees and not self.text.startswith(conventions.special_names.get("bos_token", ""))
+        lacks_bos = conventions.accepts_images and not self.text.startswith(
+            conventions.special_names.get("bos_token", "")
+        )
         return vocabulary.encode(self.text, add_special=lacks_bos)
 
 
@@ -55,7 +57,7 @@ class Conversation:
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         pictures: dict[str, PictureSource] = {}
         messages = [_checked(message, index, pictures) for index, message in enumerate(self.messages)]
-        if pictures and not vocabulary.conventions.sees:
+        if pictures and not vocabulary.conventions.accepts_images:
             raise RequestError(
                 "this model reads no pictures; send text alone, or use one such as SmolVLM", next(iter(pictures))
             )
@@ -73,7 +75,7 @@ class Conversation:
             messages = [_with_short_ids(message) for message in messages]
         text = template.render(
             vocabulary.conventions,
-            [_in_parts(message) for message in messages] if vocabulary.conventions.sees else messages,
+            [_in_parts(message) for message in messages] if vocabulary.conventions.accepts_images else messages,
             tools=[tool.for_template() for tool in offered] if native else (),
             variables={**self._thinking_variables(source), **self.variables},
             generation_prompt=self.generation_prompt or self.continues,

@@ -30,7 +30,7 @@ class Conventions:
     end_tokens: frozenset[int] = frozenset()
     special_names: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
-    sees: bool = False  # its messages may hold pictures
+    accepts_images: bool = False  # its messages may hold pictures
 
 
 class Vocabulary:

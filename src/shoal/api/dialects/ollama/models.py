@@ -10,7 +10,7 @@ from shoal.api.dialects.fields import Body
 from shoal.api.service import Serving, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
-from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.catalog import ModelCard
 from shoal.text.chat.template import can_think
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 
@@ -71,7 +71,7 @@ def show(body: Show, service: Serving) -> dict[str, Any]:
     }
 
 
-def _model(name: str, card: Card) -> dict[str, Any]:
+def _model(name: str, card: ModelCard) -> dict[str, Any]:
     return {
         "name": name,
         "model": name,
@@ -83,7 +83,7 @@ def _model(name: str, card: Card) -> dict[str, Any]:
     }
 
 
-def _details(card: Card) -> dict[str, Any]:
+def _details(card: ModelCard) -> dict[str, Any]:
     return {
         "parent_model": "",
         "format": card.container,

@@ -4,7 +4,7 @@ from typing import Any
 
 from shoal.api.service import Serving, new_router
 from shoal.engine.hosting import catalog
-from shoal.engine.hosting.catalog import Card
+from shoal.engine.hosting.catalog import ModelCard
 from shoal.engine.hosting.registry import Registry
 
 router = new_router()
@@ -22,6 +22,6 @@ def get_model(name: str, service: Serving) -> dict[str, Any]:
     return _model(service.registry, name, catalog.describe(service.registry.downloaded_path(name)))
 
 
-def _model(registry: Registry, name: str, card: Card) -> dict[str, Any]:
+def _model(registry: Registry, name: str, card: ModelCard) -> dict[str, Any]:
     context = next((runner.model.ctx_size for runner in registry.runners() if runner.name == name), card.spec.context)
     return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}

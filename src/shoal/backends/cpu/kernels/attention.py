@@ -37,13 +37,13 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class Sight:
+class Mask:
     scale: float
     window: int | None
     causal: bool
 
 
-def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads, sight: Sight) -> None:
+def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads, sight: Mask) -> None:
     """A task is one key head for one run of tokens."""
     arguments = v.record(address, AttentionArguments)
     cache, runs = v.record(arguments.cache, Cache), v.load(arguments.run_count)
@@ -55,7 +55,7 @@ def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Head
 class _Task:
     """Query number q of a task is head q % group of token q // group."""
 
-    def __init__(self, v: Simd, heads: Heads, sight: Sight, cache: Cache[Value], head: Value, run: Value) -> None:
+    def __init__(self, v: Simd, heads: Heads, sight: Mask, cache: Cache[Value], head: Value, run: Value) -> None:
         row, tokens = v.index(run, 0), v.index(run, 1)
         self.v, self.heads, self.sight, self.cache, self.head, self.row = v, heads, sight, cache, head, row
         self.position, self.table = v.index(cache.places, 2 * row), v.index(cache.places, 2 * row + 1)
