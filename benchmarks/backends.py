@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.support.arguments import named
 from benchmarks.support.files import gguf_file
-from benchmarks.support.turns import in_turns, timed
+from benchmarks.support.timing import in_turns, timed
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import locate

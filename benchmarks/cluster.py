@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.support.arguments import named
 from benchmarks.support.files import gguf_file
-from benchmarks.support.turns import in_turns
+from benchmarks.support.timing import in_turns
 from tests.support.network import Host, Lab, wait_for_stages
 
 _ONE_CORE = "--no-drafts", "--threads", 1, "--kv-tokens", 4096

@@ -16,7 +16,7 @@ from itertools import pairwise
 
 from benchmarks.support.arguments import named
 from benchmarks.support.files import gguf_file
-from benchmarks.support.turns import in_turns
+from benchmarks.support.timing import in_turns
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.engine.bench import measure

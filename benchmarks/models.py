@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from benchmarks.support.arguments import named
-from benchmarks.support.turns import in_turns, timed
+from benchmarks.support.timing import in_turns, timed
 from shoal import Engine, Sampling
 from shoal.api.dialects.embeddings import Embeddings
 from shoal.engine.bench import measure

@@ -299,7 +299,7 @@ def test_a_server_attaches_to_a_ray_cluster_that_is_running(model, expected):
         head, worker = lab.hosts
         env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.TOKEN, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray's own command would start the process that probes metadata addresses, so the nodes start as Shoal's do.
-        script = "import sys, time; from shoal.cluster.control.ray_process import *\n"
+        script = "import sys, time; from shoal.cluster.control.bootstrap.ray_process import *\n"
         script += (
             "ray = Daemon(sys.argv[1], sys.argv[2], NodeOptions()); print(ray.ray_address, flush=True); time.sleep(999)"
         )

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from shoal._errors import RequestError
 from shoal.backends import select
-from shoal.cluster.control.handshake import DEFAULT_PORT
+from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT
 from shoal.cluster.control.placement import Split
 from shoal.cluster.control.start import ClusterOptions
 from shoal.engine.hosting.loading import LoadOptions

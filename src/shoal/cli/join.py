@@ -11,8 +11,8 @@ from shoal._errors import RequestError
 from shoal.backends import select
 from shoal.cli import flags
 from shoal.cluster import secret
-from shoal.cluster.control import ray_process
-from shoal.cluster.control.handshake import DEFAULT_PORT, Address
+from shoal.cluster.control.bootstrap import ray_process
+from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT, Address
 from shoal.engine.hosting.loading import LoadOptions
 
 
@@ -31,7 +31,7 @@ def join(
     shoal join 192.168.1.20:7380 --memory 8GB
     """
     ray_process.require_extra()
-    from shoal.cluster.control.worker import work
+    from shoal.cluster.control.worker import run_worker
 
     options = ray_process.NodeOptions.of(
         LoadOptions(backend=backend, device=device, threads=threads), flags.parse_size(memory)
@@ -40,7 +40,7 @@ def join(
     address = None if head is None else _address(head)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with suppress(KeyboardInterrupt):
-        work(address, secret.read_token(create=False), cluster_tls, options)
+        run_worker(address, secret.read_token(create=False), cluster_tls, options)
 
 
 def _address(text: str) -> Address:

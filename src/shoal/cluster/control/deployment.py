@@ -11,12 +11,12 @@ from shoal._errors import OutOfMemoryError, ShoalError, UnavailableError, first_
 from shoal.backends.common.memory import estimate_memory
 from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, page_bytes
 from shoal.backends.contract import Watcher
+from shoal.cluster.control.member import Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Chain, Demand, Machine, Share, Split, place
 from shoal.cluster.data.pipeline import Pipeline
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import Sources
-from shoal.cluster.member import Member
 from shoal.models.spec import Model, tensors_in
 
 log = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ import ray
 from shoal._errors import ClusterError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
+from shoal.cluster.control.bootstrap.ray_process import NodeOptions
 from shoal.cluster.control.deployment import Deployment
+from shoal.cluster.control.member import REPORT_SECONDS, Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split
-from shoal.cluster.control.ray_process import NodeOptions
-from shoal.cluster.member import REPORT_SECONDS, Member
 from shoal.cluster.status import NodeStatus
 from shoal.models.spec import Model
 

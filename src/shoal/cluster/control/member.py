@@ -11,9 +11,9 @@ from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal._errors import ClusterError, first_line
-from shoal.cluster.control import handshake
+from shoal.cluster.control.bootstrap import handshake
+from shoal.cluster.control.bootstrap.ray_process import NodeOptions
 from shoal.cluster.control.node import LINK_SECONDS, THREADS, Handle, LiveChains, Node, Report
-from shoal.cluster.control.ray_process import NodeOptions
 
 log = logging.getLogger(__name__)
 

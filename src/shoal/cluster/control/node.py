@@ -21,8 +21,8 @@ from shoal._errors import ClusterError
 from shoal.backends import select
 from shoal.backends.contract import Span
 from shoal.checkpoints.tensor import FileTensor
-from shoal.cluster.control import handshake
-from shoal.cluster.control.ray_process import NODE_VARIABLE, NodeOptions
+from shoal.cluster.control.bootstrap import handshake
+from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
 from shoal.cluster.data.stage_worker import Assignment, HostedStage, Payload

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from shoal.backends import select
 from shoal.backends.select import ComputeOptions
 from shoal.cluster import secret
-from shoal.cluster.control import ray_process
-from shoal.cluster.control.handshake import Door, Welcome, versions
+from shoal.cluster.control.bootstrap import ray_process
+from shoal.cluster.control.bootstrap.handshake import Door, Welcome, versions
+from shoal.cluster.control.bootstrap.ray_process import Daemon, NodeOptions
 from shoal.cluster.control.placement import Split
-from shoal.cluster.control.ray_process import Daemon, NodeOptions
 
 if TYPE_CHECKING:
     from shoal.cluster.control.head import Head
@@ -37,7 +37,7 @@ class ClusterOptions:
 @contextmanager
 def started_head(options: ClusterOptions, host: str, compute: ComputeOptions) -> Iterator["Head"]:
     ray_process.require_extra()
-    from shoal.cluster.control import discovery
+    from shoal.cluster.control.bootstrap import discovery
 
     node = NodeOptions.of(compute, options.memory)
     select.choose(node)  # a missing back end is reported here, not by a node that never starts

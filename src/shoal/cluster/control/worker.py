@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 from shoal._errors import ClusterError
-from shoal.cluster.control import discovery, ray_process
-from shoal.cluster.control.handshake import DEFAULT_PORT, Address, UnreachableError, Welcome, knock
-from shoal.cluster.control.ray_process import Daemon, NodeOptions
+from shoal.cluster.control.bootstrap import discovery, ray_process
+from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT, Address, UnreachableError, Welcome, knock
+from shoal.cluster.control.bootstrap.ray_process import Daemon, NodeOptions
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 20  # for the first contact, since a head that was started a
 _MISSED_KNOCKS = 3
 
 
-def work(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:
+def run_worker(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:
     """Until interrupted. Before the first contact a fault ends it; after that it waits for the head to return."""
     deadline, joined, told = time.monotonic() + _PATIENCE_SECONDS, False, ""
     while True:

@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from shoal._errors import ClusterError, ShoalError
 from shoal.backends.contract import LostError, Span, SpanResult
+from shoal.cluster.control.member import Member, cause_of
 from shoal.cluster.control.node import LiveChains, pack
 from shoal.cluster.control.placement import Chain
 from shoal.cluster.data.stage_worker import Assignment
-from shoal.cluster.member import Member, cause_of
 
 
 class Pipeline:

@@ -8,7 +8,7 @@ import pytest
 
 from shoal._errors import ClusterError
 from shoal.cluster import secret
-from shoal.cluster.control.handshake import Door, UnreachableError, Welcome, knock, versions
+from shoal.cluster.control.bootstrap.handshake import Door, UnreachableError, Welcome, knock, versions
 
 TOKEN = "0123456789abcdef"
 WELCOME = Welcome("session", "127.0.0.1:1", versions(), tls=False)

@@ -1,6 +1,6 @@
 """Runs one Ray node until standard input closes or Ray ends, then removes every process and file of it.
 
-python -m shoal.cluster.control.daemon OWN_ADDRESS [HEAD'S_RAY_ADDRESS]
+python -m shoal.cluster.control.bootstrap.daemon OWN_ADDRESS [HEAD'S_RAY_ADDRESS]
 """
 
 import ctypes

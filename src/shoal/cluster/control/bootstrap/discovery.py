@@ -12,7 +12,7 @@ import psutil
 from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 
 from shoal._errors import ClusterError
-from shoal.cluster.control.handshake import Address
+from shoal.cluster.control.bootstrap.handshake import Address
 
 logging.getLogger("zeroconf").setLevel(logging.CRITICAL)  # it logs a traceback for each packet that a firewall refuses
 

@@ -57,7 +57,7 @@ class Daemon:
 
     def __init__(self, address: str, head: str | None, options: NodeOptions) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "shoal.cluster.control.daemon", address, head or ""],
+            [sys.executable, "-m", "shoal.cluster.control.bootstrap.daemon", address, head or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {NODE_VARIABLE: json.dumps(asdict(options))},
