@@ -9,7 +9,7 @@ import httpx
 import openai
 
 from shoal.api.access import Access
-from shoal.api.server import Server
+from shoal.api.server import HttpServer
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import Registry
 
@@ -23,7 +23,7 @@ def wait_until(condition, seconds=60, pause=0.005):
 
 @dataclass
 class Served:
-    server: Server
+    server: HttpServer
     url: str
     registry: Registry
     http: httpx.Client
@@ -45,7 +45,7 @@ class Served:
 def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, **options):
     sources = [str(model) for model in models]
     registry = Registry(sources, LoadOptions(**options), allow_downloads=allow_downloads, max_queue=max_queue)
-    server = Server(registry, access or Access(), "127.0.0.1", 0)
+    server = HttpServer(registry, access or Access(), "127.0.0.1", 0)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -24,7 +24,7 @@ _DRAIN_SECONDS = 300
 _WORKERS = 64  # for tokenising and the like; enough that a few huge requests hold up no others
 
 
-class Server:
+class HttpServer:
     """Takes its port at once, so that a taken one is reported before any model loads."""
 
     def __init__(self, registry: Registry, access: Access, host: str, port: int) -> None:

@@ -55,7 +55,7 @@ def run(
         if not texts:
             return _chat(engine, opening, pictures, sampling)
         # A model with no template can only continue text.
-        plain = raw or not (opening or pictures or engine._runner.model.vocabulary.conventions.templates)
+        plain = raw or not (opening or pictures or engine._runner.model.vocabulary.config.templates)
         batch: list[Prompt] = [text if plain else [*opening, _question(text, pictures)] for text in texts]
         _print_answers(engine.stream(batch, sampling), len(batch))
 

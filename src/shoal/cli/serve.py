@@ -40,14 +40,14 @@ def serve(
     """
     # Imported here so that the other commands start sooner.
     from shoal.api.access import Access
-    from shoal.api.server import Server
+    from shoal.api.server import HttpServer
 
     if api_key is not None and not api_key.strip():
         raise RequestError("--api-key is empty; give a key, or leave the flag out to serve without one")
     registry = Registry(models or [], options, allow_downloads=allow_downloads, max_queue=max_queue)
     origins = [origin.rstrip("/") for origin in allow_origin or ()]
     access = Access(api_key and api_key.strip(), origins, allow_host or (), [h.lower() for h in allow_image_host or ()])
-    server = Server(registry, access, host, port)
+    server = HttpServer(registry, access, host, port)
     with started_head(cluster, host, options) if cluster else nullcontext() as registry.cluster:
         # uvicorn drains on these signals and then sends them again, to the handlers that it found.
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -9,7 +9,7 @@ import shoal
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
 from shoal.text.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, call_grammar
-from shoal.text.constraints.grammar import Constraint, Grammars
+from shoal.text.constraints.grammar import Constraint, GrammarCompiler
 from tests.support.models import CHATML, END, write_folder
 
 CONVENTIONS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]
@@ -88,11 +88,11 @@ def test_written_calls_are_read_back(convention, calls):
 
 @pytest.mark.parametrize("convention", CONVENTIONS)
 def test_grammars_admit_only_well_formed_calls(tiny, convention):
-    grammars = Grammars(shoal.Tokenizer.load(tiny)._vocabulary, 260)
+    grammars = GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, 260)
 
     def admits(text, parallel=True, optional=False, answer=None):
         matcher = grammars.compile(call_grammar(convention, TOOLS, parallel=parallel, optional=optional, answer=answer))
-        return matcher.allowed([*text.encode(), END]) == len(text) + 1
+        return matcher.count_valid([*text.encode(), END]) == len(text) + 1
 
     good, bad = convention.write([("f", {"x": 1}), ("g", {})]), convention.write([("f", {"x": "1"})])
     assert [admits(good), admits(bad), admits("Hi"), admits(good, parallel=False)] == [True, False, False, False]

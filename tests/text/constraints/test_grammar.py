@@ -3,7 +3,7 @@ import re
 import pytest
 
 import shoal
-from shoal.text.constraints.grammar import Constraint, Grammars
+from shoal.text.constraints.grammar import Constraint, GrammarCompiler
 from tests.support.models import END
 
 # Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.
@@ -12,11 +12,11 @@ CHARACTERS = ["7", "a", "_", "-", "é", "\u0663", "\uff13", "\U0001ccf3"]
 
 @pytest.fixture(scope="module")
 def admitted(tiny):
-    grammars = Grammars(shoal.Tokenizer.load(tiny)._vocabulary, 260)
+    grammars = GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, 260)
 
     def admitted(constraint, form="{}"):
         texts = {each: [*form.format(each).encode(), END] for each in CHARACTERS}
-        return [each for each, text in texts.items() if grammars.compile(constraint).allowed(text) == len(text)]
+        return [each for each, text in texts.items() if grammars.compile(constraint).count_valid(text) == len(text)]
 
     return admitted
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal.text.chat.conversation import Conversation
-from shoal.text.constraints.grammar import Constraint, Grammars
+from shoal.text.constraints.grammar import Constraint, GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
 from tests.support.families import write_vocabulary
@@ -53,7 +53,7 @@ def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a
     bos, word = vocabulary.encode("Hello")
     assert (bos, Detokenizer(vocabulary).add(word)) == (1, " Hello")
     assert Detokenizer(vocabulary, starts_text=True).add(word) == "Hello"
-    mask = Grammars(vocabulary, 32000).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
+    mask = GrammarCompiler(vocabulary, 32000).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
     allowed = {vocabulary.piece(token) for token in range(32000) if mask[token // 8] >> token % 8 & 1}
     assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)
 

@@ -143,7 +143,7 @@ async def props(service: Serving, model: str | None = None) -> dict[str, Any]:
         "total_slots": loaded.parallel,
         "model_alias": runner.name,
         "model_path": runner.name,  # the server's own paths stay private
-        "modalities": {"vision": loaded.vocabulary.conventions.accepts_images, "audio": False},
+        "modalities": {"vision": loaded.vocabulary.config.accepts_images, "audio": False},
     }
 
 
@@ -155,6 +155,6 @@ async def slots(service: Serving, model: str | None = None) -> list[dict[str, An
 
 
 def _tokenizer_fields(model: LoadedModel) -> dict[str, Any]:
-    conventions = model.vocabulary.conventions
-    names = {name: conventions.special_names.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-    return {**names, "chat_template": conventions.templates.get("default", ""), "model_max_length": model.ctx_size}
+    config = model.vocabulary.config
+    names = {name: config.special_names.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    return {**names, "chat_template": config.templates.get("default", ""), "model_max_length": model.ctx_size}

@@ -30,7 +30,7 @@ from shoal.engine.scheduling.pacing import Pacer, prompt_tokens
 from shoal.models.build import Quant, build_model
 from shoal.models.spec import Model
 from shoal.text.chat.template import check_template
-from shoal.text.constraints.grammar import Grammars
+from shoal.text.constraints.grammar import GrammarCompiler
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
@@ -77,7 +77,7 @@ class LoadedModel:
     path: Path  # its folder or GGUF file
     card: ModelCard
     vocabulary: Vocabulary
-    grammars: Grammars
+    grammars: GrammarCompiler
     sampling_defaults: Mapping[str, Any]
     page_size: int
     page_bytes: int
@@ -141,9 +141,9 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         quant = "none"
     model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
     spec, ctx_size = model.spec, options.ctx_size
-    vocabulary = read_vocabulary(checkpoint).changed(accepts_images=spec.pictures is not None)
+    vocabulary = read_vocabulary(checkpoint).with_config(accepts_images=spec.pictures is not None)
     if options.chat_template is not None:
-        vocabulary = vocabulary.changed(templates={"default": options.chat_template})
+        vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
     if ctx_size and ctx_size > spec.context and not spec.causal:
         log.warning("%s reads at most %s tokens, so that is its context whatever --ctx-size says", name, spec.context)
         ctx_size = spec.context
@@ -167,7 +167,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         path=checkpoint.path,
         card=card,
         vocabulary=vocabulary,
-        grammars=Grammars(vocabulary, spec.vocabulary),
+        grammars=GrammarCompiler(vocabulary, spec.vocabulary),
         sampling_defaults=defaults,
         page_size=PAGE,
         page_bytes=page_bytes(spec, spec.layers),

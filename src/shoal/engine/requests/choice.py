@@ -77,7 +77,7 @@ class Choice:
         drafts = drafts[: max(0, self.remaining - 1)]
         drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
         matcher = self._grammar()
-        return drafts[: matcher.allowed(drafts)] if matcher and drafts else drafts
+        return drafts[: matcher.count_valid(drafts)] if matcher and drafts else drafts
 
     def span(self, work: ScheduledSpan, drafts: list[int]) -> Span:
         sequence, rules, end = self.sequence, self._rules, work.start + work.count

@@ -31,10 +31,8 @@ class ChatPrompt:
 
     def tokens(self, vocabulary: Vocabulary) -> list[int]:
         # A text model's template writes BOS if the model wants one. One for pictures may leave it to the tokenizer.
-        conventions = vocabulary.conventions
-        lacks_bos = conventions.accepts_images and not self.text.startswith(
-            conventions.special_names.get("bos_token", "")
-        )
+        config = vocabulary.config
+        lacks_bos = config.accepts_images and not self.text.startswith(config.special_names.get("bos_token", ""))
         return vocabulary.encode(self.text, add_special=lacks_bos)
 
 
@@ -57,7 +55,7 @@ class Conversation:
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         pictures: dict[str, PictureSource] = {}
         messages = [_checked(message, index, pictures) for index, message in enumerate(self.messages)]
-        if pictures and not vocabulary.conventions.accepts_images:
+        if pictures and not vocabulary.config.accepts_images:
             raise RequestError(
                 "this model reads no pictures; send text alone, or use one such as SmolVLM", next(iter(pictures))
             )
@@ -67,15 +65,15 @@ class Conversation:
         if not messages:
             raise RequestError("messages is empty; send at least one from the user", "messages")
         offered = self.tools if self.tool_choice != "none" else ()
-        source = template.template_source(vocabulary.conventions, tools=bool(offered))
+        source = template.template_source(vocabulary.config, tools=bool(offered))
         native = tools.convention_of(source)
         if native is None:
             messages = _as_plain_text(messages, offered)
         elif native in (tools.MISTRAL, tools.MISTRAL_NAMED):
             messages = [_with_short_ids(message) for message in messages]
         text = template.render(
-            vocabulary.conventions,
-            [_in_parts(message) for message in messages] if vocabulary.conventions.accepts_images else messages,
+            vocabulary.config,
+            [_in_parts(message) for message in messages] if vocabulary.config.accepts_images else messages,
             tools=[tool.for_template() for tool in offered] if native else (),
             variables={**self._thinking_variables(source), **self.variables},
             generation_prompt=self.generation_prompt or self.continues,

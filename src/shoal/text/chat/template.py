@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shoal._errors import RequestError, first_line
-from shoal.text.tokenizers.vocabulary import Conventions
+from shoal.text.tokenizers.vocabulary import TokenizerConfig
 
 
 class _Generation(Extension):
@@ -56,8 +56,8 @@ def check_template(source: str) -> None:
         ) from None
 
 
-def template_source(conventions: Conventions, *, tools: bool) -> str:
-    source = (tools and conventions.templates.get("tool_use")) or conventions.templates.get("default")
+def template_source(config: TokenizerConfig, *, tools: bool) -> str:
+    source = (tools and config.templates.get("tool_use")) or config.templates.get("default")
     if not source:
         raise RequestError(
             "this model has no chat template; send it a plain prompt, use an instruct model, or give --chat-template",
@@ -71,15 +71,15 @@ def can_think(source: str) -> bool:
 
 
 def render(
-    conventions: Conventions,
+    config: TokenizerConfig,
     messages: Sequence[Mapping[str, Any]],
     *,
     tools: Sequence[Mapping[str, Any]] = (),
     variables: Mapping[str, Any] | None = None,
     generation_prompt: bool = True,
 ) -> str:
-    source = template_source(conventions, tools=bool(tools))
-    context = {"documents": None, **conventions.special_names, **(variables or {})}
+    source = template_source(config, tools=bool(tools))
+    context = {"documents": None, **config.special_names, **(variables or {})}
     try:
         return _compile(source)(
             context, messages=messages, tools=tools or None, add_generation_prompt=generation_prompt

@@ -91,7 +91,7 @@ class Matcher:
         self._matcher.consume_token(token)
         self._check()
 
-    def allowed(self, drafts: Sequence[int]) -> int:
+    def count_valid(self, drafts: Sequence[int]) -> int:
         """How many of the drafts fit."""
         return self._matcher.validate_tokens(list(drafts))
 
@@ -112,7 +112,7 @@ class Matcher:
             raise GrammarError(f"the output's constraint can't be enforced: {first_line(self._matcher.get_error())}")
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles constraints for one model. Its token index is built at the first use, on the caller's thread."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:

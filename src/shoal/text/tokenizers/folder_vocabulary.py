@@ -7,7 +7,7 @@ import tokenizers
 
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import read_json
-from shoal.text.tokenizers.vocabulary import Conventions, Vocabulary
+from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 
 def read_folder_vocabulary(folder: Path) -> Vocabulary:
@@ -24,10 +24,10 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary:
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
         ends = {*_listed(model.get("eos_token_id")), *_listed(generation.get("eos_token_id"))}
-        conventions = Conventions(
+        tokenizer_config = TokenizerConfig(
             frozenset(t for t in ends if type(t) is int), special_names, _templates(folder, config)
         )
-        return Vocabulary(tokenizer, conventions)
+        return Vocabulary(tokenizer, tokenizer_config)
     except CheckpointError:
         raise
     except Exception as error:  # tokenizers has no error class of its own

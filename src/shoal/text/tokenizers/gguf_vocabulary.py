@@ -10,7 +10,7 @@ from gguf import TokenType
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.text.tokenizers.pre_tokenizers import PRE_TOKENIZERS
-from shoal.text.tokenizers.vocabulary import Conventions, Vocabulary
+from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A GGUF file names one end token, though chat models end a turn with any of these.
@@ -107,13 +107,13 @@ def _framing(keys: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _conventions(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> Conventions:
+def _conventions(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> TokenizerConfig:
     tokens = keys["tokens"]
     ends = {keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys}
     ends |= {token["id"] for token in _added_tokens(keys) if token["content"] in _TURN_ENDS}
     ids = {name: keys.get(f"{key}_token_id", -1) for name, key in _SPECIAL_KEYS.items()}
     stored = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-    return Conventions(
+    return TokenizerConfig(
         frozenset(ends),
         {name: tokens[index] for name, index in ids.items() if 0 <= index < len(tokens)},
         {name: str(checkpoint.metadata[key]) for name, key in stored.items() if key in checkpoint.metadata},

@@ -24,7 +24,7 @@ _BYTE_OF = {256 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) 
 
 
 @dataclass(frozen=True)
-class Conventions:
+class TokenizerConfig:
     """What a checkpoint says about using its tokenizer."""
 
     end_tokens: frozenset[int] = frozenset()
@@ -36,10 +36,10 @@ class Conventions:
 class Vocabulary:
     """Immutable, so safe to share between threads."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, conventions: Conventions) -> None:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
         self._encoder = Encoder(tokenizer)
         self._tokenizer, self._added = self._encoder.tokenizer, self._encoder.added
-        self.conventions = conventions
+        self.config = config
         self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
         self.hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in MARKERS)
         steps = _decoder_steps(tokenizer)
@@ -56,12 +56,12 @@ class Vocabulary:
             or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
         self._pieces: dict[int, bytes] = {}
-        named_end = self._tokenizer.token_to_id(conventions.special_names.get("eos_token", ""))
-        self.end_tokens = conventions.end_tokens if named_end is None else conventions.end_tokens | {named_end}
+        named_end = self._tokenizer.token_to_id(config.special_names.get("eos_token", ""))
+        self.end_tokens = config.end_tokens if named_end is None else config.end_tokens | {named_end}
 
-    def changed(self, **conventions: Any) -> "Vocabulary":
+    def with_config(self, **changes: Any) -> "Vocabulary":
         other = copy.copy(self)
-        other.conventions = replace(self.conventions, **conventions)
+        other.config = replace(self.config, **changes)
         return other
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:

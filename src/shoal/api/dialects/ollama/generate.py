@@ -155,7 +155,7 @@ async def generate(body: OllamaGenerate, service: Serving) -> Response:
     lease = await answer.load()
     if not body.prompt and not body.images:
         return answer.only_loaded(lease)
-    if body.raw or not lease.runner.model.vocabulary.conventions.templates:
+    if body.raw or not lease.runner.model.vocabulary.config.templates:
         return await answer.respond(await service.generate(lease, body.build_raw))
     return await answer.respond(await service.chat(lease, body.build_chat))
 

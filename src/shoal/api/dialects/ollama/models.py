@@ -46,7 +46,7 @@ async def ps(service: Serving) -> dict[str, Any]:
 def show(body: Show, service: Serving) -> dict[str, Any]:
     path = service.registry.downloaded_path(service.registry.resolve(body.model))
     card, template = catalog.describe(path), service.registry.options.chat_template
-    template = template or read_vocabulary(open_checkpoint(path)).conventions.templates.get("default", "")
+    template = template or read_vocabulary(open_checkpoint(path)).config.templates.get("default", "")
     spec = card.spec
     shape = {
         "context_length": spec.context,
