@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS, Encoding
-from shoal.backends.cpu.kernels import attention, cache, matmul, microkernel, replay
+from shoal.backends.cpu.kernels import attention, kv_cache, replay
+from shoal.backends.cpu.kernels.gemm import matmul, microkernel
 from shoal.backends.jit import compiler
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets, targets_for
@@ -32,7 +33,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     texts = [assemble(microkernel.pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
-        assemble(attention.attention, heads=cache.Heads(1, 6, 32), sight=attention.Mask(1.0, 8, True)),
+        assemble(attention.attention, heads=kv_cache.Heads(1, 6, 32), sight=attention.Mask(1.0, 8, True)),
         assemble(matmul.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
         assemble(replay.replay),
     ]

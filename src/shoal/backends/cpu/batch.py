@@ -10,9 +10,9 @@ from shoal.backends.contract import CacheLayout, Span, check_span, image_rows, r
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention import tokens_per_task
-from shoal.backends.cpu.kernels.cache import Cache, Heads
 from shoal.backends.cpu.kernels.experts import Picks
-from shoal.backends.cpu.kernels.quantise import GROUP, Extent, extent
+from shoal.backends.cpu.kernels.gemm.quantise import GROUP, Extent, extent
+from shoal.backends.cpu.kernels.kv_cache import Cache, Heads
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import ModelSpec, Rope
 

@@ -11,9 +11,10 @@ from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch, Rows, SortedRows
 from shoal.backends.cpu.formats import BLOCK, FORMATS, Encoding, blocks_in
 from shoal.backends.cpu.kernels import attention as attending
-from shoal.backends.cpu.kernels import cache as paging
 from shoal.backends.cpu.kernels import experts as routing
-from shoal.backends.cpu.kernels import matmul, microkernel, pointwise, quantise, rows
+from shoal.backends.cpu.kernels import kv_cache as paging
+from shoal.backends.cpu.kernels import pointwise, rows
+from shoal.backends.cpu.kernels.gemm import matmul, microkernel, quantise
 from shoal.backends.cpu.program import Lease, Program
 from shoal.backends.cpu.weights import Matrix, Weights
 from shoal.backends.jit.compiler import Compiler

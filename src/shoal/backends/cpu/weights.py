@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES, Format, blocks_in
-from shoal.backends.cpu.kernels.unpack import Packed
+from shoal.backends.cpu.kernels.gemm.unpack import Packed
 from shoal.backends.cpu.repack import repack
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.tensor import Tensor

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.cpu.kernels.cache import Cache, Heads, head_address
+from shoal.backends.cpu.kernels.kv_cache import Cache, Heads, head_address
 from shoal.backends.jit.code import F32, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, pieces
 

@@ -8,7 +8,7 @@ import math
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK
-from shoal.backends.cpu.kernels.quantise import GROUP, Extent
+from shoal.backends.cpu.kernels.gemm.quantise import GROUP, Extent
 from shoal.backends.jit.code import F32, I32, Value
 from shoal.backends.jit.simd import Simd
 

@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.quantise import row_mean
+from shoal.backends.cpu.kernels.gemm.quantise import row_mean
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
 

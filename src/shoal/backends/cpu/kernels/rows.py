@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.unpack import Packed, PackedBlock, Panel, widen
+from shoal.backends.cpu.kernels.gemm.unpack import Packed, PackedBlock, Panel, widen
 from shoal.backends.jit.code import F32, I8, I32, Value
 from shoal.backends.jit.simd import Simd
 

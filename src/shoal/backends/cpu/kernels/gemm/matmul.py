@@ -4,9 +4,9 @@ import math
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, WORD, Encoding
-from shoal.backends.cpu.kernels.microkernel import TOTAL
-from shoal.backends.cpu.kernels.quantise import GROUP, Extent, Group, write_record
-from shoal.backends.cpu.kernels.unpack import Packed, Panel
+from shoal.backends.cpu.kernels.gemm.microkernel import TOTAL
+from shoal.backends.cpu.kernels.gemm.quantise import GROUP, Extent, Group, write_record
+from shoal.backends.cpu.kernels.gemm.unpack import Packed, Panel
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
 from shoal.models.spec import Activation

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, WORD, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.unpack import Block, KeptBlock, PackedBlock, PairedBlock, Panel, part_steps, widen
+from shoal.backends.cpu.kernels.gemm.unpack import Block, KeptBlock, PackedBlock, PairedBlock, Panel, part_steps, widen
 from shoal.backends.jit.code import F32, Value, joined
 from shoal.backends.jit.simd import Simd
 
