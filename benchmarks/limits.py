@@ -32,10 +32,10 @@ def multiply_bytes(v: Simd, start: Value, rounds: Value) -> None:
         for chain in chains:
             x = chain.get()
             if _LOWERING == "AVX2":
-                chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, x, x).bits(I8))
+                chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, x, x).bitcast(I8))
             else:
                 name = f"llvm.x86.avx512.vpdpbusd.{8 * v.register_bytes}"
-                chain.set(v.by_register(name, I32, x.bits(I32), x, x).bits(I8))
+                chain.set(v.by_register(name, I32, x.bitcast(I32), x, x).bitcast(I8))
     for index, chain in enumerate(chains):
         v.store(start + 64 * index, chain.get())
 

@@ -56,17 +56,17 @@ def apply(target, kernel, source, result_type):
 
 def widen(v, source, result, count):
     for index in v.range(0, count, 16):
-        v.store(result + index * 4, v.halves(source + index * 2))
+        v.store(result + index * 4, v.load_f16(source + index * 2))
 
 
 def narrow(v, source, result, count):
     for index in v.range(0, count, 16):
-        v.store(result + index * 2, v.to_half(v.floats(source + index * 4)))
+        v.store(result + index * 2, v.to_half(v.load_f32(source + index * 4)))
 
 
 def power(v, source, result, count):
     for index in v.range(0, count, 16):
-        v.store(result + index * 4, v.exp2(v.floats(source + index * 4)))
+        v.store(result + index * 4, v.exp2(v.load_f32(source + index * 4)))
 
 
 @pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)

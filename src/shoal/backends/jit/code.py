@@ -104,7 +104,7 @@ class Value:
             self.builder, self.builder.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw)
         )
 
-    def bits(self, element: Type) -> "Value":
+    def bitcast(self, element: Type) -> "Value":
         """The same bits, as other elements."""
         target = vector(element, self.lanes * _width(self.element) // _width(element)) if self.lanes else element
         return Value(self.builder, self.builder.bitcast(self.raw, target))

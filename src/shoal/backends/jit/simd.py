@@ -55,7 +55,7 @@ class Simd(Code):
         return total + (a + b) + (c + d)
 
     def four_values(self, address: Value, rows: int = LANES) -> Value:
-        return self.load(address, I32).splat(rows).bits(I8)
+        return self.load(address, I32).splat(rows).bitcast(I8)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """table[index] for each byte, from 16 entries."""
@@ -70,16 +70,16 @@ class Simd(Code):
         wide = bits.to(I32, signed=False)
         magnitude = wide & 0x7FFF
         normal = (magnitude << 13) + (112 << 23)
-        finite = normal.where(magnitude >= 0x400, (magnitude.to(F32) * 2.0**-24).bits(I32))
-        return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bits(F32)
+        finite = normal.where(magnitude >= 0x400, (magnitude.to(F32) * 2.0**-24).bitcast(I32))
+        return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bitcast(F32)
 
     def to_half(self, x: Value) -> Value:
         """float32 within float16's range, or NaN, to the nearest float16, as int16."""
-        magnitude = x.bits(I32) & 0x7FFFFFFF
+        magnitude = x.bitcast(I32) & 0x7FFFFFFF
         normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
-        subnormal = (magnitude.bits(F32) + 0.5).bits(I32) - 0x3F000000
+        subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(I32) - 0x3F000000
         half = normal.where(magnitude >= 113 << 23, subnormal).where(magnitude <= 0x7F800000, 0x7E00)
-        return (half | x.bits(I32) >> 16 & 0x8000).to(I16)
+        return (half | x.bitcast(I32) >> 16 & 0x8000).to(I16)
 
     def pause(self) -> None:
         """Tell the processor that this thread is spinning."""
@@ -87,10 +87,10 @@ class Simd(Code):
     def zeros(self, lanes: int = LANES) -> Value:
         return self.constant(0.0, F32, lanes)
 
-    def floats(self, address: Value, lanes: int = LANES) -> Value:
+    def load_f32(self, address: Value, lanes: int = LANES) -> Value:
         return self.load(address, F32, lanes)
 
-    def halves(self, address: Value, lanes: int = LANES) -> Value:
+    def load_f16(self, address: Value, lanes: int = LANES) -> Value:
         return self.from_half(self.load(address, I16, lanes))
 
     def lane_numbers(self) -> Value:
@@ -107,7 +107,7 @@ class Simd(Code):
 
     def nearest(self, x: Value) -> Value:
         """The nearest int32 to a float below 2**22."""
-        return (x + _ROUNDER).bits(I32) - _ROUNDER_BITS
+        return (x + _ROUNDER).bitcast(I32) - _ROUNDER_BITS
 
     def exp2(self, x: Value) -> Value:
         """2**x for x in [-125, 126]; exactly 1 at 0."""
@@ -116,9 +116,9 @@ class Simd(Code):
         power = x.like(_EXP2[0])
         for coefficient in _EXP2[1:]:
             power = self.fma(power, fraction, coefficient)
-        return power * ((shifted.bits(I32) << 23) + (127 << 23)).bits(F32)
+        return power * ((shifted.bitcast(I32) << 23) + (127 << 23)).bitcast(F32)
 
-    def fold(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    def reduce(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce the lanes to a scalar, always by the same tree."""
         while x.lanes > 1:
             x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
@@ -131,18 +131,18 @@ class Native(Simd):
     register_bytes: int
 
     def from_half(self, bits: Value) -> Value:
-        return bits.bits(F16).to(F32)
+        return bits.bitcast(F16).to(F32)
 
     def to_half(self, x: Value) -> Value:
-        return x.to(F16).bits(I16)
+        return x.to(F16).bitcast(I16)
 
     def by_register(self, name: str, result: Any, *arguments: Value) -> Value:
         """Apply an intrinsic that gives elements of type `result` to each register of some vectors."""
-        count = arguments[0].bits(I8).lanes // self.register_bytes
+        count = arguments[0].bitcast(I8).lanes // self.register_bytes
         parts = []
         for index in range(count):
             registers = [x.pick(range(index * x.lanes // count, (index + 1) * x.lanes // count)) for x in arguments]
-            parts.append(self.intrinsic(name, registers[0].bits(result).type, *registers))
+            parts.append(self.intrinsic(name, registers[0].bitcast(result).type, *registers))
         return joined(parts)
 
     def shuffle_table(self, name: str, table: Sequence[int], indices: Value) -> Value:

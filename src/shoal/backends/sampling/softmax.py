@@ -18,16 +18,16 @@ _NEGLIGIBLE = -100.0  # weights under 2**this are 0
 
 def softmax(v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: Value, sums: Value) -> None:
     """row = 2**((row - peak) x scale), with each bucket's sum."""
-    peak, scale = (bits.to(I32).bits(F32) for bits in (peak_bits, scale_bits))
+    peak, scale = (bits.to(I32).bitcast(F32) for bits in (peak_bits, scale_bits))
     for bucket in v.range(0, buckets):
         total = v.variable(v.zeros())
         first = row + bucket * (4 * BUCKET)
         for place in v.range(first, first + 4 * BUCKET, 4 * LANES):
-            exponent = (v.floats(place) - peak) * scale
+            exponent = (v.load_f32(place) - peak) * scale
             weights = v.exp2(exponent).where(exponent > _NEGLIGIBLE, 0.0)
             v.store(place, weights)
             total.set(total.get() + weights)
-        v.store(sums + bucket * 4, v.fold(total.get(), Value.__add__))
+        v.store(sums + bucket * 4, v.reduce(total.get(), Value.__add__))
 
 
 class Softmax:

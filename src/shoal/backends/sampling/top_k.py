@@ -21,9 +21,9 @@ def leaders(v: Simd, row: Value, length: Value, stripes: Value, out: Value) -> N
     for stripe in v.range(0, stripes):
         highest = v.variable(v.constant(_LOWEST, F32, LANES))
         for turn in v.range(0, (whole // LANES - stripe + stripes - 1) // stripes):
-            highest.set(highest.get().at_least(v.floats(row + (turn * stripes + stripe) * (4 * LANES))))
+            highest.set(highest.get().at_least(v.load_f32(row + (turn * stripes + stripe) * (4 * LANES))))
         lowest.set(lowest.get().at_most(highest.get()))
-    floor, count = v.fold(lowest.get(), Value.at_most), v.variable(0)
+    floor, count = v.reduce(lowest.get(), Value.at_most), v.variable(0)
 
     def take(first: Value, last: Value) -> None:
         for token in v.range(first, last):
@@ -31,7 +31,7 @@ def leaders(v: Simd, row: Value, length: Value, stripes: Value, out: Value) -> N
             count.set(count.get() + (v.load(row + token * 4, F32) >= floor).to(I64, signed=False))
 
     for first in v.range(0, whole, LANES):
-        with v.when((v.floats(row + first * 4) >= floor).bits(I16).lane(0).differs(0)):
+        with v.when((v.load_f32(row + first * 4) >= floor).bitcast(I16).lane(0).differs(0)):
             take(first, first + LANES)
     take(whole, length)
     v.store(out, count.get())

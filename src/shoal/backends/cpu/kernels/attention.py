@@ -71,7 +71,7 @@ class _Task:
         for query in v.range(0, self.count):
             source = self._place(arguments.queries, arguments.query_stride, query)
             for start, lanes in pieces(size):
-                x = v.floats(source + 4 * start, lanes) * (math.log2(math.e) * self.sight.scale)
+                x = v.load_f32(source + 4 * start, lanes) * (math.log2(math.e) * self.sight.scale)
                 v.store(self.queries + query * (4 * size) + 4 * start, x)
                 v.store(self.outputs + query * (4 * size) + 4 * start, v.zeros(lanes))
             v.store(self.peaks + query * 4, v.constant(_FAR_BELOW, F32))
@@ -85,10 +85,10 @@ class _Task:
             for query in v.range(0, self.count, v.float_tile):
                 self._tile(segment, query, (self.count - query).at_most(v.float_tile))
         for query in v.range(0, self.count):
-            total = v.fold(v.floats(self.sums + query * (4 * LANES)), Value.__add__)
+            total = v.reduce(v.load_f32(self.sums + query * (4 * LANES)), Value.__add__)
             out = self._place(arguments.out, arguments.out_stride, query)
             for start, lanes in pieces(size):
-                v.store(out + 4 * start, v.floats(self.outputs + query * (4 * size) + 4 * start, lanes) / total)
+                v.store(out + 4 * start, v.load_f32(self.outputs + query * (4 * size) + 4 * start, lanes) / total)
 
     def _place(self, base: Value, stride: Value, query: Value) -> Value:
         group = self.heads.group
@@ -103,7 +103,7 @@ class _Task:
         v, hidden = self.v, (self.position + query // self.heads.group + 1 - window - segment).at_most(_SEGMENT)
         for start in v.range(0, hidden, PAGE):
             place = scores + start * 4
-            v.store(place, v.floats(place).where(v.lane_numbers() >= (hidden - start).to(I32), -math.inf))
+            v.store(place, v.load_f32(place).where(v.lane_numbers() >= (hidden - start).to(I32), -math.inf))
 
     def _tile(self, segment: Value, first: Value, count: Value) -> None:
         v = self.v
@@ -135,7 +135,7 @@ class _Task:
                 for base in keys:
                     v.prefetch(base + pair * (2 * PAGE) + self.heads.key_bytes)  # the page's values
                 for dimension in (pair, pair + 1):
-                    columns = [v.halves(base + dimension * (2 * PAGE)) for base in keys]
+                    columns = [v.load_f16(base + dimension * (2 * PAGE)) for base in keys]
                     for query, row in enumerate(totals):
                         x = v.load(self.queries + (first * size + dimension) * 4 + query * size * 4, F32)
                         for total, column in zip(row, columns, strict=True):
@@ -149,23 +149,23 @@ class _Task:
         v, size = self.v, self.heads.size
         with v.when(visible % PAGE > 0):
             last = scores + visible // PAGE * (4 * PAGE)
-            v.store(last, v.floats(last).where(v.lane_numbers() < (visible % PAGE).to(I32), -math.inf))
+            v.store(last, v.load_f32(last).where(v.lane_numbers() < (visible % PAGE).to(I32), -math.inf))
         before = v.load(self.peaks + query * 4, F32)
         highest = v.variable(before.splat(LANES))
         for start in v.range(0, visible, PAGE):
-            highest.set(highest.get().at_least(v.floats(scores + start * 4)))
-        peak = v.fold(highest.get(), Value.at_least)
+            highest.set(highest.get().at_least(v.load_f32(scores + start * 4)))
+        peak = v.reduce(highest.get(), Value.at_least)
         sums = self.sums + query * (4 * LANES)
         with v.when(peak > before):
             v.store(self.peaks + query * 4, peak)
             shrink = self._weight((before - peak).splat(1)).lane(0)
-            v.store(sums, v.floats(sums) * shrink)
+            v.store(sums, v.load_f32(sums) * shrink)
             for offset, lanes in pieces(size):
                 place = self.outputs + query * (4 * size) + 4 * offset
-                v.store(place, v.floats(place, lanes) * shrink)
-        total = v.variable(v.floats(sums))
+                v.store(place, v.load_f32(place, lanes) * shrink)
+        total = v.variable(v.load_f32(sums))
         for start in v.range(0, visible, PAGE):
-            weights = self._weight(v.floats(scores + start * 4) - peak)
+            weights = self._weight(v.load_f32(scores + start * 4) - peak)
             v.store(scores + start * 4, weights)
             total.set(total.get() + weights)
         v.store(sums, total.get())
@@ -187,10 +187,10 @@ class _Task:
         v, size = self.v, self.heads.size
         parts = list(pieces(span))
         outputs = [self.outputs + (first * size + start) * 4 + query * size * 4 for query in range(queries)]
-        totals = [[v.variable(v.floats(out + 4 * offset, lanes)) for offset, lanes in parts] for out in outputs]
+        totals = [[v.variable(v.load_f32(out + 4 * offset, lanes)) for offset, lanes in parts] for out in outputs]
 
         def add(values: Value, position: Value, masked: bool) -> None:
-            columns = [v.halves(values + 2 * offset, lanes) for offset, lanes in parts]
+            columns = [v.load_f16(values + 2 * offset, lanes) for offset, lanes in parts]
             for query, row in enumerate(totals):
                 weight = v.load(self.scores + position * 4 + query * _SEGMENT * 4, F32)
                 for total, column in zip(row, columns, strict=True):

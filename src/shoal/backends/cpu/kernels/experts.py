@@ -103,8 +103,8 @@ def combine(v: Simd, address: Value, first: Value, last: Value, *, active: int) 
         for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
             total, place = v.variable(v.zeros(BLOCK)), token * arguments.stride + offset
             for pick in v.range(token * active, (token + 1) * active):
-                result = v.floats(arguments.results + v.index(picks.rows, pick) * arguments.stride + offset, BLOCK)
+                result = v.load_f32(arguments.results + v.index(picks.rows, pick) * arguments.stride + offset, BLOCK)
                 total.set(v.fma(result, v.load(picks.shares + pick * 4, F32), total.get()))
             with v.when(arguments.residual.differs(0)):
-                total.set(total.get() + v.floats(arguments.residual + place, BLOCK))
+                total.set(total.get() + v.load_f32(arguments.residual + place, BLOCK))
             v.store(arguments.out + place, total.get())

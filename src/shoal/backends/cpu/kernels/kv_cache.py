@@ -80,27 +80,27 @@ def turn_and_store(
             for lane in range(x.lanes):
                 v.store(page + 2 * slot + 2 * PAGE * (start + lane), halves.lane(lane))
         for start, lanes in pieces(heads.size):
-            x = v.floats(arguments.values + offset + 4 * start, lanes)
+            x = v.load_f32(arguments.values + offset + 4 * start, lanes)
             v.store(page + slot * (2 * heads.size) + (heads.key_bytes + 2 * start), _narrow(v, x))
 
 
 def _normalise(v: Simd, head: Value, weights: Value, size: int, epsilon: float) -> None:
     squares = v.zeros()
     for start, lanes in pieces(size):
-        x = v.floats(head + 4 * start, lanes).pick([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
+        x = v.load_f32(head + 4 * start, lanes).pick([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
         squares = v.fma(x, x, squares)
-    factor = 1.0 / v.sqrt(v.fold(squares, Value.__add__) / float(size) + epsilon)
+    factor = 1.0 / v.sqrt(v.reduce(squares, Value.__add__) / float(size) + epsilon)
     for start, lanes in pieces(size):
-        v.store(head + 4 * start, v.floats(head + 4 * start, lanes) * factor * v.floats(weights + 4 * start, lanes))
+        v.store(head + 4 * start, v.load_f32(head + 4 * start, lanes) * factor * v.load_f32(weights + 4 * start, lanes))
 
 
 def _turned(v: Simd, source: Value, angles: Value, turning: int, size: int) -> list[tuple[int, Value]]:
     """(first dimension, values) pieces of a head after its rotation."""
     half = turning // 2
-    result = [(turning + at, v.floats(source + 4 * (turning + at), lanes)) for at, lanes in pieces(size - turning)]
+    result = [(turning + at, v.load_f32(source + 4 * (turning + at), lanes)) for at, lanes in pieces(size - turning)]
     for start, lanes in pieces(half):
-        x, y = v.floats(source + 4 * start, lanes), v.floats(source + 4 * (half + start), lanes)
-        cos, sin = v.floats(angles + 4 * start, lanes), v.floats(angles + 4 * (half + start), lanes)
+        x, y = v.load_f32(source + 4 * start, lanes), v.load_f32(source + 4 * (half + start), lanes)
+        cos, sin = v.load_f32(angles + 4 * start, lanes), v.load_f32(angles + 4 * (half + start), lanes)
         result += [(start, x * cos - y * sin), (half + start, y * cos + x * sin)]
     return result
 

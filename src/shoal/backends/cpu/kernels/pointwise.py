@@ -27,9 +27,9 @@ def normalise(v: Simd, address: Value, first: Value, last: Value, *, width: int,
         centre = row_mean(v, source, width, squared=False) if centred else None
         factor = 1.0 / v.sqrt(row_mean(v, source, width, squared=True, centre=centre) + epsilon)
         for offset in v.range(0, blocks_in(width) * 4 * BLOCK, 4 * BLOCK):
-            x = v.floats(source + offset, BLOCK)
-            x = (x if centre is None else x - centre) * factor * v.floats(arguments.weight + offset, BLOCK)
-            v.store(out + offset, x + v.floats(arguments.bias + offset, BLOCK) if centred else x)
+            x = v.load_f32(source + offset, BLOCK)
+            x = (x if centre is None else x - centre) * factor * v.load_f32(arguments.weight + offset, BLOCK)
+            v.store(out + offset, x + v.load_f32(arguments.bias + offset, BLOCK) if centred else x)
 
 
 class AddArguments(NamedTuple, Generic[T]):
@@ -43,4 +43,4 @@ def add(v: Simd, address: Value, first: Value, last: Value) -> None:
     """A task is a row."""
     arguments = v.record(address, AddArguments)
     for offset in v.range(first * arguments.stride, last * arguments.stride, 64):
-        v.store(arguments.out + offset, v.floats(arguments.first + offset) + v.floats(arguments.second + offset))
+        v.store(arguments.out + offset, v.load_f32(arguments.first + offset) + v.load_f32(arguments.second + offset))

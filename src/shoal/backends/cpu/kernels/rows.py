@@ -42,13 +42,13 @@ def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format,
             else:
                 _dequantise(v, format, PackedBlock(v, format, panel, index), lane, out)
             if scale != 1:
-                v.store(out, v.floats(out, BLOCK) * scale)
+                v.store(out, v.load_f32(out, BLOCK) * scale)
 
 
 def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value, out: Value) -> None:
     for step in range(BLOCK // 4):
         part = 4 * step // format.part
-        codes = block.step(step).bits(I32).lane(lane).splat(1).bits(I8)
+        codes = block.step(step).bitcast(I32).lane(lane).splat(1).bitcast(I8)
         values = (codes.to(I32) - format.zero).to(F32) * block.scale(part).lane(lane)
         v.store(out + 16 * step, values + block.minimum(part).lane(lane) if format.has_minimum else values)
 
@@ -61,4 +61,4 @@ def gather(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool)
         source = arguments.source + (row if scatter else index) * arguments.source_stride
         out = arguments.out + (index if scatter else row) * arguments.out_stride
         for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
-            v.store(out + offset, v.floats(source + offset, BLOCK))
+            v.store(out + offset, v.load_f32(source + offset, BLOCK))

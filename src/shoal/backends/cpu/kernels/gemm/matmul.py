@@ -34,9 +34,9 @@ def _multiply(v: Simd, factor: Factor[Value], pair: Value, group: Group, totals:
     records = group.records(factor.records, matrix.blocks, factor.record_bytes)
     v.call(factor.pair_kernel, at.planes, at.plane_stride, at.rest, matrix.blocks, records, group.rows, totals)
     with v.when(factor.bias.differs(0)):
-        bias = v.floats(factor.bias + pair * TOTAL, BLOCK)
+        bias = v.load_f32(factor.bias + pair * TOTAL, BLOCK)
         for place in v.range(totals, totals + group.rows * TOTAL, TOTAL):
-            v.store(place, v.floats(place, BLOCK) + bias)
+            v.store(place, v.load_f32(place, BLOCK) + bias)
 
 
 class LinearArguments(NamedTuple, Generic[T]):
@@ -58,9 +58,9 @@ def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
         _multiply(v, factor, pair, group, totals)
         for token in v.range(0, group.rows):
             offset = (group.first + token) * arguments.stride + pair * TOTAL
-            result = v.variable(v.floats(totals + token * TOTAL, BLOCK))
+            result = v.variable(v.load_f32(totals + token * TOTAL, BLOCK))
             with v.when(arguments.residual.differs(0)):
-                result.set(result.get() + v.floats(arguments.residual + offset, BLOCK))
+                result.set(result.get() + v.load_f32(arguments.residual + offset, BLOCK))
             v.store(arguments.out + offset, result.get())
 
 
@@ -87,12 +87,12 @@ def inner(
         # Two loops, each short enough for the processor to overlap several tokens.
         for offset in v.range(0, group.rows * TOTAL, TOTAL):
             for place in (offset, offset + WORD):
-                x = _activate(v, activation, v.floats(products[0] + place))
-                v.store(products[0] + place, x * v.floats(products[-1] + place) if gated else x)
+                x = _activate(v, activation, v.load_f32(products[0] + place))
+                v.store(products[0] + place, x * v.load_f32(products[-1] + place) if gated else x)
         records = group.records(arguments.records, arguments.blocks, encoding.size)
         for token in v.range(0, group.rows):
             record = records + (block * group.rows + token) * encoding.size
-            write_record(v, encoding, record, [v.floats(products[0] + token * TOTAL + half) for half in (0, WORD)])
+            write_record(v, encoding, record, [v.load_f32(products[0] + token * TOTAL + half) for half in (0, WORD)])
 
 
 def _activate(v: Simd, activation: Activation, x: Value) -> Value:

@@ -57,7 +57,7 @@ def pair(
     def add_tile(add: Adder, block_records: Value, out: Value, start: Value, count: int) -> None:
         addresses = [block_records + start * size + token * size for token in range(count)]
         places = [out + start * TOTAL + token * TOTAL for token in range(count)]
-        before = [v.floats(place, PANEL * (1 + v.pairs_panels)) for place in places]
+        before = [v.load_f32(place, PANEL * (1 + v.pairs_panels)) for place in places]
         for place, value in zip(places, add(addresses, before), strict=True):
             v.store(place, value)
 

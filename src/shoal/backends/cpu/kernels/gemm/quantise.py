@@ -88,13 +88,13 @@ def row_mean(v: Simd, row: Value, width: int, *, squared: bool, centre: Value | 
     for block in v.range(0, blocks_in(width)):
         for total, x in zip(totals, _read_block(v, row, block, width, centre), strict=True):
             total.set(v.fma(x, x, total.get()) if squared else total.get() + x)
-    return v.fold(totals[0].get() + totals[1].get(), Value.__add__) / float(width)
+    return v.reduce(totals[0].get() + totals[1].get(), Value.__add__) / float(width)
 
 
 def _read_block(v: Simd, row: Value, block: Value, width: int, centre: Value | None = None) -> list[Value]:
     """A block as two vectors, with zeros past the row's end."""
     columns = [block * BLOCK, block * BLOCK + LANES]
-    halves = [v.floats(row + column * 4) for column in columns]
+    halves = [v.load_f32(row + column * 4) for column in columns]
     halves = halves if centre is None else [x - centre for x in halves]
     if width % BLOCK == 0:
         return halves
@@ -108,12 +108,12 @@ def write_record(v: Simd, encoding: Encoding, record: Value, halves: list[Value]
         v.store(record, x)
         return
     # Magnitudes compare as integers, where NaN is the largest: it reaches the logits instead of turning into a number.
-    peak = v.fold(x.bits(I32) & 0x7FFFFFFF, Value.at_least).bits(F32)
+    peak = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
     scale = peak * (1 / 127)
     codes = v.nearest(x * (127.0 / peak).where(peak > 1e-30, 0.0))
     v.store(record, codes.to(I8))
     v.store(record + BLOCK, scale)
     for part, start in enumerate(range(0, BLOCK, encoding.part)):
-        total = v.fold(codes.pick(range(start, start + encoding.part)), Value.__add__)
+        total = v.reduce(codes.pick(range(start, start + encoding.part)), Value.__add__)
         correction = (total * encoding.sum_factor).to(F32) * scale if encoding.sum_factor else total * -128
         v.store(record + (BLOCK + 4 + 4 * part), correction)

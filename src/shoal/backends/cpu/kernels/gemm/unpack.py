@@ -82,11 +82,11 @@ class PackedBlock:
         """Move a field within each byte and clear the rest. x86 has no byte shift, so this shifts pairs."""
         pairs = self._v.load(word, I16, WORD // 2)
         moved = pairs >> source - target if source >= target else pairs << target - source
-        return moved.bits(I8) & ((1 << count) - 1) << target
+        return moved.bitcast(I8) & ((1 << count) - 1) << target
 
     def _factor(self, which: int, part: int) -> Value:
         v, format = self._v, self._format
-        factor = v.halves(self._header + which * 2 * PANEL)
+        factor = v.load_f16(self._header + which * 2 * PANEL)
         if format.stretch == 1:
             return factor
         first = 2 * (1 + format.has_minimum) + which * format.stretch * format.parts + part
@@ -106,10 +106,10 @@ class KeptBlock:
         return self._v.load(self._steps + index * WORD, I8, WORD)
 
     def scale(self, part: int) -> Value:
-        return self._v.floats(self._scales + part * WORD)
+        return self._v.load_f32(self._scales + part * WORD)
 
     def minimum(self, part: int) -> Value:
-        return self._v.floats(self._minimums + part * WORD)
+        return self._v.load_f32(self._minimums + part * WORD)
 
     def _keep(self, read: Callable[[int], Value], count: int) -> Value:
         scratch = self._v.scratch(count * WORD)
@@ -146,7 +146,7 @@ def part_steps(block: Block, format: IntegerFormat, part: int) -> list[Callable[
 def widen(v: Simd, format: FloatFormat, address: Value, lanes: int = PANEL) -> Value:
     """Weights of a float format as float32."""
     if format.name == "F16":
-        return v.halves(address, lanes)
+        return v.load_f16(address, lanes)
     if format.name == "BF16":
-        return (v.load(address, I16, lanes).to(I32, signed=False) << 16).bits(F32)
-    return v.floats(address, lanes)
+        return (v.load(address, I16, lanes).to(I32, signed=False) << 16).bitcast(F32)
+    return v.load_f32(address, lanes)
