@@ -61,9 +61,9 @@ async def state(http: Request, service: Serving) -> Response:
 def _state(registry: Registry, batches: Batches) -> dict[str, Any]:
     return {
         "nodes": topology.nodes(registry),
-        "batches": batches.shelf.page("batch", None, _BATCHES),
+        "batches": batches.store.list_page("batch", None, _BATCHES),
         "loading": registry.loading(),
-        "downloads": [{"name": name, "done": done, "total": total} for name, done, total in hub.downloads()],
+        "downloads": [{"name": name, "done": done, "total": total} for name, done, total in hub.active_downloads()],
         "allows_downloads": registry.allow_downloads,
         "models": [_model(runner) for runner in registry.runners()],
         "now": time.perf_counter(),

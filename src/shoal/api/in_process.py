@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message
 from shoal.api.access import Access
 from shoal.api.app import create_app
 from shoal.engine.hosting.registry import Registry
-from shoal.jobs.runner import Answer
+from shoal.jobs.runner import HttpResult
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ class Inward:
         self._app, self._registry, self._loop = app, registry, loop
         self._warned_at = -60.0
 
-    def width(self) -> int:
+    def concurrency(self) -> int:
         nodes = len(self._registry.cluster.nodes()) if self._registry.cluster else 1
         return self._registry.options.parallel * (max(nodes, 1) + 1)
 
-    def send(self, url: str, body: dict[str, Any]) -> Future[Answer]:
+    def send(self, url: str, body: dict[str, Any]) -> Future[HttpResult]:
         return asyncio.run_coroutine_threadsafe(self._until_answered(url, json.dumps(body).encode()), self._loop)
 
-    async def _until_answered(self, url: str, body: bytes) -> Answer:
+    async def _until_answered(self, url: str, body: bytes) -> HttpResult:
         failures = 0
         while True:
             status, answer = await self._call(url, body)
@@ -49,7 +49,7 @@ class Inward:
                 log.warning("the job is waiting: %s", answer["error"]["message"])
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _call(self, url: str, body: bytes) -> Answer:
+    async def _call(self, url: str, body: bytes) -> HttpResult:
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
         sent: list[Message] = []

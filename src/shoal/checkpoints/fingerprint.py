@@ -9,7 +9,7 @@ from shoal.checkpoints.tensor import Tensor
 
 def stamp(tensor: Tensor) -> str:
     """Changes when a tensor's files are rewritten or moved. It reads none of them."""
-    files = [(each.path.resolve(), each.path.stat(), each.offset) for each in tensor.stored()]
+    files = [(each.path.resolve(), each.path.stat(), each.offset) for each in tensor.file_tensors()]
     places = [(str(path), status.st_size, status.st_mtime_ns, offset) for path, status, offset in files]
     return repr((tensor.name, tensor.format, tensor.shape, places))
 

@@ -17,7 +17,7 @@ from shoal.checkpoints import gguf_file, safetensors_folder
 
 log = logging.getLogger(__name__)
 
-NAME = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
+MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
 SMALL_FILES = (
     "config.json",
@@ -50,7 +50,7 @@ def _hub() -> Any:
 
 
 def _parse(name: str) -> tuple[str, str | None]:
-    match = NAME.fullmatch(name)
+    match = MODEL_ID.fullmatch(name)
     if not match or "--" in name or ".." in name:
         raise ModelNotFoundError(f"{name!r} is not a Hugging Face id; write it as OWNER/NAME or OWNER/NAME:Q4_K_M")
     return match["repository"], match["tag"]
@@ -157,7 +157,7 @@ def download(name: str, *, weights: bool = True) -> Path:
         return _download(repository, tag, weights)
 
 
-def downloads() -> Iterator[tuple[str, int, int]]:
+def active_downloads() -> Iterator[tuple[str, int, int]]:
     """Each file on its way: its name, the bytes that are here, and its size."""
     for path, (name, size) in list(_arriving.items()):
         with suppress(OSError):
@@ -174,7 +174,7 @@ def in_this_cache(path: Path) -> Path:
     return Path(_hub().constants.HF_HUB_CACHE, *path.parts[-4:])
 
 
-def ensure(path: Path) -> Path:
+def ensure_downloaded(path: Path) -> Path:
     """Download a file of the cache if it isn't there."""
     if not path.exists() and is_cached_path(path):
         repository, revision = _origin(path)

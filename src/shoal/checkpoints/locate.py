@@ -14,7 +14,7 @@ def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
     path = Path(name).expanduser()
     if name and path.exists():
         return path
-    if not hub.NAME.fullmatch(name) or (name.endswith(".gguf") and ":" not in name):
+    if not hub.MODEL_ID.fullmatch(name) or (name.endswith(".gguf") and ":" not in name):
         raise ModelNotFoundError(
             f"no file or folder is named {name!r}; give a .gguf file, a model folder or a Hugging Face id (OWNER/NAME)"
         )

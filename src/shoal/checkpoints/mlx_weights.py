@@ -58,7 +58,7 @@ def as_plain(checkpoint: Checkpoint) -> Checkpoint:
             role = match["role"] if match["kind"] == "mlp" else _MIXTRAL_NAMES.get(match["role"])
             count, rows, _ = tensors.pop(match[0]).shape
             tensors |= {
-                f"{match['module']}.experts.{n}.{role}.weight": stack.part(n * rows, rows) for n in range(count)
+                f"{match['module']}.experts.{n}.{role}.weight": stack.row_slice(n * rows, rows) for n in range(count)
             }
     return replace(checkpoint, metadata=metadata, tensors=tensors)
 

@@ -39,14 +39,14 @@ class Tensor(ABC):
         """Rows [start, stop) in this tensor's format, as [rows, bytes]. Safe to call from several threads."""
 
     @abstractmethod
-    def stored(self) -> Iterator["FileTensor"]:
+    def file_tensors(self) -> Iterator["FileTensor"]:
         """The tensors in files that this one is made from."""
 
     @abstractmethod
-    def moved(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
+    def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
         """The same tensor, made from such copies as there are."""
 
-    def runs(self) -> Iterator[tuple[slice, Bytes]]:
+    def row_chunks(self) -> Iterator[tuple[slice, Bytes]]:
         """All rows, a few at a time, so that no conversion needs much memory."""
         step = max(1, _RUN_VALUES // self.columns)
         for start in range(0, self.rows, step):
@@ -55,7 +55,7 @@ class Tensor(ABC):
 
     def read_all(self) -> Bytes:
         rows = np.empty((self.rows, blocks.row_bytes(self.format, self.columns)), np.uint8)
-        for place, run in self.runs():
+        for place, run in self.row_chunks():
             rows[place] = run
         return rows
 
@@ -69,7 +69,7 @@ class Tensor(ABC):
         """The same tensor with each run of `len(order)` rows permuted."""
         return _Reordered(self.name, self.format, self.shape, (self,), order)
 
-    def part(self, first: int, rows: int) -> "Tensor":
+    def row_slice(self, first: int, rows: int) -> "Tensor":
         return _Part(self.name, self.format, (rows, self.columns), (self,), first)
 
     def computed(self, function: Callable[..., Floats], *others: "Tensor", rows: int | None = None) -> "Tensor":
@@ -91,10 +91,10 @@ class FileTensor(Tensor):
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
         return rows
 
-    def stored(self) -> Iterator["FileTensor"]:
+    def file_tensors(self) -> Iterator["FileTensor"]:
         yield self
 
-    def moved(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
+    def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
         return copies.get(self, self)
 
 
@@ -104,11 +104,11 @@ class Derived(Tensor):
 
     sources: tuple[Tensor, ...]
 
-    def stored(self) -> Iterator[FileTensor]:
-        return (stored for source in self.sources for stored in source.stored())
+    def file_tensors(self) -> Iterator[FileTensor]:
+        return (stored for source in self.sources for stored in source.file_tensors())
 
-    def moved(self, copies: Mapping[FileTensor, FileTensor]) -> Tensor:
-        return replace(self, sources=tuple(source.moved(copies) for source in self.sources))
+    def relocated(self, copies: Mapping[FileTensor, FileTensor]) -> Tensor:
+        return replace(self, sources=tuple(source.relocated(copies) for source in self.sources))
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,29 +22,33 @@ _SCHEMA = """
 CREATE TABLE objects (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, value TEXT NOT NULL)
 """
 
-Object = dict[str, Any]
+ApiObject = dict[str, Any]
 Kind = Literal["file", "batch"]
 
 
-class Shelf:
+class BatchStore:
     """Safe on any thread. Nothing is created before the first file is added."""
 
     def __init__(self) -> None:
         self._folder = _host.home() / "batches"
         self._path = self._folder / "shelf.sqlite"
 
-    def content(self, file: Object) -> Path:
+    def content_path(self, file: ApiObject) -> Path:
         return self._folder / "files" / str(file["id"])
 
-    def store(self, batch: Object) -> Path:
+    def job_path(self, batch: ApiObject) -> Path:
         return self._folder / "jobs" / str(batch["id"])
 
-    def add_file(self, name: str, purpose: str, pieces: Iterable[bytes], id: str | None = None) -> Object:
-        file: Object = {"id": id or f"file-{secrets.token_hex(12)}", "object": "file", "created_at": int(time.time())}
+    def add_file(self, name: str, purpose: str, pieces: Iterable[bytes], id: str | None = None) -> ApiObject:
+        file: ApiObject = {
+            "id": id or f"file-{secrets.token_hex(12)}",
+            "object": "file",
+            "created_at": int(time.time()),
+        }
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         for part in ("files", "jobs"):
             (self._folder / part).mkdir(exist_ok=True)
-        with replacing(self.content(file)) as out:
+        with replacing(self.content_path(file)) as out:
             out.writelines(pieces)
             file |= {
                 "bytes": out.tell(),
@@ -59,29 +63,29 @@ class Shelf:
         file = self.get("file", id)
         with self._changing() as sql:
             sql.execute("DELETE FROM objects WHERE id = ?", [id])
-        self.content(file).unlink(missing_ok=True)
+        self.content_path(file).unlink(missing_ok=True)
 
-    def add(self, value: Object) -> Object:
+    def add(self, value: ApiObject) -> ApiObject:
         with self._changing() as sql:
             sql.execute("REPLACE INTO objects (id, value) VALUES (?, ?)", [value["id"], json.dumps(value)])
         return value
 
-    def get(self, kind: Kind, id: str) -> Object:
+    def get(self, kind: Kind, id: str) -> ApiObject:
         if found := self._select(kind, "id = ?", [id]):
             return found[0]
         raise NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see those that there are")
 
-    def change(self, id: str, changes: Callable[[Object], Object]) -> Object:
+    def update(self, id: str, changes: Callable[[ApiObject], ApiObject]) -> ApiObject:
         """Update a batch with what `changes` makes of its latest state."""
         with self._changing() as sql:
-            batch: Object = json.loads(sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()[0])
+            batch: ApiObject = json.loads(sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()[0])
             if (new := batch | changes(batch)) != batch:
                 sql.execute("UPDATE objects SET value = ? WHERE id = ?", [json.dumps(new), id])
         return new
 
-    def page(
+    def list_page(
         self, kind: Kind, after: str | None, limit: int, *, oldest_first: bool = False, purpose: str | None = None
-    ) -> list[Object]:
+    ) -> list[ApiObject]:
         conditions, values = ["1"], []
         if after is not None:
             conditions.append(f"number {'>' if oldest_first else '<'} (SELECT number FROM objects WHERE id = ?)")
@@ -92,12 +96,12 @@ class Shelf:
         order = f"ORDER BY number {'ASC' if oldest_first else 'DESC'} LIMIT {limit:d}"
         return self._select(kind, f"{' AND '.join(conditions)} {order}", values)
 
-    def unfinished(self) -> list[Object]:
+    def unfinished(self) -> list[ApiObject]:
         return self._select(
             "batch", "json_extract(value, '$.status') NOT IN ('completed', 'failed', 'cancelled') ORDER BY number", []
         )
 
-    def _select(self, kind: Kind, rest: str, values: list[str]) -> list[Object]:
+    def _select(self, kind: Kind, rest: str, values: list[str]) -> list[ApiObject]:
         if not self._path.exists():
             return []
         with self._changing() as sql:

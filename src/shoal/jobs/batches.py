@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs import database, runner
-from shoal.jobs.batch_store import Object, Shelf
+from shoal.jobs.batch_store import ApiObject, BatchStore
 from shoal.jobs.calls import Settings
 from shoal.jobs.formats.jsonl import read_requests
 from shoal.jobs.formats.outputs import Layout
@@ -29,17 +29,17 @@ _MOMENTS = ("in_progress", "finalizing", "completed", "failed", "cancelling", "c
 
 class Batches:
     def __init__(self, registry: Registry, sender: runner.Sender) -> None:
-        self.shelf = Shelf()
+        self.store = BatchStore()
         self._registry, self._sender = registry, sender
         self._workers: dict[str, threading.Thread] = {}
         self._woken, self._stopping = threading.Event(), False
 
-    def create(self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> Object:
+    def create(self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> ApiObject:
         """The rows are checked and copied now, so the file may be deleted at once."""
-        file = self.shelf.get("file", file_id)
+        file = self.store.get("file", file_id)
         if file["purpose"] != "batch":
             raise RequestError(f"{file_id} holds results; upload requests with the purpose batch", "input_file_id")
-        batch: Object = {
+        batch: ApiObject = {
             "id": f"batch_{secrets.token_hex(12)}",
             "object": "batch",
             "endpoint": endpoint,
@@ -53,7 +53,7 @@ class Batches:
                 ["model", "errors", "output_file_id", "error_file_id", *(f"{each}_at" for each in _MOMENTS)]
             ),
         }
-        path, source = self.shelf.store(batch), self.shelf.content(file)
+        path, source = self.store.job_path(batch), self.store.content_path(file)
         try:
             with database.explained(path), closing(Store(path)) as store:
                 input = read_requests(source, encoding_of(source))
@@ -62,17 +62,17 @@ class Batches:
         except ShoalError as error:
             path.unlink(missing_ok=True)
             batch |= _failed(error)
-        self.shelf.add(batch)
+        self.store.add(batch)
         self._woken.set()
         return batch
 
-    def cancel(self, id: str) -> Object:
-        def changes(batch: Object) -> Object:
+    def cancel(self, id: str) -> ApiObject:
+        def changes(batch: ApiObject) -> ApiObject:
             if batch["status"] in ("completed", "failed"):
                 raise RequestError(f"{id} has already {batch['status']}, so there is nothing to cancel")
             return {} if batch["status"].startswith("cancel") else _reached("cancelling")
 
-        batch = self.shelf.change(self.shelf.get("batch", id)["id"], changes)
+        batch = self.store.update(self.store.get("batch", id)["id"], changes)
         self._woken.set()
         return batch
 
@@ -82,7 +82,7 @@ class Batches:
             self._woken.clear()
             self._workers = {id: worker for id, worker in self._workers.items() if worker.is_alive()}
             try:
-                for batch in self.shelf.unfinished():
+                for batch in self.store.unfinished():
                     has_room = len(self._workers) < _AT_ONCE and self._can_run(batch)
                     if batch["id"] not in self._workers and (has_room or batch["status"] == "cancelling"):
                         worker = threading.Thread(target=self._work, args=[batch], name="shoal-batch", daemon=True)
@@ -98,7 +98,7 @@ class Batches:
         self._stopping = True
         self._woken.set()
 
-    def _checked(self, rows: Iterator[Row], batch: Object) -> Iterator[Row]:
+    def _checked(self, rows: Iterator[Row], batch: ApiObject) -> Iterator[Row]:
         """Sets the batch's model, which is its first row's."""
         named: object = None
         for row in rows:
@@ -111,17 +111,17 @@ class Batches:
                 row = replace(row, fault=f"its url is {row.url}, and the batch's endpoint is {batch['endpoint']}")
             yield row
 
-    def _can_run(self, batch: Object) -> bool:
+    def _can_run(self, batch: ApiObject) -> bool:
         """A batch waits for a server that has its model."""
         with suppress(ModelNotFoundError):
             return not batch["model"] or bool(self._registry.resolve(batch["model"]) == batch["model"])
         return False
 
-    def _work(self, batch: Object) -> None:
-        path = self.shelf.store(batch)
+    def _work(self, batch: ApiObject) -> None:
+        path = self.store.job_path(batch)
         try:
             with database.explained(path), closing(Store(path)) as store:
-                batch = self.shelf.get("batch", batch["id"])  # another server may have finished it meanwhile
+                batch = self.store.get("batch", batch["id"])  # another server may have finished it meanwhile
                 if batch["status"] in ("completed", "failed", "cancelled") or self._run(batch, store):
                     path.unlink()
         except database.LockedError:
@@ -129,16 +129,16 @@ class Batches:
         except (JobError, BusyError, OSError) as error:
             log.warning("%s has stopped, and will be tried again: %s", batch["id"], error)
 
-    def _run(self, batch: Object, store: Store) -> bool:
+    def _run(self, batch: ApiObject, store: Store) -> bool:
         """Whether it has ended."""
         id, failure = batch["id"], None
         if not store.facts():
-            self.shelf.change(id, lambda _: _failed(JobError(f"its rows are gone from {store.path}; create it again")))
+            self.store.update(id, lambda _: _failed(JobError(f"its rows are gone from {store.path}; create it again")))
             return True
         try:
             if batch["status"] != "cancelling":
                 self._bind(batch, store)
-                self.shelf.change(id, lambda now: _reached("in_progress") if now["status"] == "validating" else {})
+                self.store.update(id, lambda now: _reached("in_progress") if now["status"] == "validating" else {})
                 self._send_rows(batch, store)
         except (JobError, BusyError):
             raise
@@ -150,13 +150,13 @@ class Batches:
         for kind, count in (("output", counts.completed), ("error", counts.failed)):
             if count:
                 lines = (layout.line(each) for each in store.outcomes() if (each.status == 200) == (kind == "output"))
-                file = self.shelf.add_file(f"{id}_{kind}.jsonl", "batch_output", lines, f"file-{id[6:]}-{kind}")
+                file = self.store.add_file(f"{id}_{kind}.jsonl", "batch_output", lines, f"file-{id[6:]}-{kind}")
                 files[f"{kind}_file_id"] = file["id"]
         files["request_counts"], ending = asdict(counts), failure or _reached("completed")
-        self.shelf.change(id, lambda now: files | (_reached("cancelled") if now["status"] == "cancelling" else ending))
+        self.store.update(id, lambda now: files | (_reached("cancelled") if now["status"] == "cancelling" else ending))
         return True
 
-    def _bind(self, batch: Object, store: Store) -> None:
+    def _bind(self, batch: ApiObject, store: Store) -> None:
         if not batch["model"]:  # every row is bad
             return
         with closing(self._registry.lease(batch["model"], is_background=True)) as lease:
@@ -169,7 +169,7 @@ class Batches:
             )
         store.note({"model": now})
 
-    def _send_rows(self, batch: Object, store: Store) -> None:
+    def _send_rows(self, batch: ApiObject, store: Store) -> None:
         counts = asdict(store.counts())
         with closing(runner.run(store, self._sender, batch["model"], Settings())) as groups:
             for group in groups:
@@ -178,15 +178,15 @@ class Batches:
                 store.finish(group)
                 for outcome in group:
                     counts["completed" if outcome.status == 200 else "failed"] += 1
-                if self.shelf.change(batch["id"], lambda _: {"request_counts": counts})["status"] == "cancelling":
+                if self.store.update(batch["id"], lambda _: {"request_counts": counts})["status"] == "cancelling":
                     return
 
 
-def _reached(status: str) -> Object:
+def _reached(status: str) -> ApiObject:
     return {"status": status, f"{status}_at": int(time.time())}
 
 
-def _failed(error: ShoalError) -> Object:
+def _failed(error: ShoalError) -> ApiObject:
     return _reached("failed") | {
         "errors": {"object": "list", "data": [{"code": "invalid_batch", "message": str(error)}]}
     }

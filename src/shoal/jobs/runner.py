@@ -9,7 +9,7 @@ from shoal.jobs.calls import Settings, body_of
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import Outcome, Store, Task
 
-Answer = tuple[int, dict[str, Any]]  # an HTTP status and its body
+HttpResult = tuple[int, dict[str, Any]]  # an HTTP status and its body
 
 _GROUP_SECONDS = 0.25  # between writes to the disk; a crash loses at most this and the rows in flight
 _LARGEST_GROUP = 1024
@@ -17,24 +17,24 @@ _CUT_OFF = "the answer was cut off before its JSON was complete; raise --max-tok
 
 
 class Sender(Protocol):
-    def send(self, url: str, body: dict[str, Any]) -> Future[Answer]:
+    def send(self, url: str, body: dict[str, Any]) -> Future[HttpResult]:
         """It waits out whatever may pass, so its answer is final. Cancelling the future cancels the work."""
 
-    def width(self) -> int:
+    def concurrency(self) -> int:
         """How many rows keep every replica's batch full."""
 
 
 def run(store: Store, sender: Sender, model: str, settings: Settings) -> Generator[list[Outcome]]:
     """Yields a few times a second, with whatever has finished. The caller stores it. Closing cancels the rest."""
     tasks, seed = store.pending(), store.facts()["seed"]
-    flights: dict[Future[Answer], Task] = {}
+    flights: dict[Future[HttpResult], Task] = {}
     try:
         is_drained = False
         while flights or not is_drained:
             group: list[Outcome] = []
-            deadline, width = time.monotonic() + _GROUP_SECONDS, sender.width()
+            deadline, concurrency = time.monotonic() + _GROUP_SECONDS, sender.concurrency()
             while (flights or not is_drained) and len(group) < _LARGEST_GROUP and time.monotonic() < deadline:
-                if is_drained or len(flights) >= width:
+                if is_drained or len(flights) >= concurrency:
                     for future in wait(flights, deadline - time.monotonic(), FIRST_COMPLETED).done:
                         group.append(_outcome(flights.pop(future), *future.result(), settings))
                 elif not (task := next(tasks, None)):

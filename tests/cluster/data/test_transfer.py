@@ -36,7 +36,7 @@ def fetch(tiny, tmp_path, monkeypatch):
         model = build_model(open_checkpoint(path))
         job = Transfer(model, layers, Sources.of("tiny", model, range(1)), lambda size: None)
         for copy, original in zip(job.run(head).tensors(layers), model.tensors(layers), strict=True):
-            assert next(copy.stored()).path.is_relative_to(tmp_path / "home")
+            assert next(copy.file_tensors()).path.is_relative_to(tmp_path / "home")
             np.testing.assert_array_equal(copy.dense(), original.dense())
         assert job.done == job.total == sum(tensor.size for tensor in model.tensors(layers)) < model.size
         return job.total

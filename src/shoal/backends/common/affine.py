@@ -35,7 +35,7 @@ def stacked(tensors: Sequence[Tensor]) -> Affine:
     scales, biases = np.empty((2, rows, columns // GROUP), np.float32)
     whole, start = Affine(bits, zero, np.empty((rows, columns * bits // 8), np.uint8), scales, biases), 0
     for tensor in tensors:
-        for _, run in tensor.runs():
+        for _, run in tensor.row_chunks():
             parts = _split(run.reshape(-1, block_shape(format)[1]), format)
             place = slice(start, start + len(run))
             whole.codes[place], scales[place], biases[place] = (np.reshape(part, (len(run), -1)) for part in parts)

@@ -66,7 +66,9 @@ class TorchStage(EagerStage):
         return torch.cat(list(parts), axis)
 
     def _product_of(self, weights: tuple[Tensor, ...]) -> Product:
-        matrix = self._join([self._put(dequantise(run, each.format)) for each in weights for _, run in each.runs()], 0)
+        matrix = self._join(
+            [self._put(dequantise(run, each.format)) for each in weights for _, run in each.row_chunks()], 0
+        )
         if self._device.type == "cpu":  # its BLAS is up to three times as fast this way round on a few rows
             return lambda x: (matrix @ x.T).T.contiguous()
         return lambda x: functional.linear(x, matrix)

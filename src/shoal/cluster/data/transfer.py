@@ -49,12 +49,12 @@ class Sources:
 
 
 def stored_tensors(model: Model, layers: range | None = None) -> list[FileTensor]:
-    return list(dict.fromkeys(stored for tensor in model.tensors(layers) for stored in tensor.stored()))
+    return list(dict.fromkeys(stored for tensor in model.tensors(layers) for stored in tensor.file_tensors()))
 
 
 def read_piece(tensor: FileTensor, start: int) -> bytes:
     """On the head, which may still be downloading the file."""
-    with hub.ensure(tensor.path).open("rb") as file:
+    with hub.ensure_downloaded(tensor.path).open("rb") as file:
         file.seek(tensor.offset + start)
         return file.read(min(PIECE, tensor.size - start))
 
@@ -84,12 +84,12 @@ class Transfer:
             else:
                 copies[tensor] = replace(tensor, path=self._download(tensor.path, on_head=not head))
             self.done = before + tensor.size
-        return self._model.map(lambda tensor: tensor.moved(copies))
+        return self._model.map(lambda tensor: tensor.relocated(copies))
 
     def _download(self, path: Path, *, on_head: bool) -> Path:
         local = path if on_head else hub.in_this_cache(path)
         if not local.exists():
-            self._on_bytes(hub.ensure(local).stat().st_size)
+            self._on_bytes(hub.ensure_downloaded(local).stat().st_size)
         return local
 
     def _copy(self, tensor: FileTensor, head: Origin) -> Path:

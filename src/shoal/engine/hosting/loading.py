@@ -154,7 +154,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
     card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
     step_tokens = options.parallel + max(prompt_tokens(spec), STEP_DRAFTS)
     for tensor in stored_tensors(model.vision) if model.vision else ():
-        hub.ensure(tensor.path)  # on a cluster, the tower stays in this process
+        hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
     executors, capacity, where = place(
         model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
     )

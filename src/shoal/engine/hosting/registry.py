@@ -113,7 +113,7 @@ class Registry:
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
-        if hub.NAME.fullmatch(name) and (hub.find_cached(name) or self.allow_downloads):
+        if hub.MODEL_ID.fullmatch(name) and (hub.find_cached(name) or self.allow_downloads):
             return name
         served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.jobs.formats.rows import Input, JobError, Row
 from shoal.jobs.formats.tables import SEARCHED_LINES, prompted
-from shoal.jobs.formats.text_files import DAMAGED, is_damaged, open_text, repaired
+from shoal.jobs.formats.text_files import DAMAGED, is_damaged, open_text, replace_invalid
 from shoal.jobs.template import Template, column_of, matches, missing
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
@@ -102,7 +102,7 @@ def _request(record: _Record) -> Row:
         fault = fault or f"it must POST to one of {', '.join(ENDPOINTS)}"
     if not isinstance(body, dict):
         fault = fault or "it needs a body, which is an object"
-    row = Row(record.line, json.dumps({"custom_id": id}), None if id is None else repaired(str(id)), fault=fault)
+    row = Row(record.line, json.dumps({"custom_id": id}), None if id is None else replace_invalid(str(id)), fault=fault)
     return row if fault else replace(row, url=url, body=body)
 
 
@@ -111,7 +111,7 @@ def _plain_rows(records: Iterator[_Record], template: Template | None, columns: 
     known: set[str] = set()
     for record in records:
         if record.fault:
-            yield Row(record.line, json.dumps({"input": repaired(record.text)}), fault=record.fault)
+            yield Row(record.line, json.dumps({"input": replace_invalid(record.text)}), fault=record.fault)
             continue
         texts = texts_of(record.text)
         keys = list(texts)
@@ -120,7 +120,7 @@ def _plain_rows(records: Iterator[_Record], template: Template | None, columns: 
         if len(columns) > _MOST_COLUMNS:
             raise JobError(f"the records have over {_MOST_COLUMNS:,} different keys by line {record.line}; nest some")
         id, label = (
-            next((repaired(texts[keys[at]]) or None for at in matches(name, keys)), None)
+            next((replace_invalid(texts[keys[at]]) or None for at in matches(name, keys)), None)
             for name in ("custom_id", "id")
         )
         row = Row(record.line, record.text, id, label=label)

@@ -12,7 +12,7 @@ from typing import IO, Any
 from shoal.jobs.formats.jsonl import texts_of
 from shoal.jobs.formats.rows import Cell
 from shoal.jobs.formats.tables import cells_of
-from shoal.jobs.formats.text_files import repaired
+from shoal.jobs.formats.text_files import replace_invalid
 from shoal.jobs.job_store import Outcome
 from shoal.jobs.template import plain
 
@@ -67,13 +67,13 @@ class Layout:
         text.detach()
 
     def _table(self, outcomes: Iterable[Outcome]) -> Iterator[Sequence[Cell]]:
-        yield [Cell(repaired(name)) for name in (*self._columns, *self._added)]
+        yield [Cell(replace_invalid(name)) for name in (*self._columns, *self._added)]
         for outcome in outcomes:
             if self._kind == "table":
                 own = [*cells_of(outcome.source), *[Cell("")] * len(self._columns)][: len(self._columns)]
             else:
                 texts = texts_of(outcome.source)
-                own = [Cell(repaired(texts.get(name, ""))) for name in self._columns]
+                own = [Cell(replace_invalid(texts.get(name, ""))) for name in self._columns]
             yield [*own, *map(_cell, self._values(outcome))]
 
     def _values(self, outcome: Outcome) -> list[Any]:
@@ -116,9 +116,9 @@ def _text(body: Mapping[str, Any]) -> str | None:
 
 def _cell(value: Any) -> Cell:
     if isinstance(value, str | None):
-        return Cell(repaired(value or ""))
+        return Cell(replace_invalid(value or ""))
     is_number = type(value) in (int, float) and abs(value) < 1e15
-    return Cell(repaired(json.dumps(value, ensure_ascii=False)), value if is_number else None)
+    return Cell(replace_invalid(json.dumps(value, ensure_ascii=False)), value if is_number else None)
 
 
 def _inert(cell: Cell) -> str:

@@ -7,14 +7,14 @@ from dataclasses import astuple
 from itertools import islice
 
 from shoal.jobs.formats.rows import Cell, Input, JobError, Line, Row
-from shoal.jobs.formats.text_files import DAMAGED, is_damaged, repaired
+from shoal.jobs.formats.text_files import DAMAGED, is_damaged, replace_invalid
 from shoal.jobs.template import Template, column_of, matches, missing, plain
 
 SEARCHED_LINES = 50  # for the header, which may stand under a title
 
 
 def names(line: Line) -> list[str]:
-    found = [repaired(cell.text).strip() for cell in line.cells]
+    found = [replace_invalid(cell.text).strip() for cell in line.cells]
     while found and not found[-1]:
         found.pop()
     return found
@@ -64,8 +64,8 @@ def read_table(header: Line, lines: Iterable[Line], template: Template | None, *
             columns.extend([""] * (width - len(columns)))
             cells = [*line.cells[: len(columns)], *[Cell("")] * (len(columns) - len(line.cells))]
             values = {field: re.sub(r"\r\n?", "\n", cells[place].text) for field, place in places.items()}
-            source = [astuple(cell) if cell.number is not None else repaired(cell.text) for cell in cells]
-            id, label = (None if at is None else repaired(cells[at].text).strip() or None for at in ids)
+            source = [astuple(cell) if cell.number is not None else replace_invalid(cell.text) for cell in cells]
+            id, label = (None if at is None else replace_invalid(cells[at].text).strip() or None for at in ids)
             yield prompted(Row(line.number, json.dumps(source), id, fault=fault, label=label), template, values)
 
     return Input("table", columns, rows())

@@ -50,5 +50,5 @@ def is_damaged(text: str) -> bool:
     return _UNDECODED.search(text) is not None
 
 
-def repaired(text: str) -> str:
+def replace_invalid(text: str) -> str:
     return _UNDECODED.sub("\ufffd", text)

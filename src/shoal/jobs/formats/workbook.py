@@ -19,7 +19,7 @@ from openpyxl.utils.escape import unescape
 from shoal._errors import first_line
 from shoal.jobs.formats import tables
 from shoal.jobs.formats.rows import Cell, Input, JobError, Line
-from shoal.jobs.formats.text_files import repaired
+from shoal.jobs.formats.text_files import replace_invalid
 from shoal.jobs.template import Template
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,9 @@ def _cell(value: Any, format: str | None) -> Cell:
     format = format or "General"
     if value is None or isinstance(value, str):
         # A character beyond 16 bits may be escaped as two halves.
-        return Cell(repaired(unescape(value or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace")))
+        return Cell(
+            replace_invalid(unescape(value or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        )
     if isinstance(value, bool):
         return Cell(str(value).upper())
     if isinstance(value, int | float):

@@ -148,7 +148,7 @@ class Decoder:
             return [self._tensors.linear(names[role], count, self._spec.width) for role, count in rows.items()]
         whole = self._tensors.take(f"{names[fused]}.weight", sum(rows.values()), self._spec.width)
         starts = accumulate(rows.values(), initial=0)
-        return [Linear(whole.part(start, count)) for start, count in zip(starts, rows.values(), strict=False)]
+        return [Linear(whole.row_slice(start, count)) for start, count in zip(starts, rows.values(), strict=False)]
 
     def _mlp(self, names: dict[str, str]) -> Mlp:
         inner = self._spec.mlp_width
@@ -166,7 +166,9 @@ class Decoder:
             router = f"{prefix}.ffn_gate_inp"
             roles = zip(("gate", "up", "down"), shapes, strict=True)
             stacks = [tensors.take(f"{prefix}.ffn_{role}_exps.weight", count, *shape) for role, shape in roles]
-            weights = [[stack.part(each * stack.shape[1], stack.shape[1]) for each in range(count)] for stack in stacks]
+            weights = [
+                [stack.row_slice(each * stack.shape[1], stack.shape[1]) for each in range(count)] for stack in stacks
+            ]
         else:
             module = "block_sparse_moe" if f"{prefix}.block_sparse_moe.gate.weight" in tensors else "mlp"
             router = f"{prefix}.{module}.gate"

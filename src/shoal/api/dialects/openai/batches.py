@@ -16,9 +16,9 @@ from shoal._errors import RequestError
 from shoal.api.dialects.fields import Body
 from shoal.api.middleware import limited_body
 from shoal.api.service import new_router
-from shoal.jobs.batch_store import Object
+from shoal.jobs.batch_store import ApiObject
 from shoal.jobs.batches import Batches
-from shoal.jobs.formats.text_files import repaired
+from shoal.jobs.formats.text_files import replace_invalid
 
 router = new_router()
 
@@ -46,7 +46,7 @@ class NewBatch(Body):
 
 
 @router.post("/v1/files", openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}})
-async def upload(http: Request, jobs: Jobs) -> Object:
+async def upload(http: Request, jobs: Jobs) -> ApiObject:
     way = "send multipart/form-data with a file, and batch as its purpose"
     try:
         pieces = limited_body(http, MAX_FILE_BYTES + (64 << 10))
@@ -58,9 +58,9 @@ async def upload(http: Request, jobs: Jobs) -> Object:
             raise RequestError(f"this server keeps files only for batches; {way}", "purpose")
         if any(name.startswith("expires_after") for name in form):
             raise RequestError("files stay until they are deleted; leave out expires_after", "expires_after")
-        name = PureWindowsPath(repaired(file.filename or "")).name[:255] or "input.jsonl"  # either kind of slash
+        name = PureWindowsPath(replace_invalid(file.filename or "")).name[:255] or "input.jsonl"  # either kind of slash
         content = iter(partial(file.file.read, 1 << 20), b"")
-        return await asyncio.to_thread(jobs.shelf.add_file, name, "batch", content)
+        return await asyncio.to_thread(jobs.store.add_file, name, "batch", content)
     finally:
         await form.close()
 
@@ -72,48 +72,50 @@ def list_files(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
-) -> Object:
-    return _page(jobs.shelf.page("file", after, limit + 1, oldest_first=order == "asc", purpose=purpose), limit)
+) -> ApiObject:
+    return _page(jobs.store.list_page("file", after, limit + 1, oldest_first=order == "asc", purpose=purpose), limit)
 
 
 @router.get("/v1/files/{id}")
-def get_file(id: str, jobs: Jobs) -> Object:
-    return jobs.shelf.get("file", id)
+def get_file(id: str, jobs: Jobs) -> ApiObject:
+    return jobs.store.get("file", id)
 
 
 @router.get("/v1/files/{id}/content", response_class=Response)
 def file_content(id: str, jobs: Jobs) -> Response:
-    file, headers = jobs.shelf.get("file", id), {"X-Content-Type-Options": "nosniff"}
-    return FileResponse(jobs.shelf.content(file), 200, headers, "application/octet-stream", filename=file["filename"])
+    file, headers = jobs.store.get("file", id), {"X-Content-Type-Options": "nosniff"}
+    return FileResponse(
+        jobs.store.content_path(file), 200, headers, "application/octet-stream", filename=file["filename"]
+    )
 
 
 @router.delete("/v1/files/{id}")
-def delete_file(id: str, jobs: Jobs) -> Object:
-    jobs.shelf.delete_file(id)
+def delete_file(id: str, jobs: Jobs) -> ApiObject:
+    jobs.store.delete_file(id)
     return {"id": id, "object": "file", "deleted": True}
 
 
 @router.post("/v1/batches")
-def create_batch(body: NewBatch, jobs: Jobs) -> Object:
+def create_batch(body: NewBatch, jobs: Jobs) -> ApiObject:
     return jobs.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata)
 
 
 @router.get("/v1/batches")
-def list_batches(jobs: Jobs, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> Object:
-    return _page(jobs.shelf.page("batch", after, limit + 1), limit)
+def list_batches(jobs: Jobs, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> ApiObject:
+    return _page(jobs.store.list_page("batch", after, limit + 1), limit)
 
 
 @router.get("/v1/batches/{id}")
-def get_batch(id: str, jobs: Jobs) -> Object:
-    return jobs.shelf.get("batch", id)
+def get_batch(id: str, jobs: Jobs) -> ApiObject:
+    return jobs.store.get("batch", id)
 
 
 @router.post("/v1/batches/{id}/cancel")
-def cancel_batch(id: str, jobs: Jobs) -> Object:
+def cancel_batch(id: str, jobs: Jobs) -> ApiObject:
     return jobs.cancel(id)
 
 
-def _page(found: list[Object], limit: int) -> Object:
+def _page(found: list[ApiObject], limit: int) -> ApiObject:
     ids = [each["id"] for each in found[:limit]] or [None]
     return {
         "object": "list",
