@@ -20,7 +20,7 @@ def chat(served, content, system=None, **options):
     return served.openai.chat.completions.create(model=served.name, messages=messages, **options)
 
 
-def at_once(function, items):
+def concurrently(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))
 
@@ -49,26 +49,26 @@ def test_sixteen_requests_at_once_each_equal_their_run_alone(smol_server):
         )
         return reply.choices[0].model_dump()
 
-    assert at_once(ask, range(16)) == [ask(number) for number in range(16)]
+    assert concurrently(ask, range(16)) == [ask(number) for number in range(16)]
 
 
-def test_a_constraint_stays_on_its_own_row(smol_server):
+def test_a_constraint_applies_only_to_its_own_request(smol_server):
     def ask(number):
         extra = {"regex": "[0-9]{30}"} if number == 3 else {}
         return complete(
             smol_server, "Words:", seed=number, max_tokens=40 if extra else 1 + 7 * number, extra_body=extra
         )
 
-    together = [each.choices[0].text for each in at_once(ask, range(7))]
+    together = [each.choices[0].text for each in concurrently(ask, range(7))]
     assert together == [ask(number).choices[0].text for number in range(7)]
     assert [len(text) == 30 and text.isdigit() for text in together] == [number == 3 for number in range(7)]
 
 
-def test_requests_that_outgrow_the_pool_all_finish(tiny, tiny_server):
+def test_requests_that_outgrow_the_kv_cache_all_finish(tiny, tiny_server):
     options = {"seed": 0, "max_tokens": 150, "extra_body": {"ignore_eos": True}}
     prompts = [f"{number}" * 40 for number in range(8)]
     with serving(tiny, kv_tokens=256) as small:
-        texts = at_once(lambda prompt: complete(small, prompt, **options).choices[0].text, prompts)
+        texts = concurrently(lambda prompt: complete(small, prompt, **options).choices[0].text, prompts)
         assert small.stats.preemptions > 0
     assert texts == [choice.text for choice in complete(tiny_server, prompts, **options).choices]
 
@@ -87,7 +87,7 @@ def test_a_long_prompt_stops_neither_other_streams_nor_health(tiny_server, steps
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("stage", ["queued", "prefill", "decode"])
-def test_a_hang_up_frees_its_work_within_a_step(tiny, steps, stage, stream, caplog):
+def test_a_disconnect_frees_its_work_within_a_step(tiny, steps, stage, stream, caplog):
     def connect(prompt):
         body = json.dumps({"prompt": prompt, "max_tokens": 20, "stream": stream, "ignore_eos": True})
         connection = socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])))
@@ -141,7 +141,9 @@ def test_a_prompt_longer_than_the_context_is_a_400_with_both_sizes(tiny_server, 
 
 def test_eight_requests_with_one_long_system_prompt_compute_it_once(smol_server):
     system = "You answer questions about the harbour and its boats. " * 40
-    usages = [r.usage for r in at_once(lambda number: chat(smol_server, f"{number}?", system, max_tokens=1), range(8))]
+    usages = [
+        r.usage for r in concurrently(lambda number: chat(smol_server, f"{number}?", system, max_tokens=1), range(8))
+    ]
     computed = sum(usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens for usage in usages)
     assert usages[0].prompt_tokens > 400 and computed < usages[0].prompt_tokens + 7 * 32
 

@@ -61,7 +61,7 @@ def test_an_option_whose_value_changes_nothing_is_accepted(tiny_server):
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}', b'{"a":' * 100_000]
 )
-def test_a_body_that_is_no_json_object_is_a_400(tiny_server, body):
+def test_a_body_that_is_not_a_json_object_is_a_400(tiny_server, body):
     assert tiny_server.http.post(COMPLETE, content=body).status_code == 400
 
 

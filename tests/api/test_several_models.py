@@ -20,12 +20,12 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The names that have been loaded. A name in `gates` waits for its event first."""
-    names, load = type("Loads", (list,), {"gates": {}})(), loading.load
+    """The names that have been loaded. A name in `blockers` waits for its event first."""
+    names, load = type("Loads", (list,), {"blockers": {}})(), loading.load
 
     def watched(path, name, *rest):
         names.append(name)
-        assert name not in names.gates or names.gates[name].wait(60)
+        assert name not in names.blockers or names.blockers[name].wait(60)
         return load(path, name, *rest)
 
     monkeypatch.setattr(loading, "load", watched)
@@ -63,12 +63,12 @@ def test_a_request_never_names_a_path_and_downloads_only_if_allowed(hub, tiny, t
 
 
 def test_one_models_load_blocks_nothing_else(folders, loads):
-    loads.gates["b"] = threading.Event()
+    loads.blockers["b"] = threading.Event()
     with serving(*folders[:2], wait=False) as served, ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(ask, served, "b")
         wait_until(lambda: "b" in loads)
         assert (ask(served, "a").status_code, served.http.get("/health").status_code) == (200, 503)
-        loads.gates["b"].set()
+        loads.blockers["b"].set()
         assert waiting.result().status_code == 200
         wait_until(lambda: served.http.get("/health").status_code == 200)
 

@@ -22,7 +22,9 @@ def wait_until(condition, seconds=60, pause=0.005):
 
 
 @dataclass
-class Served:
+class RunningServer:
+    """A server on a thread of this process, with clients for it."""
+
     server: HttpServer
     url: str
     registry: Registry
@@ -54,7 +56,7 @@ def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=10
             httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http,
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
         ):
-            yield Served(server, server.url, registry, http, client)
+            yield RunningServer(server, server.url, registry, http, client)
     finally:
         server.stop()
         thread.join(60)

@@ -20,7 +20,7 @@ from tests.support.serving import serving, wait_until
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
-HOSTILE = "<img src=x onerror=alert(1)>"
+MARKUP = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
@@ -32,23 +32,23 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """It must raise no error, break no policy and ask no other host for anything."""
-    faults = []
+    """Fails the test on a script error, a Content Security Policy violation or a request to another host."""
+    problems = []
     with browser.new_context(viewport={"width": 1200, "height": 720}) as context:
         page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        page.on("pageerror", problems.append)
+        page.on("dialog", problems.append)
+        page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
         page.on(
             "request",
-            lambda request: urlsplit(request.url).hostname not in ("127.0.0.1", None) and faults.append(request),
+            lambda request: urlsplit(request.url).hostname not in ("127.0.0.1", None) and problems.append(request),
         )
         yield page
-    assert not faults
+    assert not problems
 
 
-def look(page, name):
-    """On a phone, nothing may stick out to the side."""
+def check_layout(page, name):
+    """Nothing may overflow horizontally, at a phone's width or a desktop's."""
     for width, height, scheme in ((390, 780, "dark"), (1200, 720, "light")):
         page.set_viewport_size({"width": width, "height": height})
         page.emulate_media(color_scheme=scheme)
@@ -76,24 +76,24 @@ def test_a_chat_streams_from_a_real_model_and_is_there_after_a_reload(page, smol
     expect(page.get_by_label("Max tokens")).to_have_value("30")
     page.get_by_role("link", name="Engine").press("Enter")
     expect(page.locator(".plot")).to_have_count(4)
-    expect(page.locator(".lane").nth(1).locator("i")).to_have_count(3)
-    look(page, "engine")
+    expect(page.locator(".timeline").nth(1).locator("i")).to_have_count(3)
+    check_layout(page, "engine")
 
 
 def test_markdown_is_drawn_and_all_else_that_a_model_writes_stays_text(page, tiny_server, script):
     script(
-        f"# Title\n\n**bold** `a<b` {HOSTILE} [bad](javascript:alert(1)) ![far](http://example.invalid/a.png)\n\n"
-        f"<script>alert(1)</script>\n\n- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n```python\nprint('{HOSTILE}')\n```"
+        f"# Title\n\n**bold** `a<b` {MARKUP} [bad](javascript:alert(1)) ![far](http://example.invalid/a.png)\n\n"
+        f"<script>alert(1)</script>\n\n- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n```python\nprint('{MARKUP}')\n```"
     )
     assert "default-src 'none'" in page.goto(tiny_server.url).headers["content-security-policy"]
-    ask(page, HOSTILE)
-    expect(page.locator("#chats li")).to_contain_text(HOSTILE)
+    ask(page, MARKUP)
+    expect(page.locator("#chats li")).to_contain_text(MARKUP)
     expect(page.locator(".text :is(h3, strong, li, td, a, code)")).to_have_text(
-        ["Title", "bold", "a<b", "far", "one", "two", "1", "2", f"print('{HOSTILE}')"]
+        ["Title", "bold", "a<b", "far", "one", "two", "1", "2", f"print('{MARKUP}')"]
     )
     expect(page.locator(".text")).to_contain_text("<script>alert(1)</script>")
     expect(page.locator("main :is(img, script)")).to_have_count(0)
-    look(page, "chat")
+    check_layout(page, "chat")
 
 
 def test_stop_cancels_a_reply_and_keeps_what_came(page, tiny_server, steps, script):
@@ -126,7 +126,7 @@ def test_it_asks_for_the_key_sends_pictures_and_unloads_a_model(page, tmp_path):
         for verb, badge in (("Unload", "on disk"), ("Load", "loaded")):
             page.get_by_role("button", name=f"{verb} llava", exact=True).click()
             expect(page.locator("#model-list .badge")).to_have_text(badge)
-        look(page, "models")
+        check_layout(page, "models")
 
 
 def test_a_batch_job_runs_from_upload_to_results_and_another_is_cancelled(
@@ -141,12 +141,12 @@ def test_a_batch_job_runs_from_upload_to_results_and_another_is_cancelled(
         page.get_by_role("button", name="Upload and run").click()
 
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
-    script(HOSTILE)
+    script(MARKUP)
     with serving(tiny) as served:
         page.goto(f"{served.url}/#jobs")
-        upload(f"{HOSTILE}.jsonl", 3)
+        upload(f"{MARKUP}.jsonl", 3)
         expect(page.locator(".job")).to_contain_text("3 of 4 rows done, 1 failed")
-        expect(page.locator(".job h3")).to_have_text(f"{HOSTILE}.jsonl")
+        expect(page.locator(".job h3")).to_have_text(f"{MARKUP}.jsonl")
         with page.expect_download() as download:
             page.get_by_role("button", name="Download results").click()
         assert [json.loads(line)["custom_id"] for line in download.value.path().read_text().splitlines()] == [
@@ -155,19 +155,19 @@ def test_a_batch_job_runs_from_upload_to_results_and_another_is_cancelled(
             "r2",
         ]
         page.get_by_role("button", name="View").click()
-        expect(page.locator("dd")).to_contain_text(["line 4", HOSTILE, HOSTILE, HOSTILE])
+        expect(page.locator("dd")).to_contain_text(["line 4", MARKUP, MARKUP, MARKUP])
         page.keyboard.press("Escape")
         steps.hold()
         upload("slow.jsonl", 100)
         expect(page.locator(".job .badge").first).to_have_text("in progress")
-        look(page, "jobs")
+        check_layout(page, "jobs")
         page.get_by_role("button", name="Cancel").click()
         expect(page.locator(".job .badge").first).to_have_text("cancelled")
         steps.resume()
 
 
 @pytest.mark.skipif(not network.is_available(), reason="needs iproute2 and network namespaces")
-def test_the_picture_of_a_cluster_shows_a_node_leave(page, tmp_path):
+def test_the_cluster_view_shows_a_node_leave(page, tmp_path):
     with Lab(2) as lab:
         head, worker = lab.hosts
         head.serve(
@@ -176,16 +176,16 @@ def test_the_picture_of_a_cluster_shows_a_node_leave(page, tmp_path):
         worker.shoal("join", head.address, "--threads", 1)
         wait_for_stages(client := head.client(), 2)
 
-        def into_the_namespace(route):
+        def proxy_to_head(route):
             answer = client.get(urlsplit(route.request.url).path)
             route.fulfill(status=answer.status_code, headers=dict(answer.headers), body=answer.content)
 
-        page.route("**/*", into_the_namespace)
+        page.route("**/*", proxy_to_head)
         page.goto("http://127.0.0.1/#cluster")
         expect(page.locator(".node")).to_contain_text(["Layers 0", worker.address])
-        look(page, "cluster")
+        check_layout(page, "cluster")
         worker.crash()
         expect(page.locator("#node-count")).to_have_text("1 node")
         expect(page.locator(".node")).to_contain_text(["Layers 0\N{EN DASH}5 of 6", f"{worker.address}gone"])
-        look(page, "cluster-left")
+        check_layout(page, "cluster-left")
         page.close()

@@ -16,8 +16,8 @@ from shoal.api.dialects import anthropic, embeddings, llamacpp
 from shoal.api.dialects.ollama import generate as ollama_generate
 from shoal.api.dialects.ollama import models as ollama_models
 from shoal.api.dialects.openai import batches, chat, completions, models, responses
-from shoal.api.errors import as_failure
-from shoal.api.middleware import Gate
+from shoal.api.errors import as_api_error
+from shoal.api.middleware import RequestMiddleware
 from shoal.engine.hosting.registry import Registry
 
 
@@ -52,12 +52,12 @@ def create_app(
     ):
         app.include_router(module.router)
     for kind in (ShoalError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _answer_error)
-    app.add_middleware(Gate, access=access)
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(RequestMiddleware, access=access)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
-async def _answer_error(request: Request, error: Exception) -> Response:
-    return as_failure(error).response(request.scope["path"])
+async def _error_response(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])

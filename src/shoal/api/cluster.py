@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from shoal.api.service import Serving, new_router
-from shoal.api.streaming import Json, Streamed, data_event
+from shoal.api.service import ServiceDep, new_router
+from shoal.api.streaming import JsonResponse, Streamed, data_event
 from shoal.cluster.status import NodeStatus
 from shoal.engine.hosting import topology
 
@@ -20,14 +20,14 @@ class Cluster:
 
 
 @router.get("/cluster", response_model=Cluster)
-async def cluster(service: Serving) -> Response:
+async def cluster(service: ServiceDep) -> Response:
     """The live nodes, the head first."""
-    return Json(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
+    return JsonResponse(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
 
 
 @router.get("/cluster/events", response_class=Response)
-async def events(service: Serving) -> Response:
-    """The same as server-sent events, twice a second."""
+async def events(service: ServiceDep) -> Response:
+    """The body of /cluster as a server-sent event, twice a second."""
 
     async def pieces() -> AsyncGenerator[bytes]:
         async for _ in service.ticks(0.5):

@@ -12,8 +12,8 @@ from fastapi import Request
 from starlette.responses import Response
 
 from shoal._errors import NotFoundError
-from shoal.api.service import Serving, new_router
-from shoal.api.streaming import Json
+from shoal.api.service import ServiceDep, new_router
+from shoal.api.streaming import JsonResponse
 from shoal.checkpoints import hub
 from shoal.engine.hosting import topology
 from shoal.engine.hosting.registry import Registry
@@ -31,7 +31,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-_LANES, _BATCHES = 64, 50
+_MAX_REQUESTS, _MAX_BATCHES = 64, 50
 
 
 @cache
@@ -54,14 +54,14 @@ def file(name: str) -> Response:
 
 
 @router.get("/dashboard/state", include_in_schema=False)
-async def state(http: Request, service: Serving) -> Response:
-    return await asyncio.to_thread(lambda: Json(_state(service.registry, http.app.state.batches)))
+async def state(http: Request, service: ServiceDep) -> Response:
+    return await asyncio.to_thread(lambda: JsonResponse(_state(service.registry, http.app.state.batches)))
 
 
 def _state(registry: Registry, batches: Batches) -> dict[str, Any]:
     return {
         "nodes": topology.nodes(registry),
-        "batches": batches.store.list_page("batch", None, _BATCHES),
+        "batches": batches.store.list_page("batch", None, _MAX_BATCHES),
         "loading": registry.loading(),
         "downloads": [{"name": name, "done": done, "total": total} for name, done, total in hub.active_downloads()],
         "allows_downloads": registry.allow_downloads,
@@ -72,13 +72,13 @@ def _state(registry: Registry, batches: Batches) -> dict[str, Any]:
 
 def _model(runner: Runner) -> dict[str, Any]:
     stats, model = runner.stats, runner.model
-    # Those that run, then those that have waited longest, and in the room that is left the latest to end.
-    active = heapq.nsmallest(_LANES, list(stats.active), key=lambda trace: (not trace.began, trace.number))
-    traces = dict.fromkeys([*active, *list(stats.recent)[::-1]][:_LANES])
+    # Running requests first, then those that have waited longest, then the most recently finished.
+    active = heapq.nsmallest(_MAX_REQUESTS, list(stats.active), key=lambda trace: (not trace.began, trace.number))
+    traces = dict.fromkeys([*active, *list(stats.recent)[::-1]][:_MAX_REQUESTS])
     return {
         "name": runner.name,
         "format": model.card.format,
-        "sees": model.card.spec.pictures is not None,
+        "accepts_images": model.card.spec.pictures is not None,
         "embeds": model.card.spec.pooling is not None,
         "outage": runner.outage,
         "running": stats.running,

@@ -18,7 +18,7 @@ from shoal._errors import (
     ShoalError,
     UnavailableError,
 )
-from shoal.api.streaming import Json
+from shoal.api.streaming import JsonResponse
 
 _TYPES = {
     401: "authentication_error",
@@ -42,7 +42,9 @@ _STATUSES = (
 
 
 @dataclass
-class Failure(Exception):
+class ApiError(Exception):
+    """An error with its HTTP status. The request's path decides which dialect's body it gets."""
+
     status: int
     message: str
     param: str | None = None
@@ -60,39 +62,39 @@ class Failure(Exception):
 
     def response(self, path: str) -> Response:
         retry = {"Retry-After": "1"} if self.status in (429, 503) else {}
-        return Json(self.body(path), self.status, retry | self.headers)
+        return JsonResponse(self.body(path), self.status, retry | self.headers)
 
 
-def as_failure(error: Exception) -> Failure:
-    if isinstance(error, Failure):
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
         return _invalid(error)
     if isinstance(error, HTTPException):
-        return Failure(
+        return ApiError(
             error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=dict(error.headers or {})
         )
     if not isinstance(error, ShoalError):
-        return Failure(500, "the server failed; its log says why")
+        return ApiError(500, "the server failed; its log says why")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     param = error.field if isinstance(error, RequestError) else "model" if isinstance(error, CheckpointError) else None
     if isinstance(error, ContextError):
         sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
-        return Failure(status, str(error), param, sizes)
-    return Failure(status, str(error), param)
+        return ApiError(status, str(error), param, sizes)
+    return ApiError(status, str(error), param)
 
 
-def _invalid(error: RequestValidationError) -> Failure:
-    # Of a union's branches, the one that got furthest says the most.
+def _invalid(error: RequestValidationError) -> ApiError:
+    # A union reports an error for each branch. The deepest one is the most specific.
     problem = max(error.errors()[:32], key=lambda problem: len(problem["loc"]))
-    # A branch's name, such as `str` or `list[Part]`, is no part of the field's.
+    # Pydantic puts branch names such as `str` or `list[Message]` in the location. They are not field names.
     parts = [p for p in problem["loc"][1:] if isinstance(p, int) or _is_field(p)]
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")[:200]
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
-        return Failure(400, str(cause), ".".join(filter(None, (name, cause.field))))
+        return ApiError(400, str(cause), ".".join(filter(None, (name, cause.field))))
     message = "is required" if problem["type"] == "missing" else f"is invalid: {problem['msg'][:300]}"
-    return Failure(400, f"{name or 'the body'} {message}", name or None)
+    return ApiError(400, f"{name or 'the body'} {message}", name or None)
 
 
 def _is_field(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Sends a job's rows to the application's own routes, with no socket, so that a row means what a request means."""
+"""Sends a job's rows to the application's own routes, with no socket, so rows behave exactly as requests do."""
 
 import asyncio
 import json
@@ -19,12 +19,12 @@ from shoal.jobs.runner import HttpResult
 
 log = logging.getLogger(__name__)
 
-_ATTEMPTS = 3  # for a row that the model fails on
-_PAUSE_SECONDS = 1.0
+_ATTEMPTS = 3  # for a row that gets a 500; a 429 or 503 is retried without limit
+_RETRY_SECONDS = 1.0
 
 
-class Inward:
-    """A `Sender`, for any thread but the loop's."""
+class InProcessSender:
+    """Posts a job's rows to the ASGI application. Call it from any thread but the event loop's."""
 
     def __init__(self, app: ASGIApp, registry: Registry, loop: asyncio.AbstractEventLoop) -> None:
         self._app, self._registry, self._loop = app, registry, loop
@@ -35,36 +35,36 @@ class Inward:
         return self._registry.options.parallel * (max(nodes, 1) + 1)
 
     def send(self, url: str, body: dict[str, Any]) -> Future[HttpResult]:
-        return asyncio.run_coroutine_threadsafe(self._until_answered(url, json.dumps(body).encode()), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._post_with_retries(url, json.dumps(body).encode()), self._loop)
 
-    async def _until_answered(self, url: str, body: bytes) -> HttpResult:
+    async def _post_with_retries(self, url: str, body: bytes) -> HttpResult:
         failures = 0
         while True:
-            status, answer = await self._call(url, body)
+            status, response = await self._post(url, body)
             failures += status == 500
             if status not in (429, 500, 503) or failures == _ATTEMPTS:
-                return status, answer
+                return status, response
             if status == 503 and time.monotonic() - self._warned_at > 60:
                 self._warned_at = time.monotonic()
-                log.warning("the job is waiting: %s", answer["error"]["message"])
-            await asyncio.sleep(_PAUSE_SECONDS)
+                log.warning("the job is waiting: %s", response["error"]["message"])
+            await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _call(self, url: str, body: bytes) -> HttpResult:
+    async def _post(self, url: str, body: bytes) -> HttpResult:
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
         sent: list[Message] = []
 
-        async def keep(message: Message) -> None:
+        async def collect(message: Message) -> None:
             sent.append(message)
 
         scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": [], "shoal.job": True}
-        await self._app(scope, incoming.get, keep)
+        await self._app(scope, incoming.get, collect)
         return sent[0]["status"], json.loads(b"".join(message.get("body", b"") for message in sent))
 
 
 @contextmanager
-def without_server(registry: Registry) -> Iterator[Inward]:
-    """The routes on a loop of their own, which no socket leads to."""
+def without_server(registry: Registry) -> Iterator[InProcessSender]:
+    """Run the application on a background event loop, without listening on a socket."""
     loop, app = asyncio.new_event_loop(), create_app(registry, Access(), threading.Event(), lambda: False)
     stopped = asyncio.Event()
 
@@ -75,7 +75,7 @@ def without_server(registry: Registry) -> Iterator[Inward]:
     thread = threading.Thread(target=run, name="shoal-rows", daemon=True)
     thread.start()
     try:
-        yield Inward(app, registry, loop)
+        yield InProcessSender(app, registry, loop)
     finally:
         loop.call_soon_threadsafe(stopped.set)
         thread.join()

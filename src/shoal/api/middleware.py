@@ -16,15 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal._errors import first_line
 from shoal.api.access import Access
-from shoal.api.errors import Failure, as_failure
+from shoal.api.errors import ApiError, as_api_error
 
 log = logging.getLogger("shoal.requests")
 
 MAX_BODY_BYTES = 32 << 20
-HUNG_UP = 499
+CLIENT_CLOSED_REQUEST = 499
 
-_SMALL_BODY = 64 << 10
-_POLLED = ("/health", "/v1/health", "/metrics", "/cluster", "/dashboard/state")
+_INLINE_PARSE_BYTES = 64 << 10
+_POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/cluster", "/dashboard/state")
 
 
 @dataclass
@@ -38,54 +38,59 @@ class RequestContext:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    outcome: str = ""  # where the status doesn't tell
+    outcome: str = ""  # "failed" or "cancelled", which a stream's status of 200 can't show
 
 
-class Gate:
+class RequestMiddleware:
+    """Checks access, owns the request's `RequestContext`, turns uncaught errors into responses and logs the request."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, path = time.perf_counter(), scope["path"]
-        visit = scope["shoal.visit"] = RequestContext(is_job="shoal.job" in scope)
+        started_at, path = time.perf_counter(), scope["path"]
+        context = scope["shoal.context"] = RequestContext(is_job="shoal.job" in scope)
 
-        async def note_status(message: Message) -> None:
-            visit.status = message.get("status", visit.status)
+        async def record_status(message: Message) -> None:
+            context.status = message.get("status", context.status)
             await send(message)
 
         try:
-            with visit.cleanup:
-                if not visit.is_job:
+            with context.cleanup:
+                if not context.is_job:
                     self._access.check(path, Headers(scope=scope))
-                await self._app(scope, receive, note_status)
+                await self._app(scope, receive, record_status)
         except Exception as error:
-            if not isinstance(error, Failure):
+            if not isinstance(error, ApiError):
                 log.exception("a request to %a failed", path[:200])
-            if not visit.status:
-                await as_failure(error).response(path)(scope, receive, note_status)
+            if not context.status:
+                await as_api_error(error).response(path)(scope, receive, record_status)
         finally:
-            line = f"{scope['method']} {ascii(path[:200])[1:-1]} {visit.status} {time.perf_counter() - began:.3f}s"
-            if visit.model:
-                line += f" model={visit.model} prompt={visit.prompt_tokens} cached={visit.cached_tokens}"
-                line += f" generated={visit.completion_tokens} {visit.outcome}"
+            line = (
+                f"{scope['method']} {ascii(path[:200])[1:-1]} {context.status} {time.perf_counter() - started_at:.3f}s"
+            )
+            if context.model:
+                line += f" model={context.model} prompt={context.prompt_tokens} cached={context.cached_tokens}"
+                line += f" generated={context.completion_tokens} {context.outcome}"
             log.log(
-                logging.DEBUG if path in _POLLED or path.startswith("/web/") or visit.is_job else logging.INFO,
+                logging.DEBUG if path in _POLLED_PATHS or path.startswith("/web/") or context.is_job else logging.INFO,
                 "%s",
                 line.rstrip(),
             )
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
+    """The body as it arrives. Raises a 413 once it is known to exceed `limit` bytes."""
     declared, size = request.headers.get("content-length", ""), 0
-    too_large = Failure(413, f"the body is larger than the limit of {limit:,} bytes; split the request")
+    too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes; split the request")
     if declared.isdecimal() and int(declared) > limit:
         raise too_large
     while True:
         message = await request.receive()
         if message["type"] == "http.disconnect":
-            raise Failure(HUNG_UP, "the client hung up")
+            raise ApiError(CLIENT_CLOSED_REQUEST, "the client disconnected")
         size += len(part := message.get("body", b""))
         if size > limit:
             raise too_large
@@ -95,13 +100,13 @@ async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
 
 
 class _JsonRequest(Request):
-    """Reads a body as JSON whatever its Content-Type, as `curl -d` needs. `Access` keeps forms from other sites out."""
+    """Reads a body as JSON whatever its Content-Type, as `curl -d` needs. `Access` stops cross-site form posts."""
 
     async def read(self) -> None:
         parts = [part async for part in limited_body(self, MAX_BODY_BYTES)]
         self._body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
         size = len(self._body)
-        self._json = _parse(self._body) if size <= _SMALL_BODY else await asyncio.to_thread(_parse, self._body)
+        self._json = _parse(self._body) if size <= _INLINE_PARSE_BYTES else await asyncio.to_thread(_parse, self._body)
         self._headers = Headers({"content-type": "application/json"})
 
 
@@ -110,13 +115,15 @@ def _parse(body: bytes) -> dict[str, Any]:
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         reason = "it nests more than 200 levels deep" if "recursion" in str(error) else first_line(error)
-        raise Failure(400, f"the body is not JSON that this server reads: {reason}") from None
+        raise ApiError(400, f"the body is not JSON that this server reads: {reason}") from None
     if not isinstance(value, dict):
-        raise Failure(400, "the body must be a JSON object")
+        raise ApiError(400, "the body must be a JSON object")
     return value
 
 
 class JsonRoute(APIRoute):
+    """A route whose body is read by `_JsonRequest`."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 

@@ -9,33 +9,36 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse, Response
 
-from shoal.api.errors import Failure
-from shoal.api.service import Serving, new_router
-from shoal.api.streaming import Json
+from shoal.api.errors import ApiError
+from shoal.api.service import ServiceDep, new_router
+from shoal.api.streaming import JsonResponse
 from shoal.engine.hosting.runner import Runner
 
 router = new_router()
 
 _GAUGES: dict[str, tuple[str, Callable[[Runner], float]]] = {
-    "requests_waiting": ("Choices in the queue", lambda runner: runner.stats.waiting),
-    "requests_running": ("Choices in the batch", lambda runner: runner.stats.running),
-    "kv_used_tokens": ("KV that running choices hold", lambda runner: runner.stats.pages_held * runner.model.page_size),
-    "kv_capacity_tokens": ("Size of the KV pool", lambda runner: runner.model.kv_tokens),
+    "requests_waiting": ("Sequences in the queue", lambda runner: runner.stats.waiting),
+    "requests_running": ("Sequences in the running batch", lambda runner: runner.stats.running),
+    "kv_used_tokens": (
+        "KV cache held by running sequences",
+        lambda runner: runner.stats.pages_held * runner.model.page_size,
+    ),
+    "kv_capacity_tokens": ("Size of the KV cache", lambda runner: runner.model.kv_tokens),
 }
 # name: (field of `Stats`, description)
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
     "prefix_hit_tokens": ("cached_tokens", "Prompt tokens found in the cache"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
-    "draft_tokens": ("drafted_tokens", "Drafts tried"),
-    "accepted_draft_tokens": ("accepted_drafts", "Drafts accepted"),
-    "preemptions": ("preemptions", "Times that a choice gave up its place"),
+    "draft_tokens": ("drafted_tokens", "Draft tokens proposed"),
+    "accepted_draft_tokens": ("accepted_drafts", "Draft tokens accepted"),
+    "preemptions": ("preemptions", "Sequences preempted"),
     "failed_steps": ("failed_steps", "Steps that raised an error"),
 }
 _HISTOGRAMS = {
-    "batch_size": ("batch_size", "Choices in a step"),
-    "time_to_first_token_seconds": ("first_token_seconds", "From submission to a choice's first token"),
-    "token_gap_seconds": ("gap_seconds", "Between a choice's chunks"),
+    "batch_size": ("batch_size", "Sequences in a step"),
+    "time_to_first_token_seconds": ("first_token_seconds", "From submission to a sequence's first token"),
+    "token_gap_seconds": ("gap_seconds", "Time between a sequence's chunks"),
 }
 
 
@@ -43,17 +46,17 @@ _HISTOGRAMS = {
 @router.get("/v1/health", include_in_schema=False)
 async def health(http: Request) -> Response:
     if not http.app.state.started.is_set():
-        raise Failure(503, "Loading model")
+        raise ApiError(503, "Loading model")
     if http.app.state.registry.recovering:
-        raise Failure(503, "A model has crashed, and is loading again")
+        raise ApiError(503, "A model has crashed, and is loading again")
     for runner in http.app.state.registry.runners():
-        if runner.outage:  # this route needs no key, so the reason stays with the routes that do
-            raise Failure(503, "A model is waiting for a node to come back")
-    return Json({"status": "ok"})
+        if runner.outage:  # this route needs no API key, so it doesn't disclose the reason
+            raise ApiError(503, "A model is waiting for a node to come back")
+    return JsonResponse({"status": "ok"})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(service: Serving) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     return Response(generate_latest(_Metrics(service.registry.runners())), media_type=CONTENT_TYPE_LATEST)
 
 

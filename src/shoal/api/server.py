@@ -1,4 +1,4 @@
-"""Runs the application on a socket, from the first load to a drained stop."""
+"""Runs the application on a socket, from loading the models to a graceful shutdown."""
 
 import asyncio
 import errno
@@ -14,7 +14,7 @@ import uvicorn
 from shoal._errors import ShoalError
 from shoal.api.access import Access
 from shoal.api.app import create_app
-from shoal.api.in_process import Inward
+from shoal.api.in_process import InProcessSender
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs.batches import Batches
 
@@ -25,7 +25,7 @@ _WORKERS = 64  # for tokenising and the like; enough that a few huge requests ho
 
 
 class HttpServer:
-    """Takes its port at once, so that a taken one is reported before any model loads."""
+    """Binds its port on construction, so that a port in use is reported before any model loads."""
 
     def __init__(self, registry: Registry, access: Access, host: str, port: int) -> None:
         self._registry = registry
@@ -51,7 +51,7 @@ class HttpServer:
         self._uvicorn: uvicorn.Server = uvicorn.Server(config)
 
     def run(self) -> None:
-        """Until `stop`, or on the main thread SIGTERM or SIGINT. Requests in progress finish first."""
+        """Serve until `stop`, or on the main thread until SIGTERM or SIGINT. Requests in progress finish first."""
         threading.Thread(target=self._load_served, name="shoal-start", daemon=True).start()
         try:
             asyncio.run(self._serve())
@@ -67,7 +67,7 @@ class HttpServer:
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
-        batches = self._app.state.batches = Batches(self._registry, Inward(self._app, self._registry, loop))
+        batches = self._app.state.batches = Batches(self._registry, InProcessSender(self._app, self._registry, loop))
         jobs = asyncio.create_task(asyncio.to_thread(batches.serve))
         try:
             await self._uvicorn.serve([self._socket])
@@ -99,6 +99,6 @@ def _listen(host: str, port: int) -> socket.socket:
             ) from None
         reason = getattr(error, "strerror", None) or error
         raise ShoalError(f"can't listen on {host} port {port} ({reason}); check --host and --port") from None
-    # Connections inherit it. asyncio sets it only on sockets whose protocol number is TCP's, and this one's is 0.
+    # Accepted connections inherit this. asyncio sets it only where the socket's proto is IPPROTO_TCP, and here it is 0.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

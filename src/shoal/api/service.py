@@ -10,71 +10,71 @@ from fastapi import APIRouter, Depends
 from fastapi import Request as HttpRequest
 
 from shoal._errors import ShoalError
-from shoal.api.errors import Failure, as_failure
-from shoal.api.middleware import HUNG_UP, JsonRoute, RequestContext
-from shoal.api.streaming import Json
+from shoal.api.errors import ApiError, as_api_error
+from shoal.api.middleware import CLIENT_CLOSED_REQUEST, JsonRoute, RequestContext
+from shoal.api.streaming import JsonResponse
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.hosting.registry import Lease, Registry
 from shoal.engine.requests.prompts import encode_chat
 from shoal.engine.requests.request import Request, RequestHandle, check_purpose
 from shoal.engine.requests.results import Chunk, Result, Usage, join
 from shoal.text.chat.conversation import ChatPrompt, Conversation
-from shoal.text.chat.replies import Event, ReplyFormat, ReplyParser
+from shoal.text.chat.replies import ReplyEvent, ReplyFormat, ReplyParser
 from shoal.text.pictures import Picture
 
-_JOB_PRIORITY = 1 << 62
+_JOB_PRIORITY = 1 << 62  # lower goes first, so batch jobs yield to interactive requests
 
 
 def new_router() -> APIRouter:
-    return APIRouter(route_class=JsonRoute, default_response_class=Json)
+    return APIRouter(route_class=JsonRoute, default_response_class=JsonResponse)
 
 
 @dataclass(frozen=True, slots=True)
-class Delta:
-    """A chunk of a chat's reply, parsed."""
+class ParsedChunk:
+    """A chunk of a chat's reply, split into reasoning, content and tool calls."""
 
     chunk: Chunk
-    events: list[Event]
-    called: bool  # whether the reply has a tool call so far
+    events: list[ReplyEvent]
+    has_tool_calls: bool  # whether the reply has a tool call so far
 
 
-class Generation:
+class ActiveGeneration:
     """A running request, with the token counts of the chunks that have been read."""
 
     def __init__(
-        self, name: str, model: LoadedModel, request: Request, handle: RequestHandle, visit: RequestContext
+        self, name: str, model: LoadedModel, request: Request, handle: RequestHandle, context: RequestContext
     ) -> None:
         self.name, self.model, self.request = name, model, request
         self.format = ReplyFormat(thinking=None)
-        self.visit = visit
+        self.context = context
         self._handle = handle
         self._unfinished = len(request.prompts) * request.sampling.n
         self._counted: set[int] = set()
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self.format))
-        visit.model, visit.prompt_tokens = name, sum(map(len, request.prompts))
+        context.model, context.prompt_tokens = name, sum(map(len, request.prompts))
 
-    async def _batches(self) -> AsyncIterator[list[Chunk]]:
+    async def _ready_chunks(self) -> AsyncIterator[list[Chunk]]:
         """All chunks that are ready, each time that there are some."""
         try:
             while chunks := await self._handle.mailbox.take_async():
                 yield chunks
         except ShoalError:
-            self.visit.outcome = "failed"
+            self.context.outcome = "failed"
             raise
         if self._unfinished:
-            self.visit.outcome = "cancelled"
-            raise Failure(HUNG_UP, "the client hung up")
+            self.context.outcome = "cancelled"
+            raise ApiError(CLIENT_CLOSED_REQUEST, "the client disconnected")
 
     def _count(self, chunk: Chunk) -> None:
-        self.visit.completion_tokens += len(chunk.tokens)
+        self.context.completion_tokens += len(chunk.tokens)
         self._unfinished -= chunk.finish_reason is not None
         if chunk.index % self.request.sampling.n == 0 and chunk.index not in self._counted:
             self._counted.add(chunk.index)
-            self.visit.cached_tokens += chunk.usage.cached_tokens
+            self.context.cached_tokens += chunk.usage.cached_tokens
 
-    def parse(self, chunk: Chunk) -> Delta:
+    def parse(self, chunk: Chunk) -> ParsedChunk:
         parser = self._parsers[chunk.index]
-        return Delta(chunk, parser.feed(chunk.text, last=chunk.finish_reason is not None), parser.calls > 0)
+        return ParsedChunk(chunk, parser.feed(chunk.text, last=chunk.finish_reason is not None), parser.calls > 0)
 
     async def encoded(self, encode: Callable[[Chunk], Iterable[bytes]]) -> AsyncGenerator[bytes]:
         """The stream's bytes, with all that is ready in one piece."""
@@ -86,11 +86,11 @@ class Generation:
                 pieces += encode(chunk)
             return b"".join(pieces)
 
-        async for chunks in self._batches():
+        async for chunks in self._ready_chunks():
             is_large = len(chunks) > 64 or any(chunk.prompt_logprobs for chunk in chunks)
             yield await asyncio.to_thread(encode_all, chunks) if is_large else encode_all(chunks)
 
-    async def respond(self, build: Callable[[list[Result]], Any]) -> Json:
+    async def respond(self, build: Callable[[list[Result]], Any]) -> JsonResponse:
         """Wait for the end, and answer with what `build` makes of the results."""
 
         def gather(chunks: list[Chunk]) -> list[Result]:
@@ -99,50 +99,52 @@ class Generation:
             return join(chunks)
 
         results: list[Result] = []
-        async for chunks in self._batches():  # once, as an unstreamed request's chunks all come at its end
+        async for chunks in self._ready_chunks():  # once, as an unstreamed request's chunks all come at its end
             results = await asyncio.to_thread(gather, chunks)
-        return await asyncio.to_thread(lambda: Json(build(results)))
+        return await asyncio.to_thread(lambda: JsonResponse(build(results)))
 
 
 class Service:
-    """One HTTP request's way to the models. What it takes is given back when the response has ended."""
+    """One HTTP request's access to the models. Its leases and generations are released when the response ends."""
 
     def __init__(self, http: HttpRequest) -> None:
         self.registry: Registry = http.app.state.registry
         self._http = http
-        self._visit: RequestContext = http.scope["shoal.visit"]
+        self._context: RequestContext = http.scope["shoal.context"]
 
     async def load(self, name: str | None) -> Lease:
         name = await asyncio.to_thread(self.registry.resolve, name)
-        lease = self.registry.lease(name, is_background=self._visit.is_job)
-        self._visit.cleanup.callback(lease.close)
+        lease = self.registry.lease(name, is_background=self._context.is_job)
+        self._context.cleanup.callback(lease.close)
         if not lease.runner.loaded.done():
             await asyncio.wrap_future(lease.runner.loaded)
         lease.runner.loaded.result()
         return lease
 
-    async def generate(self, lease: Lease, build: Callable[[LoadedModel], Request]) -> Generation:
-        """Start a request, which is cancelled if the client hangs up."""
+    async def generate(self, lease: Lease, build: Callable[[LoadedModel], Request]) -> ActiveGeneration:
+        """Start a request, which is cancelled if the client disconnects."""
         runner = lease.runner
 
         def submit() -> tuple[Request, RequestHandle]:
             request = build(runner.model)
-            request = replace(request, priority=_JOB_PRIORITY) if self._visit.is_job else request
+            request = replace(request, priority=_JOB_PRIORITY) if self._context.is_job else request
             return request, runner.submit(request)
 
         request, handle = await asyncio.to_thread(submit)
-        self._visit.cleanup.callback(handle.cancel)
-        self._visit.cleanup.callback(asyncio.create_task(self._cancel_on_hang_up(handle)).cancel)
-        return Generation(runner.name, runner.model, request, handle, self._visit)
+        self._context.cleanup.callback(handle.cancel)
+        self._context.cleanup.callback(asyncio.create_task(self._cancel_on_disconnect(handle)).cancel)
+        return ActiveGeneration(runner.name, runner.model, request, handle, self._context)
 
-    async def chat(self, lease: Lease, build: Callable[[LoadedModel], tuple[Conversation, Request]]) -> Generation:
+    async def chat(
+        self, lease: Lease, build: Callable[[LoadedModel], tuple[Conversation, Request]]
+    ) -> ActiveGeneration:
         """Start a reply. The request's prompts, if any, are tokens that go before the conversation's."""
         formats = []
 
         def render(model: LoadedModel) -> Request:
             check_purpose(model, embeds=False)
             conversation, request = build(model)
-            prompt = replace(conversation, answer=request.constraint).prompt(model.vocabulary)
+            prompt = replace(conversation, content_constraint=request.constraint).prompt(model.vocabulary)
             formats.append(prompt.reply)
             tokens, pictures = self.encode(prompt, model)
             return replace(
@@ -161,22 +163,22 @@ class Service:
         return encode_chat(prompt, model, self._http.app.state.access.image_hosts)
 
     def error_body(self, error: ShoalError) -> dict[str, Any]:
-        return as_failure(error).body(self._http.scope["path"])
+        return as_api_error(error).body(self._http.scope["path"])
 
     async def ticks(self, seconds: float) -> AsyncIterator[None]:
-        """For a stream with no end of its own: until the client hangs up or the server starts to drain."""
-        hung_up = asyncio.create_task(self._hang_up())
-        self._visit.cleanup.callback(hung_up.cancel)
-        while not hung_up.done() and not self._http.app.state.is_draining():
+        """Yield every `seconds`, until the client disconnects or the server starts to shut down."""
+        disconnected = asyncio.create_task(self._wait_for_disconnect())
+        self._context.cleanup.callback(disconnected.cancel)
+        while not disconnected.done() and not self._http.app.state.is_draining():
             yield
-            await asyncio.wait([hung_up], timeout=seconds)
+            await asyncio.wait([disconnected], timeout=seconds)
 
-    async def _hang_up(self) -> None:
+    async def _wait_for_disconnect(self) -> None:
         while (await self._http.receive())["type"] != "http.disconnect":
             pass
 
-    async def _cancel_on_hang_up(self, handle: RequestHandle) -> None:
-        await self._hang_up()
+    async def _cancel_on_disconnect(self, handle: RequestHandle) -> None:
+        await self._wait_for_disconnect()
         handle.cancel()
 
 
@@ -184,13 +186,13 @@ async def _service(http: HttpRequest) -> Service:
     return Service(http)
 
 
-Serving = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 
 
 def timings(usage: Usage) -> dict[str, float]:
-    """As llama-server reports them."""
+    """The `timings` object of llama-server's responses."""
     computed = usage.prompt_tokens - usage.cached_tokens
-    # The first token comes with the prompt.
+    # The first token is produced by prefill.
     decoded = max(usage.completion_tokens - 1, 0)
     return {
         "cache_n": usage.cached_tokens,

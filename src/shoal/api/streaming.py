@@ -35,7 +35,7 @@ def _one_line(value: Any) -> bytes:
     return to_json(value, ensure_ascii=True)
 
 
-class Json(Response):
+class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:

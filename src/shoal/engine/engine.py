@@ -24,10 +24,10 @@ Prompt = str | Sequence[int] | Messages
 
 
 class Stream:
-    """Chunks as they are made, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
+    """Chunks as they are generated, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
 
     def __init__(self, handle: RequestHandle, engine: "Engine") -> None:
-        self._engine = engine  # which closes when nothing refers to it
+        self._engine = engine  # keeps the engine alive, since it closes when it is garbage-collected
         self._mailbox = handle.mailbox
         self._pending: deque[Chunk] = deque()
         self._cancel = weakref.finalize(self, handle.cancel)
@@ -136,7 +136,7 @@ class Engine:
             raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
         if type(priority) is not int:
             raise RequestError("priority must be an integer; lower goes first", "priority")
-        items = [prompts] if isinstance(prompts, str) else _listed(prompts)
+        items = [prompts] if isinstance(prompts, str) else _as_list(prompts)
         if items and isinstance(items[0], Integral | Mapping):
             items = [items]
         tokenised = [self._tokenise(prompt) for prompt in items]
@@ -156,13 +156,13 @@ class Engine:
         check_purpose(self._runner.model, embeds=False)
         if isinstance(prompt, str):
             return vocabulary.encode(prompt), None
-        items = _listed(prompt)
+        items = _as_list(prompt)
         if items and isinstance(items[0], Mapping):
             return encode_chat(Conversation(items).prompt(vocabulary), self._runner.model)
         return [int(token) if isinstance(token, Integral) else token for token in items], None
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     if isinstance(value, Mapping | bytes) or not hasattr(value, "__iter__"):
         raise RequestError("a prompt must be text, a list of token ids or a list of chat messages", "prompt")
     return list(value)

@@ -34,7 +34,7 @@ class PictureSource:
 
 
 def data_url(encoded: str) -> str:
-    """For base64 whose type is left to the decoder."""
+    """Wrap bare base64 in a data URL. The picture's format is detected when it is decoded."""
     return encoded if encoded.startswith("data:") else f"data:image/*;base64,{encoded}"
 
 
@@ -49,14 +49,14 @@ def _fetch(url: str, hosts: Collection[str], field: str) -> bytes:
             )
         return url
 
-    class Redirects(urllib.request.HTTPRedirectHandler):
+    class AllowedHostRedirects(urllib.request.HTTPRedirectHandler):
         def redirect_request(self, *arguments: Any, **more: Any) -> urllib.request.Request | None:
             checked(arguments[-1])
             return super().redirect_request(*arguments, **more)
 
     data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
     try:
-        with urllib.request.build_opener(Redirects).open(checked(url), timeout=_FETCH_SECONDS) as response:
+        with urllib.request.build_opener(AllowedHostRedirects).open(checked(url), timeout=_FETCH_SECONDS) as response:
             while piece := response.read1(1 << 16):
                 data += piece
                 if len(data) > MAX_BYTES or time.monotonic() > deadline:

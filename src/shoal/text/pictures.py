@@ -1,4 +1,4 @@
-"""A picture as tiles for the tower, and as the tokens that hold its place in the prompt."""
+"""A picture as tiles for the vision encoder, and as placeholder tokens in the prompt."""
 
 import hashlib
 import io
@@ -15,19 +15,19 @@ from shoal.models.spec import PictureSpec
 
 MAX_PIXELS = 64_000_000
 
-_LONGEST_SHAPE = 100  # the longer side over the shorter
+_MAX_ASPECT_RATIO = 100  # the longer side over the shorter
 _FORMATS = ("PNG", "JPEG", "WEBP")
-_FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"
+_IMAGE_BOUNDARY, _GLOBAL_IMAGE = "<fake_token_around_image>", "<global-img>"
 
 Size = tuple[int, int]  # width and height
 
 
 @dataclass(frozen=True)
 class Picture:
-    """Checked, but kept compressed until the tower is ready for it."""
+    """A validated picture. It stays compressed until the vision encoder needs its tiles."""
 
     data: bytes
-    size: Size  # upright
+    size: Size  # after EXIF rotation
     spec: PictureSpec
     digest: bytes
 
@@ -35,7 +35,7 @@ class Picture:
     def read(data: bytes, spec: PictureSpec, field: str, *, low_detail: bool = False) -> "Picture":
         try:
             size = _decode(data).size
-        except _UnsuitableError as error:
+        except _PictureSizeError as error:
             raise RequestError(f"{field} {error}", field) from None
         except Exception:  # Pillow's decoders raise many kinds
             raise RequestError(
@@ -46,7 +46,7 @@ class Picture:
 
     @property
     def grid(self) -> Size:
-        """Tiles across and down, besides the one of the whole."""
+        """Tiles across and down, not counting the global tile that shows the whole picture."""
         if self.spec.style != "tiles":
             return 0, 0
         across, down = (side // self.spec.tile for side in self._sizes()[-1])
@@ -54,18 +54,22 @@ class Picture:
 
     @property
     def rows(self) -> int:
+        """Rows of embeddings that the picture becomes, which is its number of image tokens in the prompt."""
         return (math.prod(self.grid) + 1) * self.spec.tile_rows
 
     def placeholder(self, marker: str) -> str:
-        """What takes the place of the one marker that the chat template wrote."""
+        """The text that replaces the single image token that the chat template wrote."""
         tile, (across, down) = marker * self.spec.tile_rows, self.grid
         if self.spec.style in ("crop", "stretch"):
             return tile
-        lines = ["".join(f"{_FENCE}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(across)) + "\n" for y in range(down)]
-        return "".join(lines) + "\n" * bool(lines) + f"{_FENCE}{_WHOLE}{tile}{_FENCE}"
+        lines = [
+            "".join(f"{_IMAGE_BOUNDARY}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(across)) + "\n"
+            for y in range(down)
+        ]
+        return "".join(lines) + "\n" * bool(lines) + f"{_IMAGE_BOUNDARY}{_GLOBAL_IMAGE}{tile}{_IMAGE_BOUNDARY}"
 
     def tiles(self) -> Iterator[Bytes | None]:
-        """Each as [y][x][colour]. None marks a pause between two slow parts of the work."""
+        """Each tile as [y][x][colour]. None is yielded before each slow resize, so the caller can do other work."""
         image, side, resample = _decode(self.data), self.spec.tile, Image.Resampling(self.spec.resample)
         for size in self._sizes():
             yield None
@@ -78,7 +82,7 @@ class Picture:
         yield np.asarray(image.resize((side, side), resample))
 
     def _sizes(self) -> list[Size]:
-        """The scalings in turn, rounded as transformers rounds them."""
+        """The size after each resize, rounded as transformers rounds them."""
         spec, (width, height) = self.spec, self.size
         wide = width >= height
         if spec.style == "stretch":
@@ -95,7 +99,7 @@ class Picture:
         return sizes if wide else [(short, long) for long, short in sizes]
 
 
-class _UnsuitableError(Exception):
+class _PictureSizeError(Exception):
     pass
 
 
@@ -106,10 +110,10 @@ def _decode(data: bytes) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
     except Image.DecompressionBombError:
-        raise _UnsuitableError(f"has more than {MAX_PIXELS // 10**6} million pixels; scale it down") from None
-    if max(image.size) > _LONGEST_SHAPE * min(image.size):
-        raise _UnsuitableError(
-            f"is {image.width} x {image.height}, over {_LONGEST_SHAPE} times as long as wide; crop it"
+        raise _PictureSizeError(f"has more than {MAX_PIXELS // 10**6} million pixels; scale it down") from None
+    if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        raise _PictureSizeError(
+            f"is {image.width} x {image.height}, over {_MAX_ASPECT_RATIO} times as long as wide; crop it"
         )
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip

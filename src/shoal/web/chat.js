@@ -1,7 +1,7 @@
 // The chat view.
 
 import { call, events } from "./api.js";
-import { $, counted, make, notify, number, offer, on, reported, show } from "./dom.js";
+import { $, counted, make, notify, number, setOptions, on, showingErrors, show } from "./dom.js";
 import * as history from "./history.js";
 import { markdown } from "./markdown.js";
 
@@ -14,8 +14,8 @@ let reply = null; // the AbortController of the one that is streaming
 export function update({ models, catalog }) {
   const loaded = (name) => models.find((model) => model.name === name);
   const names = catalog.filter((each) => each.details.family !== "bert").map((each) => each.name);
-  offer($("#model"), names.sort((a, b) => !loaded(a) - !loaded(b)));
-  $("#attach").hidden = loaded($("#model").value)?.sees === false;
+  setOptions($("#model"), names.sort((a, b) => !loaded(a) - !loaded(b)));
+  $("#attach").hidden = loaded($("#model").value)?.accepts_images === false;
 }
 
 const settings = () => Object.fromEntries(new FormData($("#settings")));
@@ -38,9 +38,9 @@ function request() {
 async function send() {
   const question = { role: "user", text: $("#prompt").value, pictures };
   if (reply || !(question.text.trim() || pictures.length)) return;
-  const own = chat;
+  const askedIn = chat; // the user may open another chat meanwhile
   const answer = { role: "assistant", text: "", reasoning: "", note: "" };
-  own.messages.push(question, answer);
+  askedIn.messages.push(question, answer);
   compose("", []);
   notify("");
   setReply(new AbortController());
@@ -52,12 +52,12 @@ async function send() {
       answer.note += error.name === "AbortError" ? " · stopped" : " · failed";
     } else {
       // Nothing came, so the question goes back to be sent again.
-      own.messages.splice(-2);
-      if (own === chat && !$("#prompt").value) compose(question.text, question.pictures);
+      askedIn.messages.splice(-2);
+      if (askedIn === chat && !$("#prompt").value) compose(question.text, question.pictures);
     }
   }
   setReply(null);
-  if (own.messages.length) history.save(own);
+  if (askedIn.messages.length) history.save(askedIn);
   drawHistory();
 }
 
@@ -107,9 +107,9 @@ async function attach(files) {
     });
     const scale = Math.min(1, LONGEST_SIDE / Math.max(image.width, image.height));
     const canvas = make("canvas", { width: Math.ceil(image.width * scale), height: Math.ceil(image.height * scale) });
-    const pen = Object.assign(canvas.getContext("2d"), { fillStyle: "white" });
-    pen.fillRect(0, 0, canvas.width, canvas.height);
-    pen.drawImage(image, 0, 0, canvas.width, canvas.height);
+    const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white" });
+    context.fillRect(0, 0, canvas.width, canvas.height);
+    context.drawImage(image, 0, 0, canvas.width, canvas.height);
     compose($("#prompt").value, [...pictures, canvas.toDataURL("image/jpeg", 0.9)]);
   }
 }
@@ -175,7 +175,7 @@ on("#prompt", "keydown", (event) => {
 on("#settings", "input", () => localStorage.setItem("shoal.settings.1", JSON.stringify(settings())));
 addEventListener("storage", drawHistory);
 addEventListener("pagehide", () => reply && history.save(chat));
-reported(() => {
+showingErrors(() => {
   const stored = JSON.parse(localStorage.getItem("shoal.settings.1") ?? "{}");
   for (const field of $("#settings").elements) field.value = stored[field.name] ?? "";
 })();

@@ -1,6 +1,6 @@
-// The cluster view: each copy of a model as a chain of nodes.
+// The cluster view: each replica of a model as a chain of nodes.
 
-import { $, bytes, counted, make, number, progress, show, stretch } from "./dom.js";
+import { $, bytes, counted, make, number, progress, show, segment } from "./dom.js";
 
 const GONE_SECONDS = 60; // for which a node that has left is still drawn
 const seen = new Map(); // by address
@@ -39,10 +39,10 @@ function box(node, stage) {
     make("p.quiet", {}, `${node.name}${node.is_head ? " (head)" : ""} · ${node.backend === "cpu" ? "cpu" : `${node.backend} on ${node.device}`} · ${counted(node.threads, "thread")}`),
     stage && [
       make("p", {}, `Layers ${first}–${end - 1} of ${stage.model_layers}`),
-      make("div.track", {}, stretch("decode", first / stage.model_layers, end / stage.model_layers)),
+      make("div.track", {}, segment("decode", first / stage.model_layers, end / stage.model_layers)),
     ],
     make("p", {}, `Memory ${bytes(node.memory_used)} of ${bytes(node.memory)}`),
-    make("div.track", {}, stretch("prefill", 0, Math.min(1, node.memory_used / node.memory))),
+    make("div.track", {}, segment("prefill", 0, Math.min(1, node.memory_used / node.memory))),
     activity === "fetching" && stage && [
       make("p", {}, `Weights ${bytes(stage.download_done)} of ${bytes(stage.download_total)}`),
       progress("Weights", stage.download_done, stage.download_total),

@@ -11,14 +11,14 @@ export function make(name, attributes = {}, ...children) {
   node.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes)) {
     if (key === "style") Object.assign(node.style, value);
-    else if (key.startsWith("on")) node.addEventListener(key.slice(2), reported(value));
+    else if (key.startsWith("on")) node.addEventListener(key.slice(2), showingErrors(value));
     else if (value !== null && value !== undefined && value !== false) node.setAttribute(key, value);
   }
   node.append(...children.flat(Infinity).filter((child) => child || child === 0));
   return node;
 }
 
-/** Replaces the children that differ, and keeps the keyboard's place by each control's `data-key`. */
+/** Replaces the children that differ, and restores the focus by each control's `data-key`. */
 export function show(parent, ...children) {
   const wanted = children.flat(Infinity).filter(Boolean);
   const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
@@ -31,7 +31,7 @@ export function show(parent, ...children) {
   if (key) [...parent.querySelectorAll("[data-key]")].find((node) => node.dataset.key === key)?.focus();
 }
 
-export function offer(select, names) {
+export function setOptions(select, names) {
   const chosen = select.value;
   show(select, names.map((name) => make("option", { value: name }, name)));
   if (names.includes(chosen)) select.value = chosen;
@@ -42,8 +42,8 @@ export function notify(message) {
   $("#notice").hidden = !message;
 }
 
-/** A handler whose errors reach the user. */
-export const reported = (handler) => async (event) => {
+/** Wraps an event handler so that its errors are shown to the user. */
+export const showingErrors = (handler) => async (event) => {
   if (event?.type === "submit") event.preventDefault();
   try {
     await handler(event);
@@ -52,7 +52,7 @@ export const reported = (handler) => async (event) => {
   }
 };
 
-export const on = (selector, type, handler) => $(selector).addEventListener(type, reported(handler));
+export const on = (selector, type, handler) => $(selector).addEventListener(type, showingErrors(handler));
 
 export const number = (value) => Math.round(value).toLocaleString("en");
 
@@ -62,6 +62,6 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 
 export const progress = (label, done, total) => make("progress", { "aria-label": label, value: done, max: total || 1 });
 
-/** A stretch of a track, between two shares of its length. */
-export const stretch = (kind, from, to) =>
+/** A segment of a track, between two fractions of its length. */
+export const segment = (kind, from, to) =>
   make(`i.${kind}`, { style: { left: `${(from * 100).toFixed(2)}%`, width: `${((to - from) * 100).toFixed(2)}%` } });

@@ -38,7 +38,7 @@ async function poll() {
     status = outage ?? (state.loading.length ? "Loading" : `${counted(state.models.length, "model")} loaded`);
     for (const view of Object.values(views)) view.update({ ...state, catalog: catalog.models });
   } finally {
-    if ($("#link").textContent !== status) $("#link").textContent = status;
+    if ($("#status").textContent !== status) $("#status").textContent = status;
     setTimeout(() => poll().catch(console.warn), 1000);
   }
 }

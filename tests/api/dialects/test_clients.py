@@ -23,7 +23,7 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 SCRIPT = '<think>Hm.</think>Looking.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
-class Answer(pydantic.BaseModel):
+class CityAnswer(pydantic.BaseModel):
     city: Literal["Paris", "Oslo"]
     certain: bool
 
@@ -35,7 +35,7 @@ def greedy(smol_server):
     return reply.choices[0].message.content
 
 
-def claude(served):
+def anthropic_messages(served):
     return anthropic.Anthropic(base_url=served.url, api_key="none", max_retries=0).messages
 
 
@@ -73,9 +73,13 @@ def test_openai_forces_a_call_from_a_model_that_knows_no_tools(smol_server, choi
 def test_openai_parses_structured_output_in_both_apis(smol_server):
     client = smol_server.openai
     assert (
-        client.chat.completions.parse(model=SMOL, messages=QUESTION, response_format=Answer).choices[0].message.parsed
+        client.chat.completions.parse(model=SMOL, messages=QUESTION, response_format=CityAnswer)
+        .choices[0]
+        .message.parsed
     )
-    assert isinstance(client.responses.parse(model=SMOL, input=QUESTION, text_format=Answer).output_parsed, Answer)
+    assert isinstance(
+        client.responses.parse(model=SMOL, input=QUESTION, text_format=CityAnswer).output_parsed, CityAnswer
+    )
 
 
 def test_openai_separates_reasoning(tiny_server, script):
@@ -134,7 +138,10 @@ def test_responses_call_tools_and_take_their_results(tiny_server, script, steps)
 
 
 def test_anthropic_chats_streams_and_counts(smol_server, greedy):
-    messages, options = claude(smol_server), {"model": SMOL, "max_tokens": 20, "extra_body": {"temperature": 0}}
+    messages, options = (
+        anthropic_messages(smol_server),
+        {"model": SMOL, "max_tokens": 20, "extra_body": {"temperature": 0}},
+    )
     reply = messages.create(messages=QUESTION, **options)
     with messages.stream(messages=QUESTION, **options) as stream:
         assert "".join(stream.text_stream) == reply.content[0].text == greedy
@@ -155,7 +162,9 @@ def test_anthropic_chats_streams_and_counts(smol_server, greedy):
 
 def test_anthropic_forces_a_tool_and_takes_its_result(smol_server):
     options = {"model": SMOL, "max_tokens": 60, "tools": [{"name": "weather", "input_schema": WEATHER}]}
-    reply = claude(smol_server).create(messages=QUESTION, tool_choice={"type": "tool", "name": "weather"}, **options)
+    reply = anthropic_messages(smol_server).create(
+        messages=QUESTION, tool_choice={"type": "tool", "name": "weather"}, **options
+    )
     (use,) = reply.content
     assert (reply.stop_reason, use.input["city"] in ("Paris", "Oslo")) == ("tool_use", True)
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": use.id, "content": "Sunny"}]}
@@ -165,13 +174,13 @@ def test_anthropic_forces_a_tool_and_takes_its_result(smol_server):
         result,
         {"role": "system", "content": "Be brief."},
     ]
-    assert claude(smol_server).create(messages=later, **options).usage.output_tokens
+    assert anthropic_messages(smol_server).create(messages=later, **options).usage.output_tokens
 
 
-def test_anthropic_streams_dense_blocks(tiny_server, script):
+def test_anthropic_streams_blocks_with_consecutive_indices(tiny_server, script):
     script(SCRIPT)
     tools = [{"name": "weather", "input_schema": WEATHER}]
-    with claude(tiny_server).stream(model="tiny", max_tokens=200, messages=QUESTION, tools=tools) as stream:
+    with anthropic_messages(tiny_server).stream(model="tiny", max_tokens=200, messages=QUESTION, tools=tools) as stream:
         assert [event.index for event in stream if event.type == "content_block_start"] == [0, 1, 2]
         thinking, text, use = stream.get_final_message().content
     assert (thinking.thinking, text.text, use.input) == ("Hm.", "Looking.", {"city": "Oslo"})
@@ -187,7 +196,9 @@ def test_ollama_chats_generates_and_lists(smol_server, greedy):
     assert client.generate(SMOL, "And Norway?", context=parts[-1].context, options=options).prompt_eval_count > len(
         parts[-1].context
     )
-    assert Answer.model_validate_json(client.chat(SMOL, QUESTION, format=Answer.model_json_schema()).message.content)
+    assert CityAnswer.model_validate_json(
+        client.chat(SMOL, QUESTION, format=CityAnswer.model_json_schema()).message.content
+    )
     assert [m.model for m in client.list().models] == [m.model for m in client.ps().models] == [SMOL]
     assert client.show(SMOL).modelinfo["llama.context_length"] == 8192
     assert all(part.isdigit() for part in smol_server.http.get("/api/version").json()["version"].split("."))
@@ -215,7 +226,7 @@ def test_an_error_in_mid_stream_reaches_each_client(tiny_server, steps, caplog):
     with pytest.raises(openai.APIError, match="scripted"):
         list(tiny_server.openai.completions.create(model="tiny", prompt="a", stream=True))
     with pytest.raises(anthropic.APIError, match="scripted"):
-        list(claude(tiny_server).create(model="tiny", max_tokens=5, messages=QUESTION, stream=True))
+        list(anthropic_messages(tiny_server).create(model="tiny", max_tokens=5, messages=QUESTION, stream=True))
     with pytest.raises(ollama.ResponseError, match="scripted"):
         list(ollama.Client(tiny_server.url).chat("tiny", QUESTION, stream=True))
     assert list(tiny_server.openai.responses.create(model="tiny", input="a", stream=True))[-1].type == "response.failed"

@@ -12,14 +12,14 @@ from shoal.text.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, 
 from shoal.text.constraints.grammar import Constraint, GrammarCompiler
 from tests.support.models import CHATML, END, write_folder
 
-CONVENTIONS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]
+TOOL_FORMATS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]
 TOOLS = [Tool("f", parameters={"properties": {"x": {"type": "integer"}}, "required": ["x"]}), Tool("g")]
 F, G = '{"name": "f", "arguments": {"x": "}\\""}}', '{"arguments": {}, "name": "g"}'
 BOTH = [("f", '{"x": "}\\""}'), ("g", "{}")]
 
 
-def parse(text, convention=None, cuts=(), **options):
-    parser, reply = ReplyParser(ReplyFormat(convention, frozenset("fg"), **options)), Reply()
+def parse(text, tool_format=None, cuts=(), **options):
+    parser, reply = ReplyParser(ReplyFormat(tool_format, frozenset("fg"), **options)), Reply()
     for start, stop in pairwise([0, *sorted(cuts), len(text)]):
         reply.add(parser.feed(text[start:stop]))
     reply.add(parser.feed("", last=True))
@@ -27,7 +27,7 @@ def parse(text, convention=None, cuts=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("convention", "text", "expected"),
+    ("tool_format", "text", "expected"),
     [
         (HERMES, f"On it.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", ("", "On it.", BOTH)),
         (HERMES, f"<think>\nHm.\n</think>\n\n<tool_call>{F}", ("Hm.", "", BOTH[:1])),
@@ -46,8 +46,8 @@ def parse(text, convention=None, cuts=(), **options):
         (None, "<think>unfinished", ("unfinished", "", [])),
     ],
 )
-def test_replies_are_split_whole_and_a_character_at_a_time(convention, text, expected):
-    assert parse(text, convention) == parse(text, convention, range(len(text))) == expected
+def test_replies_are_split_whole_and_a_character_at_a_time(tool_format, text, expected):
+    assert parse(text, tool_format) == parse(text, tool_format, range(len(text))) == expected
 
 
 def test_reasoning_that_the_prompt_opened_and_a_limit_of_one_call():
@@ -70,35 +70,43 @@ PIECES = [
 
 
 @given(
-    st.sampled_from([None, *CONVENTIONS]), st.lists(st.sampled_from(PIECES), max_size=10), st.sets(st.integers(0, 150))
+    st.sampled_from([None, *TOOL_FORMATS]), st.lists(st.sampled_from(PIECES), max_size=10), st.sets(st.integers(0, 150))
 )
-def test_how_a_reply_is_cut_up_changes_nothing(convention, pieces, cuts):
+def test_parsing_does_not_depend_on_the_chunking(tool_format, pieces, cuts):
     text = "".join(pieces)
-    assert parse(text, convention) == parse(text, convention, cuts) == parse(text, convention, range(len(text)))
+    assert parse(text, tool_format) == parse(text, tool_format, cuts) == parse(text, tool_format, range(len(text)))
 
 
 @given(
-    st.sampled_from(CONVENTIONS),
+    st.sampled_from(TOOL_FORMATS),
     st.lists(st.tuples(st.sampled_from("fg"), st.dictionaries(st.text(), st.text() | st.integers())), min_size=1),
 )
-def test_written_calls_are_read_back(convention, calls):
-    _, content, found = parse(convention.write(calls), convention, range(0, 200, 3))
+def test_written_calls_are_read_back(tool_format, calls):
+    _, content, found = parse(tool_format.write(calls), tool_format, range(0, 200, 3))
     assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
 
 
-@pytest.mark.parametrize("convention", CONVENTIONS)
-def test_grammars_admit_only_well_formed_calls(tiny, convention):
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
+def test_grammars_accept_only_well_formed_calls(tiny, tool_format):
     grammars = GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, 260)
 
-    def admits(text, parallel=True, optional=False, answer=None):
-        matcher = grammars.compile(call_grammar(convention, TOOLS, parallel=parallel, optional=optional, answer=answer))
+    def accepts(text, parallel=True, optional=False, content_constraint=None):
+        matcher = grammars.compile(
+            call_grammar(
+                tool_format, TOOLS, parallel=parallel, optional=optional, content_constraint=content_constraint
+            )
+        )
         return matcher.count_valid([*text.encode(), END]) == len(text) + 1
 
-    good, bad = convention.write([("f", {"x": 1}), ("g", {})]), convention.write([("f", {"x": "1"})])
-    assert [admits(good), admits(bad), admits("Hi"), admits(good, parallel=False)] == [True, False, False, False]
-    assert [admits(text, optional=True) for text in (good, bad, "Hi")] == [True, False, True]
+    good, bad = tool_format.write([("f", {"x": 1}), ("g", {})]), tool_format.write([("f", {"x": "1"})])
+    assert [accepts(good), accepts(bad), accepts("Hi"), accepts(good, parallel=False)] == [True, False, False, False]
+    assert [accepts(text, optional=True) for text in (good, bad, "Hi")] == [True, False, True]
     digits = Constraint.from_regex("[0-9]+", "regex")
-    assert [admits(text, optional=True, answer=digits) for text in (good, "12", "Hi")] == [True, True, False]
+    assert [accepts(text, optional=True, content_constraint=digits) for text in (good, "12", "Hi")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 HISTORY = [
@@ -121,16 +129,19 @@ def test_a_template_that_knows_no_tools_still_shows_tools_calls_and_results(tmp_
 
 
 @pytest.mark.parametrize(
-    ("marker", "convention"),
+    ("marker", "tool_format"),
     [("<tool_call>", HERMES), ("ipython", LLAMA3), ("[TOOL_CALLS]", MISTRAL), ("[TOOL_CALLS][ARGS]", MISTRAL_NAMED)],
 )
-def test_a_template_that_knows_tools_gets_them_in_its_own_convention(tmp_path, marker, convention):
+def test_a_template_that_knows_tools_gets_them_in_its_own_format(tmp_path, marker, tool_format):
     call = "messages[1].tool_calls[0]"
     shown = f"{{{{ tools[1].function.name }}}} {{{{ {call}.function.arguments.x }}}} {{{{ {call}.id | length }}}}"
     result = prompt(tmp_path, f"{{# {marker} #}}{shown}", tools=TOOLS)
-    assert (result.reply.convention, result.text) == (convention, f"g 1 {9 if 'TOOL' in marker else 6}")
+    assert (result.reply.tool_format, result.text) == (tool_format, f"g 1 {9 if 'TOOL' in marker else 6}")
 
 
 def test_open_reasoning_is_closed_before_a_constrained_reply(tmp_path):
     assert prompt(tmp_path, "<think>\n\n").reply.thinking is True
-    assert prompt(tmp_path, "<think>\n\n", answer=Constraint.from_regex("a", "regex")).text == "<think>\n</think>\n\n"
+    assert (
+        prompt(tmp_path, "<think>\n\n", content_constraint=Constraint.from_regex("a", "regex")).text
+        == "<think>\n</think>\n\n"
+    )

@@ -11,23 +11,23 @@ CHARACTERS = ["7", "a", "_", "-", "é", "\u0663", "\uff13", "\U0001ccf3"]
 
 
 @pytest.fixture(scope="module")
-def admitted(tiny):
+def accepted(tiny):
     grammars = GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, 260)
 
-    def admitted(constraint, form="{}"):
+    def accepted(constraint, form="{}"):
         texts = {each: [*form.format(each).encode(), END] for each in CHARACTERS}
         return [each for each, text in texts.items() if grammars.compile(constraint).count_valid(text) == len(text)]
 
-    return admitted
+    return accepted
 
 
 @pytest.mark.parametrize("pattern", [r"\d", r"\w", r"\D", r"\W", r"[\d-]", r"[^\w-]", r"[\Wa]"])
-def test_digit_and_word_classes_are_ascii_in_a_regex_as_in_a_schema(admitted, pattern):
+def test_digit_and_word_classes_are_ascii_in_a_regex_as_in_a_schema(accepted, pattern):
     expected = [each for each in CHARACTERS if re.fullmatch(pattern, each, re.ASCII)]
-    assert admitted(Constraint.from_regex(pattern, "regex")) == expected
-    assert admitted(Constraint.from_schema({"type": "string", "pattern": f"^{pattern}$"}, "schema"), '"{}"') == expected
+    assert accepted(Constraint.from_regex(pattern, "regex")) == expected
+    assert accepted(Constraint.from_schema({"type": "string", "pattern": f"^{pattern}$"}, "schema"), '"{}"') == expected
 
 
-def test_unicode_classes_admit_other_scripts(admitted):
-    assert admitted(Constraint.from_regex(r"\p{L}", "regex")) == ["a", "é"]
-    assert admitted(Constraint.from_regex(r"\p{Nd}", "regex")) == ["7", "\u0663", "\uff13", "\U0001ccf3"]
+def test_unicode_classes_accept_other_scripts(accepted):
+    assert accepted(Constraint.from_regex(r"\p{L}", "regex")) == ["a", "é"]
+    assert accepted(Constraint.from_regex(r"\p{Nd}", "regex")) == ["7", "\u0663", "\uff13", "\U0001ccf3"]

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from shoal.api.dialects.blocks import Block, Blocks
+from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
     Body,
-    Items,
+    FailFastList,
     ResponseFormat,
     SamplerFields,
     Schema,
@@ -19,8 +19,8 @@ from shoal.api.dialects.fields import (
     image_part,
     text_part,
 )
-from shoal.api.service import Delta, Serving, new_router
-from shoal.api.streaming import Json, Streamed, named_event, new_id
+from shoal.api.service import ParsedChunk, ServiceDep, new_router
+from shoal.api.streaming import JsonResponse, Streamed, named_event, new_id
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.options import MAX_STOPS
 from shoal.engine.requests.request import Request
@@ -68,15 +68,15 @@ class InputBlock(ContentBlock):
     name: str = ""
     input: dict[str, Any] = Field(default={})
     tool_use_id: str = ""
-    content: str | Items[ContentBlock] = ""
+    content: str | FailFastList[ContentBlock] = ""
     is_error: bool = False
 
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[InputBlock]
+    content: str | FailFastList[InputBlock]
 
-    def translated(self) -> Iterator[dict[str, Any]]:
+    def openai_messages(self) -> Iterator[dict[str, Any]]:
         blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if block.type == "tool_result"]
         for result in results:
@@ -114,7 +114,7 @@ class ToolChoice(Body):
 
 
 class Thinking(Body):
-    # Nothing caps the reasoning apart from the rest of the reply.
+    # Reasoning has no token limit of its own; only max_tokens applies.
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"budget_tokens": ()}
 
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
@@ -128,15 +128,15 @@ class OutputConfig(Body):
 
 class CountTokens(Body):
     model: str | None = None
-    messages: Items[InputMessage] = Field(min_length=1)
-    system: str | Items[TextBlock] = ""
-    tools: Items[CustomTool] = Field(default=[], max_length=MAX_TOOLS)
+    messages: FailFastList[InputMessage] = Field(min_length=1)
+    system: str | FailFastList[TextBlock] = ""
+    tools: FailFastList[CustomTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
 
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": _text(self.system)}] if self.system else []
-        messages += [message for given in self.messages for message in given.translated()]
+        messages += [message for given in self.messages for message in given.openai_messages()]
         choice = self.tool_choice
         return Conversation(
             messages,
@@ -158,7 +158,7 @@ class MessagesRequest(CountTokens, SamplerFields):
     }
 
     max_tokens: int = Field(ge=0)
-    stop_sequences: Items[str] = Field(default=[], max_length=MAX_STOPS)
+    stop_sequences: FailFastList[str] = Field(default=[], max_length=MAX_STOPS)
     stream: bool = False
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
@@ -176,53 +176,53 @@ def _text(content: str | list[TextBlock]) -> str:
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountTokens, service: Serving) -> Response:
+async def count_tokens(body: CountTokens, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
     tokens, _ = await asyncio.to_thread(lambda: service.encode(body.conversation().prompt(model.vocabulary), model))
-    return Json({"input_tokens": len(tokens)})
+    return JsonResponse({"input_tokens": len(tokens)})
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesRequest, service: Serving) -> Response:
+async def create_message(body: MessagesRequest, service: ServiceDep) -> Response:
     generation = await service.chat(await service.load(body.model), body.build)
-    head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": generation.name}
-    blocks, started = Blocks(), False
+    common = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": generation.name}
+    blocks, started = ReplyBlocks(), False
 
-    def whole(results: list[Result]) -> dict[str, Any]:
-        delta = generation.parse(results[0])
+    def unstreamed(results: list[Result]) -> dict[str, Any]:
+        parsed = generation.parse(results[0])
         return {
-            **head,
-            "content": [_block(block) for block in Blocks.of(delta)],
-            **_ending(delta),
-            "usage": _usage(delta.chunk),
+            **common,
+            "content": [_block(block) for block in ReplyBlocks.of(parsed)],
+            **_final_fields(parsed),
+            "usage": _usage(parsed.chunk),
         }
 
     def events(chunk: Chunk) -> Iterator[dict[str, Any]]:
         nonlocal started
-        delta = generation.parse(chunk)
+        parsed = generation.parse(chunk)
         if not started:
             started = True
             opening: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
-            yield {"type": "message_start", "message": {**head, **opening, "usage": _usage(chunk)}}
-        for change, block, text in blocks.add(delta):
-            if change == "open":
+            yield {"type": "message_start", "message": {**common, **opening, "usage": _usage(chunk)}}
+        for change, block, text in blocks.add(parsed):
+            if change == "start":
                 yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
-            elif change == "grow":
+            elif change == "delta":
                 kind, key = _DELTAS[block.kind]
                 yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
             else:
                 yield {"type": "content_block_stop", "index": block.index}
         if chunk.finish_reason:
-            yield {"type": "message_delta", "delta": _ending(delta), "usage": _usage(chunk)}
+            yield {"type": "message_delta", "delta": _final_fields(parsed), "usage": _usage(chunk)}
             yield {"type": "message_stop"}
 
     if not body.stream:
-        return await generation.respond(whole)
+        return await generation.respond(unstreamed)
     pieces = generation.encoded(lambda chunk: map(named_event, events(chunk)))
     return Streamed(pieces, lambda error: named_event(service.error_body(error)))
 
 
-def _block(block: Block) -> dict[str, Any]:
+def _block(block: ReplyBlock) -> dict[str, Any]:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":
@@ -233,9 +233,9 @@ def _block(block: Block) -> dict[str, Any]:
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": values}
 
 
-def _ending(delta: Delta) -> dict[str, Any]:
-    chunk = delta.chunk
-    reason = "stop_sequence" if chunk.stop_match else "tool_use" if delta.called else "end_turn"
+def _final_fields(parsed: ParsedChunk) -> dict[str, Any]:
+    chunk = parsed.chunk
+    reason = "stop_sequence" if chunk.stop_match else "tool_use" if parsed.has_tool_calls else "end_turn"
     return {
         "stop_reason": "max_tokens" if chunk.finish_reason == "length" else reason,
         "stop_sequence": chunk.stop_match,

@@ -10,10 +10,10 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.fields import Body, Items, Prompts, split_prompts
+from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts
 from shoal.api.dialects.ollama.generate import ModelFields
-from shoal.api.service import Serving, new_router
-from shoal.api.streaming import Json
+from shoal.api.service import ServiceDep, new_router
+from shoal.api.streaming import JsonResponse
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.request import Request, check_count, check_purpose
@@ -32,8 +32,8 @@ class Embeddings(Body):
     def build(self, model: LoadedModel) -> Request:
         return _request(model, split_prompts(self.input), self.dimensions, self.priority, truncate=False)
 
-    def answer(self, name: str, results: list[Result]) -> dict[str, Any]:
-        encode = _numbers if self.encoding_format == "float" else lambda r: base64.b64encode(r._embedding).decode()
+    def response_body(self, name: str, results: list[Result]) -> dict[str, Any]:
+        encode = _floats if self.encoding_format == "float" else lambda r: base64.b64encode(r._embedding).decode()
         data = [{"object": "embedding", "index": result.index, "embedding": encode(result)} for result in results]
         tokens = sum(result.usage.prompt_tokens for result in results)
         return {
@@ -45,40 +45,44 @@ class Embeddings(Body):
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: Embeddings, service: Serving) -> Response:
+async def embeddings(body: Embeddings, service: ServiceDep) -> Response:
     generation = await service.generate(await service.load(body.model), body.build)
-    return await generation.respond(lambda results: body.answer(generation.name, results))
+    return await generation.respond(lambda results: body.response_body(generation.name, results))
 
 
 class Embed(ModelFields):
-    input: str | Items[str] = Field(default=[])
+    input: str | FailFastList[str] = Field(default=[])
     truncate: bool = True
     dimensions: int | None = None
 
 
 @router.post("/api/embed")
-async def embed(body: Embed, service: Serving) -> Response:
-    began, lease = time.perf_counter_ns(), await service.load(body.model)
+async def embed(body: Embed, service: ServiceDep) -> Response:
+    started_at, lease = time.perf_counter_ns(), await service.load(body.model)
     loaded, texts = time.perf_counter_ns(), [body.input] if isinstance(body.input, str) else body.input
     if body.unloads:
         lease.unload_afterwards()
 
-    def answer(results: list[Result]) -> dict[str, Any]:
+    def response_body(results: list[Result]) -> dict[str, Any]:
         return {
             "model": lease.runner.name,
-            "embeddings": [_numbers(result) for result in results],
-            "total_duration": time.perf_counter_ns() - began,
-            "load_duration": loaded - began,
+            "embeddings": [_floats(result) for result in results],
+            "total_duration": time.perf_counter_ns() - started_at,
+            "load_duration": loaded - started_at,
             "prompt_eval_count": sum(result.usage.prompt_tokens for result in results),
         }
 
     def build(model: LoadedModel) -> Request:
         return _request(model, texts, body.dimensions, body.priority, truncate=body.truncate)
 
-    return await (await service.generate(lease, build)).respond(answer) if body.input else Json(answer([]))
+    return (
+        await (await service.generate(lease, build)).respond(response_body)
+        if body.input
+        else JsonResponse(response_body([]))
+    )
 
 
-def _numbers(result: Result) -> Any:
+def _floats(result: Result) -> Any:
     return np.frombuffer(result._embedding or b"", "<f4").tolist()
 
 
@@ -87,21 +91,25 @@ def _request(
 ) -> Request:
     check_purpose(model, embeds=True)
     check_count(len(inputs), 1)
-    spec, frame = model.card.spec, model.vocabulary.encode("")
+    spec, special_tokens = model.card.spec, model.vocabulary.encode("")
     if dimensions not in (None, spec.width):
         raise RequestError(f"this model's embeddings have {spec.width} dimensions; leave dimensions out", "dimensions")
     prompts = []
     for number, item in enumerate(inputs):
         if isinstance(item, str):
             item = model.vocabulary.encode(item.lower() if spec.pooling and spec.pooling.lower_case else item)
-        elif not isinstance(item, list) or not item or item[: len(frame[:1])] != frame[:1]:
+        elif not isinstance(item, list) or not item or item[: len(special_tokens[:1])] != special_tokens[:1]:
             # Some clients send the ids of OpenAI's tokenizer, which would give a meaningless embedding.
             raise RequestError(
-                f"input must be text, or this model's own token ids, which start with {frame[:1]}", "input"
+                f"input must be text, or this model's own token ids, which start with {special_tokens[:1]}", "input"
             )
         if len(item) > model.ctx_size and not truncate:
             raise RequestError(
                 f"input[{number}] has {len(item):,} tokens and this model reads {model.ctx_size:,}; split it", "input"
             )
-        prompts.append(item if len(item) <= model.ctx_size else item[: model.ctx_size - len(frame[1:])] + frame[1:])
+        prompts.append(
+            item
+            if len(item) <= model.ctx_size
+            else item[: model.ctx_size - len(special_tokens[1:])] + special_tokens[1:]
+        )
     return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, embeds=True)

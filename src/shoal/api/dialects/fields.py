@@ -15,7 +15,7 @@ from shoal.text.constraints.grammar import Constraint
 from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
 
 T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 Schema = dict[str, Any]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
 
@@ -29,16 +29,16 @@ ANY_OBJECT: Schema = {"type": "object"}
 
 
 class Body(BaseModel):
-    """`null` means the default. Unknown fields are passed over, and known ones that Shoal can't honour are refused."""
+    """A request's JSON. `null` means the default. Unknown fields are ignored, and `unsupported` ones are rejected."""
 
     model_config = ConfigDict(strict=True)
 
-    # name: the values that change nothing
+    # field name: the values that are accepted because they have no effect
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
+    def _drop_nulls_and_reject_unsupported(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         values = {name: value for name, value in given.items() if value is not None}
@@ -71,7 +71,7 @@ class SamplerFields(Body):
     top_p: float | None = None
     min_p: float | None = None
     seed: int | None = None  # -1 is random
-    stop: str | Items[str] = []
+    stop: str | FailFastList[str] = []
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
@@ -119,8 +119,10 @@ class CompletionFields(SamplerFields):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=-1)  # -1 is no limit
     n_predict: int | None = Field(default=None, ge=-2)
-    logit_bias: dict[str, StrictBool | float] | Items[Annotated[list[Any], Field(min_length=2, max_length=2)]] = []
-    stop_token_ids: Items[int] = []
+    logit_bias: (
+        dict[str, StrictBool | float] | FailFastList[Annotated[list[Any], Field(min_length=2, max_length=2)]]
+    ) = []
+    stop_token_ids: FailFastList[int] = []
     ignore_eos: bool = False
     cache_prompt: bool = True
     priority: int = 0
@@ -145,7 +147,7 @@ class CompletionFields(SamplerFields):
         return Request(prompts, sampling, self.stream, self.priority, self.cache_prompt, constraint=self._constraint())
 
     def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
-        """A key that is no id is text, whose tokens all get the bias. `false` bans."""
+        """A key that is not a token id is text, whose tokens all get the bias. `false` bans the token."""
         bias = {}
         for key, value in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
             if isinstance(self.logit_bias, dict) and key.removeprefix("-").isdecimal() and len(key) < 20:

@@ -8,11 +8,11 @@ from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.fields import Body, CompletionFields, Items, Prompts, split_prompts, tokenise
+from shoal.api.dialects.fields import Body, CompletionFields, FailFastList, Prompts, split_prompts, tokenise
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import ChatFields
-from shoal.api.service import Serving, new_router, timings
-from shoal.api.streaming import Json, Streamed, data_event
+from shoal.api.service import ServiceDep, new_router, timings
+from shoal.api.streaming import JsonResponse, Streamed, data_event
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
 from shoal.engine.requests.request import DEFAULTS, Request
@@ -31,7 +31,7 @@ class NativeCompletion(CompletionFields):
 
 @router.post("/completion")
 @router.post("/completions")
-async def complete(body: NativeCompletion, service: Serving) -> Response:
+async def complete(body: NativeCompletion, service: ServiceDep) -> Response:
     if (body.prompt is None) == (body.prompts is None):
         raise RequestError("send either prompt or prompts", "prompt")
     if body.prompts == []:
@@ -63,7 +63,7 @@ async def complete(body: NativeCompletion, service: Serving) -> Response:
             "timings": timings(chunk.usage),
         }
 
-    def whole(results: list[Result]) -> Any:
+    def unstreamed(results: list[Result]) -> Any:
         if body.prompts:
             return {"results": [result.text for result in results]}
         return [final(result) for result in results] if len(results) > 1 else final(results[0])
@@ -74,7 +74,7 @@ async def complete(body: NativeCompletion, service: Serving) -> Response:
             yield data_event(final(Chunk(chunk.index, "", [], chunk.usage, chunk.finish_reason, chunk.stop_match)))
 
     if not body.stream:
-        return await generation.respond(whole)
+        return await generation.respond(unstreamed)
     return Streamed(generation.encoded(encode), lambda error: data_event(service.error_body(error)))
 
 
@@ -87,7 +87,7 @@ class Tokenize(Body):
 
 
 @router.post("/tokenize")
-async def tokenize(body: Tokenize, service: Serving) -> Response:
+async def tokenize(body: Tokenize, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
 
     def with_piece(token: int) -> dict[str, Any]:
@@ -97,43 +97,43 @@ async def tokenize(body: Tokenize, service: Serving) -> Response:
         except UnicodeDecodeError:
             return {"id": token, "piece": list(piece)}
 
-    def answer() -> Response:
+    def respond() -> Response:
         tokens = model.vocabulary.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
         listed = [with_piece(token) for token in tokens] if body.with_pieces else tokens
-        return Json({"tokens": listed, "count": len(tokens), "max_model_len": model.ctx_size})
+        return JsonResponse({"tokens": listed, "count": len(tokens), "max_model_len": model.ctx_size})
 
-    return await asyncio.to_thread(answer)
+    return await asyncio.to_thread(respond)
 
 
 class Detokenize(Body):
     model: str | None = None
-    tokens: Items[int]
+    tokens: FailFastList[int]
 
 
 @router.post("/detokenize")
-async def detokenize(body: Detokenize, service: Serving) -> Response:
+async def detokenize(body: Detokenize, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
 
-    def answer() -> Response:
+    def respond() -> Response:
         check_tokens(body.tokens, model.card.spec.vocabulary, "tokens")
-        return Json(dict.fromkeys(("content", "prompt"), model.vocabulary.decode(body.tokens)))
+        return JsonResponse(dict.fromkeys(("content", "prompt"), model.vocabulary.decode(body.tokens)))
 
-    return await asyncio.to_thread(answer)
+    return await asyncio.to_thread(respond)
 
 
 @router.post("/apply-template")
-async def apply_template(body: ChatFields, service: Serving) -> Response:
+async def apply_template(body: ChatFields, service: ServiceDep) -> Response:
     vocabulary = (await service.load(body.model)).runner.model.vocabulary
-    return await asyncio.to_thread(lambda: Json({"prompt": body.conversation().prompt(vocabulary).text}))
+    return await asyncio.to_thread(lambda: JsonResponse({"prompt": body.conversation().prompt(vocabulary).text}))
 
 
 @router.get("/tokenizer_info")
-async def tokenizer_info(service: Serving, model: str | None = None) -> dict[str, Any]:
+async def tokenizer_info(service: ServiceDep, model: str | None = None) -> dict[str, Any]:
     return _tokenizer_fields((await service.load(model)).runner.model)
 
 
 @router.get("/props")
-async def props(service: Serving, model: str | None = None) -> dict[str, Any]:
+async def props(service: ServiceDep, model: str | None = None) -> dict[str, Any]:
     runner = (await service.load(model)).runner
     loaded = runner.model
     params = DEFAULTS | dict(loaded.sampling_defaults) | {"n_predict": -1, "seed": -1}
@@ -148,7 +148,7 @@ async def props(service: Serving, model: str | None = None) -> dict[str, Any]:
 
 
 @router.get("/slots")
-async def slots(service: Serving, model: str | None = None) -> list[dict[str, Any]]:
+async def slots(service: ServiceDep, model: str | None = None) -> list[dict[str, Any]]:
     runner = (await service.load(model)).runner
     busy, loaded = runner.stats.running, runner.model
     return [{"id": slot, "n_ctx": loaded.ctx_size, "is_processing": slot < busy} for slot in range(loaded.parallel)]
@@ -156,5 +156,5 @@ async def slots(service: Serving, model: str | None = None) -> list[dict[str, An
 
 def _tokenizer_fields(model: LoadedModel) -> dict[str, Any]:
     config = model.vocabulary.config
-    names = {name: config.special_names.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    names = {name: config.special_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
     return {**names, "chat_template": config.templates.get("default", ""), "model_max_length": model.ctx_size}

@@ -9,6 +9,7 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 
 def token_name(vocabulary: Vocabulary, token: int) -> str:
+    """A token's text, or OpenAI's `bytes:` notation if it is not valid UTF-8 by itself."""
     piece = vocabulary.piece(token)
     try:
         return piece.decode()
@@ -27,7 +28,7 @@ def as_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> list[dict
 
 
 class LegacyLogprobs:
-    """The columns of /v1/completions, for one choice's tokens in turn."""
+    """The parallel lists of /v1/completions' `logprobs`. It tracks the text offset across one choice's chunks."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.offset = 0  # characters

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from shoal._errors import RequestError
 from shoal.text.chat import template, tools
 from shoal.text.chat.replies import ReplyFormat
-from shoal.text.chat.tools import Convention, Tool
+from shoal.text.chat.tools import Tool, ToolFormat
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.picture_sources import PictureSource
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -19,20 +19,22 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 MAX_PICTURES = 64
 
 _ROLES = ("system", "user", "assistant", "tool")
-_PICTURE = "\udc00"  # holds a picture's place in a message's text, where nothing valid can be half a surrogate pair
+_PICTURE_PLACEHOLDER = "\udc00"  # an unpaired surrogate, so no valid text contains it
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A rendered conversation, with the grammar and the format of its reply."""
+
     text: str
     constraint: Constraint | None
     reply: ReplyFormat
-    pictures: Mapping[str, PictureSource] = field(default_factory=dict)  # in order, by their fields
+    pictures: Mapping[str, PictureSource] = field(default_factory=dict)  # in prompt order, keyed by request field
 
     def tokens(self, vocabulary: Vocabulary) -> list[int]:
-        # A text model's template writes BOS if the model wants one. One for pictures may leave it to the tokenizer.
+        # A text model's template writes BOS itself. A vision model's may leave that to the tokenizer.
         config = vocabulary.config
-        lacks_bos = config.accepts_images and not self.text.startswith(config.special_names.get("bos_token", ""))
+        lacks_bos = config.accepts_images and not self.text.startswith(config.special_tokens.get("bos_token", ""))
         return vocabulary.encode(self.text, add_special=lacks_bos)
 
 
@@ -45,58 +47,61 @@ class Conversation:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None  # the one that must be called
     parallel_calls: bool = True
-    answer: Constraint | None = None  # on a reply that is no call
+    content_constraint: Constraint | None = None  # applies to a reply that is not a tool call
     continues: bool = False  # the last message is the start of the reply
     generation_prompt: bool = True
     think: bool | str | None = None  # off, on, or an effort; None leaves it to the template
-    think_field: str = "think"
+    think_field: str = "think"  # the request field that errors about `think` should name
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         pictures: dict[str, PictureSource] = {}
-        messages = [_checked(message, index, pictures) for index, message in enumerate(self.messages)]
+        messages = [_normalised_message(message, index, pictures) for index, message in enumerate(self.messages)]
         if pictures and not vocabulary.config.accepts_images:
             raise RequestError(
                 "this model reads no pictures; send text alone, or use one such as SmolVLM", next(iter(pictures))
             )
         if len(pictures) > MAX_PICTURES:
             raise RequestError(f"messages has {len(pictures)} pictures; send up to {MAX_PICTURES}", "messages")
-        begun = messages.pop()["content"] if self.continues and messages else ""
+        prefill = messages.pop()["content"] if self.continues and messages else ""
         if not messages:
             raise RequestError("messages is empty; send at least one from the user", "messages")
         offered = self.tools if self.tool_choice != "none" else ()
         source = template.template_source(vocabulary.config, tools=bool(offered))
-        native = tools.convention_of(source)
+        native = tools.tool_format_of(source)
         if native is None:
             messages = _as_plain_text(messages, offered)
         elif native in (tools.MISTRAL, tools.MISTRAL_NAMED):
             messages = [_with_short_ids(message) for message in messages]
         text = template.render(
             vocabulary.config,
-            [_in_parts(message) for message in messages] if vocabulary.config.accepts_images else messages,
+            [_with_content_parts(message) for message in messages] if vocabulary.config.accepts_images else messages,
             tools=[tool.for_template() for tool in offered] if native else (),
             variables={**self._thinking_variables(source), **self.variables},
             generation_prompt=self.generation_prompt or self.continues,
         )
-        convention = native or tools.HERMES
-        constraint = self._constraint(convention, offered)
+        tool_format = native or tools.HERMES
+        constraint = self._constraint(tool_format, offered)
         thinking = text.rstrip().endswith("<think>")
-        if thinking and (constraint or begun or self.think is False):
+        if thinking and (constraint or prefill or self.think is False):
             text, thinking = text + "</think>\n\n", False
-        only_answer = constraint is not None and constraint is self.answer
+        is_constrained_content = constraint is not None and constraint is self.content_constraint
         reply = ReplyFormat(
-            convention=convention if offered else None,
-            names=frozenset(tool.name for tool in offered),
+            tool_format=tool_format if offered else None,
+            tool_names=frozenset(tool.name for tool in offered),
             parallel=self.parallel_calls,
-            thinking=None if only_answer else thinking,
+            thinking=None if is_constrained_content else thinking,
         )
-        return ChatPrompt(text + begun, constraint, reply, pictures)
+        return ChatPrompt(text + prefill, constraint, reply, pictures)
 
     def _thinking_variables(self, source: str) -> dict[str, Any]:
         if self.think is None:
             return {}
         if self.think is True and not template.can_think(source):
-            raise RequestError(f"{self.think_field} asks a model that doesn't think to; leave it out", self.think_field)
+            raise RequestError(
+                f"{self.think_field} asks for reasoning, which this model doesn't support; leave it out",
+                self.think_field,
+            )
         if isinstance(self.think, bool):
             return {"enable_thinking": self.think}
         if "reasoning_effort" not in source:
@@ -105,68 +110,80 @@ class Conversation:
             )
         return {"enable_thinking": True, "reasoning_effort": self.think}
 
-    def _constraint(self, convention: Convention, offered: Sequence[Tool]) -> Constraint | None:
+    def _constraint(self, tool_format: ToolFormat, offered: Sequence[Tool]) -> Constraint | None:
         required = self.tool_choice == "required" or self.named_tool is not None
         callable_tools = [tool for tool in offered if self.named_tool in (None, tool.name)]
         if required and not callable_tools:
             wanted = f"the tool {self.named_tool!r:.80}" if self.named_tool else "a tool"
             raise RequestError(f"tool_choice asks for {wanted}, which tools doesn't list; add it there", "tool_choice")
-        if not required and not (offered and (self.answer or any(tool.strict for tool in offered))):
-            return self.answer
+        if not required and not (offered and (self.content_constraint or any(tool.strict for tool in offered))):
+            return self.content_constraint
         parallel = self.parallel_calls and self.named_tool is None
         return tools.call_grammar(
-            convention, callable_tools, parallel=parallel, optional=not required, answer=self.answer
+            tool_format,
+            callable_tools,
+            parallel=parallel,
+            optional=not required,
+            content_constraint=self.content_constraint,
         )
 
 
-def _checked(message: Any, index: int, pictures: dict[str, PictureSource]) -> dict[str, Any]:
+def _normalised_message(message: Any, index: int, pictures: dict[str, PictureSource]) -> dict[str, Any]:
     """The message as templates expect it: text for content, and objects for the arguments of calls.
 
     Its pictures are added to `pictures`.
     """
-    place = f"messages[{index}]"
+    location = f"messages[{index}]"
     if not isinstance(message, Mapping):
-        raise RequestError(f"{place} must be an object with a role and content", place)
+        raise RequestError(f"{location} must be an object with a role and content", location)
     role = "system" if message.get("role") == "developer" else message.get("role")
     if role not in _ROLES:
-        raise RequestError(f"{place}.role is {role!r:.40}; use one of {', '.join(_ROLES)}", f"{place}.role")
+        raise RequestError(f"{location}.role is {role!r:.40}; use one of {', '.join(_ROLES)}", f"{location}.role")
     content = message.get("content")
     if isinstance(content, list):
-        parts = [_part_text(part, f"{place}.content[{number}]", pictures) for number, part in enumerate(content)]
-        content = "".join("\n" * (_PICTURE not in pair) + pair[1] for pair in pairwise([_PICTURE, *parts]))
+        parts = [_part_text(part, f"{location}.content[{number}]", pictures) for number, part in enumerate(content)]
+        content = "".join(
+            "\n" * (_PICTURE_PLACEHOLDER not in pair) + pair[1] for pair in pairwise([_PICTURE_PLACEHOLDER, *parts])
+        )
     if not isinstance(content, str) and (content is not None or role != "assistant"):
-        raise RequestError(f"{place}.content must be text, or a list of text and image_url parts", f"{place}.content")
-    checked = {key: value for key, value in message.items() if value is not None and value != []}
-    if "tool_calls" in checked:
-        checked["tool_calls"] = [_checked_call(call, f"{place}.tool_calls") for call in checked["tool_calls"]]
-    return checked | {"role": role, "content": content or ""}
+        raise RequestError(
+            f"{location}.content must be text, or a list of text and image_url parts", f"{location}.content"
+        )
+    normalised = {key: value for key, value in message.items() if value is not None and value != []}
+    if "tool_calls" in normalised:
+        normalised["tool_calls"] = [
+            _normalised_call(call, f"{location}.tool_calls") for call in normalised["tool_calls"]
+        ]
+    return normalised | {"role": role, "content": content or ""}
 
 
-def _part_text(part: Any, place: str, pictures: dict[str, PictureSource]) -> str:
+def _part_text(part: Any, location: str, pictures: dict[str, PictureSource]) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return str(part["text"])
     image = part.get("image_url") if kind == "image_url" else None
     image = image if isinstance(image, Mapping) else {"url": image}
     if not isinstance(image.get("url"), str):
-        raise RequestError(f"{place} must be a text part with its text, or an image_url part with a url", place)
-    pictures[place] = PictureSource(image["url"], image.get("detail") == "low")
-    return _PICTURE
+        raise RequestError(f"{location} must be a text part with its text, or an image_url part with a url", location)
+    pictures[location] = PictureSource(image["url"], image.get("detail") == "low")
+    return _PICTURE_PLACEHOLDER
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
-    """The form that the templates of models with a tower expect, even for plain text."""
-    pieces = [piece for piece in re.split(f"({_PICTURE})", message["content"]) if piece] or [""]
-    return message | {"content": [{"type": "image"} if p == _PICTURE else {"type": "text", "text": p} for p in pieces]}
+def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """The form that the templates of vision models expect, even for plain text."""
+    pieces = [piece for piece in re.split(f"({_PICTURE_PLACEHOLDER})", message["content"]) if piece] or [""]
+    return message | {
+        "content": [{"type": "image"} if p == _PICTURE_PLACEHOLDER else {"type": "text", "text": p} for p in pieces]
+    }
 
 
-def _checked_call(call: Any, place: str) -> dict[str, Any]:
+def _normalised_call(call: Any, location: str) -> dict[str, Any]:
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
     except (KeyError, TypeError, AttributeError):
-        raise RequestError(f"each of {place} needs function.name and function.arguments", place) from None
+        raise RequestError(f"each of {location} needs function.name and function.arguments", location) from None
     except (ValueError, RecursionError):
         pass  # a call that a model wrote badly is still part of the conversation
     return {"id": call.get("id") or "", "type": "function", "function": {"name": str(name), "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Splits a reply into reasoning, content and tool calls as it arrives. How the text is cut up changes nothing."""
+"""Splits a reply into reasoning, content and tool calls as it arrives. The result doesn't depend on the chunking."""
 
 import json
 import re
@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from shoal.text.chat.tools import HERMES, MISTRAL, MISTRAL_NAMED, Convention
-from shoal.text.tokenizers.detokenizer import first_of, unsettled
+from shoal.text.chat.tools import HERMES, MISTRAL, MISTRAL_NAMED, ToolFormat
+from shoal.text.tokenizers.detokenizer import first_match, partial_match_start
 
 T = TypeVar("T")
-Waits = Generator[None, None, T]  # yields when it needs more text
+Parsing = Generator[None, None, T]  # a parsing step: yields when it needs more text, and returns a T
 
 _JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"((?:[^"\\]|\\.)*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
@@ -21,36 +21,38 @@ _NAMED_HEAD = re.compile(r"\s*([^\[\]{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*\{")
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    convention: Convention | None = None  # None looks for no calls
-    names: frozenset[str] = frozenset()
+    """What to look for in a reply."""
+
+    tool_format: ToolFormat | None = None  # None turns tool-call parsing off
+    tool_names: frozenset[str] = frozenset()
     parallel: bool = True
-    thinking: bool | None = False  # whether the prompt has opened a <think>; None looks for no reasoning
+    thinking: bool | None = False  # whether the prompt has opened a <think>; None turns reasoning parsing off
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextDelta:
     kind: Literal["content", "reasoning", "arguments"]  # arguments belong to the latest call
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class CallStart:
+class ToolCallStart:
     index: int
     id: str
     name: str
 
 
-Event = Text | CallStart
+ReplyEvent = TextDelta | ToolCallStart
 
 
 @dataclass
-class Call:
+class ParsedToolCall:
     id: str
     name: str
     arguments: str = ""
 
     def parsed(self) -> dict[str, Any] | None:
-        """None if the model wrote, or was cut off in, something that is no JSON object."""
+        """The arguments, or None if they are malformed or truncated."""
         return _json_object(self.arguments)
 
     def as_text(self) -> str:
@@ -59,16 +61,16 @@ class Call:
 
 @dataclass
 class Reply:
-    """Events, added up."""
+    """A reply accumulated from its events."""
 
     content: str = ""
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ParsedToolCall] = field(default_factory=list)
 
-    def add(self, events: Iterable[Event]) -> None:
+    def add(self, events: Iterable[ReplyEvent]) -> None:
         for event in events:
-            if isinstance(event, CallStart):
-                self.calls.append(Call(event.id, event.name))
+            if isinstance(event, ToolCallStart):
+                self.calls.append(ParsedToolCall(event.id, event.name))
             elif event.kind == "arguments":
                 self.calls[-1].arguments += event.text
             else:
@@ -76,44 +78,46 @@ class Reply:
 
 
 class ReplyParser:
+    """An incremental parser for one choice. It holds back text that may turn out to be a marker."""
+
     def __init__(self, format: ReplyFormat) -> None:
         self.calls = 0
         self._format = format
-        self._text = ""  # not yet given out
+        self._text = ""  # received, but not yet emitted
         self._ended = False
-        self._events: list[Event] = []
+        self._events: list[ReplyEvent] = []
         self._parse = self._reply()
 
-    def feed(self, text: str, *, last: bool = False) -> list[Event]:
+    def feed(self, text: str, *, last: bool = False) -> list[ReplyEvent]:
         self._text += text
         self._ended = last
         next(self._parse, None)
         events, self._events = self._events, []
         return events
 
-    def _reply(self) -> Waits[None]:
-        thinking, convention = self._format.thinking, self._format.convention
+    def _reply(self) -> Parsing[None]:
+        thinking, tool_format = self._format.thinking, self._format.tool_format
         if thinking or (thinking is not None and (yield from self._skip("<think>"))):
             yield from self._skip_spaces()
-            yield from self._pass_until("reasoning", ["</think>"])
+            yield from self._emit_until("reasoning", ["</think>"])
             yield from self._skip_spaces()
-        if convention and not convention.opener:
+        if tool_format and not tool_format.start_marker:
             yield from self._skip("<|python_tag|>")
             while (yield from self._json_call()):
                 yield from self._skip(";")
                 yield from self._skip_spaces()
-        openers = [convention.opener] if convention and convention.opener else []
-        while consumed := (yield from self._pass_until("content", openers)):
-            if not (yield from self._calls(convention)):
+        start_markers = [tool_format.start_marker] if tool_format and tool_format.start_marker else []
+        while consumed := (yield from self._emit_until("content", start_markers)):
+            if not (yield from self._calls(tool_format)):
                 self._emit("content", consumed)
 
-    def _calls(self, convention: Convention | None) -> Waits[bool]:
-        """The calls after an opener. If there are none, nothing is consumed."""
-        if convention is HERMES:
+    def _calls(self, tool_format: ToolFormat | None) -> Parsing[bool]:
+        """Parse the calls after a start marker. If there are none, nothing is consumed."""
+        if tool_format is HERMES:
             if not (yield from self._json_call()):
                 return False
             yield from self._skip("</tool_call>")
-        elif convention in (MISTRAL, MISTRAL_NAMED) and (yield from self._peek("[")):
+        elif tool_format in (MISTRAL, MISTRAL_NAMED) and (yield from self._peek("[")):
             if not (yield from self._json_call(after=self._text.index("[") + 1)):
                 return False
             while (yield from self._skip(",")) and (yield from self._json_call()):
@@ -124,28 +128,28 @@ class ReplyParser:
         yield from self._skip_spaces()
         return True
 
-    def _named_call(self) -> Waits[bool]:
+    def _named_call(self) -> Parsing[bool]:
         while "{" not in self._text and not self._ended:
             yield
         head = _NAMED_HEAD.match(self._text)
-        if not head or head[1] not in self._format.names:
+        if not head or head[1] not in self._format.tool_names:
             return False
         self._text = self._text[head.end() - 1 :]
         yield from self._arguments(head[1])
         return True
 
-    def _json_call(self, after: int = 0) -> Waits[bool]:
-        """A call as one JSON object, streamed if its name comes first. If it is no call, nothing is consumed."""
+    def _json_call(self, after: int = 0) -> Parsing[bool]:
+        """A call as one JSON object, streamed if its name comes first. If it is not a call, nothing is consumed."""
         if not (yield from self._peek("{", after)):
             return False
-        start, scanner = self._text.index("{", after), _Scanner()
+        start, scanner = self._text.index("{", after), _JsonScanner()
         while True:
             head = _JSON_HEAD.match(self._text, start)
             name = (_json_object(f'{{"name": "{head[1]}"}}') or {}).get("name") if head else None
-            if head and name in self._format.names:
+            if head and name in self._format.tool_names:
                 self._text = self._text[head.end() - 1 :]
                 yield from self._arguments(name)
-                yield from self._object(_Scanner(depth=1), emit=False)
+                yield from self._object(_JsonScanner(depth=1), emit=False)
                 return True
             if (length := scanner.feed(self._text[start + scanner.seen :])) is not None or self._ended:
                 break
@@ -155,7 +159,7 @@ class ReplyParser:
         arguments = _json_object(arguments) if isinstance(arguments, str) else arguments
         if (
             not isinstance(call.get("name"), str)
-            or call["name"] not in self._format.names
+            or call["name"] not in self._format.tool_names
             or type(arguments) is not dict
         ):
             return False
@@ -163,14 +167,14 @@ class ReplyParser:
         yield from self._arguments(call["name"])
         return True
 
-    def _arguments(self, name: str) -> Waits[None]:
+    def _arguments(self, name: str) -> Parsing[None]:
         wanted = self._format.parallel or not self.calls
         if wanted:
-            self._events.append(CallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
+            self._events.append(ToolCallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
             self.calls += 1
-        yield from self._object(_Scanner(), emit=wanted)
+        yield from self._object(_JsonScanner(), emit=wanted)
 
-    def _object(self, scanner: "_Scanner", *, emit: bool) -> Waits[None]:
+    def _object(self, scanner: "_JsonScanner", *, emit: bool) -> Parsing[None]:
         """Consume text up to the end of a JSON object."""
         while True:
             length = scanner.feed(self._text)
@@ -180,14 +184,14 @@ class ReplyParser:
                 return
             yield
 
-    def _pass_until(self, kind: Literal["content", "reasoning"], markers: Sequence[str]) -> Waits[str]:
-        """Give out text up to a marker. Returns the marker with the spaces before it, or nothing at the end."""
-        while not (found := first_of(self._text, markers)):
-            settled = len(self._text)
+    def _emit_until(self, kind: Literal["content", "reasoning"], markers: Sequence[str]) -> Parsing[str]:
+        """Emit text up to a marker. Returns the marker with the spaces before it, or nothing at the end."""
+        while not (found := first_match(self._text, markers)):
+            safe_end = len(self._text)
             if markers and not self._ended:
-                settled = len(self._text[: unsettled(self._text, markers)].rstrip())
-            self._emit(kind, self._text[:settled])
-            self._text = self._text[settled:]
+                safe_end = len(self._text[: partial_match_start(self._text, markers)].rstrip())
+            self._emit(kind, self._text[:safe_end])
+            self._text = self._text[safe_end:]
             if self._ended:
                 return ""
             yield
@@ -196,7 +200,7 @@ class ReplyParser:
         consumed, self._text = self._text[start:end], self._text[end:]
         return consumed
 
-    def _peek(self, marker: str, after: int = 0) -> Waits[bool]:
+    def _peek(self, marker: str, after: int = 0) -> Parsing[bool]:
         """Whether the marker comes next, after any spaces."""
         while not (rest := self._text[after:].lstrip()).startswith(marker):
             if self._ended or not marker.startswith(rest):
@@ -204,25 +208,25 @@ class ReplyParser:
             yield
         return True
 
-    def _skip(self, marker: str) -> Waits[bool]:
+    def _skip(self, marker: str) -> Parsing[bool]:
         found = yield from self._peek(marker)
         if found:
             self._text = self._text.lstrip().removeprefix(marker)
         return found
 
-    def _skip_spaces(self) -> Waits[None]:
+    def _skip_spaces(self) -> Parsing[None]:
         while not self._text.strip() and not self._ended:
             yield
         self._text = self._text.lstrip()
 
     def _emit(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
         if text:
-            self._events.append(Text(kind, text))
+            self._events.append(TextDelta(kind, text))
 
 
 @dataclass
-class _Scanner:
-    """Finds where a JSON object ends, without judging what is in it."""
+class _JsonScanner:
+    """Finds where a JSON object ends, without validating it."""
 
     depth: int = 0
     seen: int = 0
@@ -248,9 +252,8 @@ class _Scanner:
 def _json_object(text: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text)
-        json.dumps(
-            value, ensure_ascii=False, allow_nan=False
-        ).encode()  # NaN and half a surrogate pair can't be sent on
+        # NaN and unpaired surrogates parse, but can't be serialised in a response.
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -16,7 +16,7 @@ from shoal._errors import RequestError, first_line
 from shoal.text.tokenizers.vocabulary import TokenizerConfig
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Its body renders as it stands."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -26,7 +26,7 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
@@ -40,10 +40,12 @@ def _to_json(
 @lru_cache(maxsize=16)
 def _compile(source: str) -> Callable[..., str]:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+    )
     return environment.from_string(source).render
 
 
@@ -52,7 +54,7 @@ def check_template(source: str) -> None:
         _compile(source)
     except (jinja2.TemplateError, RecursionError) as error:
         raise RequestError(
-            f"--chat-template is not valid Jinja ({first_line(error)}); mend it", "chat_template"
+            f"--chat-template is not valid Jinja ({first_line(error)}); fix it", "chat_template"
         ) from None
 
 
@@ -79,7 +81,7 @@ def render(
     generation_prompt: bool = True,
 ) -> str:
     source = template_source(config, tools=bool(tools))
-    context = {"documents": None, **config.special_names, **(variables or {})}
+    context = {"documents": None, **config.special_tokens, **(variables or {})}
     try:
         return _compile(source)(
             context, messages=messages, tools=tools or None, add_generation_prompt=generation_prompt

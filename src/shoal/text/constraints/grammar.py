@@ -17,14 +17,14 @@ MAX_GRAMMAR_BYTES = 256 << 10
 
 # At most one space, after a comma or a colon. With no bound a model can pad for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# Forcing tokenises fixed text out of context, where SentencePiece adds a space that the grammar then rejects.
+# Forced tokens come from tokenising fixed text alone, where SentencePiece adds a space that the grammar then rejects.
 _PREAMBLE = '%llguidance {"no_forcing": true}\n'
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """A grammar in llguidance's Lark syntax, with the request field to blame for it."""
+    """A grammar in llguidance's Lark syntax, with the request field that errors should name."""
 
     lark: str
     field: str
@@ -56,7 +56,7 @@ def _check_size(text: str, field: str) -> None:
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
-        raise RequestError(f"{field} has half a surrogate pair; send valid Unicode", field) from None
+        raise RequestError(f"{field} has an unpaired surrogate; send valid Unicode", field) from None
     if size > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{field} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes; simplify it", field)
 
@@ -70,11 +70,11 @@ def json_rule(schema: Mapping[str, Any], field: str) -> str:
 
 
 class GrammarError(Exception):
-    """A grammar failed part of the way through an answer."""
+    """A grammar failed part of the way through generation."""
 
 
 class Matcher:
-    """One choice's place in a grammar."""
+    """One sequence's state in a grammar."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
@@ -92,11 +92,11 @@ class Matcher:
         self._check()
 
     def count_valid(self, drafts: Sequence[int]) -> int:
-        """How many of the drafts fit."""
+        """How many of the leading draft tokens the grammar accepts."""
         return self._matcher.validate_tokens(list(drafts))
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """The mask for the next token, and one after each draft."""
+        """The bitmask of allowed tokens for the next position, and for the one after each draft token."""
         masks = [self._matcher.compute_bitmask()]
         self._check()
         ahead = self.copy() if drafts else self
@@ -123,7 +123,7 @@ class GrammarCompiler:
 
     def compile(self, constraint: Constraint) -> Matcher:
         with self._lock:
-            self._tokenizer = self._tokenizer or self._index(constraint.field)
+            self._tokenizer = self._tokenizer or self._build_tokenizer(constraint.field)
         matcher = llguidance.LLMatcher(self._tokenizer, _PREAMBLE + constraint.lark, log_level=0, limits=_LIMITS)
         # A warning means that part of the schema would be ignored.
         problems = matcher.get_grammar_warnings()
@@ -133,7 +133,7 @@ class GrammarCompiler:
             raise RequestError(f"{constraint.field} can't be enforced: {reason}", constraint.field)
         return Matcher(matcher)
 
-    def _index(self, field: str) -> llguidance.LLTokenizer:
+    def _build_tokenizer(self, field: str) -> llguidance.LLTokenizer:
         vocabulary = self._vocabulary
         ends = sorted(token for token in vocabulary.end_tokens if 0 <= token < self._size)
         if not ends:

@@ -1,4 +1,4 @@
-"""One face for tokenizers 1.x and 0.2x. transformers needs the older, and Shoal should install beside it."""
+"""One interface for tokenizers 1.x and 0.2x. transformers needs the older, and Shoal should install beside it."""
 
 from functools import cached_property
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import tokenizers
 
 
-class Encoder:
+class TokenizerAdapter:
     """Safe to share between threads."""
 
     def __init__(self, tokenizer: Any) -> None:

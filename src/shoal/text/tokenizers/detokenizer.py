@@ -8,8 +8,8 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def unsettled(text: str, needles: Sequence[str]) -> int:
-    """Where the longest ending of `text` starts that more text could turn into a needle; its length if none."""
+def partial_match_start(text: str, needles: Sequence[str]) -> int:
+    """The start of the longest suffix of `text` that is a proper prefix of a needle, or `len(text)` if none is."""
     start = len(text)
     for needle in needles:
         at = text.find(needle[0], max(0, len(text) - len(needle) + 1), start)
@@ -19,13 +19,13 @@ def unsettled(text: str, needles: Sequence[str]) -> int:
     return start
 
 
-def first_of(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
-    """The needle that starts earliest in `text`, with its place."""
+def first_match(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
+    """The index and the needle of the earliest match in `text`."""
     return min(((at, needle) for needle in needles if (at := text.find(needle)) >= 0), default=None)
 
 
 class Detokenizer:
-    """Gives out only whole characters that can't be the start of a stop string."""
+    """Emits only whole characters that can't be the start of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, starts_text: bool = False) -> None:
         self._vocabulary = vocabulary
@@ -43,12 +43,12 @@ class Detokenizer:
             text, self._strip_space = text.removeprefix(" "), False
         if not self._stops:
             return text
-        if found := first_of(text, self._stops):
+        if found := first_match(text, self._stops):
             self._held, self.matched = "", found[1]
             return text[: found[0]]
-        settled = unsettled(text, self._stops)
-        self._held = text[settled:]
-        return text[:settled]
+        safe_end = partial_match_start(text, self._stops)
+        self._held = text[safe_end:]
+        return text[:safe_end]
 
     def finish(self) -> str:
         """What was held back. A character that the token limit cut in two is dropped."""

@@ -18,14 +18,14 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary:
         read_json(folder / f"{name}.json", required=False)
         for name in ("tokenizer_config", "special_tokens_map", "config", "generation_config")
     )
-    special_names = {
+    special_tokens = {
         key: text for key, value in (names | config).items() if key.endswith("_token") and (text := _content(value))
     }
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        ends = {*_listed(model.get("eos_token_id")), *_listed(generation.get("eos_token_id"))}
+        ends = {*_as_list(model.get("eos_token_id")), *_as_list(generation.get("eos_token_id"))}
         tokenizer_config = TokenizerConfig(
-            frozenset(t for t in ends if type(t) is int), special_names, _templates(folder, config)
+            frozenset(t for t in ends if type(t) is int), special_tokens, _templates(folder, config)
         )
         return Vocabulary(tokenizer, tokenizer_config)
     except CheckpointError:
@@ -39,7 +39,7 @@ def _content(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

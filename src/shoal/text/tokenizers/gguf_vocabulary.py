@@ -14,7 +14,15 @@ from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A GGUF file names one end token, though chat models end a turn with any of these.
-_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|end_of_text|>", "<|endoftext|>", "<end_of_turn>"}
+_END_OF_TURN_TOKENS = {
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+}
 
 
 def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
@@ -34,10 +42,10 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         description = _byte_level(keys) if keys["model"] == "gpt2" else _sentence_piece(keys)
         added = _added_tokens(keys)
         if keys["model"] == "llama" and checkpoint.metadata.get("general.architecture") == "phi3":
-            # Phi-3's special tokens swallow the whitespace after them, which the file has no place to say.
+            # Phi-3's special tokens strip the whitespace after them, which GGUF has no field for.
             added = [token | {"rstrip": token["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for token in added]
-        description |= {"version": "1.0", "added_tokens": added, "post_processor": _framing(keys)}
-        return Vocabulary(tokenizers.Tokenizer.from_str(json.dumps(description)), _conventions(checkpoint, keys))
+        description |= {"version": "1.0", "added_tokens": added, "post_processor": _post_processor(keys)}
+        return Vocabulary(tokenizers.Tokenizer.from_str(json.dumps(description)), _tokenizer_config(checkpoint, keys))
     except Exception as error:  # tokenizers has no error class of its own
         raise CheckpointError(
             f"the tokenizer in {checkpoint.path} is damaged ({first_line(error)}); download or convert it again"
@@ -50,9 +58,9 @@ def _byte_level(keys: Mapping[str, Any]) -> dict[str, Any]:
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     vocabulary = {token: index for index, token in enumerate(keys["tokens"])}
     return {
-        "normalizer": {"type": "NFC"} if pre.composes else None,
+        "normalizer": {"type": "NFC"} if pre.normalises_nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, as_bytes]},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": keys["merges"], "ignore_merges": pre.whole_words},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": keys["merges"], "ignore_merges": pre.ignore_merges},
         "decoder": as_bytes,
     }
 
@@ -91,7 +99,7 @@ def _added_tokens(keys: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _framing(keys: Mapping[str, Any]) -> dict[str, Any]:
+def _post_processor(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The post-processor that adds BOS and EOS."""
     by_default = keys["model"] == "llama" or PRE_TOKENIZERS[keys["pre"]].adds_bos
     by_default &= "bos_token_id" in keys
@@ -107,10 +115,10 @@ def _framing(keys: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _conventions(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> TokenizerConfig:
+def _tokenizer_config(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> TokenizerConfig:
     tokens = keys["tokens"]
     ends = {keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys}
-    ends |= {token["id"] for token in _added_tokens(keys) if token["content"] in _TURN_ENDS}
+    ends |= {token["id"] for token in _added_tokens(keys) if token["content"] in _END_OF_TURN_TOKENS}
     ids = {name: keys.get(f"{key}_token_id", -1) for name, key in _SPECIAL_KEYS.items()}
     stored = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
     return TokenizerConfig(

@@ -10,10 +10,10 @@ from typing import Any
 import tokenizers
 
 from shoal._errors import CheckpointError, RequestError
-from shoal.text.tokenizers.encoder import Encoder
+from shoal.text.tokenizers.adapter import TokenizerAdapter
 
 # Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
-MARKERS = frozenset(
+PARSER_MARKERS = frozenset(
     {"<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<think>", "</think>"}
 )
 
@@ -28,35 +28,38 @@ class TokenizerConfig:
     """What a checkpoint says about using its tokenizer."""
 
     end_tokens: frozenset[int] = frozenset()
-    special_names: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
     accepts_images: bool = False  # its messages may hold pictures
 
 
 class Vocabulary:
-    """Immutable, so safe to share between threads."""
+    """Converts between text, token ids and token bytes. Immutable, so safe to share between threads."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
-        self._encoder = Encoder(tokenizer)
-        self._tokenizer, self._added = self._encoder.tokenizer, self._encoder.added
+        self._adapter = TokenizerAdapter(tokenizer)
+        self._tokenizer, self._added = self._adapter.tokenizer, self._adapter.added
         self.config = config
         self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
-        self.hidden = frozenset(i for i, token in self._added.items() if token.special and token.content not in MARKERS)
+        # Special tokens that are left out of generated text.
+        self.hidden = frozenset(
+            i for i, token in self._added.items() if token.special and token.content not in PARSER_MARKERS
+        )
         steps = _decoder_steps(tokenizer)
         self._byte_level = "ByteLevel" in steps
         if not self._byte_level and not steps.keys() & {"Metaspace", "Replace", "WordPiece"}:
             raise CheckpointError(
                 "the tokenizer is none of byte-level BPE, SentencePiece and WordPiece, the kinds that Shoal reads"
             )
-        # SentencePiece puts a space before a text, which decoding takes away again.
         self._word_pieces = "WordPiece" in steps
+        # SentencePiece puts a space before a text, which decoding takes away again.
         self.strips_first_space = (
             self._word_pieces
             or "Strip" in steps
             or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         )
         self._pieces: dict[int, bytes] = {}
-        named_end = self._tokenizer.token_to_id(config.special_names.get("eos_token", ""))
+        named_end = self._tokenizer.token_to_id(config.special_tokens.get("eos_token", ""))
         self.end_tokens = config.end_tokens if named_end is None else config.end_tokens | {named_end}
 
     def with_config(self, **changes: Any) -> "Vocabulary":
@@ -69,12 +72,12 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
-                f"the text has half a surrogate pair at {error.start}; send valid Unicode", "prompt"
+                f"the text has an unpaired surrogate at {error.start}; send valid Unicode", "prompt"
             ) from None
-        return self._encoder.encode(text, add_special=add_special, parse_special=parse_special)
+        return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes; for a special token, its name. Rows that only pad the model's tables are empty."""
+        """A token's bytes; for a special token, its name. Ids that only pad the embedding table are empty."""
         if token not in self._pieces:
             self._pieces[token] = self._read_piece(token)
         return self._pieces[token]

@@ -14,8 +14,8 @@ from shoal.api.dialects.fields import (
     ANY_OBJECT,
     MAX_TOOLS,
     Body,
+    FailFastList,
     FunctionTool,
-    Items,
     SamplerFields,
     Schema,
     image_part,
@@ -23,8 +23,8 @@ from shoal.api.dialects.fields import (
 )
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import Message
-from shoal.api.service import Generation, Service, Serving, new_router
-from shoal.api.streaming import Json, Streamed, json_line
+from shoal.api.service import ActiveGeneration, Service, ServiceDep, new_router
+from shoal.api.streaming import JsonResponse, Streamed, json_line
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.hosting.registry import Lease
 from shoal.engine.requests.options import MAX_LOGPROBS
@@ -54,6 +54,7 @@ class ModelFields(Body):
 
     @property
     def unloads(self) -> bool:
+        """Whether `keep_alive` is zero, as a number or as a duration such as "0s"."""
         return self.keep_alive == 0 or bool(re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)))
 
 
@@ -84,14 +85,14 @@ def _content(text: str, images: Sequence[str]) -> str | list[Fields]:
 
 class OllamaMessage(Message):
     content: str = ""
-    images: Items[str] = Field(default=[])
+    images: FailFastList[str] = Field(default=[])
     name: str | None = Field(default=None, validation_alias="tool_name")
     reasoning_content: str | None = Field(default=None, validation_alias="thinking")
 
 
 class OllamaChat(OllamaFields):
-    messages: Items[OllamaMessage] = Field(default=[])
-    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    messages: FailFastList[OllamaMessage] = Field(default=[])
+    tools: FailFastList[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
 
     def build(self, model: LoadedModel) -> tuple[Conversation, Request]:
         last = self.messages[-1]
@@ -107,9 +108,9 @@ class OllamaChat(OllamaFields):
 class OllamaGenerate(OllamaFields):
     prompt: str = ""
     system: str = ""
-    images: Items[str] = Field(default=[])
+    images: FailFastList[str] = Field(default=[])
     raw: bool = False
-    context: Items[int] = Field(default=[])
+    context: FailFastList[int] = Field(default=[])
 
     def build_chat(self, model: LoadedModel) -> tuple[Conversation, Request]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
@@ -130,7 +131,7 @@ class OllamaGenerate(OllamaFields):
 
 
 @router.post("/api/chat")
-async def chat(body: OllamaChat, service: Serving) -> Response:
+async def chat(body: OllamaChat, service: ServiceDep) -> Response:
     def fields(reply: Reply) -> Fields:
         message: Fields = {"role": "assistant", "content": reply.content}
         for index, call in enumerate(reply.calls):
@@ -141,31 +142,37 @@ async def chat(body: OllamaChat, service: Serving) -> Response:
                 message.setdefault("tool_calls", []).append({"id": call.id, "function": function})
         return {"message": message | ({"thinking": reply.reasoning} if reply.reasoning else {})}
 
-    answer = _Answer(body, service, fields)
-    lease = await answer.load()
-    return await answer.respond(await service.chat(lease, body.build)) if body.messages else answer.only_loaded(lease)
+    responder = _Responder(body, service, fields)
+    lease = await responder.load()
+    return (
+        await responder.respond(await service.chat(lease, body.build))
+        if body.messages
+        else responder.load_only_response(lease)
+    )
 
 
 @router.post("/api/generate")
-async def generate(body: OllamaGenerate, service: Serving) -> Response:
+async def generate(body: OllamaGenerate, service: ServiceDep) -> Response:
     def fields(reply: Reply) -> Fields:
         return {"response": reply.content} | ({"thinking": reply.reasoning} if reply.reasoning else {})
 
-    answer = _Answer(body, service, fields, with_context=not body.raw)
-    lease = await answer.load()
+    responder = _Responder(body, service, fields, with_context=not body.raw)
+    lease = await responder.load()
     if not body.prompt and not body.images:
-        return answer.only_loaded(lease)
+        return responder.load_only_response(lease)
     if body.raw or not lease.runner.model.vocabulary.config.templates:
-        return await answer.respond(await service.generate(lease, body.build_raw))
-    return await answer.respond(await service.chat(lease, body.build_chat))
+        return await responder.respond(await service.generate(lease, body.build_raw))
+    return await responder.respond(await service.chat(lease, body.build_chat))
 
 
-class _Answer:
+class _Responder:
+    """Times and writes the response of /api/chat or /api/generate. `fields` gives the keys in which they differ."""
+
     def __init__(
         self, body: OllamaFields, service: Service, fields: Callable[[Reply], Fields], *, with_context: bool = False
     ) -> None:
         self._body, self._service, self._fields, self._with_context = body, service, fields, with_context
-        self._began = self._loaded = time.perf_counter_ns()
+        self._started_at = self._loaded = time.perf_counter_ns()
         self._reply = Reply()  # its text is sent as it comes, and its calls when they are whole
         self._tokens: list[int] = []
 
@@ -176,39 +183,41 @@ class _Answer:
             lease.unload_afterwards()
         return lease
 
-    def only_loaded(self, lease: Lease) -> Response:
+    def load_only_response(self, lease: Lease) -> Response:
         reason = "unload" if self._body.unloads else "load"
-        return Json(self._line(lease.runner.name, Reply()) | {"done": True, "done_reason": reason})
+        return JsonResponse(self._line(lease.runner.name, Reply()) | {"done": True, "done_reason": reason})
 
-    async def respond(self, generation: Generation) -> Response:
+    async def respond(self, generation: ActiveGeneration) -> Response:
         def progress(chunk: Chunk) -> Fields:
             self._reply.add(generation.parse(chunk).events)
             self._tokens += chunk.tokens
             ready = Reply(self._reply.content, self._reply.reasoning, self._reply.calls if chunk.finish_reason else [])
             self._reply.content = self._reply.reasoning = ""
-            scores = {"logprobs": as_entries(generation.model.vocabulary, chunk.logprobs)} if chunk.logprobs else {}
-            return self._line(generation.name, ready) | scores
+            logprobs = {"logprobs": as_entries(generation.model.vocabulary, chunk.logprobs)} if chunk.logprobs else {}
+            return self._line(generation.name, ready) | logprobs
 
         def encode(chunk: Chunk) -> Iterator[bytes]:
             yield json_line(progress(chunk))
             if chunk.finish_reason:
-                yield json_line(self._line(generation.name, Reply()) | self._ending(generation, chunk))
+                yield json_line(self._line(generation.name, Reply()) | self._final_fields(generation, chunk))
 
         if not self._body.stream:
-            return await generation.respond(lambda results: progress(results[0]) | self._ending(generation, results[0]))
+            return await generation.respond(
+                lambda results: progress(results[0]) | self._final_fields(generation, results[0])
+            )
         pieces = generation.encoded(encode)
         return Streamed(pieces, lambda error: json_line(self._service.error_body(error)), "application/x-ndjson")
 
     def _line(self, name: str, reply: Reply) -> Fields:
         return {"model": name, "created_at": datetime.now(UTC), **self._fields(reply), "done": False}
 
-    def _ending(self, generation: Generation, last: Chunk) -> Fields:
+    def _final_fields(self, generation: ActiveGeneration, last: Chunk) -> Fields:
         return {
             "done": True,
             "done_reason": last.finish_reason,
             **({"context": [*generation.request.prompts[0], *self._tokens]} if self._with_context else {}),
-            "total_duration": time.perf_counter_ns() - self._began,
-            "load_duration": self._loaded - self._began,
+            "total_duration": time.perf_counter_ns() - self._started_at,
+            "load_duration": self._loaded - self._started_at,
             "prompt_eval_count": last.usage.prompt_tokens,
             "prompt_eval_duration": int(last.usage.prompt_seconds * 1e9),
             "eval_count": last.usage.completion_tokens,

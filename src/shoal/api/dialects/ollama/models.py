@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import AliasChoices, Field
 
 from shoal.api.dialects.fields import Body
-from shoal.api.service import Serving, new_router
+from shoal.api.service import ServiceDep, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
 from shoal.engine.hosting.catalog import ModelCard
@@ -18,7 +18,7 @@ router = new_router()
 
 # Clients compare this with the Ollama release that brought a feature, so it is Ollama's number and not Shoal's.
 _OLLAMA_VERSION = "0.13.0"
-_NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # a model stays until memory is short
+_NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # a model stays loaded until memory runs short
 
 
 class Show(Body):
@@ -31,19 +31,19 @@ async def version() -> dict[str, str]:
 
 
 @router.get("/api/tags")
-def tags(service: Serving) -> dict[str, Any]:
+def tags(service: ServiceDep) -> dict[str, Any]:
     return {"models": [_model(name, card) for name, card in service.registry.cards().items()]}
 
 
 @router.get("/api/ps")
-async def ps(service: Serving) -> dict[str, Any]:
+async def ps(service: ServiceDep) -> dict[str, Any]:
     resident = {"expires_at": _NEVER, "size_vram": 0}
     runners = service.registry.runners()
     return {"models": [_model(r.name, r.model.card) | resident | {"context_length": r.model.ctx_size} for r in runners]}
 
 
 @router.post("/api/show")
-def show(body: Show, service: Serving) -> dict[str, Any]:
+def show(body: Show, service: ServiceDep) -> dict[str, Any]:
     path = service.registry.downloaded_path(service.registry.resolve(body.model))
     card, template = catalog.describe(path), service.registry.options.chat_template
     template = template or read_vocabulary(open_checkpoint(path)).config.templates.get("default", "")
@@ -58,15 +58,15 @@ def show(body: Show, service: Serving) -> dict[str, Any]:
         "vocab_size": spec.vocabulary,
     }
     general = {"general.architecture": spec.architecture, "general.parameter_count": card.parameters}
-    abilities = {"completion": spec.causal, "tools": template, "thinking": can_think(template)}
-    abilities |= {"vision": bool(spec.pictures), "embedding": bool(spec.pooling)}
+    capabilities = {"completion": spec.causal, "tools": template, "thinking": can_think(template)}
+    capabilities |= {"vision": bool(spec.pictures), "embedding": bool(spec.pooling)}
     return {
         "modelfile": "",
         "parameters": "",
         "template": template,
         "details": _details(card),
         "model_info": general | {f"{spec.architecture}.{key}": value for key, value in shape.items()},
-        "capabilities": [name for name, has in abilities.items() if has],
+        "capabilities": [name for name, has in capabilities.items() if has],
         "modified_at": datetime.fromtimestamp(card.modified, UTC),
     }
 
@@ -77,7 +77,7 @@ def _model(name: str, card: ModelCard) -> dict[str, Any]:
         "model": name,
         "modified_at": datetime.fromtimestamp(card.modified, UTC),
         "size": card.size,
-        # It tells models and their revisions apart; it is no checksum of the weights.
+        # It tells models and their revisions apart; it is not a checksum of the weights.
         "digest": hashlib.sha256(f"{name} {card.modified}".encode()).hexdigest(),
         "details": _details(card),
     }

@@ -33,7 +33,7 @@ async def _batches(http: Request) -> Batches:
     return batches
 
 
-Jobs = Annotated[Batches, Depends(_batches)]
+BatchesDep = Annotated[Batches, Depends(_batches)]
 
 
 class NewBatch(Body):
@@ -46,73 +46,75 @@ class NewBatch(Body):
 
 
 @router.post("/v1/files", openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}})
-async def upload(http: Request, jobs: Jobs) -> ApiObject:
-    way = "send multipart/form-data with a file, and batch as its purpose"
+async def upload(http: Request, batches: BatchesDep) -> ApiObject:
+    hint = "send multipart/form-data with a file, and batch as its purpose"
     try:
         pieces = limited_body(http, MAX_FILE_BYTES + (64 << 10))
         form = await MultiPartParser(http.headers, pieces, max_files=1, max_fields=8).parse()
     except (MultiPartException, ValueError, LookupError):
-        raise RequestError(f"the body is not a form with one file; {way}", "file") from None
+        raise RequestError(f"the body is not a form with one file; {hint}", "file") from None
     try:
         if not isinstance(file := form.get("file"), UploadFile) or form.get("purpose") != "batch":
-            raise RequestError(f"this server keeps files only for batches; {way}", "purpose")
+            raise RequestError(f"this server keeps files only for batches; {hint}", "purpose")
         if any(name.startswith("expires_after") for name in form):
             raise RequestError("files stay until they are deleted; leave out expires_after", "expires_after")
         name = PureWindowsPath(replace_invalid(file.filename or "")).name[:255] or "input.jsonl"  # either kind of slash
         content = iter(partial(file.file.read, 1 << 20), b"")
-        return await asyncio.to_thread(jobs.store.add_file, name, "batch", content)
+        return await asyncio.to_thread(batches.store.add_file, name, "batch", content)
     finally:
         await form.close()
 
 
 @router.get("/v1/files")
 def list_files(
-    jobs: Jobs,
+    batches: BatchesDep,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> ApiObject:
-    return _page(jobs.store.list_page("file", after, limit + 1, oldest_first=order == "asc", purpose=purpose), limit)
+    return _page(batches.store.list_page("file", after, limit + 1, oldest_first=order == "asc", purpose=purpose), limit)
 
 
 @router.get("/v1/files/{id}")
-def get_file(id: str, jobs: Jobs) -> ApiObject:
-    return jobs.store.get("file", id)
+def get_file(id: str, batches: BatchesDep) -> ApiObject:
+    return batches.store.get("file", id)
 
 
 @router.get("/v1/files/{id}/content", response_class=Response)
-def file_content(id: str, jobs: Jobs) -> Response:
-    file, headers = jobs.store.get("file", id), {"X-Content-Type-Options": "nosniff"}
+def file_content(id: str, batches: BatchesDep) -> Response:
+    file, headers = batches.store.get("file", id), {"X-Content-Type-Options": "nosniff"}
     return FileResponse(
-        jobs.store.content_path(file), 200, headers, "application/octet-stream", filename=file["filename"]
+        batches.store.content_path(file), 200, headers, "application/octet-stream", filename=file["filename"]
     )
 
 
 @router.delete("/v1/files/{id}")
-def delete_file(id: str, jobs: Jobs) -> ApiObject:
-    jobs.store.delete_file(id)
+def delete_file(id: str, batches: BatchesDep) -> ApiObject:
+    batches.store.delete_file(id)
     return {"id": id, "object": "file", "deleted": True}
 
 
 @router.post("/v1/batches")
-def create_batch(body: NewBatch, jobs: Jobs) -> ApiObject:
-    return jobs.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata)
+def create_batch(body: NewBatch, batches: BatchesDep) -> ApiObject:
+    return batches.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata)
 
 
 @router.get("/v1/batches")
-def list_batches(jobs: Jobs, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20) -> ApiObject:
-    return _page(jobs.store.list_page("batch", after, limit + 1), limit)
+def list_batches(
+    batches: BatchesDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> ApiObject:
+    return _page(batches.store.list_page("batch", after, limit + 1), limit)
 
 
 @router.get("/v1/batches/{id}")
-def get_batch(id: str, jobs: Jobs) -> ApiObject:
-    return jobs.store.get("batch", id)
+def get_batch(id: str, batches: BatchesDep) -> ApiObject:
+    return batches.store.get("batch", id)
 
 
 @router.post("/v1/batches/{id}/cancel")
-def cancel_batch(id: str, jobs: Jobs) -> ApiObject:
-    return jobs.cancel(id)
+def cancel_batch(id: str, batches: BatchesDep) -> ApiObject:
+    return batches.cancel(id)
 
 
 def _page(found: list[ApiObject], limit: int) -> ApiObject:

@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from shoal.api.dialects.fields import MAX_TOOLS, Body, FunctionTool, Items
+from shoal.api.dialects.fields import MAX_TOOLS, Body, FailFastList, FunctionTool
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
-from shoal.api.service import Delta, Serving, new_router
+from shoal.api.service import ParsedChunk, ServiceDep, new_router
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk
 from shoal.text.chat.conversation import Conversation
-from shoal.text.chat.replies import CallStart, Event, Reply
+from shoal.text.chat.replies import Reply, ReplyEvent, ToolCallStart
 
 router = new_router()
 
@@ -28,7 +28,7 @@ class ImageUrl(Body):
     detail: Detail = "auto"
 
 
-class Part(Body):
+class ChatContentPart(Body):
     type: Literal["text", "image_url"]
     text: str | None = None
     image_url: ImageUrl | str | None = None
@@ -46,10 +46,10 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[Part] | None = None
+    content: str | FailFastList[ChatContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    tool_calls: FailFastList[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
@@ -59,11 +59,11 @@ class NamedChoice(Body):
 
 
 class ChatFields(Body):
-    """All that decides the prompt."""
+    """The fields that determine the prompt."""
 
     model: str | None = None
-    messages: Items[Message] = Field(min_length=1)
-    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    messages: FailFastList[Message] = Field(min_length=1)
+    tools: FailFastList[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -106,7 +106,7 @@ class ChatCompletion(ChatFields, OpenAiFields):
 
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions", include_in_schema=False)
-async def chat(body: ChatCompletion, service: Serving) -> Response:
+async def chat(body: ChatCompletion, service: ServiceDep) -> Response:
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
 
@@ -122,41 +122,42 @@ async def chat(body: ChatCompletion, service: Serving) -> Response:
             logprobs = {"content": as_entries(generation.model.vocabulary, chunk.logprobs)}
         return {"index": chunk.index, key: value, "logprobs": logprobs, "finish_reason": reason}
 
-    def whole(chunk: Chunk) -> list[dict[str, Any]]:
-        delta = generation.parse(chunk)
-        return [choice(chunk, "message", _message(delta), _finish_reason(delta), scored=True)]
+    def unstreamed(chunk: Chunk) -> list[dict[str, Any]]:
+        parsed = generation.parse(chunk)
+        return [choice(chunk, "message", _message(parsed), _finish_reason(parsed), scored=True)]
 
     def streamed(chunk: Chunk) -> list[dict[str, Any]]:
-        delta, choices = generation.parse(chunk), []
+        parsed, choices = generation.parse(chunk), []
         if chunk.index not in calls:
             calls[chunk.index] = 0
             choices.append(choice(chunk, "delta", {"role": "assistant", "content": ""}, None, scored=False))
-        changes = []
-        for event in delta.events:
-            if isinstance(event, CallStart):
+        deltas = []
+        for event in parsed.events:
+            if isinstance(event, ToolCallStart):
                 calls[chunk.index] = event.index
-            changes.append(_change(event, calls[chunk.index]))
-        for number, change in enumerate(changes or [{}] * bool(chunk.logprobs)):
-            choices.append(choice(chunk, "delta", change, None, scored=number == 0))
+            deltas.append(_delta(event, calls[chunk.index]))
+        for number, delta in enumerate(deltas or [{}] * bool(chunk.logprobs)):
+            choices.append(choice(chunk, "delta", delta, None, scored=number == 0))
         if chunk.finish_reason:
-            choices.append(choice(chunk, "delta", {}, _finish_reason(delta), scored=False))
+            choices.append(choice(chunk, "delta", {}, _finish_reason(parsed), scored=False))
         return choices
 
-    kind, choices = ("chat.completion.chunk", streamed) if body.stream else ("chat.completion", whole)
+    kind, choices = ("chat.completion.chunk", streamed) if body.stream else ("chat.completion", unstreamed)
     return await respond(service, generation, body, prefix="chatcmpl-", kind=kind, choices=choices)
 
 
-def _finish_reason(delta: Delta) -> str | None:
-    return "tool_calls" if delta.called and delta.chunk.finish_reason == "stop" else delta.chunk.finish_reason
+def _finish_reason(parsed: ParsedChunk) -> str | None:
+    reason = parsed.chunk.finish_reason
+    return "tool_calls" if parsed.has_tool_calls and reason == "stop" else reason
 
 
 def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _message(delta: Delta) -> dict[str, Any]:
+def _message(parsed: ParsedChunk) -> dict[str, Any]:
     reply = Reply()
-    reply.add(delta.events)
+    reply.add(parsed.events)
     message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
@@ -165,8 +166,8 @@ def _message(delta: Delta) -> dict[str, Any]:
     return message
 
 
-def _change(event: Event, call: int) -> dict[str, Any]:
-    if isinstance(event, CallStart):
+def _delta(event: ReplyEvent, call: int) -> dict[str, Any]:
+    if isinstance(event, ToolCallStart):
         return {"tool_calls": [{"index": call, **_call(event.id, event.name, "")}]}
     if event.kind == "arguments":
         return {"tool_calls": [{"index": call, "function": {"arguments": event.text}}]}

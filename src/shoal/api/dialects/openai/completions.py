@@ -10,7 +10,7 @@ from shoal._errors import RequestError
 from shoal.api.dialects.fields import Prompts, split_prompts, tokenise
 from shoal.api.dialects.logprobs import LegacyLogprobs
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
-from shoal.api.service import Serving, new_router
+from shoal.api.service import ServiceDep, new_router
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
@@ -29,7 +29,7 @@ class Completion(OpenAiFields):
 
 
 @router.post("/v1/completions")
-async def complete(body: Completion, service: Serving) -> Response:
+async def complete(body: Completion, service: ServiceDep) -> Response:
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of above n is not supported; ask for n choices with logprobs and pick one", "best_of")
     prompts, scored = split_prompts(body.prompt), body.logprobs is not None

@@ -1,4 +1,4 @@
-"""What surrounds the choices of a completion or a chat completion, streamed or not."""
+"""The response around the choices of a completion or a chat completion, streamed or not."""
 
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from shoal.api.dialects.fields import Body, CompletionFields
-from shoal.api.service import Generation, Service, timings
+from shoal.api.service import ActiveGeneration, Service, timings
 from shoal.api.streaming import DONE, Streamed, data_event, new_id
 from shoal.engine.requests.results import Chunk, Result
 
@@ -23,7 +23,7 @@ class OpenAiFields(CompletionFields):
 
 async def respond(
     service: Service,
-    generation: Generation,
+    generation: ActiveGeneration,
     body: OpenAiFields,
     *,
     prefix: str,
@@ -31,15 +31,15 @@ async def respond(
     choices: Callable[[Chunk], list[dict[str, Any]]],
 ) -> Response:
     """`choices` gives one choice for a whole result, and one for each event of a streamed chunk."""
-    head = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": generation.name}
+    common = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": generation.name}
 
-    def whole(results: list[Result]) -> dict[str, Any]:
+    def unstreamed(results: list[Result]) -> dict[str, Any]:
         all_choices = [choice for result in results for choice in choices(result)]
-        return head | {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0].usage)}
+        return common | {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0].usage)}
 
     def encode(chunk: Chunk) -> Iterator[bytes]:
         for choice in choices(chunk):
-            event: dict[str, Any] = {**head, "choices": [choice]}
+            event: dict[str, Any] = {**common, "choices": [choice]}
             if body.stream_options.continuous_usage_stats:
                 event["usage"] = _usage(generation)
             if choice["finish_reason"]:
@@ -49,19 +49,19 @@ async def respond(
     async def pieces() -> AsyncGenerator[bytes]:
         async for piece in generation.encoded(encode):
             yield piece
-        usage = data_event(head | {"choices": [], "usage": _usage(generation)})
+        usage = data_event(common | {"choices": [], "usage": _usage(generation)})
         yield usage + DONE if body.stream_options.include_usage else DONE
 
     if not body.stream:
-        return await generation.respond(whole)
+        return await generation.respond(unstreamed)
     return Streamed(pieces(), lambda error: data_event(service.error_body(error)))
 
 
-def _usage(generation: Generation) -> dict[str, Any]:
-    visit = generation.visit
+def _usage(generation: ActiveGeneration) -> dict[str, Any]:
+    context = generation.context
     return {
-        "prompt_tokens": visit.prompt_tokens,
-        "completion_tokens": visit.completion_tokens,
-        "total_tokens": visit.prompt_tokens + visit.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": visit.cached_tokens},
+        "prompt_tokens": context.prompt_tokens,
+        "completion_tokens": context.completion_tokens,
+        "total_tokens": context.prompt_tokens + context.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": context.cached_tokens},
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shoal.api.service import Serving, new_router
+from shoal.api.service import ServiceDep, new_router
 from shoal.engine.hosting import catalog
 from shoal.engine.hosting.catalog import ModelCard
 from shoal.engine.hosting.registry import Registry
@@ -12,12 +12,12 @@ router = new_router()
 
 @router.get("/v1/models")
 @router.get("/models", include_in_schema=False)
-def list_models(service: Serving) -> dict[str, Any]:
+def list_models(service: ServiceDep) -> dict[str, Any]:
     return {"object": "list", "data": [_model(service.registry, *item) for item in service.registry.cards().items()]}
 
 
 @router.get("/v1/models/{name:path}")
-def get_model(name: str, service: Serving) -> dict[str, Any]:
+def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
     name = service.registry.resolve(name)
     return _model(service.registry, name, catalog.describe(service.registry.downloaded_path(name)))
 

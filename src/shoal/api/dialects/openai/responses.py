@@ -9,19 +9,19 @@ from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import ShoalError
-from shoal.api.dialects.blocks import Block, Blocks
+from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
     Body,
+    FailFastList,
     Function,
-    Items,
     ResponseFormat,
     SamplerFields,
     image_part,
     text_part,
 )
 from shoal.api.dialects.openai.chat import Detail
-from shoal.api.service import Generation, Serving, new_router
+from shoal.api.service import ActiveGeneration, ServiceDep, new_router
 from shoal.api.streaming import Streamed, named_event, new_id
 from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.requests.request import Request
@@ -34,7 +34,7 @@ _EVENT_NAMES = {"content": "output_text", "reasoning": "reasoning_text", "argume
 _ID_PREFIXES = {"content": "msg_", "reasoning": "rs_", "arguments": "fc_"}
 
 
-class Part(Body):
+class InputContentPart(Body):
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"file_id": ()}
 
     type: Literal["input_text", "output_text", "text", "reasoning_text", "input_image"]
@@ -46,11 +46,11 @@ class Part(Body):
 class InputItem(Body):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | Items[Part] = ""
+    content: str | FailFastList[InputContentPart] = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: str | Items[Part] = ""
+    output: str | FailFastList[InputContentPart] = ""
 
 
 class FlatTool(Function):
@@ -86,11 +86,11 @@ class ResponsesRequest(SamplerFields):
     }
 
     model: str | None = None
-    input: str | Items[InputItem]
+    input: str | FailFastList[InputItem]
     instructions: str | None = None
     max_output_tokens: int | None = Field(default=None, ge=0)
     stream: bool = False
-    tools: Items[FlatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[FlatTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -137,23 +137,23 @@ class ResponsesRequest(SamplerFields):
         return messages
 
 
-def _parts(content: str | list[Part]) -> str | list[dict[str, Any]]:
+def _parts(content: str | list[InputContentPart]) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     return [image_part(p.image_url, p.detail) if p.type == "input_image" else text_part(p.text) for p in content]
 
 
-def _text(content: str | list[Part]) -> str:
+def _text(content: str | list[InputContentPart]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesRequest, service: Serving) -> Response:
+async def create_response(body: ResponsesRequest, service: ServiceDep) -> Response:
     generation = await service.chat(await service.load(body.model), body.build)
-    writer = _Writer(body, generation)
+    writer = _ResponseWriter(body, generation)
     if not body.stream:
         return await generation.respond(
-            lambda results: writer.response(Blocks.of(generation.parse(results[0])), results[0])
+            lambda results: writer.response(ReplyBlocks.of(generation.parse(results[0])), results[0])
         )
 
     async def pieces() -> AsyncGenerator[bytes]:
@@ -164,11 +164,13 @@ async def create_response(body: ResponsesRequest, service: Serving) -> Response:
     return Streamed(pieces(), writer.failure)
 
 
-class _Writer:
-    def __init__(self, body: ResponsesRequest, generation: Generation) -> None:
-        self._generation, self._blocks, self._numbers = generation, Blocks(), itertools.count()
+class _ResponseWriter:
+    """Builds the response object, and the numbered events of its stream."""
+
+    def __init__(self, body: ResponsesRequest, generation: ActiveGeneration) -> None:
+        self._generation, self._blocks, self._numbers = generation, ReplyBlocks(), itertools.count()
         echoed = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-        self._head = body.model_dump(include=echoed | {"tool_choice", "tools"}) | {
+        self._common = body.model_dump(include=echoed | {"tool_choice", "tools"}) | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -177,14 +179,16 @@ class _Writer:
             "error": None,
         }
 
-    def response(self, blocks: list[Block], last: Chunk | None) -> dict[str, Any]:
+    def response(self, blocks: list[ReplyBlock], last: Chunk | None) -> dict[str, Any]:
         if last is None:
-            return self._head | {"status": "in_progress", "output": [], "usage": None}
-        usage, cut = last.usage, last.finish_reason == "length"
-        return self._head | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [_item(block, "incomplete" if cut and block is blocks[-1] else "completed") for block in blocks],
+            return self._common | {"status": "in_progress", "output": [], "usage": None}
+        usage, truncated = last.usage, last.finish_reason == "length"
+        return self._common | {
+            "status": "incomplete" if truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
+            "output": [
+                _item(block, "incomplete" if truncated and block is blocks[-1] else "completed") for block in blocks
+            ],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens},
@@ -204,39 +208,39 @@ class _Writer:
     def encode(self, chunk: Chunk) -> Iterator[bytes]:
         for change, block, text in self._blocks.add(self._generation.parse(chunk)):
             name, is_call = _EVENT_NAMES[block.kind], block.kind == "arguments"
-            place: dict[str, Any] = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
-            place |= {} if is_call else {"content_index": 0}
-            scores: dict[str, Any] = {"logprobs": []} if block.kind == "content" else {}
-            if change == "open":
+            position: dict[str, Any] = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
+            position |= {} if is_call else {"content_index": 0}
+            logprobs: dict[str, Any] = {"logprobs": []} if block.kind == "content" else {}
+            if change == "start":
                 item: dict[str, Any] = _item(block, "in_progress") | ({} if is_call else {"content": []})
                 yield self.event("output_item.added", output_index=block.index, item=item)
                 if not is_call:
-                    yield self.event("content_part.added", **place, part=_part(block))
-            elif change == "grow":
-                yield self.event(f"{name}.delta", **place, **scores, delta=text)
+                    yield self.event("content_part.added", **position, part=_part(block))
+            elif change == "delta":
+                yield self.event(f"{name}.delta", **position, **logprobs, delta=text)
             else:
                 done = {"name": block.name, "arguments": block.text} if is_call else {"text": block.text}
-                yield self.event(f"{name}.done", **place, **scores, **done)
+                yield self.event(f"{name}.done", **position, **logprobs, **done)
                 if not is_call:
-                    yield self.event("content_part.done", **place, part=_part(block))
+                    yield self.event("content_part.done", **position, part=_part(block))
                 status = "incomplete" if chunk.finish_reason == "length" else "completed"
                 yield self.event("output_item.done", output_index=block.index, item=_item(block, status))
         if chunk.finish_reason:
             response = self.response(self._blocks.all, chunk)
             yield self.event(response["status"], response=response)
 
-    def _reasoning_tokens(self, blocks: list[Block]) -> int:
+    def _reasoning_tokens(self, blocks: list[ReplyBlock]) -> int:
         encode = self._generation.model.vocabulary.encode
         return sum(len(encode(block.text, add_special=False)) for block in blocks if block.kind == "reasoning")
 
 
-def _part(block: Block) -> dict[str, Any]:
+def _part(block: ReplyBlock) -> dict[str, Any]:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": []}
 
 
-def _item(block: Block, status: str) -> dict[str, Any]:
+def _item(block: ReplyBlock, status: str) -> dict[str, Any]:
     item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
     if block.kind == "arguments":
         return {**item, "type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
