@@ -12,7 +12,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_home(tmp_path_factory):
+def _temporary_home(tmp_path_factory):
     os.environ["SHOAL_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ.pop("SHOAL_API_KEY", None)
 
@@ -80,7 +80,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Makes the tiny model say a given text and end, in place of sampling. All else is real."""
+    """`script(text)` replaces sampling, so that the tiny model generates that text and stops. All else is real."""
     from shoal.backends.sampling.sampler import Sampler
     from tests.support.models import END
 
@@ -97,7 +97,10 @@ def script(monkeypatch):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Records each step's spans, and lets a test hold steps back or make them fail."""
+    """Records each step's spans in `seen`, and lets a test pause steps or make them fail.
+
+    After `hold()`, each step waits for one of `permits`, until `resume()`. `check(spans)` runs first, and may raise.
+    """
     import threading
     from types import SimpleNamespace
 

@@ -1,9 +1,8 @@
-"""Real heads and nodes, in network namespaces with no way out."""
+"""Real heads and nodes, in network namespaces with no route out."""
 
 import datetime
 import ipaddress
 import re
-import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from tests.support.network import Lab, events, nodes, wait_for_stages
 from tests.support.serving import serving, wait_until
 
 pytestmark = pytest.mark.skipif(not network.is_available(), reason="needs iproute2 and network namespaces")
-needs_nftables = pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
+needs_nftables = pytest.mark.skipif(not network.has_tool("nft"), reason="needs nftables")
 
 # The logprobs of the likeliest tokens are printed in full, so they show any change in the logits' bits.
 REQUESTS = [
@@ -43,6 +42,7 @@ def expected(model):
 
 
 def answer(client, request, midway=None):
+    """The streamed token probabilities. `midway` is called once, after the first 20 tokens."""
     probabilities = []
     with client.stream("POST", "/completion", json=request | {"stream": True}) as response:
         assert response.status_code == 200, response.read()
@@ -62,22 +62,22 @@ def answers(client, midway=None):
         )
 
 
-def survives(client, fault, left):
-    """The answers of streams that meet a fault, which must be noticed in time."""
+def answers_despite(client, fault, nodes_left):
+    """Stream the answers, call `fault` midway, and wait until the head lists only `nodes_left` nodes."""
 
     def midway():
         fault()
         began = time.monotonic()
-        wait_until(lambda: len(nodes(client)) == left, 60, pause=0.1)
+        wait_until(lambda: len(nodes(client)) == nodes_left, 60, pause=0.1)
         print(f"noticed after {time.monotonic() - began:.1f} s")
 
     result = answers(client, midway)
     # Had the streams ended before the fault, the new chain would have had nothing to do.
-    wait_until(lambda: all(node["stages"][0]["steps"] for node in wait_for_stages(client, left)), 10, pause=0.1)
+    wait_until(lambda: all(node["stages"][0]["steps"] for node in wait_for_stages(client, nodes_left)), 10, pause=0.1)
     return result
 
 
-def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_stream(model, expected):
+def test_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stream(model, expected):
     with Lab(3) as lab:
         head, *workers = lab.hosts
         head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
@@ -88,12 +88,12 @@ def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_strea
         assert answers(client) == expected
         for node in chain[1:]:
             assert 0 < node["fetched_bytes"] == node["stages"][0]["download_total"] < 0.7 * model.stat().st_size
-        drawn = head.run(f"{sys.executable} -m shoal status --host {head.address}")
-        assert all(text in drawn for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 6"))
+        status_output = head.run(f"{sys.executable} -m shoal status --host {head.address}")
+        assert all(text in status_output for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 6"))
         middle, last = sorted(workers, key=lambda host: host.address != chain[1]["address"])
-        assert survives(client, middle.crash, 2) == expected
+        assert answers_despite(client, middle.crash, 2) == expected
 
-        processes = [*head.family(), *last.family()]
+        processes = [*head.processes(), *last.processes()]
         for host in (head, last):
             host.process.terminate()
         assert [host.process.wait(60) for host in (head, last)] == [0, 0]
@@ -101,7 +101,7 @@ def test_a_pipeline_gives_one_nodes_bits_and_outlives_a_node_killed_in_mid_strea
 
 
 @pytest.mark.slow
-def test_a_job_on_a_cluster_that_loses_a_node_gives_one_machines_file(model, tmp_path):
+def test_a_job_on_a_cluster_that_loses_a_node_writes_the_same_file_as_one_machine(model, tmp_path):
     (tmp_path / "in.txt").write_text("".join(f"row {n}\n" for n in range(100)))
     job = "batch", model, tmp_path / "in.txt", "--seed", 1, "--max-tokens", 200, "--ignore-eos", "--parallel", 4, "-o"
     with Lab(2) as lab:
@@ -133,7 +133,7 @@ def test_a_pipeline_of_three_back_ends_gives_transformers_greedy_tokens(smol):
 
 @pytest.mark.slow
 @needs_nftables
-def test_streams_outlive_a_killed_last_node_and_a_cut_off_one_and_both_come_back(model, expected):
+def test_streams_survive_a_killed_last_node_and_a_cut_off_one_and_both_come_back(model, expected):
     with Lab(3) as lab:
         head, *workers = lab.hosts
         head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
@@ -141,12 +141,12 @@ def test_streams_outlive_a_killed_last_node_and_a_cut_off_one_and_both_come_back
             worker.shoal("join", "--threads", 1)
         client = head.client()
         last = next(host for host in workers if host.address == wait_for_stages(client, 3)[2]["address"])
-        assert survives(client, last.crash, 2) == expected
+        assert answers_despite(client, last.crash, 2) == expected
         last.shoal("join", "--threads", 1)
-        while sum(len(node["stages"]) for node in nodes(client)) != 3:  # it joins in the middle of some round
+        while sum(len(node["stages"]) for node in nodes(client)) != 3:  # so that it joins while requests are running
             assert answers(client) == expected
         wait_for_stages(client, 3)
-        assert survives(client, workers[0].block, 2) == expected
+        assert answers_despite(client, workers[0].block, 2) == expected
         workers[0].unblock()
         wait_for_stages(client, 3)
         assert answers(client) == expected
@@ -154,7 +154,7 @@ def test_streams_outlive_a_killed_last_node_and_a_cut_off_one_and_both_come_back
 
 @pytest.mark.slow
 @needs_nftables
-def test_streams_outlive_a_break_between_two_nodes_that_both_hear_the_head(model, expected):
+def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(model, expected):
     with Lab(3) as lab:
         head, first, second = lab.hosts
         head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
@@ -167,7 +167,7 @@ def test_streams_outlive_a_break_between_two_nodes_that_both_hear_the_head(model
 
 
 @pytest.mark.slow
-def test_replicas_share_the_work_outlive_a_node_and_workers_rejoin_a_restarted_head(model, expected):
+def test_replicas_share_the_work_survive_a_lost_node_and_workers_rejoin_a_restarted_head(model, expected):
     with Lab(2) as lab:
         head, worker = lab.hosts
         head.serve(model, "--min-nodes", 2, "--threads", 1)
@@ -179,7 +179,7 @@ def test_replicas_share_the_work_outlive_a_node_and_workers_rejoin_a_restarted_h
         head.crash()
         head.serve(model, "--min-nodes", 2, "--threads", 1)
         assert wait_for_stages(client, 2)[1]["fetched_bytes"] == 0  # it still has the weights
-        assert survives(client, worker.crash, 1) == expected
+        assert answers_despite(client, worker.crash, 1) == expected
 
 
 @pytest.mark.slow
@@ -206,29 +206,29 @@ def test_survivors_that_cannot_hold_the_model_say_so_until_a_node_returns(smol):
 @needs_nftables
 def test_each_reason_for_not_joining_has_its_own_message(model):
     with Lab(5) as lab:
-        head, stranger, browser, lost, deaf = lab.hosts
+        head, wrong_token, wrong_token_by_mdns, wrong_address, no_multicast = lab.hosts
         head.serve(model)
         client = head.client()
         wait_for_stages(client, 1)
-        deaf.block("udp dport 5353")
+        no_multicast.block("udp dport 5353")
         wrong = {"SHOAL_CLUSTER_TOKEN": "another token altogether"}
         for process, message in [
-            (stranger.shoal("join", head.address, **wrong), "has another token"),
-            (browser.shoal("join", **wrong), "has another token"),
-            (lost.shoal("join", "10.77.0.99:7380"), "can't reach a head at 10.77.0.99:7380"),
-            (deaf.shoal("join"), "may block multicast"),
+            (wrong_token.shoal("join", head.address, **wrong), "has another token"),
+            (wrong_token_by_mdns.shoal("join", **wrong), "has another token"),
+            (wrong_address.shoal("join", "10.77.0.99:7380"), "can't reach a head at 10.77.0.99:7380"),
+            (no_multicast.shoal("join"), "may block multicast"),
         ]:
             assert (process.wait(90), process.log().count("\n"), message in process.log()) == (1, 1, True)
         assert len(nodes(client)) == 1
-        # Ray itself refuses too, should a stranger find its port.
-        address = next(part for p in head.family() for part in p.cmdline() if part.startswith("--gcs-address="))
+        # Ray itself refuses too, should a node with the wrong token find its port.
+        address = next(part for p in head.processes() for part in p.cmdline() if part.startswith("--gcs-address="))
         script = f"import ray; ray._raylet.GcsClient({address.partition('=')[2]!r}).get_all_node_info(timeout=5)"
-        probe = stranger.start(sys.executable, "-c", script, env={"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "no"})
+        probe = wrong_token.start(sys.executable, "-c", script, env={"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "no"})
         assert (probe.wait(90), "AuthenticationError" in probe.log()) == (1, True)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("tcpdump"), reason="needs tcpdump")
+@pytest.mark.skipif(not network.has_tool("tcpdump"), reason="needs tcpdump")
 @pytest.mark.parametrize("tls", [False, True])
 def test_nothing_is_sent_outside_and_with_tls_no_token_is_seen(model, expected, tls):
     with Lab(2) as lab:
@@ -265,9 +265,9 @@ def test_by_default_a_cluster_listens_on_loopback_alone_and_makes_its_token(mode
         listening = [line.split()[3] for line in host.run("ss -Hltun | cut -d' ' -f2-").splitlines()]
         assert len(listening) > 5
         assert [address for address in listening if "127.0.0.1" not in address] == []
-        family = psutil.Process(head.pid).children(recursive=True)
+        processes = psutil.Process(head.pid).children(recursive=True)
         head.kill()
-        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family))
+        wait_until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
 
 
 @pytest.mark.slow
@@ -287,10 +287,10 @@ def test_each_node_downloads_only_its_shards_and_none_that_the_head_has(tmp_path
         head.serve("team/six", "--min-nodes", 2, "--split", "pipeline", **env[0])
         worker.shoal("join", **env[1])
         client = head.client()
-        cut = wait_for_stages(client, 2)[1]["stages"][0]["layers"][0]
+        boundary = wait_for_stages(client, 2)[1]["stages"][0]["layers"][0]
         assert answer(client, REQUESTS[1]) == expected
         shards = [{path.stem[5:] for path in host.home.glob("hub/*/snapshots/*/*.safetensors")} for host in lab.hosts]
-        assert shards == [{"True", *map(str, range(cut))}, {"False", *map(str, range(cut, 6))}]
+        assert shards == [{"True", *map(str, range(boundary))}, {"False", *map(str, range(boundary, 6))}]
 
 
 @pytest.mark.slow
@@ -300,9 +300,8 @@ def test_a_server_attaches_to_a_ray_cluster_that_is_running(model, expected):
         env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.TOKEN, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray's own command would start the process that probes metadata addresses, so the nodes start as Shoal's do.
         script = "import sys, time; from shoal.cluster.control.bootstrap.ray_process import *\n"
-        script += (
-            "ray = Daemon(sys.argv[1], sys.argv[2], NodeOptions()); print(ray.ray_address, flush=True); time.sleep(999)"
-        )
+        script += "ray = RayDaemon(sys.argv[1], sys.argv[2], NodeOptions())\n"
+        script += "print(ray.ray_address, flush=True); time.sleep(999)"
         first = head.start(sys.executable, "-c", script, head.address, "", env=env)
         wait_until(first.log)
         address = first.log().strip()

@@ -1,4 +1,4 @@
-"""Makes two TAP interfaces, and passes frames between them late: delay_line NAME NAME SECONDS"""
+"""Makes two TAP interfaces, and forwards frames between them after a delay: delay_line NAME NAME SECONDS"""
 
 import fcntl
 import os
@@ -20,7 +20,7 @@ def open_tap(name):
 
 def main():
     taps, delay, frames = [open_tap(name) for name in sys.argv[1:3]], float(sys.argv[3]), deque()
-    with suppress(OSError):  # a wire doesn't wait for a core
+    with suppress(OSError):  # real-time priority keeps the delay steady on busy cores
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     print("ready", flush=True)
     while True:

@@ -1,4 +1,4 @@
-"""Machines made of network namespaces, joined by veth to a bridge that leads nowhere. Ray starts only in these."""
+"""Test hosts: network namespaces joined by veth to a bridge with no route out. Ray starts only in these."""
 
 import asyncio
 import json
@@ -23,12 +23,18 @@ _USER = [] if os.getuid() == 0 else ["--user", "--map-root-user"]
 _PATH = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 
+def has_tool(name):
+    return shutil.which(name, path=_PATH["PATH"]) is not None
+
+
 def is_available():
-    tools = all(shutil.which(tool, path=_PATH["PATH"]) for tool in ("ip", "unshare", "nsenter"))
+    tools = all(map(has_tool, ("ip", "unshare", "nsenter")))
     return tools and subprocess.run(["unshare", *_USER, "--net", "true"], capture_output=True).returncode == 0
 
 
 class Namespace:
+    """A network namespace, kept alive by a shell that waits on its standard input."""
+
     def __init__(self, stack, command):
         self._stack = stack
         holder = subprocess.Popen([*command, "sh", "-c", "echo; read x"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -52,6 +58,8 @@ class Namespace:
 
 
 class Host(Namespace):
+    """One machine. `process` is the last `shoal` command that it started."""
+
     def __init__(self, lab, number):
         super().__init__(lab.stack, [*lab.switch.enter, "unshare", "--net"])
         self.address, self.port, self.home = f"10.77.0.{number}", f"port{number}", lab.folder / f"home{number}"
@@ -59,7 +67,7 @@ class Host(Namespace):
         lab.switch.run(
             f"ip link add {self.port} type veth peer name eth0 netns {self.pid}; ip link set {self.port} master lan up"
         )
-        self._address()
+        self._configure_eth0()
 
     def shoal(self, *arguments, core=None, **env):
         env = {"SHOAL_HOME": str(self.home), "SHOAL_CLUSTER_TOKEN": TOKEN} | env
@@ -77,18 +85,18 @@ class Host(Namespace):
         client = httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), base_url="http://localhost", timeout=300)
         return self._stack.enter_context(client)
 
-    def family(self):
+    def processes(self):
         top = psutil.Process(self.process.pid)
         return [top, *top.children(recursive=True)]
 
     def crash(self):
-        """As a loss of power would."""
-        family = self.family()
-        folders = {part.partition("=")[2] for p in family for part in p.cmdline() if part.startswith("--temp_dir=")}
-        for process in family:
+        """Kill all its processes with no chance to clean up, as a power cut would."""
+        processes = self.processes()
+        folders = {part.partition("=")[2] for p in processes for part in p.cmdline() if part.startswith("--temp_dir=")}
+        for process in processes:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGSTOP)
-        for process in family:
+        for process in processes:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()
@@ -104,14 +112,14 @@ class Host(Namespace):
         self.run(f"nft 'table inet cut {{ {chains} }}'")
 
     def delay(self, switch, seconds):
-        """Replace the veth by a link with this delay each way, in Python, as not every kernel has netem."""
+        """Replace the veth by a link with this delay each way. It runs in Python, as not every kernel has netem."""
         line = switch.start(sys.executable, "-m", "tests.support.delay_line", f"{self.port}a", f"{self.port}b", seconds)
         wait_until(line.log)
         switch.run(f"ip link del {self.port}; ip link set {self.port}a master lan up")
         switch.run(f"ip link set {self.port}b netns {self.pid} name eth0")
-        self._address()
+        self._configure_eth0()
 
-    def _address(self):
+    def _configure_eth0(self):
         # The gateway has no other interface. It is there so that a packet for the outside would be sent, and seen.
         self.run(f"ip addr add {self.address}/24 dev eth0; ip link set eth0 up; ip route add default via 10.77.0.254")
 
@@ -120,6 +128,8 @@ class Host(Namespace):
 
 
 class Lab:
+    """Several hosts on one switch. Leaving the block stops their processes, and prints their logs after an error."""
+
     def __init__(self, hosts):
         self.stack = ExitStack()
         self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="lab")))
@@ -146,7 +156,7 @@ def nodes(client):
 
 
 def wait_for_stages(client, count, seconds=180):
-    """Until the model is served by exactly so many stages. Returns the nodes that have them, in order of layers."""
+    """Wait until exactly `count` stages serve the model. Returns their nodes, in order of layers."""
 
     def settled():
         stages = [stage for node in nodes(client) for stage in node["stages"]]

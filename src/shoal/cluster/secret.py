@@ -9,7 +9,7 @@ from shoal._errors import ClusterError
 
 VARIABLE = "SHOAL_CLUSTER_TOKEN"
 
-_SHORTEST = 16
+_MIN_CHARS = 16
 
 
 def token_file() -> Path:
@@ -17,7 +17,7 @@ def token_file() -> Path:
 
 
 def read_token(*, create: bool) -> str:
-    """From the variable, or else the file, which a head makes if there is none."""
+    """From the environment, or else from the token file, which `create` generates if it is missing."""
     path, source = token_file(), VARIABLE
     if not (token := os.environ.get(VARIABLE, "").strip()):
         if create and not path.exists():
@@ -29,8 +29,8 @@ def read_token(*, create: bool) -> str:
         if os.name == "posix" and path.stat().st_mode & 0o077:
             raise ClusterError(f"other users can read the cluster token; run `chmod 600 {path}`")
         token, source = path.read_text(errors="replace").strip(), str(path)
-    if len(token) < _SHORTEST or not (token.isascii() and token.isprintable()):
+    if len(token) < _MIN_CHARS or not (token.isascii() and token.isprintable()):
         raise ClusterError(
-            f"the token in {source} must be {_SHORTEST} or more ASCII characters; make one with `openssl rand -hex 32`"
+            f"the token in {source} must be {_MIN_CHARS} or more ASCII characters; make one with `openssl rand -hex 32`"
         )
     return token

@@ -16,12 +16,12 @@ Activity = Literal["idle", "fetching", "loading", "computing"]
 @dataclass(frozen=True)
 class StageStatus:
     model: str
-    chain: int  # stages with the same number are one copy of the model
-    layers: tuple[int, int]  # from the first, up to but without the second
+    chain: int  # stages with the same number form one replica of the model
+    layers: tuple[int, int]  # [start, stop)
     model_layers: int
     activity: Activity
     steps: int
-    step_seconds: float  # of the latest
+    step_seconds: float  # duration of the latest step
     download_done: int = 0  # bytes
     download_total: int = 0
 
@@ -32,12 +32,12 @@ class NodeStatus:
     name: str
     address: str
     is_head: bool
-    backend: str  # the one that it uses
+    backend: str  # in use
     device: str
-    backends: Sequence[str]  # those installed
+    backends: Sequence[str]  # installed
     threads: int
     memory: int  # bytes that models may take
-    memory_used: int  # by the process that runs them
+    memory_used: int  # resident bytes of the process that runs the models
     activity: Activity
     stages: Sequence[StageStatus]
     fetched_bytes: int = 0

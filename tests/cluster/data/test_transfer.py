@@ -6,22 +6,22 @@ import pytest
 from shoal._errors import CheckpointError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.cluster.data import transfer
-from shoal.cluster.data.transfer import Sources, Transfer
+from shoal.cluster.data.transfer import ModelFiles, Transfer
 from shoal.models.build import build_model
 from tests.support.models import write_gguf
 
 
-class Head:
-    def __init__(self, stop_after=None, damaged=0):
-        self.sent, self.stop_after, self.damaged = 0, stop_after, damaged
+class FakeHead:
+    def __init__(self, fail_after_bytes=None, corrupt_chunks=0):
+        self.sent, self.fail_after_bytes, self.corrupt_chunks = 0, fail_after_bytes, corrupt_chunks
 
     def read(self, tensor, start):
-        for at in range(start, tensor.size, transfer.PIECE):
-            if self.stop_after is not None and self.sent >= self.stop_after:
+        for at in range(start, tensor.size, transfer.CHUNK_BYTES):
+            if self.fail_after_bytes is not None and self.sent >= self.fail_after_bytes:
                 raise ConnectionError
-            piece, self.damaged = transfer.read_piece(tensor, at), self.damaged - 1
-            self.sent += len(piece)
-            yield piece if self.damaged < 0 else bytes(len(piece))
+            chunk, self.corrupt_chunks = transfer.read_chunk(tensor, at), self.corrupt_chunks - 1
+            self.sent += len(chunk)
+            yield chunk if self.corrupt_chunks < 0 else bytes(len(chunk))
 
     digest = staticmethod(transfer.digest)
 
@@ -29,24 +29,24 @@ class Head:
 @pytest.fixture
 def fetch(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(transfer, "PIECE", 1000)
+    monkeypatch.setattr(transfer, "CHUNK_BYTES", 1000)
     path, layers = write_gguf(tmp_path / "tiny.gguf", tiny), range(1, 2)
 
     def run(head):
         model = build_model(open_checkpoint(path))
-        job = Transfer(model, layers, Sources.of("tiny", model, range(1)), lambda size: None)
+        job = Transfer(model, layers, ModelFiles.of("tiny", model, range(1)), lambda size: None)
         for copy, original in zip(job.run(head).tensors(layers), model.tensors(layers), strict=True):
             assert next(copy.file_tensors()).path.is_relative_to(tmp_path / "home")
             np.testing.assert_array_equal(copy.dense(), original.dense())
-        assert job.done == job.total == sum(tensor.size for tensor in model.tensors(layers)) < model.size
-        return job.total
+        assert job.done_bytes == job.total_bytes == sum(tensor.size for tensor in model.tensors(layers)) < model.size
+        return job.total_bytes
 
     run.path = path
     return run
 
 
 def test_an_interrupted_transfer_resumes_and_a_finished_one_is_kept_until_the_file_changes(fetch, tmp_path):
-    first, second, third, fourth = Head(stop_after=20_000), Head(), Head(), Head()
+    first, second, third, fourth = FakeHead(fail_after_bytes=20_000), FakeHead(), FakeHead(), FakeHead()
     with pytest.raises(ConnectionError):
         fetch(first)
     assert fetch(second) == first.sent + second.sent
@@ -56,8 +56,8 @@ def test_an_interrupted_transfer_resumes_and_a_finished_one_is_kept_until_the_fi
     assert len(list(tmp_path.glob("home/layers/1/*/*"))) == 1
 
 
-def test_a_damaged_piece_is_fetched_again_and_never_kept(fetch):
+def test_a_corrupt_chunk_is_fetched_again_and_never_kept(fetch):
     with pytest.raises(CheckpointError, match="damaged twice"):
-        fetch(Head(damaged=10**6))
-    head = Head(damaged=1)
+        fetch(FakeHead(corrupt_chunks=10**6))
+    head = FakeHead(corrupt_chunks=1)
     assert fetch(head) < head.sent

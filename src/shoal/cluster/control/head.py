@@ -20,12 +20,12 @@ from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
 
-_RESTART_SECONDS = 2  # before a lost node that Ray still lists gets a new process
-_UNUSABLE_SECONDS = 60  # the same, for one that never started
+_RESTART_SECONDS = 2  # wait before a failed node that Ray still lists gets a new actor
+_UNUSABLE_SECONDS = 60  # the same wait, for a node whose actor never started
 
 
 class Head:
-    """Its methods are safe on any thread."""
+    """Deploys models on the cluster and reports its nodes. Its methods are thread-safe."""
 
     def __init__(self, address: str, options: NodeOptions, split: Split, min_nodes: int, **connection: Any) -> None:
         try:
@@ -39,20 +39,20 @@ class Head:
         self._own_id = ray.get_runtime_context().get_node_id()
         self._members: dict[str, Member] = {}  # by Ray's id
         self._deployments: list[Deployment] = []
-        self._newest = 0
-        self._formed, self._woken, self._closed = threading.Event(), threading.Event(), False
+        self._newest_chain_id = 0
+        self._has_min_nodes, self._woken, self._closed = threading.Event(), threading.Event(), False
         self._thread = threading.Thread(target=self._monitor, name="shoal-cluster", daemon=True)
         self._thread.start()
 
     def nodes(self) -> list[NodeStatus]:
-        return [member.report.status for member in self._live() if member.report]
+        return [member.report.status for member in self._live_members() if member.report]
 
     def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
-        """Waits for `min_nodes`, and then until the model is loaded on them."""
-        if not self._formed.wait(0) and self._min_nodes > 1:
+        """Block until `min_nodes` have joined and the model is loaded. The string describes the placement."""
+        if not self._has_min_nodes.wait(0) and self._min_nodes > 1:
             log.info("waiting for %d nodes, this one included", self._min_nodes)
-        self._formed.wait()
-        deployment = Deployment(name, model, sizing, self._split, self._number, self._wake)
+        self._has_min_nodes.wait()
+        deployment = Deployment(name, model, sizing, self._split, self._new_chain_id, self._wake)
         self._deployments.append(deployment)
         self._wake()
         try:
@@ -60,9 +60,11 @@ class Head:
         except BaseException:
             deployment.close()
             raise
-        copies, nodes = len(deployment.pipelines), sum(pipeline.depth for pipeline in deployment.pipelines)
-        shape = f"{copies} replicas" if copies > 1 else f"a pipeline of {nodes} nodes" if nodes > 1 else "one node"
-        return deployment, capacity, shape
+        replicas, nodes = len(deployment.chains), sum(len(chain.stages) for chain in deployment.chains)
+        description = (
+            f"{replicas} replicas" if replicas > 1 else f"a pipeline of {nodes} nodes" if nodes > 1 else "one node"
+        )
+        return deployment, capacity, description
 
     def close(self) -> None:
         self._closed = True
@@ -73,14 +75,14 @@ class Head:
     def _wake(self, *_: object) -> None:
         self._woken.set()
 
-    def _number(self) -> int:
-        self._newest += 1
-        return self._newest
+    def _new_chain_id(self) -> int:
+        self._newest_chain_id += 1
+        return self._newest_chain_id
 
-    def _roll(self) -> LiveChains:
-        return LiveChains(frozenset(p.number for each in self._deployments[:] for p in each.pipelines), self._newest)
+    def _live_chains(self) -> LiveChains:
+        return LiveChains(frozenset(c.id for each in self._deployments[:] for c in each.chains), self._newest_chain_id)
 
-    def _live(self) -> list[Member]:
+    def _live_members(self) -> list[Member]:
         return sorted(
             (member for member in list(self._members.values()) if member.is_live), key=lambda m: not m.is_head
         )
@@ -93,9 +95,9 @@ class Head:
                 if time.monotonic() - listed_at >= REPORT_SECONDS:
                     listed_at = time.monotonic()
                     self._list_nodes()
-                roll = self._roll()
+                live_chains = self._live_chains()
                 for member in self._members.values():
-                    member.poll(roll)
+                    member.poll(live_chains)
                 self._reconcile()
             except Exception:
                 log.exception("watching the cluster failed")
@@ -105,7 +107,7 @@ class Head:
         alive = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
         for id, member in list(self._members.items()):
             if id not in alive:
-                member.lose("it has left or can't be reached")
+                member.mark_failed("it has left or can't be reached")
             pause = _RESTART_SECONDS if member.report else _UNUSABLE_SECONDS
             if member.failure and (id not in alive or time.monotonic() - member.failed_at > pause):
                 del self._members[id]
@@ -113,17 +115,19 @@ class Head:
             self._members[id] = Member(id, alive[id], self._options if id == self._own_id else None, self._wake)
 
     def _reconcile(self) -> None:
-        live = self._live()
+        live = self._live_members()
         for deployment in [each for each in self._deployments[:] if each.closed]:
             self._deployments.remove(deployment)
-            for pipeline in deployment.pipelines:
-                pipeline.retire()
-        if not (live and live[0].is_head):  # it serves the weights, so nothing can be placed until it is back
+            for chain in deployment.chains:
+                chain.retire()
+        if not (live and live[0].is_head):  # the head serves the weights, so nothing can be placed until it is back
             return
         if len(live) >= self._min_nodes:
-            self._formed.set()
+            self._has_min_nodes.set()
         deployments = self._deployments[:]
         for deployment in deployments:
             others = [each for each in deployments if each is not deployment]
-            memory = {m: m.report.status.memory - sum(each.claim(m) for each in others) for m in live if m.report}
-            deployment.reconcile(memory, self._roll)
+            memory = {
+                m: m.report.status.memory - sum(each.reserved_bytes(m) for each in others) for m in live if m.report
+            }
+            deployment.reconcile(memory, self._live_chains)

@@ -1,4 +1,4 @@
-"""The Ray actor that stands for a machine. Its calls only route; each stage has a thread of its own."""
+"""The Ray actor that runs on each machine. Its methods only dispatch: each stage computes on a thread of its own."""
 
 import json
 import os
@@ -6,12 +6,10 @@ import pickle
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import psutil
 import ray
@@ -25,49 +23,50 @@ from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
-from shoal.cluster.data.stage_worker import Assignment, HostedStage, Payload
+from shoal.cluster.data.head_files import HeadFiles
+from shoal.cluster.data.messages import NodeActor, Payload, pack_step, unpack_step
+from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.status import NodeStatus, this_machine
 
-Handle = Any  # Ray's handle of a `Node`
-
-LINK_SECONDS = 7.0  # without an answer, the other side is gone
+SILENCE_SECONDS = 7.0  # a node that doesn't reply for this long counts as unreachable
 
 # Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
-THREADS = {"push": 1, "results": 16, "watch": 2, "files": 8}
-
-_PIECES_IN_FLIGHT = 4
-
-
-def pack(chain: int, number: int, spans: Sequence[Span], payload: Payload) -> bytes:
-    """Ray passes bytes as they are, which is several times quicker than its own pickling."""
-    return pickle.dumps((chain, number, spans, payload), pickle.HIGHEST_PROTOCOL)
+CONCURRENCY_GROUPS = {"push": 1, "results": 16, "watch": 2, "files": 8}
 
 
 @dataclass(frozen=True)
 class LiveChains:
-    """The chains that should exist, of those numbered up to `newest`. Calls can overtake each other, and this can't."""
+    """The chains that should exist.
 
-    live: frozenset[int]
-    newest: int
+    Ray's calls can arrive out of order, so it says nothing about a chain that is newer than `newest_id`.
+    """
+
+    ids: frozenset[int]
+    newest_id: int
+
+    def is_retired(self, chain_id: int) -> bool:
+        return chain_id <= self.newest_id and chain_id not in self.ids
 
 
 @dataclass(frozen=True)
-class Report:
+class NodeReport:
     status: NodeStatus
-    blocked: frozenset[int]  # chains whose next stage doesn't answer this node
+    broken_links: frozenset[int]  # chains whose next stage doesn't answer this node
 
 
 class Node:
+    """Holds this machine's stages, by chain id. The head calls `versions`, then `start`, then the rest."""
+
     def __init__(self, id: str, address: str, head_options: NodeOptions | None) -> None:
         self._id, self._address, self._is_head = id, address, head_options is not None
         self._options = head_options or NodeOptions(**json.loads(os.environ.get(NODE_VARIABLE, "{}")))
-        self._stages: dict[int, HostedStage] = {}
+        self._stages: dict[int, StageWorker] = {}
         self._results: dict[int, dict[int, Future[bytes]]] = {}
-        self._links: dict[int, _Link] = {}
+        self._links: dict[int, _LinkMonitor] = {}
         self._closing: list[Future[None]] = []
-        self._fetched = 0
+        self._fetched_bytes = 0
         self._lock = threading.Lock()
-        sys.setswitchinterval(0.0005)
+        sys.setswitchinterval(0.0005)  # a step's threads would otherwise wait up to 5 ms for the GIL
 
     def versions(self) -> dict[str, str]:
         return handshake.versions()
@@ -75,12 +74,13 @@ class Node:
     def start(self) -> None:
         self._runtime = select.choose(self._options)
         self._speed = measure_speed(self._runtime)
-        self._own_bytes, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
+        self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")
-    def report(self, roll: LiveChains) -> Report:
-        self._prune(roll)
-        free = self._device_bytes or _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._own_bytes)
+    def report(self, live_chains: LiveChains) -> NodeReport:
+        self._close_retired(live_chains)
+        held_by_stages = max(0, psutil.Process().memory_info().rss - self._baseline_rss)
+        free = self._device_bytes or _host.free_memory() + held_by_stages
         status = this_machine(
             id=self._id,
             address=self._address,
@@ -89,45 +89,45 @@ class Node:
             memory=min(free, self._options.memory or free),
             stages=[stage.status() for stage in list(self._stages.values())],
         )
-        blocked = frozenset(chain for chain, link in list(self._links.items()) if link.is_blocked())
-        return Report(replace(status, fetched_bytes=self._fetched, speed=self._speed), blocked)
+        broken_links = frozenset(chain_id for chain_id, link in list(self._links.items()) if link.is_broken())
+        return NodeReport(replace(status, fetched_bytes=self._fetched_bytes, speed=self._speed), broken_links)
 
-    def fetch(self, assignment: Assignment, head: Handle) -> None:
-        stage = HostedStage(assignment, self._runtime, self._count)
+    def fetch(self, assignment: Assignment, head: NodeActor) -> None:
+        stage = StageWorker(assignment, self._runtime, self._count_fetched)
         with self._lock:
-            self._stages[assignment.chain] = stage
-            fetched = stage.fetch(None if self._is_head else _HeadFiles(head))
+            self._stages[assignment.chain_id] = stage
+            fetched = stage.fetch(None if self._is_head else HeadFiles(head))
         fetched.result()
 
-    def open(self, chain: int, roll: LiveChains, following: Handle | None) -> None:
-        """Load a fetched stage, once those that it replaces have given their memory back."""
-        self._prune(roll)
+    def load(self, chain_id: int, live_chains: LiveChains, successor: NodeActor | None) -> None:
+        """Load a fetched stage, once the stages that it replaces have freed their memory."""
+        self._close_retired(live_chains)
         wait(self._closing[:])
 
-        def deliver(number: int, spans: Sequence[Span], payload: Payload) -> None:
-            if following:
-                following.push.remote(pack(chain, number, spans, payload))
+        def deliver(step_id: int, spans: Sequence[Span], payload: Payload) -> None:
+            if successor:
+                successor.push.remote(pack_step(chain_id, step_id, spans, payload))
             else:
-                self._result(chain, number).set_result(pickle.dumps(payload))
+                self._result_future(chain_id, step_id).set_result(pickle.dumps(payload))
 
         with self._lock:
-            opened, self._results[chain] = self._stages[chain].open(deliver), {}
-            if following:
-                self._links[chain] = _Link(following)
-        opened.result()
+            loaded, self._results[chain_id] = self._stages[chain_id].load(deliver), {}
+            if successor:
+                self._links[chain_id] = _LinkMonitor(successor)
+        loaded.result()
 
     @ray.method(concurrency_group="push")
     def push(self, message: bytes) -> None:
-        self._accept(message)
+        self._enqueue(message)
 
     @ray.method(concurrency_group="results")
-    def result(self, chain: int, number: int) -> bytes:
-        return self._collect(chain, number)
+    def result(self, chain_id: int, step_id: int) -> bytes:
+        return self._wait_for_result(chain_id, step_id)
 
     @ray.method(concurrency_group="results")
     def step(self, message: bytes) -> bytes:
-        """Both, for a chain of one."""
-        return self._collect(*self._accept(message))
+        """`push` and `result` in one call, for a chain of one stage."""
+        return self._wait_for_result(*self._enqueue(message))
 
     @ray.method(concurrency_group="watch")
     def ping(self) -> None:
@@ -135,75 +135,56 @@ class Node:
 
     @ray.method(concurrency_group="files")
     def read(self, tensor: FileTensor, start: int) -> bytes:
-        return transfer.read_piece(tensor, start)
+        return transfer.read_chunk(tensor, start)
 
     @ray.method(concurrency_group="files")
     def digest(self, tensor: FileTensor) -> str:
         return transfer.digest(tensor)
 
-    def _accept(self, message: bytes) -> tuple[int, int]:
-        chain, number, spans, payload = pickle.loads(message)
+    def _enqueue(self, message: bytes) -> tuple[int, int]:
+        chain_id, step_id, spans, payload = unpack_step(message)
         with self._lock:
-            if stage := self._stages.get(chain):
-                stage.push(number, spans, payload)
-        return chain, number
+            if stage := self._stages.get(chain_id):
+                stage.push(step_id, spans, payload)
+        return chain_id, step_id
 
-    def _result(self, chain: int, number: int) -> Future[bytes]:
+    def _result_future(self, chain_id: int, step_id: int) -> Future[bytes]:
         with self._lock:
-            return self._results[chain].setdefault(number, Future())
+            return self._results[chain_id].setdefault(step_id, Future())
 
-    def _collect(self, chain: int, number: int) -> bytes:
-        result = self._result(chain, number).result()
+    def _wait_for_result(self, chain_id: int, step_id: int) -> bytes:
+        result = self._result_future(chain_id, step_id).result()
         with self._lock:
-            self._results.get(chain, {}).pop(number, None)
+            self._results.get(chain_id, {}).pop(step_id, None)
         return result
 
-    def _count(self, size: int) -> None:
-        self._fetched += size
+    def _count_fetched(self, size: int) -> None:
+        self._fetched_bytes += size
 
-    def _prune(self, roll: LiveChains) -> None:
+    def _close_retired(self, live_chains: LiveChains) -> None:
         with self._lock:
             self._closing = [future for future in self._closing if not future.done()]
-            for chain in [chain for chain in self._stages if chain <= roll.newest and chain not in roll.live]:
-                self._closing.append(self._stages.pop(chain).close())
-                self._links.pop(chain, None)
-                for waiter in self._results.pop(chain, {}).values():
+            for chain_id in list(filter(live_chains.is_retired, self._stages)):
+                self._closing.append(self._stages.pop(chain_id).close())
+                self._links.pop(chain_id, None)
+                for waiter in self._results.pop(chain_id, {}).values():
                     with suppress(InvalidStateError):
                         waiter.set_exception(ClusterError("the stage has closed"))
 
 
-class _Link:
-    """Notices a break between two nodes that both still hear the head."""
+class _LinkMonitor:
+    """Pings the next stage's node, to detect a broken link between two nodes that can both still reach the head."""
 
-    def __init__(self, other: Handle) -> None:
+    def __init__(self, other: NodeActor) -> None:
         self._other = other
-        self._ask()
+        self._ping()
 
-    def _ask(self) -> None:
-        self._asked_at, self._answer = time.monotonic(), self._other.ping.remote().future()
+    def _ping(self) -> None:
+        self._sent_at, self._reply = time.monotonic(), self._other.ping.remote().future()
 
-    def is_blocked(self) -> bool:
-        if self._answer.done() and not self._answer.exception():
-            self._ask()
+    def is_broken(self) -> bool:
+        if self._reply.done() and not self._reply.exception():
+            self._ping()
         return (
-            bool(self._answer.done() and self._answer.exception()) or time.monotonic() - self._asked_at > LINK_SECONDS
+            bool(self._reply.done() and self._reply.exception()) or time.monotonic() - self._sent_at > SILENCE_SECONDS
         )
-
-
-class _HeadFiles:
-    def __init__(self, head: Handle) -> None:
-        self._head = head
-        self._digests: dict[FileTensor, Any] = {}
-
-    def read(self, tensor: FileTensor, start: int) -> Iterator[bytes]:
-        self._digests[tensor] = self._head.digest.remote(tensor)
-        coming: deque[Any] = deque()
-        for at in range(start, tensor.size, transfer.PIECE):
-            coming.append(self._head.read.remote(tensor, at))
-            if len(coming) == _PIECES_IN_FLIGHT:
-                yield ray.get(coming.popleft())
-        while coming:
-            yield ray.get(coming.popleft())
-
-    def digest(self, tensor: FileTensor) -> str:
-        return str(ray.get(self._digests.pop(tensor)))

@@ -11,77 +11,82 @@ from shoal._host import format_bytes
 
 Split = Literal["auto", "pipeline", "replicas"]
 
-_ALIKE = 0.85  # speeds within this of each other differ only by the noise of measuring
+_SIMILAR_SPEED = 0.85  # a speed above this fraction of another differs from it only by measurement noise
 
 
 @dataclass(frozen=True)
-class Machine:
+class NodeResources:
     id: str
     memory: int  # bytes that this model may take
-    speed: float
+    speed: float  # multiply-adds a second
     can_run: bool = True  # whether its back end runs this model
 
 
 @dataclass(frozen=True)
-class Demand:
-    """A model, in bytes. Work is the bytes that a token reads."""
+class Footprint:
+    """The sizes of a model's parts, in bytes."""
 
-    layers: tuple[int, ...]
-    layer_work: tuple[int, ...]
+    layers: tuple[int, ...]  # each layer's weights
+    layer_work: tuple[int, ...]  # the weights that one token reads in each layer: fewer, with experts
     embedding: int  # on the first stage
-    head: int  # on the last, which reads it too
-    tied: bool  # a stage that has both stores one
-    page_bytes: tuple[int, ...]  # by a stage's number of layers, from 0
-    overhead: int  # on each stage
+    lm_head: int  # on the last stage, where every token reads it
+    tied: bool  # the embedding is the LM head, so a stage with both stores it once
+    page_bytes: tuple[int, ...]  # one KV page, indexed by the stage's number of layers
+    overhead: int  # working memory of each stage
 
     @cached_property
-    def _sums(self) -> tuple[list[int], list[int]]:
+    def _prefix_sums(self) -> tuple[list[int], list[int]]:
         return [0, *accumulate(self.layers)], [0, *accumulate(self.layer_work)]
 
     def memory(self, layers: range, pages: int) -> int:
         first, last = layers.start == 0, layers.stop == len(self.layers)
-        ends = self.embedding * (first and not (last and self.tied)) + self.head * last
-        weights = self._sums[0][layers.stop] - self._sums[0][layers.start]
+        ends = self.embedding * (first and not (last and self.tied)) + self.lm_head * last
+        weights = self._prefix_sums[0][layers.stop] - self._prefix_sums[0][layers.start]
         return weights + ends + self.overhead + pages * self.page_bytes[len(layers)]
 
     def work(self, layers: range) -> int:
-        return self._sums[1][layers.stop] - self._sums[1][layers.start] + self.head * (layers.stop == len(self.layers))
+        return (
+            self._prefix_sums[1][layers.stop]
+            - self._prefix_sums[1][layers.start]
+            + self.lm_head * (layers.stop == len(self.layers))
+        )
 
 
 @dataclass(frozen=True)
-class Share:
+class StagePlan:
     node: str
     layers: range
 
 
 @dataclass(frozen=True)
-class Chain:
-    """One copy of the model."""
+class ChainPlan:
+    """Where one replica of the model goes."""
 
-    shares: tuple[Share, ...]
-    spare_pages: int  # the most that every stage could hold
-    speed: float  # of its slowest stage, in passes over the model
+    stages: tuple[StagePlan, ...]
+    spare_pages: int  # the most KV pages that every stage has memory for
+    speed: float  # of its slowest stage; only comparable between chains of one model
 
 
 def place(
-    machines: Sequence[Machine], demand: Demand, split: Split, least_pages: int, wanted_pages: int
-) -> list[Chain]:
-    """The first machine is the head. Every chain holds `least_pages`, and nearer `wanted_pages` if it can."""
-    usable, whole = _evened([machine for machine in machines if machine.can_run]), range(len(demand.layers))
-    roomy = [machine for machine in usable if machine.memory >= demand.memory(whole, least_pages)]
-    if roomy and (split == "replicas" or (split == "auto" and len(roomy) == len(usable))):
-        return [_chain([(machine, whole)], demand) for machine in roomy]
-    # A step starts on the head at no cost, and the output layer, often the largest tensor, goes last.
-    order = usable[:1] + sorted(usable[1:], key=lambda machine: machine.memory)
+    nodes: Sequence[NodeResources], footprint: Footprint, split: Split, least_pages: int, wanted_pages: int
+) -> list[ChainPlan]:
+    """Plan the replicas. `nodes[0]` is the head. Each holds at least `least_pages`, and `wanted_pages` if it can."""
+    usable, all_layers = _merge_similar_speeds([node for node in nodes if node.can_run]), range(len(footprint.layers))
+    large_enough = [node for node in usable if node.memory >= footprint.memory(all_layers, least_pages)]
+    if large_enough and (split == "replicas" or (split == "auto" and len(large_enough) == len(usable))):
+        return [_plan([(node, all_layers)], footprint) for node in large_enough]
+    # The head goes first, which saves a network hop. The largest node goes last, as the LM head is often the largest
+    # tensor.
+    order = usable[:1] + sorted(usable[1:], key=lambda node: node.memory)
     pages = max(wanted_pages, least_pages)
     while split != "replicas":
-        if stages := _balance(order, demand, pages, use_all=split == "pipeline"):
-            return [_chain(stages, demand)]
+        if stages := _balance(order, footprint, pages, use_all=split == "pipeline"):
+            return [_plan(stages, footprint)]
         if pages == least_pages:
             break
         pages = max(pages // 2, least_pages)
-    needed, free = demand.memory(whole, least_pages), sum(machine.memory for machine in usable)
-    short = format_bytes(max(shortfall(order, demand, least_pages, alone=split == "replicas"), 1e6))
+    needed, free = footprint.memory(all_layers, least_pages), sum(node.memory for node in usable)
+    short = format_bytes(max(shortfall(order, footprint, least_pages, alone=split == "replicas"), 1e6))
     if split == "replicas":
         raise OutOfMemoryError(
             f"a replica needs {format_bytes(needed)}, and the largest node is {short} short; use --split auto"
@@ -93,49 +98,49 @@ def place(
     )
 
 
-def shortfall(order: Sequence[Machine], demand: Demand, pages: int, *, alone: bool = False) -> int:
-    """The fewest bytes that the largest machine needs in addition."""
-    largest = max(order, key=lambda machine: machine.memory, default=None)
-    low, high = 0, demand.memory(range(len(demand.layers)), pages) - (largest.memory if largest else 0)
+def shortfall(order: Sequence[NodeResources], footprint: Footprint, pages: int, *, alone: bool = False) -> int:
+    """The fewest extra bytes on the largest node that would make the model fit."""
+    largest = max(order, key=lambda node: node.memory, default=None)
+    low, high = 0, footprint.memory(range(len(footprint.layers)), pages) - (largest.memory if largest else 0)
     while largest and not alone and high - low > 1:
         middle = (low + high) // 2
         grown = [replace(each, memory=each.memory + middle) if each is largest else each for each in order]
-        low, high = (low, middle) if _balance(grown, demand, pages, use_all=False) else (middle, high)
+        low, high = (low, middle) if _balance(grown, footprint, pages, use_all=False) else (middle, high)
     return high
 
 
-def _evened(machines: Sequence[Machine]) -> list[Machine]:
+def _merge_similar_speeds(nodes: Sequence[NodeResources]) -> list[NodeResources]:
     level, speeds = 0.0, {}
-    for speed in sorted({machine.speed for machine in machines}, reverse=True):
-        level = speeds[speed] = level if level and speed >= _ALIKE * level else speed
-    return [replace(machine, speed=speeds[machine.speed]) for machine in machines]
+    for speed in sorted({node.speed for node in nodes}, reverse=True):
+        level = speeds[speed] = level if level and speed >= _SIMILAR_SPEED * level else speed
+    return [replace(node, speed=speeds[node.speed]) for node in nodes]
 
 
-_Stages = list[tuple[Machine, range]]
+_Stages = list[tuple[NodeResources, range]]
 
 
-def _balance(order: Sequence[Machine], demand: Demand, pages: int, *, use_all: bool) -> _Stages | None:
-    """Ranges in this order that fit, with the quickest slowest stage. A machine may get none."""
-    # For each count of layers placed so far: (machines left out, the slowest stage's time, all stages' time), and how.
+def _balance(order: Sequence[NodeResources], footprint: Footprint, pages: int, *, use_all: bool) -> _Stages | None:
+    """Split the layers over the nodes in order, within memory, minimising the slowest stage. A node may get none."""
+    # Dynamic programming: layers placed so far -> ((nodes left out, slowest stage's time, total time), stages).
     best: dict[int, tuple[tuple[int, float, float], _Stages]] = {0: ((0, 0.0, 0.0), [])}
-    for machine in order:
+    for node in order:
         before, best = best, {done: ((r[0] + use_all, r[1], r[2]), stages) for done, (r, stages) in best.items()}
         for start, ((unused, slowest, total), stages) in before.items():
-            for stop in range(start + 1, len(demand.layers) + 1):
+            for stop in range(start + 1, len(footprint.layers) + 1):
                 layers = range(start, stop)
-                if demand.memory(layers, pages) <= machine.memory:
-                    seconds = demand.work(layers) / machine.speed
+                if footprint.memory(layers, pages) <= node.memory:
+                    seconds = footprint.work(layers) / node.speed
                     rank = unused, max(slowest, seconds), total + seconds
                     if stop not in best or rank < best[stop][0]:
-                        best[stop] = rank, [*stages, (machine, layers)]
-    return best[len(demand.layers)][1] if len(demand.layers) in best else None
+                        best[stop] = rank, [*stages, (node, layers)]
+    return best[len(footprint.layers)][1] if len(footprint.layers) in best else None
 
 
-def _chain(stages: _Stages, demand: Demand) -> Chain:
-    return Chain(
-        tuple(Share(machine.id, layers) for machine, layers in stages),
+def _plan(stages: _Stages, footprint: Footprint) -> ChainPlan:
+    return ChainPlan(
+        tuple(StagePlan(node.id, layers) for node, layers in stages),
         min(
-            (machine.memory - demand.memory(layers, 0)) // demand.page_bytes[len(layers)] for machine, layers in stages
+            (node.memory - footprint.memory(layers, 0)) // footprint.page_bytes[len(layers)] for node, layers in stages
         ),
-        min(machine.speed / demand.work(layers) for machine, layers in stages),
+        min(node.speed / footprint.work(layers) for node, layers in stages),
     )

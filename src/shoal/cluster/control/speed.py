@@ -28,7 +28,7 @@ def _zeros(*shape: int) -> _Zeros:
 
 
 def measure_speed(runtime: Runtime) -> float:
-    """Multiply-adds a second in the best step, which other programs disturbed least."""
+    """Multiply-adds a second, in the fastest step: the one that other programs disturbed least."""
     width, inner = _WIDTH, 4 * _WIDTH
     query, key, value, output = (Linear(_zeros(width, width)) for _ in range(4))
     mlp = Mlp(Linear(_zeros(inner, width)), Linear(_zeros(width, inner)), Linear(_zeros(inner, width)), "silu")

@@ -1,4 +1,4 @@
-"""Starts a head: the door, Ray, the announcement and the monitor."""
+"""Starts a head: its handshake server, Ray, the multicast DNS announcement and the monitor thread."""
 
 import logging
 import os
@@ -14,8 +14,8 @@ from shoal.backends import select
 from shoal.backends.select import ComputeOptions
 from shoal.cluster import secret
 from shoal.cluster.control.bootstrap import ray_process
-from shoal.cluster.control.bootstrap.handshake import Door, Welcome, versions
-from shoal.cluster.control.bootstrap.ray_process import Daemon, NodeOptions
+from shoal.cluster.control.bootstrap.handshake import HandshakeServer, Welcome, versions
+from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
 from shoal.cluster.control.placement import Split
 
 if TYPE_CHECKING:
@@ -51,25 +51,29 @@ def started_head(options: ClusterOptions, host: str, compute: ComputeOptions) ->
         if options.ray_address:
             yield stack.enter_context(closing(Head(options.ray_address, *settings)))
             return
-        door = stack.enter_context(closing(Door((address, options.port), token)))
-        daemon = stack.enter_context(closing(Daemon(address, None, node)))
+        listener = stack.enter_context(closing(HandshakeServer((address, options.port), token)))
+        daemon = stack.enter_context(closing(RayDaemon(address, None, node)))
         head = Head(daemon.ray_address, *settings, _node_ip_address=address, _temp_dir=daemon.folder)
         stack.callback(head.close)
-        door.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
+        listener.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
         if not loopback:
-            stack.enter_context(discovery.announced((address, door.port)))
-        _invite(f"shoal join {address}:{door.port}{' --cluster-tls FOLDER' * bool(options.tls)}", token, loopback)
+            stack.enter_context(discovery.announced((address, listener.port)))
+        _log_join_command(
+            f"shoal join {address}:{listener.port}{' --cluster-tls FOLDER' * bool(options.tls)}", token, loopback
+        )
         yield head
 
 
-def _invite(command: str, token: str, loopback: bool) -> None:
+def _log_join_command(command: str, token: str, loopback: bool) -> None:
     if loopback:
-        log.info("this cluster is on loopback, which --host opens; on this machine, join with: %s", command)
+        log.info(
+            "this cluster is on loopback (--host opens it to the network); on this machine, join with: %s", command
+        )
     elif os.environ.get(secret.VARIABLE):
         log.info("on each other machine, with the same %s, run: %s", secret.VARIABLE, command)
     elif sys.stderr.isatty():
         log.info("on each other machine run: %s=%s %s", secret.VARIABLE, token, command)
-    else:  # a log is no place for the token
+    else:  # the token must not reach a log file
         log.info(
             "on each other machine, with %s set to the text of %s, run: %s",
             secret.VARIABLE,

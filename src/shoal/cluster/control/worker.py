@@ -1,4 +1,4 @@
-"""A machine that lends itself to a head, and follows it through restarts."""
+"""A worker machine: it joins a head, and joins again whenever the head restarts."""
 
 import logging
 import time
@@ -7,50 +7,54 @@ from pathlib import Path
 
 from shoal._errors import ClusterError
 from shoal.cluster.control.bootstrap import discovery, ray_process
-from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT, Address, UnreachableError, Welcome, knock
-from shoal.cluster.control.bootstrap.ray_process import Daemon, NodeOptions
+from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT, Address, UnreachableError, Welcome, greet_head
+from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 20  # for the first contact, since a head that was started at the same time is not up yet
-_MISSED_KNOCKS = 3
+_FIRST_CONTACT_SECONDS = 20  # a head that was started at the same time may not be up yet
+_MAX_MISSED_HEARTBEATS = 3
 
 
 def run_worker(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:
-    """Until interrupted. Before the first contact a fault ends it; after that it waits for the head to return."""
-    deadline, joined, told = time.monotonic() + _PATIENCE_SECONDS, False, ""
+    """Run until interrupted. An error before the first join is raised; after that it is logged, and joining retried."""
+    deadline, joined, last_warning = time.monotonic() + _FIRST_CONTACT_SECONDS, False, ""
     while True:
         try:
-            door, welcome, own = _find(address, token)
+            head, welcome, own_address = _find_head(address, token)
             if welcome.tls != (tls is not None):
-                way = "give --cluster-tls here too" if welcome.tls else "leave out --cluster-tls, or give it there too"
-                raise ClusterError(f"the head at {door[0]}:{door[1]} has TLS {'on' if welcome.tls else 'off'}; {way}")
-            ray_process.configure(token, tls, loopback=discovery.is_loopback(own))
-            with closing(Daemon(own, welcome.ray_address, options)) as daemon:
-                log.info("joined the head at %s:%d as %s; Ctrl-C leaves", *door, own)
-                joined, told = True, ""
-                _stay(daemon, door, token, welcome)
+                advice = (
+                    "give --cluster-tls here too" if welcome.tls else "leave out --cluster-tls, or give it there too"
+                )
+                raise ClusterError(
+                    f"the head at {head[0]}:{head[1]} has TLS {'on' if welcome.tls else 'off'}; {advice}"
+                )
+            ray_process.configure(token, tls, loopback=discovery.is_loopback(own_address))
+            with closing(RayDaemon(own_address, welcome.ray_address, options)) as daemon:
+                log.info("joined the head at %s:%d as %s; Ctrl-C leaves", *head, own_address)
+                joined, last_warning = True, ""
+                _wait_until_head_lost(daemon, head, token, welcome)
             log.warning("lost the head; this node joins again when it is back")
         except ClusterError as error:
             if not joined and (not isinstance(error, UnreachableError) or time.monotonic() > deadline):
                 raise
-            if joined and told != str(error):
-                log.warning("%s", told := str(error))
+            if joined and last_warning != str(error):
+                log.warning("%s", last_warning := str(error))
             time.sleep(1)
 
 
-def _find(address: Address | None, token: str) -> tuple[Address, Welcome, str]:
+def _find_head(address: Address | None, token: str) -> tuple[Address, Welcome, str]:
     if address:
-        return address, *knock(address, token)
-    heard, failures = discovery.discover(1.5), []
-    for door in [*heard, ("127.0.0.1", DEFAULT_PORT)]:
+        return address, *greet_head(address, token)
+    discovered, failures = discovery.discover(1.5), []
+    for head in [*discovered, ("127.0.0.1", DEFAULT_PORT)]:
         try:
-            return door, *knock(door, token)
+            return head, *greet_head(head, token)
         except ClusterError as error:
-            if door in heard or not isinstance(error, UnreachableError):
+            if head in discovered or not isinstance(error, UnreachableError):
                 failures.append(error)
     if failures:
-        # The right head may yet appear beside a stranger's.
+        # Worth retrying: the head that refused may belong to another cluster, and ours may still appear.
         raise UnreachableError(str(failures[0]))
     raise UnreachableError(
         "no head answered by multicast DNS: this network may block multicast, or the head lacks --host; "
@@ -58,12 +62,12 @@ def _find(address: Address | None, token: str) -> tuple[Address, Welcome, str]:
     )
 
 
-def _stay(daemon: Daemon, door: Address, token: str, welcome: Welcome) -> None:
+def _wait_until_head_lost(daemon: RayDaemon, head: Address, token: str, welcome: Welcome) -> None:
     missed = 0
-    while daemon.is_alive and missed < _MISSED_KNOCKS:
+    while daemon.is_alive and missed < _MAX_MISSED_HEARTBEATS:
         time.sleep(1)
         try:
-            if knock(door, token)[0] != welcome:
+            if greet_head(head, token)[0] != welcome:
                 return
             missed = 0
         except ClusterError:

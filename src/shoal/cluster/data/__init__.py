@@ -1,1 +1,1 @@
-"""The data plane: a step's way from stage to stage, and the transfer of weights."""
+"""The data plane: steps passing from stage to stage, and the transfer of weights."""

@@ -1,6 +1,6 @@
-"""Brings a stage's tensors to its node, and nothing else of the model.
+"""Fetches the tensors of one stage to its node, from the head or from the hub.
 
-Tensors from the head are kept as they were stored, one to a file, in SHOAL_HOME/layers/1/MODEL/VERSION/. The 1 is the
+Tensors from the head are saved unconverted, one to a file, in SHOAL_HOME/layers/1/MODEL/VERSION/. The 1 is the
 version of this layout. A file has its final name only once its SHA-256 has matched the head's.
 """
 
@@ -20,11 +20,11 @@ from shoal.checkpoints import hub
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.spec import Model
 
-PIECE = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 
-class Origin(Protocol):
-    """The head's files."""
+class TensorSource(Protocol):
+    """Reads a tensor's bytes, from an offset on, out of the head's files, and gives their SHA-256."""
 
     def read(self, tensor: FileTensor, start: int) -> Iterable[bytes]: ...
 
@@ -32,58 +32,64 @@ class Origin(Protocol):
 
 
 @dataclass(frozen=True)
-class Sources:
-    """Where a node finds the files that a model's tensors name."""
+class ModelFiles:
+    """Identifies a model's weight files, and says which of them a node downloads from the hub."""
 
     name: str
-    version: str  # changes with the files
-    from_hub: frozenset[Path]  # those that the head neither has nor needs
+    version: str  # changes when any file does
+    from_hub: frozenset[Path]  # files that the head neither has nor needs
 
     @staticmethod
-    def of(name: str, model: Model, head_layers: range | None) -> "Sources":
+    def of(name: str, model: Model, head_layers: range | None) -> "ModelFiles":
         paths = sorted({tensor.path for tensor in stored_tensors(model)})
         needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
         # A path in the hub's cache names its revision. Any other file may be rewritten.
-        marks = [str(p) if hub.is_cached_path(p) else (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
-        return Sources(name, _short(marks), frozenset(path for path in paths if not (path in needed or path.exists())))
+        identities = [
+            str(p) if hub.is_cached_path(p) else (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths
+        ]
+        return ModelFiles(
+            name, _short_hash(identities), frozenset(path for path in paths if not (path in needed or path.exists()))
+        )
 
 
 def stored_tensors(model: Model, layers: range | None = None) -> list[FileTensor]:
     return list(dict.fromkeys(stored for tensor in model.tensors(layers) for stored in tensor.file_tensors()))
 
 
-def read_piece(tensor: FileTensor, start: int) -> bytes:
-    """On the head, which may still be downloading the file."""
+def read_chunk(tensor: FileTensor, start: int) -> bytes:
+    """Runs on the head, and waits if the file is still downloading."""
     with hub.ensure_downloaded(tensor.path).open("rb") as file:
         file.seek(tensor.offset + start)
-        return file.read(min(PIECE, tensor.size - start))
+        return file.read(min(CHUNK_BYTES, tensor.size - start))
 
 
 def digest(tensor: FileTensor) -> str:
-    total = hashlib.sha256()
-    for start in range(0, tensor.size, PIECE):
-        total.update(read_piece(tensor, start))
-    return total.hexdigest()
+    sha256 = hashlib.sha256()
+    for start in range(0, tensor.size, CHUNK_BYTES):
+        sha256.update(read_chunk(tensor, start))
+    return sha256.hexdigest()
 
 
 class Transfer:
-    def __init__(self, model: Model, layers: range, sources: Sources, on_bytes: Callable[[int], None]) -> None:
-        self._model, self._sources, self._on_bytes = model, sources, on_bytes
+    """One stage's fetch. Other threads may read its progress and set `cancelled`."""
+
+    def __init__(self, model: Model, layers: range, files: ModelFiles, on_bytes: Callable[[int], None]) -> None:
+        self._model, self._files, self._on_bytes = model, files, on_bytes
         self._tensors = stored_tensors(model, layers)
-        self.total = sum(tensor.size for tensor in self._tensors)
-        self.done = 0
+        self.total_bytes = sum(tensor.size for tensor in self._tensors)
+        self.done_bytes = 0
         self.cancelled = False
 
-    def run(self, head: Origin | None) -> Model:
-        """The model, with this stage's tensors in files here. `head` is None on the head itself."""
+    def run(self, head: TensorSource | None) -> Model:
+        """Return the model with this stage's tensors pointing at local files. `head` is None on the head itself."""
         copies: dict[FileTensor, FileTensor] = {}
         for tensor in self._tensors:
-            before = self.done
-            if head and tensor.path not in self._sources.from_hub:
+            before = self.done_bytes
+            if head and tensor.path not in self._files.from_hub:
                 copies[tensor] = replace(tensor, path=self._copy(tensor, head), offset=0)
             else:
                 copies[tensor] = replace(tensor, path=self._download(tensor.path, on_head=not head))
-            self.done = before + tensor.size
+            self.done_bytes = before + tensor.size
         return self._model.map(lambda tensor: tensor.relocated(copies))
 
     def _download(self, path: Path, *, on_head: bool) -> Path:
@@ -92,16 +98,16 @@ class Transfer:
             self._on_bytes(hub.ensure_downloaded(local).stat().st_size)
         return local
 
-    def _copy(self, tensor: FileTensor, head: Origin) -> Path:
-        folder = _host.home() / "layers" / "1" / _short(self._sources.name) / self._sources.version
-        path = folder / _short((tensor.path.name, tensor.offset, tensor.size))
+    def _copy(self, tensor: FileTensor, head: TensorSource) -> Path:
+        folder = _host.home() / "layers" / "1" / _short_hash(self._files.name) / self._files.version
+        path = folder / _short_hash((tensor.path.name, tensor.offset, tensor.size))
         if not folder.exists():
             for outdated in folder.parent.glob("*"):
                 if outdated != folder:
                     shutil.rmtree(outdated, ignore_errors=True)
             folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
-            # Twice, since what an interrupted transfer left may be what is wrong.
+            # The first attempt may resume a corrupt partial file, so a mismatch gets one retry from the start.
             for _ in range(2):
                 if path.exists() and path.stat().st_size == tensor.size:
                     return path
@@ -111,23 +117,24 @@ class Transfer:
                 partial.unlink()
         raise CheckpointError(f"{tensor.name} arrived damaged twice; check the network and this machine's disk")
 
-    def _receive(self, tensor: FileTensor, head: Origin, partial: Path) -> str:
+    def _receive(self, tensor: FileTensor, head: TensorSource, partial: Path) -> str:
+        """Append the missing bytes to `partial`, and return the SHA-256 of the whole file."""
         with partial.open("a+b") as file:
             file.seek(0)
-            total, before = hashlib.file_digest(file, "sha256"), self.done
-            self.done += file.tell()
-            for piece in head.read(tensor, file.tell()):
+            sha256, before = hashlib.file_digest(file, "sha256"), self.done_bytes
+            self.done_bytes += file.tell()
+            for chunk in head.read(tensor, file.tell()):
                 if self.cancelled:
                     raise CheckpointError("the transfer was cancelled")
-                file.write(piece)
-                total.update(piece)
-                self.done += len(piece)
-                self._on_bytes(len(piece))
+                file.write(chunk)
+                sha256.update(chunk)
+                self.done_bytes += len(chunk)
+                self._on_bytes(len(chunk))
             file.flush()
             os.fsync(file.fileno())
-        self.done = before
-        return total.hexdigest()
+        self.done_bytes = before
+        return sha256.hexdigest()
 
 
-def _short(value: object) -> str:
+def _short_hash(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]

@@ -1,6 +1,8 @@
-"""Runs one Ray node until standard input closes or Ray ends, then removes every process and file of it.
+"""Runs one Ray node until standard input closes or Ray ends, then removes all its processes and files.
 
-python -m shoal.cluster.control.bootstrap.daemon OWN_ADDRESS [HEAD'S_RAY_ADDRESS]
+python -m shoal.cluster.control.bootstrap.daemon OWN_ADDRESS HEAD_RAY_ADDRESS
+
+On the head itself, HEAD_RAY_ADDRESS is empty. It prints one line of JSON: Ray's address and folder, or an error.
 """
 
 import ctypes
@@ -37,20 +39,20 @@ _HEAD_SETTINGS = {
 }
 
 
-def _start(address: str, head: str, folder: str) -> Any:
+def _start_ray(address: str, head: str, folder: str) -> Any:
     from ray._private.accelerators import get_all_accelerator_resource_names
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    class QuietNode(Node):
+    class OfflineNode(Node):
         def start_api_server(self, **_: Any) -> None:
-            """Even with no dashboard and statistics off, this process would probe cloud metadata addresses."""
+            """Skipped: even with the dashboard and statistics off, it would probe cloud metadata addresses."""
 
     settings = RayParams(
         gcs_address=head or None,
         node_ip_address=address,
         temp_dir=folder,
-        # Shoal claims no resource. Counts that are given are not detected, which for TPUs asks a metadata host.
+        # Shoal claims no Ray resources. Giving the counts skips detection, which for TPUs contacts a metadata host.
         num_cpus=0,
         num_gpus=0,
         resources={name: 0 for name in get_all_accelerator_resource_names() if name != "GPU"},
@@ -61,10 +63,10 @@ def _start(address: str, head: str, folder: str) -> Any:
         dashboard_agent_listen_port=0,
         _system_config=None if head else _HEAD_SETTINGS,  # type: ignore[arg-type]
     )
-    return QuietNode(settings, head=not head, shutdown_at_exit=False, spawn_reaper=True)
+    return OfflineNode(settings, head=not head, shutdown_at_exit=False, spawn_reaper=True)
 
 
-def _leave(folder: str) -> None:
+def _clean_up_and_exit(folder: str) -> None:
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with suppress(psutil.Error):
@@ -74,12 +76,12 @@ def _leave(folder: str) -> None:
     os._exit(0)
 
 
-def _keep(
+def _supervise(
     address: str, head: str, folder: str, report: TextIO, started: threading.Event, ended: threading.Event
 ) -> None:
-    # On Linux, Ray's processes die with the thread that started them, so this one stays.
+    # On Linux, Ray's processes die with the thread that started them, so this thread must outlive them.
     try:
-        node = _start(address, head, folder)
+        node = _start_ray(address, head, folder)
         print(json.dumps({"address": node.gcs_address, "folder": folder}), file=report, flush=True)
         started.set()
         while not node.dead_processes() and not ended.wait(0.5):
@@ -97,9 +99,9 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become this process's children
     # Ray puts Unix sockets in it, and their paths must be short.
     folder = tempfile.mkdtemp(prefix="shoal-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
-    report, nowhere = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
+    report, devnull = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):
-        os.dup2(nowhere, stream)
+        os.dup2(devnull, stream)
     started, ended = threading.Event(), threading.Event()
 
     def watch_parent() -> None:
@@ -107,16 +109,16 @@ def main() -> None:
         started.set()
         ended.set()
 
-    signal.signal(signal.SIGTERM, lambda *_: _leave(folder))
+    signal.signal(signal.SIGTERM, lambda *_: _clean_up_and_exit(folder))
     threading.Thread(target=watch_parent, daemon=True).start()
-    threading.Thread(target=_keep, args=(address, head, folder, report, started, ended), daemon=True).start()
+    threading.Thread(target=_supervise, args=(address, head, folder, report, started, ended), daemon=True).start()
     try:
         if started.wait(_START_SECONDS):
             ended.wait()
         else:
             print(json.dumps({"error": f"no answer in {_START_SECONDS} s"}), file=report, flush=True)
     finally:
-        _leave(folder)
+        _clean_up_and_exit(folder)
 
 
 if __name__ == "__main__":

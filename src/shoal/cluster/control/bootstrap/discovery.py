@@ -25,7 +25,7 @@ def is_loopback(address: str) -> bool:
 
 
 def own_address(host: str) -> str:
-    """The one address by which other machines are to reach a server that listens on `host`."""
+    """The IPv4 address at which other machines can reach a server that listens on `host`."""
     try:
         address = socket.gethostbyname(host) if host != "::" else "0.0.0.0"
     except (OSError, UnicodeError):

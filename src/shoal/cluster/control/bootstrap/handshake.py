@@ -1,4 +1,4 @@
-"""The handshake by which a node learns where the head's Ray is. The token itself never travels here.
+"""The handshake by which a node learns the head's Ray address. The token itself is never sent.
 
 Each message is a line of JSON. Both sides send a random challenge, and each proof is an HMAC of both:
 
@@ -25,18 +25,20 @@ from shoal._errors import ClusterError
 DEFAULT_PORT = 7380
 
 _PROTOCOL = 1
-_LONGEST_LINE = 4096
-_SECONDS = 3.0
+_MAX_LINE_BYTES = 4096
+_TIMEOUT_SECONDS = 3.0
 
 Address = tuple[str, int]
 
 
 class UnreachableError(ClusterError):
-    """Nothing that looks like a head answers; one may later."""
+    """No head answered. A retry may succeed."""
 
 
 @dataclass(frozen=True)
 class Welcome:
+    """What the head tells a node that has proved that it knows the token."""
+
     session: str  # changes when the head restarts
     ray_address: str
     versions: dict[str, str]
@@ -47,16 +49,16 @@ def versions() -> dict[str, str]:
     return {"Shoal": version("shoal"), "Ray": version("ray"), "Python": "{}.{}".format(*sys.version_info)}
 
 
-def check_versions(theirs: dict[str, str], who: str) -> None:
+def check_versions(theirs: dict[str, str], peer: str) -> None:
     for name, ours in versions().items():
         if theirs.get(name) != ours:
             raise ClusterError(
-                f"{who} runs {name} {theirs.get(name)} and this machine runs {ours}; install the same version on both"
+                f"{peer} runs {name} {theirs.get(name)} and this machine runs {ours}; install the same version on both"
             )
 
 
-class Door(socketserver.ThreadingTCPServer):
-    """Takes its port at once, and answers from when it is opened."""
+class HandshakeServer(socketserver.ThreadingTCPServer):
+    """The head's side. It binds its port at once, and starts answering when `open` is called."""
 
     daemon_threads = allow_reuse_address = True
     block_on_close = False
@@ -75,7 +77,7 @@ class Door(socketserver.ThreadingTCPServer):
 
     def open(self, welcome: Welcome) -> None:
         self._welcome = json.dumps(asdict(welcome))
-        threading.Thread(target=self.serve_forever, args=(0.2,), name="shoal-door", daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.2,), name="shoal-handshake", daemon=True).start()
 
     def close(self) -> None:
         if self._welcome:
@@ -83,38 +85,38 @@ class Door(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        request.settimeout(_SECONDS)
-        with suppress(OSError, ValueError), request.makefile("rwb") as link:
+        request.settimeout(_TIMEOUT_SECONDS)
+        with suppress(OSError, ValueError), request.makefile("rwb") as stream:
             ours = secrets.token_hex(16)
-            _send(link, shoal=_PROTOCOL, challenge=ours)
-            answer = _receive(link)
+            _send(stream, shoal=_PROTOCOL, challenge=ours)
+            answer = _receive(stream)
             challenges = ours, answer.get("challenge")
-            if _matches(answer, _proof(self._token, "node", *challenges)):
-                _send(link, welcome=self._welcome, proof=_proof(self._token, "head", *challenges, self._welcome))
+            if _has_proof(answer, _proof(self._token, "node", *challenges)):
+                _send(stream, welcome=self._welcome, proof=_proof(self._token, "head", *challenges, self._welcome))
             else:
-                _send(link, refused=True)
+                _send(stream, refused=True)
 
 
-def knock(address: Address, token: str) -> tuple[Welcome, str]:
-    """The welcome of a head that has proved that it knows the token, and this machine's address as it sees it."""
+def greet_head(address: Address, token: str) -> tuple[Welcome, str]:
+    """The node's side. Returns the authenticated head's welcome, and this machine's address on that connection."""
     where = f"{address[0]}:{address[1]}"
     try:
-        with socket.create_connection(address, _SECONDS) as connection, connection.makefile("rwb") as link:
-            greeting, ours = _receive(link), secrets.token_hex(16)
+        with socket.create_connection(address, _TIMEOUT_SECONDS) as connection, connection.makefile("rwb") as stream:
+            greeting, ours = _receive(stream), secrets.token_hex(16)
             if "shoal" not in greeting:
                 raise ValueError(greeting)
             if greeting["shoal"] != _PROTOCOL:
                 raise ClusterError(f"the head at {where} runs another version of Shoal; install the same on both")
             challenges = greeting.get("challenge"), ours
-            _send(link, challenge=ours, proof=_proof(token, "node", *challenges))
-            answer, own_address = _receive(link), connection.getsockname()[0]
+            _send(stream, challenge=ours, proof=_proof(token, "node", *challenges))
+            answer, own_address = _receive(stream), connection.getsockname()[0]
     except (OSError, ValueError) as error:
         reason = error.strerror or error if isinstance(error, OSError) else "what answers there is not a Shoal head"
         raise UnreachableError(
             f"can't reach a head at {where} ({reason}); check that it runs with --cluster and a --host that this "
             "machine can reach, that this is its --cluster-port, and that no firewall is between"
         ) from None
-    if not _matches(answer, _proof(token, "head", *challenges, answer.get("welcome"))):
+    if not _has_proof(answer, _proof(token, "head", *challenges, answer.get("welcome"))):
         raise ClusterError(f"the head at {where} has another token; set SHOAL_CLUSTER_TOKEN to the head's")
     fields = json.loads(answer["welcome"])
     check_versions(fields["versions"], f"the head at {where}")
@@ -125,18 +127,18 @@ def _proof(token: str, *parts: object) -> str:
     return hmac.new(token.encode(), json.dumps(parts).encode(), "sha256").hexdigest()
 
 
-def _matches(message: dict[str, Any], proof: str) -> bool:
+def _has_proof(message: dict[str, Any], proof: str) -> bool:
     return hmac.compare_digest(ascii(message.get("proof")), ascii(proof))
 
 
-def _send(link: io.BufferedIOBase, **message: object) -> None:
-    link.write(json.dumps(message).encode() + b"\n")
-    link.flush()
+def _send(stream: io.BufferedIOBase, **message: object) -> None:
+    stream.write(json.dumps(message).encode() + b"\n")
+    stream.flush()
 
 
-def _receive(link: io.BufferedIOBase) -> dict[str, Any]:
+def _receive(stream: io.BufferedIOBase) -> dict[str, Any]:
     try:
-        message = json.loads(link.readline(_LONGEST_LINE))
+        message = json.loads(stream.readline(_MAX_LINE_BYTES))
     except RecursionError:
         message = None
     if not isinstance(message, dict):

@@ -1,4 +1,4 @@
-"""Ray's settings, and the process that keeps its daemons on this machine."""
+"""Ray's settings, and the child process that runs Ray on this machine."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key
 
 @dataclass(frozen=True, kw_only=True)
 class NodeOptions(ComputeOptions):
-    memory: int | None = None
+    memory: int | None = None  # the --memory limit, in bytes
 
     @staticmethod
     def of(compute: ComputeOptions, memory: int | None) -> "NodeOptions":
@@ -33,7 +33,7 @@ def require_extra() -> None:
 
 
 def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
-    """Ray reads these when it is imported, here and in the processes that this one starts."""
+    """Set Ray's environment variables. It reads them on import, in this process and in its children."""
     for name in _TLS_FILES.values() if tls else ():
         if tls and not os.access(tls / name, os.R_OK):
             raise ClusterError(f"can't read {tls / name}; --cluster-tls needs {', '.join(_TLS_FILES.values())}")
@@ -44,7 +44,7 @@ def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
         RAY_AUTH_TOKEN=token,
         RAY_USE_TLS=str(int(tls is not None)),
         RAY_USAGE_STATS_ENABLED="0",
-        # Despite its name, 0 keeps Ray from trading 127.0.0.1 for the network's address on any system.
+        # Despite its name, 0 keeps Ray from replacing 127.0.0.1 with the network's address on any system.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(not loopback)),
         RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
@@ -52,8 +52,8 @@ def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
     )
 
 
-class Daemon:
-    """Ray on this machine. It ends with this process, however that ends, since it watches a pipe from here."""
+class RayDaemon:
+    """Runs `daemon.py`, which watches a pipe from this process and so exits with it, even after a SIGKILL."""
 
     def __init__(self, address: str, head: str | None, options: NodeOptions) -> None:
         self._process = subprocess.Popen(

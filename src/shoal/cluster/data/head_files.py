@@ -1,0 +1,34 @@
+"""Reads tensors from the head's files through Ray."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from shoal.checkpoints.tensor import FileTensor
+from shoal.cluster.data.messages import NodeActor
+from shoal.cluster.data.transfer import CHUNK_BYTES
+
+_CHUNKS_IN_FLIGHT = 4
+
+
+class HeadFiles:
+    """A `TensorSource`. The head hashes a tensor while it is being read, so `digest` must follow `read`."""
+
+    def __init__(self, head: NodeActor) -> None:
+        self._head = head
+        self._digests: dict[FileTensor, Any] = {}
+
+    def read(self, tensor: FileTensor, start: int) -> Iterator[bytes]:
+        self._digests[tensor] = self._head.digest.remote(tensor)
+        in_flight: deque[Any] = deque()
+        for offset in range(start, tensor.size, CHUNK_BYTES):
+            in_flight.append(self._head.read.remote(tensor, offset))
+            if len(in_flight) == _CHUNKS_IN_FLIGHT:
+                yield ray.get(in_flight.popleft())
+        while in_flight:
+            yield ray.get(in_flight.popleft())
+
+    def digest(self, tensor: FileTensor) -> str:
+        return str(ray.get(self._digests.pop(tensor)))
