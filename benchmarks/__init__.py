@@ -1,1 +1,1 @@
-"""Side-by-side runs. docs/performance.md has the commands; run them on a quiet machine."""
+"""Benchmarks. docs/performance.md has the commands; run them on a quiet machine."""

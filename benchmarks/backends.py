@@ -1,4 +1,4 @@
-"""Each back end against its runtime's own generator, on this CPU.
+"""Each back end against its runtime's own generation library, on this CPU.
 
 python -m benchmarks.backends [openvino] [mlx] [torch]
 
@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.support.arguments import named
+from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
-from benchmarks.support.timing import in_turns, timed
+from benchmarks.support.timing import interleaved_medians, timed
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import locate
@@ -32,8 +32,10 @@ def compare(label: str, engine: Engine, theirs: Generate, tokens: int) -> None:
     with engine:
         for batch in (1, 4, 16):
             count = int(tokens / batch**0.5)
-            in_turns(run(ours, batch, 2), run(theirs, batch, 2), rounds=1)
-            own, peer = (batch * count / each for each in in_turns(run(ours, batch, count), run(theirs, batch, count)))
+            interleaved_medians(run(ours, batch, 2), run(theirs, batch, 2), rounds=1)
+            own, peer = (
+                batch * count / each for each in interleaved_medians(run(ours, batch, count), run(theirs, batch, count))
+            )
             print(f"| {label} | {batch} | {own:.1f} | {peer:.1f} | {own / peer:.2f} |", flush=True)
 
 
@@ -85,6 +87,7 @@ def torch() -> None:
 
 
 if __name__ == "__main__":
+    benchmarks = selected(__doc__, openvino, mlx, torch)
     print("| Back end | Peer | Batch | Shoal | Peer | Ratio |\n|---|---|--:|--:|--:|--:|")
-    for benchmark in named(openvino, mlx, torch):
+    for benchmark in benchmarks:
         benchmark()

@@ -1,4 +1,4 @@
-"""Other people's tools against a real server. Each must be on the PATH.
+"""Third-party tools against a real server. Each must be on the PATH.
 
 python -m benchmarks.clients [lm_eval] [guidellm] [schemathesis]
 """
@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.support.arguments import named
+from benchmarks.support.arguments import selected
 from benchmarks.support.server import serve
 from tests.support.models import SMOL, write_folder
 
@@ -73,7 +73,7 @@ def guidellm(folder: Path) -> None:
 
 
 def schemathesis(folder: Path) -> None:
-    """/cluster/events is a stream that never ends."""
+    """Fuzzes every route but /cluster/events, a stream that never ends."""
     with serve(write_folder(folder / "tiny")) as server:
         flags = "--checks", "not_a_server_error", "--exclude-path", "/cluster/events", "--max-time", 240, "--seed", 0
         try:
@@ -84,6 +84,6 @@ def schemathesis(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for check in named(lm_eval, guidellm, schemathesis):
+    for check in selected(__doc__, lm_eval, guidellm, schemathesis):
         with tempfile.TemporaryDirectory() as root:
             check(Path(root))

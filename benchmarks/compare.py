@@ -1,4 +1,4 @@
-"""Runs Shoal and llama.cpp in turns on the same files, and prints the median of three.
+"""Runs Shoal and llama.cpp alternately on the same files, and prints the median of three runs.
 
 python -m benchmarks.compare 1.7B-Q4_0 --plot docs/images/throughput.png
 """
@@ -8,10 +8,10 @@ import statistics
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from benchmarks.limits import fastest, measure_limits
+from benchmarks.limits import measure_limits, roofline
 from benchmarks.support.files import gguf_file
-from benchmarks.support.peer import Peer
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.bench import measure
@@ -19,10 +19,14 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.models.build import build_model
 
+if TYPE_CHECKING:
+    from benchmarks.support.peer import LlamaCpp
+
 Speeds = dict[str, float]
 
 
-def in_turns(runner: Runner, peer: Peer, pp: int, tg: int, pl: int) -> tuple[Speeds, Speeds]:
+def measure_both(runner: Runner, peer: "LlamaCpp", pp: int, tg: int, pl: int) -> tuple[Speeds, Speeds]:
+    """As in llama-batched-bench: `pl` sequences, each with a prompt of `pp` tokens, generate `tg` tokens each."""
     ours, theirs = [], []
     for _ in range(3):
         ours.append(measure(runner, pp, tg, pl))
@@ -35,6 +39,8 @@ def in_turns(runner: Runner, peer: Peer, pp: int, tg: int, pl: int) -> tuple[Spe
 
 
 def compare(name: str, options: argparse.Namespace, limits: Speeds | None) -> dict[int, tuple[float, float]]:
+    from benchmarks.support.peer import LlamaCpp  # here, so that --help needs no llama.cpp
+
     path, curve = gguf_file(name), {}
     model = build_model(open_checkpoint(path))
     steps = 24 if model.parameters > 1e9 else 96
@@ -44,15 +50,15 @@ def compare(name: str, options: argparse.Namespace, limits: Speeds | None) -> di
         print(f"| {name} | {case} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} | {share} |", flush=True)
 
     load = LoadOptions(threads=options.threads, parallel=max(options.batches, default=1), drafts=False)
-    with closing(Runner.here(path, load)) as runner, closing(Peer(path, options.threads)) as peer:
+    with closing(Runner.here(path, load)) as runner, closing(LlamaCpp(path, options.threads)) as peer:
         measure(runner, 64, 2, 1)
         for batch in options.batches:
-            ours, theirs = in_turns(runner, peer, 8, max(6, min(steps, steps * 8 // batch)), batch)
+            ours, theirs = measure_both(runner, peer, 8, max(6, min(steps, steps * 8 // batch)), batch)
             curve[batch] = ours["speed_tg"], theirs["speed_tg"]
-            report(f"batch {batch}", *curve[batch], limits and fastest(model, limits, batch, head=True))
+            report(f"batch {batch}", *curve[batch], limits and roofline(model, limits, batch, lm_head=True))
         for length in options.prompts:
-            ours, theirs = in_turns(runner, peer, length, 32 if length > 512 else 1, 1)
-            limit = limits and length <= 512 and fastest(model, limits, length, head=False)
+            ours, theirs = measure_both(runner, peer, length, 32 if length > 512 else 1, 1)
+            limit = limits and length <= 512 and roofline(model, limits, length, lm_head=False)
             report(f"prefill {length:,}", ours["speed_pp"], theirs["speed_pp"], limit)
             if length > 512:
                 report(f"decode after {length:,}", ours["speed_tg"], theirs["speed_tg"])
@@ -71,7 +77,7 @@ def plot(name: str, curve: dict[int, tuple[float, float]], threads: int, target:
     axes.set_xscale("log", base=2)
     ticks = [batch for batch in curve if batch.bit_count() == 1]
     axes.set_xticks(ticks, list(map(str, ticks)))
-    axes.set(xlabel="requests at once", ylabel="tokens a second", ylim=0, title=f"SmolLM2 {name}, {threads} cores")
+    axes.set(xlabel="concurrent requests", ylabel="tokens a second", ylim=0, title=f"SmolLM2 {name}, {threads} cores")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, loc="lower right", ncols=2)
@@ -87,11 +93,11 @@ def main() -> None:
     parser.add_argument("--batches", type=numbers, default=[1, 2, 4, 16])
     parser.add_argument("--prompts", type=numbers, default=[512], help="lengths to prefill")
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--plot", type=Path, help="a picture of the first file's batches")
+    parser.add_argument("--plot", type=Path, help="save a plot of the first file's speed against batch size")
     options = parser.parse_args()
     if limits := measure_limits(options.threads):
         print(f"Limits: {limits['bytes'] / 1e9:.1f} GB/s, {limits['products'] / 1e9:.0f} G 8-bit products a second\n")
-    print("| File | Case | Shoal | llama.cpp | Ratio | Share of limit |\n|---|---|--:|--:|--:|--:|")
+    print("| File | Case | Shoal | llama.cpp | Ratio | Share of roofline |\n|---|---|--:|--:|--:|--:|")
     curves = [compare(name, options, limits) for name in options.files]
     if options.plot:
         plot(options.files[0], curves[0], options.threads, options.plot)

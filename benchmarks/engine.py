@@ -1,4 +1,4 @@
-"""Shoal against itself: drafts, schemas, fairness, too many threads, the start, and memory.
+"""The engine's features: speculative drafts, schemas, fairness, thread oversubscription, start-up time and memory.
 
 python -m benchmarks.engine [drafts] [schemas] [fairness] [threads] [start] [memory]
 """
@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
 
-from benchmarks.support.arguments import named
+from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
-from benchmarks.support.timing import in_turns
+from benchmarks.support.timing import interleaved_medians
 from shoal import Engine, Sampling
 from shoal._host import usable_cores
 from shoal.engine.bench import measure
@@ -68,7 +68,7 @@ def drafts() -> None:
     with Engine(path) as drafting, Engine(path, drafts=False) as plain:
         for name, prompt in PROMPTS.items():
             runs = (lambda e=engine, p=prompt: decode_speed(e, [p], sampling) for engine in (drafting, plain))
-            on, off = in_turns(*runs, rounds=5)
+            on, off = interleaved_medians(*runs, rounds=5)
             print(f"drafts, 1.7B Q4_0, {name}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
 
 
@@ -76,8 +76,10 @@ def schemas() -> None:
     plain = Sampling(max_tokens=40, ignore_eos=True, seed=0, n=16)
     with Engine(gguf_file("1.7B-Q4_0"), drafts=False) as engine:
         cases = (replace(plain, json_schema=PERSON), plain)
-        held, free = in_turns(*(lambda s=case: decode_speed(engine, ["List people as JSON."], s) for case in cases))
-    print(f"a schema on all 16 rows, 1.7B Q4_0: {held:.1f} tokens/s against {free:.1f}, {held / free:.0%}")
+        schema, free = interleaved_medians(
+            *(lambda s=case: decode_speed(engine, ["List people as JSON."], s) for case in cases)
+        )
+    print(f"a schema on all 16 rows, 1.7B Q4_0: {schema:.1f} tokens/s against {free:.1f}, {schema / free:.0%}")
 
 
 def fairness() -> None:
@@ -99,15 +101,15 @@ def fairness() -> None:
         return speed
 
     with Engine(gguf_file("135M-Q4_0")) as engine:
-        shared, alone = in_turns(prefill_beside_a_stream, prefill)
+        shared, alone = interleaved_medians(prefill_beside_a_stream, prefill)
     print(
         f"a 4,000-token prompt, 135M Q4_0: longest gap {max(gaps):.2f} s; prefill {shared:.0f} of {alone:.0f} tokens/s"
     )
 
 
 def threads() -> None:
-    def speed(count: int, rivals: int) -> float:
-        spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(rivals)]
+    def speed(count: int, busy: int) -> float:
+        spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy)]
         try:
             with Engine(gguf_file("135M-Q4_0"), threads=count, drafts=False) as engine:
                 return measure(engine._runner, 8, 128, 4)["speed_tg"]
@@ -118,10 +120,10 @@ def threads() -> None:
 
     cores = usable_cores()
     cases = [(cores, 0), (4 * cores, 0), (cores, cores // 2), (cores, cores)]
-    speeds = in_turns(*(lambda case=case: speed(*case) for case in cases))
-    for (count, rivals), each in zip(cases, speeds, strict=True):
+    speeds = interleaved_medians(*(lambda case=case: speed(*case) for case in cases))
+    for (count, busy), each in zip(cases, speeds, strict=True):
         print(
-            f"135M Q4_0, batch 4, {count} threads, {rivals} busy processes: {each:.0f} tokens/s, {each / speeds[0]:.0%}"
+            f"135M Q4_0, batch 4, {count} threads, {busy} busy processes: {each:.0f} tokens/s, {each / speeds[0]:.0%}"
         )
 
 
@@ -146,13 +148,12 @@ def start() -> None:
 
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {"SHOAL_HOME": home}
-        print(
-            f"first token from 135M safetensors: {first_token():.1f} s at first, then {in_turns(first_token)[0]:.1f} s"
-        )
+        cold, (warm,) = first_token(), interleaved_medians(first_token)
+        print(f"first token from 135M safetensors: {cold:.1f} s at first, then {warm:.1f} s")
 
 
 def memory() -> None:
-    """The process's peak, so this must run before anything else in it."""
+    """Reads the process's peak memory, so it must run before the other benchmarks."""
     with Engine(gguf_file("1.7B-Q4_0")) as engine:
         engine.generate([random.choices(range(49152), k=128) for _ in range(16)], Sampling(max_tokens=16))
         model, pages = engine._runner.model, engine._runner.stats.pages_touched
@@ -162,5 +163,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in named(memory, start, drafts, schemas, fairness, threads):
+    for benchmark in selected(__doc__, memory, start, drafts, schemas, fairness, threads):
         benchmark()

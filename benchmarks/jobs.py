@@ -1,4 +1,4 @@
-"""Batch jobs: speed against a loop over llama-cpp-python, growth with the rows, and a chat during a job.
+"""Batch jobs: speed against a loop over llama-cpp-python, scaling with rows, and a chat's latency during a job.
 
 python -m benchmarks.jobs [speed] [scale] [chat]
 """
@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.support.arguments import named
+from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from shoal import Tokenizer
 from shoal._host import usable_cores
@@ -105,6 +105,6 @@ def chat(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in named(speed, scale, chat):
+    for benchmark in selected(__doc__, speed, scale, chat):
         with tempfile.TemporaryDirectory() as root:
             benchmark(Path(root))

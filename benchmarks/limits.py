@@ -1,4 +1,4 @@
-"""This machine's limits, from kernels that do nothing else: reading memory, and multiplying bytes (x86-64 only)."""
+"""This machine's roofline: its peak memory bandwidth and 8-bit multiply rate, from microbenchmarks (x86-64 only)."""
 
 import ctypes
 import time
@@ -14,7 +14,7 @@ from shoal.models.spec import Model
 
 _STREAMS = 4
 _LOWERING = host_targets()[0].lowering
-_CHAINS = 12 if _LOWERING == "AVX-512 VNNI" else 6  # enough to hide the latency, and no more than the registers hold
+_ACCUMULATORS = 12 if _LOWERING == "AVX-512 VNNI" else 6  # enough to hide the latency; they must fit in registers
 
 
 def read_memory(v: Simd, start: Value, size: Value) -> None:
@@ -27,17 +27,17 @@ def read_memory(v: Simd, start: Value, size: Value) -> None:
 
 
 def multiply_bytes(v: Simd, start: Value, rounds: Value) -> None:
-    chains = [v.variable(v.load(start + 64 * index, I8, 64)) for index in range(_CHAINS)]
+    accumulators = [v.variable(v.load(start + 64 * index, I8, 64)) for index in range(_ACCUMULATORS)]
     for _ in v.range(0, rounds):
-        for chain in chains:
-            x = chain.get()
+        for accumulator in accumulators:
+            x = accumulator.get()
             if _LOWERING == "AVX2":
-                chain.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, x, x).bitcast(I8))
+                accumulator.set(v.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, x, x).bitcast(I8))
             else:
                 name = f"llvm.x86.avx512.vpdpbusd.{8 * v.register_bytes}"
-                chain.set(v.by_register(name, I32, x.bitcast(I32), x, x).bitcast(I8))
-    for index, chain in enumerate(chains):
-        v.store(start + 64 * index, chain.get())
+                accumulator.set(v.by_register(name, I32, x.bitcast(I32), x, x).bitcast(I8))
+    for index, accumulator in enumerate(accumulators):
+        v.store(start + 64 * index, accumulator.get())
 
 
 def measure_limits(threads: int) -> dict[str, float] | None:
@@ -57,15 +57,15 @@ def measure_limits(threads: int) -> dict[str, float] | None:
 
     return {
         "bytes": max(rate(read_memory, share) for _ in range(10)),
-        "products": max(rate(multiply_bytes, rounds) for _ in range(10)) * 64 * _CHAINS,
+        "products": max(rate(multiply_bytes, rounds) for _ in range(10)) * 64 * _ACCUMULATORS,
     }
 
 
-def fastest(model: Model, limits: dict[str, float], batch: int, *, head: bool) -> float:
-    """Tokens a second if the matrix products alone ran at the lower of the two limits."""
+def roofline(model: Model, limits: dict[str, float], batch: int, *, lm_head: bool) -> float:
+    """Tokens a second if a step were only its matmuls, bound by bandwidth or by compute, whichever is slower."""
     # AVX2's widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones never.
     widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2, "Q8": 1, "IQ": 1} if _LOWERING == "AVX2" else {}
     matrices = [t for layer in model.layers for t in layer.active_tensors() if len(t.shape) == 2]
-    matrices += [model.head.weight] * head
+    matrices += [model.lm_head.weight] * lm_head
     products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 0)) for t in matrices)
     return min(limits["products"] / products, batch * limits["bytes"] / sum(t.size for t in matrices))

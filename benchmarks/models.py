@@ -15,8 +15,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks.support.arguments import named
-from benchmarks.support.timing import in_turns, timed
+from benchmarks.support.arguments import selected
+from benchmarks.support.timing import interleaved_medians, timed
 from shoal import Engine, Sampling
 from shoal.api.dialects.embeddings import Embeddings
 from shoal.engine.bench import measure
@@ -33,21 +33,21 @@ def pictures() -> None:
     import transformers
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    processor, marks = transformers.AutoProcessor.from_pretrained(SMOLVLM), itertools.count()
+    processor, pixel_offsets = transformers.AutoProcessor.from_pretrained(SMOLVLM), itertools.count()
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}]
 
-    def fresh():
+    def uncached_image():
         image = draw("page")
-        image.putpixel((next(marks), 0), (0, 0, 0))  # so that no cache helps
+        image.putpixel((next(pixel_offsets), 0), (0, 0, 0))  # so that no cache helps
         return image
 
     def theirs() -> None:
         prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-        model.generate(**processor(text=prompt, images=[fresh()], return_tensors="pt"), max_new_tokens=1)
+        model.generate(**processor(text=prompt, images=[uncached_image()], return_tensors="pt"), max_new_tokens=1)
 
     with Engine(SMOLVLM) as engine:
-        ours = timed(lambda: engine.chat(question("What is this?", fresh()), Sampling(max_tokens=1)))
-        own, peer = in_turns(ours, timed(theirs))
+        ours = timed(lambda: engine.chat(question("What is this?", uncached_image()), Sampling(max_tokens=1)))
+        own, peer = interleaved_medians(ours, timed(theirs))
     print(f"SmolVLM-256M, 640 x 480 in 13 tiles, first token: {own:.1f} s against {peer:.1f} s, {peer / own:.2f}x")
 
 
@@ -65,7 +65,7 @@ def embeddings() -> None:
                 chunks = runner.submit(Embeddings(input=sentences).build(runner.model)).mailbox.take()
                 return np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
 
-            own, theirs = in_turns(timed(ours), timed(lambda: peer.encode(sentences)))
+            own, theirs = interleaved_medians(timed(ours), timed(lambda: peer.encode(sentences)))
             cosine = (ours() * expected).sum(axis=1).min()
             print(
                 f"MiniLM as {runner.model.card.format}, 1,000 sentences: {own:.2f} s against {theirs:.2f} s, "
@@ -87,10 +87,10 @@ def experts() -> None:
         with closing(Runner.here(folders[0], options)) as first, closing(Runner.here(folders[1], options)) as second:
             for batch in (1, 16):
                 runs = (lambda r=runner, b=batch: measure(r, 8, 64, b)["t_tg"] for runner in (first, second))
-                mixture, dense = in_turns(*runs, rounds=7)
+                mixture, dense = interleaved_medians(*runs, rounds=7)
                 print(f"experts against their active size, dense; batch {batch}: {mixture / dense:.2f}x the time")
 
 
 if __name__ == "__main__":
-    for benchmark in named(pictures, embeddings, experts):
+    for benchmark in selected(__doc__, pictures, embeddings, experts):
         benchmark()

@@ -1,9 +1,9 @@
 """What scheduling, sampling, detokenising and HTTP cost: 16 streamed requests against the bare forward pass."""
 
+import argparse
 import json
 import socket
 import statistics
-import sys
 import time
 from contextlib import closing
 
@@ -18,7 +18,7 @@ from shoal.models.build import build_model
 BATCH, ROUNDS = 16, 9
 
 
-def bare(stage: CpuStage, steps: int) -> float:
+def forward_seconds(stage: CpuStage, steps: int) -> float:
     """Seconds for the steps that the server will run: one token of prompt, then decodes."""
     readout, began = Readout(SamplingParams()), time.perf_counter()
     for position in range(steps):
@@ -27,15 +27,17 @@ def bare(stage: CpuStage, steps: int) -> float:
     return time.perf_counter() - began
 
 
-def served(port: int, steps: int) -> float:
+def server_seconds(port: int, steps: int) -> float:
     """The client shares the server's cores, so it parses nothing until the clock has stopped."""
     settings = {"max_tokens": steps, "stream": True, "ignore_eos": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95}
     connections = [socket.create_connection(("127.0.0.1", port)) for _ in range(BATCH)]
     began = time.perf_counter()
     for row, connection in enumerate(connections):
         body = json.dumps(settings | {"prompt": [1000 + row]})
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        headers = (
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+        )
+        connection.sendall(f"{headers}\r\n\r\n{body}".encode())
     replies = [connection.makefile("rb").read() for connection in connections]
     seconds = time.perf_counter() - began
     for connection, reply in zip(connections, replies, strict=True):
@@ -45,7 +47,9 @@ def served(port: int, steps: int) -> float:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ["135M-Q4_0", "1.7B-Q4_0"]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", default=["135M-Q4_0", "1.7B-Q4_0"], help="paths, or names like 135M-Q8_0")
+    for name in parser.parse_args().files:
         path, steps = gguf_file(name), 128 if "135M" in name else 32
         model = build_model(open_checkpoint(path))
         stage = CpuStage(
@@ -53,7 +57,7 @@ def main() -> None:
         )
         with closing(stage), serve(path, "--no-drafts") as server:
             port = int(server.url.rpartition(":")[2])
-            pairs = [(bare(stage, steps), served(port, steps)) for _ in range(ROUNDS + 1)][1:]
+            pairs = [(forward_seconds(stage, steps), server_seconds(port, steps)) for _ in range(ROUNDS + 1)][1:]
             time.sleep(1)
             before = sum(server.process.cpu_times()[:2])
             time.sleep(10)

@@ -1,4 +1,4 @@
-"""64 clients against a real server with a small KV pool: mixed lengths, schemas, streams and hang-ups.
+"""64 clients against a real server with a small KV pool: mixed lengths, schemas, streams and disconnects.
 
 python -m benchmarks.soak [--minutes 20]
 
@@ -30,7 +30,7 @@ _PATH = "/v1/chat/completions"
 
 
 @dataclass
-class Tally:
+class Observations:
     outcomes: Counter[str] = field(default_factory=Counter)
     answers: list[tuple[dict[str, Any], Any]] = field(default_factory=list)
     slowest: float = 0.0
@@ -78,58 +78,60 @@ async def answer(http: httpx.AsyncClient, body: dict[str, Any], streamed: bool) 
     return texts, scores
 
 
-async def client(url: str, seed: int, until: float, tally: Tally) -> None:
+async def client(url: str, seed: int, until: float, seen: Observations) -> None:
     rng = random.Random(seed)
     # There is no TLS, and 64 clients that each read the certificates would stall this process for seconds.
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False) as http:
         while (began := time.monotonic()) < until:
-            body, hangs_up = request(rng), rng.random() < 0.2
+            body, disconnects = request(rng), rng.random() < 0.2
             try:
                 async with asyncio.timeout(
-                    rng.choice([0.01, 1, 10, 30]) * rng.random() if hangs_up else _STUCK_SECONDS
+                    rng.choice([0.01, 1, 10, 30]) * rng.random() if disconnects else _STUCK_SECONDS
                 ):
-                    tally.answers.append((body, await answer(http, body, rng.random() < 0.6)))
+                    seen.answers.append((body, await answer(http, body, rng.random() < 0.6)))
                 outcome = "answered"
             except TimeoutError:
-                outcome = "hung up" if hangs_up else "stuck"
+                outcome = "disconnected" if disconnects else "stuck"
             except (httpx.HTTPError, AssertionError) as error:
                 outcome = f"failed: {error!r:.80}"
-            tally.outcomes[outcome] += 1
-            tally.slowest = max(tally.slowest, time.monotonic() - began)
+            seen.outcomes[outcome] += 1
+            seen.slowest = max(seen.slowest, time.monotonic() - began)
 
 
-async def watch(http: httpx.AsyncClient, server: psutil.Process, until: float, tally: Tally) -> None:
+async def watch(http: httpx.AsyncClient, server: psutil.Process, until: float, seen: Observations) -> None:
     while (began := time.monotonic()) < until:
         if (status := (await http.get("/health")).status_code) != 200:
-            tally.outcomes[f"failed: /health gave {status}"] += 1
-        tally.health.append(time.monotonic() - began)
-        tally.memory.append(server.memory_info().rss)
+            seen.outcomes[f"failed: /health gave {status}"] += 1
+        seen.health.append(time.monotonic() - began)
+        seen.memory.append(server.memory_info().rss)
         await asyncio.sleep(0.1)
 
 
 async def soak(url: str, server: psutil.Process, minutes: float, clients: int) -> list[tuple[bool, str]]:
-    tally, until = Tally(), time.monotonic() + 60 * minutes
+    seen, until = Observations(), time.monotonic() + 60 * minutes
     async with httpx.AsyncClient(base_url=url, timeout=_STUCK_SECONDS, trust_env=False) as http:
-        await asyncio.gather(watch(http, server, until, tally), *(client(url, n, until, tally) for n in range(clients)))
+        await asyncio.gather(watch(http, server, until, seen), *(client(url, n, until, seen) for n in range(clients)))
         await asyncio.sleep(2)
         found = re.findall(r"^shoal_(\w+)\{model=\"[^\"]*\"\} (\S+)$", (await http.get("/metrics")).text, re.MULTILINE)
         metrics = {name: int(float(value)) for name, value in found}
-        sampled = random.Random(0).sample(tally.answers, min(_SAMPLED, len(tally.answers)))
+        sampled = random.Random(0).sample(seen.answers, min(_SAMPLED, len(seen.answers)))
         equal = sum([await answer(http, body | {"cache_prompt": False}, False) == given for body, given in sampled])
-    held = [metrics[name] for name in ("kv_used_tokens", "requests_running", "requests_waiting", "failed_steps_total")]
-    p99, fifth = statistics.quantiles(tally.health, n=100)[-1], len(tally.memory) // 5
-    fifths = [statistics.median(tally.memory[n * fifth : (n + 1) * fifth]) / 1e6 for n in range(5)]
+    leftovers = [
+        metrics[name] for name in ("kv_used_tokens", "requests_running", "requests_waiting", "failed_steps_total")
+    ]
+    p99, fifth = statistics.quantiles(seen.health, n=100)[-1], len(seen.memory) // 5
+    fifths = [statistics.median(seen.memory[n * fifth : (n + 1) * fifth]) / 1e6 for n in range(5)]
     print(f"{metrics['generated_tokens_total']:,} tokens generated, {metrics['preemptions_total']:,} preemptions")
     return [
         (
-            tally.outcomes.keys() <= {"answered", "hung up"},
-            f"{dict(tally.outcomes)}; the slowest took {tally.slowest:.0f} s",
+            seen.outcomes.keys() <= {"answered", "disconnected"},
+            f"{dict(seen.outcomes)}; the slowest took {seen.slowest:.0f} s",
         ),
-        (not any(held), f"KV in use, running, waiting and failed steps at the end: {held}"),
+        (not any(leftovers), f"KV in use, running, waiting and failed steps at the end: {leftovers}"),
         (fifths[-1] < 1.02 * fifths[1], f"memory in each fifth: {', '.join(f'{each:.0f}' for each in fifths)} MB"),
         (
             p99 < 0.1,
-            f"/health: p99 {p99 * 1e3:.0f} ms, slowest {max(tally.health) * 1e3:.0f} ms, of {len(tally.health):,}",
+            f"/health: p99 {p99 * 1e3:.0f} ms, slowest {max(seen.health) * 1e3:.0f} ms, of {len(seen.health):,}",
         ),
         (equal == len(sampled), f"{equal} of {len(sampled)} sampled answers equal their runs alone, logprobs included"),
     ]

@@ -1,12 +1,13 @@
-"""Which of a script's benchmarks to run."""
+"""The command line of a script that holds several benchmarks."""
 
-import sys
+import argparse
 from collections.abc import Callable
 
 
-def named(*benchmarks: Callable[..., None]) -> list[Callable[..., None]]:
-    """Those that the command line names, or all if it names none."""
+def selected(description: str, *benchmarks: Callable[..., None]) -> list[Callable[..., None]]:
+    """The benchmarks that the command line names, in the order given here; all of them if it names none."""
     names = [each.__name__ for each in benchmarks]
-    if unknown := [name for name in sys.argv[1:] if name not in names]:
-        sys.exit(f"There is no benchmark named {unknown[0]!r}; choose from {', '.join(names)}.")
-    return [each for each in benchmarks if each.__name__ in sys.argv[1:] or len(sys.argv) == 1]
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", choices=[*names, "all"], default="all")
+    chosen = parser.parse_args().names
+    return [each for each in benchmarks if chosen == "all" or {"all", each.__name__} & set(chosen)]

@@ -22,7 +22,7 @@ if not any(f"{name} = 1" in llama.llama_print_system_info().decode() for name in
 Row = tuple[int, int, int, bool]  # token, sequence, position, and whether its logits are wanted
 
 
-class Peer:
+class LlamaCpp:
     def __init__(self, path: Path, threads: int) -> None:
         self._model = llama.llama_model_load_from_file(os.fsencode(path), llama.llama_model_default_params())
         if not self._model:
@@ -40,7 +40,7 @@ class Peer:
             return [(random.randrange(self._vocabulary), s, p, p == last) for s in range(pl) for p in positions]
 
         with self._context(pl, pp + tg + 1) as context:
-            self._decode(context, rows(range(1), 0))  # commits its buffers
+            self._decode(context, rows(range(1), 0))  # a warm-up, which touches its buffers
             llama.llama_memory_clear(llama.llama_get_memory(context), True)
             began = time.perf_counter()
             self._decode(context, rows(range(pp), pp - 1))
@@ -51,7 +51,7 @@ class Peer:
         return {"speed_pp": pl * pp / (prefilled - began), "speed_tg": pl * tg / (ended - prefilled)}
 
     def logits(self, tokens: list[int]) -> np.ndarray:
-        """For each of at most 512 tokens."""
+        """[tokens, vocabulary], for at most 512 tokens."""
         with self._context(1, len(tokens)) as context:
             self._decode(context, [(token, 0, position, True) for position, token in enumerate(tokens)])
             return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), self._vocabulary)).copy()

@@ -1,4 +1,4 @@
-"""`shoal serve` in a process of its own, on loopback, with a home of its own."""
+"""`shoal serve` in a process of its own, on loopback, with a temporary SHOAL_HOME."""
 
 import os
 import re
@@ -15,7 +15,7 @@ import psutil
 
 
 @dataclass
-class Server:
+class ServerProcess:
     url: str
     process: psutil.Process
     log: Path
@@ -26,7 +26,7 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments: object) -> Iterator[Server]:
+def serve(*arguments: object) -> Iterator[ServerProcess]:
     command = [sys.executable, "-m", "shoal", "serve", *map(str, arguments), "--port", "0"]
     with (
         tempfile.TemporaryDirectory() as home,
@@ -38,6 +38,6 @@ def serve(*arguments: object) -> Iterator[Server]:
                 if process.poll() is not None:
                     raise SystemExit(log.read_text())
                 time.sleep(0.2)
-            yield Server(url[1], psutil.Process(process.pid), log)
+            yield ServerProcess(url[1], psutil.Process(process.pid), log)
         finally:
             process.terminate()

@@ -1,12 +1,12 @@
-"""Timing two or more sides fairly."""
+"""Timing that is fair on a machine whose speed drifts."""
 
 import statistics
 import time
 from collections.abc import Callable
 
 
-def in_turns(*runs: Callable[[], float], rounds: int = 3) -> list[float]:
-    """The median of each run's figure."""
+def interleaved_medians(*runs: Callable[[], float], rounds: int = 3) -> list[float]:
+    """Call the functions in rotation, `rounds` times, and return the median of each one's results."""
     return [statistics.median(column) for column in zip(*([run() for run in runs] for _ in range(rounds)), strict=True)]
 
 
