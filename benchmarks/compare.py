@@ -50,7 +50,7 @@ def compare(name: str, options: argparse.Namespace, limits: Speeds | None) -> di
         print(f"| {name} | {case} | {ours:,.1f} | {theirs:,.1f} | {ours / theirs:.2f} | {share} |", flush=True)
 
     load = LoadOptions(threads=options.threads, parallel=max(options.batches, default=1), drafts=False)
-    with closing(Runner.here(path, load)) as runner, closing(LlamaCpp(path, options.threads)) as peer:
+    with closing(Runner.local(path, load)) as runner, closing(LlamaCpp(path, options.threads)) as peer:
         measure(runner, 64, 2, 1)
         for batch in options.batches:
             ours, theirs = measure_both(runner, peer, 8, max(6, min(steps, steps * 8 // batch)), batch)

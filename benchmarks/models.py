@@ -59,7 +59,7 @@ def embeddings() -> None:
     sentences = [sentence[:250] for sentence in sentences]
     expected = peer.encode(sentences)
     for quant in (None, "q8_0"):
-        with closing(Runner.here(MINILM, LoadOptions(quant=quant))) as runner:
+        with closing(Runner.local(MINILM, LoadOptions(quant=quant))) as runner:
 
             def ours(runner=runner) -> np.ndarray:
                 chunks = runner.submit(Embeddings(input=sentences).build(runner.model)).mailbox.take()
@@ -84,7 +84,7 @@ def experts() -> None:
             write_family(Path(root, "a"), "qwen3 moe", **shape, **sparse),
             write_family(Path(root, "b"), "qwen3", **shape),
         )
-        with closing(Runner.here(folders[0], options)) as first, closing(Runner.here(folders[1], options)) as second:
+        with closing(Runner.local(folders[0], options)) as first, closing(Runner.local(folders[1], options)) as second:
             for batch in (1, 16):
                 runs = (lambda r=runner, b=batch: measure(r, 8, 64, b)["t_tg"] for runner in (first, second))
                 mixture, dense = interleaved_medians(*runs, rounds=7)

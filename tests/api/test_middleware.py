@@ -88,7 +88,7 @@ def test_a_full_queue_is_a_429_with_retry_after(tiny, steps):
 
 
 def test_a_client_that_stops_reading_is_paused_and_holds_up_nobody(tiny, monkeypatch):
-    monkeypatch.setattr(mailbox, "BACKLOG", 64)
+    monkeypatch.setattr(mailbox, "MAX_UNREAD_CHUNKS", 64)
     body = '{"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": true, "stream": true, "logprobs": 20}'
     with serving(tiny, parallel=4) as served, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -7,7 +7,7 @@ import pytest
 
 from shoal.checkpoints.locate import locate
 from shoal.engine.hosting import loading
-from shoal.engine.loop import StepLoop
+from shoal.engine.stepper import Stepper
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until
 
@@ -98,7 +98,7 @@ def test_a_model_whose_thread_crashes_fails_its_requests_and_loads_again(tiny, m
     with serving(tiny) as served:
         expected = ask(served, None).json()["tokens"]
         with monkeypatch.context() as patch:
-            patch.setattr(StepLoop, "_collect", lambda *_: 1 / 0)
+            patch.setattr(Stepper, "collect", lambda *_: 1 / 0)
             assert "crashed" in ask(served, None).text
         assert ask(served, None).json()["tokens"] == expected
 

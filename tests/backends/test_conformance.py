@@ -14,7 +14,9 @@ from shoal._errors import CheckpointError
 from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import CacheLayout, ImageRows, Readout, SamplingParams, Span
+from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.reference import ReferenceStage
+from shoal.backends.sampling.readout import read_out
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.models.spec import Experts
@@ -225,3 +227,11 @@ def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
         for hidden in (None, np.zeros((2, 64), np.float32), np.zeros((1, 65), np.float32)):
             with pytest.raises(ValueError, match="previous stage's row"):
                 stage.forward([span(0, 1)], hidden)
+
+
+def test_a_stage_with_smaller_pages_than_its_pipeline_still_samples_on_its_device(llama, monkeypatch):
+    monkeypatch.setattr(CpuStage, "sample", lambda self, rows, params, quantiles: [7] * len(rows), raising=False)
+    spans = [Span(0, TOKENS[:40], [3, 1], Readout(SamplingParams()))]
+    with open_stage("cpu", llama) as stage:
+        assert not isinstance(stage, CpuStage)
+        assert read_out(stage, None, spans, stage.forward(spans, None))[0].tokens == [7]

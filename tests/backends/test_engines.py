@@ -47,6 +47,17 @@ def test_unquantised_135m_gives_transformers_greedy_tokens_under_concurrent_requ
         assert [result.tokens for result in results] == [case["tokens"][:count] for case in cases]
 
 
+@needs("torch")
+def test_a_loaded_model_counts_the_memory_that_its_back_end_holds(tiny):
+    with (
+        shoal.Engine(tiny, backend="cpu", quant="none") as half,
+        shoal.Engine(tiny, backend="torch", device="cpu") as single,
+    ):
+        half, single = half._runner.model, single._runner.model
+    assert single.page_bytes == 2 * half.page_bytes  # float32 KV, against float16
+    assert single.weight_bytes == 4 * single.card.parameters
+
+
 def test_many_threads_with_prefix_hits_preemptions_and_cancellations_get_their_own_answers(tiny, options):
     prompts = ["ab" * 35 + "xyz"[n % 3] * n for n in range(12)]
     sampling = replace(GREEDY, max_tokens=70)

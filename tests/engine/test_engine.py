@@ -113,7 +113,7 @@ def test_leaving_a_stream_cancels_it_within_a_step(engine, steps):
 
 
 def test_a_reader_that_falls_behind_pauses_only_its_own_request(engine, monkeypatch):
-    monkeypatch.setattr(mailbox, "BACKLOG", 8)
+    monkeypatch.setattr(mailbox, "MAX_UNREAD_CHUNKS", 8)
     sampling = replace(EXACT, n=4, max_tokens=100)
     stream = engine.stream("a", sampling)
     expected = engine.generate("a", sampling)

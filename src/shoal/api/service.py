@@ -13,8 +13,8 @@ from shoal._errors import ShoalError
 from shoal.api.errors import ApiError, as_api_error
 from shoal.api.middleware import CLIENT_CLOSED_REQUEST, JsonRoute, RequestContext
 from shoal.api.streaming import JsonResponse
-from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.hosting.registry import Lease, Registry
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.prompts import encode_chat
 from shoal.engine.requests.request import Request, RequestHandle, check_purpose
 from shoal.engine.requests.results import Chunk, Result, Usage, join

@@ -1,4 +1,4 @@
-"""What the scheduler, the executors and the back ends know of each other."""
+"""The interface between the scheduler, the executors and the back ends."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -32,7 +32,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class Readout:
-    """What to do with a span's last rows: score `targets`, then sample `samples` rows. Complete in itself.
+    """What to do with a span's last rows: score `targets`, then sample `samples` rows. It needs no other state.
 
     With several samples, the span ends in `samples - 1` drafts, and sampling stops after the first that differs.
     """
@@ -55,13 +55,13 @@ class Readout:
     def is_plain(self) -> bool:
         """One token, drawn from the logits as they are, with nothing reported."""
         params = self.params
-        adjusted = params.needs_history or params.bias or self.masks
-        return self.samples == 1 and not (self.targets or adjusted or self.pooling) and params.logprobs is None
+        processed = params.needs_history or params.bias or self.masks
+        return self.samples == 1 and not (self.targets or processed or self.pooling) and params.logprobs is None
 
 
 @dataclass(frozen=True, slots=True)
 class ImageRows:
-    """Rows that stand in for the embeddings of consecutive tokens of a span."""
+    """A picture's embeddings, which replace those of consecutive tokens of a span."""
 
     offset: int
     rows: Floats
@@ -103,7 +103,7 @@ class CacheLayout:
 
 
 class Stage(Protocol):
-    """A range of layers with their weights and KV memory. It knows no request, and one thread uses it."""
+    """A range of layers with their weights and KV memory. It knows nothing of requests, and one thread uses it."""
 
     layout: CacheLayout
 
@@ -120,14 +120,14 @@ class Stage(Protocol):
 
 
 class SamplingStage(Protocol):
-    """A stage on a device that its logits are slow to leave."""
+    """A stage that samples on its device, since copying logits to the host is slow."""
 
-    def sample(self, rows: Floats, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
-        """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't numbers."""
+    def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
+        """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't finite."""
 
 
 class Executor(Protocol):
-    """All that the scheduler sees. Steps run in the order submitted."""
+    """Runs a model's steps, on one stage or a pipeline of them. Steps run in the order submitted."""
 
     layout: CacheLayout
     depth: int  # steps that it works on at once; any more wait their turn
@@ -136,11 +136,11 @@ class Executor(Protocol):
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...
 
 
-class LostError(Exception):
+class ExecutorLostError(Exception):
     """A step's error when its executor is gone for good. No request is at fault."""
 
 
-# Given the executors that are ready. With none, an error says that none is on its way either.
+# Given the executors that are ready. The error is set while none can be started.
 Watcher = Callable[[Sequence[Executor], ShoalError | None], None]
 
 

@@ -1,4 +1,4 @@
-"""The NumPy back end: slow, plain float32, and the measure of every other."""
+"""The NumPy back end: slow, plain float32, and what every other is tested against."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -83,8 +83,8 @@ class ReferenceStage:
             grouped = query[rows].reshape(count, spec.kv_heads, -1, spec.head_size)
             scores = np.einsum("thgd,shd->hgts", grouped, keys[slots]) * attention.scale
             if spec.causal:
-                behind = positions[span.start :, None] - positions
-                scores = np.where((behind >= 0) & (behind < (attention.window or len(positions))), scores, -np.inf)
+                distance = positions[span.start :, None] - positions
+                scores = np.where((distance >= 0) & (distance < (attention.window or len(positions))), scores, -np.inf)
             attended[rows] = np.einsum("hgts,shd->thgd", _softmax(scores), values[slots]).reshape(count, -1)
             row += count
         return attended

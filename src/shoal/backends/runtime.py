@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from shoal._errors import CheckpointError
 from shoal.backends.common.memory import MemoryEstimate, estimate_memory
@@ -38,7 +38,7 @@ class Runtime(ABC):
         return estimate_memory(self.name, self.device, model)
 
     def open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None = None) -> Stage:
-        """A stage `beside` another may share its working memory, and so must never run at the same time."""
+        """A stage opened `beside` another may share its scratch buffers, and so must never run at the same time."""
         needs = self.needs(model)
         if needs.refusal:
             raise CheckpointError(needs.refusal)
@@ -64,7 +64,7 @@ class Runtime(ABC):
 
 
 class _SmallerPages:
-    """A stage in a chain where another needs larger pages. Each of the chain's is a run of its own."""
+    """A stage in a pipeline where another needs larger pages. Each large page is a run of this stage's own."""
 
     def __init__(self, stage: Stage, capacity: Capacity) -> None:
         self.layout = capacity.layout
@@ -77,8 +77,6 @@ class _SmallerPages:
         ]
         return self._stage.forward(own, hidden)
 
-    def logits(self, rows: Floats) -> Floats:
-        return self._stage.logits(rows)
-
-    def close(self) -> None:
-        self._stage.close()
+    def __getattr__(self, name: str) -> Any:
+        """All else is the stage's own, and so is whether it is a `SamplingStage`."""
+        return getattr(self._stage, name)

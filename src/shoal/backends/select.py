@@ -22,7 +22,7 @@ _INTEL = "0x8086"
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeOptions:
-    """What the user asked of one machine."""
+    """The user's --backend, --device and --threads for one machine."""
 
     backend: Backend = "auto"
     device: str | None = None
@@ -42,7 +42,7 @@ def _has_intel_gpu() -> bool:
     return sys.platform == "win32" or any(vendor.read_text().strip() == _INTEL for vendor in vendors)
 
 
-# Best first. back end: (its device, the hardware, a quick sign of it)
+# Best first. back end: (its device, the hardware, a quick test for it)
 _ACCELERATORS: dict[str, tuple[str, str, Callable[[], bool]]] = {
     "torch": ("cuda", "an NVIDIA GPU", _has_nvidia_gpu),
     "mlx": ("gpu", "Apple silicon", _has_apple_gpu),

@@ -59,7 +59,7 @@ def bench(
         kv_tokens=kv_tokens,
         drafts=False,
     )
-    with closing(Runner.here(model, options)) as runner:
+    with closing(Runner.local(model, options)) as runner:
         loaded = runner.model
         needed = max(batch * (prompt + steps + 2 * loaded.page_size) for prompt, steps, batch in rows)
         if needed > loaded.kv_tokens and largest > 1:

@@ -97,7 +97,7 @@ class Engine:
             drafts=drafts,
             chat_template=chat_template,
         )
-        self._runner = Runner.here(model, options)
+        self._runner = Runner.local(model, options)
         weakref.finalize(self, self._runner.close, wait=False).atexit = False
         self._runner.loaded.result()
 

@@ -1,4 +1,4 @@
-"""Turns the pictures of waiting requests into rows, a little at a time. It runs on the model's thread."""
+"""The preprocessor that runs a request's pictures through the vision tower."""
 
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
@@ -11,7 +11,7 @@ from shoal.checkpoints.blocks import Floats
 from shoal.engine.requests.choice import Choice
 from shoal.text.pictures import Picture
 
-_KEPT_BYTES = 64 << 20  # of recent pictures' rows, since a chat sends its pictures again with each turn
+_CACHE_BYTES = 64 << 20  # for recent pictures' embeddings, since a chat sends its pictures again with each turn
 
 
 class ImageEncoder:
@@ -19,14 +19,17 @@ class ImageEncoder:
         self._tower = tower
         self._recent: OrderedDict[bytes, Floats] = OrderedDict()
 
-    def look(self, choices: Items[Choice]) -> Iterator[None]:
-        """Give each choice the rows of its pictures. Every `next` takes about one layer's time."""
+    def start(self, choices: Items[Choice]) -> Iterator[None] | None:
+        return self._encode(choices) if any(choice.pictures for choice in choices) else None
+
+    def _encode(self, choices: Items[Choice]) -> Iterator[None]:
+        """Give each choice the embeddings of its pictures. Every `next` takes about one layer's time."""
         found: dict[bytes, Floats] = {}
         for choice in choices:
             for picture in choice.pictures:
                 if picture.digest not in found:
                     found[picture.digest] = yield from self._rows(picture)
-            choice.see([found[picture.digest] for picture in choice.pictures], self._tower.spec.token)
+            choice.set_image_rows([found[picture.digest] for picture in choice.pictures], self._tower.spec.token)
 
     def _rows(self, picture: Picture) -> Generator[None, None, Floats]:
         if (rows := self._recent.pop(picture.digest, None)) is None:
@@ -38,6 +41,6 @@ class ImageEncoder:
                     tiles.append((yield from self._tower.encode(tile)))
             rows = np.concatenate(tiles)
         self._recent[picture.digest] = rows
-        while sum(each.nbytes for each in self._recent.values()) > _KEPT_BYTES:
+        while sum(each.nbytes for each in self._recent.values()) > _CACHE_BYTES:
             self._recent.popitem(last=False)
         return rows

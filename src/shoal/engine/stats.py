@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shoal.backends.common.sizing import PAGE
+from shoal.engine.requests.results import Chunk
 from shoal.engine.scheduling.scheduler import Scheduler
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -44,7 +45,7 @@ class Stats:
     running: int = 0  # sequences
     waiting: int = 0
     pages_held: int = 0  # of `PAGE` tokens
-    pages_touched: int = 0
+    pages_touched: int = 0  # ever written, and so committed
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -56,7 +57,7 @@ class Stats:
     step_seconds: float = 0.0  # of the latest
     batch_size: Histogram = field(default_factory=lambda: Histogram(_SIZES))
     first_token_seconds: Histogram = field(default_factory=Histogram)
-    gap_seconds: Histogram = field(default_factory=Histogram)
+    gap_seconds: Histogram = field(default_factory=Histogram)  # inter-token latency
     active: dict[Trace, None] = field(default_factory=dict)
     recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=64))
 
@@ -65,8 +66,21 @@ class Stats:
         self.active.pop(trace, None)
         self.recent.append(trace)
 
-    def count(self, schedulers: Sequence[Scheduler], *, parked: int) -> None:
-        running, waiting, held, touched = 0, parked, 0, 0
+    def record_chunk(self, trace: Trace, chunk: Chunk, previous_token_at: float, now: float) -> None:
+        """`previous_token_at` is 0 for a choice's first chunk."""
+        if previous_token_at:
+            self.gap_seconds.observe(now - previous_token_at)
+        else:
+            self.first_token_seconds.observe(now - trace.submitted)
+            trace.first_token = trace.first_token or now
+            self.prompt_tokens += chunk.usage.prompt_tokens
+            self.cached_tokens += chunk.usage.cached_tokens
+        self.generated_tokens += len(chunk.tokens)
+        trace.generated_tokens += len(chunk.tokens)
+        self.accepted_drafts += max(len(chunk.tokens) - 1, 0)
+
+    def update(self, schedulers: Sequence[Scheduler], *, unscheduled: int) -> None:
+        running, waiting, held, touched = 0, unscheduled, 0, 0
         for each in schedulers:
             running, waiting = running + len(each.running), waiting + each.waiting
             parts = each.page_size // PAGE

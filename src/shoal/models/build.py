@@ -9,8 +9,8 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.families.bert import build_bert
 from shoal.models.families.decoder import Decoder
 from shoal.models.families.family import DEFAULTS, FAMILIES
+from shoal.models.families.gguf_config import read_gguf_config
 from shoal.models.families.vision import TOWERS
-from shoal.models.gguf_config import read_gguf_config
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.spec import Experts, Linear, Model, tensors_in
 
@@ -65,9 +65,9 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
         whole.require("quantization_config", None)
         own = whole.section("text_config")
         name = _supported(checkpoint, own.get("model_type", _WRAPPERS[kind]), list(FAMILIES))
-    config = whole.alike(DEFAULTS | dict(FAMILIES[name].defaults), own)
+    config = whole.merged(DEFAULTS | dict(FAMILIES[name].defaults), own)
     if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
-        config = whole.alike(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
+        config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
     model = Decoder(kind, FAMILIES[name], config, tensors, ctx_size).build()
     if kind not in TOWERS:
         if kind in _WRAPPERS:  # Gemma 3 runs as a text model

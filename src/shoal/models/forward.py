@@ -29,7 +29,7 @@ class Ops(Protocol[Array]):
     def linear(self, x: Array, linear: Linear, residual: Array | None) -> Array: ...
 
     def attention(self, query: Array, key: Array, value: Array, attention: Attention, layer: int) -> Array:
-        """Norm and turn queries and keys, store keys and values in the layer's pages, and attend over each sequence."""
+        """Norm and rotate Q and K, store K and V in the layer's pages, and attend over each sequence."""
 
     def mlp(self, x: Array, mlp: Mlp, residual: Array | None) -> Array: ...
 
@@ -49,7 +49,7 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
     def normed(x: Array, norm: Norm | None) -> Array:
         return ops.norm(x, norm) if norm else x
 
-    def joined(x: Array, branch: Callable[[Array | None], Array], after: Norm | None) -> Array:
+    def with_residual(x: Array, branch: Callable[[Array | None], Array], after: Norm | None) -> Array:
         return ops.add(x, ops.norm(branch(None), after)) if after and not spec.post_norm else normed(branch(x), after)
 
     x = ops.embed(model.embedding, spec.embedding_scale) if given is None else given  # type: ignore[arg-type]
@@ -62,8 +62,8 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         attended = ops.attention(query, key, value, layer.attention, index)
         if index == spec.layers - 1 and spec.causal:
             x, attended = ops.read_rows(x), ops.read_rows(attended)
-        x = joined(x, partial(ops.linear, attended, layer.output), layer.after_attention)
-        x = joined(x, partial(_apply, ops, normed(x, layer.mlp_norm), layer.mlp), layer.after_mlp)
+        x = with_residual(x, partial(ops.linear, attended, layer.output), layer.after_attention)
+        x = with_residual(x, partial(_apply, ops, normed(x, layer.mlp_norm), layer.mlp), layer.after_mlp)
     return normed(x, model.final_norm) if layers.stop == spec.layers and not spec.causal else x
 
 

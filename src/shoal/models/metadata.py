@@ -58,7 +58,7 @@ class Config:
     def activation(self, key: str, default: str = "silu") -> Activation:
         return _ACTIVATIONS[self.require(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
-    def alike(self, *layers: "Config | Mapping[str, Any]") -> "Config":
+    def merged(self, *layers: "Config | Mapping[str, Any]") -> "Config":
         """Config of the same checkpoint, where later layers override earlier ones."""
         values: dict[str, Any] = {}
         for layer in layers:

@@ -18,10 +18,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotary positions. With n frequencies, dimension i of a head turns with i + n, and those from 2n on stay."""
+    """NeoX-style RoPE. With n frequencies, dimension i of a head rotates with i + n, and those from 2n on don't."""
 
     frequencies: tuple[float, ...]  # radians a position
-    scale: float = 1.0  # of the dimensions that turn
+    scale: float = 1.0  # of the rotated dimensions
 
     def table(self, start: int, stop: int) -> Floats:
         return self.at(np.arange(start, stop))
@@ -103,7 +103,7 @@ class Attention:
     scale: float  # of the scores
     rope: Rope | None = None
     window: int | None = None  # positions that a token sees, its own included
-    norms: tuple[Norm, Norm] | None = None  # on each head of the queries and of the keys, before they turn
+    norms: tuple[Norm, Norm] | None = None  # on each head of the queries and of the keys, before RoPE
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from shoal import Sampling
 from shoal._errors import UnavailableError
 from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import LostError
+from shoal.backends.contract import ExecutorLostError
 from shoal.backends.local import LocalExecutor
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import loading
@@ -22,20 +22,20 @@ from tests.support.serving import wait_until
 SAMPLING = Sampling(max_tokens=40, seed=1, ignore_eos=True)
 
 
-class Replica(LocalExecutor):
-    lasts, tokens = 10**9, 0
+class CountingExecutor(LocalExecutor):
+    steps_left, tokens = 10**9, 0
 
     def submit(self, spans):
-        self.lasts -= 1
-        if self.lasts >= 0:
+        self.steps_left -= 1
+        if self.steps_left >= 0:
             self.tokens += sum(len(span.tokens) for span in spans)
             return super().submit(spans)
         lost = Future()
-        lost.set_exception(LostError())
+        lost.set_exception(ExecutorLostError())
         return lost
 
 
-class Replicas:
+class ScriptedCluster:
     def __init__(self, folder):
         options = LoadOptions(threads=1, drafts=False)
         self.runner = Runner(
@@ -45,7 +45,9 @@ class Replicas:
 
     def place(self, model, sizing):
         def replica(pages):
-            return Replica(select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288)), 260)
+            return CountingExecutor(
+                select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288)), 260
+            )
 
         self.a, self.b, self.small = replica(256), replica(256), replica(4)
         return self, Capacity(256, 1024, 288), "here"
@@ -67,7 +69,7 @@ class Replicas:
 
 @pytest.fixture
 def replicas(tiny):
-    replicas = Replicas(tiny)
+    replicas = ScriptedCluster(tiny)
     with closing(replicas.runner):
         yield replicas
 
@@ -84,14 +86,14 @@ def test_a_conversation_returns_to_the_replica_that_has_its_prefix(replicas):
         assert replicas.run([[*history, 7, 8, 9]])[0].usage.cached_tokens == 192
 
 
-@pytest.mark.parametrize("lasts", [0, 1, 17])
-def test_answers_wait_while_no_replica_is_left_and_end_the_same_on_the_next(replicas, lasts):
+@pytest.mark.parametrize("steps_left", [0, 1, 17])
+def test_answers_wait_while_no_replica_is_left_and_end_the_same_on_the_next(replicas, steps_left):
     prompts = [[number] * 100 for number in range(6)]
     expected = [result.tokens for result in replicas.run(prompts)]
-    replicas.a.lasts, replicas.b.lasts = lasts, lasts + 5
+    replicas.a.steps_left, replicas.b.steps_left = steps_left, steps_left + 5
     mailbox = replicas.start(prompts)
-    wait_until(lambda: replicas.b.lasts < 0 and replicas.runner.stats.waiting == 6)
-    replicas.a = Replica(replicas.a._stage, 260)
+    wait_until(lambda: replicas.b.steps_left < 0 and replicas.runner.stats.waiting == 6)
+    replicas.a = CountingExecutor(replicas.a._stage, 260)
     replicas.tell([replicas.a], None)
     assert [result.tokens for result in join(mailbox.take())] == expected
 

@@ -18,7 +18,7 @@ from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.request import RequestHandle
 from shoal.engine.requests.results import join
-from shoal.engine.scheduling.drafts import guess
+from shoal.engine.scheduling.drafts import NgramDrafter, NoDrafter, find_match
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
@@ -38,7 +38,7 @@ def expected(prompt, count):
     return tokens[len(prompt) :]
 
 
-class Scripted:
+class ScriptedExecutor:
     """Each slot holds the whole prefix that it was computed from, so a stale or foreign one is caught."""
 
     speed = 1.0
@@ -84,13 +84,13 @@ class Scripted:
 
 class Harness:
     def __init__(self, pages=1000, parallel=8, depth=1, budget=16, drafts=False):
-        self.executor = Scripted(pages, depth)
+        self.executor = ScriptedExecutor(pages, depth)
         pacer = SimpleNamespace(
             budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
         )
-        self.loop = StepLoop(lambda: pacer, None, parallel=parallel, use_drafts=drafts)
-        self.loop.use([self.executor], None)
-        self.scheduler = self.loop._replicas[0].scheduler
+        self.loop = StepLoop(lambda: pacer, [], NgramDrafter() if drafts else NoDrafter(), parallel)
+        self.loop.router.set_executors([self.executor], None)
+        self.scheduler = self.loop.router.replicas[0].scheduler
 
     def add(self, prompts, limit, priority=0, scored=False):
         group, rules = (
@@ -106,8 +106,7 @@ class Harness:
     def tick(self, fail=False):
         while self.loop.step():
             pass
-        scheduler = self.scheduler
-        scheduler.pool.check(page for sequence in scheduler.running for page in sequence.pages)
+        self.scheduler.check_no_leaks()
         busy = bool(self.executor.queue)
         if busy:
             self.executor.finish_one(fail)
@@ -146,16 +145,16 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, page
             prompts, limit, scored = rng.choices(prompts, k=rng.randint(1, 4)), rng.randint(0, 20), rng.random() < 0.2
             live.append((harness.add(prompts, limit, rng.choice([0, 0, 1]), scored), prompts, limit, scored))
         elif action < 0.23 and live:
-            harness.loop.end(live.pop(rng.randrange(len(live)))[0])
+            harness.loop.cancel(live.pop(rng.randrange(len(live)))[0])
         elif action < 0.3 and live:
             handle = rng.choice(live)[0]
-            handle.pause(not handle.group.paused)
+            handle.set_paused(not handle.group.paused)
         fail = action > 0.98 and failures > 0
         failures -= fail
         harness.tick(fail)
         assert len(harness.scheduler.running) <= parallel
     for handle, *_ in live:
-        handle.pause(False)
+        handle.set_paused(False)
     harness.drain()
     for handle, prompts, limit, scored in live:
         results = join(handle.mailbox.take())
@@ -216,10 +215,10 @@ def test_decodes_are_spread_over_the_steps_in_flight():
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40))
-def test_a_guess_is_what_followed_an_earlier_match(tokens):
-    found = guess(array("i", tokens))
+def test_an_ngram_draft_is_what_followed_an_earlier_match(tokens):
+    found = find_match(array("i", tokens))
     ends = [end for end in range(2, len(tokens)) if tokens[end - 2 : end] == tokens[-2:]]
     assert bool(found) == bool(ends)
     if found:
-        matches = [end for end in ends if tokens[:end][-found.matched :] == tokens[-found.matched :]]
+        matches = [end for end in ends if tokens[:end][-found.length :] == tokens[-found.length :]]
         assert any(tokens[end : end + 15] == found.tokens[: len(tokens) - end] for end in matches)

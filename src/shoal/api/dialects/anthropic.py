@@ -21,7 +21,7 @@ from shoal.api.dialects.fields import (
 )
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, Streamed, named_event, new_id
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_STOPS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk, Result

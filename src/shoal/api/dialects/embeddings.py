@@ -14,7 +14,7 @@ from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts
 from shoal.api.dialects.ollama.generate import ModelFields
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.request import Request, check_count, check_purpose
 from shoal.engine.requests.results import Result

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
 
 from shoal._errors import RequestError
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, Sampling
 from shoal.engine.requests.request import Request, check_count
 from shoal.text.chat.tools import Tool

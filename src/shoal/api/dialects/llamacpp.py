@@ -13,7 +13,7 @@ from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import ChatFields
 from shoal.api.service import ServiceDep, new_router, timings
 from shoal.api.streaming import JsonResponse, Streamed, data_event
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
 from shoal.engine.requests.request import DEFAULTS, Request
 from shoal.engine.requests.results import Chunk, Result

@@ -11,7 +11,7 @@ from shoal.checkpoints.tensor import Tensor
 GROUP = 32
 
 # format: (bits, the code that stands for 0 if it is the same in every group)
-_KINDS = {"Q4_0": (4, 8), "Q4_1": (4, None), "Q4_K": (4, None), "Q8_0": (8, 128)}
+_AFFINE_FORMATS = {"Q4_0": (4, 8), "Q4_1": (4, None), "Q4_K": (4, None), "Q8_0": (8, 128)}
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class Affine:
     biases: Floats
 
 
-def held(tensor: Tensor) -> Tensor:
+def representable(tensor: Tensor) -> Tensor:
     """The tensor as it is, if it is of floats or has an exact affine form; else as Q8_0."""
-    return tensor if tensor.format in FLOAT_FORMATS or tensor.format in _KINDS else tensor.quantised("Q8_0")
+    return tensor if tensor.format in FLOAT_FORMATS or tensor.format in _AFFINE_FORMATS else tensor.quantised("Q8_0")
 
 
 def stacked(tensors: Sequence[Tensor]) -> Affine:
-    """One matrix with the rows of several that `held` has left in one block format."""
+    """One matrix with the rows of several that `representable` has left in one block format."""
     rows, columns, format = sum(tensor.rows for tensor in tensors), tensors[0].columns, tensors[0].format
-    bits, zero = _KINDS[format]
+    bits, zero = _AFFINE_FORMATS[format]
     scales, biases = np.empty((2, rows, columns // GROUP), np.float32)
     whole, start = Affine(bits, zero, np.empty((rows, columns * bits // 8), np.uint8), scales, biases), 0
     for tensor in tensors:
@@ -45,7 +45,7 @@ def stacked(tensors: Sequence[Tensor]) -> Affine:
 
 def _split(blocks: Bytes, format: str) -> tuple[Bytes, Floats, Floats]:
     """[blocks, bytes] to codes, scales and biases."""
-    factors = blocks[:, : 2 if _KINDS[format][1] else 4].copy().view(np.float16).astype(np.float32)
+    factors = blocks[:, : 2 if _AFFINE_FORMATS[format][1] else 4].copy().view(np.float16).astype(np.float32)
     scale = factors[:, :1]
     if format == "Q8_0":
         return blocks[:, 2:] ^ np.uint8(128), scale, -128 * scale

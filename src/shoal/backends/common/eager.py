@@ -1,4 +1,4 @@
-"""The operators for runtimes that execute them one by one, over the few things that differ between those."""
+"""The operators for eager runtimes (MLX and PyTorch), written once over the few primitives that differ."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -18,18 +18,18 @@ from shoal.models.forward import forward, head, head_width, input_width
 from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, Model, Norm, Rope
 
 Array = Any  # the runtime's own
-Product = Callable[[Array], Array]
+Matmul = Callable[[Array], Array]
 
 
 class EagerStage(ABC):
-    """A `Stage` that is also its own `Ops`. Only NumPy arrays leave it, so its thread alone meets the runtime."""
+    """A `Stage` that is also its own `Ops`. Only NumPy arrays leave it, so only its own thread calls the runtime."""
 
     def __init__(self, model: Model, layers: range, capacity: Capacity) -> None:
         self.layout = capacity.layout
         self._model, self._layers, self._capacity = model, layers, capacity
-        self._table, self._product = cache(HostTable), cache(self._product_of)
-        self._vector = cache(lambda tensor: self._put(tensor.dense()))
-        self._shared: dict[Hashable, Any] = {}  # by the layers of one step
+        self._table, self._matmul = cache(HostTable), cache(self._load_matmul)
+        self._vector = cache(lambda tensor: self._to_device(tensor.dense()))
+        self._step_cache: dict[Hashable, Any] = {}  # tables that all layers of a step use
         # One token's step brings every weight to the device, so that a fault shows at load.
         self._is_loaded, width = False, input_width(model, layers)
         self.forward([Span(0, [0], [0], None)], np.zeros((1, width), np.float32) if width else None)
@@ -38,18 +38,18 @@ class EagerStage(ABC):
         self._is_loaded = True
 
     @abstractmethod
-    def _put(self, values: NDArray[Any]) -> Array:
+    def _to_device(self, values: NDArray[Any]) -> Array:
         """To the device; floats take the stage's precision."""
 
     @abstractmethod
-    def _get(self, x: Array) -> Floats: ...
+    def _to_host(self, x: Array) -> Floats: ...
 
     @abstractmethod
-    def _join(self, parts: Sequence[Array], axis: int) -> Array: ...
+    def _concatenate(self, parts: Sequence[Array], axis: int) -> Array: ...
 
     @abstractmethod
-    def _product_of(self, weights: tuple[Tensor, ...]) -> Product:
-        """With the rows of several matrices of one format."""
+    def _load_matmul(self, weights: tuple[Tensor, ...]) -> Matmul:
+        """A function that multiplies by several matrices of one format, stacked."""
 
     @abstractmethod
     def _activate(self, x: Array, activation: Activation) -> Array: ...
@@ -59,30 +59,30 @@ class EagerStage(ABC):
         """Write the step's rows to the layer's pool, and return its keys and values as [slots, heads, size]."""
 
     @abstractmethod
-    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, visible: Array | None) -> Array:
+    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, mask: Array | None) -> Array:
         """On [spans, heads, tokens, size], with fewer heads of keys than of queries."""
 
     @abstractmethod
     def norm(self, x: Array, norm: Norm) -> Array: ...
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        self._step, self._shared = StepTables(spans, hidden, self._model, self._layers, self._capacity), {}
-        result = forward(self, self._model, self._layers, None if hidden is None else self._put(hidden))
-        return self._get(result)[: self._step.result_rows]
+        self._step, self._step_cache = StepTables(spans, hidden, self._model, self._layers, self._capacity), {}
+        result = forward(self, self._model, self._layers, None if hidden is None else self._to_device(hidden))
+        return self._to_host(result)[: self._step.result_rows]
 
     def logits(self, rows: Floats) -> Floats:
-        return self._get(head(self, self._model, self._put(rows)))
+        return self._to_host(head(self, self._model, self._to_device(rows)))
 
     def close(self) -> None:
-        for held in (self._table, self._product, self._vector):
-            held.cache_clear()
-        self._shared.clear()
+        for cached in (self._table, self._matmul, self._vector):
+            cached.cache_clear()
+        self._step_cache.clear()
 
     def embed(self, table: Tensor, scale: float) -> Array:
-        return self._put(self._step.embed(self._table(table), scale))
+        return self._to_device(self._step.embed(self._table(table), scale))
 
     def positions(self, table: Tensor) -> Array:
-        return self._put(self._table(table).take(self._step.positions))
+        return self._to_device(self._table(table).take(self._step.positions))
 
     def add(self, x: Array, y: Array | None) -> Array:
         return x if y is None else x + y
@@ -91,11 +91,11 @@ class EagerStage(ABC):
         weights = tuple(linear.weight for linear in linears)
         if len({weight.format for weight in weights}) > 1:
             return [self.linear(x, linear, None) for linear in linears]
-        whole, ends = self._product(weights)(x), accumulate((weight.rows for weight in weights), initial=0)
+        whole, ends = self._matmul(weights)(x), accumulate((weight.rows for weight in weights), initial=0)
         return [self._biased(whole[:, a:b], each) for (a, b), each in zip(pairwise(ends), linears, strict=True)]
 
     def linear(self, x: Array, linear: Linear, residual: Array | None) -> Array:
-        return self.add(self._biased(self._product((linear.weight,))(x), linear), residual)
+        return self.add(self._biased(self._matmul((linear.weight,))(x), linear), residual)
 
     def attention(self, query: Array, key: Array, value: Array, attention: Attention, layer: int) -> Array:
         rows, size = query.shape[0], self._model.spec.head_size
@@ -117,27 +117,27 @@ class EagerStage(ABC):
     def experts(self, x: Array, experts: Experts, residual: Array | None) -> Array:
         if not self._is_loaded:
             for expert in experts.experts:
-                self._get(self.mlp(x, expert, None))
-        scores = self._get(self.linear(x, experts.router, None))
+                self._to_host(self.mlp(x, expert, None))
+        scores = self._to_host(self.linear(x, experts.router, None))
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         chosen = np.argsort(-weights, axis=1, kind="stable")[:, : experts.active]
-        shares = np.take_along_axis(weights, chosen, axis=1)
-        shares /= (shares if experts.normalised else weights).sum(axis=1, keepdims=True)
+        routing_weights = np.take_along_axis(weights, chosen, axis=1)
+        routing_weights /= (routing_weights if experts.normalised else weights).sum(axis=1, keepdims=True)
         order = np.argsort(chosen, axis=None, kind="stable").astype(np.int32)
         used, counts = np.unique(chosen, return_counts=True)
-        ordered = x[self._put(order // experts.active)]
+        ordered = x[self._to_device(order // experts.active)]
         ranges = zip(used.tolist(), pairwise([0, *counts.cumsum().tolist()]), strict=True)
-        results = self._join([self.mlp(ordered[a:b], experts.experts[each], None) for each, (a, b) in ranges], 0)
-        results = results[self._put(np.argsort(order).astype(np.int32).reshape(chosen.shape))]
-        return self.add((results * self._put(shares[:, :, None])).sum(1), residual)
+        results = self._concatenate([self.mlp(ordered[a:b], experts.experts[each], None) for each, (a, b) in ranges], 0)
+        results = results[self._to_device(np.argsort(order).astype(np.int32).reshape(chosen.shape))]
+        return self.add((results * self._to_device(routing_weights[:, :, None])).sum(1), residual)
 
     def read_rows(self, x: Array) -> Array:
-        return x[self._once("read", lambda: self._put(self._step.read))]
+        return x[self._per_step("read", lambda: self._to_device(self._step.read))]
 
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
+    def _per_step(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._step_cache:
+            self._step_cache[key] = make()
+        return self._step_cache[key]
 
     def _biased(self, x: Array, linear: Linear) -> Array:
         return x + self._vector(linear.bias) if linear.bias else x
@@ -145,34 +145,37 @@ class EagerStage(ABC):
     def _rotated(self, x: Array, rope: Rope) -> Array:
         def factors() -> tuple[Array, Array]:
             cos, sin = rope.at(self._step.positions)[:, None].transpose(2, 0, 1, 3)
-            still = [(0, 0), (0, 0), (0, x.shape[2] - 2 * half)]
-            cos, sin = np.pad(np.dstack([cos, cos]), still, constant_values=1), np.pad(np.dstack([-sin, sin]), still)
-            return self._put(cos), self._put(sin)
+            unrotated = [(0, 0), (0, 0), (0, x.shape[2] - 2 * half)]
+            cos, sin = (
+                np.pad(np.dstack([cos, cos]), unrotated, constant_values=1),
+                np.pad(np.dstack([-sin, sin]), unrotated),
+            )
+            return self._to_device(cos), self._to_device(sin)
 
         half = len(rope.frequencies)
-        cos, sin = self._once(id(rope), factors)
+        cos, sin = self._per_step(id(rope), factors)
         rest = [x[:, :, 2 * half :]] if x.shape[2] > 2 * half else []
-        return x * cos + self._join([x[:, :, half : 2 * half], x[:, :, :half], *rest], 2) * sin
+        return x * cos + self._concatenate([x[:, :, half : 2 * half], x[:, :, :half], *rest], 2) * sin
 
     def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
         """A decoder's keys and values are its pool, and an encoder's are the step's own rows."""
         parts = []
-        buckets, order = self._once(("bundles", attention.window), lambda: self._buckets(attention.window))
-        for rows, slots, visible in buckets:
+        buckets, order = self._per_step(("bundles", attention.window), lambda: self._buckets(attention.window))
+        for rows, slots, mask in buckets:
             own, key, value = (x.swapaxes(1, 2) for x in (query[rows], keys[slots], values[slots]))
-            attended = self._fused_attention(own, key, value, attention.scale, visible)
+            attended = self._fused_attention(own, key, value, attention.scale, mask)
             parts.append(attended.swapaxes(1, 2).reshape(-1, *query.shape[1:]))
-        return parts[0] if len(parts) == 1 else self._join(parts, 0)[order]
+        return parts[0] if len(parts) == 1 else self._concatenate(parts, 0)[order]
 
     def _buckets(self, window: int | None) -> tuple[list[tuple[Array, Array, Array | None]], Array]:
-        """Each bundle's rows, slots and mask, and the order that puts their results back."""
+        """Each bucket's rows, slots and mask, and the order that puts their results back."""
 
         def on_device(bucket: SpanBucket) -> tuple[Array, Array, Array | None]:
-            rows = self._put(bucket.rows)
+            rows = self._to_device(bucket.rows)
             if not self._model.spec.causal:
                 return rows, rows, None
-            visible = bucket.visible(window)
-            return rows, self._put(bucket.slots), None if visible.all() else self._put(visible[:, None])
+            mask = bucket.mask(window)
+            return rows, self._to_device(bucket.slots), None if mask.all() else self._to_device(mask[:, None])
 
         order = np.argsort(np.concatenate([bucket.rows.ravel() for bucket in self._step.buckets]))
-        return [on_device(bucket) for bucket in self._step.buckets], self._put(order.astype(np.int32))
+        return [on_device(bucket) for bucket in self._step.buckets], self._to_device(order.astype(np.int32))

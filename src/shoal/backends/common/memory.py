@@ -1,4 +1,4 @@
-"""What a model needs on each back end. It imports no runtime, so a head can tell it for any node."""
+"""The memory that a model needs on each back end. It imports no runtime, so a head can work it out for any node."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,9 @@ from shoal.models.spec import Experts, Model
 @dataclass(frozen=True)
 class MemoryEstimate:
     weights: int  # bytes
-    kv_scale: int = 1  # against 16 bits a value
+    kv_scale: int = 1  # the KV's size over that of a float16 one
     page_size: int | None = None  # None takes any
-    refusal: str | None = None
+    refusal: str | None = None  # why this back end can't run the model
 
 
 def estimate_memory(backend: str, device: str, model: Model) -> MemoryEstimate:
@@ -23,7 +23,7 @@ def estimate_memory(backend: str, device: str, model: Model) -> MemoryEstimate:
     if backend == "torch":
         return MemoryEstimate(model.parameters * float_bytes, float_bytes // 2)
     weights = 0
-    for tensor in map(affine.held, model.tensors()):
+    for tensor in map(affine.representable, model.tensors()):
         values = tensor.rows * tensor.columns
         is_float = tensor.format in FLOAT_FORMATS
         weights += values * float_bytes if is_float else tensor.size + values // affine.GROUP * (2 * float_bytes - 2)

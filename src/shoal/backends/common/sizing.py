@@ -8,7 +8,7 @@ from shoal.models.spec import ModelSpec
 PAGE = 16  # tokens
 WORKING_BYTES = 200 << 20  # activations, logits and the tokenizer
 
-_LEAST_CONTEXT = 1024  # a default context shrinks to fit the memory, but not below this
+_MIN_CONTEXT = 1024  # a default context shrinks to fit the memory, but not below this
 
 
 def page_bytes(spec: ModelSpec, layers: int) -> int:
@@ -37,9 +37,9 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Sizing:
-    """What the user asked for. What they left open is fitted to the free memory."""
+    """The user's settings for the KV pool. What they left unset is fitted to the free memory."""
 
-    trained: int  # the model's own context
+    model_context: int  # that it was trained on
     ctx_size: int | None
     kv_tokens: int | None
     parallel: int
@@ -47,18 +47,20 @@ class Sizing:
 
     @property
     def least_pages(self) -> int:
-        return pages_for(self.kv_tokens or self.ctx_size or min(self.trained, _LEAST_CONTEXT))
+        return pages_for(self.kv_tokens or self.ctx_size or min(self.model_context, _MIN_CONTEXT))
 
     @property
     def wanted_pages(self) -> int:
-        """Spare pages that give the whole context."""
-        return self.least_pages if self.kv_tokens or self.ctx_size else 2 * pages_for(self.trained)
+        """The `spare` from which `fit` gives the whole context."""
+        return self.least_pages if self.kv_tokens or self.ctx_size else 2 * pages_for(self.model_context)
 
     def fit(self, spare: int) -> Capacity:
         """`spare` is how many pages the memory could hold, `least_pages` or more."""
         if self.kv_tokens:
-            return Capacity(self.least_pages, self.ctx_size or min(self.trained, self.kv_tokens), self.step_tokens)
-        context = self.ctx_size or min(self.trained, max(self.least_pages, spare // 2) * PAGE)
+            return Capacity(
+                self.least_pages, self.ctx_size or min(self.model_context, self.kv_tokens), self.step_tokens
+            )
+        context = self.ctx_size or min(self.model_context, max(self.least_pages, spare // 2) * PAGE)
         one_request = pages_for(context)
-        # Cached prefixes fill whatever pool there is in the end, so most of the memory is left alone.
+        # Cached prefixes fill whatever pool there is in the end, so it takes only a quarter of the spare memory.
         return Capacity(max(one_request, min(self.parallel * (one_request + 1), spare // 4)), context, self.step_tokens)

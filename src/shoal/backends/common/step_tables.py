@@ -30,17 +30,17 @@ class HostTable:
 
 @dataclass(frozen=True)
 class SpanBucket:
-    """Spans with the same number of tokens and about the same past, which one padded attention can serve."""
+    """Spans with the same number of tokens and a similar context length, which one padded attention can serve."""
 
     rows: Indices  # [spans, tokens], among the step's
     positions: Indices  # [spans, tokens]
-    # [spans, longest]. A shorter span repeats its own last slot: a stranger's might hold NaN, which no mask removes.
+    # [spans, longest]. A shorter span repeats its own last slot: another's might hold NaN, which no mask removes.
     slots: Indices
 
-    def visible(self, window: int | None) -> NDArray[np.bool_]:
-        """[spans, tokens, longest], in a decoder."""
-        behind = self.positions[:, :, None] - np.arange(self.slots.shape[1])
-        return (behind >= 0) & (behind < (window or self.slots.shape[1]))
+    def mask(self, window: int | None) -> NDArray[np.bool_]:
+        """[spans, tokens, longest]: the causal mask, true where a key is visible."""
+        distance = self.positions[:, :, None] - np.arange(self.slots.shape[1])
+        return (distance >= 0) & (distance < (window or self.slots.shape[1]))
 
 
 class StepTables:
@@ -86,7 +86,7 @@ class StepTables:
 
     @cached_property
     def slots(self) -> Indices:
-        """Of each token."""
+        """The KV slot of each token."""
         parts = np.split(self.positions, self.firsts[1:-1])
         return np.concatenate([self.slots_of(span, positions) for span, positions in enumerate(parts)])
 

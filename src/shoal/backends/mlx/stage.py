@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common import affine
-from shoal.backends.common.eager import Array, EagerStage, Product
+from shoal.backends.common.eager import Array, EagerStage, Matmul
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats
@@ -49,25 +49,29 @@ class MlxStage(EagerStage):
             return mx.fast.layer_norm(x, self._vector(norm.weight), self._vector(norm.bias), norm.epsilon)
         return mx.fast.rms_norm(x, self._vector(norm.weight), norm.epsilon)
 
-    def _put(self, values: NDArray[Any]) -> Array:
+    def _to_device(self, values: NDArray[Any]) -> Array:
         array = mx.array(np.ascontiguousarray(values))
         return array.astype(self._precision) if values.dtype.kind == "f" else array
 
-    def _get(self, x: Array) -> Floats:
+    def _to_host(self, x: Array) -> Floats:
         return np.array(x.astype(mx.float32))
 
-    def _join(self, parts: Sequence[Array], axis: int) -> Array:
+    def _concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         return mx.concatenate(list(parts), axis)
 
-    def _product_of(self, weights: tuple[Tensor, ...]) -> Product:
+    def _load_matmul(self, weights: tuple[Tensor, ...]) -> Matmul:
         if weights[0].format in FLOAT_FORMATS:
-            matrix = self._join([self._put(weight.dense()) for weight in weights], 0).T
+            matrix = self._concatenate([self._to_device(weight.dense()) for weight in weights], 0).T
             if self._stream.device.type == mx.cpu:  # where the product is twice as fast with a row for each input
                 matrix = mx.contiguous(matrix)
             mx.eval(matrix)
             return lambda x: x @ matrix
-        whole = affine.stacked([affine.held(weight) for weight in weights])
-        codes, scales, biases = mx.array(whole.codes.view(np.uint32)), self._put(whole.scales), self._put(whole.biases)
+        whole = affine.stacked([affine.representable(weight) for weight in weights])
+        codes, scales, biases = (
+            mx.array(whole.codes.view(np.uint32)),
+            self._to_device(whole.scales),
+            self._to_device(whole.biases),
+        )
         mx.eval(scales, biases)
         product = partial(mx.quantized_matmul, transpose=True, group_size=affine.GROUP, bits=whole.bits)
         return lambda x: product(x, codes, scales, biases)
@@ -76,7 +80,9 @@ class MlxStage(EagerStage):
         return _ACTIVATIONS[activation](x)
 
     def _store(self, key: Array, value: Array, layer: int) -> tuple[Array, Array]:
-        slots, needed = self._once("slots", lambda: (self._put(self._step.slots), int(self._step.pages.max()) + 1))
+        slots, needed = self._per_step(
+            "slots", lambda: (self._to_device(self._step.slots), int(self._step.pages.max()) + 1)
+        )
         if layer not in self._pools:
             self._pools[layer] = [mx.zeros((0, *key.shape[1:]), self._precision) for _ in range(2)]
         pools = self._pools[layer]
@@ -87,5 +93,5 @@ class MlxStage(EagerStage):
         pools[0][slots], pools[1][slots] = key, value
         return pools[0], pools[1]
 
-    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, visible: Array | None) -> Array:
-        return mx.fast.scaled_dot_product_attention(query, key, value, scale=scale, mask=visible)
+    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, mask: Array | None) -> Array:
+        return mx.fast.scaled_dot_product_attention(query, key, value, scale=scale, mask=mask)

@@ -183,7 +183,7 @@ def _matrix(weights: Sequence[Tensor]) -> Node:
     if format in FLOAT_FORMATS:
         stored = np.concatenate([weight.read_all() for weight in weights])
         return op.convert(_constant(stored, getattr(ov.Type, format.lower()), rows, columns), ov.Type.f32)
-    whole = affine.stacked([affine.held(weight) for weight in weights])
+    whole = affine.stacked([affine.representable(weight) for weight in weights])
     kind, groups, scales = ov.Type.u4 if whole.bits == 4 else ov.Type.u8, columns // affine.GROUP, whole.scales
     if whole.zero is None:
         # scale x (code - zero) can't give a bias alone, so a group with no scale gets one, and codes of 0.

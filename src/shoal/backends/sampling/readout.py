@@ -12,7 +12,7 @@ from shoal.backends.sampling.sampler import Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Pooling
 
-_NOTHING = SpanResult()
+_EMPTY_RESULT = SpanResult()
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
@@ -50,7 +50,7 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
     results = []
     for span in spans:
         if span.readout is None:
-            results.append(_NOTHING)
+            results.append(_EMPTY_RESULT)
             continue
         own = islice(logits, span.readout.rows)
         try:

@@ -31,40 +31,40 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
-        self._softmax, self._leaders = Softmax(vocabulary), TopK(vocabulary)
+        self._softmax, self._top_k = Softmax(vocabulary), TopK(vocabulary)
 
     def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
         params = readout.params
         if params.needs_history or params.bias or readout.masks:
-            _best(logits)  # a mask must not hide broken logits
-            logits = _adjusted(logits, readout, accepted)
-        best = _best(logits)
+            _argmax(logits)  # a mask must not hide broken logits
+            logits = _processed_logits(logits, readout, accepted)
+        best = _argmax(logits)
         if params.temperature == 0 or params.top_k == 1:
             return best
-        chance = uniform(readout.seed, readout.choice, position)
+        quantile = uniform(readout.seed, readout.choice, position)
         if params.top_k:
-            tokens = self._leaders.find(logits, params.top_k)
+            tokens = self._top_k.find(logits, params.top_k)
             gaps = np.subtract(logits[tokens], logits[best], dtype=np.float64)
-            return _draw_truncated(params, chance, tokens, np.exp(gaps * min(1 / params.temperature, 1e30)), None)
+            return _draw_truncated(params, quantile, tokens, np.exp(gaps * min(1 / params.temperature, 1e30)), None)
         self._softmax.compute(logits, logits[best], params.temperature)
         if params.top_p < 1 or params.min_p > 0:
-            return _draw_truncated(params, chance, *self._likely(params))
-        bucket, chance = _draw(self._softmax.bucket_sums, chance)
-        return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], chance)[0]
+            return _draw_truncated(params, quantile, *self._nucleus_candidates(params))
+        bucket, quantile = _draw(self._softmax.bucket_sums, quantile)
+        return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], quantile)[0]
 
     def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
-        peak = float(logits[_best(logits)])
+        peak = float(logits[_argmax(logits)])
         self._softmax.compute(logits, peak, 1.0)
         normaliser = peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
         top: list[int] = []
         if alternatives:
-            candidates = self._leaders.find(logits, alternatives)
+            candidates = self._top_k.find(logits, alternatives)
             top = candidates[np.argsort(-logits[candidates], kind="stable")[:alternatives]].tolist()
         logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
         return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
 
-    def _likely(self, params: SamplingParams) -> tuple[_Tokens, Floats, float]:
+    def _nucleus_candidates(self, params: SamplingParams) -> tuple[_Tokens, Floats, float]:
         """Tokens that include all that top-p and min-p keep, their weights, and the weight of the whole row."""
         every = self._softmax.weights
         total = float(self._softmax.bucket_sums.sum(dtype=np.float64))
@@ -78,7 +78,7 @@ class Sampler:
 
 
 def _draw_truncated(
-    params: SamplingParams, chance: float, tokens: _Tokens, weights: _Weights, total: float | None
+    params: SamplingParams, quantile: float, tokens: _Tokens, weights: _Weights, total: float | None
 ) -> int:
     """Top-p is a share of `total`, or of what top-k keeps. A token that ties with a survivor survives."""
     cutoff = params.min_p
@@ -87,10 +87,10 @@ def _draw_truncated(
         mass = ranked.cumsum(dtype=np.float64)
         last = int(mass.searchsorted(params.top_p * (total or mass[-1])))
         cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
-    return int(tokens[_draw(weights * (weights >= cutoff), chance)[0]])
+    return int(tokens[_draw(weights * (weights >= cutoff), quantile)[0]])
 
 
-def _best(logits: Floats) -> int:
+def _argmax(logits: Floats) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
     if logits[best] == -np.inf:
         raise SamplingError("logit_bias, ignore_eos and the output's constraint together allow no token; relax one")
@@ -99,15 +99,15 @@ def _best(logits: Floats) -> int:
     return best
 
 
-def _draw(weights: _Weights, chance: float) -> tuple[int, float]:
-    """An index chosen in proportion to `weights`, and where in its share the chance fell. A 0 is never chosen."""
+def _draw(weights: _Weights, quantile: float) -> tuple[int, float]:
+    """An index chosen in proportion to `weights`, and the quantile within that index's share. A 0 is never chosen."""
     mass = weights.cumsum(dtype=np.float64)
-    point = min(chance, 1 - 1e-12) * float(mass[-1])
+    point = min(quantile, 1 - 1e-12) * float(mass[-1])
     index = int(mass.searchsorted(point, side="right"))
     return index, max(0.0, 1 - (float(mass[index]) - point) / float(weights[index]))
 
 
-def _adjusted(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:
+def _processed_logits(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:
     params, logits = readout.params, logits.copy()
     if params.needs_history:
         history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])

@@ -1,4 +1,4 @@
-"""Narrows a row of logits to a few that include its largest, so that top-k needs no softmax of the whole row."""
+"""Narrows a row of logits to a few candidates that include the top k, to save a softmax of the whole row."""
 
 import ctypes
 import math
@@ -15,13 +15,16 @@ from shoal.checkpoints.blocks import Floats
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def leaders(v: Simd, row: Value, length: Value, stripes: Value, out: Value) -> None:
-    """out[0] is a count, and then come the tokens. Each lane of each stripe has a logit that reaches the floor."""
+def top_k_candidates(v: Simd, row: Value, length: Value, groups: Value, out: Value) -> None:
+    """Writes a count to `out`, then the tokens whose logits reach a floor.
+
+    The floor is the least of the maxima of groups x LANES disjoint subsets, so at least that many tokens reach it.
+    """
     whole, lowest = length // LANES * LANES, v.variable(v.constant(math.inf, F32, LANES))
-    for stripe in v.range(0, stripes):
+    for group in v.range(0, groups):
         highest = v.variable(v.constant(_LOWEST, F32, LANES))
-        for turn in v.range(0, (whole // LANES - stripe + stripes - 1) // stripes):
-            highest.set(highest.get().at_least(v.load_f32(row + (turn * stripes + stripe) * (4 * LANES))))
+        for index in v.range(0, (whole // LANES - group + groups - 1) // groups):
+            highest.set(highest.get().at_least(v.load_f32(row + (index * groups + group) * (4 * LANES))))
         lowest.set(lowest.get().at_most(highest.get()))
     floor, count = v.reduce(lowest.get(), Value.at_most), v.variable(0)
 
@@ -42,7 +45,9 @@ class TopK:
         self._out = np.empty(1 + vocabulary, np.int64)
         self._address = self._out.ctypes.data
         # This keeps the GIL: the call is far shorter than a wait to get it back.
-        self._kernel = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(Compiler(host_targets()[0]).address(leaders))
+        self._kernel = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(
+            Compiler(host_targets()[0]).address(top_k_candidates)
+        )
 
     def find(self, logits: Floats, count: int) -> NDArray[np.int64]:
         """Tokens in order of id: the `count` likeliest, those that tie with them, and some others. None is banned."""

@@ -14,29 +14,29 @@ from shoal.models.spec import Attention
 
 
 class CudaStage(TorchStage):
-    def sample(self, rows: Floats, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
+    def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
         with torch.inference_mode():
-            return draw(head(self, self._model, self._put(rows)).float(), params, chances)
+            return draw(head(self, self._model, self._to_device(rows)).float(), params, quantiles)
 
     def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
         def tables() -> tuple[Array, Array]:
             tiles = paged_attention.tiles_of(self._step, query.shape[1] // keys.shape[1])
-            return self._put(tiles), self._put(self._step.pages)
+            return self._to_device(tiles), self._to_device(self._step.pages)
 
-        tiles, pages = self._once("tiles", tables)
+        tiles, pages = self._per_step("tiles", tables)
         return paged_attention.attend(query.contiguous(), keys, values, tiles, pages, self.layout.page_size, attention)
 
 
-def draw(logits: torch.Tensor, params: Sequence[SamplingParams], chances: Sequence[float]) -> list[int]:
-    """As `Sampler` draws: top-k, top-p and min-p, then the token in order of id where the chance falls."""
+def draw(logits: torch.Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
+    """As `Sampler` draws: top-k, top-p and min-p, then the inverse CDF in order of token id."""
     peaks, tokens = logits.max(dim=1, keepdim=True)
     size = logits.shape[1]
     if any(params.temperature and params.top_k != 1 for params in params):
         settings = [
-            (each.temperature * (each.top_k != 1), min(each.top_k or size, size), each.top_p, each.min_p, chance)
-            for each, chance in zip(params, chances, strict=True)
+            (each.temperature * (each.top_k != 1), min(each.top_k or size, size), each.top_p, each.min_p, quantile)
+            for each, quantile in zip(params, quantiles, strict=True)
         ]
-        temperature, top_k, top_p, cutoff, chance = logits.new_tensor(settings, dtype=torch.float64).T[..., None]
+        temperature, top_k, top_p, cutoff, quantile = logits.new_tensor(settings, dtype=torch.float64).T[..., None]
         weights = ((logits - peaks) / temperature.clamp(min=1e-30).float()).exp()
         if any(params.top_k or params.top_p < 1 for params in params):
             ranked, last = weights.sort(dim=1, descending=True).values, top_k.long() - 1
@@ -44,6 +44,6 @@ def draw(logits: torch.Tensor, params: Sequence[SamplingParams], chances: Sequen
             last = torch.minimum(last, torch.searchsorted(mass, top_p * mass.gather(1, last)))
             cutoff = torch.maximum(cutoff, ranked.gather(1, last))
         mass = weights.where(weights >= cutoff, 0).cumsum(dim=1, dtype=torch.float64)
-        drawn = torch.searchsorted(mass, chance.clamp(max=1 - 1e-12) * mass[:, -1:], right=True)
+        drawn = torch.searchsorted(mass, quantile.clamp(max=1 - 1e-12) * mass[:, -1:], right=True)
         tokens = tokens.where(temperature == 0, drawn.clamp(max=size - 1))
     return tokens.where(peaks.isfinite(), -1)[:, 0].tolist()

@@ -79,11 +79,11 @@ def kernel(
         stored = (slot * KV_HEADS + kv_head)[:, None] * SIZE + dimension[None, :]
         is_stored = is_known[:, None] & (dimension < SIZE)[None, :]
         scores = tl.dot(queries, tl.trans(tl.load(keys + stored, is_stored, 0.0))) * scale
-        behind = (start + token)[:, None] - position[None, :]
-        scores = tl.where((behind >= 0) & (behind < WINDOW), scores, float("-inf"))
+        distance = (start + token)[:, None] - position[None, :]
+        scores = tl.where((distance >= 0) & (distance < WINDOW), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        summed = summed * fade[:, None] + tl.dot(weights.to(queries.dtype), tl.load(values + stored, is_stored, 0.0))
-        total = total * fade + tl.sum(weights, 1)
+        weights, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        summed = summed * rescale[:, None] + tl.dot(weights.to(queries.dtype), tl.load(values + stored, is_stored, 0.0))
+        total = total * rescale + tl.sum(weights, 1)
         peak = higher
     tl.store(result + place, (summed / tl.maximum(total, 1e-30)[:, None]).to(queries.dtype), is_row)

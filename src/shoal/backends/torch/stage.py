@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from shoal.backends.common.eager import Array, EagerStage, Product
+from shoal.backends.common.eager import Array, EagerStage, Matmul
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats, dequantise
@@ -54,20 +54,20 @@ class TorchStage(EagerStage):
             )
         return functional.rms_norm(x, x.shape[-1:], self._vector(norm.weight), norm.epsilon)
 
-    def _put(self, values: NDArray[Any]) -> Array:
+    def _to_device(self, values: NDArray[Any]) -> Array:
         precision = self._precision if values.dtype.kind == "f" else None
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self._device, precision)
 
-    def _get(self, x: Array) -> Floats:
+    def _to_host(self, x: Array) -> Floats:
         values: Floats = x.float().cpu().numpy()
         return values
 
-    def _join(self, parts: Sequence[Array], axis: int) -> Array:
+    def _concatenate(self, parts: Sequence[Array], axis: int) -> Array:
         return torch.cat(list(parts), axis)
 
-    def _product_of(self, weights: tuple[Tensor, ...]) -> Product:
-        matrix = self._join(
-            [self._put(dequantise(run, each.format)) for each in weights for _, run in each.row_chunks()], 0
+    def _load_matmul(self, weights: tuple[Tensor, ...]) -> Matmul:
+        matrix = self._concatenate(
+            [self._to_device(dequantise(run, each.format)) for each in weights for _, run in each.row_chunks()], 0
         )
         if self._device.type == "cpu":  # its BLAS is up to three times as fast this way round on a few rows
             return lambda x: (matrix @ x.T).T.contiguous()
@@ -77,8 +77,11 @@ class TorchStage(EagerStage):
         return _ACTIVATIONS[activation](x)
 
     def _store(self, key: Array, value: Array, layer: int) -> tuple[Array, Array]:
-        slots, (keys, values) = self._once("slots", lambda: self._put(self._step.slots).long()), self._pools[layer]
+        slots, (keys, values) = (
+            self._per_step("slots", lambda: self._to_device(self._step.slots).long()),
+            self._pools[layer],
+        )
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
-    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, visible: Array | None) -> Array:
-        return functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+    def _fused_attention(self, query: Array, key: Array, value: Array, scale: float, mask: Array | None) -> Array:
+        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from shoal._errors import ShoalError
-from shoal.backends.contract import CacheLayout, LostError, Span, SpanResult
+from shoal.backends.contract import CacheLayout, ExecutorLostError, Span, SpanResult
 from shoal.cluster.data.messages import NodeActor, pack_step
 
 
@@ -29,7 +29,7 @@ class Pipeline:
         future: Future[list[SpanResult]] = Future()
         with self._lock:
             if self.is_lost:
-                future.set_exception(LostError())
+                future.set_exception(ExecutorLostError())
                 return future
             self._in_flight.add(future)
         step_id = next(self._step_ids)
@@ -43,11 +43,11 @@ class Pipeline:
         return future
 
     def abort(self) -> None:
-        """Fail the steps in flight, and all later ones, with `LostError`."""
+        """Fail the steps in flight, and all later ones, with `ExecutorLostError`."""
         with self._lock:
             self.is_lost, in_flight, self._in_flight = True, self._in_flight, set()
         for future in in_flight:
-            future.set_exception(LostError())
+            future.set_exception(ExecutorLostError())
 
     def _resolve(self, future: Future[list[SpanResult]], reply: Future[bytes]) -> None:
         if reply.exception():

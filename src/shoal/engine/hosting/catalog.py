@@ -1,38 +1,13 @@
-"""What can be said of a model without loading its weights."""
+"""A model's metadata, read without loading its weights."""
 
-from collections import Counter
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 from shoal._errors import ShoalError
 from shoal.checkpoints import hub
-from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.engine.loaded_model import ModelCard
 from shoal.models.build import build_model
-from shoal.models.spec import Model, ModelSpec
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    spec: ModelSpec
-    container: str  # safetensors or gguf
-    format: str  # of most weights
-    parameters: int
-    size: int  # bytes of weights
-    modified: float
-
-    @property
-    def parameter_size(self) -> str:
-        return f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.0f}M"
-
-    @staticmethod
-    def of(model: Model, checkpoint: Checkpoint) -> "ModelCard":
-        weights: Counter[str] = Counter()
-        for tensor in model.tensors():
-            weights[tensor.format] += tensor.rows * tensor.columns
-        format, modified = weights.most_common(1)[0][0], checkpoint.path.stat().st_mtime
-        return ModelCard(model.spec, checkpoint.kind, format, model.parameters, model.size, modified)
 
 
 def describe(path: Path) -> ModelCard:

@@ -2,11 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, get_args
 
 from shoal import _host
@@ -23,16 +22,15 @@ from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.cluster.data.transfer import stored_tensors
-from shoal.engine.hosting.catalog import ModelCard
+from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
-from shoal.engine.scheduling.drafts import STEP_DRAFTS
-from shoal.engine.scheduling.pacing import Pacer, prompt_tokens
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
+from shoal.engine.scheduling.pacing import Pacer, max_prompt_tokens
 from shoal.models.build import Quant, build_model
 from shoal.models.spec import Model
 from shoal.text.chat.template import check_template
 from shoal.text.constraints.grammar import GrammarCompiler
 from shoal.text.tokenizers.tokenizer import read_vocabulary
-from shoal.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -71,29 +69,9 @@ class LoadOptions(ComputeOptions):
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    """What any thread may know of a loaded model."""
+class ModelResources:
+    """What the model's own thread holds."""
 
-    path: Path  # its folder or GGUF file
-    card: ModelCard
-    vocabulary: Vocabulary
-    grammars: GrammarCompiler
-    sampling_defaults: Mapping[str, Any]
-    page_size: int
-    page_bytes: int
-    ctx_size: int
-    kv_tokens: int
-    parallel: int
-    threads: int
-
-    @property
-    def most_bytes(self) -> int:
-        """The memory that it takes with every page in use."""
-        return self.card.size + WORKING_BYTES + self.kv_tokens // self.page_size * self.page_bytes
-
-
-@dataclass(frozen=True)
-class Loaded:
     model: LoadedModel
     executors: Executors
     new_pacer: Callable[[], Pacer]
@@ -105,13 +83,13 @@ class Loaded:
             self.tower.close()
 
 
-# Called with the least that a model needs. Makes room if it can, and returns the bytes that the model may take.
+# Given the bytes that a model needs at least. Unloads others if it must, and returns the bytes that the model may take.
 Reserve = Callable[[int], int]
-# Puts a model's weights somewhere. Returns its executors, their room, and a few words on where they are.
+# Puts a model's weights somewhere. Returns its executors, their capacity, and a description for the log.
 Place = Callable[[Model, Sizing], tuple[Executors, Capacity, str]]
 
 
-def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
+def place_locally(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
     def place(model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         runtime = select.choose(options)
         needs, on_device = runtime.needs(model), runtime.device_memory()
@@ -133,7 +111,7 @@ def place_here(name: str, options: LoadOptions, reserve: Reserve = lambda needed
     return place
 
 
-def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> Loaded:
+def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
     began, runtime, quant = time.perf_counter(), select.choose(options), options.quant
     if runtime.name == "torch":
         if quant not in (None, "none"):
@@ -152,7 +130,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
     card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
-    step_tokens = options.parallel + max(prompt_tokens(spec), STEP_DRAFTS)
+    step_tokens = options.parallel + max(max_prompt_tokens(spec), MAX_STEP_DRAFTS)
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
     executors, capacity, where = place(
@@ -163,6 +141,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
     except BaseException:
         executors.close()
         raise
+    estimate = runtime.needs(model)
     loaded = LoadedModel(
         path=checkpoint.path,
         card=card,
@@ -170,7 +149,8 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         grammars=GrammarCompiler(vocabulary, spec.vocabulary),
         sampling_defaults=defaults,
         page_size=PAGE,
-        page_bytes=page_bytes(spec, spec.layers),
+        page_bytes=page_bytes(spec, spec.layers) * estimate.kv_scale,
+        weight_bytes=estimate.weights,
         ctx_size=capacity.context,
         kv_tokens=capacity.pages * PAGE,
         parallel=options.parallel,
@@ -182,7 +162,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
         f"{where}; context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
     )
-    return Loaded(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower)
+    return ModelResources(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower)
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

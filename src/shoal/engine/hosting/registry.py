@@ -1,4 +1,4 @@
-"""The models of one server: which names exist, which are loaded, and which gives way when memory is short."""
+"""The models of one server: which names exist, which are loaded, and which is unloaded when memory is short."""
 
 import logging
 import threading
@@ -17,9 +17,9 @@ from shoal.backends.contract import Executors
 from shoal.checkpoints import hub
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
 from shoal.engine.hosting import catalog, loading
-from shoal.engine.hosting.catalog import ModelCard
-from shoal.engine.hosting.loading import Loaded, LoadOptions
+from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.runner import Runner
+from shoal.engine.loaded_model import ModelCard
 from shoal.models.spec import Model
 
 if TYPE_CHECKING:
@@ -31,19 +31,19 @@ MAX_QUEUE = 1024
 _MAX_WAITING_CHOICES = 65536
 _RELOAD_SECONDS = 0.5
 # Clients that must name some model send these. None can be a real one here.
-_PLACEHOLDERS = ("gpt-", "claude-", "davinci-", "text-davinci-")
+_PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-")
 
 
 @dataclass(eq=False)
-class _Entry:
+class _HostedModel:
     runner: Runner = field(init=False)
-    users: int = 0
-    background: int = 0  # of the users; jobs take no place in the queue
+    users: int = 0  # open leases
+    background: int = 0  # users that are batch jobs, which don't count against --max-queue
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
-    leaving: bool = False  # unload it once it is idle
+    unload_when_idle: bool = False
 
-    def uncommitted(self) -> int:
+    def uncommitted_bytes(self) -> int:
         """Memory that it may yet touch, which the system still counts as free."""
         if not self.runner.is_ready:
             return self.reserved
@@ -54,12 +54,12 @@ class _Entry:
 class Lease:
     """Keeps a model loaded until it is closed."""
 
-    def __init__(self, registry: "Registry", entry: _Entry, is_background: bool) -> None:
+    def __init__(self, registry: "Registry", entry: _HostedModel, is_background: bool) -> None:
         self.runner = entry.runner
         self._registry, self._entry, self._is_background = registry, entry, is_background
 
     def unload_afterwards(self) -> None:
-        self._entry.leaving = True
+        self._entry.unload_when_idle = True
 
     def close(self) -> None:
         self._registry._release(self._entry, self._is_background)
@@ -71,14 +71,14 @@ class Registry:
     def __init__(
         self, models: Sequence[str], options: LoadOptions, *, allow_downloads: bool = False, max_queue: int = MAX_QUEUE
     ) -> None:
-        self.cluster: Head | None = None  # where models run, if not here; set before the first lease
+        self.cluster: Head | None = None  # None runs models in this process; set before the first lease
         self._sources: dict[str, str] = {}
         for model in models:
             name = served_name(model)
             if self._sources.setdefault(name, model) != model:
                 raise ShoalError(f"{self._sources[name]} and {model} would both be served as {name}; rename one")
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _HostedModel] = {}
         self.recovering: set[Runner] = set()  # crashed, and not replaced yet
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -109,7 +109,7 @@ class Registry:
             if candidate in self._sources or candidate in self._entries:
                 return candidate
         name = (name or "").removesuffix(":latest")
-        if self._sources and (name in ("", "default") or (name.startswith(_PLACEHOLDERS) and "/" not in name)):
+        if self._sources and (name in ("", "default") or (name.startswith(_PLACEHOLDER_NAMES) and "/" not in name)):
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
@@ -131,7 +131,7 @@ class Registry:
         with self._lock:
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
-                entry = _Entry()
+                entry = _HostedModel()
                 entry.runner = Runner(
                     name, self.options, partial(self._load, name, entry), partial(self._recover, entry)
                 )
@@ -147,7 +147,7 @@ class Registry:
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
 
-    def _recover(self, entry: _Entry) -> None:
+    def _recover(self, entry: _HostedModel) -> None:
         def reload() -> None:
             entry.runner.close()  # waits for its memory
             pause = _RELOAD_SECONDS
@@ -164,18 +164,18 @@ class Registry:
         self.recovering.add(entry.runner)
         threading.Thread(target=reload, name="shoal-reload", daemon=True).start()
 
-    def _load(self, name: str, entry: _Entry) -> Loaded:
+    def _load(self, name: str, entry: _HostedModel) -> ModelResources:
         """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
-        here = self.cluster is None
+        is_local = self.cluster is None
         if name in self._sources:
-            path = locate(self._sources[name], weights=here)
+            path = locate(self._sources[name], weights=is_local)
         elif self.allow_downloads and not hub.find_cached(name):
-            path = hub.download(name, weights=here)
+            path = hub.download(name, weights=is_local)
         else:
             path = self.downloaded_path(name)
-        place = loading.place_here(name, self.options, partial(self._reserve, entry))
-        checkpoint = open_checkpoint(path, partial=not here)
-        return loading.load(checkpoint, name, self.options, place if here else partial(self._deploy, name))
+        place = loading.place_locally(name, self.options, partial(self._reserve, entry))
+        checkpoint = open_checkpoint(path, partial=not is_local)
+        return loading.load(checkpoint, name, self.options, place if is_local else partial(self._deploy, name))
 
     def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         assert self.cluster
@@ -189,38 +189,40 @@ class Registry:
                     self._drop(idle[0])
                 _await_unloading(idle[0])
 
-    def _idle(self) -> list[_Entry]:
+    def _idle(self) -> list[_HostedModel]:
         """Least recently used first."""
         idle = [entry for entry in self._entries.values() if not entry.users and entry.runner.is_ready]
         return sorted(idle, key=lambda entry: entry.used_at)
 
-    def _release(self, entry: _Entry, is_background: bool) -> None:
+    def _release(self, entry: _HostedModel, is_background: bool) -> None:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
             entry.background -= is_background
-            if not entry.users and (entry.leaving or entry.runner.ended):
+            if not entry.users and (entry.unload_when_idle or entry.runner.ended):
                 self._drop(entry)
 
-    def _drop(self, entry: _Entry) -> None:
+    def _drop(self, entry: _HostedModel) -> None:
         if self._entries.get(entry.runner.name) is entry:
             del self._entries[entry.runner.name]
         entry.runner.close(wait=False)
 
-    def _reserve(self, newcomer: _Entry, needed: int) -> int:
-        """Runs on the newcomer's thread, and unloads idle models until it fits."""
+    def _reserve(self, entry_to_load: _HostedModel, needed: int) -> int:
+        """Runs on the loading model's thread, and unloads idle models until it fits."""
         while True:
             free = _host.free_memory()
             with self._lock:
-                others = [entry for entry in self._entries.values() if entry is not newcomer and not entry.runner.ended]
-                free = max(0, free - sum(entry.uncommitted() for entry in others))
+                others = [
+                    entry for entry in self._entries.values() if entry is not entry_to_load and not entry.runner.ended
+                ]
+                free = max(0, free - sum(entry.uncommitted_bytes() for entry in others))
                 idle = self._idle()
-                if free >= needed or not idle or free + sum(entry.runner.model.most_bytes for entry in idle) < needed:
-                    newcomer.reserved = needed
+                if free >= needed or not idle or free + sum(entry.runner.model.max_bytes for entry in idle) < needed:
+                    entry_to_load.reserved = needed
                     return free
                 self._drop(idle[0])
             _await_unloading(idle[0])
 
 
-def _await_unloading(entry: _Entry) -> None:
+def _await_unloading(entry: _HostedModel) -> None:
     log.info("unloading %s to make room", entry.runner.name)
     entry.runner.close()

@@ -1,7 +1,7 @@
-"""One answer in the making: it says what to read from each span, and turns the results into chunks."""
+"""One of a request's `n` answers. It builds each step's span, and turns the span's result into a chunk."""
 
 from array import array
-from collections.abc import Sequence as Tokens
+from collections.abc import Sequence as Items
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,6 @@ import numpy as np
 from shoal.backends.contract import ImageRows, Logprob, Readout, SamplingParams, Span, SpanResult
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.requests.results import Chunk, Usage
-from shoal.engine.scheduling.drafts import NgramMatch
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.spec import Pooling
 from shoal.text.constraints.grammar import Matcher
@@ -21,15 +20,15 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 @dataclass(frozen=True, slots=True)
 class OutputRules:
-    """What all choices of a request share."""
+    """How a request's tokens are chosen, decoded and ended. All its choices share this."""
 
     params: SamplingParams
     vocabulary: Vocabulary
-    stops: Tokens[str]
+    stops: Items[str]
     stop_tokens: frozenset[int]
     matcher: Matcher | None  # at the start of the grammar; never advanced
     pooling: Pooling | None  # the answer is an embedding
-    starts_text: bool  # the answer stands alone, and doesn't continue the prompt's last word
+    starts_text: bool  # a chat's reply, whose leading space is dropped, and not a continuation
 
 
 class Choice:
@@ -38,14 +37,13 @@ class Choice:
     ) -> None:
         self.index, self.sequence = index, sequence
         self.prompt_length = len(sequence.tokens)
-        self.guess: NgramMatch | None = None  # for the sampling span in flight
         self.began = self.first_token_at = self.last_token_at = 0.0
         self._rules, self._seed, self._number = rules, seed, number
         self._limit = limit  # tokens to generate
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text)
         self._matcher: Matcher | None = None
         self._scores: list[Logprob] = []
-        self.pictures: Tokens[Picture] = ()  # until `see` is given their rows
+        self.pictures: Items[Picture] = ()  # until `set_image_rows` is given their rows
         self._images: list[ImageRows] = []  # with offsets in the whole prompt
         self._plain = Readout(rules.params, seed, number)
 
@@ -54,8 +52,8 @@ class Choice:
         """Tokens that it may yet generate."""
         return self._limit - self.sequence.generated
 
-    def see(self, rows: Tokens[Floats], token: int) -> None:
-        """Take each picture's rows, which fill the places of the prompt's picture tokens in order."""
+    def set_image_rows(self, rows: Items[Floats], token: int) -> None:
+        """Take each picture's embeddings, which replace those of the prompt's placeholder tokens in order."""
         places = np.flatnonzero(np.asarray(self.sequence.tokens) == token)
         for picture, own in zip(self.pictures, rows, strict=True):
             taken, places = places[: len(own)], places[len(own) :]
@@ -65,34 +63,34 @@ class Choice:
             self._images += [ImageRows(int(run[0]), values) for run, values in runs]
         self.pictures = ()
 
-    def confine(self, tokens: int) -> bool:
-        """End the answer within a KV pool of this size. False if it has outgrown one already."""
+    def fit_within(self, tokens: int) -> bool:
+        """Limit the answer to a KV pool of so many tokens. False if the sequence is too long for that already."""
         if len(self.sequence.tokens) + (self._limit > 0) > tokens:
             return False
         self._limit = min(self._limit, tokens - self.prompt_length)
         return True
 
-    def usable(self, drafts: list[int]) -> list[int]:
+    def usable_drafts(self, drafts: list[int]) -> list[int]:
         """The first drafts, up to one that would end the answer or break its grammar."""
         drafts = drafts[: max(0, self.remaining - 1)]
         drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
         matcher = self._grammar()
         return drafts[: matcher.count_valid(drafts)] if matcher and drafts else drafts
 
-    def span(self, work: ScheduledSpan, drafts: list[int]) -> Span:
-        sequence, rules, end = self.sequence, self._rules, work.start + work.count
+    def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
+        sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
         if rules.pooling:
             return Span(
                 0, sequence.tokens, sequence.pages[:], Readout(rules.params, samples=end, pooling=rules.pooling)
             )
         samples = int(end == len(sequence.tokens) and self._limit > 0)
-        masks: Tokens[bytes] = ()
+        masks: Items[bytes] = ()
         if samples and (matcher := self._grammar()):
             masks = matcher.masks(drafts)
             drafts = drafts[: len(masks) - 1]
-        targets: Tokens[int] = ()
-        if sequence.unscored is not None:
-            targets = sequence.tokens[max(sequence.unscored, work.start) + 1 : end + 1]
+        targets: Items[int] = ()
+        if sequence.next_unscored is not None:
+            targets = sequence.tokens[max(sequence.next_unscored, scheduled.start) + 1 : end + 1]
             # Rows are read from a span's end, so the prompt's last row is read even when nothing is generated.
             samples = int(end == len(sequence.tokens))
         readout: Readout | None = self._plain if samples else None
@@ -108,17 +106,17 @@ class Choice:
                 self.prompt_length,
                 masks,
             )
-        tokens = sequence.tokens[work.start : end] + array("i", drafts)
-        images = self._images_in(work.start, end) if self._images and work.start < self.prompt_length else ()
-        return Span(work.start, tokens, sequence.pages[:], readout, images)
+        tokens = sequence.tokens[scheduled.start : end] + array("i", drafts)
+        images = self._images_in(scheduled.start, end) if self._images and scheduled.start < self.prompt_length else ()
+        return Span(scheduled.start, tokens, sequence.pages[:], readout, images)
 
-    def advance(self, work: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
-        """Take in a span's result. The chunk's tokens are the ones that count; None means the prompt goes on."""
+    def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
+        """Take in a span's result. The chunk has only the tokens up to a stop; None while the prompt is unfinished."""
         sequence, rules = self.sequence, self._rules
-        if sequence.unscored is not None:
+        if sequence.next_unscored is not None:
             self._scores += result.scores
-            sequence.unscored += len(result.scores)
-        if work.start + work.count < len(sequence.tokens):
+            sequence.next_unscored += len(result.scores)
+        if scheduled.start + scheduled.count < len(sequence.tokens):
             return None
         reason: Literal["stop", "length"] | None = None if self._limit else "length"
         text, taken = "", 0
@@ -139,7 +137,7 @@ class Choice:
         self.first_token_at, self.last_token_at = self.first_token_at or now, now
         seconds = self.first_token_at - self.began, now - self.first_token_at
         usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
-        scores, self._scores, sequence.unscored = self._scores, [], None
+        scores, self._scores, sequence.next_unscored = self._scores, [], None
         text += self._text.finish() if reason else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores, result.embedding)

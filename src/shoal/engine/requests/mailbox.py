@@ -8,7 +8,7 @@ from contextlib import suppress
 from shoal._errors import ShoalError
 from shoal.engine.requests.results import Chunk
 
-BACKLOG = 4096  # unread chunks that pause a streamed request
+MAX_UNREAD_CHUNKS = 4096  # unread chunks that pause a streamed request
 
 
 class Mailbox:
@@ -48,7 +48,7 @@ class Mailbox:
             await waiter
 
     def _is_full(self) -> bool:
-        return self._streamed and len(self._chunks) >= BACKLOG
+        return self._streamed and len(self._chunks) >= MAX_UNREAD_CHUNKS
 
     def _is_ready(self) -> bool:
         return self._ended or (self._streamed and bool(self._chunks))

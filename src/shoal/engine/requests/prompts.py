@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal._errors import ContextError, RequestError
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.text.chat.conversation import ChatPrompt
 from shoal.text.pictures import Picture
 

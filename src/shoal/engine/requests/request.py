@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
@@ -32,7 +32,7 @@ class Request:
     streamed: bool = True
     priority: int = 0
     reuses_prefixes: bool = True
-    starts_text: bool = False  # a chat's reply, as against a continuation
+    starts_text: bool = False  # a chat's reply, not a continuation of the prompt's text
     constraint: Constraint | None = None  # in place of any in `sampling`
     pictures: Items[Items[Picture]] = ()  # of each prompt, if any has some
     embeds: bool = False
@@ -42,16 +42,20 @@ class Request:
 class RequestHandle:
     """A submitted request. The reader uses `mailbox` and `cancel`; all else belongs to the model's thread."""
 
-    group: SequenceGroup  # the pattern for `parts`
+    group: SequenceGroup  # its settings are copied to the groups in `replicas`
     choices: list[Choice]
     mailbox: Mailbox
     cancel: Callable[[], None]
     trace: Trace
     unfinished: int = 0
-    parts: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices on each replica
+    replicas: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices, in a group for each replica
 
-    def pause(self, paused: bool) -> None:
-        for group in (self.group, *self.parts):
+    @property
+    def has_ended(self) -> bool:
+        return not self.choices
+
+    def set_paused(self, paused: bool) -> None:
+        for group in (self.group, *self.replicas):
             group.paused = paused
 
 
@@ -100,11 +104,11 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
             raise RequestError(
                 "the prompt has picture tokens with no picture; send each picture as a message", "prompt"
             )
-        tokens, room = array("i", prompt), model.ctx_size - len(prompt)
+        tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        limit = available if sampling.max_tokens is None else min(available, sampling.max_tokens)
         for number in range(sampling.n):
-            sequence = Sequence(group, tokens, unscored=0 if sampling.prompt_logprobs else None)
+            sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
             choices[-1].pictures = pictures
     return group, choices

@@ -1,58 +1,88 @@
-"""Guesses a sequence's next tokens from an earlier place where its last few tokens stood."""
+"""Speculative decoding: drafters propose a sequence's next tokens, which the same step then verifies."""
 
 from array import array
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Items
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
-MOST_DRAFTS = 15  # for one sequence
-STEP_DRAFTS = 64  # for one step
+from shoal.engine.scheduling.sequence import Sequence
 
-_NGRAMS = (8, 4, 3, 2)
-_LONGEST = 16  # longer matches are all alike
+MAX_SEQUENCE_DRAFTS = 15
+MAX_STEP_DRAFTS = 64
+
+_NGRAM_SIZES = (8, 4, 3, 2)
+_MAX_MATCH = 16  # longer matches count as this long
 _LOOKBACK = 32768  # tokens
 
 
 @dataclass(frozen=True, slots=True)
+class Draft:
+    tokens: list[int]  # the step may verify fewer
+    observe: Callable[[list[int]], None]  # is given the tokens that the model really generated
+
+
+class Drafter(Protocol):
+    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
+        """For a step of decodes. A token is worth drafting if the chance of its acceptance is `threshold` or more."""
+
+
+class NoDrafter:
+    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
+        return {}
+
+
+@dataclass(frozen=True, slots=True)
 class NgramMatch:
-    tokens: list[int]
-    matched: int  # how many tokens before them are the same in both places
+    tokens: list[int]  # that followed the match
+    length: int  # of the match
 
 
-def guess(tokens: "array[int]") -> NgramMatch | None:
-    """What followed the latest of the longest earlier matches."""
+class NgramDrafter:
+    """Prompt lookup: it drafts what followed an earlier occurrence of the sequence's last tokens."""
+
+    def __init__(self) -> None:
+        # By the length of the match. They are learnt from matches that weren't drafted too.
+        self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH + 1)]
+
+    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
+        drafts = {}
+        for sequence in sequences:
+            if match := find_match(sequence.tokens):
+                count = min(self._likely_count(match, threshold), MAX_STEP_DRAFTS // len(sequences))
+                drafts[sequence] = Draft(match.tokens[:count], partial(self._observe, match))
+        return drafts
+
+    def _likely_count(self, match: NgramMatch, threshold: float) -> int:
+        all_accepted = 1.0
+        for count in range(len(match.tokens)):
+            all_accepted *= self._acceptance_rates[min(match.length + count, _MAX_MATCH)]
+            if all_accepted < threshold:
+                return count
+        return len(match.tokens)
+
+    def _observe(self, match: NgramMatch, generated: list[int]) -> None:
+        for length, (drafted, token) in enumerate(zip(match.tokens, generated, strict=False), match.length):
+            index = min(length, _MAX_MATCH)
+            self._acceptance_rates[index] += 0.03 * ((drafted == token) - self._acceptance_rates[index])
+            if drafted != token:
+                break
+
+
+def find_match(tokens: "array[int]") -> NgramMatch | None:
+    """The latest earlier occurrence of the longest n-gram that ends `tokens`."""
     recent = tokens[-_LOOKBACK:]
     data, width = recent.tobytes(), recent.itemsize
-    for length in _NGRAMS:
+    for length in _NGRAM_SIZES:
         needle, at = data[-length * width :], len(data) - width
-        while (at := data.rfind(needle, 0, at)) > 0 and at % width:
+        while (at := data.rfind(needle, 0, at)) > 0 and at % width:  # the bytes matched across two tokens
             at += len(needle) - 1
         if at >= 0:
             end = at // width + length
-            while length < min(end, _LONGEST) and recent[end - length - 1] == recent[-length - 1]:
+            while length < min(end, _MAX_MATCH) and recent[end - length - 1] == recent[-length - 1]:
                 length += 1
-            following = recent[end : end + MOST_DRAFTS].tolist()
+            following = recent[end : end + MAX_SEQUENCE_DRAFTS].tolist()
             # A match that runs up to the present is a loop, which goes on repeating.
-            return NgramMatch((following * MOST_DRAFTS)[:MOST_DRAFTS], length)
+            return NgramMatch((following * MAX_SEQUENCE_DRAFTS)[:MAX_SEQUENCE_DRAFTS], length)
     return None
-
-
-class AcceptanceRates:
-    """How often guesses come true, by the length of their match. It learns from guesses that weren't drafted too."""
-
-    def __init__(self) -> None:
-        self._chance = [min(0.9, 0.1 * matched) for matched in range(_LONGEST + 1)]
-
-    def worthwhile(self, guess: NgramMatch, threshold: float) -> int:
-        """How many of the tokens are likely enough to be reached and accepted."""
-        reached = 1.0
-        for count in range(len(guess.tokens)):
-            reached *= self._chance[min(guess.matched + count, _LONGEST)]
-            if reached < threshold:
-                return count
-        return len(guess.tokens)
-
-    def observe(self, guess: NgramMatch, actual: list[int]) -> None:
-        for matched, (guessed, token) in enumerate(zip(guess.tokens, actual, strict=False), guess.matched):
-            index = min(matched, _LONGEST)
-            self._chance[index] += 0.03 * ((guessed == token) - self._chance[index])
-            if guessed != token:
-                break

@@ -1,4 +1,4 @@
-"""Who holds each KV page, and the index of full pages by the tokens that lead up to their end."""
+"""The KV pages' reference counts, and the prefix cache: an index of full pages by a hash of their prefix."""
 
 import hashlib
 from array import array
@@ -18,14 +18,14 @@ class PagePool:
         self.size = pages
         self.touched = 0  # pages from here on were never used, so their memory isn't committed
         self._free: list[int] = []
-        self._holders: dict[int, int] = {}
+        self._references: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._references)
 
     @property
     def available(self) -> int:
@@ -34,14 +34,14 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
-    def is_held(self, page: int) -> bool:
-        return page in self._holders
+    def is_referenced(self, page: int) -> bool:
+        return page in self._references
 
     def share(self, page: int) -> None:
         self._cached.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
+        self._references[page] = self._references.get(page, 0) + 1
 
-    def take(self) -> int:
+    def allocate(self) -> int:
         """A page to write. One must be available."""
         if self._free:
             page = self._free.pop()
@@ -50,20 +50,20 @@ class PagePool:
         else:
             page = self._cached.popitem(last=False)[0]
             del self._by_key[self._key_of.pop(page)]
-        self._holders[page] = 1
+        self._references[page] = 1
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a full page to others. If they already have one with this key, it stays private."""
+        """Add a full page to the prefix cache, unless that has a page with this key already."""
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
 
     def release(self, pages: "array[int] | list[int]") -> None:
         # Last first, so that the start of a prefix, which more requests share, is evicted last.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
+            self._references[page] -= 1
+            if not self._references[page]:
+                del self._references[page]
                 if page in self._key_of:
                     self._cached[page] = None
                 else:
@@ -78,5 +78,5 @@ class PagePool:
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless exactly these pages are held and every other is accounted for."""
-        if set(held) != self._holders.keys() or len(self._free) + len(self._cached) + self.held != self.touched:
+        if set(held) != self._references.keys() or len(self._free) + len(self._cached) + self.held != self.touched:
             raise AssertionError("KV pages have leaked")

@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes. It has no phases and no tensors."""
+"""Decides which tokens each step computes. Prefill and decode are one operation here, and there are no tensors."""
 
 import itertools
 from array import array
@@ -9,24 +9,24 @@ from shoal.backends.contract import CacheLayout
 from shoal.engine.scheduling.pages import PagePool, page_key
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
-_ATTEMPTS = 3
+_MAX_ATTEMPTS = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """A step's allowance for prompt tokens. A token at position p costs 1 + p / crossover."""
+    """A step's allowance for prompt tokens. A token at position p costs 1 + p / attention_crossover."""
 
     cost: float
     tokens: int  # never more than this
-    crossover: float = float("inf")
-    least: int = 1  # a chunk may be this long whatever it costs
-    whole: bool = False  # an encoder's sequences are never cut, and none has more than `tokens`
+    attention_crossover: float = float("inf")  # the position where attention costs as much as the matmuls
+    min_chunk: int = 1  # a chunk may be this long whatever it costs
+    unchunked: bool = False  # an encoder's sequences are never cut, and none has more than `tokens`
 
     def cost_of(self, start: int, count: int) -> float:
-        return count * (1 + (start + count / 2) / self.crossover)
+        return count * (1 + (start + count / 2) / self.attention_crossover)
 
-    def affordable(self, start: int, cost: float) -> int:
-        return max(self.least, int(cost / (1 + (start + cost / 2) / self.crossover)))
+    def affordable_tokens(self, start: int, cost: float) -> int:
+        return max(self.min_chunk, int(cost / (1 + (start + cost / 2) / self.attention_crossover)))
 
 
 class Scheduler:
@@ -70,33 +70,33 @@ class Scheduler:
         for sequence in self.running[:]:
             while sequence.admission and len(sequence.pages) * self.page_size < len(sequence.tokens):
                 if self.pool.available:
-                    sequence.pages.append(self.pool.take())
+                    sequence.pages.append(self.pool.allocate())
                 else:
-                    self._preempt(max(self.running, key=_expendability))
+                    self._preempt(max(self.running, key=_preemption_order))
         self._admit()
         active = [sequence for sequence in self.running if not sequence.group.paused]
-        ready = [sequence for sequence in active if sequence.gap > 0]
+        ready = [sequence for sequence in active if sequence.uncomputed > 0]
         # After a failed step its sequences go one at a time, so that the one at fault fails alone.
         ready = next(([sequence] for sequence in ready if sequence.failures), ready)
-        share = -(-sum(sequence.gap <= 1 for sequence in active) // self.depth)
-        counts = dict.fromkeys([sequence for sequence in ready if sequence.gap == 1][:share], 1)
-        counts |= self._chunks([sequence for sequence in ready if sequence.gap > 1], budget)
-        works = [
+        share = -(-sum(sequence.uncomputed <= 1 for sequence in active) // self.depth)
+        counts = dict.fromkeys([sequence for sequence in ready if sequence.uncomputed == 1][:share], 1)
+        counts |= self._chunks([sequence for sequence in ready if sequence.uncomputed > 1], budget)
+        plan = [
             ScheduledSpan(sequence, sequence.admission, sequence.computed, count) for sequence, count in counts.items()
         ]
-        for work in works:
-            work.sequence.computed += work.count
-        return works
+        for scheduled in plan:
+            scheduled.sequence.computed += scheduled.count
+        return plan
 
-    def reserve(self, sequence: Sequence, drafts: int) -> int:
+    def reserve_drafts(self, sequence: Sequence, drafts: int) -> int:
         """Pages for as many drafts as fit without preempting anyone."""
         while len(sequence.pages) * self.page_size < len(sequence.tokens) + drafts and self.pool.available:
-            sequence.pages.append(self.pool.take())
+            sequence.pages.append(self.pool.allocate())
         return min(drafts, len(sequence.pages) * self.page_size - len(sequence.tokens))
 
-    def complete(self, work: ScheduledSpan, tokens: list[int]) -> None:
-        """Record current work's end. `tokens` are its accepted drafts and its new token, if it sampled."""
-        sequence, settled = work.sequence, work.start + work.count
+    def complete(self, scheduled: ScheduledSpan, tokens: list[int]) -> None:
+        """Record the end of a current span. `tokens` are its accepted drafts and its new token, if it sampled."""
+        sequence, settled = scheduled.sequence, scheduled.start + scheduled.count
         if tokens:
             sequence.extend(tokens)
             sequence.failures = 0
@@ -109,31 +109,35 @@ class Scheduler:
 
     def restart(self, failed: list[ScheduledSpan]) -> list[Sequence]:
         """Start again from no cache after a failed step. Returns the sequences that have failed too often."""
-        suspects = [work.sequence for work in failed if work.is_current]
+        suspects = [scheduled.sequence for scheduled in failed if scheduled.is_current]
         for sequence in self.running[::-1]:
             self._preempt(sequence)
         self.pool.forget()
         for sequence in suspects:
             sequence.failures += 1
-        return [sequence for sequence in suspects if sequence.failures >= _ATTEMPTS]
+        return [sequence for sequence in suspects if sequence.failures >= _MAX_ATTEMPTS]
+
+    def check_no_leaks(self) -> None:
+        """Raise unless the running sequences hold every page that is in use."""
+        self.pool.check(page for sequence in self.running for page in sequence.pages)
 
     def _chunks(self, sequences: list[Sequence], budget: Budget) -> dict[Sequence, int]:
         """The shortest prompts may spend half of the budget, so a newcomer isn't stuck; the oldest have the rest."""
         counts: dict[Sequence, int] = {}
         cost, tokens = budget.cost, budget.tokens
-        shortest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.gap))
+        shortest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.uncomputed))
         oldest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.admission))
-        for order, spared in ((shortest, budget.cost / 2), (oldest, 0.0)):
+        for order, reserved in ((shortest, budget.cost / 2), (oldest, 0.0)):
             for sequence in order:
-                if tokens <= 0 or (cost - spared < 1 and counts):
+                if tokens <= 0 or (cost - reserved < 1 and counts):
                     break
                 done = counts.get(sequence, 0)
                 start = sequence.computed + done
-                count = min(sequence.gap - done, budget.affordable(start, cost - spared), tokens)
-                if budget.whole and count < sequence.gap - done:
+                count = min(sequence.uncomputed - done, budget.affordable_tokens(start, cost - reserved), tokens)
+                if budget.unchunked and count < sequence.uncomputed - done:
                     if counts:
                         break
-                    count = sequence.gap
+                    count = sequence.uncomputed
                 counts[sequence] = done + count
                 cost, tokens = cost - budget.cost_of(start, count), tokens - count
         return counts
@@ -146,39 +150,39 @@ class Scheduler:
                 return
             # Looking a little way past blocked choices keeps the batch full without scanning a long queue.
             for sequence in itertools.islice(group.waiting, 2 * self._parallel):
-                if (hits := self._hits(sequence)) is not None:
+                if (hits := self._cache_hits(sequence)) is not None:
                     break
             else:
                 candidates.remove(group)
                 continue
             if not self._make_room(sequence, hits):
-                return  # nobody overtakes, or a long prompt would never find room
+                return  # if shorter prompts overtook it, a long one would starve
             self._start(sequence, hits)
             if not group.waiting:
                 candidates.remove(group)
                 del self._groups[group]
 
-    def _hits(self, sequence: Sequence) -> list[int] | None:
+    def _cache_hits(self, sequence: Sequence) -> list[int] | None:
         """The cached pages that it starts with, or None if it should wait for one that another is computing."""
-        if self._is_coming(sequence.blocked_on, sequence):
+        if self._is_being_computed(sequence.blocked_on, sequence):
             return None
-        first_read = len(sequence.tokens) - 1 if sequence.unscored is None else sequence.unscored
+        first_read = len(sequence.tokens) - 1 if sequence.next_unscored is None else sequence.next_unscored
         hits: list[int] = []
         for index in range(first_read // self.page_size if sequence.group.reuses_prefixes else 0):
             key = self._key(sequence, index)
             if (page := self.pool.find(key)) is None:
                 sequence.blocked_on = key
-                return None if self._is_coming(key, sequence) else hits
+                return None if self._is_being_computed(key, sequence) else hits
             hits.append(page)
         return hits
 
-    def _is_coming(self, key: bytes | None, waiter: Sequence) -> bool:
+    def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:
         owner = self._claims.get(key) if key else None
         return owner is not None and not owner.group.paused and owner.group.priority <= waiter.group.priority
 
     def _make_room(self, sequence: Sequence, hits: list[int]) -> bool:
         while True:
-            needed = -(-len(sequence.tokens) // self.page_size) - sum(map(self.pool.is_held, hits))
+            needed = -(-len(sequence.tokens) // self.page_size) - sum(map(self.pool.is_referenced, hits))
             # A spare page for each running sequence, or the newcomer would be preempted at once.
             if len(self.running) < self._parallel and needed + len(self.running) <= self.pool.available:
                 return True
@@ -188,7 +192,7 @@ class Scheduler:
 
     def _victim(self, newcomer: SequenceGroup) -> Sequence | None:
         """A running sequence that should give way: paused, less urgent, or of a request with more than its share."""
-        victim = max(self.running, key=_expendability, default=None)
+        victim = max(self.running, key=_preemption_order, default=None)
         if victim is None or victim.group.paused:
             return victim
         outranked = (victim.group.priority, victim.group.running) > (newcomer.priority, newcomer.running + 1)
@@ -198,7 +202,7 @@ class Scheduler:
         for page in hits:
             self.pool.share(page)
         total = -(-len(sequence.tokens) // self.page_size)
-        sequence.pages = array("i", [*hits, *(self.pool.take() for _ in range(total - len(hits)))])
+        sequence.pages = array("i", [*hits, *(self.pool.allocate() for _ in range(total - len(hits)))])
         sequence.published, sequence.computed = len(hits), len(hits) * self.page_size
         sequence.admission = next(self._numbers)
         if sequence.cached is None:
@@ -230,5 +234,5 @@ class Scheduler:
             del self._claims[key]
 
 
-def _expendability(sequence: Sequence) -> tuple[bool, int, int, int]:
+def _preemption_order(sequence: Sequence) -> tuple[bool, int, int, int]:
     return sequence.group.paused, sequence.group.priority, sequence.group.running, sequence.admission

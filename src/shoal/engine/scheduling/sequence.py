@@ -11,23 +11,23 @@ class SequenceGroup:
 
     priority: int = 0  # lower goes first
     reuses_prefixes: bool = True
-    paused: bool = False  # its reader is behind
-    arrival: int = 0
+    paused: bool = False  # while its reader has too many unread chunks
+    arrival: int = 0  # its place in the queue
     running: int = 0
     waiting: "deque[Sequence]" = field(default_factory=deque)
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Known tokens, of which `computed` are in the cache or on their way there. Each step narrows the gap."""
+    """A choice's tokens so far, of which the first `computed` are in the KV cache or in a step in flight."""
 
     group: SequenceGroup
     tokens: "array[int]"  # may be shared with other choices until the first is added
-    unscored: int | None = None  # the first row whose successor in the prompt still needs its logprob
+    next_unscored: int | None = None  # for prompt logprobs: the first position whose logits are still needed
     computed: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    keys: list[bytes] = field(default_factory=list)  # of the first full pages of `tokens`
-    published: int = 0  # pages that the prefix index has been offered
+    keys: list[bytes] = field(default_factory=list)  # the prefix cache's keys for its first full pages
+    published: int = 0  # how many of its pages have been offered to the prefix cache
     cached: int | None = None  # tokens found in the cache at its first admission
     blocked_on: bytes | None = None  # the key of a page that another sequence is computing
     admission: int = 0  # its number while it runs, else 0; results from an earlier admission are dropped
@@ -36,7 +36,7 @@ class Sequence:
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
 
     @property
-    def gap(self) -> int:
+    def uncomputed(self) -> int:
         """At most 0 while its sampling span is in flight."""
         return len(self.tokens) - self.computed
 
@@ -54,8 +54,9 @@ class ScheduledSpan:
     sequence: Sequence
     admission: int
     start: int
-    count: int  # known tokens, without any drafts
+    count: int  # tokens, without any drafts
 
     @property
     def is_current(self) -> bool:
+        """False once the sequence has ended or been preempted."""
         return self.admission == self.sequence.admission

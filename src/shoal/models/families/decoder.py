@@ -95,11 +95,11 @@ class Decoder:
         config, shared = self._config, ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         values, parameters = {key: config.get(key) for key in shared}, config.section("rope_parameters")
         if layer_type == "sliding_attention" and config.get("rope_local_base_freq"):
-            return config.alike(
+            return config.merged(
                 values | {"rope_theta": config.get("rope_local_base_freq")}, parameters.section(layer_type)
             )
         own = parameters.section(layer_type) if parameters.get(layer_type) else parameters
-        return config.alike(values, own, config.section("rope_scaling"))
+        return config.merged(values, own, config.section("rope_scaling"))
 
     def _norm(self, name: str, size: int) -> Norm:
         weight = self._tensors.take(f"{name}.weight", size)
@@ -117,9 +117,9 @@ class Decoder:
         windowed = kinds[index] == "sliding_attention" if kinds else family.windowed(config, index)
         window = config.count("sliding_window") if windowed and config.get("sliding_window") else None
         rope = self._ropes[window is not None]
-        if self._is_gguf and family.gguf_pairs:  # reordering the rows gives the halves that `Rope` turns
-            turning = 2 * len(rope.frequencies)
-            order = (*range(0, turning, 2), *range(1, turning, 2), *range(turning, spec.head_size))
+        if self._is_gguf and family.gguf_pairs:  # reordering the rows gives the NeoX order that `Rope` has
+            rotary_size = 2 * len(rope.frequencies)
+            order = (*range(0, rotary_size, 2), *range(1, rotary_size, 2), *range(rotary_size, spec.head_size))
             query, key = (self._reordered(linear, order) for linear in (query, key))
         norms = (self._norm(names[role], spec.head_size) for role in ("query_norm", "key_norm"))
         attention = Attention(

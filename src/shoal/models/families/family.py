@@ -24,7 +24,7 @@ class Family:
     gguf: str | None = None  # its general.architecture, if it has one of its own
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config.json leaves out
     gguf_defaults: Callable[[Config], Mapping[str, Any]] = lambda keys: {}  # for what a GGUF file never says
-    gguf_pairs: bool = False  # its GGUF files turn neighbouring dimensions together, not halves
+    gguf_pairs: bool = False  # its GGUF files have interleaved RoPE, not NeoX-style
     windowed: LayerRule = _never  # the layers with a sliding window, where layer_types doesn't list them
     rotary: LayerRule = _always
     sparse: LayerRule = _never  # the layers with experts
@@ -57,7 +57,7 @@ def _qwen_sparse(config: Config, layer: int) -> bool:
 
 
 def _smollm3_rotary(config: Config, layer: int) -> bool:
-    listed = config.items("no_rope_layers")  # despite its name, 1 marks a layer that turns
+    listed = config.items("no_rope_layers")  # despite its name, 1 marks a layer with RoPE
     return bool(listed[layer] if layer < len(listed) else (layer + 1) % config.count("no_rope_layer_interval", 4))
 
 

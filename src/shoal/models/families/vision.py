@@ -36,7 +36,7 @@ def with_class_row(positions: Floats, embedding: Floats) -> Floats:
 
 
 def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
-    settings = config.alike(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
+    settings = config.merged(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
     tower, processor = _tower(settings, tensors, settings.count("num_hidden_layers"), clip=False), _processor(folder)
     root, merge = tensors.prefix("post_layernorm.weight", ""), config.count("scale_factor", 2)
     side = settings.count("image_size") // settings.count("patch_size")
@@ -56,7 +56,7 @@ def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSp
 
 def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     kind = config.section("vision_config").require("model_type", "clip_vision_model", "siglip_vision_model")
-    settings, clip = config.alike(_TOWER_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
+    settings, clip = config.merged(_TOWER_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
     depth = settings.count("num_hidden_layers")
     taken = config.require("vision_feature_layer", -2, -1, *range(-depth, -2), *range(1, depth + 1)) % (depth + 1)
     if not taken:

@@ -25,8 +25,8 @@ from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import Message
 from shoal.api.service import ActiveGeneration, Service, ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, Streamed, json_line
-from shoal.engine.hosting.loading import LoadedModel
 from shoal.engine.hosting.registry import Lease
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk

@@ -10,7 +10,7 @@ from shoal.api.dialects.fields import Body
 from shoal.api.service import ServiceDep, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
-from shoal.engine.hosting.catalog import ModelCard
+from shoal.engine.loaded_model import ModelCard
 from shoal.text.chat.template import can_think
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 

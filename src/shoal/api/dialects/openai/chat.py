@@ -10,7 +10,7 @@ from shoal.api.dialects.fields import MAX_TOOLS, Body, FailFastList, FunctionToo
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk

@@ -11,7 +11,7 @@ from shoal.api.dialects.fields import Prompts, split_prompts, tokenise
 from shoal.api.dialects.logprobs import LegacyLogprobs
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import ServiceDep, new_router
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk

@@ -4,8 +4,8 @@ from typing import Any
 
 from shoal.api.service import ServiceDep, new_router
 from shoal.engine.hosting import catalog
-from shoal.engine.hosting.catalog import ModelCard
 from shoal.engine.hosting.registry import Registry
+from shoal.engine.loaded_model import ModelCard
 
 router = new_router()
 

@@ -23,7 +23,7 @@ from shoal.api.dialects.fields import (
 from shoal.api.dialects.openai.chat import Detail
 from shoal.api.service import ActiveGeneration, ServiceDep, new_router
 from shoal.api.streaming import Streamed, named_event, new_id
-from shoal.engine.hosting.loading import LoadedModel
+from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk
 from shoal.text.chat.conversation import Conversation

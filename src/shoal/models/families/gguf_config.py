@@ -22,7 +22,7 @@ def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dic
     keys.require("attention.causal", True)
     for key in ("final_logit_softcapping", "attn_logit_softcapping", "attention.clamp_kqv", "expert_shared_count"):
         keys.require(key, 0)
-    turning, table = keys.count("rope.dimension_count", head_size), tensors.shape("token_embd.weight")
+    rotary_size, table = keys.count("rope.dimension_count", head_size), tensors.shape("token_embd.weight")
     config = {
         "hidden_size": width,
         "num_attention_heads": heads,
@@ -36,8 +36,8 @@ def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dic
         "tie_word_embeddings": "output.weight" not in tensors,
         "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
         "rope_theta": keys.number("rope.freq_base", 10000.0),
-        "partial_rotary_factor": (turning + 0.5) / head_size,  # it is rounded down again
-        "rope_scaling": _scaling(keys, tensors, turning),
+        "partial_rotary_factor": (rotary_size + 0.5) / head_size,  # it is rounded down again
+        "rope_scaling": _scaling(keys, tensors, rotary_size),
     }
     if keys.get("expert_count"):
         config["num_local_experts"] = keys.count("expert_count")
@@ -46,13 +46,13 @@ def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dic
     return config | dict(family.gguf_defaults(keys))
 
 
-def _scaling(keys: Config, tensors: TensorLoader, turning: int) -> dict[str, Any]:
+def _scaling(keys: Config, tensors: TensorLoader, rotary_size: int) -> dict[str, Any]:
     kind = keys.require("rope.scaling.type", "linear", "none", "yarn", "longrope")
     keys.require("rope.scaling.yarn_log_multiplier", 0)
     scaling = {name: keys.get(f"rope.scaling.{key}") for name, key in _ROPE_KEYS.items()}
     for name, tensor in _ROPE_TENSORS.items():
         if f"{tensor}.weight" in tensors:
-            scaling[name] = tensors.take(f"{tensor}.weight", turning // 2).dense().tolist()
+            scaling[name] = tensors.take(f"{tensor}.weight", rotary_size // 2).dense().tolist()
     if "long_factor" in scaling:
         scaling["attention_factor"] = keys.number("rope.scaling.attn_factor", 1.0)
     else:

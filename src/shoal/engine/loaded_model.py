@@ -1,0 +1,56 @@
+"""The facts about a model that requests are checked against, and that any thread may read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.backends.common.sizing import WORKING_BYTES
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.models.spec import Model, ModelSpec
+from shoal.text.constraints.grammar import GrammarCompiler
+from shoal.text.tokenizers.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    spec: ModelSpec
+    container: str  # safetensors or gguf
+    format: str  # of most weights
+    parameters: int
+    size: int  # bytes of weights
+    modified: float
+
+    @property
+    def parameter_size(self) -> str:
+        return f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.0f}M"
+
+    @staticmethod
+    def of(model: Model, checkpoint: Checkpoint) -> "ModelCard":
+        weights: Counter[str] = Counter()
+        for tensor in model.tensors():
+            weights[tensor.format] += tensor.rows * tensor.columns
+        format, modified = weights.most_common(1)[0][0], checkpoint.path.stat().st_mtime
+        return ModelCard(model.spec, checkpoint.kind, format, model.parameters, model.size, modified)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    path: Path  # its folder or GGUF file
+    card: ModelCard
+    vocabulary: Vocabulary
+    grammars: GrammarCompiler
+    sampling_defaults: Mapping[str, Any]
+    page_size: int
+    page_bytes: int  # on its back end
+    weight_bytes: int  # on its back end
+    ctx_size: int
+    kv_tokens: int
+    parallel: int
+    threads: int
+
+    @property
+    def max_bytes(self) -> int:
+        """The memory that it takes with every page in use."""
+        return self.weight_bytes + WORKING_BYTES + self.kv_tokens // self.page_size * self.page_bytes
