@@ -66,6 +66,6 @@ def roofline(model: Model, limits: dict[str, float], batch: int, *, lm_head: boo
     # AVX2's widening multiplies for each 8-bit one: 4-bit products add up in int16 eight at a time, 8-bit ones never.
     widenings = {"Q4": 1 / 8, "Q5": 1 / 4, "Q6": 1 / 2, "Q8": 1, "IQ": 1} if _LOWERING == "AVX2" else {}
     matrices = [t for layer in model.layers for t in layer.active_tensors() if len(t.shape) == 2]
-    matrices += [model.lm_head.weight] * lm_head
+    matrices += [model.head.weight] * lm_head
     products = sum(t.rows * t.columns * (1 + widenings.get(t.format[:2], 0)) for t in matrices)
     return min(limits["products"] / products, batch * limits["bytes"] / sum(t.size for t in matrices))
