@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from shoal.backends.cpu.formats import FORMATS, Encoding
+from shoal.backends.cpu.formats import FORMATS, ActivationFormat
 from shoal.backends.cpu.kernels import attention, kv_cache, replay
 from shoal.backends.cpu.kernels.gemm import matmul, microkernel
 from shoal.backends.jit import compiler
@@ -30,11 +30,11 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     chosen = targets_for(*processor)[0]
     assert chosen.lowering == lowering
     assemble = Compiler(chosen).assembly
-    texts = [assemble(microkernel.pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
+    texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
-        assemble(attention.attention, heads=kv_cache.Heads(1, 6, 32), sight=attention.Mask(1.0, 8, True)),
-        assemble(matmul.inner, encoding=Encoding(integer=True), activation="gelu", gated=True),
+        assemble(attention.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=attention.Mask(1.0, 8, True)),
+        assemble(matmul.gate_up, out_format=ActivationFormat(integer=True), activation="gelu", gated=True),
         assemble(replay.replay),
     ]
     # Nothing is linked, so a call to a helper by name would crash.
@@ -43,7 +43,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
 
 @pytest.mark.parametrize(("cpu", "ahead"), [("icelake-server", 1024), ("znver4", 512), ("znver5", 1024)])
 def test_each_processor_prefetches_at_its_own_distance(cpu, ahead):
-    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(microkernel.pair, format=FORMATS["Q4_0"])
+    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(microkernel.multiply_panel_pair, format=FORMATS["Q4_0"])
     assert {int(offset) for offset in re.findall(r"prefetcht0\s+(\d+)\(", text)} & {512, 1024} == {ahead}
 
 
@@ -92,7 +92,7 @@ def test_kernels_are_compiled_once_and_again_if_their_file_is_damaged(tmp_path, 
 
     def start():
         monkeypatch.setattr(compiler, "_loaded", {})
-        compiler._announce.cache_clear()
+        compiler._log_once.cache_clear()
         caplog.clear()
         assert apply(host_targets()[0], power, np.full(16, 3, np.float32), np.float32)[0] == 8
         return "compiling" in caplog.text

@@ -7,26 +7,27 @@ import threading
 import numpy as np
 
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.kernels.replay import Board, replay
+from shoal.backends.cpu.kernels.replay import PoolState, replay
 from shoal.backends.jit.compiler import Compiler
 
 
 class ThreadPool:
-    """The caller of `run` and `threads - 1` helpers, which sleep when there is no work."""
+    """The caller of `run` and `threads - 1` workers, which sleep when there is no work."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self._replay = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(compiler.address(replay))
-        self._board = memory.allocate(256).view(np.int64)
-        self._board[Board.THREADS // 8] = threads
-        self._board[Board.YIELD // 8] = _yield_function()
-        self._address = memory.address(self._board)
+        self._state = memory.allocate(256).view(np.int64)
+        self._state[PoolState.THREADS // 8] = threads
+        self._state[PoolState.YIELD // 8] = _yield_function()
+        self._address = memory.address(self._state)
         self._closed = False
-        self._gates = [threading.Lock() for _ in range(threads - 1)]  # open while a helper owes a visit
-        self._helpers = [
-            threading.Thread(target=self._help, args=(gate,), name="shoal-kernels", daemon=True) for gate in self._gates
+        self._wakeups = [threading.Lock() for _ in range(threads - 1)]  # released to wake a worker
+        self._workers = [
+            threading.Thread(target=self._work, args=(wakeup,), name="shoal-kernels", daemon=True)
+            for wakeup in self._wakeups
         ]
-        for helper in self._helpers:
-            helper.start()
+        for worker in self._workers:
+            worker.start()
 
     def run(self, calls: int) -> None:
         """Replay the list of calls at an address. ctypes drops the GIL until it ends."""
@@ -36,16 +37,16 @@ class ThreadPool:
     def close(self) -> None:
         self._closed = True
         self._wake()
-        for helper in self._helpers:
-            helper.join()
+        for worker in self._workers:
+            worker.join()
 
     def _wake(self) -> None:
-        for gate in self._gates:
-            if gate.locked():
-                gate.release()
+        for wakeup in self._wakeups:
+            if wakeup.locked():
+                wakeup.release()
 
-    def _help(self, gate: threading.Lock) -> None:
-        while gate.acquire() and not self._closed:
+    def _work(self, wakeup: threading.Lock) -> None:
+        while wakeup.acquire() and not self._closed:
             self._replay(self._address, 0)
 
 

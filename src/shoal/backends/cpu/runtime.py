@@ -1,4 +1,4 @@
-"""Shoal's own kernels as a runtime."""
+"""The CPU back end's entry point."""
 
 from shoal._errors import RequestError
 from shoal.backends.common.sizing import Capacity
@@ -12,10 +12,10 @@ from shoal.models.spec import Model
 def start(device: str | None, threads: int) -> Runtime:
     if device and device.lower() != "cpu":
         raise RequestError(f"the cpu back end has no --device {device!r:.40}; leave out one of the two", "device")
-    return _Cpu("cpu", "cpu", threads)
+    return _CpuRuntime("cpu", "cpu", threads)
 
 
-class _Cpu(Runtime):
+class _CpuRuntime(Runtime):
     full_step = 16
 
     def describe(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
-from shoal.backends.cpu.batch import Batch, Rows
+from shoal.backends.cpu.batch import Batch, RowCount
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
@@ -51,14 +51,14 @@ class CpuStage:
         target: Target | None = None,
         beside: "CpuStage | None" = None,
     ) -> None:
-        """`model` has only formats with kernels. No step may exceed `step_tokens`, and no sequence `context`.
+        """Every format in `model` must have a kernel. No step may exceed `step_tokens`, and no sequence `context`.
 
-        A stage `beside` another shares its threads and working memory, and so never runs at the same time.
+        A stage `beside` another shares its threads and working memory, so the two must never run at the same time.
         """
         self.layout = CacheLayout(PAGE, pages)
         self.target = target or host_targets()[0]
         compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
-        self._reads = is_last and model.spec.causal
+        self._returns_read_rows = is_last and model.spec.causal
         self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
         self._program: Program = beside._program if beside else Program()
         self._weights = Weights(model.tensors(layers))
@@ -66,13 +66,13 @@ class CpuStage:
 
         hidden = ops.buffer(self._batch.all_rows, width) if (width := input_width(model, layers)) else None
         self._hidden = hidden.view() if hidden else None
-        result = ops.settled(forward(ops, model, layers, hidden))
-        self._result, self._forward = result.view(), self._program.end()
+        result = ops.materialise(forward(ops, model, layers, hidden))
+        self._result, self._forward_calls = result.view(), self._program.end()
         if is_last and (width := head_width(model)):
-            self._head_rows = Rows(LOGIT_ROWS)
+            self._head_rows = RowCount(LOGIT_ROWS)
             rows = ops.buffer(self._head_rows, width)
             self._head_input, self._logits = rows.view(), head(ops, model, rows).view()
-            self._head = self._program.end()
+            self._head_calls = self._program.end()
         self._weights.fill(threads)
         self._pool: ThreadPool = beside._pool if beside else ThreadPool(compiler, threads)
 
@@ -82,13 +82,13 @@ class CpuStage:
             if hidden is None or hidden.shape != self._hidden[:tokens].shape:
                 raise ValueError("this stage needs the previous stage's row for each token")
             self._hidden[:tokens] = hidden
-        self._pool.run(self._forward)
-        return self._result[: read if self._reads else tokens].copy()
+        self._pool.run(self._forward_calls)
+        return self._result[: read if self._returns_read_rows else tokens].copy()
 
     def logits(self, rows: Floats) -> Floats:
         self._head_rows.set(len(rows))
         self._head_input[: len(rows)] = rows
-        self._pool.run(self._head)
+        self._pool.run(self._head_calls)
         return self._logits[: len(rows)]
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """Values and control flow for kernels.
 
-A kernel is run once, with `Value`s that stand for registers: `a + b` writes an instruction. Python's own loops and
-conditions unroll and specialise it; `Code.range` and `Code.when` make the ones that run later. Addresses and scalar
-integers are int64. Float instructions carry no fast-math flags, so LLVM never reorders or fuses them.
+A kernel is a Python function that runs once, to emit LLVM IR. Its `Value`s stand for registers, so `a + b` emits an
+instruction. Python's own loops and conditions unroll and specialise the kernel; `Code.range` and `Code.when` emit
+run-time ones. Addresses and scalar integers are int64. Float instructions carry no fast-math flags, so LLVM never
+reorders or fuses them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from llvmlite import ir
 
 Type: TypeAlias = Any  # an llvmlite type
 Operand: TypeAlias = "Value | int | float"
-Record = TypeVar("Record")
+Struct = TypeVar("Struct")
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
@@ -24,19 +25,21 @@ def vector(element: Type, lanes: int) -> Type:
     return ir.VectorType(element, lanes)
 
 
-def _arithmetic(on_integers: str, on_floats: str = "", *, flip: bool = False) -> Callable[["Value", Operand], "Value"]:
+def _arithmetic(
+    on_integers: str, on_floats: str = "", *, reverse: bool = False
+) -> Callable[["Value", Operand], "Value"]:
     def method(self: "Value", other: Operand) -> "Value":
-        operands = [self.raw, self.like(other).raw]
+        operands = [self.raw, self.coerce(other).raw]
         emit = getattr(self.builder, on_floats if self.is_float else on_integers)
-        return Value(self.builder, emit(*(operands[::-1] if flip else operands)))
+        return Value(self.builder, emit(*(operands[::-1] if reverse else operands)))
 
     return method
 
 
-def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
+def _comparison(operator: str) -> Callable[["Value", Operand], "Value"]:
     def method(self: "Value", other: Operand) -> "Value":
         emit = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
-        return Value(self.builder, emit(sign, self.raw, self.like(other).raw))
+        return Value(self.builder, emit(operator, self.raw, self.coerce(other).raw))
 
     return method
 
@@ -50,8 +53,8 @@ class Value:
 
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", flip=True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", flip=True)
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reverse=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reverse=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
@@ -59,7 +62,7 @@ class Value:
     equals, differs = _comparison("=="), _comparison("!=")
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel's value is unknown while it is written; use Code.when")
+        raise TypeError("a Value is known only at run time, so Python can't branch on it; use Code.when")
 
     @property
     def type(self) -> Type:
@@ -78,11 +81,11 @@ class Value:
     def is_float(self) -> bool:
         return self.element in (F16, F32)
 
-    def shaped(self, element: Type) -> Type:
-        """The type with this value's lanes and another element."""
+    def type_with(self, element: Type) -> Type:
+        """The type with this value's lane count and another element type."""
         return vector(element, self.lanes) if self.lanes else element
 
-    def like(self, other: Operand) -> "Value":
+    def coerce(self, other: Operand) -> "Value":
         """`other` in this value's shape: a number becomes a constant, and a scalar fills every lane."""
         if not isinstance(other, Value):
             return Value(self.builder, self.type([other] * self.lanes if self.lanes else other))
@@ -90,9 +93,9 @@ class Value:
 
     def splat(self, lanes: int) -> "Value":
         one = self.builder.insert_element(vector(self.type, 1)(ir.Undefined), self.raw, I32(0))
-        return Value(self.builder, one).pick([0] * lanes)
+        return Value(self.builder, one).shuffle([0] * lanes)
 
-    def pick(self, indices: Sequence[int], second: "Value | None" = None) -> "Value":
+    def shuffle(self, indices: Sequence[int], second: "Value | None" = None) -> "Value":
         """The given lanes of this vector followed by `second`."""
         mask = vector(I32, len(indices))(list(indices))
         return Value(
@@ -105,12 +108,12 @@ class Value:
         )
 
     def bitcast(self, element: Type) -> "Value":
-        """The same bits, as other elements."""
+        """Reinterpret the bits. A vector's lane count changes with the element's width."""
         target = vector(element, self.lanes * _width(self.element) // _width(element)) if self.lanes else element
         return Value(self.builder, self.builder.bitcast(self.raw, target))
 
     def to(self, element: Type, *, signed: bool = True) -> "Value":
-        """The same numbers, as other elements. Floats don't convert to integers."""
+        """Convert to another element type. Floats don't convert to integers."""
         wider = _width(element) > _width(self.element)
         if self.is_float:
             emit = self.builder.fpext if wider else self.builder.fptrunc
@@ -118,24 +121,25 @@ class Value:
             emit = self.builder.sitofp
         else:
             emit = (self.builder.sext if signed else self.builder.zext) if wider else self.builder.trunc
-        return Value(self.builder, emit(self.raw, self.shaped(element)))
+        return Value(self.builder, emit(self.raw, self.type_with(element)))
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
-        return Value(self.builder, self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
+        """This value in the lanes where `condition` holds, and `otherwise` in the rest."""
+        return Value(self.builder, self.builder.select(condition.raw, self.raw, self.coerce(otherwise).raw))
 
     def at_least(self, other: Operand) -> "Value":
-        """A NaN in this value stays."""
-        return self.like(other).where(self < other, self)
+        """The maximum. A NaN in this value propagates."""
+        return self.coerce(other).where(self < other, self)
 
     def at_most(self, other: Operand) -> "Value":
-        """A NaN in this value stays."""
-        return self.like(other).where(self > other, self)
+        """The minimum. A NaN in this value propagates."""
+        return self.coerce(other).where(self > other, self)
 
 
-def joined(parts: Sequence[Value]) -> Value:
-    """Equal vectors end to end. Their count is a power of two."""
+def concat(parts: Sequence[Value]) -> Value:
+    """Concatenate vectors of one type. Their count must be a power of two."""
     while len(parts) > 1:
-        parts = [a.pick(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
@@ -158,7 +162,7 @@ class Variable:
 
 
 class Code:
-    """The body of one function that takes int64 arguments and returns nothing."""
+    """Emits the body of one function that takes int64 arguments and returns nothing."""
 
     def __init__(self, module: Any, name: str, arguments: int) -> None:
         self._function = ir.Function(module, ir.FunctionType(VOID, [I64] * arguments), name)
@@ -202,12 +206,12 @@ class Code:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self.pointer(address, value.type), align=1)
 
-    def index(self, table: Value, position: "Value | int") -> Value:
-        """An entry of an int32 table."""
+    def load_index(self, table: Value, position: "Value | int") -> Value:
+        """table[position] of an int32 array, widened to int64."""
         return self.load(table + position * 4, I32).to(I64)
 
-    def record(self, address: Value, kind: Callable[..., Record]) -> Record:
-        """A named tuple whose fields lie at `address` as int64."""
+    def load_struct(self, address: Value, kind: Callable[..., Struct]) -> Struct:
+        """Load a named tuple whose fields lie at `address` as consecutive int64."""
         return kind(*(self.load(address + 8 * index) for index in range(len(kind._fields))))  # type: ignore[attr-defined]
 
     def intrinsic(self, name: str, result: Type, *arguments: Value) -> Value:
@@ -231,30 +235,31 @@ class Code:
 
     @contextmanager
     def loop(self) -> Iterator[Callable[[Value], None]]:
-        """Repeat the block. It is given a function that leaves the loop when a condition holds."""
+        """An endless loop. It yields a function that breaks out when a condition holds."""
         top, after = self._function.append_basic_block(), self._function.append_basic_block()
 
-        def leave_if(condition: Value) -> None:
+        def break_if(condition: Value) -> None:
             rest = self._function.append_basic_block()
             self.builder.cbranch(condition.raw, after, rest)
             self.builder.position_at_end(rest)
 
         self.builder.branch(top)
         self.builder.position_at_end(top)
-        yield leave_if
+        yield break_if
         self.builder.branch(top)
         self.builder.position_at_end(after)
 
     def range(self, start: "Value | int", stop: "Value | int", step: int = 1) -> Iterator[Value]:
+        """Emit the `for` body once, as a run-time loop."""
         index = self.variable(start)
-        with self.loop() as leave_if:
+        with self.loop() as break_if:
             current = index.get()
-            leave_if(current >= stop)
+            break_if(current >= stop)
             yield current
             index.set(current + step)
 
-    def cases(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
-        """Write the loop's body once for each choice; the one equal to `value` runs, if any."""
+    def switch(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Emit the `for` body once for each choice. At run time only the one equal to `value` runs, if any."""
         after = self._function.append_basic_block()
         switch = self.builder.switch(value.raw, after)
         for choice in choices:
@@ -265,10 +270,10 @@ class Code:
             self.builder.branch(after)
         self.builder.position_at_end(after)
 
-    def acquire(self, address: Value) -> Value:
+    def load_acquire(self, address: Value) -> Value:
         return Value(self.builder, self.builder.load_atomic(self.pointer(address, I64), "acquire", 8))
 
-    def release(self, address: Value, value: "Value | int") -> None:
+    def store_release(self, address: Value, value: "Value | int") -> None:
         self.builder.store_atomic(self.integer(value).raw, self.pointer(address, I64), "release", 8)
 
     def fetch_add(self, address: Value, amount: Value) -> Value:

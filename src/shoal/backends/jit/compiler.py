@@ -1,4 +1,4 @@
-"""Compiles kernels, and keeps their machine code under SHOAL_HOME."""
+"""Compiles kernels, and caches their machine code in SHOAL_HOME/kernels."""
 
 import hashlib
 import inspect
@@ -12,12 +12,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 from llvmlite import binding as llvm
 from llvmlite import ir
 
 from shoal import _host
 from shoal.backends.jit.target import LOWERINGS, Target
+from shoal.backends.source_digest import source_digest
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +31,20 @@ _locks: defaultdict[tuple[Target, str], threading.Lock] = defaultdict(threading.
 
 
 class Compiler:
-    """Gives the addresses of kernels. They stay valid for the life of the process."""
+    """Compiles kernels for one target, or loads them from the cache. Addresses stay valid until the process ends."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._folder = _host.home() / "kernels" / _digest(_sources(), llvmlite.__version__, target)
+        self._folder = _host.home() / "kernels" / _digest(source_digest("llvmlite"), target)
 
     def address(self, kernel: Kernel, **constants: Hashable) -> int:
-        key = (self.target, f"{kernel.__name__}-{_digest(kernel.__module__, constants)}")
+        key = (self.target, f"{kernel.__name__}-{_digest(_definition(kernel), constants)}")
         with _locks[key]:
             if key not in _loaded:
                 path = self._folder / f"{key[1]}.o"
                 engine = llvm.create_mcjit_compiler(_parse(self.target, ""), _machine(self.target))
                 engine.add_object_file(
-                    llvm.ObjectFileRef.from_data(_read(path) or self._build(path, kernel, constants))
+                    llvm.ObjectFileRef.from_data(_read_cached(path) or self._build(path, kernel, constants))
                 )
                 engine.finalize_object()
                 _loaded[key] = engine.get_function_address(kernel.__name__), engine
@@ -55,7 +55,7 @@ class Compiler:
         return str(machine.emit_assembly(self._optimised(machine, kernel, constants)))
 
     def _build(self, path: Path, kernel: Kernel, constants: dict[str, Hashable]) -> bytes:
-        _announce(self.target)
+        _log_once(self.target)
         machine = _machine(self.target)
         code: bytes = machine.emit_object(self._optimised(machine, kernel, constants))
         # A rename is atomic, so processes that race need no lock. Without a writable home, every start compiles.
@@ -70,7 +70,7 @@ class Compiler:
         source = ir.Module()
         arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
         simd = LOWERINGS[self.target.lowering][0](
-            source, kernel.__name__, arguments, fused=self.target.fused, prefetch_ahead=self.target.prefetch_ahead
+            source, kernel.__name__, arguments, fused=self.target.fused, prefetch_distance=self.target.prefetch_distance
         )
         kernel(simd, *simd.arguments, **constants)
         simd.finish()
@@ -89,11 +89,11 @@ class Compiler:
 
 
 @cache
-def _announce(target: Target) -> None:
+def _log_once(target: Target) -> None:
     log.info("compiling kernels for this processor (%s); later starts skip this", target.lowering)
 
 
-def _read(path: Path) -> bytes | None:
+def _read_cached(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
     except OSError:
@@ -118,9 +118,9 @@ def _machine(target: Target) -> Any:
 
 
 @cache
-def _sources() -> str:
-    """A digest of all the back ends, since a kernel's code depends on every helper and constant that it uses."""
-    return _digest([path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))])
+def _definition(kernel: Kernel) -> str:
+    """A digest of the file that defines a kernel, which may lie outside the package, as a benchmark's does."""
+    return _digest(kernel.__module__, Path(inspect.getfile(kernel)).read_bytes())
 
 
 def _digest(*parts: object) -> str:

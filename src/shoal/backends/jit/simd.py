@@ -1,65 +1,70 @@
 """The SIMD layer, with its portable lowering.
 
-Kernels work on vectors of 16 lanes whatever the registers hold, and every lane is one output. A processor's subclass
-changes only how exact integer work and conversions are done, so all lowerings with a fused multiply-add give the
-same bits.
+Kernels work on vectors of 16 lanes whatever the register width, and every lane is one output. A *lowering* is a
+subclass for one instruction set. It changes only how exact integer work and conversions are done, so all lowerings
+with a fused multiply-add give the same bits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value, joined
+from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value, concat
 
 LANES = 16
 
-Steps = Sequence[Callable[[], Value]]  # each gives 16 rows x 4 weights, as 64 bytes
+QuadLoaders = Sequence[Callable[[], Value]]  # each loads 16 rows x 4 columns of weights, as 64 bytes
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDER_BITS = 0x4B400000
+_ROUNDING_MAGIC = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDING_MAGIC_BITS = 0x4B400000
 # 2**x on [-0.5, 0.5], highest power first; relative error under 3e-7.
 _EXP2 = (1.3266971800e-3, 9.6754599363e-3, 5.5507425219e-2, 2.4022121727e-1, 6.9314694405e-1, 1.0)
 
 
-def pieces(count: int) -> Iterator[tuple[int, int]]:
-    """(first lane, lanes) of the vectors that cover `count` values."""
+def vector_slices(count: int) -> Iterator[tuple[int, int]]:
+    """(start, lanes) of each vector in a run of `count` values. The last may be short."""
     return ((start, min(LANES, count - start)) for start in range(0, count, LANES))
 
 
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
-    integer_tile = 2  # tokens that `dots` should take at once
-    pairs_panels = False  # whether `dots` takes 32 rows too, so that each value that it loads serves twice
+    integer_tile = 2  # tokens that `dot_products` should take at once
+    takes_panel_pairs = (
+        False  # whether `dot_products` also takes 32 rows, so that each activation load serves two panels
+    )
 
-    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool, prefetch_ahead: int) -> None:
+    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool, prefetch_distance: int) -> None:
         super().__init__(module, name, arguments)
         self._fused = fused
-        self.prefetch_ahead = prefetch_ahead
+        self.prefetch_distance = prefetch_distance
 
-    def dots(self, steps: Steps, tokens: Sequence[Value], largest: int | None, biases: Sequence[Value]) -> list[Value]:
-        """For each token, the exact int32 products of 16 rows of weights with its 4 x len(steps) int8 values.
+    def dot_products(
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_code: int | None, biases: Sequence[Value]
+    ) -> list[Value]:
+        """For each token, the exact int32 dot products of 16 weight rows with its 4 x len(quads) int8 activations.
 
-        `tokens` holds the values' addresses. Weights lie in [0, largest], or are signed if that is None;
-        then `biases` holds the addresses of -128 x each token's sum.
+        `tokens` holds the activations' addresses. Weights lie in [0, max_code], or are signed if that is None;
+        then `biases` holds the addresses of -128 x the sum of each token's activations.
         """
         totals = [self.constant(0, I32, LANES)] * len(tokens)
-        for index, step in enumerate(steps):
-            weights = step()
+        for index, load_quad in enumerate(quads):
+            weights = load_quad()
             for token, address in enumerate(tokens):
-                totals[token] = self.dot(totals[token], weights, self.four_values(address + 4 * index))
+                totals[token] = self.dot(totals[token], weights, self.broadcast_quad(address + 4 * index))
         return totals
 
     def dot(self, total: Value, weights: Value, values: Value) -> Value:
         """Add the products of four signed bytes to each lane."""
         products = (weights.to(I16) * values.to(I16)).to(I32)
-        a, b, c, d = (products.pick(range(first, 4 * LANES, 4)) for first in range(4))
+        a, b, c, d = (products.shuffle(range(first, 4 * LANES, 4)) for first in range(4))
         return total + (a + b) + (c + d)
 
-    def four_values(self, address: Value, rows: int = LANES) -> Value:
+    def broadcast_quad(self, address: Value, rows: int = LANES) -> Value:
+        """Four int8 activations, repeated for each weight row."""
         return self.load(address, I32).splat(rows).bitcast(I8)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """table[index] for each byte, from 16 entries."""
-        choices = [indices.like(entry) for entry in table]
+        choices = [indices.coerce(entry) for entry in table]
         for bit in (1, 2, 4, 8):
             is_set = (indices & bit).differs(0)
             choices = [odd.where(is_set, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
@@ -100,20 +105,20 @@ class Simd(Code):
         """a x b + c"""
         if not self._fused:
             return a * b + c
-        return self.intrinsic(f"llvm.fma.v{a.lanes}f32", a.type, a, a.like(b), a.like(c))
+        return self.intrinsic(f"llvm.fma.v{a.lanes}f32", a.type, a, a.coerce(b), a.coerce(c))
 
     def sqrt(self, x: Value) -> Value:
         return self.intrinsic("llvm.sqrt.f32", F32, x)
 
-    def nearest(self, x: Value) -> Value:
+    def round_to_int(self, x: Value) -> Value:
         """The nearest int32 to a float below 2**22."""
-        return (x + _ROUNDER).bitcast(I32) - _ROUNDER_BITS
+        return (x + _ROUNDING_MAGIC).bitcast(I32) - _ROUNDING_MAGIC_BITS
 
     def exp2(self, x: Value) -> Value:
         """2**x for x in [-125, 126]; exactly 1 at 0."""
-        shifted = x + _ROUNDER
-        fraction = x - (shifted - _ROUNDER)
-        power = x.like(_EXP2[0])
+        shifted = x + _ROUNDING_MAGIC
+        fraction = x - (shifted - _ROUNDING_MAGIC)
+        power = x.coerce(_EXP2[0])
         for coefficient in _EXP2[1:]:
             power = self.fma(power, fraction, coefficient)
         return power * ((shifted.bitcast(I32) << 23) + (127 << 23)).bitcast(F32)
@@ -121,12 +126,12 @@ class Simd(Code):
     def reduce(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce the lanes to a scalar, always by the same tree."""
         while x.lanes > 1:
-            x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
+            x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
         return x.lane(0)
 
 
-class Native(Simd):
-    """What lowerings for real vector units share."""
+class NativeSimd(Simd):
+    """What the lowerings for particular instruction sets share."""
 
     register_bytes: int
 
@@ -137,13 +142,13 @@ class Native(Simd):
         return x.to(F16).bitcast(I16)
 
     def by_register(self, name: str, result: Any, *arguments: Value) -> Value:
-        """Apply an intrinsic that gives elements of type `result` to each register of some vectors."""
+        """Apply an intrinsic that gives `result` elements to each register of some vectors, and join the results."""
         count = arguments[0].bitcast(I8).lanes // self.register_bytes
         parts = []
         for index in range(count):
-            registers = [x.pick(range(index * x.lanes // count, (index + 1) * x.lanes // count)) for x in arguments]
+            registers = [x.shuffle(range(index * x.lanes // count, (index + 1) * x.lanes // count)) for x in arguments]
             parts.append(self.intrinsic(name, registers[0].bitcast(result).type, *registers))
-        return joined(parts)
+        return concat(parts)
 
     def shuffle_table(self, name: str, table: Sequence[int], indices: Value) -> Value:
         return self.by_register(name, I8, self.constant([*table] * 4, I8), indices)

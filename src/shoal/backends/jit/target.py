@@ -25,6 +25,8 @@ LOWERINGS: dict[str, tuple[type[Simd], frozenset[str]]] = {
 
 @dataclass(frozen=True)
 class Target:
+    """A processor, as LLVM describes it, and the lowering to use on it."""
+
     lowering: str
     triple: str
     cpu: str
@@ -36,8 +38,8 @@ class Target:
         return not self.triple.startswith("x86") or "+fma" in self.features.split(",")
 
     @property
-    def prefetch_ahead(self) -> int:
-        """Bytes to read ahead in each stream of weights. Instruction sets don't predict it: Zen 4 is slower at 1024."""
+    def prefetch_distance(self) -> int:
+        """Prefetch distance in bytes, measured for each processor: Zen 4 is slower at 1024, and Zen 5 faster."""
         return 1024 if self.cpu in ("icelake-server", "znver5") else 512
 
 

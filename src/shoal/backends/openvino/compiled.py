@@ -1,4 +1,4 @@
-"""Compiled graphs, kept in memory while a stage uses them, and in SHOAL_HOME/graphs/1 (version 1 of the layout)."""
+"""Caches compiled graphs: in memory while a stage uses them, and on disk in SHOAL_HOME/graphs/1 (layout version 1)."""
 
 import hashlib
 import logging
@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,13 @@ from filelock import FileLock
 
 from shoal import _host
 from shoal._errors import CheckpointError, first_line
-from shoal.backends.openvino.graph import mark_pages
+from shoal.backends.openvino.graph import restore_head_shapes
+from shoal.backends.source_digest import source_digest
 from shoal.checkpoints.fingerprint import digest
 
 log = logging.getLogger(__name__)
 
-_KEPT_SECONDS = 30 * 86400  # since a graph's last use
+_MAX_UNUSED_SECONDS = 30 * 86400
 _FILES = ("graph.xml", "graph.bin")
 
 
@@ -35,53 +35,59 @@ class Device:
     @property
     def settings(self) -> dict[str, Any]:
         if self.name == "CPU":
-            # The attention that Snippets fuse gave wrong values for some numbers of rows.
-            exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16", "SNIPPETS_MODE": "DISABLE"}
-            return exact | {"INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
+            # Attention fused by OpenVINO's Snippets gives wrong values for some row counts.
+            precision = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16", "SNIPPETS_MODE": "DISABLE"}
+            return precision | {"INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
         return {"KV_CACHE_PRECISION": "f16"} if self.name.startswith("GPU") else {}
 
 
 @dataclass(eq=False)
-class Compiled:
+class CompiledGraph:
     model: Any  # `ov.CompiledModel`
     core: Any
 
 
 @dataclass
-class _Entry:
+class _GraphSlot:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    compiled: Callable[[], Compiled | None] = lambda: None
+    weak_graph: Callable[[], CompiledGraph | None] = lambda: None
 
 
-_entries: dict[str, _Entry] = {}
+_slots: dict[str, _GraphSlot] = {}
 
 
-def compiled(description: str, device: Device, build: Callable[[], Any]) -> Compiled:
-    """`description` tells all that `build` depends on. Only those who ask for the same graph wait for each other."""
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    facts = description, device, ov.get_version(), version("shoal"), sources
-    key = hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
-    entry = _entries.setdefault(key, _Entry())
-    with entry.lock:
-        if not (found := entry.compiled()):
+def compiled(description: str, device: Device, build: Callable[[], Any]) -> CompiledGraph:
+    """The compiled graph, from a cache if possible. Callers wait for each other only if they ask for the same graph.
+
+    `description` must identify all that `build` depends on, other than source code.
+    """
+    key = _cache_key(description, device)
+    slot = _slots.setdefault(key, _GraphSlot())
+    with slot.lock:
+        if not (found := slot.weak_graph()):
             found = _compile(_host.home() / "graphs" / "1" / key, device, build)
-            entry.compiled = weakref.ref(found)
+            slot.weak_graph = weakref.ref(found)
         return found
 
 
-def _compile(folder: Path, device: Device, build: Callable[[], Any]) -> Compiled:
+def _cache_key(description: str, device: Device) -> str:
+    inputs = description, device, ov.get_version(), source_digest("openvino")
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:32]
+
+
+def _compile(folder: Path, device: Device, build: Callable[[], Any]) -> CompiledGraph:
     core, settings = ov.Core(), device.settings
     core.get_property("CPU", "FULL_DEVICE_NAME")  # this plugin, once loaded, lets the core read paged attention
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         try:
-            graph = None if _is_whole(folder) else build()
+            graph = None if _is_intact(folder) else build()
             if graph is None or _save(graph, folder):
                 graph = core.read_model(folder / _FILES[0])  # its weights are mapped, and take no memory of their own
-            # The CPU can't import paged attention that it has exported, so that is compiled from the stored graph.
-            if not mark_pages(graph) or device.name != "CPU":
+            # The CPU plugin can't load paged attention from its own compiled cache, so it compiles the stored graph.
+            if not restore_head_shapes(graph) or device.name != "CPU":
                 settings |= {"CACHE_DIR": str(folder / "compiled")}
-            return Compiled(core.compile_model(graph, device.name, settings), core)
+            return CompiledGraph(core.compile_model(graph, device.name, settings), core)
         except RuntimeError as error:
             reason = first_line(str(error).strip().rpartition("\n")[2])
             raise CheckpointError(
@@ -89,7 +95,8 @@ def _compile(folder: Path, device: Device, build: Callable[[], Any]) -> Compiled
             ) from None
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
+    """Whether the stored graph matches its digest. Also marks the graph as used now."""
     try:
         os.utime(folder)
         return (folder / "digest").read_bytes() == digest(folder / name for name in _FILES).encode()
@@ -98,9 +105,10 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _save(graph: Any, folder: Path) -> bool:
+    """Store a graph, delete those long unused, and return whether that worked."""
     try:
         for old in folder.parent.iterdir():
-            if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
+            if time.time() - old.stat().st_mtime > _MAX_UNUSED_SECONDS:
                 shutil.rmtree(old, ignore_errors=True)
         for name in _FILES:  # another process may have the old one mapped
             (folder / name).unlink(missing_ok=True)

@@ -24,9 +24,9 @@ PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indice
 
 
 class Graph:
-    """`Ops` that build. Attention goes through OpenVINO's pages, or else over a past that the stage gathers.
+    """`Ops` that add nodes to a graph. Attention is paged, or else SDPA over past keys and values that are inputs.
 
-    `rows` and `past` are sizes, or -1 for any.
+    `rows` and `past` are static sizes, or -1 for dynamic ones.
     """
 
     def __init__(self, spec: ModelSpec, ropes: Sequence[Rope], *, paged: bool, rows: int = -1, past: int = -1) -> None:
@@ -70,8 +70,8 @@ class Graph:
         weights = [linear.weight for linear in linears]
         if len({weight.format for weight in weights}) > 1:
             return [self.linear(x, linear, None) for linear in linears]
-        whole = op.matmul(x, _matrix(weights), False, True)
-        parts = op.variadic_split(whole, np.int64(1), np.array([weight.rows for weight in weights])).outputs()
+        stacked = op.matmul(x, _matrix(weights), False, True)
+        parts = op.variadic_split(stacked, np.int64(1), np.array([weight.rows for weight in weights])).outputs()
         return [_biased(part, linear) for part, linear in zip(parts, linears, strict=True)]
 
     def linear(self, x: Node, linear: Linear, residual: Node | None) -> Node:
@@ -87,7 +87,7 @@ class Graph:
             query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
         if attention.rope:
             query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
-        attend = self._in_pages if self._paged else self._with_mask
+        attend = self._paged_attention if self._paged else self._masked_attention
         return _reshaped(attend(query, key, value, attention, layer), 0, spec.heads * spec.head_size)
 
     def mlp(self, x: Node, mlp: Mlp, residual: Node | None) -> Node:
@@ -102,15 +102,15 @@ class Graph:
         return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
 
     def _rotated(self, x: Node, rope: Rope) -> Node:
-        half, number = len(rope.frequencies), self._ropes.index(rope)
-        cos, sin = (self.input(f"{name}.{number}", self._rows, 1, half) for name in ("cos", "sin"))
+        half, rope_index = len(rope.frequencies), self._ropes.index(rope)
+        cos, sin = (self.input(f"{name}.{rope_index}", self._rows, 1, half) for name in ("cos", "sin"))
         sizes = [size for size in (half, half, self._spec.head_size - 2 * half) if size]
         first, second, *rest = op.variadic_split(x, np.int64(2), np.array(sizes)).outputs()
-        turned_first = op.subtract(op.multiply(first, cos), op.multiply(second, sin))
-        return op.concat([turned_first, op.add(op.multiply(second, cos), op.multiply(first, sin)), *rest], 2)
+        rotated_first = op.subtract(op.multiply(first, cos), op.multiply(second, sin))
+        return op.concat([rotated_first, op.add(op.multiply(second, cos), op.multiply(first, sin)), *rest], 2)
 
-    def _in_pages(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
-        def nothing(kind: type, *shape: int) -> Node:
+    def _paged_attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+        def unused(kind: type, *shape: int) -> Node:
             return op.constant(np.zeros(shape, kind))
 
         spec, integer = self._spec, np.int32
@@ -121,20 +121,20 @@ class Graph:
             *(self.input(name, -1, kind=ov.Type.i32) for name in PAGE_TABLES),
             op.constant(np.float32(attention.scale)),
             op.constant(integer(attention.window or 0)),
-            nothing(np.float32, 0),  # ALiBi
+            unused(np.float32, 0),  # ALiBi
             self.input("max_context_len", kind=ov.Type.i32),
-            *(nothing(integer, 0) for _ in range(3)),  # scores, and the rotation of cached keys
-            *(nothing(np.float32, 0) for _ in range(2)),  # the same, and sparse attention
-            *(nothing(integer) for _ in range(2)),
-            nothing(np.float32, 0, 0, 0, 0),  # sinks
-            nothing(integer),  # eviction
-            *(nothing(integer, 0) for _ in range(4)),  # the same, and token types
-            nothing(np.uint8, 0),  # a bias between queries
-            nothing(integer, 0),
+            *(unused(integer, 0) for _ in range(3)),  # scores, and the rotation of cached keys
+            *(unused(np.float32, 0) for _ in range(2)),  # more for that rotation, and sparse attention
+            *(unused(integer) for _ in range(2)),
+            unused(np.float32, 0, 0, 0, 0),  # sinks
+            unused(integer),  # eviction
+            *(unused(integer, 0) for _ in range(4)),  # more for eviction, and token types
+            unused(np.uint8, 0),  # a bias between queries
+            unused(integer, 0),
         ]
         return ov.op._PagedAttentionExtension([each.output(0) for each in inputs]).output(0)
 
-    def _with_mask(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+    def _masked_attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
         spec, length = self._spec, self._rows
         if spec.causal:
             self._outputs |= {f"key.{layer}": key, f"value.{layer}": value}
@@ -142,18 +142,18 @@ class Graph:
             key = op.concat([self.input(f"past_key.{layer}", *shape), key], 0)
             value = op.concat([self.input(f"past_value.{layer}", *shape), value], 0)
         if spec.kv_heads < spec.heads:
-            owners = np.arange(spec.heads) // (spec.heads // spec.kv_heads)
-            key, value = (op.gather(x, owners, np.int64(1)) for x in (key, value))
+            kv_head_of_query = np.arange(spec.heads) // (spec.heads // spec.kv_heads)
+            key, value = (op.gather(x, kv_head_of_query, np.int64(1)) for x in (key, value))
         order = np.array([0, 2, 1, 3])
         query, key, value = (op.transpose(op.unsqueeze(x, np.int64(0)), order) for x in (query, key, value))
-        # Only static shapes have padding, and a decoder that isn't paged has those.
+        # Only static shapes need a mask for padding, and a decoder that isn't paged always has static shapes.
         name = f"mask.{attention.window or 0}"
         mask = self.input(name, self._rows, length) if self._rows > 0 else op.constant(np.float32(0))
         attended = op.scaled_dot_product_attention(query, key, value, mask, op.constant(np.float32(attention.scale)))
         return op.squeeze(op.transpose(attended, order), np.int64(0))
 
 
-def mark_pages(model: Any) -> bool:
+def restore_head_shapes(model: Any) -> bool:
     """Tell paged attention the shape of its heads, which a saved graph loses. Returns whether the graph has any."""
     heads, size = map(int, model.get_rt_info("heads").astype(str).split())
     nodes = [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
@@ -178,19 +178,19 @@ def _constant(data: Any, kind: Any, *shape: int) -> Node:
 
 
 def _matrix(weights: Sequence[Tensor]) -> Node:
-    """Stored weights and their decompression, in the pattern that devices fuse into the product."""
+    """Stored weights and their decompression, in the pattern that devices fuse into the matmul."""
     rows, columns, format = sum(weight.rows for weight in weights), weights[0].columns, weights[0].format
     if format in FLOAT_FORMATS:
         stored = np.concatenate([weight.read_all() for weight in weights])
         return op.convert(_constant(stored, getattr(ov.Type, format.lower()), rows, columns), ov.Type.f32)
-    whole = affine.stacked([affine.representable(weight) for weight in weights])
-    kind, groups, scales = ov.Type.u4 if whole.bits == 4 else ov.Type.u8, columns // affine.GROUP, whole.scales
-    if whole.zero is None:
+    stacked = affine.stacked([affine.representable(weight) for weight in weights])
+    kind, groups, scales = ov.Type.u4 if stacked.bits == 4 else ov.Type.u8, columns // affine.GROUP, stacked.scales
+    if stacked.zero is None:
         # scale x (code - zero) can't give a bias alone, so a group with no scale gets one, and codes of 0.
-        whole.codes.reshape(rows, groups, -1)[scales == 0] = 0
+        stacked.codes.reshape(rows, groups, -1)[scales == 0] = 0
         scales = np.where(scales == 0, np.float32(1), scales)
-        zeros = op.constant((-whole.biases / scales)[..., None])
+        zeros = op.constant((-stacked.biases / scales)[..., None])
     else:
-        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [whole.zero]), ov.Type.f32)
-    codes = op.convert(_constant(whole.codes, kind, rows, groups, affine.GROUP), ov.Type.f32)
+        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [stacked.zero]), ov.Type.f32)
+    codes = op.convert(_constant(stacked.codes, kind, rows, groups, affine.GROUP), ov.Type.f32)
     return _reshaped(op.multiply(op.subtract(codes, zeros), op.constant(scales[..., None])), rows, columns)

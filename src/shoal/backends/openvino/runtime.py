@@ -1,4 +1,4 @@
-"""OpenVINO as a runtime."""
+"""The OpenVINO back end's entry point."""
 
 import openvino as ov
 
@@ -18,10 +18,10 @@ def start(device: str | None, threads: int) -> Runtime:
         raise RequestError(
             f"OpenVINO has no --device {device!r:.40} here, only {', '.join(devices)}; check its driver", "device"
         )
-    return _OpenVino("openvino", chosen, threads)
+    return _OpenVinoRuntime("openvino", chosen, threads)
 
 
-class _OpenVino(Runtime):
+class _OpenVinoRuntime(Runtime):
     def device_memory(self) -> int | None:
         core = ov.Core()
         if not self.device.startswith("GPU") or "DISCRETE" not in str(core.get_property(self.device, "DEVICE_TYPE")):

@@ -21,13 +21,13 @@ from shoal.models.spec import Model
 
 Inputs = dict[str, NDArray[Any]]
 
-_STATIC_ROWS = (1, 16, 128)  # of a decoder's graphs
-_LEAST_PAST = 256
-_HIDDEN = -1e4  # added to a score that must not count; it has to fit in 16 bits
+_STATIC_ROWS = (1, 16, 128)  # the row counts that a static decoder's graphs are compiled for
+_MIN_PAST = 256
+_MASKED_SCORE = -1e4  # added to a masked score; it has to fit in float16
 
 
-class _Call:
-    """A compiled graph, with one stage's own request."""
+class _GraphRequest:
+    """A compiled graph, which stages may share, and one stage's own inference request on it."""
 
     def __init__(self, description: str, device: Device, build: Callable[[], Any]) -> None:
         self._compiled = compiled(description, device, build)
@@ -52,30 +52,25 @@ class _GraphStage(ABC):
         self, model: Model, layers: range, capacity: Capacity, device: Device, *, is_static: bool = False
     ) -> None:
         self.layout = capacity.layout
-        self._model, self._layers, self._capacity, self._device, self._is_static = (
-            model,
-            layers,
-            capacity,
-            device,
-            is_static,
-        )
+        self._model, self._layers, self._capacity = model, layers, capacity
+        self._device, self._is_static = device, is_static
         self._ropes = list(dict.fromkeys(filter(None, (model.layers[index].attention.rope for index in layers))))
         tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
         self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
-        own = set(model.tensors(layers))
-        self._description = repr((layers, model.map(lambda each: stamp(each) if each in own else "")))  # type: ignore[arg-type,return-value]
-        self._calls: dict[tuple[object, ...], _Call] = {}
-        self._pools: dict[str, Any] = {}
-        # One token's step compiles, and has the device rearrange the weights, so that a fault shows at load.
-        self._prepare()
+        stage_tensors = set(model.tensors(layers))
+        self._description = repr((layers, model.map(lambda each: stamp(each) if each in stage_tensors else "")))  # type: ignore[arg-type,return-value]
+        self._requests: dict[tuple[object, ...], _GraphRequest] = {}
+        self._kv_pools: dict[str, Any] = {}
+        # A warm-up step compiles the graph and has the device repack the weights, so that any error shows at load.
+        self._allocate_kv()
         width = input_width(model, layers)
         self.forward([Span(0, [0], [0], None)], np.zeros((1, width), np.float32) if width else None)
         if layers.stop == model.spec.layers and (width := head_width(model)):
             self.logits(np.zeros((1, width), np.float32))
 
     @abstractmethod
-    def _prepare(self) -> None:
-        """Make the KV pool."""
+    def _allocate_kv(self) -> None:
+        """Allocate the KV cache."""
 
     @abstractmethod
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
@@ -87,8 +82,8 @@ class _GraphStage(ABC):
         inputs: Inputs = {"x": np.asarray(x, np.float32)}
         if self._positions:
             inputs["positions"] = self._positions.take(step.positions)
-        for number, rope in enumerate(self._ropes):
-            inputs[f"cos.{number}"], inputs[f"sin.{number}"] = np.split(rope.at(step.positions), 2, axis=1)
+        for rope_index, rope in enumerate(self._ropes):
+            inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(rope.at(step.positions), 2, axis=1)
         return self._run(step, inputs)
 
     def logits(self, rows: Floats) -> Floats:
@@ -97,67 +92,67 @@ class _GraphStage(ABC):
             return graph.finish(head(graph, self._model, graph.input("x", size, rows.shape[1])))
 
         size = (1 if len(rows) == 1 else LOGIT_ROWS) if self._is_static else -1
-        return self._call(("head", size), build).run({"x": _padded(rows, size)})[: len(rows)]
+        return self._request_for(("head", size), build).run({"x": _padded(rows, size)})[: len(rows)]
 
     def close(self) -> None:
-        self._calls.clear()
-        self._pools.clear()
+        self._requests.clear()
+        self._kv_pools.clear()
         self._embedding = self._positions = None
 
-    def _layers_call(self, *, paged: bool, rows: int = -1, past: int = -1) -> _Call:
+    def _layers_request(self, *, paged: bool, rows: int = -1, past: int = -1) -> _GraphRequest:
         def build() -> Any:
             graph = Graph(self._model.spec, self._ropes, paged=paged, rows=rows, past=past)
             given = graph.input("x", rows, width) if (width := input_width(self._model, self._layers)) else None
             return graph.finish(forward(graph, self._model, self._layers, given))
 
-        return self._call((paged, rows, past), build)
+        return self._request_for((paged, rows, past), build)
 
-    def _call(self, key: tuple[object, ...], build: Callable[[], Any]) -> _Call:
-        if key not in self._calls:
-            self._calls[key] = _Call(f"{key} {self._description}", self._device, build)
-        return self._calls[key]
+    def _request_for(self, key: tuple[object, ...], build: Callable[[], Any]) -> _GraphRequest:
+        if key not in self._requests:
+            self._requests[key] = _GraphRequest(f"{key} {self._description}", self._device, build)
+        return self._requests[key]
 
 
 class PagedStage(_GraphStage):
     """A decoder with dynamic shapes. A whole step is one call, and the pages stay with the device."""
 
-    def _prepare(self) -> None:
-        call = self._layers_call(paged=True)
-        for port in call.model.inputs:
+    def _allocate_kv(self) -> None:
+        graph_request = self._layers_request(paged=True)
+        for port in graph_request.model.inputs:
             if "_cache." in port.any_name:
                 shape = [self.layout.pages, *(size.get_length() for size in list(port.partial_shape)[1:])]
                 if self._device.name == "CPU":  # NumPy's zeros are committed as they are used
                     pool = ov.Tensor(np.zeros(shape, port.element_type.to_dtype()), shared_memory=True)
                 else:
-                    context = call.core.get_default_context(self._device.name)
+                    context = graph_request.core.get_default_context(self._device.name)
                     pool = context.create_tensor(port.element_type, ov.Shape(shape), {})
-                call.request.set_tensor(port.any_name, pool)
-                self._pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
+                graph_request.request.set_tensor(port.any_name, pool)
+                self._kv_pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, step.pages, step.page_firsts), strict=True))
         inputs |= {"read": step.read, "max_context_len": np.array(step.positions.max() + 1, np.int32)}
-        return self._layers_call(paged=True).run(inputs)[: step.result_rows].copy()
+        return self._layers_request(paged=True).run(inputs)[: step.result_rows].copy()
 
 
 class SpanStage(_GraphStage):
-    """An encoder, or a decoder with static shapes, a span at a time. Each bucket of sizes compiles when first met."""
+    """An encoder, or a decoder with static shapes. It runs one span at a time, and compiles each size on first use."""
 
-    def _prepare(self) -> None:
+    def _allocate_kv(self) -> None:
         spec = self._model.spec
         shape = (self.layout.pages * self.layout.page_size, spec.kv_heads, spec.head_size)
         names = [f"{kind}.{layer}" for layer in self._layers for kind in ("key", "value") if spec.causal]
-        self._pools = {name: np.zeros(shape, np.float16) for name in names}
+        self._kv_pools = {name: np.zeros(shape, np.float16) for name in names}
         self._windows = {self._model.layers[index].attention.window or 0 for index in self._layers}
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         spec, parts = self._model.spec, []
         for index in range(len(step.spans)):
             first, end = step.firsts[index : index + 2].tolist()
-            most = _STATIC_ROWS[-1] if spec.causal else end - first
-            for rows in (slice(start, min(start + most, end)) for start in range(first, end, most)):
-                own = {name: values[rows] for name, values in inputs.items()}
-                parts.append(self._decode(step, index, rows, own) if spec.causal else self._encode(own))
+            max_rows = _STATIC_ROWS[-1] if spec.causal else end - first
+            for rows in (slice(start, min(start + max_rows, end)) for start in range(first, end, max_rows)):
+                chunk = {name: values[rows] for name, values in inputs.items()}
+                parts.append(self._decode(step, index, rows, chunk) if spec.causal else self._encode(chunk))
         result = np.concatenate(parts)
         return result[rows_read(step.spans)] if spec.causal and self._layers.stop == spec.layers else result
 
@@ -167,30 +162,31 @@ class SpanStage(_GraphStage):
         inputs = {name: _padded(values, size) for name, values in inputs.items()}
         if self._is_static:
             inputs["mask.0"] = _mask(np.tile(np.arange(size) < count, (size, 1)))
-        return self._layers_call(paged=False, rows=size).run(inputs)[:count].copy()
+        return self._layers_request(paged=False, rows=size).run(inputs)[:count].copy()
 
     def _decode(self, step: StepTables, index: int, rows: slice, inputs: Inputs) -> Floats:
         count, start = len(inputs["x"]), int(step.positions[rows.start])
-        size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _LEAST_PAST)
+        size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _MIN_PAST)
         slots = step.slots_of(index, np.arange(start, dtype=np.int32))
         inputs = {name: _padded(values, size) for name, values in inputs.items()}
-        inputs |= {f"past_{name}": _padded(pool[slots], past) for name, pool in self._pools.items()}
+        inputs |= {f"past_{name}": _padded(pool[slots], past) for name, pool in self._kv_pools.items()}
         positions = start + np.arange(size)
-        behind = positions[:, None] - np.concatenate([np.arange(past), positions])
-        behind[:, start:past] = -1
+        distance = positions[:, None] - np.concatenate([np.arange(past), positions])
+        distance[:, start:past] = -1
         for window in self._windows:
-            inputs[f"mask.{window}"] = _mask((behind >= 0) & (behind < (window or start + size)))
-        call = self._layers_call(paged=False, rows=size, past=past)
-        result = call.run(inputs)[:count].copy()
-        for name, pool in self._pools.items():
-            pool[step.slots[rows]] = call.output(name)[:count]
+            inputs[f"mask.{window}"] = _mask((distance >= 0) & (distance < (window or start + size)))
+        graph_request = self._layers_request(paged=False, rows=size, past=past)
+        result = graph_request.run(inputs)[:count].copy()
+        for name, pool in self._kv_pools.items():
+            pool[step.slots[rows]] = graph_request.output(name)[:count]
         return result
 
 
-def _bucket(size: int, least: int) -> int:
-    while least < size:
-        least *= 4
-    return least
+def _bucket(size: int, bucket: int) -> int:
+    """The smallest of `bucket`, 4 x `bucket`, 16 x `bucket` and so on that holds `size`."""
+    while bucket < size:
+        bucket *= 4
+    return bucket
 
 
 def _padded(values: NDArray[Any], rows: int) -> Floats:
@@ -200,4 +196,4 @@ def _padded(values: NDArray[Any], rows: int) -> Floats:
 
 
 def _mask(visible: NDArray[np.bool_]) -> Floats:
-    return np.where(visible, np.float32(0), np.float32(_HIDDEN))
+    return np.where(visible, np.float32(0), np.float32(_MASKED_SCORE))

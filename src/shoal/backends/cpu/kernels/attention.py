@@ -1,7 +1,8 @@
-"""Attention over paged float16 keys and values.
+"""Flash attention over paged float16 keys and values.
 
-A query meets the context in segments anchored at absolute positions, and keeps a running maximum, sum and output.
-Prefill and decode run this same code: how many queries share a tile decides only what stays in registers.
+A query goes through the context in segments anchored at absolute positions, with an online softmax: a running maximum,
+sum and output. Prefill and decode run this same code. The number of queries in a tile decides only what stays in
+registers.
 """
 
 import math
@@ -9,27 +10,27 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.cpu.kernels.kv_cache import Cache, Heads, head_address
+from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache, head_address
 from shoal.backends.jit.code import F32, I32, Value
-from shoal.backends.jit.simd import LANES, Simd, pieces
+from shoal.backends.jit.simd import LANES, Simd, vector_slices
 
 T = TypeVar("T")
 
-_SEGMENT = 128  # positions; its keys and values stay in the level 1 cache for all of a task's queries
+_SEGMENT = 128  # positions; its keys and values stay in the L1 cache for all of a task's queries
 _SEGMENT_PAGES = _SEGMENT // PAGE
 _TASK_QUERIES = 48
-_NEGLIGIBLE = -64.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
-_FAR_BELOW = -1e30
+_MIN_EXPONENT = -64.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
+_INITIAL_MAXIMUM = -1e30
 
 
-def tokens_per_task(heads: Heads) -> int:
+def tokens_per_task(heads: HeadShape) -> int:
     return max(1, _TASK_QUERIES // heads.group)
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
     cache: T
-    runs: T  # int32: the first row and the row count of consecutive tokens of one sequence, and its span's end
-    run_count: T  # its address
+    chunks: T  # int32 triples for consecutive tokens of one span: first row, row count, and the span's end position
+    chunk_count: T  # the address of the count
     queries: T
     query_stride: T
     out: T
@@ -38,98 +39,105 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class Mask:
+    """Which positions a query attends to, and the scale of its scores."""
+
     scale: float
     window: int | None
     causal: bool
 
 
-def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: Heads, sight: Mask) -> None:
-    """A task is one key head for one run of tokens."""
-    arguments = v.record(address, AttentionArguments)
-    cache, runs = v.record(arguments.cache, Cache), v.load(arguments.run_count)
+def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: HeadShape, mask: Mask) -> None:
+    """A task is one KV head for one chunk of a span's tokens."""
+    arguments = v.load_struct(address, AttentionArguments)
+    cache, chunks = v.load_struct(arguments.cache, KvCache), v.load(arguments.chunk_count)
     for task in v.range(first, last):
-        head, run = task // runs, task % runs
-        _Task(v, heads, sight, cache, head, arguments.runs + run * 12).run(arguments)
+        head, chunk = task // chunks, task % chunks
+        _AttentionTask(v, heads, mask, cache, head, arguments.chunks + chunk * 12).emit(arguments)
 
 
-class _Task:
-    """Query number q of a task is head q % group of token q // group."""
+class _AttentionTask:
+    """Emits one task. Its query number q is head q % group of token q // group."""
 
-    def __init__(self, v: Simd, heads: Heads, sight: Mask, cache: Cache[Value], head: Value, run: Value) -> None:
-        row, tokens = v.index(run, 0), v.index(run, 1)
-        self.v, self.heads, self.sight, self.cache, self.head, self.row = v, heads, sight, cache, head, row
-        self.position, self.table = v.index(cache.places, 2 * row), v.index(cache.places, 2 * row + 1)
-        self.count, self.end = tokens * heads.group, self.position + tokens if sight.causal else v.index(run, 2)
-        most = tokens_per_task(heads) * heads.group
-        self.queries, self.outputs = v.scratch(most * heads.size * 4), v.scratch(most * heads.size * 4)
-        self.peaks, self.sums = v.scratch(most * 4), v.scratch(most * LANES * 4)
+    def __init__(self, v: Simd, heads: HeadShape, mask: Mask, cache: KvCache[Value], head: Value, chunk: Value) -> None:
+        row, tokens = v.load_index(chunk, 0), v.load_index(chunk, 1)
+        self.v, self.heads, self.mask, self.cache, self.head, self.row = v, heads, mask, cache, head, row
+        self.position = v.load_index(cache.row_info, 2 * row)
+        self.table_start = v.load_index(cache.row_info, 2 * row + 1)
+        self.count, self.end = tokens * heads.group, self.position + tokens if mask.causal else v.load_index(chunk, 2)
+        max_queries = tokens_per_task(heads) * heads.group
+        self.queries, self.outputs = v.scratch(max_queries * heads.size * 4), v.scratch(max_queries * heads.size * 4)
+        self.maxima, self.sums = v.scratch(max_queries * 4), v.scratch(max_queries * LANES * 4)
         self.scores = v.scratch(v.float_tile * _SEGMENT * 4)
         self.pages = v.scratch(2 * _SEGMENT_PAGES * 8)  # addresses: this segment's, then the next one's
 
-    def run(self, arguments: AttentionArguments[Value]) -> None:
+    def emit(self, arguments: AttentionArguments[Value]) -> None:
         v, size = self.v, self.heads.size
         for query in v.range(0, self.count):
-            source = self._place(arguments.queries, arguments.query_stride, query)
-            for start, lanes in pieces(size):
-                x = v.load_f32(source + 4 * start, lanes) * (math.log2(math.e) * self.sight.scale)
+            source = self._query_address(arguments.queries, arguments.query_stride, query)
+            for start, lanes in vector_slices(size):
+                x = v.load_f32(source + 4 * start, lanes) * (math.log2(math.e) * self.mask.scale)
                 v.store(self.queries + query * (4 * size) + 4 * start, x)
                 v.store(self.outputs + query * (4 * size) + 4 * start, v.zeros(lanes))
-            v.store(self.peaks + query * 4, v.constant(_FAR_BELOW, F32))
+            v.store(self.maxima + query * 4, v.constant(_INITIAL_MAXIMUM, F32))
             v.store(self.sums + query * (4 * LANES), v.zeros())
-        # A segment that lies wholly before a query's window changes none of its bits, so it may be met or skipped.
-        oldest = (self.position + 1 - self.sight.window).at_least(0) // _SEGMENT * _SEGMENT if self.sight.window else 0
-        for segment in v.range(oldest, self.end, _SEGMENT):
+        # A segment wholly before a query's window leaves its result unchanged, so it may be processed or skipped.
+        first_segment = (
+            (self.position + 1 - self.mask.window).at_least(0) // _SEGMENT * _SEGMENT if self.mask.window else 0
+        )
+        for segment in v.range(first_segment, self.end, _SEGMENT):
             for index in v.range(0, 2 * _SEGMENT_PAGES):
                 page = (segment // PAGE + index).at_most((self.end - 1) // PAGE)
-                v.store(self.pages + index * 8, head_address(v, self.cache, self.heads, self.head, self.table + page))
+                v.store(
+                    self.pages + index * 8, head_address(v, self.cache, self.heads, self.head, self.table_start + page)
+                )
             for query in v.range(0, self.count, v.float_tile):
                 self._tile(segment, query, (self.count - query).at_most(v.float_tile))
         for query in v.range(0, self.count):
             total = v.reduce(v.load_f32(self.sums + query * (4 * LANES)), Value.__add__)
-            out = self._place(arguments.out, arguments.out_stride, query)
-            for start, lanes in pieces(size):
+            out = self._query_address(arguments.out, arguments.out_stride, query)
+            for start, lanes in vector_slices(size):
                 v.store(out + 4 * start, v.load_f32(self.outputs + query * (4 * size) + 4 * start, lanes) / total)
 
-    def _place(self, base: Value, stride: Value, query: Value) -> Value:
+    def _query_address(self, base: Value, stride: Value, query: Value) -> Value:
         group = self.heads.group
         return base + (self.row + query // group) * stride + (self.head * group + query % group) * (4 * self.heads.size)
 
     def _visible(self, segment: Value, query: Value) -> Value:
         """How many of the segment's positions a query may see."""
-        end = self.position + query // self.heads.group + 1 if self.sight.causal else self.end
+        end = self.position + query // self.heads.group + 1 if self.mask.causal else self.end
         return (end - segment).at_least(0).at_most(_SEGMENT)
 
-    def _hide_oldest(self, segment: Value, query: Value, scores: Value, window: int) -> None:
-        v, hidden = self.v, (self.position + query // self.heads.group + 1 - window - segment).at_most(_SEGMENT)
-        for start in v.range(0, hidden, PAGE):
-            place = scores + start * 4
-            v.store(place, v.load_f32(place).where(v.lane_numbers() >= (hidden - start).to(I32), -math.inf))
+    def _mask_before_window(self, segment: Value, query: Value, scores: Value, window: int) -> None:
+        v, masked_count = self.v, (self.position + query // self.heads.group + 1 - window - segment).at_most(_SEGMENT)
+        for start in v.range(0, masked_count, PAGE):
+            at = scores + start * 4
+            v.store(at, v.load_f32(at).where(v.lane_numbers() >= (masked_count - start).to(I32), -math.inf))
 
     def _tile(self, segment: Value, first: Value, count: Value) -> None:
         v = self.v
-        reach = self._visible(segment, first + count - 1)
-        sizes = range(
-            math.gcd(self.heads.group, v.float_tile), v.float_tile + 1, math.gcd(self.heads.group, v.float_tile)
-        )
-        with v.when(reach > 0):
-            for queries in v.cases(count, sizes):
-                self._score(first, queries, reach)
+        positions = self._visible(segment, first + count - 1)
+        unit = math.gcd(self.heads.group, v.float_tile)  # every tile's query count is a multiple of this
+        sizes = range(unit, v.float_tile + 1, unit)
+        with v.when(positions > 0):
+            for queries in v.switch(count, sizes):
+                self._score(first, queries, positions)
             for index in v.range(0, count):
                 scores = self.scores + index * (4 * _SEGMENT)
-                if self.sight.window:
-                    self._hide_oldest(segment, first + index, scores, self.sight.window)
-                self._weigh(first + index, scores, self._visible(segment, first + index))
-            for queries in v.cases(count, sizes):
-                self._blend(segment, first, queries, reach)
+                if self.mask.window:
+                    self._mask_before_window(segment, first + index, scores, self.mask.window)
+                self._online_softmax(first + index, scores, self._visible(segment, first + index))
+            for queries in v.switch(count, sizes):
+                self._accumulate_values(segment, first, queries, positions)
 
-    def _abreast(self, queries: int) -> int:
-        """How many vectors each query takes at once, so that few queries still fill the multipliers."""
+    def _vectors_per_query(self, queries: int) -> int:
+        """How many vectors each query takes at once, so that a few queries still keep the FMA units busy."""
         return min(4, 1 << (self.v.float_tile // queries).bit_length() - 1)
 
-    def _score(self, first: Value, queries: int, reach: Value) -> None:
-        v, size, abreast = self.v, self.heads.size, self._abreast(queries)
-        for page in v.range(0, (reach + (PAGE - 1)) // PAGE, abreast):
-            keys = [v.load(self.pages + (page + index) * 8) for index in range(abreast)]
+    def _score(self, first: Value, queries: int, positions: Value) -> None:
+        """scores = Q x K for a tile of queries, over the segment's first `positions`."""
+        v, size, unroll = self.v, self.heads.size, self._vectors_per_query(queries)
+        for page in v.range(0, (positions + (PAGE - 1)) // PAGE, unroll):
+            keys = [v.load(self.pages + (page + index) * 8) for index in range(unroll)]
             totals = [[v.variable(v.zeros()) for _ in keys] for _ in range(queries)]
             for pair in v.range(0, size, 2):
                 for base in keys:
@@ -144,53 +152,56 @@ class _Task:
                 for index, total in enumerate(row):
                     v.store(self.scores + page * (4 * PAGE) + 4 * (query * _SEGMENT + index * PAGE), total.get())
 
-    def _weigh(self, query: Value, scores: Value, visible: Value) -> None:
-        """Turn a query's scores into weights, and rescale what it has gathered so far to the new maximum."""
+    def _online_softmax(self, query: Value, scores: Value, visible: Value) -> None:
+        """Exponentiate a query's scores, and rescale its running sum and output to the new maximum."""
         v, size = self.v, self.heads.size
         with v.when(visible % PAGE > 0):
             last = scores + visible // PAGE * (4 * PAGE)
             v.store(last, v.load_f32(last).where(v.lane_numbers() < (visible % PAGE).to(I32), -math.inf))
-        before = v.load(self.peaks + query * 4, F32)
-        highest = v.variable(before.splat(LANES))
+        old_maximum = v.load(self.maxima + query * 4, F32)
+        highest = v.variable(old_maximum.splat(LANES))
         for start in v.range(0, visible, PAGE):
             highest.set(highest.get().at_least(v.load_f32(scores + start * 4)))
-        peak = v.reduce(highest.get(), Value.at_least)
+        maximum = v.reduce(highest.get(), Value.at_least)
         sums = self.sums + query * (4 * LANES)
-        with v.when(peak > before):
-            v.store(self.peaks + query * 4, peak)
-            shrink = self._weight((before - peak).splat(1)).lane(0)
-            v.store(sums, v.load_f32(sums) * shrink)
-            for offset, lanes in pieces(size):
-                place = self.outputs + query * (4 * size) + 4 * offset
-                v.store(place, v.load_f32(place, lanes) * shrink)
+        with v.when(maximum > old_maximum):
+            v.store(self.maxima + query * 4, maximum)
+            rescale = self._weight((old_maximum - maximum).splat(1)).lane(0)
+            v.store(sums, v.load_f32(sums) * rescale)
+            for offset, lanes in vector_slices(size):
+                at = self.outputs + query * (4 * size) + 4 * offset
+                v.store(at, v.load_f32(at, lanes) * rescale)
         total = v.variable(v.load_f32(sums))
         for start in v.range(0, visible, PAGE):
-            weights = self._weight(v.load_f32(scores + start * 4) - peak)
+            weights = self._weight(v.load_f32(scores + start * 4) - maximum)
             v.store(scores + start * 4, weights)
             total.set(total.get() + weights)
         v.store(sums, total.get())
 
     def _weight(self, exponent: Value) -> Value:
-        return exponent.like(0.0).where(exponent < _NEGLIGIBLE, self.v.exp2(exponent))
+        return exponent.coerce(0.0).where(exponent < _MIN_EXPONENT, self.v.exp2(exponent))
 
-    def _blend(self, segment: Value, first: Value, queries: int, reach: Value) -> None:
-        v, size, abreast = self.v, self.heads.size, self._abreast(queries)
-        span = abreast * LANES
-        for start in v.range(0, size // span * span, span):
-            self._blend_dimensions(segment, first, queries, reach, start, span)
-        if size % span:
-            self._blend_dimensions(segment, first, queries, reach, v.constant(size // span * span), size % span)
+    def _accumulate_values(self, segment: Value, first: Value, queries: int, positions: Value) -> None:
+        """outputs += weights x V for a tile of queries."""
+        v, size, unroll = self.v, self.heads.size, self._vectors_per_query(queries)
+        dimensions = unroll * LANES
+        for start in v.range(0, size // dimensions * dimensions, dimensions):
+            self._accumulate_dimensions(segment, first, queries, positions, start, dimensions)
+        if size % dimensions:
+            self._accumulate_dimensions(
+                segment, first, queries, positions, v.constant(size // dimensions * dimensions), size % dimensions
+            )
 
-    def _blend_dimensions(
-        self, segment: Value, first: Value, queries: int, reach: Value, start: Value, span: int
+    def _accumulate_dimensions(
+        self, segment: Value, first: Value, queries: int, positions: Value, start: Value, dimensions: int
     ) -> None:
         v, size = self.v, self.heads.size
-        parts = list(pieces(span))
+        slices = list(vector_slices(dimensions))
         outputs = [self.outputs + (first * size + start) * 4 + query * size * 4 for query in range(queries)]
-        totals = [[v.variable(v.load_f32(out + 4 * offset, lanes)) for offset, lanes in parts] for out in outputs]
+        totals = [[v.variable(v.load_f32(out + 4 * offset, lanes)) for offset, lanes in slices] for out in outputs]
 
         def add(values: Value, position: Value, masked: bool) -> None:
-            columns = [v.load_f16(values + 2 * offset, lanes) for offset, lanes in parts]
+            columns = [v.load_f16(values + 2 * offset, lanes) for offset, lanes in slices]
             for query, row in enumerate(totals):
                 weight = v.load(self.scores + position * 4 + query * _SEGMENT * 4, F32)
                 for total, column in zip(row, columns, strict=True):
@@ -202,17 +213,17 @@ class _Task:
         def values_of(page: Value) -> Value:
             return v.load(self.pages + page * 8) + start * 2 + self.heads.key_bytes
 
-        shared = self._visible(segment, first)  # by all of the tile's queries
-        for base in v.range(0, shared, PAGE):
+        unmasked = self._visible(segment, first)  # positions that all of the tile's queries see
+        for base in v.range(0, unmasked, PAGE):
             values = values_of(base // PAGE)
             next_keys = v.load(self.pages + (base // PAGE + _SEGMENT_PAGES) * 8) + start * (2 * PAGE)
-            for slot in v.range(0, (shared - base).at_most(PAGE)):
-                for offset in range(0, 2 * span, 64):
-                    v.prefetch(next_keys + slot * (2 * span) + offset)
+            for slot in v.range(0, (unmasked - base).at_most(PAGE)):
+                for offset in range(0, 2 * dimensions, 64):
+                    v.prefetch(next_keys + slot * (2 * dimensions) + offset)
                 add(values + slot * (2 * size), base + slot, masked=False)
-        if queries > 1 and self.sight.causal:
-            for position in v.range(shared, reach):
+        if queries > 1 and self.mask.causal:
+            for position in v.range(unmasked, positions):
                 add(values_of(position // PAGE) + position % PAGE * (2 * size), position, masked=True)
         for out, row in zip(outputs, totals, strict=True):
-            for (offset, _), total in zip(parts, row, strict=True):
+            for (offset, _), total in zip(slices, row, strict=True):
                 v.store(out + 4 * offset, total.get())

@@ -1,4 +1,4 @@
-"""Norms and sums that no product can absorb."""
+"""Norms and additions that can't be fused into a matmul."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -20,8 +20,8 @@ class NormArguments(NamedTuple, Generic[T]):
 
 
 def normalise(v: Simd, address: Value, first: Value, last: Value, *, width: int, epsilon: float, centred: bool) -> None:
-    """A task is a row. Only a centred norm has a bias."""
-    arguments = v.record(address, NormArguments)
+    """RMS norm, or if `centred` layer norm, which alone has a bias. A task is a row."""
+    arguments = v.load_struct(address, NormArguments)
     for row in v.range(first, last):
         source, out = arguments.source + row * arguments.source_stride, arguments.out + row * arguments.out_stride
         centre = row_mean(v, source, width, squared=False) if centred else None
@@ -41,6 +41,6 @@ class AddArguments(NamedTuple, Generic[T]):
 
 def add(v: Simd, address: Value, first: Value, last: Value) -> None:
     """A task is a row."""
-    arguments = v.record(address, AddArguments)
+    arguments = v.load_struct(address, AddArguments)
     for offset in v.range(first * arguments.stride, last * arguments.stride, 64):
         v.store(arguments.out + offset, v.load_f32(arguments.first + offset) + v.load_f32(arguments.second + offset))

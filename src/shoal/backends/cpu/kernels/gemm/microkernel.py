@@ -1,137 +1,159 @@
-"""The inner product: a pair of panels, of 16 rows each, times a group of tokens.
+"""The matmul microkernel: a pair of panels, of 16 weight rows each, times a group of tokens.
 
-Integer sums are exact and each token meets the blocks in the same order, so the shape of a tile changes no bit.
+Integer sums are exact and each token takes the blocks in the same order, so the tile shape doesn't affect the result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, WORD, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.gemm.unpack import Block, KeptBlock, PackedBlock, PairedBlock, Panel, part_steps, widen
-from shoal.backends.jit.code import F32, Value, joined
+from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.kernels.gemm.unpack import (
+    PackedBlock,
+    PairedBlock,
+    Panel,
+    UnpackedBlock,
+    WeightBlock,
+    load_float_weights,
+    quad_loaders,
+)
+from shoal.backends.jit.code import F32, Value, concat
 from shoal.backends.jit.simd import Simd
 
-TOTAL = 2 * WORD  # bytes of one token's totals
+TOTALS_BYTES = 2 * LINE  # one token's 32 float32 totals
 
-# Given the addresses of some tokens' records and their totals so far, gives the totals with one block added.
-Adder = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
+# Takes the addresses of some tokens' activation blocks and their totals so far, and adds one weight block's products.
+BlockAccumulator = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
 
 
-def pair(
+def multiply_panel_pair(
     v: Simd,
     planes: Value,
     plane_stride: Value,
-    rest: Value,
+    metadata: Value,
     blocks: Value,
-    records: Value,
+    activations: Value,
     tokens: Value,
     totals: Value,
     *,
     format: Format,
 ) -> None:
-    """totals[token][row] = weights x records, where records lie as [block][token]."""
-    tile, size = v.integer_tile if isinstance(format, IntegerFormat) else v.float_tile, format.encoding.size
-    few = 2 * tile if v.pairs_panels and isinstance(format, IntegerFormat) else tile
+    """totals[token][row] = weights x activations, where the activations lie as [block][token]."""
+    tile = v.integer_tile if isinstance(format, IntegerFormat) else v.float_tile
+    block_bytes = format.activation_format.block_bytes
+    most_in_registers = 2 * tile if v.takes_panel_pairs and isinstance(format, IntegerFormat) else tile
 
     def panel(half: Value | int) -> Panel:
-        rest_bytes = blocks // 8 * format.rest_bytes(8) + blocks % 8 * format.rest_bytes(1)
-        return Panel(planes + blocks * format.plane_bytes * half, plane_stride, rest + rest_bytes * half)
+        metadata_bytes = blocks // 8 * format.metadata_bytes(8) + blocks % 8 * format.metadata_bytes(1)
+        return Panel(planes + blocks * format.plane_bytes * half, plane_stride, metadata + metadata_bytes * half)
 
-    def halves() -> Iterator[tuple[Panel, Value]]:
-        return ((panel(half), totals + half * WORD) for half in v.range(0, 2))
+    def both_panels() -> Iterator[tuple[Panel, Value]]:
+        return ((panel(half), totals + half * LINE) for half in v.range(0, 2))
 
     # A few tokens: totals stay in registers, and weights go straight from memory to the multiplier.
-    for weights, out in halves():
-        for count in v.cases(tokens, range(1, few + 1)):
+    for weights, out in both_panels():
+        for count in v.switch(tokens, range(1, most_in_registers + 1)):
             running = [v.variable(v.zeros()) for _ in range(count)]
             for index in v.range(0, blocks):
-                _prefetch(v, format, weights, index, v.prefetch_ahead)
-                add = _open_block(v, format, [weights], index, keep=False)
-                addresses = [records + index * (count * size) + token * size for token in range(count)]
-                for total, value in zip(running, add(addresses, [total.get() for total in running]), strict=True):
+                _prefetch(v, format, weights, index, v.prefetch_distance)
+                accumulate = _block_accumulator(v, format, [weights], index, unpack_once=False)
+                addresses = [
+                    activations + index * (count * block_bytes) + token * block_bytes for token in range(count)
+                ]
+                updated = accumulate(addresses, [total.get() for total in running])
+                for total, value in zip(running, updated, strict=True):
                     total.set(value)
             for token, total in enumerate(running):
-                v.store(out + token * TOTAL, total.get())
+                v.store(out + token * TOTALS_BYTES, total.get())
 
-    # Many tokens: each block is unpacked once and meets them a tile at a time.
-    def add_tile(add: Adder, block_records: Value, out: Value, start: Value, count: int) -> None:
-        addresses = [block_records + start * size + token * size for token in range(count)]
-        places = [out + start * TOTAL + token * TOTAL for token in range(count)]
-        before = [v.load_f32(place, PANEL * (1 + v.pairs_panels)) for place in places]
-        for place, value in zip(places, add(addresses, before), strict=True):
-            v.store(place, value)
+    # Many tokens: each block is unpacked once, and multiplied with one tile of tokens after another.
+    def accumulate_tile(
+        accumulate: BlockAccumulator, block_activations: Value, out: Value, start: Value, count: int
+    ) -> None:
+        addresses = [block_activations + start * block_bytes + token * block_bytes for token in range(count)]
+        totals_at = [out + start * TOTALS_BYTES + token * TOTALS_BYTES for token in range(count)]
+        before = [v.load_f32(total_at, PANEL * (1 + v.takes_panel_pairs)) for total_at in totals_at]
+        for total_at, value in zip(totals_at, accumulate(addresses, before), strict=True):
+            v.store(total_at, value)
 
-    def sweep(panels: Sequence[Panel], out: Value, coming: Sequence[Panel], ahead: int) -> None:
-        whole = tokens // tile * tile
+    def sweep(panels: Sequence[Panel], out: Value, prefetched: Sequence[Panel], distance: int) -> None:
+        tiled_tokens = tokens // tile * tile
         for index in v.range(0, blocks):
-            for weights in coming:
-                _prefetch(v, format, weights, index, ahead)
-            add, block_records = _open_block(v, format, panels, index, keep=True), records + index * tokens * size
-            for start in v.range(0, whole, tile):
-                add_tile(add, block_records, out, start, tile)
-            for count in v.cases(tokens - whole, range(1, tile)):
-                add_tile(add, block_records, out, whole, count)
+            for weights in prefetched:
+                _prefetch(v, format, weights, index, distance)
+            accumulate = _block_accumulator(v, format, panels, index, unpack_once=True)
+            block_activations = activations + index * tokens * block_bytes
+            for start in v.range(0, tiled_tokens, tile):
+                accumulate_tile(accumulate, block_activations, out, start, tile)
+            for count in v.switch(tokens - tiled_tokens, range(1, tile)):
+                accumulate_tile(accumulate, block_activations, out, tiled_tokens, count)
 
-    with v.when(tokens > few):
-        for place in v.range(totals, totals + tokens * TOTAL, WORD):
-            v.store(place, v.zeros())
-        if v.pairs_panels:
+    with v.when(tokens > most_in_registers):
+        for total_at in v.range(totals, totals + tokens * TOTALS_BYTES, LINE):
+            v.store(total_at, v.zeros())
+        if v.takes_panel_pairs:
             sweep([panel(0), panel(1)], totals, [panel(2), panel(3)], 0)
         else:
-            for weights, out in halves():
-                sweep([weights], out, [weights], v.prefetch_ahead)
+            for weights, out in both_panels():
+                sweep([weights], out, [weights], v.prefetch_distance)
 
 
-def _prefetch(v: Simd, format: Format, weights: Panel, index: Value, ahead: int) -> None:
-    rest_bytes = format.rest_bytes(8) // 8
-    for offset in range(ahead, ahead + format.plane_bytes, 64):
+def _prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: int) -> None:
+    metadata_bytes = format.metadata_bytes(8) // 8
+    for offset in range(distance, distance + format.plane_bytes, 64):
         for plane in range(PLANES):
             v.prefetch(weights.quarter(format, index, plane) + offset)
-    for offset in range(ahead, ahead + rest_bytes, 64):
-        v.prefetch(weights.rest + index * rest_bytes + offset)
+    for offset in range(distance, distance + metadata_bytes, 64):
+        v.prefetch(weights.metadata + index * metadata_bytes + offset)
 
 
-def _open_block(v: Simd, format: Format, panels: Sequence[Panel], index: Value, *, keep: bool) -> Adder:
+def _block_accumulator(
+    v: Simd, format: Format, panels: Sequence[Panel], index: Value, *, unpack_once: bool
+) -> BlockAccumulator:
     if isinstance(format, FloatFormat):
-        return partial(_add_floats, v, format, panels, index)
+        return partial(_accumulate_floats, v, format, panels, index)
     packed = [PackedBlock(v, format, weights, index) for weights in panels]
     if len(packed) > 1:
-        return partial(_add_integers, v, format, PairedBlock(format, packed))
-    return partial(_add_integers, v, format, KeptBlock(v, format, packed[0]) if keep else packed[0])
+        return partial(_accumulate_integers, v, format, PairedBlock(format, packed))
+    return partial(_accumulate_integers, v, format, UnpackedBlock(v, format, packed[0]) if unpack_once else packed[0])
 
 
-def _add_integers(
-    v: Simd, format: IntegerFormat, block: Block, records: Sequence[Value], before: Sequence[Value]
+def _accumulate_integers(
+    v: Simd, format: IntegerFormat, block: WeightBlock, activations: Sequence[Value], before: Sequence[Value]
 ) -> list[Value]:
     totals = list(before)
-    for part in range(format.parts):
-        corrections = [record + (BLOCK + 4 + 4 * part) for record in records]
-        values = [record + part * format.part for record in records]
-        sums = v.dots(part_steps(block, format, part), values, format.largest, corrections)
-        scale = block.scale(part)
-        minimum = block.minimum(part) if format.has_minimum else None
-        for token, (record, correction) in enumerate(zip(records, corrections, strict=True)):
-            product, token_scale = sums[token].to(F32), v.load(record + BLOCK, F32)
-            product = v.fma(product, token_scale, v.load(correction, F32)) if format.zero else product * token_scale
+    for sub_block in range(format.sub_blocks):
+        corrections = [activation_block + (BLOCK + 4 + 4 * sub_block) for activation_block in activations]
+        values = [activation_block + sub_block * format.sub_block_columns for activation_block in activations]
+        sums = v.dot_products(quad_loaders(block, format, sub_block), values, format.max_code, corrections)
+        scale = block.scale(sub_block)
+        minimum = block.minimum(sub_block) if format.has_minimum else None
+        for token, (activation_block, correction) in enumerate(zip(activations, corrections, strict=True)):
+            product, token_scale = sums[token].to(F32), v.load(activation_block + BLOCK, F32)
+            product = (
+                v.fma(product, token_scale, v.load(correction, F32)) if format.zero_point else product * token_scale
+            )
             totals[token] = v.fma(product, scale, totals[token])
             if minimum is not None:
                 totals[token] = v.fma(minimum, v.load(correction, F32), totals[token])
     return totals
 
 
-def _add_floats(
+def _accumulate_floats(
     v: Simd,
     format: FloatFormat,
     panels: Sequence[Panel],
     index: Value,
-    records: Sequence[Value],
+    activations: Sequence[Value],
     before: Sequence[Value],
 ) -> list[Value]:
     totals, columns = [v.variable(total) for total in before], BLOCK // PLANES
     for plane in v.range(0, PLANES):
         for column in range(columns):
             offset = column * PANEL * format.bits // 8
-            weights = joined([widen(v, format, panel.quarter(format, index, plane) + offset) for panel in panels])
-            for total, record in zip(totals, records, strict=True):
-                total.set(v.fma(weights, v.load(record + plane * (4 * columns) + 4 * column, F32), total.get()))
+            weights = concat(
+                [load_float_weights(v, format, panel.quarter(format, index, plane) + offset) for panel in panels]
+            )
+            for total, activation_block in zip(totals, activations, strict=True):
+                x = v.load(activation_block + plane * (4 * columns) + 4 * column, F32)
+                total.set(v.fma(weights, x, total.get()))
     return [total.get() for total in totals]

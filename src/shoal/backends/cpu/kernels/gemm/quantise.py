@@ -1,22 +1,22 @@
-"""Turns activations into records, with the norm before it fused in.
+"""Quantises activations for a matmul, with the preceding RMS norm fused in.
 
-A step's tokens form equal groups of at most 64, and a group's records lie together as [block][token]. A group stays
-in the level 2 cache while every panel meets it.
+A step's rows are split into groups of at most 64, and a group's activation blocks lie together as [block][token].
+A group stays in the L2 cache while it is multiplied with every panel.
 """
 
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, Encoding, blocks_in
-from shoal.backends.jit.code import F32, I8, I32, Value, joined
+from shoal.backends.cpu.formats import BLOCK, ActivationFormat, blocks_in
+from shoal.backends.jit.code import F32, I8, I32, Value, concat
 from shoal.backends.jit.simd import LANES, Simd
 
 T = TypeVar("T")
 
-GROUP = 64
+MAX_GROUP_ROWS = 64
 
 
-class Extent(NamedTuple, Generic[T]):
+class RowLayout(NamedTuple, Generic[T]):
     """How many rows a step has, and how they are grouped."""
 
     rows: T
@@ -27,63 +27,68 @@ class Extent(NamedTuple, Generic[T]):
     row_table: T  # for each row: the token that it copies, and its group
 
 
-def extent(rows: int) -> Extent[int]:
-    groups = -(-rows // GROUP)
+def row_layout(rows: int) -> RowLayout[int]:
+    groups = -(-rows // MAX_GROUP_ROWS)
     group_rows = -(-rows // (8 * groups)) * 8 if rows else 0  # whole tiles
-    return Extent(rows, -(-rows // group_rows) if rows else 0, group_rows, 0, 0)
+    return RowLayout(rows, -(-rows // group_rows) if rows else 0, group_rows, 0, 0)
 
 
 @dataclass(frozen=True)
-class Group:
+class RowGroup:
+    """The rows that one matmul task works on. They all use the same expert."""
+
     first: Value  # row
     rows: Value
     expert: Value
 
     @staticmethod
-    def number(v: Simd, index: Value, size: Extent[Value]) -> "Group":
-        first = index * size.group_rows
-        fields = [v.variable(first), v.variable((size.rows - first).at_most(size.group_rows)), v.variable(0)]
-        with v.when(size.group_table.differs(0)):
+    def at(v: Simd, index: Value, layout: RowLayout[Value]) -> "RowGroup":
+        first = index * layout.group_rows
+        fields = [v.variable(first), v.variable((layout.rows - first).at_most(layout.group_rows)), v.variable(0)]
+        with v.when(layout.group_table.differs(0)):
             for offset, field in enumerate(fields):
-                field.set(v.index(size.group_table, 3 * index + offset))
-        return Group(*(field.get() for field in fields))
+                field.set(v.load_index(layout.group_table, 3 * index + offset))
+        return RowGroup(*(field.get() for field in fields))
 
-    def records(self, base: Value, blocks: Value | int, size: Value | int) -> Value:
-        return base + self.first * blocks * size
+    def activations_at(self, base: Value, blocks: Value | int, block_bytes: Value | int) -> Value:
+        """Where the group's activation blocks start."""
+        return base + self.first * blocks * block_bytes
 
 
-class EncodeArguments(NamedTuple, Generic[T]):
-    extent: T
+class QuantiseArguments(NamedTuple, Generic[T]):
+    row_layout: T
     source: T
     source_stride: T
     norm_weight: T  # padded to whole blocks
-    records: T
+    out: T
 
 
-def encode(
-    v: Simd, address: Value, first: Value, last: Value, *, encoding: Encoding, width: int, epsilon: float | None
+def quantise_rows(
+    v: Simd, address: Value, first: Value, last: Value, *, format: ActivationFormat, width: int, epsilon: float | None
 ) -> None:
     """A task is a row. It is RMS-normalised first unless `epsilon` is None."""
-    arguments = v.record(address, EncodeArguments)
-    size, blocks = v.record(arguments.extent, Extent), blocks_in(width)
+    arguments = v.load_struct(address, QuantiseArguments)
+    layout, blocks = v.load_struct(arguments.row_layout, RowLayout), blocks_in(width)
     for row in v.range(first, last):
-        token, number = v.variable(row), v.variable(row // size.group_rows)
-        with v.when(size.row_table.differs(0)):
-            token.set(v.index(size.row_table, 2 * row))
-            number.set(v.index(size.row_table, 2 * row + 1))
-        source, group = arguments.source + token.get() * arguments.source_stride, Group.number(v, number.get(), size)
+        token, group_index = v.variable(row), v.variable(row // layout.group_rows)
+        with v.when(layout.row_table.differs(0)):
+            token.set(v.load_index(layout.row_table, 2 * row))
+            group_index.set(v.load_index(layout.row_table, 2 * row + 1))
+        source = arguments.source + token.get() * arguments.source_stride
+        group = RowGroup.at(v, group_index.get(), layout)
         if epsilon is not None:
-            factor = 1.0 / v.sqrt(row_mean(v, source, width, squared=True) + epsilon)
-        records = group.records(arguments.records, blocks, encoding.size) + (row - group.first) * encoding.size
+            inverse_rms = 1.0 / v.sqrt(row_mean(v, source, width, squared=True) + epsilon)
+        out = group.activations_at(arguments.out, blocks, format.block_bytes) + (row - group.first) * format.block_bytes
         for block in v.range(0, blocks):
             halves = _read_block(v, source, block, width)
             if epsilon is not None:
                 weights = _read_block(v, arguments.norm_weight, block, width)
-                halves = [x * factor * weight for x, weight in zip(halves, weights, strict=True)]
-            write_record(v, encoding, records + block * group.rows * encoding.size, halves)
+                halves = [x * inverse_rms * weight for x, weight in zip(halves, weights, strict=True)]
+            store_activation_block(v, format, out + block * group.rows * format.block_bytes, halves)
 
 
 def row_mean(v: Simd, row: Value, width: int, *, squared: bool, centre: Value | None = None) -> Value:
+    """The mean of a row's values or of their squares, after subtracting `centre`."""
     totals = [v.variable(v.zeros()) for _ in range(2)]
     for block in v.range(0, blocks_in(width)):
         for total, x in zip(totals, _read_block(v, row, block, width, centre), strict=True):
@@ -101,19 +106,19 @@ def _read_block(v: Simd, row: Value, block: Value, width: int, centre: Value | N
     return [x.where(v.lane_numbers() + c.to(I32) < width, 0.0) for x, c in zip(halves, columns, strict=True)]
 
 
-def write_record(v: Simd, encoding: Encoding, record: Value, halves: list[Value]) -> None:
-    """The one routine that quantises activations."""
-    x = joined(halves)
-    if not encoding.integer:
-        v.store(record, x)
+def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves: list[Value]) -> None:
+    """Store 32 activations, given as two vectors. All quantisation of activations goes through here."""
+    x = concat(halves)
+    if not format.integer:
+        v.store(out, x)
         return
-    # Magnitudes compare as integers, where NaN is the largest: it reaches the logits instead of turning into a number.
-    peak = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
-    scale = peak * (1 / 127)
-    codes = v.nearest(x * (127.0 / peak).where(peak > 1e-30, 0.0))
-    v.store(record, codes.to(I8))
-    v.store(record + BLOCK, scale)
-    for part, start in enumerate(range(0, BLOCK, encoding.part)):
-        total = v.reduce(codes.pick(range(start, start + encoding.part)), Value.__add__)
-        correction = (total * encoding.sum_factor).to(F32) * scale if encoding.sum_factor else total * -128
-        v.store(record + (BLOCK + 4 + 4 * part), correction)
+    # As integers NaN is the largest magnitude, so it propagates through the scale to the logits.
+    absmax = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
+    scale = absmax * (1 / 127)
+    codes = v.round_to_int(x * (127.0 / absmax).where(absmax > 1e-30, 0.0))
+    v.store(out, codes.to(I8))
+    v.store(out + BLOCK, scale)
+    for sub_block, start in enumerate(range(0, BLOCK, format.sub_block_columns)):
+        total = v.reduce(codes.shuffle(range(start, start + format.sub_block_columns)), Value.__add__)
+        correction = (total * format.sum_factor).to(F32) * scale if format.sum_factor else total * -128
+        v.store(out + (BLOCK + 4 + 4 * sub_block), correction)
