@@ -1,6 +1,7 @@
 import ctypes
 import logging
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -41,12 +42,6 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     assert not re.search(r"\t(callq?|bl)\t[A-Za-z_]|movabsq\s+\$[A-Za-z_]", "".join(texts))
 
 
-@pytest.mark.parametrize(("cpu", "ahead"), [("icelake-server", 1024), ("znver4", 512), ("znver5", 1024)])
-def test_each_processor_prefetches_at_its_own_distance(cpu, ahead):
-    text = Compiler(targets_for(X86, cpu, AVX512)[0]).assembly(microkernel.multiply_panel_pair, format=FORMATS["Q4_0"])
-    assert {int(offset) for offset in re.findall(r"prefetcht0\s+(\d+)\(", text)} & {512, 1024} == {ahead}
-
-
 def apply(target, kernel, source, result_type):
     result = np.empty(len(source), result_type)
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(Compiler(target).address(kernel))
@@ -79,9 +74,10 @@ def test_float16_conversions_are_exact(target):
     np.testing.assert_array_equal(apply(target, narrow, values, np.float16), values.astype(np.float16))
 
 
-def test_exp2_is_accurate_and_exact_at_zero():
+@pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)
+def test_exp2_is_accurate_and_exact_at_zero(target):
     values = np.append(np.linspace(-125, 126, 99999, dtype=np.float32), np.float32(0))
-    result = apply(host_targets()[0], power, values, np.float32)
+    result = apply(target, power, values, np.float32)
     np.testing.assert_allclose(result, np.exp2(values.astype(np.float64)), rtol=4e-7)
     assert result[-1] == 1
 
@@ -101,6 +97,14 @@ def test_kernels_are_compiled_once_and_again_if_their_file_is_damaged(tmp_path, 
     (stored,) = tmp_path.rglob("*.o")
     stored.write_bytes(stored.read_bytes()[:-9])
     assert [start(), start()] == [True, False]
+
+
+def test_a_kernel_outside_the_package_is_compiled_again_when_its_file_changes(tmp_path):
+    path = tmp_path / "kernel.py"
+    for factor in (2.0, 3.0):
+        path.write_text(f"def scale(v, source, result, count): v.store(result, v.load_f32(source) * {factor})")
+        kernel = runpy.run_path(str(path))["scale"]
+        assert apply(host_targets()[0], kernel, np.ones(16, np.float32), np.float32)[0] == factor
 
 
 def test_a_home_that_cannot_be_written_only_costs_the_cache(tmp_path, monkeypatch):

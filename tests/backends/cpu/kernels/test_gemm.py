@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from shoal.backends.cpu.formats import FORMATS, IntegerFormat
+from shoal.models.spec import Linear, Mlp, Norm
+from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner, assert_close, reference_ops
+
+# Every tile size that stays in registers, tiles with each remainder, and several groups of rows.
+TOKEN_COUNTS = [*range(1, 25), 64, 65, 150]
+
+
+def rounded_to_int8(x):
+    """What is left of activations once each block of 32 is int8 with one scale."""
+    blocks = x.reshape(len(x), -1, 32)
+    absmax = np.abs(blocks).max(axis=2, keepdims=True)
+    return (np.rint(blocks * (np.float32(127) / absmax)) * (absmax / 127)).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("target", "format"),
+    [
+        pytest.param(
+            target,
+            format,
+            id=f"{target.lowering}-{format}",
+            marks=[] if target is TARGETS[0] or format in COVERING_FORMATS else pytest.mark.slow,
+        )
+        for target in TARGETS
+        for format in FORMATS
+    ],
+)
+def test_a_matmul_has_no_error_but_the_rounding_of_its_activations(make, target, format):
+    run, linear, x = OperatorRunner(target, make), make.linear(format, 70, 512), make.activations(150, 512)
+    rounded = rounded_to_int8(x) if isinstance(FORMATS[format], IntegerFormat) else x
+    expected = reference_ops().linear(rounded, linear, None)
+    for count in TOKEN_COUNTS:
+        assert_close(run(lambda ops, x: ops.linear(x, linear, None), x[:count]), expected[:count])
+
+
+@pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0"])
+def test_the_largest_products_do_not_overflow_an_integer_sum(run, make, format):
+    linear = make.linear(format, 32, 512)
+    blocks = np.fromfile(linear.weight.path, np.uint8).reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[format]][1])
+    blocks[:, 16 if format == "Q5_K" else 2 :] = 0x80 if format == "Q8_0" else 0xFF  # all but the scales
+    blocks.tofile(linear.weight.path)
+    run.check(lambda ops, x: ops.linear(x, linear, None), np.float32([[1] * 512, [-1] * 512]))
+
+
+def test_quantising_keeps_a_block_of_zeros_and_passes_on_nan(run, make):
+    linear, x = make.linear("Q8_0", 32, 512), make.activations(3, 512)
+    x[0], x[1, 40] = 0, np.nan
+    actual = run(lambda ops, x: ops.linear(x, linear, None), x)
+    assert not actual[0].any() and np.isnan(actual[1]).all() and np.isfinite(actual[2]).all()
+
+
+def test_a_matmul_fuses_a_norm_a_bias_and_a_residual(run, make):
+    norm, linear = Norm(make.vector(50), 0.1), make.linear("BF16", 70, 50, bias=True)
+    x, residual = make.activations(20, 50), make.activations(20, 70)
+    run.check(lambda ops, x, residual: ops.linear(ops.norm(x, norm), linear, residual), x, residual)
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_projections_of_one_input_may_differ_in_format(run, make, index):
+    linears = [make.linear(format, 40, 512, bias=True) for format in ("Q4_0", "Q4_0", "Q8_0")]
+    run.check(lambda ops, x: ops.project(x, linears)[index], rounded_to_int8(make.activations(5, 512)))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+def test_each_activation_matches_over_its_whole_range(run, make, activation):
+    identity = Linear(make.floats(np.eye(50, dtype=np.float32), "BF16"))
+    mlp = Mlp(identity, identity, None, activation)
+    x = np.float32([*np.linspace(-8, 8, 996), -1e4, -200, 200, 1e4]).reshape(-1, 50)
+    expected = reference_ops().mlp(x, mlp, None)
+    np.testing.assert_allclose(run(lambda ops, x: ops.mlp(x, mlp, None), x), expected, rtol=1e-5, atol=2e-6)
+
+
+# The quantised MLP rounds its activations twice, each time by about 0.5%.
+@pytest.mark.parametrize(("format", "width", "inner", "tolerance"), [("BF16", 50, 70, 1e-5), ("Q4_0", 512, 96, 0.02)])
+def test_a_gated_mlp_matches(run, make, format, width, inner, tolerance):
+    mlp, x = make.mlp(format, width, inner, bias=format == "BF16"), make.activations(70, width)
+    run.check(lambda ops, x: ops.mlp(x, mlp, None), x, tolerance=tolerance)

@@ -1,0 +1,98 @@
+"""Runs whole models and single operators on the CPU back end. Needs no download, so these tests also run under qemu."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shoal.backends.contract import CacheLayout, Readout, SamplingParams, Span
+from shoal.backends.cpu.batch import Batch
+from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu.program import Program
+from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.stage import CpuStage
+from shoal.backends.cpu.weights import Weights
+from shoal.backends.jit.compiler import Compiler
+from shoal.backends.jit.target import LOWERINGS, host_targets
+from shoal.backends.reference import ReferenceStage
+from shoal.models.spec import Model, ModelSpec
+
+TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
+COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "BF16"  # between them, they take every path of a lowering
+SPEC = ModelSpec(
+    "test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, head_size=16, vocabulary=260, context=512
+)
+LAYOUT = CacheLayout(16, 128)
+
+
+def _without_better_features(target):
+    """Given AVX-512, LLVM would encode the 256-bit lowerings with it."""
+    if target.lowering not in ("AVX2", "AVX-VNNI"):
+        return target
+    needed = sorted(LOWERINGS[target.lowering][1])
+    return replace(target, cpu="haswell", features=",".join(f"+{name}" for name in needed))
+
+
+TARGETS = [_without_better_features(target) for target in host_targets()]  # best first
+needs_x86 = pytest.mark.skipif(not host_targets()[0].triple.startswith("x86"), reason="needs x86-64")
+
+
+def cpu_stage(model, layers=None, threads=2, **options):
+    layers = layers or range(model.spec.layers)
+    return CpuStage(model, layers, pages=LAYOUT.pages, context=512, step_tokens=320, threads=threads, **options)
+
+
+def span(tokens, start, stop, pages):
+    return Span(start, tokens[start:stop], pages, Readout(SamplingParams(), samples=stop - start))
+
+
+def logits(stage, spans, hidden=None):
+    rows = stage.forward(spans, hidden)
+    return np.concatenate([stage.logits(rows[start : start + 64]).copy() for start in range(0, len(rows), 64)])
+
+
+def one_step_logits(stage, tokens=TOKENS):
+    """Also closes the stage."""
+    with closing(stage):
+        return logits(stage, [span(tokens, 0, len(tokens), range(40))])
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """By each row's relative error. The default allows only for float32 rounding."""
+    assert actual.shape == expected.shape
+    assert (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < tolerance
+
+
+def reference_ops():
+    """The reference's operators, for those that don't depend on a step's spans."""
+    return ReferenceStage(Model(spec=SPEC, embedding=None, layers=()), range(0), LAYOUT)
+
+
+class OperatorRunner:
+    """Records single operators for one target, and replays them as a stage does."""
+
+    def __init__(self, target, tensors):
+        self.compiler, self.tensors = Compiler(target), tensors
+
+    def __call__(self, operator, *inputs, spans=None, spec=SPEC):
+        """operator(ops, *inputs) as an array. Each input has a row for each token of `spans`."""
+        spans = spans or [Span(0, [0] * len(inputs[0]), range(40), None)]
+        program, batch = Program(), Batch(spec, range(1), LAYOUT, step_tokens=320, context=512)
+        weights = Weights([self.tensors.matrix("F32", 1, 1), *self.tensors.made])  # it needs at least one matrix
+        ops = Recorder(self.compiler, program, weights, batch)
+        buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
+        result = ops.materialise(operator(ops, *buffers))
+        weights.fill(threads=1)
+        tokens, read = batch.load(spans)
+        for buffer, x in zip(buffers, inputs, strict=True):
+            buffer.allocation.data[:] = 0xFF  # NaN, in the padding that must not count
+            buffer.view()[:tokens] = x
+        with closing(ThreadPool(self.compiler, threads=1)) as pool:
+            pool.run(program.end())
+        return result.view()[: read if result.rows is batch.read_rows else tokens].copy()
+
+    def check(self, operator, *inputs, tolerance=1e-5):
+        """Compare an operator with the reference's."""
+        assert_close(self(operator, *inputs), operator(reference_ops(), *inputs), tolerance)
