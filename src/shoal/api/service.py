@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -15,12 +15,11 @@ from shoal.api.middleware import CLIENT_CLOSED_REQUEST, JsonRoute, RequestContex
 from shoal.api.streaming import JsonResponse
 from shoal.engine.hosting.registry import Lease, Registry
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.requests.prompts import encode_chat
-from shoal.engine.requests.request import Request, RequestHandle, check_purpose
+from shoal.engine.requests.prompts import chat_request
+from shoal.engine.requests.request import Request, RequestHandle
 from shoal.engine.requests.results import Chunk, Result, Usage, join
-from shoal.text.chat.conversation import ChatPrompt, Conversation
+from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ReplyEvent, ReplyFormat, ReplyParser
-from shoal.text.pictures import Picture
 
 _JOB_PRIORITY = 1 << 62  # lower goes first, so batch jobs yield to interactive requests
 
@@ -109,6 +108,7 @@ class Service:
 
     def __init__(self, http: HttpRequest) -> None:
         self.registry: Registry = http.app.state.registry
+        self.image_hosts: Sequence[str] = http.app.state.access.image_hosts
         self._http = http
         self._context: RequestContext = http.scope["shoal.context"]
 
@@ -138,29 +138,17 @@ class Service:
     async def chat(
         self, lease: Lease, build: Callable[[LoadedModel], tuple[Conversation, Request]]
     ) -> ActiveGeneration:
-        """Start a reply. The request's prompts, if any, are tokens that go before the conversation's."""
-        formats = []
+        """Start a reply. `build` gives the conversation and the base request of `chat_request`."""
+        reply_format = ReplyFormat()
 
-        def render(model: LoadedModel) -> Request:
-            check_purpose(model, embeds=False)
-            conversation, request = build(model)
-            prompt = replace(conversation, content_constraint=request.constraint).prompt(model.vocabulary)
-            formats.append(prompt.reply)
-            tokens, pictures = self.encode(prompt, model)
-            return replace(
-                request,
-                prompts=[[*(token for before in request.prompts for token in before), *tokens]],
-                pictures=[pictures],
-                constraint=prompt.constraint,
-                starts_text=not conversation.continues,
-            )
+        def build_request(model: LoadedModel) -> Request:
+            nonlocal reply_format
+            request, reply_format = chat_request(model, *build(model), self.image_hosts)
+            return request
 
-        generation = await self.generate(lease, render)
-        generation.format = formats[0]
+        generation = await self.generate(lease, build_request)
+        generation.format = reply_format
         return generation
-
-    def encode(self, prompt: ChatPrompt, model: LoadedModel) -> tuple[list[int], list[Picture]]:
-        return encode_chat(prompt, model, self._http.app.state.access.image_hosts)
 
     def error_body(self, error: ShoalError) -> dict[str, Any]:
         return as_api_error(error).body(self._http.scope["path"])

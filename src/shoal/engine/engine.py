@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,12 +13,11 @@ from shoal.backends.select import Backend
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.options import Sampling
-from shoal.engine.requests.prompts import encode_chat
-from shoal.engine.requests.request import Request, RequestHandle, check_purpose
+from shoal.engine.requests.prompts import chat_request
+from shoal.engine.requests.request import Request, RequestHandle
 from shoal.engine.requests.results import Chunk, Result, join
 from shoal.models.build import Quant
 from shoal.text.chat.conversation import Conversation
-from shoal.text.pictures import Picture
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -139,27 +139,26 @@ class Engine:
         items = [prompts] if isinstance(prompts, str) else _as_list(prompts)
         if items and isinstance(items[0], Integral | Mapping):
             items = [items]
-        tokenised = [self._tokenise(prompt) for prompt in items]
-        request = Request(
-            [tokens for tokens, _ in tokenised],
-            sampling or Sampling(),
-            streamed=streamed,
-            priority=priority,
-            starts_text=all(pictures is not None for _, pictures in tokenised),
-            pictures=[pictures or () for _, pictures in tokenised],
+        base = Request([], sampling or Sampling(), streamed=streamed, priority=priority)
+        singles = [self._request(prompt, base) for prompt in items]
+        request = replace(
+            base,
+            prompts=[single.prompts[0] for single in singles],
+            pictures=[single.pictures[0] for single in singles],
+            starts_text=all(single.starts_text for single in singles),
         )
         return Stream(self._runner.submit(request), self)
 
-    def _tokenise(self, prompt: Any) -> tuple[list[int], list[Picture] | None]:
-        """A prompt's tokens, and if it is a chat its pictures."""
-        vocabulary = self._runner.model.vocabulary
-        check_purpose(self._runner.model, embeds=False)
+    def _request(self, prompt: Any, base: Request) -> Request:
+        """The request for one prompt, with the settings of `base`."""
+        model = self._runner.model
         if isinstance(prompt, str):
-            return vocabulary.encode(prompt), None
+            return replace(base, prompts=[model.vocabulary.encode(prompt)], pictures=[()])
         items = _as_list(prompt)
         if items and isinstance(items[0], Mapping):
-            return encode_chat(Conversation(items).prompt(vocabulary), self._runner.model)
-        return [int(token) if isinstance(token, Integral) else token for token in items], None
+            return chat_request(model, Conversation(items), base)[0]
+        tokens = [int(token) if isinstance(token, Integral) else token for token in items]
+        return replace(base, prompts=[tokens], pictures=[()])
 
 
 def _as_list(value: Any) -> list[Any]:

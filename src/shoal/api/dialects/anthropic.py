@@ -23,6 +23,7 @@ from shoal.api.service import ParsedChunk, ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, Streamed, named_event, new_id
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_STOPS
+from shoal.engine.requests.prompts import encode_chat
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk, Result
 from shoal.text.chat.conversation import Conversation
@@ -178,7 +179,9 @@ def _text(content: str | list[TextBlock]) -> str:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountTokens, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
-    tokens, _ = await asyncio.to_thread(lambda: service.encode(body.conversation().prompt(model.vocabulary), model))
+    tokens, _ = await asyncio.to_thread(
+        lambda: encode_chat(body.conversation().prompt(model.vocabulary), model, service.image_hosts)
+    )
     return JsonResponse({"input_tokens": len(tokens)})
 
 

@@ -1,16 +1,42 @@
-"""From a conversation to the tokens and pictures that a model reads."""
+"""From a conversation to the request that generates its reply."""
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import chain
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
-from shoal.text.chat.conversation import ChatPrompt
+from shoal.engine.requests.request import Request, check_purpose
+from shoal.text.chat.conversation import ChatPrompt, Conversation
+from shoal.text.chat.replies import ReplyFormat
 from shoal.text.pictures import Picture
 
 
-def encode_chat(prompt: ChatPrompt, model: LoadedModel, hosts: Collection[str] = ()) -> tuple[list[int], list[Picture]]:
-    """This decodes pictures and may fetch them from `hosts`, so it runs on the caller's thread."""
+def chat_request(
+    model: LoadedModel, conversation: Conversation, base: Request, image_hosts: Collection[str] = ()
+) -> tuple[Request, ReplyFormat]:
+    """The request for a conversation's reply, and the format in which to parse that reply.
+
+    `base` gives the settings. Its prompts, if any, are tokens that go before the conversation's, and its constraint
+    applies to a reply that is not a tool call.
+    """
+    check_purpose(model, embeds=False)
+    prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
+    tokens, pictures = encode_chat(prompt, model, image_hosts)
+    request = replace(
+        base,
+        prompts=[list(chain(*base.prompts, tokens))],
+        pictures=[pictures],
+        constraint=prompt.constraint,
+        starts_text=not conversation.continues,
+    )
+    return request, prompt.reply
+
+
+def encode_chat(
+    prompt: ChatPrompt, model: LoadedModel, image_hosts: Collection[str]
+) -> tuple[list[int], list[Picture]]:
+    """A prompt's tokens and pictures. It decodes and may fetch pictures, so keep it off the model's thread."""
     spec, vocabulary = model.card.spec.pictures, model.vocabulary
     if not (spec and prompt.pictures):
         return prompt.tokens(vocabulary), []
@@ -23,7 +49,7 @@ def encode_chat(prompt: ChatPrompt, model: LoadedModel, hosts: Collection[str] =
             "messages",
         )
     for field, source in prompt.pictures.items():
-        pictures.append(Picture.read(source.read(hosts, field), spec, field, low_detail=source.low_detail))
+        pictures.append(Picture.read(source.read(image_hosts, field), spec, field, low_detail=source.low_detail))
         if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
             raise ContextError(rows, model.ctx_size)
     text = first + "".join(picture.placeholder(marker) + after for picture, after in zip(pictures, rest, strict=True))
