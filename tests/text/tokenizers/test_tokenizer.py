@@ -1,5 +1,7 @@
+import json
 from pathlib import Path
 
+import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,8 +14,19 @@ from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
 from tests.support.families import write_vocabulary
 from tests.support.models import write_folder
 
-VOCAB = Path(__file__).parents[4] / "shared/vocab"
-needs_vocab = pytest.mark.skipif(not VOCAB.is_dir(), reason="llama.cpp's tokenizer cases are not beside the checkout")
+LLAMA_CPP = json.loads((Path(__file__).parent / "llama_cpp/cases.json").read_bytes())
+
+
+def trimmed_tokenizer(folder, name):
+    """One of llama.cpp's test vocabularies, with only the tokens that its cases could use, renumbered."""
+    recorded = LLAMA_CPP["vocabularies"][name]
+    writer = gguf.GGUFWriter(folder / "vocabulary.gguf", recorded["architecture"])
+    for key, value in recorded["metadata"].items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return shoal.Tokenizer.load(folder / "vocabulary.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -29,15 +42,13 @@ def test_texts_tokenise_as_in_transformers(source, request):
         assert tokenizer.decode(tokens) == text
 
 
-@needs_vocab
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3"])
-def test_llama_cpps_cases_tokenise_exactly(name):
-    path = VOCAB / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    tokenizer = shoal.Tokenizer.load(path)
-    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
-        assert tokenizer.encode(text, add_special=False) == [int(token) for token in line.split()]
-        assert tokenizer.decode([int(token) for token in line.split()]) == text
+@pytest.mark.parametrize("name", LLAMA_CPP["vocabularies"])
+def test_llama_cpps_cases_tokenise_exactly(tmp_path, name):
+    tokenizer, recorded = trimmed_tokenizer(tmp_path, name), LLAMA_CPP["vocabularies"][name]
+    for text, expected in zip(LLAMA_CPP["texts"], recorded["expected"], strict=True):
+        tokens = tokenizer.encode(text, add_special=False)
+        assert [recorded["original_ids"][token] for token in tokens] == expected
+        assert tokenizer.decode(tokens) == text
 
 
 @pytest.mark.parametrize("pre", FAMILIES_IN_LLAMA_CPP["pre-tokenizers"])
@@ -47,14 +58,13 @@ def test_each_pre_tokenizer_splits_as_llama_cpp_does(smol, tmp_path, pre):
     assert tokenizer.encode(FAMILIES_IN_LLAMA_CPP["text"], add_special=False) == expected
 
 
-@needs_vocab
-def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a_grammar():
-    vocabulary = shoal.Tokenizer.load(VOCAB / "ggml-vocab-llama-spm.gguf")._vocabulary
+def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a_grammar(tmp_path):
+    vocabulary = trimmed_tokenizer(tmp_path, "llama-spm")._vocabulary
     bos, word = vocabulary.encode("Hello")
     assert (bos, Detokenizer(vocabulary).add(word)) == (1, " Hello")
     assert Detokenizer(vocabulary, starts_text=True).add(word) == "Hello"
-    mask = GrammarCompiler(vocabulary, 32000).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
-    allowed = {vocabulary.piece(token) for token in range(32000) if mask[token // 8] >> token % 8 & 1}
+    mask = GrammarCompiler(vocabulary, vocabulary.size).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
+    allowed = {vocabulary.piece(token) for token in range(vocabulary.size) if mask[token // 8] >> token % 8 & 1}
     assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)
 
 
