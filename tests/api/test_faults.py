@@ -1,7 +1,6 @@
 """Faults that other servers have shipped, through a real socket and the openai client."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -90,7 +89,7 @@ def test_a_long_prompt_stops_neither_other_streams_nor_health(tiny_server, steps
 def test_a_disconnect_frees_its_work_within_a_step(tiny, steps, stage, stream, caplog):
     def connect(prompt):
         body = json.dumps({"prompt": prompt, "max_tokens": 20, "stream": stream, "ignore_eos": True})
-        connection = socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2])))
+        connection = served.connect()
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )

@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -38,6 +39,9 @@ class RunningServer:
     @property
     def stats(self):
         return next(runner.stats for runner in self.registry.runners() if runner.name == self.name)
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.http.base_url.port))
 
     def post(self, path, **body):
         return self.http.post(path, json=body)

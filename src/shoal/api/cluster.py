@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from shoal.api.service import ServiceDep, new_router
-from shoal.api.streaming import JsonResponse, Streamed, data_event
+from shoal.api.streaming import JsonResponse, data_event, event_stream
 from shoal.cluster.status import NodeStatus
 from shoal.engine.hosting import topology
 
@@ -33,4 +33,4 @@ async def events(service: ServiceDep) -> Response:
         async for _ in service.ticks(0.5):
             yield data_event(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
 
-    return Streamed(pieces(), lambda error: data_event(service.error_body(error)))
+    return event_stream(pieces(), lambda error: data_event(service.error_body(error)))

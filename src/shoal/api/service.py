@@ -28,7 +28,7 @@ def new_router() -> APIRouter:
     return APIRouter(route_class=JsonRoute, default_response_class=JsonResponse)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one is made for each token, and a frozen one is slower to make
 class ParsedChunk:
     """A chunk of a chat's reply, split into reasoning, content and tool calls."""
 
@@ -51,6 +51,7 @@ class ActiveGeneration:
         self._counted: set[int] = set()
         self._parsers: defaultdict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self.format))
         context.model, context.prompt_tokens = name, sum(map(len, request.prompts))
+        context.cleanup.callback(self._record_if_cancelled)
 
     async def _ready_chunks(self) -> AsyncIterator[list[Chunk]]:
         """All chunks that are ready, each time that there are some."""
@@ -61,8 +62,12 @@ class ActiveGeneration:
             self.context.outcome = "failed"
             raise
         if self._unfinished:
-            self.context.outcome = "cancelled"
             raise ApiError(CLIENT_CLOSED_REQUEST, "the client disconnected")
+
+    def _record_if_cancelled(self) -> None:
+        """Runs at clean-up, because a streaming response stops reading chunks as soon as its client disconnects."""
+        if self._unfinished and not self.context.outcome:
+            self.context.outcome = "cancelled"
 
     def _count(self, chunk: Chunk) -> None:
         self.context.completion_tokens += len(chunk.tokens)

@@ -1,38 +1,35 @@
 """Responses as bytes: JSON, server-sent events and lines of JSON."""
 
 import secrets
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
+from fastapi.sse import EventSourceResponse, format_sse_event
 from pydantic_core import to_json
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response, StreamingResponse
 
 from shoal._errors import ShoalError
 
-DONE = b"data: [DONE]\n\n"
+DONE = format_sse_event(data_str="[DONE]")
+
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+# JSON in a stream is ASCII, because clients that split lines as Python does also split at U+2028 and U+0085.
 def data_event(value: Any) -> bytes:
-    return b"data: " + _one_line(value) + b"\n\n"
+    return format_sse_event(data_str=to_json(value, ensure_ascii=True).decode())
 
 
 def named_event(value: dict[str, Any]) -> bytes:
-    return b"event: " + str(value["type"]).encode() + b"\n" + data_event(value)
+    return format_sse_event(event=value["type"], data_str=to_json(value, ensure_ascii=True).decode())
 
 
 def json_line(value: Any) -> bytes:
-    return _one_line(value) + b"\n"
-
-
-def _one_line(value: Any) -> bytes:
-    # Escaped, because clients that split lines as Python does also split at U+2028 and U+0085.
-    return to_json(value, ensure_ascii=True)
+    return to_json(value, ensure_ascii=True) + b"\n"
 
 
 class JsonResponse(Response):
@@ -42,27 +39,25 @@ class JsonResponse(Response):
         return to_json(content)
 
 
-class Streamed(Response):
-    """Sends each piece in one write. An error in mid-stream becomes the last piece."""
+def event_stream(pieces: AsyncIterable[bytes], on_error: Callable[[ShoalError], bytes]) -> Response:
+    """Each piece is any number of encoded events, and goes out in one write.
 
-    def __init__(
-        self,
-        pieces: AsyncGenerator[bytes],
-        on_error: Callable[[ShoalError], bytes],
-        media_type: str = "text/event-stream",
-    ) -> None:
-        super().__init__(headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type=media_type)
-        del self.headers["content-length"]
-        self._pieces, self._on_error = pieces, on_error
+    FastAPI's generator routes would write each event alone, and send a 200 before the request has been checked.
+    """
+    return EventSourceResponse(_ending_with_error(pieces, on_error), headers=_HEADERS)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        last = b""
-        try:
-            async with aclosing(self._pieces):
-                async for piece in self._pieces:
-                    if piece:
-                        await send({"type": "http.response.body", "body": piece, "more_body": True})
-        except ShoalError as error:
-            last = self._on_error(error)
-        await send({"type": "http.response.body", "body": last})
+
+def json_line_stream(pieces: AsyncIterable[bytes], on_error: Callable[[ShoalError], bytes]) -> Response:
+    return StreamingResponse(_ending_with_error(pieces, on_error), headers=_HEADERS, media_type="application/x-ndjson")
+
+
+async def _ending_with_error(
+    pieces: AsyncIterable[bytes], on_error: Callable[[ShoalError], bytes]
+) -> AsyncIterator[bytes]:
+    """The status has been sent by now, so an error becomes the last piece."""
+    try:
+        async for piece in pieces:
+            if piece:
+                yield piece
+    except ShoalError as error:
+        yield on_error(error)

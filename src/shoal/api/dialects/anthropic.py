@@ -20,7 +20,7 @@ from shoal.api.dialects.fields import (
     text_part,
 )
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
-from shoal.api.streaming import JsonResponse, Streamed, named_event, new_id
+from shoal.api.streaming import JsonResponse, event_stream, named_event, new_id
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_STOPS
 from shoal.engine.requests.prompts import encode_chat
@@ -222,7 +222,7 @@ async def create_message(body: MessagesRequest, service: ServiceDep) -> Response
     if not body.stream:
         return await generation.respond(unstreamed)
     pieces = generation.encoded(lambda chunk: map(named_event, events(chunk)))
-    return Streamed(pieces, lambda error: named_event(service.error_body(error)))
+    return event_stream(pieces, lambda error: named_event(service.error_body(error)))
 
 
 def _block(block: ReplyBlock) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shoal.api.dialects.fields import Body, CompletionFields, FailFastList, Prom
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import ChatFields
 from shoal.api.service import ServiceDep, new_router, timings
-from shoal.api.streaming import JsonResponse, Streamed, data_event
+from shoal.api.streaming import JsonResponse, data_event, event_stream
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
 from shoal.engine.requests.request import DEFAULTS, Request
@@ -75,7 +75,7 @@ async def complete(body: NativeCompletion, service: ServiceDep) -> Response:
 
     if not body.stream:
         return await generation.respond(unstreamed)
-    return Streamed(generation.encoded(encode), lambda error: data_event(service.error_body(error)))
+    return event_stream(generation.encoded(encode), lambda error: data_event(service.error_body(error)))
 
 
 class Tokenize(Body):

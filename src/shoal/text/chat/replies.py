@@ -29,7 +29,7 @@ class ReplyFormat:
     thinking: bool | None = False  # whether the prompt has opened a <think>; None turns reasoning parsing off
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # one is made for each token, and a frozen one is slower to make
 class TextDelta:
     kind: Literal["content", "reasoning", "arguments"]  # arguments belong to the latest call
     text: str

@@ -24,7 +24,7 @@ from shoal.api.dialects.fields import (
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import Message
 from shoal.api.service import ActiveGeneration, Service, ServiceDep, new_router
-from shoal.api.streaming import JsonResponse, Streamed, json_line
+from shoal.api.streaming import JsonResponse, json_line, json_line_stream
 from shoal.engine.hosting.registry import Lease
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
@@ -206,7 +206,7 @@ class _Responder:
                 lambda results: progress(results[0]) | self._final_fields(generation, results[0])
             )
         pieces = generation.encoded(encode)
-        return Streamed(pieces, lambda error: json_line(self._service.error_body(error)), "application/x-ndjson")
+        return json_line_stream(pieces, lambda error: json_line(self._service.error_body(error)))
 
     def _line(self, name: str, reply: Reply) -> Fields:
         return {"model": name, "created_at": datetime.now(UTC), **self._fields(reply), "done": False}

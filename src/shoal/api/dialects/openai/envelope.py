@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from shoal.api.dialects.fields import Body, CompletionFields
 from shoal.api.service import ActiveGeneration, Service, timings
-from shoal.api.streaming import DONE, Streamed, data_event, new_id
+from shoal.api.streaming import DONE, data_event, event_stream, new_id
 from shoal.engine.requests.results import Chunk, Result
 
 
@@ -54,7 +54,7 @@ async def respond(
 
     if not body.stream:
         return await generation.respond(unstreamed)
-    return Streamed(pieces(), lambda error: data_event(service.error_body(error)))
+    return event_stream(pieces(), lambda error: data_event(service.error_body(error)))
 
 
 def _usage(generation: ActiveGeneration) -> dict[str, Any]:

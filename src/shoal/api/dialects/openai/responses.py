@@ -22,7 +22,7 @@ from shoal.api.dialects.fields import (
 )
 from shoal.api.dialects.openai.chat import Detail
 from shoal.api.service import ActiveGeneration, ServiceDep, new_router
-from shoal.api.streaming import Streamed, named_event, new_id
+from shoal.api.streaming import event_stream, named_event, new_id
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk
@@ -161,7 +161,7 @@ async def create_response(body: ResponsesRequest, service: ServiceDep) -> Respon
         async for piece in generation.encoded(writer.encode):
             yield piece
 
-    return Streamed(pieces(), writer.failure)
+    return event_stream(pieces(), writer.failure)
 
 
 class _ResponseWriter:
