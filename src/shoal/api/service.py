@@ -90,8 +90,9 @@ class ActiveGeneration:
                 pieces += encode(chunk)
             return b"".join(pieces)
 
+        scores_prompt = self.request.sampling.prompt_logprobs
         async for chunks in self._ready_chunks():
-            is_large = len(chunks) > 64 or any(chunk.prompt_logprobs for chunk in chunks)
+            is_large = len(chunks) > 64 or (scores_prompt and any(chunk.prompt_logprobs for chunk in chunks))
             yield await asyncio.to_thread(encode_all, chunks) if is_large else encode_all(chunks)
 
     async def respond(self, build: Callable[[list[Result]], Any]) -> JsonResponse:

@@ -21,6 +21,8 @@ def partial_match_start(text: str, needles: Sequence[str]) -> int:
 
 def first_match(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
     """The index and the needle of the earliest match in `text`."""
+    if not needles:  # the usual case, on the path of every streamed token
+        return None
     return min(((at, needle) for needle in needles if (at := text.find(needle)) >= 0), default=None)
 
 
