@@ -1,9 +1,8 @@
-import hashlib
-
 import pytest
+from huggingface_hub import constants
 
 import shoal
-from shoal.checkpoints import hub as downloads
+from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import locate
 from tests.support.models import write_gguf
 
@@ -19,14 +18,39 @@ def test_a_downloaded_model_works_with_the_hub_gone(hub, tiny):
         assert engine.generate("a", shoal.Sampling(max_tokens=1))[0].tokens
 
 
-def test_an_interrupted_download_resumes_where_it_stopped(hub, tiny):
+def test_a_dropped_connection_resumes_where_it_stopped_and_progress_follows(hub, tiny, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
     hub.add_folder("team/tiny", tiny)
-    weights = (tiny / "model.safetensors").read_bytes()
-    partial = hub.cache / f"models--team--tiny/blobs/{hashlib.sha256(weights).hexdigest()}.incomplete"
-    partial.parent.mkdir(parents=True)
-    partial.write_bytes(weights[:1000])
+    weights, progress = (tiny / "model.safetensors").read_bytes(), []
+    hub.drop_after["model.safetensors"] = 3000
+    hub.on_send = lambda: progress.extend(cache.active_downloads())
     assert (locate("team/tiny") / "model.safetensors").read_bytes() == weights
-    assert [start for file, start in hub.sent if file == "model.safetensors"] == [1000]
+    assert [start for file, start in hub.sent if file == "model.safetensors"] == [0, 3000]
+    assert progress == [("team/tiny/model.safetensors", 3000, len(weights))]
+    assert not cache.active_downloads()
+
+
+def test_offline_mode_is_named_for_a_model_and_for_one_shard(hub, tiny, monkeypatch):
+    hub.add_folder("team/tiny", tiny)
+    folder = locate("team/tiny", weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(shoal.ShoalError, match="HF_HUB_OFFLINE is set"):
+        locate("team/tiny")
+    with pytest.raises(shoal.ShoalError, match="HF_HUB_OFFLINE is set"):
+        cache.ensure_downloaded(folder / "model.safetensors")
+
+
+def test_removing_a_model_keeps_its_forks_and_files_outside_the_cache(hub, tiny, tmp_path):
+    assert cache.cached_models() == {}
+    for name in ("team/a", "team/b", "team/c"):  # all at one commit
+        hub.add_folder(name, tiny)
+        locate(name)
+    own = write_gguf(tmp_path / "own-Q8_0.gguf", tiny)
+    (locate("team/b") / own.name).symlink_to(own)
+    cache.remove("team/b:Q8_0")
+    assert list(cache.cached_models()) == ["team/a", "team/b", "team/c"]
+    cache.remove("team/b")
+    assert list(cache.cached_models()) == ["team/a", "team/c"] and own.exists()
 
 
 def test_a_damaged_download_is_never_kept(hub, tiny):
@@ -49,8 +73,8 @@ def test_a_tag_downloads_only_its_own_files(hub, tiny, tmp_path):
     assert [file for file, _ in hub.sent] == ["m.Q4_0.gguf", "m-f16-00001-of-00002.gguf", "m-f16-00002-of-00002.gguf"]
     with pytest.raises(shoal.ShoalError, match="no Q2_K file; add one of :BF16 :F16 :Q4_0"):
         locate("team/files:Q2_K")
-    downloads.remove("team/files:F16")
-    assert list(downloads.cached_models()) == ["team/files:Q4_0"]
+    cache.remove("team/files:F16")
+    assert list(cache.cached_models()) == ["team/files:Q4_0"]
     assert len(list((hub.cache / "models--team--files/blobs").iterdir())) == 1
 
 

@@ -11,11 +11,13 @@ REVISION = "1" * 40
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, address="127.0.0.1", port=0):
-        super().__init__((address, port), _Handler)
+        super().__init__((address, port), _HubHandler)
         self.url = f"http://{address}:{self.server_port}"
         self.repositories = {}  # id: {file name: bytes}
         self.sent = []  # (file name, first byte)
-        self.damage = lambda data: data
+        self.damage = lambda data: data  # applied to large files
+        self.drop_after = {}  # file name: bytes after which its next download loses the connection
+        self.on_send = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def server_bind(self):
@@ -26,7 +28,7 @@ class Hub(ThreadingHTTPServer):
         self.repositories[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         name = "/".join(parts[:2])
@@ -43,19 +45,23 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        limit = None
         if self.command == "GET":
             self.server.sent.append((file, start))
-        self._send(206 if start else 200, (self.server.damage(data) if len(data) > 20_000 else data)[start:], headers)
+            self.server.on_send()
+            limit = self.server.drop_after.pop(file, None)
+        body = (self.server.damage(data) if len(data) > 20_000 else data)[start:]
+        self._send(206 if start else 200, body, headers, limit)
 
     do_HEAD = do_GET
 
-    def _send(self, status, body, headers):
+    def _send(self, status, body, headers, limit=None):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:limit])
 
     def log_message(self, *_):
         pass

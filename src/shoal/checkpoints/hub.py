@@ -2,15 +2,12 @@
 
 import hashlib
 import logging
-import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from shoal._errors import CheckpointError, ModelNotFoundError, first_line
 from shoal.checkpoints import gguf_file, safetensors_folder
@@ -19,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
-SMALL_FILES = (
+CONFIG_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -38,7 +35,7 @@ SMALL_FILES = (
 _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE | re.ASCII)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
-_arriving: dict[Path, tuple[str, int]] = {}  # the name and size of each file that this process is downloading
+_progress_bars: dict[str, Any] = {}  # by OWNER/NAME/FILE, for each file that this process is downloading
 
 
 def _hub() -> Any:
@@ -49,15 +46,19 @@ def _hub() -> Any:
     return huggingface_hub
 
 
-def _parse(name: str) -> tuple[str, str | None]:
+def _parse_id(name: str) -> tuple[str, str | None]:
     match = MODEL_ID.fullmatch(name)
     if not match or "--" in name or ".." in name:
         raise ModelNotFoundError(f"{name!r} is not a Hugging Face id; write it as OWNER/NAME or OWNER/NAME:Q4_K_M")
     return match["repository"], match["tag"]
 
 
+def _cache_folder() -> Path:
+    return Path(_hub().constants.HF_HUB_CACHE)
+
+
 def _repository_folder(repository: str) -> Path:
-    return Path(_hub().constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    return _cache_folder() / f"models--{repository.replace('/', '--')}"
 
 
 def _snapshots(repository: str) -> list[Path]:
@@ -72,52 +73,56 @@ def _gguf_names(snapshot: Path) -> list[str]:
 
 
 def _tag(file: str) -> str:
+    """The quantisation in a GGUF file's name, such as Q4_K_M, or else the name's whole stem."""
     stem = gguf_file.stem(file.rpartition("/")[2])
     match = _TAG.search(stem)
     return match[1].upper() if match else stem
 
 
-def _models(files: Sequence[str]) -> list[str]:
+def _gguf_models(files: Sequence[str]) -> list[str]:
     """The first file of each GGUF model."""
     return sorted({gguf_file.part_names(f)[0] for f in files if f.endswith(".gguf") and "mmproj" not in f.lower()})
 
 
-def _choose(files: Sequence[str], tag: str | None) -> str | None:
-    """The first file of the GGUF model that `tag` names. Where several end in it, the plainest name wins."""
-    models = _models(files)
+def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
+    """The first file of the GGUF model that `tag` names. Where several end in it, the shortest name wins."""
+    models = _gguf_models(files)
     for wanted in [tag] if tag else _DEFAULT_TAGS:
-        ending = re.compile(rf"(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
-        if matches := [file for file in models if _tag(file) == wanted.upper() or ending.search(gguf_file.stem(file))]:
+        suffix = re.compile(rf"(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
+        if matches := [file for file in models if _tag(file) == wanted.upper() or suffix.search(gguf_file.stem(file))]:
             return min(matches, key=len)
     return models[0] if len(models) == 1 and not tag else None
 
 
 def find_cached(name: str) -> Path | None:
-    """The folder or GGUF file of a model that is wholly downloaded. Uses no network."""
-    repository, tag = _parse(name)
+    """The folder or GGUF file of a completely downloaded model. Uses no network.
+
+    A server calls this for each request, so it reads one repository's folder and does not scan the cache.
+    """
+    repository, tag = _parse_id(name)
     for snapshot in _snapshots(repository):
         needed = ["config.json", "tokenizer.json", *safetensors_folder.weight_files(snapshot)]
         if not tag and all((snapshot / file).is_file() for file in needed):
             return snapshot
-        first = _choose(_gguf_names(snapshot), tag)
+        first = _choose_gguf(_gguf_names(snapshot), tag)
         if first and all((snapshot / file).is_file() for file in gguf_file.part_names(first)):
             return snapshot / first
     return None
 
 
 def cached_models() -> dict[str, Path]:
-    """Every wholly downloaded model, by the name that loads it."""
+    """Every completely downloaded model, by the name that loads it."""
+    if not _cache_folder().is_dir():
+        return {}
     models = {}
-    for folder in sorted(Path(_hub().constants.HF_HUB_CACHE).glob("models--*--*")):
-        repository = folder.name.removeprefix("models--").replace("--", "/")
-        tags = {_tag(file) for snapshot in folder.glob("snapshots/*") for file in _models(_gguf_names(snapshot))}
-        for name in [repository, *(f"{repository}:{tag}" for tag in sorted(tags))]:
-            try:
-                path = find_cached(name)
-            except CheckpointError:
-                continue
-            if path and (name != repository or path.is_dir()):
-                models[name] = path
+    repositories = [repo for repo in _hub().scan_cache_dir(_cache_folder()).repos if repo.repo_type == "model"]
+    for repo in sorted(repositories, key=lambda repo: repo.repo_path):
+        files = [file.file_name for revision in repo.revisions for file in revision.files]
+        tags = sorted({_tag(file) for file in _gguf_models(files)})
+        for name in [repo.repo_id, *(f"{repo.repo_id}:{tag}" for tag in tags)]:
+            with suppress(CheckpointError):
+                if (path := find_cached(name)) and (name != repo.repo_id or path.is_dir()):
+                    models[name] = path
     return models
 
 
@@ -130,38 +135,47 @@ def model_files(path: Path) -> list[Path]:
 
 def remove(name: str) -> None:
     """Delete a repository from the cache, or only one GGUF model of it when the name has a tag."""
-    repository, tag = _parse(name)
+    repository, tag = _parse_id(name)
     folder = _repository_folder(repository)
     if not folder.is_dir() or (tag and not find_cached(name)):
         raise ModelNotFoundError(f"{name} is not downloaded; `shoal list` shows the models that are")
     if not tag:
-        cache = _hub().scan_cache_dir(folder.parent)
-        revisions = [
-            r.commit_hash for repo in cache.repos if repo.repo_path.name == folder.name for r in repo.revisions
-        ]
-        cache.delete_revisions(*revisions).execute()
+        _delete_files(path for path in folder.glob("snapshots/**/*") if path.is_file())
         shutil.rmtree(folder, ignore_errors=True)
     elif path := find_cached(name):
-        for link in model_files(path):
-            blob = link.resolve()
-            link.unlink()
-            still_used = any(other.resolve() == blob for other in folder.glob("snapshots/**/*"))
-            if not still_used and blob.is_relative_to(folder.resolve()):
-                blob.unlink(missing_ok=True)
+        _delete_files(model_files(path))
+
+
+def _delete_files(paths: Iterable[Path]) -> None:
+    """Delete files of the cache's snapshots, and those of their blobs that no other file uses."""
+    links = {path.parent.resolve() / path.name for path in paths}
+    cache = _hub().scan_cache_dir(_cache_folder())
+    files = [
+        file
+        for repo in cache.repos
+        for revision in repo.revisions
+        for file in revision.files
+        # A link that someone made by hand may point at their own file, which must stay.
+        if file.file_path in links and file.blob_path.is_relative_to(repo.repo_path)
+    ]
+    cache.delete_files(*files).execute()
+    for link in links:
+        link.unlink(missing_ok=True)
 
 
 def download(name: str, *, weights: bool = True) -> Path:
-    """Fetch the newest revision of a model and return its folder or GGUF file."""
-    repository, tag = _parse(name)
-    with _explained(repository, name):
+    """Fetch the newest revision of a model and return its folder or GGUF file.
+
+    With `weights=False`, safetensors files are left for `ensure_downloaded`, so a node fetches only its own shards.
+    """
+    repository, tag = _parse_id(name)
+    with _translate_errors(repository, name):
         return _download(repository, tag, weights)
 
 
-def active_downloads() -> Iterator[tuple[str, int, int]]:
-    """Each file on its way: its name, the bytes that are here, and its size."""
-    for path, (name, size) in list(_arriving.items()):
-        with suppress(OSError):
-            yield name, path.stat().st_size, size
+def active_downloads() -> list[tuple[str, int, int]]:
+    """The name, the bytes received and the size of each file that this process is downloading."""
+    return [(name, bar.received, bar.total or 0) for name, bar in list(_progress_bars.items())]
 
 
 def is_cached_path(path: Path) -> bool:
@@ -171,57 +185,65 @@ def is_cached_path(path: Path) -> bool:
 
 def in_this_cache(path: Path) -> Path:
     """The place in this machine's cache of a file in another machine's."""
-    return Path(_hub().constants.HF_HUB_CACHE, *path.parts[-4:])
+    return Path(_cache_folder(), *path.parts[-4:])
 
 
 def ensure_downloaded(path: Path) -> Path:
-    """Download a file of the cache if it isn't there."""
+    """If `path` names a file in the cache that is missing, download just that file."""
     if not path.exists() and is_cached_path(path):
-        repository, revision = _origin(path)
-        with _explained(repository, path.name):
+        repository, revision = _repository_and_revision(path)
+        with _translate_errors(repository, path.name):
             _fetch(repository, path.name, revision)
     return path
 
 
-def read_start(path: Path, size: int) -> bytes:
-    """The first bytes of a file of the cache, from the hub."""
-    from huggingface_hub.utils._headers import build_hf_headers
-    from huggingface_hub.utils._http import get_session, hf_raise_for_status
+def read_remote_prefix(path: Path, size: int) -> bytes:
+    """The first bytes of a file that belongs at `path` in the cache, read from the hub and not stored."""
+    from huggingface_hub import get_session, hf_raise_for_status
 
-    repository, revision = _origin(path)
+    repository, revision = _repository_and_revision(path)
     url, data = _hub().hf_hub_url(repository, path.name, revision=revision), bytearray()
-    headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
-    with _explained(repository, path.name), get_session().stream("GET", url, headers=headers, timeout=30) as response:
+    headers = _hub().utils.build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    with (
+        _translate_errors(repository, path.name),
+        get_session().stream("GET", url, headers=headers, timeout=30) as response,
+    ):
         hf_raise_for_status(response)
         for piece in response.iter_bytes():
             data += piece
-            if len(data) >= size:  # a mirror may send it all
+            if len(data) >= size:  # a mirror may ignore Range
                 break
     return bytes(data[:size])
 
 
-def _origin(path: Path) -> tuple[str, str]:
+def _repository_and_revision(path: Path) -> tuple[str, str]:
     return path.parts[-4].removeprefix("models--").replace("--", "/"), path.parts[-2]
 
 
 @contextmanager
-def _explained(repository: str, name: str) -> Iterator[None]:
+def _translate_errors(repository: str, name: str) -> Iterator[None]:
+    """Turn the library's errors into one-line errors of Shoal's."""
     import httpx2
     from huggingface_hub import errors
 
     try:
         yield
-    except errors.HfHubHTTPError as error:
+    # A failed Xet transfer raises RuntimeError.
+    except (httpx2.HTTPError, OSError, RuntimeError) as raised:
+        # When `hf_hub_download` can't ask the hub about a file, it reports a cache miss with the real error as cause.
+        error = (raised.__cause__ or raised) if isinstance(raised, errors.LocalEntryNotFoundError) else raised
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            raise ModelNotFoundError(
+                f"{name} is not downloaded and HF_HUB_OFFLINE is set; unset it to download"
+            ) from None
+        if not isinstance(error, errors.HfHubHTTPError):
+            raise CheckpointError(f"can't download {name} ({first_line(error)}); run the command again") from None
         if error.response.status_code in (401, 403, 404):
             raise ModelNotFoundError(
                 f"{repository} is neither a local path nor a repository that the hub lets you read; "
                 "check the name, and set HF_TOKEN if it is private or gated"
             ) from None
         raise CheckpointError(f"the hub failed to send {name} ({first_line(error)}); try again later") from None
-    except errors.OfflineModeIsEnabled:
-        raise ModelNotFoundError(f"{name} is not downloaded and HF_HUB_OFFLINE is set; unset it to download") from None
-    except (httpx2.HTTPError, OSError) as error:
-        raise CheckpointError(f"can't download {name} ({first_line(error)}); run the command again to resume") from None
 
 
 def _download(repository: str, tag: str | None, weights: bool) -> Path:
@@ -229,63 +251,52 @@ def _download(repository: str, tag: str | None, weights: bool) -> Path:
     files = [sibling.rfilename for sibling in info.siblings or []]
     snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
     if not tag and {safetensors_folder.SINGLE, safetensors_folder.INDEX} & set(files):
-        for file in SMALL_FILES:
+        for file in CONFIG_FILES:
             if file in files:
                 _hub().hf_hub_download(repository, file, revision=info.sha)
         wanted, path = safetensors_folder.weight_files(snapshot) if weights else [], snapshot
-    elif first := _choose(files, tag):
+    elif first := _choose_gguf(files, tag):
         wanted, path = gguf_file.part_names(first), snapshot / first
-    elif tags := sorted({_tag(file) for file in _models(files)}):
+    elif tags := sorted({_tag(file) for file in _gguf_models(files)}):
         raise ModelNotFoundError(f"{repository} has no {tag or 'default'} file; add one of :{' :'.join(tags)}")
     else:
         raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")
     for file in wanted:
         if not (snapshot / file).is_file():
             _fetch(repository, file, info.sha)
-    reference = _repository_folder(repository) / "refs/main"
-    reference.parent.mkdir(exist_ok=True)
-    reference.write_text(info.sha)
+    # Last, so that the previous revision stays in use until this one is complete.
+    main_ref = _repository_folder(repository) / "refs/main"
+    main_ref.parent.mkdir(exist_ok=True)
+    main_ref.write_text(info.sha)
     return path
 
 
 def _fetch(repository: str, file: str, revision: str) -> None:
-    _fetch_resumably(repository, file, revision)
-    _hub().hf_hub_download(repository, file, revision=revision)  # finds the blob, and links it
+    """Download one weights file, list it in `active_downloads` meanwhile, and check its SHA-256."""
+    from huggingface_hub.utils.tqdm import tqdm
 
+    name = f"{repository}/{file}"
 
-def _fetch_resumably(repository: str, file: str, revision: str) -> None:
-    """Put a file's blob in the cache. `hf_hub_download` would start from nothing after an interruption."""
-    from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils._headers import build_hf_headers
+    class DownloadBar(tqdm):
+        received = 0  # tqdm's own count stands still when the bar is hidden, as it is in a log
 
-    url = _hub().hf_hub_url(repository, file, revision=revision)
-    remote = _hub().get_hf_file_metadata(url)
-    if not re.fullmatch(r"\w+", remote.etag or ""):
-        return
-    blob = _repository_folder(repository) / "blobs" / remote.etag
-    partial = blob.with_name(blob.name + ".incomplete")
-    lock = blob.parents[2] / ".locks" / blob.parents[1].name / f"{blob.name}.lock"
-    blob.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
-        if blob.is_file():
-            return
-        with partial.open("a+b") as out:
-            if out.tell() > (remote.size or 0):
-                out.truncate(0)
-            done = out.seek(0, os.SEEK_END)
-            log.info("%s %s from %s", "resuming" if done else "downloading", file, repository)
-            _arriving[partial] = f"{repository}/{file}", remote.size or 0
-            try:
-                headers = build_hf_headers()
-                http_get(
-                    url, out, resume_size=done, headers=headers, expected_size=remote.size, displayed_filename=file
-                )
-            finally:
-                del _arriving[partial]
-            out.seek(0)
-            # The etag of a large file is its SHA-256.
-            intact = len(remote.etag) != 64 or hashlib.file_digest(out, "sha256").hexdigest() == remote.etag
-        if not intact:
-            partial.unlink()
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)  # type: ignore[no-untyped-call]
+            _progress_bars.setdefault(name, self)  # a Xet transfer makes two; the first counts the file's bytes
+
+        def update(self, n: int = 1) -> None:
+            self.received += n
+            super().update(n)
+
+    log.info("downloading %s from %s", file, repository)
+    try:
+        path = Path(_hub().hf_hub_download(repository, file, revision=revision, tqdm_class=DownloadBar))
+    finally:
+        _progress_bars.pop(name, None)
+    # The library checks only the size. It names a large file's blob by the SHA-256 that the hub gave.
+    if path.is_symlink() and len(expected := path.readlink().name) == 64:
+        with path.open("rb") as data:
+            actual = hashlib.file_digest(data, "sha256").hexdigest()
+        if actual != expected:
+            _delete_files([path])
             raise CheckpointError(f"{file} arrived damaged and was deleted; run the command again")
-        partial.replace(blob)

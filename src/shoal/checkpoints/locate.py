@@ -40,7 +40,7 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
                 raise CheckpointError(f"{path} holds {len(models)} GGUF models; name one of its files")
             return gguf_file.open_gguf(path / models.pop())
         return safetensors_folder.open_folder(
-            path, hub.read_start if partial and hub.is_cached_path(path / "config.json") else None
+            path, hub.read_remote_prefix if partial and hub.is_cached_path(path / "config.json") else None
         )
     except OSError as error:
         raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None

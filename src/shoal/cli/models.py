@@ -14,7 +14,7 @@ Names = Annotated[list[str], Argument(metavar="MODEL...", help="Hugging Face ids
 
 
 def pull(models: Names) -> None:
-    """Download models, or bring them up to date. An interrupted download resumes.
+    """Download models, or bring them up to date. Files that are already complete are not fetched again.
 
     \b
     shoal pull HuggingFaceTB/SmolLM2-135M-Instruct

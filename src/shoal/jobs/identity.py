@@ -16,7 +16,7 @@ def identity(path: Path, options: LoadOptions) -> dict[str, Any]:
             path.parts[-3 if path.is_dir() else -4 :]
         )  # names the revision, whose weights may be elsewhere
     else:
-        settings = [path / name for name in hub.SMALL_FILES if (path / name).is_file()]
+        settings = [path / name for name in hub.CONFIG_FILES if (path / name).is_file()]
         weights = sorted(path.glob("*.gguf")) if path.is_dir() and not settings else hub.model_files(path)
         files = digest([*settings, *weights])
     return {
