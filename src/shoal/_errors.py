@@ -1,4 +1,4 @@
-"""The errors that Shoal raises on purpose. Each message is one line that names the cause and the way out."""
+"""The errors that Shoal raises on purpose. Each message is one line that names the cause and the fix."""
 
 
 class ShoalError(Exception):
@@ -30,7 +30,7 @@ class RequestError(ShoalError, ValueError):
 
 
 class ContextError(RequestError):
-    """A prompt leaves no room in the context."""
+    """A prompt fills the context, so no token can be generated."""
 
     def __init__(self, prompt_tokens: int, ctx_size: int) -> None:
         super().__init__(

@@ -18,12 +18,12 @@ from tests.support.models import write_folder, write_gguf
 GREEDY = shoal.Sampling(max_tokens=12, temperature=0, ignore_eos=True, logprobs=True)
 
 
-def answer(model, **options):
+def logprobs(model, **options):
     with shoal.Engine(model, **options) as engine:
         return engine.generate("Hello", GREEDY)[0].logprobs
 
 
-def refusal(model, **options):
+def load_error(model, **options):
     with pytest.raises(shoal.ShoalError) as caught:
         shoal.Engine(model, **options)
     assert "\n" not in str(caught.value)
@@ -49,13 +49,13 @@ def test_the_header_reads_as_ggufs_own_reader_reads_it(tiny, tmp_path):
 
 
 def test_a_split_gguf_answers_as_the_whole_one_does(tiny, tmp_path):
-    expected = answer(write_gguf(tmp_path / "whole.gguf", tiny))
+    expected = logprobs(write_gguf(tmp_path / "whole.gguf", tiny))
     write_gguf(tmp_path / "m.gguf", tiny, parts_of=8)
     parts = sorted(tmp_path.glob("m-*.gguf"))
     assert (len(parts), served_name(parts[0])) == (3, "m")
-    assert answer(parts[0]) == answer(parts[2]) == expected == answer(write_gguf(tmp_path / "again.gguf", tiny))
+    assert logprobs(parts[0]) == logprobs(parts[2]) == expected == logprobs(write_gguf(tmp_path / "again.gguf", tiny))
     parts[1].unlink()
-    assert "m-00002-of-00003.gguf is missing" in refusal(parts[0])
+    assert "m-00002-of-00003.gguf is missing" in load_error(parts[0])
 
 
 def test_sharded_safetensors_answer_as_one_file_does(tiny, tmp_path):
@@ -66,7 +66,7 @@ def test_sharded_safetensors_answer_as_one_file_does(tiny, tmp_path):
     for file in set(shards.values()):
         save_file({name: tensors[name] for name in tensors if shards[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    assert answer(folder) == answer(tiny)
+    assert logprobs(folder) == logprobs(tiny)
 
 
 @pytest.mark.parametrize(("quant", "formats"), [(None, "Q8_0 Q8_0"), ("q4_0", "Q4_0 Q8_0"), ("none", "BF16 BF16")])
@@ -78,7 +78,7 @@ def test_quant_decides_the_formats(tmp_path, quant, formats):
 def test_a_format_with_no_kernel_loads_with_a_notice(tmp_path, caplog):
     path = write_gguf(tmp_path / "m.gguf", write_folder(tmp_path / "m", hidden_size=256, intermediate_size=256), "Q3_K")
     with caplog.at_level(logging.WARNING):
-        assert len(answer(path)) == 12
+        assert len(logprobs(path)) == 12
     assert "Q3_K tensors become Q8_0" in caplog.text
 
 
@@ -91,17 +91,17 @@ def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):
         (b"<html>", "not a GGUF"),
     ]:
         (tmp_path / "bad.gguf").write_bytes(data)
-        assert words in refusal(tmp_path / "bad.gguf")
-    assert "'mamba'" in refusal(write_gguf(tmp_path / "other.gguf", tiny, architecture="mamba"))
-    assert "'unheard-of'" in refusal(write_gguf(tmp_path / "pre.gguf", tiny, pre="unheard-of"))
-    assert "--quant applies to safetensors" in refusal(tmp_path / "good.gguf", quant="q4_0")
-    assert "no file or folder" in refusal(tmp_path / "absent.gguf")
+        assert words in load_error(tmp_path / "bad.gguf")
+    assert "'mamba'" in load_error(write_gguf(tmp_path / "other.gguf", tiny, architecture="mamba"))
+    assert "'unheard-of'" in load_error(write_gguf(tmp_path / "pre.gguf", tiny, pre="unheard-of"))
+    assert "--quant applies to safetensors" in load_error(tmp_path / "good.gguf", quant="q4_0")
+    assert "no file or folder" in load_error(tmp_path / "absent.gguf")
     for name in ("model.safetensors", "config.json", "tokenizer.json"):
         file = write_folder(tmp_path / "folder") / name
         file.write_bytes(file.read_bytes()[:-50])
-        assert "again" in refusal(file.parent)
+        assert "again" in load_error(file.parent)
         file.unlink()
-        assert name in refusal(file.parent)
+        assert name in load_error(file.parent)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):
 def test_a_config_that_would_change_the_mathematics_is_refused_by_name(tmp_path, change, words):
     config = write_folder(tmp_path) / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    assert words in refusal(tmp_path)
+    assert words in load_error(tmp_path)
 
 
 def test_a_damaged_header_never_raises_anything_but_shoal_errors(tiny, tmp_path):
@@ -141,4 +141,4 @@ def test_a_damaged_header_never_raises_anything_but_shoal_errors(tiny, tmp_path)
 
 def test_a_model_too_large_for_memory_is_refused_with_both_sizes(tiny, monkeypatch):
     monkeypatch.setattr("shoal._host.free_memory", lambda: 50_000_000)
-    assert "and 50 MB is free" in refusal(tiny)
+    assert "and 50 MB is free" in load_error(tiny)

@@ -44,10 +44,10 @@ def test_run_prints_answers_in_order_and_all_else_to_stderr(smol, reply):
 
 
 def test_run_chats_in_a_terminal_and_remembers_the_turns(smol, reply):
-    keyboard, terminal = os.openpty()
-    os.write(keyboard, b"Name a fish.\nAnother.\n/clear\nHi\n/exit\n")
+    controller, terminal = os.openpty()
+    os.write(controller, b"Name a fish.\nAnother.\n/clear\nHi\n/exit\n")
     result = subprocess.run([*SHOAL, "run", str(smol), *GREEDY], stdin=terminal, capture_output=True, timeout=300)
-    os.close(keyboard), os.close(terminal)
+    os.close(controller), os.close(terminal)
     first = reply("Name a fish.")
     assert result.stdout.decode() == f"{first}\n{reply('Name a fish.', first, 'Another.')}\n{reply('Hi')}\n"
 

@@ -8,7 +8,7 @@ from tests.support.serving import serving, wait_until
 
 
 @pytest.fixture(autouse=True)
-def _empty_shelf(tmp_path, monkeypatch):
+def _empty_home(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
 
 
@@ -26,7 +26,7 @@ def create(client, ids, *more):
     return client.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
 
 
-def reached(client, batch, status):
+def wait_for_status(client, batch, status):
     wait_until(lambda: client.batches.retrieve(batch.id).status == status, pause=0.05)
     return client.batches.retrieve(batch.id)
 
@@ -35,7 +35,7 @@ def content(client, id):
     return [json.loads(line) for line in client.files.content(id).text.splitlines()]
 
 
-def part_way(served, steps, ids, *more):
+def start_half_done_batch(served, steps, ids, *more):
     """A batch with some rows done, on a model that takes no step until the test allows it."""
     steps.hold()
     batch = create(served.openai, ids, *more)
@@ -46,14 +46,14 @@ def part_way(served, steps, ids, *more):
 
 def test_the_openai_client_runs_a_batch_from_upload_to_results_across_a_restart(tiny, steps):
     with serving(tiny, parallel=2, drafts=False) as served:
-        batch = part_way(served, steps, range(30), "{oops")
+        batch = start_half_done_batch(served, steps, range(30), "{oops")
         assert served.openai.files.delete(batch.input_file_id).deleted
         served.server.stop()
         wait_until(lambda: served.registry._entries["tiny"].users == 0)
         steps.resume()
     with serving(tiny, max_queue=0) as served:
         client = served.openai
-        batch = reached(client, batch, "completed")
+        batch = wait_for_status(client, batch, "completed")
         assert batch.request_counts.model_dump() == {"total": 31, "completed": 30, "failed": 1}
         results = content(client, batch.output_file_id)
         assert [each["custom_id"] for each in results] == [f"r{n}" for n in range(30)]
@@ -69,14 +69,14 @@ def test_the_openai_client_runs_a_batch_from_upload_to_results_across_a_restart(
 
 def test_a_chat_goes_before_a_jobs_rows_and_a_cancelled_job_keeps_what_it_has(tiny, steps):
     with serving(tiny, parallel=2, max_queue=0, drafts=False) as served:
-        batch = part_way(served, steps, range(500))
+        batch = start_half_done_batch(served, steps, range(500))
         with served.http.stream(
             "POST", "/completion", json={"prompt": [5, 6, 7], "n_predict": 1, "stream": True}
         ) as chat:
             steps.permits.release(3)
             assert '"stop":true' in chat.read().decode()
         assert served.openai.batches.cancel(batch.id).status == "cancelling"
-        batch = reached(served.openai, batch, "cancelled")
+        batch = wait_for_status(served.openai, batch, "cancelled")
         steps.resume()
         assert 0 < len(content(served.openai, batch.output_file_id)) == batch.request_counts.completed < 10
         wait_until(lambda: not (served.stats.running or served.stats.waiting))
@@ -89,7 +89,7 @@ def test_bad_uploads_and_batches_are_named(tiny, monkeypatch):
         failed = create(client, [1, 2, 1])
         assert failed.status == "failed" and "lines 1 and 3" in failed.errors.data[0].message
         other = json.dumps({"custom_id": "x", "url": "/v1/completions", "body": {"prompt": "a"}})
-        batch = reached(client, create(client, [1], other), "completed")
+        batch = wait_for_status(client, create(client, [1], other), "completed")
         assert "the batch's endpoint" in content(client, batch.error_file_id)[0]["error"]["message"]
         assert [each.id for each in client.batches.list(limit=1)] == [batch.id, failed.id]
         for call in (client.files.content, client.files.delete, client.batches.retrieve, client.batches.cancel):

@@ -17,7 +17,7 @@ import shoal
 from shoal.cli import app
 from shoal.engine.hosting import loading
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import Store
+from shoal.jobs.job_store import JobStore
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
 
@@ -28,7 +28,7 @@ SHORT = ("--max-tokens", 8)
 def batch(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("shoal.cli.batch.share_the_interpreter", lambda: None)
+    monkeypatch.setattr("shoal.cli.batch.tune_interpreter", lambda: None)
 
     def run(*arguments, model=tiny):
         return CliRunner().invoke(app, ["batch", *map(str, (model, *arguments))], catch_exceptions=False).exit_code
@@ -99,10 +99,10 @@ def test_an_answer_cut_off_inside_its_schema_is_an_error(batch, tmp_path):
     )
     assert (
         batch("in.jsonl", "-o", "out.jsonl", "--json-schema", '{"const": "abcdef"}') == 0
-    )  # nothing was worth keeping
+    )  # no row had succeeded, so the flags may change
 
 
-def test_faults_of_the_whole_input_come_before_the_model_and_leave_nothing(batch, tmp_path):
+def test_a_bad_input_is_refused_before_the_model_loads_and_leaves_no_files(batch, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(request, "aba")))
     (tmp_path / "in.csv").write_text("a,b\n1,2\n")
     with pytest.raises(JobError, match="lines 1 and 3 both have the custom_id 'a'"):
@@ -135,7 +135,7 @@ def test_changes_are_named_and_no_other_file_is_overwritten(batch, tmp_path, mon
     assert run("--threads", 1) == 0 and output.read_bytes() == first
     refused("--temperature changed .* was not given", "--temperature", 0)
     refused("--quant changed", "--quant", "none")
-    with closing(Store(tmp_path / f"{name}.job")):
+    with closing(JobStore(tmp_path / f"{name}.job")):
         refused("another run is using")
     output.write_bytes(first + b"my own line\n")
     refused("did not write")
@@ -156,8 +156,8 @@ def test_rows_that_share_a_prefix_run_together(batch, tmp_path, steps):
     assert sum(len(span.tokens) for spans in steps.seen for span in spans) < 4 * 320 + 40 * 48
 
 
-def interrupted(model, folder, rows, kills, tokens):
-    """Kills a job, tears its last line and fills its disk. Its seeds are those that its store drew."""
+def check_interrupted_job(model, folder, rows, kills, tokens):
+    """Kill a job, cut its last line and fill its disk, then compare it with an unbroken run of the same seeds."""
     (folder / "in.jsonl").write_text(
         "".join(json.dumps({"id": n, "prompt": f"Story {n % 50}:"}) + "\n" for n in range(rows))
     )
@@ -174,7 +174,7 @@ def interrupted(model, folder, rows, kills, tokens):
     for kill in range(kills):
         before = size()
         with start() as process:
-            if kill % 4 != 3:  # the others fall anywhere in the start
+            if kill % 4 != 3:  # every fourth kill comes at a random time in start-up
                 wait_until(lambda before=before: size() > before or process.poll() is not None, 120)
             time.sleep(rng.uniform(0, 2 if kill % 4 == 3 else 0.3))
             process.kill()
@@ -198,9 +198,9 @@ def interrupted(model, folder, rows, kills, tokens):
 
 
 def test_a_job_that_is_killed_and_runs_out_of_disk_gives_the_unbroken_runs_file(tiny, tmp_path):
-    interrupted(tiny, tmp_path, rows=400, kills=2, tokens=100)
+    check_interrupted_job(tiny, tmp_path, rows=400, kills=2, tokens=100)
 
 
 @pytest.mark.slow
 def test_twenty_kills_on_a_real_model_give_the_unbroken_runs_file(smol, tmp_path):
-    interrupted(smol, tmp_path, rows=300, kills=20, tokens=24)
+    check_interrupted_job(smol, tmp_path, rows=300, kills=20, tokens=24)

@@ -1,4 +1,4 @@
-"""What version 1 stored must open for ever. The samples are never written again."""
+"""Stored files of version 1 must always open. The samples must never be regenerated."""
 
 import json
 import sqlite3
@@ -21,7 +21,7 @@ def restore(name, path):
 
 def test_a_half_done_job_of_version_1_is_finished(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("shoal.cli.batch.share_the_interpreter", lambda: None)
+    monkeypatch.setattr("shoal.cli.batch.tune_interpreter", lambda: None)
     restore("job-1.sql", tmp_path / "out.csv.job")
     (tmp_path / "in.csv").write_bytes(b"n,prompt\n1,a\n2,b\n")
     arguments = "batch", tiny, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--json-schema", '{"const": 7}'

@@ -23,9 +23,9 @@ import psutil
 from shoal import ShoalError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.jobs.formats.inputs import read_input
-from shoal.jobs.formats.outputs import TABLES, Layout
-from shoal.jobs.job_store import Outcome, Store
-from shoal.jobs.template import Template
+from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
+from shoal.jobs.job_store import JobStore, RowResult
+from shoal.jobs.template import PromptTemplate
 from shoal.models.build import build_model
 from shoal.text.chat import tools
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
@@ -33,7 +33,7 @@ from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support import families
 from tests.support.models import write_folder
 
-MEMORY, SECONDS = 1 << 30, 10
+MAX_BYTES, MAX_SECONDS = 1 << 30, 10
 
 _VALUES = [
     None,
@@ -75,7 +75,7 @@ _BYTES = [
 ]
 
 
-def mutated(rng, data, within=None):
+def mutated_bytes(rng, data, within=None):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
         at, piece = rng.randrange(min(within or len(data), len(data)) or 1), rng.choice([*_BYTES, rng.randbytes(1)])
@@ -85,12 +85,12 @@ def mutated(rng, data, within=None):
     return bytes(data)
 
 
-def changed(rng, value, keys=()):
+def mutated_json(rng, value, keys=()):
     """A JSON value with one part replaced, or with one of `keys` added."""
     if isinstance(value, dict | list) and value and rng.random() < 0.9:
         copy = value.copy()
         key = rng.choice([*value, *keys]) if isinstance(value, dict) else rng.randrange(len(value))
-        copy[key] = changed(rng, value.get(key) if isinstance(value, dict) else value[key])
+        copy[key] = mutated_json(rng, value.get(key) if isinstance(value, dict) else value[key])
         return copy
     return rng.choice(_VALUES)
 
@@ -110,29 +110,29 @@ def gguf(root):
 
     def case(rng):
         data = rng.choice(files)
-        (root / "case.gguf").write_bytes(mutated(rng, data, rng.choice([900, data.rindex(b".weight") + 40])))
+        (root / "case.gguf").write_bytes(mutated_bytes(rng, data, rng.choice([900, data.rindex(b".weight") + 40])))
         _open(root / "case.gguf")
 
     return case
 
 
 def folders(root):
-    all = [families.write_family(root / name, name) for name in families.FAMILIES]
-    all += [families.write_llava(root / "llava"), families.write_bert(root / "bert", "mean_tokens", True)] * 3
-    all += [
+    models = [families.write_family(root / name, name) for name in families.FAMILIES]
+    models += [families.write_llava(root / "llava"), families.write_bert(root / "bert", "mean_tokens", True)] * 3
+    models += [
         write_folder(root / "sharded", sharded=True),
         write_folder(root / "mlx", quantization={"bits": 4, "group_size": 32}),
     ]
-    keys = sorted({key for folder in all for key in json.loads((folder / "config.json").read_text())})
+    keys = sorted({key for folder in models for key in json.loads((folder / "config.json").read_text())})
 
     def case(rng):
-        folder = rng.choice(all)
+        folder = rng.choice(models)
         path = rng.choice([*sorted(folder.rglob("*.*")), *[folder / "config.json"] * 4])
         data = path.read_bytes()
         if path.suffix == ".json":
-            path.write_text(json.dumps(changed(rng, json.loads(data), keys * (path.name == "config.json"))))
+            path.write_text(json.dumps(mutated_json(rng, json.loads(data), keys * (path.name == "config.json"))))
         else:
-            path.write_bytes(mutated(rng, data, 2000))
+            path.write_bytes(mutated_bytes(rng, data, 2000))
         try:
             _open(folder)
         finally:
@@ -155,20 +155,23 @@ def batch_files(root):
         path = root / f"case.{rng.choice(['csv', 'tsv', 'txt', 'jsonl', 'jsonl', 'xlsx'])}"
         if path.suffix == ".xlsx":
             with zipfile.ZipFile(path, "w") as archive:
-                victim = rng.choice([*parts, *["xl/worksheets/sheet1.xml"] * 8])
+                damaged_part = rng.choice([*parts, *["xl/worksheets/sheet1.xml"] * 8])
                 for name, data in parts.items():
-                    archive.writestr(name, mutated(rng, data) if name == victim else data)
+                    archive.writestr(name, mutated_bytes(rng, data) if name == damaged_part else data)
         else:
             sample = rng.choice([record, request])
-            text = "\n".join(json.dumps(changed(rng, sample)) for _ in range(3))
+            text = "\n".join(json.dumps(mutated_json(rng, sample)) for _ in range(3))
             text = text if path.suffix == ".jsonl" else 'Title\nid,prompt\n1,"a,\n""b"""\n2,é\n'
-            path.write_bytes(mutated(rng, text.encode(rng.choice(["utf-8", "utf-8", "utf-16", "cp1252"]))))
-        store.fill(read_input(path, rng.choice([None, Template("{id} {prompt}")])), {})
-        layout, outcomes = Layout(store.facts()), [Outcome.refusal(task, task.fault or "a") for task in store.pending()]
-        assert all(isinstance(json.loads(layout.line(each)), dict) for each in outcomes)
-        layout.write_table(io.BytesIO(), rng.choice(TABLES), outcomes)
+            path.write_bytes(mutated_bytes(rng, text.encode(rng.choice(["utf-8", "utf-8", "utf-16", "cp1252"]))))
+        store.reset(read_input(path, rng.choice([None, PromptTemplate("{id} {prompt}")])), {})
+        layout, results = (
+            OutputLayout(store.metadata()),
+            [RowResult.rejected(row, row.error or "a") for row in store.pending()],
+        )
+        assert all(isinstance(json.loads(layout.line(each)), dict) for each in results)
+        layout.write_table(io.BytesIO(), rng.choice(TABLE_SUFFIXES), results)
 
-    store = Store(Path(":memory:"))
+    store = JobStore(Path(":memory:"))
     return case
 
 
@@ -186,7 +189,7 @@ def replies(_):
     def case(rng):
         convention = rng.choice([tools.HERMES, tools.LLAMA3, tools.MISTRAL, tools.MISTRAL_NAMED])
         text = rng.choice(["", "<think>a</think> "]) + convention.write([("f", {"a": ["}", 1]}), ("g", {})])
-        text, size = mutated(rng, text.encode()).decode(errors="replace"), rng.randint(1, 9)
+        text, size = mutated_bytes(rng, text.encode()).decode(errors="replace"), rng.randint(1, 9)
         format = ReplyFormat(convention, frozenset("fg"), rng.random() < 0.8)
         assert parse(format, [text]) == parse(format, [text[at : at + size] for at in range(0, len(text) + 1, size)])
 
@@ -199,11 +202,11 @@ if __name__ == "__main__":
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
         case, first = TARGETS[sys.argv[1]](Path(folder)), int(sys.argv[3]) if sys.argv[3:] else 0
-        cap = psutil.Process().memory_info().vms + MEMORY
+        cap = psutil.Process().memory_info().vms + MAX_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
         for seed in range(first, first + int(sys.argv[2])):
             print(f"\rseed {seed} ", end="", flush=True)
-            faulthandler.dump_traceback_later(SECONDS, exit=True)
+            faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
             with suppress(ShoalError):
                 case(random.Random(seed))
         faulthandler.cancel_dump_traceback_later()

@@ -11,7 +11,7 @@ FLOAT_FORMATS = ("F32", "F16", "BF16")
 
 
 def block_shape(format: str) -> tuple[int, int]:
-    """The values and the bytes in one block."""
+    """How many values and how many bytes one block has."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
@@ -43,8 +43,8 @@ def quantise(rows: Floats, format: str) -> Bytes:
     """
     values = rows.reshape(-1, 32)
     # NumPy reduces along a long axis much faster than along 32 values.
-    across = np.ascontiguousarray(values.T)
-    high, low = across.max(axis=0), across.min(axis=0)
+    transposed = np.ascontiguousarray(values.T)
+    high, low = transposed.max(axis=0), transposed.min(axis=0)
     peak = np.where(high >= -low, high, low)
     scale = np.abs(peak) / np.float32(127) if format == "Q8_0" else peak / np.float32(-8)
     scaled = values * np.divide(1, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)[:, None]

@@ -1,4 +1,4 @@
-"""An opened checkpoint: its metadata and lazy tensors, with no meaning given to either."""
+"""An opened checkpoint: its metadata and lazy tensors, before any model family interprets them."""
 
 import json
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Checkpoint:
 
     @property
     def takes_quant(self) -> bool:
-        """Whether its weights are for Shoal to quantise. A GGUF file's and a quantised one's stay as they are."""
+        """Whether --quant applies. GGUF files and already quantised safetensors keep their formats."""
         return self.kind != "gguf" and not any(each.format in ("Q4_1", "Q8_0") for each in self.tensors.values())
 
 
@@ -40,12 +40,12 @@ def read_json_list(path: Path) -> list[dict[str, Any]]:
 
 def _parse(path: Path) -> Any:
     if not path.is_file():
-        way = (
+        advice = (
             "give a Hugging Face model folder or a .gguf file"
             if path.name == "config.json"
             else "fetch it with `shoal pull`"
         )
-        raise CheckpointError(f"{path.parent} has no {path.name}; {way}")
+        raise CheckpointError(f"{path.parent} has no {path.name}; {advice}")
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -15,7 +15,7 @@ def stamp(tensor: Tensor) -> str:
 
 
 def digest(paths: Iterable[Path]) -> str:
-    """Of the contents, so a copy has the same."""
+    """A SHA-256 of the files' contents, whatever their paths."""
     total = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

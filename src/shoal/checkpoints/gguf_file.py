@@ -26,7 +26,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 def stem(name: str) -> str:
-    """A GGUF file's name without its ending and any part number."""
+    """A GGUF file's name without its suffix and any part number."""
     split = SPLIT_NAME.fullmatch(name)
     return split["stem"] if split else Path(name).stem
 
@@ -58,20 +58,20 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise CheckpointError(f"{path} is not a GGUF file; give a .gguf file, a model folder or a Hugging Face id")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
-                return _Header(path, data).parse()
+                return _HeaderReader(path, data).parse()
             except (struct.error, ValueError, KeyError, OverflowError):
                 raise CheckpointError(
                     f"{path} is cut off or damaged in its header; download or copy it again"
                 ) from None
 
 
-class _Header:
-    """A cursor over a file. Every count is checked against the bytes that remain before it is believed."""
+class _HeaderReader:
+    """A cursor over a file. Every count is checked against the bytes that remain before it is used."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
         self._data = data
-        self._at = 4
+        self._position = 4
 
     def parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         version = self._scalar("I")
@@ -83,8 +83,10 @@ class _Header:
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError(alignment)
-        start = -(-self._at // alignment) * alignment
-        tensors = [FileTensor(name, format, shape, self._path, start + at) for name, format, shape, at in entries]
+        start = -(-self._position // alignment) * alignment
+        tensors = [
+            FileTensor(name, format, shape, self._path, start + offset) for name, format, shape, offset in entries
+        ]
         needed = max((tensor.offset + tensor.size for tensor in tensors), default=0)
         if needed > len(self._data):
             raise CheckpointError(
@@ -120,9 +122,9 @@ class _Header:
         return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
 
     def _count(self) -> int:
-        count: int = _LENGTH.unpack_from(self._data, self._at)[0]
-        self._at += 8
-        if count > len(self._data) - self._at:
+        count: int = _LENGTH.unpack_from(self._data, self._position)[0]
+        self._position += 8
+        if count > len(self._data) - self._position:
             raise ValueError(count)
         return count
 
@@ -130,7 +132,7 @@ class _Header:
         return self._take(self._count()).decode(errors="replace")
 
     def _take(self, size: int) -> bytes:
-        self._at += size
-        if self._at > len(self._data):
+        self._position += size
+        if self._position > len(self._data):
             raise ValueError(size)
-        return self._data[self._at - size : self._at]
+        return self._data[self._position - size : self._position]

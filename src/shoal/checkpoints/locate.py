@@ -30,7 +30,7 @@ def served_name(model: str | os.PathLike[str]) -> str:
 
 
 def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
-    """If `partial`, a folder of the hub's cache may lack its weights, as `locate` leaves it without them."""
+    """If `partial`, shards may be missing from a folder in the hub's cache, as after `locate(weights=False)`."""
     try:
         if not path.is_dir():
             return gguf_file.open_gguf(path)

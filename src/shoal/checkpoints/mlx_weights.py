@@ -9,17 +9,17 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.tensor import Derived, Tensor
+from shoal.checkpoints.tensor import DerivedTensor, Tensor
 
-_STACKED = re.compile(r"(?P<module>.+\.(?P<kind>mlp|block_sparse_moe))\.switch_mlp\.(?P<role>\w+)\.weight")
+_STACKED_EXPERTS = re.compile(r"(?P<module>.+\.(?P<kind>mlp|block_sparse_moe))\.switch_mlp\.(?P<role>\w+)\.weight")
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 @dataclass(frozen=True, eq=False)
-class _Packed(Derived):
-    """Q4_1 holds up to four bits as they are. Wider codes are rounded again, to Q8_0."""
+class _MlxQuantisedTensor(DerivedTensor):
+    """Codes of up to four bits are repacked as Q4_1. Wider ones are requantised to Q8_0."""
 
-    bits: int
+    bits: int  # in each code; `sources` are the packed codes, the scales and the biases
 
     def read(self, start: int, stop: int) -> Bytes:
         rows, (words, *factors) = stop - start, self.sources
@@ -37,23 +37,25 @@ class _Packed(Derived):
         )
 
 
-def as_plain(checkpoint: Checkpoint) -> Checkpoint:
-    """With one tensor for each matrix, under transformers' names. Any other checkpoint stays as it is."""
+def from_mlx_layout(checkpoint: Checkpoint) -> Checkpoint:
+    """Join each matrix's codes, scales and biases, and unstack the experts. Other checkpoints are unchanged."""
     settings, tensors, metadata = checkpoint.metadata.get("quantization"), dict(checkpoint.tensors), checkpoint.metadata
     if isinstance(settings, dict):
         metadata = {key: value for key, value in metadata.items() if key not in ("quantization", "quantization_config")}
         for stem in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
-            own = settings | settings[stem] if isinstance(settings.get(stem), dict) else settings
+            module_settings = settings | settings[stem] if isinstance(settings.get(stem), dict) else settings
             parts = [tensors.pop(f"{stem}.{part}", None) for part in ("weight", "scales", "biases")]
-            if (mode := own.get("mode", "affine")) != "affine":
+            if (mode := module_settings.get("mode", "affine")) != "affine":
                 raise CheckpointError(f"{checkpoint.path} is quantised as {mode!r:.40}; Shoal reads MLX's affine mode")
-            if not (packed := _packed(own.get("bits"), own.get("group_size"), *parts)):
+            if not (
+                packed := _quantised_tensor(module_settings.get("bits"), module_settings.get("group_size"), *parts)
+            ):
                 raise CheckpointError(
                     f"{checkpoint.path} has {stem!r:.120} in a form that its quantization settings don't describe; "
                     "download or convert the model again"
                 )
             tensors[packed.name] = packed
-    for match in filter(None, map(_STACKED.fullmatch, list(tensors))):
+    for match in filter(None, map(_STACKED_EXPERTS.fullmatch, list(tensors))):
         if len((stack := tensors[match[0]]).shape) == 3 and all(stack.shape):
             role = match["role"] if match["kind"] == "mlp" else _MIXTRAL_NAMES.get(match["role"])
             count, rows, _ = tensors.pop(match[0]).shape
@@ -63,7 +65,7 @@ def as_plain(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, metadata=metadata, tensors=tensors)
 
 
-def _packed(bits: object, group: object, *parts: Tensor | None) -> Tensor | None:
+def _quantised_tensor(bits: object, group: object, *parts: Tensor | None) -> Tensor | None:
     words, scales, biases = parts
     if not (words and scales and biases and type(bits) is int and type(group) is int):
         return None
@@ -73,6 +75,6 @@ def _packed(bits: object, group: object, *parts: Tensor | None) -> Tensor | None
     is_float = scales.format in blocks.FLOAT_FORMATS and biases.format in blocks.FLOAT_FORMATS
     if not is_float or biases.shape != scales.shape or words.shape != (*shape[:-1], shape[-1] * bits // 32):
         return None
-    return _Packed(
+    return _MlxQuantisedTensor(
         words.name, "Q4_1" if bits <= 4 else "Q8_0", shape, (replace(words, format="I32"), scales, biases), bits
     )

@@ -14,17 +14,17 @@ from shoal.checkpoints.tensor import FileTensor, Tensor
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def open_folder(folder: Path, read_remote: Callable[[Path, int], bytes] | None = None) -> Checkpoint:
-    """`read_remote` gives the first bytes of a weights file that isn't here. Its tensors can't be read until it is."""
+    """`read_remote` gives the first bytes of a shard that isn't downloaded. Its tensors can't be read until it is."""
     config = read_json(folder / "config.json")
     tensors: dict[str, Tensor] = {}
     for name in weight_files(folder):
         path = folder / name
         tensors |= _remote_header(path, read_remote) if read_remote and not path.exists() else _read_header(path)
-    return mlx_weights.as_plain(Checkpoint("safetensors", folder, config, tensors))
+    return mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -41,7 +41,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; Shoal reads safetensors and GGUF weights, never pickles")
     try:
-        # The library checks every offset against the file's size, but tells nobody the offsets.
+        # The library checks every offset against the file's size, but doesn't expose the offsets.
         with safetensors.safe_open(path, framework="numpy"):
             pass
     except safetensors.SafetensorError as error:
@@ -54,7 +54,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
 
 
 def _remote_header(path: Path, read: Callable[[Path, int], bytes]) -> dict[str, Tensor]:
-    length = min(int.from_bytes(read(path, 8), "little"), _LARGEST_HEADER)
+    length = min(int.from_bytes(read(path, 8), "little"), _MAX_HEADER_BYTES)
     try:
         return _tensors(path, read(path, 8 + length)[8:])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

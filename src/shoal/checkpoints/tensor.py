@@ -12,13 +12,15 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 
-_RUN_VALUES = 1 << 19
+_CHUNK_VALUES = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor(ABC):
+    """Read as a matrix: the last axis is the columns, and all others are flattened into rows."""
+
     name: str
-    format: str
+    format: str  # as GGUF names it: F32, BF16, Q4_0 and so on
     shape: tuple[int, ...]
 
     @property
@@ -31,7 +33,7 @@ class Tensor(ABC):
 
     @property
     def size(self) -> int:
-        """Bytes in all."""
+        """In bytes."""
         return self.rows * blocks.row_bytes(self.format, self.columns)
 
     @abstractmethod
@@ -44,38 +46,39 @@ class Tensor(ABC):
 
     @abstractmethod
     def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
-        """The same tensor, made from such copies as there are."""
+        """The same tensor, reading from a file tensor's copy wherever `copies` has one."""
 
     def row_chunks(self) -> Iterator[tuple[slice, Bytes]]:
         """All rows, a few at a time, so that no conversion needs much memory."""
-        step = max(1, _RUN_VALUES // self.columns)
+        step = max(1, _CHUNK_VALUES // self.columns)
         for start in range(0, self.rows, step):
             stop = min(start + step, self.rows)
             yield slice(start, stop), self.read(start, stop)
 
     def read_all(self) -> Bytes:
         rows = np.empty((self.rows, blocks.row_bytes(self.format, self.columns)), np.uint8)
-        for place, run in self.row_chunks():
-            rows[place] = run
+        for span, chunk in self.row_chunks():
+            rows[span] = chunk
         return rows
 
     def dense(self) -> Floats:
+        """The whole tensor as float32, in its own shape."""
         return blocks.dequantise(self.read(0, self.rows), self.format).reshape(self.shape)
 
     def quantised(self, format: str) -> "Tensor":
-        return _Quantised(self.name, format, self.shape, (self,))
+        return _QuantisedTensor(self.name, format, self.shape, (self,))
 
     def reordered(self, order: tuple[int, ...]) -> "Tensor":
-        """The same tensor with each run of `len(order)` rows permuted."""
-        return _Reordered(self.name, self.format, self.shape, (self,), order)
+        """The same tensor with each group of `len(order)` rows permuted."""
+        return _ReorderedTensor(self.name, self.format, self.shape, (self,), order)
 
     def row_slice(self, first: int, rows: int) -> "Tensor":
-        return _Part(self.name, self.format, (rows, self.columns), (self,), first)
+        return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first)
 
     def computed(self, function: Callable[..., Floats], *others: "Tensor", rows: int | None = None) -> "Tensor":
-        """A function of small tensors' values. It must have a name that other machines can import."""
+        """`function` of this tensor and `others`, all read whole. It is pickled, so it must be importable by name."""
         shape = self.shape if rows is None else (rows, self.columns)
-        return _Computed(self.name, "F32", shape, (self, *others), function)
+        return _ComputedTensor(self.name, "F32", shape, (self, *others), function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,7 @@ class FileTensor(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class Derived(Tensor):
+class DerivedTensor(Tensor):
     """Made from other tensors as it is read."""
 
     sources: tuple[Tensor, ...]
@@ -112,27 +115,27 @@ class Derived(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Quantised(Derived):
+class _QuantisedTensor(DerivedTensor):
     def read(self, start: int, stop: int) -> Bytes:
         (source,) = self.sources
         return blocks.quantise(blocks.dequantise(source.read(start, stop), source.format), self.format)
 
 
 @dataclass(frozen=True, eq=False)
-class _Reordered(Derived):
+class _ReorderedTensor(DerivedTensor):
     order: tuple[int, ...]
 
     def read(self, start: int, stop: int) -> Bytes:
-        run = len(self.order)
-        first = start // run * run
+        group = len(self.order)
+        first = start // group * group
         wanted = np.arange(start - first, stop - first)
-        rows = self.sources[0].read(first, -(-stop // run) * run)
-        reordered: Bytes = rows[wanted // run * run + np.take(self.order, wanted % run)]
+        rows = self.sources[0].read(first, -(-stop // group) * group)
+        reordered: Bytes = rows[wanted // group * group + np.take(self.order, wanted % group)]
         return reordered
 
 
 @dataclass(frozen=True, eq=False)
-class _Part(Derived):
+class _RowSlice(DerivedTensor):
     first: int
 
     def read(self, start: int, stop: int) -> Bytes:
@@ -140,7 +143,7 @@ class _Part(Derived):
 
 
 @dataclass(frozen=True, eq=False)
-class _Computed(Derived):
+class _ComputedTensor(DerivedTensor):
     function: Callable[..., Floats]
 
     def read(self, start: int, stop: int) -> Bytes:

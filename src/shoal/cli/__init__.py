@@ -45,20 +45,20 @@ def _options(
     pass
 
 
-class _Formatter(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return record.message if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {record.message}"
 
 
 def main() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
+    handler.setFormatter(_LogFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("shoal").setLevel(logging.INFO)
     try:
         app(prog_name="shoal")
     except (ShoalError, OSError, MemoryError) as error:
         print(f"error: {error or 'out of memory; use a smaller model'}", file=sys.stderr, flush=True)
-        # Other threads may be in the middle of a download or a load, which nobody should have to wait for.
+        # Exit without joining threads, which may be in the middle of a download or a load.
         sys.stdout.flush()
         os._exit(1)

@@ -13,22 +13,22 @@ from typer import Argument, Exit, Option
 from shoal._errors import RequestError, first_line
 from shoal.checkpoints.locate import locate
 from shoal.cli import flags
-from shoal.cli.groups import with_groups
-from shoal.cli.process import share_the_interpreter
+from shoal.cli.flag_groups import with_flag_groups
+from shoal.cli.process import tune_interpreter
 from shoal.cluster.control.start import ClusterOptions, started_head
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.options import Sampling
-from shoal.jobs.calls import Settings
 from shoal.jobs.file_job import FileJob, open_job
-from shoal.jobs.formats.outputs import error_of
-from shoal.jobs.identity import identity
+from shoal.jobs.formats.outputs import error_message
+from shoal.jobs.identity import model_identity
+from shoal.jobs.request_body import JobSettings
 from shoal.text.constraints.grammar import Constraint
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
 
 
-@with_groups(sampling=flags.sampling, options=flags.loading, cluster=flags.cluster)
+@with_flag_groups(sampling=flags.sampling, options=flags.loading, cluster=flags.cluster)
 def batch(
     sampling: Sampling,
     options: LoadOptions,
@@ -51,13 +51,15 @@ def batch(
     """
     if host and not cluster:
         raise RequestError("--host applies to a cluster; add --cluster, or leave it out")
-    settings = Settings(system, None if json_schema is None else _schema(json_schema), _given(sampling))
+    settings = JobSettings(
+        system, None if json_schema is None else _read_schema(json_schema), _sampling_overrides(sampling)
+    )
     if template is not None and "{" not in template and Path(template).suffix:
         template = flags.text_or_file(template, "--template").replace("\r\n", "\n").removesuffix("\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with open_job(input, output, template, settings) as job:
-            job.bind(identity(locate(model, weights=not cluster), options))
+            job.check_model(model_identity(locate(model, weights=not cluster), options))
             counts = job.store.counts()
             if done := counts.completed + counts.failed:
                 print(f"{done:,} of {counts.total:,} rows are done already", file=sys.stderr)
@@ -72,35 +74,35 @@ def batch(
             job.write()
             _report(job, output)
     except KeyboardInterrupt:
-        print("stopped; the same command goes on from here", file=sys.stderr)
+        print("stopped; run the same command to resume", file=sys.stderr)
         raise Exit(_INTERRUPTED) from None
 
 
-def _run(job: FileJob, registry: Registry, settings: Settings) -> None:
+def _run(job: FileJob, registry: Registry, settings: JobSettings) -> None:
     with closing(registry.lease(registry.served[0])) as lease:
         # Imported here so that the other commands start sooner, and while the model loads.
         from shoal.api.in_process import without_server
-        from shoal.cli.progress import follow
+        from shoal.cli.progress import show_progress
 
         runner = lease.runner
         runner.loaded.result()
-        if settings.json_schema is not None:  # a bad one would fail every row
+        if settings.json_schema is not None:  # compile it now, since a bad schema would fail every row
             runner.model.grammars.compile(Constraint.from_schema(settings.json_schema, "--json-schema"))
         with without_server(registry) as sender, closing(job.run(sender, runner.name)) as groups:
-            share_the_interpreter()
-            follow(groups, job.store.counts(), runner.stats)
+            tune_interpreter()
+            show_progress(groups, job.store.counts(), runner.stats)
 
 
 def _report(job: FileJob, output: Path) -> None:
     counts = job.store.counts()
     print(f"wrote {output}: {counts.completed:,} rows succeeded, {counts.failed:,} failed", file=sys.stderr)
     if counts.failed:
-        first = next(filter(None, map(error_of, job.store.outcomes())))
+        first = next(filter(None, map(error_message, job.store.results())))
         print(f"the first error is on {''.join(filter(str.isprintable, first))}", file=sys.stderr)
         raise Exit(_SOME_FAILED)
 
 
-def _schema(value: str) -> dict[str, Any]:
+def _read_schema(value: str) -> dict[str, Any]:
     text = flags.text_or_file(value, "--json-schema")
     try:
         schema = json.loads(text)
@@ -113,9 +115,9 @@ def _schema(value: str) -> dict[str, Any]:
     return schema
 
 
-def _given(sampling: Sampling) -> dict[str, Any]:
+def _sampling_overrides(sampling: Sampling) -> dict[str, Any]:
     values = {each.name: getattr(sampling, each.name) for each in fields(sampling)}
-    given = {name: value for name, value in values.items() if value != getattr(Sampling(), name)}
-    if given.get("seed") == -1:  # over HTTP that asks for a random one
-        given["seed"] = 2**64 - 1
-    return given | ({"stop": list(sampling.stop)} if sampling.stop else {})
+    overrides = {name: value for name, value in values.items() if value != getattr(Sampling(), name)}
+    if overrides.get("seed") == -1:  # the API takes -1 to mean a random seed, so send the same 64 bits unsigned
+        overrides["seed"] = 2**64 - 1
+    return overrides | ({"stop": list(sampling.stop)} if sampling.stop else {})

@@ -45,7 +45,12 @@ def bench(
     \b
     shoal bench model.gguf --pp 512 --tg 64 --pl 1,4,16
     """
-    rows = [(p, t, b) for p in _numbers("pp", pp, 1) for t in _numbers("tg", tg, 0) for b in _numbers("pl", pl, 1)]
+    rows = [
+        (p, t, b)
+        for p in _parse_counts("pp", pp, 1)
+        for t in _parse_counts("tg", tg, 0)
+        for b in _parse_counts("pl", pl, 1)
+    ]
     largest = max(batch for _, _, batch in rows)
     if parallel is not None and parallel < largest:
         raise RequestError(f"--pl {largest} is above --parallel {parallel}; lower the first or raise the second")
@@ -66,7 +71,9 @@ def bench(
             raise RequestError(
                 f"these rows need {needed:,} tokens of KV and the pool has {loaded.kv_tokens:,}; raise --kv-tokens"
             )
-        measure(runner, min(32, loaded.ctx_size // 2), 0, 1)  # the first step commits memory, and sets the pace
+        measure(
+            runner, min(32, loaded.ctx_size // 2), 0, 1
+        )  # the first step commits memory, and calibrates the step budget
         if not as_json:
             print("|" + "|".join(f"{title:>10} " for title in _COLUMNS.values()) + "|")
             print("|" + "|".join("-" * 11 for _ in _COLUMNS) + "|")
@@ -76,8 +83,8 @@ def bench(
             print(json.dumps(figures) if as_json else cells, flush=True)
 
 
-def _numbers(flag: str, text: str, least: int) -> list[int]:
+def _parse_counts(flag: str, text: str, minimum: int) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and least <= int(part) <= 1 << 24 for part in parts):
-        raise RequestError(f"--{flag} is {text!r}; use whole numbers of {least} or more, as in 1,2,4")
+    if not all(part.isdecimal() and minimum <= int(part) <= 1 << 24 for part in parts):
+        raise RequestError(f"--{flag} is {text!r}; use whole numbers of {minimum} or more, as in 1,2,4")
     return [int(part) for part in parts]

@@ -7,17 +7,17 @@ from typing import Any
 Command = Callable[..., None]
 
 
-def with_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+def with_flag_groups(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
     """Replace each named parameter of a command with its group's flags, in the signature that Typer reads."""
 
     def decorate(command: Command) -> Command:
         flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
-        own = [each for name, each in inspect.signature(command).parameters.items() if name not in groups]
-        parameters = [*own, *(flag for group in flags.values() for flag in group.values())]
+        own_flags = [each for name, each in inspect.signature(command).parameters.items() if name not in groups]
+        parameters = [*own_flags, *(flag for group in flags.values() for flag in group.values())]
 
         def run(**values: Any) -> None:
-            made = {name: groups[name](**{flag: values.pop(flag) for flag in flags[name]}) for name in groups}
-            command(**values, **made)
+            objects = {name: groups[name](**{flag: values.pop(flag) for flag in flags[name]}) for name in groups}
+            command(**values, **objects)
 
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         run.__annotations__ = {each.name: each.annotation for each in parameters}

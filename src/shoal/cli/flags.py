@@ -1,6 +1,6 @@
 """The flags that several commands share."""
 
-import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +13,15 @@ from shoal.cluster.control.placement import Split
 from shoal.cluster.control.start import ClusterOptions
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
+from shoal.jobs.formats.text_files import decode_text
 from shoal.models import build
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]
-Backend = Annotated[select.Backend, Option(help="What computes the model.")]
+Backend = Annotated[select.Backend, Option(help="The back end that runs the model.")]
 Device = Annotated[
     str | None, Option(help="cuda or cuda:1 for torch; CPU, GPU or NPU for openvino; gpu or cpu for mlx.")
 ]
-Quant = Annotated[build.Quant | None, Option(help="What safetensors become at load.  [default: q8_0]")]
+Quant = Annotated[build.Quant | None, Option(help="How safetensors are quantised at load.  [default: q8_0]")]
 Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable physical cores]")]
 CtxSize = Annotated[int | None, Option(help="Tokens in the longest request.  [default: the model's, if it fits]")]
 KvTokens = Annotated[int | None, Option(help="Tokens in the shared KV pool.  [default: from the free memory]")]
@@ -41,7 +42,7 @@ def loading(
     ctx_size: CtxSize = None,
     parallel: Annotated[int, Option(help="Requests in a batch.")] = LoadOptions.parallel,
     kv_tokens: KvTokens = None,
-    drafts: Annotated[bool, Option(help="Guess ahead from the prompt when that pays. The output is the same.")] = True,
+    drafts: Annotated[bool, Option(help="Speculate with n-grams of the prompt. The output is the same.")] = True,
     chat_template: Annotated[str | None, Option(help="Jinja, or a file of it, in place of the model's own.")] = None,
 ) -> LoadOptions:
     return LoadOptions(
@@ -66,9 +67,9 @@ def sampling(
     top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this probability.")] = None,
     min_p: Annotated[float | None, Option(help="Drop tokens under this share of the best one's probability.")] = None,
     repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None,
-    presence_penalty: Annotated[float, Option(help="Taken from tokens already generated.")] = 0.0,
-    frequency_penalty: Annotated[float, Option(help="The same, for each time.")] = 0.0,
-    seed: Annotated[int | None, Option(help="Makes the answers repeat.")] = None,
+    presence_penalty: Annotated[float, Option(help="Subtracted from generated tokens' logits.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, once for each occurrence.")] = 0.0,
+    seed: Annotated[int | None, Option(help="Makes sampling reproducible.")] = None,
     stop: Annotated[list[str] | None, Option(help="End an answer before this text. Repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end token.")] = False,
 ) -> Sampling:
@@ -90,7 +91,7 @@ def sampling(
 def cluster(
     cluster: Annotated[bool, Option("--cluster", help="Be the head of a cluster that other machines join.")] = False,
     cluster_port: Annotated[
-        int | None, Option(min=0, max=65535, help=f"The port that they join on.  [default: {DEFAULT_PORT}]")
+        int | None, Option(min=0, max=65535, help=f"The port that nodes join on.  [default: {DEFAULT_PORT}]")
     ] = None,
     min_nodes: Annotated[int | None, Option(min=1, help="Wait for this many nodes, the head included.")] = None,
     split: Annotated[Split | None, Option(help="auto makes replicas if the model fits on every node.")] = None,
@@ -121,26 +122,31 @@ def text_or_file(value: str, flag: str) -> str:
     if "{" in value:
         return value
     try:
-        return decoded(Path(value).expanduser().read_bytes(), value)
+        return decode_input(Path(value).expanduser().read_bytes(), value)
     except OSError as error:
         raise RequestError(
             f"{flag} names {value!r}, which can't be read ({error.strerror}); give a file or the text"
         ) from None
 
 
-def decoded(data: bytes, source: str) -> str:
+def decode_input(data: bytes, source: str) -> str:
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return decode_text(data, source)
     except UnicodeDecodeError as error:
-        raise RequestError(f"{source} is not UTF-8 at byte {error.start}; convert it, as with iconv") from None
+        raise RequestError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from None
 
 
 def parse_size(text: str | None) -> int | None:
-    """G and GB are 1,000 million bytes, as Shoal prints them, and GiB is 2**30. A bare number is bytes."""
+    """G and GB are 1,000 million bytes, as Shoal prints them, and Gi and GiB are 2**30. A bare number is bytes."""
     if text is None:
         return None
-    if match := re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower()):
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
-        if size >= 1_000_000:
-            return size
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # slow to import, and most commands don't need it
+
+    class MemorySize(ByteSize):
+        byte_sizes = ByteSize.byte_sizes | {f"{unit}i": ByteSize.byte_sizes[f"{unit}ib"] for unit in "kmgt"}
+        byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"  # or "8GB 512MB" would be read as 8GB
+
+    with suppress(ValidationError):
+        if (size := TypeAdapter(MemorySize).validate_python(text)) >= 1_000_000:  # less means a forgotten unit
+            return int(size)
     raise RequestError(f"--memory is {text!r}; give a size with its unit, as in 800MB, 1.5GB or 16GiB")

@@ -24,7 +24,7 @@ def join(
     device: flags.Device = None,
     threads: flags.Threads = None,
 ) -> None:
-    """Lend this machine to a cluster. SHOAL_CLUSTER_TOKEN must hold the head's token.
+    """Add this machine to a cluster. SHOAL_CLUSTER_TOKEN must hold the head's token.
 
     \b
     shoal join

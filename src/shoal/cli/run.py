@@ -14,17 +14,17 @@ from typer import Argument, Option
 
 from shoal._errors import ContextError, RequestError, ShoalError
 from shoal.cli import flags
-from shoal.cli.groups import with_groups
+from shoal.cli.flag_groups import with_flag_groups
 from shoal.engine.engine import Engine, Prompt
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.results import Chunk
 from shoal.text.picture_sources import data_url
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-@with_groups(sampling=flags.sampling, options=flags.loading)
+@with_flag_groups(sampling=flags.sampling, options=flags.loading)
 def run(
     sampling: Sampling,
     options: LoadOptions,
@@ -45,42 +45,42 @@ def run(
     piped = _read_input() if "-" in texts else ""
     texts = [piped if text == "-" else text for text in texts]
     if raw and (system is not None or image or options.chat_template or not texts):
-        raise RequestError("--raw needs a prompt, and leaves no place for --system, --image or --chat-template")
+        raise RequestError("--raw needs a prompt, and can't be used with --system, --image or --chat-template")
     pictures = [
         {"type": "image_url", "image_url": data_url(b64encode(path.read_bytes()).decode())} for path in image or ()
     ]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with Engine(model, **asdict(options)) as engine:
-        opening = [] if system is None else [{"role": "system", "content": system}]
+        system_messages = [] if system is None else [{"role": "system", "content": system}]
         if not texts:
-            return _chat(engine, opening, pictures, sampling)
+            return _chat(engine, system_messages, pictures, sampling)
         # A model with no template can only continue text.
-        plain = raw or not (opening or pictures or engine._runner.model.vocabulary.config.templates)
-        batch: list[Prompt] = [text if plain else [*opening, _question(text, pictures)] for text in texts]
+        plain = raw or not (system_messages or pictures or engine._runner.model.vocabulary.config.templates)
+        batch: list[Prompt] = [text if plain else [*system_messages, _user_message(text, pictures)] for text in texts]
         _print_answers(engine.stream(batch, sampling), len(batch))
 
 
-def _question(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
+def _user_message(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
     return {"role": "user", "content": [*pictures, {"type": "text", "text": text}]}
 
 
 def _read_input() -> str:
-    text = flags.decoded(sys.stdin.buffer.read(), "standard input")
+    text = flags.decode_input(sys.stdin.buffer.read(), "standard input")
     if not text.strip():
         raise ShoalError("standard input is empty; give a prompt, or run in a terminal to chat")
     return text.removesuffix("\n").removesuffix("\r")
 
 
 def _write(text: str) -> None:
-    # A model's text must not be able to drive the terminal.
-    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    # A model's text must not send escape sequences to the terminal.
+    print(_CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def _print_answers(chunks: Iterable[Chunk], count: int) -> list[str]:
-    """In order, with an empty line between them. Each streams while those after it are being made."""
+    """Print the answers in order, an empty line apart. The earliest streams while later ones are buffered."""
     answers, ended = [""] * count, set[int]()
     current = shown = tokens = 0
-    began = time.perf_counter()
+    started_at = time.perf_counter()
     for chunk in chunks:
         answers[chunk.index] += chunk.text
         tokens += len(chunk.tokens)
@@ -93,32 +93,34 @@ def _print_answers(chunks: Iterable[Chunk], count: int) -> list[str]:
                 break
             current, shown = current + 1, 0
             _write("\n\n" if current < count else "\n")
-    seconds = time.perf_counter() - began
+    seconds = time.perf_counter() - started_at
     print(f"{tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} a second", file=sys.stderr)
     return answers
 
 
-def _chat(engine: Engine, opening: list[dict[str, Any]], pictures: list[dict[str, Any]], sampling: Sampling) -> None:
+def _chat(
+    engine: Engine, system_messages: list[dict[str, Any]], pictures: list[dict[str, Any]], sampling: Sampling
+) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
     print("Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves.", file=sys.stderr)
-    messages = list(opening)
-    while (line := _ask()) not in (None, "/exit"):
+    messages = list(system_messages)
+    while (line := _read_line()) not in (None, "/exit"):
         if line == "/clear":
-            messages = list(opening)
+            messages = list(system_messages)
         elif line:
-            turn = [*messages, _question(line, pictures if messages == opening else [])]
+            history = [*messages, _user_message(line, pictures if messages == system_messages else [])]
             try:
-                (answer,) = _print_answers(engine.stream(turn, sampling), 1)
-                messages = [*turn, {"role": "assistant", "content": answer}]
+                (answer,) = _print_answers(engine.stream(history, sampling), 1)
+                messages = [*history, {"role": "assistant", "content": answer}]
             except ContextError as error:
                 print(f"error: {error}, or type /clear", file=sys.stderr)
             except KeyboardInterrupt:
                 print("\nstopped; that turn is forgotten", file=sys.stderr)
 
 
-def _ask() -> str | None:
-    # `input` writes its prompt to standard output, which holds only answers when it is no terminal.
+def _read_line() -> str | None:
+    # `input` writes its prompt to standard output, which holds only answers when it is redirected.
     print("" if sys.stdout.isatty() else "> ", end="", file=sys.stderr, flush=True)
     try:
         return input("> " if sys.stdout.isatty() else "").strip()

@@ -8,14 +8,14 @@ from typer import Argument, Option
 
 from shoal._errors import RequestError
 from shoal.cli import flags
-from shoal.cli.groups import with_groups
-from shoal.cli.process import share_the_interpreter
+from shoal.cli.flag_groups import with_flag_groups
+from shoal.cli.process import tune_interpreter
 from shoal.cluster.control.start import ClusterOptions, started_head
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import MAX_QUEUE, Registry
 
 
-@with_groups(options=flags.loading, cluster=flags.cluster)
+@with_flag_groups(options=flags.loading, cluster=flags.cluster)
 def serve(
     options: LoadOptions,
     cluster: ClusterOptions | None,
@@ -49,8 +49,8 @@ def serve(
     access = Access(api_key and api_key.strip(), origins, allow_host or (), [h.lower() for h in allow_image_host or ()])
     server = HttpServer(registry, access, host, port)
     with started_head(cluster, host, options) if cluster else nullcontext() as registry.cluster:
-        # uvicorn drains on these signals and then sends them again, to the handlers that it found.
+        # uvicorn drains on these signals and then raises them again for the handlers that were set before it.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: server.stop())
-        share_the_interpreter()
+        tune_interpreter()
         server.run()

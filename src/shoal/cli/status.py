@@ -23,7 +23,7 @@ def status(
     host: Annotated[str, Option(help="The server's address.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, help="Its HTTP port.")] = 8080,
     api_key: Annotated[str | None, Option(envvar="SHOAL_API_KEY", help="Its key, if it has one.")] = None,
-    watch: Annotated[bool, Option("--watch", help="Keep the picture up to date until Ctrl-C.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep the display up to date until Ctrl-C.")] = False,
 ) -> None:
     """Draw a server's nodes, and the layers that each runs.
 
@@ -35,13 +35,13 @@ def status(
 
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if not watch:
-        return Console().print(_draw(next(_reports(url, "/cluster", api_key))))
+        return Console().print(_draw(next(_read_nodes(url, "/cluster", api_key))))
     with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
-        for nodes in _reports(url, "/cluster/events", api_key):
+        for nodes in _read_nodes(url, "/cluster/events", api_key):
             live.update(_draw(nodes), refresh=True)
 
 
-def _reports(url: str, path: str, key: str | None) -> Iterator[list[dict[str, Any]]]:
+def _read_nodes(url: str, path: str, key: str | None) -> Iterator[list[dict[str, Any]]]:
     try:
         request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {key}"} if key else {})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as response:
@@ -49,8 +49,8 @@ def _reports(url: str, path: str, key: str | None) -> Iterator[list[dict[str, An
                 yield json.loads(line.removeprefix(b"data: "))["nodes"]
         raise ShoalError(f"the server at {url} has stopped")
     except urllib.error.HTTPError as error:
-        way = "give its key with --api-key" if error.code == 401 else "check --host and --port"
-        raise ShoalError(f"the server at {url} answered {error.code}; {way}") from None
+        advice = "give its key with --api-key" if error.code == 401 else "check --host and --port"
+        raise ShoalError(f"the server at {url} answered {error.code}; {advice}") from None
     except (OSError, ValueError, LookupError, TypeError, HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise ShoalError(f"no Shoal server answers at {url} ({reason}); check --host and --port") from None

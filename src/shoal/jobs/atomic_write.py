@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Replaces a file atomically."""
 
 import os
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import IO
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The caller must be the only one that writes `path`."""
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a temporary file that replaces `path` on success. Nobody else may write `path` meanwhile."""
     partial = path.with_name(f".{path.name}.shoal-partial")
     try:
         with partial.open("w+b") as file:

@@ -1,6 +1,6 @@
 """A server's files and batches, in SHOAL_HOME/batches. Several servers may share it.
 
-shelf.sqlite lists both, as the objects that OpenAI's API gives. files/ has the contents, and jobs/ each batch's store.
+shelf.sqlite lists both, as OpenAI's API objects. files/ has the files' contents, and jobs/ a JobStore for each batch.
 """
 
 import json
@@ -15,19 +15,19 @@ from typing import Any, Literal
 from shoal import _host
 from shoal._errors import NotFoundError
 from shoal.jobs import database
-from shoal.jobs.files import replacing
+from shoal.jobs.atomic_write import atomic_write
 
 VERSION = 1
 _SCHEMA = """
 CREATE TABLE objects (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE NOT NULL, value TEXT NOT NULL)
 """
 
-ApiObject = dict[str, Any]
-Kind = Literal["file", "batch"]
+ApiObject = dict[str, Any]  # a file or a batch, as the API returns it
+ObjectKind = Literal["file", "batch"]
 
 
 class BatchStore:
-    """Safe on any thread. Nothing is created before the first file is added."""
+    """Thread-safe. Nothing is created before the first file is added."""
 
     def __init__(self) -> None:
         self._folder = _host.home() / "batches"
@@ -39,7 +39,7 @@ class BatchStore:
     def job_path(self, batch: ApiObject) -> Path:
         return self._folder / "jobs" / str(batch["id"])
 
-    def add_file(self, name: str, purpose: str, pieces: Iterable[bytes], id: str | None = None) -> ApiObject:
+    def add_file(self, name: str, purpose: str, chunks: Iterable[bytes], id: str | None = None) -> ApiObject:
         file: ApiObject = {
             "id": id or f"file-{secrets.token_hex(12)}",
             "object": "file",
@@ -48,8 +48,8 @@ class BatchStore:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         for part in ("files", "jobs"):
             (self._folder / part).mkdir(exist_ok=True)
-        with replacing(self.content_path(file)) as out:
-            out.writelines(pieces)
+        with atomic_write(self.content_path(file)) as out:
+            out.writelines(chunks)
             file |= {
                 "bytes": out.tell(),
                 "filename": name,
@@ -61,30 +61,30 @@ class BatchStore:
 
     def delete_file(self, id: str) -> None:
         file = self.get("file", id)
-        with self._changing() as sql:
+        with self._transaction() as sql:
             sql.execute("DELETE FROM objects WHERE id = ?", [id])
         self.content_path(file).unlink(missing_ok=True)
 
     def add(self, value: ApiObject) -> ApiObject:
-        with self._changing() as sql:
+        with self._transaction() as sql:
             sql.execute("REPLACE INTO objects (id, value) VALUES (?, ?)", [value["id"], json.dumps(value)])
         return value
 
-    def get(self, kind: Kind, id: str) -> ApiObject:
+    def get(self, kind: ObjectKind, id: str) -> ApiObject:
         if found := self._select(kind, "id = ?", [id]):
             return found[0]
-        raise NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see those that there are")
+        raise NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see which exist")
 
     def update(self, id: str, changes: Callable[[ApiObject], ApiObject]) -> ApiObject:
-        """Update a batch with what `changes` makes of its latest state."""
-        with self._changing() as sql:
+        """In one transaction, merge into a batch the fields that `changes` returns for its current state."""
+        with self._transaction() as sql:
             batch: ApiObject = json.loads(sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()[0])
             if (new := batch | changes(batch)) != batch:
                 sql.execute("UPDATE objects SET value = ? WHERE id = ?", [json.dumps(new), id])
         return new
 
     def list_page(
-        self, kind: Kind, after: str | None, limit: int, *, oldest_first: bool = False, purpose: str | None = None
+        self, kind: ObjectKind, after: str | None, limit: int, *, oldest_first: bool = False, purpose: str | None = None
     ) -> list[ApiObject]:
         conditions, values = ["1"], []
         if after is not None:
@@ -101,17 +101,17 @@ class BatchStore:
             "batch", "json_extract(value, '$.status') NOT IN ('completed', 'failed', 'cancelled') ORDER BY number", []
         )
 
-    def _select(self, kind: Kind, rest: str, values: list[str]) -> list[ApiObject]:
+    def _select(self, kind: ObjectKind, rest: str, values: list[str]) -> list[ApiObject]:
         if not self._path.exists():
             return []
-        with self._changing() as sql:
+        with self._transaction() as sql:
             found = sql.execute(f"SELECT value FROM objects WHERE id GLOB '{kind}*' AND {rest}", values)
             return [json.loads(value) for (value,) in found]
 
     @contextmanager
-    def _changing(self) -> Iterator[Connection]:
+    def _transaction(self) -> Iterator[Connection]:
         with (
-            database.explained(self._path),
+            database.translate_errors(self._path),
             closing(database.connect(self._path, b"ShSf", VERSION, _SCHEMA, exclusive=False)) as sql,
             sql,
         ):

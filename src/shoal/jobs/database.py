@@ -1,4 +1,4 @@
-"""SQLite files that say what they are, and which version of it."""
+"""Opens SQLite files that carry their format in `application_id` and its version in `user_version`."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from shoal.jobs.formats.rows import JobError
 
 
 class LockedError(JobError):
-    """Another process has the file."""
+    """Another process holds the file's lock."""
 
 
-def connect(path: Path, kind: bytes, version: int, schema: str, *, exclusive: bool) -> sqlite3.Connection:
-    """`kind` is four letters. An exclusive file is this connection's until it closes or its process ends."""
-    mark = int.from_bytes(kind)
-    with explained(path):
+def connect(path: Path, magic: bytes, version: int, schema: str, *, exclusive: bool) -> sqlite3.Connection:
+    """Create the file if it is new. `magic` is four letters. `exclusive` locks it until the connection closes."""
+    application_id = int.from_bytes(magic)
+    with translate_errors(path):
         connection = sqlite3.connect(path, timeout=0.5 if exclusive else 30, check_same_thread=False)
         try:
             connection.execute(f"PRAGMA locking_mode = {'EXCLUSIVE' if exclusive else 'NORMAL'}")
@@ -27,11 +27,11 @@ def connect(path: Path, kind: bytes, version: int, schema: str, *, exclusive: bo
                 if found == [0, 0] and not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
                     for statement in (
                         *schema.split(";"),
-                        f"PRAGMA application_id = {mark}",
+                        f"PRAGMA application_id = {application_id}",
                         f"PRAGMA user_version = {version}",
                     ):
                         connection.execute(statement)
-                elif found[0] != mark:
+                elif found[0] != application_id:
                     raise JobError(f"{path} is some other program's database; move it away")
                 elif found[1] != version:
                     raise JobError(f"{path} has version {found[1]} and this Shoal reads {version}; upgrade Shoal")
@@ -42,7 +42,8 @@ def connect(path: Path, kind: bytes, version: int, schema: str, *, exclusive: bo
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def translate_errors(path: Path) -> Iterator[None]:
+    """Turn the SQLite errors that a user can fix into JobErrors."""
     try:
         yield
     except sqlite3.DatabaseError as error:
@@ -53,6 +54,6 @@ def explained(path: Path) -> Iterator[None]:
             raise JobError(f"{path} is damaged or is not Shoal's ({error}); move it away to start again") from None
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
             raise JobError(
-                f"can't write {path} ({error}); once its folder has room and may be written, run this again"
+                f"can't write {path} ({error}); once its folder has free space and is writable, run this again"
             ) from None
         raise

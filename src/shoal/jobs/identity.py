@@ -9,16 +9,19 @@ from shoal.checkpoints.fingerprint import digest
 from shoal.engine.hosting.loading import LoadOptions
 
 
-def identity(path: Path, options: LoadOptions) -> dict[str, Any]:
-    """Of a model's folder or GGUF file. Threads, batch and pool sizes change no answer, and so may change."""
+def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
+    """What must stay the same for a job to resume. `path` is the model's folder or GGUF file.
+
+    The keys are stored with the job, and are named in its error messages. Threads, batch size and the KV pool's size
+    change no answer, so they are left out.
+    """
     if hub.is_cached_path(path / "config.json" if path.is_dir() else path):
-        files = "/".join(
-            path.parts[-3 if path.is_dir() else -4 :]
-        )  # names the revision, whose weights may be elsewhere
+        # The path names the revision. On a cluster, this machine may not have the weights to hash.
+        files = "/".join(path.parts[-3 if path.is_dir() else -4 :])
     else:
-        settings = [path / name for name in hub.CONFIG_FILES if (path / name).is_file()]
-        weights = sorted(path.glob("*.gguf")) if path.is_dir() and not settings else hub.model_files(path)
-        files = digest([*settings, *weights])
+        configs = [path / name for name in hub.CONFIG_FILES if (path / name).is_file()]
+        weights = sorted(path.glob("*.gguf")) if path.is_dir() and not configs else hub.model_files(path)
+        files = digest([*configs, *weights])
     return {
         "the model": files,
         "--backend": select.choose(options).name,

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from shoal.jobs import database
-from shoal.jobs.formats.rows import Input, JobError
+from shoal.jobs.formats.rows import JobError, JobInput
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
+# The names are part of the stored format. `facts` is the job's metadata, `fault` says why a row is invalid, `turn` is
+# its `_prefix_key`, and `written` has digests of what this job has put into its output file.
 _SCHEMA = """
 CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE rows (
@@ -26,39 +28,41 @@ CREATE INDEX turns ON rows (turn);
 CREATE TABLE results (line INTEGER PRIMARY KEY, status INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE written (digest BLOB PRIMARY KEY) WITHOUT ROWID
 """
-_PAGE = 256  # rows read at a time
+_ROWS_PER_QUERY = 256  # rows read at a time
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class PendingRow:
+    """A stored `InputRow` that has no result yet."""
+
     line: int
     source: str
     url: str
     body: str  # JSON
-    fault: str | None
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RowResult:
     line: int
     source: str
     status: int  # HTTP's, or 0 for a row that was never sent
     body: dict[str, Any]  # the response, or {"error": {"message": ...}}
 
     @staticmethod
-    def refusal(task: Task, message: str) -> "Outcome":
-        return Outcome(task.line, task.source, 0, {"error": {"message": message, "type": "invalid_row"}})
+    def rejected(row: PendingRow, message: str) -> "RowResult":
+        return RowResult(row.line, row.source, 0, {"error": {"message": message, "type": "invalid_row"}})
 
 
 @dataclass(frozen=True, slots=True)
-class Counts:
+class RowCounts:
     total: int
     completed: int
     failed: int
 
 
-class Store:
-    """One process has it at a time. Each change is on the disk before its method returns."""
+class JobStore:
+    """Locked by one process at a time. Each change is on the disk before its method returns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,16 +71,16 @@ class Store:
     def close(self) -> None:
         self._sql.close()
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Empty until the job has its rows."""
         return {name: json.loads(value) for name, value in self._sql.execute("SELECT * FROM facts")}
 
-    def note(self, facts: Mapping[str, Any]) -> None:
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         with self._sql:
-            self._note(facts)
+            self._set_metadata(metadata)
 
-    def fill(self, input: Input, facts: Mapping[str, Any]) -> None:
-        """Start the job afresh: with all of the input, or if that raises with what it had before."""
+    def reset(self, input: JobInput, metadata: Mapping[str, Any]) -> None:
+        """Replace the job's rows and metadata, and drop its results. If reading the input raises, nothing changes."""
         with self._sql:
             for table in ("facts", "rows", "results"):
                 self._sql.execute(f"DELETE FROM {table}")
@@ -88,8 +92,8 @@ class Store:
                     row.source,
                     row.url,
                     json.dumps(row.body),
-                    row.fault,
-                    _turn(row.body),
+                    row.error,
+                    _prefix_key(row.body),
                 )
                 try:
                     self._sql.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
@@ -100,60 +104,64 @@ class Store:
                     ) from None
             if not self.counts().total:
                 raise JobError("the input has no rows; check that it is the right file")
-            self._note({**facts, "kind": input.kind, "columns": input.columns})
+            self._set_metadata({**metadata, "kind": input.kind, "columns": input.columns})
         repeated = (
             "SELECT min(line), max(line), label FROM rows WHERE label NOT NULL GROUP BY label HAVING count(*) > 1"
         )
         if found := self._sql.execute(repeated).fetchone():
             log.warning("lines %d and %d have the repeated id %.80r; each row still gets its own result", *found)
 
-    def counts(self) -> Counts:
+    def counts(self) -> RowCounts:
         query = "SELECT (SELECT count(*) FROM rows), total(status = 200), total(status != 200) FROM results"
-        return Counts(*map(int, self._sql.execute(query).fetchone()))
+        return RowCounts(*map(int, self._sql.execute(query).fetchone()))
 
-    def pending(self) -> Iterator[Task]:
-        """Rows with no result, where those that start alike come together."""
+    def pending(self) -> Iterator[PendingRow]:
+        """Rows with no result, ordered so that those with a shared prefix are adjacent and hit the prefix cache."""
         query = f"""
             SELECT turn, line, source, url, body, fault FROM rows INDEXED BY turns
-            WHERE {{}} AND line NOT IN (SELECT line FROM results) ORDER BY turn, line LIMIT {_PAGE}
+            WHERE {{}} AND line NOT IN (SELECT line FROM results) ORDER BY turn, line LIMIT {_ROWS_PER_QUERY}
         """
-        page = self._sql.execute(query.format("1")).fetchall()
-        while page:
-            yield from (Task(*row[1:]) for row in page)
-            # In two steps, since SQLite would scan all of one turn for a comparison of pairs.
-            turn, line = page[-1][:2]
-            page = self._sql.execute(query.format("turn = ? AND line > ?"), (turn, line)).fetchall()
-            page = page or self._sql.execute(query.format("turn > ?"), (turn,)).fetchall()
+        rows = self._sql.execute(query.format("1")).fetchall()
+        while rows:
+            yield from (PendingRow(*row[1:]) for row in rows)
+            # Two queries, since for `(turn, line) > (?, ?)` SQLite would scan every row that has the same key.
+            key, line = rows[-1][:2]
+            rows = self._sql.execute(query.format("turn = ? AND line > ?"), (key, line)).fetchall()
+            rows = rows or self._sql.execute(query.format("turn > ?"), (key,)).fetchall()
 
-    def finish(self, outcomes: Iterable[Outcome], written: Iterable[bytes] = ()) -> None:
-        """`written` is what may now go into the output, so that `wrote` knows it."""
+    def save_results(self, results: Iterable[RowResult], written: Iterable[bytes] = ()) -> None:
+        """`written` is what the caller is about to put into the output file, for `has_written` to recognise."""
         with self._sql:
-            results = [(each.line, each.status, json.dumps(each.body)) for each in outcomes]
-            self._sql.executemany("INSERT INTO results VALUES (?, ?, ?)", results)
-            self._sql.executemany("INSERT OR IGNORE INTO written VALUES (?)", [(_digest(each),) for each in written])
+            values = [(each.line, each.status, json.dumps(each.body)) for each in results]
+            self._sql.executemany("INSERT INTO results VALUES (?, ?, ?)", values)
+            self._sql.executemany(
+                "INSERT OR IGNORE INTO written VALUES (?)", [(_output_digest(each),) for each in written]
+            )
 
-    def wrote(self, data: bytes) -> bool:
-        return self._sql.execute("SELECT 1 FROM written WHERE digest = ?", [_digest(data)]).fetchone() is not None
+    def has_written(self, data: bytes) -> bool:
+        return (
+            self._sql.execute("SELECT 1 FROM written WHERE digest = ?", [_output_digest(data)]).fetchone() is not None
+        )
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def results(self) -> Iterator[RowResult]:
         """In the input's order."""
         query = "SELECT line, source, status, results.body FROM results JOIN rows USING (line) ORDER BY line"
         return (
-            Outcome(line, source, status, json.loads(body)) for line, source, status, body in self._sql.execute(query)
+            RowResult(line, source, status, json.loads(body)) for line, source, status, body in self._sql.execute(query)
         )
 
-    def _note(self, facts: Mapping[str, Any]) -> None:
+    def _set_metadata(self, metadata: Mapping[str, Any]) -> None:
         self._sql.executemany(
-            "REPLACE INTO facts VALUES (?, ?)", [(key, json.dumps(each)) for key, each in facts.items()]
+            "REPLACE INTO facts VALUES (?, ?)", [(key, json.dumps(each)) for key, each in metadata.items()]
         )
 
 
-def _digest(data: bytes) -> bytes:
+def _output_digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=12).digest()
 
 
-def _turn(body: dict[str, Any] | None) -> bytes:
-    """Checksums of longer and longer starts of the prompt, so sorting brings shared prefixes together."""
+def _prefix_key(body: dict[str, Any] | None) -> bytes:
+    """Checksums of longer and longer prefixes of the prompt, so sorting brings shared prefixes together."""
     text = json.dumps(
         [(body or {}).get(key) for key in ("tools", "instructions", "messages", "prompt", "input")]
     ).encode()

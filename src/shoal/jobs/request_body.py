@@ -6,34 +6,36 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import Task
+from shoal.jobs.job_store import PendingRow
 
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
-_CONSTRAINTS = ("response_format", "json_schema", "regex", "grammar")
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_CONSTRAINT_FIELDS = ("response_format", "json_schema", "regex", "grammar")
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What applies to every row, in place of anything that the row says."""
+class JobSettings:
+    """Flags that apply to every row, and override the row's own fields."""
 
     system: str | None = None
     json_schema: Mapping[str, Any] | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)  # under the API's names
 
 
-def body_of(task: Task, model: str, settings: Settings, seed: int) -> dict[str, Any]:
-    """`seed` is the job's. Raises if the row's route has no place for a setting."""
-    body: dict[str, Any] = json.loads(task.body) | {"model": model}
-    if task.url == "/v1/embeddings":
-        if settings != Settings():
+def build_body(row: PendingRow, model: str, settings: JobSettings, seed: int) -> dict[str, Any]:
+    """A row with no seed gets the job's `seed` plus its line. Raises if its route doesn't support a setting."""
+    body: dict[str, Any] = json.loads(row.body) | {"model": model}
+    if row.url == "/v1/embeddings":
+        if settings != JobSettings():
             raise JobError("--system, --json-schema and the sampling flags have no use for embeddings")
         return body
     if body.get("seed") in (None, -1):
-        body["seed"] = seed + task.line
-    replaced = _LIMITS * ("max_tokens" in settings.sampling) + _CONSTRAINTS * (settings.json_schema is not None)
+        body["seed"] = seed + row.line
+    replaced = _LENGTH_FIELDS * ("max_tokens" in settings.sampling) + _CONSTRAINT_FIELDS * (
+        settings.json_schema is not None
+    )
     body = {key: value for key, value in body.items() if key not in replaced} | {**settings.sampling, "stream": False}
     schema = {"type": "json_schema", "schema": settings.json_schema}
-    if task.url == "/v1/responses":
+    if row.url == "/v1/responses":
         if "ignore_eos" in settings.sampling:
             raise JobError("/v1/responses has no place for --ignore-eos")
         if "max_tokens" in settings.sampling:
@@ -41,7 +43,7 @@ def body_of(task: Task, model: str, settings: Settings, seed: int) -> dict[str, 
         if settings.system is not None:
             body["instructions"] = "\n\n".join(filter(None, (settings.system, str(body.get("instructions") or ""))))
         return body if settings.json_schema is None else body | {"text": {"format": schema}}
-    if settings.system is not None and task.url == "/v1/completions":
+    if settings.system is not None and row.url == "/v1/completions":
         raise JobError("/v1/completions has no place for --system")
     if settings.system is not None and isinstance(body.get("messages"), list) and body["messages"]:
         body["messages"] = [{"role": "system", "content": settings.system}, *body["messages"]]

@@ -1,4 +1,4 @@
-"""Prompt templates, and how their fields find columns."""
+"""Prompt templates, and how their fields are matched to columns."""
 
 import re
 import unicodedata
@@ -10,28 +10,29 @@ from shoal.jobs.formats.rows import JobError
 _FIELD = r"\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"
 
 
-def plain(name: str) -> str:
+def normalise_name(name: str) -> str:
     """A column's name without its letter case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def matches(field: str, columns: Sequence[str]) -> list[int]:
-    """The columns that a field may mean: those with its very name, if there are any."""
+def matching_columns(field: str, columns: Sequence[str]) -> list[int]:
+    """The columns that a field may mean: those with exactly its name, or else those that match once normalised."""
     exact = [index for index, name in enumerate(columns) if name == field]
-    return exact or [index for index, name in enumerate(columns) if plain(name) == plain(field)]
+    return exact or [index for index, name in enumerate(columns) if normalise_name(name) == normalise_name(field)]
 
 
-def column_of(field: str, columns: Sequence[str]) -> int:
-    found = matches(field, columns)
+def find_column(field: str, columns: Sequence[str]) -> int:
+    found = matching_columns(field, columns)
     if len(found) > 1:
         names = " and ".join(f"{columns[index]!r:.60} (column {index + 1})" for index in found[:3])
         raise JobError(f"{{{field}}} could mean {names}; rename one")
     if not found:
-        raise missing(field, columns)
+        raise missing_column_error(field, columns)
     return found[0]
 
 
-def missing(field: str | None, columns: Sequence[str]) -> JobError:
+def missing_column_error(field: str | None, columns: Sequence[str]) -> JobError:
+    """`field` is None when there is no template, and so the missing column is `prompt`."""
     names = ", ".join(f"{name!r:.60}" for name in columns[:30] if name) or "none"
     if field is None:
         return JobError(
@@ -40,7 +41,7 @@ def missing(field: str | None, columns: Sequence[str]) -> JobError:
     return JobError(f"--template has {{{field}}}, and the input has no such column; its columns are {names}")
 
 
-class Template:
+class PromptTemplate:
     """`{name}` is a column's value. In a template with `{{`, each doubled brace stands for one."""
 
     def __init__(self, text: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from shoal.jobs.formats.inputs import read_input
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.template import Template
+from shoal.jobs.template import PromptTemplate
 
 CLEAN = 'id,Review text,stars\n007,"Très bon, ""vraiment""",1.50\n8,"two\nlines — €5",\n'
 PROMPTS = ['007 Très bon, "vraiment" 1.50', "8 two\nlines — €5 "]
@@ -15,11 +15,11 @@ TEMPLATE = "{id} {review text} {stars}"
 
 
 def read(tmp_path, name, content, template=TEMPLATE):
-    """Each row's prompt, or its line and fault."""
+    """Each row's prompt, or its line and error."""
     if content is not None:
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    rows = read_input(tmp_path / name, template and Template(template)).rows
-    return [(row.line, row.fault) if row.fault else row.body["messages"][0]["content"] for row in rows]
+    rows = read_input(tmp_path / name, template and PromptTemplate(template)).rows
+    return [(row.line, row.error) if row.error else row.body["messages"][0]["content"] for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_workbooks_values_are_those_that_its_author_saw(tmp_path):
         ("a.jsonl", '{"a": 1}', "{b}", "its columns are 'a'"),
         ("a.json", json.dumps([{"a": 1}], indent=1), "{a}", "one object on each line"),
         ("a.xlsx", b"\xd0\xcf\x11\xe0", "{a}", "save it as xlsx"),
-        ("a.xlsx", b"PK\x03\x04 cut", "{a}", "not a whole xlsx"),
+        ("a.xlsx", b"PK\x03\x04 cut", "{a}", "not a valid xlsx"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, name, content, template, message):
@@ -121,5 +121,5 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, template, message
 
 
 def test_a_template_can_show_json_and_never_reads_a_value_as_a_field():
-    assert Template('As {"a": {"b": 1}}: {x} {y}').fill({"x": "{y}", "y": "\\1"}) == 'As {"a": {"b": 1}}: {y} \\1'
-    assert Template('{{"a": {{x}}}} {x}').fill({"x": "1"}) == '{"a": {x}} 1'
+    assert PromptTemplate('As {"a": {"b": 1}}: {x} {y}').fill({"x": "{y}", "y": "\\1"}) == 'As {"a": {"b": 1}}: {y} \\1'
+    assert PromptTemplate('{{"a": {{x}}}} {x}').fill({"x": "1"}) == '{"a": {x}} 1'

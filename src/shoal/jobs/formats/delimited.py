@@ -6,66 +6,68 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shoal.jobs.formats import tables
-from shoal.jobs.formats.rows import Cell, Input, Line
+from shoal.jobs.formats.rows import Cell, JobInput, TableLine
 from shoal.jobs.formats.text_files import open_text
-from shoal.jobs.template import Template
+from shoal.jobs.template import PromptTemplate
 
 _SEPARATORS = ",;\t|"
-_NONE = "\x1f"  # for a table of one column, whose commas are text
-_LONGEST_VALUE = 1 << 22
+_NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
+_MAX_FIELD_CHARS = 1 << 22
 _BAD_QUOTES = 'a quoted value is not closed properly; write each " inside one as ""'
 
 
-def read_delimited(path: Path, encoding: str, template: Template | None) -> Input:
+def read_delimited(path: Path, encoding: str, template: PromptTemplate | None) -> JobInput:
     """The separator is the one that makes the widest header with the template's columns."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_VALUE))
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARS))
     headers = {each: tables.find_header(_lines(path, encoding, each), template) for each in _SEPARATORS}
     found = [(header, separator) for separator, header in headers.items() if header]
     if not found:
-        raise tables.no_header((_lines(path, encoding, each) for each in _SEPARATORS), template)
+        raise tables.no_header_error((_lines(path, encoding, each) for each in _SEPARATORS), template)
     header, separator = max(found, key=lambda each: (len(each[0].cells), -each[0].number))
-    is_spaced = len(header.cells) > 1 and all(cell.text[:1] == " " for cell in header.cells[1:])
-    lines = _lines(path, encoding, separator if len(header.cells) > 1 else _NONE, is_spaced=is_spaced)
+    skip_spaces = len(header.cells) > 1 and all(cell.text[:1] == " " for cell in header.cells[1:])
+    lines = _lines(path, encoding, separator if len(header.cells) > 1 else _NO_SEPARATOR, skip_spaces=skip_spaces)
     return tables.read_table(header, lines, template, is_strict=True)
 
 
-def read_lines(path: Path, encoding: str, template: Template | None) -> Input:
+def read_lines(path: Path, encoding: str, template: PromptTemplate | None) -> JobInput:
     """One column, under the name that the template gives it."""
 
-    def lines() -> Iterator[Line]:
+    def lines() -> Iterator[TableLine]:
         with open_text(path, encoding) as file:
             for number, text in enumerate(file, 1):
-                yield Line(number, [Cell(text.removesuffix("\n"))])
+                yield TableLine(number, [Cell(text.removesuffix("\n"))])
 
-    header = Line(0, [Cell(template.fields[0] if template else "prompt")])
+    header = TableLine(0, [Cell(template.fields[0] if template else "prompt")])
     return tables.read_table(header, lines(), template, is_strict=True)
 
 
-def _lines(path: Path, encoding: str, separator: str, *, is_spaced: bool = False) -> Iterator[Line]:
-    """A bad quote spoils only its own line: those that it swallowed are read again."""
+def _lines(path: Path, encoding: str, separator: str, *, skip_spaces: bool = False) -> Iterator[TableLine]:
+    """An unclosed quote fails only its own line: the lines that the CSV reader consumed after it are read again."""
     with open_text(path, encoding) as file:
-        again: deque[str] = deque()
-        taken: list[str] = []
+        to_reread: deque[str] = deque()
+        consumed: list[str] = []
 
-        def texts() -> Iterator[str]:
-            while text := again.popleft() if again else file.readline():
-                taken.append(text)
+        def text_lines() -> Iterator[str]:
+            while text := to_reread.popleft() if to_reread else file.readline():
+                consumed.append(text)
                 yield text
 
         number = 1
         while True:
             try:
-                for values in csv.reader(texts(), delimiter=separator, strict=True, skipinitialspace=is_spaced):
-                    yield Line(number, [Cell(value) for value in values])
-                    number += len(taken)
-                    taken.clear()
+                for values in csv.reader(text_lines(), delimiter=separator, strict=True, skipinitialspace=skip_spaces):
+                    yield TableLine(number, [Cell(value) for value in values])
+                    number += len(consumed)
+                    consumed.clear()
                 return
             except csv.Error:
                 # Where no value needs quotes to hold the separator, they are most likely part of the text.
-                values = taken[0].removesuffix("\n").split(separator)
-                yield Line(
-                    number, [Cell(value) for value in values], None if separator in ("\t", _NONE) else _BAD_QUOTES
+                values = consumed[0].removesuffix("\n").split(separator)
+                yield TableLine(
+                    number,
+                    [Cell(value) for value in values],
+                    None if separator in ("\t", _NO_SEPARATOR) else _BAD_QUOTES,
                 )
-                again.extendleft(reversed(taken[1:]))
-                taken.clear()
+                to_reread.extendleft(reversed(consumed[1:]))
+                consumed.clear()
                 number += 1

@@ -1,4 +1,4 @@
-"""What the readers give."""
+"""The types that the readers return."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,37 +13,41 @@ class JobError(ShoalError):
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    text: str  # as its author saw it
-    number: float | None = None  # in a workbook: the value, with dates as its day numbers
+    """A job stores a numeric cell as a list of these fields, so their order is fixed."""
+
+    text: str  # as a spreadsheet displays it
+    number: float | None = None  # in a workbook: the value, with dates as serial day numbers
     format: str = "General"
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
-    """A table's row."""
+class TableLine:
+    """One line of a table as it was read: a title, the header or data."""
 
     number: int
     cells: Sequence[Cell]
-    fault: str | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class InputRow:
+    """One row of a job, and the request for it."""
+
     line: int
-    source: str  # JSON that gives the row back in the output: a table's cells, or a record as it was written
-    id: str | None = None  # unique in its job
+    source: str  # JSON to copy into the output: a table's cells, or a JSONL record as it was written
+    id: str | None = None  # its custom_id, unique in the job
     url: str = "/v1/chat/completions"
     body: dict[str, Any] | None = None
-    fault: str | None = None  # why it has no body
-    label: str | None = None  # an id that the output doesn't depend on
+    error: str | None = None  # why the row is invalid; it is then never sent
+    label: str | None = None  # its `id` column, used only to warn of repeats
 
 
 # requests: OpenAI's batch lines. records: any other JSON objects. A text file is a table of one column.
-Kind = Literal["requests", "records", "table"]
+InputKind = Literal["requests", "records", "table"]
 
 
 @dataclass(frozen=True)
-class Input:
-    kind: Kind
-    columns: list[str]  # of records, complete only once `rows` has ended
-    rows: Iterator[Row]
+class JobInput:
+    kind: InputKind
+    columns: list[str]  # for JSONL records, complete only once `rows` is exhausted
+    rows: Iterator[InputRow]
