@@ -41,7 +41,7 @@ def test_real_logits_have_the_same_bits_alone_batched_cached_preempted_and_on_on
     with shoal.Engine(smol, threads=1, parallel=1, drafts=False) as engine:
         alone = engine.generate(prompts, EXACT)
         assert (alone[0].usage.cached_tokens, alone[1].usage.cached_tokens) == (0, 32)
-    monkeypatch.setattr("shoal.engine.scheduling.pacing.prompt_tokens", lambda spec: 7)
+    monkeypatch.setattr("shoal.engine.scheduling.pacing.max_prompt_tokens", lambda spec: 7)
     with shoal.Engine(smol, threads=2, kv_tokens=192) as engine:
         assert scores(engine.generate(prompts[::-1], EXACT)) == scores(alone)[::-1]
         assert engine._runner.stats.preemptions > 0
