@@ -19,7 +19,7 @@ from shoal.backends.reference import ReferenceStage
 from shoal.backends.sampling.readout import read_out
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from shoal.models.spec import Experts
+from shoal.models.experts import Experts
 from tests.support import families
 from tests.support.families import write_bert, write_family, write_llava
 from tests.support.models import write_folder, write_gguf

@@ -54,7 +54,7 @@ def test_a_loaded_model_counts_the_memory_that_its_back_end_holds(tiny):
         shoal.Engine(tiny, backend="torch", device="cpu") as single,
     ):
         half, single = half._runner.model, single._runner.model
-    assert single.page_bytes == 2 * half.page_bytes  # float32 KV, against float16
+    assert single.cache_bytes([1]) == 2 * half.cache_bytes([1])  # float32 KV, against float16
     assert single.weight_bytes == 4 * single.card.parameters
 
 

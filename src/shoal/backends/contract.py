@@ -68,14 +68,26 @@ class ImageRows:
 
 
 @dataclass(frozen=True, slots=True)
+class StateUse:
+    """The slots of recurrent state that a span reads and writes. No other span of its step writes to any of them."""
+
+    source: int | None  # holds the state before the span's first token; None at position 0, where that is zeros
+    # (count, slot), by rising count: the state after so many of the span's tokens goes to the slot, which may be the
+    # source. Drafts come after the last of these, and so leave no trace.
+    saves: Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """Consecutive tokens of one sequence, with all that a stage needs to compute them."""
 
     start: int  # tokens already in the cache
     tokens: Sequence[int]  # a prompt chunk, one token, or one token and its drafts
-    pages: Sequence[int]  # KV pages covering [0, start + len(tokens))
+    # For each cache group, the pages that cover [0, start + len(tokens)). Any before its `first_page` are gone.
+    pages: Sequence[Sequence[int]]
     readout: Readout | None  # None only fills the cache
     images: Sequence[ImageRows] = ()
+    state: StateUse | None = None  # in a model with recurrent layers
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +109,28 @@ class SpanResult:
 
 
 @dataclass(frozen=True, slots=True)
-class CacheLayout:
-    page_size: int  # tokens
+class CacheGroup:
+    """Layers whose KV lives and dies together. Each group numbers its pages from 0."""
+
+    layers: tuple[int, ...]  # that read its pages
+    window: int | None  # None keeps every position, whatever windows its layers have
     pages: int
+
+    def first_page(self, position: int, page_size: int) -> int:
+        """The index, in a sequence's table, of the first page that a token at `position` or later may read."""
+        return max(0, position + 1 - self.window) // SEGMENT * SEGMENT // page_size if self.window else 0
+
+
+@dataclass(frozen=True, slots=True)
+class CacheLayout:
+    """A model's pools, which are numbered alike in all its stages."""
+
+    page_size: int  # tokens
+    groups: tuple[CacheGroup, ...]  # the first has no window, and may have no layers
+    state_slots: int = 0
+
+    def group_of(self, layer: int) -> int:
+        return next(index for index, group in enumerate(self.groups) if layer in group.layers)
 
 
 class Stage(Protocol):
@@ -154,18 +185,35 @@ class Executors(Protocol):
 
 
 LOGIT_ROWS = 64
+MAX_SAVES = 6  # of a span's recurrent state
+SEGMENT = 128  # attention reads keys in runs of so many positions, anchored at 0, so a window frees only whole ones
 
 
-def check_span(span: Span, context: int, page_size: int) -> int:
-    """How many of its pages a span uses. Kernels index with its numbers, so a stage checks each span first."""
+def check_span(span: Span, context: int, layout: CacheLayout) -> int:
+    """How many entries of each page table a span uses. Kernels index with its numbers, so a stage checks it first.
+
+    The page numbers themselves are left to the stage, which checks them all at once.
+    """
     count = len(span.tokens)
     end = span.start + count
-    pages = -(-end // page_size)
-    if not (0 <= span.start < end <= context and len(span.pages) >= pages):
+    pages = -(-end // layout.page_size)
+    has_pages = len(span.pages) == len(layout.groups) and all(len(table) >= pages for table in span.pages)
+    if not (0 <= span.start < end <= context and has_pages):
         raise ValueError(f"positions {span.start} to {end} lie outside the context or the span's pages")
     if span.readout and not 0 <= span.readout.rows <= count:
         raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
+    if layout.state_slots:
+        _check_state(span, layout.state_slots)
     return pages
+
+
+def _check_state(span: Span, slots: int) -> None:
+    if not span.state or (span.state.source is None) != (span.start == 0) or len(span.state.saves) > MAX_SAVES:
+        raise ValueError(f"a span needs a state to start from unless it starts at 0, and at most {MAX_SAVES} saves")
+    counts = [1, *(count for count, _ in span.state.saves), len(span.tokens)]
+    used = [span.state.source or 0, *(slot for _, slot in span.state.saves)]
+    if counts != sorted(counts) or not all(0 <= slot < slots for slot in used):
+        raise ValueError(f"a state is saved outside its span, or a slot lies outside 0 to {slots - 1}")
 
 
 def rows_read(spans: Sequence[Span]) -> list[int]:

@@ -1,22 +1,30 @@
 """The NumPy back end: slow, plain float32, and what every other is tested against."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
+from shoal.backends.common.routing import choose_experts
 from shoal.backends.contract import CacheLayout, Span, image_rows, rows_read
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import Experts
 from shoal.models.forward import forward, head
-from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, Model, Norm, Rope
+from shoal.models.mixers import DeltaRule, Heads, StateSpace
+from shoal.models.primitives import Activation, Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.spec import Model
 
-_ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
+_ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
+    None: lambda x: x,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "quick_gelu": lambda x: x * (1 + np.tanh(1.702 * x / 2)) / 2,
     "gelu": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "relu2": lambda x: np.square(np.maximum(x, 0)),
 }
 
 
@@ -28,8 +36,8 @@ class ReferenceStage:
         self._model = model
         self._layers = layers
         self._dense = cache(Tensor.dense)
-        shape = (2, layout.pages * layout.page_size, model.spec.kv_heads, model.spec.head_size)
-        self._kv = {layer: np.zeros(shape, np.float32) for layer in layers}
+        self._kv: dict[int, tuple[Floats, Floats]] = {}  # by layer
+        self._states: dict[tuple[str, int, int], Floats] = {}  # by operator, layer and slot
         self._spans: Sequence[Span] = ()
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
@@ -42,22 +50,49 @@ class ReferenceStage:
     def close(self) -> None:
         self._dense.cache_clear()
         self._kv.clear()
+        self._states.clear()
 
     def embed(self, table: Tensor, scale: float) -> Floats:
-        x = self._dense(table)[[token for span in self._spans for token in span.tokens]] * scale
+        x = self.look_up(table, scale)
         for first, rows in image_rows(self._spans):
             x[first : first + len(rows)] = rows
         return x
 
+    def look_up(self, table: Tensor, scale: float) -> Floats:
+        return self._dense(table)[[token for span in self._spans for token in span.tokens]] * scale
+
     def positions(self, table: Tensor) -> Floats:
         return np.concatenate([self._dense(table)[span.start :][: len(span.tokens)] for span in self._spans])
+
+    def read_rows(self, x: Floats) -> Floats:
+        return x[rows_read(self._spans)]
+
+    def columns(self, x: Floats, first: int, count: int) -> Floats:
+        return x[:, first : first + count]
+
+    def concatenate(self, x: Floats, y: Floats, heads: int) -> Floats:
+        return np.concatenate([each.reshape(len(x), heads, -1) for each in (x, y)], axis=2).reshape(len(x), -1)
 
     def add(self, x: Floats, y: Floats | None) -> Floats:
         return x if y is None else np.add(x, y)
 
-    def norm(self, x: Floats, norm: Norm) -> Floats:
-        x = x - x.mean(axis=-1, keepdims=True) if norm.bias else x
-        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * self._dense(norm.weight)
+    def scale(self, x: Floats, factor: float | Tensor) -> Floats:
+        return np.multiply(x, self._dense(factor) if isinstance(factor, Tensor) else np.float32(factor))
+
+    def soft_cap(self, x: Floats, cap: float) -> Floats:
+        return cap * np.tanh(x / cap)
+
+    def gate(self, x: Floats, gate: Floats, activation: Activation | None) -> Floats:
+        return x * _ACTIVATIONS[activation](gate)
+
+    def norm(self, x: Floats, norm: Norm | None) -> Floats:
+        if not norm:
+            return x
+        width = x.shape[-1]
+        runs = x.reshape(-1, norm.group or width)
+        runs = runs - runs.mean(axis=-1, keepdims=True) if norm.bias else runs
+        runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + norm.epsilon)
+        x = runs.reshape(x.shape) * np.resize(self._dense(norm.weight), width)
         return self.add(x, self._dense(norm.bias) if norm.bias else None)
 
     def project(self, x: Floats, linears: Sequence[Linear]) -> Sequence[Floats]:
@@ -67,53 +102,125 @@ class ReferenceStage:
         product = x @ self._dense(linear.weight).T
         return self.add(product + self._dense(linear.bias) if linear.bias else product, residual)
 
-    def attention(self, query: Floats, key: Floats, value: Floats, attention: Attention, layer: int) -> Floats:
-        spec, (keys, values), page_size = self._model.spec, self._kv[layer], self.layout.page_size
-        attended, row = np.empty_like(query), 0
-        query, key, value = (x.reshape(len(x), -1, spec.head_size) for x in (query, key, value))
-        if attention.norms:
-            query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
-        if attention.rope:
-            query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
-        for span in self._spans:
-            count = len(span.tokens)
-            rows, positions = slice(row, row + count), np.arange(span.start + count)
-            slots = np.take(span.pages, positions // page_size) * page_size + positions % page_size
-            keys[slots[span.start :]], values[slots[span.start :]] = key[rows], value[rows]
-            grouped = query[rows].reshape(count, spec.kv_heads, -1, spec.head_size)
-            scores = np.einsum("thgd,shd->hgts", grouped, keys[slots]) * attention.scale
-            if spec.causal:
-                distance = positions[span.start :, None] - positions
-                scores = np.where((distance >= 0) & (distance < (attention.window or len(positions))), scores, -np.inf)
-            attended[rows] = np.einsum("hgts,shd->thgd", _softmax(scores), values[slots]).reshape(count, -1)
-            row += count
-        return attended
+    def head_linear(self, x: Floats, weight: Tensor, heads: int) -> Floats:
+        matrices = self._dense(weight).reshape(heads, -1, weight.columns)
+        products: Floats = np.einsum("thi,hoi->tho", x.reshape(len(x), heads, -1), matrices)
+        return products.reshape(len(x), -1)
 
     def mlp(self, x: Floats, mlp: Mlp, residual: Floats | None) -> Floats:
         activation, up = _ACTIVATIONS[mlp.activation], self.linear(x, mlp.up, None)
-        inner = activation(self.linear(x, mlp.gate, None)) * up if mlp.gate else activation(up)
-        return self.linear(inner, mlp.down, residual)
+        if not mlp.gate:
+            return self.linear(activation(up), mlp.down, residual)
+        gate = self.linear(x, mlp.gate, None)
+        if mlp.clamp:
+            gate, up = np.minimum(gate, mlp.clamp), np.clip(up, -mlp.clamp, mlp.clamp) + 1
+        return self.linear(activation(gate) * up, mlp.down, residual)
 
-    def experts(self, x: Floats, experts: Experts, residual: Floats | None) -> Floats:
+    def experts(self, x: Floats, logits: Floats, experts: Experts, residual: Floats | None) -> Floats:
         total = np.zeros_like(x)
-        for row, shares in enumerate(_softmax(self.linear(x, experts.router, None))):
-            chosen = np.argsort(-shares, kind="stable")[: experts.active]
-            for index in chosen:
-                share = shares[index] / (shares[chosen].sum() if experts.normalised else 1)
-                total[row] += share * self.mlp(x[row], experts.experts[index], None)
+        chosen, weights = choose_experts(logits, experts.routing, self._dense)
+        for (row, rank), index in np.ndenumerate(chosen):
+            total[row] += weights[row, rank] * self.mlp(x[row], experts.experts[index], None)
         return self.add(total, residual)
 
-    def read_rows(self, x: Floats) -> Floats:
-        return x[rows_read(self._spans)]
+    def attention(self, query: Floats, key: Floats | None, value: Floats | None, heads: Heads, layer: int) -> Floats:
+        group_index, page_size = self.layout.group_of(layer), self.layout.page_size
+        group = self.layout.groups[group_index]
+        query = self._rotated(self.norm(query.reshape(len(query), heads.count, -1), heads.query_norm), heads.rope)
+        if key is not None:
+            key = self.norm(key.reshape(len(key), heads.kv_count, -1), heads.key_norm)
+            key = self._rotated(key, heads.rope and replace(heads.rope, growth=None))
+            value = key[..., -heads.value_size :] if value is None else value.reshape(key.shape)
+            value = self.norm(value, heads.value_norm)
+            if layer not in self._kv:
+                keys, values = (np.zeros((group.pages * page_size, *x.shape[1:]), np.float32) for x in (key, value))
+                self._kv[layer] = keys, values
+        keys, values = self._kv[layer if heads.kv_layer is None else heads.kv_layer]
+        attended = np.empty((len(query), heads.count * heads.value_size), np.float32)
+        for span, rows in self._span_rows():
+            count = len(span.tokens)
+            positions = np.arange(group.first_page(span.start, page_size) * page_size, span.start + count)
+            slots = np.take(span.pages[group_index], positions // page_size) * page_size + positions % page_size
+            if key is not None and value is not None:
+                keys[slots[-count:]], values[slots[-count:]] = key[rows], value[rows]
+            grouped = query[rows].reshape(count, heads.kv_count, -1, heads.size)
+            scores = np.einsum("thgd,shd->hgts", grouped, keys[slots]) * heads.scale
+            if self._model.spec.causal:
+                distance = positions[-count:, None] - positions
+                scores = np.where((distance >= 0) & (distance < (heads.window or math.inf)), scores, -np.inf)
+            sinks = self._dense(heads.sinks).reshape(heads.kv_count, -1, 1, 1) if heads.sinks else np.float32(-np.inf)
+            peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
+            weights = np.exp(scores - peak)
+            weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peak)
+            attended[rows] = np.einsum("hgts,shd->thgd", weights, values[slots]).reshape(count, -1)
+        return attended
 
-    def _rotated(self, x: Floats, rope: Rope) -> Floats:
+    def convolve(self, x: Floats, convolution: Convolution, layer: int) -> Floats:
+        taps = self._dense(convolution.weight).T
+
+        def advance(earlier: Floats, row: int) -> tuple[Floats, Floats]:
+            inputs = np.vstack([earlier, x[row]])
+            return inputs[1:], (inputs * taps).sum(axis=0)
+
+        result = self._scan("convolution", layer, (len(taps) - 1, x.shape[1]), advance)
+        result = self.add(result, self._dense(convolution.bias) if convolution.bias else None)
+        return _ACTIVATIONS[convolution.activation](result)
+
+    def delta_rule(self, qkv: Floats, beta: Floats, step: Floats, scan: DeltaRule, layer: int) -> Floats:
+        keys_width, key_heads = scan.key_heads * scan.key_size, [scan.key_head(h) for h in range(scan.value_heads)]
+        q, k = (qkv[:, at : at + keys_width].reshape(len(qkv), scan.key_heads, -1) for at in (0, keys_width))
+        q, k = (
+            x[:, key_heads] / np.sqrt((x * x).sum(axis=2, keepdims=True) + scan.epsilon)[:, key_heads] for x in (q, k)
+        )
+        v = qkv[:, 2 * keys_width :].reshape(len(qkv), scan.value_heads, -1)
+        decay = np.exp(self._dense(scan.decay_rate) * np.logaddexp(0, step + self._dense(scan.step_bias)))
+        strength = _ACTIVATIONS["sigmoid"](beta)
+
+        def advance(state: Floats, row: int) -> tuple[Floats, Floats]:
+            state = state * decay[row, :, None, None]
+            delta = (v[row] - np.einsum("hk,hkv->hv", k[row], state)) * strength[row, :, None]
+            state = state + k[row, :, :, None] * delta[:, None]
+            return state, np.einsum("hk,hkv->hv", q[row], state) / math.sqrt(scan.key_size)
+
+        return self._scan("scan", layer, (scan.value_heads, scan.key_size, scan.value_size), advance)
+
+    def state_space(self, xbc: Floats, step: Floats, scan: StateSpace, layer: int) -> Floats:
+        inner = scan.heads * scan.head_size
+        x = xbc[:, :inner].reshape(len(xbc), scan.heads, -1)
+        b, c = xbc[:, inner:].reshape(len(xbc), 2, scan.groups, -1).repeat(scan.heads // scan.groups, 2).swapaxes(0, 1)
+        dt = np.clip(np.logaddexp(0, step + self._dense(scan.step_bias)), *scan.step_limits)
+        decay = np.exp(self._dense(scan.decay_rate) * dt)
+
+        def advance(state: Floats, row: int) -> tuple[Floats, Floats]:
+            state = state * decay[row, :, None, None] + b[row, :, :, None] * (dt[row, :, None] * x[row])[:, None]
+            return state, np.einsum("hn,hnd->hd", c[row], state) + self._dense(scan.skip)[:, None] * x[row]
+
+        return self._scan("scan", layer, (scan.heads, scan.state_width, scan.head_size), advance)
+
+    def _scan(
+        self, operator: str, layer: int, shape: tuple[int, ...], advance: Callable[[Floats, int], tuple[Floats, Floats]]
+    ) -> Floats:
+        """`advance` takes a state and a row's index, and gives the next state and the row's output."""
+        outputs = []
+        for span, rows in self._span_rows():
+            assert span.state
+            source = span.state.source
+            state = np.zeros(shape, np.float32) if source is None else self._states[operator, layer, source]
+            for done, row in enumerate(range(rows.start, rows.stop), 1):
+                state, output = advance(state, row)
+                outputs.append(output.ravel())
+                self._states |= {(operator, layer, slot): state for count, slot in span.state.saves if count == done}
+        return np.array(outputs, np.float32)
+
+    def _span_rows(self) -> Iterator[tuple[Span, slice]]:
+        first = 0
+        for span in self._spans:
+            yield span, slice(first, first := first + len(span.tokens))
+
+    def _rotated(self, x: Floats, rope: Rope | None) -> Floats:
+        if not rope:
+            return x
         table = np.concatenate([rope.table(span.start, span.start + len(span.tokens)) for span in self._spans])
         cos, sin, half = table[:, None, 0], table[:, None, 1], len(rope.frequencies)
         first, second, rest = np.split(x, [half, 2 * half], axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
-
-
-def _softmax(scores: Floats) -> Floats:
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    shares: Floats = weights / weights.sum(axis=-1, keepdims=True)
-    return shares

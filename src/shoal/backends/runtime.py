@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from shoal._errors import CheckpointError
 from shoal.backends.common.memory import MemoryEstimate, estimate_memory
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
-from shoal.backends.contract import Span, Stage
+from shoal.backends.contract import CacheLayout, Span, Stage
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Model
@@ -42,16 +42,17 @@ class Runtime(ABC):
         needs = self.needs(model)
         if needs.refusal:
             raise CheckpointError(needs.refusal)
+        layout = capacity.layout(model)
         own = replace(
             capacity,
-            pages=capacity.layout.pages * capacity.page_size // PAGE,
+            pages=layout.groups[0].pages * capacity.page_size // PAGE,
             page_size=needs.page_size or capacity.page_size,
         )
         try:
             stage = self._open(model, layers, own, beside)
         except OSError as error:
             raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
-        return stage if own.page_size == capacity.page_size else _SmallerPages(stage, capacity)
+        return stage if own.page_size == capacity.page_size else _SmallerPages(stage, layout)
 
     def open_tower(self, model: Model) -> VisionTower | None:
         if not (model.vision and model.spec.pictures):
@@ -66,16 +67,15 @@ class Runtime(ABC):
 class _SmallerPages:
     """A stage in a pipeline where another needs larger pages. Each large page is a run of this stage's own."""
 
-    def __init__(self, stage: Stage, capacity: Capacity) -> None:
-        self.layout = capacity.layout
-        self._stage, self._parts = stage, capacity.page_size // stage.layout.page_size
+    def __init__(self, stage: Stage, layout: CacheLayout) -> None:
+        self.layout = layout
+        self._stage, self._parts = stage, layout.page_size // stage.layout.page_size
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        parts = range(self._parts)
-        own = [
-            replace(span, pages=[page * self._parts + part for page in span.pages for part in parts]) for span in spans
-        ]
-        return self._stage.forward(own, hidden)
+        def subdivided(table: Sequence[int]) -> list[int]:
+            return [page * self._parts + part for page in table for part in range(self._parts)]
+
+        return self._stage.forward([replace(span, pages=[*map(subdivided, span.pages)]) for span in spans], hidden)
 
     def __getattr__(self, name: str) -> Any:
         """All else is the stage's own, and so is whether it is a `SamplingStage`."""

@@ -19,7 +19,7 @@ class VisionTower:
         """[side, side, RGB] to the tile's rows in the prompt. Yields after each layer."""
         spec, side, x = self.spec, self._side, self._patches(tile)
         for stage in self._stages:
-            x = stage.forward([Span(0, [0] * len(x), range(stage.layout.pages), None)], x)
+            x = stage.forward([Span(0, [0] * len(x), [range(stage.layout.groups[0].pages)], None)], x)
             yield
         x = x[spec.dropped_rows :]
         if spec.merge > 1:

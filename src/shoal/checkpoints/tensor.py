@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
@@ -68,17 +69,18 @@ class Tensor(ABC):
     def quantised(self, format: str) -> "Tensor":
         return _QuantisedTensor(self.name, format, self.shape, (self,))
 
-    def reordered(self, order: tuple[int, ...]) -> "Tensor":
-        """The same tensor with each group of `len(order)` rows permuted."""
-        return _ReorderedTensor(self.name, self.format, self.shape, (self,), order)
+    def take_rows(self, rows: Sequence[int]) -> "Tensor":
+        """These rows, in this order. Rows that are near each other in the result should be so in this tensor."""
+        return _TakenRows(self.name, self.format, (len(rows), self.columns), (self,), np.array(rows, np.int32))
 
     def row_slice(self, first: int, rows: int) -> "Tensor":
         return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first)
 
-    def computed(self, function: Callable[..., Floats], *others: "Tensor", rows: int | None = None) -> "Tensor":
+    def computed(
+        self, function: Callable[..., Floats], *others: "Tensor", shape: tuple[int, ...] | None = None
+    ) -> "Tensor":
         """`function` of this tensor and `others`, all read whole. It is pickled, so it must be importable by name."""
-        shape = self.shape if rows is None else (rows, self.columns)
-        return _ComputedTensor(self.name, "F32", shape, (self, *others), function)
+        return _ComputedTensor(self.name, "F32", shape or self.shape, (self, *others), function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +103,11 @@ class FileTensor(Tensor):
         return copies.get(self, self)
 
 
+def constant(value: float, size: int) -> Tensor:
+    """A vector that no file holds."""
+    return _ConstantTensor("constant", "F32", (size,), (), value)
+
+
 @dataclass(frozen=True, eq=False)
 class DerivedTensor(Tensor):
     """Made from other tensors as it is read."""
@@ -115,6 +122,14 @@ class DerivedTensor(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
+class _ConstantTensor(DerivedTensor):
+    value: float
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.full((stop - start, self.columns), self.value, np.float32).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
 class _QuantisedTensor(DerivedTensor):
     def read(self, start: int, stop: int) -> Bytes:
         (source,) = self.sources
@@ -122,16 +137,14 @@ class _QuantisedTensor(DerivedTensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _ReorderedTensor(DerivedTensor):
-    order: tuple[int, ...]
+class _TakenRows(DerivedTensor):
+    indices: NDArray[np.int32]
 
     def read(self, start: int, stop: int) -> Bytes:
-        group = len(self.order)
-        first = start // group * group
-        wanted = np.arange(start - first, stop - first)
-        rows = self.sources[0].read(first, -(-stop // group) * group)
-        reordered: Bytes = rows[wanted // group * group + np.take(self.order, wanted % group)]
-        return reordered
+        wanted = self.indices[start:stop]
+        first = int(wanted.min())
+        rows: Bytes = self.sources[0].read(first, int(wanted.max()) + 1)[wanted - first]
+        return rows
 
 
 @dataclass(frozen=True, eq=False)

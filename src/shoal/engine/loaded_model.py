@@ -1,7 +1,7 @@
 """The facts about a model that requests are checked against, and that any thread may read."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ class LoadedModel:
     grammars: GrammarCompiler
     sampling_defaults: Mapping[str, Any]
     page_size: int
-    page_bytes: int  # on its back end
+    pools: tuple[tuple[int, int], ...]  # (entries, bytes of each) for each cache group, and then for the states
     weight_bytes: int  # on its back end
     ctx_size: int
     kv_tokens: int
@@ -53,4 +53,8 @@ class LoadedModel:
     @property
     def max_bytes(self) -> int:
         """The memory that it takes with every page in use."""
-        return self.weight_bytes + WORKING_BYTES + self.kv_tokens // self.page_size * self.page_bytes
+        return self.weight_bytes + WORKING_BYTES + self.cache_bytes([entries for entries, _ in self.pools])
+
+    def cache_bytes(self, entries: Sequence[int]) -> int:
+        """Of so many entries of each pool."""
+        return sum(count * size for count, (_, size) in zip(entries, self.pools, strict=False))

@@ -45,7 +45,8 @@ class Stats:
     running: int = 0  # sequences
     waiting: int = 0
     pages_held: int = 0  # of `PAGE` tokens
-    pages_touched: int = 0  # ever written, and so committed
+    # Of each of a replica's pools, as `LoadedModel.pools` lists them: the entries ever written, and so committed.
+    touched: Sequence[int] = ()
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -80,10 +81,9 @@ class Stats:
         self.accepted_drafts += max(len(chunk.tokens) - 1, 0)
 
     def update(self, schedulers: Sequence[Scheduler], *, unscheduled: int) -> None:
-        running, waiting, held, touched = 0, unscheduled, 0, 0
+        self.running = sum(len(each.running) for each in schedulers)
+        self.waiting = unscheduled + sum(each.waiting for each in schedulers)
+        self.pages_held = sum(each.cache.pools[0].held * each.page_size // PAGE for each in schedulers)
         for each in schedulers:
-            running, waiting = running + len(each.running), waiting + each.waiting
-            parts = each.page_size // PAGE
-            held, touched = held + each.pool.held * parts, touched + each.pool.touched * parts
             self.preemptions, each.preemptions = self.preemptions + each.preemptions, 0
-        self.running, self.waiting, self.pages_held, self.pages_touched = running, waiting, held, touched
+            self.touched = [pool.touched for pool in (*each.cache.pools, each.cache.states)]

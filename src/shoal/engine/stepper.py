@@ -7,7 +7,7 @@ from collections.abc import Callable
 from shoal._errors import ShoalError, first_line
 from shoal.backends.contract import ExecutorLostError, Span, SpanResult
 from shoal.engine.active_requests import ActiveRequests
-from shoal.engine.scheduling.drafts import Draft, Drafter
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter
 from shoal.engine.scheduling.replicas import EXPECTED_ANSWER_TOKENS, PendingStep, Replica
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.engine.stats import Stats
@@ -36,7 +36,9 @@ class Stepper:
         plan = scheduler.plan(budget)
         if not plan:
             return False
-        only_decodes = all(each.count == 1 and each.sequence.generated for each in plan)
+        only_decodes = all(each.sequence.generated and not each.sequence.uncomputed for each in plan)
+        # Besides its last token, a decode has any accepted drafts that a recurrent state has yet to take in.
+        only_decodes &= sum(each.count - 1 for each in plan) <= MAX_STEP_DRAFTS
         threshold = replica.pacer.draft_threshold(len(plan)) if only_decodes else 1.0
         drafts = self._drafter.propose([each.sequence for each in plan], threshold) if threshold < 1 else {}
         spans: dict[Sequence, Span] = {}

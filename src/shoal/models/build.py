@@ -6,19 +6,33 @@ from typing import Literal
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.building.builder import ModelBuilder
+from shoal.models.experts import experts_of
+from shoal.models.families import FAMILIES
 from shoal.models.families.bert import build_bert
-from shoal.models.families.decoder import Decoder
-from shoal.models.families.family import DEFAULTS, FAMILIES
-from shoal.models.families.gguf_config import read_gguf_config
+from shoal.models.families.family import Family
 from shoal.models.families.vision import TOWERS
 from shoal.models.metadata import Config, TensorLoader
-from shoal.models.spec import Experts, Linear, Model, tensors_in
+from shoal.models.mixers import GatedDelta, Mamba2, ShortConv
+from shoal.models.primitives import Linear
+from shoal.models.spec import Layer, Model, tensors_in
 
 Quant = Literal["q8_0", "q4_0", "none"]
 
 _IN_GGUF = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
 # Checkpoints that hold a language model among other things, and its family where they don't name one.
-_WRAPPERS = {"idefics3": "llama", "llava": "llama", "gemma3": "gemma3_text"}
+_WRAPPERS = {wrapper: name for name, family in FAMILIES.items() for wrapper in family.wrappers}
+# Llama's, which a family's own override.
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+}
 
 
 def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None) -> Model:
@@ -51,8 +65,8 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
 def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
     name = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
     family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
-    config = Config(checkpoint.path, {**family.defaults, **read_gguf_config(keys, family, tensors)})
-    return Decoder(name, family, config, tensors, ctx_size).build()
+    config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
+    return _build(name, family, config, tensors, ctx_size)
 
 
 def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
@@ -65,15 +79,11 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
         whole.require("quantization_config", None)
         own = whole.section("text_config")
         name = _supported(checkpoint, own.get("model_type", _WRAPPERS[kind]), list(FAMILIES))
-    config = whole.merged(DEFAULTS | dict(FAMILIES[name].defaults), own)
+    config = whole.merged(_DEFAULTS | dict(FAMILIES[name].defaults), own)
     if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
         config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
-    model = Decoder(kind, FAMILIES[name], config, tensors, ctx_size).build()
+    model = _build(kind, FAMILIES[name], config, tensors, ctx_size)
     if kind not in TOWERS:
-        if kind in _WRAPPERS:  # Gemma 3 runs as a text model
-            tensors.skip(
-                *(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
-            )
         return model
     tower, pictures = TOWERS[kind](checkpoint.path, whole, tensors, model.spec)
     if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
@@ -81,9 +91,28 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
     return replace(model, spec=replace(model.spec, pictures=pictures), vision=tower)
 
 
+def _build(name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None) -> Model:
+    config.require("quantization_config", None)
+    tensors.skip(*family.unused)
+    model = family.build(ModelBuilder(name, config, tensors, ctx_size))
+    config.require("final_logit_softcapping", model.spec.logit_cap)
+    return model
+
+
+def _sensitive_parts(layer: Layer) -> tuple[object, ...]:
+    """Routers, and the few rows that steer a recurrence."""
+    mixer, experts = layer.mixer, experts_of(layer.mlp)
+    return (
+        (experts.router, experts.shared_gate) if experts else (),
+        mixer.convolution if isinstance(mixer, ShortConv | GatedDelta | Mamba2) else (),
+        mixer.step if isinstance(mixer, GatedDelta | Mamba2) else (),
+        mixer.beta if isinstance(mixer, GatedDelta) else (),
+    )
+
+
 def _quantised(model: Model, quant: Quant) -> Model:
     # Small tensors that rounding would hurt stay as they are.
-    kept = {layer.mlp.router.weight for layer in model.layers if isinstance(layer.mlp, Experts)}
+    kept = set(tensors_in(tuple(map(_sensitive_parts, model.layers))))
     for part in filter(None, (model, model.vision)):
         kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
     # Four bits in the head or in a tower cost far more accuracy than they do anywhere else.

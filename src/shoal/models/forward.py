@@ -1,42 +1,13 @@
 """The forward pass, written once for every back end. It never branches on a value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeVar
 
-from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Attention, Experts, Linear, Mlp, Model, Norm
-
-Array = TypeVar("Array")
-
-
-class Ops(Protocol[Array]):
-    """Coarse operators on [tokens, width] arrays. The step's token ids, positions and pages are the back end's."""
-
-    def embed(self, table: Tensor, scale: float) -> Array:
-        """The scaled row of each token, or the picture's row that stands in its place."""
-
-    def positions(self, table: Tensor) -> Array:
-        """The row of each token's position."""
-
-    def add(self, x: Array, y: Array) -> Array: ...
-
-    def norm(self, x: Array, norm: Norm) -> Array: ...
-
-    def project(self, x: Array, linears: Sequence[Linear]) -> Sequence[Array]:
-        """Several products with the same input."""
-
-    def linear(self, x: Array, linear: Linear, residual: Array | None) -> Array: ...
-
-    def attention(self, query: Array, key: Array, value: Array, attention: Attention, layer: int) -> Array:
-        """Norm and rotate Q and K, store K and V in the layer's pages, and attend over each sequence."""
-
-    def mlp(self, x: Array, mlp: Mlp, residual: Array | None) -> Array: ...
-
-    def experts(self, x: Array, experts: Experts, residual: Array | None) -> Array: ...
-
-    def read_rows(self, x: Array) -> Array:
-        """Only the rows that the step's readouts read."""
+from shoal.models.experts import DenseAndExperts, Experts, FeedForward
+from shoal.models.mixers import Attention, GatedDelta, LatentAttention, Mamba2, Mixer, ShortConv
+from shoal.models.ops import Array, Ops
+from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.spec import LayerEmbeddings, LayerInput, Model
 
 
 def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> Array:
@@ -46,39 +17,53 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
     """
     spec = model.spec
 
-    def normed(x: Array, norm: Norm | None) -> Array:
-        return ops.norm(x, norm) if norm else x
-
     def with_residual(x: Array, branch: Callable[[Array | None], Array], after: Norm | None) -> Array:
-        return ops.add(x, ops.norm(branch(None), after)) if after and not spec.post_norm else normed(branch(x), after)
+        if spec.post_norm or not (after or spec.residual_scale != 1):
+            return _normed(ops, branch(x), after)
+        return ops.add(x, _scaled(ops, _normed(ops, branch(None), after), spec.residual_scale))
 
-    x = ops.embed(model.embedding, spec.embedding_scale) if given is None else given  # type: ignore[arg-type]
-    if layers.start == 0:
-        x = ops.linear(x, model.embedding, None) if isinstance(model.embedding, Linear) else x
-        x = normed(ops.add(x, ops.positions(model.positions)) if model.positions else x, model.embedding_norm)
+    x, layer_inputs = _inputs(ops, model, layers, given)
     for index in layers:
         layer = model.layers[index]
-        query, key, value = ops.project(normed(x, layer.attention_norm), [layer.query, layer.key, layer.value])
-        attended = ops.attention(query, key, value, layer.attention, index)
-        if index == spec.layers - 1 and spec.causal:
-            x, attended = ops.read_rows(x), ops.read_rows(attended)
-        x = with_residual(x, partial(ops.linear, attended, layer.output), layer.after_attention)
-        x = with_residual(x, partial(_apply, ops, normed(x, layer.mlp_norm), layer.mlp), layer.after_mlp)
-    return normed(x, model.final_norm) if layers.stop == spec.layers and not spec.causal else x
+        # Past the last mixer, no row affects another.
+        is_last = index == spec.layers - 1 and spec.causal
+        keep: Callable[[Array], Array] = ops.read_rows if is_last else lambda rows: rows
+        if layer.mixer:
+            mixed = _mix(ops, _normed(ops, x, layer.mixer_norm), layer.mixer, index)
+            x = with_residual(keep(x), partial(ops.linear, keep(mixed), layer.mixer.output), layer.after_mixer)
+        else:
+            x = keep(x)
+        if layer.mlp:
+            branch = partial(_feed_forward, ops, _normed(ops, x, layer.mlp_norm), layer.mlp)
+            x = with_residual(x, branch, layer.after_mlp)
+        if layer.input and layer_inputs is not None:
+            size = layer.input.gate.weight.rows
+            own = keep(ops.columns(layer_inputs, (index - layers.start) * size, size))
+            x = with_residual(x, partial(_layer_input, ops, x, own, layer.input), layer.input.norm)
+        x = ops.scale(x, layer.output_scale) if layer.output_scale else x
+    if layers.stop == spec.layers:
+        return x if spec.causal else _normed(ops, x, model.final_norm)
+    if model.layer_embeddings and layer_inputs is not None:
+        size = model.layer_embeddings.size
+        return ops.concatenate(x, ops.columns(layer_inputs, len(layers) * size, (spec.layers - layers.stop) * size), 1)
+    return x
 
 
 def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     """Logits for rows that the last layer gave; from a tower, the rows that go into the prompt."""
     assert model.head
-    return _apply(
-        ops, ops.norm(rows, model.final_norm) if model.final_norm and model.spec.causal else rows, model.head, None
-    )
+    spec = model.spec
+    rows = _normed(ops, rows, model.final_norm if spec.causal else None)
+    logits = ops.linear(rows, model.head, None) if isinstance(model.head, Linear) else ops.mlp(rows, model.head, None)
+    logits = _scaled(ops, logits, spec.logit_scale)
+    return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
 
 def input_width(model: Model, layers: range) -> int | None:
-    """Of what `forward` is given."""
+    """Of what `forward` is given: the hidden state, followed by any inputs of the layers that are still to come."""
     if layers.start:
-        return model.spec.width
+        each = model.layer_embeddings.size if model.layer_embeddings else 0
+        return model.spec.width + each * (model.spec.layers - layers.start)
     return model.embedding.weight.columns if isinstance(model.embedding, Linear) else None
 
 
@@ -87,7 +72,97 @@ def head_width(model: Model) -> int | None:
     return (model.head.up if isinstance(model.head, Mlp) else model.head).weight.columns if model.head else None
 
 
-def _apply(ops: Ops[Array], x: Array, part: Linear | Mlp | Experts, residual: Array | None) -> Array:
-    if isinstance(part, Linear):
-        return ops.linear(x, part, residual)
-    return ops.mlp(x, part, residual) if isinstance(part, Mlp) else ops.experts(x, part, residual)
+def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> tuple[Array, Array | None]:
+    """The hidden state for the first of `layers`, and any per-layer inputs from that layer on."""
+    spec, per_layer = model.spec, model.layer_embeddings
+    if layers.start:
+        assert given is not None
+        if not per_layer:
+            return given, None
+        rest = per_layer.size * (spec.layers - layers.start)
+        return ops.columns(given, 0, spec.width), ops.columns(given, spec.width, rest)
+    if isinstance(model.embedding, Linear):
+        assert given is not None
+        x = ops.linear(given, model.embedding, None)
+    else:
+        x = ops.embed(model.embedding, spec.embedding_scale)
+    x = _normed(ops, ops.add(x, ops.positions(model.positions)) if model.positions else x, model.embedding_norm)
+    return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None
+
+
+def _layer_embeddings(ops: Ops[Array], x: Array, part: LayerEmbeddings, width: int) -> Array:
+    projected = ops.norm(ops.scale(ops.linear(x, part.projection, None), width**-0.5), part.norm)
+    return ops.scale(ops.add(projected, ops.look_up(part.table, part.size**0.5)), 0.5**0.5)
+
+
+def _layer_input(ops: Ops[Array], x: Array, own: Array, part: LayerInput, residual: Array | None) -> Array:
+    return ops.linear(ops.gate(own, ops.linear(x, part.gate, None), part.activation), part.output, residual)
+
+
+def _mix(ops: Ops[Array], x: Array, mixer: Mixer, layer: int) -> Array:
+    """A mixer up to its output projection."""
+    match mixer:
+        case Attention():
+            linears = list(dict.fromkeys(filter(None, [mixer.query, mixer.key, mixer.value, mixer.gate])))
+            of: dict[Linear | None, Array] = dict(zip(linears, ops.project(x, linears), strict=True))
+            attended = ops.attention(of[mixer.query], of.get(mixer.key), of.get(mixer.value), mixer.heads, layer)
+            return ops.gate(attended, of[mixer.gate], "sigmoid") if mixer.gate else attended
+        case LatentAttention():
+            return _latent_attention(ops, x, mixer, layer)
+        case ShortConv():
+            inner, before, after = ops.project(x, [mixer.input, mixer.input_gate, mixer.output_gate])
+            return ops.gate(ops.convolve(ops.gate(inner, before, None), mixer.convolution, layer), after, None)
+        case GatedDelta():
+            qkv, gate, beta, step = ops.project(x, [mixer.qkv, mixer.gate, mixer.beta, mixer.step])
+            scanned = ops.delta_rule(ops.convolve(qkv, mixer.convolution, layer), beta, step, mixer.scan, layer)
+            return ops.gate(ops.norm(scanned, mixer.norm), gate, "silu")
+        case Mamba2():
+            xbc, gate, step = ops.project(x, [mixer.xbc, mixer.gate, mixer.step])
+            scanned = ops.state_space(ops.convolve(xbc, mixer.convolution, layer), step, mixer.scan, layer)
+            return ops.norm(ops.gate(scanned, gate, "silu"), mixer.norm)
+
+
+def _latent_attention(ops: Ops[Array], x: Array, mixer: LatentAttention, layer: int) -> Array:
+    count = mixer.heads.count
+    if mixer.query_down:
+        low_rank, latent, key_rope = ops.project(x, [mixer.query_down[0], mixer.latent, mixer.key_rope])
+        query, query_rope = ops.project(ops.norm(low_rank, mixer.query_down[1]), [mixer.query, mixer.query_rope])
+    else:
+        linears = [mixer.query, mixer.query_rope, mixer.latent, mixer.key_rope]
+        query, query_rope, latent, key_rope = ops.project(x, linears)
+    query = ops.concatenate(query_rope, ops.head_linear(query, mixer.key_up, count), count)
+    key = ops.concatenate(key_rope, ops.norm(latent, mixer.latent_norm), 1)
+    return ops.head_linear(ops.attention(query, key, None, mixer.heads, layer), mixer.value_up, count)
+
+
+def _feed_forward(ops: Ops[Array], x: Array, part: FeedForward, residual: Array | None) -> Array:
+    match part:
+        case Mlp():
+            return ops.mlp(x, part, residual)
+        case Experts():
+            return _experts(ops, x, x, part, residual)
+        case DenseAndExperts():
+            dense = ops.mlp(ops.norm(x, part.dense_norm), part.dense, None)
+            routed = _experts(ops, ops.norm(x, part.experts_norm), ops.norm(x, part.router_norm), part.experts, None)
+            both = ops.add(ops.norm(dense, part.after_dense), ops.norm(routed, part.after_experts))
+            return both if residual is None else ops.add(both, residual)
+
+
+def _experts(ops: Ops[Array], x: Array, router_input: Array, part: Experts, residual: Array | None) -> Array:
+    if part.shared and part.shared_gate:
+        shared = ops.gate(ops.mlp(x, part.shared, None), ops.linear(x, part.shared_gate, None), "sigmoid")
+        residual = shared if residual is None else ops.add(shared, residual)
+    elif part.shared:
+        residual = ops.mlp(x, part.shared, residual)
+    logits = ops.linear(router_input, part.router, None)
+    if not part.latent:
+        return ops.experts(x, logits, part, residual)
+    return ops.linear(ops.experts(ops.linear(x, part.latent[0], None), logits, part, None), part.latent[1], residual)
+
+
+def _normed(ops: Ops[Array], x: Array, norm: Norm | None) -> Array:
+    return ops.norm(x, norm) if norm else x
+
+
+def _scaled(ops: Ops[Array], x: Array, factor: float) -> Array:
+    return x if factor == 1 else ops.scale(x, factor)

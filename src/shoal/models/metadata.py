@@ -8,7 +8,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Activation, Linear, Norm
+from shoal.models.primitives import Activation, Linear, Norm
 
 _LARGEST_HEAD = 512
 _ACTIVATIONS: dict[str, Activation] = {

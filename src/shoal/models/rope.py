@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from shoal.models.metadata import Config
-from shoal.models.spec import Rope
+from shoal.models.primitives import Rope
 
 
 def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | None) -> tuple[Rope, int]:

@@ -1,36 +1,16 @@
 """A model as data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import FeedForward, experts_of
+from shoal.models.mixers import Heads, Mixer, heads_of
+from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
 
 T = TypeVar("T")
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-
-
-@dataclass(frozen=True)
-class Rope:
-    """NeoX-style RoPE. With n frequencies, dimension i of a head rotates with i + n, and those from 2n on don't."""
-
-    frequencies: tuple[float, ...]  # radians a position
-    scale: float = 1.0  # of the rotated dimensions
-
-    def table(self, start: int, stop: int) -> Floats:
-        return self.at(np.arange(start, stop))
-
-    def at(self, positions: ArrayLike) -> Floats:
-        """[positions, (cos, sin), n]. Angles are rounded to float32, as in training."""
-        angles = np.outer(np.asarray(positions, np.float32), np.array(self.frequencies, np.float32))
-        angles = angles.astype(np.float64)
-        return np.asarray(self.scale * np.stack([np.cos(angles), np.sin(angles)], axis=1), np.float32)
 
 
 @dataclass(frozen=True)
@@ -70,81 +50,63 @@ class ModelSpec:
     architecture: str
     layers: int
     width: int
-    mlp_width: int
+    mlp_width: int  # this and the head counts only describe the model; each layer has its own
     heads: int
     kv_heads: int
-    head_size: int
     vocabulary: int
     context: int
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each branch, before it is added
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # of a soft cap
     causal: bool = True  # if not, it is an encoder: a span is a whole sequence, and each row sees all of it
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
     pooling: Pooling | None = None
     pictures: PictureSpec | None = None
 
 
-@dataclass(frozen=True)
-class Norm:
-    """RMS normalisation; with a bias, layer normalisation, which first takes the mean away."""
+@dataclass(frozen=True, kw_only=True)
+class LayerEmbeddings:
+    """Gemma 4's input for each layer: a row of a second table, mixed with a projection of the token's embedding."""
 
-    weight: Tensor
-    epsilon: float
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
+    table: Tensor  # [vocabulary, layers x size]
+    projection: Linear
+    norm: Norm  # of each layer's part of the projection
+    size: int
 
 
-@dataclass(frozen=True)
-class Attention:
-    scale: float  # of the scores
-    rope: Rope | None = None
-    window: int | None = None  # positions that a token sees, its own included
-    norms: tuple[Norm, Norm] | None = None  # on each head of the queries and of the keys, before RoPE
+@dataclass(frozen=True, kw_only=True)
+class LayerInput:
+    """A third branch, after the MLP: norm(output(activation(gate(x)) * the layer's part of `LayerEmbeddings`))"""
 
-
-@dataclass(frozen=True)
-class Mlp:
-    """down(activation(gate(x)) * up(x)), or with no gate down(activation(up(x)))"""
-
-    up: Linear
-    down: Linear
-    gate: Linear | None
+    gate: Linear
     activation: Activation
-
-
-@dataclass(frozen=True)
-class Experts:
-    """Each token takes the sum of its best experts, weighed by the softmax of the router's scores."""
-
-    router: Linear
-    experts: tuple[Mlp, ...]  # alike in all but their values; gated, and with no bias
-    active: int
-    normalised: bool  # the softmax is over the chosen ones alone
+    output: Linear
+    norm: Norm
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention_norm: Norm | None = None
-    query: Linear
-    key: Linear
-    value: Linear
-    attention: Attention
-    output: Linear
-    after_attention: Norm | None = None
+    """Branches that each add to the residual stream, with any norm before and after them."""
+
+    mixer_norm: Norm | None = None
+    mixer: Mixer | None = None
+    after_mixer: Norm | None = None
     mlp_norm: Norm | None = None
-    mlp: Mlp | Experts
+    mlp: FeedForward | None = None
     after_mlp: Norm | None = None
+    input: LayerInput | None = None
+    output_scale: Tensor | None = None  # one value, for the whole residual stream
+
+    @property
+    def heads(self) -> Heads | None:
+        return heads_of(self.mixer)
 
     def active_tensors(self) -> Iterator[Tensor]:
         """As many as one token uses."""
-        mlp = self.mlp
-        return tensors_in(
-            replace(self, mlp=replace(mlp, experts=mlp.experts[: mlp.active])) if isinstance(mlp, Experts) else self
-        )
+        experts = experts_of(self.mlp)
+        idle = set(tensors_in(experts.experts[experts.routing.active :])) if experts else set()
+        return (tensor for tensor in dict.fromkeys(tensors_in(self)) if tensor not in idle)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,13 +117,14 @@ class Model:
     embedding: Tensor | Linear  # a row for each token, or a vision tower's projection of its patches
     positions: Tensor | None = None  # a row for each position, added to the embedding
     embedding_norm: Norm | None = None
+    layer_embeddings: LayerEmbeddings | None = None
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
     head: Linear | Mlp | None = None  # gives logits, or a tower's rows for the prompt
     vision: "Model | None" = None
 
     def first_tensors(self) -> Iterator[Tensor]:
-        return tensors_in((self.embedding, self.positions, self.embedding_norm))
+        return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings))
 
     def last_tensors(self) -> Iterator[Tensor]:
         return tensors_in((self.final_norm, self.head))
@@ -187,6 +150,11 @@ class Model:
         """Those that a token is multiplied with."""
         tensors = [*self.last_tensors(), *(tensor for layer in self.layers for tensor in layer.active_tensors())]
         return sum(tensor.rows * tensor.columns for tensor in tensors)
+
+    def can_split_before(self, layer: int) -> bool:
+        """Whether a stage may start at a layer. Layers that share a KV cache must be in one stage."""
+        sources = (each.heads.kv_layer for each in self.layers[layer:] if each.heads)
+        return all(source is None or source >= layer for source in sources)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":
         """The model with each tensor changed. Tied tensors stay tied."""

@@ -14,8 +14,11 @@ from shoal.backends.common.step_tables import HostTable, SpanBucket, StepTables
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import Experts
 from shoal.models.forward import forward, head, head_width, input_width
-from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, Model, Norm, Rope
+from shoal.models.mixers import Attention
+from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
+from shoal.models.spec import Model
 
 Array = Any  # the runtime's own
 Matmul = Callable[[Array], Array]

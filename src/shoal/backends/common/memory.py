@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from shoal.backends.common import affine
 from shoal.backends.common.sizing import PAGE
 from shoal.checkpoints.blocks import FLOAT_FORMATS
-from shoal.models.spec import Experts, Model
+from shoal.models.experts import experts_of
+from shoal.models.spec import Model
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class MemoryEstimate:
     weights: int  # bytes
     kv_scale: int = 1  # the KV's size over that of a float16 one
     page_size: int | None = None  # None takes any
+    frees_windows: bool = True  # False if it reads the pages before a window too
     refusal: str | None = None  # why this back end can't run the model
 
 
@@ -30,8 +32,8 @@ def estimate_memory(backend: str, device: str, model: Model) -> MemoryEstimate:
     if backend == "mlx":
         return MemoryEstimate(weights, float_bytes // 2)
     refusal = None
-    if any(isinstance(layer.mlp, Experts) for layer in model.layers):
+    if any(experts_of(layer.mlp) for layer in model.layers):
         refusal = f"the openvino back end can't run {model.spec.architecture}'s mixture of experts; use --backend cpu"
     # OpenVINO keeps the graph's weights beside its own rearranged copy.
     is_paged = model.spec.causal and not device.startswith("NPU")
-    return MemoryEstimate(2 * weights, 1, (32 if device == "CPU" else PAGE) if is_paged else None, refusal)
+    return MemoryEstimate(2 * weights, 1, (32 if device == "CPU" else PAGE) if is_paged else None, False, refusal)

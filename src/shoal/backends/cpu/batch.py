@@ -14,7 +14,8 @@ from shoal.backends.cpu.kernels.experts import Routing
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
 from shoal.checkpoints.blocks import Floats
-from shoal.models.spec import ModelSpec, Rope
+from shoal.models.primitives import Rope
+from shoal.models.spec import ModelSpec
 
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time
 

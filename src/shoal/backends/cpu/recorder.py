@@ -19,7 +19,9 @@ from shoal.backends.cpu.weights import Matrix, Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Attention, Experts, Linear, Mlp, Norm
+from shoal.models.experts import Experts
+from shoal.models.mixers import Attention
+from shoal.models.primitives import Linear, Mlp, Norm
 
 # The least work that is worth an atomic claim by a thread.
 _GRAIN_WEIGHT_BYTES = 16 << 10

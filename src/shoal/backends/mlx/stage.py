@@ -15,7 +15,8 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Activation, Model, Norm
+from shoal.models.primitives import Activation, Norm
+from shoal.models.spec import Model
 
 _ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
     "silu": lambda x: x * mx.sigmoid(x),

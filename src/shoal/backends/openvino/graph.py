@@ -10,7 +10,10 @@ import openvino.opset15 as op
 from shoal.backends.common import affine
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Activation, Attention, Experts, Linear, Mlp, ModelSpec, Norm, Rope
+from shoal.models.experts import Experts
+from shoal.models.mixers import Attention
+from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
+from shoal.models.spec import ModelSpec
 
 Node = Any
 

@@ -10,7 +10,7 @@ from shoal.backends.torch import paged_attention
 from shoal.backends.torch.stage import TorchStage
 from shoal.checkpoints.blocks import Floats
 from shoal.models.forward import head
-from shoal.models.spec import Attention
+from shoal.models.mixers import Attention
 
 
 class CudaStage(TorchStage):

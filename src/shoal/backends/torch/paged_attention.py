@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from shoal.backends.common.step_tables import Indices, StepTables
-from shoal.models.spec import Attention
+from shoal.models.mixers import Attention
 
 
 def _tile_rows(group: int) -> int:

@@ -14,7 +14,8 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats, dequantise
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Activation, Model, Norm
+from shoal.models.primitives import Activation, Norm
+from shoal.models.spec import Model
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,

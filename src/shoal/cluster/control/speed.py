@@ -12,7 +12,9 @@ from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
-from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec
+from shoal.models.mixers import Attention, Heads
+from shoal.models.primitives import Linear, Mlp
+from shoal.models.spec import Layer, Model, ModelSpec
 
 _WIDTH, _BATCH, _SECONDS = 1024, 8, 1.5
 
@@ -32,11 +34,12 @@ def measure_speed(runtime: Runtime) -> float:
     width, inner = _WIDTH, 4 * _WIDTH
     query, key, value, output = (Linear(_zeros(width, width)) for _ in range(4))
     mlp = Mlp(Linear(_zeros(inner, width)), Linear(_zeros(width, inner)), Linear(_zeros(inner, width)), "silu")
-    layer = Layer(query=query, key=key, value=value, attention=Attention(1.0), output=output, mlp=mlp)
+    heads = Heads(count=16, kv_count=16, size=64, scale=1.0)
+    layer = Layer(mixer=Attention(heads=heads, query=query, key=key, value=value, output=output), mlp=mlp)
     model = Model(
-        spec=ModelSpec("llama", 1, width, inner, 16, 16, 64, 32, 64), embedding=_zeros(32, width), layers=(layer,)
+        spec=ModelSpec("llama", 1, width, inner, 16, 16, 32, 64), embedding=_zeros(32, width), layers=(layer,)
     )
-    spans, times = [Span(0, [0] * _BATCH, [0], Readout(SamplingParams(), samples=_BATCH))], list[float]()
+    spans, times = [Span(0, [0] * _BATCH, [[0]], Readout(SamplingParams(), samples=_BATCH))], list[float]()
     with closing(runtime.open(model, range(1), Capacity(2, 32, _BATCH, page_size=32))) as stage:
         while len(times) < 3 or sum(times[1:]) < _SECONDS:
             began = time.perf_counter()

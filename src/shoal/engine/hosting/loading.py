@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -12,7 +12,7 @@ from shoal import _host
 from shoal._errors import OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, page_bytes
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, pool_sizes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
@@ -93,18 +93,18 @@ def place_locally(name: str, options: LoadOptions, reserve: Reserve = lambda nee
     def place(model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         runtime = select.choose(options)
         needs, on_device = runtime.needs(model), runtime.device_memory()
-        page = page_bytes(model.spec, model.spec.layers) * needs.kv_scale
-        needed = needs.weights + WORKING_BYTES + sizing.least_pages * page
+        cost = sizing.cost(model, range(model.spec.layers), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
+        cache = cost.total(sizing.least_pages, 1)
+        needed = needs.weights + WORKING_BYTES + cache
         if needed > (free := reserve(needed) if on_device is None else on_device) and not needs.refusal:
             way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
             raise OutOfMemoryError(
                 f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
-                f"{format_bytes(sizing.least_pages * page)} of KV) and {format_bytes(free)} is free; "
+                f"{format_bytes(cache)} of KV) and {format_bytes(free)} is free; "
                 f"{way}, or lower --ctx-size and --kv-tokens"
             )
-        capacity = replace(
-            sizing.fit((free - needs.weights - WORKING_BYTES) // page), page_size=needs.page_size or PAGE
-        )
+        spare = free - needs.weights - WORKING_BYTES
+        capacity = sizing.fit([(cost, spare)], page_size=needs.page_size or PAGE, frees_windows=needs.frees_windows)
         executor = LocalExecutor(runtime.open(model, range(model.spec.layers), capacity), model.spec.vocabulary)
         return executor, capacity, runtime.describe()
 
@@ -149,7 +149,7 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         grammars=GrammarCompiler(vocabulary, spec.vocabulary),
         sampling_defaults=defaults,
         page_size=PAGE,
-        page_bytes=page_bytes(spec, spec.layers) * estimate.kv_scale,
+        pools=pool_sizes(model, capacity, estimate.kv_scale),
         weight_bytes=estimate.weights,
         ctx_size=capacity.context,
         kv_tokens=capacity.pages * PAGE,

@@ -48,7 +48,7 @@ class _HostedModel:
         if not self.runner.is_ready:
             return self.reserved
         model = self.runner.model
-        return (model.kv_tokens // model.page_size - self.runner.stats.pages_touched) * model.page_bytes
+        return sum(entries * size for entries, size in model.pools) - model.cache_bytes(self.runner.stats.touched)
 
 
 class Lease:

@@ -79,10 +79,9 @@ class Choice:
 
     def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
+        pages = [table[:] for table in sequence.pages]
         if rules.pooling:
-            return Span(
-                0, sequence.tokens, sequence.pages[:], Readout(rules.params, samples=end, pooling=rules.pooling)
-            )
+            return Span(0, sequence.tokens, pages, Readout(rules.params, samples=end, pooling=rules.pooling))
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Items[bytes] = ()
         if samples and (matcher := self._grammar()):
@@ -108,7 +107,7 @@ class Choice:
             )
         tokens = sequence.tokens[scheduled.start : end] + array("i", drafts)
         images = self._images_in(scheduled.start, end) if self._images and scheduled.start < self.prompt_length else ()
-        return Span(scheduled.start, tokens, sequence.pages[:], readout, images)
+        return Span(scheduled.start, tokens, pages, readout, images, scheduled.state)
 
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
         """Take in a span's result. The chunk has only the tokens up to a stop; None while the prompt is unfinished."""

@@ -21,6 +21,8 @@ from shoal.text.pictures import Picture
 from shoal.text.tokenizers.vocabulary import check_tokens
 
 MAX_SEQUENCES = 16384  # prompts x n
+# A template may open the reply with a few tokens, such as <think>, that it leaves out once the reply is history.
+_GENERATION_PROMPT_TOKENS = 8
 
 DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -107,11 +109,19 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         limit = available if sampling.max_tokens is None else min(available, sampling.max_tokens)
+        branches = _likely_branches(tokens, model.vocabulary.end_tokens)
         for number in range(sampling.n):
             sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
+            sequence.likely_branches = branches
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
             choices[-1].pictures = pictures
     return group, choices
+
+
+def _likely_branches(prompt: "array[int]", end_tokens: frozenset[int]) -> tuple[int, ...]:
+    """The end of a chat's first message, which other chats may share, and the end of what its next turn will."""
+    first_end = min((prompt.index(token) + 1 for token in end_tokens if token in prompt), default=0)
+    return first_end, max(0, len(prompt) - _GENERATION_PROMPT_TOKENS)
 
 
 def _constraint(sampling: Sampling) -> Constraint | None:

@@ -1,6 +1,7 @@
 """Learns what steps cost, to size them by time and to tell when drafts pay. It never changes an output."""
 
 from shoal.engine.scheduling.scheduler import Budget
+from shoal.models.mixers import state_size
 from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # the target for a step while others wait on it for their next token
@@ -21,8 +22,11 @@ class Pacer:
         """A step may always have `min_tokens` of prompts, however long they take."""
         spec, self._min_tokens = model.spec, min_tokens
         self._unchunked, self._tokens = not spec.causal, max_prompt_tokens(spec)
-        weights = model.active_parameters / spec.layers
-        self._attention_crossover = weights / (2 * spec.heads * spec.head_size * _ATTENTION_PENALTY)
+        attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
+        per_position = sum(heads.count * (heads.size + heads.value_size) for heads in attending)  # multiply-adds
+        self._attention_crossover = model.active_parameters / max(per_position * _ATTENTION_PENALTY, 1)
+        # A recurrent model computes an accepted draft twice.
+        self._draft_cost = _DRAFT_MARGIN + any(state_size(layer.mixer) for layer in model.layers)
         self._token_seconds = model.active_parameters / (threads * 80e9)  # a guess, until a step is measured
         self._decode_seconds: dict[int, float] = {}  # of decode-only steps, by batch size
 
@@ -35,7 +39,7 @@ class Pacer:
         """The chance of acceptance from which a draft saves time. At 1 or more, no draft does."""
         if decodes not in self._decode_seconds:
             return 1.0
-        return _DRAFT_MARGIN * self._token_seconds * decodes / self._decode_seconds[decodes]
+        return self._draft_cost * self._token_seconds * decodes / self._decode_seconds[decodes]
 
     def observe(self, seconds: float, cost: float, *, spans: int, tokens: int) -> None:
         if tokens == spans:

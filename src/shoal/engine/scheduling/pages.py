@@ -12,7 +12,7 @@ def page_key(previous: bytes, tokens: "array[int]") -> bytes:
 
 
 class PagePool:
-    """A page is held by sequences, cached (indexed, with no holder), or free."""
+    """A page is held by sequences, cached (indexed, with no holder), or free. State slots are pooled alike."""
 
     def __init__(self, pages: int) -> None:
         self.size = pages
@@ -34,12 +34,16 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def get(self, key: bytes) -> int:
+        return self._by_key[key]
+
     def is_referenced(self, page: int) -> bool:
         return page in self._references
 
-    def share(self, page: int) -> None:
+    def share(self, page: int) -> int:
         self._cached.pop(page, None)
         self._references[page] = self._references.get(page, 0) + 1
+        return page
 
     def allocate(self) -> int:
         """A page to write. One must be available."""
@@ -54,9 +58,16 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Add a full page to the prefix cache, unless that has a page with this key already."""
+        """Add a full page to the prefix cache, unless others hold one with this key. An idle one gives way to it."""
+        self.evict(key)
         if key not in self._by_key:
             self._by_key[key], self._key_of[page] = page, key
+
+    def evict(self, key: bytes) -> None:
+        """Free the page with this key, if it is cached and nobody holds it."""
+        if (page := self._by_key.get(key)) is not None and page in self._cached:
+            del self._cached[page], self._by_key[key], self._key_of[page]
+            self._free.append(page)
 
     def release(self, pages: "array[int] | list[int]") -> None:
         # Last first, so that the start of a prefix, which more requests share, is evicted last.

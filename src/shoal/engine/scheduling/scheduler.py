@@ -1,12 +1,11 @@
 """Decides which tokens each step computes. Prefill and decode are one operation here, and there are no tensors."""
 
 import itertools
-from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.backends.contract import CacheLayout
-from shoal.engine.scheduling.pages import PagePool, page_key
+from shoal.engine.scheduling.cache import CacheAllocator
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
 _MAX_ATTEMPTS = 3
@@ -33,7 +32,7 @@ class Scheduler:
     """Every sequence that it is given must fit in the pool alone."""
 
     def __init__(self, layout: CacheLayout, parallel: int, depth: int = 1) -> None:
-        self.pool = PagePool(layout.pages)
+        self.cache = CacheAllocator(layout, depth)
         self.running: list[Sequence] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
@@ -58,41 +57,35 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """Take a running sequence out. Its full pages stay cached."""
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        for key in sequence.keys[sequence.published :]:
-            self._unclaim(key, sequence)
+        self._unclaim(sequence, sequence.keys[sequence.published :])
+        self.cache.release(sequence)
         sequence.group.running -= 1
-        sequence.pages = array("i")
-        sequence.computed = sequence.published = sequence.admission = 0
+        sequence.admission = 0
 
     def plan(self, budget: Budget) -> list[ScheduledSpan]:
         """The next step: one token for each sequence that is decoding, and prompt chunks up to the budget."""
         for sequence in self.running[:]:
-            while sequence.admission and len(sequence.pages) * self.page_size < len(sequence.tokens):
-                if self.pool.available:
-                    sequence.pages.append(self.pool.allocate())
-                else:
-                    self._preempt(max(self.running, key=_preemption_order))
+            while sequence.admission and not self.cache.grow(sequence, len(sequence.tokens)):
+                self._preempt(max(self.running, key=_preemption_order))
         self._admit()
         active = [sequence for sequence in self.running if not sequence.group.paused]
-        ready = [sequence for sequence in active if sequence.uncomputed > 0]
+        ready = [sequence for sequence in active if self._computable(sequence) > 0]
         # After a failed step its sequences go one at a time, so that the one at fault fails alone.
         ready = next(([sequence] for sequence in ready if sequence.failures), ready)
         share = -(-sum(sequence.uncomputed <= 1 for sequence in active) // self.depth)
         counts = dict.fromkeys([sequence for sequence in ready if sequence.uncomputed == 1][:share], 1)
         counts |= self._chunks([sequence for sequence in ready if sequence.uncomputed > 1], budget)
-        plan = [
-            ScheduledSpan(sequence, sequence.admission, sequence.computed, count) for sequence, count in counts.items()
-        ]
-        for scheduled in plan:
-            scheduled.sequence.computed += scheduled.count
+        plan = []
+        for sequence, count in counts.items():
+            state = self.cache.use_state(sequence, sequence.computed, count)
+            plan.append(ScheduledSpan(sequence, sequence.admission, sequence.computed, count, state))
+            sequence.computed += count
         return plan
 
     def reserve_drafts(self, sequence: Sequence, drafts: int) -> int:
         """Pages for as many drafts as fit without preempting anyone."""
-        while len(sequence.pages) * self.page_size < len(sequence.tokens) + drafts and self.pool.available:
-            sequence.pages.append(self.pool.allocate())
-        return min(drafts, len(sequence.pages) * self.page_size - len(sequence.tokens))
+        self.cache.grow(sequence, len(sequence.tokens) + drafts)
+        return min(drafts, self.cache.reach(sequence) - len(sequence.tokens))
 
     def complete(self, scheduled: ScheduledSpan, tokens: list[int]) -> None:
         """Record the end of a current span. `tokens` are its accepted drafts and its new token, if it sampled."""
@@ -100,26 +93,29 @@ class Scheduler:
         if tokens:
             sequence.extend(tokens)
             sequence.failures = 0
-            settled = sequence.computed = len(sequence.tokens) - 1
-        while sequence.published < settled // self.page_size:
-            key = self._key(sequence, sequence.published)
-            self.pool.publish(sequence.pages[sequence.published], key)
-            self._unclaim(key, sequence)
-            sequence.published += 1
+            # A recurrent state is kept from before the drafts, so the next span takes the accepted ones again.
+            settled = sequence.computed = settled if self.cache.is_recurrent else len(sequence.tokens) - 1
+        published = sequence.published
+        self.cache.settle(sequence, settled)
+        self._unclaim(sequence, sequence.keys[published : sequence.published])
 
     def restart(self, failed: list[ScheduledSpan]) -> list[Sequence]:
         """Start again from no cache after a failed step. Returns the sequences that have failed too often."""
         suspects = [scheduled.sequence for scheduled in failed if scheduled.is_current]
         for sequence in self.running[::-1]:
             self._preempt(sequence)
-        self.pool.forget()
+        self.cache.forget()
         for sequence in suspects:
             sequence.failures += 1
         return [sequence for sequence in suspects if sequence.failures >= _MAX_ATTEMPTS]
 
     def check_no_leaks(self) -> None:
-        """Raise unless the running sequences hold every page that is in use."""
-        self.pool.check(page for sequence in self.running for page in sequence.pages)
+        """Raise unless the running sequences hold every page and state that is in use."""
+        self.cache.check(self.running)
+
+    def _computable(self, sequence: Sequence) -> int:
+        """A window has pages for only the next part of a long prompt."""
+        return min(len(sequence.tokens), self.cache.reach(sequence)) - sequence.computed
 
     def _chunks(self, sequences: list[Sequence], budget: Budget) -> dict[Sequence, int]:
         """The shortest prompts may spend half of the budget, so a newcomer isn't stuck; the oldest have the rest."""
@@ -133,7 +129,7 @@ class Scheduler:
                     break
                 done = counts.get(sequence, 0)
                 start = sequence.computed + done
-                count = min(sequence.uncomputed - done, budget.affordable_tokens(start, cost - reserved), tokens)
+                count = min(self._computable(sequence) - done, budget.affordable_tokens(start, cost - reserved), tokens)
                 if budget.unchunked and count < sequence.uncomputed - done:
                     if counts:
                         break
@@ -150,45 +146,47 @@ class Scheduler:
                 return
             # Looking a little way past blocked choices keeps the batch full without scanning a long queue.
             for sequence in itertools.islice(group.waiting, 2 * self._parallel):
-                if (hits := self._cache_hits(sequence)) is not None:
+                if (match := self._match(sequence)) is not None:
                     break
             else:
                 candidates.remove(group)
                 continue
-            if not self._make_room(sequence, hits):
+            if not self._make_room(sequence, match[1]):
                 return  # if shorter prompts overtook it, a long one would starve
-            self._start(sequence, hits)
+            self._start(sequence, *match)
             if not group.waiting:
                 candidates.remove(group)
                 del self._groups[group]
 
-    def _cache_hits(self, sequence: Sequence) -> list[int] | None:
-        """The cached pages that it starts with, or None if it should wait for one that another is computing."""
+    def _match(self, sequence: Sequence) -> tuple[int, int] | None:
+        """As `CacheAllocator.match`, or None if it should wait for a longer prefix that another is computing."""
         if self._is_being_computed(sequence.blocked_on, sequence):
             return None
         first_read = len(sequence.tokens) - 1 if sequence.next_unscored is None else sequence.next_unscored
-        hits: list[int] = []
-        for index in range(first_read // self.page_size if sequence.group.reuses_prefixes else 0):
-            key = self._key(sequence, index)
-            if (page := self.pool.find(key)) is None:
-                sequence.blocked_on = key
-                return None if self._is_being_computed(key, sequence) else hits
-            hits.append(page)
-        return hits
+        limit = first_read // self.page_size if sequence.group.reuses_prefixes else 0
+        matched, hit = self.cache.match(sequence, limit)
+        shared = matched
+        while shared < limit and self._is_being_computed(sequence.key(shared, self.page_size), sequence):
+            shared += 1
+        if shared > hit and self._is_being_computed(last := sequence.keys[shared - 1], sequence):
+            owner = self._claims[last]
+            if owner.computed < shared * self.page_size:
+                owner.checkpoints.add(shared)
+            if shared in owner.checkpoints or not self.cache.needs_checkpoints:
+                sequence.blocked_on = last
+                return None
+        return shared, hit
 
     def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:
         owner = self._claims.get(key) if key else None
         return owner is not None and not owner.group.paused and owner.group.priority <= waiter.group.priority
 
-    def _make_room(self, sequence: Sequence, hits: list[int]) -> bool:
-        while True:
-            needed = -(-len(sequence.tokens) // self.page_size) - sum(map(self.pool.is_referenced, hits))
-            # A spare page for each running sequence, or the newcomer would be preempted at once.
-            if len(self.running) < self._parallel and needed + len(self.running) <= self.pool.available:
-                return True
+    def _make_room(self, sequence: Sequence, hit: int) -> bool:
+        while len(self.running) >= self._parallel or not self.cache.can_admit(sequence, hit, len(self.running)):
             if not (victim := self._victim(sequence.group)):
                 return False
             self._preempt(victim)
+        return True
 
     def _victim(self, newcomer: SequenceGroup) -> Sequence | None:
         """A running sequence that should give way: paused, less urgent, or of a request with more than its share."""
@@ -198,17 +196,14 @@ class Scheduler:
         outranked = (victim.group.priority, victim.group.running) > (newcomer.priority, newcomer.running + 1)
         return victim if outranked else None
 
-    def _start(self, sequence: Sequence, hits: list[int]) -> None:
-        for page in hits:
-            self.pool.share(page)
-        total = -(-len(sequence.tokens) // self.page_size)
-        sequence.pages = array("i", [*hits, *(self.pool.allocate() for _ in range(total - len(hits)))])
-        sequence.published, sequence.computed = len(hits), len(hits) * self.page_size
+    def _start(self, sequence: Sequence, shared: int, hit: int) -> None:
+        self.cache.admit(sequence, hit)
+        sequence.checkpoints.add(shared)  # where it parts from an earlier prompt, and so may the next
         sequence.admission = next(self._numbers)
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        for index in range(len(hits), len(sequence.tokens) // self.page_size):
-            self._claims[self._key(sequence, index)] = sequence
+        for index in range(hit, len(sequence.tokens) // self.page_size):
+            self._claims[sequence.key(index, self.page_size)] = sequence
         sequence.group.waiting.remove(sequence)
         sequence.group.running += 1
         self.waiting -= 1
@@ -221,17 +216,10 @@ class Scheduler:
         self.waiting += 1
         self.preemptions += 1
 
-    def _key(self, sequence: Sequence, index: int) -> bytes:
-        keys, size = sequence.keys, self.page_size
-        while len(keys) <= index:
-            start = len(keys) * size
-            pictures = b"".join(digest for at, digest in sequence.pictures.items() if start <= at < start + size)
-            keys.append(page_key((keys[-1] if keys else b"") + pictures, sequence.tokens[start : start + size]))
-        return keys[index]
-
-    def _unclaim(self, key: bytes, sequence: Sequence) -> None:
-        if self._claims.get(key) is sequence:
-            del self._claims[key]
+    def _unclaim(self, sequence: Sequence, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if self._claims.get(key) is sequence:
+                del self._claims[key]
 
 
 def _preemption_order(sequence: Sequence) -> tuple[bool, int, int, int]:

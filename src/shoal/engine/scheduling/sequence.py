@@ -4,6 +4,9 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
+from shoal.backends.contract import StateUse
+from shoal.engine.scheduling.pages import page_key
+
 
 @dataclass(eq=False, slots=True)
 class SequenceGroup:
@@ -25,7 +28,8 @@ class Sequence:
     tokens: "array[int]"  # may be shared with other choices until the first is added
     next_unscored: int | None = None  # for prompt logprobs: the first position whose logits are still needed
     computed: int = 0
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    pages: "list[array[int]]" = field(default_factory=list)  # a table for each cache group
+    first_pages: list[int] = field(default_factory=list)  # where each table starts, once its window has slid
     keys: list[bytes] = field(default_factory=list)  # the prefix cache's keys for its first full pages
     published: int = 0  # how many of its pages have been offered to the prefix cache
     cached: int | None = None  # tokens found in the cache at its first admission
@@ -34,11 +38,30 @@ class Sequence:
     failures: int = 0  # failed steps since its last token
     generated: int = 0
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
+    likely_branches: tuple[int, ...] = ()  # positions at which later prompts may well part from this one
+    checkpoints: set[int] = field(default_factory=set)  # the page boundaries at which it leaves one
+    state_slot: int | None = None  # its own recurrent state
+    source_slot: int | None = None  # the snapshot that it resumes from, until its first span has ended
+    snapshots: dict[int, int] = field(default_factory=dict)  # slots that spans in flight save to, by page boundary
+    rolling_key: bytes = b""  # of its latest snapshot, if its next one is to replace that
 
     @property
     def uncomputed(self) -> int:
         """At most 0 while its sampling span is in flight."""
         return len(self.tokens) - self.computed
+
+    def key(self, index: int, page_size: int) -> bytes:
+        """The prefix cache's key for one of its full pages."""
+        while len(self.keys) <= index:
+            start = len(self.keys) * page_size
+            pictures = b"".join(digest for at, digest in self.pictures.items() if start <= at < start + page_size)
+            previous = self.keys[-1] if self.keys else b""
+            self.keys.append(page_key(previous + pictures, self.tokens[start : start + page_size]))
+        return self.keys[index]
+
+    def slots(self) -> list[int]:
+        """All state slots that it holds."""
+        return [slot for slot in (self.state_slot, self.source_slot, *self.snapshots.values()) if slot is not None]
 
     def extend(self, tokens: list[int]) -> None:
         if not self.generated:
@@ -55,6 +78,7 @@ class ScheduledSpan:
     admission: int
     start: int
     count: int  # tokens, without any drafts
+    state: StateUse | None
 
     @property
     def is_current(self) -> bool:

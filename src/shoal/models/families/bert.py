@@ -6,7 +6,9 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import read_json, read_json_list
 from shoal.models.metadata import Config, TensorLoader
-from shoal.models.spec import Attention, Layer, Mlp, Model, ModelSpec, Pooling
+from shoal.models.mixers import Attention, Heads
+from shoal.models.primitives import Mlp
+from shoal.models.spec import Layer, Model, ModelSpec, Pooling
 
 _MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
 
@@ -34,7 +36,6 @@ def build_bert(folder: Path, config: Config, tensors: TensorLoader) -> Model:
         mlp_width=inner,
         heads=heads,
         kv_heads=heads,
-        head_size=width // heads,
         vocabulary=config.count("vocab_size"),
         context=min(positions, options.count("max_seq_length", longest)),
         causal=False,
@@ -46,12 +47,14 @@ def build_bert(folder: Path, config: Config, tensors: TensorLoader) -> Model:
     def layer(prefix: str) -> Layer:
         up = tensors.linear(f"{prefix}.intermediate.dense", inner, width)
         return Layer(
-            query=tensors.linear(f"{prefix}.attention.self.query", width, width),
-            key=tensors.linear(f"{prefix}.attention.self.key", width, width),
-            value=tensors.linear(f"{prefix}.attention.self.value", width, width),
-            attention=Attention(spec.head_size**-0.5),
-            output=tensors.linear(f"{prefix}.attention.output.dense", width, width),
-            after_attention=tensors.layer_norm(f"{prefix}.attention.output.LayerNorm", width, epsilon),
+            mixer=Attention(
+                heads=Heads(count=heads, kv_count=heads, size=width // heads, scale=(width // heads) ** -0.5),
+                query=tensors.linear(f"{prefix}.attention.self.query", width, width),
+                key=tensors.linear(f"{prefix}.attention.self.key", width, width),
+                value=tensors.linear(f"{prefix}.attention.self.value", width, width),
+                output=tensors.linear(f"{prefix}.attention.output.dense", width, width),
+            ),
+            after_mixer=tensors.layer_norm(f"{prefix}.attention.output.LayerNorm", width, epsilon),
             mlp=Mlp(
                 up,
                 tensors.linear(f"{prefix}.output.dense", width, inner),

@@ -10,7 +10,9 @@ import numpy as np
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import read_json
 from shoal.models.metadata import Config, TensorLoader
-from shoal.models.spec import Attention, Layer, Linear, Mlp, Model, ModelSpec, PictureSpec
+from shoal.models.mixers import Attention, Heads
+from shoal.models.primitives import Linear, Mlp
+from shoal.models.spec import Layer, Model, ModelSpec, PictureSpec
 
 _SIGLIP: dict[str, Any] = {
     "hidden_size": 768,
@@ -98,18 +100,20 @@ def _tower(settings: Config, tensors: TensorLoader, layers: int, *, clip: bool) 
     settings.check_heads(heads, heads, width // heads, width)
     patch, epsilon = settings.count("patch_size"), settings.number("layer_norm_eps")
     rows = (settings.count("image_size") // patch) ** 2 + clip
-    spec = ModelSpec("vision", layers, width, inner, heads, heads, width // heads, 1, rows, causal=False)
+    spec = ModelSpec("vision", layers, width, inner, heads, heads, 1, rows, causal=False)
     root = tensors.prefix("embeddings.patch_embedding.weight", "")
 
     def layer(prefix: str) -> Layer:
         up, down = tensors.linear(f"{prefix}.mlp.fc1", inner, width), tensors.linear(f"{prefix}.mlp.fc2", width, inner)
         return Layer(
-            attention_norm=tensors.layer_norm(f"{prefix}.layer_norm1", width, epsilon),
-            query=tensors.linear(f"{prefix}.self_attn.q_proj", width, width),
-            key=tensors.linear(f"{prefix}.self_attn.k_proj", width, width),
-            value=tensors.linear(f"{prefix}.self_attn.v_proj", width, width),
-            attention=Attention(spec.head_size**-0.5),
-            output=tensors.linear(f"{prefix}.self_attn.out_proj", width, width),
+            mixer_norm=tensors.layer_norm(f"{prefix}.layer_norm1", width, epsilon),
+            mixer=Attention(
+                heads=Heads(count=heads, kv_count=heads, size=width // heads, scale=(width // heads) ** -0.5),
+                query=tensors.linear(f"{prefix}.self_attn.q_proj", width, width),
+                key=tensors.linear(f"{prefix}.self_attn.k_proj", width, width),
+                value=tensors.linear(f"{prefix}.self_attn.v_proj", width, width),
+                output=tensors.linear(f"{prefix}.self_attn.out_proj", width, width),
+            ),
             mlp_norm=tensors.layer_norm(f"{prefix}.layer_norm2", width, epsilon),
             mlp=Mlp(up, down, None, settings.activation("hidden_act")),
         )

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from shoal.checkpoints.tensor import FileTensor
-from shoal.models.spec import Linear, Mlp
+from shoal.models.primitives import Linear, Mlp
 from tests.backends.cpu.support import TARGETS, OperatorRunner
 from tests.support.models import random_blocks
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import Span
-from shoal.models.spec import Attention, Norm, Rope
+from shoal.models.mixers import Attention
+from shoal.models.primitives import Norm, Rope
 from tests.backends.cpu.support import SPEC, assert_close, reference_ops
 
 HEADS, KV_HEADS, HEAD_SIZE = 6, 2, 24

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from shoal.models.spec import Experts, Linear
+from shoal.models.experts import Experts
+from shoal.models.primitives import Linear
 
 
 @pytest.mark.parametrize("normalised", [True, False])

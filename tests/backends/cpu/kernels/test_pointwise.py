@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shoal.models.spec import Norm
+from shoal.models.primitives import Norm
 
 
 @pytest.mark.parametrize("width", [50, 64])

@@ -9,7 +9,7 @@ from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowGroup, R
 from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, Panel
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
-from shoal.models.spec import Activation
+from shoal.models.primitives import Activation
 
 T = TypeVar("T")
 

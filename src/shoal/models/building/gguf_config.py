@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from shoal.models.families.family import Family
 from shoal.models.metadata import Config, TensorLoader
 
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
@@ -15,12 +14,21 @@ _ROPE_KEYS = {
 }
 
 
-def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dict[str, Any]:
+def plain_gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+    """For a family that has none of the features which this refuses."""
+    config = gguf_config(keys, tensors)
+    keys.require("attention.value_length", config["head_dim"])
+    for key in ("final_logit_softcapping", "expert_shared_count"):
+        keys.require(key, 0)
+    return config
+
+
+def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+    """The keys that mean the same in every family."""
     width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
     head_size = keys.count("attention.key_length", width // heads)
-    keys.require("attention.value_length", head_size)
     keys.require("attention.causal", True)
-    for key in ("final_logit_softcapping", "attn_logit_softcapping", "attention.clamp_kqv", "expert_shared_count"):
+    for key in ("attn_logit_softcapping", "attention.clamp_kqv"):
         keys.require(key, 0)
     rotary_size, table = keys.count("rope.dimension_count", head_size), tensors.shape("token_embd.weight")
     config = {
@@ -43,7 +51,7 @@ def read_gguf_config(keys: Config, family: Family, tensors: TensorLoader) -> dic
         config["num_local_experts"] = keys.count("expert_count")
         config["num_experts_per_tok"] = keys.count("expert_used_count")
         config["moe_intermediate_size"] = keys.count("expert_feed_forward_length", keys.count("feed_forward_length"))
-    return config | dict(family.gguf_defaults(keys))
+    return config
 
 
 def _scaling(keys: Config, tensors: TensorLoader, rotary_size: int) -> dict[str, Any]:

@@ -1,0 +1,175 @@
+"""Gives sequences their KV pages and recurrent states, and finds the cached prefixes that they can start from.
+
+Full attention can resume from any page boundary. Windows and recurrent layers can resume only from a *checkpoint*: a
+boundary for which the window's pages, and a snapshot of the state, were kept. A sequence leaves one where it is told
+that other prompts may part from it, and one at its latest boundary. Boundaries are counted in pages.
+"""
+
+from array import array
+from collections.abc import Collection
+
+from shoal.backends.common.sizing import WINDOW_LOOKAHEAD, window_tokens
+from shoal.backends.contract import MAX_SAVES, CacheLayout, StateUse
+from shoal.engine.scheduling.pages import PagePool
+from shoal.engine.scheduling.sequence import Sequence
+
+_GONE = -1  # in a page table, before the window
+
+
+class CacheAllocator:
+    def __init__(self, layout: CacheLayout, depth: int) -> None:
+        """`depth` is how many of a prompt's chunks may be in flight."""
+        self.page_size, self._groups = layout.page_size, layout.groups
+        self.pools = [PagePool(group.pages) for group in layout.groups]
+        self.states = PagePool(layout.state_slots)  # a snapshot has the key of the page that ends at its boundary
+        self.is_recurrent = layout.state_slots > 0
+        self._windows = range(1, len(layout.groups))
+        self.needs_checkpoints = self.is_recurrent or bool(self._windows)
+        self._max_held = [
+            min(group.pages, (window_tokens(group.window) + depth * WINDOW_LOOKAHEAD) // self.page_size)
+            if group.window
+            else group.pages
+            for group in layout.groups
+        ]
+        self._rolling: set[bytes] = set()  # keys of snapshots that their sequences' next ones will replace
+
+    def match(self, sequence: Sequence, limit: int) -> tuple[int, int]:
+        """How many of its first `limit` pages the first group has cached, and from how many it can resume."""
+        matched = 0
+        while matched < limit and self.pools[0].find(sequence.key(matched, self.page_size)) is not None:
+            matched += 1
+        return matched, next((end for end in range(matched, 0, -1) if self._can_resume(sequence, end)), 0)
+
+    def can_admit(self, sequence: Sequence, hit: int, running: int) -> bool:
+        """With a spare page for each running sequence, or the new one would be preempted at once."""
+        for group, pool in enumerate(self.pools):
+            first = self._first_page(group, hit)
+            shared = sum(pool.is_referenced(pool.get(key)) for key in sequence.keys[first:hit])
+            if self._table_length(group, first, len(sequence.tokens)) - first - shared + running > pool.available:
+                return False
+        return not self.is_recurrent or self.states.available >= 1 + (hit > 0)
+
+    def admit(self, sequence: Sequence, hit: int) -> None:
+        """Start it from its first `hit` pages, which `can_admit` has allowed."""
+        sequence.first_pages = [self._first_page(group, hit) for group in range(len(self.pools))]
+        for pool, first in zip(self.pools, sequence.first_pages, strict=True):
+            shared = [pool.share(pool.get(key)) for key in sequence.keys[first:hit]]
+            sequence.pages.append(array("i", [_GONE] * first + shared))
+        self.grow(sequence, len(sequence.tokens))
+        sequence.published, sequence.computed = hit, hit * self.page_size
+        sequence.checkpoints = {position // self.page_size for position in sequence.likely_branches}
+        if self.is_recurrent:
+            if hit:
+                sequence.source_slot = self.states.share(self.states.get(sequence.keys[hit - 1]))
+                self._rolling.discard(sequence.keys[hit - 1])
+            sequence.state_slot = self.states.allocate()
+
+    def grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Allocate pages for its first `tokens`, as far as its windows may reach. False if a pool runs out."""
+        for group, table in enumerate(sequence.pages):
+            if len(table) * self.page_size < tokens:
+                pool = self.pools[group]
+                for _ in range(len(table), self._table_length(group, sequence.first_pages[group], tokens)):
+                    if not pool.available:
+                        return False
+                    table.append(pool.allocate())
+        return True
+
+    def reach(self, sequence: Sequence) -> int:
+        """The positions for which it has pages in every group."""
+        return min(map(len, sequence.pages)) * self.page_size
+
+    def use_state(self, sequence: Sequence, start: int, count: int) -> StateUse | None:
+        """The slots for its next span, with a snapshot at each checkpoint that the span passes while slots last."""
+        if sequence.state_slot is None:
+            return None
+        first, latest = start // self.page_size + 1, (start + count) // self.page_size
+        wanted = sorted(each for each in sequence.checkpoints if first <= each < latest)[: MAX_SAVES - 2]
+        saves = []
+        for boundary in [*wanted, latest] if first <= latest else ():
+            if self.states.available:
+                slot = sequence.snapshots[boundary] = self.states.allocate()
+                saves.append((boundary * self.page_size - start, slot))
+        resumes = sequence.source_slot is not None and start == sequence.published * self.page_size
+        source = sequence.source_slot if resumes else sequence.state_slot if start else None
+        return StateUse(source, [*saves, (count, sequence.state_slot)])
+
+    def settle(self, sequence: Sequence, tokens: int) -> None:
+        """Its first `tokens` are computed: offer their full pages and snapshots to others, and slide its windows."""
+        self._release_source(sequence)
+        boundary = tokens // self.page_size
+        if boundary <= sequence.published:
+            return
+        for index in range(sequence.published, boundary):
+            self.pools[0].publish(sequence.pages[0][index], sequence.key(index, self.page_size))
+            is_checkpoint = index + 1 in sequence.checkpoints
+            if is_checkpoint:
+                self._publish_windows(sequence, index + 1)
+            if (slot := sequence.snapshots.pop(index + 1, None)) is not None:
+                self._publish_snapshot(sequence, slot, sequence.keys[index], is_checkpoint=is_checkpoint)
+        sequence.published = boundary
+        for group in self._windows:
+            table, old, new = sequence.pages[group], sequence.first_pages[group], self._first_page(group, boundary)
+            self.pools[group].release(table[old:new])
+            table[old:new], sequence.first_pages[group] = array("i", [_GONE] * (new - old)), new
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back all that it holds. What it has settled stays cached."""
+        self._publish_windows(sequence, sequence.published)
+        for pool, table, first in zip(self.pools, sequence.pages, sequence.first_pages, strict=True):
+            pool.release(table[first:])
+        self.states.release(sequence.slots())
+        self._rolling.discard(sequence.rolling_key)
+        sequence.pages, sequence.snapshots, sequence.rolling_key = [], {}, b""
+        sequence.state_slot = sequence.source_slot = None
+        sequence.computed = sequence.published = 0
+
+    def forget(self) -> None:
+        """Empty the prefix cache, when what it holds can't be trusted."""
+        for pool in (*self.pools, self.states):
+            pool.forget()
+
+    def check(self, running: Collection[Sequence]) -> None:
+        """Raise unless these sequences hold every page and slot that is in use."""
+        for group, pool in enumerate(self.pools):
+            pool.check(page for each in running for page in each.pages[group][each.first_pages[group] :])
+        self.states.check(slot for each in running for slot in each.slots())
+
+    def _first_page(self, group: int, boundary: int) -> int:
+        return self._groups[group].first_page(boundary * self.page_size, self.page_size)
+
+    def _table_length(self, group: int, first: int, tokens: int) -> int:
+        return min(-(-tokens // self.page_size), first + self._max_held[group])
+
+    def _can_resume(self, sequence: Sequence, boundary: int) -> bool:
+        if self.is_recurrent and self.states.find(sequence.keys[boundary - 1]) is None:
+            return False
+        return all(
+            self.pools[group].find(sequence.keys[index]) is not None
+            for group in self._windows
+            for index in reversed(range(self._first_page(group, boundary), boundary))
+        )
+
+    def _publish_windows(self, sequence: Sequence, boundary: int) -> None:
+        """Only these pages stay cached when a window slides past them. Any other is free at once."""
+        for group in self._windows:
+            for index in range(self._first_page(group, boundary), boundary):
+                self.pools[group].publish(sequence.pages[group][index], sequence.keys[index])
+
+    def _publish_snapshot(self, sequence: Sequence, slot: int, key: bytes, *, is_checkpoint: bool) -> None:
+        if sequence.rolling_key in self._rolling:
+            self._rolling.remove(sequence.rolling_key)
+            self.states.evict(sequence.rolling_key)
+        is_new = self.states.find(key) is None
+        self.states.publish(slot, key)
+        self.states.release([slot])
+        sequence.rolling_key = key if is_new and not is_checkpoint else b""
+        if sequence.rolling_key:
+            self._rolling.add(key)
+        else:
+            self._rolling.discard(key)
+
+    def _release_source(self, sequence: Sequence) -> None:
+        if sequence.source_slot is not None:
+            self.states.release([sequence.source_slot])
+            sequence.source_slot = None

@@ -1,0 +1,1 @@
+"""What families build models with: named access to a checkpoint, and the parts that several of them share."""
