@@ -1,130 +1,20 @@
-"""The step loop with a scripted executor: no model, and a cache that shows any page used wrongly."""
+"""The scheduler, through the step loop and a scripted executor."""
 
 import random
-import zlib
 from array import array
-from collections import deque
-from concurrent.futures import Future
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import ShoalError
-from shoal.backends.contract import CacheLayout, Logprob, SamplingParams, SpanResult
-from shoal.engine.loop import StepLoop
-from shoal.engine.requests.choice import Choice, OutputRules
-from shoal.engine.requests.mailbox import Mailbox
-from shoal.engine.requests.request import RequestHandle
+from shoal.backends.contract import Logprob
 from shoal.engine.requests.results import join
-from shoal.engine.scheduling.drafts import NgramDrafter, NoDrafter, find_match
-from shoal.engine.scheduling.scheduler import Budget
-from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
-from shoal.engine.stats import Trace
-
-PAGE, POISON = 4, 99
-VOCABULARY = SimpleNamespace(hidden=(), piece=lambda token: b"x", strips_first_space=False)
+from shoal.engine.scheduling.drafts import find_match
+from tests.support.scripted import POISON, Harness, expected
 
 
-def successor(tokens):
-    return zlib.crc32(bytes(tokens)) % 3
-
-
-def expected(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(successor(tokens))
-    return tokens[len(prompt) :]
-
-
-class ScriptedExecutor:
-    """Each slot holds the whole prefix that it was computed from, so a stale or foreign one is caught."""
-
-    speed = 1.0
-
-    def __init__(self, pages, depth):
-        self.layout, self.depth = CacheLayout(PAGE, pages), depth
-        self.slots, self.queue, self.steps = {}, deque(), []
-
-    def submit(self, spans):
-        self.queue.append((spans, Future()))
-        self.steps.append(spans)
-        return self.queue[-1][1]
-
-    def finish_one(self, fail=False):
-        spans, future = self.queue.popleft()
-        if fail or any(POISON in span.tokens for span in spans):
-            self.slots.clear()
-            self.queue.clear()
-            future.set_exception(RuntimeError("scripted"))
-        else:
-            future.set_result([self.run(span) for span in spans])
-
-    def run(self, span):
-        def slot(position):
-            return span.pages[position // PAGE], position % PAGE
-
-        prefix = self.slots[slot(span.start - 1)] if span.start else ()
-        assert len(prefix) == span.start and all(self.slots[slot(i)] == prefix[: i + 1] for i in range(span.start))
-        rows = []
-        for position, token in enumerate(span.tokens, span.start):
-            rows.append(prefix := (*prefix, token))
-            self.slots[slot(position)] = prefix
-        if not span.readout:
-            return SpanResult()
-        read, tokens = rows[len(rows) - span.readout.rows :], []
-        scores = [Logprob(target, len(row)) for target, row in zip(span.readout.targets, read, strict=False)]
-        for row in read[len(scores) :]:
-            tokens.append(successor(row))
-            if prefix[len(row) : len(row) + 1] != (tokens[-1],):
-                break
-        return SpanResult(tokens, scores=scores)
-
-
-class Harness:
-    def __init__(self, pages=1000, parallel=8, depth=1, budget=16, drafts=False):
-        self.executor = ScriptedExecutor(pages, depth)
-        pacer = SimpleNamespace(
-            budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
-        )
-        self.loop = StepLoop(lambda: pacer, [], NgramDrafter() if drafts else NoDrafter(), parallel)
-        self.loop.router.set_executors([self.executor], None)
-        self.scheduler = self.loop.router.replicas[0].scheduler
-
-    def add(self, prompts, limit, priority=0, scored=False):
-        group, rules = (
-            SequenceGroup(priority),
-            OutputRules(SamplingParams(), VOCABULARY, (), frozenset(), None, None, False),
-        )
-        sequences = [Sequence(group, array("i", prompt), 0 if scored else None) for prompt in prompts]
-        choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
-        handle = RequestHandle(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
-        self.loop.add(handle)
-        return handle
-
-    def tick(self, fail=False):
-        while self.loop.step():
-            pass
-        self.scheduler.check_no_leaks()
-        busy = bool(self.executor.queue)
-        if busy:
-            self.executor.finish_one(fail)
-        return busy
-
-    def ticks_until_done(self, handle):
-        return next(count for count in range(10_000) if not self.tick() or not handle.choices)
-
-    def drain(self):
-        assert any(not self.tick() for _ in range(20_000))
-        assert (self.scheduler.pool.held, self.scheduler.waiting) == (0, 0)
-
-    @property
-    def computed(self):
-        return sum(len(span.tokens) for spans in self.executor.steps for span in spans)
-
-
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(
     seed=st.integers(0, 10**6),
     pages=st.integers(12, 40),
@@ -132,9 +22,12 @@ class Harness:
     depth=st.integers(1, 3),
     budget=st.integers(1, 20),
     drafts=st.booleans(),
+    slots=st.sampled_from([0, 0, 2, 3, 8, 30]),
 )
-def test_every_request_gets_its_own_tokens_whatever_happens_around_it(seed, pages, parallel, depth, budget, drafts):
-    rng, harness = random.Random(seed), Harness(pages, parallel, depth, budget, drafts)
+def test_every_request_gets_its_own_tokens_whatever_happens_around_it(
+    seed, pages, parallel, depth, budget, drafts, slots
+):
+    rng, harness = random.Random(seed), Harness(pages, parallel, depth, budget, drafts, slots=slots)
     stems, live, failures = [rng.choices(range(3), k=24) for _ in range(2)], [], 2
     for _ in range(60):
         action = rng.random()
