@@ -3,9 +3,12 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.models.metadata import Config
 from shoal.models.primitives import Rope
+
+UNROTATED = 1e20  # a frequency's divisor from which on it stands for no rotation
 
 
 def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | None) -> tuple[Rope, int]:
@@ -13,10 +16,8 @@ def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | No
     base, rotary_size = settings.number("rope_theta"), int(head_size * settings.number("partial_rotary_factor", 1.0))
     if not 0 < rotary_size <= head_size or rotary_size % 2 or base <= 1:
         raise settings.invalid("rope_theta" if base <= 1 else "partial_rotary_factor", "a value that suits the heads")
-    frequencies, scale = base ** -(np.arange(0, rotary_size, 2, dtype=np.float64) / rotary_size), 1.0
-    kinds = "default", "linear", "llama3", "yarn", "longrope", "su"
-    kind = settings.require("rope_type" if settings.get("rope_type") else "type", *kinds)
-    trained = settings.count("original_max_position_embeddings", context)
+    frequencies, scale = _frequencies(base, rotary_size), 1.0
+    kind, trained = rope_type(settings), settings.count("original_max_position_embeddings", context)
     if settings.get("long_factor"):  # Phi-3's files have called this su, yarn and longrope
         # transformers changes factors when a sequence passes `trained`, which would make a token depend on later ones.
         is_long, factor = (ctx_size or 0) > trained, settings.number("factor", context / trained)
@@ -25,27 +26,60 @@ def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | No
         scale, context = settings.number("attention_factor", math.sqrt(1 + growth)), context if is_long else trained
     elif kind == "linear":
         frequencies /= settings.number("factor")
+    elif kind == "proportional":  # the whole head's frequencies, of which only the highest rotate
+        frequencies = _frequencies(base, head_size) / settings.number("factor", 1.0)
+        frequencies[rotary_size // 2 :] = 0
     elif kind == "llama3":
         # Low frequencies are interpolated, high ones are kept, and those between are blended.
         edges = settings.number("low_freq_factor"), settings.number("high_freq_factor")
         kept = np.interp(frequencies * trained / (2 * math.pi), edges, [0, 1])
         frequencies *= kept + (1 - kept) / settings.number("factor")
     elif kind == "yarn":
-        settings.require("mscale_all_dim", None, 0)
-        settings.require("truncate", True)
         factor = settings.number("factor", context / trained)
-        # The same idea, with the blend linear in the dimension. These dimensions make beta rotations in training.
-        fast, slow = (
-            rotary_size * math.log(trained / (2 * math.pi * settings.number(name, turns))) / (2 * math.log(base))
-            for name, turns in (("beta_fast", 32), ("beta_slow", 1))
-        )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), rotary_size - 1)
-        interpolated = np.clip((np.arange(len(frequencies)) - first) / (last - first or 0.001), 0, 1)
+        interpolated = _yarn_ramp(settings, rotary_size, trained)
         frequencies *= 1 - interpolated + interpolated / factor
-        scale = settings.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        scale = settings.number("attention_factor", _yarn_scale(settings, factor))
         context = max(context, int(min(trained * factor, 1 << 24)))
     elif kind != "default":
         raise settings.invalid("long_factor", "a list of numbers")
-    if settings.get("divisors"):  # GGUF stores Llama 3's scaling ready made
-        frequencies /= settings.numbers("divisors", len(frequencies))
-    return Rope(tuple(frequencies.tolist()), scale), context
+    if settings.get("divisors"):  # GGUF stores Llama 3's and proportional scaling ready made
+        divisors = np.array(settings.numbers("divisors", len(frequencies)))
+        frequencies = np.where(divisors < UNROTATED, frequencies / divisors, 0)
+    if not settings.get("llama_4_scaling_beta"):
+        return Rope(tuple(frequencies.tolist()), scale), context
+    if 2 * len(frequencies) < head_size:  # `Rope` scales only what it rotates
+        settings.require("llama_4_scaling_beta", 0)
+    return Rope(tuple(frequencies.tolist()), scale, (settings.number("llama_4_scaling_beta"), trained)), context
+
+
+def rope_type(settings: Config) -> str:
+    kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional"
+    return str(settings.require("rope_type" if settings.get("rope_type") else "type", *kinds))
+
+
+def yarn_mscale(factor: float, weight: float = 1.0) -> float:
+    """YaRN's correction to the size of a query and of a key, for a context that is `factor` times as long."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _frequencies(base: float, size: int) -> NDArray[np.float64]:
+    return base ** -(np.arange(0, size, 2, dtype=np.float64) / size)
+
+
+def _yarn_ramp(settings: Config, rotary_size: int, trained: int) -> NDArray[np.float64]:
+    """How far each frequency is interpolated: Llama 3's idea, with the blend linear in the dimension."""
+    log_base = math.log(settings.number("rope_theta"))
+    fast, slow = (  # the dimensions that make beta rotations in training
+        rotary_size * math.log(trained / (2 * math.pi * settings.number(name, turns))) / (2 * log_base)
+        for name, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if settings.require("truncate", True, False):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    first, last = max(fast, 0), min(slow, rotary_size - 1)
+    return np.clip((np.arange(rotary_size // 2) - first) / (last - first or 0.001), 0, 1)
+
+
+def _yarn_scale(settings: Config, factor: float) -> float:
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        return yarn_mscale(factor, settings.number("mscale")) / yarn_mscale(factor, settings.number("mscale_all_dim"))
+    return yarn_mscale(factor)

@@ -44,7 +44,6 @@ def test_gemma_3_with_a_tower_runs_as_its_text_model(tmp_path):
         ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic', which Shoal can't run; it supports"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale_all_dim": 1}}, "mscale_all_dim"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
         ("qwen2", {"model_type": "qwen2_moe"}, "it supports llama, mistral, mixtral, qwen2, qwen3"),
     ],
