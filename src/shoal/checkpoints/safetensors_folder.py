@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors
 
 from shoal._errors import CheckpointError, first_line
-from shoal.checkpoints import mlx_weights
+from shoal.checkpoints import mlx_weights, scaled_floats
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
@@ -24,7 +24,8 @@ def open_folder(folder: Path, read_remote: Callable[[Path, int], bytes] | None =
     for name in weight_files(folder):
         path = folder / name
         tensors |= _remote_header(path, read_remote) if read_remote and not path.exists() else _read_header(path)
-    return mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
+    checkpoint = mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
+    return scaled_floats.with_scales_applied(checkpoint)
 
 
 def weight_files(folder: Path) -> list[str]:

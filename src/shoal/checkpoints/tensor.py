@@ -73,8 +73,13 @@ class Tensor(ABC):
         """These rows, in this order. Rows that are near each other in the result should be so in this tensor."""
         return _TakenRows(self.name, self.format, (len(rows), self.columns), (self,), np.array(rows, np.int32))
 
-    def row_slice(self, first: int, rows: int) -> "Tensor":
-        return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first)
+    def row_slice(self, first: int, rows: int, step: int = 1) -> "Tensor":
+        return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first, step)
+
+    def transposed(self) -> "Tensor":
+        """The last two axes swapped. Blocks run along rows, so a quantised tensor becomes float32."""
+        format = self.format if self.format in blocks.FLOAT_FORMATS else "F32"
+        return _TransposedTensor(self.name, format, (*self.shape[:-2], self.columns, self.shape[-2]), (self,))
 
     def computed(
         self, function: Callable[..., Floats], *others: "Tensor", shape: tuple[int, ...] | None = None
@@ -150,9 +155,26 @@ class _TakenRows(DerivedTensor):
 @dataclass(frozen=True, eq=False)
 class _RowSlice(DerivedTensor):
     first: int
+    step: int
 
     def read(self, start: int, stop: int) -> Bytes:
-        return self.sources[0].read(self.first + start, self.first + stop)
+        rows = self.sources[0].read(self.first + start * self.step, self.first + (stop - 1) * self.step + 1)
+        return np.ascontiguousarray(rows[:: self.step])
+
+
+@dataclass(frozen=True, eq=False)
+class _TransposedTensor(DerivedTensor):
+    """Of a stack of matrices, it reads only those that the rows come from."""
+
+    def read(self, start: int, stop: int) -> Bytes:
+        (source,), height = self.sources, self.shape[-2]
+        result = np.empty((stop - start, self.columns), f"u{blocks.row_bytes(self.format, 1)}")
+        for top in range(start - start % height, stop, height):
+            first, last = max(start, top), min(stop, top + height)
+            for span, chunk in source.row_slice(top // height * self.columns, self.columns).row_chunks():
+                values = chunk if source.format == self.format else blocks.dequantise(chunk, source.format)
+                result[first - start : last - start, span] = values.view(result.dtype)[:, first - top : last - top].T
+        return result.view(np.uint8)
 
 
 @dataclass(frozen=True, eq=False)

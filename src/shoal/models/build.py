@@ -119,7 +119,7 @@ def _quantised(model: Model, quant: Quant) -> Model:
     wide = set(tensors_in((model.head, model.vision)))
 
     def quantise(tensor: Tensor) -> Tensor:
-        if len(tensor.shape) < 2 or tensor.columns % 32 or tensor in kept:
+        if len(tensor.shape) < 2 or tensor.columns % 32 or tensor in kept or tensor.format == "MXFP4":
             return tensor
         return tensor.quantised("Q4_0" if quant == "q4_0" and tensor not in wide else "Q8_0")
 

@@ -134,7 +134,9 @@ class TensorLoader:
                 f"{path} has {name} in shape {tensor.shape} but its settings need {shape}; "
                 "download or convert the model again"
             )
-        readable = blocks.can_dequantise if self.is_gguf else (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0").__contains__
+        readable = (
+            blocks.can_dequantise if self.is_gguf else (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0", "MXFP4").__contains__
+        )
         if not readable(tensor.format):
             raise CheckpointError(
                 f"{path} stores {name} as {tensor.format}, which Shoal can't read; "

@@ -1,0 +1,105 @@
+"""Reads safetensors of narrow floats with scales beside them: FP8, and gpt-oss's MXFP4."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints import blocks
+from shoal.checkpoints.blocks import Bytes, Floats
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import DerivedTensor, Tensor
+
+# For FP8 activations and caches, which Shoal doesn't narrow.
+_ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+
+
+def _e4m3_values() -> Floats:
+    """By code: a sign, four bits of exponent and three of mantissa. It has no infinity."""
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    values[-1] = np.nan
+    return np.concatenate([values, -values]).astype(np.float32)
+
+
+_E4M3 = _e4m3_values()
+
+
+@dataclass(frozen=True, eq=False)
+class _Fp8Tensor(DerivedTensor):
+    """Float32, from E4M3 codes and a scale for each block of a matrix."""
+
+    block: tuple[int, int]  # rows and columns
+
+    def read(self, start: int, stop: int) -> Bytes:
+        (codes, scales), height = self.sources, self.shape[-2]
+        matrix, row = np.divmod(np.arange(start, stop), height)
+        scale_rows = matrix * -(-height // self.block[0]) + row // self.block[0]
+        first = int(scale_rows[0])
+        factors = blocks.dequantise(scales.read(first, int(scale_rows[-1]) + 1), scales.format)
+        values = _E4M3.take(codes.read(start, stop))
+        values *= factors.repeat(self.block[1], axis=1)[scale_rows - first, : self.columns]
+        return values.view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class _Mxfp4Tensor(DerivedTensor):
+    """The same codes and exponents in GGUF's blocks, where a byte holds codes i and i + 16 and not two neighbours."""
+
+    def read(self, start: int, stop: int) -> Bytes:
+        pairs, exponents = (source.read(start, stop) for source in self.sources)
+        low, high = np.moveaxis(pairs.reshape(-1, 2, 8), 1, 0)
+        packed = np.empty((exponents.size, 17), np.uint8)
+        packed[:, 0] = exponents.ravel()
+        packed[:, 1::2], packed[:, 2::2] = low & 0x0F | high << 4, low >> 4 | high & 0xF0
+        return packed.reshape(stop - start, -1)
+
+
+def with_scales_applied(checkpoint: Checkpoint) -> Checkpoint:
+    """Join each weight with its scales. A checkpoint that is quantised in no way, or another, is unchanged."""
+    settings = checkpoint.metadata.get("quantization_config")
+    if not isinstance(settings, dict) or settings.get("quant_method") not in ("fp8", "mxfp4"):
+        return checkpoint
+    tensors = {name: each for name, each in checkpoint.tensors.items() if not name.endswith(_ACTIVATION_SCALES)}
+    for name, codes in checkpoint.tensors.items():
+        if codes.format == "F8_E4M3":
+            scales = tensors.pop(f"{name}_scale_inv", None) or tensors.pop(f"{name}_scale", None)
+            joined = scales and _fp8_tensor(codes, scales, settings.get("weight_block_size"))
+        elif name.endswith("_blocks"):
+            scales = tensors.pop(name.removesuffix("_blocks") + "_scales", None)
+            joined = scales and _mxfp4_tensor(codes, scales)
+        else:
+            continue
+        if not joined:
+            raise CheckpointError(
+                f"{checkpoint.path} has {name!r:.120} without the scales that its quantization_config describes; "
+                "download the model again, or use a GGUF file of it"
+            )
+        tensors.pop(name, None)
+        tensors[joined.name] = joined
+    metadata = {key: value for key, value in checkpoint.metadata.items() if key != "quantization_config"}
+    return replace(checkpoint, metadata=metadata, tensors=tensors)
+
+
+def _fp8_tensor(codes: Tensor, scales: Tensor, block: object) -> Tensor | None:
+    if len(codes.shape) < 2 or not all(codes.shape) or scales.format not in blocks.FLOAT_FORMATS:
+        return None
+    *stack, rows, columns = codes.shape
+    if math.prod(scales.shape) == math.prod(stack):  # one scale for each matrix
+        block, scales = [rows, columns], replace(scales, shape=(*stack, 1, 1))
+    if not isinstance(block, list) or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
+        return None
+    if scales.shape != (*stack, -(-rows // block[0]), -(-columns // block[1])):
+        return None
+    sources = replace(codes, format="I8"), scales
+    return _Fp8Tensor(codes.name, "F32", codes.shape, sources, (min(block[0], rows), min(block[1], columns)))
+
+
+def _mxfp4_tensor(codes: Tensor, exponents: Tensor) -> Tensor | None:
+    """Named as a module's weight, since it is [..., outputs, inputs]; the same experts in floats are transposed."""
+    if {codes.format, exponents.format} != {"U8"} or not exponents.shape or codes.shape != (*exponents.shape, 16):
+        return None
+    *rows, count = exponents.shape
+    sources = replace(codes, format="I8", shape=(*rows, 16 * count)), replace(exponents, format="I8")
+    return _Mxfp4Tensor(codes.name.removesuffix("_blocks") + ".weight", "MXFP4", (*rows, 32 * count), sources)
