@@ -81,8 +81,14 @@ def write_folder(folder, *, seed=0, template=CHATML, adds_bos=False, dtype=np.fl
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     else:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return write_tokenizer(folder, template, adds_bos)
+
+
+def write_tokenizer(folder, template=CHATML, adds_bos=False):
+    folder.mkdir(parents=True, exist_ok=True)
     names = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": template}
-    for name, value in {"config": config, "tokenizer": _tokenizer(adds_bos), "tokenizer_config": names}.items():
+    for name, value in {"tokenizer": _tokenizer(adds_bos), "tokenizer_config": names}.items():
         (folder / f"{name}.json").write_text(json.dumps(value))
     return folder
 

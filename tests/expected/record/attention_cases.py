@@ -1,0 +1,4 @@
+"""Families whose every mixer is attention."""
+
+CASES = {}
+PUBLISHED = {}

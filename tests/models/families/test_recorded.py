@@ -1,0 +1,57 @@
+"""Each family against transformers and llama.cpp, on the tiny cases of tests/expected/record."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import FileTensor
+from shoal.models.build import build_model
+from shoal.models.experts import experts_of
+from tests.support.recorded import CASES, GGUF_CASES, PUBLISHED, expand, manifest, write_gguf, write_safetensors
+from tests.support.scoring import engine_logprobs, load, reference_logprobs
+
+
+def write(folder, case, layout):
+    """A checkpoint, and the log probabilities that were recorded for it."""
+    if layout == "safetensors":
+        return write_safetensors(folder, case), manifest(case)["logprobs"]
+    return write_gguf(folder / "model.gguf", case, layout), manifest(case)["gguf"][layout]["logprobs"]
+
+
+def assert_close(model, errors, median, largest):
+    assert np.median(errors) < median
+    # Rounding can tip a router's near tie, which changes that token's experts.
+    is_routed = any(experts_of(layer.mlp) for layer in model.layers)
+    assert np.quantile(errors, 0.95 if is_routed else 1) < largest
+
+
+@pytest.mark.parametrize(("case", "layout"), [(case, "safetensors") for case in CASES] + GGUF_CASES)
+def test_the_reference_gives_the_recorded_logprobs(case, layout, tmp_path):
+    path, expected = write(tmp_path, case, layout)
+    model = pickle.loads(pickle.dumps(load(path)))  # as it reaches another node
+    errors = np.abs(reference_logprobs(model) - expected)
+    assert_close(model, errors, *((0.0002, 0.002) if layout == "safetensors" else (0.003, 0.03)))
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [(case, "safetensors") for case in CASES] + [each for each in GGUF_CASES if each[1] == "default"],
+)
+def test_the_engine_gives_the_recorded_logprobs(case, layout, tmp_path):
+    path, expected = write(tmp_path, case, layout)
+    assert_close(load(path), np.abs(engine_logprobs(path, backend="cpu") - expected), 0.003, 0.05)
+
+
+@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_published_model_loads_with_no_weight_read(path):
+    record, absent = json.loads(path.read_text()), Path("absent.safetensors")
+    tensors = {
+        name: FileTensor(name, format, tuple(shape), absent, 0)
+        for name, (format, shape) in expand(record["tensors"]).items()
+    }
+    model = build_model(Checkpoint("safetensors", path, record["config"], tensors), "none")
+    assert model.parameters == pytest.approx(record["parameters"], rel=1e-5)  # some norms' weights are in no file
