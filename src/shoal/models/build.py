@@ -64,6 +64,7 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
 
 def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
     name = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
+    Config(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
     family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
     config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
     return _build(name, family, config, tensors, ctx_size)

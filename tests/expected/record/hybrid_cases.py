@@ -22,6 +22,12 @@ _QWEN = _COMMON | {
 }
 _MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
 _QWEN35 = _QWEN | {"rope_parameters": _MROPE | {"rope_type": "default", "rope_theta": 1e4}}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 96,
+}
 _LESS_ONE = {r"^(?!blk|output_norm).*(?<!linear_attn\.)norm\.weight": (-0.5, 0.5)}
 
 CASES = {
@@ -32,4 +38,10 @@ CASES = {
         gguf={"default": GgufLayout(["--no-mtp"])},
     ),
 }
+CASES["qwen3_5_moe_text"] = Case(
+    _QWEN35 | _QWEN_EXPERTS | {"model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"]},
+    ranges=_LESS_ONE,
+    native=True,
+    gguf={"default": GgufLayout(["--no-mtp"])},
+)
 PUBLISHED = {}

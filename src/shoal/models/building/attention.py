@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from shoal.models.building.builder import Scope, linear_rows
+import numpy as np
+
+from shoal.models.building.builder import Name, Scope, linear_rows
 from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Linear
 
@@ -44,18 +46,39 @@ def is_windowed(layer: Scope, default: bool) -> bool:
     return layer.builder.layer_type(layer.index, *types) == "sliding_attention"
 
 
-def read_attention(layer: Scope, heads: Heads, *, gguf_interleaved: bool = False) -> Attention:
-    """From three tensors or a fused one. `gguf_interleaved`: the family's GGUF files order Q and K for GPT-J's RoPE."""
-    queries, keys = heads.count * heads.size, heads.kv_count * heads.size
-    if layer.has(FUSED_QKV):
-        query, key, value = layer.fused(FUSED_QKV, queries, keys, keys)
-    else:
-        query, key, value = layer.linear(QUERY, queries), layer.linear(KEY, keys), layer.linear(VALUE, keys)
+def read_attention(
+    layer: Scope,
+    heads: Heads,
+    *,
+    gguf_interleaved: bool = False,
+    gated: bool = False,
+    names: tuple[Name, Name, Name, Name] = (QUERY, KEY, VALUE, OUTPUT),
+) -> Attention:
+    """From three tensors or a fused one. `gguf_interleaved`: the family's GGUF files order Q and K for GPT-J's RoPE.
+
+    If `gated`, the rows of each head's query are followed by those of its gate.
+    """
+    queries, keys, gate = heads.count * heads.size, heads.kv_count * heads.size, None
+    query, key, value = _projections(layer, names[:3], (queries * (2 if gated else 1), keys, keys))
+    if gated:
+        rows = np.arange(2 * queries).reshape(heads.count, 2, heads.size)
+        query, gate = (linear_rows(query, rows[:, half].ravel().tolist()) for half in (0, 1))
     if gguf_interleaved and layer.builder.is_gguf:
         rotary_size = 2 * len((heads.rope or layer.builder.rope(heads.size)).frequencies)
         query, key = (to_neox_order(each, heads.size, rotary_size) for each in (query, key))
-    output = layer.linear(OUTPUT, layer.builder.width, queries)
-    return Attention(heads=heads, query=query, key=key, value=value, output=output)
+    output = layer.linear(names[3], layer.builder.width, queries)
+    return Attention(heads=heads, query=query, key=key, value=value, gate=gate, output=output)
+
+
+def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...]) -> list[Linear]:
+    if not layer.has(FUSED_QKV):
+        return [layer.linear(name, size) for name, size in zip(names, sizes, strict=True)]
+    tensors, parts = layer.builder.tensors, layer.fused(FUSED_QKV, *sizes)
+    biases = [f"{layer.name(name)}.bias" for name in names]  # which some GGUF files keep apart from fused weights
+    return [
+        Linear(part.weight, tensors.take(bias, part.weight.rows)) if bias in tensors and not part.bias else part
+        for part, bias in zip(parts, biases, strict=True)
+    ]
 
 
 def to_neox_order(linear: Linear, head_size: int, rotary_size: int) -> Linear:

@@ -6,6 +6,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import DenseAndExperts
@@ -122,6 +124,21 @@ class Scope:
         """Whether a module's weight is there, and has not been taken."""
         return f"{self.name(name)}.weight" in self.builder.tensors
 
+    def shape(self, name: Name) -> tuple[int, ...] | None:
+        """Of a tensor that is there, and has not been taken."""
+        return self.builder.tensors.shape(self.name(name))
+
+    def outputs(self, name: Name) -> int:
+        """Of a module's weight, or of each in a stack, for a width that configs don't state plainly."""
+        shape = self.builder.tensors.shape(f"{self.name(name)}.weight") or ()
+        return max(shape[-2], 1) if len(shape) > 1 else 1
+
+    def squeezed(self, name: Name, *shape: int) -> Tensor:
+        """A small tensor that may be stored with more or fewer axes of size 1."""
+        stored = self.shape(name) or shape
+        is_alike = [size for size in stored if size != 1] == [size for size in shape if size != 1]
+        return _reshaped(self.tensor(name, *(stored if is_alike else shape)), shape)
+
     def tensor(self, name: Name, *shape: int) -> Tensor:
         return self.builder.tensors.take(self.name(name), *shape)
 
@@ -138,10 +155,18 @@ class Scope:
         ends = accumulate(outputs)
         return [linear_rows(whole, range(end - count, end)) for end, count in zip(ends, outputs, strict=True)]
 
-    def norm(self, name: Name, size: int | None = None, *, group: int | None = None) -> Norm:
-        weight = self.weight(name, size or self.builder.width)
-        offset = self.builder.norm_offset and not self.builder.is_gguf
+    def norm(self, name: Name, size: int | None = None, *, group: int | None = None, offset: bool = True) -> Norm:
+        """Without `offset`, this norm is an exception to the builder's `norm_offset`."""
+        size = size or self.builder.width
+        by_group = (size // group, group) if group else None  # as GGUF may store it
+        is_by_group = by_group == self.builder.tensors.shape(f"{self.name(name)}.weight")
+        weight = _reshaped(self.weight(name, *(by_group if by_group and is_by_group else (size,))), (size,))
+        offset = offset and self.builder.norm_offset and not self.builder.is_gguf
         return Norm(weight.computed(plus_one) if offset else weight, self.config.number("rms_norm_eps"), group=group)
+
+
+def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor if tensor.shape == shape else tensor.computed(np.ravel, shape=shape)
 
 
 def linear_rows(linear: Linear, rows: Sequence[int]) -> Linear:

@@ -11,6 +11,12 @@ MlpNames = tuple[Name, Name, Name]  # gate, up and down
 
 DENSE: MlpNames = ("mlp.gate_proj", "ffn_gate"), ("mlp.up_proj", "ffn_up"), ("mlp.down_proj", "ffn_down")
 _MAX_EXPERTS = 4096
+# Granite's names for stacks of experts, and mlx-lm's for those with no gate.
+_OTHER_STACKS = {
+    "gate_up": ("input_linear.weight",),
+    "up": ("switch_mlp.fc1.weight",),
+    "down": ("output_linear.weight", "switch_mlp.fc2.weight"),
+}
 
 
 def read_activation(layer: Scope) -> Activation:
@@ -23,6 +29,12 @@ def read_mlp(layer: Scope, inner: int | None = None, names: MlpNames = DENSE) ->
     return Mlp(up, layer.linear(names[2], layer.builder.width, inner), gate, read_activation(layer))
 
 
+def shared_names(module: str) -> MlpNames:
+    """Those of a shared expert, which `module` holds in safetensors."""
+    gate, up, down = ((f"{module}.{role}_proj", f"ffn_{role}_shexp") for role in ("gate", "up", "down"))
+    return gate, up, down
+
+
 def read_experts(
     layer: Scope,
     count: int,
@@ -30,28 +42,51 @@ def read_experts(
     *,
     inner: int | None = None,
     module: str = "mlp",
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    names: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    router: str = "gate",
+    width: int | None = None,
+    activation: Activation | None = None,
 ) -> Experts:
-    """The router and the routed experts. `module` holds them in safetensors, where `names` are each expert's parts."""
-    config, width = layer.config, layer.builder.width
+    """The router and the routed experts. `module` holds them in safetensors, where `names` are each expert's parts.
+
+    The first name is None for experts with no gate. `width` is that of their inputs, if it is not the model's.
+    """
+    config, width = layer.config, width or layer.builder.width
     if not routing.active <= count <= _MAX_EXPERTS:
         raise config.invalid("num_experts_per_tok", f"at most the number of experts, itself up to {_MAX_EXPERTS},")
     inner = inner or config.count("moe_intermediate_size", config.get("intermediate_size"))
-    shapes = (inner, width), (inner, width), (width, inner)
-    if layer.builder.is_gguf:
-        roles = zip(("gate", "up", "down"), shapes, strict=True)
-        weights = [unstack(layer.weight(f"ffn_{role}_exps", count, *shape)) for role, shape in roles]
-    else:
-        weights = [
-            [layer.weight(f"{module}.experts.{each}.{name}", *shape) for each in range(count)]
-            for name, shape in zip(names, shapes, strict=True)
-        ]
-        if any(len({tensor.format for tensor in role}) > 1 for role in weights):
+
+    def matrices(role: str, name: str, *shape: int) -> Sequence[Tensor]:
+        if stack := _stack(layer, module, role, count, *shape):
+            return unstack(stack)
+        each = [layer.weight(f"{module}.experts.{index}.{name}", *shape) for index in range(count)]
+        if len({tensor.format for tensor in each}) > 1:
             raise config.invalid("dtype", "one type for all experts")
-    activation = read_activation(layer)
-    mlps = (Mlp(Linear(up), Linear(down), Linear(gate), activation) for gate, up, down in zip(*weights, strict=True))
-    router = Linear(layer.weight((f"{module}.gate", "ffn_gate_inp"), count, width))
-    return Experts(router=router, routing=routing, experts=tuple(mlps))
+        return each
+
+    gates: Sequence[Tensor | None]
+    if names[0] and (both := _stack(layer, module, "gate_up", count, 2 * inner, width)):
+        gates, ups = ([both.row_slice((2 * each + half) * inner, inner) for each in range(count)] for half in (0, 1))
+    else:
+        gates = matrices("gate", names[0], inner, width) if names[0] else [None] * count
+        ups = list(matrices("up", names[1], inner, width))
+    activation = activation or read_activation(layer)
+    mlps = (
+        Mlp(Linear(up), Linear(down), Linear(gate) if gate else None, activation)
+        for gate, up, down in zip(gates, ups, matrices("down", names[2], width, inner), strict=True)
+    )
+    weight = layer.weight((f"{module}.{router}", "ffn_gate_inp"), count, layer.builder.width)
+    return Experts(router=Linear(weight), routing=routing, experts=tuple(mlps))
+
+
+def _stack(layer: Scope, module: str, role: str, *shape: int) -> Tensor | None:
+    """The tensor that has one role's matrices for all experts, if there is one."""
+    if layer.builder.is_gguf:
+        name = f"ffn_{role}_exps"
+        return layer.weight(name, *shape) if role != "gate_up" or layer.has(name) else None
+    names = [f"experts.{role}_proj", f"experts.{role}_proj.weight", f"switch_mlp.{role}_proj.weight"]
+    found = (f"{module}.{name}" for name in (*names, *_OTHER_STACKS.get(role, ())) if layer.shape(f"{module}.{name}"))
+    return next((layer.tensor(name, *shape) for name in found), None)
 
 
 def unstack(stack: Tensor) -> Sequence[Tensor]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from shoal.models.metadata import Config, TensorLoader
 
+_MAX_LAYERS = 4096
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
 _ROPE_KEYS = {
     "factor": "factor",
@@ -23,9 +24,29 @@ def plain_gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     return config
 
 
+def layer_values(keys: Config, key: str, default: int | None = None) -> list[int]:
+    """For each of the model's layers, from a key that has a list or one value for all."""
+    blocks, values = keys.count("block_count"), keys.get(key, default)
+    if blocks > _MAX_LAYERS:
+        raise keys.invalid("block_count", f"at most {_MAX_LAYERS}")
+    values = values if isinstance(values, list) else [values] * blocks
+    if len(values) != blocks or not all(isinstance(each, int) and each >= 0 for each in values):
+        raise keys.invalid(key, "a count, or one for each layer,")
+    return values[: _layer_count(keys)]
+
+
+def _layer_count(keys: Config) -> int:
+    """Any further blocks are a head that predicts several tokens."""
+    if (layers := keys.count("block_count") - keys.count("nextn_predict_layers", 0, least=0)) < 1:
+        raise keys.invalid("nextn_predict_layers", "a number below block_count")
+    return layers
+
+
 def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
-    """The keys that mean the same in every family."""
-    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
+    """The keys that mean the same in every family. Where layers differ in a size, this gives the largest."""
+    width, heads = keys.count("embedding_length"), max(*layer_values(keys, "attention.head_count"), 1)
+    inner = max(layer_values(keys, "feed_forward_length", 0))
+    tensors.skip(*(f"blk.{index}." for index in range(_layer_count(keys), keys.count("block_count"))))
     head_size = keys.count("attention.key_length", width // heads)
     keys.require("attention.causal", True)
     for key in ("attn_logit_softcapping", "attention.clamp_kqv"):
@@ -34,13 +55,13 @@ def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     config = {
         "hidden_size": width,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "num_key_value_heads": max(layer_values(keys, "attention.head_count_kv", heads)),
         "head_dim": head_size,
-        "num_hidden_layers": keys.count("block_count"),
-        "intermediate_size": keys.count("feed_forward_length"),
+        "num_hidden_layers": _layer_count(keys),
+        "intermediate_size": inner,
         "vocab_size": max(table[0], 1) if table else 1,
         "max_position_embeddings": keys.count("context_length"),
-        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", keys.get("attention.layer_norm_epsilon")),
         "tie_word_embeddings": "output.weight" not in tensors,
         "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
         "rope_theta": keys.number("rope.freq_base", 10000.0),
@@ -50,7 +71,7 @@ def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     if keys.get("expert_count"):
         config["num_local_experts"] = keys.count("expert_count")
         config["num_experts_per_tok"] = keys.count("expert_used_count")
-        config["moe_intermediate_size"] = keys.count("expert_feed_forward_length", keys.count("feed_forward_length"))
+        config["moe_intermediate_size"] = max(layer_values(keys, "expert_feed_forward_length", inner))
     return config
 
 

@@ -1,11 +1,12 @@
 """One module for a model family or a few close relatives."""
 
-from shoal.models.families import gemma3, llama, qwen
+from shoal.models.families import gemma3, llama, qwen, qwen3_5
 from shoal.models.families.family import Family
 
 # By the model_type of config.json.
 FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
+    **qwen3_5.FAMILIES,
     **gemma3.FAMILIES,
 }

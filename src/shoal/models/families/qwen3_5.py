@@ -1,0 +1,103 @@
+"""Qwen3.5, dense and as a mixture of experts, and Qwen3-Next: Gated DeltaNet, with gated attention now and then."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shoal.models.building.attention import read_attention, read_heads
+from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.feed_forward import read_mlp, shared_names
+from shoal.models.building.gguf_config import gguf_config, layer_values
+from shoal.models.building.layers import MIXER_NORM
+from shoal.models.building.recurrent import read_gated_delta
+from shoal.models.experts import FeedForward
+from shoal.models.families.family import Family
+from shoal.models.families.qwen import routed_experts
+from shoal.models.metadata import Config, TensorLoader
+from shoal.models.mixers import Mixer
+from shoal.models.primitives import Linear
+from shoal.models.spec import Layer, Model
+
+
+def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> Model:
+    """Text has one position on all three axes of Qwen3.5's multimodal RoPE, which makes that a plain one."""
+    config = builder.config
+    config.require("attn_output_gate", True)
+    config.require("output_gate_type", "swish", "silu")
+    # mlx-lm adds the 1 to the norms' weights when it converts a model, and moves the convolutions' taps to the middle.
+    taps = builder.root.shape("layers.0.linear_attn.conv1d.weight")
+    builder.norm_offset = not (taps and taps[-1] == 1 < config.count("linear_conv_kernel_dim"))
+
+    def mixer(layer: Scope) -> Mixer:
+        types = "linear_attention", "full_attention"
+        is_usually_full = (layer.index + 1) % config.count("full_attention_interval", 4) == 0
+        if builder.layer_type(layer.index, types[is_usually_full], *types) == "linear_attention":
+            return read_gated_delta(layer, gguf_tiled=gguf_tiled)
+        return read_attention(layer, read_heads(layer, norms=True), gated=True)
+
+    return builder.model(
+        lambda layer: Layer(
+            mixer_norm=layer.norm(MIXER_NORM),
+            mixer=mixer(layer),
+            mlp_norm=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+            mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
+        )
+    )
+
+
+def _sparse_mlp(layer: Scope) -> FeedForward:
+    if not (experts := routed_experts(layer)):
+        return read_mlp(layer)
+    gate = layer.squeezed(("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1, layer.builder.width)
+    shared = read_mlp(layer, layer.config.count("shared_expert_intermediate_size"), shared_names("mlp.shared_expert"))
+    return replace(experts, shared=shared, shared_gate=Linear(gate))
+
+
+def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+    config, value_heads = gguf_config(keys, tensors), keys.count("ssm.time_step_rank")
+    if keys.get("attention.recurrent_layers") is not None:
+        flags = layer_values(keys, "attention.recurrent_layers")
+        config["layer_types"] = ["linear_attention" if each else "full_attention" for each in flags]
+    return config | {
+        "full_attention_interval": keys.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
+        "linear_num_key_heads": keys.count("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,
+        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length") or config["intermediate_size"],
+    }
+
+
+_COMMON = {
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 0.25,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_DENSE = _COMMON | {"intermediate_size": 12288, "num_key_value_heads": 4}
+_SPARSE = _COMMON | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts_per_tok": 8,
+}
+_NEXT = _SPARSE | {"vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48, "num_experts_per_tok": 10}
+# The vision tower, and the head that predicts further tokens.
+_UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
+
+_family = partial(Family, gguf_config=_gguf_config, unused=_UNUSED)
+
+FAMILIES = {
+    "qwen3_5_text": _family(partial(_build, sparse=False), _DENSE, "qwen35", wrappers=("qwen3_5",)),
+    "qwen3_5_moe_text": _family(partial(_build, sparse=True), _SPARSE, "qwen35moe", wrappers=("qwen3_5_moe",)),
+    "qwen3_next": _family(partial(_build, sparse=True, gguf_tiled=False), _NEXT, "qwen3next"),
+}
