@@ -7,24 +7,23 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shoal.backends.contract import CacheLayout, Readout, SamplingParams, Span
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.recording.recorder import Recorder
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.backends.reference import ReferenceStage
-from shoal.models.spec import Model, ModelSpec
+from shoal.models.spec import Layer, Model, ModelSpec
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
 COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "BF16"  # between them, they take every path of a lowering
-SPEC = ModelSpec(
-    "test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, head_size=16, vocabulary=260, context=512
-)
-LAYOUT = CacheLayout(16, 128)
+SPEC = ModelSpec("test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=260, context=512)
+CAPACITY = Capacity(pages=128, context=512, step_tokens=320, window_limit=0)  # with one cache group
 
 
 def _without_better_features(target):
@@ -39,13 +38,13 @@ TARGETS = [_without_better_features(target) for target in host_targets()]  # bes
 needs_x86 = pytest.mark.skipif(not host_targets()[0].triple.startswith("x86"), reason="needs x86-64")
 
 
-def cpu_stage(model, layers=None, threads=2, **options):
+def cpu_stage(model, layers=None, threads=2, capacity=CAPACITY, **options):
     layers = layers or range(model.spec.layers)
-    return CpuStage(model, layers, pages=LAYOUT.pages, context=512, step_tokens=320, threads=threads, **options)
+    return CpuStage(model, layers, capacity, threads=threads, **options)
 
 
 def span(tokens, start, stop, pages):
-    return Span(start, tokens[start:stop], pages, Readout(SamplingParams(), samples=stop - start))
+    return Span(start, tokens[start:stop], [pages], Readout(SamplingParams(), samples=stop - start))
 
 
 def logits(stage, spans, hidden=None):
@@ -65,9 +64,18 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < tolerance
 
 
+def reference_stage(model):
+    return ReferenceStage(model, range(model.spec.layers), CAPACITY.layout(model))
+
+
+def one_layer_model(mixer=None, spec=SPEC):
+    """Enough of a model to lay out the memory of one mixer."""
+    return Model(spec=spec, embedding=None, layers=(Layer(mixer=mixer),))
+
+
 def reference_ops():
     """The reference's operators, for those that don't depend on a step's spans."""
-    return ReferenceStage(Model(spec=SPEC, embedding=None, layers=()), range(0), LAYOUT)
+    return reference_stage(one_layer_model())
 
 
 class OperatorRunner:
@@ -76,11 +84,11 @@ class OperatorRunner:
     def __init__(self, target, tensors):
         self.compiler, self.tensors = Compiler(target), tensors
 
-    def __call__(self, operator, *inputs, spans=None, spec=SPEC):
+    def __call__(self, operator, *inputs, spans=None, spec=SPEC, mixer=None, threads=1):
         """operator(ops, *inputs) as an array. Each input has a row for each token of `spans`."""
-        spans = spans or [Span(0, [0] * len(inputs[0]), range(40), None)]
-        program, batch = Program(), Batch(spec, range(1), LAYOUT, step_tokens=320, context=512)
-        weights = Weights([self.tensors.matrix("F32", 1, 1), *self.tensors.made])  # it needs at least one matrix
+        spans = spans or [Span(0, [0] * len(inputs[0]), [range(40)], None)]
+        program, batch = Program(), Batch(one_layer_model(mixer, spec), range(1), CAPACITY, threads)
+        weights = Weights(self.tensors.made)
         ops = Recorder(self.compiler, program, weights, batch)
         buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
         result = ops.materialise(operator(ops, *buffers))
@@ -89,7 +97,7 @@ class OperatorRunner:
         for buffer, x in zip(buffers, inputs, strict=True):
             buffer.allocation.data[:] = 0xFF  # NaN, in the padding that must not count
             buffer.view()[:tokens] = x
-        with closing(ThreadPool(self.compiler, threads=1)) as pool:
+        with closing(ThreadPool(self.compiler, threads)) as pool:
             pool.run(program.end())
         return result.view()[: read if result.rows is batch.read_rows else tokens].copy()
 

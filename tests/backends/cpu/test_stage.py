@@ -9,15 +9,14 @@ import pytest
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.jit.target import host_targets
-from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from tests.backends.cpu.support import LAYOUT, TOKENS, cpu_stage, logits, needs_x86, one_step_logits, span
+from tests.backends.cpu.support import TOKENS, cpu_stage, logits, needs_x86, one_step_logits, reference_stage, span
 from tests.support.models import write_folder
 
 
 def assert_close_to_reference(model, actual, tolerance):
-    expected = one_step_logits(ReferenceStage(model, range(model.spec.layers), LAYOUT), TOKENS[: len(actual)])
+    expected = one_step_logits(reference_stage(model), TOKENS[: len(actual)])
     assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
 
 
@@ -44,15 +43,16 @@ def test_attention_holds_for_any_grouping_and_head_size(tmp_path, heads, kv_head
 @pytest.mark.parametrize(
     "bad",
     [
-        Span(0, [260], [0], None),
-        Span(0, [-1], [0], None),
-        Span(0, [1], [128], None),
-        Span(0, [1], [-1], None),
-        Span(16, [1], [0], None),
-        Span(512, [1], [0] * 40, None),
-        Span(0, [], [0], None),
-        Span(0, [1] * 321, [0] * 40, None),
-        Span(0, [1], [0], Readout(SamplingParams(), samples=2)),
+        Span(0, [260], [[0]], None),
+        Span(0, [-1], [[0]], None),
+        Span(0, [1], [[128]], None),
+        Span(0, [1], [[-1]], None),
+        Span(16, [1], [[0]], None),
+        Span(512, [1], [[0] * 40], None),
+        Span(0, [1], [[0], [0]], None),
+        Span(0, [], [[0]], None),
+        Span(0, [1] * 321, [[0] * 40], None),
+        Span(0, [1], [[0]], Readout(SamplingParams(), samples=2)),
     ],
 )
 def test_nothing_out_of_range_reaches_a_kernel(model_in, bad):

@@ -35,7 +35,8 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     assert all(re.search(instruction, text) for text in texts)
     texts += [
         assemble(attention.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=attention.Mask(1.0, 8, True)),
-        assemble(matmul.gate_up, out_format=ActivationFormat(integer=True), activation="gelu", gated=True),
+        assemble(matmul.gate_up, out_format=ActivationFormat(integer=True), activation="gelu", gated=True, clamp=7.0),
+        assemble(attention.attention, heads=kv_cache.HeadShape(4, 12, 40, 32), mask=attention.Mask(1.0, None, True)),
         assemble(replay.replay),
     ]
     # Nothing is linked, so a call to a helper by name would crash.

@@ -1,21 +1,23 @@
-"""A step's spans as the tables that kernels read, and the KV pages that those tables point to."""
+"""A step's spans as the tables that kernels read."""
 
 from array import array
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from shoal.backends.common.sizing import PAGE, page_bytes
-from shoal.backends.contract import CacheLayout, Span, check_span, image_rows, rows_read
+from shoal.backends.common.sizing import PAGE, Capacity
+from shoal.backends.contract import Span, check_span, image_rows, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.attention import tokens_per_task
+from shoal.backends.cpu.kernels.attention import QueryChunk, most_queries, query_unit
 from shoal.backends.cpu.kernels.experts import Routing
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
+from shoal.backends.cpu.kv_pool import KvPool
 from shoal.checkpoints.blocks import Floats
 from shoal.models.primitives import Rope
-from shoal.models.spec import ModelSpec
+from shoal.models.spec import Model
 
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time
 
@@ -47,20 +49,48 @@ class ExpertRows(RowCount):
         self.routing = Routing(chosen, weights, rows, tokens.rows_address, self.layout_address)
 
 
+class QueryChunks:
+    """A step's queries, cut into the tasks of the attention kernel. The cuts don't affect the result."""
+
+    def __init__(self, heads: HeadShape, step_tokens: int, threads: int) -> None:
+        self._heads, self._threads, self._unit, self._most = heads, threads, query_unit(heads), most_queries(heads)
+        self.table = np.zeros(len(QueryChunk._fields) * step_tokens * heads.group // self._unit, np.uint32)
+        self.count = np.zeros(1, np.int64)
+
+    def load(self, spans: Sequence[Span], tokens: int) -> None:
+        # Each task reads its whole context, so tasks are as large as still leaves one for each thread.
+        units = tokens * self._heads.group * self._heads.kv_heads // self._unit
+        size = min(self._most, max(1, -(-units // self._threads)) * self._unit)
+        chunks, row = array("i"), 0
+        for span in spans:
+            count = len(span.tokens)
+            queries = count * self._heads.group
+            for first in range(0, queries, size):
+                chunks.extend((row, first, min(size, queries - first), span.start + count))
+            row += count
+        self.table[: len(chunks)] = chunks
+        self.count[0] = len(chunks) // len(QueryChunk._fields)
+
+
 class Batch:
     """The inputs of a step, at fixed addresses, so that recorded calls can refer to them."""
 
-    def __init__(self, spec: ModelSpec, layers: range, layout: CacheLayout, step_tokens: int, context: int) -> None:
-        self.spec, self._layers, self._layout = spec, layers, layout
+    def __init__(self, model: Model, layers: range, capacity: Capacity, threads: int) -> None:
+        if capacity.page_size != PAGE:
+            raise ValueError(f"the cpu back end's pages hold {PAGE} tokens")
+        spec, step_tokens, context = model.spec, capacity.step_tokens, capacity.context
+        self.spec, self.layout, self._model, self._threads = spec, capacity.layout(model), model, threads
         self._context = context if spec.causal else min(context, spec.context)  # an encoder has a table of positions
-        self.heads = HeadShape(spec.kv_heads, spec.heads // spec.kv_heads, spec.head_size)
         self.all_rows, self.read_rows = RowCount(step_tokens), RowCount(step_tokens)
+        self.expert_rows = cache(ExpertRows)  # layers that are alike share one
         self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
-        self.chunks, self.chunk_count = np.zeros(3 * step_tokens, np.uint32), np.zeros(1, np.int64)
         self._row_info = np.zeros(2 * step_tokens, np.uint32)
-        self._page_tables = memory.allocate(4 * step_tokens * -(-context // PAGE)).view(np.uint32)
-        self._page_stride = page_bytes(spec, len(layers))
-        self._pages = memory.allocate(layout.pages * self._page_stride)
+        self._query_chunks: dict[HeadShape, QueryChunks] = {}
+        self._pools = {
+            index: KvPool(model, layers, capacity, group, index)
+            for index, group in enumerate(self.layout.groups)
+            if any(layer in layers for layer in group.layers)
+        }
         self._rope_tables: dict[Rope, Floats] = {}
         self._rope_positions = 0
         self.positions = np.zeros(step_tokens, np.uint32)
@@ -75,43 +105,43 @@ class Batch:
             self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
         return memory.address(self._rope_tables[rope])
 
+    def query_chunks(self, heads: HeadShape) -> QueryChunks:
+        if heads not in self._query_chunks:
+            self._query_chunks[heads] = QueryChunks(heads, self.all_rows.capacity, self._threads)
+        return self._query_chunks[heads]
+
     def cache(self, layer: int) -> KvCache[int]:
-        offset = self._layers.index(layer) * self.heads.kv_heads * 2 * self.heads.key_bytes
-        page_tables, row_info = memory.address(self._page_tables), memory.address(self._row_info)
-        return KvCache(memory.address(self._pages) + offset, self._page_stride, page_tables, row_info)
+        """The pages that a layer reads, which may be another's."""
+        heads = self._model.layers[layer].heads
+        owner = layer if not heads or heads.kv_layer is None else heads.kv_layer
+        return self._pools[self.layout.group_of(layer)].cache(owner, memory.address(self._row_info))
 
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the tables, and return the counts of all rows and of the rows that readouts read.
 
         Kernels use raw addresses, so everything that becomes an index is checked here.
         """
-        tokens, page_tables, row_info, chunks = array("i"), array("i"), array("i"), array("i")
-        chunk_tokens, longest = tokens_per_task(self.heads), 0
-        for span in spans:
-            count, pages = len(span.tokens), check_span(span, self._context, PAGE)
-            end = span.start + count
-            for first in range(0, count, chunk_tokens):
-                chunks.extend((len(tokens) + first, min(chunk_tokens, count - first), end))
+        table_lengths = [check_span(span, self._context, self.layout) for span in spans]
+        tokens, row_info, table_start, longest = array("i"), array("i"), 0, 0
+        for span, length in zip(spans, table_lengths, strict=True):
+            end = span.start + len(span.tokens)
             for position in range(span.start, end):
-                row_info.extend((position, len(page_tables)))
+                row_info.extend((position, table_start))
             tokens.extend(span.tokens)
-            page_tables.extend(span.pages[:pages])
-            longest = max(longest, end)
+            table_start, longest = table_start + length, max(longest, end)
         read = rows_read(spans)
         self.all_rows.set(len(tokens))
         self.read_rows.set(len(read))
-        # As unsigned numbers, negative ones are too large.
-        for table, values, limit, name in (
-            (self.tokens, tokens, self.spec.vocabulary, "token id"),
-            (self._page_tables, page_tables, self._layout.pages, "page number"),
-        ):
-            table[: len(values)] = np.frombuffer(values, np.uint32)
-            if table[: len(values)].max(initial=0) >= limit:
-                raise ValueError(f"a {name} lies outside 0 to {limit - 1}")
+        ids = np.frombuffer(tokens, np.uint32)  # as unsigned numbers, negative ones are too large
+        if ids.max(initial=0) >= self.spec.vocabulary:
+            raise ValueError(f"a token id lies outside 0 to {self.spec.vocabulary - 1}")
+        self.tokens[: len(ids)] = ids
         self._row_info[: len(row_info)] = row_info
         self.read_indices[: len(read)] = read
-        self.chunks[: len(chunks)] = chunks
-        self.chunk_count[0] = len(chunks) // 3
+        for pool in self._pools.values():
+            pool.load(spans, table_lengths)
+        for chunks in self._query_chunks.values():
+            chunks.load(spans, len(tokens))
         while self._rope_positions < longest:
             start, self._rope_positions = self._rope_positions, self._rope_positions + _ROPE_CHUNK
             for rope, angles in self._rope_tables.items():

@@ -23,11 +23,5 @@ class _CpuRuntime(Runtime):
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         return CpuStage(
-            model,
-            layers,
-            pages=capacity.pages,
-            context=capacity.context,
-            step_tokens=capacity.step_tokens,
-            threads=self.threads,
-            beside=beside if isinstance(beside, CpuStage) else None,
+            model, layers, capacity, threads=self.threads, beside=beside if isinstance(beside, CpuStage) else None
         )

@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
-from shoal.backends.common.sizing import PAGE
-from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Span
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import LOGIT_ROWS, Span
 from shoal.backends.cpu.batch import Batch, RowCount
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.recording.recorder import Recorder
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import Target, host_targets
@@ -43,23 +43,21 @@ class CpuStage:
         self,
         model: Model,
         layers: range,
+        capacity: Capacity,
         *,
-        pages: int,
-        context: int,
-        step_tokens: int,
         threads: int,
         target: Target | None = None,
         beside: "CpuStage | None" = None,
     ) -> None:
-        """Every format in `model` must have a kernel. No step may exceed `step_tokens`, and no sequence `context`.
+        """Every format in `model` must have a kernel.
 
         A stage `beside` another shares its threads and working memory, so the two must never run at the same time.
         """
-        self.layout = CacheLayout(PAGE, pages)
         self.target = target or host_targets()[0]
         compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
         self._returns_read_rows = is_last and model.spec.causal
-        self._batch = Batch(model.spec, layers, self.layout, step_tokens, context)
+        self._batch = Batch(model, layers, capacity, threads)
+        self.layout = self._batch.layout
         self._program: Program = beside._program if beside else Program()
         self._weights = Weights(model.tensors(layers))
         ops = Recorder(compiler, self._program, self._weights, self._batch)

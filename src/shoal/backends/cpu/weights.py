@@ -55,12 +55,9 @@ class Weights:
     """Reserves space at once, for `fill` to write later. Space for tensors that no call uses is never committed."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        sizes = [[blocks_in(t.rows) * size for size in _pair_bytes(t)] for t in tensors if len(t.shape) == 2]
-        plane, metadata = map(sum, zip(*sizes, strict=True))
-        # The odd stride keeps the planes' streams out of each other's cache sets and memory banks.
-        self._planes = memory.allocate(PLANES * (plane // 65536 * 65536 + _PLANE_SKEW)).reshape(PLANES, -1)
-        self._metadata = memory.allocate(metadata)
-        self._plane_used = self._metadata_used = 0
+        sizes = [[blocks_in(t.rows) * size for size in _pair_bytes(t)] for t in tensors if len(t.shape) > 1]
+        self._regions: list[tuple[Bytes, Bytes]] = []  # kernels refer to them by raw address
+        self._add_region(sum(plane for plane, _ in sizes), sum(metadata for _, metadata in sizes))
         self._placed: dict[tuple[Tensor, ...], Matrix] = {}
         self._unfilled: list[tuple[Tensor, Matrix]] = []
 
@@ -94,8 +91,18 @@ class Weights:
             list(pool.map(lambda chunk: _fill(*chunk), chunks))
         self._unfilled.clear()
 
+    def _add_region(self, plane: int, metadata: int) -> None:
+        # The odd stride keeps the planes' streams out of each other's cache sets and memory banks.
+        self._planes = memory.allocate(PLANES * (plane // 65536 * 65536 + _PLANE_SKEW)).reshape(PLANES, -1)
+        self._metadata = memory.allocate(metadata)
+        self._plane_used = self._metadata_used = 0
+        self._regions.append((self._planes, self._metadata))
+
     def _reserve(self, pairs: int, tensors: Sequence[Tensor]) -> list[Matrix]:
         plane_bytes, metadata_bytes = map(sum, zip(*map(_pair_bytes, tensors), strict=True))
+        plane_room, metadata_room = self._planes.shape[1] - self._plane_used, self._metadata.size - self._metadata_used
+        if pairs * plane_bytes > plane_room or pairs * metadata_bytes > metadata_room:  # as after padding each head
+            self._add_region(pairs * plane_bytes, pairs * metadata_bytes)
         planes = self._planes[:, self._plane_used :][:, : pairs * plane_bytes].reshape(PLANES, pairs, plane_bytes)
         metadata = self._metadata[self._metadata_used :][: pairs * metadata_bytes].reshape(pairs, metadata_bytes)
         self._plane_used, self._metadata_used = self._plane_used + planes[0].size, self._metadata_used + metadata.size

@@ -25,6 +25,21 @@ def vector_slices(count: int) -> Iterator[tuple[int, int]]:
     return ((start, min(LANES, count - start)) for start in range(0, count, LANES))
 
 
+def transpose(rows: Sequence[Value]) -> list[Value]:
+    """Of 16 vectors of 16 int16. All shuffles but the last stay within 128 bits, where every processor has them."""
+    zips = [
+        [half + first + lane + other for half in (0, 8) for lane in range(4) for other in (0, LANES)]
+        for first in (0, 4)
+    ]
+    top, bottom = rows[:8], rows[8:]
+    for _ in range(3):
+        top, bottom = (
+            [part[row].shuffle(lanes, part[row + 4]) for row in range(4) for lanes in zips] for part in (top, bottom)
+        )
+    halves = [[*range(first, first + 8), *range(LANES + first, LANES + first + 8)] for first in (0, 8)]
+    return [a.shuffle(lanes, b) for lanes in halves for a, b in zip(top, bottom, strict=True)]
+
+
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
@@ -97,6 +112,14 @@ class Simd(Code):
 
     def load_f16(self, address: Value, lanes: int = LANES) -> Value:
         return self.from_half(self.load(address, I16, lanes))
+
+    def slices(self, count: int) -> Iterator[tuple[Value, int]]:
+        """As `vector_slices`, but the whole vectors are one run-time loop."""
+        whole = count // LANES * LANES
+        if whole:
+            yield from ((start, LANES) for start in self.range(0, whole, LANES))
+        if count > whole:
+            yield self.constant(whole), count - whole
 
     def lane_numbers(self) -> Value:
         return self.constant(range(LANES), I32)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import Span
-from shoal.models.mixers import Attention
+from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Norm, Rope
 from tests.backends.cpu.support import SPEC, assert_close, reference_ops
 
@@ -15,8 +15,7 @@ HEADS, KV_HEADS, HEAD_SIZE = 6, 2, 24
 def numpy_attention(query, key, value, attention, causal):
     """One sequence. Keys and values are rounded to float16, as the cache holds them."""
     query, key, value = (x.reshape(len(x), -1, HEAD_SIZE) for x in (query, key, value))
-    if attention.norms:
-        query, key = map(reference_ops().norm, (query, key), attention.norms)
+    query, key = map(reference_ops().norm, (query, key), (attention.query_norm, attention.key_norm))
     if attention.rope:
         half = len(attention.rope.frequencies)
         rotation = np.exp(1j * np.outer(range(len(query)), attention.rope.frequencies))[:, None]
@@ -38,14 +37,15 @@ def numpy_attention(query, key, value, attention, causal):
 @pytest.mark.parametrize("kind", ["causal with RoPE", "window with norms and partial RoPE", "bidirectional"])
 def test_attention_over_scattered_pages_matches(run, make, kind):
     frequencies, causal = tuple(2.0**-index for index in range(HEAD_SIZE // 2)), kind != "bidirectional"
-    norms = Norm(make.vector(HEAD_SIZE), 0.1), Norm(make.vector(HEAD_SIZE), 0.1)
+    norms = {name: Norm(make.vector(HEAD_SIZE), 0.1) for name in ("query_norm", "key_norm")}
+    plain = Heads(count=HEADS, kv_count=KV_HEADS, size=HEAD_SIZE, scale=0.3)
     attention = {
-        "causal with RoPE": Attention(0.3, Rope(frequencies)),
-        "window with norms and partial RoPE": Attention(0.3, Rope(frequencies[:5]), window=40, norms=norms),
-        "bidirectional": Attention(0.3),
+        "causal with RoPE": replace(plain, rope=Rope(frequencies)),
+        "window with norms and partial RoPE": replace(plain, rope=Rope(frequencies[:5]), window=40, **norms),
+        "bidirectional": plain,
     }[kind]
     lengths, pages = [1, 200, 2, 19], make.rng.permutation(128).reshape(4, -1).tolist()
-    spans = [Span(0, [0] * length, own_pages, None) for length, own_pages in zip(lengths, pages, strict=True)]
+    spans = [Span(0, [0] * length, [own_pages], None) for length, own_pages in zip(lengths, pages, strict=True)]
     columns = np.cumsum([0, HEADS, KV_HEADS, KV_HEADS]) * HEAD_SIZE
     qkv = make.activations(sum(lengths), columns[-1])
 
@@ -53,10 +53,17 @@ def test_attention_over_scattered_pages_matches(run, make, kind):
         parts = [replace(qkv, first_column=int(a), width=int(b - a)) for a, b in pairwise(columns)]
         return ops.attention(*parts, attention, layer=0)
 
-    spec = replace(SPEC, heads=HEADS, kv_heads=KV_HEADS, head_size=HEAD_SIZE, causal=causal)
+    spec, mixer = (
+        replace(SPEC, causal=causal),
+        Attention(heads=attention, query=None, key=None, value=None, output=None),
+    )
     expected = [
         numpy_attention(*np.hsplit(sequence, columns[1:-1]), attention, causal)
         for sequence in np.split(qkv, np.cumsum(lengths)[:-1])
     ]
     # After RoPE, a key on the boundary between two float16 values may round either way.
-    assert_close(run(operator, qkv, spans=spans, spec=spec), np.concatenate(expected), 3e-4 if attention.rope else 1e-5)
+    assert_close(
+        run(operator, qkv, spans=spans, spec=spec, mixer=mixer),
+        np.concatenate(expected),
+        3e-4 if attention.rope else 1e-5,
+    )

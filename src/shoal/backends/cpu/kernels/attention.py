@@ -10,27 +10,47 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
+from shoal.backends.contract import SEGMENT
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache, head_address
-from shoal.backends.jit.code import F32, I32, Value
-from shoal.backends.jit.simd import LANES, Simd, vector_slices
+from shoal.backends.jit.code import F32, I16, I32, Value
+from shoal.backends.jit.simd import LANES, Simd, transpose, vector_slices
 
 T = TypeVar("T")
 
-_SEGMENT = 128  # positions; its keys and values stay in the L1 cache for all of a task's queries
-_SEGMENT_PAGES = _SEGMENT // PAGE
+_SEGMENT_PAGES = SEGMENT // PAGE  # their keys and values stay in the cache for all of a task's queries
+_TILE_MULTIPLE = 12  # of every lowering's `float_tile`
+_MOST_VECTORS = 4  # that a query takes at once
 _TASK_QUERIES = 48
+_TASK_BYTES = 128 << 10  # of a task's queries and outputs, which lie on a stack that may have only 512 KB
 _MIN_EXPONENT = -64.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
 _INITIAL_MAXIMUM = -1e30
 
 
-def tokens_per_task(heads: HeadShape) -> int:
-    return max(1, _TASK_QUERIES // heads.group)
+def most_queries(heads: HeadShape) -> int:
+    """In one task."""
+    tiles = _TASK_BYTES // (4 * (heads.size + heads.value_size) * _TILE_MULTIPLE)
+    return min(_TASK_QUERIES, max(1, tiles) * _TILE_MULTIPLE)
+
+
+def query_unit(heads: HeadShape) -> int:
+    """A task's queries are a multiple of this. Small units take longer to compile, and let threads share a KV head."""
+    return math.gcd(heads.group, 2 if heads.kv_heads <= 2 else _TILE_MULTIPLE)
+
+
+class QueryChunk(NamedTuple, Generic[T]):
+    """Consecutive queries of a span, as int32. For each KV head, query q is head q % group of token q // group."""
+
+    row: T  # the span's first
+    first: T
+    queries: T
+    end: T  # the span's end position
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
     cache: T
-    chunks: T  # int32 triples for consecutive tokens of one span: first row, row count, and the span's end position
+    chunks: T  # `QueryChunk`s
     chunk_count: T  # the address of the count
+    sinks: T  # float32 for each query head, or 0
     queries: T
     query_stride: T
     out: T
@@ -47,44 +67,40 @@ class Mask:
 
 
 def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: HeadShape, mask: Mask) -> None:
-    """A task is one KV head for one chunk of a span's tokens."""
+    """A task is one KV head for one chunk of a span's queries."""
     arguments = v.load_struct(address, AttentionArguments)
     cache, chunks = v.load_struct(arguments.cache, KvCache), v.load(arguments.chunk_count)
+    fields = len(QueryChunk._fields)
     for task in v.range(first, last):
-        head, chunk = task // chunks, task % chunks
-        _AttentionTask(v, heads, mask, cache, head, arguments.chunks + chunk * 12).emit(arguments)
+        chunk = QueryChunk(*(v.load_index(arguments.chunks, task % chunks * fields + at) for at in range(fields)))
+        _AttentionTask(v, heads, mask, cache, task // chunks, chunk).emit(arguments)
 
 
 class _AttentionTask:
-    """Emits one task. Its query number q is head q % group of token q // group."""
+    """Emits one task. It numbers its queries from 0."""
 
-    def __init__(self, v: Simd, heads: HeadShape, mask: Mask, cache: KvCache[Value], head: Value, chunk: Value) -> None:
-        row, tokens = v.load_index(chunk, 0), v.load_index(chunk, 1)
-        self.v, self.heads, self.mask, self.cache, self.head, self.row = v, heads, mask, cache, head, row
-        self.position = v.load_index(cache.row_info, 2 * row)
-        self.table_start = v.load_index(cache.row_info, 2 * row + 1)
-        self.count, self.end = tokens * heads.group, self.position + tokens if mask.causal else v.load_index(chunk, 2)
-        max_queries = tokens_per_task(heads) * heads.group
-        self.queries, self.outputs = v.scratch(max_queries * heads.size * 4), v.scratch(max_queries * heads.size * 4)
-        self.maxima, self.sums = v.scratch(max_queries * 4), v.scratch(max_queries * LANES * 4)
-        self.scores = v.scratch(v.float_tile * _SEGMENT * 4)
+    def __init__(
+        self, v: Simd, heads: HeadShape, mask: Mask, cache: KvCache[Value], head: Value, chunk: QueryChunk[Value]
+    ) -> None:
+        self.v, self.heads, self.mask, self.cache, self.head, self.chunk = v, heads, mask, cache, head, chunk
+        self.span_start = v.load_index(cache.row_info, 2 * chunk.row)
+        self.table_start = v.load_index(cache.row_info, 2 * chunk.row + 1)
+        self.count, self.end = chunk.queries, self._position(chunk.queries - 1) + 1 if mask.causal else chunk.end
+        most = most_queries(heads)
+        self.queries, self.outputs = v.scratch(most * heads.size * 4), v.scratch(most * heads.value_size * 4)
+        self.maxima, self.sums = v.scratch(most * 4), v.scratch(most * LANES * 4)
+        self.scores = v.scratch(v.float_tile * SEGMENT * 4)
         self.pages = v.scratch(2 * _SEGMENT_PAGES * 8)  # addresses: this segment's, then the next one's
+        self.transposed = v.scratch(SEGMENT * _MOST_VECTORS * LANES * 2 if heads.latent_size else 0)
 
     def emit(self, arguments: AttentionArguments[Value]) -> None:
-        v, size = self.v, self.heads.size
+        v, size = self.v, self.heads.value_size
         for query in v.range(0, self.count):
-            source = self._query_address(arguments.queries, arguments.query_stride, query)
-            for start, lanes in vector_slices(size):
-                x = v.load_f32(source + 4 * start, lanes) * (math.log2(math.e) * self.mask.scale)
-                v.store(self.queries + query * (4 * size) + 4 * start, x)
-                v.store(self.outputs + query * (4 * size) + 4 * start, v.zeros(lanes))
-            v.store(self.maxima + query * 4, v.constant(_INITIAL_MAXIMUM, F32))
-            v.store(self.sums + query * (4 * LANES), v.zeros())
+            self._start(arguments, query)
         # A segment wholly before a query's window leaves its result unchanged, so it may be processed or skipped.
-        first_segment = (
-            (self.position + 1 - self.mask.window).at_least(0) // _SEGMENT * _SEGMENT if self.mask.window else 0
-        )
-        for segment in v.range(first_segment, self.end, _SEGMENT):
+        window = self.mask.window
+        first_segment = (self._position(0) + 1 - window).at_least(0) // SEGMENT * SEGMENT if window else 0
+        for segment in v.range(first_segment, self.end, SEGMENT):
             for index in v.range(0, 2 * _SEGMENT_PAGES):
                 page = (segment // PAGE + index).at_most((self.end - 1) // PAGE)
                 v.store(
@@ -94,21 +110,46 @@ class _AttentionTask:
                 self._tile(segment, query, (self.count - query).at_most(v.float_tile))
         for query in v.range(0, self.count):
             total = v.reduce(v.load_f32(self.sums + query * (4 * LANES)), Value.__add__)
-            out = self._query_address(arguments.out, arguments.out_stride, query)
+            out = self._query_address(arguments.out, arguments.out_stride, query, size)
             for start, lanes in vector_slices(size):
                 v.store(out + 4 * start, v.load_f32(self.outputs + query * (4 * size) + 4 * start, lanes) / total)
 
-    def _query_address(self, base: Value, stride: Value, query: Value) -> Value:
-        group = self.heads.group
-        return base + (self.row + query // group) * stride + (self.head * group + query % group) * (4 * self.heads.size)
+    def _start(self, arguments: AttentionArguments[Value], query: Value) -> None:
+        """Scale a query, and start its softmax: empty, or with the sink as its only term."""
+        v, size, value_size = self.v, self.heads.size, self.heads.value_size
+        source = self._query_address(arguments.queries, arguments.query_stride, query, size)
+        for start, lanes in vector_slices(size):
+            x = v.load_f32(source + 4 * start, lanes) * (math.log2(math.e) * self.mask.scale)
+            v.store(self.queries + query * (4 * size) + 4 * start, x)
+        for start, lanes in vector_slices(value_size):
+            v.store(self.outputs + query * (4 * value_size) + 4 * start, v.zeros(lanes))
+        v.store(self.maxima + query * 4, v.constant(_INITIAL_MAXIMUM, F32))
+        v.store(self.sums + query * (4 * LANES), v.zeros())
+        with v.when(arguments.sinks.differs(0)):
+            sink = v.load(arguments.sinks + self._query_head(query) * 4, F32) * math.log2(math.e)
+            v.store(self.maxima + query * 4, sink.at_least(_INITIAL_MAXIMUM))
+            v.store(self.sums + query * (4 * LANES), v.constant([1.0] + [0.0] * (LANES - 1), F32))
+
+    def _token(self, query: Value | int) -> Value:
+        """Within the span."""
+        return (self.chunk.first + query) // self.heads.group
+
+    def _position(self, query: Value | int) -> Value:
+        return self.span_start + self._token(query)
+
+    def _query_head(self, query: Value) -> Value:
+        return self.head * self.heads.group + (self.chunk.first + query) % self.heads.group
+
+    def _query_address(self, base: Value, stride: Value, query: Value, size: int) -> Value:
+        return base + (self.chunk.row + self._token(query)) * stride + self._query_head(query) * (4 * size)
 
     def _visible(self, segment: Value, query: Value) -> Value:
         """How many of the segment's positions a query may see."""
-        end = self.position + query // self.heads.group + 1 if self.mask.causal else self.end
-        return (end - segment).at_least(0).at_most(_SEGMENT)
+        end = self._position(query) + 1 if self.mask.causal else self.end
+        return (end - segment).at_least(0).at_most(SEGMENT)
 
     def _mask_before_window(self, segment: Value, query: Value, scores: Value, window: int) -> None:
-        v, masked_count = self.v, (self.position + query // self.heads.group + 1 - window - segment).at_most(_SEGMENT)
+        v, masked_count = self.v, (self._position(query) + 1 - window - segment).at_most(SEGMENT)
         for start in v.range(0, masked_count, PAGE):
             at = scores + start * 4
             v.store(at, v.load_f32(at).where(v.lane_numbers() >= (masked_count - start).to(I32), -math.inf))
@@ -116,13 +157,13 @@ class _AttentionTask:
     def _tile(self, segment: Value, first: Value, count: Value) -> None:
         v = self.v
         positions = self._visible(segment, first + count - 1)
-        unit = math.gcd(self.heads.group, v.float_tile)  # every tile's query count is a multiple of this
+        unit = math.gcd(query_unit(self.heads), v.float_tile)  # every tile's query count is a multiple of this
         sizes = range(unit, v.float_tile + 1, unit)
         with v.when(positions > 0):
             for queries in v.switch(count, sizes):
                 self._score(first, queries, positions)
             for index in v.range(0, count):
-                scores = self.scores + index * (4 * _SEGMENT)
+                scores = self.scores + index * (4 * SEGMENT)
                 if self.mask.window:
                     self._mask_before_window(segment, first + index, scores, self.mask.window)
                 self._online_softmax(first + index, scores, self._visible(segment, first + index))
@@ -131,7 +172,7 @@ class _AttentionTask:
 
     def _vectors_per_query(self, queries: int) -> int:
         """How many vectors each query takes at once, so that a few queries still keep the FMA units busy."""
-        return min(4, 1 << (self.v.float_tile // queries).bit_length() - 1)
+        return min(_MOST_VECTORS, 1 << (self.v.float_tile // queries).bit_length() - 1)
 
     def _score(self, first: Value, queries: int, positions: Value) -> None:
         """scores = Q x K for a tile of queries, over the segment's first `positions`."""
@@ -139,10 +180,10 @@ class _AttentionTask:
         for page in v.range(0, (positions + (PAGE - 1)) // PAGE, unroll):
             keys = [v.load(self.pages + (page + index) * 8) for index in range(unroll)]
             totals = [[v.variable(v.zeros()) for _ in keys] for _ in range(queries)]
-            for pair in v.range(0, size, 2):
-                for base in keys:
+            for pair in v.range(0, size, 2 - size % 2):
+                for base in [] if self.heads.latent_size else keys:
                     v.prefetch(base + pair * (2 * PAGE) + self.heads.key_bytes)  # the page's values
-                for dimension in (pair, pair + 1):
+                for dimension in (pair, pair + 1)[: 2 - size % 2]:
                     columns = [v.load_f16(base + dimension * (2 * PAGE)) for base in keys]
                     for query, row in enumerate(totals):
                         x = v.load(self.queries + (first * size + dimension) * 4 + query * size * 4, F32)
@@ -150,11 +191,11 @@ class _AttentionTask:
                             total.set(v.fma(column, x, total.get()))
             for query, row in enumerate(totals):
                 for index, total in enumerate(row):
-                    v.store(self.scores + page * (4 * PAGE) + 4 * (query * _SEGMENT + index * PAGE), total.get())
+                    v.store(self.scores + page * (4 * PAGE) + 4 * (query * SEGMENT + index * PAGE), total.get())
 
     def _online_softmax(self, query: Value, scores: Value, visible: Value) -> None:
         """Exponentiate a query's scores, and rescale its running sum and output to the new maximum."""
-        v, size = self.v, self.heads.size
+        v, size = self.v, self.heads.value_size
         with v.when(visible % PAGE > 0):
             last = scores + visible // PAGE * (4 * PAGE)
             v.store(last, v.load_f32(last).where(v.lane_numbers() < (visible % PAGE).to(I32), -math.inf))
@@ -183,7 +224,7 @@ class _AttentionTask:
 
     def _accumulate_values(self, segment: Value, first: Value, queries: int, positions: Value) -> None:
         """outputs += weights x V for a tile of queries."""
-        v, size, unroll = self.v, self.heads.size, self._vectors_per_query(queries)
+        v, size, unroll = self.v, self.heads.value_size, self._vectors_per_query(queries)
         dimensions = unroll * LANES
         for start in v.range(0, size // dimensions * dimensions, dimensions):
             self._accumulate_dimensions(segment, first, queries, positions, start, dimensions)
@@ -195,15 +236,16 @@ class _AttentionTask:
     def _accumulate_dimensions(
         self, segment: Value, first: Value, queries: int, positions: Value, start: Value, dimensions: int
     ) -> None:
-        v, size = self.v, self.heads.size
+        v, size = self.v, self.heads.value_size
         slices = list(vector_slices(dimensions))
+        value_bytes = self._transpose_keys(positions, start, dimensions) if self.heads.latent_size else 2 * size
         outputs = [self.outputs + (first * size + start) * 4 + query * size * 4 for query in range(queries)]
         totals = [[v.variable(v.load_f32(out + 4 * offset, lanes)) for offset, lanes in slices] for out in outputs]
 
         def add(values: Value, position: Value, masked: bool) -> None:
             columns = [v.load_f16(values + 2 * offset, lanes) for offset, lanes in slices]
             for query, row in enumerate(totals):
-                weight = v.load(self.scores + position * 4 + query * _SEGMENT * 4, F32)
+                weight = v.load(self.scores + position * 4 + query * SEGMENT * 4, F32)
                 for total, column in zip(row, columns, strict=True):
                     new = v.fma(column, weight, total.get())
                     total.set(
@@ -211,6 +253,8 @@ class _AttentionTask:
                     )
 
         def values_of(page: Value) -> Value:
+            if self.heads.latent_size:
+                return self.transposed + page * (PAGE * value_bytes)
             return v.load(self.pages + page * 8) + start * 2 + self.heads.key_bytes
 
         unmasked = self._visible(segment, first)  # positions that all of the tile's queries see
@@ -220,10 +264,21 @@ class _AttentionTask:
             for slot in v.range(0, (unmasked - base).at_most(PAGE)):
                 for offset in range(0, 2 * dimensions, 64):
                     v.prefetch(next_keys + slot * (2 * dimensions) + offset)
-                add(values + slot * (2 * size), base + slot, masked=False)
+                add(values + slot * value_bytes, base + slot, masked=False)
         if queries > 1 and self.mask.causal:
             for position in v.range(unmasked, positions):
-                add(values_of(position // PAGE) + position % PAGE * (2 * size), position, masked=True)
+                add(values_of(position // PAGE) + position % PAGE * value_bytes, position, masked=True)
         for out, row in zip(outputs, totals, strict=True):
             for (offset, _), total in zip(slices, row, strict=True):
                 v.store(out + 4 * offset, total.get())
+
+    def _transpose_keys(self, positions: Value, start: Value, dimensions: int) -> int:
+        """Copy some latent dimensions of the segment's keys to `transposed`, as values lie. Gives their stride."""
+        v, stride = self.v, 2 * LANES * -(-dimensions // LANES)
+        for page in v.range(0, (positions + (PAGE - 1)) // PAGE):
+            keys = v.load(self.pages + page * 8) + (start + (self.heads.size - self.heads.value_size)) * (2 * PAGE)
+            for first, lanes in v.slices(dimensions):
+                rows = [v.load(keys + (first + min(row, lanes - 1)) * (2 * PAGE), I16, PAGE) for row in range(LANES)]
+                for slot, column in enumerate(transpose(rows)):
+                    v.store(self.transposed + (page * PAGE + slot) * stride + 2 * first, column)
+        return stride

@@ -1,11 +1,10 @@
-"""Routing for a mixture of experts: choose each token's top-k experts, sort by expert, and combine the results.
+"""Sorts a step's tokens by the experts that the router chose, and combines the experts' results.
 
 An *assignment* is one token with one of its chosen experts, numbered token x active + rank. Sorted by expert,
 assignments are the rows that the ordinary matmul kernels work on. A token's results are added in order of rank, so
 they don't depend on the other tokens in the batch.
 """
 
-import math
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK
@@ -24,38 +23,6 @@ class Routing(NamedTuple, Generic[T]):
     rows: T  # int32: its row once sorted
     tokens: T  # the address of the step's token count
     row_layout: T  # of the sorted rows
-
-
-class RouteArguments(NamedTuple, Generic[T]):
-    routing: T
-    scores: T  # overwritten
-    stride: T
-
-
-def route(v: Simd, address: Value, first: Value, last: Value, *, experts: int, active: int, normalised: bool) -> None:
-    """Top-k of the router's scores, and their softmax. A task is a token. Ties go to the lowest expert."""
-    arguments = v.load_struct(address, RouteArguments)
-    routing = v.load_struct(arguments.routing, Routing)
-    for token in v.range(first, last):
-        scores, weights = arguments.scores + token * arguments.stride, routing.weights + token * (4 * active)
-        for rank in v.range(0, active):
-            best, highest = v.variable(0), v.variable(v.load(scores, F32))
-            for expert in v.range(1, experts):
-                score = v.load(scores + expert * 4, F32)
-                best.set(expert.where(score > highest.get(), best.get()))
-                highest.set(highest.get().at_least(score))
-            v.store(routing.experts + (token * active + rank) * 4, best.get().to(I32))
-            v.store(weights + rank * 4, highest.get())
-            v.store(scores + best.get() * 4, v.constant(-math.inf, F32))
-        maximum, total = v.load(weights, F32), v.variable(v.constant(0.0, F32))
-        for base, count in [(weights, active)] if normalised else [(weights, active), (scores, experts)]:
-            for at in v.range(base, base + 4 * count, 4):
-                exponent = ((v.load(at, F32) - maximum) * math.log2(math.e)).at_least(-100.0)
-                weight = v.exp2(exponent.splat(1)).lane(0)
-                v.store(at, weight)
-                total.set(total.get() + weight)
-        for at in v.range(weights, weights + 4 * active, 4):
-            v.store(at, v.load(at, F32) / total.get())
 
 
 def sort_by_expert(v: Simd, address: Value, first: Value, last: Value, *, experts: int, active: int) -> None:
@@ -98,8 +65,9 @@ class CombineArguments(NamedTuple, Generic[T]):
     results: T  # a row for each assignment, sorted
     blocks: T
     out: T
+    stride: T  # also of the results
     residual: T  # or 0
-    stride: T
+    residual_stride: T
 
 
 def combine(v: Simd, address: Value, first: Value, last: Value, *, active: int) -> None:
@@ -115,5 +83,7 @@ def combine(v: Simd, address: Value, first: Value, last: Value, *, active: int) 
                 )
                 total.set(v.fma(result, v.load(routing.weights + assignment * 4, F32), total.get()))
             with v.when(arguments.residual.differs(0)):
-                total.set(total.get() + v.load_f32(arguments.residual + at, BLOCK))
+                total.set(
+                    total.get() + v.load_f32(arguments.residual + token * arguments.residual_stride + offset, BLOCK)
+                )
             v.store(arguments.out + at, total.get())

@@ -1,15 +1,18 @@
 """The KV cache's layout, and the kernel that applies RoPE to a step's queries and keys and stores its keys and values.
 
 For each layer and KV head, a page has its 16 tokens' keys as [dimension][token] and then their values as
-[token][dimension], in float16. Either way a vector's lanes are outputs, so attention has no sum across lanes.
+[token][dimension], in float16. Either way a vector's lanes are outputs, so attention has no sum across lanes. Latent
+attention stores only the keys.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
+from shoal.models.mixers import Heads
 
 T = TypeVar("T")
 
@@ -22,10 +25,19 @@ class HeadShape:
     kv_heads: int
     group: int  # query heads for each KV head
     size: int
+    latent_size: int | None = None
+
+    @staticmethod
+    def of(heads: Heads) -> "HeadShape":
+        return HeadShape(heads.kv_count, heads.count // heads.kv_count, heads.size, heads.latent_size)
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.size
 
     @property
     def key_bytes(self) -> int:
-        """The bytes of one head's keys in one page. Its values take as many."""
+        """The bytes of one head's keys in one page. Any values take as many."""
         return PAGE * self.size * 2
 
 
@@ -40,72 +52,100 @@ class KvCache(NamedTuple, Generic[T]):
 
 def head_address(v: Simd, cache: KvCache[Value], heads: HeadShape, head: Value, entry: Value) -> Value:
     """Where a head's keys start in the page that an entry of `page_tables` names."""
-    return cache.base + v.load_index(cache.page_tables, entry) * cache.page_stride + head * (2 * heads.key_bytes)
+    head_bytes = heads.key_bytes * (1 if heads.latent_size else 2)
+    return cache.base + v.load_index(cache.page_tables, entry) * cache.page_stride + head * head_bytes
+
+
+class HeadSource(NamedTuple, Generic[T]):
+    """A step's queries, keys or values."""
+
+    rows: T
+    stride: T
+    norm_weight: T  # used if there is an epsilon
+    rope_table: T  # [position][cos, sin][rotary_dims / 2]
 
 
 class StoreArguments(NamedTuple, Generic[T]):
     row_layout: T
     cache: T
-    queries: T  # rotated in place
+    queries: T  # a `HeadSource`, as the keys and values are; normalised and rotated in place
     keys: T
     values: T
-    stride: T
-    rope_table: T  # [position][cos, sin][rotary_dims / 2]
-    query_norm: T  # RMS norm weights, used if there is an epsilon
-    key_norm: T
 
 
 def rope_and_store(
-    v: Simd, address: Value, first: Value, last: Value, *, heads: HeadShape, rotary_dims: int, epsilon: float | None
+    v: Simd,
+    address: Value,
+    first: Value,
+    last: Value,
+    *,
+    heads: HeadShape,
+    rotary_dims: int,
+    epsilons: tuple[float | None, ...],
+    stores: bool,
 ) -> None:
-    """A task is one KV head of one row, with its query heads. RoPE rotates each head's first `rotary_dims`."""
+    """A task is one KV head of one row, with its query heads. RoPE rotates each head's first `rotary_dims`.
+
+    `epsilons` are those of any RMS norms of the queries, keys and values. Unless it `stores`, there are only queries.
+    """
     arguments = v.load_struct(address, StoreArguments)
     cache, rows = v.load_struct(arguments.cache, KvCache), v.load(arguments.row_layout)
+    queries, keys, values = (
+        v.load_struct(at, HeadSource) for at in (arguments.queries, arguments.keys, arguments.values)
+    )
     for task in v.range(first, last):
         head, row = task // rows, task % rows
         position, table_start = v.load_index(cache.row_info, 2 * row), v.load_index(cache.row_info, 2 * row + 1)
-        rope_table = arguments.rope_table + position * (4 * rotary_dims)
-        for query in v.range(head * heads.group, (head + 1) * heads.group):
-            source = arguments.queries + row * arguments.stride + query * (4 * heads.size)
-            if epsilon is not None:
-                _rms_norm(v, source, arguments.query_norm, heads.size, epsilon)
-            for start, x in _rotated(v, source, rope_table, rotary_dims, rotary_dims):
-                v.store(source + 4 * start, x)
+        for index in v.range(head * heads.group, (head + 1) * heads.group):
+            query = _HeadReader(v, queries, row, index, heads.size, epsilons[0])
+            for start, x in query.rotated(position, rotary_dims, rotary_dims if epsilons[0] is None else heads.size):
+                v.store(query.address + 4 * start, x)
+        if not stores:
+            continue
         page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
-        offset = row * arguments.stride + head * (4 * heads.size)
-        if epsilon is not None:
-            _rms_norm(v, arguments.keys + offset, arguments.key_norm, heads.size, epsilon)
-        for start, x in _rotated(v, arguments.keys + offset, rope_table, rotary_dims, heads.size):
-            halves = _to_float16(v, x)
+        key = _HeadReader(v, keys, row, head, heads.size, epsilons[1])
+        for start, x in key.rotated(position, rotary_dims, heads.size):
+            halves, column = _to_float16(v, x), page + 2 * slot + 2 * PAGE * start
             for lane in range(x.lanes):
-                v.store(page + 2 * slot + 2 * PAGE * (start + lane), halves.lane(lane))
-        for start, lanes in vector_slices(heads.size):
-            x = v.load_f32(arguments.values + offset + 4 * start, lanes)
-            v.store(page + slot * (2 * heads.size) + (heads.key_bytes + 2 * start), _to_float16(v, x))
+                v.store(column + 2 * PAGE * lane, halves.lane(lane))
+        if not heads.latent_size:
+            value = _HeadReader(v, values, row, head, heads.size, epsilons[2])
+            for start, x in value.rotated(position, 0, heads.size):
+                v.store(page + slot * (2 * heads.size) + heads.key_bytes + 2 * start, _to_float16(v, x))
 
 
-def _rms_norm(v: Simd, head: Value, weights: Value, size: int, epsilon: float) -> None:
-    squares = v.zeros()
-    for start, lanes in vector_slices(size):
-        x = v.load_f32(head + 4 * start, lanes).shuffle([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
-        squares = v.fma(x, x, squares)
-    scale = 1.0 / v.sqrt(v.reduce(squares, Value.__add__) / float(size) + epsilon)
-    for start, lanes in vector_slices(size):
-        v.store(head + 4 * start, v.load_f32(head + 4 * start, lanes) * scale * v.load_f32(weights + 4 * start, lanes))
+class _HeadReader:
+    """Reads one head of one row through any RMS norm, and leaves it as it is, since a key may also be the value."""
 
+    def __init__(
+        self, v: Simd, source: HeadSource[Value], row: Value, head: Value, size: int, epsilon: float | None
+    ) -> None:
+        self._v, self._source = v, source
+        self.address = source.rows + row * source.stride + head * (4 * size)
+        self._inverse_rms = None
+        if epsilon is not None:
+            squares = v.zeros()
+            for start, lanes in vector_slices(size):
+                x = v.load_f32(self.address + 4 * start, lanes)
+                x = x.shuffle([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
+                squares = v.fma(x, x, squares)
+            self._inverse_rms = 1.0 / v.sqrt(v.reduce(squares, Value.__add__) / float(size) + epsilon)
 
-def _rotated(v: Simd, source: Value, rope_table: Value, rotary_dims: int, size: int) -> list[tuple[int, Value]]:
-    """A head's first `size` dimensions after RoPE, as (first dimension, vector) pairs."""
-    half = rotary_dims // 2
-    result = [
-        (rotary_dims + at, v.load_f32(source + 4 * (rotary_dims + at), lanes))
-        for at, lanes in vector_slices(size - rotary_dims)
-    ]
-    for start, lanes in vector_slices(half):
-        x, y = v.load_f32(source + 4 * start, lanes), v.load_f32(source + 4 * (half + start), lanes)
-        cos, sin = v.load_f32(rope_table + 4 * start, lanes), v.load_f32(rope_table + 4 * (half + start), lanes)
-        result += [(start, x * cos - y * sin), (half + start, y * cos + x * sin)]
-    return result
+    def rotated(self, position: Value, rotary_dims: int, size: int) -> Iterator[tuple[Value, Value]]:
+        """The first `size` dimensions after RoPE, as (first dimension, vector). Each may be written back at once."""
+        v, half, angles = self._v, rotary_dims // 2, self._source.rope_table + position * (4 * rotary_dims)
+        for start, lanes in v.slices(half):
+            x, y = self._load(start, lanes), self._load(half + start, lanes)
+            cos, sin = v.load_f32(angles + 4 * start, lanes), v.load_f32(angles + 4 * (half + start), lanes)
+            yield from [(start, x * cos - y * sin), (half + start, y * cos + x * sin)]
+        for start, lanes in v.slices(size - rotary_dims):
+            yield rotary_dims + start, self._load(rotary_dims + start, lanes)
+
+    def _load(self, start: Value, lanes: int) -> Value:
+        x = self._v.load_f32(self.address + 4 * start, lanes)
+        if self._inverse_rms is None:
+            return x
+        return x * self._inverse_rms * self._v.load_f32(self._source.norm_weight + 4 * start, lanes)
 
 
 def _to_float16(v: Simd, x: Value) -> Value:

@@ -1,46 +1,78 @@
-"""Norms and additions that can't be fused into a matmul."""
+"""Kernels that combine two buffers value by value. Unless one says otherwise, a task is `TASK_COLUMNS` of a row."""
 
+from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.gemm.quantise import row_mean
-from shoal.backends.jit.code import Value
-from shoal.backends.jit.simd import Simd
+from shoal.backends.cpu.kernels.activations import activate, tanh
+from shoal.backends.jit.code import F32, Value
+from shoal.backends.jit.simd import LANES, Simd
+from shoal.models.primitives import Activation
 
 T = TypeVar("T")
 
+TASK_COLUMNS = 4096
 
-class NormArguments(NamedTuple, Generic[T]):
-    source: T
-    source_stride: T
-    weight: T  # padded to whole blocks
-    bias: T
+
+class PointwiseArguments(NamedTuple, Generic[T]):
+    x: T
+    x_stride: T
+    y: T
+    y_stride: T  # 0 for a constant
     out: T
     out_stride: T
+    width: T
 
 
-def normalise(v: Simd, address: Value, first: Value, last: Value, *, width: int, epsilon: float, centred: bool) -> None:
-    """RMS norm, or if `centred` layer norm, which alone has a bias. A task is a row."""
-    arguments = v.load_struct(address, NormArguments)
-    for row in v.range(first, last):
-        source, out = arguments.source + row * arguments.source_stride, arguments.out + row * arguments.out_stride
-        centre = row_mean(v, source, width, squared=False) if centred else None
-        factor = 1.0 / v.sqrt(row_mean(v, source, width, squared=True, centre=centre) + epsilon)
-        for offset in v.range(0, blocks_in(width) * 4 * BLOCK, 4 * BLOCK):
-            x = v.load_f32(source + offset, BLOCK)
-            x = (x if centre is None else x - centre) * factor * v.load_f32(arguments.weight + offset, BLOCK)
-            v.store(out + offset, x + v.load_f32(arguments.bias + offset, BLOCK) if centred else x)
-
-
-class AddArguments(NamedTuple, Generic[T]):
-    first: T
-    second: T
-    out: T
-    stride: T  # of all three
+def _tasks(v: Simd, address: Value, first: Value, last: Value) -> Iterator[tuple[Value, Value, Value, Iterator[Value]]]:
+    """For each task: its row's address in x, y and the result, and a loop over the offsets of its vectors."""
+    arguments = v.load_struct(address, PointwiseArguments)
+    parts = (arguments.width + (TASK_COLUMNS - 1)) // TASK_COLUMNS
+    for task in v.range(first, last):
+        row, start = task // parts, task % parts * TASK_COLUMNS
+        offsets = v.range(4 * start, 4 * (start + TASK_COLUMNS).at_most(arguments.width), 4 * LANES)
+        x, y = arguments.x + row * arguments.x_stride, arguments.y + row * arguments.y_stride
+        yield x, y, arguments.out + row * arguments.out_stride, offsets
 
 
 def add(v: Simd, address: Value, first: Value, last: Value) -> None:
-    """A task is a row."""
-    arguments = v.load_struct(address, AddArguments)
-    for offset in v.range(first * arguments.stride, last * arguments.stride, 64):
-        v.store(arguments.out + offset, v.load_f32(arguments.first + offset) + v.load_f32(arguments.second + offset))
+    for x, y, out, offsets in _tasks(v, address, first, last):
+        for at in offsets:
+            v.store(out + at, v.load_f32(x + at) + v.load_f32(y + at))
+
+
+def scale(v: Simd, address: Value, first: Value, last: Value) -> None:
+    for x, y, out, offsets in _tasks(v, address, first, last):
+        factor = v.load(y, F32)
+        for at in offsets:
+            v.store(out + at, v.load_f32(x + at) * factor)
+
+
+def soft_cap(v: Simd, address: Value, first: Value, last: Value) -> None:
+    for x, y, out, offsets in _tasks(v, address, first, last):
+        cap = v.load(y, F32)
+        inverse = 1.0 / cap
+        for at in offsets:
+            v.store(out + at, tanh(v, v.load_f32(x + at) * inverse) * cap)
+
+
+def gate(
+    v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None, one_column: bool
+) -> None:
+    """x * activation(y)"""
+    for x, y, out, offsets in _tasks(v, address, first, last):
+        shared = activate(v, activation, v.load(y, F32).splat(LANES)) if one_column else None
+        for at in offsets:
+            factor = activate(v, activation, v.load_f32(y + at)) if shared is None else shared
+            v.store(out + at, v.load_f32(x + at) * factor)
+
+
+def concatenate(v: Simd, address: Value, first: Value, last: Value, *, heads: int, widths: tuple[int, int]) -> None:
+    """A task is one head of one row. `widths` are a head's columns in x and in y."""
+    arguments = v.load_struct(address, PointwiseArguments)
+    for task in v.range(first, last):
+        row, head = task // heads, task % heads
+        out = arguments.out + row * arguments.out_stride + head * (4 * sum(widths))
+        sources = arguments.x + row * arguments.x_stride, arguments.y + row * arguments.y_stride
+        for source, width, destination in zip(sources, widths, (out, out + 4 * widths[0]), strict=True):
+            for start, lanes in v.slices(width):
+                v.store(destination + 4 * start, v.load_f32(source + 4 * (head * width + start), lanes))

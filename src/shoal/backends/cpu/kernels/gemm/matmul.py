@@ -1,9 +1,9 @@
 """The matmul kernels. They call the microkernel by its address, so one copy of each serves every weight format."""
 
-import math
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat
+from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat, blocks_in
+from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.cpu.kernels.gemm.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
 from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, Panel
@@ -12,9 +12,6 @@ from shoal.backends.jit.simd import Simd
 from shoal.models.primitives import Activation
 
 T = TypeVar("T")
-
-# Abramowitz and Stegun's 7.1.26, highest power first: erfc(z) = t P(t) exp(-z**2) within 1.5e-7, t = 1 / (1 + pz).
-_ERFC, _ERFC_P = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592), 0.3275911
 
 
 class MatmulOperands(NamedTuple, Generic[T]):
@@ -30,7 +27,8 @@ class MatmulOperands(NamedTuple, Generic[T]):
 
 def _multiply(v: Simd, operands: MatmulOperands[Value], pair: Value, group: RowGroup, totals: Value) -> None:
     matrix = v.load_struct(operands.matrix, MatrixLayout)
-    panel = Panel.at((pair + group.expert * operands.expert_pairs) * 2, matrix)
+    pair += group.expert * operands.expert_pairs
+    panel = Panel.at(pair * 2, matrix)
     activations = group.activations_at(operands.activations, matrix.blocks, operands.activation_block_bytes)
     v.call(
         operands.microkernel,
@@ -53,8 +51,9 @@ class LinearArguments(NamedTuple, Generic[T]):
     operands: T
     pairs: T
     out: T
-    residual: T  # laid out as `out`, or 0
     stride: T
+    residual: T  # or 0
+    residual_stride: T
 
 
 def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
@@ -66,11 +65,27 @@ def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
         group, pair = RowGroup.at(v, task // arguments.pairs, layout), task % arguments.pairs
         _multiply(v, operands, pair, group, totals)
         for token in v.range(0, group.rows):
-            offset = (group.first + token) * arguments.stride + pair * TOTALS_BYTES
+            row, offset = group.first + token, pair * TOTALS_BYTES
             result = v.variable(v.load_f32(totals + token * TOTALS_BYTES, BLOCK))
             with v.when(arguments.residual.differs(0)):
-                result.set(result.get() + v.load_f32(arguments.residual + offset, BLOCK))
-            v.store(arguments.out + offset, result.get())
+                result.set(
+                    result.get() + v.load_f32(arguments.residual + row * arguments.residual_stride + offset, BLOCK)
+                )
+            v.store(arguments.out + row * arguments.stride + offset, result.get())
+
+
+def head_linear(v: Simd, address: Value, first: Value, last: Value, *, heads: int, outputs: int) -> None:
+    """As `linear`, where each head has its own activations and `outputs` rows of the matrix. It adds no residual."""
+    arguments = v.load_struct(address, LinearArguments)
+    layout, operands = v.load_struct(arguments.row_layout, RowLayout), v.load_struct(arguments.operands, MatmulOperands)
+    totals, pairs = v.scratch(MAX_GROUP_ROWS * TOTALS_BYTES), blocks_in(outputs)
+    for task in v.range(first, last):
+        group, head, pair = RowGroup.at(v, task // (heads * pairs), layout), task // pairs % heads, task % pairs
+        _multiply(v, operands, pair, group.of_head(head, heads), totals)
+        out = arguments.out + group.first * arguments.stride + head * (4 * outputs) + pair * TOTALS_BYTES
+        for lanes in v.switch((outputs - pair * BLOCK).at_most(BLOCK), sorted({BLOCK, outputs % BLOCK} - {0})):
+            for token in v.range(0, group.rows):
+                v.store(out + token * arguments.stride, v.load_f32(totals + token * TOTALS_BYTES, lanes))
 
 
 class GateUpArguments(NamedTuple, Generic[T]):
@@ -90,10 +105,11 @@ def gate_up(
     out_format: ActivationFormat,
     activation: Activation,
     gated: bool,
+    clamp: float | None,
 ) -> None:
     """activation(gate(x)) * up(x), quantised for the down projection. Without a gate, activation(up(x)).
 
-    A task is one block of the result for one group of tokens.
+    `clamp` is an `Mlp`'s. A task is one block of the result for one group of tokens.
     """
     arguments = v.load_struct(address, GateUpArguments)
     layout = v.load_struct(arguments.row_layout, RowLayout)
@@ -106,26 +122,13 @@ def gate_up(
         # Two loops, each short enough for the processor to overlap several tokens.
         for offset in v.range(0, group.rows * TOTALS_BYTES, TOTALS_BYTES):
             for at in (offset, offset + LINE):
-                x = _activate(v, activation, v.load_f32(products[0] + at))
-                v.store(products[0] + at, x * v.load_f32(products[-1] + at) if gated else x)
+                x, up = v.load_f32(products[0] + at), v.load_f32(products[-1] + at)
+                if gated and clamp:
+                    x, up = x.at_most(float(clamp)), up.at_least(-float(clamp)).at_most(float(clamp)) + 1.0
+                x = activate(v, activation, x)
+                v.store(products[0] + at, x * up if gated else x)
         out = group.activations_at(arguments.out, arguments.blocks, out_format.block_bytes)
         for token in v.range(0, group.rows):
             out_block = out + (block * group.rows + token) * out_format.block_bytes
             halves = [v.load_f32(products[0] + token * TOTALS_BYTES + half) for half in (0, LINE)]
             store_activation_block(v, out_format, out_block, halves)
-
-
-def _activate(v: Simd, activation: Activation, x: Value) -> Value:
-    def exp(power: Value, multiplier: float) -> Value:
-        return v.exp2((power * (multiplier * math.log2(math.e))).at_least(-100.0).at_most(100.0))
-
-    if activation == "gelu":
-        t = 1.0 / v.fma(x.at_least(0.0 - x), _ERFC_P / math.sqrt(2), 1.0)
-        series = t.coerce(_ERFC[0] / 2)
-        for coefficient in _ERFC[1:]:
-            series = v.fma(series, t, coefficient / 2)
-        tail = series * t * exp(x * x, -0.5)
-        return x * (1.0 - tail).where(x > 0.0, tail)
-    if activation == "gelu_tanh":
-        return x / (1.0 + exp(x * v.fma(x * x, 0.044715, 1.0), -2 * math.sqrt(2 / math.pi)))
-    return x / (1.0 + exp(x, -1.702 if activation == "quick_gelu" else -1.0))

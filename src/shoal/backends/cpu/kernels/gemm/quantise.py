@@ -50,6 +50,10 @@ class RowGroup:
                 field.set(v.load_index(layout.group_table, 3 * index + offset))
         return RowGroup(*(field.get() for field in fields))
 
+    def of_head(self, head: Value, heads: int) -> "RowGroup":
+        """The group as one of `heads` sees it. Heads' activations lie one after another, as their weights do."""
+        return RowGroup(self.first * heads + head * self.rows, self.rows, head)
+
     def activations_at(self, base: Value, blocks: Value | int, block_bytes: Value | int) -> Value:
         """Where the group's activation blocks start."""
         return base + self.first * blocks * block_bytes
@@ -64,21 +68,31 @@ class QuantiseArguments(NamedTuple, Generic[T]):
 
 
 def quantise_rows(
-    v: Simd, address: Value, first: Value, last: Value, *, format: ActivationFormat, width: int, epsilon: float | None
+    v: Simd,
+    address: Value,
+    first: Value,
+    last: Value,
+    *,
+    format: ActivationFormat,
+    width: int,
+    heads: int,
+    epsilon: float | None,
 ) -> None:
-    """A task is a row. It is RMS-normalised first unless `epsilon` is None."""
+    """A task is one head's `width` columns of a row. They are RMS-normalised first unless `epsilon` is None."""
     arguments = v.load_struct(address, QuantiseArguments)
     layout, blocks = v.load_struct(arguments.row_layout, RowLayout), blocks_in(width)
-    for row in v.range(first, last):
+    for task in v.range(first, last):
+        row, head = task // heads, task % heads
         token, group_index = v.variable(row), v.variable(row // layout.group_rows)
         with v.when(layout.row_table.differs(0)):
             token.set(v.load_index(layout.row_table, 2 * row))
             group_index.set(v.load_index(layout.row_table, 2 * row + 1))
-        source = arguments.source + token.get() * arguments.source_stride
+        source = arguments.source + token.get() * arguments.source_stride + head * (4 * width)
         group = RowGroup.at(v, group_index.get(), layout)
         if epsilon is not None:
             inverse_rms = 1.0 / v.sqrt(row_mean(v, source, width, squared=True) + epsilon)
-        out = group.activations_at(arguments.out, blocks, format.block_bytes) + (row - group.first) * format.block_bytes
+        out = group.of_head(head, heads).activations_at(arguments.out, blocks, format.block_bytes)
+        out += (row - group.first) * format.block_bytes
         for block in v.range(0, blocks):
             halves = _read_block(v, source, block, width)
             if epsilon is not None:

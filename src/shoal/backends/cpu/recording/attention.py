@@ -1,0 +1,52 @@
+"""The attention operator: one call that norms, rotates and stores, and one that attends."""
+
+from dataclasses import replace
+
+from shoal.backends.cpu import memory
+from shoal.backends.cpu.kernels import attention as attention_kernels
+from shoal.backends.cpu.kernels import kv_cache
+from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
+from shoal.models.mixers import Heads
+
+
+class AttentionRecorder(BufferRecorder):
+    def attention(self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, layer: int) -> Buffer:
+        query, key, value = self.materialise(query), key and self.materialise(key), value and self.materialise(value)
+        batch, shape, pages = self._batch, kv_cache.HeadShape.of(heads), self._program.struct(self._batch.cache(layer))
+        self._rope_and_store(query, key, value, heads, pages)
+        out, chunks = self.buffer(query.rows, heads.count * heads.value_size), batch.query_chunks(shape)
+        mask = attention_kernels.Mask(heads.scale, heads.window if batch.spec.causal else None, batch.spec.causal)
+        tables = pages, memory.address(chunks.table), memory.address(chunks.count)
+        sinks = self._vector([heads.sinks], [heads.count])
+        self._program.call(
+            self._kernel(attention_kernels.attention, heads=shape, mask=mask),
+            attention_kernels.AttentionArguments(*tables, sinks, query.address, query.stride, out.address, out.stride),
+            count=memory.address(chunks.count),
+            tasks_per_count=shape.kv_heads,
+        )
+        return out
+
+    def _rope_and_store(
+        self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, pages: int
+    ) -> None:
+        rope, norms = heads.rope, (heads.query_norm, heads.key_norm, heads.value_norm)
+        if any(norm and (norm.bias or norm.group not in (None, heads.size)) for norm in norms):
+            raise ValueError("the cpu back end's attention has only RMS norms of whole heads")
+        if heads.latent_size and heads.value_norm:
+            raise ValueError("latent attention stores no values, so it can have no value norm")
+        sources = []
+        for x, norm, rotation in zip(
+            (query, key, value), norms, (rope, rope and replace(rope, growth=None), None), strict=True
+        ):
+            table = self._batch.rope_table(rotation) if rotation else 0
+            source = kv_cache.HeadSource(*self._operand(x, query), self._norm_weight(norm, heads.size), table)
+            sources.append(self._program.struct(source))
+        kernel = self._kernel(
+            kv_cache.rope_and_store,
+            heads=kv_cache.HeadShape.of(heads),
+            rotary_dims=2 * len(rope.frequencies) if rope else 0,
+            epsilons=tuple(norm.epsilon if norm else None for norm in norms),
+            stores=key is not None,
+        )
+        arguments = kv_cache.StoreArguments(query.rows.layout_address, pages, *sources)
+        self._program.call(kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=4)
