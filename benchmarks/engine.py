@@ -156,9 +156,9 @@ def memory() -> None:
     """Reads the process's peak memory, so it must run before the other benchmarks."""
     with Engine(gguf_file("1.7B-Q4_0")) as engine:
         engine.generate([random.choices(range(49152), k=128) for _ in range(16)], Sampling(max_tokens=16))
-        model, pages = engine._runner.model, engine._runner.stats.pages_touched
+        model, touched = engine._runner.model, engine._runner.stats.touched
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    weights, kv = model.card.size / 1e6, pages * model.page_bytes / 1e6
+    weights, kv = model.card.size / 1e6, model.cache_bytes(touched) / 1e6
     print(f"1.7B Q4_0, 16 requests: peak {peak:.0f} MB with {weights:.0f} MB of weights and {kv:.0f} MB of KV")
 
 

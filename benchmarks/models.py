@@ -1,6 +1,6 @@
-"""Pictures against transformers, embeddings against sentence-transformers, and experts against a dense model.
+"""Kinds of model: pictures, embeddings, experts, a recurrent model's cache, and the KV of sliding windows.
 
-python -m benchmarks.models [pictures] [embeddings] [experts]
+python -m benchmarks.models [pictures] [embeddings] [experts] [next_turn] [windows]
 
 The first two need torch, transformers and sentence-transformers.
 """
@@ -14,8 +14,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import psutil
 
 from benchmarks.support.arguments import selected
+from benchmarks.support.files import gguf_file
 from benchmarks.support.timing import interleaved_medians, timed
 from shoal import Engine, Sampling
 from shoal.api.dialects.embeddings import Embeddings
@@ -91,6 +93,37 @@ def experts() -> None:
                 print(f"experts against their active size, dense; batch {batch}: {mixture / dense:.2f}x the time")
 
 
+def next_turn() -> None:
+    """A recurrent model's second turn of a chat, and another chat with the same system prompt."""
+    words = " ".join(random.choices(["red", "green", "blue", "fish", "water", "stone"], k=4000))
+    chat = [{"role": "system", "content": words}, {"role": "user", "content": "Hello"}]
+    with Engine(gguf_file("Qwen3.5-2B-Q4_K_M")) as engine:
+        first = engine.chat(chat, Sampling(max_tokens=32, seed=0))
+        turns = [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Go on"}]
+        others = {"its second turn": chat + turns, "another chat with its system prompt": [chat[0], turns[1]]}
+        print(f"a first turn of {first.usage.prompt_tokens:,} tokens: {first.usage.prompt_seconds:.1f} s")
+        for name, messages in others.items():
+            usage = engine.chat(messages, Sampling(max_tokens=1)).usage
+            print(f"{name}: {usage.cached_tokens:,} of {usage.prompt_tokens:,} cached, {usage.prompt_seconds:.2f} s")
+
+
+def windows() -> None:
+    """Gemma 3 4B's layers, windows and KV heads, with narrow matrices so that 16,000 tokens take little time."""
+    shape = {"num_hidden_layers": 34, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 256}
+    shape |= {"sliding_window": 1024, "max_position_embeddings": 131072}
+    tokens, full_layers = 16000, 34 // 6
+    needed = (full_layers * tokens + (34 - full_layers) * 1024) * 4 * 256 * 2 * 2
+    with tempfile.TemporaryDirectory() as root, Engine(write_family(Path(root), "gemma 3", **shape)) as engine:
+        before = psutil.Process().memory_info().rss
+        engine.generate(random.choices(range(256), k=tokens - 200), Sampling(max_tokens=200, ignore_eos=True))
+        grown = psutil.Process().memory_info().rss - before
+        committed = engine._runner.model.cache_bytes(engine._runner.stats.touched)
+    print(
+        f"at {tokens:,} tokens the layers need {needed / 1e6:.0f} MB of KV"
+    )
+    print(f"pages ever used: {committed / needed:.2f}x that need; the growth of the process: {grown / needed:.2f}x")
+
+
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, pictures, embeddings, experts):
+    for benchmark in selected(__doc__, pictures, embeddings, experts, next_turn, windows):
         benchmark()

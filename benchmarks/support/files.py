@@ -1,9 +1,10 @@
-"""Real GGUF files of SmolLM2, quantised by llama.cpp and kept in build/models."""
+"""GGUF files of SmolLM2, or of random weights in another shape, quantised by llama.cpp and kept in build/models."""
 
 import ctypes
 import os
 from pathlib import Path
 
+from benchmarks.support.shapes import WRITERS
 from shoal.checkpoints.locate import locate
 from tests.support.models import write_gguf
 
@@ -11,14 +12,16 @@ FOLDER = Path(__file__).parents[2] / "build/models"
 
 
 def gguf_file(name: str) -> Path:
-    """`name` is a path, or a size and a format such as 1.7B-Q4_0."""
+    """`name` is a path, or a size and a format such as 1.7B-Q4_0, or a shape and a format: Qwen3.5-2B-Q4_K_M."""
     path = Path(name) if name.endswith(".gguf") else FOLDER / f"{name}.gguf"
     if path.exists():
         return path
-    size, format = name.split("-")
+    size, format = name.rsplit("-", 1)
     FOLDER.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    if format == "F16":
+    if format == "F16" and size in WRITERS:
+        WRITERS[size](partial)
+    elif format == "F16":
         write_gguf(partial, locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), pre="smollm")
     else:
         from benchmarks.support.peer import llama

@@ -1,0 +1,84 @@
+"""GGUF files of random weights at published shapes. Speed and memory don't depend on the values."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from shoal.checkpoints.locate import locate
+from tests.support.models import SMOL
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def write_qwen35_2b(path: Path) -> None:
+    width, inner, heads, kv_heads, head_size, linear_heads, state = 2048, 6144, 8, 2, 256, 16, 128
+    keys = {"block_count": 24, "context_length": 262144, "embedding_length": width, "feed_forward_length": inner}
+    keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "full_attention_interval": 4}
+    keys |= {"attention.key_length": head_size, "attention.value_length": head_size, "rope.dimension_count": 64}
+    keys |= {
+        "rope.freq_base": 1e7,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": state, "ssm.inner_size": linear_heads * state}
+    keys |= {"ssm.group_count": linear_heads, "ssm.time_step_rank": linear_heads}
+    shared = {"attn_norm": (width,), "post_attention_norm": (width,)}
+    shared |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    attention = {"attn_q": (2 * heads * head_size, width), "attn_output": (width, heads * head_size)}
+    attention |= {f"attn_{each}": (kv_heads * head_size, width) for each in "kv"}
+    attention |= {f"attn_{each}_norm": (head_size,) for each in "qk"}
+    delta = {"attn_qkv": (3 * linear_heads * state, width), "attn_gate": (linear_heads * state, width)}
+    delta |= {
+        "ssm_conv1d": (3 * linear_heads * state, 4),
+        "ssm_norm": (state,),
+        "ssm_out": (width, linear_heads * state),
+    }
+    delta |= {"ssm_alpha": (linear_heads, width), "ssm_beta": (linear_heads, width)}
+    shapes: Shapes = {"token_embd.weight": (248320, width), "output_norm.weight": (width,)}
+    for layer in range(24):
+        is_attention = layer % 4 == 3
+        shapes |= {
+            f"blk.{layer}.{name}.weight": shape
+            for name, shape in (shared | (attention if is_attention else delta)).items()
+        }
+        shapes |= {} if is_attention else {f"blk.{layer}.{name}": (linear_heads,) for name in ("ssm_a", "ssm_dt.bias")}
+    _write(path, "qwen35", keys, shapes)
+
+
+# By the name that `gguf_file` knows each under.
+WRITERS = {"Qwen3.5-2B": write_qwen35_2b}
+
+
+def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shapes) -> None:
+    out, rng = gguf.GGUFWriter(path, architecture, use_temp_file=True), np.random.default_rng(0)
+    for key, value in keys.items():
+        {int: out.add_uint32, float: out.add_float32, list: out.add_array}[type(value)](f"{architecture}.{key}", value)
+    _add_tokenizer(out, shapes["token_embd.weight"][0])
+    for name, shape in shapes.items():
+        if len(shape) == 1:
+            values = rng.uniform(0.5, 1.5, shape).astype(np.float32) * (-0.1 if name.endswith("ssm_a") else 1)
+        else:
+            values = rng.standard_normal(shape, np.float32) * shape[1] ** -0.5
+        out.add_tensor(name, values if len(shape) == 1 or "conv1d" in name else values.astype(np.float16))
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:
+    """SmolLM2's, padded to the model's vocabulary."""
+    folder = locate(SMOL)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    tokens += [f"Ġpad{index}" for index in range(len(tokens), size)]
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(tokens)
+    out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    out.add_token_merges(tokenizer["model"]["merges"])
+    out.add_eos_token_id(tokens.index("<|im_end|>"))
+    out.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
