@@ -114,7 +114,7 @@ class _HeaderReader:
             return self._scalar(_SCALARS[kind])
         kind, count = self._scalar("I"), self._count()
         if kind == _STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         item = np.dtype("<" + _SCALARS[kind])
         return np.frombuffer(self._take(count * item.itemsize), item).tolist()
 
@@ -130,6 +130,16 @@ class _HeaderReader:
 
     def _string(self) -> str:
         return self._take(self._count()).decode(errors="replace")
+
+    def _strings(self, count: int) -> list[str]:
+        """`_string` unrolled: a vocabulary and its merges can be most of a million strings."""
+        data, end, length_at, strings = self._data, self._position, _LENGTH.unpack_from, []
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            strings.append(data[start:end].decode("utf-8", "replace"))
+        self._take(end - self._position)
+        return strings
 
     def _take(self, size: int) -> bytes:
         self._position += size

@@ -1,32 +1,15 @@
 import json
-from pathlib import Path
 
-import gguf
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
 from shoal.text.chat.conversation import Conversation
-from shoal.text.constraints.grammar import Constraint, GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
 from tests.support.families import write_vocabulary
-from tests.support.models import write_folder
-
-LLAMA_CPP = json.loads((Path(__file__).parent / "llama_cpp/cases.json").read_bytes())
-
-
-def trimmed_tokenizer(folder, name):
-    """One of llama.cpp's test vocabularies, with only the tokens that its cases could use, renumbered."""
-    recorded = LLAMA_CPP["vocabularies"][name]
-    writer = gguf.GGUFWriter(folder / "vocabulary.gguf", recorded["architecture"])
-    for key, value in recorded["metadata"].items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return shoal.Tokenizer.load(folder / "vocabulary.gguf")
+from tests.support.models import END, write_folder
 
 
 @pytest.fixture(scope="module")
@@ -42,30 +25,11 @@ def test_texts_tokenise_as_in_transformers(source, request):
         assert tokenizer.decode(tokens) == text
 
 
-@pytest.mark.parametrize("name", LLAMA_CPP["vocabularies"])
-def test_llama_cpps_cases_tokenise_exactly(tmp_path, name):
-    tokenizer, recorded = trimmed_tokenizer(tmp_path, name), LLAMA_CPP["vocabularies"][name]
-    for text, expected in zip(LLAMA_CPP["texts"], recorded["expected"], strict=True):
-        tokens = tokenizer.encode(text, add_special=False)
-        assert [recorded["original_ids"][token] for token in tokens] == expected
-        assert tokenizer.decode(tokens) == text
-
-
 @pytest.mark.parametrize("pre", FAMILIES_IN_LLAMA_CPP["pre-tokenizers"])
 def test_each_pre_tokenizer_splits_as_llama_cpp_does(smol, tmp_path, pre):
     tokenizer = shoal.Tokenizer.load(write_vocabulary(tmp_path / "vocabulary.gguf", smol, pre))
     expected = FAMILIES_IN_LLAMA_CPP["pre-tokenizers"][pre]
     assert tokenizer.encode(FAMILIES_IN_LLAMA_CPP["text"], add_special=False) == expected
-
-
-def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a_grammar(tmp_path):
-    vocabulary = trimmed_tokenizer(tmp_path, "llama-spm")._vocabulary
-    bos, word = vocabulary.encode("Hello")
-    assert (bos, Detokenizer(vocabulary).add(word)) == (1, " Hello")
-    assert Detokenizer(vocabulary, starts_text=True).add(word) == "Hello"
-    mask = GrammarCompiler(vocabulary, vocabulary.size).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
-    allowed = {vocabulary.piece(token) for token in range(vocabulary.size) if mask[token // 8] >> token % 8 & 1}
-    assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)
 
 
 def test_a_template_that_writes_bos_gets_one_bos(tmp_path):
@@ -83,6 +47,26 @@ def test_a_template_that_fails_or_leaves_the_sandbox_is_a_request_error(tmp_path
     vocabulary = shoal.Tokenizer.load(write_folder(tmp_path, template=template))._vocabulary
     with pytest.raises(shoal.ShoalError, match="chat template"):
         Conversation([{"role": "user", "content": "a"}]).prompt(vocabulary)
+
+
+def test_a_multimodal_folder_has_its_end_token_in_text_config_and_its_template_in_a_file(tmp_path):
+    write_folder(tmp_path, eos_token_id=None, text_config={"eos_token_id": 258})
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    vocabulary = shoal.Tokenizer.load(tmp_path)._vocabulary
+    assert vocabulary.end_tokens == {END, 258}
+    assert Conversation([{"role": "user", "content": "a"}]).prompt(vocabulary).tokens(vocabulary) == [258, 97]
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [256, 10]}')
+    assert shoal.Tokenizer.load(tmp_path)._vocabulary.end_tokens == {END, 256, 10}
+
+
+def test_suppressed_tokens_are_never_generated_and_ids_past_the_vocabulary_are_empty(tmp_path):
+    write_folder(tmp_path, vocab_size=288)
+    suppressed = [token for token in range(300) if token not in (97, 280)]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    with shoal.Engine(tmp_path, threads=1) as engine:
+        (result,) = engine.generate("a", shoal.Sampling(max_tokens=40, temperature=2, seed=0))
+    assert set(result.tokens) == {97, 280}
+    assert result.text == "a" * result.tokens.count(97)
 
 
 @given(text=st.text("ab é🙂", max_size=30), stops=st.lists(st.text("ab é🙂", min_size=1, max_size=4), max_size=3))

@@ -1,5 +1,6 @@
 """The one request type that every front end makes, and its checked form on the way to a model's thread."""
 
+import math
 import secrets
 from array import array
 from collections.abc import Callable
@@ -92,7 +93,7 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     # Under a constraint an end token means that the output is complete, so it always ends the answer.
     ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
     rules = OutputRules(
-        params=_sampling_params(sampling, DEFAULTS | dict(model.sampling_defaults)),
+        params=_sampling_params(sampling, model),
         vocabulary=model.vocabulary,
         stops=sampling.stop,
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
@@ -132,10 +133,12 @@ def _constraint(sampling: Sampling) -> Constraint | None:
     return None if sampling.grammar is None else Constraint.from_gbnf(sampling.grammar, "grammar")
 
 
-def _sampling_params(sampling: Sampling, defaults: dict[str, Any]) -> SamplingParams:
+def _sampling_params(sampling: Sampling, model: LoadedModel) -> SamplingParams:
+    defaults, size = DEFAULTS | dict(model.sampling_defaults), model.card.spec.vocabulary
+    banned = {token: -math.inf for token in model.vocabulary.config.suppressed if 0 <= token < size}
     chosen = defaults | {name: value for name in defaults if (value := getattr(sampling, name)) is not None}
     return SamplingParams(
-        bias=sampling.logit_bias,
+        bias=banned | dict(sampling.logit_bias),
         repetition_window=sampling.repetition_window,
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,

@@ -13,7 +13,10 @@ from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 def read_folder_vocabulary(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     if not path.is_file():
-        raise CheckpointError(f"{folder} has no tokenizer.json; copy it from the model's repository")
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json; copy it from the model's repository, "
+            "or if that has none, use a GGUF file of the model"
+        )
     config, names, model, generation = (
         read_json(folder / f"{name}.json", required=False)
         for name in ("tokenizer_config", "special_tokens_map", "config", "generation_config")
@@ -23,11 +26,10 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary:
     }
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        ends = {*_as_list(model.get("eos_token_id")), *_as_list(generation.get("eos_token_id"))}
-        tokenizer_config = TokenizerConfig(
-            frozenset(t for t in ends if type(t) is int), special_tokens, _templates(folder, config)
-        )
-        return Vocabulary(tokenizer, tokenizer_config)
+        ends = _ids(model, "eos_token_id") | _ids(generation, "eos_token_id")
+        ends = ends or _ids(model.get("text_config") or {}, "eos_token_id")
+        suppressed = _ids(generation, "suppress_tokens")
+        return Vocabulary(tokenizer, TokenizerConfig(ends, special_tokens, _templates(folder, config), suppressed))
     except CheckpointError:
         raise
     except Exception as error:  # tokenizers has no error class of its own
@@ -39,8 +41,10 @@ def _content(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _ids(config: dict[str, Any], key: str) -> frozenset[int]:
+    """A key may hold one token id, or a list of them."""
+    value = config.get(key)
+    return frozenset(each for each in (value if isinstance(value, list) else [value]) if type(each) is int)
 
 
 def _templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -30,6 +30,7 @@ class TokenizerConfig:
     end_tokens: frozenset[int] = frozenset()
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
+    suppressed: frozenset[int] = frozenset()  # never generated, as Gemma 4 asks for its picture and sound markers
     accepts_images: bool = False  # its messages may hold pictures
 
 
