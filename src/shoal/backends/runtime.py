@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shoal._errors import CheckpointError
-from shoal.backends.common.memory import MemoryEstimate, estimate_memory
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import CacheLayout, Span, Stage
 from shoal.backends.tower import VisionTower
@@ -20,7 +20,12 @@ class Runtime(ABC):
     device: str
     threads: int
     reason: str = ""  # why `auto` chose it
+    can_fall_back: bool = False  # `auto` chose this accelerator, so a model that doesn't suit it goes to the CPU
     full_step: ClassVar[int] = 128  # tokens from which a step runs at about full speed
+
+    @abstractmethod
+    def prepare(self, model: Model) -> Preparation:
+        """Whether it can run a model, and in how much memory. It reads no weights."""
 
     @abstractmethod
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
@@ -34,19 +39,18 @@ class Runtime(ABC):
         threads = f", {self.threads} thread{'s' * (self.threads > 1)}" * (self.device.lower() == "cpu")
         return f"{self.name} on {self.device}{threads}" + f" ({self.reason})" * bool(self.reason)
 
-    def needs(self, model: Model) -> MemoryEstimate:
-        return estimate_memory(self.name, self.device, model)
-
     def open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None = None) -> Stage:
         """A stage opened `beside` another may share its scratch buffers, and so must never run at the same time."""
-        needs = self.needs(model)
-        if needs.refusal:
-            raise CheckpointError(needs.refusal)
+        prepared = self.prepare(model)
+        if prepared.refusal:
+            raise CheckpointError(f"{prepared.refusal}; use --backend cpu")
         layout = capacity.layout(model)
+        if len(layout.groups) > 1 and not prepared.frees_windows:
+            raise ValueError(f"the {self.name} back end needs a layout that keeps every page")
         own = replace(
             capacity,
             pages=layout.groups[0].pages * capacity.page_size // PAGE,
-            page_size=needs.page_size or capacity.page_size,
+            page_size=prepared.page_size or capacity.page_size,
         )
         try:
             stage = self._open(model, layers, own, beside)

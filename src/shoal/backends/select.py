@@ -13,7 +13,9 @@ from typing import Literal
 
 from shoal import _host
 from shoal._errors import RequestError, first_line
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.runtime import Runtime
+from shoal.models.spec import Model
 
 Backend = Literal["auto", "cpu", "openvino", "mlx", "torch"]
 
@@ -67,10 +69,21 @@ def choose(compute: ComputeOptions) -> Runtime:
     for name, (device, hardware, is_present) in _ACCELERATORS.items():
         if is_present():
             try:
-                return replace(_start(name, device, compute.threads), reason=f"auto: this machine has {hardware}")
+                runtime = _start(name, device, compute.threads)
+                return replace(runtime, reason=f"auto: this machine has {hardware}", can_fall_back=True)
             except RequestError as error:
                 passed_over.append(f"{hardware} is not used, since {error}")
-    return replace(_start("cpu", None, compute.threads), reason=f"auto: {'; '.join(passed_over) or 'no GPU found'}")
+    return fall_back(compute, "; ".join(passed_over) or "no GPU found")
+
+
+def fall_back(compute: ComputeOptions, reason: str) -> Runtime:
+    return replace(_start("cpu", None, compute.threads), reason=f"auto: {reason}")
+
+
+def prepare(backend: str, device: str, model: Model) -> Preparation:
+    """As `Runtime.prepare`, for a back end that need not be installed here."""
+    prepared: Preparation = import_module(f"shoal.backends.{backend}.prepare").prepare(model, device)
+    return prepared
 
 
 def _start(name: str, device: str | None, threads: int | None) -> Runtime:

@@ -43,7 +43,7 @@ class ScriptedCluster:
         )
         self.runner.loaded.result()
 
-    def place(self, model, sizing):
+    def place(self, model, sizing, runtime):
         def replica(pages):
             return CountingExecutor(
                 select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288)), 260

@@ -28,6 +28,14 @@ def representable(tensor: Tensor) -> Tensor:
     return tensor if tensor.format in FLOAT_FORMATS or tensor.format in _AFFINE_FORMATS else tensor.quantised("Q8_0")
 
 
+def held_bytes(tensor: Tensor, float_bytes: int) -> int:
+    """Its size in a runtime whose floats, scales and biases have so many bytes."""
+    values, format = tensor.rows * tensor.columns, representable(tensor).format
+    if format in FLOAT_FORMATS:
+        return values * float_bytes
+    return values * _AFFINE_FORMATS[format][0] // 8 + values // GROUP * 2 * float_bytes
+
+
 def stacked(tensors: Sequence[Tensor]) -> Affine:
     """One matrix with the rows of several that `representable` has left in one block format."""
     rows, columns, format = sum(tensor.rows for tensor in tensors), tensors[0].columns, tensors[0].format

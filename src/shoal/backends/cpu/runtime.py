@@ -1,8 +1,10 @@
 """The CPU back end's entry point."""
 
 from shoal._errors import RequestError
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
+from shoal.backends.cpu.prepare import prepare
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit.target import host_targets
 from shoal.backends.runtime import Runtime
@@ -20,6 +22,9 @@ class _CpuRuntime(Runtime):
 
     def describe(self) -> str:
         return super().describe().replace(" on cpu", f" with {host_targets()[0].lowering}", 1)
+
+    def prepare(self, model: Model) -> Preparation:
+        return prepare(model, self.device)
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         return CpuStage(

@@ -3,8 +3,10 @@
 import mlx.core as mx
 
 from shoal._errors import RequestError
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
+from shoal.backends.mlx.prepare import prepare
 from shoal.backends.mlx.stage import MlxStage
 from shoal.backends.runtime import Runtime
 from shoal.models.spec import Model
@@ -18,6 +20,9 @@ def start(device: str | None, threads: int) -> Runtime:
 
 
 class _Mlx(Runtime):
+    def prepare(self, model: Model) -> Preparation:
+        return prepare(model, self.device)
+
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         device, precision = (mx.cpu, mx.float32) if self.device == "cpu" else (mx.gpu, mx.bfloat16)
         return MlxStage(model, layers, capacity, mx.Device(device), precision)

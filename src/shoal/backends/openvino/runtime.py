@@ -3,9 +3,11 @@
 import openvino as ov
 
 from shoal._errors import RequestError
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.openvino.compiled import Device
+from shoal.backends.openvino.prepare import prepare
 from shoal.backends.openvino.stage import PagedStage, SpanStage
 from shoal.backends.runtime import Runtime
 from shoal.models.spec import Model
@@ -27,6 +29,9 @@ class _OpenVinoRuntime(Runtime):
         if not self.device.startswith("GPU") or "DISCRETE" not in str(core.get_property(self.device, "DEVICE_TYPE")):
             return None
         return int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+
+    def prepare(self, model: Model) -> Preparation:
+        return prepare(model, self.device)
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         device, is_static = Device(self.device, self.threads), self.device.startswith("NPU")

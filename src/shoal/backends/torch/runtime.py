@@ -5,9 +5,11 @@ from importlib.util import find_spec
 import torch
 
 from shoal._errors import RequestError
+from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.runtime import Runtime
+from shoal.backends.torch.prepare import prepare
 from shoal.backends.torch.stage import TorchStage
 from shoal.models.spec import Model
 
@@ -25,6 +27,9 @@ def start(device: str | None, threads: int) -> Runtime:
 class _Torch(Runtime):
     def device_memory(self) -> int | None:
         return None if self.device == "cpu" else torch.cuda.mem_get_info(self.device)[0]
+
+    def prepare(self, model: Model) -> Preparation:
+        return prepare(model, self.device)
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         torch.set_num_threads(self.threads)

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, get_args
 
 from shoal import _host
-from shoal._errors import OutOfMemoryError, RequestError
+from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
 from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, pool_sizes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
+from shoal.backends.runtime import Runtime
 from shoal.backends.select import Backend, ComputeOptions
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints import hub
@@ -86,17 +87,28 @@ class ModelResources:
 # Given the bytes that a model needs at least. Unloads others if it must, and returns the bytes that the model may take.
 Reserve = Callable[[int], int]
 # Puts a model's weights somewhere. Returns its executors, their capacity, and a description for the log.
-Place = Callable[[Model, Sizing], tuple[Executors, Capacity, str]]
+# The runtime is this process's own.
+Place = Callable[[Model, Sizing, Runtime], tuple[Executors, Capacity, str]]
+
+
+class _UnsuitedError(Exception):
+    """The accelerator that `auto` chose can't take this model."""
 
 
 def place_locally(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
-    def place(model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
-        runtime = select.choose(options)
-        needs, on_device = runtime.needs(model), runtime.device_memory()
+    def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
+        needs, on_device = runtime.prepare(model), runtime.device_memory()
+        if needs.refusal:
+            if runtime.can_fall_back:
+                raise _UnsuitedError(needs.refusal)
+            raise CheckpointError(f"{needs.refusal}; use --backend cpu")
         cost = sizing.cost(model, range(model.spec.layers), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
         cache = cost.total(sizing.least_pages, 1)
         needed = needs.weights + WORKING_BYTES + cache
-        if needed > (free := reserve(needed) if on_device is None else on_device) and not needs.refusal:
+        if needed > (free := reserve(needed) if on_device is None else on_device):
+            if runtime.can_fall_back:
+                where = f"{runtime.name} on {runtime.device}"
+                raise _UnsuitedError(f"{where} needs {format_bytes(needed)}, and {format_bytes(free)} is free")
             way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
             raise OutOfMemoryError(
                 f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
@@ -112,7 +124,15 @@ def place_locally(name: str, options: LoadOptions, reserve: Reserve = lambda nee
 
 
 def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
-    began, runtime, quant = time.perf_counter(), select.choose(options), options.quant
+    try:
+        return _load_on(select.choose(options), checkpoint, name, options, place)
+    except _UnsuitedError as error:
+        runtime = select.fall_back(options, str(error))
+    return _load_on(runtime, checkpoint, name, options, place)
+
+
+def _load_on(runtime: Runtime, checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
+    began, quant = time.perf_counter(), options.quant
     if runtime.name == "torch":
         if quant not in (None, "none"):
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
@@ -134,14 +154,14 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
     executors, capacity, where = place(
-        model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
+        model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens), runtime
     )
     try:
         tower = runtime.open_tower(model)
     except BaseException:
         executors.close()
         raise
-    estimate = runtime.needs(model)
+    estimate = runtime.prepare(model)
     loaded = LoadedModel(
         path=checkpoint.path,
         card=card,

@@ -14,6 +14,7 @@ from shoal import _host
 from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
+from shoal.backends.runtime import Runtime
 from shoal.checkpoints import hub
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
 from shoal.engine.hosting import catalog, loading
@@ -177,7 +178,7 @@ class Registry:
         checkpoint = open_checkpoint(path, partial=not is_local)
         return loading.load(checkpoint, name, self.options, place if is_local else partial(self._deploy, name))
 
-    def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
+    def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         assert self.cluster
         while True:
             try:
