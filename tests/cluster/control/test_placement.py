@@ -6,33 +6,45 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal._errors import OutOfMemoryError
+from shoal.backends.common.sizing import CacheCost
 from shoal.cluster.control.placement import Footprint, NodeResources, place, shortfall
 
 
-def footprint_of(layers, embedding=0, lm_head=0, tied=False, overhead=0):
-    pages = tuple(range(len(layers) + 1))
-    return Footprint(tuple(layers), tuple(layers), lm_head if tied else embedding, lm_head, tied, pages, overhead)
+def footprint_of(layers, embedding=0, lm_head=0, tied=False, overhead=0, kinds="a", joined=()):
+    """Each layer has, by the letters of `kinds` in turn: attention, a state or neither."""
+    count, kinds = len(layers), kinds * len(layers)
+
+    def cache(stage):
+        own = kinds[stage.start : stage.stop]
+        return CacheCost(own.count("a"), 7 * own.count("s"))
+
+    stops = (*(stop for stop in range(1, count) if stop not in joined), count)
+    return Footprint(layers, layers, embedding + lm_head * tied, lm_head, lm_head * tied, cache, overhead, stops)
 
 
 sizes = st.integers(1, 60)
 footprints = st.builds(
-    footprint_of, st.lists(sizes, min_size=1, max_size=7), sizes, sizes, st.booleans(), st.integers(0, 9)
+    footprint_of,
+    st.lists(sizes, min_size=1, max_size=7),
+    sizes,
+    sizes,
+    st.booleans(),
+    st.integers(0, 9),
+    st.text("as-", min_size=1, max_size=4),
+    st.sets(st.integers(1, 6), max_size=3),
 )
-hardware = st.tuples(st.integers(0, 400), st.sampled_from([1.0, 2.0, 5.0]), st.sampled_from([True, True, True, False]))
-clusters = st.lists(hardware, min_size=1, max_size=4).map(
-    lambda rows: [NodeResources(str(i), *r) for i, r in enumerate(rows)]
-)
+hardware = st.tuples(st.integers(0, 400), st.sampled_from([1.0, 2.0, 5.0]))
+clusters = st.lists(hardware, max_size=4).map(lambda rows: [NodeResources(str(i), *r) for i, r in enumerate(rows)])
 
 
 def in_pipeline_order(nodes):
-    usable = [node for node in nodes if node.can_run]
-    return usable[:1] + sorted(usable[1:], key=lambda node: node.memory)
+    return nodes[:1] + sorted(nodes[1:], key=lambda node: node.memory)
 
 
 def every_split(order, footprint, pages):
     """By brute force: the slowest stage's time, and the number of stages, of each split that fits."""
     count = len(footprint.layers)
-    for cuts in itertools.combinations_with_replacement(range(count + 1), max(len(order) - 1, 0)) if order else ():
+    for cuts in itertools.combinations_with_replacement([0, *footprint.stops], len(order) - 1) if order else ():
         ranges = [range(*ends) for ends in itertools.pairwise([0, *cuts, count])]
         stages = [(node, layers) for node, layers in zip(order, ranges, strict=True) if layers]
         if all(footprint.memory(layers, pages) <= node.memory for node, layers in stages):
@@ -54,11 +66,10 @@ def test_every_chain_covers_the_layers_once_and_fits(nodes, footprint, split, le
     assert len(used) == len(set(used)) > 0
     for chain in chains:
         assert [layer for stage in chain.stages for layer in stage.layers] == list(range(len(footprint.layers)))
-        assert chain.spare_pages >= least
-        for stage in chain.stages:
-            node = nodes[int(stage.node)]
-            assert node.can_run
-            assert footprint.memory(stage.layers, chain.spare_pages) <= node.memory
+        for stage, spare in zip(chain.stages, chain.spare, strict=True):
+            assert stage.layers.stop in footprint.stops
+            assert footprint.cache(stage.layers).total(least, 1) <= spare
+            assert footprint.memory(stage.layers, 0, 0) + spare == nodes[int(stage.node)].memory
 
 
 @given(clusters, footprints, st.sampled_from(["auto", "pipeline"]))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from shoal._errors import ClusterError
 from shoal.cluster.control.member import Member, cause_of
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.placement import ChainPlan
+from shoal.cluster.control.planner import SizedChain
 from shoal.cluster.data.pipeline import Pipeline
 from shoal.cluster.data.stage_worker import Assignment
 
@@ -20,12 +20,13 @@ class Chain:
     """
 
     def __init__(
-        self, plan: ChainPlan, stages: Sequence[tuple[Member, Assignment]], head: Member, wake: Callable[..., None]
+        self, sized: SizedChain, stages: Sequence[tuple[Member, Assignment]], head: Member, wake: Callable[..., None]
     ) -> None:
-        self.stages, self.members = plan.stages, [member for member, _ in stages]
-        self.id, self.capacity = stages[0][1].chain_id, stages[0][1].capacity
+        self.stages, self.members = sized.plan.stages, [member for member, _ in stages]
+        first = stages[0][1]
+        self.id, self.capacity, self.reserved = first.chain_id, sized.capacity, sized.reserved
         actors = [member.actor for member in self.members]
-        self.pipeline = Pipeline(self.id, actors, self.capacity.layout, plan.speed, on_lost=wake)
+        self.pipeline = Pipeline(self.id, actors, self.capacity.layout(first.model), sized.plan.speed, on_lost=wake)
         self._state: Literal["fetching", "loading", "retired"] = "fetching"
         self._wake = wake
         self._track([member.actor.fetch.remote(assignment, head.actor) for member, assignment in stages])

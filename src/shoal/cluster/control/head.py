@@ -127,7 +127,5 @@ class Head:
         deployments = self._deployments[:]
         for deployment in deployments:
             others = [each for each in deployments if each is not deployment]
-            memory = {
-                m: m.report.status.memory - sum(each.reserved_bytes(m) for each in others) for m in live if m.report
-            }
-            deployment.reconcile(memory, self._live_chains)
+            taken = {member: sum(each.reserved_bytes(member) for each in others) for member in live}
+            deployment.reconcile(taken, self._live_chains)

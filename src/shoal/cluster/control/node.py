@@ -21,6 +21,7 @@ from shoal.backends.contract import Span
 from shoal.checkpoints.tensor import FileTensor
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions
+from shoal.cluster.control.planner import Offer
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
 from shoal.cluster.data.head_files import HeadFiles
@@ -51,6 +52,7 @@ class LiveChains:
 @dataclass(frozen=True)
 class NodeReport:
     status: NodeStatus
+    offers: tuple[Offer, ...]  # its own back end, and then any that `auto` may fall back to
     broken_links: frozenset[int]  # chains whose next stage doesn't answer this node
 
 
@@ -73,27 +75,34 @@ class Node:
 
     def start(self) -> None:
         self._runtime = select.choose(self._options)
-        self._speed = measure_speed(self._runtime)
+        self._runtimes = {self._runtime.name: self._runtime}
+        if self._runtime.can_fall_back:
+            self._runtimes["cpu"] = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
+        self._speeds = {name: measure_speed(runtime) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")
     def report(self, live_chains: LiveChains) -> NodeReport:
         self._close_retired(live_chains)
         held_by_stages = max(0, psutil.Process().memory_info().rss - self._baseline_rss)
-        free = self._device_bytes or _host.free_memory() + held_by_stages
+        on_host, offers = _host.free_memory() + held_by_stages, []
+        for name, runtime in self._runtimes.items():
+            free = self._device_bytes if self._device_bytes and runtime is self._runtime else on_host
+            offers.append(Offer(name, runtime.device, min(free, self._options.memory or free), self._speeds[name]))
         status = this_machine(
             id=self._id,
             address=self._address,
             is_head=self._is_head,
             runtime=self._runtime,
-            memory=min(free, self._options.memory or free),
+            memory=offers[0].memory,
             stages=[stage.status() for stage in list(self._stages.values())],
         )
         broken_links = frozenset(chain_id for chain_id, link in list(self._links.items()) if link.is_broken())
-        return NodeReport(replace(status, fetched_bytes=self._fetched_bytes, speed=self._speed), broken_links)
+        status = replace(status, fetched_bytes=self._fetched_bytes, speed=offers[0].speed)
+        return NodeReport(status, tuple(offers), broken_links)
 
     def fetch(self, assignment: Assignment, head: NodeActor) -> None:
-        stage = StageWorker(assignment, self._runtime, self._count_fetched)
+        stage = StageWorker(assignment, self._runtimes[assignment.backend], self._count_fetched)
         with self._lock:
             self._stages[assignment.chain_id] = stage
             fetched = stage.fetch(None if self._is_head else HeadFiles(head))

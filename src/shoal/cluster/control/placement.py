@@ -1,6 +1,7 @@
 """Which node runs which layers. Pure functions of what the nodes report."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -8,6 +9,7 @@ from typing import Literal
 
 from shoal._errors import OutOfMemoryError
 from shoal._host import format_bytes
+from shoal.backends.common.sizing import CacheCost
 
 Split = Literal["auto", "pipeline", "replicas"]
 
@@ -19,7 +21,6 @@ class NodeResources:
     id: str
     memory: int  # bytes that this model may take
     speed: float  # multiply-adds a second
-    can_run: bool = True  # whether its back end runs this model
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,20 @@ class Footprint:
     layer_work: tuple[int, ...]  # the weights that one token reads in each layer: fewer, with experts
     embedding: int  # on the first stage
     lm_head: int  # on the last stage, where every token reads it
-    tied: bool  # the embedding is the LM head, so a stage with both stores it once
-    page_bytes: tuple[int, ...]  # one KV page, indexed by the stage's number of layers
+    tied: int  # that are part of both the embedding and the LM head, so a stage with both stores them once
+    cache: Callable[[range], CacheCost]  # of a stage's KV and recurrent states
     overhead: int  # working memory of each stage
+    stops: tuple[int, ...]  # the counts of layers after which a stage may end, rising
 
     @cached_property
     def _prefix_sums(self) -> tuple[list[int], list[int]]:
         return [0, *accumulate(self.layers)], [0, *accumulate(self.layer_work)]
 
-    def memory(self, layers: range, pages: int) -> int:
+    def memory(self, layers: range, pages: int, sequences: int = 1) -> int:
         first, last = layers.start == 0, layers.stop == len(self.layers)
-        ends = self.embedding * (first and not (last and self.tied)) + self.lm_head * last
+        ends = self.embedding * first + self.lm_head * last - self.tied * (first and last)
         weights = self._prefix_sums[0][layers.stop] - self._prefix_sums[0][layers.start]
-        return weights + ends + self.overhead + pages * self.page_bytes[len(layers)]
+        return weights + ends + self.overhead + self.cache(layers).total(pages, sequences)
 
     def work(self, layers: range) -> int:
         return (
@@ -63,15 +65,18 @@ class ChainPlan:
     """Where one replica of the model goes."""
 
     stages: tuple[StagePlan, ...]
-    spare_pages: int  # the most KV pages that every stage has memory for
+    spare: tuple[int, ...]  # the bytes that each stage has for its KV and recurrent states
     speed: float  # of its slowest stage; only comparable between chains of one model
 
 
 def place(
     nodes: Sequence[NodeResources], footprint: Footprint, split: Split, least_pages: int, wanted_pages: int
 ) -> list[ChainPlan]:
-    """Plan the replicas. `nodes[0]` is the head. Each holds at least `least_pages`, and `wanted_pages` if it can."""
-    usable, all_layers = _merge_similar_speeds([node for node in nodes if node.can_run]), range(len(footprint.layers))
+    """Plan the replicas. `nodes[0]` is the head.
+
+    Each holds one sequence's windows and states, and at least `least_pages`, or `wanted_pages` if it can.
+    """
+    usable, all_layers = _merge_similar_speeds(nodes), range(len(footprint.layers))
     large_enough = [node for node in usable if node.memory >= footprint.memory(all_layers, least_pages)]
     if large_enough and (split == "replicas" or (split == "auto" and len(large_enough) == len(usable))):
         return [_plan([(node, all_layers)], footprint) for node in large_enough]
@@ -126,21 +131,20 @@ def _balance(order: Sequence[NodeResources], footprint: Footprint, pages: int, *
     for node in order:
         before, best = best, {done: ((r[0] + use_all, r[1], r[2]), stages) for done, (r, stages) in best.items()}
         for start, ((unused, slowest, total), stages) in before.items():
-            for stop in range(start + 1, len(footprint.layers) + 1):
+            for stop in footprint.stops[bisect_right(footprint.stops, start) :]:
                 layers = range(start, stop)
-                if footprint.memory(layers, pages) <= node.memory:
-                    seconds = footprint.work(layers) / node.speed
-                    rank = unused, max(slowest, seconds), total + seconds
-                    if stop not in best or rank < best[stop][0]:
-                        best[stop] = rank, [*stages, (node, layers)]
+                if footprint.memory(layers, pages) > node.memory:
+                    break
+                seconds = footprint.work(layers) / node.speed
+                rank = unused, max(slowest, seconds), total + seconds
+                if stop not in best or rank < best[stop][0]:
+                    best[stop] = rank, [*stages, (node, layers)]
     return best[len(footprint.layers)][1] if len(footprint.layers) in best else None
 
 
 def _plan(stages: _Stages, footprint: Footprint) -> ChainPlan:
     return ChainPlan(
         tuple(StagePlan(node.id, layers) for node, layers in stages),
-        min(
-            (node.memory - footprint.memory(layers, 0)) // footprint.page_bytes[len(layers)] for node, layers in stages
-        ),
+        tuple(node.memory - footprint.memory(layers, 0, 0) for node, layers in stages),
         min(node.speed / footprint.work(layers) for node, layers in stages),
     )

@@ -28,6 +28,7 @@ class Assignment:
     chain_id: int
     model: Model
     layers: range
+    backend: str  # of one of the node's offers
     capacity: Capacity
     files: ModelFiles
 
