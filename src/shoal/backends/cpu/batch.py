@@ -15,6 +15,7 @@ from shoal.backends.cpu.kernels.experts import Routing
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
 from shoal.backends.cpu.kv_pool import KvPool
+from shoal.backends.cpu.state_slots import StateSlots
 from shoal.checkpoints.blocks import Floats
 from shoal.models.primitives import Rope
 from shoal.models.spec import Model
@@ -91,6 +92,7 @@ class Batch:
             for index, group in enumerate(self.layout.groups)
             if any(layer in layers for layer in group.layers)
         }
+        self.states = StateSlots(self.layout.state_slots, step_tokens)
         self._rope_tables: dict[Rope, Floats] = {}
         self._rope_positions = 0
         self.positions = np.zeros(step_tokens, np.uint32)
@@ -140,6 +142,7 @@ class Batch:
         self.read_indices[: len(read)] = read
         for pool in self._pools.values():
             pool.load(spans, table_lengths)
+        self.states.load(spans)
         for chunks in self._query_chunks.values():
             chunks.load(spans, len(tokens))
         while self._rope_positions < longest:

@@ -1,0 +1,193 @@
+"""The gated delta rule and Mamba-2's scan, which are one recurrence on each head's state S of [keys, values]:
+
+    S = decay * S + outer(key, update)
+    out = query @ S
+
+In Mamba-2 the key is B, the query is C, and the update is dt * x. In the delta rule the update is the error of the
+decayed state's prediction, beta * (value - key @ S). The columns of S don't affect each other, so they are cut into
+*tiles* that fit the L1 cache, and a state lies as [head][tile][key][column].
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from shoal.backends.cpu.kernels.activations import activate
+from shoal.backends.cpu.kernels.recurrent.spans import NO_SLOT, SpanEntry, StatePool
+from shoal.backends.jit.code import F32, Value
+from shoal.backends.jit.simd import LANES, Simd, vector_slices
+
+T = TypeVar("T")
+
+_MIN_EXPONENT = -64.0  # a decay under 2**this becomes 0, which keeps subnormal numbers out of the state
+_PREFETCH_ROWS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanShape:
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    tiled: bool = False  # as `DeltaRule.tiled`
+    epsilon: float | None = None  # of the delta rule's l2norm; None in Mamba-2
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def is_delta(self) -> bool:
+        return self.epsilon is not None
+
+    @property
+    def first_columns(self) -> tuple[int, int, int]:
+        """Where the queries, the keys and the values start in an input row."""
+        keys, values = self.key_heads * self.key_size, self.heads * self.value_size
+        return (0, keys, 2 * keys) if self.is_delta else (values + keys, values, 0)
+
+    @property
+    def coefficients(self) -> int:
+        """For a row: each head's decay, its beta or dt, and then for each key head its query's and its key's scale."""
+        return 2 * self.heads + 2 * self.key_heads
+
+    @property
+    def tile_columns(self) -> int:
+        return math.gcd(self.value_size, 2 * LANES)
+
+    @property
+    def tiles(self) -> int:
+        """Of all heads."""
+        return self.heads * self.value_size // self.tile_columns
+
+    @property
+    def tile_bytes(self) -> int:
+        return 4 * self.key_size * self.tile_columns
+
+
+class CoefficientArguments(NamedTuple, Generic[T]):
+    source: T
+    source_stride: T
+    step: T
+    step_stride: T
+    beta: T
+    beta_stride: T
+    decay_rate: T
+    step_bias: T
+    out: T
+    out_stride: T
+
+
+def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, shape: ScanShape) -> None:
+    """The scalars that all tiles of a head share. A task is a row."""
+    arguments = v.load_struct(address, CoefficientArguments)
+    for row in v.range(first, last):
+        out = arguments.out + row * arguments.out_stride
+        for head, lanes in vector_slices(shape.heads):
+            step = v.load_f32(arguments.step + row * arguments.step_stride + 4 * head, lanes)
+            step = _softplus(v, step + v.load_f32(arguments.step_bias + 4 * head, lanes))
+            step = step.at_least(shape.step_limits[0]).at_most(shape.step_limits[1])
+            exponent = step * v.load_f32(arguments.decay_rate + 4 * head, lanes) * math.log2(math.e)
+            v.store(out + 4 * head, v.zeros(lanes).where(exponent < _MIN_EXPONENT, v.exp2(exponent)))
+            if shape.is_delta:
+                step = activate(
+                    v, "sigmoid", v.load_f32(arguments.beta + row * arguments.beta_stride + 4 * head, lanes)
+                )
+            v.store(out + 4 * (shape.heads + head), step)
+        if shape.epsilon is not None:
+            width = math.gcd(shape.key_size, LANES)
+            for vector in v.range(0, 2 * shape.key_heads):  # the queries, and then the keys
+                start = arguments.source + row * arguments.source_stride + vector * (4 * shape.key_size)
+                squares = v.variable(v.zeros(width))
+                for at in v.range(start, start + 4 * shape.key_size, 4 * width):
+                    x = v.load_f32(at, width)
+                    squares.set(v.fma(x, x, squares.get()))
+                length = v.sqrt(v.reduce(squares.get(), Value.__add__) + shape.epsilon)
+                v.store(out + 4 * 2 * shape.heads + vector * 4, 1.0 / length)
+
+
+def _softplus(v: Simd, x: Value) -> Value:
+    """max(x, 0) + ln(1 + u) with u = exp(-|x|), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
+    u = v.exp2((x.at_most(0.0 - x) * math.log2(math.e)).at_least(-60.0))
+    ratio = u / (u + 2.0)
+    series = x.coerce(2 / 15)
+    for power in range(13, 0, -2):
+        series = v.fma(series, ratio * ratio, 2 / power)
+    return v.fma(series, ratio, x.at_least(0.0))
+
+
+class ScanArguments(NamedTuple, Generic[T]):
+    pool: T  # a `StatePool`
+    source: T
+    source_stride: T
+    coefficients: T
+    coefficient_stride: T
+    skip: T  # Mamba-2's D
+    out: T
+    out_stride: T
+
+
+def scan(v: Simd, address: Value, first: Value, last: Value, *, shape: ScanShape) -> None:
+    """A task is one tile of one span."""
+    arguments = v.load_struct(address, ScanArguments)
+    pool, unsaved = v.load_struct(arguments.pool, StatePool), v.scratch(shape.tile_bytes)
+    columns, row_bytes = shape.tile_columns, 4 * shape.tile_columns
+    for task in v.range(first, last):
+        span, tile = SpanEntry(v, pool, task // shape.tiles), task % shape.tiles
+        state = v.variable(span.state_at(span.source, tile * shape.tile_bytes))
+        with v.when(span.source.equals(NO_SLOT)):
+            state.set(unsaved)
+            for at in v.range(unsaved, unsaved + shape.tile_bytes, row_bytes):
+                v.store(at, v.zeros(columns))
+        for start, end, slot in span.runs():
+            target = unsaved.where(slot.equals(NO_SLOT), span.state_at(slot, tile * shape.tile_bytes))
+            for row in v.range(start, end):
+                _advance(v, shape, arguments, tile, row, state.get(), target)
+                state.set(target)
+            with v.when(state.get().differs(target)):
+                for offset in v.range(0, shape.tile_bytes, row_bytes):
+                    v.store(target + offset, v.load_f32(state.get() + offset, columns))
+
+
+def _advance(
+    v: Simd, shape: ScanShape, arguments: ScanArguments[Value], tile: Value, row: Value, old: Value, new: Value
+) -> None:
+    """One token's step of one tile, from the state at `old` to the one at `new`, which may be the same."""
+    columns, row_bytes = shape.tile_columns, 4 * shape.tile_columns
+    head = tile // (shape.value_size // columns)
+    key_head = head % shape.key_heads if shape.tiled else head // (shape.heads // shape.key_heads)
+    source = arguments.source + row * arguments.source_stride
+    query, key = (source + (key_head * shape.key_size + start) * 4 for start in shape.first_columns[:2])
+    value_at = source + 4 * shape.first_columns[2] + tile * row_bytes
+    for start, size in ((query, 4 * shape.key_size), (key, 4 * shape.key_size), (value_at, row_bytes)):
+        for line in range(0, size, 64):
+            v.prefetch(start + arguments.source_stride * _PREFETCH_ROWS + line)
+
+    def coefficient(index: Value) -> Value:
+        return v.load(arguments.coefficients + row * arguments.coefficient_stride + index * 4, F32)
+
+    value, decay, strength = v.load_f32(value_at, columns), coefficient(head), coefficient(shape.heads + head)
+    chains = math.gcd(shape.key_size, 2)  # independent sums, to hide the latency of a multiply-add
+    if shape.is_delta:
+        key_scale = coefficient(2 * shape.heads + shape.key_heads + key_head)
+        sums = [v.variable(v.zeros(columns)) for _ in range(chains)]
+        for index in v.range(0, shape.key_size, chains):
+            for chain, total in enumerate(sums):
+                entry = v.load_f32(old + (index + chain) * row_bytes, columns)
+                total.set(v.fma(entry, v.load(key + (index + chain) * 4, F32), total.get()))
+        predicted = sum((total.get() for total in sums[1:]), sums[0].get()) * (key_scale * decay)
+        update = (value - predicted) * (strength * key_scale)
+    else:
+        update = value * strength
+    sums = [v.variable(v.zeros(columns)) for _ in range(chains)]
+    for index in v.range(0, shape.key_size, chains):
+        for chain, total in enumerate(sums):
+            offset = (index + chain) * row_bytes
+            for line in range(0, row_bytes, 64):  # in a decode step, the next task's tile
+                v.prefetch(old + offset + (shape.tile_bytes + line))
+            entry = v.fma(update, v.load(key + (index + chain) * 4, F32), v.load_f32(old + offset, columns) * decay)
+            v.store(new + offset, entry)
+            total.set(v.fma(entry, v.load(query + (index + chain) * 4, F32), total.get()))
+    result = sum((total.get() for total in sums[1:]), sums[0].get())
+    if shape.is_delta:
+        result = result * (coefficient(2 * shape.heads + key_head) * shape.key_size**-0.5)
+    else:
+        result = v.fma(value, v.load(arguments.skip + head * 4, F32), result)
+    v.store(arguments.out + row * arguments.out_stride + tile * row_bytes, result)
