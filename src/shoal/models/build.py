@@ -94,7 +94,8 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
 
 def _build(name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None) -> Model:
     config.require("quantization_config", None)
-    tensors.skip(*family.unused)
+    if name not in TOWERS:  # whose tensors may have the names of another wrapper's tower
+        tensors.skip(*family.unused)
     model = family.build(ModelBuilder(name, config, tensors, ctx_size))
     config.require("final_logit_softcapping", model.spec.logit_cap)
     return model

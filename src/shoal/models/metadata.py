@@ -31,6 +31,13 @@ class Config:
         value = self._values.get(self._prefix + key)
         return default if value is None else value
 
+    def names(self) -> list[str]:
+        return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
+
+    def without(self, key: str) -> "Config":
+        """For a caller that honours a setting which the next reader would refuse."""
+        return Config(self._path, {**self._values, self._prefix + key: None}, self._prefix)
+
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
         if type(value) is not int or not least <= value < 1 << 31:

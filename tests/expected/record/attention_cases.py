@@ -1,4 +1,435 @@
 """Families whose every mixer is attention."""
 
-CASES = {}
-PUBLISHED = {}
+import re
+
+from tests.expected.record.case import VOCABULARY, Case, GgufLayout, Published
+
+_COMMON = VOCABULARY | {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-5,
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def _wrapped(kind, architecture, text, **towers):
+    return {"model_type": kind, "architectures": [architecture], "text_config": text} | towers
+
+
+def _fuse(tensors, fused, parts, axis=0):
+    """Joins the GGUF tensors of each block that has them all."""
+    for block in {name.removesuffix(parts[0]) for name in tensors if name.endswith("." + parts[0])}:
+        if all(block + part in tensors for part in parts):
+            shapes = [tensors.pop(block + part)[1] for part in parts]
+            shapes[0][axis] = sum(shape[axis] for shape in shapes)
+            tensors[block + fused] = ["F32", shapes[0]]
+
+
+def _fuse_qkv(_, tensors):
+    for kind in ("weight", "bias"):
+        _fuse(tensors, f"attn_qkv.{kind}", [f"attn_{part}.{kind}" for part in "qkv"])
+
+
+def _drop(metadata, *endings):
+    for key in [key for key in metadata if key.endswith(endings)]:
+        del metadata[key]
+
+
+# Gemma 4
+
+_GEMMA_ROPE = {
+    _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_GEMMA_BASE = {
+    "model_type": "gemma4_text",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rope_parameters": _GEMMA_ROPE,
+    "rms_norm_eps": 1e-6,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+}
+_GEMMA = (
+    _COMMON
+    | _GEMMA_BASE
+    | {
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "sliding_window": 40,
+        "final_logit_softcapping": 4.0,
+        "layer_types": [_SLIDING, _SLIDING, _FULL],
+    }
+)
+_GEMMA_EDGE = _GEMMA | {
+    "num_hidden_layers": 5,
+    "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 260,
+}
+_K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "patch_size": 2,
+    "position_embedding_size": 4,
+    "use_clipped_linears": True,
+}
+# Its scores have no scale but that of these norms, and its embedding is scaled up.
+_GEMMA_RANGES = {r"[qk]_norm": (0.3, 0.7), r"layer_scalar|layer_output_scale": (0.6, 0.9), r"norm_\d": (0.5, 1.5)}
+
+
+def _gemma(text, **towers):
+    return _wrapped("gemma4", "Gemma4ForConditionalGeneration", text, **towers)
+
+
+def _with_unread_kv(first_shared):
+    """The published files have keys and values in layers that read another's cache."""
+
+    def edit(tensors):
+        for name in [name for name in tensors if name.endswith("q_norm.weight") and "language_model" in name]:
+            attention, size = name.removesuffix("q_norm.weight"), tensors[name][1][0]
+            if int(name.split(".")[3]) >= first_shared:
+                format, (rows, width) = tensors["model.language_model.layers.0.self_attn.k_proj.weight"]
+                heads = rows // tensors["model.language_model.layers.0.self_attn.k_norm.weight"][1][0]
+                tensors |= {f"{attention}{part}_proj.weight": [format, [heads * size, width]] for part in "kv"}
+                tensors[f"{attention}k_norm.weight"] = [format, [size]]
+
+    return edit
+
+
+def _gemma_split_experts(metadata, tensors):
+    for name in [name for name in tensors if "gate_up_exps" in name]:
+        _, (count, rows, width) = tensors.pop(name)
+        tensors |= {name.replace("gate_up", role): ["F32", [count, rows // 2, width]] for role in ("gate", "up")}
+    _fuse_qkv(metadata, tensors)
+
+
+_GEMMA_CASES = {
+    "gemma4_e2b": Case(
+        _gemma(_GEMMA_EDGE | {"num_key_value_heads": 1, "use_double_wide_mlp": True}, vision_config=_GEMMA_TOWER),
+        ranges=_GEMMA_RANGES,
+        edit=_with_unread_kv(3),
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+    ),
+    "gemma4_e4b": Case(_GEMMA_EDGE | {"architectures": ["Gemma4ForCausalLM"]}, ranges=_GEMMA_RANGES, native=True),
+    "gemma4_dense": Case(_gemma(_GEMMA | _K_AS_V), ranges=_GEMMA_RANGES, native=True),
+    "gemma4_moe": Case(
+        _gemma(_GEMMA | _K_AS_V | _GEMMA_EXPERTS),
+        ranges=_GEMMA_RANGES | {r"router\.scale|gate_inp\.scale": (4, 12)},
+        gguf={"default": GgufLayout(), "split": GgufLayout(edit=_gemma_split_experts)},
+    ),
+    "gemma4_unified": Case(
+        _wrapped(
+            "gemma4_unified",
+            "Gemma4UnifiedForConditionalGeneration",
+            _GEMMA | _K_AS_V | {"model_type": "gemma4_unified_text"},
+            vision_config={"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+        ),
+        ranges=_GEMMA_RANGES,
+    ),
+}
+
+# gpt-oss
+
+_OSS_YARN = {"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+_OSS_BASE = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"], "swiglu_limit": 7.0}
+_OSS = (
+    _COMMON
+    | _OSS_BASE
+    | {
+        "head_dim": 32,
+        "sliding_window": 40,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_theta": 1000,
+        "rope_scaling": _OSS_YARN | {"original_max_position_embeddings": 256, "factor": 4.0},
+    }
+)
+# Gates large enough for the clamp, and sinks that take a good part of the attention.
+_OSS_RANGES = {
+    r"sinks": (1, 5),
+    r"gate_up_proj_scales": (123, 126),
+    r"down_proj_scales": (115, 118),
+    r"(gate_up_proj|(gate|up)_exps\.weight)$": (-1, 1),
+    r"(down_proj|down_exps\.weight)$": (-0.01, 0.01),
+    r"(attn_[qk]|[qk]_proj)\.weight": (-0.2, 0.2),
+}
+
+
+def _as_mxfp4(tensors):
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, inputs, outputs = tensors.pop(name)[1]
+        tensors[f"{name}_blocks"] = ["U8", [count, outputs, inputs // 32, 16]]
+        tensors[f"{name}_scales"] = ["U8", [count, outputs, inputs // 32]]
+
+
+_OSS_CASES = {
+    # llama.cpp truncates YaRN's ramp whatever the file says, so only this case is compared with it.
+    "gpt_oss_truncated": Case(
+        _OSS | {"rope_scaling": _OSS["rope_scaling"] | {"truncate": True}},
+        ranges=_OSS_RANGES,
+        native=True,
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+    ),
+    "gpt_oss_mxfp4": Case(
+        _OSS | {"quantization_config": {"quant_method": "mxfp4"}}, ranges=_OSS_RANGES, edit=_as_mxfp4, gguf={}
+    ),
+}
+
+# DeepSeek V3 and GLM-4.7-Flash
+
+_LATENT = _COMMON | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 48,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "first_k_dense_replace": 1,
+    "norm_topk_prob": True,
+    "topk_method": "noaux_tc",
+}
+_DEEPSEEK_YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0}
+_DEEPSEEK_BASE = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "scoring_func": "sigmoid"}
+_DEEPSEEK = (
+    _LATENT
+    | _DEEPSEEK_BASE
+    | {
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "rope_theta": 1e4,
+        "rope_scaling": _DEEPSEEK_YARN | {"original_max_position_embeddings": 128, "factor": 8},
+    }
+)
+_GLM_BASE = {
+    "model_type": "glm4_moe_lite",
+    "architectures": ["Glm4MoeLiteForCausalLM"],
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.8,
+    "partial_rotary_factor": 1.0,
+    "rope_theta": 1e6,
+    "rope_scaling": None,
+}
+_LATENT_RANGES = {
+    r"correction_bias|probs_b": (-0.2, 0.2),
+    r"q_b|attn_q\.|q_proj": (-0.15, 0.15),
+    r"(exps|experts\.\d+\.down_proj)\.weight|experts\.down_proj": (-0.15, 0.15),
+}
+
+
+def _one_kv_b(metadata, tensors):
+    """As converters wrote it before they split this tensor."""
+    for key, value in {"key_length": 48, "value_length": 48, "head_count_kv": 4}.items():
+        metadata[f"deepseek2.attention.{key}"][0] = value
+    _drop(metadata, "_mla")
+    for name in [name for name in tensors if name.endswith("attn_k_b.weight")]:
+        (heads, rank, plain), (_, value, _) = tensors.pop(name)[1], tensors.pop(name.replace("k_b", "v_b"))[1]
+        tensors[name.replace("k_b", "kv_b")] = ["F32", [heads * (plain + value), rank]]
+
+
+def _softmax_routers(metadata, tensors):
+    """As in DeepSeek-V2-Lite."""
+    _drop(metadata, "gating_func", "group_count", "group_used_count", "weights_norm")
+    _drop(tensors, "exp_probs_b.bias")
+
+
+def _fused_experts(_, tensors):
+    _fuse(tensors, "ffn_gate_up_exps.weight", ["ffn_gate_exps.weight", "ffn_up_exps.weight"], 1)
+
+
+def _with_mtp_layer(last):
+    def edit(tensors):
+        own, extra = f"model.layers.{last}.", f"model.layers.{last + 1}."
+        tensors |= {name.replace(own, extra): entry for name, entry in tensors.items() if name.startswith(own)}
+        format, (_, width) = table = tensors["model.embed_tokens.weight"]
+        tensors |= {f"{extra}{name}.weight": table for name in ("embed_tokens", "shared_head.head")}
+        tensors |= {f"{extra}{name}.weight": [format, [width]] for name in ("enorm", "hnorm", "shared_head.norm")}
+        tensors[f"{extra}eh_proj.weight"] = [format, [width, 2 * width]]
+
+    return edit
+
+
+_LATENT_CASES = {
+    "deepseek_v3": Case(
+        _DEEPSEEK,
+        ranges=_LATENT_RANGES,
+        gguf={
+            "default": GgufLayout(),
+            "kv_b": GgufLayout(edit=_one_kv_b),
+            "fused": GgufLayout(edit=_fused_experts),
+            "softmax": GgufLayout(edit=_softmax_routers),
+        },
+    ),
+    # GGUF has no place for the order of the rotated dimensions or for mscale.
+    "deepseek_v3_variant": Case(
+        _DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2, "norm_topk_prob": False}
+        | {"rope_scaling": _DEEPSEEK["rope_scaling"] | {"mscale_all_dim": 0.5}, "attention_bias": True},
+        ranges=_LATENT_RANGES,
+        native=True,
+        gguf={},
+    ),
+    # The published config has no scoring_func, and llama.cpp then knows the model by its size.
+    "glm4_moe_lite": Case(
+        _LATENT | _GLM_BASE | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
+        ranges=_LATENT_RANGES,
+        edit=_with_mtp_layer(2),
+        unread=r"model\.layers\.3\.",
+    ),
+}
+
+# Mistral
+
+_MINISTRAL_ROPE = _DEEPSEEK_YARN | {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "llama_4_scaling_beta": 0.1}
+_MINISTRAL = _COMMON | {
+    "model_type": "ministral3",
+    "head_dim": 32,
+    "rope_parameters": _MINISTRAL_ROPE | {"original_max_position_embeddings": 64},
+}
+_PIXTRAL = {
+    "model_type": "pixtral",
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "head_dim": 16,
+    "patch_size": 2,
+    "image_size": 8,
+}
+
+
+def _mistral(text, vision=_PIXTRAL, **more):
+    return _wrapped("mistral3", "Mistral3ForConditionalGeneration", text, vision_config=vision, **more)
+
+
+_MISTRAL_CASES = {
+    "ministral3": Case(
+        _mistral(_MINISTRAL | {"tie_word_embeddings": True}),
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+    ),
+    "devstral2": Case(
+        _MINISTRAL
+        | {"architectures": ["Ministral3ForCausalLM"]}
+        | {"rope_parameters": _MINISTRAL["rope_parameters"] | {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0}},
+        native=True,
+    ),
+    "mistral_small": Case(
+        _mistral(
+            _COMMON | {"model_type": "mistral", "head_dim": 32, "rope_theta": 1e9, "sliding_window": None},
+            tie_word_embeddings=False,
+        ),
+        native=True,
+    ),
+}
+
+CASES = _GEMMA_CASES | _OSS_CASES | _LATENT_CASES | _MISTRAL_CASES
+
+# The published sizes
+
+_QUOTED = "the sizes in config.json, as other engines' public tests quote them"
+_DEFAULTS = "the defaults of transformers' config class, which are this model's"
+
+
+def _real_gemma(layers, period, width, inner, heads, kv_heads, window, **more):
+    return _gemma(
+        _GEMMA_BASE
+        | {
+            "layer_types": [_SLIDING if (index + 1) % period else _FULL for index in range(layers)],
+            "num_hidden_layers": layers,
+            "hidden_size": width,
+            "intermediate_size": inner,
+            "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads,
+            "sliding_window": window,
+            "head_dim": 256,
+            "global_head_dim": 512,
+            "vocab_size": 262144,
+            "final_logit_softcapping": 30.0,
+        }
+        | more
+    )
+
+
+def _as_fp8(block):
+    def edit(tensors):
+        for name in [
+            name for name in tensors if re.search(r"(?<!transformer)\.layers\..*_proj(_with_mqa)?\.weight", name)
+        ]:
+            shape = tensors[name][1]
+            tensors[name] = ["F8_E4M3", shape]
+            tensors[f"{name}_scale_inv"] = ["F32", [-(-side // block) for side in shape] if block else []]
+            if not block:
+                tensors[name.replace(".weight", ".activation_scale")] = ["BF16", []]
+
+    return edit
+
+
+_PER_LAYER = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
+_A4B = _K_AS_V | _GEMMA_EXPERTS | {"num_global_key_value_heads": 2, "num_experts": 128, "top_k_experts": 8}
+_SMALL = {"vocab_size": 131072, "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
+_SMALL |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "sliding_window": None}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+_DEVSTRAL_ROPE = _MINISTRAL_ROPE | {"rope_theta": 1e8, "factor": 48.0, "original_max_position_embeddings": 8192}
+
+PUBLISHED = {
+    "gemma-4-E2B": Published(
+        _real_gemma(35, 5, 1536, 6144, 8, 1, 512, **_PER_LAYER, num_kv_shared_layers=20, use_double_wide_mlp=True),
+        _QUOTED,
+        _with_unread_kv(15),
+    ),
+    "gemma-4-E4B": Published(
+        _real_gemma(42, 6, 2560, 10240, 8, 2, 512, **_PER_LAYER, num_kv_shared_layers=18), _QUOTED, _with_unread_kv(24)
+    ),
+    "gemma-4-31B": Published(
+        _real_gemma(60, 6, 5376, 21504, 32, 16, 1024, **_K_AS_V | {"num_global_key_value_heads": 4}), _QUOTED
+    ),
+    "gemma-4-26B-A4B": Published(
+        _real_gemma(30, 6, 2816, 2112, 16, 8, 1024, **_A4B | {"moe_intermediate_size": 704}), _QUOTED
+    ),
+    "gpt-oss-120b": Published(
+        _OSS_BASE | {"num_local_experts": 128, "quantization_config": {"quant_method": "mxfp4"}}, _DEFAULTS, _as_mxfp4
+    ),
+    "GLM-4.7-Flash": Published(_GLM_BASE | {"num_nextn_predict_layers": 1}, _DEFAULTS, _with_mtp_layer(46)),
+    # Five of its 61 layers, since the rest are the same again.
+    "DeepSeek-V3": Published(
+        _DEEPSEEK_BASE
+        | {"num_hidden_layers": 5, "max_position_embeddings": 163840, "num_nextn_predict_layers": 1}
+        | {"rope_scaling": _DEEPSEEK_YARN | {"original_max_position_embeddings": 4096}}
+        | {"quantization_config": _FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}},
+        _DEFAULTS,
+        lambda tensors: (_with_mtp_layer(4)(tensors), _as_fp8(128)(tensors)),
+    ),
+    "Ministral-3-8B": Published(
+        _mistral({"model_type": "ministral3"}, tie_word_embeddings=False, quantization_config=_FP8),
+        _DEFAULTS,
+        _as_fp8(None),
+    ),
+    "Devstral-Small-2": Published(
+        _mistral(
+            _SMALL | {"model_type": "ministral3", "rope_parameters": _DEVSTRAL_ROPE},
+            tie_word_embeddings=False,
+            quantization_config=_FP8,
+        ),
+        _QUOTED,
+        _as_fp8(None),
+    ),
+    "Mistral-Small-3.1": Published(
+        _mistral(_SMALL | {"model_type": "mistral", "rope_theta": 1e9}, tie_word_embeddings=False), _DEFAULTS
+    ),
+}

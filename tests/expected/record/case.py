@@ -24,6 +24,7 @@ class Case:
     # Changes {name: [format, shape]} in place, where published files differ from what transformers saves.
     edit: Callable[[dict], None] | None = None
     gguf: Mapping[str, GgufLayout] = field(default_factory=lambda: {"default": GgufLayout()})
+    unread: str = "^$"  # a pattern of the tensors that `edit` adds and transformers has no use for
     load_options: Mapping = field(default_factory=dict)  # of from_pretrained
 
 

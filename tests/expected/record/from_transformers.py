@@ -46,7 +46,9 @@ def describe(case, folder):
 def logprobs(folder, case):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, report = _model_class(case.config).from_pretrained(folder, **options | dict(case.load_options))
-    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    assert not report["missing_keys"] and all(re.search(case.unread, name) for name in report["unexpected_keys"]), (
+        report
+    )
     return rounded_logprobs(model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].float())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.scaled_floats import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.build import build_model
 from shoal.models.experts import experts_of
@@ -53,5 +54,5 @@ def test_a_published_model_loads_with_no_weight_read(path):
         name: FileTensor(name, format, tuple(shape), absent, 0)
         for name, (format, shape) in expand(record["tensors"]).items()
     }
-    model = build_model(Checkpoint("safetensors", path, record["config"], tensors), "none")
+    model = build_model(with_scales_applied(Checkpoint("safetensors", path, record["config"], tensors)), "none")
     assert model.parameters == pytest.approx(record["parameters"], rel=1e-5)  # some norms' weights are in no file

@@ -48,6 +48,8 @@ class ModelBuilder:
         """transformers' rope parameters, wherever the versions of config.json keep them."""
         config, shared = self.config, ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         values, parameters = {key: config.get(key) for key in shared}, config.section("rope_parameters")
+        if not (config.get("rope_parameters") or config.get("rope_scaling")):
+            parameters = config.section("default_rope_parameters")  # among a family's defaults
         if layer_type == "sliding_attention" and (base := config.get("rope_local_base_freq")):
             return config.merged(values | {"rope_theta": base}, parameters.section(layer_type))
         own = parameters.section(layer_type) if parameters.get(layer_type) else parameters
@@ -172,6 +174,8 @@ def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 def linear_rows(linear: Linear, rows: Sequence[int]) -> Linear:
     """A linear with only these outputs, in this order."""
     bias = linear.bias and linear.bias.computed(partial(take_values, rows), shape=(len(rows),))
+    if isinstance(rows, range):
+        return Linear(linear.weight.row_slice(rows.start, len(rows), rows.step), bias)
     return Linear(linear.weight.take_rows(rows), bias)
 
 

@@ -59,7 +59,7 @@ def read_experts(
     def matrices(role: str, name: str, *shape: int) -> Sequence[Tensor]:
         if stack := _stack(layer, module, role, count, *shape):
             return unstack(stack)
-        each = [layer.weight(f"{module}.experts.{index}.{name}", *shape) for index in range(count)]
+        each = [layer.weight(_within(module, f"experts.{index}.{name}"), *shape) for index in range(count)]
         if len({tensor.format for tensor in each}) > 1:
             raise config.invalid("dtype", "one type for all experts")
         return each
@@ -75,7 +75,7 @@ def read_experts(
         Mlp(Linear(up), Linear(down), Linear(gate) if gate else None, activation)
         for gate, up, down in zip(gates, ups, matrices("down", names[2], width, inner), strict=True)
     )
-    weight = layer.weight((f"{module}.{router}", "ffn_gate_inp"), count, layer.builder.width)
+    weight = layer.weight((_within(module, router), "ffn_gate_inp"), count, layer.builder.width)
     return Experts(router=Linear(weight), routing=routing, experts=tuple(mlps))
 
 
@@ -85,8 +85,15 @@ def _stack(layer: Scope, module: str, role: str, *shape: int) -> Tensor | None:
         name = f"ffn_{role}_exps"
         return layer.weight(name, *shape) if role != "gate_up" or layer.has(name) else None
     names = [f"experts.{role}_proj", f"experts.{role}_proj.weight", f"switch_mlp.{role}_proj.weight"]
-    found = (f"{module}.{name}" for name in (*names, *_OTHER_STACKS.get(role, ())) if layer.shape(f"{module}.{name}"))
+    names.append(f"experts.switch_glu.{role}_proj.weight")  # mlx-lm's, for Gemma 4
+    found = (
+        _within(module, name) for name in (*names, *_OTHER_STACKS.get(role, ())) if layer.shape(_within(module, name))
+    )
     return next((layer.tensor(name, *shape) for name in found), None)
+
+
+def _within(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
 
 
 def unstack(stack: Tensor) -> Sequence[Tensor]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shoal.models.metadata import Config, TensorLoader
+from shoal.models.rope import UNROTATED
 
 _MAX_LAYERS = 4096
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
@@ -12,6 +13,7 @@ _ROPE_KEYS = {
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
     "attention_factor": "yarn_attn_factor",
+    "truncate": "yarn_truncate",
 }
 
 
@@ -33,6 +35,15 @@ def layer_values(keys: Config, key: str, default: int | None = None) -> list[int
     if len(values) != blocks or not all(isinstance(each, int) and each >= 0 for each in values):
         raise keys.invalid(key, "a count, or one for each layer,")
     return values[: _layer_count(keys)]
+
+
+def window_types(keys: Config, period: int) -> list[str]:
+    """layer_types, from a flag for each layer or from a period whose last layer has no window."""
+    key = "attention.sliding_window_pattern"
+    windowed = layer_values(keys, key, period)
+    if not isinstance(keys.get(key), list):
+        windowed = [(index + 1) % each if each else 1 for index, each in enumerate(windowed)]
+    return ["sliding_attention" if each else "full_attention" for each in windowed]
 
 
 def _layer_count(keys: Config) -> int:
@@ -81,7 +92,7 @@ def _scaling(keys: Config, tensors: TensorLoader, rotary_size: int) -> dict[str,
     scaling = {name: keys.get(f"rope.scaling.{key}") for name, key in _ROPE_KEYS.items()}
     for name, tensor in _ROPE_TENSORS.items():
         if f"{tensor}.weight" in tensors:
-            scaling[name] = tensors.take(f"{tensor}.weight", rotary_size // 2).dense().tolist()
+            scaling[name] = tensors.take(f"{tensor}.weight", rotary_size // 2).dense().clip(max=2 * UNROTATED).tolist()
     if "long_factor" in scaling:
         scaling["attention_factor"] = keys.number("rope.scaling.attn_factor", 1.0)
     else:

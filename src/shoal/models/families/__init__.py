@@ -1,6 +1,6 @@
 """One module for a model family or a few close relatives."""
 
-from shoal.models.families import gemma3, llama, qwen, qwen3_5
+from shoal.models.families import deepseek, gemma3, gemma4, gpt_oss, llama, mistral3, qwen, qwen3_5
 from shoal.models.families.family import Family
 
 # By the model_type of config.json.
@@ -9,4 +9,8 @@ FAMILIES: dict[str, Family] = {
     **qwen.FAMILIES,
     **qwen3_5.FAMILIES,
     **gemma3.FAMILIES,
+    **gemma4.FAMILIES,
+    **gpt_oss.FAMILIES,
+    **deepseek.FAMILIES,
+    **mistral3.FAMILIES,
 }

@@ -60,11 +60,12 @@ def _smollm3(builder: ModelBuilder) -> Model:
 
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _MIXTRAL = _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2}
+_PIXTRAL = tuple(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
 
 # Llama, Mistral and Mixtral are all "llama" in GGUF.
 FAMILIES = {
     "llama": Family(_llama, gguf="llama", wrappers=("idefics3", "llava")),
-    "mistral": Family(_mistral, _MISTRAL | {"sliding_window": 4096}),
+    "mistral": Family(_mistral, _MISTRAL | {"sliding_window": 4096}, wrappers=("mistral3",), unused=_PIXTRAL),
     "mixtral": Family(_mistral, _MIXTRAL),
     "phi3": Family(_phi3, {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, gguf="phi3"),
     "smollm3": Family(

@@ -1,0 +1,162 @@
+"""DeepSeek V3's kind, which GLM-4.7-Flash is too: latent attention, and sigmoid routers beside shared experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.feed_forward import read_experts, read_mlp, shared_names
+from shoal.models.building.gguf_config import gguf_config
+from shoal.models.building.latent_attention import read_latent_attention
+from shoal.models.building.layers import pre_norm_layer
+from shoal.models.experts import Experts, TopKRouting
+from shoal.models.families.family import Family
+from shoal.models.metadata import Config, TensorLoader
+from shoal.models.spec import Layer, Model
+
+_SELECTION_BIAS = "mlp.gate.e_score_correction_bias", "exp_probs_b.bias"
+_GGUF_SOFTMAX, _GGUF_SIGMOID = 1, 2
+
+
+def _build(builder: ModelBuilder) -> Model:
+    config = builder.config
+    config.require("moe_layer_freq", 1)
+    config.require("topk_method", "noaux_tc")
+    if not builder.is_gguf:
+        config.require("scoring_func", "sigmoid")
+    layers, kinds = config.count("num_hidden_layers"), config.items("mlp_layer_types")
+    if kinds and (len(kinds) != layers or any(kind not in ("dense", "sparse") for kind in kinds)):
+        raise config.invalid("mlp_layer_types", "dense or sparse for each layer")
+    first_sparse = config.count("first_k_dense_replace", 0, least=0)
+
+    def layer(scope: Scope) -> Layer:
+        is_sparse = kinds[scope.index] == "sparse" if kinds else scope.index >= first_sparse
+        return pre_norm_layer(scope, read_latent_attention(scope), _experts(scope) if is_sparse else read_mlp(scope))
+
+    model = builder.model(layer)
+    # Layers after the last predict further tokens, for drafts.
+    extra = min(config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 1), least=0), layers)
+    builder.tensors.skip(*(f"{builder.root.name('layers')}.{layers + i}." for i in range(extra)))
+    return model
+
+
+def _experts(layer: Scope) -> Experts:
+    config = layer.config
+    count, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+    shared = config.count("n_shared_experts", 0, least=0)
+    experts = read_experts(layer, count, _routing(layer, count), inner=inner)
+    return replace(
+        experts, shared=read_mlp(layer, shared * inner, shared_names("mlp.shared_experts")) if shared else None
+    )
+
+
+def _routing(layer: Scope, count: int) -> TopKRouting:
+    config = layer.config
+    routing = TopKRouting(
+        active=config.count("num_experts_per_tok"),
+        normalised=bool(config.get("norm_topk_prob")),
+        epsilon=1e-20,
+        scale=config.number("routed_scaling_factor", 1.0),
+    )
+    if config.get("scoring_func") == "softmax":
+        return routing
+    groups, active_groups = config.count("n_group", 1), config.count("topk_group", 1)
+    if count % groups or (groups > 1 and count < 2 * groups):
+        raise config.invalid("n_group", "a number of equal groups, with two experts or more in each")
+    if active_groups > groups or active_groups * (count // groups) < routing.active:
+        raise config.invalid("topk_group", "a number of groups that hold enough experts for a token")
+    has_bias = not layer.builder.is_gguf or layer.shape(_SELECTION_BIAS)
+    bias = layer.tensor(_SELECTION_BIAS, count) if has_bias else None
+    return replace(routing, scoring="sigmoid", selection_bias=bias, groups=groups, active_groups=active_groups)
+
+
+def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+    keys.require("attention.temperature_scale", 0)
+    multiplier = "rope.scaling.yarn_log_multiplier"
+    config = gguf_config(keys.without(multiplier), tensors)
+    if keys.get(multiplier):  # a tenth of mscale_all_dim, which is equal to mscale in every model of this kind
+        config["rope_scaling"] |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * keys.number(multiplier))
+    # Files with one attn_kv_b have the sizes of the expanded heads under the plain keys.
+    key, value = (
+        keys.count(f"attention.{name}_length_mla", keys.get(f"attention.{name}_length")) for name in ("key", "value")
+    )
+    rotary = keys.count("rope.dimension_count")
+    config |= {
+        "num_nextn_predict_layers": 0,  # `gguf_config` has left them out
+        "q_lora_rank": keys.get("attention.q_lora_rank"),
+        "kv_lora_rank": keys.count("attention.kv_lora_rank"),
+        "qk_nope_head_dim": key - rotary,
+        "qk_rope_head_dim": rotary,
+        "v_head_dim": value,
+        "partial_rotary_factor": 1.0,
+        "first_k_dense_replace": keys.count("leading_dense_block_count", 0, least=0),
+    }
+    return config | _gguf_routing(keys, tensors, config)
+
+
+def _gguf_routing(keys: Config, tensors: TensorLoader, config: dict[str, Any]) -> dict[str, Any]:
+    """Older files name neither their scoring, which only sigmoid routers have a bias for, nor DeepSeek V3's groups."""
+    has_bias = f"blk.{config['first_k_dense_replace']}.{_SELECTION_BIAS[1]}" in tensors
+    gating = keys.require("expert_gating_func", 0, _GGUF_SOFTMAX, _GGUF_SIGMOID)
+    is_sigmoid = gating == _GGUF_SIGMOID if gating else has_bias
+    if not is_sigmoid:  # DeepSeek V2 ranks its groups in another way
+        keys.require("expert_group_count", 1, 0)
+    is_v3 = (config["num_hidden_layers"], config.get("num_local_experts"), config["vocab_size"]) == (61, 256, 129280)
+    return {
+        "scoring_func": "sigmoid" if is_sigmoid else "softmax",
+        "n_routed_experts": config.get("num_local_experts"),
+        "n_shared_experts": keys.count("expert_shared_count", 0, least=0),
+        "n_group": keys.get("expert_group_count") or (8 if is_v3 else 1),
+        "topk_group": keys.get("expert_group_used_count") or (4 if is_v3 else 1),
+        "norm_topk_prob": keys.get("expert_weights_norm", False),
+        "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
+    }
+
+
+_COMMON = {
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "rope_interleave": True,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+}
+_DEEPSEEK = _COMMON | {
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "max_position_embeddings": 4096,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+}
+_GLM = _COMMON | {
+    "vocab_size": 154880,
+    "hidden_size": 2048,
+    "intermediate_size": 10240,
+    "num_hidden_layers": 47,
+    "num_attention_heads": 20,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "routed_scaling_factor": 1.8,
+}
+
+# Both are "deepseek2" in GGUF.
+FAMILIES = {
+    "deepseek_v3": Family(_build, _DEEPSEEK, "deepseek2", _gguf_config),
+    "glm4_moe_lite": Family(_build, _GLM),
+}
