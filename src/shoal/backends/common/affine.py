@@ -62,11 +62,11 @@ def _split(blocks: Bytes, format: str) -> tuple[Bytes, Floats, Floats]:
         low, middle, high = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
         scales = np.hstack([low & 63, high & 15 | low >> 6 << 4])
         minimums = np.hstack([middle & 63, high >> 4 | middle >> 6 << 4])
-        return _in_order(blocks[:, 16:].reshape(-1, 32)), scale * scales, -factors[:, 1:] * minimums
-    return _in_order(blocks[:, -16:]), scale, -8 * scale if format == "Q4_0" else factors[:, 1:]
+        return in_order(blocks[:, 16:].reshape(-1, 32)), scale * scales, -factors[:, 1:] * minimums
+    return in_order(blocks[:, -16:]), scale, -8 * scale if format == "Q4_0" else factors[:, 1:]
 
 
-def _in_order(runs: Bytes) -> Bytes:
+def in_order(runs: Bytes) -> Bytes:
     """GGUF has the first half of a run's codes in the low halves of its bytes."""
     even, odd = runs[:, ::2], runs[:, 1::2]
     return np.hstack([even & 15 | odd << 4, even >> 4 | odd & 240])

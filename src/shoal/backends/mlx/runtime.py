@@ -3,11 +3,12 @@
 import mlx.core as mx
 
 from shoal._errors import RequestError
+from shoal.backends.common.eager.stage import EagerStage
 from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
+from shoal.backends.mlx.library import MlxLibrary
 from shoal.backends.mlx.prepare import prepare
-from shoal.backends.mlx.stage import MlxStage
 from shoal.backends.runtime import Runtime
 from shoal.models.spec import Model
 
@@ -25,4 +26,4 @@ class _Mlx(Runtime):
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         device, precision = (mx.cpu, mx.float32) if self.device == "cpu" else (mx.gpu, mx.bfloat16)
-        return MlxStage(model, layers, capacity, mx.Device(device), precision)
+        return EagerStage(model, layers, capacity, MlxLibrary(mx.Device(device), precision))

@@ -1,7 +1,9 @@
 """The operators as the nodes of an OpenVINO graph. A stage fills the graph's named inputs for each step."""
 
+import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import numpy as np
 import openvino as ov
@@ -10,14 +12,15 @@ import openvino.opset15 as op
 from shoal.backends.common import affine
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import Experts
-from shoal.models.mixers import Attention
+from shoal.models.mixers import Heads
 from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
 from shoal.models.spec import ModelSpec
 
 Node = Any
 
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
+    "sigmoid": lambda x: op.sigmoid(x),
+    "relu2": lambda x: op.power(op.relu(x), np.float32(2)),
     "silu": lambda x: op.swish(x),
     "quick_gelu": lambda x: op.swish(x, np.float32(1.702)),
     "gelu": lambda x: op.gelu(x, "ERF"),
@@ -36,6 +39,7 @@ class Graph:
         self._spec, self._ropes, self._paged, self._rows, self._past = spec, ropes, paged, rows, past
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
+        self._head_shapes: dict[str, tuple[int, int]] = {}  # (key heads, size), by the name of a layer's cache
 
     def input(self, name: str, *shape: int, kind: Any = ov.Type.f32) -> Node:
         if name not in self._inputs:
@@ -48,7 +52,7 @@ class Graph:
         model = ov.Model([op.result(node) for node in outputs.values()], list(self._inputs.values()))
         for port, name in zip(model.outputs, outputs, strict=True):
             port.add_names({name})
-        model.set_rt_info(f"{self._spec.kv_heads} {self._spec.head_size}", "heads")
+        model.set_rt_info(json.dumps(self._head_shapes), "heads")
         return model
 
     def embed(self, table: Tensor, scale: float) -> Node:
@@ -60,7 +64,18 @@ class Graph:
     def add(self, x: Node, y: Node | None) -> Node:
         return x if y is None else op.add(x, y)
 
-    def norm(self, x: Node, norm: Norm) -> Node:
+    def scale(self, x: Node, factor: float | Tensor) -> Node:
+        return op.multiply(x, factor.dense() if isinstance(factor, Tensor) else np.float32(factor))
+
+    def soft_cap(self, x: Node, cap: float) -> Node:
+        return self.scale(op.tanh(self.scale(x, 1 / cap)), cap)
+
+    def gate(self, x: Node, gate: Node, activation: Activation | None) -> Node:
+        return op.multiply(_ACTIVATIONS[activation](gate) if activation else gate, x)
+
+    def norm(self, x: Node, norm: Norm | None) -> Node:
+        if not norm:
+            return x
         last, weight = np.array([-1]), norm.weight.dense()
         if norm.bias:
             return op.add(op.multiply(op.mvn(x, last, True, norm.epsilon, "inside_sqrt"), weight), norm.bias.dense())
@@ -80,50 +95,55 @@ class Graph:
     def linear(self, x: Node, linear: Linear, residual: Node | None) -> Node:
         return self.add(_biased(op.matmul(x, _matrix([linear.weight]), False, True), linear), residual)
 
-    def attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
-        spec = self._spec
-        query, key, value = (
-            _reshaped(x, 0, heads, spec.head_size)
-            for x, heads in ((query, spec.heads), (key, spec.kv_heads), (value, spec.kv_heads))
-        )
-        if attention.norms:
-            query, key = self.norm(query, attention.norms[0]), self.norm(key, attention.norms[1])
-        if attention.rope:
-            query, key = self._rotated(query, attention.rope), self._rotated(key, attention.rope)
+    def attention(self, query: Node, key: Node, value: Node, heads: Heads, layer: int) -> Node:
+        query_rope, key_rope = ropes_of(heads)
+        query = self.norm(_reshaped(query, 0, heads.count, heads.size), heads.query_norm)
+        key = self.norm(_reshaped(key, 0, heads.kv_count, heads.size), heads.key_norm)
+        value = self.norm(_reshaped(value, 0, heads.kv_count, heads.size), heads.value_norm)
+        query, key = self._rotated(query, query_rope, heads.size), self._rotated(key, key_rope, heads.size)
         attend = self._paged_attention if self._paged else self._masked_attention
-        return _reshaped(attend(query, key, value, attention, layer), 0, spec.heads * spec.head_size)
+        return _reshaped(attend(query, key, value, heads, layer), 0, heads.count * heads.size)
 
     def mlp(self, x: Node, mlp: Mlp, residual: Node | None) -> Node:
-        activation, up = _ACTIVATIONS[mlp.activation], self.linear(x, mlp.up, None)
-        inner = op.multiply(activation(self.linear(x, mlp.gate, None)), up) if mlp.gate else activation(up)
-        return self.linear(inner, mlp.down, residual)
+        up = self.linear(x, mlp.up, None)
+        if not mlp.gate:
+            return self.linear(_ACTIVATIONS[mlp.activation](up), mlp.down, residual)
+        gate = self.linear(x, mlp.gate, None)
+        if mlp.clamp:
+            gate = op.minimum(gate, np.float32(mlp.clamp))
+            up = op.add(op.clamp(up, -mlp.clamp, mlp.clamp), np.float32(1))
+        return self.linear(self.gate(up, gate, mlp.activation), mlp.down, residual)
 
-    def experts(self, x: Node, experts: Experts, residual: Node | None) -> Node:
-        raise AssertionError("`estimate_memory` refuses a mixture of experts")
+    def _refused(self, *_: object, **__: object) -> NoReturn:
+        raise AssertionError("`prepare` refuses a model that needs this operator")
+
+    look_up = columns = concatenate = head_linear = experts = convolve = delta_rule = state_space = _refused
 
     def read_rows(self, x: Node) -> Node:
         return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
 
-    def _rotated(self, x: Node, rope: Rope) -> Node:
+    def _rotated(self, x: Node, rope: Rope | None, head_size: int) -> Node:
+        if not rope:
+            return x
         half, rope_index = len(rope.frequencies), self._ropes.index(rope)
         cos, sin = (self.input(f"{name}.{rope_index}", self._rows, 1, half) for name in ("cos", "sin"))
-        sizes = [size for size in (half, half, self._spec.head_size - 2 * half) if size]
+        sizes = [size for size in (half, half, head_size - 2 * half) if size]
         first, second, *rest = op.variadic_split(x, np.int64(2), np.array(sizes)).outputs()
         rotated_first = op.subtract(op.multiply(first, cos), op.multiply(second, sin))
         return op.concat([rotated_first, op.add(op.multiply(second, cos), op.multiply(first, sin)), *rest], 2)
 
-    def _paged_attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
+    def _paged_attention(self, query: Node, key: Node, value: Node, heads: Heads, layer: int) -> Node:
         def unused(kind: type, *shape: int) -> Node:
             return op.constant(np.zeros(shape, kind))
 
-        spec, integer = self._spec, np.int32
+        integer, self._head_shapes[f"key_cache.{layer}"] = np.int32, (heads.kv_count, heads.size)
         inputs = [
-            _reshaped(query, 0, spec.heads * spec.head_size),
-            *(_reshaped(x, 0, spec.kv_heads * spec.head_size) for x in (key, value)),
+            _reshaped(query, 0, heads.count * heads.size),
+            *(_reshaped(x, 0, heads.kv_count * heads.size) for x in (key, value)),
             *(self.input(f"{name}_cache.{layer}", -1, -1, -1, -1, kind=ov.Type.dynamic) for name in ("key", "value")),
             *(self.input(name, -1, kind=ov.Type.i32) for name in PAGE_TABLES),
-            op.constant(np.float32(attention.scale)),
-            op.constant(integer(attention.window or 0)),
+            op.constant(np.float32(heads.scale)),
+            op.constant(integer(heads.window or 0)),
             unused(np.float32, 0),  # ALiBi
             self.input("max_context_len", kind=ov.Type.i32),
             *(unused(integer, 0) for _ in range(3)),  # scores, and the rotation of cached keys
@@ -137,30 +157,36 @@ class Graph:
         ]
         return ov.op._PagedAttentionExtension([each.output(0) for each in inputs]).output(0)
 
-    def _masked_attention(self, query: Node, key: Node, value: Node, attention: Attention, layer: int) -> Node:
-        spec, length = self._spec, self._rows
-        if spec.causal:
+    def _masked_attention(self, query: Node, key: Node, value: Node, heads: Heads, layer: int) -> Node:
+        length = self._rows
+        if self._spec.causal:
             self._outputs |= {f"key.{layer}": key, f"value.{layer}": value}
-            shape, length = (self._past, spec.kv_heads, spec.head_size), self._past + self._rows
+            shape, length = (self._past, heads.kv_count, heads.size), self._past + self._rows
             key = op.concat([self.input(f"past_key.{layer}", *shape), key], 0)
             value = op.concat([self.input(f"past_value.{layer}", *shape), value], 0)
-        if spec.kv_heads < spec.heads:
-            kv_head_of_query = np.arange(spec.heads) // (spec.heads // spec.kv_heads)
+        if heads.kv_count < heads.count:
+            kv_head_of_query = np.arange(heads.count) // (heads.count // heads.kv_count)
             key, value = (op.gather(x, kv_head_of_query, np.int64(1)) for x in (key, value))
         order = np.array([0, 2, 1, 3])
         query, key, value = (op.transpose(op.unsqueeze(x, np.int64(0)), order) for x in (query, key, value))
         # Only static shapes need a mask for padding, and a decoder that isn't paged always has static shapes.
-        name = f"mask.{attention.window or 0}"
+        name = f"mask.{heads.window or 0}"
         mask = self.input(name, self._rows, length) if self._rows > 0 else op.constant(np.float32(0))
-        attended = op.scaled_dot_product_attention(query, key, value, mask, op.constant(np.float32(attention.scale)))
+        attended = op.scaled_dot_product_attention(query, key, value, mask, op.constant(np.float32(heads.scale)))
         return op.squeeze(op.transpose(attended, order), np.int64(0))
+
+
+def ropes_of(heads: Heads) -> tuple[Rope | None, Rope | None]:
+    """Of the queries, and of the keys."""
+    return heads.rope, heads.rope and replace(heads.rope, growth=None)
 
 
 def restore_head_shapes(model: Any) -> bool:
     """Tell paged attention the shape of its heads, which a saved graph loses. Returns whether the graph has any."""
-    heads, size = map(int, model.get_rt_info("heads").astype(str).split())
+    shapes = json.loads(model.get_rt_info("heads").astype(str))
     nodes = [node for node in model.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
     for node in nodes:
+        heads, size = shapes[node.input_value(3).any_name]
         for kind in "kv":
             node.get_rt_info()[f"num_{kind}_heads"], node.get_rt_info()[f"{kind}_head_size"] = heads, size
     return bool(nodes)

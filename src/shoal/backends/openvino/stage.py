@@ -9,14 +9,14 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.common.step_tables import HostTable, StepTables
+from shoal.backends.common.step_tables import HostTable, StepTables, warm_up
 from shoal.backends.contract import LOGIT_ROWS, Span, rows_read
 from shoal.backends.openvino.compiled import Device, compiled
-from shoal.backends.openvino.graph import PAGE_TABLES, Graph
+from shoal.backends.openvino.graph import PAGE_TABLES, Graph, ropes_of
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.fingerprint import stamp
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.forward import forward, head, head_width, input_width
+from shoal.models.forward import forward, head, input_width
 from shoal.models.spec import Model
 
 Inputs = dict[str, NDArray[Any]]
@@ -51,22 +51,19 @@ class _GraphStage(ABC):
     def __init__(
         self, model: Model, layers: range, capacity: Capacity, device: Device, *, is_static: bool = False
     ) -> None:
-        self.layout = capacity.layout
+        self.layout = capacity.layout(model)
         self._model, self._layers, self._capacity = model, layers, capacity
         self._device, self._is_static = device, is_static
-        self._ropes = list(dict.fromkeys(filter(None, (model.layers[index].attention.rope for index in layers))))
+        self._heads = {index: heads for index in layers if (heads := model.layers[index].heads)}
+        self._ropes = list(dict.fromkeys(rope for heads in self._heads.values() for rope in ropes_of(heads) if rope))
         tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
         self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
         stage_tensors = set(model.tensors(layers))
         self._description = repr((layers, model.map(lambda each: stamp(each) if each in stage_tensors else "")))  # type: ignore[arg-type,return-value]
         self._requests: dict[tuple[object, ...], _GraphRequest] = {}
         self._kv_pools: dict[str, Any] = {}
-        # A warm-up step compiles the graph and has the device repack the weights, so that any error shows at load.
         self._allocate_kv()
-        width = input_width(model, layers)
-        self.forward([Span(0, [0], [0], None)], np.zeros((1, width), np.float32) if width else None)
-        if layers.stop == model.spec.layers and (width := head_width(model)):
-            self.logits(np.zeros((1, width), np.float32))
+        warm_up(self, model, layers)
 
     @abstractmethod
     def _allocate_kv(self) -> None:
@@ -77,7 +74,7 @@ class _GraphStage(ABC):
         """`inputs` have a row for each token."""
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        step = StepTables(spans, hidden, self._model, self._layers, self._capacity)
+        step = StepTables(spans, hidden, self._model, self._layers, self._capacity, self.layout)
         x = step.embed(self._embedding, self._model.spec.embedding_scale) if self._embedding else hidden
         inputs: Inputs = {"x": np.asarray(x, np.float32)}
         if self._positions:
@@ -120,7 +117,7 @@ class PagedStage(_GraphStage):
         graph_request = self._layers_request(paged=True)
         for port in graph_request.model.inputs:
             if "_cache." in port.any_name:
-                shape = [self.layout.pages, *(size.get_length() for size in list(port.partial_shape)[1:])]
+                shape = [self.layout.groups[0].pages, *(size.get_length() for size in list(port.partial_shape)[1:])]
                 if self._device.name == "CPU":  # NumPy's zeros are committed as they are used
                     pool = ov.Tensor(np.zeros(shape, port.element_type.to_dtype()), shared_memory=True)
                 else:
@@ -130,7 +127,8 @@ class PagedStage(_GraphStage):
                 self._kv_pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
-        inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, step.pages, step.page_firsts), strict=True))
+        (tables,) = step.groups
+        inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, tables.pages, tables.firsts), strict=True))
         inputs |= {"read": step.read, "max_context_len": np.array(step.positions.max() + 1, np.int32)}
         return self._layers_request(paged=True).run(inputs)[: step.result_rows].copy()
 
@@ -139,11 +137,11 @@ class SpanStage(_GraphStage):
     """An encoder, or a decoder with static shapes. It runs one span at a time, and compiles each size on first use."""
 
     def _allocate_kv(self) -> None:
-        spec = self._model.spec
-        shape = (self.layout.pages * self.layout.page_size, spec.kv_heads, spec.head_size)
-        names = [f"{kind}.{layer}" for layer in self._layers for kind in ("key", "value") if spec.causal]
-        self._kv_pools = {name: np.zeros(shape, np.float16) for name in names}
-        self._windows = {self._model.layers[index].attention.window or 0 for index in self._layers}
+        slots = self.layout.groups[0].pages * self.layout.page_size
+        for layer, heads in self._heads.items() if self._model.spec.causal else ():
+            for kind in ("key", "value"):
+                self._kv_pools[f"{kind}.{layer}"] = np.zeros((slots, heads.kv_count, heads.size), np.float16)
+        self._windows = {heads.window or 0 for heads in self._heads.values()}
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         spec, parts = self._model.spec, []
@@ -167,7 +165,7 @@ class SpanStage(_GraphStage):
     def _decode(self, step: StepTables, index: int, rows: slice, inputs: Inputs) -> Floats:
         count, start = len(inputs["x"]), int(step.positions[rows.start])
         size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _MIN_PAST)
-        slots = step.slots_of(index, np.arange(start, dtype=np.int32))
+        slots = step.groups[0].slots_of(index, np.arange(start, dtype=np.int32))
         inputs = {name: _padded(values, size) for name, values in inputs.items()}
         inputs |= {f"past_{name}": _padded(pool[slots], past) for name, pool in self._kv_pools.items()}
         positions = start + np.arange(size)
@@ -178,7 +176,7 @@ class SpanStage(_GraphStage):
         graph_request = self._layers_request(paged=False, rows=size, past=past)
         result = graph_request.run(inputs)[:count].copy()
         for name, pool in self._kv_pools.items():
-            pool[step.slots[rows]] = graph_request.output(name)[:count]
+            pool[step.groups[0].slots[rows]] = graph_request.output(name)[:count]
         return result
 
 

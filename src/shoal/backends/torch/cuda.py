@@ -4,27 +4,36 @@ from collections.abc import Sequence
 
 import torch
 
-from shoal.backends.common.eager import Array
+from shoal.backends.common.eager.attention import GatheredAttention
+from shoal.backends.common.eager.library import Array
+from shoal.backends.common.eager.stage import EagerStage
+from shoal.backends.common.step_tables import PageTables
 from shoal.backends.contract import SamplingParams
 from shoal.backends.torch import paged_attention
-from shoal.backends.torch.stage import TorchStage
 from shoal.checkpoints.blocks import Floats
 from shoal.models.forward import head
-from shoal.models.mixers import Attention
+from shoal.models.mixers import Heads
 
 
-class CudaStage(TorchStage):
+class _InPlaceAttention(GatheredAttention):
+    def _attend(
+        self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, tables: PageTables
+    ) -> Array:
+        to_device, shape = self._library.to_device, paged_attention.constants(heads, self._layout.page_size)
+        tokens = shape["ROWS"] // shape["GROUP"]
+        pages = self._per_step(("pages", tables), lambda: to_device(tables.pages))
+        tiles = self._per_step(
+            ("tiles", tables, tokens), lambda: to_device(paged_attention.tiles_of(self._step, tables, tokens))
+        )
+        return paged_attention.attend(query.contiguous(), keys, values, sinks, tiles, pages, heads.scale, shape)
+
+
+class CudaStage(EagerStage):
+    attention_type = _InPlaceAttention
+
     def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
-        with torch.inference_mode():
-            return draw(head(self, self._model, self._to_device(rows)).float(), params, quantiles)
-
-    def _attend(self, query: Array, keys: Array, values: Array, attention: Attention) -> Array:
-        def tables() -> tuple[Array, Array]:
-            tiles = paged_attention.tiles_of(self._step, query.shape[1] // keys.shape[1])
-            return self._to_device(tiles), self._to_device(self._step.pages)
-
-        tiles, pages = self._per_step("tiles", tables)
-        return paged_attention.attend(query.contiguous(), keys, values, tiles, pages, self.layout.page_size, attention)
+        with self._library.computing():
+            return draw(head(self, self._model, self._library.to_device(rows)).float(), params, quantiles)
 
 
 def draw(logits: torch.Tensor, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:

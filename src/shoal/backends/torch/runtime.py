@@ -5,12 +5,13 @@ from importlib.util import find_spec
 import torch
 
 from shoal._errors import RequestError
+from shoal.backends.common.eager.stage import EagerStage
 from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
 from shoal.backends.runtime import Runtime
+from shoal.backends.torch.library import TorchLibrary
 from shoal.backends.torch.prepare import prepare
-from shoal.backends.torch.stage import TorchStage
 from shoal.models.spec import Model
 
 
@@ -35,10 +36,10 @@ class _Torch(Runtime):
         torch.set_num_threads(self.threads)
         device = torch.device(self.device)
         if device.type == "cpu":
-            return TorchStage(model, layers, capacity, device, torch.float32)
+            return EagerStage(model, layers, capacity, TorchLibrary(device, torch.float32))
         torch.cuda.set_device(device.index or 0)  # for this thread, where Triton launches its kernels
         if not (model.spec.causal and find_spec("triton")):
-            return TorchStage(model, layers, capacity, device, torch.bfloat16)
+            return EagerStage(model, layers, capacity, TorchLibrary(device, torch.bfloat16))
         from shoal.backends.torch.cuda import CudaStage
 
-        return CudaStage(model, layers, capacity, device, torch.bfloat16)
+        return CudaStage(model, layers, capacity, TorchLibrary(device, torch.bfloat16))

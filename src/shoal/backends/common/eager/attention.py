@@ -1,0 +1,106 @@
+"""A stage's KV pages, and attention over copies gathered from them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shoal.backends.common.eager.library import Array, ArrayLibrary, RowPool
+from shoal.backends.common.step_tables import Indices, PageTables, StepTables
+from shoal.backends.contract import CacheLayout
+from shoal.models.mixers import Heads
+
+_MAX_SCORES = 1 << 27  # in one call, since a runtime with no fused kernel for a shape holds them all
+
+
+@dataclass(frozen=True)
+class _SpanBucket:
+    """Spans with the same number of tokens and a similar number of keys, which one padded attention can serve."""
+
+    rows: Array  # [spans, tokens], among the step's
+    # [spans, keys]. A shorter span repeats its own last slot: another's might hold NaN, which no mask removes.
+    slots: Array
+    mask: Array | None  # [spans, 1, tokens, keys], true where a key is visible
+
+
+class GatheredAttention:
+    def __init__(self, library: ArrayLibrary, layout: CacheLayout, *, causal: bool) -> None:
+        self._library, self._layout, self._causal = library, layout, causal
+        self._pools: dict[int, list[RowPool]] = {}  # by layer: keys and any values, as [slots, heads, size]
+        self._step_cache: dict[Hashable, Any] = {}  # tables that several layers of a step use
+
+    def begin(self, step: StepTables) -> None:
+        self._step, self._step_cache = step, {}
+
+    def close(self) -> None:
+        self._pools.clear()
+        self._step_cache.clear()
+
+    def __call__(
+        self, query: Array, key: Array | None, value: Array | None, sinks: Array | None, heads: Heads, layer: int
+    ) -> Array:
+        """On [tokens, heads, size], after any norms and RoPE."""
+        tables = self._step.groups[self._layout.group_of(layer)]
+        if self._causal:
+            if key is not None:
+                self._store([key] if value is None else [key, value], tables, layer)
+            pools = self._pools[layer if heads.kv_layer is None else heads.kv_layer]
+            key, value = (pool.rows(tables.slot_count) for pool in (pools[0], pools[-1]))
+        return self._attend(query, key, value, sinks, heads, tables)
+
+    def _per_step(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._step_cache:
+            self._step_cache[key] = make()
+        return self._step_cache[key]
+
+    def _store(self, parts: list[Array], tables: PageTables, layer: int) -> None:
+        if layer not in self._pools:
+            count = tables.group.pages * self._layout.page_size
+            self._pools[layer] = [self._library.new_pool((count, *part.shape[1:])) for part in parts]
+        slots = self._per_step(("slots", tables), lambda: self._library.to_device(tables.slots))
+        for pool, part in zip(self._pools[layer], parts, strict=True):
+            pool.rows(tables.slot_count)
+            pool.write(slots, part)
+
+    def _attend(
+        self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, tables: PageTables
+    ) -> Array:
+        """A decoder's keys and values are its pools, and an encoder's are the step's own rows."""
+        buckets, order = self._per_step(("buckets", tables, heads.window), lambda: self._buckets(tables, heads.window))
+        concatenate, parts = self._library.xp.concatenate, []
+        for bucket in buckets:
+            own, key = query[bucket.rows].swapaxes(1, 2), keys[bucket.slots].swapaxes(1, 2)
+            value = key[..., -heads.latent_size :] if heads.latent_size else values[bucket.slots].swapaxes(1, 2)
+            spans, _, tokens, _ = own.shape
+            most, runs = max(1, _MAX_SCORES // (spans * heads.count * key.shape[2])), []
+            for run in (slice(first, first + most) for first in range(0, tokens, most)):
+                mask = None if bucket.mask is None else bucket.mask[:, :, run]
+                runs.append(self._library.attend(own[:, :, run], key, value, heads.scale, mask, sinks))
+            attended = runs[0] if len(runs) == 1 else concatenate(runs, 2)
+            parts.append(attended.swapaxes(1, 2).reshape(spans * tokens, heads.count, -1))
+        return parts[0] if len(parts) == 1 else concatenate(parts, 0)[order]
+
+    def _buckets(self, tables: PageTables, window: int | None) -> tuple[list[_SpanBucket], Array]:
+        """Also the order that puts their results back."""
+        step, to_device = self._step, self._library.to_device
+        counts = np.diff(step.firsts)
+        ends = step.starts + counts
+        lows: Indices = np.maximum(step.starts + 1 - window, 0) if window else np.zeros_like(ends)
+        alike: dict[tuple[int, int], list[int]] = {}
+        for span, (count, seen) in enumerate(zip(counts.tolist(), (ends - lows).tolist(), strict=True)):
+            alike.setdefault((count, max(seen, 64).bit_length()), []).append(span)
+        buckets, every_row = [], []
+        for (count, _), spans in alike.items():
+            rows = np.add.outer(step.firsts[spans], np.arange(count, dtype=np.int32))
+            every_row.append(rows.ravel())
+            if not self._causal:
+                buckets.append(_SpanBucket(to_device(rows), to_device(rows), None))
+                continue
+            seen = np.add.outer(lows[spans], np.arange((ends - lows)[spans].max(), dtype=np.int32))
+            slots = tables.slots_of(np.array(spans)[:, None], np.minimum(seen, ends[spans, None] - 1))
+            distance = step.positions[rows][:, :, None] - seen[:, None]
+            mask = (distance >= 0) & (distance < window) if window else distance >= 0
+            on_device = None if mask.all() else to_device(mask[:, None])
+            buckets.append(_SpanBucket(to_device(rows), to_device(slots), on_device))
+        return buckets, to_device(np.argsort(np.concatenate(every_row)))

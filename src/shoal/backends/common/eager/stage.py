@@ -1,0 +1,182 @@
+"""The stage of an eager runtime, with the operators that keep nothing from one step to the next."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from shoal.backends.common.eager.attention import GatheredAttention
+from shoal.backends.common.eager.library import Array, ArrayLibrary
+from shoal.backends.common.eager.recurrent import Recurrences
+from shoal.backends.common.routing import choose_experts
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.common.step_tables import HostTable, StepTables, warm_up
+from shoal.backends.contract import Span
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import Experts
+from shoal.models.forward import forward, head
+from shoal.models.mixers import DeltaRule, Heads, StateSpace
+from shoal.models.primitives import Activation, Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.spec import Model
+
+
+class EagerStage:
+    """A `Stage` that is also its own `Ops`. Only NumPy arrays leave it, so only its own thread calls the runtime."""
+
+    attention_type = GatheredAttention
+
+    def __init__(self, model: Model, layers: range, capacity: Capacity, library: ArrayLibrary) -> None:
+        self.layout = capacity.layout(model)
+        self._model, self._layers, self._capacity = model, layers, capacity
+        self._library, self._xp = library, library.xp
+        self._attention = self.attention_type(library, self.layout, causal=model.spec.causal)
+        self._recurrences = Recurrences(library, self.layout)
+        self._table, self._matmul, self._on_host = cache(HostTable), cache(library.load_matmul), cache(Tensor.dense)
+        self._vector = cache(lambda tensor: library.to_device(tensor.dense().ravel()))
+        self._rotations: dict[tuple[Rope, int], tuple[Array, Array]] = {}  # this step's, by RoPE and head size
+        self._is_loaded = False
+        warm_up(self, model, layers)
+        self._is_loaded = True
+
+    def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
+        self._step = StepTables(spans, hidden, self._model, self._layers, self._capacity, self.layout)
+        with self._library.computing():
+            self._rotations.clear()
+            self._attention.begin(self._step)
+            self._recurrences.begin(self._step)
+            given = None if hidden is None else self._library.to_device(hidden)
+            return self._library.to_host(forward(self, self._model, self._layers, given))[: self._step.result_rows]
+
+    def logits(self, rows: Floats) -> Floats:
+        with self._library.computing():
+            return self._library.to_host(head(self, self._model, self._library.to_device(rows)))
+
+    def close(self) -> None:
+        for cached in (self._table, self._matmul, self._on_host, self._vector):
+            cached.cache_clear()
+        self._rotations.clear()
+        self._attention.close()
+        self._recurrences.close()
+        self._library.close()
+
+    def embed(self, table: Tensor, scale: float) -> Array:
+        return self._library.to_device(self._step.embed(self._table(table), scale))
+
+    def look_up(self, table: Tensor, scale: float) -> Array:
+        return self._library.to_device(self._table(table).take(self._step.tokens) * np.float32(scale))
+
+    def positions(self, table: Tensor) -> Array:
+        return self._library.to_device(self._table(table).take(self._step.positions))
+
+    def read_rows(self, x: Array) -> Array:
+        return x[self._library.to_device(self._step.read)]
+
+    def columns(self, x: Array, first: int, count: int) -> Array:
+        return x[:, first : first + count]
+
+    def concatenate(self, x: Array, y: Array, heads: int) -> Array:
+        rows = x.shape[0]
+        return self._xp.concatenate([each.reshape(rows, heads, -1) for each in (x, y)], 2).reshape(rows, -1)
+
+    def add(self, x: Array, y: Array | None) -> Array:
+        return x if y is None else x + y
+
+    def scale(self, x: Array, factor: float | Tensor) -> Array:
+        return x * (self._vector(factor) if isinstance(factor, Tensor) else factor)
+
+    def soft_cap(self, x: Array, cap: float) -> Array:
+        return self._library.cast(cap * self._xp.tanh(self._library.cast(x, float32=True) / cap))
+
+    def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
+        return x * (self._library.activate(gate, activation) if activation else gate)
+
+    def norm(self, x: Array, norm: Norm | None) -> Array:
+        if not norm:
+            return x
+        weight = self._vector(norm.weight)
+        if norm.bias:
+            return self._library.layer_norm(x, weight, self._vector(norm.bias), norm.epsilon)
+        runs = x.reshape(-1, norm.group) if norm.group else x
+        if weight.shape[0] == runs.shape[-1]:
+            return self._library.rms_norm(runs, weight, norm.epsilon).reshape(x.shape)
+        return self._library.rms_norm(runs, None, norm.epsilon).reshape(x.shape) * weight
+
+    def project(self, x: Array, linears: Sequence[Linear]) -> Sequence[Array]:
+        results: dict[Linear, Array] = {}
+        for format in dict.fromkeys(linear.weight.format for linear in linears):
+            alike = [linear for linear in linears if linear.weight.format == format]
+            whole = self._matmul(tuple(linear.weight for linear in alike))(x)
+            ends = pairwise(accumulate((linear.weight.rows for linear in alike), initial=0))
+            results |= {each: self._biased(whole[:, a:b], each) for (a, b), each in zip(ends, alike, strict=True)}
+        return [results[linear] for linear in linears]
+
+    def linear(self, x: Array, linear: Linear, residual: Array | None) -> Array:
+        return self.add(self._biased(self._matmul((linear.weight,))(x), linear), residual)
+
+    def head_linear(self, x: Array, weight: Tensor, heads: int) -> Array:
+        rows, matrices = x.shape[0], self._vector(weight).reshape(heads, -1, weight.columns).swapaxes(1, 2)
+        return (x.reshape(rows, heads, -1).swapaxes(0, 1) @ matrices).swapaxes(0, 1).reshape(rows, -1)
+
+    def mlp(self, x: Array, mlp: Mlp, residual: Array | None) -> Array:
+        if not mlp.gate:
+            return self.linear(self._library.activate(self.linear(x, mlp.up, None), mlp.activation), mlp.down, residual)
+        gate, up = self.project(x, [mlp.gate, mlp.up])
+        if mlp.clamp:
+            gate, up = self._xp.clip(gate, None, mlp.clamp), self._xp.clip(up, -mlp.clamp, mlp.clamp) + 1
+        return self.linear(self.gate(up, gate, mlp.activation), mlp.down, residual)
+
+    def experts(self, x: Array, logits: Array, experts: Experts, residual: Array | None) -> Array:
+        to_device, to_host = self._library.to_device, self._library.to_host
+        if not self._is_loaded:
+            for expert in experts.experts:
+                to_host(self.mlp(x, expert, None))
+        with np.errstate(invalid="ignore"):  # a row of NaN gets weights of NaN
+            chosen, weights = choose_experts(to_host(logits), experts.routing, self._on_host)
+        order = np.argsort(chosen, axis=None, kind="stable")
+        used, counts = np.unique(chosen, return_counts=True)
+        ordered = x[to_device(order // chosen.shape[1])]
+        ranges = zip(used.tolist(), pairwise([0, *counts.cumsum().tolist()]), strict=True)
+        results = [self.mlp(ordered[a:b], experts.experts[each], None) for each, (a, b) in ranges]
+        by_row = self._xp.concatenate(results, 0)[to_device(np.argsort(order).reshape(chosen.shape))]
+        return self.add((by_row * to_device(weights[:, :, None])).sum(1), residual)
+
+    def attention(self, query: Array, key: Array | None, value: Array | None, heads: Heads, layer: int) -> Array:
+        rows, rope = query.shape[0], heads.rope
+        query = self._rotated(self.norm(query.reshape(rows, heads.count, -1), heads.query_norm), rope)
+        if key is not None:
+            key = self.norm(key.reshape(rows, heads.kv_count, -1), heads.key_norm)
+            key = self._rotated(key, replace(rope, growth=None) if rope and rope.growth else rope)
+        if value is not None:
+            value = self.norm(value.reshape(rows, heads.kv_count, -1), heads.value_norm)
+        sinks = self._vector(heads.sinks) if heads.sinks else None
+        return self._attention(query, key, value, sinks, heads, layer).reshape(rows, -1)
+
+    def convolve(self, x: Array, convolution: Convolution, layer: int) -> Array:
+        return self._recurrences.convolve(x, convolution, layer)
+
+    def delta_rule(self, qkv: Array, beta: Array, step: Array, scan: DeltaRule, layer: int) -> Array:
+        return self._recurrences.delta_rule(qkv, beta, step, scan, layer)
+
+    def state_space(self, xbc: Array, step: Array, scan: StateSpace, layer: int) -> Array:
+        return self._recurrences.state_space(xbc, step, scan, layer)
+
+    def _biased(self, x: Array, linear: Linear) -> Array:
+        return x + self._vector(linear.bias) if linear.bias else x
+
+    def _rotated(self, x: Array, rope: Rope | None) -> Array:
+        if not rope:
+            return x
+        half, size, to_device = len(rope.frequencies), x.shape[2], self._library.to_device
+        if (rope, size) not in self._rotations:
+            cos, sin = rope.at(self._step.positions)[:, None].transpose(2, 0, 1, 3)
+            unrotated = [(0, 0), (0, 0), (0, size - 2 * half)]
+            self._rotations[rope, size] = (
+                to_device(np.pad(np.dstack([cos, cos]), unrotated, constant_values=1)),
+                to_device(np.pad(np.dstack([-sin, sin]), unrotated)),
+            )
+        cos, sin = self._rotations[rope, size]
+        rest = [x[:, :, 2 * half :]] if size > 2 * half else []
+        return x * cos + self._xp.concatenate([x[:, :, half : 2 * half], x[:, :, :half], *rest], 2) * sin
