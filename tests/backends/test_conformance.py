@@ -1,8 +1,8 @@
 """Every back end against the reference."""
 
-import os
 import random
-from contextlib import closing
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -11,75 +11,89 @@ import numpy as np
 import pytest
 
 from shoal._errors import CheckpointError
-from shoal.backends import select
-from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import CacheLayout, ImageRows, Readout, SamplingParams, Span
+from shoal.backends.common.eager import attention
+from shoal.backends.contract import ImageRows, Readout, SamplingParams, Span, StateUse
 from shoal.backends.cpu.stage import CpuStage
-from shoal.backends.reference import ReferenceStage
 from shoal.backends.sampling.readout import read_out
-from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.build import build_model
-from shoal.models.experts import Experts
-from tests.support import families
+from shoal.checkpoints.tensor import constant
+from shoal.models.experts import experts_of
+from shoal.models.forward import input_width
+from shoal.models.mixers import Attention
+from tests.backends.support import (
+    BACKENDS,
+    TOKENS,
+    assert_close,
+    load,
+    logits,
+    open_stage,
+    reference,
+    row_errors,
+    span,
+)
+from tests.support import families, recorded
 from tests.support.families import write_bert, write_family, write_llava
 from tests.support.models import write_folder, write_gguf
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-
-TOKENS = random.Random(0).choices(range(260), k=150)
-CAPACITY = Capacity(pages=128, context=512, step_tokens=320, page_size=32)
-BACKENDS = ["cpu", "openvino", "openvino static", "mlx", "torch", "torch with triton"]
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
+# Triton's interpreter and static graphs are slow, and differ from their back end's other path only in attention.
+QUICK_CASES = {"torch with triton": ("qwen2 with a window",), "openvino static": ("qwen2 with a window",)}
+FAMILY_RUNS = [
+    pytest.param(name, backend, marks=[pytest.mark.slow] * (name not in QUICK_CASES.get(backend, [name])))
+    for name in [*families.FAMILIES, *recorded.CASES]
+    for backend in BACKENDS
+]
 
-def open_stage(backend, model, layers=None, capacity=CAPACITY):
-    """The paths of devices that a test machine lacks run on its CPU."""
-    name, layers = backend.split()[0], layers or range(model.spec.layers)
-    if name not in select.installed_backends():
-        pytest.skip(f"needs the {name} extra")
-    runtime = select.choose(select.ComputeOptions(backend=name, device="cpu"))
-    if backend == "openvino static" and not runtime.needs(model).refusal:
-        from shoal.backends.openvino.stage import Device, SpanStage
-
-        return closing(SpanStage(model, layers, capacity, Device("CPU", 2), is_static=True))
-    if backend == "torch with triton" and model.spec.causal:
-        pytest.importorskip("triton")
-        from shoal.backends.torch.cuda import CudaStage, torch
-
-        return closing(CudaStage(model, layers, capacity, torch.device("cpu"), torch.float32))
-    if backend.endswith("bf16"):
-        from importlib import import_module
-
-        module = import_module(f"shoal.backends.{name}.stage")
-        if name == "mlx":
-            return closing(
-                module.MlxStage(model, layers, capacity, module.mx.Device(module.mx.cpu), module.mx.bfloat16)
-            )
-        return closing(module.TorchStage(model, layers, capacity, module.torch.device("cpu"), module.torch.bfloat16))
-    return closing(runtime.open(model, layers, capacity))
-
-
-def reference(model):
-    return ReferenceStage(model, range(model.spec.layers), CacheLayout(32, 64))
-
-
-def span(start, stop, pages=range(5), tokens=TOKENS):
-    return Span(start, tokens[start:stop], pages, Readout(SamplingParams(), samples=stop - start))
-
-
-def logits(stage, spans, hidden=None):
-    rows = stage.forward(spans, hidden)
-    return np.concatenate([stage.logits(rows[at : at + 64]).copy() for at in range(0, len(rows), 64)])
-
-
-def assert_close(actual, expected, tolerance=0.003):
-    """Row by row. The default allows for keys and values in float16."""
-    assert actual.shape == expected.shape
-    assert (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < tolerance
+BRANCH, OTHER = [*TOKENS[:192], *TOKENS[:10]], TOKENS[::-1]
+DRAFTS = [*TOKENS[:198], 1, 2, 3]
+# For each step: (tokens, start, stop, pages, the state's slot, its saves). A span with no tokens is one of NaN.
+# Those use the pages and slots first that others get later, and one runs beside the others throughout.
+STEPS = [
+    [(None, 0, 40, [9, 8], None, [(9, 1), (20, 2), (32, 3), (40, 4)]), (None, 0, 2, [12], None, [(2, 7)])],
+    [
+        (TOKENS, 0, 70, [5, 0, 3], None, [(32, 4), (70, 0)]),
+        (None, 2, 5, [12], 7, [(3, 7)]),
+        (OTHER, 0, 3, [9], None, [(3, 1)]),
+    ],
+    [
+        (TOKENS, 32, 45, [5, 10], 4, [(13, 5)]),  # from the first snapshot
+        (OTHER, 3, 4, [9], 1, [(1, 1)]),
+        (None, 5, 6, [12], 7, [(1, 7)]),
+        (TOKENS, 70, 197, [5, 0, 3, 7, 1, 2, 6], 0, [(122, 2), (122, 6), (127, 0)]),
+    ],
+    [
+        (DRAFTS, 197, 201, [5, 0, 3, 7, 1, 2, 6], 0, [(1, 0)]),
+        (BRANCH, 192, 194, [5, 0, 3, 7, 1, 2, 8], 2, [(2, 3)]),  # from the second
+        (TOKENS, 192, 193, [5, 0, 3, 7, 1, 2, 11], 6, []),
+        (None, 6, 10, [12], 7, [(4, 7)]),
+        (OTHER, 4, 8, [9], 1, [(4, 1)]),
+    ],
+    [
+        (None, 10, 11, [12], 7, [(1, 7)]),
+        (BRANCH, 194, 195, [5, 0, 3, 7, 1, 2, 8], 3, [(1, 3)]),
+        (TOKENS, 45, 46, [5, 10], 5, [(1, 5)]),
+        (OTHER, 8, 9, [9], 1, [(1, 1)]),
+        (TOKENS, 198, 199, [5, 0, 3, 7, 1, 2, 6], 0, [(1, 0)]),  # the drafts were rejected
+    ],
+]
 
 
-def load(path, quant="none"):
-    return build_model(open_checkpoint(path), quant)
+def errors_over_steps(stage, model, expected):
+    """Of each row of `STEPS` that is not meant to be NaN."""
+    errors, size = [], stage.layout.page_size
+    for step in STEPS:
+        spans = []
+        for tokens, start, stop, pages, source, saves in step:
+            gone = [group.first_page(start, size) for group in stage.layout.groups]
+            tables = [[-1] * count + [page + index for page in pages[count:]] for index, count in enumerate(gone)]
+            own = replace(span(start, stop, tokens=tokens or TOKENS), pages=tables, state=StateUse(source, saves))
+            poison = [ImageRows(0, np.full((stop - start, model.spec.width), np.nan, np.float32))]
+            spans.append(own if tokens else replace(own, readout=None, images=poison))
+        if wanted := [expected(tuple(tokens))[start:stop] for tokens, start, stop, *_ in step if tokens]:
+            errors += [*row_errors(logits(stage, spans), np.concatenate(wanted))]
+        else:
+            assert not len(stage.forward(spans, None))
+    return np.array(errors)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +103,19 @@ def llama(tiny):
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    return cache(lambda name: load(write_family(tmp_path_factory.mktemp("family"), name)))
+    """A model that takes pictures' rows, and a function from tokens to the reference's logits."""
+
+    def build(name):
+        write = write_family if name in families.FAMILIES else recorded.write_safetensors
+        model = load(write(tmp_path_factory.mktemp("family"), name))
+        return with_logits(replace(model, spec=replace(model.spec, pictures=object())))
+
+    return cache(build)
+
+
+def with_logits(model):
+    ends = {tuple(tokens): stop for step in STEPS for tokens, _, stop, *_ in step if tokens}
+    return model, cache(lambda tokens: logits(reference(model), [span(0, ends[tokens], tokens=tokens)]))
 
 
 @pytest.fixture(scope="module")
@@ -103,23 +129,103 @@ def formatted(tmp_path_factory):
     return cache(build)
 
 
-@each_backend
-@pytest.mark.parametrize("name", families.FAMILIES)
-def test_each_family_matches_or_is_refused_by_name(backend, name, family):
-    model = family(name)
-    if backend.startswith("openvino") and any(isinstance(layer.mlp, Experts) for layer in model.layers):
-        with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s mixture of experts; use --backend cpu"):
+@pytest.mark.parametrize(("name", "backend"), FAMILY_RUNS)
+def test_each_family_matches_or_is_refused_by_name(name, backend, family):
+    model, expected = family(name)
+    has_experts = any(experts_of(layer.mlp) for layer in model.layers)
+    is_plain = all(isinstance(layer.mixer, Attention | None) for layer in model.layers) and not model.layer_embeddings
+    if backend.startswith("openvino") and (has_experts or not is_plain):
+        parts = "mixture of experts" if has_experts else "(layers|convolutions|latent attention|embeddings).*"
+        with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use --backend cpu"):
             open_stage(backend, model)
         return
-    # One size for each of the static graphs would only add compiling time.
-    cuts = [0, 14, 30, 44] if "static" in backend else [0, 35, 36, 44]
     with open_stage(backend, model) as stage:
-        actual = np.concatenate([logits(stage, [span(a, b)]) for a, b in pairwise(cuts)])
-    assert_close(actual, logits(reference(model), [span(0, 44)]))
+        errors = errors_over_steps(stage, model, expected)
+    print(f"ERR {name} {backend} {np.median(errors):.2g} {np.quantile(errors, 0.95):.2g} {errors.max():.2g}")
+    if backend.startswith(("mlx", "torch")):  # all in float32
+        assert errors.max() < 2e-4
+    else:  # keys and values in float16, whose rounding can tip a near tie between experts
+        assert np.quantile(errors, 0.95 if has_experts else 1) < 0.005
+
+
+@pytest.mark.parametrize("backend", ["mlx bf16", "torch bf16"])
+@pytest.mark.parametrize("name", recorded.CASES)
+def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family):
+    model, expected = family(name)
+    with open_stage(backend, model) as stage:
+        spans = [span(a, b, groups=len(stage.layout.groups)) for a, b in pairwise([0, 20, 21])]
+        actual = np.concatenate([logits(stage, [each]) for each in spans])
+    print(f"ERR {name} {backend} {np.median(row_errors(actual, expected(tuple(TOKENS))[:21])):.2g}")
+    assert np.median(row_errors(actual, expected(tuple(TOKENS))[:21])) < 0.08
+
+
+@pytest.mark.parametrize("backend", ["cpu", "mlx", "torch"])
+@pytest.mark.parametrize("name", recorded.CASES)
+def test_each_family_can_be_cut_in_two(name, backend, family):
+    model, expected = family(name)
+    count = model.spec.layers
+    cut = next(filter(model.can_split_before, range(count // 2, 0, -1)))
+    with open_stage(backend, model, range(cut)) as early, open_stage(backend, model, range(cut, count)) as late:
+        spans = [span(0, 5, groups=len(late.layout.groups))]
+        hidden = early.forward(spans, None)
+        assert hidden.shape == (5, input_width(model, range(cut, count)))
+        assert_close(logits(late, spans, hidden), expected(tuple(TOKENS))[:5], 0.005)
 
 
 @each_backend
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu"])
+def test_scales_caps_gates_and_layers_that_differ_match(backend, llama):
+    """Each is taken from a family that not every back end runs."""
+    first, second = llama.layers
+    growing = replace(first.heads.rope, frequencies=first.heads.rope.frequencies[:4], growth=(0.5, 4))
+    gated = replace(first.mixer, heads=replace(first.heads, rope=growing), gate=second.mixer.query)
+    norm = replace(first.mlp_norm, weight=constant(1.0, 32))
+    wide = replace(second.heads, count=2, kv_count=1, size=32, value_norm=norm, window=5)
+    layers = (
+        replace(first, mixer=gated, mlp=replace(first.mlp, clamp=0.5), output_scale=constant(0.7, 1)),
+        replace(second, mixer=replace(second.mixer, heads=wide, value=second.mixer.key), mlp=None),
+        replace(second, mixer=None),
+    )
+    spec = replace(llama.spec, layers=3, residual_scale=0.6, logit_scale=2.0, logit_cap=3.0)
+    model = replace(llama, spec=spec, layers=layers)
+    with open_stage(backend, model) as stage:
+        spans = [span(a, b, groups=len(stage.layout.groups)) for a, b in pairwise([0, 9, 14])]
+        assert_close(np.concatenate([logits(stage, [each]) for each in spans]), logits(reference(model), [span(0, 14)]))
+
+
+@pytest.mark.parametrize("backend", ["mlx", "torch"])
+def test_attention_with_too_many_scores_for_one_call_matches(backend, llama, monkeypatch):
+    monkeypatch.setattr(attention, "_MAX_SCORES", 1000)
+    spans = [span(0, 20), span(0, 20, [7], OTHER)]
+    with open_stage(backend, llama) as stage:
+        assert_close(logits(stage, spans), logits(reference(llama), spans))
+
+
+@pytest.mark.parametrize("backend", ["mlx", "torch"])
+def test_the_delta_rule_stays_accurate_when_every_key_is_the_same(backend, family):
+    model, spans = family("qwen3_5_text")[0], [span(0, 128, tokens=[7] * 128)]
+    with open_stage(backend, model) as stage:
+        assert_close(logits(stage, spans), logits(reference(model), spans), 2e-4)
+
+
+def test_any_back_end_prepares_a_model_without_its_runtime_or_the_weights(tmp_path):
+    program = """
+import pathlib, sys
+from shoal.backends import select
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.models.build import build_model
+folder = pathlib.Path(sys.argv[1])
+model = build_model(open_checkpoint(folder), "q4_0")
+(folder / "model.safetensors").unlink()
+devices = {"cpu": "cpu", "mlx": "gpu", "torch": "cuda", "openvino": "GPU"}
+sizes = [select.prepare(*pair, model).weights for pair in devices.items()]
+assert sizes[0] == model.size and sizes[2] == 2 * model.parameters and sizes[3] == 2 * sizes[1], sizes
+assert not {"mlx", "torch", "openvino", "llvmlite"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program, write_folder(tmp_path)], check=True)
+
+
+@each_backend
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "relu2"])
 @pytest.mark.parametrize("gated", [True, False])
 def test_each_activation_matches(backend, activation, gated, llama):
     mlp = replace(llama.layers[0].mlp, activation=activation, **({} if gated else {"gate": None}))
@@ -129,7 +235,7 @@ def test_each_activation_matches(backend, activation, gated, llama):
 
 
 @pytest.mark.parametrize("backend", ["openvino", "mlx", "torch"])
-@pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "Q4_K", "Q8_0", "Q5_0", "IQ4_XS", "F16", "BF16", "mixed"])
+@pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "Q4_K", "Q8_0", "Q5_0", "IQ4_XS", "MXFP4", "F16", "BF16", "mixed"])
 def test_each_format_matches(backend, format, formatted):
     model = formatted(format)
     with open_stage(backend, model) as stage:
@@ -147,33 +253,21 @@ def test_the_precision_of_gpus_stays_close(backend, quant, tiny):
 
 @each_backend
 def test_ragged_batches_over_scattered_shared_and_reused_pages_match(backend, llama):
-    rng, other = random.Random(1), [*TOKENS[:64], *TOKENS[:63:-1]]
+    rng, other = random.Random(1), [*TOKENS[:64], *TOKENS[149:63:-1]]
     expected, others = (logits(reference(llama), [span(0, 150, tokens=each)]) for each in (TOKENS, other))
     pages = rng.sample(range(64), 64)
     with open_stage(backend, llama) as stage:
-        assert not len(stage.forward([Span(0, TOKENS[:70], pages[:5], None)], None))
+        assert not len(stage.forward([Span(0, TOKENS[:70], [pages[:5]], None)], None))
         for a, b in pairwise([70, 71, 72, 96, 97, 150]):
             # A prefix hit, a stranger that starts again in used pages as after a preemption, and one left unread.
             spans = [
                 span(64, 65 + a % 9, pages[:2] + pages[10:], other),
                 span(a, b, pages[:5]),
-                Span(0, other[-5:], pages[30:], None),
+                Span(0, other[-5:], [pages[30:]], None),
                 span(0, 1 + a % 40, pages[20:]),
             ]
             wanted = [others[64 : 65 + a % 9], expected[a:b], expected[: 1 + a % 40]]
             assert_close(logits(stage, spans), np.concatenate(wanted))
-
-
-@each_backend
-def test_numbers_that_are_not_numbers_stay_with_their_own_sequence(backend, llama):
-    spec = replace(llama.spec, pictures=object())
-    poison = [ImageRows(0, np.full((40, 64), np.nan, np.float32))]
-    with open_stage(backend, replace(llama, spec=spec)) as stage:
-        stage.forward([Span(0, TOKENS[:40], pages, None, poison) for pages in ([0, 1], [2, 3])], None)
-        actual = [
-            logits(stage, [span(a, b, [2, 3]), span(40, 41, [0, 1])])[:-1] for a, b in pairwise([0, 5, 6, 33, 34])
-        ]
-    assert_close(np.concatenate(actual), logits(reference(llama), [span(0, 34)]))
 
 
 @pytest.mark.parametrize(("first", "second"), list(pairwise([*BACKENDS, "cpu"])))
@@ -186,8 +280,8 @@ def test_layer_ranges_on_different_back_ends_form_one_model(first, second, llama
 @each_backend
 def test_an_encoder_matches(backend, tmp_path):
     model = load(write_bert(tmp_path, "mean_tokens", True))
-    spans = [Span(0, [n % model.spec.vocabulary for n in TOKENS[:size]], [size], None) for size in (7, 20, 7, 1)]
-    spans[2] = replace(spans[2], pages=[40], tokens=spans[2].tokens[::-1])
+    spans = [Span(0, [n % model.spec.vocabulary for n in TOKENS[:size]], [[size]], None) for size in (7, 20, 7, 1)]
+    spans[2] = replace(spans[2], pages=[[40]], tokens=spans[2].tokens[::-1])
     with open_stage(backend, model) as stage:
         assert_close(stage.forward(spans, None), reference(model).forward(spans, None))
 
@@ -198,7 +292,7 @@ def test_a_tower_and_its_rows_in_a_prompt_match(backend, tmp_path):
     count, columns = model.vision.spec.context, model.vision.embedding.weight.columns
     patches, tile = (
         np.random.default_rng(0).normal(size=(count, columns)).astype(np.float32),
-        Span(0, [0] * count, range(9), None),
+        Span(0, [0] * count, [range(9)], None),
     )
     with open_stage(backend, model.vision) as tower, open_stage(backend, model) as stage:
         rows = logits(tower, [tile], patches)
@@ -211,15 +305,16 @@ def test_a_tower_and_its_rows_in_a_prompt_match(backend, tmp_path):
 def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
     with open_stage(backend, llama) as stage:
         for bad in [
-            Span(0, [260], [0], None),
-            Span(0, [-1], [0], None),
-            Span(0, [1], [64], None),
-            Span(0, [1], [-1], None),
-            Span(32, [1], [0], None),
-            Span(512, [1], [0] * 40, None),
-            Span(0, [], [0], None),
-            Span(0, [1] * 321, [0] * 40, None),
-            Span(0, [1], [0], Readout(SamplingParams(), samples=2)),
+            Span(0, [260], [[0]], None),
+            Span(0, [-1], [[0]], None),
+            Span(0, [1], [[64]], None),
+            Span(0, [1], [[-1]], None),
+            Span(32, [1], [[0]], None),
+            Span(512, [1], [[0] * 40], None),
+            Span(0, [1], [[0], [0]], None),
+            Span(0, [], [[0]], None),
+            Span(0, [1] * 321, [[0] * 40], None),
+            Span(0, [1], [[0]], Readout(SamplingParams(), samples=2)),
         ]:
             with pytest.raises(ValueError, match=r"outside|rows"):
                 stage.forward([bad], None)
@@ -229,9 +324,17 @@ def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
                 stage.forward([span(0, 1)], hidden)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "mlx", "torch"])
+def test_no_state_out_of_range_reaches_a_kernel(backend, family):
+    with open_stage(backend, family("qwen3_5_text")[0]) as stage:
+        for state in (None, StateUse(None, []), StateUse(8, []), StateUse(0, [(1, -1)]), StateUse(0, [(3, 0)])):
+            with pytest.raises(ValueError, match="state"):
+                stage.forward([replace(span(1, 3), state=state)], None)
+
+
 def test_a_stage_with_smaller_pages_than_its_pipeline_still_samples_on_its_device(llama, monkeypatch):
     monkeypatch.setattr(CpuStage, "sample", lambda self, rows, params, quantiles: [7] * len(rows), raising=False)
-    spans = [Span(0, TOKENS[:40], [3, 1], Readout(SamplingParams()))]
+    spans = [Span(0, TOKENS[:40], [[3, 1]], Readout(SamplingParams()))]
     with open_stage("cpu", llama) as stage:
         assert not isinstance(stage, CpuStage)
         assert read_out(stage, None, spans, stage.forward(spans, None))[0].tokens == [7]

@@ -170,7 +170,7 @@ def test_the_cuda_stage_answers_plain_and_constrained_requests_side_by_side(tiny
             return [[each.tokens for each in results] for results in pool.map(engine.generate, "ab", samplings)]
 
     expected, draws, draw = answers(), [], cuda.draw
-    monkeypatch.setattr(runtime, "TorchStage", cuda.CudaStage)
+    monkeypatch.setattr(runtime, "EagerStage", cuda.CudaStage)
     monkeypatch.setattr(cuda, "draw", lambda *arguments: draws.append(1) or draw(*arguments))
     assert answers() == expected and draws
 
