@@ -120,6 +120,9 @@ def random_blocks(rng, format, rows, columns):
     """Rows in a block format with every bit random but the factors, so that no field goes untested."""
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
     blocks = rng.integers(0, 256, (rows, columns // values, size), np.uint8)
+    if format == "MXFP4":  # its factor is 2 ** (a byte - 128), and a weight is about 6 times that
+        blocks[..., 0] = round(128 - np.log2(6 * columns**0.5)) + rng.integers(-2, 2, blocks.shape[:2])
+        return blocks.reshape(rows, -1)
     offsets, magnitude = _FACTORS[format]
     for offset in offsets:
         factors = rng.uniform(-1.5, 1.5, (*blocks.shape[:2], 1)) / (magnitude * columns**0.5)

@@ -21,7 +21,7 @@ from shoal.backends.reference import ReferenceStage
 from shoal.models.spec import Layer, Model, ModelSpec
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
-COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "BF16"  # between them, they take every path of a lowering
+COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "MXFP4", "BF16"  # between them, they take every path of a lowering
 SPEC = ModelSpec("test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=260, context=512)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, window_limit=0)  # with one cache group
 

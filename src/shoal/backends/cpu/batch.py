@@ -114,9 +114,7 @@ class Batch:
 
     def cache(self, layer: int) -> KvCache[int]:
         """The pages that a layer reads, which may be another's."""
-        heads = self._model.layers[layer].heads
-        owner = layer if not heads or heads.kv_layer is None else heads.kv_layer
-        return self._pools[self.layout.group_of(layer)].cache(owner, memory.address(self._row_info))
+        return self._pools[self.layout.group_of(layer)].cache(layer, memory.address(self._row_info))
 
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the tables, and return the counts of all rows and of the rows that readouts read.

@@ -14,7 +14,7 @@ Each quarter of a block goes to its own *plane*, far from the others, because a 
 about a third faster than one. A fifth stream holds the *metadata* of each super-block, which is 8 blocks in the
 K-quants and IQ4_XS and one block otherwise. In order, with a value for each of the 16 rows, it has:
 
-    float16 scales, then float16 minimums if the format has them
+    float16 scales (in MXFP4, 8-bit exponents), then float16 minimums if the format has them
     in a super-block of 8, int8 multipliers for each sub-block's scale, then the same for each sub-block's minimum
     its blocks' lines of high bits
 
@@ -72,11 +72,14 @@ class IntegerFormat:
     super_block_blocks: int = 1  # blocks that share their float16 scale and minimum
     sub_block_columns: int = BLOCK  # columns with one scale
     codebook: tuple[int, ...] = ()  # the weight that each code stands for, in the non-linear formats
+    exponent_scale: bool = False  # the scale is 2 ** (a byte - 128), not a float16
 
     @property
     def max_code(self) -> int | None:
         """The largest unpacked weight, or None if they are signed."""
-        return None if self.codebook or self.bits == 8 else (1 << self.bits) - 1
+        if self.codebook:
+            return max(self.codebook) if min(self.codebook) >= 0 else None
+        return None if self.bits == 8 else (1 << self.bits) - 1
 
     @property
     def activation_format(self) -> ActivationFormat:
@@ -95,7 +98,7 @@ class IntegerFormat:
     def header_bytes(self) -> int:
         """The scales and minimums of one panel's super-block."""
         multipliers = self.super_block_blocks * self.sub_blocks if self.super_block_blocks > 1 else 0
-        return (2 + multipliers) * PANEL * (1 + self.has_minimum)
+        return ((1 if self.exponent_scale else 2) + multipliers) * PANEL * (1 + self.has_minimum)
 
     @property
     def plane_bytes(self) -> int:
@@ -109,6 +112,8 @@ class IntegerFormat:
 Format = FloatFormat | IntegerFormat
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# Twice the E2M1 values, plus a zero point, since x86 multiplies unsigned weights faster.
+_MXFP4 = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
 _ALL: tuple[Format, ...] = (
     IntegerFormat("Q4_0", 4, zero_point=8),
@@ -121,6 +126,7 @@ _ALL: tuple[Format, ...] = (
     IntegerFormat("Q6_K", 6, zero_point=32, super_block_blocks=8, sub_block_columns=16),
     IntegerFormat("IQ4_NL", 4, codebook=_IQ4),
     IntegerFormat("IQ4_XS", 4, super_block_blocks=8, codebook=_IQ4),
+    IntegerFormat("MXFP4", 4, zero_point=12, codebook=_MXFP4, exponent_scale=True),
     FloatFormat("F16", 16),
     FloatFormat("BF16", 16),
     FloatFormat("F32", 32),

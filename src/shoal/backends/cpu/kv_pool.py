@@ -22,13 +22,20 @@ class KvPool:
         self._tables = memory.allocate(4 * capacity.step_tokens * -(-capacity.context // PAGE)).view(np.uint32)
         self._offsets: dict[int, int] = {}  # within a page, by layer
         offset = 0
+        stored: set[tuple[int | None, int, int, int | None]] = set()
         for layer in group.layers:
-            if layer in layers and (heads := model.layers[layer].heads) and heads.kv_size:
+            if layer not in layers or not (heads := model.layers[layer].heads):
+                continue
+            shape = heads.kv_count, heads.size, heads.latent_size
+            if heads.kv_layer is None:
                 self._offsets[layer], offset = offset, offset + 2 * PAGE * heads.kv_size
-        for layer in group.layers:
-            heads = model.layers[layer].heads
-            if layer in layers and heads and heads.kv_layer is not None and heads.kv_layer not in self._offsets:
-                raise ValueError(f"layer {layer} reads layer {heads.kv_layer}'s KV, outside its stage or cache group")
+                stored.add((layer, *shape))
+            elif (heads.kv_layer, *shape) in stored:
+                self._offsets[layer] = self._offsets[heads.kv_layer]
+            else:
+                raise ValueError(
+                    f"layer {layer} reads layer {heads.kv_layer}'s KV, so needs its stage, window and shape"
+                )
 
     def cache(self, layer: int, row_info: int) -> KvCache[int]:
         base = memory.address(self.pages) + self._offsets[layer]

@@ -128,4 +128,5 @@ _SECTIONS: dict[str, Callable[[_GgufBlockReader], list[Array]]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": _plain(float16s=1, lines=4),
     "IQ4_XS": _iq4_xs,
+    "MXFP4": lambda reader: [reader.take(1, np.uint8), reader.take(4)],
 }

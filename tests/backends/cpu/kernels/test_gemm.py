@@ -1,3 +1,5 @@
+from functools import reduce
+
 import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -38,11 +40,12 @@ def test_a_matmul_has_no_error_but_the_rounding_of_its_activations(make, target,
         assert_close(run(lambda ops, x: ops.linear(x, linear, None), x[:count]), expected[:count])
 
 
-@pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0"])
+@pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0", "MXFP4"])
 def test_the_largest_products_do_not_overflow_an_integer_sum(run, make, format):
     linear = make.linear(format, 32, 512)
     blocks = np.fromfile(linear.weight.path, np.uint8).reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[format]][1])
-    blocks[:, 16 if format == "Q5_K" else 2 :] = 0x80 if format == "Q8_0" else 0xFF  # all but the scales
+    scale_bytes, largest = {"Q4_0": (2, 0xFF), "Q5_K": (16, 0xFF), "Q8_0": (2, 0x80), "MXFP4": (1, 0x77)}[format]
+    blocks[:, scale_bytes:] = largest
     blocks.tofile(linear.weight.path)
     run.check(lambda ops, x: ops.linear(x, linear, None), np.float32([[1] * 512, [-1] * 512]))
 
@@ -60,13 +63,35 @@ def test_a_matmul_fuses_a_norm_a_bias_and_a_residual(run, make):
     run.check(lambda ops, x, residual: ops.linear(ops.norm(x, norm), linear, residual), x, residual)
 
 
-@pytest.mark.parametrize("index", range(3))
-def test_projections_of_one_input_may_differ_in_format(run, make, index):
-    linears = [make.linear(format, 40, 512, bias=True) for format in ("Q4_0", "Q4_0", "Q8_0")]
-    run.check(lambda ops, x: ops.project(x, linears)[index], rounded_to_int8(make.activations(5, 512)))
+def test_projections_of_one_input_may_differ_in_format_and_have_few_rows(run, make):
+    kinds = [("Q4_0", 40, True), ("Q8_0", 1, False), ("Q4_0", 3, False), ("BF16", 16, True), ("Q8_0", 70, True)]
+    linears = [make.linear(format, rows, 512, bias) for format, rows, bias in kinds]
+
+    def side_by_side(ops, x):
+        return reduce(lambda a, b: ops.concatenate(a, b, 1), ops.project(x, linears))
+
+    run.check(side_by_side, rounded_to_int8(make.activations(5, 512)))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+def test_a_residual_may_be_part_of_a_wider_buffer(run, make):
+    linear, x, wide = make.linear("BF16", 70, 50), make.activations(20, 50), make.activations(20, 200)
+    run.check(lambda ops, x, wide: ops.linear(x, linear, ops.columns(wide, 130, 70)), x, wide)
+
+
+@pytest.mark.parametrize(("format", "inputs", "outputs"), [("BF16", 10, 7), ("BF16", 50, 40), ("Q8_0", 64, 96)])
+def test_each_head_is_multiplied_with_its_own_rows(run, make, format, inputs, outputs):
+    weight, x = make.matrix(format, 5 * outputs, inputs), rounded_to_int8(make.activations(70, 320))[:, : 5 * inputs]
+    run.check(lambda ops, x: ops.head_linear(x, weight, 5), x)
+
+
+def test_padding_many_small_heads_may_outgrow_the_space_reserved_for_weights(make):
+    weight = make.matrix("BF16", 128, 256)
+    OperatorRunner(TARGETS[0], make).check(
+        lambda ops, x: ops.head_linear(x, weight, 128), make.activations(2, 128 * 256)
+    )
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"])
 def test_each_activation_matches_over_its_whole_range(run, make, activation):
     identity = Linear(make.floats(np.eye(50, dtype=np.float32), "BF16"))
     mlp = Mlp(identity, identity, None, activation)

@@ -93,6 +93,9 @@ class PackedBlock:
     def _factor(self, which: int, sub_block: int) -> Value:
         """A sub-block's scale if `which` is 0, or its minimum if it is 1."""
         v, format = self._v, self._format
+        if format.exponent_scale:
+            exponent = v.load(self._header, I8, PANEL).to(I32, signed=False)
+            return (exponent - 1 << 23).where(exponent > 1, exponent + 1 << 21).bitcast(F32)  # 0 and 1 are subnormal
         factor = v.load_f16(self._header + which * 2 * PANEL)
         if format.super_block_blocks == 1:
             return factor
