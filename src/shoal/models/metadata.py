@@ -117,8 +117,9 @@ class TensorLoader:
         return self._unused[name].shape if name in self._unused else None
 
     def prefix(self, ending: str, default: str) -> str:
-        """What stands before `ending` in a tensor's name."""
-        return next((name.removesuffix(ending) for name in self._checkpoint.tensors if name.endswith(ending)), default)
+        """What stands before `ending` in the shortest such name. A draft layer may have a copy of the tensor."""
+        prefixes = (name.removesuffix(ending) for name in self._checkpoint.tensors if name.endswith(ending))
+        return min(prefixes, key=len, default=default)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         """With its bias, if the checkpoint has one."""

@@ -11,6 +11,8 @@ from shoal.models.primitives import Linear, Norm
 from shoal.models.rope import rope_type, yarn_mscale
 
 _LARGEST_LATENT = 512
+# Cut from kv_b_proj by mlx-lm and by llama.cpp's converter.
+_KEY_UP, _VALUE_UP = ("self_attn.embed_q", "attn_k_b"), ("self_attn.unembed_out", "attn_v_b")
 
 
 def read_latent_attention(layer: Scope) -> LatentAttention:
@@ -67,8 +69,8 @@ def _queries(layer: Scope, count: int, plain: int, rotary: int) -> tuple[tuple[L
 
 
 def _up_projections(layer: Scope, count: int, rank: int, plain: int, value: int) -> tuple[Tensor, Tensor]:
-    if layer.has("attn_k_b"):
-        key_up, value_up = layer.weight("attn_k_b", count, rank, plain), layer.weight("attn_v_b", count, value, rank)
+    if layer.has(_KEY_UP):
+        key_up, value_up = layer.weight(_KEY_UP, count, rank, plain), layer.weight(_VALUE_UP, count, value, rank)
         layer.builder.tensors.skip(layer.name("attn_kv_b."))  # some files keep the tensor that these were cut from
         return key_up.row_slice(0, count * rank), value_up.row_slice(0, count * value)
     both = layer.weight(("self_attn.kv_b_proj", "attn_kv_b"), count * (plain + value), rank)

@@ -37,24 +37,25 @@ def _experts(layer: Scope) -> Experts:
     routing = TopKRouting(active=config.count("num_experts_per_tok"))
     if routing.active > count:
         raise config.invalid("num_experts_per_tok", "at most the number of experts")
-    if layer.builder.is_gguf:
-        gates, ups = (_linears(layer, f"ffn_{role}_exps", count, inner, width) for role in ("gate", "up"))
+    if layer.builder.is_gguf or layer.has("mlp.experts.gate_proj"):  # as mlx-lm has them too
+        gates, ups = (_linears(layer, role, count, inner, width) for role in ("gate", "up"))
     else:
-        both = _linears(layer, "mlp.experts.gate_up_proj", count, 2 * inner, width)
+        both = _linears(layer, "gate_up", count, 2 * inner, width)
         gates, ups = ([linear_rows(each, range(first, 2 * inner, 2)) for each in both] for first in (0, 1))
-    downs = _linears(layer, "ffn_down_exps" if layer.builder.is_gguf else "mlp.experts.down_proj", count, width, inner)
+    downs = _linears(layer, "down", count, width, inner)
     clamp = config.number("swiglu_limit")
     mlps = tuple(Mlp(up, down, gate, "quick_gelu", clamp) for gate, up, down in zip(gates, ups, downs, strict=True))
     return Experts(router=layer.linear(("mlp.router", "ffn_gate_inp"), count), routing=routing, experts=mlps)
 
 
-def _linears(layer: Scope, name: str, count: int, outputs: int, inputs: int) -> list[Linear]:
+def _linears(layer: Scope, role: str, count: int, outputs: int, inputs: int) -> list[Linear]:
     """One for each expert, from a stack of weights and a stack of biases."""
+    name = f"ffn_{role}_exps" if layer.builder.is_gguf else f"mlp.experts.{role}_proj"
     if layer.builder.is_gguf or layer.has(name):
         stack = layer.weight(name, count, outputs, inputs)
     else:  # transformers holds experts of floats transposed
         stack = layer.tensor(name, count, inputs, outputs).transposed()
-    biases = layer.tensor((f"{name}_bias", f"{name}.bias"), count, outputs)
+    biases = layer.tensor(f"{name}_bias" if layer.shape(f"{name}_bias") else f"{name}.bias", count, outputs)
     return [Linear(each, replace(biases.row_slice(i, 1), shape=(outputs,))) for i, each in enumerate(unstack(stack))]
 
 

@@ -1,0 +1,94 @@
+import json
+import pickle
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from shoal import ShoalError
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.models.build import build_model
+from tests.support.recorded import write_safetensors
+from tests.support.scoring import load, reference_logprobs
+
+E4M3 = ml_dtypes.float8_e4m3fn
+
+
+def write(folder, tensors, **settings):
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    return folder
+
+
+def in_chunks(tensor):
+    """As another node reads it."""
+    tensor = pickle.loads(pickle.dumps(tensor))
+    slices = (tensor.row_slice(first, min(7, tensor.rows - first)) for first in range(0, tensor.rows, 7))
+    return np.concatenate([each.dense() for each in slices]).reshape(tensor.shape)
+
+
+def test_every_fp8_code_has_its_value(tmp_path):
+    codes = np.arange(256, dtype=np.uint8).reshape(8, 32).view(E4M3)
+    tensors = {"a.weight": codes, "a.weight_scale_inv": np.array(0.5, ml_dtypes.bfloat16)}
+    (tensor,) = open_checkpoint(write(tmp_path, tensors, quant_method="fp8")).tensors.values()
+    np.testing.assert_array_equal(in_chunks(tensor), codes.astype(np.float32) / 2)
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_fp8_blocks_need_not_divide_the_matrix(stack, tmp_path):
+    random = np.random.default_rng(0)
+    codes, scales = random.normal(size=(*stack, 20, 40)).astype(E4M3), random.random((*stack, 3, 3), np.float32)
+    folder = write(tmp_path, {"a": codes, "a_scale_inv": scales}, quant_method="fp8", weight_block_size=[8, 16])
+    expected = codes.astype(np.float32) * scales.repeat(8, -2).repeat(16, -1)[..., :20, :40]
+    np.testing.assert_array_equal(in_chunks(open_checkpoint(folder).tensors["a"]), expected)
+
+
+def test_mxfp4_is_repacked_with_no_loss(tmp_path):
+    random = np.random.default_rng(0)
+    pairs, exponents = random.integers(0, 256, (2, 9, 3, 16), np.uint8), random.integers(100, 140, (2, 9, 3), np.uint8)
+    folder = write(tmp_path, {"a_blocks": pairs, "a_scales": exponents}, quant_method="mxfp4")
+    values = np.stack([pairs & 15, pairs >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    expected = np.ldexp(values, exponents[..., None, None].astype(int) - 127).reshape(2, 9, 96)
+    np.testing.assert_array_equal(in_chunks(open_checkpoint(folder).tensors["a.weight"]), expected)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "settings"),
+    [
+        ({"a": np.zeros((8, 8), E4M3)}, {}),
+        ({"a": np.zeros((8, 8), E4M3), "a_scale_inv": np.ones((2, 2), np.float32)}, {}),
+        ({"a": np.zeros((8, 8), E4M3), "a_scale_inv": np.ones((2, 2), np.float32)}, {"weight_block_size": [2, 4]}),
+        ({"a": np.zeros((8, 8), E4M3), "a_scale_inv": np.ones((2, 2), np.uint8)}, {"weight_block_size": [4, 4]}),
+        ({"a_blocks": np.zeros((8, 2, 16), np.uint8), "a_scales": np.zeros((8, 1), np.uint8)}, {}),
+    ],
+)
+def test_scales_that_do_not_fit_are_refused(tensors, settings, tmp_path):
+    with pytest.raises(ShoalError, match="without the scales that its quantization_config describes"):
+        open_checkpoint(write(tmp_path, tensors, quant_method="fp8", **settings))
+
+
+@pytest.mark.parametrize(("case", "block"), [("ministral3", None), ("deepseek_v3", [32, 32])])
+def test_a_model_in_fp8_is_the_model_in_the_floats_that_it_stands_for(case, block, tmp_path):
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": block}
+    narrow = write_safetensors(tmp_path / "fp8", case, quantization_config=settings)
+    wide = write_safetensors(tmp_path / "floats", case)
+    floats, stored = load_file(wide / "model.safetensors"), {}
+    for name in [name for name in floats if "_proj" in name and ".layers." in name]:
+        (rows, columns), (height, width) = floats[name].shape, block or floats[name].shape
+        scales = np.random.default_rng(0).uniform(0.01, 0.02, (-(-rows // height), -(-columns // width)))
+        spread = scales.repeat(height, 0).repeat(width, 1)[:rows, :columns].astype(np.float32)
+        stored[name] = (floats[name] / spread).astype(E4M3)
+        stored[f"{name}_scale_inv"] = scales.astype(np.float32).reshape(scales.shape if block else ())
+        stored[name.replace(".weight", ".activation_scale")] = np.ones((), np.float32)
+        floats[name] = stored[name].astype(np.float32) * spread
+    save_file(floats, wide / "model.safetensors")
+    save_file(floats | stored, narrow / "model.safetensors")
+    np.testing.assert_array_equal(reference_logprobs(load(narrow)), reference_logprobs(load(wide)))
+    assert build_model(open_checkpoint(narrow)).layers[0].mlp.up.weight.format == "Q8_0"
+
+
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+def test_quantising_leaves_mxfp4_experts_as_they_are(quant, tmp_path):
+    layer = build_model(open_checkpoint(write_safetensors(tmp_path, "gpt_oss_mxfp4")), quant).layers[0]
+    assert (layer.mixer.query.weight.format, layer.mlp.experts[0].up.weight.format) == (quant.upper(), "MXFP4")
