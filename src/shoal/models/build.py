@@ -19,7 +19,7 @@ from shoal.models.spec import Layer, Model, tensors_in
 
 Quant = Literal["q8_0", "q4_0", "none"]
 
-_IN_GGUF = {family.gguf: name for name, family in FAMILIES.items() if family.gguf}
+_IN_GGUF = {each: name for name, family in FAMILIES.items() for each in (family.gguf, *family.gguf_aliases) if each}
 # Checkpoints that hold a language model among other things, and its family where they don't name one.
 _WRAPPERS = {wrapper: name for name, family in FAMILIES.items() for wrapper in family.wrappers}
 # Llama's, which a family's own override.
@@ -81,6 +81,7 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
         own = whole.section("text_config")
         name = _supported(checkpoint, own.get("model_type", _WRAPPERS[kind]), list(FAMILIES))
     config = whole.merged(_DEFAULTS | dict(FAMILIES[name].defaults), own)
+    config = config.merged(config, FAMILIES[name].usual_keys(config))
     if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
         config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
     model = _build(kind, FAMILIES[name], config, tensors, ctx_size)

@@ -18,6 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
 }
 
 
@@ -108,6 +109,7 @@ class TensorLoader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._unused = dict(checkpoint.tensors)
+        self._skipped: tuple[str, ...] = ()
         self.is_gguf = checkpoint.kind == "gguf"
 
     def __contains__(self, name: str) -> bool:
@@ -131,6 +133,7 @@ class TensorLoader:
 
     def skip(self, *beginnings: str) -> None:
         """Leave out parts of the checkpoint on purpose."""
+        self._skipped += beginnings
         self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(beginnings)}
 
     def take(self, name: str, *shape: int) -> Tensor:

@@ -81,7 +81,7 @@ def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     }
     if keys.get("expert_count"):
         config["num_local_experts"] = keys.count("expert_count")
-        config["num_experts_per_tok"] = keys.count("expert_used_count")
+        config["num_experts_per_tok"] = keys.get("expert_used_count")
         config["moe_intermediate_size"] = max(layer_values(keys, "expert_feed_forward_length", inner))
     return config
 

@@ -1,6 +1,18 @@
 """One module for a model family or a few close relatives."""
 
-from shoal.models.families import deepseek, gemma3, gemma4, gpt_oss, llama, mistral3, qwen, qwen3_5
+from shoal.models.families import (
+    deepseek,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    nemotron,
+    qwen,
+    qwen3_5,
+)
 from shoal.models.families.family import Family
 
 # By the model_type of config.json.
@@ -13,4 +25,7 @@ FAMILIES: dict[str, Family] = {
     **gpt_oss.FAMILIES,
     **deepseek.FAMILIES,
     **mistral3.FAMILIES,
+    **lfm2.FAMILIES,
+    **granite.FAMILIES,
+    **nemotron.FAMILIES,
 }

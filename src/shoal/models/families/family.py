@@ -19,3 +19,6 @@ class Family:
     gguf_config: Callable[[Config, TensorLoader], Mapping[str, Any]] = plain_gguf_config
     wrappers: tuple[str, ...] = ()  # the model_type of multimodal checkpoints whose text model is of this family
     unused: tuple[str, ...] = ()  # prefixes of tensors that generating text doesn't need, such as a vision tower's
+    # Settings that its config.json spells in its own way, under the keys that `ModelBuilder` reads.
+    usual_keys: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    gguf_aliases: tuple[str, ...] = ()  # further architectures that its GGUF files may have

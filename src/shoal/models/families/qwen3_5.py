@@ -18,6 +18,8 @@ from shoal.models.mixers import Mixer
 from shoal.models.primitives import Linear
 from shoal.models.spec import Layer, Model
 
+_CONVOLUTION = "linear_attn.conv1d.weight"
+
 
 def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> Model:
     """Text has one position on all three axes of Qwen3.5's multimodal RoPE, which makes that a plain one."""
@@ -25,7 +27,7 @@ def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> M
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "swish", "silu")
     # mlx-lm adds the 1 to the norms' weights when it converts a model, and moves the convolutions' taps to the middle.
-    taps = builder.root.shape("layers.0.linear_attn.conv1d.weight")
+    taps = builder.tensors.shape(builder.tensors.prefix(_CONVOLUTION, "") + _CONVOLUTION)
     builder.norm_offset = not (taps and taps[-1] == 1 < config.count("linear_conv_kernel_dim"))
 
     def mixer(layer: Scope) -> Mixer:
@@ -88,9 +90,16 @@ _SPARSE = _COMMON | {
     "num_key_value_heads": 2,
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
+    "num_local_experts": 256,
     "num_experts_per_tok": 8,
 }
-_NEXT = _SPARSE | {"vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48, "num_experts_per_tok": 10}
+_NEXT = _SPARSE | {
+    "vocab_size": 151936,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 48,
+    "num_local_experts": 512,
+    "num_experts_per_tok": 10,
+}
 # The vision tower, and the head that predicts further tokens.
 _UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
 
