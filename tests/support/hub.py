@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
 
@@ -15,6 +16,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://{address}:{self.server_port}"
         self.repositories = {}  # id: {file name: bytes}
         self.sent = []  # (file name, first byte)
+        self.ranges = []  # (file name, first byte, bytes) of each request for a part of a file
+        self.ignores_ranges = False
         self.damage = lambda data: data  # applied to large files
         self.drop_after = {}  # file name: bytes after which its next download loses the connection
         self.on_send = lambda: None
@@ -34,13 +37,16 @@ class _HubHandler(BaseHTTPRequestHandler):
         name = "/".join(parts[:2])
         files, file = self.server.repositories.get(name), "/".join(parts[4:])
         if files is None or (file and file not in files):
-            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound" if files is None else "EntryNotFound"})
         if self.path.startswith("/api/"):
             info = {"id": name, "sha": REVISION, "siblings": [{"rfilename": file} for file in files]}
             return self._send(200, json.dumps(info).encode(), {})
         first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
         start, data = int(first), files[file]
+        if last and self.server.ignores_ranges:
+            return self._send(200, data, {})
         if last:
+            self.server.ranges.append((file, start, len(data[start : int(last) + 1])))
             return self._send(206, data[start : int(last) + 1], {})
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
         if start:
@@ -61,7 +67,8 @@ class _HubHandler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[:limit])
+            with suppress(ConnectionError):  # a client may want only the start
+                self.wfile.write(body[:limit])
 
     def log_message(self, *_):
         pass

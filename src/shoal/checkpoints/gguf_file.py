@@ -7,6 +7,7 @@ which takes longer than the rest of a start.
 import mmap
 import re
 import struct
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.hub_client import HubTensor, file_size, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf")
@@ -23,6 +25,16 @@ SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# A header's length is known only at its end, so it is fetched in requests that double between these sizes.
+_FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
+_MAX_REMOTE_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
+# A vision tower, a prediction head and an importance matrix are GGUF files too.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+
+
+def is_model(name: str) -> bool:
+    """Whether a file's name is that of a GGUF model, or of a part of one."""
+    return name.endswith(".gguf") and not _COMPANION.search(name)
 
 
 def stem(name: str) -> str:
@@ -39,10 +51,11 @@ def part_names(name: str) -> list[str]:
     return [f"{split['stem']}-{part:05}-of-{split['parts']}.gguf" for part in range(1, max(int(split["parts"]), 1) + 1)]
 
 
-def open_gguf(path: Path) -> Checkpoint:
+def open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
+    """If `partial`, the path is in the hub's cache, and the headers of missing parts are read from the hub."""
     paths = [path.with_name(name) for name in part_names(path.name)]
     for part in paths:
-        if not part.is_file():
+        if not (partial or part.is_file()):
             raise CheckpointError(f"{part} is missing; put all {len(paths)} parts of the model in one folder")
     metadata, tensors = _read_file(paths[0])
     if (count := metadata.get("split.count") or 1) != len(paths):
@@ -53,27 +66,42 @@ def open_gguf(path: Path) -> Checkpoint:
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not path.is_file():
+        return _RemoteHeaderReader(path).read()
     with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
-            raise CheckpointError(f"{path} is not a GGUF file; give a .gguf file, a model folder or a Hugging Face id")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            try:
-                return _HeaderReader(path, data).parse()
-            except (struct.error, ValueError, KeyError, OverflowError):
-                raise CheckpointError(
-                    f"{path} is cut off or damaged in its header; download or copy it again"
-                ) from None
+        size = path.stat().st_size
+        # An empty file can't be mapped.
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else nullcontext(bytearray()) as data:
+            return _HeaderReader(path, data, size).read()
 
 
 class _HeaderReader:
     """A cursor over a file. Every count is checked against the bytes that remain before it is used."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path = path
-        self._data = data
-        self._position = 4
+    _tensor: type[FileTensor] = FileTensor
+    _advice = "download or copy it again"
 
-    def parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def __init__(self, path: Path, data: mmap.mmap | bytearray, size: int) -> None:
+        self._path = path
+        self._data = data  # the start of the file, or all of it
+        self._size = size
+        self._position = 0
+
+    def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if self._size < 4 or self._take(4) != b"GGUF":
+            raise CheckpointError(
+                f"{self._path} is not a GGUF file; give a .gguf file, a model folder or a Hugging Face id"
+            )
+        try:
+            return self._parse()
+        except (struct.error, ValueError, KeyError, OverflowError):
+            raise CheckpointError(f"{self._path} is cut off or damaged in its header; {self._advice}") from None
+
+    def _extend(self, stop: int) -> None:
+        """Make `_data` at least this long, in place."""
+        raise ValueError(stop)
+
+    def _parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         version = self._scalar("I")
         if version not in (2, 3):
             raise CheckpointError(f"{self._path} is GGUF version {version}; Shoal reads little-endian versions 2 and 3")
@@ -85,13 +113,11 @@ class _HeaderReader:
             raise ValueError(alignment)
         start = -(-self._position // alignment) * alignment
         tensors = [
-            FileTensor(name, format, shape, self._path, start + offset) for name, format, shape, offset in entries
+            self._tensor(name, format, shape, self._path, start + offset) for name, format, shape, offset in entries
         ]
         needed = max((tensor.offset + tensor.size for tensor in tensors), default=0)
-        if needed > len(self._data):
-            raise CheckpointError(
-                f"{self._path} is cut off: it has {len(self._data):,} of {needed:,} bytes; download or copy it again"
-            )
+        if needed > self._size:
+            raise CheckpointError(f"{self._path} is cut off: it has {self._size:,} of {needed:,} bytes; {self._advice}")
         return metadata, {tensor.name: tensor for tensor in tensors}
 
     def _tensor_entry(self) -> tuple[str, str, tuple[int, ...], int]:
@@ -122,9 +148,8 @@ class _HeaderReader:
         return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
 
     def _count(self) -> int:
-        count: int = _LENGTH.unpack_from(self._data, self._position)[0]
-        self._position += 8
-        if count > len(self._data) - self._position:
+        count: int = _LENGTH.unpack(self._take(8))[0]
+        if count > self._size - self._position:
             raise ValueError(count)
         return count
 
@@ -134,15 +159,38 @@ class _HeaderReader:
     def _strings(self, count: int) -> list[str]:
         """`_string` unrolled: a vocabulary and its merges can be most of a million strings."""
         data, end, length_at, strings = self._data, self._position, _LENGTH.unpack_from, []
+        available = len(data)
         for _ in range(count):
             start = end + 8
-            end = start + length_at(data, end)[0]
-            strings.append(data[start:end].decode("utf-8", "replace"))
-        self._take(end - self._position)
+            if start <= available and (end := start + length_at(data, end)[0]) <= available:
+                strings.append(data[start:end].decode("utf-8", "replace"))
+            else:
+                self._position = start - 8
+                strings.append(self._string())
+                end, available = self._position, len(data)
+        self._position = end
         return strings
 
-    def _take(self, size: int) -> bytes:
+    def _take(self, size: int) -> bytes | bytearray:
         self._position += size
         if self._position > len(self._data):
-            raise ValueError(size)
+            self._extend(self._position)
         return self._data[self._position - size : self._position]
+
+
+class _RemoteHeaderReader(_HeaderReader):
+    _tensor = HubTensor
+    _advice = "use another file or repository"
+    _data: bytearray
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, bytearray(), file_size(path))
+
+    def _extend(self, stop: int) -> None:
+        if stop > min(self._size, _MAX_REMOTE_HEADER_BYTES):
+            raise ValueError(stop)
+        start = len(self._data)
+        end = min(max(stop, start + min(max(start, _FIRST_REQUEST_BYTES), _MAX_REQUEST_BYTES)), self._size)
+        self._data.extend(read_range(self._path, start, end))
+        if len(self._data) != end:
+            raise CheckpointError(f"the hub sent too little of {self._path.name}; run the command again")

@@ -4,13 +4,14 @@ import hashlib
 import logging
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shoal._errors import CheckpointError, ModelNotFoundError, first_line
+from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, safetensors_folder
+from shoal.checkpoints.hub_client import client, hub_location, translate_errors
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,6 @@ _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 _progress_bars: dict[str, Any] = {}  # by OWNER/NAME/FILE, for each file that this process is downloading
 
 
-def _hub() -> Any:
-    """huggingface_hub with its telemetry off. It is imported late, since local files don't need it."""
-    import huggingface_hub.constants
-
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    return huggingface_hub
-
-
 def _parse_id(name: str) -> tuple[str, str | None]:
     match = MODEL_ID.fullmatch(name)
     if not match or "--" in name or ".." in name:
@@ -54,7 +47,7 @@ def _parse_id(name: str) -> tuple[str, str | None]:
 
 
 def _cache_folder() -> Path:
-    return Path(_hub().constants.HF_HUB_CACHE)
+    return Path(client().constants.HF_HUB_CACHE)
 
 
 def _repository_folder(repository: str) -> Path:
@@ -81,7 +74,7 @@ def _tag(file: str) -> str:
 
 def _gguf_models(files: Sequence[str]) -> list[str]:
     """The first file of each GGUF model."""
-    return sorted({gguf_file.part_names(f)[0] for f in files if f.endswith(".gguf") and "mmproj" not in f.lower()})
+    return sorted({gguf_file.part_names(f)[0] for f in files if gguf_file.is_model(f)})
 
 
 def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
@@ -115,7 +108,7 @@ def cached_models() -> dict[str, Path]:
     if not _cache_folder().is_dir():
         return {}
     models = {}
-    repositories = [repo for repo in _hub().scan_cache_dir(_cache_folder()).repos if repo.repo_type == "model"]
+    repositories = [repo for repo in client().scan_cache_dir(_cache_folder()).repos if repo.repo_type == "model"]
     for repo in sorted(repositories, key=lambda repo: repo.repo_path):
         files = [file.file_name for revision in repo.revisions for file in revision.files]
         tags = sorted({_tag(file) for file in _gguf_models(files)})
@@ -149,7 +142,7 @@ def remove(name: str) -> None:
 def _delete_files(paths: Iterable[Path]) -> None:
     """Delete files of the cache's snapshots, and those of their blobs that no other file uses."""
     links = {path.parent.resolve() / path.name for path in paths}
-    cache = _hub().scan_cache_dir(_cache_folder())
+    cache = client().scan_cache_dir(_cache_folder())
     files = [
         file
         for repo in cache.repos
@@ -163,14 +156,27 @@ def _delete_files(paths: Iterable[Path]) -> None:
         link.unlink(missing_ok=True)
 
 
-def download(name: str, *, weights: bool = True) -> Path:
-    """Fetch the newest revision of a model and return its folder or GGUF file.
+def resolve(name: str) -> Path:
+    """The folder or GGUF file that the newest revision of a model has in the cache.
 
-    With `weights=False`, safetensors files are left for `ensure_downloaded`, so a node fetches only its own shards.
+    Of a folder, this fetches the configuration and the tokenizer. It fetches no weights.
     """
     repository, tag = _parse_id(name)
-    with _translate_errors(repository, name):
-        return _download(repository, tag, weights)
+    with translate_errors(repository, name):
+        return _resolve(repository, tag)
+
+
+def download_weights(path: Path) -> None:
+    """Fetch what is missing of a resolved model."""
+    for file in model_files(path):
+        if not file.is_file():
+            _fetch(file)
+    # Last, so that the previous revision stays in use until this one is complete.
+    repository, revision, _ = hub_location(path)
+    with translate_errors(repository, repository):
+        main_ref = _repository_folder(repository) / "refs/main"
+        main_ref.parent.mkdir(exist_ok=True)
+        main_ref.write_text(revision)
 
 
 def active_downloads() -> list[tuple[str, int, int]]:
@@ -191,90 +197,33 @@ def in_this_cache(path: Path) -> Path:
 def ensure_downloaded(path: Path) -> Path:
     """If `path` names a file in the cache that is missing, download just that file."""
     if not path.exists() and is_cached_path(path):
-        repository, revision = _repository_and_revision(path)
-        with _translate_errors(repository, path.name):
-            _fetch(repository, path.name, revision)
+        _fetch(path)
     return path
 
 
-def read_remote_prefix(path: Path, size: int) -> bytes:
-    """The first bytes of a file that belongs at `path` in the cache, read from the hub and not stored."""
-    from huggingface_hub import get_session, hf_raise_for_status
-
-    repository, revision = _repository_and_revision(path)
-    url, data = _hub().hf_hub_url(repository, path.name, revision=revision), bytearray()
-    headers = _hub().utils.build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
-    with (
-        _translate_errors(repository, path.name),
-        get_session().stream("GET", url, headers=headers, timeout=30) as response,
-    ):
-        hf_raise_for_status(response)
-        for piece in response.iter_bytes():
-            data += piece
-            if len(data) >= size:  # a mirror may ignore Range
-                break
-    return bytes(data[:size])
-
-
-def _repository_and_revision(path: Path) -> tuple[str, str]:
-    return path.parts[-4].removeprefix("models--").replace("--", "/"), path.parts[-2]
-
-
-@contextmanager
-def _translate_errors(repository: str, name: str) -> Iterator[None]:
-    """Turn the library's errors into one-line errors of Shoal's."""
-    import httpx2
-    from huggingface_hub import errors
-
-    try:
-        yield
-    # A failed Xet transfer raises RuntimeError.
-    except (httpx2.HTTPError, OSError, RuntimeError) as raised:
-        # When `hf_hub_download` can't ask the hub about a file, it reports a cache miss with the real error as cause.
-        error = (raised.__cause__ or raised) if isinstance(raised, errors.LocalEntryNotFoundError) else raised
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            raise ModelNotFoundError(
-                f"{name} is not downloaded and HF_HUB_OFFLINE is set; unset it to download"
-            ) from None
-        if not isinstance(error, errors.HfHubHTTPError):
-            raise CheckpointError(f"can't download {name} ({first_line(error)}); run the command again") from None
-        if error.response.status_code in (401, 403, 404):
-            raise ModelNotFoundError(
-                f"{repository} is neither a local path nor a repository that the hub lets you read; "
-                "check the name, and set HF_TOKEN if it is private or gated"
-            ) from None
-        raise CheckpointError(f"the hub failed to send {name} ({first_line(error)}); try again later") from None
-
-
-def _download(repository: str, tag: str | None, weights: bool) -> Path:
-    info = _hub().HfApi().model_info(repository, timeout=30)
+def _resolve(repository: str, tag: str | None) -> Path:
+    info = client().HfApi().model_info(repository, timeout=30)
     files = [sibling.rfilename for sibling in info.siblings or []]
     snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
     if not tag and {safetensors_folder.SINGLE, safetensors_folder.INDEX} & set(files):
+        # Beside a single file of weights, an index may be left over and name shards that aren't there.
+        stale = safetensors_folder.INDEX if safetensors_folder.SINGLE in files else None
         for file in CONFIG_FILES:
-            if file in files:
-                _hub().hf_hub_download(repository, file, revision=info.sha)
-        wanted, path = safetensors_folder.weight_files(snapshot) if weights else [], snapshot
-    elif first := _choose_gguf(files, tag):
-        wanted, path = gguf_file.part_names(first), snapshot / first
-    elif tags := sorted({_tag(file) for file in _gguf_models(files)}):
+            if file in files and file != stale:
+                client().hf_hub_download(repository, file, revision=info.sha)
+        return snapshot
+    if first := _choose_gguf(files, tag):
+        return snapshot / first
+    if tags := sorted({_tag(file) for file in _gguf_models(files)}):
         raise ModelNotFoundError(f"{repository} has no {tag or 'default'} file; add one of :{' :'.join(tags)}")
-    else:
-        raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")
-    for file in wanted:
-        if not (snapshot / file).is_file():
-            _fetch(repository, file, info.sha)
-    # Last, so that the previous revision stays in use until this one is complete.
-    main_ref = _repository_folder(repository) / "refs/main"
-    main_ref.parent.mkdir(exist_ok=True)
-    main_ref.write_text(info.sha)
-    return path
+    raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")
 
 
-def _fetch(repository: str, file: str, revision: str) -> None:
+def _fetch(path: Path) -> None:
     """Download one weights file, list it in `active_downloads` meanwhile, and check its SHA-256."""
     from huggingface_hub.utils.tqdm import tqdm
 
+    repository, revision, file = hub_location(path)
     name = f"{repository}/{file}"
 
     class DownloadBar(tqdm):
@@ -290,7 +239,8 @@ def _fetch(repository: str, file: str, revision: str) -> None:
 
     log.info("downloading %s from %s", file, repository)
     try:
-        path = Path(_hub().hf_hub_download(repository, file, revision=revision, tqdm_class=DownloadBar))
+        with translate_errors(repository, file):
+            path = Path(client().hf_hub_download(repository, file, revision=revision, tqdm_class=DownloadBar))
     finally:
         _progress_bars.pop(name, None)
     # The library checks only the size. It names a large file's blob by the SHA-256 that the hub gave.

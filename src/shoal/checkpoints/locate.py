@@ -1,15 +1,20 @@
 """From what the user typed to an opened checkpoint."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, hub, safetensors_folder
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.hub_client import is_in_cache
+
+# Raises to refuse a model whose weights are still on the hub.
+Check = Callable[[Checkpoint], object]
 
 
-def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
-    """The folder or GGUF file of a model, downloaded if need be. A cached model needs no network."""
+def locate(model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None) -> Path:
+    """The folder or GGUF file of a model, through `download` if need be. A cached model needs no network."""
     name = os.fspath(model)
     path = Path(name).expanduser()
     if name and path.exists():
@@ -18,7 +23,20 @@ def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
         raise ModelNotFoundError(
             f"no file or folder is named {name!r}; give a .gguf file, a model folder or a Hugging Face id (OWNER/NAME)"
         )
-    return hub.find_cached(name) or hub.download(name, weights=weights)
+    return hub.find_cached(name) or download(name, weights=weights, check=check)
+
+
+def download(name: str, *, weights: bool = True, check: Check | None = None) -> Path:
+    """Fetch the newest revision of a Hugging Face id, if `check` accepts its configuration and headers.
+
+    With `weights=False`, safetensors are neither checked nor fetched, so that a node can fetch only its own shards.
+    """
+    path = hub.resolve(name)
+    if weights or not path.is_dir():
+        if check:
+            check(open_checkpoint(path, partial=True))
+        hub.download_weights(path)
+    return path
 
 
 def served_name(model: str | os.PathLike[str]) -> str:
@@ -30,17 +48,16 @@ def served_name(model: str | os.PathLike[str]) -> str:
 
 
 def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
-    """If `partial`, shards may be missing from a folder in the hub's cache, as after `locate(weights=False)`."""
+    """If `partial`, a model in the hub's cache may lack weights, and their headers are read from the hub."""
+    partial = partial and is_in_cache(path)
     try:
         if not path.is_dir():
-            return gguf_file.open_gguf(path)
-        models = {gguf_file.part_names(file.name)[0] for file in path.glob("*.gguf")}
+            return gguf_file.open_gguf(path, partial=partial)
+        models = {gguf_file.part_names(file.name)[0] for file in path.glob("*.gguf") if gguf_file.is_model(file.name)}
         if models and not (path / "config.json").is_file():
             if len(models) > 1:
                 raise CheckpointError(f"{path} holds {len(models)} GGUF models; name one of its files")
             return gguf_file.open_gguf(path / models.pop())
-        return safetensors_folder.open_folder(
-            path, hub.read_remote_prefix if partial and hub.is_cached_path(path / "config.json") else None
-        )
+        return safetensors_folder.open_folder(path, partial=partial)
     except OSError as error:
         raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None

@@ -1,7 +1,8 @@
 """Opens a Hugging Face model folder."""
 
 import json
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -9,21 +10,26 @@ import safetensors
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints import mlx_weights, scaled_floats
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
+from shoal.checkpoints.hub_client import HubTensor, file_size, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_PARALLEL_REQUESTS = 8  # a large model has hundreds of shards
 
 
-def open_folder(folder: Path, read_remote: Callable[[Path, int], bytes] | None = None) -> Checkpoint:
-    """`read_remote` gives the first bytes of a shard that isn't downloaded. Its tensors can't be read until it is."""
+def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
+    """If `partial`, the folder is in the hub's cache, and the headers of missing shards are read from the hub."""
     config = read_json(folder / "config.json")
+    paths = [folder / name for name in weight_files(folder)]
+    missing = [path for path in paths if partial and not path.exists()]
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        remote = dict(zip(missing, pool.map(_remote_header, missing), strict=True))
     tensors: dict[str, Tensor] = {}
-    for name in weight_files(folder):
-        path = folder / name
-        tensors |= _remote_header(path, read_remote) if read_remote and not path.exists() else _read_header(path)
+    for path in paths:
+        tensors |= remote[path] if path in remote else _read_header(path)
     checkpoint = mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
     return scaled_floats.with_scales_applied(checkpoint)
 
@@ -51,21 +57,24 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         ) from None
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
-        return _tensors(path, file.read(length))
+        return _tensors(FileTensor, path, file.read(length))
 
 
-def _remote_header(path: Path, read: Callable[[Path, int], bytes]) -> dict[str, Tensor]:
-    length = min(int.from_bytes(read(path, 8), "little"), _MAX_HEADER_BYTES)
-    try:
-        return _tensors(path, read(path, 8 + length)[8:])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise CheckpointError(f"the hub's {path.name} is not a safetensors file; use another repository") from None
+def _remote_header(path: Path) -> dict[str, Tensor]:
+    size, length = file_size(path), int.from_bytes(read_range(path, 0, 8), "little")
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        if 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+            header = bytes(read_range(path, 8, 8 + length))
+            ends = [entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"]
+            if 8 + length + max(ends, default=0) == size:
+                return _tensors(HubTensor, path, header)
+    raise CheckpointError(f"the hub's {path.name} is cut off or is not a safetensors file; use another repository")
 
 
-def _tensors(path: Path, header: bytes) -> dict[str, Tensor]:
+def _tensors(kind: type[FileTensor], path: Path, header: bytes) -> dict[str, Tensor]:
     start = 8 + len(header)
     return {
-        name: FileTensor(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + int(entry["data_offsets"][0]))
+        name: kind(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + int(entry["data_offsets"][0]))
         for name, entry in json.loads(header).items()
         if name != "__metadata__"
     }

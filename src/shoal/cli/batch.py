@@ -5,6 +5,7 @@ import signal
 import sys
 from contextlib import closing, nullcontext
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from shoal.cli import flags
 from shoal.cli.flag_groups import with_flag_groups
 from shoal.cli.process import tune_interpreter
 from shoal.cluster.control.start import ClusterOptions, started_head
-from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.loading import LoadOptions, check_anywhere, check_locally
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.file_job import FileJob, open_job
@@ -59,7 +60,8 @@ def batch(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with open_job(input, output, template, settings) as job:
-            job.check_model(model_identity(locate(model, weights=not cluster), options))
+            check = partial(check_anywhere, quant=options.quant) if cluster else check_locally(model, options)
+            job.check_model(model_identity(locate(model, weights=not cluster, check=check), options))
             counts = job.store.counts()
             if done := counts.completed + counts.failed:
                 print(f"{done:,} of {counts.total:,} rows are done already", file=sys.stderr)

@@ -8,7 +8,9 @@ from typer import Argument
 
 from shoal._host import format_bytes
 from shoal.checkpoints import hub
+from shoal.checkpoints.locate import download
 from shoal.engine.hosting import catalog
+from shoal.engine.hosting.loading import check_anywhere
 
 Names = Annotated[list[str], Argument(metavar="MODEL...", help="Hugging Face ids, as OWNER/NAME or OWNER/NAME:Q4_K_M.")]
 
@@ -20,7 +22,7 @@ def pull(models: Names) -> None:
     shoal pull HuggingFaceTB/SmolLM2-135M-Instruct
     """
     for name in models:
-        card = catalog.describe(hub.download(name))
+        card = catalog.describe(download(name, check=check_anywhere))
         print(f"{name} is ready: {card.parameter_size} parameters, {format_bytes(card.size)}", file=sys.stderr)
 
 

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from shoal import _host
 from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
@@ -22,18 +23,22 @@ from shoal.backends.tower import VisionTower
 from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
+from shoal.checkpoints.locate import Check
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import Pacer, max_prompt_tokens
 from shoal.models.build import Quant, build_model
-from shoal.models.spec import Model
+from shoal.models.spec import Model, ModelSpec
 from shoal.text.chat.template import check_template
 from shoal.text.constraints.grammar import GrammarCompiler
 from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 _LIMITS = {"threads": 1024, "ctx_size": 1 << 24, "parallel": 1024, "kv_tokens": 1 << 30}
 
@@ -95,68 +100,111 @@ class _UnsuitedError(Exception):
     """The accelerator that `auto` chose can't take this model."""
 
 
-def place_locally(name: str, options: LoadOptions, reserve: Reserve = lambda needed: _host.free_memory()) -> Place:
+def _all_free_memory(needed: int) -> int:
+    return _host.free_memory()
+
+
+def place_locally(name: str, options: LoadOptions, reserve: Reserve = _all_free_memory) -> Place:
     def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
-        needs, on_device = runtime.prepare(model), runtime.device_memory()
-        if needs.refusal:
-            if runtime.can_fall_back:
-                raise _UnsuitedError(needs.refusal)
-            raise CheckpointError(f"{needs.refusal}; use --backend cpu")
-        cost = sizing.cost(model, range(model.spec.layers), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
-        cache = cost.total(sizing.least_pages, 1)
-        needed = needs.weights + WORKING_BYTES + cache
-        if needed > (free := reserve(needed) if on_device is None else on_device):
-            if runtime.can_fall_back:
-                where = f"{runtime.name} on {runtime.device}"
-                raise _UnsuitedError(f"{where} needs {format_bytes(needed)}, and {format_bytes(free)} is free")
-            way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
-            raise OutOfMemoryError(
-                f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
-                f"{format_bytes(cache)} of KV) and {format_bytes(free)} is free; "
-                f"{way}, or lower --ctx-size and --kv-tokens"
-            )
-        spare = free - needs.weights - WORKING_BYTES
-        capacity = sizing.fit([(cost, spare)], page_size=needs.page_size or PAGE, frees_windows=needs.frees_windows)
+        capacity = _fit(name, model, sizing, runtime, reserve)
         executor = LocalExecutor(runtime.open(model, range(model.spec.layers), capacity), model.spec.vocabulary)
         return executor, capacity, runtime.describe()
 
     return place
 
 
+def check_locally(name: str, options: LoadOptions, available: Reserve = _all_free_memory) -> Check:
+    """Refuses what `load` would refuse with `place_locally`, from a model's headers. `available` unloads nothing."""
+
+    def check_on(checkpoint: Checkpoint, runtime: Runtime) -> None:
+        model = _build_for(runtime, checkpoint, options)
+        read_vocabulary(checkpoint)
+        _fit(name, model, _sizing(model.spec, options), runtime, available)
+
+    return lambda checkpoint: _with_fallback(options, partial(check_on, checkpoint))
+
+
+def check_anywhere(checkpoint: Checkpoint, quant: Quant | None = "none") -> None:
+    """Refuse what no back end could run in any amount of memory. The CPU's runs every model that can be built."""
+    with_cpu_formats(build_model(checkpoint, quant))
+    read_vocabulary(checkpoint)
+
+
 def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
+    # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
+    with ThreadPoolExecutor(1, "shoal-vocabulary") as pool:
+        vocabulary = pool.submit(read_vocabulary, checkpoint)
+        return _with_fallback(options, partial(_load_on, checkpoint, name, options, place, vocabulary))
+
+
+def _with_fallback(options: LoadOptions, attempt: Callable[[Runtime], _Result]) -> _Result:
     try:
-        return _load_on(select.choose(options), checkpoint, name, options, place)
+        return attempt(select.choose(options))
     except _UnsuitedError as error:
         runtime = select.fall_back(options, str(error))
-    return _load_on(runtime, checkpoint, name, options, place)
+    return attempt(runtime)
 
 
-def _load_on(runtime: Runtime, checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
-    began, quant = time.perf_counter(), options.quant
+def _build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    quant = options.quant
     if runtime.name == "torch":
         if quant not in (None, "none"):
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
-    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+    return with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+
+
+def _sizing(spec: ModelSpec, options: LoadOptions) -> Sizing:
+    ctx_size = options.ctx_size if spec.causal or not options.ctx_size else min(options.ctx_size, spec.context)
+    step_tokens = options.parallel + max(max_prompt_tokens(spec), MAX_STEP_DRAFTS)
+    return Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
+
+
+def _fit(name: str, model: Model, sizing: Sizing, runtime: Runtime, reserve: Reserve) -> Capacity:
+    """The capacity that this machine can give a model. Raises if the back end can't run it, or memory is short."""
+    needs, on_device = runtime.prepare(model), runtime.device_memory()
+    if needs.refusal:
+        if runtime.can_fall_back:
+            raise _UnsuitedError(needs.refusal)
+        raise CheckpointError(f"{needs.refusal}; use --backend cpu")
+    cost = sizing.cost(model, range(model.spec.layers), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
+    cache = cost.total(sizing.least_pages, 1)
+    needed = needs.weights + WORKING_BYTES + cache
+    if needed > (free := reserve(needed) if on_device is None else on_device):
+        if runtime.can_fall_back:
+            where = f"{runtime.name} on {runtime.device}"
+            raise _UnsuitedError(f"{where} needs {format_bytes(needed)}, and {format_bytes(free)} is free")
+        way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
+        raise OutOfMemoryError(
+            f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
+            f"{format_bytes(cache)} of KV) and {format_bytes(free)} is free; "
+            f"{way}, or lower --ctx-size and --kv-tokens"
+        )
+    spare = free - needs.weights - WORKING_BYTES
+    return sizing.fit([(cost, spare)], page_size=needs.page_size or PAGE, frees_windows=needs.frees_windows)
+
+
+def _load_on(
+    checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place, pending: Future[Vocabulary], runtime: Runtime
+) -> ModelResources:
+    began, model = time.perf_counter(), _build_for(runtime, checkpoint, options)
     spec, ctx_size = model.spec, options.ctx_size
-    vocabulary = read_vocabulary(checkpoint).with_config(accepts_images=spec.pictures is not None)
-    if options.chat_template is not None:
-        vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
     if ctx_size and ctx_size > spec.context and not spec.causal:
         log.warning("%s reads at most %s tokens, so that is its context whatever --ctx-size says", name, spec.context)
-        ctx_size = spec.context
     elif ctx_size and ctx_size > spec.context:
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
     card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
-    step_tokens = options.parallel + max(max_prompt_tokens(spec), MAX_STEP_DRAFTS)
+    if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
+        pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
-    executors, capacity, where = place(
-        model, Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens), runtime
-    )
+    executors, capacity, where = place(model, _sizing(spec, options), runtime)
     try:
+        vocabulary = pending.result().with_config(accepts_images=spec.pictures is not None)
+        if options.chat_template is not None:
+            vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
         tower = runtime.open_tower(model)
     except BaseException:
         executors.close()

@@ -16,7 +16,7 @@ from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints import hub
-from shoal.checkpoints.locate import locate, open_checkpoint, served_name
+from shoal.checkpoints.locate import download, locate, open_checkpoint, served_name
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.runner import Runner
@@ -168,10 +168,15 @@ class Registry:
     def _load(self, name: str, entry: _HostedModel) -> ModelResources:
         """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
         is_local = self.cluster is None
+        check = (
+            loading.check_locally(name, self.options, partial(self._available, entry))
+            if is_local
+            else partial(loading.check_anywhere, quant=self.options.quant)
+        )
         if name in self._sources:
-            path = locate(self._sources[name], weights=is_local)
+            path = locate(self._sources[name], weights=is_local, check=check)
         elif self.allow_downloads and not hub.find_cached(name):
-            path = hub.download(name, weights=is_local)
+            path = download(name, weights=is_local, check=check)
         else:
             path = self.downloaded_path(name)
         place = loading.place_locally(name, self.options, partial(self._reserve, entry))
@@ -207,15 +212,25 @@ class Registry:
             del self._entries[entry.runner.name]
         entry.runner.close(wait=False)
 
+    def _promised_to_others(self, own: _HostedModel) -> int:
+        """Bytes that the system counts as free. Call it under the lock."""
+        return sum(
+            each.uncommitted_bytes() for each in self._entries.values() if each is not own and not each.runner.ended
+        )
+
+    def _available(self, entry_to_load: _HostedModel, needed: int) -> int:
+        """What `_reserve` could get. Idle models stay, since a download comes first and may take hours or fail."""
+        free = _host.free_memory()
+        with self._lock:
+            free = max(0, free - self._promised_to_others(entry_to_load))
+            return free + sum(entry.runner.model.max_bytes for entry in self._idle())
+
     def _reserve(self, entry_to_load: _HostedModel, needed: int) -> int:
         """Runs on the loading model's thread, and unloads idle models until it fits."""
         while True:
             free = _host.free_memory()
             with self._lock:
-                others = [
-                    entry for entry in self._entries.values() if entry is not entry_to_load and not entry.runner.ended
-                ]
-                free = max(0, free - sum(entry.uncommitted_bytes() for entry in others))
+                free = max(0, free - self._promised_to_others(entry_to_load))
                 idle = self._idle()
                 if free >= needed or not idle or free + sum(entry.runner.model.max_bytes for entry in idle) < needed:
                     entry_to_load.reserved = needed

@@ -48,8 +48,12 @@ class Runner:
     def local(model: str | os.PathLike[str], options: LoadOptions) -> "Runner":
         """A model outside any registry, which may use all of this machine's free memory."""
         name = served_name(model)
-        place = loading.place_locally(name, options)
-        return Runner(name, options, lambda: loading.load(open_checkpoint(locate(model)), name, options, place))
+
+        def load() -> ModelResources:
+            checkpoint = open_checkpoint(locate(model, check=loading.check_locally(name, options)))
+            return loading.load(checkpoint, name, options, loading.place_locally(name, options))
+
+        return Runner(name, options, load)
 
     @property
     def model(self) -> LoadedModel:

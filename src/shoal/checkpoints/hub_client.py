@@ -1,0 +1,117 @@
+"""Talks to the Hugging Face hub, and reads parts of files that are not downloaded yet.
+
+A file on the hub is named by the path that it has, or will have, in the cache.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal._errors import CheckpointError, ModelNotFoundError, first_line
+from shoal.checkpoints import blocks
+from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.tensor import FileTensor
+
+_TIMEOUT_SECONDS = 30
+_CACHED = re.compile(r"(^|/)models--(?P<repository>[^/]+)/snapshots/(?P<revision>[^/]+)/?(?P<file>.*)")
+
+
+@dataclass(frozen=True, eq=False)
+class HubTensor(FileTensor):
+    """Read from the hub until its file is downloaded. Building a model reads a few tiny tensors, such as rope_freqs."""
+
+    def read(self, start: int, stop: int) -> Bytes:
+        if self.path.exists() or not is_in_cache(self.path):
+            return super().read(start, stop)
+        width = blocks.row_bytes(self.format, self.columns)
+        data = read_range(self.path, self.offset + start * width, self.offset + stop * width)
+        if len(data) != (stop - start) * width:
+            raise CheckpointError(f"the hub's {self.path.name} is cut off inside {self.name}; use another repository")
+        return np.frombuffer(data, np.uint8).reshape(stop - start, width)
+
+
+def client() -> Any:
+    """huggingface_hub with its telemetry off. It is imported late, since local files don't need it."""
+    import huggingface_hub.constants
+
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+    return huggingface_hub
+
+
+def is_in_cache(path: Path) -> bool:
+    """Whether a path is a revision in a hub cache, or lies at any depth inside one."""
+    return _CACHED.search(path.as_posix()) is not None
+
+
+def hub_location(path: Path) -> tuple[str, str, str]:
+    """The repository, the revision and the file name of a path in a cache."""
+    match = _CACHED.search(path.as_posix())
+    assert match, path
+    return match["repository"].replace("--", "/"), match["revision"], match["file"]
+
+
+def file_size(path: Path) -> int:
+    with _file_url(path) as url:
+        size: int | None = client().get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
+    if size is None:
+        raise CheckpointError(f"the hub gave no size for {path.name}; check HF_ENDPOINT, or try again later")
+    return size
+
+
+def read_range(path: Path, start: int, stop: int) -> bytearray:
+    """Bytes [start, stop) of a file, or fewer where it ends sooner. They are not stored."""
+    headers = client().utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    data = bytearray()
+    with (
+        _file_url(path) as url,
+        client().get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response,
+    ):
+        client().hf_raise_for_status(response)
+        position = start if response.status_code == 206 else 0  # a mirror may ignore Range
+        for piece in response.iter_bytes():
+            data += piece[max(start - position, 0) : stop - position]
+            position += len(piece)
+            if position > stop:
+                break
+    return data
+
+
+@contextmanager
+def _file_url(path: Path) -> Iterator[str]:
+    """Errors in the block become Shoal's, and name the file."""
+    repository, revision, file = hub_location(path)
+    with translate_errors(repository, file):
+        yield client().hf_hub_url(repository, file, revision=revision)
+
+
+@contextmanager
+def translate_errors(repository: str, name: str) -> Iterator[None]:
+    """Turn the library's errors into one-line errors of Shoal's."""
+    import httpx2
+    from huggingface_hub import errors
+
+    try:
+        yield
+    # A failed Xet transfer raises RuntimeError.
+    except (httpx2.HTTPError, OSError, RuntimeError) as raised:
+        # When `hf_hub_download` can't ask the hub about a file, it reports a cache miss with the real error as cause.
+        error = (raised.__cause__ or raised) if isinstance(raised, errors.LocalEntryNotFoundError) else raised
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            raise ModelNotFoundError(
+                f"{name} is not downloaded and HF_HUB_OFFLINE is set; unset it to download"
+            ) from None
+        if not isinstance(error, errors.HfHubHTTPError):
+            raise CheckpointError(f"can't download {name} ({first_line(error)}); run the command again") from None
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            raise CheckpointError(f"{repository} lacks {name}, a part of its model; use another repository") from None
+        if error.response.status_code in (401, 403, 404):
+            raise ModelNotFoundError(
+                f"{repository} is neither a local path nor a repository that the hub lets you read; "
+                "check the name, and set HF_TOKEN if it is private or gated"
+            ) from None
+        raise CheckpointError(f"the hub failed to send {name} ({first_line(error)}); try again later") from None
