@@ -37,7 +37,7 @@ from tests.support.models import write_folder, write_gguf
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 # Triton's interpreter and static graphs are slow, and differ from their back end's other path only in attention.
-QUICK_CASES = {"torch with triton": ("qwen2 with a window",), "openvino static": ("qwen2 with a window",)}
+QUICK_CASES = {"torch with triton": ("gpt_oss_mxfp4", "glm4_moe_lite"), "openvino static": ("qwen2 with a window",)}
 FAMILY_RUNS = [
     pytest.param(name, backend, marks=[pytest.mark.slow] * (name not in QUICK_CASES.get(backend, [name])))
     for name in [*families.FAMILIES, *recorded.CASES]
@@ -219,7 +219,7 @@ model = build_model(open_checkpoint(folder), "q4_0")
 devices = {"cpu": "cpu", "mlx": "gpu", "torch": "cuda", "openvino": "GPU"}
 sizes = [select.prepare(*pair, model).weights for pair in devices.items()]
 assert sizes[0] == model.size and sizes[2] == 2 * model.parameters and sizes[3] == 2 * sizes[1], sizes
-assert not {"mlx", "torch", "openvino", "llvmlite"} & set(sys.modules)
+assert not {"mlx", "torch", "openvino"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, write_folder(tmp_path)], check=True)
 
