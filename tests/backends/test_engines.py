@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from shoal.backends import select
 from shoal.backends.contract import Readout, SamplingParams
 from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.locate import open_checkpoint
+from tests.support import recorded
 from tests.support.expected import FAMILIES, SMOLLM2
 from tests.support.families import TOKENS, write_bert, write_family, write_llava
 from tests.support.models import write_folder
@@ -34,7 +36,9 @@ def needs(name):
 
 @pytest.fixture(params=[pytest.param(name, marks=needs(name)) for name in ("openvino", "mlx", "torch")])
 def options(request):
-    return {"backend": request.param, "device": "cpu", "quant": "none"}
+    # On a busy machine, PyTorch's threads spend most of a tiny model's time waiting for each other.
+    threads = 1 if request.param == "torch" else None
+    return {"backend": request.param, "device": "cpu", "quant": "none", "threads": threads}
 
 
 @pytest.mark.parametrize("count", [10, pytest.param(32, marks=pytest.mark.slow)])
@@ -73,6 +77,22 @@ def test_many_threads_with_prefix_hits_preemptions_and_cancellations_get_their_o
         stats = engine._runner.stats
         wait_until(lambda: not stats.pages_held)
         assert stats.preemptions and stats.cached_tokens and not stats.failed_steps
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", pytest.param("gemma4_e2b", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=needs(name)) for name in ("mlx", "torch")])
+def test_states_and_windows_give_a_batch_and_a_next_turn_the_answers_of_the_cpu(backend, case, tmp_path):
+    def answers(backend):
+        threads = None if backend == "mlx" else 1
+        with shoal.Engine(folder, backend=backend, device="cpu", quant="none", threads=threads) as engine:
+            first = engine.generate(prompts, sampling)
+            second = engine.generate([*prompts[0], *first[0].tokens, 1, 2], sampling)
+            assert engine._runner.stats.cached_tokens >= 176
+            return [result.tokens for result in [*first, *second]]
+
+    folder, sampling = recorded.write_safetensors(tmp_path, case), replace(GREEDY, max_tokens=8)
+    prompts = [recorded.TOKENS[:180], recorded.TOKENS[200:220]]
+    assert answers(backend) == answers("cpu")
 
 
 def test_pictures_and_embeddings_match_transformers(tmp_path, options):
@@ -176,20 +196,31 @@ def test_the_cuda_stage_answers_plain_and_constrained_requests_side_by_side(tiny
 
 
 @needs("torch")
-def test_the_triton_kernel_compiles_for_a_gpu_in_bfloat16(tmp_path):
+@pytest.mark.parametrize("shapes", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_triton_kernel_compiles_for_a_gpu_in_bfloat16(shapes, tmp_path):
     pytest.importorskip("triton")
     program = """
+import sys
 import triton
 from triton.backends.compiler import GPUTarget
 from shoal.backends.torch.paged_attention import constants, kernel
-shape = constants(32, 8, 128, 16, None)
-kinds = ["*bf16"] * 4 + ["*i32"] * 2 + ["fp32"] + ["constexpr"] * len(shape)
-source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), shape)
-compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
-assert "mma.sync" in compiled.asm["ptx"] and compiled.metadata.shared < 99 << 10
+from shoal.checkpoints.tensor import constant
+from shoal.models.mixers import Heads
+for heads in [
+    Heads(count=32, kv_count=8, size=128, scale=1, window=128, sinks=constant(0, 32)),
+    Heads(count=128, kv_count=1, size=576, scale=1, latent_size=512),
+    Heads(count=32, kv_count=4, size=512, scale=1),
+][: int(sys.argv[1])]:
+    shape = constants(heads, 16)
+    kinds = ["*bf16"] * 5 + ["*i32"] * 2 + ["fp32"] + ["constexpr"] * len(shape)
+    # As at a launch, which tells the compiler that the arrays are aligned.
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(7)}
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), shape, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
+    assert "mma.sync" in compiled.asm["ptx"] and compiled.metadata.shared < 99 << 10
 """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program, str(shapes)], env=environment, check=True)
 
 
 @needs("mlx")
@@ -245,6 +276,28 @@ def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
         select.choose(select.ComputeOptions(threads=1)).describe()
         == "torch on cpu, 1 thread (auto: this machine has a GPU)"
     )
+
+
+@needs("openvino")
+def test_auto_gives_the_cpu_a_model_that_its_accelerator_refuses(tmp_path, monkeypatch, caplog):
+    folder = write_family(tmp_path, "mixtral")
+    monkeypatch.setattr(select, "_ACCELERATORS", {"openvino": ("CPU", "an Intel GPU", lambda: True)})
+    with caplog.at_level("INFO"), shoal.Engine(folder) as engine:
+        assert len(engine.generate("a", GREEDY)[0].tokens) == 24
+    assert re.search(r"; cpu .*\(auto: the openvino back end can't run mixtral's mixture of experts\)", caplog.text)
+    with pytest.raises(shoal.ShoalError, match="can't run mixtral's mixture of experts; use --backend cpu"):
+        shoal.Engine(folder, backend="openvino")
+
+
+@needs("torch")
+def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cpu", "a GPU", lambda: True)})
+    monkeypatch.setattr("shoal.backends.torch.runtime._Torch.device_memory", lambda self: 10**8)
+    with caplog.at_level("INFO"), shoal.Engine(tiny) as engine:
+        assert engine._runner.model.card.format == "Q8_0"  # as on any CPU, although torch would have held floats
+    assert re.search(r"; cpu .*\(auto: torch on cpu needs 2\d\d MB, and 100 MB is free\)", caplog.text)
+    with pytest.raises(shoal.ShoalError, match="100 MB is free; use --backend cpu"):
+        shoal.Engine(tiny, backend="torch", device="cpu")
 
 
 @pytest.mark.parametrize(

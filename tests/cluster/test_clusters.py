@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import network
+from tests.support import network, recorded
 from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
 from tests.support.network import Lab, events, nodes, wait_for_stages
@@ -37,6 +37,10 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def expected(model):
+    return answers_of_one_node(model)
+
+
+def answers_of_one_node(model):
     with serving(model) as served:
         return [answer(served.http, request) for request in REQUESTS]
 
@@ -77,7 +81,9 @@ def answers_despite(client, fault, nodes_left):
     return result
 
 
-def test_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stream(model, expected):
+def test_a_recurrent_model_in_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stream(tmp_path):
+    model = recorded.write_gguf(tmp_path / "hybrid.gguf", "qwen3_5_text")
+    expected = answers_of_one_node(model)
     with Lab(3) as lab:
         head, *workers = lab.hosts
         head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
@@ -89,7 +95,7 @@ def test_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stre
         for node in chain[1:]:
             assert 0 < node["fetched_bytes"] == node["stages"][0]["download_total"] < 0.7 * model.stat().st_size
         status_output = head.run(f"{sys.executable} -m shoal status --host {head.address}")
-        assert all(text in status_output for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 6"))
+        assert all(text in status_output for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 4"))
         middle, last = sorted(workers, key=lambda host: host.address != chain[1]["address"])
         assert answers_despite(client, middle.crash, 2) == expected
 
@@ -98,6 +104,20 @@ def test_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stre
             host.process.terminate()
         assert [host.process.wait(60) for host in (head, last)] == [0, 0]
         assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+def test_gemma_4_with_shared_kv_and_per_layer_embeddings_matches_a_single_node_in_a_pipeline(tmp_path):
+    model = recorded.write_safetensors(tmp_path / "gemma", "gemma4_e4b")
+    expected = answers_of_one_node(model)
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        head.serve(model, "--min-nodes", 2, "--split", "pipeline", "--threads", 1)
+        worker.shoal("join", "--threads", 1)
+        client = head.client()
+        wait_for_stages(client, 2)
+        assert answers(client) == expected
+        assert answers_despite(client, worker.crash, 1) == expected
 
 
 @pytest.mark.slow
