@@ -5,7 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -36,13 +36,30 @@ from tests.support.models import write_folder, write_gguf
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
-# Triton's interpreter and static graphs are slow, and differ from their back end's other path only in attention.
-QUICK_CASES = {"torch with triton": ("gpt_oss_mxfp4", "glm4_moe_lite"), "openvino static": ("qwen2 with a window",)}
-FAMILY_RUNS = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] * (name not in QUICK_CASES.get(backend, [name])))
-    for name in [*families.FAMILIES, *recorded.CASES]
-    for backend in BACKENDS
+# Between them these have every kind of part, and the other recorded cases are `slow`.
+DISTINCT_CASES = [
+    "gemma4_e2b",
+    "glm4_moe_lite",
+    "gpt_oss_mxfp4",
+    "granite_hybrid",
+    "lfm2",
+    "ministral3",
+    "nemotron_h_latent",
+    "qwen3_5_moe_text",
 ]
+# Triton's interpreter and static graphs take long, and differ from their back end's other path only in attention.
+ATTENTION_CASES = {"torch with triton": ["gpt_oss_mxfp4", "glm4_moe_lite"], "openvino static": ["qwen2 with a window"]}
+
+
+def runs(names, backends):
+    def is_quick(name, backend):
+        return name in ATTENTION_CASES.get(backend, [*families.FAMILIES, *DISTINCT_CASES])
+
+    pairs = [
+        pytest.param(*pair, marks=[] if is_quick(*pair) else pytest.mark.slow) for pair in product(names, backends)
+    ]
+    return pytest.mark.parametrize(("name", "backend"), pairs)
+
 
 BRANCH, OTHER = [*TOKENS[:192], *TOKENS[:10]], TOKENS[::-1]
 DRAFTS = [*TOKENS[:198], 1, 2, 3]
@@ -129,7 +146,7 @@ def formatted(tmp_path_factory):
     return cache(build)
 
 
-@pytest.mark.parametrize(("name", "backend"), FAMILY_RUNS)
+@runs([*families.FAMILIES, *recorded.CASES], BACKENDS)
 def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     model, expected = family(name)
     has_experts = any(experts_of(layer.mlp) for layer in model.layers)
@@ -141,26 +158,22 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
         return
     with open_stage(backend, model) as stage:
         errors = errors_over_steps(stage, model, expected)
-    print(f"ERR {name} {backend} {np.median(errors):.2g} {np.quantile(errors, 0.95):.2g} {errors.max():.2g}")
     if backend.startswith(("mlx", "torch")):  # all in float32
         assert errors.max() < 2e-4
     else:  # keys and values in float16, whose rounding can tip a near tie between experts
         assert np.quantile(errors, 0.95 if has_experts else 1) < 0.005
 
 
-@pytest.mark.parametrize("backend", ["mlx bf16", "torch bf16"])
-@pytest.mark.parametrize("name", recorded.CASES)
+@runs(recorded.CASES, ["mlx bf16", "torch bf16"])
 def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family):
     model, expected = family(name)
     with open_stage(backend, model) as stage:
         spans = [span(a, b, groups=len(stage.layout.groups)) for a, b in pairwise([0, 20, 21])]
         actual = np.concatenate([logits(stage, [each]) for each in spans])
-    print(f"ERR {name} {backend} {np.median(row_errors(actual, expected(tuple(TOKENS))[:21])):.2g}")
     assert np.median(row_errors(actual, expected(tuple(TOKENS))[:21])) < 0.08
 
 
-@pytest.mark.parametrize("backend", ["cpu", "mlx", "torch"])
-@pytest.mark.parametrize("name", recorded.CASES)
+@runs(recorded.CASES, ["cpu", "mlx", "torch"])
 def test_each_family_can_be_cut_in_two(name, backend, family):
     model, expected = family(name)
     count = model.spec.layers
@@ -202,7 +215,7 @@ def test_attention_with_too_many_scores_for_one_call_matches(backend, llama, mon
 
 @pytest.mark.parametrize("backend", ["mlx", "torch"])
 def test_the_delta_rule_stays_accurate_when_every_key_is_the_same(backend, family):
-    model, spans = family("qwen3_5_text")[0], [span(0, 128, tokens=[7] * 128)]
+    model, spans = family("qwen3_5_moe_text")[0], [span(0, 128, tokens=[7] * 128)]
     with open_stage(backend, model) as stage:
         assert_close(logits(stage, spans), logits(reference(model), spans), 2e-4)
 
@@ -326,7 +339,7 @@ def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
 
 @pytest.mark.parametrize("backend", ["cpu", "mlx", "torch"])
 def test_no_state_out_of_range_reaches_a_kernel(backend, family):
-    with open_stage(backend, family("qwen3_5_text")[0]) as stage:
+    with open_stage(backend, family("qwen3_5_moe_text")[0]) as stage:
         for state in (None, StateUse(None, []), StateUse(8, []), StateUse(0, [(1, -1)]), StateUse(0, [(3, 0)])):
             with pytest.raises(ValueError, match="state"):
                 stage.forward([replace(span(1, 3), state=state)], None)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -28,7 +28,7 @@ class RowPool(Protocol):
 class ArrayLibrary(ABC):
     """A runtime on one device. Floats have its working precision, unless they are said to be float32."""
 
-    xp: ClassVar[Any]  # its module, for the functions that all runtimes name as NumPy does
+    xp: Any  # its module, for the functions that all runtimes name as NumPy does
 
     @abstractmethod
     def computing(self) -> AbstractContextManager[object]:
