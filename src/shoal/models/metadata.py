@@ -120,7 +120,8 @@ class TensorLoader:
 
     def prefix(self, ending: str, default: str) -> str:
         """What stands before `ending` in the shortest such name. A draft layer may have a copy of the tensor."""
-        prefixes = (name.removesuffix(ending) for name in self._checkpoint.tensors if name.endswith(ending))
+        names = (name for name in self._checkpoint.tensors if not name.startswith(self._skipped))
+        prefixes = (name.removesuffix(ending) for name in names if name.endswith(ending))
         return min(prefixes, key=len, default=default)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:

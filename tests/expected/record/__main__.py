@@ -40,7 +40,7 @@ def record(name, case, root):
     manifest |= {"logprobs": from_transformers.logprobs(folder, case), "gguf": {}}
     checks = [(str(folder), "transformers", manifest["logprobs"], 0.003)]
     for key, layout in case.gguf.items():
-        converted = from_llama_cpp.convert(folder, root / f"{name}.{key}.gguf", layout.flags)
+        converted = from_llama_cpp.convert(folder, root / f"{name}.{key}.gguf", layout)
         if not layout.edit:
             checks.append((str(converted), "transformers", manifest["logprobs"], layout.tolerance))
             checks.append((str(converted), "llama.cpp", from_llama_cpp.logprobs(converted), layout.tolerance))
@@ -49,7 +49,7 @@ def record(name, case, root):
         file["logprobs"] = from_llama_cpp.logprobs(seeded)
         checks.append((str(seeded), "llama.cpp", file["logprobs"], layout.tolerance))
     write(recorded.MANIFESTS / f"{name}.json", manifest)
-    return checks
+    return [] if name.startswith("example/") else checks  # only docs/families.md has that family
 
 
 with tempfile.TemporaryDirectory() as temporary:

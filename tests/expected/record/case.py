@@ -13,6 +13,7 @@ class GgufLayout:
     # Changes ({key: [value, *types]}, {name: [format, shape]}) in place, to a layout that older converters wrote.
     edit: Callable[[dict, dict], None] | None = None
     tolerance: float = 0.003  # of the median difference between transformers and either reader of the converted file
+    raw_config: bool = False  # the converter reads config.json itself, as it did before transformers knew the family
 
 
 @dataclass(frozen=True)

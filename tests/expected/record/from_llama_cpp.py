@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from unittest import mock
 
 import convert_hf_to_gguf as converter
@@ -22,7 +23,7 @@ llama.llama_log_set(_KEEP_LOG, None)
 llama.llama_backend_init()
 
 
-def convert(folder, path, flags):
+def convert(folder, path, layout):
     """Only the vocabulary is not the converter's work, since it knows no tiny tokenizer."""
     settings = converter.ModelBase.load_hparams(folder, False)
     kind = converter.get_model_class(converter.get_model_architecture(settings, converter.ModelType.TEXT))
@@ -30,7 +31,10 @@ def convert(folder, path, flags):
     with (
         mock.patch.object(kind, "set_vocab", lambda self: add_tokenizer(self.gguf_writer, folder, "gpt-2", END)),
         mock.patch.object(kind, "no_mtp", kind.no_mtp),  # --no-mtp sets it for good
-        mock.patch.object(sys, "argv", ["", str(folder), "--outfile", str(path), "--outtype", "f32", *flags]),
+        mock.patch.object(sys, "argv", ["", str(folder), "--outfile", str(path), "--outtype", "f32", *layout.flags]),
+        mock.patch("transformers.AutoConfig.from_pretrained", side_effect=KeyError)
+        if layout.raw_config
+        else nullcontext(),
     ):
         converter.main()
     return path

@@ -1,6 +1,7 @@
 """Families that mix attention with recurrent layers."""
 
 import json
+import re
 
 from tests.expected.record.case import VOCABULARY, Case, GgufLayout, Published
 from tests.support import recorded
@@ -60,6 +61,21 @@ def _add_qwen_mtp(tensors):
     tensors["mtp.fc.weight"] = ["F32", [64, 128]]
 
 
+def _stack_experts(tensors):
+    """As Qwen3.5's mixtures are published. transformers saves each expert apart."""
+    for first in [name for name in tensors if re.match(r"model\..*\.experts\.0\.up_proj", name)]:
+        format, (inner, width) = tensors[first]
+        module = first.removesuffix("0.up_proj.weight")
+        count = len([tensors.pop(name) for name in list(tensors) if name.startswith(module)]) // 3
+        tensors[f"{module}gate_up_proj"] = [format, [count, 2 * inner, width]]
+        tensors[f"{module}down_proj"] = [format, [count, width, inner]]
+
+
+def _qwen35_moe_published(tensors):
+    _add_qwen_mtp(tensors)
+    _stack_experts(tensors)
+
+
 def _qwen35_unmerged(metadata, tensors):
     del metadata["qwen35.attention.recurrent_layers"]
     metadata["qwen35.full_attention_interval"][0] = 3
@@ -107,7 +123,7 @@ _QWEN_CASES = {
             vision_config=_QWEN_TOWER,
         ),
         ranges=_LESS_ONE,
-        edit=_add_qwen_mtp,
+        edit=_qwen35_moe_published,
     ),
     "qwen3_5_moe_text": Case(
         _of("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", _QWEN35_MOE),
@@ -279,7 +295,7 @@ def _nemotron_pruned(metadata, tensors):
 
 
 _NEMOTRON_CASES = {
-    "nemotron_h": Case(_NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron_h": Case(_NEMOTRON | {"hybrid_override_pattern": "M-M*-"}, gguf={"default": GgufLayout(raw_config=True)}),
     "nemotron_h_moe": Case(
         _NEMOTRON_MOE | {"hybrid_override_pattern": "MEM*E"},
         gguf={"default": GgufLayout(), "pruned": GgufLayout(["--fuse-qkv"], _nemotron_pruned)},
@@ -297,6 +313,16 @@ _NEMOTRON_CASES = {
 }
 
 CASES = _QWEN_CASES | _LFM2_CASES | _GRANITE_CASES | _NEMOTRON_CASES
+CASES["example/bamba"] = Case(
+    _of(
+        "bamba",
+        "BambaForCausalLM",
+        _COMMON,
+        {key: _GRANITE4[key] for key in _GRANITE4 if key.startswith("mamba_")},
+        attn_layer_indices=[2],
+    ),
+    gguf={},
+)
 
 # Each one's config, and where that came from, are read from its manifest.
 _NAMES = [
@@ -314,4 +340,7 @@ _NAMES = [
     "Nemotron-H-56B",
 ]
 _RECORDS = {name: json.loads((recorded.PUBLISHED / f"{name}.json").read_text()) for name in _NAMES}
-PUBLISHED = {name: Published(record["config"], record["source"]) for name, record in _RECORDS.items()}
+PUBLISHED = {
+    name: Published(record["config"], record["source"], _stack_experts if name == "Qwen3.5-35B-A3B" else None)
+    for name, record in _RECORDS.items()
+}

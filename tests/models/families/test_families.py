@@ -45,7 +45,7 @@ def test_gemma_3_with_a_tower_runs_as_its_text_model(tmp_path):
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic', which Shoal can't run; it supports"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
-        ("qwen2", {"model_type": "qwen2_moe"}, "it supports llama, mistral, mixtral, qwen2, qwen3"),
+        ("qwen2", {"model_type": "qwen2_moe"}, "it supports llama, mistral, mixtral, .*qwen2, qwen3"),
     ],
 )
 def test_an_option_that_would_change_the_mathematics_is_refused_by_name(name, change, named, tmp_path):

@@ -40,7 +40,10 @@ def test_the_reference_gives_the_recorded_logprobs(case, layout, tmp_path):
 
 @pytest.mark.parametrize(
     ("case", "layout"),
-    [(case, "safetensors") for case in CASES] + [each for each in GGUF_CASES if each[1] == "default"],
+    [(case, "safetensors") for case in CASES]
+    + [
+        pytest.param(case, layout, marks=() if layout == "default" else pytest.mark.slow) for case, layout in GGUF_CASES
+    ],
 )
 def test_the_engine_gives_the_recorded_logprobs(case, layout, tmp_path):
     path, expected = write(tmp_path, case, layout)
