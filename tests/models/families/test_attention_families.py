@@ -9,8 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from shoal import ShoalError
+from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import FileTensor, Tensor, constant
 from shoal.models.experts import DenseAndExperts, Experts, TopKRouting
+from shoal.models.families import FAMILIES
+from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Heads
 from shoal.models.primitives import Linear, Mlp, Rope
 from shoal.models.spec import Layer, ModelSpec
@@ -82,6 +85,17 @@ def test_a_gpt_oss_file_that_does_not_say_has_untruncated_yarn(tmp_path):
 def test_a_glm_file_that_names_no_scoring_has_sigmoid_routers(tmp_path):
     path = write_gguf(tmp_path / "a.gguf", "glm4_moe_lite", **{"deepseek2.expert_gating_func": None})
     assert load(path).layers[1].mlp.routing.scoring == "sigmoid"
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))])
+def test_a_file_that_names_no_groups_has_them_only_at_deepseek_v3s_size(experts, groups, tmp_path):
+    stored = manifest("deepseek_v3")["gguf"]["default"]["metadata"]
+    keys = {key: value for key, (value, *_) in stored.items() if "group" not in key}
+    keys |= {"deepseek2.block_count": 61, "deepseek2.expert_count": experts}
+    table = FileTensor("token_embd.weight", "F32", (129280, 64), tmp_path, 0)
+    tensors = TensorLoader(Checkpoint("gguf", tmp_path, keys, {table.name: table}))
+    config = FAMILIES["deepseek_v3"].gguf_config(Config(tmp_path, keys, "deepseek2."), tensors)
+    assert (config["n_group"], config["topk_group"]) == groups
 
 
 def test_a_quantised_kv_b_is_split(tmp_path):
