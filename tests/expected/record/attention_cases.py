@@ -1,7 +1,6 @@
 """Families whose every mixer is attention."""
 
-import re
-
+from tests.expected.record import edits
 from tests.expected.record.case import VOCABULARY, Case, GgufLayout, Published
 
 _COMMON = VOCABULARY | {
@@ -18,25 +17,6 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 def _wrapped(kind, architecture, text, **towers):
     return {"model_type": kind, "architectures": [architecture], "text_config": text} | towers
-
-
-def _fuse(tensors, fused, parts, axis=0):
-    """Joins the GGUF tensors of each block that has them all."""
-    for block in {name.removesuffix(parts[0]) for name in tensors if name.endswith("." + parts[0])}:
-        if all(block + part in tensors for part in parts):
-            shapes = [tensors.pop(block + part)[1] for part in parts]
-            shapes[0][axis] = sum(shape[axis] for shape in shapes)
-            tensors[block + fused] = ["F32", shapes[0]]
-
-
-def _fuse_qkv(_, tensors):
-    for kind in ("weight", "bias"):
-        _fuse(tensors, f"attn_qkv.{kind}", [f"attn_{part}.{kind}" for part in "qkv"])
-
-
-def _drop(metadata, *endings):
-    for key in [key for key in metadata if key.endswith(endings)]:
-        del metadata[key]
 
 
 # Gemma 4
@@ -92,41 +72,19 @@ def _gemma(text, **towers):
     return _wrapped("gemma4", "Gemma4ForConditionalGeneration", text, **towers)
 
 
-def _with_unread_kv(first_shared):
-    """The published files have keys and values in layers that read another's cache."""
-
-    def edit(tensors):
-        for name in [name for name in tensors if name.endswith("q_norm.weight") and "language_model" in name]:
-            attention, size = name.removesuffix("q_norm.weight"), tensors[name][1][0]
-            if int(name.split(".")[3]) >= first_shared:
-                format, (rows, width) = tensors["model.language_model.layers.0.self_attn.k_proj.weight"]
-                heads = rows // tensors["model.language_model.layers.0.self_attn.k_norm.weight"][1][0]
-                tensors |= {f"{attention}{part}_proj.weight": [format, [heads * size, width]] for part in "kv"}
-                tensors[f"{attention}k_norm.weight"] = [format, [size]]
-
-    return edit
-
-
-def _gemma_split_experts(metadata, tensors):
-    for name in [name for name in tensors if "gate_up_exps" in name]:
-        _, (count, rows, width) = tensors.pop(name)
-        tensors |= {name.replace("gate_up", role): ["F32", [count, rows // 2, width]] for role in ("gate", "up")}
-    _fuse_qkv(metadata, tensors)
-
-
 _GEMMA_CASES = {
     "gemma4_e2b": Case(
         _gemma(_GEMMA_EDGE | {"num_key_value_heads": 1, "use_double_wide_mlp": True}, vision_config=_GEMMA_TOWER),
         ranges=_GEMMA_RANGES,
-        edit=_with_unread_kv(3),
-        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+        edit=edits.with_unread_kv(3),
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=edits.fuse_qkv)},
     ),
     "gemma4_e4b": Case(_GEMMA_EDGE | {"architectures": ["Gemma4ForCausalLM"]}, ranges=_GEMMA_RANGES, native=True),
     "gemma4_dense": Case(_gemma(_GEMMA | _K_AS_V), ranges=_GEMMA_RANGES, native=True),
     "gemma4_moe": Case(
         _gemma(_GEMMA | _K_AS_V | _GEMMA_EXPERTS),
         ranges=_GEMMA_RANGES | {r"router\.scale|gate_inp\.scale": (4, 12)},
-        gguf={"default": GgufLayout(), "split": GgufLayout(edit=_gemma_split_experts)},
+        gguf={"default": GgufLayout(), "split": GgufLayout(edit=edits.gemma_split_experts)},
     ),
     "gemma4_unified": Case(
         _wrapped(
@@ -166,23 +124,16 @@ _OSS_RANGES = {
 }
 
 
-def _as_mxfp4(tensors):
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        count, inputs, outputs = tensors.pop(name)[1]
-        tensors[f"{name}_blocks"] = ["U8", [count, outputs, inputs // 32, 16]]
-        tensors[f"{name}_scales"] = ["U8", [count, outputs, inputs // 32]]
-
-
 _OSS_CASES = {
     # llama.cpp truncates YaRN's ramp whatever the file says, so only this case is compared with it.
     "gpt_oss_truncated": Case(
         _OSS | {"rope_scaling": _OSS["rope_scaling"] | {"truncate": True}},
         ranges=_OSS_RANGES,
         native=True,
-        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=edits.fuse_qkv)},
     ),
     "gpt_oss_mxfp4": Case(
-        _OSS | {"quantization_config": {"quant_method": "mxfp4"}}, ranges=_OSS_RANGES, edit=_as_mxfp4, gguf={}
+        _OSS | {"quantization_config": {"quant_method": "mxfp4"}}, ranges=_OSS_RANGES, edit=edits.as_mxfp4, gguf={}
     ),
 }
 
@@ -233,47 +184,15 @@ _LATENT_RANGES = {
 }
 
 
-def _one_kv_b(metadata, tensors):
-    """As converters wrote it before they split this tensor."""
-    for key, value in {"key_length": 48, "value_length": 48, "head_count_kv": 4}.items():
-        metadata[f"deepseek2.attention.{key}"][0] = value
-    _drop(metadata, "_mla")
-    for name in [name for name in tensors if name.endswith("attn_k_b.weight")]:
-        (heads, rank, plain), (_, value, _) = tensors.pop(name)[1], tensors.pop(name.replace("k_b", "v_b"))[1]
-        tensors[name.replace("k_b", "kv_b")] = ["F32", [heads * (plain + value), rank]]
-
-
-def _softmax_routers(metadata, tensors):
-    """As in DeepSeek-V2-Lite."""
-    _drop(metadata, "gating_func", "group_count", "group_used_count", "weights_norm")
-    _drop(tensors, "exp_probs_b.bias")
-
-
-def _fused_experts(_, tensors):
-    _fuse(tensors, "ffn_gate_up_exps.weight", ["ffn_gate_exps.weight", "ffn_up_exps.weight"], 1)
-
-
-def _with_mtp_layer(last):
-    def edit(tensors):
-        own, extra = f"model.layers.{last}.", f"model.layers.{last + 1}."
-        tensors |= {name.replace(own, extra): entry for name, entry in tensors.items() if name.startswith(own)}
-        format, (_, width) = table = tensors["model.embed_tokens.weight"]
-        tensors |= {f"{extra}{name}.weight": table for name in ("embed_tokens", "shared_head.head")}
-        tensors |= {f"{extra}{name}.weight": [format, [width]] for name in ("enorm", "hnorm", "shared_head.norm")}
-        tensors[f"{extra}eh_proj.weight"] = [format, [width, 2 * width]]
-
-    return edit
-
-
 _LATENT_CASES = {
     "deepseek_v3": Case(
         _DEEPSEEK,
         ranges=_LATENT_RANGES,
         gguf={
             "default": GgufLayout(),
-            "kv_b": GgufLayout(edit=_one_kv_b),
-            "fused": GgufLayout(edit=_fused_experts),
-            "softmax": GgufLayout(edit=_softmax_routers),
+            "kv_b": GgufLayout(edit=edits.one_kv_b),
+            "fused": GgufLayout(edit=edits.fused_experts),
+            "softmax": GgufLayout(edit=edits.softmax_routers),
         },
     ),
     # GGUF has no place for the order of the rotated dimensions or for mscale.
@@ -289,7 +208,7 @@ _LATENT_CASES = {
     "glm4_moe_lite": Case(
         _LATENT | _GLM_BASE | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 1},
         ranges=_LATENT_RANGES,
-        edit=_with_mtp_layer(2),
+        edit=edits.with_mtp_layer(2),
         unread=r"model\.layers\.3\.",
     ),
 }
@@ -321,7 +240,7 @@ def _mistral(text, vision=_PIXTRAL, **more):
 _MISTRAL_CASES = {
     "ministral3": Case(
         _mistral(_MINISTRAL | {"tie_word_embeddings": True}),
-        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=_fuse_qkv)},
+        gguf={"default": GgufLayout(), "fused": GgufLayout(edit=edits.fuse_qkv)},
     ),
     "devstral2": Case(
         _MINISTRAL
@@ -366,20 +285,6 @@ def _real_gemma(layers, period, width, inner, heads, kv_heads, window, **more):
     )
 
 
-def _as_fp8(block):
-    def edit(tensors):
-        for name in [
-            name for name in tensors if re.search(r"(?<!transformer)\.layers\..*_proj(_with_mqa)?\.weight", name)
-        ]:
-            shape = tensors[name][1]
-            tensors[name] = ["F8_E4M3", shape]
-            tensors[f"{name}_scale_inv"] = ["F32", [-(-side // block) for side in shape] if block else []]
-            if not block:
-                tensors[name.replace(".weight", ".activation_scale")] = ["BF16", []]
-
-    return edit
-
-
 _PER_LAYER = {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
 _A4B = _K_AS_V | _GEMMA_EXPERTS | {"num_global_key_value_heads": 2, "num_experts": 128, "top_k_experts": 8}
 _SMALL = {"vocab_size": 131072, "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
@@ -391,10 +296,12 @@ PUBLISHED = {
     "gemma-4-E2B": Published(
         _real_gemma(35, 5, 1536, 6144, 8, 1, 512, **_PER_LAYER, num_kv_shared_layers=20, use_double_wide_mlp=True),
         _QUOTED,
-        _with_unread_kv(15),
+        edits.with_unread_kv(15),
     ),
     "gemma-4-E4B": Published(
-        _real_gemma(42, 6, 2560, 10240, 8, 2, 512, **_PER_LAYER, num_kv_shared_layers=18), _QUOTED, _with_unread_kv(24)
+        _real_gemma(42, 6, 2560, 10240, 8, 2, 512, **_PER_LAYER, num_kv_shared_layers=18),
+        _QUOTED,
+        edits.with_unread_kv(24),
     ),
     "gemma-4-31B": Published(
         _real_gemma(60, 6, 5376, 21504, 32, 16, 1024, **_K_AS_V | {"num_global_key_value_heads": 4}), _QUOTED
@@ -403,9 +310,11 @@ PUBLISHED = {
         _real_gemma(30, 6, 2816, 2112, 16, 8, 1024, **_A4B | {"moe_intermediate_size": 704}), _QUOTED
     ),
     "gpt-oss-120b": Published(
-        _OSS_BASE | {"num_local_experts": 128, "quantization_config": {"quant_method": "mxfp4"}}, _DEFAULTS, _as_mxfp4
+        _OSS_BASE | {"num_local_experts": 128, "quantization_config": {"quant_method": "mxfp4"}},
+        _DEFAULTS,
+        edits.as_mxfp4,
     ),
-    "GLM-4.7-Flash": Published(_GLM_BASE | {"num_nextn_predict_layers": 1}, _DEFAULTS, _with_mtp_layer(46)),
+    "GLM-4.7-Flash": Published(_GLM_BASE | {"num_nextn_predict_layers": 1}, _DEFAULTS, edits.with_mtp_layer(46)),
     # Five of its 61 layers, since the rest are the same again.
     "DeepSeek-V3": Published(
         _DEEPSEEK_BASE
@@ -413,12 +322,12 @@ PUBLISHED = {
         | {"rope_scaling": _DEEPSEEK_YARN | {"original_max_position_embeddings": 4096}}
         | {"quantization_config": _FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}},
         _DEFAULTS,
-        lambda tensors: (_with_mtp_layer(4)(tensors), _as_fp8(128)(tensors)),
+        lambda tensors: (edits.with_mtp_layer(4)(tensors), edits.as_fp8(128)(tensors)),
     ),
     "Ministral-3-8B": Published(
         _mistral({"model_type": "ministral3"}, tie_word_embeddings=False, quantization_config=_FP8),
         _DEFAULTS,
-        _as_fp8(None),
+        edits.as_fp8(None),
     ),
     "Devstral-Small-2": Published(
         _mistral(
@@ -427,7 +336,7 @@ PUBLISHED = {
             quantization_config=_FP8,
         ),
         _QUOTED,
-        _as_fp8(None),
+        edits.as_fp8(None),
     ),
     "Mistral-Small-3.1": Published(
         _mistral(_SMALL | {"model_type": "mistral", "rope_theta": 1e9}, tie_word_embeddings=False), _DEFAULTS
