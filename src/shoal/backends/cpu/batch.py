@@ -80,7 +80,7 @@ class Batch:
         if capacity.page_size != PAGE:
             raise ValueError(f"the cpu back end's pages hold {PAGE} tokens")
         spec, step_tokens, context = model.spec, capacity.step_tokens, capacity.context
-        self.spec, self.layout, self._model, self._threads = spec, capacity.layout(model), model, threads
+        self.spec, self.layout, self._threads = spec, capacity.layout(model), threads
         self._context = context if spec.causal else min(context, spec.context)  # an encoder has a table of positions
         self.all_rows, self.read_rows = RowCount(step_tokens), RowCount(step_tokens)
         self.expert_rows = cache(ExpertRows)  # layers that are alike share one
