@@ -41,9 +41,9 @@ class Router:
         choices = self._requests.choices
         orphans = [each for each, (handle, _) in choices.items() if handle.replicas.get(each.group) is replica]
         for sequence in orphans:
-            sequence.keys = []  # the next replica's pages may have another size
             if choices[sequence][0].replicas.pop(sequence.group, None):
                 replica.scheduler.cancel(sequence.group)
+            sequence.keys = []  # the next replica's pages may have another size
         self._unrouted += orphans
 
     def route(self) -> None:

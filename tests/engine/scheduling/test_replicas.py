@@ -17,6 +17,7 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
+from tests.support.families import write_family
 from tests.support.serving import wait_until
 
 SAMPLING = Sampling(max_tokens=40, seed=1, ignore_eos=True)
@@ -46,7 +47,8 @@ class ScriptedCluster:
     def place(self, model, sizing, runtime):
         def replica(pages):
             return CountingExecutor(
-                select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288)), 260
+                select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288, sequences=8)),
+                260,
             )
 
         self.a, self.b, self.small = replica(256), replica(256), replica(4)
@@ -68,8 +70,8 @@ class ScriptedCluster:
 
 
 @pytest.fixture
-def replicas(tiny):
-    replicas = ScriptedCluster(tiny)
+def replicas(tiny, request, tmp_path):
+    replicas = ScriptedCluster(write_family(tmp_path, request.param) if hasattr(request, "param") else tiny)
     with closing(replicas.runner):
         yield replicas
 
@@ -86,6 +88,7 @@ def test_a_conversation_returns_to_the_replica_that_has_its_prefix(replicas):
         assert replicas.run([[*history, 7, 8, 9]])[0].usage.cached_tokens == 192
 
 
+@pytest.mark.parametrize("replicas", ["mistral", "mistral with a window"], indirect=True)
 @pytest.mark.parametrize("steps_left", [0, 1, 17])
 def test_answers_wait_while_no_replica_is_left_and_end_the_same_on_the_next(replicas, steps_left):
     prompts = [[number] * 100 for number in range(6)]
