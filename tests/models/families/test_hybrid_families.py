@@ -28,7 +28,7 @@ def usually_slow(cases, *quick):
     return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
-@pytest.mark.parametrize("case", usually_slow(HYBRIDS, "qwen3_5_text", "nemotron_h"))
+@pytest.mark.parametrize("case", usually_slow(HYBRIDS, "nemotron_h"))
 def test_each_kind_of_tensor_moves_the_answer(case, tmp_path):
     """By more than the recorded cases allow the reference. A matrix becomes zeros, and a vector is reversed."""
     model = load(write_safetensors(tmp_path, case))

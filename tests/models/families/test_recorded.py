@@ -50,7 +50,12 @@ def test_the_engine_gives_the_recorded_logprobs(case, layout, tmp_path):
     assert_close(load(path), np.abs(engine_logprobs(path, backend="cpu") - expected), 0.003, 0.05)
 
 
-@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*.json")), ids=lambda path: path.stem)
+def published(path):
+    has_many_tensors = "experts.{0-255}" in path.read_text() or "experts.{0-511}" in path.read_text()
+    return pytest.param(path, id=path.stem, marks=pytest.mark.slow if has_many_tensors else ())
+
+
+@pytest.mark.parametrize("path", [published(path) for path in sorted(PUBLISHED.glob("*.json"))])
 def test_a_published_model_loads_with_no_weight_read(path):
     record, absent = json.loads(path.read_text()), Path("absent.safetensors")
     tensors = {
