@@ -13,17 +13,19 @@ import numpy as np
 import shoal
 from benchmarks.support.files import gguf_file
 from shoal._host import usable_cores
-from shoal.backends.contract import LOGIT_ROWS, CacheLayout, Readout, SamplingParams, Span, Stage
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import LOGIT_ROWS, Readout, SamplingParams, Span, Stage
 from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 
 FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "F16", "BF16"]
+CAPACITY = Capacity(pages=32, context=512, step_tokens=512, window_limit=0)
 
 
 def shoal_logits(stage: Stage, tokens: list[int]) -> np.ndarray:
-    rows = stage.forward([Span(0, tokens, range(32), Readout(SamplingParams(), samples=len(tokens)))], None)
+    rows = stage.forward([Span(0, tokens, [range(32)], Readout(SamplingParams(), samples=len(tokens)))], None)
     return np.concatenate([stage.logits(rows[at : at + LOGIT_ROWS]).copy() for at in range(0, len(rows), LOGIT_ROWS)])
 
 
@@ -49,13 +51,13 @@ def main() -> None:
     texts = [encode(" ".join(topics[name].split()))[:512] for name in ("objects", "execmodel", "exceptions", "import")]
     model = build_model(open_checkpoint(source))
     layers = range(model.spec.layers)
-    with closing(ReferenceStage(model, layers, CacheLayout(16, 32))) as reference:
+    with closing(ReferenceStage(model, layers, CAPACITY.layout(model))) as reference:
         references = [log_softmax(shoal_logits(reference, text)) for text in texts]
     print(f"{sum(map(len, texts))} tokens\n\n| File | Shoal | llama.cpp | Ratio |\n|---|--:|--:|--:|")
     for format in options.formats:
         path = gguf_file(f"{options.size}-{format}")
         model = with_cpu_formats(build_model(open_checkpoint(path)))
-        with closing(CpuStage(model, layers, pages=32, context=512, step_tokens=512, threads=usable_cores())) as stage:
+        with closing(CpuStage(model, layers, CAPACITY, threads=usable_cores())) as stage:
             ours = mean_kl(references, [shoal_logits(stage, text) for text in texts])
         with closing(LlamaCpp(path, usable_cores())) as peer:
             theirs = mean_kl(references, [peer.logits(text) for text in texts])

@@ -118,9 +118,7 @@ def windows() -> None:
         engine.generate(random.choices(range(256), k=tokens - 200), Sampling(max_tokens=200, ignore_eos=True))
         grown = psutil.Process().memory_info().rss - before
         committed = engine._runner.model.cache_bytes(engine._runner.stats.touched)
-    print(
-        f"at {tokens:,} tokens the layers need {needed / 1e6:.0f} MB of KV"
-    )
+    print(f"at {tokens:,} tokens the layers need {needed / 1e6:.0f} MB of KV")
     print(f"pages ever used: {committed / needed:.2f}x that need; the growth of the process: {grown / needed:.2f}x")
 
 

@@ -10,6 +10,7 @@ from contextlib import closing
 from benchmarks.support.files import gguf_file
 from benchmarks.support.server import serve
 from shoal._host import usable_cores
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.cpu.stage import CpuStage
 from shoal.checkpoints.locate import open_checkpoint
@@ -22,7 +23,7 @@ def forward_seconds(stage: CpuStage, steps: int) -> float:
     """Seconds for the steps that the server will run: one token of prompt, then decodes."""
     readout, began = Readout(SamplingParams()), time.perf_counter()
     for position in range(steps):
-        spans = [Span(position, [1000 + row], range(16 * row, 16 * row + 16), readout) for row in range(BATCH)]
+        spans = [Span(position, [1000 + row], [range(16 * row, 16 * row + 16)], readout) for row in range(BATCH)]
         stage.logits(stage.forward(spans, None))
     return time.perf_counter() - began
 
@@ -53,7 +54,7 @@ def main() -> None:
         path, steps = gguf_file(name), 128 if "135M" in name else 32
         model = build_model(open_checkpoint(path))
         stage = CpuStage(
-            model, range(model.spec.layers), pages=256, context=256, step_tokens=16, threads=usable_cores()
+            model, range(model.spec.layers), Capacity(pages=256, context=256, step_tokens=16), threads=usable_cores()
         )
         with closing(stage), serve(path, "--no-drafts") as server:
             port = int(server.url.rpartition(":")[2])

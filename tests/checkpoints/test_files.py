@@ -108,7 +108,7 @@ def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):
     ("change", "words"),
     [
         ({"model_type": "gpt2"}, "'gpt2', which Shoal can't run; it supports llama"),
-        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"hidden_act": "xielu"}, "hidden_act"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"num_hidden_layers": 1}, "model.layers.1"),

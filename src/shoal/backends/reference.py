@@ -77,7 +77,7 @@ class ReferenceStage:
         return x if y is None else np.add(x, y)
 
     def scale(self, x: Floats, factor: float | Tensor) -> Floats:
-        return np.multiply(x, self._dense(factor) if isinstance(factor, Tensor) else np.float32(factor))
+        return x * float(self._dense(factor)[0] if isinstance(factor, Tensor) else factor)
 
     def soft_cap(self, x: Floats, cap: float) -> Floats:
         return cap * np.tanh(x / cap)

@@ -69,9 +69,14 @@ class RecurrentRecorder(BufferRecorder):
     ) -> Buffer:
         states = self._batch.states
         coefficients, out = self.buffer(x.rows, shape.coefficients), self.buffer(x.rows, shape.heads * shape.value_size)
-        inputs = (field for each in (x, step, beta) for field in self._operand(each, out))
-        vectors = (self._vector([each], [shape.heads]) for each in (rates.decay_rate, rates.step_bias))
-        arguments = CoefficientArguments(*inputs, *vectors, *self._operand(coefficients, out))
+        arguments = CoefficientArguments(
+            *self._operand(x, out),
+            *self._operand(step, out),
+            *self._operand(beta, out),
+            self._vector([rates.decay_rate], [shape.heads]),
+            self._vector([rates.step_bias], [shape.heads]),
+            *self._operand(coefficients, out),
+        )
         self._call_by_row(self._kernel(scan_coefficients, shape=shape), arguments, x)
         self._program.call(
             self._kernel(scan, shape=shape),
