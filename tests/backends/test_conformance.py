@@ -170,7 +170,8 @@ def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family)
     with open_stage(backend, model) as stage:
         spans = [span(a, b, groups=len(stage.layout.groups)) for a, b in pairwise([0, 20, 21])]
         actual = np.concatenate([logits(stage, [each]) for each in spans])
-    assert np.median(row_errors(actual, expected(tuple(TOKENS))[:21])) < 0.08
+    # Random weights amplify rounding: the reference moves by up to 0.06 if only its weights are in bfloat16.
+    assert np.median(row_errors(actual, expected(tuple(TOKENS))[:21])) < 0.12
 
 
 @runs(recorded.CASES, ["cpu", "mlx", "torch"])
