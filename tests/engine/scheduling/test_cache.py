@@ -108,7 +108,7 @@ def test_a_preempted_sequence_resumes_at_its_latest_boundary(kind):
 def test_a_long_answer_keeps_one_snapshot():
     harness = Harness(page=16, slots=100)
     answer(harness, [1], 500)
-    assert harness.scheduler.cache.states.touched == 3  # its own state, a snapshot, and the one that replaces that
+    assert harness.scheduler.cache.states.touched == 2  # with its own state
 
 
 def test_a_recurrent_state_takes_in_accepted_drafts_a_step_late():

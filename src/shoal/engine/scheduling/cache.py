@@ -86,6 +86,9 @@ class CacheAllocator:
         first, latest = start // self.page_size + 1, (start + count) // self.page_size
         wanted = sorted(each for each in sequence.checkpoints if first <= each < latest)[: MAX_SAVES - 2]
         saves = []
+        if first <= latest and sequence.generated:
+            # A prompt keeps its last snapshot until the next is done, in case it is cancelled. An answer needn't.
+            self._evict_rolling(sequence)
         for boundary in [*wanted, latest] if first <= latest else ():
             if self.states.available:
                 slot = sequence.snapshots[boundary] = self.states.allocate()
@@ -157,9 +160,7 @@ class CacheAllocator:
                 self.pools[group].publish(sequence.pages[group][index], sequence.keys[index])
 
     def _publish_snapshot(self, sequence: Sequence, slot: int, key: bytes, *, is_checkpoint: bool) -> None:
-        if sequence.rolling_key in self._rolling:
-            self._rolling.remove(sequence.rolling_key)
-            self.states.evict(sequence.rolling_key)
+        self._evict_rolling(sequence)
         is_new = self.states.find(key) is None
         self.states.publish(slot, key)
         self.states.release([slot])
@@ -168,6 +169,11 @@ class CacheAllocator:
             self._rolling.add(key)
         else:
             self._rolling.discard(key)
+
+    def _evict_rolling(self, sequence: Sequence) -> None:
+        if sequence.rolling_key in self._rolling:
+            self._rolling.remove(sequence.rolling_key)
+            self.states.evict(sequence.rolling_key)
 
     def _release_source(self, sequence: Sequence) -> None:
         if sequence.source_slot is not None:
