@@ -52,6 +52,7 @@ class Conversation:
     generation_prompt: bool = True
     think: bool | str | None = None  # off, on, or an effort; None leaves it to the template
     think_field: str = "think"  # the request field that errors about `think` should name
+    thinking_budget: int | None = None  # the most tokens of reasoning; a hint, like `think`
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
