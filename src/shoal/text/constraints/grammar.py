@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,11 @@ class Constraint:
 
     def __post_init__(self) -> None:
         _check_size(self.lark, self.field)
+
+    @property
+    def rule(self) -> str:
+        """The whole grammar as one Lark expression, to use inside another grammar."""
+        return f"%lark {{\n{self.lark}\n}}"
 
     @staticmethod
     def from_schema(schema: Mapping[str, Any], field: str) -> "Constraint":
@@ -61,9 +67,20 @@ def _check_size(text: str, field: str) -> None:
         raise RequestError(f"{field} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes; simplify it", field)
 
 
-def json_rule(schema: Mapping[str, Any], field: str) -> str:
-    """The Lark expression for JSON that fits a schema. The schema's own `x-guidance` could switch checks off."""
+def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False) -> str:
+    """The Lark expression for JSON that fits a schema. If `lenient`, a schema that can't be enforced is left free."""
+    if not lenient:
+        return _json_rule(schema, field)
+    with suppress(RequestError):
+        rule = _json_rule(schema, field)
+        if not llguidance.LLMatcher.validate_grammar(f"start: {rule}"):
+            return rule
+    return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, field)
+
+
+def _json_rule(schema: Mapping[str, Any], field: str) -> str:
     try:
+        # The schema's own `x-guidance` could switch checks off.
         return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{field} is not a JSON schema: {first_line(error)}", field) from None
