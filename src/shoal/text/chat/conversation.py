@@ -11,7 +11,8 @@ from typing import Any, Literal
 from shoal._errors import RequestError
 from shoal.text.chat import template, tools
 from shoal.text.chat.replies import ReplyFormat
-from shoal.text.chat.tools import Tool, ToolFormat
+from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
+from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.picture_sources import PictureSource
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -81,19 +82,18 @@ class Conversation:
             variables={**self._thinking_variables(source), **self.variables},
             generation_prompt=self.generation_prompt or self.continues,
         )
-        tool_format = native or tools.HERMES
-        constraint = self._constraint(tool_format, offered)
-        thinking = text.rstrip().endswith("<think>")
-        if thinking and (constraint or prefill or self.think is False):
-            text, thinking = text + "</think>\n\n", False
-        is_constrained_content = constraint is not None and constraint is self.content_constraint
-        reply = ReplyFormat(
-            tool_format=tool_format if offered else None,
-            tool_names=frozenset(tool.name for tool in offered),
-            parallel=self.parallel_calls,
-            thinking=None if is_constrained_content else thinking,
+        options = ReplyOptions(
+            tools=offered,
+            requires_call=self.tool_choice == "required",
+            named_tool=self.named_tool,
+            parallel_calls=self.parallel_calls,
+            content_constraint=self.content_constraint,
+            prefill=prefill,
+            think=self.think,
+            thinking_budget=self.thinking_budget,
         )
-        return ChatPrompt(text + prefill, constraint, reply, pictures)
+        plan = plan_reply(vocabulary, source, text, options)
+        return ChatPrompt(text + plan.prompt_suffix + prefill, plan.constraint, plan.format, pictures)
 
     def _thinking_variables(self, source: str) -> dict[str, Any]:
         if self.think is None:
@@ -110,23 +110,6 @@ class Conversation:
                 f"{self.think_field} sets an effort, and this model has none; leave it out", self.think_field
             )
         return {"enable_thinking": True, "reasoning_effort": self.think}
-
-    def _constraint(self, tool_format: ToolFormat, offered: Sequence[Tool]) -> Constraint | None:
-        required = self.tool_choice == "required" or self.named_tool is not None
-        callable_tools = [tool for tool in offered if self.named_tool in (None, tool.name)]
-        if required and not callable_tools:
-            wanted = f"the tool {self.named_tool!r:.80}" if self.named_tool else "a tool"
-            raise RequestError(f"tool_choice asks for {wanted}, which tools doesn't list; add it there", "tool_choice")
-        if not required and not (offered and (self.content_constraint or any(tool.strict for tool in offered))):
-            return self.content_constraint
-        parallel = self.parallel_calls and self.named_tool is None
-        return tools.call_grammar(
-            tool_format,
-            callable_tools,
-            parallel=parallel,
-            optional=not required,
-            content_constraint=self.content_constraint,
-        )
 
 
 def _normalised_message(message: Any, index: int, pictures: dict[str, PictureSource]) -> dict[str, Any]:
