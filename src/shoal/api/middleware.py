@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shoal._errors import first_line
 from shoal.api.access import Access
 from shoal.api.errors import ApiError, as_api_error
+from shoal.api.keep_alive import KeepAlive
 
 log = logging.getLogger("shoal.requests")
 
@@ -52,10 +53,12 @@ class RequestMiddleware:
             return await self._app(scope, receive, send)
         started_at, path = time.perf_counter(), scope["path"]
         context = scope["shoal.context"] = RequestContext(is_job="shoal.job" in scope)
+        keep_alive = scope["shoal.keep_alive"] = KeepAlive(path, send)
+        context.cleanup.callback(keep_alive.stop)
 
         async def record_status(message: Message) -> None:
             context.status = message.get("status", context.status)
-            await send(message)
+            await keep_alive.send(message)
 
         try:
             with context.cleanup:
@@ -122,15 +125,20 @@ def _parse(body: bytes) -> dict[str, Any]:
 
 
 class JsonRoute(APIRoute):
-    """A route whose body is read by `_JsonRequest`."""
+    """A route whose body is read by `_JsonRequest`. If the body asks for a stream, keep-alives start at once."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        body_type = self.body_field.field_info.annotation if self.body_field else None
+        stream_field = getattr(body_type, "model_fields", {}).get("stream")
 
         async def read_then_handle(request: Request) -> Response:
             if self.body_field:
                 request = _JsonRequest(request.scope, request.receive)
                 await request.read()
+                body = await request.json()
+                if stream_field and (stream_field.default if body.get("stream") is None else body["stream"]) is True:
+                    request.scope["shoal.keep_alive"].start(str(body.get("model") or "")[:200])
             return await handle(request)
 
         return read_then_handle

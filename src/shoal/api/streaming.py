@@ -12,7 +12,9 @@ from shoal._errors import ShoalError
 
 DONE = format_sse_event(data_str="[DONE]")
 
-_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+JSON_LINES = "application/x-ndjson"
 
 
 def new_id(prefix: str) -> str:
@@ -44,11 +46,11 @@ def event_stream(pieces: AsyncIterable[bytes], on_error: Callable[[ShoalError], 
 
     FastAPI's generator routes would write each event alone, and send a 200 before the request has been checked.
     """
-    return EventSourceResponse(_ending_with_error(pieces, on_error), headers=_HEADERS)
+    return EventSourceResponse(_ending_with_error(pieces, on_error), headers=HEADERS, media_type=EVENT_STREAM)
 
 
 def json_line_stream(pieces: AsyncIterable[bytes], on_error: Callable[[ShoalError], bytes]) -> Response:
-    return StreamingResponse(_ending_with_error(pieces, on_error), headers=_HEADERS, media_type="application/x-ndjson")
+    return StreamingResponse(_ending_with_error(pieces, on_error), headers=HEADERS, media_type=JSON_LINES)
 
 
 async def _ending_with_error(
