@@ -17,7 +17,7 @@ from shoal.engine.hosting.registry import Lease, Registry
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.prompts import chat_request
 from shoal.engine.requests.request import Request, RequestHandle
-from shoal.engine.requests.results import Chunk, Result, Usage, join
+from shoal.engine.requests.results import Chunk, Result, join
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ReplyEvent, ReplyFormat, ReplyParser
 
@@ -181,19 +181,3 @@ async def _service(http: HttpRequest) -> Service:
 
 
 ServiceDep = Annotated[Service, Depends(_service)]
-
-
-def timings(usage: Usage) -> dict[str, float]:
-    """The `timings` object of llama-server's responses."""
-    computed = usage.prompt_tokens - usage.cached_tokens
-    # The first token is produced by prefill.
-    decoded = max(usage.completion_tokens - 1, 0)
-    return {
-        "cache_n": usage.cached_tokens,
-        "prompt_n": computed,
-        "prompt_ms": usage.prompt_seconds * 1e3,
-        "prompt_per_second": computed / usage.prompt_seconds if usage.prompt_seconds else 0.0,
-        "predicted_n": usage.completion_tokens,
-        "predicted_ms": usage.completion_seconds * 1e3,
-        "predicted_per_second": decoded / usage.completion_seconds if usage.completion_seconds else 0.0,
-    }

@@ -6,8 +6,8 @@ from shoal._errors import ShoalError, first_line
 from shoal.engine.requests.choice import Choice
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.request import RequestHandle
-from shoal.engine.requests.results import Chunk
-from shoal.engine.scheduling.sequence import Sequence
+from shoal.engine.requests.results import Chunk, PrefillProgress, Usage
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.engine.stats import Stats
 from shoal.text.constraints.grammar import GrammarError
 
@@ -37,6 +37,17 @@ class ActiveRequests:
             handle.unfinished -= 1
             if not handle.unfinished:
                 self.end(handle)
+
+    def report_progress(self, scheduled: ScheduledSpan, now: float) -> None:
+        """Report a prompt's computed span, and before the first, the cache's share. Recomputed spans are left out."""
+        handle, choice = self.choices[scheduled.sequence]
+        if handle.reported is None:
+            return
+        for processed, at in ((scheduled.start, choice.began), (scheduled.start + scheduled.count, now)):
+            if processed > handle.reported.get(choice.index, -1):
+                handle.reported[choice.index] = processed
+                usage = Usage(choice.prompt_length, scheduled.sequence.cached or 0, 0, at - choice.began, 0.0)
+                self.deliver(scheduled.sequence, PrefillProgress(choice.index, "", (), usage, processed=processed))
 
     def end(self, handle: RequestHandle, error: ShoalError | None = None) -> None:
         """Finish, cancel or fail a request. Doing so again does nothing."""

@@ -98,6 +98,8 @@ class Stepper:
             raise ShoalError(result.error)
         handle, choice = self._requests.choices[scheduled.sequence]
         previous_token_at = choice.last_token_at
+        if not previous_token_at:
+            self._requests.report_progress(scheduled, now)
         chunk = choice.advance(scheduled, result, now)
         tokens = list(chunk.tokens) if chunk else []
         replica.scheduler.complete(scheduled, tokens)

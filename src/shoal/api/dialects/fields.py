@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
 
 from shoal._errors import RequestError
+from shoal.api.dialects.samplers import unlisted_samplers_off
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, Sampling
 from shoal.engine.requests.request import Request, check_count
@@ -28,6 +30,11 @@ MAX_TOOLS = 512
 ANY_OBJECT: Schema = {"type": "object"}
 
 
+def _whole_as_int(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 40 as 40.0."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) <= 2**53 else value
+
+
 class Body(BaseModel):
     """A request's JSON. `null` means the default. Unknown fields are ignored, and `unsupported` ones are rejected."""
 
@@ -41,7 +48,7 @@ class Body(BaseModel):
     def _drop_nulls_and_reject_unsupported(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        values = {name: value for name, value in given.items() if value is not None}
+        values = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
         for name in cls.unsupported.keys() & values.keys():
             if values[name] not in cls.unsupported[name]:
                 raise RequestError(f"{name} is not supported with that value; leave it out", name)
@@ -55,12 +62,13 @@ class SamplerFields(Body):
         **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
         **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "min_tokens"), (0,)),
         **dict.fromkeys(("n_indent", "top_a"), (0,)),
-        **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (0, -1)),
+        "top_n_sigma": (0, -1),
+        "adaptive_target": (-1,),
         **dict.fromkeys(
             ("use_beam_search", "include_stop_str_in_output", "grammar_lazy", "post_sampling_probs"), (False,)
         ),
         **dict.fromkeys(("lora", "bad_words", "grammar_triggers", "response_fields", "image_data"), ([],)),
-        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs", "samplers"), ()),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"), ()),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice", "structured_outputs"), ()),
         "min_keep": (0, 1),
         "skip_special_tokens": (True,),
@@ -77,10 +85,11 @@ class SamplerFields(Body):
     repetition_penalty: float | None = None
     repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
     repeat_last_n: int | None = Field(default=None, ge=-1)
+    samplers: str | FailFastList[str] | None = None
 
     def sampling(self, **more: Any) -> Sampling:
         window = 64 if self.repeat_last_n is None and self.repeat_penalty is not None else self.repeat_last_n
-        return Sampling(
+        sampling = Sampling(
             temperature=self.temperature,
             top_k=0 if self.top_k == -1 else self.top_k,
             top_p=self.top_p,
@@ -93,6 +102,7 @@ class SamplerFields(Body):
             repetition_window=None if window == -1 else window,
             **more,
         )
+        return sampling if self.samplers is None else replace(sampling, **unlisted_samplers_off(self.samplers))
 
 
 class NamedSchema(Body):
@@ -125,6 +135,8 @@ class CompletionFields(SamplerFields):
     stop_token_ids: FailFastList[int] = []
     ignore_eos: bool = False
     cache_prompt: bool = True
+    return_progress: bool = False
+    timings_per_token: bool = False
     priority: int = 0
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = None
@@ -144,7 +156,8 @@ class CompletionFields(SamplerFields):
             ignore_eos=self.ignore_eos,
             **more,
         )
-        return Request(prompts, sampling, self.stream, self.priority, self.cache_prompt, constraint=self._constraint())
+        request = Request(prompts, sampling, self.stream, self.priority, self.cache_prompt)
+        return replace(request, constraint=self._constraint(), reports_progress=self.return_progress)
 
     def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
         """A key that is not a token id is text, whose tokens all get the bias. `false` bans the token."""
@@ -198,15 +211,24 @@ def image_part(url: str | None, detail: str = "auto") -> dict[str, Any]:
 
 def split_prompts(prompt: Any) -> list[Any]:
     """A list with a bare id in it is one prompt; any other list is many."""
-    is_many = isinstance(prompt, list) and bool(prompt) and all(isinstance(item, str | list) for item in prompt)
+    is_many = isinstance(prompt, list) and bool(prompt) and all(isinstance(item, str | list | dict) for item in prompt)
     return prompt if is_many else [prompt]
+
+
+def unwrap_prompt(prompt: Any) -> Any:
+    """llama.cpp also takes a prompt's text as `{"prompt_string": ...}`."""
+    if not isinstance(prompt, dict) or "prompt_string" not in prompt:
+        return prompt
+    if prompt.get("multimodal_data"):
+        raise RequestError("multimodal_data is not supported; send pictures in a chat's messages", "multimodal_data")
+    return prompt["prompt_string"]
 
 
 def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> list[list[int]]:
     """Each prompt is text, or ids and texts mixed. BOS is added only before text."""
     check_count(len(prompts), n)
     tokenised = []
-    for prompt in prompts:
+    for prompt in map(unwrap_prompt, prompts):
         if not isinstance(prompt, str | list):
             raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
         tokens: list[int] = []

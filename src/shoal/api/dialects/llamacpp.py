@@ -11,7 +11,8 @@ from shoal._errors import RequestError
 from shoal.api.dialects.fields import Body, CompletionFields, FailFastList, Prompts, split_prompts, tokenise
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import ChatFields
-from shoal.api.service import ServiceDep, new_router, timings
+from shoal.api.dialects.timings import timings
+from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, data_event, event_stream
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
@@ -60,7 +61,7 @@ async def complete(body: NativeCompletion, service: ServiceDep) -> Response:
             "stopping_word": chunk.stop_match or "",
             "truncated": False,
             "tokens_cached": chunk.usage.cached_tokens,
-            "timings": timings(chunk.usage),
+            "timings": timings(chunk),
         }
 
     def unstreamed(results: list[Result]) -> Any:

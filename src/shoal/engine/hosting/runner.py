@@ -90,6 +90,7 @@ class Runner:
             handle: RequestHandle = RequestHandle(
                 group, choices, mailbox, lambda: loop.inbox.put(partial(loop.cancel, handle)), trace
             )
+            handle.reported = {} if request.reports_progress and request.streamed else None
             loop.inbox.put(partial(loop.add, handle))
         return handle
 

@@ -39,6 +39,7 @@ class Request:
     constraint: Constraint | None = None  # in place of any in `sampling`
     pictures: Items[Items[Picture]] = ()  # of each prompt, if any has some
     embeds: bool = False
+    reports_progress: bool = False  # a streamed request gets `PrefillProgress` chunks before its first token
 
 
 @dataclass(eq=False)
@@ -51,6 +52,7 @@ class RequestHandle:
     cancel: Callable[[], None]
     trace: Trace
     unfinished: int = 0
+    reported: dict[int, int] | None = None  # if it reports progress: the latest `processed` of each choice
     replicas: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices, in a group for each replica
 
     @property

@@ -32,6 +32,13 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
+class PrefillProgress(Chunk):
+    """A chunk with no tokens, for a request that asks how far its prompt has come."""
+
+    processed: int = 0  # prompt tokens, with the cached ones
+
+
+@dataclass(frozen=True, slots=True)
 class Result(Chunk):
     """A whole choice."""
 

@@ -14,7 +14,7 @@ from shoal.api.service import ServiceDep, new_router
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import Chunk
+from shoal.engine.requests.results import Chunk, PrefillProgress
 
 router = new_router()
 
@@ -43,6 +43,8 @@ async def complete(body: Completion, service: ServiceDep) -> Response:
     vocabulary, started = generation.model.vocabulary, dict[int, LegacyLogprobs]()
 
     def choices(chunk: Chunk) -> list[dict[str, Any]]:
+        if isinstance(chunk, PrefillProgress):
+            return []
         text, columns = chunk.text, None
         if chunk.index not in started:
             started[chunk.index] = LegacyLogprobs(vocabulary)

@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
+from importlib.metadata import version
 from typing import Any
 
 from starlette.responses import Response
 
 from shoal.api.dialects.fields import Body, CompletionFields
-from shoal.api.service import ActiveGeneration, Service, timings
+from shoal.api.dialects.timings import progress_fields, timings
+from shoal.api.service import ActiveGeneration, Service
 from shoal.api.streaming import DONE, data_event, event_stream, new_id
 from shoal.engine.requests.results import Chunk, Result
+
+_FINGERPRINT = f"shoal-{version('shoal')}"
 
 
 class StreamOptions(Body):
@@ -32,29 +36,41 @@ async def respond(
 ) -> Response:
     """`choices` gives one choice for a whole result, and one for each event of a streamed chunk."""
     common = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": generation.name}
+    common["system_fingerprint"] = _FINGERPRINT
+    latest: Chunk | None = None
 
     def unstreamed(results: list[Result]) -> dict[str, Any]:
         all_choices = [choice for result in results for choice in choices(result)]
-        return common | {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0].usage)}
+        return common | {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0])}
 
     def encode(chunk: Chunk) -> Iterator[bytes]:
-        for choice in choices(chunk):
-            event: dict[str, Any] = {**common, "choices": [choice]}
+        nonlocal latest
+        latest, progress = chunk, progress_fields(chunk)
+        listed = choices(chunk) or [_empty_choice(chunk, kind)] * bool(progress)
+        for choice in listed:
+            event: dict[str, Any] = {**common, "choices": [choice], **progress}
             if body.stream_options.continuous_usage_stats:
                 event["usage"] = _usage(generation)
-            if choice["finish_reason"]:
-                event["timings"] = timings(chunk.usage)
+            if choice["finish_reason"] or (body.timings_per_token and choice is listed[-1]):
+                event["timings"] = timings(chunk)
             yield data_event(event)
 
     async def pieces() -> AsyncGenerator[bytes]:
         async for piece in generation.encoded(encode):
             yield piece
-        usage = data_event(common | {"choices": [], "usage": _usage(generation)})
-        yield usage + DONE if body.stream_options.include_usage else DONE
+        if latest and body.stream_options.include_usage:
+            yield data_event(common | {"choices": [], "usage": _usage(generation), "timings": timings(latest)}) + DONE
+        else:
+            yield DONE
 
     if not body.stream:
         return await generation.respond(unstreamed)
     return event_stream(pieces(), lambda error: data_event(service.error_body(error)))
+
+
+def _empty_choice(chunk: Chunk, kind: str) -> dict[str, Any]:
+    nothing = {"text": ""} if kind == "text_completion" else {"delta": {}}
+    return {"index": chunk.index, **nothing, "logprobs": None, "finish_reason": None}
 
 
 def _usage(generation: ActiveGeneration) -> dict[str, Any]:
