@@ -43,9 +43,10 @@ def loaded(served):
 def test_a_downloaded_model_loads_once_on_its_first_requests(hub, tiny, loads):
     hub.add_folder("team/tiny", tiny)
     locate("team/tiny")
+    names = ["team/tiny", "Team/TINY"] * 4
     with serving() as served, ThreadPoolExecutor(8) as pool:
         assert ([model.id for model in served.openai.models.list()], loaded(served)) == (["team/tiny"], [])
-        assert {response.status_code for response in pool.map(lambda _: ask(served, "team/tiny"), range(8))} == {200}
+        assert {response.status_code for response in pool.map(lambda name: ask(served, name), names)} == {200}
         assert loads == loaded(served) == ["team/tiny"]
         assert ask(served, None).status_code == 400
 

@@ -12,7 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from shoal._errors import ShoalError
 from shoal.api import cluster, dashboard, monitoring
 from shoal.api.access import Access
-from shoal.api.dialects import anthropic, embeddings, llamacpp
+from shoal.api.dialects import anthropic, embeddings
+from shoal.api.dialects.llamacpp import completion, properties, tokens
 from shoal.api.dialects.ollama import generate as ollama_generate
 from shoal.api.dialects.ollama import models as ollama_models
 from shoal.api.dialects.openai import batches, chat, completions, models, responses
@@ -40,7 +41,9 @@ def create_app(
         completions,
         responses,
         models,
-        llamacpp,
+        completion,
+        tokens,
+        properties,
         anthropic,
         ollama_generate,
         ollama_models,

@@ -56,3 +56,85 @@ def test_tokenising_routes_take_and_give_both_names(tiny_server):
     assert tiny_server.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     props, slots = (tiny_server.http.get(path).json() for path in ("/props", "/slots"))
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"], len(slots)) == (1024, 4, 4)
+
+
+def events_of(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_progress_rises_from_the_cached_tokens_to_the_whole_prompt_and_changes_nothing_else(tiny_server, path):
+    def run(text, **more):
+        body = {"prompt": text, "messages": [{"role": "user", "content": text}], "stream": True, **GREEDY, **more}
+        return events_of(tiny_server.post(path, **body))
+
+    def text_of(events):
+        choices = [event.get("choices", [event])[0] for event in events]
+        return "".join(each.get("text") or each.get("delta", each).get("content", "") for each in choices)
+
+    run(path + "p" * 100)
+    events, plain = run(path + "p" * 700, return_progress=True), run(path + "p" * 700)
+    reports = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+    processed = [report["processed"] for report in reports]
+    assert len(reports) > 3 and processed == sorted(set(processed))
+    assert {(report["cache"], report["total"]) for report in reports} == {(processed[0], processed[-1])}
+    assert processed[0] >= 96 and processed[-1] > 700 and not text_of(events[: len(reports)])
+    assert text_of(events) == text_of(plain) and not any("prompt_progress" in event for event in plain)
+
+
+def test_a_stream_has_timings_for_each_token_if_asked_and_with_its_usage(tiny_server, script):
+    script("abc")
+    body = {"prompt": "a", "stream": True, "timings_per_token": True, "stream_options": {"include_usage": True}}
+    for path in ("/completion", "/v1/completions"):
+        assert [event["timings"]["predicted_n"] for event in events_of(tiny_server.post(path, **body))] == [
+            1,
+            2,
+            3,
+            4,
+            4,
+        ]
+
+
+@pytest.mark.parametrize("samplers", [["temperature", "Top-P", "dry"], "tpd"])
+def test_a_sampler_that_the_list_leaves_out_is_off(tiny_server, samplers):
+    def answer(**more):
+        return tiny_server.post("/completion", prompt="a", n_predict=20.0, seed=1, ignore_eos=True, **more).json()
+
+    listed = answer(samplers=samplers, top_k=1, repeat_penalty=2, top_p=0.9)
+    assert listed["tokens"] == answer(top_p=0.9)["tokens"] != answer(top_k=1)["tokens"]
+    expected = {"top_k": 0, "top_p": 0.9, "temperature": 0.8, "repeat_penalty": 1.0, "n_predict": 20, "seed": 1}
+    assert expected.items() <= listed["generation_settings"].items()
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [
+        ({"n_indent": 1}, "a\n\t b\n c\n"),
+        ({"n_indent": 2}, "a\n\t b\n "),
+        ({"n_indent": 2, "stop": ["c\nX"]}, "a\n\t b\n "),
+        ({"t_max_predict_ms": 1e-6}, "a\n"),
+    ],
+)
+def test_line_limits_end_a_completion(tiny_server, script, limits, kept):
+    """llama-server keeps the same text for each n_indent."""
+    script("a\n\t b\n c\nd")
+    answer = tiny_server.post("/completion", prompt="a", **limits).json()
+    assert (answer["content"], answer["stop_type"], answer["has_new_line"]) == (kept, "limit", True)
+
+
+def test_a_chats_tokens_are_counted_as_they_would_be_billed(tiny_server):
+    body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 1}
+    counted = tiny_server.post("/v1/chat/completions/input_tokens", **body).json()["input_tokens"]
+    assert counted == tiny_server.post("/v1/chat/completions", **body).json()["usage"]["prompt_tokens"]
+
+
+def test_verbose_shows_the_prompt_that_the_model_read(tiny_server):
+    body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    shown = tiny_server.post("/v1/chat/completions", **body, verbose=True).json()["__verbose"]["prompt"]
+    assert shown == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+    assert "__verbose" not in tiny_server.post("/v1/chat/completions", **body).json()
+
+
+def test_an_answer_that_fills_the_context_is_marked_as_truncated(tiny_server):
+    answers = [tiny_server.post("/completion", prompt="t" * size, **GREEDY).json() for size in (1020, 1000)]
+    assert [(each["tokens_predicted"], each["truncated"]) for each in answers] == [(4, True), (6, False)]

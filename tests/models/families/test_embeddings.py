@@ -69,3 +69,11 @@ def test_what_an_encoder_cannot_do_is_a_400(minilm, path, body, message):
 
 def test_a_language_model_gives_no_embeddings(tiny_server):
     assert "gives no embeddings" in tiny_server.post("/v1/embeddings", input="a").json()["error"]["message"]
+
+
+def test_the_older_ollama_route_and_llama_cpps_give_the_same_embedding(minilm):
+    (vector,) = embed(minilm, ["hello world"])
+    assert np.array_equal(ollama.Client(minilm.url).embeddings(MINILM.upper(), "hello world").embedding, vector)
+    parts = {"content": [{"type": "text", "text": text} for text in ("hello ", "world")]}
+    native = minilm.post("/embeddings", content=["hello world", {"prompt_string": "hello world"}, parts]).json()
+    np.testing.assert_allclose([each["embedding"] for each in native], [[vector]] * 3, atol=1e-6)

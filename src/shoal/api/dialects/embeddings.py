@@ -1,16 +1,16 @@
-"""/v1/embeddings, and Ollama's /api/embed"""
+"""/v1/embeddings, llama.cpp's /embeddings, and Ollama's /api/embed and /api/embeddings"""
 
 import base64
 import time
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts
+from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts, unwrap_prompt
 from shoal.api.dialects.ollama.generate import ModelFields
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
@@ -50,6 +50,41 @@ async def embeddings(body: Embeddings, service: ServiceDep) -> Response:
     return await generation.respond(lambda results: body.response_body(generation.name, results))
 
 
+class NativeEmbeddings(Embeddings):
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"embd_normalize": (2,), "encoding_format": ("float",)}
+
+    input: Prompts = Field(validation_alias=AliasChoices("input", "content"))
+
+
+@router.post("/embeddings")
+@router.post("/embedding", include_in_schema=False)
+async def native_embeddings(body: NativeEmbeddings, service: ServiceDep) -> Response:
+    def item(result: Result) -> dict[str, Any]:
+        """`embedding` has a row for each token where llama-server does no pooling, and else one, of length 1."""
+        vector = np.frombuffer(result._embedding or b"", "<f4")
+        return {"index": result.index, "embedding": [(vector / max(float(np.linalg.norm(vector)), 1e-12)).tolist()]}
+
+    generation = await service.generate(await service.load(body.model), body.build)
+    return await generation.respond(lambda results: [item(result) for result in results])
+
+
+class OlderEmbed(ModelFields):
+    prompt: str = ""
+
+
+@router.post("/api/embeddings")
+async def older_embed(body: OlderEmbed, service: ServiceDep) -> Response:
+    lease = await service.load(body.model)
+    if body.unloads:
+        lease.unload_afterwards()
+    if not body.prompt:
+        return JsonResponse({"embedding": []})
+    generation = await service.generate(
+        lease, lambda model: _request(model, [body.prompt], None, body.priority, truncate=True)
+    )
+    return await generation.respond(lambda results: {"embedding": _floats(results[0])})
+
+
 class Embed(ModelFields):
     input: str | FailFastList[str] = Field(default=[])
     truncate: bool = True
@@ -86,6 +121,14 @@ def _floats(result: Result) -> Any:
     return np.frombuffer(result._embedding or b"", "<f4").tolist()
 
 
+def _unwrap(item: Any) -> Any:
+    """llama.cpp also takes an input's text as a message's content parts."""
+    parts = item.get("content") if isinstance(item, dict) else None
+    if isinstance(parts, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        return "".join(part["text"] for part in parts)
+    return unwrap_prompt(item)
+
+
 def _request(
     model: LoadedModel, inputs: Sequence[Any], dimensions: int | None, priority: int, *, truncate: bool
 ) -> Request:
@@ -95,7 +138,7 @@ def _request(
     if dimensions not in (None, spec.width):
         raise RequestError(f"this model's embeddings have {spec.width} dimensions; leave dimensions out", "dimensions")
     prompts = []
-    for number, item in enumerate(inputs):
+    for number, item in enumerate(map(_unwrap, inputs)):
         if isinstance(item, str):
             item = model.vocabulary.encode(item.lower() if spec.pooling and spec.pooling.lower_case else item)
         elif not isinstance(item, list) or not item or item[: len(special_tokens[:1])] != special_tokens[:1]:

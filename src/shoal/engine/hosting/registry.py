@@ -1,6 +1,7 @@
 """The models of one server: which names exist, which are loaded, and which is unloaded when memory is short."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -32,7 +33,11 @@ MAX_QUEUE = 1024
 _MAX_WAITING_CHOICES = 65536
 _RELOAD_SECONDS = 0.5
 # Clients that must name some model send these. None can be a real one here.
-_PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-")
+_PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-", "text-embedding-")
+
+
+def _in_any_case(name: str, names: Sequence[str]) -> str | None:
+    return name if name in names else next((each for each in names if each.casefold() == name.casefold()), None)
 
 
 @dataclass(eq=False)
@@ -106,16 +111,19 @@ class Registry:
 
     def resolve(self, name: str | None) -> str:
         """A request's model name, checked. It is never treated as a path. Reads files."""
-        for candidate in (name or "", (name or "").removesuffix(":latest")):
-            if candidate in self._sources or candidate in self._entries:
-                return candidate
-        name = (name or "").removesuffix(":latest")
+        if name in self._sources or name in self._entries:
+            return name
+        name = re.sub(r"(?i):latest$", "", name or "")
+        if known := _in_any_case(name, [*self._sources, *self._entries]):
+            return known
         if self._sources and (name in ("", "default") or (name.startswith(_PLACEHOLDER_NAMES) and "/" not in name)):
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
-        if hub.MODEL_ID.fullmatch(name) and (hub.find_cached(name) or self.allow_downloads):
-            return name
+        if hub.MODEL_ID.fullmatch(name):
+            cached = name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))
+            if cached or self.allow_downloads:
+                return cached or name
         served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
 

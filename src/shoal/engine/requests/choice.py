@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.backends.contract import ImageRows, Logprob, Readout, SamplingParams, Span, SpanResult
 from shoal.checkpoints.blocks import Floats
+from shoal.engine.requests.line_limits import LineCutter, LineLimits
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.spec import Pooling
@@ -29,6 +30,7 @@ class OutputRules:
     matcher: Matcher | None  # at the start of the grammar; never advanced
     pooling: Pooling | None  # the answer is an embedding
     starts_text: bool  # a chat's reply, whose leading space is dropped, and not a continuation
+    line_limits: LineLimits | None = None
 
 
 class Choice:
@@ -42,6 +44,7 @@ class Choice:
         self._limit = limit  # tokens to generate
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text)
         self._matcher: Matcher | None = None
+        self._lines = LineCutter(rules.line_limits) if rules.line_limits else None
         self._scores: list[Logprob] = []
         self.pictures: Items[Picture] = ()  # until `set_image_rows` is given their rows
         self._images: list[ImageRows] = []  # with offsets in the whole prompt
@@ -124,12 +127,13 @@ class Choice:
             if token in rules.stop_tokens:
                 reason = "stop"
                 break
-            text += self._text.add(token)
+            piece = self._text.add(token)
+            text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
             if self._matcher:
                 self._matcher.accept(token)
             if self._text.matched or (self._matcher and self._matcher.complete):
                 reason = "stop"
-            elif sequence.generated + taken >= self._limit:
+            elif sequence.generated + taken >= self._limit or (self._lines and self._lines.has_cut):
                 reason = "length"
             if reason:
                 break
@@ -137,7 +141,7 @@ class Choice:
         seconds = self.first_token_at - self.began, now - self.first_token_at
         usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
         scores, self._scores, sequence.next_unscored = self._scores, [], None
-        text += self._text.finish() if reason else ""
+        text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores, result.embedding)
 

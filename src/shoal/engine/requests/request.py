@@ -5,13 +5,14 @@ import secrets
 from array import array
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.choice import Choice, OutputRules
+from shoal.engine.requests.line_limits import LineLimits
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
 from shoal.engine.scheduling.replicas import Replica
@@ -40,6 +41,12 @@ class Request:
     pictures: Items[Items[Picture]] = ()  # of each prompt, if any has some
     embeds: bool = False
     reports_progress: bool = False  # a streamed request gets `PrefillProgress` chunks before its first token
+    line_limits: LineLimits | None = None
+
+    def stopping_at(self, tokens: Items[int]) -> "Request":
+        """With more end tokens, which `ignore_eos` switches off too."""
+        more = () if self.sampling.ignore_eos else tokens
+        return replace(self, sampling=replace(self.sampling, stop_token_ids=[*self.sampling.stop_token_ids, *more]))
 
 
 @dataclass(eq=False)
@@ -101,6 +108,7 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
         matcher=model.grammars.compile(constraint) if constraint else None,
         pooling=spec.pooling,
+        line_limits=request.line_limits,
         starts_text=request.starts_text and not constraint,
     )
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()

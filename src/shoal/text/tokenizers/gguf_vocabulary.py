@@ -13,6 +13,8 @@ from shoal.text.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 _SPECIAL_KEYS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_FIM_KEYS = ("fim_pre", "fim_suf", "fim_mid", "fim_rep", "fim_sep", "fim_pad", "prefix", "suffix", "middle")
+_SPECIAL_KEYS |= {f"{key}_token": key for key in _FIM_KEYS}
 # A GGUF file names one end token, though chat models end a turn with any of these.
 _END_OF_TURN_TOKENS = {
     "<|eot_id|>",

@@ -77,6 +77,10 @@ class Vocabulary:
             ) from None
         return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
 
+    def token_id(self, name: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(name)
+        return token
+
     def piece(self, token: int) -> bytes:
         """A token's bytes; for a special token, its name. Ids that only pad the embedding table are empty."""
         if token not in self._pieces:

@@ -33,6 +33,7 @@ from shoal.engine.requests.results import Chunk
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import Reply
 from shoal.text.constraints.grammar import Constraint
+from shoal.text.infill import Infill
 from shoal.text.picture_sources import data_url
 from shoal.text.tokenizers.vocabulary import check_tokens
 
@@ -42,8 +43,7 @@ Fields = dict[str, Any]
 
 
 class Options(SamplerFields):
-    num_predict: int = Field(default=-1, ge=-2)
-    num_ctx: int = 0
+    num_predict: int = -1  # below 0 is no limit
 
 
 class ModelFields(Body):
@@ -59,7 +59,7 @@ class ModelFields(Body):
 
 
 class OllamaFields(ModelFields):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"suffix": ("",), "template": ("",)}
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"template": ("",)}
 
     stream: bool = True
     format: Literal["", "json"] | Schema = ""
@@ -68,10 +68,6 @@ class OllamaFields(ModelFields):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
     def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> Request:
-        if min(self.options.num_ctx, model.card.spec.context) > model.ctx_size:
-            raise RequestError(
-                f"num_ctx is above this server's {model.ctx_size:,}; lower it or raise --ctx-size", "num_ctx"
-            )
         limit = None if self.options.num_predict < 0 else self.options.num_predict
         sampling = self.options.sampling(max_tokens=limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs)
         schema = ANY_OBJECT if self.format == "json" else self.format
@@ -107,6 +103,7 @@ class OllamaChat(OllamaFields):
 
 class OllamaGenerate(OllamaFields):
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     images: FailFastList[str] = Field(default=[])
     raw: bool = False
@@ -119,11 +116,17 @@ class OllamaGenerate(OllamaFields):
         return conversation, self.request(model, [self._context(model)])
 
     def build_raw(self, model: LoadedModel) -> Request:
-        if name := next((name for name in ("system", "think", "images") if getattr(self, name)), None):
+        if name := next((name for name in ("system", "images") if getattr(self, name)), None):
             raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
         return self.request(
             model, [self._context(model) + model.vocabulary.encode(self.prompt, add_special=not self.context)]
         )
+
+    def build_infill(self, model: LoadedModel) -> Request:
+        if name := next((name for name in ("raw", "system", "images", "context") if getattr(self, name)), None):
+            raise RequestError(f"suffix and {name} can't be used together; keep one", "suffix")
+        layout = Infill(model.vocabulary, "suffix")
+        return self.request(model, [layout.prompt(self.prompt, self.suffix)]).stopping_at(layout.stop_tokens)
 
     def _context(self, model: LoadedModel) -> list[int]:
         check_tokens(self.context, model.card.spec.vocabulary, "context")
@@ -158,6 +161,8 @@ async def generate(body: OllamaGenerate, service: ServiceDep) -> Response:
 
     responder = _Responder(body, service, fields, with_context=not body.raw)
     lease = await responder.load()
+    if body.suffix:
+        return await responder.respond(await service.generate(lease, body.build_infill))
     if not body.prompt and not body.images:
         return responder.load_only_response(lease)
     if body.raw or not lease.runner.model.vocabulary.config.templates:

@@ -12,6 +12,7 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
 from shoal.engine.loaded_model import ModelCard
 from shoal.text.chat.template import can_think
+from shoal.text.infill import can_infill
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 
 router = new_router()
@@ -46,7 +47,8 @@ async def ps(service: ServiceDep) -> dict[str, Any]:
 def show(body: Show, service: ServiceDep) -> dict[str, Any]:
     path = service.registry.downloaded_path(service.registry.resolve(body.model))
     card, template = catalog.describe(path), service.registry.options.chat_template
-    template = template or read_vocabulary(open_checkpoint(path)).config.templates.get("default", "")
+    vocabulary = read_vocabulary(open_checkpoint(path))
+    template = template or vocabulary.config.templates.get("default", "")
     spec = card.spec
     shape = {
         "context_length": spec.context,
@@ -60,6 +62,7 @@ def show(body: Show, service: ServiceDep) -> dict[str, Any]:
     general = {"general.architecture": spec.architecture, "general.parameter_count": card.parameters}
     capabilities = {"completion": spec.causal, "tools": template, "thinking": can_think(template)}
     capabilities |= {"vision": bool(spec.pictures), "embedding": bool(spec.pooling)}
+    capabilities["insert"] = spec.causal and can_infill(vocabulary)
     return {
         "modelfile": "",
         "parameters": "",

@@ -1,7 +1,6 @@
 """/v1/completions"""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 from starlette.responses import Response
@@ -13,16 +12,16 @@ from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import ServiceDep, new_router
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
-from shoal.engine.requests.request import Request
+from shoal.engine.requests.request import Request, check_count
 from shoal.engine.requests.results import Chunk, PrefillProgress
+from shoal.text.infill import Infill
 
 router = new_router()
 
 
 class Completion(OpenAiFields):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {**OpenAiFields.unsupported, "suffix": ("",)}
-
     prompt: Prompts
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = None
@@ -33,11 +32,17 @@ async def complete(body: Completion, service: ServiceDep) -> Response:
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of above n is not supported; ask for n choices with logprobs and pick one", "best_of")
     prompts, scored = split_prompts(body.prompt), body.logprobs is not None
+    if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise RequestError("suffix needs a prompt of text, and no echo", "suffix")
 
     def build(model: LoadedModel) -> Request:
-        tokens = tokenise(model, prompts, body.n)
         options = {"logprobs": scored, "top_logprobs": body.logprobs or 0, "prompt_logprobs": scored and body.echo}
-        return body.request(model, tokens, max_tokens=16, **options)
+        if not body.suffix:
+            return body.request(model, tokenise(model, prompts, body.n), max_tokens=16, **options)
+        check_count(len(prompts), body.n)
+        layout = Infill(model.vocabulary, "suffix")
+        tokens = [layout.prompt(prompt, body.suffix) for prompt in prompts]
+        return body.request(model, tokens, max_tokens=16, **options).stopping_at(layout.stop_tokens)
 
     generation = await service.generate(await service.load(body.model), build)
     vocabulary, started = generation.model.vocabulary, dict[int, LegacyLogprobs]()

@@ -23,6 +23,7 @@ class StreamOptions(Body):
 
 class OpenAiFields(CompletionFields):
     stream_options: StreamOptions = StreamOptions()
+    verbose: bool = False  # llama.cpp's: adds the prompt as the model read it
 
 
 async def respond(
@@ -41,7 +42,8 @@ async def respond(
 
     def unstreamed(results: list[Result]) -> dict[str, Any]:
         all_choices = [choice for result in results for choice in choices(result)]
-        return common | {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0])}
+        fields = {"choices": all_choices, "usage": _usage(generation), "timings": timings(results[0])}
+        return common | fields | _verbose(generation, body, results[0])
 
     def encode(chunk: Chunk) -> Iterator[bytes]:
         nonlocal latest
@@ -53,7 +55,7 @@ async def respond(
                 event["usage"] = _usage(generation)
             if choice["finish_reason"] or (body.timings_per_token and choice is listed[-1]):
                 event["timings"] = timings(chunk)
-            yield data_event(event)
+            yield data_event(event | _verbose(generation, body, chunk) if choice["finish_reason"] else event)
 
     async def pieces() -> AsyncGenerator[bytes]:
         async for piece in generation.encoded(encode):
@@ -69,8 +71,13 @@ async def respond(
 
 
 def _empty_choice(chunk: Chunk, kind: str) -> dict[str, Any]:
-    nothing = {"text": ""} if kind == "text_completion" else {"delta": {}}
+    nothing: dict[str, Any] = {"text": ""} if kind == "text_completion" else {"delta": {}}
     return {"index": chunk.index, **nothing, "logprobs": None, "finish_reason": None}
+
+
+def _verbose(generation: ActiveGeneration, body: OpenAiFields, chunk: Chunk) -> dict[str, Any]:
+    prompt = generation.request.prompts[chunk.index // body.n]
+    return {"__verbose": {"prompt": generation.model.vocabulary.decode(prompt)}} if body.verbose else {}
 
 
 def _usage(generation: ActiveGeneration) -> dict[str, Any]:

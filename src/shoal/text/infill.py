@@ -1,0 +1,117 @@
+"""Fill-in-the-middle prompts, for a model whose vocabulary has the tokens for them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shoal._errors import RequestError
+from shoal.text.tokenizers.vocabulary import Vocabulary
+
+# For each role: the keys under which a checkpoint may name its token, and then the spellings of models that don't.
+_MARKERS = {
+    "prefix": (
+        ("fim_pre_token", "prefix_token"),
+        "<|fim_prefix|> <fim_prefix> <fim-prefix> <\uff5cfim▁begin\uff5c> ▁<PRE> <PRE> <|code_prefix|> <|prefix|> "
+        "<|plamo:fim_prefix|> [PREFIX]",
+    ),
+    "suffix": (
+        ("fim_suf_token", "suffix_token"),
+        "<|fim_suffix|> <fim_suffix> <fim-suffix> <\uff5cfim▁hole\uff5c> ▁<SUF> <SUF> <|code_suffix|> <|suffix|> "
+        "<|plamo:fim_suffix|> [SUFFIX]",
+    ),
+    "middle": (
+        ("fim_mid_token", "middle_token"),
+        "<|fim_middle|> <fim_middle> <fim-middle> <\uff5cfim▁end\uff5c> ▁<MID> <MID> <|code_middle|> <|middle|> "
+        "<|plamo:fim_middle|> [MIDDLE]",
+    ),
+    "repository": (("fim_rep_token",), "<|repo_name|> <|fim_repo|> <fim-repo> <repo_name> <reponame> <REPO>"),
+    "file": (("fim_sep_token",), "<|file_sep|> <file_sep> <|file_separator|> <|plamo:file_separator|>"),
+    "padding": (("fim_pad_token",), "<|fim_pad|> <fim_pad> <fim-pad>"),
+    "end": (("eot_token",), "▁<EOT> <EOT> <|EOT|> <|endoftext|>"),
+}
+# The requests name neither. These are the names that llama-server uses, so that a model completes as it does there.
+_REPOSITORY_NAME, _FILE_NAME = "myproject", "filename"
+
+
+def _find_markers(vocabulary: Vocabulary) -> dict[str, int]:
+    named, found = vocabulary.config.special_tokens, {}
+    for role, (keys, spellings) in _MARKERS.items():
+        names = [*(named[key] for key in keys if key in named), *spellings.split()]
+        if ids := [token for token in map(vocabulary.token_id, names) if token is not None]:
+            found[role] = ids[0]
+    return found
+
+
+def can_infill(vocabulary: Vocabulary) -> bool:
+    return _find_markers(vocabulary).keys() >= {"prefix", "suffix", "middle"}
+
+
+@dataclass(frozen=True)
+class InfillPrompt:
+    tokens: list[int]
+    truncated: bool
+
+
+class Infill:
+    """Lays out the text around a gap. That text is a file's, so it stays text even where it spells a marker."""
+
+    def __init__(self, vocabulary: Vocabulary, field: str) -> None:
+        """`field` is the request's field that asks for it."""
+        if not can_infill(vocabulary):
+            raise RequestError(
+                f"{field} needs a model with fill-in-the-middle tokens, and this one has none; use a code model such "
+                "as Qwen2.5-Coder",
+                field,
+            )
+        self._vocabulary, self._markers = vocabulary, _find_markers(vocabulary)
+        self.stop_tokens = list(self._markers.values())  # a model marks the gap's end with one of them
+        names = [vocabulary.piece(token).decode(errors="replace") for token in self.stop_tokens]
+        # Qwen's markers are not special tokens, so the tokenizer would match them in any text.
+        splits = (f"(?<={re.escape(name[:-1])})(?={re.escape(name[-1])})" for name in names if len(name) > 1)
+        self._inside_marker = re.compile("|".join(splits) or "(?!)")
+        self._bos = [token for token in vocabulary.encode("")[:1] if token == vocabulary.encode("a")[0]]
+
+    def prompt(self, prefix: str, suffix: str) -> list[int]:
+        return self._bos + self._around_gap(self._encode(prefix), self._encode(suffix, starts_text=False))
+
+    def repository_prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]], limit: int) -> InfillPrompt:
+        """With other `files` (name, text) first, in about `limit` tokens.
+
+        What doesn't fit is left out: first whole files, from the first on, and then the text furthest from the gap.
+        """
+        head = self._bos + self._heading("repository", _REPOSITORY_NAME)
+        heading = self._heading("file", _FILE_NAME)
+        before, after = self._encode(prefix), self._encode(suffix, starts_text=False)
+        room = max(0, limit - len(head) - len(heading) - 3)
+        truncated = len(before) + len(after) > room
+        after = after[: max(room // 4, room - len(before))]
+        before = before[max(0, len(before) + len(after) - room) :]
+        room -= len(before) + len(after)
+        others: list[int] = []
+        for name, text in reversed(files):
+            tokens = (self._heading("file", name) or self._encode("\n\n--- snippet ---\n\n")) + self._encode(text)
+            if len(tokens) + len(others) > room:
+                truncated = True
+                break
+            others = tokens + others
+        return InfillPrompt(head + others + heading + self._around_gap(before, after), truncated)
+
+    def _around_gap(self, before: list[int], after: list[int]) -> list[int]:
+        prefix, suffix, middle = (self._markers[role] for role in ("prefix", "suffix", "middle"))
+        if self._vocabulary.piece(prefix) == b"[PREFIX]":  # Mistral's models read the suffix first, and no middle
+            return [suffix, *after, prefix, *before]
+        return [prefix, *before, suffix, *after, middle]
+
+    def _heading(self, role: str, name: str) -> list[int]:
+        return [self._markers[role], *self._encode(name + "\n")] if role in self._markers else []
+
+    def _encode(self, text: str, *, starts_text: bool = True) -> list[int]:
+        def plain(text: str) -> list[int]:
+            return self._vocabulary.encode(text, add_special=False, parse_special=False)
+
+        tokens: list[int] = []
+        for piece in self._inside_marker.split(text):
+            # SentencePiece puts a space before a text. A character that merges with nothing takes it away.
+            lead = "☺" if self._vocabulary.strips_first_space and (tokens or not starts_text) else ""
+            tokens += plain(lead + piece)[len(plain(lead)) :] if lead else plain(piece)
+        return tokens
