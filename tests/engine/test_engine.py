@@ -166,8 +166,8 @@ def test_constraints_hold_for_a_model_that_knows_nothing(engine):
         {"stop_token_ids": [-1]},
         {"regex": "("},
         {"grammar": "root ::= nothing"},
-        {"json_schema": {"type": "array", "uniqueItems": True}},
-        {"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}},
+        {"json_schema": {"type": "array", "contains": {"const": 1}}},
+        {"json_schema": {"type": "array", "contains": {"const": 1}, "x-guidance": {"lenient": True}}},
         {"json_schema": {"$ref": "other.json"}},
     ],
 )

@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-import shoal
-from shoal.text.constraints.grammar import Constraint, GrammarCompiler
+from shoal.text.constraints.grammar import Constraint
 from tests.support.models import END
 
 # Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.
@@ -11,9 +10,7 @@ CHARACTERS = ["7", "a", "_", "-", "é", "\u0663", "\uff13", "\U0001ccf3"]
 
 
 @pytest.fixture(scope="module")
-def accepted(tiny):
-    grammars = GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, 260)
-
+def accepted(grammars):
     def accepted(constraint, form="{}"):
         texts = {each: [*form.format(each).encode(), END] for each in CHARACTERS}
         return [each for each, text in texts.items() if grammars.compile(constraint).count_valid(text) == len(text)]

@@ -1,26 +1,42 @@
 """Constraints on generated text, enforced by llguidance."""
 
 import json
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
 from shoal._errors import RequestError, first_line
+from shoal.text.constraints import deep_stack, schemas
+from shoal.text.constraints.digits import TAIL_BYTES, DigitLimit
+from shoal.text.constraints.gbnf import tokens
+from shoal.text.constraints.gbnf.lark import to_lark
+from shoal.text.constraints.gbnf.parser import GbnfError
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
-MAX_GRAMMAR_BYTES = 256 << 10
+MAX_GRAMMAR_BYTES = 256 << 10  # as a request gives it
+_MAX_LARK_BYTES = 4 << 20  # once translated, or joined with others
 
 # At most one space, after a comma or a colon. With no bound a model can pad for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forced tokens come from tokenising fixed text alone, where SentencePiece adds a space that the grammar then rejects.
 _PREAMBLE = '%llguidance {"no_forcing": true}\n'
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# llguidance's defaults are too low for 600 optional properties, and for a grammar whose lexemes are single characters.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000,
+    step_max_items=5_000_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=5_000_000,
+    verbose_errors=False,
+)
+_LARK = re.compile(r"^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
+_JSON = re.compile(r"(?:^|\s)%json \{")
+_STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*(?:"|\\?\Z)|(?<=[,:]) (?=\s*\Z))|\s', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -29,9 +45,13 @@ class Constraint:
 
     lark: str
     field: str
+    prefix: str = ""  # the start of the answer, which is in the prompt already
 
     def __post_init__(self) -> None:
-        _check_size(self.lark, self.field)
+        _check_size(self.lark, self.field, _MAX_LARK_BYTES)
+
+    def continuing(self, prefix: str) -> "Constraint":
+        return replace(self, prefix=prefix)
 
     @property
     def rule(self) -> str:
@@ -53,51 +73,91 @@ class Constraint:
     def from_gbnf(grammar: str, field: str) -> "Constraint":
         _check_size(grammar, field)
         try:
-            return Constraint(any_to_lark(grammar), field)
-        except Exception as error:  # the converter raises bare exceptions
-            raise RequestError(f"{field} is not a valid GBNF grammar: {first_line(error)}", field) from None
+            return Constraint(to_lark(grammar), field)
+        except GbnfError as error:
+            if _LARK.search(grammar):
+                return Constraint(grammar, field)
+            raise RequestError(f"{field} is not a valid GBNF grammar: {error}", field) from None
 
 
-def _check_size(text: str, field: str) -> None:
+def _check_size(text: str, field: str, limit: int = MAX_GRAMMAR_BYTES) -> None:
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
         raise RequestError(f"{field} has an unpaired surrogate; send valid Unicode", field) from None
-    if size > MAX_GRAMMAR_BYTES:
-        raise RequestError(f"{field} is larger than the limit of {MAX_GRAMMAR_BYTES:,} bytes; simplify it", field)
+    if size > limit:
+        raise RequestError(f"{field} is larger than the limit of {limit:,} bytes; simplify it", field)
 
 
 def json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool = False) -> str:
-    """The Lark expression for JSON that fits a schema. If `lenient`, a schema that can't be enforced is left free."""
+    """The Lark expression for JSON that fits a schema. If `lenient`, whatever can't be enforced is left free."""
     if not lenient:
-        return _json_rule(schema, field)
-    with suppress(RequestError):
-        rule = _json_rule(schema, field)
-        if not llguidance.LLMatcher.validate_grammar(f"start: {rule}"):
+        return _json_rule(schema, field, lenient=False)
+    for looser in _loosened(schema, field):
+        if rule := _valid_rule(looser, field):
             return rule
-    return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, field)
+    return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, field, lenient=False)
 
 
-def _json_rule(schema: Mapping[str, Any], field: str) -> str:
+def _loosened(schema: Mapping[str, Any], field: str) -> Iterator[Mapping[str, Any]]:
+    """The schema; then with the properties that are at fault left free; then with only its properties' names."""
+    yield schema
+    if isinstance(properties := schema.get("properties"), Mapping):
+        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        kept = {
+            name: each if _valid_rule({**shared, "allOf": [each]}, field) else True for name, each in properties.items()
+        }
+        yield {**schema, "properties": kept}
+        yield {**shared, "type": "object", "properties": kept}
+
+
+def _valid_rule(schema: Mapping[str, Any], field: str) -> str | None:
+    with suppress(RequestError):
+        rule = _json_rule(schema, field, lenient=True)
+        if not deep_stack.call(lambda: llguidance.LLMatcher.validate_grammar(f"start: {rule}", limits=_LIMITS)):
+            return rule
+    return None
+
+
+def _json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool) -> str:
     try:
+        text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        _check_size(text, field)
+        rewritten = schemas.rewrite(json.loads(text), lenient=lenient)
         # The schema's own `x-guidance` could switch checks off.
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        return "%json " + json.dumps(rewritten | {"x-guidance": _JSON_OPTIONS})
+    except RequestError:
+        raise
+    except schemas.TooLargeError as error:
+        raise RequestError(f"{field} {error}", field) from None
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{field} is not a JSON schema: {first_line(error)}", field) from None
 
 
-class GrammarError(Exception):
+def _reason(message: str) -> str:
+    """llguidance's error, without its place in a grammar that the caller never saw or its advice on its own options."""
+    if regex := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)error: (.*)", message):
+        return f"the regex {regex[1]:.100} is at fault: {first_line(regex[2])}"
+    if "coerce_one_of" in message:
+        return "the options of a oneOf may overlap; use anyOf, or give each a required property with its own const"
+    return first_line(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|; consider making.*", "", message))
+
+
+class GrammarError(RequestError):
     """A grammar failed part of the way through generation."""
 
 
 class Matcher:
     """One sequence's state in a grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(
+        self, matcher: llguidance.LLMatcher, field: str, vocabulary: Vocabulary, digits: DigitLimit | None, tail: bytes
+    ) -> None:
+        self._matcher, self._field, self._vocabulary, self._digits = matcher, field, vocabulary, digits
+        self._tail = tail[-TAIL_BYTES:]
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), self._field, self._vocabulary, self._digits, self._tail)
 
     @property
     def complete(self) -> bool:
@@ -105,7 +165,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._consume(token)
         self._check()
 
     def count_valid(self, drafts: Sequence[int]) -> int:
@@ -114,19 +174,28 @@ class Matcher:
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """The bitmask of allowed tokens for the next position, and for the one after each draft token."""
-        masks = [self._matcher.compute_bitmask()]
+        masks = [self._mask()]
         self._check()
         ahead = self.copy() if drafts else self
         for token in drafts:
-            ahead._matcher.consume_token(token)
-            masks.append(ahead._matcher.compute_bitmask())
+            ahead._consume(token)
+            masks.append(ahead._mask())
             if ahead._matcher.is_error():
                 return masks[:-1]
         return masks
 
+    def _consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._tail = (self._tail + self._vocabulary.piece(token))[-TAIL_BYTES:]
+
+    def _mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        return self._digits.apply(mask, self._tail) if self._digits else mask
+
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GrammarError(f"the output's constraint can't be enforced: {first_line(self._matcher.get_error())}")
+            reason = _reason(self._matcher.get_error())
+            raise GrammarError(f"{self._field} can't be enforced on this answer: {reason}; simplify it", self._field)
 
 
 class GrammarCompiler:
@@ -136,21 +205,51 @@ class GrammarCompiler:
         self._vocabulary = vocabulary
         self._size = size
         self._lock = threading.Lock()
-        self._tokenizer: llguidance.LLTokenizer | None = None
+        self._index: tuple[llguidance.LLTokenizer, DigitLimit] | None = None
 
     def compile(self, constraint: Constraint) -> Matcher:
+        field = constraint.field
         with self._lock:
-            self._tokenizer = self._tokenizer or self._build_tokenizer(constraint.field)
-        matcher = llguidance.LLMatcher(self._tokenizer, _PREAMBLE + constraint.lark, log_level=0, limits=_LIMITS)
+            self._index = tokenizer, digits = self._index or self._build_index(field)
+        try:
+            grammar = _PREAMBLE + tokens.resolve(constraint.lark, self._vocabulary, self._size)
+        except GbnfError as error:
+            raise RequestError(f"{field} can't be enforced: {error}", field) from None
+        matcher = deep_stack.call(lambda: llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS))
         # A warning means that part of the schema would be ignored.
         problems = matcher.get_grammar_warnings()
         matcher.compute_bitmask()
         if matcher.is_error() or problems:
-            reason = first_line(matcher.get_error() or problems[0])
-            raise RequestError(f"{constraint.field} can't be enforced: {reason}", constraint.field)
-        return Matcher(matcher)
+            raise RequestError(f"{field} can't be enforced: {_reason(matcher.get_error() or problems[0])}", field)
+        is_json = bool(_JSON.search(grammar))
+        written = self._read_prefix(matcher, tokenizer, constraint, is_json) if constraint.prefix else ""
+        return Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
 
-    def _build_tokenizer(self, field: str) -> llguidance.LLTokenizer:
+    def _read_prefix(
+        self, matcher: llguidance.LLMatcher, tokenizer: llguidance.LLTokenizer, constraint: Constraint, is_json: bool
+    ) -> str:
+        """Advance past the start of the answer, and return it as the grammar read it."""
+        prefix = constraint.prefix
+        _check_size(prefix, "messages")
+        # A prefill may lay its JSON out in any way, though the model may not.
+        texts = [prefix, _STRING_OR_SPACE.sub(lambda found: found[1] or "", prefix)] if is_json else [prefix]
+        # The vocabulary's own encoding has the tokens that a grammar can name, but may add a space.
+        spellings = [(text, tokenizer.greedy_tokenize(text)) for text in texts]
+        encoded = self._vocabulary.encode(prefix, add_special=False)
+        if b"".join(map(self._vocabulary.piece, encoded)) == prefix.encode():
+            spellings.append((prefix, encoded))
+        for text, ids in spellings:
+            if matcher.validate_tokens(ids) == len(ids):
+                matcher.consume_tokens(ids)
+                return text
+        if not any(matcher.validate_tokens(tokenizer.greedy_tokenize(text[:1])) for text in texts):
+            return ""  # such as "Here it is:", after which the constrained text starts
+        raise RequestError(
+            f"the prefilled answer starts as {constraint.field} asks, and then breaks it; correct it or leave it out",
+            constraint.field,
+        )
+
+    def _build_index(self, field: str) -> tuple[llguidance.LLTokenizer, DigitLimit]:
         vocabulary = self._vocabulary
         ends = sorted(token for token in vocabulary.end_tokens if 0 <= token < self._size)
         if not ends:
@@ -160,7 +259,7 @@ class GrammarCompiler:
         source = _TokenSource(
             vocabulary, eos_token_id=ends[0], bos_token_id=None, tokens=pieces, special_token_ids=special
         )
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=ends)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=ends), DigitLimit(pieces)
 
 
 class _TokenSource(SimpleNamespace):

@@ -1,0 +1,22 @@
+"""llguidance recurses natively along a chain of rules or `$ref`s. A few thousand would overflow a thread's stack."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_STACK_BYTES = 512 << 20  # holds the longest chain that fits in a grammar; only the pages that are touched take memory
+_SETTING = threading.Lock()  # the size of new threads' stacks is one setting for the process
+
+T = TypeVar("T")
+
+
+def call(function: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1, "shoal-grammar") as pool:
+        with _SETTING:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = pool.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return future.result()

@@ -1,0 +1,1 @@
+"""GBNF, translated to a Lark grammar that has the same language."""

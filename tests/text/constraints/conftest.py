@@ -1,0 +1,10 @@
+import pytest
+
+import shoal
+from shoal.text.constraints.grammar import GrammarCompiler
+from tests.support.grammars import SIZE
+
+
+@pytest.fixture(scope="package")
+def grammars(tiny):
+    return GrammarCompiler(shoal.Tokenizer.load(tiny)._vocabulary, SIZE)
