@@ -67,7 +67,7 @@ async def answer(http: httpx.AsyncClient, body: dict[str, Any], streamed: bool) 
     async with http.stream("POST", _PATH, json=body | {"stream": streamed}) as response:
         response.raise_for_status()
         lines = (
-            [line[6:] async for line in response.aiter_lines() if line]
+            [line[6:] async for line in response.aiter_lines() if line.startswith("data:")]
             if streamed
             else [await response.aread(), "[DONE]"]
         )

@@ -128,7 +128,8 @@ def test_characters_split_over_tokens_arrive_whole(tiny_server, script):
     script(text := "é 👩‍👩‍👧 日本\u2028語")
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chat(tiny_server, "a", stream=True)) == text
     with tiny_server.http.stream("POST", "/completion", json={"prompt": "a", "stream": True}) as response:
-        assert "".join(json.loads(line[6:])["content"] for line in response.iter_lines() if line) == text
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data:"))
+        assert "".join(event["content"] for event in events) == text
 
 
 @pytest.mark.parametrize("stream", [False, True])

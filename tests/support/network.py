@@ -168,7 +168,7 @@ def wait_for_stages(client, count, seconds=180):
 
 
 def events(response):
-    return (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
+    return (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line[:5] == "data:")
 
 
 def _stop(process):

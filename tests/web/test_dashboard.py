@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -78,6 +79,15 @@ def test_a_chat_streams_from_a_real_model_and_is_there_after_a_reload(page, smol
     expect(page.locator(".plot")).to_have_count(4)
     expect(page.locator(".timeline").nth(1).locator("i")).to_have_count(3)
     check_layout(page, "engine")
+
+
+def test_a_chat_reads_through_keep_alives(page, tiny_server, script, steps, monkeypatch):
+    monkeypatch.setattr("shoal.api.keep_alive.INTERVAL_SECONDS", 0.005)
+    script("ok")
+    steps.check = lambda spans: time.sleep(0.05)
+    page.goto(tiny_server.url)
+    ask(page, "a")
+    expect(page.locator(".assistant .text")).to_have_text("ok")
 
 
 def test_markdown_is_drawn_and_all_else_that_a_model_writes_stays_text(page, tiny_server, script):

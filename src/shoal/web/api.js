@@ -45,7 +45,9 @@ export async function* events(response) {
   for (let piece; !(piece = await reader.read()).done; ) {
     const parts = (rest + piece.value).split("\n\n");
     rest = parts.pop();
-    for (const data of parts.map((part) => part.slice("data: ".length))) {
+    for (const part of parts) {
+      if (part.startsWith(":")) continue; // a keep-alive
+      const data = part.slice("data: ".length);
       if (data === "[DONE]") return;
       const value = JSON.parse(data);
       if (value.error) throw new Error(value.error.message);

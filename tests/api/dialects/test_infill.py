@@ -45,27 +45,25 @@ def test_infill_makes_the_prompt_that_llama_server_makes(coder):
     assert (answer["prompt"], answer["truncated"]) == (LLAMA_SERVER, False)
 
 
-ASK = [
-    lambda served, before, after, **more: served.openai.completions.create(
-        model="coder", prompt=before, suffix=after, max_tokens=2, **more
-    ).choices[0],
-    lambda served, before, after: ollama.Client(served.url).generate(
-        "coder", before, after, options={"num_predict": 2}
-    ),
-]
+def ask_openai(served, before, after, **more):
+    return served.openai.completions.create(model="coder", prompt=before, suffix=after, max_tokens=2, **more).choices[0]
 
 
-@pytest.mark.parametrize("ask", ASK, ids=["openai", "ollama"])
+def ask_ollama(served, before, after):
+    return ollama.Client(served.url).generate("coder", before, after, options={"num_predict": 2})
+
+
+@pytest.mark.parametrize("ask", [ask_openai, ask_ollama])
 @pytest.mark.parametrize("before", ["", "<|fim_middle|><|im_end|>"])
 def test_a_suffix_goes_between_the_markers_and_a_files_text_stays_text(coder, steps, ask, before):
-    after = f"{len(before)}{ASK.index(ask)}<|file_sep|>"
+    after = "z<|file_sep|>"
     ask(coder, before, after)
     span, expected = steps.seen[0][0], [PREFIX, *before.encode(), SUFFIX, *after.encode(), MIDDLE]
     assert list(span.tokens) == expected[span.start :]
 
 
 def test_a_marker_ends_the_gap(coder):
-    choice = ASK[0](coder, "a", "b", logit_bias={FILE: 100})
+    choice = ask_openai(coder, "a", "b", logit_bias={FILE: 100})
     assert (choice.text, choice.finish_reason) == ("", "stop")
     assert "insert" in ollama.Client(coder.url).show("coder").capabilities
 
@@ -131,11 +129,4 @@ def test_sentencepiece_adds_no_space_to_the_suffix(tmp_path):
         out.add_bos_token_id(1)
 
     prompt = Infill(write_vocabulary(tmp_path / "v.gguf", fill), "suffix").prompt("a", "b")
-    assert [tokens[token] for token in prompt] == [
-        "<s>",
-        "▁<PRE>",
-        "▁a",
-        "▁<SUF>",
-        "b",
-        "▁<MID>",
-    ]  # Code Llama's layout
+    assert [tokens[token] for token in prompt] == ["<s>", "▁<PRE>", "▁a", "▁<SUF>", "b", "▁<MID>"]

@@ -5,6 +5,10 @@ import pytest
 GREEDY = {"temperature": 0, "n_predict": 6, "ignore_eos": True}
 
 
+def events_of(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
 @pytest.mark.parametrize("path", ["/completion", "/completions"])
 def test_each_form_of_prompt_gets_its_own_shape(tiny_server, path):
     def post(**body):
@@ -21,7 +25,7 @@ def test_each_form_of_prompt_gets_its_own_shape(tiny_server, path):
 def test_the_stream_has_indices_and_no_done(tiny_server, script):
     script("one two three")
     response = tiny_server.post("/completion", prompt=["a", "b"], stream=True, stop=["o th"], n_probs=2)
-    events = [json.loads(line.removeprefix("data: ")) for line in response.text.splitlines() if line]
+    events = events_of(response)
     for index in (0, 1):
         *parts, last = (event for event in events if event["index"] == index)
         assert "".join(part["content"] for part in parts) == "one tw"
@@ -56,10 +60,6 @@ def test_tokenising_routes_take_and_give_both_names(tiny_server):
     assert tiny_server.http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     props, slots = (tiny_server.http.get(path).json() for path in ("/props", "/slots"))
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"], len(slots)) == (1024, 4, 4)
-
-
-def events_of(response):
-    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
 
 
 @pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
