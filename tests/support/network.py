@@ -57,6 +57,11 @@ class Namespace:
         return process
 
 
+def isolated(stack):
+    """A namespace with only loopback."""
+    return Namespace(stack, ["unshare", *_USER, "--net"])
+
+
 class Host(Namespace):
     """One machine. `process` is the last `shoal` command that it started."""
 
@@ -133,7 +138,7 @@ class Lab:
     def __init__(self, hosts):
         self.stack = ExitStack()
         self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="lab")))
-        self.switch = Namespace(self.stack, ["unshare", *_USER, "--net"])
+        self.switch = isolated(self.stack)
         self.switch.run(
             "ip link add lan type bridge mcast_snooping 0; ip addr add 10.77.0.254/24 dev lan; ip link set lan up"
         )

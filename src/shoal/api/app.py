@@ -12,11 +12,13 @@ from starlette.middleware.cors import CORSMiddleware
 from shoal._errors import ShoalError
 from shoal.api import cluster, dashboard, monitoring
 from shoal.api.access import Access
-from shoal.api.dialects import anthropic, embeddings
+from shoal.api.dialects import embeddings
+from shoal.api.dialects.anthropic import messages
 from shoal.api.dialects.llamacpp import completion, properties, tokens
 from shoal.api.dialects.ollama import generate as ollama_generate
 from shoal.api.dialects.ollama import models as ollama_models
-from shoal.api.dialects.openai import batches, chat, completions, models, responses
+from shoal.api.dialects.openai import batches, chat, completions, models
+from shoal.api.dialects.openai.responses import routes as responses
 from shoal.api.errors import as_api_error
 from shoal.api.middleware import RequestMiddleware
 from shoal.engine.hosting.registry import Registry
@@ -44,7 +46,7 @@ def create_app(
         completion,
         tokens,
         properties,
-        anthropic,
+        messages,
         ollama_generate,
         ollama_models,
         monitoring,

@@ -1,21 +1,27 @@
 """/v1/chat/completions"""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 from starlette.responses import Response
 
-from shoal.api.dialects.fields import MAX_TOOLS, Body, FailFastList, FunctionTool
+from shoal.api.dialects.fields import MAX_TOOLS, Body, FailFastList
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
+from shoal.api.dialects.openai.tools import ChatTool, CustomInput, Toolbox, ToolChoice, custom_arguments
+from shoal.api.dialects.prompt_length import count_tokens
+from shoal.api.dialects.reasoning import ReasoningFields
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
+from shoal.api.streaming import JsonResponse
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk
 from shoal.text.chat.conversation import Conversation
-from shoal.text.chat.replies import Reply, ReplyEvent, ToolCallStart
+from shoal.text.chat.replies import Reply, ToolCallStart
 
 router = new_router()
 
@@ -43,59 +49,61 @@ class ToolCall(Body):
     id: str = ""
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, given: Any) -> Any:
+        match given:
+            case {"custom": {"name": name, "input": str(text)}}:
+                return given | {"function": {"name": name, "arguments": custom_arguments(text)}}
+        return given
+
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | FailFastList[ChatContentPart] | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: FailFastList[ToolCall] | None = None
     tool_call_id: str | None = None
 
 
-class NamedChoice(Body):
-    type: Literal["function"]
-    function: CalledFunction
-
-
-class ChatFields(Body):
+class ChatFields(ReasoningFields):
     """The fields that determine the prompt."""
 
     model: str | None = None
     messages: FailFastList[Message] = Field(min_length=1)
-    tools: FailFastList[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
+    tools: FailFastList[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default={})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
-        return Conversation(
+        conversation = Conversation(
             [message.model_dump() for message in self.messages],
-            [tool.function.tool() for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else "required",
-            named_tool=None if isinstance(choice, str) else choice.function.name,
             parallel_calls=self.parallel_tool_calls,
             continues=self.continue_final_message,
             generation_prompt=self.add_generation_prompt,
-            think=False if self.reasoning_effort == "none" else self.reasoning_effort,
-            think_field="reasoning_effort",
+            think=self.think(),
+            thinking_budget=self.thinking_budget(),
             variables=self.chat_template_kwargs,
         )
+        return self.toolbox.offer(conversation, self.tool_choice)
 
 
 class ChatCompletion(ChatFields, OpenAiFields):
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
         **OpenAiFields.unsupported,
-        **dict.fromkeys(("audio", "web_search_options", "chat_template"), ()),
-        **dict.fromkeys(("store", "echo"), (False,)),
+        **dict.fromkeys(("audio", "moderation", "chat_template"), ()),
+        "echo": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "best_of": (1,),
     }
 
@@ -114,7 +122,7 @@ async def chat(body: ChatCompletion, service: ServiceDep) -> Response:
         return body.conversation(), body.request(model, [], logprobs=body.logprobs, top_logprobs=body.top_logprobs)
 
     generation = await service.chat(await service.load(body.model), build)
-    calls: dict[int, int] = {}  # the latest call's index, for each choice that has started
+    writers: dict[int, _DeltaWriter] = {}  # for each choice that has started
 
     def choice(chunk: Chunk, key: str, value: dict[str, Any], reason: str | None, *, scored: bool) -> dict[str, Any]:
         logprobs = None
@@ -124,18 +132,14 @@ async def chat(body: ChatCompletion, service: ServiceDep) -> Response:
 
     def unstreamed(chunk: Chunk) -> list[dict[str, Any]]:
         parsed = generation.parse(chunk)
-        return [choice(chunk, "message", _message(parsed), _finish_reason(parsed), scored=True)]
+        return [choice(chunk, "message", _message(parsed, body.toolbox), _finish_reason(parsed), scored=True)]
 
     def streamed(chunk: Chunk) -> list[dict[str, Any]]:
         parsed, choices = generation.parse(chunk), []
-        if chunk.index not in calls:
-            calls[chunk.index] = 0
+        if chunk.index not in writers:
+            writers[chunk.index] = _DeltaWriter(body.toolbox)
             choices.append(choice(chunk, "delta", {"role": "assistant", "content": ""}, None, scored=False))
-        deltas = []
-        for event in parsed.events:
-            if isinstance(event, ToolCallStart):
-                calls[chunk.index] = event.index
-            deltas.append(_delta(event, calls[chunk.index]))
+        deltas = list(writers[chunk.index].deltas(parsed))
         for number, delta in enumerate(deltas or [{}] * bool(chunk.logprobs)):
             choices.append(choice(chunk, "delta", delta, None, scored=number == 0))
         if chunk.finish_reason:
@@ -146,29 +150,59 @@ async def chat(body: ChatCompletion, service: ServiceDep) -> Response:
     return await respond(service, generation, body, prefix="chatcmpl-", kind=kind, choices=choices)
 
 
+@router.post("/v1/chat/completions/input_tokens")
+@router.post("/chat/completions/input_tokens", include_in_schema=False)
+async def count_input_tokens(body: ChatFields, service: ServiceDep) -> Response:
+    model = (await service.load(body.model)).runner.model
+    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(), service.image_hosts))
+    return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
+
+
 def _finish_reason(parsed: ParsedChunk) -> str | None:
     reason = parsed.chunk.finish_reason
     return "tool_calls" if parsed.has_tool_calls and reason == "stop" else reason
 
 
-def _call(id: str, name: str, arguments: str) -> dict[str, Any]:
+def _call(id: str, name: str, arguments: str, toolbox: Toolbox) -> dict[str, Any]:
+    if toolbox[name].is_custom:
+        return {"id": id, "type": "custom", "custom": {"name": name, "input": CustomInput().feed(arguments, last=True)}}
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _message(parsed: ParsedChunk) -> dict[str, Any]:
+def _message(parsed: ParsedChunk, toolbox: Toolbox) -> dict[str, Any]:
     reply = Reply()
     reply.add(parsed.events)
     message: dict[str, Any] = {"role": "assistant", "content": reply.content or (None if reply.calls else "")}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.calls:
-        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.calls]
+        message["tool_calls"] = [_call(call.id, call.name, call.arguments, toolbox) for call in reply.calls]
     return message
 
 
-def _delta(event: ReplyEvent, call: int) -> dict[str, Any]:
-    if isinstance(event, ToolCallStart):
-        return {"tool_calls": [{"index": call, **_call(event.id, event.name, "")}]}
-    if event.kind == "arguments":
-        return {"tool_calls": [{"index": call, "function": {"arguments": event.text}}]}
-    return {"content" if event.kind == "content" else "reasoning_content": event.text}
+class _DeltaWriter:
+    """One streamed choice's deltas."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._call = 0  # the latest call's index
+        self._custom: CustomInput | None = None  # if that call is of a custom tool
+
+    def deltas(self, parsed: ParsedChunk) -> Iterator[dict[str, Any]]:
+        for event in parsed.events:
+            if isinstance(event, ToolCallStart):
+                yield from self._custom_input("", last=True)
+                self._call, self._custom = event.index, CustomInput() if self._toolbox[event.name].is_custom else None
+                yield {"tool_calls": [{"index": self._call, **_call(event.id, event.name, "", self._toolbox)}]}
+            elif event.kind != "arguments":
+                yield {"content" if event.kind == "content" else "reasoning_content": event.text}
+            elif self._custom:
+                yield from self._custom_input(event.text, last=False)
+            else:
+                yield {"tool_calls": [{"index": self._call, "function": {"arguments": event.text}}]}
+        if parsed.chunk.finish_reason:
+            yield from self._custom_input("", last=True)
+
+    def _custom_input(self, arguments: str, *, last: bool) -> Iterator[dict[str, Any]]:
+        if self._custom and (text := self._custom.feed(arguments, last=last)):
+            yield {"tool_calls": [{"index": self._call, "custom": {"input": text}}]}

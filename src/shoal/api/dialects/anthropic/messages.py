@@ -1,12 +1,14 @@
-"""Anthropic's Messages routes."""
+"""/v1/messages"""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from starlette.responses import Response
 
+from shoal._errors import RequestError
+from shoal.api.dialects.anthropic.content import InputMessage, TextBlock, system_text
 from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
@@ -16,19 +18,17 @@ from shoal.api.dialects.fields import (
     SamplerFields,
     Schema,
     ToolName,
-    image_part,
-    text_part,
 )
+from shoal.api.dialects.prompt_length import count_tokens
+from shoal.api.dialects.reasoning import Thinking, first_budget
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, event_stream, named_event, new_id
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_STOPS
-from shoal.engine.requests.prompts import encode_chat
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import Chunk, Result
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
-from shoal.text.picture_sources import data_url
 
 router = new_router()
 
@@ -39,73 +39,24 @@ _DELTAS = {
 }
 
 
-class TextBlock(Body):
-    type: Literal["text"]
-    text: str
+class ToolDefinition(Body):
+    """Any type but custom is a tool that Anthropic hosts or defines, such as web search. The model isn't offered it."""
 
-
-class ImageSource(Body):
-    type: Literal["base64", "url"]
-    data: str = ""
-    url: str = ""
-
-
-class ContentBlock(Body):
-    type: Literal["text", "image"]
-    text: str = ""
-    source: ImageSource | None = None
-
-    def part(self) -> dict[str, Any]:
-        if self.type == "text":
-            return text_part(self.text)
-        source = self.source or ImageSource(type="base64")
-        return image_part(source.url if source.type == "url" else data_url(source.data))
-
-
-class InputBlock(ContentBlock):
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]  # type: ignore[assignment]
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = Field(default={})
-    tool_use_id: str = ""
-    content: str | FailFastList[ContentBlock] = ""
-    is_error: bool = False
-
-
-class InputMessage(Body):
-    role: Literal["user", "assistant", "system"]
-    content: str | FailFastList[InputBlock]
-
-    def openai_messages(self) -> Iterator[dict[str, Any]]:
-        blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            content = (
-                [text_part(result.content)] if isinstance(result.content, str) else [b.part() for b in result.content]
-            )
-            if result.is_error:
-                opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
-                content.insert(0, text_part(f"Error: {opening}"))
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        if len(results) < len(blocks) or not blocks:
-            calls = [block for block in blocks if block.type == "tool_use"]
-            yield {
-                "role": self.role,
-                "content": [block.part() for block in blocks if block.type in ("text", "image")],
-                "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
-                "tool_calls": [
-                    {"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls
-                ],
-            }
-
-
-class CustomTool(Body):
-    type: Literal["custom"] = "custom"
+    type: str = "custom"
     name: ToolName
     description: str | None = None
-    input_schema: Schema
+    input_schema: Schema | None = None
     strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_toolsets(cls, given: Any) -> Any:
+        is_hosted = isinstance(given, dict) and given.get("type") not in (None, "custom")
+        return {"name": "hosted"} | given if is_hosted else given
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type != "custom" and self.input_schema is None
 
 
 class ToolChoice(Body):
@@ -114,16 +65,8 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Body):
-    # Reasoning has no token limit of its own; only max_tokens applies.
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"budget_tokens": ()}
-
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
-
-
 class OutputConfig(Body):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"effort": ("high",)}
-
+    effort: str | None = None
     format: ResponseFormat = ResponseFormat(type="text")
 
 
@@ -131,37 +74,38 @@ class CountTokens(Body):
     model: str | None = None
     messages: FailFastList[InputMessage] = Field(min_length=1)
     system: str | FailFastList[TextBlock] = ""
-    tools: FailFastList[CustomTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[ToolDefinition] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: dict[str, Any] = Field(default={})
 
     def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": _text(self.system)}] if self.system else []
+        messages = [{"role": "system", "content": system}] if (system := system_text(self.system)) else []
         messages += [message for given in self.messages for message in given.openai_messages()]
         choice = self.tool_choice
+        if choice.type == "tool" and any(tool.is_hosted and tool.name == choice.name for tool in self.tools):
+            raise RequestError(
+                f"tool_choice asks for {choice.name!r}, which this server doesn't run; name a custom tool",
+                "tool_choice",
+            )
         return Conversation(
             messages,
-            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
+            [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if not t.is_hosted],
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
             continues=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
-            think={"enabled": True, "disabled": False}.get(self.thinking.type),
-            think_field="thinking",
+            think=self.thinking.think(self.output_config.effort),
+            thinking_budget=first_budget(self.thinking.budget_tokens),
+            variables=self.chat_template_kwargs,
         )
 
 
-class MessagesRequest(CountTokens, SamplerFields):
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {
-        **SamplerFields.unsupported,
-        "container": (),
-        "mcp_servers": ([],),
-    }
-
+class MessagesRequest(SamplerFields, CountTokens):
     max_tokens: int = Field(ge=0)
     stop_sequences: FailFastList[str] = Field(default=[], max_length=MAX_STOPS)
     stream: bool = False
-    output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
     priority: int = 0
 
@@ -172,17 +116,11 @@ class MessagesRequest(CountTokens, SamplerFields):
         return self.conversation(), Request([], sampling, self.stream, self.priority, constraint=constraint)
 
 
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
-
-
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: CountTokens, service: ServiceDep) -> Response:
+async def count_input_tokens(body: CountTokens, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
-    tokens, _ = await asyncio.to_thread(
-        lambda: encode_chat(body.conversation().prompt(model.vocabulary), model, service.image_hosts)
-    )
-    return JsonResponse({"input_tokens": len(tokens)})
+    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(), service.image_hosts))
+    return JsonResponse({"input_tokens": count})
 
 
 @router.post("/v1/messages")

@@ -1,0 +1,98 @@
+"""A request's messages and content blocks, in the form that `Conversation` takes."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from shoal._errors import RequestError
+from shoal.api.dialects.fields import Body, FailFastList, image_part, text_part
+from shoal.text.picture_sources import data_url
+
+# Claude Code's first system block. It is not for the model, and it changes, so no prefix after it would be reused.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*")
+
+
+class TextBlock(Body):
+    type: Literal["text"]
+    text: str
+
+
+class BlockSource(Body):
+    type: Literal["base64", "url", "text", "content"]
+    data: str = ""
+    url: str = ""
+    content: str | FailFastList["ContentBlock"] = ""
+
+
+class ContentBlock(Body):
+    type: Literal["text", "image", "document", "search_result", "tool_reference"]
+    text: str = ""
+    source: BlockSource | str | None = None  # a search result's is its address
+    title: str = ""
+    context: str = ""
+    content: str | FailFastList["ContentBlock"] = ""
+    tool_name: str = ""
+
+    def parts(self) -> list[dict[str, Any]]:
+        if self.type == "text":
+            return [text_part(self.text)]
+        if self.type == "tool_reference":
+            return [text_part(f"The tool {self.tool_name} is available.")]
+        source = BlockSource(type="base64") if self.source is None else self.source
+        heading = [text_part(line) for line in (self.title, self.context) if line]
+        if isinstance(source, str):
+            return [*heading, text_part(source), *_parts(self.content)]
+        if self.type == "image":
+            return [image_part(source.url if source.type == "url" else data_url(source.data))]
+        if source.type not in ("text", "content"):
+            raise RequestError("messages has a PDF document, which this server can't read; send its text", "messages")
+        return heading + _parts(source.content or source.data)
+
+
+class InputBlock(ContentBlock):
+    type: Literal[  # type: ignore[assignment]
+        "text", "image", "document", "search_result", "thinking", "redacted_thinking", "tool_use", "tool_result"
+    ]
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = Field(default={})
+    tool_use_id: str = ""
+    is_error: bool = False
+
+
+class InputMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | FailFastList[InputBlock]
+
+    def openai_messages(self) -> Iterator[dict[str, Any]]:
+        blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        results = [block for block in blocks if block.type == "tool_result"]
+        for result in results:
+            content = _parts(result.content)
+            if result.is_error:
+                opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
+                content.insert(0, text_part(f"Error: {opening}"))
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        if len(results) < len(blocks) or not blocks:
+            shown = [block for block in blocks if block.type in ("text", "image", "document", "search_result")]
+            calls = [block for block in blocks if block.type == "tool_use"]
+            yield {
+                "role": self.role,
+                "content": [part for block in shown for part in block.parts()],
+                "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
+                "tool_calls": [
+                    {"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls
+                ],
+            }
+
+
+def system_text(system: str | list[TextBlock]) -> str:
+    texts = [system] if isinstance(system, str) else [block.text for block in system]
+    return "\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
+
+
+def _parts(content: str | list[ContentBlock]) -> list[dict[str, Any]]:
+    return [text_part(content)] if isinstance(content, str) else [part for block in content for part in block.parts()]

@@ -1,0 +1,151 @@
+"""Builds the response object, and the numbered events of its stream."""
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from shoal._errors import ShoalError
+from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
+from shoal.api.dialects.openai.responses import store
+from shoal.api.dialects.openai.responses.items import ID_PREFIXES
+from shoal.api.dialects.openai.responses.request import ResponsesRequest
+from shoal.api.dialects.openai.tools import CustomInput
+from shoal.api.dialects.timings import progress_fields, timings
+from shoal.api.service import ActiveGeneration
+from shoal.api.streaming import named_event, new_id
+from shoal.engine.requests.results import Chunk
+
+log = logging.getLogger(__name__)
+
+# A long prefill is reported even unasked, as Codex gives up on a stream with no event, whatever comments it has.
+_PROGRESS_SECONDS = 15
+# An item's type: the name of its text's events, and the field that holds the whole text in the last of them.
+_TEXT_EVENTS = {
+    "message": ("output_text", "text"),
+    "reasoning": ("reasoning_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+
+
+class ResponseWriter:
+    def __init__(self, body: ResponsesRequest, generation: ActiveGeneration) -> None:
+        self._body, self._generation = body, generation
+        self._blocks, self._numbers, self._custom = ReplyBlocks(), itertools.count(), CustomInput()
+        self._last: Chunk
+        self._reported_at = time.monotonic()
+        self._started: dict[str, Any] = body.echoed() | {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": generation.name,
+            "store": not generation.context.is_job if body.store is None else body.store,
+            "status": "in_progress",
+            "error": None,
+            "output": [],
+            "usage": None,
+        }
+
+    def unstreamed(self, result: Chunk) -> dict[str, Any]:
+        """This and `closing` write to the store, so keep them off the event loop."""
+        return self._finish(ReplyBlocks.of(self._generation.parse(result)), result)
+
+    def opening(self) -> bytes:
+        return b"".join(self._event(kind, response=self._started) for kind in ("created", "in_progress"))
+
+    def encode(self, chunk: Chunk) -> Iterator[bytes]:
+        self._last = chunk
+        progress = progress_fields(chunk)
+        if progress and (self._body.return_progress or time.monotonic() - self._reported_at > _PROGRESS_SECONDS):
+            self._reported_at = time.monotonic()
+            yield self._event("in_progress", response=self._started, **progress)
+        for change, block, text in self._blocks.add(self._generation.parse(chunk)):
+            kind = self._type(block)
+            (name, whole), has_parts = _TEXT_EVENTS[kind], block.kind != "arguments"
+            position = {"item_id": ID_PREFIXES[kind] + block.id, "output_index": block.index}
+            position |= {"content_index": 0} if has_parts else {}
+            fields = position | ({"logprobs": []} if kind == "message" else {})
+            if change == "start":
+                self._custom = CustomInput()
+                item = self._item(block, "in_progress")
+                item |= {"content": []} if has_parts else {}
+                yield self._event("output_item.added", output_index=block.index, item=item)
+                if has_parts:
+                    yield self._event("content_part.added", **position, part=_part(block))
+                continue
+            if kind == "custom_tool_call":
+                text = self._custom.feed(text, last=change == "stop")
+            if text:
+                timed = {"timings": timings(chunk)} if self._body.timings_per_token else {}
+                yield self._event(f"{name}.delta", **fields, **timed, delta=text)
+            if change == "stop":
+                is_cut = chunk.finish_reason == "length" and block is self._blocks.all[-1]
+                item = self._item(block, "incomplete" if is_cut else "completed")
+                done = {"text": block.text} if has_parts else {"name": item["name"], whole: item[whole]}
+                yield self._event(f"{name}.done", **fields, **done)
+                if has_parts:
+                    yield self._event("content_part.done", **position, part=_part(block))
+                yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def closing(self) -> bytes:
+        response = self._finish(self._blocks.all, self._last)
+        return self._event(response["status"], response=response, timings=timings(self._last))
+
+    def failure(self, error: ShoalError) -> bytes:
+        failed = {"status": "failed", "store": False, "error": {"code": "server_error", "message": str(error)}}
+        return self._event("failed", response=self._started | failed)
+
+    def _finish(self, blocks: list[ReplyBlock], last: Chunk) -> dict[str, Any]:
+        """The whole response. It is stored before the client has it, so the next request can refer to it."""
+        usage, is_cut = last.usage, last.finish_reason == "length"
+        encode = self._generation.model.vocabulary.encode
+        reasoning = sum(len(encode(block.text, add_special=False)) for block in blocks if block.kind == "reasoning")
+        response = self._started | {
+            "status": "incomplete" if is_cut else "completed",
+            "completed_at": None if is_cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(b, "incomplete" if is_cut and b is blocks[-1] else "completed") for b in blocks],
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": min(reasoning, usage.completion_tokens)},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        }
+        if response["store"]:
+            try:
+                store.save(response, [item.listed() for item in self._body.new_items])
+            except (ShoalError, OSError) as error:  # the answer is worth having without it
+                log.warning("a response was not stored: %s", error)
+                response["store"] = False
+        return response
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        return named_event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
+
+    def _type(self, block: ReplyBlock) -> str:
+        if block.kind == "arguments":
+            return "custom_tool_call" if self._body.toolbox[block.name].is_custom else "function_call"
+        return "message" if block.kind == "content" else "reasoning"
+
+    def _item(self, block: ReplyBlock, status: str) -> dict[str, Any]:
+        kind = self._type(block)
+        item: dict[str, Any] = {"id": ID_PREFIXES[kind] + block.id, "type": kind, "status": status}
+        if kind == "message":
+            return item | {"role": "assistant", "content": [_part(block)]}
+        if kind == "reasoning":
+            return item | {"summary": [], "content": [_part(block)]}
+        tool = self._body.toolbox[block.name]
+        item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.is_custom:
+            return item | {"input": CustomInput().feed(block.text, last=True)}
+        return item | {"arguments": block.text}
+
+
+def _part(block: ReplyBlock) -> dict[str, Any]:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": []}
