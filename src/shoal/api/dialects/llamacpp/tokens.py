@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 from shoal.api.dialects.fields import Body, FailFastList
 from shoal.api.dialects.openai.chat import ChatFields
+from shoal.api.dialects.prompt_length import count_tokens
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
-from shoal.engine.requests.prompts import encode_chat
 from shoal.text.tokenizers.vocabulary import check_tokens
 
 router = new_router()
@@ -69,9 +69,5 @@ async def apply_template(body: ChatFields, service: ServiceDep) -> Response:
 @router.post("/chat/completions/input_tokens", include_in_schema=False)
 async def count_input_tokens(body: ChatFields, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
-
-    def respond() -> Response:
-        tokens, _ = encode_chat(body.conversation().prompt(model.vocabulary), model, service.image_hosts)
-        return JsonResponse({"object": "response.input_tokens", "input_tokens": len(tokens)})
-
-    return await asyncio.to_thread(respond)
+    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(), service.image_hosts))
+    return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
