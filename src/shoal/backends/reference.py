@@ -80,7 +80,8 @@ class ReferenceStage:
         return x * float(self._dense(factor)[0] if isinstance(factor, Tensor) else factor)
 
     def soft_cap(self, x: Floats, cap: float) -> Floats:
-        return cap * np.tanh(x / cap)
+        capped: Floats = cap * np.tanh(x / cap)
+        return capped
 
     def gate(self, x: Floats, gate: Floats, activation: Activation | None) -> Floats:
         return x * _ACTIVATIONS[activation](gate)

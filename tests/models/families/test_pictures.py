@@ -144,9 +144,9 @@ def test_a_picture_that_cannot_be_read_is_a_400_that_names_it(served, image, mes
     assert (error["code"], error["param"], message in error["message"]) == (400, "messages[0].content[0]", True)
 
 
-def test_a_text_model_and_a_stray_marker_are_400s(served, tiny_server):
+def test_a_text_model_refuses_pictures_and_a_stray_marker_is_plain_text(served, tiny_server):
     assert "reads no pictures" in ask(tiny_server, draw("page")).json()["error"]["message"]
-    assert served.post("/v1/chat/completions", messages=question("<s>", draw("page"))).status_code == 400
+    assert served.post("/v1/chat/completions", messages=question("<s>", draw("page")), max_tokens=1).is_success
 
 
 def test_pictures_are_fetched_from_allowed_hosts_alone_even_through_a_redirect(llava):

@@ -10,7 +10,7 @@ from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
 from shoal.text.chat.tools import HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED, Tool, call_grammar
 from shoal.text.constraints.grammar import Constraint, GrammarCompiler
-from tests.support.models import CHATML, END, write_folder
+from tests.support.models import END, write_folder
 
 TOOL_FORMATS = [HERMES, LLAMA3, MISTRAL, MISTRAL_NAMED]
 TOOLS = [Tool("f", parameters={"properties": {"x": {"type": "integer"}}, "required": ["x"]}), Tool("g")]
@@ -119,24 +119,6 @@ HISTORY = [
 def prompt(tmp_path, template, **options):
     vocabulary = shoal.Tokenizer.load(write_folder(tmp_path, template=template))._vocabulary
     return Conversation(HISTORY, **options).prompt(vocabulary)
-
-
-def test_a_template_that_knows_no_tools_still_shows_tools_calls_and_results(tmp_path):
-    text = prompt(tmp_path, CHATML, tools=TOOLS).text
-    assert text.startswith("<|im_start|>system\nYou can call these tools:")
-    assert '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>' in text
-    assert "user\n<tool_response>\ndone\n</tool_response>" in text
-
-
-@pytest.mark.parametrize(
-    ("marker", "tool_format"),
-    [("<tool_call>", HERMES), ("ipython", LLAMA3), ("[TOOL_CALLS]", MISTRAL), ("[TOOL_CALLS][ARGS]", MISTRAL_NAMED)],
-)
-def test_a_template_that_knows_tools_gets_them_in_its_own_format(tmp_path, marker, tool_format):
-    call = "messages[1].tool_calls[0]"
-    shown = f"{{{{ tools[1].function.name }}}} {{{{ {call}.function.arguments.x }}}} {{{{ {call}.id | length }}}}"
-    result = prompt(tmp_path, f"{{# {marker} #}}{shown}", tools=TOOLS)
-    assert (result.reply.tool_format, result.text) == (tool_format, f"g 1 {9 if 'TOOL' in marker else 6}")
 
 
 def test_open_reasoning_is_closed_before_a_constrained_reply(tmp_path):

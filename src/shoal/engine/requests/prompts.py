@@ -41,11 +41,11 @@ def encode_chat(
     if not (spec and prompt.pictures):
         return prompt.tokens(vocabulary), []
     marker, pictures = vocabulary.piece(spec.token).decode(), list[Picture]()
-    first, *rest = prompt.text.split(marker)
+    first, *rest = prompt.escaped_text.split(marker)
     if len(rest) != len(prompt.pictures):
         raise RequestError(
-            f"the prompt has {marker} {len(rest)} times for {len(prompt.pictures)} pictures; leave {marker} out of "
-            "the text, and put pictures in the user's messages",
+            f"the chat template shows {len(rest)} of the {len(prompt.pictures)} pictures; "
+            "put pictures in the user's messages",
             "messages",
         )
     for field, source in prompt.pictures.items():
@@ -53,4 +53,4 @@ def encode_chat(
         if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
             raise ContextError(rows, model.ctx_size)
     text = first + "".join(picture.placeholder(marker) + after for picture, after in zip(pictures, rest, strict=True))
-    return replace(prompt, text=text).tokens(vocabulary), pictures
+    return replace(prompt, escaped_text=text).tokens(vocabulary), pictures

@@ -68,24 +68,18 @@ def template_source(config: TokenizerConfig, *, tools: bool) -> str:
     return source
 
 
-def can_think(source: str) -> bool:
-    return "<think>" in source or "enable_thinking" in source
-
-
-def render(
-    config: TokenizerConfig,
+def render_source(
+    source: str,
     messages: Sequence[Mapping[str, Any]],
-    *,
-    tools: Sequence[Mapping[str, Any]] = (),
-    variables: Mapping[str, Any] | None = None,
-    generation_prompt: bool = True,
+    tools: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
 ) -> str:
-    source = template_source(config, tools=bool(tools))
-    context = {"documents": None, **config.special_tokens, **(variables or {})}
+    """`variables` holds the special tokens' names, and may set `add_generation_prompt`."""
+    context: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
+    if "date_string" in source and "set date_string" not in source:
+        context["date_string"] = datetime.now().strftime("%d %b %Y")
     try:
-        return _compile(source)(
-            context, messages=messages, tools=tools or None, add_generation_prompt=generation_prompt
-        )
+        return _compile(source)({**context, **variables}, messages=messages, tools=tools or variables.get("tools"))
     except Exception as error:  # a template is a program, and can fail in any way
         raise RequestError(
             f"the model's chat template refused these messages: {first_line(error)}", "messages"

@@ -46,6 +46,8 @@ class Vocabulary:
         self.hidden = frozenset(
             i for i, token in self._added.items() if token.special and token.content not in PARSER_MARKERS
         )
+        self.added_names = frozenset(str(token.content) for token in self._added.values())
+        self.special_names = frozenset(str(token.content) for token in self._added.values() if token.special)
         steps = _decoder_steps(tokenizer)
         self._byte_level = "ByteLevel" in steps
         if not self._byte_level and not steps.keys() & {"Metaspace", "Replace", "WordPiece"}:
@@ -69,17 +71,16 @@ class Vocabulary:
         return other
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(
-                f"the text has an unpaired surrogate at {error.start}; send valid Unicode", "prompt"
-            ) from None
+        check_unicode(text)
         return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
 
     def token_id(self, name: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(name)
         return token
+
+    def encode_prefixed(self, text: str, prefix: str, names: frozenset[str], *, add_special: bool) -> list[int]:
+        """Reads the added tokens `names` only where `prefix` stands before them. Elsewhere they are plain text."""
+        return self._adapter.encode_prefixed(text, prefix, names, add_special=add_special)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; for a special token, its name. Ids that only pad the embedding table are empty."""
@@ -105,6 +106,15 @@ class Vocabulary:
                 return name.encode()
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"the text has an unpaired surrogate at {error.start}; send valid Unicode", "prompt"
+        ) from None
 
 
 def check_tokens(tokens: Iterable[object], size: int, field: str) -> None:

@@ -11,7 +11,7 @@ from shoal.api.service import ServiceDep, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
 from shoal.engine.loaded_model import ModelCard
-from shoal.text.chat.template import can_think
+from shoal.text.chat.thinking import can_think
 from shoal.text.infill import can_infill
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 

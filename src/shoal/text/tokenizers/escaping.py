@@ -1,0 +1,57 @@
+"""Keeps a user's text that spells a control token from becoming that token.
+
+`escape` breaks each such spelling with a mark, which passes through a chat template like any other letters. `encode`
+then takes the marks out, and reads only the unbroken spellings as control tokens.
+"""
+
+import re
+import secrets
+from collections.abc import Collection
+from functools import lru_cache
+
+from shoal.text.tokenizers.vocabulary import Vocabulary, check_unicode
+
+_MARK = "x" + secrets.token_hex(8)  # lower-case ASCII, which `tojson` and `repr` leave alone
+_PREFIX = "y" + secrets.token_hex(8)
+
+
+def unescape(text: str) -> str:
+    return text.replace(_MARK, "")
+
+
+class ControlTokens:
+    """A vocabulary's special tokens, and the other added tokens that mark a part of `sample`, a rendered chat."""
+
+    def __init__(self, vocabulary: Vocabulary, sample: str) -> None:
+        self._vocabulary = vocabulary
+        self.markers, self._names, self._spelling = _find(vocabulary.special_names, vocabulary.added_names, sample)
+
+    def escape(self, text: str, allowed: Collection[str] = ()) -> str:
+        pieces, cut, position = [], 0, 0
+        while found := self._spelling.search(text, position):
+            position = found.start() + 1  # another spelling may start inside this one
+            if found[0] not in allowed:
+                pieces.append(text[cut:position])
+                cut = position
+        return _MARK.join([*pieces, text[cut:]])
+
+    def encode(self, text: str, *, add_special: bool) -> list[int]:
+        if _MARK not in text:
+            return self._vocabulary.encode(text, add_special=add_special)
+        check_unicode(unescape(text))
+        prefixed = unescape(self._spelling.sub(_PREFIX + r"\g<0>", text))
+        return self._vocabulary.encode_prefixed(prefixed, _PREFIX, self._names, add_special=add_special)
+
+
+@lru_cache(maxsize=16)
+def _find(
+    special: frozenset[str], added: frozenset[str], sample: str
+) -> tuple[frozenset[str], frozenset[str], re.Pattern[str]]:
+    """The markers that are not special, all the control tokens, and a pattern for the longest of those."""
+    markers = frozenset(name for name in added - special if name.startswith(("<", "[")) and name in sample)
+    names = frozenset(name for name in special | markers if len(name) > 1)
+    endings: dict[str, list[str]] = {}  # by the first two characters, since there may be thousands
+    for name in sorted(names, key=len, reverse=True):
+        endings.setdefault(name[:2], []).append(re.escape(name[2:]))
+    pattern = "|".join(f"{re.escape(start)}(?:{'|'.join(rest)})" for start, rest in endings.items())
+    return markers, names, re.compile(pattern or "(?!)")
