@@ -99,6 +99,18 @@ def test_what_a_rewritten_schema_allows_fits_the_original(compiled, schema):
         jsonschema.validate(json.loads(text), schema)
 
 
+def test_a_reference_into_a_rewritten_part_keeps_its_meaning(compiled):
+    properties = {
+        "a/b": {"type": "object", "propertyNames": {"enum": ["k"]}, "additionalProperties": {"type": "integer"}},
+        "value": {"$ref": "#/properties/a~1b/additionalProperties"},
+        "key": {"$ref": "#/properties/a~1b/propertyNames"},
+        "path": {"$ref": "#/components/0"},
+    }
+    matcher = compiled({"properties": properties, "components": [{"type": "string", "format": "path"}]})
+    assert fits(matcher, {"a/b": {"k": 1}, "value": 2, "key": "k", "path": "/"})
+    assert not any(fits(matcher, each) for each in ({"value": "a"}, {"key": "a"}, {"path": 1}))
+
+
 def test_keywords_are_not_confused_with_properties_or_values(compiled):
     value = {"format": {"format": "x", "uniqueItems": True}, "not": 1}
     properties = {"format": {"const": value["format"]}, "not": {"type": "integer"}}

@@ -1,8 +1,11 @@
 """Rewrites a JSON schema in the keywords that llguidance enforces."""
 
+import json
+import re
 from collections.abc import Mapping
 from itertools import permutations
 from typing import Any
+from urllib.parse import unquote
 
 from shoal.text.constraints import patterns
 
@@ -15,7 +18,16 @@ _KEY_FORMATS = {"uuid": _UUID.replace("VERSION", "[1-8]"), "date": r"^\d{4}-(0[1
 _DECIMAL = r"^(?!^[-+.]*$)"  # starts the pattern of Pydantic 2.12's Decimal as a string
 _LARGEST = 9 * 10**18  # llguidance reads a bound's whole part as 64 bits
 _MAX_PROPERTIES = 2000  # of one object; llguidance recurses on each, and its work on a key is quadratic
-_MAX_SET = 5  # values whose every arrangement is listed: 326 arrays
+_MAX_SET = 4  # values whose every arrangement is listed: 65 arrays
+_MAX_EXCLUSIVE = 5  # options of a oneOf that are each written out with the negation of the others
+
+_TYPES: dict[type, tuple[str, ...]] = {
+    **{str: ("string",), int: ("integer", "number"), float: ("number",), bool: ("boolean",)},
+    **{list: ("array",), dict: ("object",), type(None): ("null",)},
+}
+_COPIES = "x-shoal-targets"
+_ID = re.compile(r'"\$?id": "[^#]')
+_DEFINITION = re.compile(r"#/(\$defs|definitions)/[^/]*")
 
 _HOLDS_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMES_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -33,13 +45,22 @@ class TooLargeError(Exception):
 
 def rewrite(schema: Mapping[str, Any], *, lenient: bool) -> Schema:
     """What can't be enforced is dropped if `lenient`, and is otherwise left for llguidance to refuse by name."""
-    rewritten = _Rewriter(schema, lenient).rewrite(schema)
-    return dict(rewritten)
+    rewriter = _Rewriter(schema, lenient)
+    rewritten: Schema = rewriter.rewrite(schema)
+    copies: Schema = {}
+    while rewriter.targets:
+        name, target = rewriter.targets.pop()
+        copies[name] = rewriter.rewrite(target)
+    return rewritten | {_COPIES: copies} if copies else rewritten
 
 
 class _Rewriter:
     def __init__(self, root: Mapping[str, Any], lenient: bool) -> None:
         self._root, self._lenient = root, lenient
+        self.targets: list[tuple[str, Any]] = []  # of references, yet to be copied
+        self._copied: dict[str, str] = {}
+        # Below an `$id`, a reference starts from there and not from the root.
+        self._has_one_base = not _ID.search(json.dumps({**root, "$id": None, "id": None}))
 
     def rewrite(self, given: Any) -> Any:
         if isinstance(given, list):
@@ -56,6 +77,7 @@ class _Rewriter:
                 schema[key] = self.rewrite(value)
             elif key in _NAMES_SCHEMAS and isinstance(value, Mapping):
                 schema[key] = {name: self.rewrite(each) for name, each in value.items()}
+        self._repoint(schema)
         if self._lenient and "oneOf" in schema:
             _require(schema, {"anyOf": schema.pop("oneOf")})
         dropped = _NOTES + _UNSUPPORTED * self._lenient
@@ -102,24 +124,40 @@ class _Rewriter:
     def _sets(self, schema: Schema) -> None:
         """No grammar can keep any items distinct, but it can list the arrangements of a few."""
         values = _values(self._resolved(schema.get("items")) or {})
-        if schema.get("uniqueItems") is not True or not values or "prefixItems" in schema:
+        if not (values and schema.get("uniqueItems") and schema.get("type") == "array") or "prefixItems" in schema:
             return
         if len(values) > _MAX_SET:
             _require(schema, {"maxItems": len(values)})
             return
         distinct = list({repr(value): value for value in values}.values())
         arrays = [list(each) for count in range(len(distinct) + 1) for each in permutations(distinct, count)]
-        others = {"type": ["null", "boolean", "number", "string", "object"]}
-        _require(schema, {"anyOf": [{"enum": arrays}, others]})
+        _require(schema, {"enum": arrays})
+        del schema["items"]
+
+    def _repoint(self, schema: Schema) -> None:
+        """A reference into the middle of a schema, as Zod 3 writes, gets a copy: rewriting may change that place."""
+        pointer = schema.get("$ref")
+        if (target := self._target(pointer)) is None or _DEFINITION.fullmatch(str(pointer)):
+            return
+        if pointer not in self._copied:
+            self._copied[str(pointer)] = name = str(len(self._copied))
+            self.targets.append((name, target))
+        schema["$ref"] = f"#/{_COPIES}/{self._copied[str(pointer)]}"
 
     def _resolved(self, schema: Any) -> Mapping[str, Any] | None:
-        """The schema, or the definition that it only refers to."""
-        if isinstance(schema, Mapping) and schema.keys() == {"$ref"} and str(schema["$ref"]).startswith("#/"):
-            target: Any = self._root
-            for key in schema["$ref"].split("/")[1:]:
-                target = target.get(key) if isinstance(target, Mapping) else None
-            schema = target
+        """The schema, or the one that it only refers to."""
+        if isinstance(schema, Mapping) and schema.keys() == {"$ref"}:
+            schema = self._target(schema["$ref"]) or schema
         return schema if isinstance(schema, Mapping) else None
+
+    def _target(self, pointer: Any) -> Any:
+        if not (self._has_one_base and isinstance(pointer, str) and pointer.startswith("#/")):
+            return None
+        found: Any = self._root
+        for key in unquote(pointer).split("/")[1:]:
+            found = {str(index): each for index, each in enumerate(found)} if isinstance(found, list) else found
+            found = found.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
+        return found
 
 
 def _values(schema: Mapping[str, Any]) -> list[Any] | None:
@@ -127,7 +165,11 @@ def _values(schema: Mapping[str, Any]) -> list[Any] | None:
     if schema.keys() - {"enum", "const", "type", "title", "description", "default", "examples"}:
         return None
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return values if isinstance(values, list) else None
+    if not isinstance(values, list):
+        return None
+    types = schema.get("type")
+    allowed = [types] if isinstance(types, str) else types
+    return [each for each in values if not allowed or any(name in allowed for name in _TYPES[type(each)])]
 
 
 def _require(schema: Schema, *more: Any) -> None:
@@ -147,7 +189,7 @@ def _dependencies(schema: Schema) -> None:
 def _exclusive(schema: Schema) -> None:
     """A `oneOf` that only says which properties are required."""
     options = schema.get("oneOf")
-    if not isinstance(options, list) or not 1 < len(options) <= _MAX_SET:
+    if not isinstance(options, list) or not 1 < len(options) <= _MAX_EXCLUSIVE:
         return
     if all(isinstance(each, Mapping) and each.keys() == {"required"} for each in options):
         alone = [{"allOf": [each if each is own else {"not": each} for each in options]} for own in options]
