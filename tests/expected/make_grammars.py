@@ -15,7 +15,7 @@ import llama_cpp
 
 import shoal
 from shoal.text.constraints.grammar import Constraint, GrammarCompiler
-from tests.support.grammars import GRAMMARS, SIZE, random_grammar, verdict, walk
+from tests.support.grammars import GRAMMARS, SIZE, allowed, random_grammar, verdict, walk
 from tests.support.models import END, write_folder, write_gguf
 
 ALPHABET = 'abcxyz01 \n\t!"\\-,.()[]{}*/é\u00e8ü\u0085あ一😀'
@@ -43,11 +43,35 @@ class LlamaMatcher:
         return [sum(1 << each.id for each in data if each.logit == 0).to_bytes(SIZE // 8 + 1, "little")]
 
 
-def strings(rng, matchers, count):
+def llama_verdict(matcher, text):
+    """`verdict`, where only a character's last byte can be ruled out while a negated class is open.
+
+    llama.cpp masks a token that holds part of a character if the class leaves out any character that starts so. Under
+    [^\\x85] it takes "²" as one token, but not as two, though the string is in the language.
+    """
+    found = verdict(matcher, text)
+    if not isinstance(found, int) or text[found].isascii():
+        return found
+    after = matcher.copy()
+    for byte in text[:found].encode():
+        after.accept(byte)
+    *first, last = text[found].encode()
+    if 0xF1 not in allowed(after):  # starts unassigned characters, which only a negated class or a dot takes
+        return found
+    for byte in first:
+        after.accept(byte)
+    if last not in allowed(after):
+        return found
+    after.accept(last)
+    rest = llama_verdict(after, text[found + 1 :])
+    return found + 1 + rest if isinstance(rest, int) else rest
+
+
+def strings(rng, matchers, count, longest):
     """Strings that each matcher leads to, half of them with a character changed."""
     found = set()
     for number in range(count):
-        text = walk(matchers[number % len(matchers)], rng, steps=rng.choice([4, 20, 80])).decode(errors="ignore")
+        text = walk(matchers[number % len(matchers)], rng, steps=rng.choice([4, 20, longest])).decode(errors="ignore")
         if rng.random() < 0.5:
             at = rng.randint(0, len(text))
             text = text[:at] + rng.choice(["", *ALPHABET, *text]) + text[at + rng.randint(0, 1) :]
@@ -65,10 +89,11 @@ def main(what=None):
         params.vocab_only = True
         vocabulary = llama_cpp.llama_model_get_vocab(llama_cpp.llama_model_load_from_file(bytes(path), params))
     assert llama_cpp.llama_vocab_is_eog(vocabulary, END)
-    rng = random.Random(0)
+    rng, longest = random.Random(0), 80
     if what is None:
         grammars, count = dict(enumerate([*GRAMMARS, *(random_grammar(rng) for _ in range(60))])), 24
     elif what.isdigit():
+        longest = 10  # llama.cpp keeps a stack for each parse, and random grammars are very ambiguous
         grammars, count = {number: random_grammar(rng) for number in range(int(what))}, 16
     else:
         grammars, count = {each.name: each.read_text() for each in sorted(Path(what).glob("*.gbnf"))}, 600
@@ -79,7 +104,7 @@ def main(what=None):
             assert grammar not in GRAMMARS, grammar
             continue
         theirs, ours = LlamaMatcher(sampler), compiler.compile(Constraint.from_gbnf(grammar, "grammar"))
-        verdicts = {text: verdict(theirs, text) for text in strings(rng, [theirs, ours], count)}
+        verdicts = {text: llama_verdict(theirs, text) for text in strings(rng, [theirs, ours], count, longest)}
         wrong = [text for text, expected in verdicts.items() if verdict(ours, text) != expected]
         compared, differences = compared + len(verdicts), differences + len(wrong)
         records.append({"grammar": grammar, "verdicts": verdicts})

@@ -12,7 +12,7 @@ from typing import Any
 import llguidance
 
 from shoal._errors import RequestError, first_line
-from shoal.text.constraints import deep_stack, schemas
+from shoal.text.constraints import deep_stack, prefill, schemas
 from shoal.text.constraints.digits import TAIL_BYTES, DigitLimit
 from shoal.text.constraints.gbnf import tokens
 from shoal.text.constraints.gbnf.lark import to_lark
@@ -36,7 +36,6 @@ _LIMITS = llguidance.LLParserLimits(
 )
 _LARK = re.compile(r"^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
 _JSON = re.compile(r"(?:^|\s)%json \{")
-_STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*(?:"|\\?\Z)|(?<=[,:]) (?=\s*\Z))|\s', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Constraint:
         _check_size(self.lark, self.field, _MAX_LARK_BYTES)
 
     def continuing(self, prefix: str) -> "Constraint":
+        _check_size(prefix, "messages", _MAX_LARK_BYTES)
         return replace(self, prefix=prefix)
 
     @property
@@ -222,32 +222,14 @@ class GrammarCompiler:
         if matcher.is_error() or problems:
             raise RequestError(f"{field} can't be enforced: {_reason(matcher.get_error() or problems[0])}", field)
         is_json = bool(_JSON.search(grammar))
-        written = self._read_prefix(matcher, tokenizer, constraint, is_json) if constraint.prefix else ""
-        return Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
-
-    def _read_prefix(
-        self, matcher: llguidance.LLMatcher, tokenizer: llguidance.LLTokenizer, constraint: Constraint, is_json: bool
-    ) -> str:
-        """Advance past the start of the answer, and return it as the grammar read it."""
-        prefix = constraint.prefix
-        _check_size(prefix, "messages")
-        # A prefill may lay its JSON out in any way, though the model may not.
-        texts = [prefix, _STRING_OR_SPACE.sub(lambda found: found[1] or "", prefix)] if is_json else [prefix]
-        # The vocabulary's own encoding has the tokens that a grammar can name, but may add a space.
-        spellings = [(text, tokenizer.greedy_tokenize(text)) for text in texts]
-        encoded = self._vocabulary.encode(prefix, add_special=False)
-        if b"".join(map(self._vocabulary.piece, encoded)) == prefix.encode():
-            spellings.append((prefix, encoded))
-        for text, ids in spellings:
-            if matcher.validate_tokens(ids) == len(ids):
-                matcher.consume_tokens(ids)
-                return text
-        if not any(matcher.validate_tokens(tokenizer.greedy_tokenize(text[:1])) for text in texts):
-            return ""  # such as "Here it is:", after which the constrained text starts
-        raise RequestError(
-            f"the prefilled answer starts as {constraint.field} asks, and then breaks it; correct it or leave it out",
-            constraint.field,
+        written = constraint.prefix and prefill.consume(
+            constraint.prefix, matcher, tokenizer, self._vocabulary, is_json=is_json
         )
+        if written is None:
+            raise RequestError(
+                f"the prefilled answer starts as {field} asks, and then breaks it; correct it or leave it out", field
+            )
+        return Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
 
     def _build_index(self, field: str) -> tuple[llguidance.LLTokenizer, DigitLimit]:
         vocabulary = self._vocabulary

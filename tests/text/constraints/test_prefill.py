@@ -20,10 +20,11 @@ REGEX = Constraint.from_regex("yes|no", "regex")
         (SCHEMA, " ", '{"a b": "", "n": 1}'),
         (SCHEMA, "Here it is:\n```json\n", '{"a b": "", "n": 1}'),
         (REGEX, "y", "es"),
+        (REGEX, " y", "es"),
         (Constraint.from_gbnf('root ::= "(" root ")" | "x"', "grammar"), "((", "x))"),
         (Constraint.from_gbnf('root ::= <s> "ab"', "grammar"), "<s>a", "b"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_constraint_goes_on_from_a_prefilled_answer(grammars, constraint, prefix, rest):
     matcher = grammars.compile(constraint.continuing(prefix))
