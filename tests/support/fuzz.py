@@ -27,10 +27,11 @@ from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
 from shoal.jobs.job_store import JobStore, RowResult
 from shoal.jobs.template import PromptTemplate
 from shoal.models.build import build_model
-from shoal.text.chat import tools
+from shoal.text.chat.formats.detection import detect_format
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support import families
+from tests.support.chat_formats import END_OF_TURN, TEMPLATES
 from tests.support.models import write_folder
 
 MAX_BYTES, MAX_SECONDS = 1 << 30, 10
@@ -187,10 +188,12 @@ def replies(_):
         )
 
     def case(rng):
-        convention = rng.choice([tools.HERMES, tools.LLAMA3, tools.MISTRAL, tools.MISTRAL_NAMED])
-        text = rng.choice(["", "<think>a</think> "]) + convention.write([("f", {"a": ["}", 1]}), ("g", {})])
+        convention = detect_format(rng.choice(list(TEMPLATES.values())), end_tokens=END_OF_TURN)
+        text = rng.choice(["", "<think>a</think> "]) + convention.calls.write(
+            [("f", {"a": ["}", 1], "b": "c"}), ("g", {})]
+        )
         text, size = mutated_bytes(rng, text.encode()).decode(errors="replace"), rng.randint(1, 9)
-        format = ReplyFormat(convention, frozenset("fg"), rng.random() < 0.8)
+        format = ReplyFormat(convention, {"f": {}, "g": {}}, rng.random() < 0.8)
         assert parse(format, [text]) == parse(format, [text[at : at + size] for at in range(0, len(text) + 1, size)])
 
     return case

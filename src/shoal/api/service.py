@@ -44,7 +44,7 @@ class ActiveGeneration:
         self, name: str, model: LoadedModel, request: Request, handle: RequestHandle, context: RequestContext
     ) -> None:
         self.name, self.model, self.request = name, model, request
-        self.format = ReplyFormat(thinking=None)
+        self.format = ReplyFormat()
         self.context = context
         self._handle = handle
         self._unfinished = len(request.prompts) * request.sampling.n

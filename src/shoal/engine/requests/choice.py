@@ -13,6 +13,7 @@ from shoal.engine.requests.line_limits import LineCutter, LineLimits
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.spec import Pooling
+from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
 from shoal.text.constraints.grammar import Matcher
 from shoal.text.pictures import Picture
 from shoal.text.tokenizers.detokenizer import Detokenizer
@@ -31,6 +32,8 @@ class OutputRules:
     pooling: Pooling | None  # the answer is an embedding
     starts_text: bool  # a chat's reply, whose leading space is dropped, and not a continuation
     line_limits: LineLimits | None = None
+    reasoning: ReasoningRules | None = None
+    marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser
 
 
 class Choice:
@@ -42,7 +45,8 @@ class Choice:
         self.began = self.first_token_at = self.last_token_at = 0.0
         self._rules, self._seed, self._number = rules, seed, number
         self._limit = limit  # tokens to generate
-        self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text)
+        self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text, kept=rules.marker_tokens)
+        self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
         self._matcher: Matcher | None = None
         self._lines = LineCutter(rules.line_limits) if rules.line_limits else None
         self._scores: list[Logprob] = []
@@ -74,8 +78,10 @@ class Choice:
         return True
 
     def usable_drafts(self, drafts: list[int]) -> list[int]:
-        """The first drafts, up to one that would end the answer or break its grammar."""
+        """The first drafts, up to one that would end the answer, pass the thinking budget or break the grammar."""
         drafts = drafts[: max(0, self.remaining - 1)]
+        if self._reasoning and (left := self._reasoning.tokens_left) is not None:
+            drafts = drafts[: max(0, left - 1)]
         drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
         matcher = self._grammar()
         return drafts[: matcher.count_valid(drafts)] if matcher and drafts else drafts
@@ -90,6 +96,8 @@ class Choice:
         if samples and (matcher := self._grammar()):
             masks = matcher.masks(drafts)
             drafts = drafts[: len(masks) - 1]
+        if samples and self._reasoning and (forced := self._forced_token(self._reasoning)) is not None:
+            masks = [(1 << forced).to_bytes(rules.vocabulary.size // 8 + 1, "little")]
         targets: Items[int] = ()
         if sequence.next_unscored is not None:
             targets = sequence.tokens[max(sequence.next_unscored, scheduled.start) + 1 : end + 1]
@@ -127,7 +135,7 @@ class Choice:
             if token in rules.stop_tokens:
                 reason = "stop"
                 break
-            piece = self._text.add(token)
+            piece = self._split(self._reasoning, self._text.decode(token)) if self._reasoning else self._text.add(token)
             text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
             if self._matcher:
                 self._matcher.accept(token)
@@ -141,9 +149,22 @@ class Choice:
         seconds = self.first_token_at - self.began, now - self.first_token_at
         usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
         scores, self._scores, sequence.next_unscored = self._scores, [], None
+        text += self._split(self._reasoning, "", last=True) if reason and self._reasoning else ""
         text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores, result.embedding)
+
+    def _split(self, reasoning: ReasoningTracker, text: str, *, last: bool = False) -> str:
+        """The text to give out. Stop strings apply only to what follows the reasoning."""
+        before, answer = reasoning.add(text, last=last)
+        self._reasoning = None if reasoning.in_answer else reasoning
+        return before + self._text.until_stop(answer)
+
+    def _forced_token(self, reasoning: ReasoningTracker) -> int | None:
+        """What closes the reasoning at its budget. A character that was begun is finished first."""
+        token = None if self._text.is_inside_character else reasoning.forced_token()
+        is_banned = token is not None and self._rules.params.bias.get(token) == -np.inf
+        return None if is_banned else token
 
     def _images_in(self, start: int, end: int) -> list[ImageRows]:
         return [

@@ -28,6 +28,7 @@ def chat_request(
         prompts=[list(chain(*base.prompts, tokens))],
         pictures=[pictures],
         constraint=prompt.constraint,
+        reply=prompt.reply,
         starts_text=not conversation.continues,
     )
     return request, prompt.reply

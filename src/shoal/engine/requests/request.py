@@ -18,6 +18,7 @@ from shoal.engine.requests.options import Sampling
 from shoal.engine.scheduling.replicas import Replica
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
+from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures import Picture
 from shoal.text.tokenizers.vocabulary import check_tokens
@@ -42,6 +43,7 @@ class Request:
     embeds: bool = False
     reports_progress: bool = False  # a streamed request gets `PrefillProgress` chunks before its first token
     line_limits: LineLimits | None = None
+    reply: ReplyFormat | None = None  # of a chat
 
     def stopping_at(self, tokens: Items[int]) -> "Request":
         """With more end tokens, which `ignore_eos` switches off too."""
@@ -101,6 +103,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     constraint = request.constraint or _constraint(sampling)
     # Under a constraint an end token means that the output is complete, so it always ends the answer.
     ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
+    reply = request.reply or ReplyFormat()
+    is_followed = reply.reasoning_rules and (sampling.stop or reply.reasoning_rules.budget is not None)
     rules = OutputRules(
         params=_sampling_params(sampling, model),
         vocabulary=model.vocabulary,
@@ -110,6 +114,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         pooling=spec.pooling,
         line_limits=request.line_limits,
         starts_text=request.starts_text and not constraint,
+        reasoning=reply.reasoning_rules if is_followed else None,
+        marker_tokens=reply.marker_tokens,
     )
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
     for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):

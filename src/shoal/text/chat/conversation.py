@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shoal._errors import RequestError
-from shoal.text.chat import tools
+from shoal.text.chat.formats.syntax import HERMES
 from shoal.text.chat.history.capabilities import capabilities_of
 from shoal.text.chat.history.messages import Message, escaped, escaped_value, normalised
 from shoal.text.chat.history.rendering import render_history
 from shoal.text.chat.history.taught_tools import RESULT_MARKERS
 from shoal.text.chat.replies import ReplyFormat
-from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
+from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
 from shoal.text.chat.template import template_source
 from shoal.text.chat.thinking import thinking_variables
 from shoal.text.chat.tools import Tool
@@ -66,7 +66,7 @@ class Conversation:
         offered = self.tools if self.tool_choice != "none" else ()
         source = template_source(config, tools=bool(offered))
         can = capabilities_of(source, reads_pictures=config.accepts_images)
-        write = (tools.tool_format_of(source) or tools.HERMES).write
+        write = (chat_format(vocabulary, source).calls or HERMES).write
         controls = ControlTokens(vocabulary, "".join([can.sample, write([("f", {})]), *RESULT_MARKERS]))
         try:
             messages = [escaped(message, controls) for message in messages]

@@ -3,30 +3,33 @@
 import json
 import re
 import secrets
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from functools import partial
+from typing import Any, Literal
 
-from shoal.text.chat.tools import HERMES, MISTRAL, MISTRAL_NAMED, ToolFormat
-from shoal.text.tokenizers.detokenizer import first_match, partial_match_start
+from shoal.text.chat.formats.arguments import JsonScanner, read_arguments, read_json
+from shoal.text.chat.formats.cursor import Cursor, Emit, Parsing
+from shoal.text.chat.formats.markers import MarkerSet, units
+from shoal.text.chat.formats.schemas import Schema, json_object
+from shoal.text.chat.formats.syntax import ChatFormat, ToolFormat, is_unmarked
+from shoal.text.chat.reasoning import ReasoningRules
 
-T = TypeVar("T")
-Parsing = Generator[None, None, T]  # a parsing step: yields when it needs more text, and returns a T
-
-_JSON_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"((?:[^"\\]|\\.)*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
-_NAMED_HEAD = re.compile(r"\s*([^\[\]{]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*\{")
+_OPEN_OBJECT = re.compile(r'\{\s*"[^{}]*\Z')  # an opener ends so where the tool's name is inside a JSON object
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What to look for in a reply."""
+    """What to look for in a reply. By default, nothing."""
 
-    tool_format: ToolFormat | None = None  # None turns tool-call parsing off
-    tool_names: frozenset[str] = frozenset()
+    syntax: ChatFormat = field(default_factory=ChatFormat)
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each
     parallel: bool = True
-    thinking: bool | None = False  # whether the prompt has opened a <think>; None turns reasoning parsing off
+    in_reasoning: bool = False  # the prompt has opened it
+    is_constrained: bool = False  # the answer's leading whitespace is part of what a grammar asked for
+    # For the engine: special tokens that must stay in the text, and how to treat the reasoning.
+    marker_tokens: frozenset[int] = frozenset()
+    reasoning_rules: ReasoningRules | None = None
 
 
 @dataclass(slots=True)  # one is made for each token, and a frozen one is slower to make
@@ -53,7 +56,7 @@ class ParsedToolCall:
 
     def parsed(self) -> dict[str, Any] | None:
         """The arguments, or None if they are malformed or truncated."""
-        return _json_object(self.arguments)
+        return json_object(self.arguments)
 
     def as_text(self) -> str:
         return f"{self.name}({self.arguments})"
@@ -77,183 +80,138 @@ class Reply:
                 setattr(self, event.kind, getattr(self, event.kind) + event.text)
 
 
+class _CallStarts:
+    """The markers with which a call may start, after one of some openers or joiners."""
+
+    def __init__(self, leads: Iterable[str], tool_format: ToolFormat, names: Iterable[str]) -> None:
+        leads = list(leads)
+        self.named = [lead + head for lead in leads for head in tool_format.heads]
+        # A model may order an object's keys otherwise than its template, so such a call is also read as plain JSON.
+        self.objects = [lead[: found.start() + 1] for lead in leads if (found := _OPEN_OBJECT.search(lead))]
+        self.up_to_arguments, self.up_to_object = MarkerSet(self.named, names), MarkerSet(self.objects)
+
+
 class ReplyParser:
     """An incremental parser for one choice. It holds back text that may turn out to be a marker."""
 
     def __init__(self, format: ReplyFormat) -> None:
         self.calls = 0
         self._format = format
-        self._text = ""  # received, but not yet emitted
-        self._ended = False
+        self._cursor = Cursor()
         self._events: list[ReplyEvent] = []
         self._parse = self._reply()
 
     def feed(self, text: str, *, last: bool = False) -> list[ReplyEvent]:
-        self._text += text
-        self._ended = last
+        self._cursor.text += text
+        self._cursor.ended = last
         next(self._parse, None)
         events, self._events = self._events, []
         return events
 
     def _reply(self) -> Parsing[None]:
-        thinking, tool_format = self._format.thinking, self._format.tool_format
-        if thinking or (thinking is not None and (yield from self._skip("<think>"))):
-            yield from self._skip_spaces()
-            yield from self._emit_until("reasoning", ["</think>"])
-            yield from self._skip_spaces()
-        if tool_format and not tool_format.start_marker:
-            yield from self._skip("<|python_tag|>")
-            while (yield from self._json_call()):
-                yield from self._skip(";")
-                yield from self._skip_spaces()
-        start_markers = [tool_format.start_marker] if tool_format and tool_format.start_marker else []
-        while consumed := (yield from self._emit_until("content", start_markers)):
-            if not (yield from self._calls(tool_format)):
-                self._emit("content", consumed)
+        cursor, syntax, emit = self._cursor, self._format.syntax, partial(self._emit, "content")
+        starts, ends = MarkerSet(syntax.content_starts), MarkerSet(syntax.content_ends)
+        breaks, openers = list(syntax.content_ends), None
+        if syntax.calls:
+            openers = _CallStarts(syntax.calls.openers, syntax.calls, self._format.tools)
+            marked = [opener for opener in syntax.calls.openers if not is_unmarked(opener)]
+            inside_text = _CallStarts(marked, syntax.calls, ())
+            breaks += inside_text.objects or inside_text.named
+        content_breaks = MarkerSet(breaks, self._format.tools)
+        yield from self._reasoning(is_open=self._format.in_reasoning)
+        while True:  # once for each message, of which only formats such as Harmony have several
+            if not (yield from self._calls(openers)) and (start := (yield from cursor.skip(starts))):
+                yield from cursor.skip_exactly(start.marker[len(start.marker.rstrip()) :])
+            while True:
+                if not (yield from cursor.emit_until(content_breaks, emit)):
+                    return
+                if (yield from self._calls(openers)):
+                    continue
+                if (yield from cursor.skip(ends)):
+                    break
+                emit(cursor.take(len(cursor.text) - len(cursor.text.lstrip()) + 1))
+            yield from self._reasoning(is_open=False)
 
-    def _calls(self, tool_format: ToolFormat | None) -> Parsing[bool]:
-        """Parse the calls after a start marker. If there are none, nothing is consumed."""
-        if tool_format is HERMES:
-            if not (yield from self._json_call()):
-                return False
-            yield from self._skip("</tool_call>")
-        elif tool_format in (MISTRAL, MISTRAL_NAMED) and (yield from self._peek("[")):
-            if not (yield from self._json_call(after=self._text.index("[") + 1)):
-                return False
-            while (yield from self._skip(",")) and (yield from self._json_call()):
-                pass
-            yield from self._skip("]")
-        elif not (yield from self._named_call()):
+    def _reasoning(self, *, is_open: bool) -> Parsing[None]:
+        cursor, reasoning = self._cursor, self._format.syntax.reasoning
+        if not reasoning:
+            return
+        end = MarkerSet([reasoning.end])
+        if is_open or (yield from cursor.skip(MarkerSet([reasoning.start]))):
+            yield from cursor.skip_spaces()
+            yield from cursor.emit_until(end, partial(self._emit, "reasoning"))
+        if (yield from cursor.skip(end)):  # some models write only this when they don't reason
+            yield from cursor.skip_exactly(reasoning.after_end) if self._format.is_constrained else cursor.skip_spaces()
+
+    def _calls(self, openers: _CallStarts | None) -> Parsing[bool]:
+        """Parse any calls that come next. If there are none, nothing is consumed."""
+        tool_format = self._format.syntax.calls
+        if not (tool_format and openers and (yield from self._call(openers, tool_format))):
             return False
-        yield from self._skip_spaces()
+        joiners = _CallStarts(tool_format.joiners, tool_format, self._format.tools)
+        while (yield from self._call(joiners, tool_format)):
+            pass
+        yield from self._skip_ending(tool_format.closer)
+        yield from self._cursor.skip_spaces()
         return True
 
-    def _named_call(self) -> Parsing[bool]:
-        while "{" not in self._text and not self._ended:
-            yield
-        head = _NAMED_HEAD.match(self._text)
-        if not head or head[1] not in self._format.tool_names:
+    def _call(self, starts: _CallStarts, tool_format: ToolFormat) -> Parsing[bool]:
+        cursor, tools = self._cursor, self._format.tools
+        head = yield from cursor.peek(starts.up_to_arguments)
+        if head and head.name in tools:
+            cursor.take(head.end)
+            if starts.objects and (yield from cursor.next_visible()) == '"':
+                yield from self._quoted_arguments(head.name)
+            else:
+                yield from read_arguments(cursor, tool_format, tools[head.name], self._start_call(head.name))
+                if starts.objects:
+                    yield from read_json(cursor, JsonScanner(depth=1), _discard)
+        elif not (yield from self._whole_object(starts.up_to_object)):
             return False
-        self._text = self._text[head.end() - 1 :]
-        yield from self._arguments(head[1])
+        yield from self._skip_ending(tool_format.call_end.partition("}")[2] if starts.objects else tool_format.call_end)
         return True
 
-    def _json_call(self, after: int = 0) -> Parsing[bool]:
-        """A call as one JSON object, streamed if its name comes first. If it is not a call, nothing is consumed."""
-        if not (yield from self._peek("{", after)):
+    def _quoted_arguments(self, name: str) -> Parsing[None]:
+        """Arguments that a model wrote as a string of JSON, as OpenAI's API has them."""
+        pieces = ['{"arguments": ']
+        yield from read_json(self._cursor, JsonScanner(depth=1), pieces.append)
+        self._start_call(name)((json_object("".join(pieces)) or {}).get("arguments", ""))
+
+    def _whole_object(self, starts: MarkerSet) -> Parsing[bool]:
+        """A call as one JSON object with its keys in any order. If it is not a call, nothing is consumed."""
+        cursor, scanner = self._cursor, JsonScanner()
+        if not (found := (yield from cursor.peek(starts))):
             return False
-        start, scanner = self._text.index("{", after), _JsonScanner()
-        while True:
-            head = _JSON_HEAD.match(self._text, start)
-            name = (_json_object(f'{{"name": "{head[1]}"}}') or {}).get("name") if head else None
-            if head and name in self._format.tool_names:
-                self._text = self._text[head.end() - 1 :]
-                yield from self._arguments(name)
-                yield from self._object(_JsonScanner(depth=1), emit=False)
-                return True
-            if (length := scanner.feed(self._text[start + scanner.seen :])) is not None or self._ended:
-                break
+        start = found.end - 1
+        while scanner.feed(cursor.text[start + scanner.seen :]) is None and not cursor.ended:
             yield
-        call = (_json_object(self._text[start : start + scanner.seen]) if length is not None else None) or {}
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = _json_object(arguments) if isinstance(arguments, str) else arguments
-        if (
-            not isinstance(call.get("name"), str)
-            or call["name"] not in self._format.tool_names
-            or type(arguments) is not dict
-        ):
+        call = json_object(cursor.text[start : start + scanner.seen]) or {}
+        name = call.get("name", call.get("tool_name"))
+        arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+        arguments = json_object(arguments) if isinstance(arguments, str) else arguments
+        if not isinstance(name, str) or name not in self._format.tools or type(arguments) is not dict:
             return False
-        self._text = json.dumps(arguments, ensure_ascii=False) + self._text[start + scanner.seen :]
-        yield from self._arguments(call["name"])
+        cursor.take(start + scanner.seen)
+        self._start_call(name)(json.dumps(arguments, ensure_ascii=False))
         return True
 
-    def _arguments(self, name: str) -> Parsing[None]:
-        wanted = self._format.parallel or not self.calls
-        if wanted:
-            self._events.append(ToolCallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
-            self.calls += 1
-        yield from self._object(_JsonScanner(), emit=wanted)
+    def _skip_ending(self, marker: str) -> Parsing[None]:
+        """Models leave out parts of what closes a call, so each part is optional."""
+        for unit in units(marker):
+            yield from self._cursor.skip(MarkerSet([unit], self._format.tools))
 
-    def _object(self, scanner: "_JsonScanner", *, emit: bool) -> Parsing[None]:
-        """Consume text up to the end of a JSON object."""
-        while True:
-            length = scanner.feed(self._text)
-            piece, self._text = self._text[:length], "" if length is None else self._text[length:]
-            self._emit("arguments", piece if emit else "")
-            if length is not None or self._ended:
-                return
-            yield
-
-    def _emit_until(self, kind: Literal["content", "reasoning"], markers: Sequence[str]) -> Parsing[str]:
-        """Emit text up to a marker. Returns the marker with the spaces before it, or nothing at the end."""
-        while not (found := first_match(self._text, markers)):
-            safe_end = len(self._text)
-            if markers and not self._ended:
-                safe_end = len(self._text[: partial_match_start(self._text, markers)].rstrip())
-            self._emit(kind, self._text[:safe_end])
-            self._text = self._text[safe_end:]
-            if self._ended:
-                return ""
-            yield
-        start, end = len(self._text[: found[0]].rstrip()), found[0] + len(found[1])
-        self._emit(kind, self._text[:start])
-        consumed, self._text = self._text[start:end], self._text[end:]
-        return consumed
-
-    def _peek(self, marker: str, after: int = 0) -> Parsing[bool]:
-        """Whether the marker comes next, after any spaces."""
-        while not (rest := self._text[after:].lstrip()).startswith(marker):
-            if self._ended or not marker.startswith(rest):
-                return False
-            yield
-        return True
-
-    def _skip(self, marker: str) -> Parsing[bool]:
-        found = yield from self._peek(marker)
-        if found:
-            self._text = self._text.lstrip().removeprefix(marker)
-        return found
-
-    def _skip_spaces(self) -> Parsing[None]:
-        while not self._text.strip() and not self._ended:
-            yield
-        self._text = self._text.lstrip()
+    def _start_call(self, name: str) -> Emit:
+        """Gives what emits the call's arguments."""
+        if self.calls and not self._format.parallel:
+            return _discard
+        self._events.append(ToolCallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
+        self.calls += 1
+        return partial(self._emit, "arguments")
 
     def _emit(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
         if text:
             self._events.append(TextDelta(kind, text))
 
 
-@dataclass
-class _JsonScanner:
-    """Finds where a JSON object ends, without validating it."""
-
-    depth: int = 0
-    seen: int = 0
-    quoted: bool = False
-    escaped: bool = False
-
-    def feed(self, text: str) -> int | None:
-        """How much of `text` completes the object, or None if all of it doesn't."""
-        for length, character in enumerate(text, 1):
-            self.seen += 1
-            if self.quoted:
-                self.quoted = self.escaped or character != '"'
-                self.escaped = not self.escaped and character == "\\"
-            elif character == '"':
-                self.quoted = True
-            elif character in "{}":
-                self.depth += 1 if character == "{" else -1
-                if not self.depth:
-                    return length
-        return None
-
-
-def _json_object(text: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(text)
-        # NaN and unpaired surrogates parse, but can't be serialised in a response.
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+def _discard(text: str) -> None:
+    pass

@@ -1,7 +1,7 @@
 """Generated tokens to text, a token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
@@ -29,7 +29,16 @@ def first_match(text: str, needles: Sequence[str]) -> tuple[int, str] | None:
 class Detokenizer:
     """Emits only whole characters that can't be the start of a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = (), *, starts_text: bool = False) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        *,
+        starts_text: bool = False,
+        kept: Collection[int] = (),
+    ) -> None:
+        """`kept` are special tokens that stay in the text."""
+        self._kept = kept
         self._vocabulary = vocabulary
         self._stops = stops
         self._decoder = _Utf8Decoder(errors="replace")
@@ -37,14 +46,25 @@ class Detokenizer:
         self._held = ""
         self.matched: str | None = None  # the stop string that ended the text
 
+    @property
+    def is_inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
     def add(self, token: int) -> str:
-        if token in self._vocabulary.hidden:
+        return self.until_stop(self.decode(token))
+
+    def decode(self, token: int) -> str:
+        if token in self._vocabulary.hidden and token not in self._kept:
             return ""
-        text = self._held + self._decoder.decode(self._vocabulary.piece(token))
+        text = self._decoder.decode(self._vocabulary.piece(token))
         if self._strip_space:
             text, self._strip_space = text.removeprefix(" "), False
+        return text
+
+    def until_stop(self, text: str) -> str:
         if not self._stops:
             return text
+        text = self._held + text
         if found := first_match(text, self._stops):
             self._held, self.matched = "", found[1]
             return text[: found[0]]
