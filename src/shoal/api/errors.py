@@ -80,7 +80,9 @@ def as_api_error(error: Exception) -> ApiError:
     param = error.field if isinstance(error, RequestError) else "model" if isinstance(error, CheckpointError) else None
     if isinstance(error, ContextError):
         sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
-        return ApiError(status, str(error), param, sizes)
+        # Coding agents compact their history when they read Anthropic's wording.
+        too_long = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx_size - 1} maximum"
+        return ApiError(status, f"{too_long} ({error})", param, sizes)
     return ApiError(status, str(error), param)
 
 

@@ -184,9 +184,13 @@ class CustomInput:
     def feed(self, piece: str, *, last: bool = False) -> str:
         """The text that this piece adds."""
         self._arguments += piece
-        values: dict[str, Any] = {}
+        parsed = None
         with suppress(ValueError):
-            values = from_json(self._arguments, allow_partial="trailing-strings")
+            parsed = from_json(self._arguments, allow_partial="trailing-strings")
+        if parsed is None and last:
+            with suppress(ValueError, RecursionError):  # some models leave a string's line breaks unescaped
+                parsed = from_json(json.dumps(json.loads(self._arguments, strict=False)))
+        values = parsed if isinstance(parsed, dict) else {}
         text = values.get("input")
         if not isinstance(text, str):
             # A model that named the parameter otherwise still meant its one string.
