@@ -1,4 +1,4 @@
-"""A model whose reply is a function of its prompt's text. Only sampling is replaced: the cache and grammars are real."""
+"""A model whose reply is a function of its prompt's text. Only sampling is replaced: caches and grammars are real."""
 
 import itertools
 import json
@@ -10,7 +10,7 @@ from shoal.backends.sampling.sampler import Sampler
 
 
 def hermes_call(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
 @dataclass

@@ -9,7 +9,9 @@ TEMPLATE = """
 {%- if tools %}<|im_start|>system\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}<|im_end|>\n{% endif %}
 {%- for m in messages %}<|im_start|>{{ m.role + "\\n" }}
 {%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
-{%- for c in m.tool_calls or [] %}<tool_call>\n{{ c.function | tojson }}{{ "\\n" }}</tool_call>{% endfor %}<|im_end|>
+{%- for c in m.tool_calls or [] %}{{ "" if loop.first else "\\n" }}<tool_call>
+{{ c.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}
 {%- if reasoning_effort %}(effort: {{ reasoning_effort }}){% endif %}<|im_start|>assistant{{ "\\n" }}

@@ -19,6 +19,7 @@ READ = {"type": "function", "name": "read", "parameters": {"properties": {"path"
 FILES = {"type": "namespace", "name": "files", "description": "On the disk", "tools": [READ]}
 LINES = {"type": "grammar", "syntax": "lark", "definition": 'start: line+\nline: "+" /.*/ LF\n%import common.LF'}
 PATCH = {"type": "custom", "name": "patch", "format": LINES}
+NESTED = PATCH | {"format": LINES | {"definition": 'start: "(" start? ")"'}}
 
 
 @pytest.fixture(autouse=True)
@@ -140,8 +141,8 @@ def test_truncation_drops_the_oldest_turns_in_steps_and_keeps_the_task(tiny_serv
 
 def test_custom_and_namespaced_calls_stream_as_the_client_s_types_say_and_come_back(agent_server, responses, model):
     text, tools = '+a "é"\\\n+b\n', [FILES, PATCH, {"type": "web_search"}]
-    model.reply = calls = hermes_call("files__read", {"path": "a"}) + hermes_call("patch", {"input": text})
-    model.reply = calls = calls.replace("\\u00e9", "é")
+    calls = hermes_call("files__read", {"path": "a"}), hermes_call("patch", {"input": text})
+    model.reply = "\n".join(calls)
     lines = agent_server.post("/responses", input="Go.", tools=tools, stream=True).text.splitlines()
     events = [TypeAdapter(ResponseStreamEvent).validate_json(line[6:]) for line in lines if line.startswith("data: ")]
     assert "".join(e.delta for e in events if e.type == "response.custom_tool_call_input.delta") == text
@@ -150,7 +151,7 @@ def test_custom_and_namespaced_calls_stream_as_the_client_s_types_say_and_come_b
     assert "On the disk" in model.prompt and "start: line+" in model.prompt and "web_search" not in model.prompt
     outputs = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in (read, patch)]
     again = agent_server.post("/responses", input=outputs, tools=tools, previous_response_id=events[-1].response.id)
-    assert Response.model_validate(again.json()).output[1].input == text and calls in model.prompt
+    assert Response.model_validate(again.json()).output[1].input == text and model.reply in model.prompt
 
 
 @pytest.mark.parametrize("syntax", [("lark", 'start: "a" N "\\n"\nN: /[0-9]/~2'), ("regex", "a[0-9]{2}\\n")])
@@ -194,6 +195,18 @@ def test_allowed_tools_narrow_what_is_offered(responses, model):
     assert "files__read" in model.prompt and "patch" not in model.prompt
 
 
+def test_tools_that_the_client_s_search_finds_can_be_called(responses, model):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {}}}}
+    model.reply = hermes_call("tool_search", {"query": "files"})
+    first = list(responses.create(input="a", tools=[search], stream=True))[-1].response
+    (call,) = first.output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "files"})
+    model.reply = hermes_call("files__read", {"path": "a"})
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": [FILES]}
+    (call,) = responses.create(input=[found], tools=[search], previous_response_id=first.id).output
+    assert (call.namespace, call.name) == ("files", "read") and "Tools found: files__read" in model.prompt
+
+
 @pytest.mark.parametrize(
     ("body", "field"),
     [
@@ -203,6 +216,7 @@ def test_allowed_tools_narrow_what_is_offered(responses, model):
         ({"conversation": "conv_1"}, "conversation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [NESTED], "tool_choice": {"type": "custom", "name": "patch"}}, "tool_choice"),
         ({"tools": [FILES, READ | {"name": "files__read"}]}, "tools"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0].type"),

@@ -63,9 +63,14 @@ class InputBlock(ContentBlock):
     is_error: bool = False
 
 
+class Effort(Body):
+    effort: str | None = None
+
+
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: str | FailFastList[InputBlock]
+    output_config: Effort = Effort()  # holds from this message on
 
     def openai_messages(self) -> Iterator[dict[str, Any]]:
         blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
@@ -76,7 +81,7 @@ class InputMessage(Body):
                 opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
                 content.insert(0, text_part(f"Error: {opening}"))
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        if len(results) < len(blocks) or not blocks:
+        if len(results) < len(blocks) or (not blocks and self.role != "system"):
             shown = [block for block in blocks if block.type in ("text", "image", "document", "search_result")]
             calls = [block for block in blocks if block.type == "tool_use"]
             yield {

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.anthropic.content import InputMessage, TextBlock, system_text
+from shoal.api.dialects.anthropic.content import Effort, InputMessage, TextBlock, system_text
 from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
@@ -65,8 +65,7 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class OutputConfig(Body):
-    effort: str | None = None
+class OutputConfig(Effort):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
@@ -83,6 +82,7 @@ class CountTokens(Body):
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": system}] if (system := system_text(self.system)) else []
         messages += [message for given in self.messages for message in given.openai_messages()]
+        efforts = [each.output_config.effort for each in self.messages]
         choice = self.tool_choice
         if choice.type == "tool" and any(tool.is_hosted and tool.name == choice.name for tool in self.tools):
             raise RequestError(
@@ -95,8 +95,8 @@ class CountTokens(Body):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,
-            continues=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
-            think=self.thinking.think(self.output_config.effort),
+            continues=bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
+            think=self.thinking.think(next(filter(None, reversed(efforts)), self.output_config.effort)),
             thinking_budget=first_budget(self.thinking.budget_tokens),
             variables=self.chat_template_kwargs,
         )

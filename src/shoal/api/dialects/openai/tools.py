@@ -15,6 +15,8 @@ from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.lark_regex import lark_to_regex
 
+TOOL_SEARCH = "tool_search"  # finds tools that the request has not listed
+
 _KINDS = ("function", "custom", "namespace")
 
 
@@ -55,7 +57,7 @@ class CustomTool(Body):
 
 
 class ToolEntry(Body):
-    """An entry of `tools`. One of a type that OpenAI hosts or defines, such as web_search, keeps only its type."""
+    """An entry of `tools`. A tool that OpenAI hosts or defines, such as web_search, gets the type "hosted"."""
 
     type: str = "function"
 
@@ -63,8 +65,10 @@ class ToolEntry(Body):
     @classmethod
     def _reduce_hosted(cls, given: Any) -> Any:
         kind = given.get("type") if isinstance(given, dict) else None
+        if kind == TOOL_SEARCH and given.get("execution") == "client":
+            return given | {"name": kind}
         is_hosted = isinstance(kind, str) and kind not in _KINDS and "function" not in given
-        return {"type": kind, "name": "hosted"} if is_hosted else given
+        return {"type": "hosted", "name": "hosted"} if is_hosted else given
 
 
 class ChatTool(ToolEntry):
@@ -72,8 +76,10 @@ class ChatTool(ToolEntry):
     custom: CustomTool | None = None
 
     def offered(self) -> list["OfferedTool"]:
-        if given := self.function or self.custom:
-            return [OfferedTool(given.tool(), given.name, is_custom=given is self.custom)]
+        if self.function:
+            return [OfferedTool(self.function.tool(), self.function.name)]
+        if custom := self.custom:
+            return [OfferedTool(custom.tool(), custom.name, None, "custom", custom.format.type == "grammar")]
         if self.type in _KINDS:
             raise RequestError("each of tools needs a function or custom object, with the tool's name in it", "tools")
         return []
@@ -90,11 +96,11 @@ class FlatTool(ToolEntry, Function, CustomTool):
                 description = f"{first.description or ''}\n\nAbout the {self.name} tools: {self.description}".lstrip()
                 members[0] = replace(members[0], tool=replace(first, description=description))
             return members
-        if self.type not in _KINDS:
+        if self.type == "hosted":
             return []
         tool = CustomTool.tool(self) if self.type == "custom" else Function.tool(self)
         tool = replace(tool, name=qualified_name(self.name, namespace))
-        return [OfferedTool(tool, self.name, namespace, self.type == "custom")]
+        return [OfferedTool(tool, self.name, namespace, self.type, self.format.type == "grammar")]
 
 
 class ToolReference(Body):
@@ -123,7 +129,12 @@ class OfferedTool:
     tool: Tool  # as the model sees it
     name: str  # as the client does
     namespace: str | None = None
-    is_custom: bool = False
+    kind: str = "function"  # or custom, or tool_search
+    has_grammar: bool = False
+
+    @property
+    def is_custom(self) -> bool:
+        return self.kind == "custom"
 
 
 class Toolbox:
@@ -155,6 +166,11 @@ class Toolbox:
                 "tool_choice",
             )
         name = next(iter(self._names(choice)), choice.name)
+        if self[name].has_grammar and not self[name].tool.strict:
+            raise RequestError(
+                f"tool_choice asks for {name!r}, whose grammar can't be enforced; remove its recursion and directives",
+                "tool_choice",
+            )
         return replace(conversation, tools=tools, tool_choice="required", named_tool=name)
 
     def _names(self, reference: ToolReference) -> list[str]:

@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 
 from shoal.api.dialects.fields import Body, FailFastList, image_part, text_part
 from shoal.api.dialects.openai.chat import Detail
-from shoal.api.dialects.openai.tools import FlatTool, custom_arguments, qualified_name
+from shoal.api.dialects.openai.tools import TOOL_SEARCH, FlatTool, custom_arguments, qualified_name
 from shoal.api.dialects.reasoning import Reasoning
 from shoal.api.streaming import new_id
 
-ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_"}
+ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_", "tool_search_call": "tsc_"}
 
-_CALLS = ("function_call", "custom_tool_call")
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
@@ -37,6 +37,8 @@ class InputItem(Body):
         "function_call_output",
         "custom_tool_call",
         "custom_tool_call_output",
+        "tool_search_call",
+        "tool_search_output",
         "item_reference",
         "additional_tools",
         "configuration_update",
@@ -48,7 +50,7 @@ class InputItem(Body):
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
-    arguments: str = ""
+    arguments: str | dict[str, Any] = ""
     input: str = ""
     output: str | FailFastList[InputContentPart] = ""
     tools: FailFastList[FlatTool] = Field(default=[])
@@ -78,6 +80,9 @@ def as_messages(items: Iterable[InputItem]) -> list[dict[str, Any]]:
     for item in items:
         if item.type in _OUTPUTS:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
+        elif item.type == "tool_search_output":  # its tools join the request's
+            found = ", ".join(each.tool.name for tool in item.tools for each in tool.offered()) or "none"
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": item.role, "content": _parts(item.content)})
         elif item.type in ("message", *_CALLS) or (item.type == "reasoning" and (item.content or item.summary)):
@@ -89,8 +94,9 @@ def as_messages(items: Iterable[InputItem]) -> list[dict[str, Any]]:
 
 def _add_to_turn(turn: dict[str, Any], item: InputItem) -> None:
     if item.type in _CALLS:
-        arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
-        function = {"name": qualified_name(item.name, item.namespace), "arguments": arguments}
+        arguments = custom_arguments(item.input) if item.type == "custom_tool_call" else item.arguments
+        name = TOOL_SEARCH if item.type == "tool_search_call" else qualified_name(item.name, item.namespace)
+        function = {"name": name, "arguments": arguments}
         turn["tool_calls"].append({"id": item.call_id, "function": function})
     else:
         key = "reasoning_content" if item.type == "reasoning" else "content"

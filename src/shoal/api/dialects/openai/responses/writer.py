@@ -28,6 +28,7 @@ _TEXT_EVENTS = {
     "function_call": ("function_call_arguments", "arguments"),
     "custom_tool_call": ("custom_tool_call_input", "input"),
 }
+_CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", "tool_search": "tool_search_call"}
 
 
 class ResponseWriter:
@@ -62,32 +63,36 @@ class ResponseWriter:
             self._reported_at = time.monotonic()
             yield self._event("in_progress", response=self._started, **progress)
         for change, block, text in self._blocks.add(self._generation.parse(chunk)):
-            kind = self._type(block)
-            (name, whole), has_parts = _TEXT_EVENTS[kind], block.kind != "arguments"
-            position = {"item_id": ID_PREFIXES[kind] + block.id, "output_index": block.index}
-            position |= {"content_index": 0} if has_parts else {}
-            fields = position | ({"logprobs": []} if kind == "message" else {})
             if change == "start":
                 self._custom = CustomInput()
                 item = self._item(block, "in_progress")
-                item |= {"content": []} if has_parts else {}
+                item |= {} if block.kind == "arguments" else {"content": []}
                 yield self._event("output_item.added", output_index=block.index, item=item)
-                if has_parts:
-                    yield self._event("content_part.added", **position, part=_part(block))
-                continue
-            if kind == "custom_tool_call":
-                text = self._custom.feed(text, last=change == "stop")
-            if text:
-                timed = {"timings": timings(chunk)} if self._body.timings_per_token else {}
-                yield self._event(f"{name}.delta", **fields, **timed, delta=text)
+            if self._type(block) in _TEXT_EVENTS:
+                yield from self._text_events(change, block, text)
             if change == "stop":
                 is_cut = chunk.finish_reason == "length" and block is self._blocks.all[-1]
                 item = self._item(block, "incomplete" if is_cut else "completed")
-                done = {"text": block.text} if has_parts else {"name": item["name"], whole: item[whole]}
-                yield self._event(f"{name}.done", **fields, **done)
-                if has_parts:
-                    yield self._event("content_part.done", **position, part=_part(block))
                 yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _text_events(self, change: str, block: ReplyBlock, text: str) -> Iterator[bytes]:
+        """The events between an item's `added` and its `done`."""
+        kind, has_parts = self._type(block), block.kind != "arguments"
+        name, whole = _TEXT_EVENTS[kind]
+        position = {"item_id": ID_PREFIXES[kind] + block.id, "output_index": block.index}
+        position |= {"content_index": 0} if has_parts else {}
+        fields = position | ({"logprobs": []} if kind == "message" else {})
+        if change == "start" and has_parts:
+            yield self._event("content_part.added", **position, part=_part(block))
+        if text := self._custom.feed(text, last=change == "stop") if kind == "custom_tool_call" else text:
+            timed = {"timings": timings(self._last)} if self._body.timings_per_token else {}
+            yield self._event(f"{name}.delta", **fields, **timed, delta=text)
+        if change == "stop" and has_parts:
+            yield self._event(f"{name}.done", **fields, text=block.text)
+            yield self._event("content_part.done", **position, part=_part(block))
+        elif change == "stop":
+            item = self._item(block, "completed")
+            yield self._event(f"{name}.done", **fields, name=item["name"], **{whole: item[whole]})
 
     def closing(self) -> bytes:
         response = self._finish(self._blocks.all, self._last)
@@ -128,7 +133,7 @@ class ResponseWriter:
 
     def _type(self, block: ReplyBlock) -> str:
         if block.kind == "arguments":
-            return "custom_tool_call" if self._body.toolbox[block.name].is_custom else "function_call"
+            return _CALL_TYPES[self._body.toolbox[block.name].kind]
         return "message" if block.kind == "content" else "reasoning"
 
     def _item(self, block: ReplyBlock, status: str) -> dict[str, Any]:
@@ -138,6 +143,8 @@ class ResponseWriter:
             return item | {"role": "assistant", "content": [_part(block)]}
         if kind == "reasoning":
             return item | {"summary": [], "content": [_part(block)]}
+        if kind == "tool_search_call":
+            return item | {"call_id": block.id, "execution": "client", "arguments": block.call().parsed() or {}}
         tool = self._body.toolbox[block.name]
         item |= {"call_id": block.id, "name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
         if tool.is_custom:
