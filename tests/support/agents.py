@@ -43,10 +43,10 @@ console.log(text);
 """
 
 
-def codex(modules, home, url, model="tiny"):
+def codex(modules, home, url, model="default"):
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(
-        f'model = "{model}"\nmodel_provider = "shoal"\n\n'
+        f'model = "{model}"\nmodel_provider = "shoal"\nmodel_context_window = 32768\n\n'
         f'[model_providers.shoal]\nname = "Shoal"\nbase_url = "{url}/v1"\nenv_key = "SHOAL_API_KEY"\n'
     )
     program = next(modules.glob("@openai/codex-*/vendor/*/bin/codex"))
@@ -58,11 +58,11 @@ def opencode(modules, home, url):
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{url}/v1", "apiKey": KEY},
-        "models": {"tiny": {"limit": {"context": 65536, "output": 8192}}},
+        "models": {"default": {"limit": {"context": 32768, "output": 8192}}},
     }
     (home / ".config/opencode").mkdir(parents=True)
     (home / ".config/opencode/opencode.json").write_text(
-        json.dumps({"model": "shoal/tiny", "provider": {"shoal": provider}})
+        json.dumps({"model": "shoal/default", "provider": {"shoal": provider}})
     )
     calls = ("bash", {"command": "ls", "description": "List"}), ("read", {"filePath": str(home / "project" / NOTE)})
     return [min(modules.glob("opencode-*/bin/opencode")), "run", TASK], {}, calls
@@ -92,7 +92,7 @@ def find_the_password(calls):
             return "A title"
         if found := re.search(r"password-\w+-\d+", prompt):
             return f"It is {found[0]}."
-        return hermes_call(*calls[NOTE in prompt])
+        return "Let me look.\n" + hermes_call(*calls[NOTE in prompt])
 
     return reply
 

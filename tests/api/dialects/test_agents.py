@@ -131,3 +131,15 @@ def test_anthropic_s_documents_and_search_results_reach_the_prompt(tiny_server, 
     assert "system\nYou are kind." in model.prompt and "one\ntwo\nthree\nfour\nfive" in model.prompt
     content[0]["source"] = {"type": "base64", "media_type": "application/pdf", "data": ""}
     assert "PDF" in tiny_server.post(MESSAGES, max_tokens=1, messages=[{"role": "user", "content": content}]).text
+
+
+def test_anthropic_s_system_messages_change_the_tools_and_can_expire(agent_server, model):
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new", "input_schema": {}}}},
+    ]
+    brief = [{"role": "system", "content": text, "clear_at": "next_user_message"} for text in ("expired", "current")]
+    messages = [*USER, brief[0], {"role": "assistant", "content": "Hi"}, *USER, brief[1]]
+    messages.append({"role": "system", "content": changes})
+    post(agent_server, MESSAGES, {"messages": messages, "tools": [{"name": "old", "input_schema": {}}]})
+    assert [text in model.prompt for text in ('"new"', '"old"', "current", "expired")] == [True, False, True, False]

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.anthropic.content import Effort, InputMessage, TextBlock, system_text
+from shoal.api.dialects.anthropic.content import Effort, InputMessage, TextBlock, ToolDefinition, current_tools, shown_messages, system_text
 from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
@@ -39,26 +39,6 @@ _DELTAS = {
 }
 
 
-class ToolDefinition(Body):
-    """Any type but custom is a tool that Anthropic hosts or defines, such as web search. The model isn't offered it."""
-
-    type: str = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_toolsets(cls, given: Any) -> Any:
-        is_hosted = isinstance(given, dict) and given.get("type") not in (None, "custom")
-        return {"name": "hosted"} | given if is_hosted else given
-
-    @property
-    def is_hosted(self) -> bool:
-        return self.type != "custom" and self.input_schema is None
-
-
 class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
@@ -81,17 +61,17 @@ class CountTokens(Body):
 
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": system}] if (system := system_text(self.system)) else []
-        messages += [message for given in self.messages for message in given.openai_messages()]
+        messages += shown_messages(self.messages)
         efforts = [each.output_config.effort for each in self.messages]
-        choice = self.tool_choice
-        if choice.type == "tool" and any(tool.is_hosted and tool.name == choice.name for tool in self.tools):
+        choice, tools = self.tool_choice, current_tools(self.tools, self.messages)
+        if choice.type == "tool" and any(tool.is_hosted and tool.name == choice.name for tool in tools):
             raise RequestError(
                 f"tool_choice asks for {choice.name!r}, which this server doesn't run; name a custom tool",
                 "tool_choice",
             )
         return Conversation(
             messages,
-            [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if not t.is_hosted],
+            [Tool(t.name, t.description, t.input_schema, t.strict) for t in tools if not t.is_hosted],
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             named_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use,

@@ -11,7 +11,13 @@ from shoal.api.dialects.openai.tools import TOOL_SEARCH, FlatTool, custom_argume
 from shoal.api.dialects.reasoning import Reasoning
 from shoal.api.streaming import new_id
 
-ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "custom_tool_call": "ctc_", "tool_search_call": "tsc_"}
+ID_PREFIXES = {
+    "message": "msg_",
+    "reasoning": "rs_",
+    "function_call": "fc_",
+    "custom_tool_call": "ctc_",
+    "tool_search_call": "tsc_",
+}
 
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
