@@ -113,7 +113,7 @@ def run(agent, modules, server, model, home):
 
 
 def write_model(folder, smol):
-    """Tiny weights under a real tokenizer, since an agent's prompt has some 70,000 bytes."""
+    """Tiny weights under a real tokenizer, since an agent's prompt has some 50,000 bytes."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     write_folder(folder, vocab_size=49152, max_position_embeddings=65536, eos_token_id=2, **sizes)
     (folder / "tokenizer.json").write_bytes((smol / "tokenizer.json").read_bytes())

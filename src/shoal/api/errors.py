@@ -82,7 +82,7 @@ def as_api_error(error: Exception) -> ApiError:
         sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
         # Coding agents compact their history when they read Anthropic's wording.
         too_long = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx_size - 1} maximum"
-        return ApiError(status, f"{too_long} ({error})", param, sizes)
+        return ApiError(status, f"{too_long}. The {error}", param, sizes)
     return ApiError(status, str(error), param)
 
 

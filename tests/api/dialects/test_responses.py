@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from shoal.api.dialects.openai.responses import store
 from shoal.api.dialects.openai.tools import CustomInput
+from shoal.api.in_process import without_server
 from tests.support.scripted_chat import hermes_call
 
 READ = {"type": "function", "name": "read", "parameters": {"properties": {"path": {"type": "string"}}}}
@@ -108,6 +109,12 @@ def test_an_answer_is_given_when_it_cannot_be_stored(responses, database, caplog
     database.write_text("not a database " * 100)
     reply = responses.create(input="a")
     assert (reply.output_text, reply.store, "is damaged" in caplog.text) == ("Yes.", False, True)
+
+
+def test_a_job_s_rows_are_not_stored(agent_server, model, database):
+    with without_server(agent_server.registry) as sender:
+        status, response = sender.send("/v1/responses", {"input": "a"}).result()
+    assert (status, response["store"], database.exists()) == (200, False, False)
 
 
 def test_a_store_of_version_1_opens(responses, model, database):

@@ -80,7 +80,16 @@ class ChangedTool(Body):
 
 class InputBlock(ContentBlock):
     type: Literal[  # type: ignore[assignment]
-        "text", "image", "document", "search_result", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_addition", "tool_removal"
+        "text",
+        "image",
+        "document",
+        "search_result",
+        "thinking",
+        "redacted_thinking",
+        "tool_use",
+        "tool_result",
+        "tool_addition",
+        "tool_removal",
     ]
     thinking: str = ""
     id: str = ""

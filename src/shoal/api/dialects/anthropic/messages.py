@@ -4,11 +4,19 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import RequestError
-from shoal.api.dialects.anthropic.content import Effort, InputMessage, TextBlock, ToolDefinition, current_tools, shown_messages, system_text
+from shoal.api.dialects.anthropic.content import (
+    Effort,
+    InputMessage,
+    TextBlock,
+    ToolDefinition,
+    current_tools,
+    shown_messages,
+    system_text,
+)
 from shoal.api.dialects.blocks import ReplyBlock, ReplyBlocks
 from shoal.api.dialects.fields import (
     MAX_TOOLS,
@@ -16,8 +24,6 @@ from shoal.api.dialects.fields import (
     FailFastList,
     ResponseFormat,
     SamplerFields,
-    Schema,
-    ToolName,
 )
 from shoal.api.dialects.prompt_length import count_tokens
 from shoal.api.dialects.reasoning import Thinking, first_budget
