@@ -1,6 +1,5 @@
 """/v1/chat/completions"""
 
-import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
@@ -12,10 +11,8 @@ from shoal.api.dialects.fields import MAX_TOOLS, Body, FailFastList
 from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.dialects.openai.tools import ChatTool, CustomInput, Toolbox, ToolChoice, custom_arguments
-from shoal.api.dialects.prompt_length import count_tokens
 from shoal.api.dialects.reasoning import ReasoningFields
 from shoal.api.service import ParsedChunk, ServiceDep, new_router
-from shoal.api.streaming import JsonResponse
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
 from shoal.engine.requests.request import Request
@@ -148,14 +145,6 @@ async def chat(body: ChatCompletion, service: ServiceDep) -> Response:
 
     kind, choices = ("chat.completion.chunk", streamed) if body.stream else ("chat.completion", unstreamed)
     return await respond(service, generation, body, prefix="chatcmpl-", kind=kind, choices=choices)
-
-
-@router.post("/v1/chat/completions/input_tokens")
-@router.post("/chat/completions/input_tokens", include_in_schema=False)
-async def count_input_tokens(body: ChatFields, service: ServiceDep) -> Response:
-    model = (await service.load(body.model)).runner.model
-    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(), service.image_hosts))
-    return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
 
 def _finish_reason(parsed: ParsedChunk) -> str | None:
