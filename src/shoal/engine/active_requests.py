@@ -9,7 +9,6 @@ from shoal.engine.requests.request import RequestHandle
 from shoal.engine.requests.results import Chunk, PrefillProgress, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.engine.stats import Stats
-from shoal.text.constraints.grammar import GrammarError
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +63,7 @@ class ActiveRequests:
 
     def fail(self, handle: RequestHandle, error: Exception) -> None:
         """End a request with any exception. One that Shoal didn't raise on purpose is logged too."""
-        if not isinstance(error, ShoalError | GrammarError):
+        if not isinstance(error, ShoalError):
             log.error("a request failed", exc_info=error)
         self.end(handle, error if isinstance(error, ShoalError) else ShoalError(first_line(error)))
 

@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 
+import shoal
 from shoal._errors import RequestError
+from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
+from shoal.text.chat.tools import Tool
 from shoal.text.constraints.gbnf import lark, lexemes
 from shoal.text.constraints.grammar import Constraint
 from tests.support.grammars import GRAMMARS, allowed, verdict
@@ -90,3 +93,26 @@ def test_a_bad_grammar_is_refused_with_its_fault(compiled, grammar, reason):
     with pytest.raises(RequestError, match=reason) as caught:
         compiled(grammar)
     assert caught.value.field == "grammar"
+
+
+@pytest.mark.parametrize("tools", [(), [Tool("f")]], ids=["alone", "beside tools"])
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [
+        ("", "Hm (!</think>\n\n(Hi! You!)"),
+        ("(Hi", "!)"),
+        ("<think>Hm</think>\n\n(Hi", "!)"),
+        ("<think>H", "m</think>\n\na!"),
+    ],
+)
+def test_a_grammar_applies_to_the_answer_after_reasoning(tiny, grammars, tools, prefill, rest):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    content = Constraint.from_gbnf('root ::= [^\\n(<]+ "!" | "(" root ")"', "grammar")
+    options = ReplyOptions(tools=tools, content_constraint=content, prefill=prefill)
+    plan = plan_reply(shoal.Tokenizer.load(tiny)._vocabulary, template, "<|im_start|>assistant\n", options)
+    matcher, rest = grammars.compile(plan.constraint), ("" if prefill else "<think>") + rest
+    assert (verdict(matcher, rest), verdict(matcher, rest[:-1])) == ("accepted", "unfinished")

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from shoal._errors import RequestError
-from shoal.text.constraints.grammar import Constraint, GrammarError, json_rule
+from shoal.text.constraints.grammar import Constraint, json_rule
 from tests.support.grammars import allowed, verdict, walk
 from tests.support.models import END
 
@@ -175,9 +175,9 @@ def test_what_cannot_be_enforced_is_refused_by_name(compiled, schema, reason):
 
 
 def test_a_grammar_that_fails_during_an_answer_is_the_fault_of_the_request(compiled):
-    with pytest.raises(GrammarError, match="schema can't be enforced on this answer") as caught:
+    with pytest.raises(RequestError, match="schema can't be enforced on this answer") as caught:
         compiled({"type": "null"}).accept(ord("a"))
-    assert isinstance(caught.value, RequestError) and caught.value.field == "schema"
+    assert caught.value.field == "schema"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.spec import Pooling
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
-from shoal.text.constraints.grammar import Matcher
+from shoal.text.constraints.matcher import Matcher
 from shoal.text.pictures import Picture
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from shoal.text.tokenizers.vocabulary import Vocabulary

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -13,10 +13,11 @@ import llguidance
 
 from shoal._errors import RequestError, first_line
 from shoal.text.constraints import deep_stack, prefill, schemas
-from shoal.text.constraints.digits import TAIL_BYTES, DigitLimit
+from shoal.text.constraints.digits import DigitLimit
 from shoal.text.constraints.gbnf import tokens
 from shoal.text.constraints.gbnf.lark import to_lark
 from shoal.text.constraints.gbnf.parser import GbnfError
+from shoal.text.constraints.matcher import Matcher, explain
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 256 << 10  # as a request gives it
@@ -35,7 +36,6 @@ _LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,
 )
 _LARK = re.compile(r"^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
-_JSON = re.compile(r"(?:^|\s)%json \{")
 
 
 @dataclass(frozen=True)
@@ -134,70 +134,6 @@ def _json_rule(schema: Mapping[str, Any], field: str, *, lenient: bool) -> str:
         raise RequestError(f"{field} is not a JSON schema: {first_line(error)}", field) from None
 
 
-def _reason(message: str) -> str:
-    """llguidance's error, without its place in a grammar that the caller never saw or its advice on its own options."""
-    if regex := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)error: (.*)", message):
-        return f"the regex {regex[1]:.100} is at fault: {first_line(regex[2])}"
-    if "coerce_one_of" in message:
-        return "the options of a oneOf may overlap; use anyOf, or give each a required property with its own const"
-    return first_line(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|; consider making.*", "", message))
-
-
-class GrammarError(RequestError):
-    """A grammar failed part of the way through generation."""
-
-
-class Matcher:
-    """One sequence's state in a grammar."""
-
-    def __init__(
-        self, matcher: llguidance.LLMatcher, field: str, vocabulary: Vocabulary, digits: DigitLimit | None, tail: bytes
-    ) -> None:
-        self._matcher, self._field, self._vocabulary, self._digits = matcher, field, vocabulary, digits
-        self._tail = tail[-TAIL_BYTES:]
-
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._field, self._vocabulary, self._digits, self._tail)
-
-    @property
-    def complete(self) -> bool:
-        """Whether only an end token can follow."""
-        return self._matcher.is_stopped()
-
-    def accept(self, token: int) -> None:
-        self._consume(token)
-        self._check()
-
-    def count_valid(self, drafts: Sequence[int]) -> int:
-        """How many of the leading draft tokens the grammar accepts."""
-        return self._matcher.validate_tokens(list(drafts))
-
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """The bitmask of allowed tokens for the next position, and for the one after each draft token."""
-        masks = [self._mask()]
-        self._check()
-        ahead = self.copy() if drafts else self
-        for token in drafts:
-            ahead._consume(token)
-            masks.append(ahead._mask())
-            if ahead._matcher.is_error():
-                return masks[:-1]
-        return masks
-
-    def _consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._tail = (self._tail + self._vocabulary.piece(token))[-TAIL_BYTES:]
-
-    def _mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        return self._digits.apply(mask, self._tail) if self._digits else mask
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = _reason(self._matcher.get_error())
-            raise GrammarError(f"{self._field} can't be enforced on this answer: {reason}; simplify it", self._field)
-
-
 class GrammarCompiler:
     """Compiles constraints for one model. Its token index is built at the first use, on the caller's thread."""
 
@@ -220,8 +156,8 @@ class GrammarCompiler:
         problems = matcher.get_grammar_warnings()
         matcher.compute_bitmask()
         if matcher.is_error() or problems:
-            raise RequestError(f"{field} can't be enforced: {_reason(matcher.get_error() or problems[0])}", field)
-        is_json = bool(_JSON.search(grammar))
+            raise RequestError(f"{field} can't be enforced: {explain(matcher.get_error() or problems[0])}", field)
+        is_json = "%json {" in grammar
         written = constraint.prefix and prefill.consume(
             constraint.prefix, matcher, tokenizer, self._vocabulary, is_json=is_json
         )
