@@ -4,7 +4,15 @@ import pytest
 USER = [{"role": "user", "content": "a"}]
 
 
-@pytest.mark.parametrize("hint", [{"options": {"top_k": 40.0, "num_predict": 9.0}}, {"options": {"num_ctx": 131072}}])
+@pytest.mark.parametrize(
+    "hint",
+    [
+        {"options": {"top_k": 40.0, "num_predict": 9.0}},
+        {"options": {"num_ctx": 131072}},
+        {"think": "high"},
+        {"think": True},
+    ],
+)
 def test_hints_and_whole_floats_are_taken(tiny_server, script, hint):
     script("ok")
     assert tiny_server.post("/api/chat", messages=USER, stream=False, **hint).json()["message"]["content"] == "ok"
