@@ -1,4 +1,4 @@
-"""A model whose reply is a function of its prompt's text. Only sampling is replaced: caches and grammars are real."""
+"""A model whose reply is a function of its prompt's text. Only logits are changed: caches and masks are real."""
 
 import itertools
 import json
@@ -50,10 +50,12 @@ class ScriptedChat:
             self.turns.append(turn)
             return generation
 
-        starts = {}
+        starts, real_sample = {}, Sampler.sample
 
         def sample(sampler, logits, readout, position, accepted):
-            return scripts[readout.seed][position - starts.setdefault(readout.seed, position)]
+            script, logits = scripts[readout.seed], logits.copy()
+            logits[script[min(position - starts.setdefault(readout.seed, position), len(script) - 1)]] += 1000
+            return real_sample(sampler, logits, readout, position, accepted)
 
         monkeypatch.setattr(Service, "generate", scripted_generate)
         monkeypatch.setattr(Sampler, "sample", sample)

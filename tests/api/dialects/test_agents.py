@@ -1,12 +1,14 @@
 """Requests with the shapes that Codex 0.177 and Claude Code 2.1 send. tests/support/agents.py runs the programs."""
 
+import re
+
 import anthropic
 import pytest
 
 from tests.support.agents import NOTE, PASSWORD, TASK, find_the_password
 
 RULES = "Work with care. " * 250
-SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string"}}, "required": ["cmd"]}
+SCHEMA = {"type": "object", "properties": {"cmd": {"type": "string", "pattern": "^(?!rm)"}}, "required": ["cmd"]}
 CALLS = ("shell", {"cmd": "ls"}), ("shell", {"cmd": f"cat {NOTE}"})
 RESULTS = {"ls": NOTE, f"cat {NOTE}": PASSWORD}
 USER = [{"role": "user", "content": "Hello"}]
@@ -121,6 +123,20 @@ def test_an_effort_reaches_the_template_in_every_form(agent_server, model, effor
         assert ("(effort: low)" if effort == "low" else "<think></think>") in model.prompt
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"reasoning_budget_tokens": 4}),
+        (CHAT, {"thinking_token_budget": 4, "thinking_budget_tokens": -1}),
+        (RESPONSES, {"reasoning": {"max_tokens": 4}}),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 4}}),
+    ],
+)
+def test_a_budget_closes_the_reasoning_in_every_form(agent_server, model, path, fields):
+    model.reply = "<think>" + "~" * 40
+    assert re.search(r'"(reasoning_content|text|thinking)":"~{4}"', post(agent_server, path, fields).text)
+
+
 def test_anthropic_s_documents_and_search_results_reach_the_prompt(tiny_server, model):
     content = [
         {"type": "document", "title": "one", "source": {"type": "text", "media_type": "text/plain", "data": "two"}},
@@ -136,10 +152,7 @@ def test_anthropic_s_documents_and_search_results_reach_the_prompt(tiny_server, 
 def test_anthropic_s_system_messages_change_the_tools_and_can_expire(agent_server, model):
     changes = [
         {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
-        {
-            "type": "tool_addition",
-            "tool": {"type": "tool_definition", "definition": {"name": "new", "input_schema": {}}},
-        },
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new", "input_schema": {}}}},
     ]
     brief = [{"role": "system", "content": text, "clear_at": "next_user_message"} for text in ("expired", "current")]
     messages = [*USER, brief[0], {"role": "assistant", "content": "Hi"}, *USER, brief[1]]
