@@ -152,7 +152,10 @@ def test_anthropic_s_documents_and_search_results_reach_the_prompt(tiny_server, 
 def test_anthropic_s_system_messages_change_the_tools_and_can_expire(agent_server, model):
     changes = [
         {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "old"}},
-        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "new", "input_schema": {}}}},
+        {
+            "type": "tool_addition",
+            "tool": {"type": "tool_definition", "definition": {"name": "new", "input_schema": {}}},
+        },
     ]
     brief = [{"role": "system", "content": text, "clear_at": "next_user_message"} for text in ("expired", "current")]
     messages = [*USER, brief[0], {"role": "assistant", "content": "Hi"}, *USER, brief[1]]
