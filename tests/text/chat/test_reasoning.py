@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_a_spent_budget_forces_what_is_left_of_the_end_marker(name, written, for
         tokens.append(token)
         tracker.add(bench.vocabulary.decode([token]))
     assert bench.vocabulary.decode(tokens) == forced
+
+
+def test_the_end_marker_is_forced_without_the_space_that_sentencepiece_adds():
+    vocabulary = SimpleNamespace(
+        encode=lambda text, **_: list(b" " + text.encode()), piece=lambda token: bytes([token])
+    )
+    assert ReasoningTracker(ReasoningRules(THINK, True, 0), vocabulary).forced_token() == ord("\n")
 
 
 def test_a_budget_closes_the_reasoning_with_the_same_bits_in_any_batch_and_under_drafts(server, tmp_path):

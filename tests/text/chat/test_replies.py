@@ -108,6 +108,11 @@ def test_calls_are_text_when_no_tool_is_offered_and_think_is_read_under_any_temp
     assert bench.parse(bench.plan(tools=[Tool("g")]), f"<tool_call>{G}") == ("", "", [("g", {})])
 
 
+def test_the_mark_of_a_turn_that_is_no_end_token_stays_out_of_the_answer():
+    bench = FormatBench(TEMPLATES["hermes"].replace("<|im_end|>", "<|done|>"), special=False)
+    assert bench.parse(bench.plan(), "Yes<|done|>") == ("", "Yes", [])
+
+
 def test_a_template_that_renders_no_calls_has_no_format_unless_its_model_is_known_to():
     assert detect_format(CHATML).calls is None
     assert detect_format("List of tools: {{ tools }}" + CHATML).calls == LFM2

@@ -48,6 +48,8 @@ def _detect(source: str, special_tokens: tuple[tuple[str, str], ...], end_tokens
     if not calls and "List of tools: " in source:
         calls = LFM2
     ends = [samples.before_turn_end(after)]
+    if calls and TAG.fullmatch(after.strip()) and after.strip() not in end_tokens:  # so it comes before the end token
+        ends.append(after)
     if calls and start:  # an answer and a call are then two messages, with markers between them
         between = samples.reply(CONTENT, [{}]).partition(CONTENT)[2].partition(TOOLS[0])[0]
         ends += [between.removesuffix(calls.openers[0])] * between.endswith(calls.openers[0])
