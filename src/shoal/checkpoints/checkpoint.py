@@ -16,6 +16,7 @@ class Checkpoint:
     path: Path  # the folder, or the first GGUF file
     metadata: Mapping[str, Any]  # config.json, or the GGUF keys
     tensors: Mapping[str, Tensor]
+    mmproj_files: tuple[Path, ...] = ()  # that may hold a GGUF model's vision tower, the likeliest first
 
     @property
     def takes_quant(self) -> bool:

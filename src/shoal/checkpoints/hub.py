@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, safetensors_folder
+from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
 from shoal.checkpoints.hub_client import client, hub_location, translate_errors
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,10 @@ def remove(name: str) -> None:
         _delete_files(path for path in folder.glob("snapshots/**/*") if path.is_file())
         shutil.rmtree(folder, ignore_errors=True)
     elif path := find_cached(name):
-        _delete_files(model_files(path))
+        own = model_files(path)
+        others = [file for file in folder.glob("snapshots/**/*.gguf") if gguf_file.is_model(file.name)]
+        in_use = {each for file in others if file not in own for each in mmproj.find(file)}
+        _delete_files([*own, *(set(mmproj.find(path)) - in_use)])
 
 
 def _delete_files(paths: Iterable[Path]) -> None:
@@ -166,9 +169,20 @@ def resolve(name: str) -> Path:
         return _resolve(repository, tag)
 
 
+def remote_mmproj(path: Path) -> tuple[Path, ...]:
+    """The one mmproj file that goes with a resolved model, if it is a GGUF file and its repository has any."""
+    if path.is_dir():
+        return ()
+    repository, revision, file = hub_location(path)
+    with translate_errors(repository, repository):
+        siblings = client().HfApi().model_info(repository, revision=revision, timeout=30).siblings or []
+    return mmproj.rank(path, (path.parents[file.count("/")] / each.rfilename for each in siblings))[:1]
+
+
 def download_weights(path: Path) -> None:
     """Fetch what is missing of a resolved model."""
-    for file in model_files(path):
+    # The mmproj comes first, since a model counts as downloaded once its own files are there.
+    for file in [*remote_mmproj(path), *model_files(path)]:
         if not file.is_file():
             _fetch(file)
     # Last, so that the previous revision stays in use until this one is complete.

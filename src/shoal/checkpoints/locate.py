@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, hub, safetensors_folder
+from shoal.checkpoints import gguf_file, hub, mmproj, safetensors_folder
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.hub_client import is_in_cache
 
@@ -52,12 +53,18 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
     partial = partial and is_in_cache(path)
     try:
         if not path.is_dir():
-            return gguf_file.open_gguf(path, partial=partial)
+            return _open_gguf(path, partial=partial)
         models = {gguf_file.part_names(file.name)[0] for file in path.glob("*.gguf") if gguf_file.is_model(file.name)}
         if models and not (path / "config.json").is_file():
             if len(models) > 1:
                 raise CheckpointError(f"{path} holds {len(models)} GGUF models; name one of its files")
-            return gguf_file.open_gguf(path / models.pop())
+            return _open_gguf(path / models.pop())
         return safetensors_folder.open_folder(path, partial=partial)
     except OSError as error:
         raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None
+
+
+def _open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
+    checkpoint = gguf_file.open_gguf(path, partial=partial)
+    first = checkpoint.path
+    return replace(checkpoint, mmproj_files=mmproj.find(first) if first.exists() else hub.remote_mmproj(first))

@@ -1,21 +1,25 @@
 """From a checkpoint to a model."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.gguf_file import open_gguf
+from shoal.checkpoints.hub_client import is_in_cache
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import ModelBuilder
+from shoal.models.building.mmproj import Mmproj
 from shoal.models.experts import experts_of
 from shoal.models.families import FAMILIES
 from shoal.models.families.bert import build_bert
 from shoal.models.families.family import Family
-from shoal.models.families.vision import TOWERS
+from shoal.models.families.vision import PROJECTORS, TOWERS
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import GatedDelta, Mamba2, ShortConv
 from shoal.models.primitives import Linear
-from shoal.models.spec import Layer, Model, tensors_in
+from shoal.models.spec import Layer, Model, PictureSpec, tensors_in
 
 Quant = Literal["q8_0", "q4_0", "none"]
 
@@ -67,7 +71,29 @@ def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | No
     Config(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
     family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
     config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
-    return _build(name, family, config, tensors, ctx_size)
+    return _with_mmproj(_build(name, family, config, tensors, ctx_size), checkpoint)
+
+
+def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
+    """With the tower of the first file that suits it. A folder may hold other models' files, so none has to."""
+    refusals = []
+    for path in checkpoint.mmproj_files:
+        try:
+            file = Mmproj.of(open_gguf(path, partial=is_in_cache(path)), checkpoint, model.spec)
+            if not isinstance(kind := file.projector_type, str) or kind not in PROJECTORS:
+                raise CheckpointError(f"its projector is {kind!r:.40}, and Shoal runs {', '.join(PROJECTORS)}")
+            tower, pictures = PROJECTORS[kind](file)
+            file.tensors.finish()
+            return _with_tower(model, tower, pictures, path)
+        except (CheckpointError, OSError) as error:
+            refusals.append(f"{path.name} is passed over: {error}")
+    return replace(model, spec=replace(model.spec, tower_refusal=refusals[0])) if refusals else model
+
+
+def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
+    if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
+        raise CheckpointError(f"{path} has picture settings that don't suit its model; download it again")
+    return replace(model, spec=replace(model.spec, pictures=pictures), vision=tower)
 
 
 def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
@@ -87,10 +113,7 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
     model = _build(kind, FAMILIES[name], config, tensors, ctx_size)
     if kind not in TOWERS:
         return model
-    tower, pictures = TOWERS[kind](checkpoint.path, whole, tensors, model.spec)
-    if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
-        raise CheckpointError(f"{checkpoint.path} has picture settings that don't suit its model; download it again")
-    return replace(model, spec=replace(model.spec, pictures=pictures), vision=tower)
+    return _with_tower(model, *TOWERS[kind](checkpoint.path, whole, tensors, model.spec), checkpoint.path)
 
 
 def _build(name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None) -> Model:

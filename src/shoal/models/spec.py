@@ -63,6 +63,7 @@ class ModelSpec:
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
     pooling: Pooling | None = None
     pictures: PictureSpec | None = None
+    tower_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -195,6 +195,8 @@ def _load_on(
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
+    if spec.tower_refusal:
+        log.warning("%s runs as text alone. %s", name, spec.tower_refusal)
     card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard

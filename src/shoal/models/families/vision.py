@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import read_json
+from shoal.models.building.mmproj import Mmproj
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Linear, Mlp
@@ -92,6 +93,8 @@ TOWERS: dict[str, Callable[[Path, Config, TensorLoader, ModelSpec], tuple[Model,
     "idefics3": _idefics3,
     "llava": _llava,
 }
+# By the projector_type of an mmproj file. A builder raises if the file is not for this model.
+PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {}
 
 
 def _tower(settings: Config, tensors: TensorLoader, layers: int, *, clip: bool) -> Model:
