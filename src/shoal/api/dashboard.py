@@ -79,7 +79,7 @@ def _model(runner: Runner) -> dict[str, Any]:
         "name": runner.name,
         "format": model.card.format,
         "accepts_images": model.card.spec.pictures is not None,
-        "embeds": model.card.spec.pooling is not None,
+        "embeds": not model.card.spec.generates,
         "outage": runner.outage,
         "running": stats.running,
         "waiting": stats.waiting,

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Floats
-from shoal.models.spec import Pooling
+from shoal.models.readouts import Classify, Pool
+from shoal.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,8 @@ class Readout:
     history: Sequence[int] = ()  # for penalties: every token before the first sample
     prompt_length: int = 0  # how much of `history` is prompt
     masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
-    pooling: Pooling | None = None  # an encoder's rows, as many as `samples`, become one embedding instead
+    pooling: Pool | Classify | None = None  # the rows, as many as `samples`, become one embedding or score instead
+    second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
 
     @property
     def rows(self) -> int:
@@ -105,7 +107,7 @@ class SpanResult:
     logprobs: Sequence[Logprob] = ()  # of `tokens`, if asked for
     scores: Sequence[Logprob] = ()  # of the readout's targets
     error: str | None = None  # this span alone failed
-    embedding: bytes | None = None  # little-endian float32
+    embedding: bytes | None = None  # little-endian float32; from a reranker, its one score
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +226,17 @@ def rows_read(spans: Sequence[Span]) -> list[int]:
         end += len(span.tokens)
         if span.readout:
             rows += range(end - span.readout.rows, end)
+    return rows
+
+
+def position_rows(spans: Sequence[Span], spec: ModelSpec) -> list[int]:
+    """Each token's row in a table of learned positions."""
+    has_types, rows = isinstance(spec.readout, Classify) and spec.readout.has_token_types, list[int]()
+    for span in spans:
+        end = second = span.start + len(span.tokens)
+        if has_types and span.readout and span.start < span.readout.second_text < end:
+            second = span.readout.second_text
+        rows += [*range(span.start, second), *range(spec.context + second, spec.context + end)]
     return rows
 
 

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.routing import choose_experts
-from shoal.backends.contract import CacheLayout, Span, image_rows, rows_read
+from shoal.backends.contract import CacheLayout, Span, image_rows, position_rows, rows_read
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
@@ -62,7 +62,7 @@ class ReferenceStage:
         return self._dense(table)[[token for span in self._spans for token in span.tokens]] * scale
 
     def positions(self, table: Tensor) -> Floats:
-        return np.concatenate([self._dense(table)[span.start :][: len(span.tokens)] for span in self._spans])
+        return self._dense(table)[position_rows(self._spans, self._model.spec)]
 
     def read_rows(self, x: Floats) -> Floats:
         return x[rows_read(self._spans)]
@@ -146,9 +146,13 @@ class ReferenceStage:
                 keys[slots[-count:]], values[slots[-count:]] = key[rows], value[rows]
             grouped = query[rows].reshape(count, heads.kv_count, -1, heads.size)
             scores = np.einsum("thgd,shd->hgts", grouped, keys[slots]) * heads.scale
+            distance = positions[-count:, None] - positions
+            if bias := heads.position_bias:
+                scores += self._dense(bias)[:, bias.columns // 2 - distance].reshape(scores.shape)
+            visible = abs(distance) < (heads.window or math.inf)
             if self._model.spec.causal:
-                distance = positions[-count:, None] - positions
-                scores = np.where((distance >= 0) & (distance < (heads.window or math.inf)), scores, -np.inf)
+                visible &= distance >= 0
+            scores = np.where(visible, scores, -np.inf)
             sinks = self._dense(heads.sinks).reshape(heads.kv_count, -1, 1, 1) if heads.sinks else np.float32(-np.inf)
             peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
             weights = np.exp(scores - peak)

@@ -53,7 +53,7 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
             f"--quant applies to safetensors of floats, and {checkpoint.path} is {kind}; leave it out"
         )
     # Eight bits move the embeddings of the shortest texts by more than a cosine of 0.999.
-    quant = quant or ("none" if model.spec.pooling else "q8_0")
+    quant = quant or ("q8_0" if model.spec.generates else "none")
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
 
 

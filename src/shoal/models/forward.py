@@ -7,6 +7,7 @@ from shoal.models.experts import DenseAndExperts, Experts, FeedForward
 from shoal.models.mixers import Attention, GatedDelta, LatentAttention, Mamba2, Mixer, ShortConv
 from shoal.models.ops import Array, Ops
 from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.readouts import DenseHead
 from shoal.models.spec import LayerEmbeddings, LayerInput, Model
 
 
@@ -54,6 +55,11 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     assert model.head
     spec = model.spec
     rows = _normed(ops, rows, model.final_norm if spec.causal else None)
+    if isinstance(model.head, DenseHead):
+        for dense in model.head.layers:
+            rows = ops.linear(rows, dense.linear, None)
+            rows = ops.soft_cap(rows, 1.0) if dense.tanh else rows
+        return rows
     logits = ops.linear(rows, model.head, None) if isinstance(model.head, Linear) else ops.mlp(rows, model.head, None)
     logits = _scaled(ops, logits, spec.logit_scale)
     return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
@@ -69,6 +75,8 @@ def input_width(model: Model, layers: range) -> int | None:
 
 def head_width(model: Model) -> int | None:
     """Of what `head` is given."""
+    if isinstance(model.head, DenseHead):
+        return model.spec.width
     return (model.head.up if isinstance(model.head, Mlp) else model.head).weight.columns if model.head else None
 
 

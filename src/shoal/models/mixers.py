@@ -15,7 +15,9 @@ class Heads:
     size: int  # of a query and of a key
     scale: float  # of the scores
     rope: Rope | None = None  # any `growth` applies to the queries alone
-    window: int | None = None  # positions that a token sees, its own included
+    window: int | None = None  # positions that a token sees, its own included; in an encoder, on each side
+    # An encoder's, added to the scores: [heads, 2 x context - 1], by key position less query position, rising.
+    position_bias: Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None

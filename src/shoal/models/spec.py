@@ -1,7 +1,7 @@
 """A model as data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
@@ -9,17 +9,9 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import FeedForward, experts_of
 from shoal.models.mixers import Heads, Mixer, heads_of
 from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
+from shoal.models.readouts import Classify, DenseHead, Pool, Sample
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """How an encoder's rows become one embedding."""
-
-    mode: Literal["mean", "cls", "max", "lasttoken"]
-    normalised: bool
-    lower_case: bool = False  # of the text, before it is tokenised
 
 
 @dataclass(frozen=True)
@@ -59,11 +51,15 @@ class ModelSpec:
     residual_scale: float = 1.0  # of each branch, before it is added
     logit_scale: float = 1.0
     logit_cap: float | None = None  # of a soft cap
-    causal: bool = True  # if not, it is an encoder: a span is a whole sequence, and each row sees all of it
+    causal: bool = True  # the mask. If not, a span is a whole sequence, and a row sees later ones too
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
-    pooling: Pooling | None = None
+    readout: Sample | Pool | Classify = field(default_factory=Sample)
     pictures: PictureSpec | None = None
     tower_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
+
+    @property
+    def generates(self) -> bool:
+        return isinstance(self.readout, Sample) or (isinstance(self.readout, Classify) and self.readout.generates)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +117,7 @@ class Model:
     layer_embeddings: LayerEmbeddings | None = None
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
-    head: Linear | Mlp | None = None  # gives logits, or a tower's rows for the prompt
+    head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a tower's rows for the prompt
     vision: "Model | None" = None
 
     def first_tensors(self) -> Iterator[Tensor]:

@@ -18,6 +18,7 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.request import Request, check_count, check_purpose
 from shoal.engine.requests.results import Result
+from shoal.models.readouts import Pool
 
 router = new_router()
 
@@ -132,7 +133,7 @@ def _unwrap(item: Any) -> Any:
 def _request(
     model: LoadedModel, inputs: Sequence[Any], dimensions: int | None, priority: int, *, truncate: bool
 ) -> Request:
-    check_purpose(model, embeds=True)
+    check_purpose(model, "embed")
     check_count(len(inputs), 1)
     spec, special_tokens = model.card.spec, model.vocabulary.encode("")
     if dimensions not in (None, spec.width):
@@ -140,7 +141,9 @@ def _request(
     prompts = []
     for number, item in enumerate(map(_unwrap, inputs)):
         if isinstance(item, str):
-            item = model.vocabulary.encode(item.lower() if spec.pooling and spec.pooling.lower_case else item)
+            item = model.vocabulary.encode(
+                item.lower() if isinstance(spec.readout, Pool) and spec.readout.lower_case else item
+            )
         elif not isinstance(item, list) or not item or item[: len(special_tokens[:1])] != special_tokens[:1]:
             # Some clients send the ids of OpenAI's tokenizer, which would give a meaningless embedding.
             raise RequestError(
@@ -155,4 +158,4 @@ def _request(
             if len(item) <= model.ctx_size
             else item[: model.ctx_size - len(special_tokens[1:])] + special_tokens[1:]
         )
-    return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, embeds=True)
+    return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, purpose="embed")

@@ -49,7 +49,7 @@ def _layers_by_window(model: Model, limit: int) -> dict[int | None, list[int]]:
     groups: dict[int | None, list[int]] = {None: []}
     for index, layer in enumerate(model.layers):
         if layer.heads:
-            window = layer.heads.window
+            window = layer.heads.window if model.spec.causal else None  # an encoder's span is its whole sequence
             groups.setdefault(window if window and window < limit else None, []).append(index)
     return groups
 

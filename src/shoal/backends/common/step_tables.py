@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import CacheLayout, Span, Stage, StateUse, check_span, image_rows, rows_read
+from shoal.backends.contract import CacheLayout, Span, Stage, StateUse, check_span, image_rows, position_rows, rows_read
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
@@ -73,6 +73,7 @@ class StepTables:
             raise ValueError("this stage needs the previous stage's row for each token")
         offsets = np.repeat(self.starts - self.firsts[:-1], np.diff(self.firsts))
         self.positions: Indices = np.arange(len(self.tokens), dtype=np.int32) + offsets
+        self.position_rows = np.array(position_rows(spans, spec) if model.positions else [], np.int32)
         self.groups = [PageTables(self, lengths, index, layout) for index in range(len(layout.groups))]
         read = rows_read(spans)
         self.read = np.array(read or [0], np.int32)  # not every runtime takes an empty array

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.sizing import PAGE, Capacity
-from shoal.backends.contract import Span, check_span, image_rows, rows_read
+from shoal.backends.contract import Span, check_span, image_rows, position_rows, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention import QueryChunk, most_queries, query_unit
@@ -148,7 +148,7 @@ class Batch:
             for rope, angles in self._rope_tables.items():
                 angles[start : self._rope_positions] = rope.table(start, self._rope_positions)
         if not self.spec.causal:
-            self.positions[: len(tokens)] = row_info[::2]
+            self.positions[: len(tokens)] = position_rows(spans, self.spec)
         if self._takes_pictures:
             self._load_pictures(spans)
         return len(tokens), len(read)

@@ -33,6 +33,10 @@ def _unsupported_parts(model: Model) -> Iterator[str]:
     for layer in model.layers:
         if type(layer.mixer) in _MIXERS:
             yield _MIXERS[type(layer.mixer)]
+        if layer.heads and layer.heads.position_bias:
+            yield "relative position bias"
+        if layer.heads and layer.heads.window and not model.spec.causal:
+            yield "two-sided windows"
         if layer.heads and layer.heads.sinks:
             yield "attention sinks"
         if layer.heads and layer.heads.kv_layer is not None:

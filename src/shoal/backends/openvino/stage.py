@@ -78,7 +78,7 @@ class _GraphStage(ABC):
         x = step.embed(self._embedding, self._model.spec.embedding_scale) if self._embedding else hidden
         inputs: Inputs = {"x": np.asarray(x, np.float32)}
         if self._positions:
-            inputs["positions"] = self._positions.take(step.positions)
+            inputs["positions"] = self._positions.take(step.position_rows)
         for rope_index, rope in enumerate(self._ropes):
             inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(rope.at(step.positions), 2, axis=1)
         return self._run(step, inputs)

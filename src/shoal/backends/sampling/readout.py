@@ -1,6 +1,5 @@
 """Turns the last stage's rows into each span's result. Logits exist only a slice at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 from typing import cast
@@ -8,17 +7,27 @@ from typing import cast
 import numpy as np
 
 from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage
+from shoal.backends.sampling.pooling import read_pooled
 from shoal.backends.sampling.sampler import Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
-from shoal.models.spec import Pooling
 
 _EMPTY_RESULT = SpanResult()
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
-    if (first := spans[0].readout) and first.pooling:
-        ends = np.cumsum([len(span.tokens) for span in spans])
-        return [_pool(own, first.pooling) for own in np.split(rows, ends[:-1])]
+    pooled = {index: span.readout for index, span in enumerate(spans) if span.readout and span.readout.pooling}
+    if not pooled:
+        return _read_tokens(stage, sampler, spans, rows)
+    # A decoder's step may also hold unfinished prompts, and sequences that write text.
+    counts = [span.readout.rows if span.readout else 0 for span in spans]
+    is_pooled = np.repeat([index in pooled for index in range(len(spans))], counts)
+    vectors = iter(read_pooled(stage, list(pooled.values()), rows if is_pooled.all() else rows[is_pooled]))
+    rest = [span for index, span in enumerate(spans) if index not in pooled]
+    others = iter(_read_tokens(stage, sampler, rest, rows[~is_pooled]))
+    return [next(vectors if index in pooled else others) for index in range(len(spans))]
+
+
+def _read_tokens(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
     if not hasattr(stage, "sample"):
         return _read_on_host(stage, sampler, spans, rows)
     starts = [0, *accumulate(span.readout.rows if span.readout else 0 for span in spans)]
@@ -60,17 +69,6 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
         for _ in own:  # the rows after a rejected draft or an error
             pass
     return results
-
-
-def _pool(rows: Floats, pooling: Pooling) -> SpanResult:
-    if pooling.mode in ("mean", "max"):
-        vector = rows.mean(axis=0, dtype=np.float64) if pooling.mode == "mean" else rows.max(axis=0)
-    else:
-        vector = rows[0 if pooling.mode == "cls" else -1]
-    if not np.isfinite(vector).all():
-        return SpanResult(error="the model gave an embedding that is not numbers; its weights may be damaged")
-    length = max(math.sqrt(np.square(vector, dtype=np.float64).sum()), 1e-12) if pooling.normalised else 1.0
-    return SpanResult(embedding=(vector / length).astype("<f4").tobytes())
 
 
 def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[Floats]) -> SpanResult:

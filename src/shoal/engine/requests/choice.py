@@ -12,7 +12,7 @@ from shoal.checkpoints.blocks import Floats
 from shoal.engine.requests.line_limits import LineCutter, LineLimits
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
-from shoal.models.spec import Pooling
+from shoal.models.readouts import Classify, Pool
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
 from shoal.text.constraints.matcher import Matcher
 from shoal.text.pictures import Picture
@@ -29,8 +29,9 @@ class OutputRules:
     stops: Items[str]
     stop_tokens: frozenset[int]
     matcher: Matcher | None  # at the start of the grammar; never advanced
-    pooling: Pooling | None  # the answer is an embedding
+    pooling: Pool | Classify | None  # the answer is an embedding or a score
     starts_text: bool  # a chat's reply, whose leading space is dropped, and not a continuation
+    pools_last_row: bool = False  # a decoder's prompt is chunked and cached, and only its last row is read
     line_limits: LineLimits | None = None
     reasoning: ReasoningRules | None = None
     marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser
@@ -52,6 +53,7 @@ class Choice:
         self._scores: list[Logprob] = []
         self.pictures: Items[Picture] = ()  # until `set_image_rows` is given their rows
         self._images: list[ImageRows] = []  # with offsets in the whole prompt
+        self.second_text = 0  # as in `Readout`
         self._plain = Readout(rules.params, seed, number)
 
     @property
@@ -90,7 +92,10 @@ class Choice:
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
         pages = [table[:] for table in sequence.pages]
         if rules.pooling:
-            return Span(0, sequence.tokens, pages, Readout(rules.params, samples=end, pooling=rules.pooling))
+            rows = 1 if rules.pools_last_row else end
+            pooled = Readout(rules.params, samples=rows, pooling=rules.pooling, second_text=self.second_text)
+            own, is_whole = sequence.tokens[scheduled.start : end], end == len(sequence.tokens)
+            return Span(scheduled.start, own, pages, pooled if is_whole else None, state=scheduled.state)
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Items[bytes] = ()
         if samples and (matcher := self._grammar()):

@@ -20,7 +20,7 @@ def chat_request(
     `base` gives the settings. Its prompts, if any, are tokens that go before the conversation's, and its constraint
     applies to a reply that is not a tool call.
     """
-    check_purpose(model, embeds=False)
+    check_purpose(model, "generate")
     prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
     tokens, pictures = encode_chat(prompt, model, image_hosts)
     request = replace(

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
@@ -18,6 +18,7 @@ from shoal.engine.requests.options import Sampling
 from shoal.engine.scheduling.replicas import Replica
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
+from shoal.models.readouts import Classify, Pool, Sample
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures import Picture
@@ -26,6 +27,8 @@ from shoal.text.tokenizers.vocabulary import check_tokens
 MAX_SEQUENCES = 16384  # prompts x n
 # A template may open the reply with a few tokens, such as <think>, that it leaves out once the reply is history.
 _GENERATION_PROMPT_TOKENS = 8
+
+Purpose = Literal["generate", "embed", "rerank"]
 
 DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -40,7 +43,8 @@ class Request:
     starts_text: bool = False  # a chat's reply, not a continuation of the prompt's text
     constraint: Constraint | None = None  # in place of any in `sampling`
     pictures: Items[Items[Picture]] = ()  # of each prompt, if any has some
-    embeds: bool = False
+    purpose: Purpose = "generate"
+    second_texts: Items[int] = ()  # where the document starts in each of a cross-encoder's prompts
     reports_progress: bool = False  # a streamed request gets `PrefillProgress` chunks before its first token
     line_limits: LineLimits | None = None
     reply: ReplyFormat | None = None  # of a chat
@@ -80,17 +84,23 @@ def check_count(prompts: int, n: int) -> None:
         )
 
 
-def check_purpose(model: LoadedModel, *, embeds: bool) -> None:
-    if embeds and not model.card.spec.pooling:
-        raise RequestError("this model writes text and gives no embeddings; name one such as all-MiniLM-L6-v2", "model")
-    if model.card.spec.pooling and not embeds:
-        raise RequestError("this model gives embeddings and writes no text; call /v1/embeddings or /api/embed", "model")
+def check_purpose(model: LoadedModel, purpose: Purpose) -> None:
+    spec = model.card.spec
+    embeds, reranks = isinstance(spec.readout, Pool), isinstance(spec.readout, Classify)
+    does = "gives embeddings" if embeds else "reranks" if reranks else "writes text"
+    if purpose == "embed" and not embeds:
+        raise RequestError(f"this model {does} and gives no embeddings; name one such as all-MiniLM-L6-v2", "model")
+    if purpose == "rerank" and not reranks:
+        raise RequestError(f"this model {does} and is no reranker; name one such as ms-marco-MiniLM-L6-v2", "model")
+    if purpose == "generate" and not spec.generates:
+        routes = "/v1/embeddings or /api/embed" if embeds else "/v1/rerank"
+        raise RequestError(f"this model {does} and writes no text; call {routes}", "model")
 
 
 def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[Choice]]:
     """Check a request against a model. This may compile a grammar, so it runs on the caller's thread."""
     sampling, spec, size = request.sampling, model.card.spec, model.card.spec.vocabulary
-    check_purpose(model, embeds=request.embeds)
+    check_purpose(model, request.purpose)
     check_count(len(request.prompts), sampling.n)
     check_tokens(sampling.logit_bias, size, "logit_bias")
     check_tokens(sampling.stop_token_ids, size, "stop_token_ids")
@@ -111,7 +121,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         stops=sampling.stop,
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
         matcher=model.grammars.compile(constraint) if constraint else None,
-        pooling=spec.pooling,
+        pooling=None if request.purpose == "generate" or isinstance(spec.readout, Sample) else spec.readout,
+        pools_last_row=spec.causal,
         line_limits=request.line_limits,
         starts_text=request.starts_text and not constraint,
         reasoning=reply.reasoning_rules if is_followed else None,
@@ -132,6 +143,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
             sequence.likely_branches = branches
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
             choices[-1].pictures = pictures
+    for choice, start in zip(choices, request.second_texts, strict=False):
+        choice.second_text = start
     return group, choices
 
 

@@ -8,7 +8,8 @@ from shoal.checkpoints.checkpoint import read_json, read_json_list
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Mlp
-from shoal.models.spec import Layer, Model, ModelSpec, Pooling
+from shoal.models.readouts import Pool
+from shoal.models.spec import Layer, Model, ModelSpec
 
 _MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
 
@@ -40,7 +41,7 @@ def build_bert(folder: Path, config: Config, tensors: TensorLoader) -> Model:
         context=min(positions, options.count("max_seq_length", longest)),
         causal=False,
         post_norm=True,
-        pooling=_pooling(folder, bool(options.get("do_lower_case"))),
+        readout=_pooling(folder, width, bool(options.get("do_lower_case"))),
     )
     root = tensors.prefix("embeddings.word_embeddings.weight", "")
 
@@ -76,7 +77,7 @@ def build_bert(folder: Path, config: Config, tensors: TensorLoader) -> Model:
     )
 
 
-def _pooling(folder: Path, lower_case: bool) -> Pooling:
+def _pooling(folder: Path, width: int, lower_case: bool) -> Pool:
     modules = read_json_list(folder / "modules.json")
     kinds = [str(module.get("type")).rpartition(".")[2] for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
@@ -91,6 +92,9 @@ def _pooling(folder: Path, lower_case: bool) -> Pooling:
         key.removeprefix("pooling_mode_") for key, value in stored.items() if key.startswith("pooling_mode_") and value
     ]
     mode = stored.get("pooling_mode") or "+".join(_MODES.get(flag, flag) for flag in flags)
-    return Pooling(
-        Config(folder, {"pooling_mode": mode}).require("pooling_mode", *_MODES.values()), len(kinds) == 3, lower_case
+    return Pool(
+        mode=Config(folder, {"pooling_mode": mode}).require("pooling_mode", *_MODES.values()),
+        dimensions=width,
+        normalised=len(kinds) == 3,
+        lower_case=lower_case,
     )

@@ -11,6 +11,7 @@ from shoal.api.service import ServiceDep, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
 from shoal.engine.loaded_model import ModelCard
+from shoal.models.readouts import Pool
 from shoal.text.chat.thinking import can_think
 from shoal.text.infill import can_infill
 from shoal.text.tokenizers.tokenizer import read_vocabulary
@@ -60,9 +61,9 @@ def show(body: Show, service: ServiceDep) -> dict[str, Any]:
         "vocab_size": spec.vocabulary,
     }
     general = {"general.architecture": spec.architecture, "general.parameter_count": card.parameters}
-    capabilities = {"completion": spec.causal, "tools": template, "thinking": can_think(template)}
-    capabilities |= {"vision": bool(spec.pictures), "embedding": bool(spec.pooling)}
-    capabilities["insert"] = spec.causal and can_infill(vocabulary)
+    capabilities = {"completion": spec.generates, "tools": template, "thinking": can_think(template)}
+    capabilities |= {"vision": bool(spec.pictures), "embedding": isinstance(spec.readout, Pool)}
+    capabilities["insert"] = spec.generates and can_infill(vocabulary)
     return {
         "modelfile": "",
         "parameters": "",

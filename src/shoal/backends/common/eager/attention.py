@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from shoal.backends.common.eager.library import Array, ArrayLibrary, RowPool
 from shoal.backends.common.step_tables import Indices, PageTables, StepTables
 from shoal.backends.contract import CacheLayout
+from shoal.checkpoints.tensor import Tensor
 from shoal.models.mixers import Heads
 
 _MAX_SCORES = 1 << 27  # in one call, since a runtime with no fused kernel for a shape holds them all
@@ -21,13 +23,14 @@ class _SpanBucket:
     rows: Array  # [spans, tokens], among the step's
     # [spans, keys]. A shorter span repeats its own last slot: another's might hold NaN, which no mask removes.
     slots: Array
-    mask: Array | None  # [spans, 1, tokens, keys], true where a key is visible
+    mask: Array | None  # [spans, 1, tokens, keys], true where a key is visible; or for each head, added to its scores
 
 
 class GatheredAttention:
     def __init__(self, library: ArrayLibrary, layout: CacheLayout, *, causal: bool) -> None:
         self._library, self._layout, self._causal = library, layout, causal
         self._pools: dict[int, list[RowPool]] = {}  # by layer: keys and any values, as [slots, heads, size]
+        self._on_host = cache(Tensor.dense)
         self._step_cache: dict[Hashable, Any] = {}  # tables that several layers of a step use
 
     def begin(self, step: StepTables) -> None:
@@ -67,7 +70,9 @@ class GatheredAttention:
         self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, tables: PageTables
     ) -> Array:
         """A decoder's keys and values are its pools, and an encoder's are the step's own rows."""
-        buckets, order = self._per_step(("buckets", tables, heads.window), lambda: self._buckets(tables, heads.window))
+        buckets, order = self._per_step(
+            ("buckets", tables, heads.window, heads.position_bias), lambda: self._buckets(tables, heads)
+        )
         concatenate, parts = self._library.xp.concatenate, []
         for bucket in buckets:
             own, key = query[bucket.rows].swapaxes(1, 2), keys[bucket.slots].swapaxes(1, 2)
@@ -81,9 +86,19 @@ class GatheredAttention:
             parts.append(attended.swapaxes(1, 2).reshape(spans * tokens, heads.count, -1))
         return parts[0] if len(parts) == 1 else concatenate(parts, 0)[order]
 
-    def _buckets(self, tables: PageTables, window: int | None) -> tuple[list[_SpanBucket], Array]:
+    def _encoder_mask(self, heads: Heads, count: int) -> Array | None:
+        bias, window = heads.position_bias, heads.window or count
+        if not bias and window >= count:
+            return None
+        ahead = np.arange(count) - np.arange(count)[:, None]
+        mask = (abs(ahead) < window)[None]
+        if bias:
+            mask = np.where(mask, self._on_host(bias)[:, bias.columns // 2 + ahead], np.float32(-np.inf))
+        return self._library.to_device(mask[None])
+
+    def _buckets(self, tables: PageTables, heads: Heads) -> tuple[list[_SpanBucket], Array]:
         """Also the order that puts their results back."""
-        step, to_device = self._step, self._library.to_device
+        step, to_device, window = self._step, self._library.to_device, heads.window
         counts = np.diff(step.firsts)
         ends = step.starts + counts
         lows: Indices = np.maximum(step.starts + 1 - window, 0) if window else np.zeros_like(ends)
@@ -95,7 +110,7 @@ class GatheredAttention:
             rows = np.add.outer(step.firsts[spans], np.arange(count, dtype=np.int32))
             every_row.append(rows.ravel())
             if not self._causal:
-                buckets.append(_SpanBucket(to_device(rows), to_device(rows), None))
+                buckets.append(_SpanBucket(to_device(rows), to_device(rows), self._encoder_mask(heads, count)))
                 continue
             seen = np.add.outer(lows[spans], np.arange((ends - lows)[spans].max(), dtype=np.int32))
             slots = tables.slots_of(np.array(spans)[:, None], np.minimum(seen, ends[spans, None] - 1))

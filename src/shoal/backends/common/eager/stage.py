@@ -69,7 +69,7 @@ class EagerStage:
         return self._library.to_device(self._table(table).take(self._step.tokens) * np.float32(scale))
 
     def positions(self, table: Tensor) -> Array:
-        return self._library.to_device(self._table(table).take(self._step.positions))
+        return self._library.to_device(self._table(table).take(self._step.position_rows))
 
     def read_rows(self, x: Array) -> Array:
         return x[self._library.to_device(self._step.read)]

@@ -51,6 +51,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
     chunks: T  # `QueryChunk`s
     chunk_count: T  # the address of the count
     sinks: T  # float32 for each query head, or 0
+    biases: T  # float32, as `Heads.position_bias`
     queries: T
     query_stride: T
     out: T
@@ -64,6 +65,7 @@ class Mask:
     scale: float
     window: int | None
     causal: bool
+    bias_columns: int = 0  # of a relative position bias
 
 
 def attention(v: Simd, address: Value, first: Value, last: Value, *, heads: HeadShape, mask: Mask) -> None:
@@ -85,7 +87,7 @@ class _AttentionTask:
         self.v, self.heads, self.mask, self.cache, self.head, self.chunk = v, heads, mask, cache, head, chunk
         self.span_start = v.load_index(cache.row_info, 2 * chunk.row)
         self.table_start = v.load_index(cache.row_info, 2 * chunk.row + 1)
-        self.count, self.end = chunk.queries, self._position(chunk.queries - 1) + 1 if mask.causal else chunk.end
+        self.count, self.end = chunk.queries, self._visible_end(chunk.queries - 1)
         most = most_queries(heads)
         self.queries, self.outputs = v.scratch(most * heads.size * 4), v.scratch(most * heads.value_size * 4)
         self.maxima, self.sums = v.scratch(most * 4), v.scratch(most * LANES * 4)
@@ -94,7 +96,7 @@ class _AttentionTask:
         self.transposed = v.scratch(SEGMENT * _MOST_VECTORS * LANES * 2 if heads.latent_size else 0)
 
     def emit(self, arguments: AttentionArguments[Value]) -> None:
-        v, size = self.v, self.heads.value_size
+        v, size, self.biases = self.v, self.heads.value_size, arguments.biases
         for query in v.range(0, self.count):
             self._start(arguments, query)
         # A segment wholly before a query's window leaves its result unchanged, so it may be processed or skipped.
@@ -143,10 +145,23 @@ class _AttentionTask:
     def _query_address(self, base: Value, stride: Value, query: Value, size: int) -> Value:
         return base + (self.chunk.row + self._token(query)) * stride + self._query_head(query) * (4 * size)
 
+    def _visible_end(self, query: Value) -> Value:
+        """The position after the last that a query may see."""
+        if self.mask.causal:
+            return self._position(query) + 1
+        window = self.mask.window
+        return (self._position(query) + window).at_most(self.chunk.end) if window else self.chunk.end
+
     def _visible(self, segment: Value, query: Value) -> Value:
         """How many of the segment's positions a query may see."""
-        end = self._position(query) + 1 if self.mask.causal else self.end
-        return (end - segment).at_least(0).at_most(SEGMENT)
+        return (self._visible_end(query) - segment).at_least(0).at_most(SEGMENT)
+
+    def _add_bias(self, segment: Value, query: Value, scores: Value) -> None:
+        v, columns = self.v, self.mask.bias_columns
+        biases = self.biases + (self._query_head(query) * columns + columns // 2 + segment - self._position(query)) * 4
+        for start in v.range(0, self._visible(segment, query), PAGE):
+            at = scores + start * 4
+            v.store(at, v.load_f32(at) + v.load_f32(biases + start * 4) * math.log2(math.e))
 
     def _mask_before_window(self, segment: Value, query: Value, scores: Value, window: int) -> None:
         v, masked_count = self.v, (self._position(query) + 1 - window - segment).at_most(SEGMENT)
@@ -164,6 +179,8 @@ class _AttentionTask:
                 self._score(first, queries, positions)
             for index in v.range(0, count):
                 scores = self.scores + index * (4 * SEGMENT)
+                if self.mask.bias_columns:
+                    self._add_bias(segment, first + index, scores)
                 if self.mask.window:
                     self._mask_before_window(segment, first + index, scores, self.mask.window)
                 self._online_softmax(first + index, scores, self._visible(segment, first + index))
@@ -265,7 +282,7 @@ class _AttentionTask:
                 for offset in range(0, 2 * dimensions, 64):
                     v.prefetch(next_keys + slot * (2 * dimensions) + offset)
                 add(values + slot * value_bytes, base + slot, masked=False)
-        if queries > 1 and self.mask.causal:
+        if queries > 1 and (self.mask.causal or self.mask.window):
             for position in v.range(unmasked, positions):
                 add(values_of(position // PAGE) + position % PAGE * value_bytes, position, masked=True)
         for out, row in zip(outputs, totals, strict=True):

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels import attention as attention_kernels
 from shoal.backends.cpu.kernels import kv_cache
@@ -15,12 +18,17 @@ class AttentionRecorder(BufferRecorder):
         batch, shape, pages = self._batch, kv_cache.HeadShape.of(heads), self._program.struct(self._batch.cache(layer))
         self._rope_and_store(query, key, value, heads, pages)
         out, chunks = self.buffer(query.rows, heads.count * heads.value_size), batch.query_chunks(shape)
-        mask = attention_kernels.Mask(heads.scale, heads.window if batch.spec.causal else None, batch.spec.causal)
+        bias = heads.position_bias
+        mask = attention_kernels.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
         tables = pages, memory.address(chunks.table), memory.address(chunks.count)
         sinks = self._vector([heads.sinks], [heads.count])
+        # The kernel reads a page's biases at once, which may pass the table's end.
+        biases = self._program.keep(np.pad(bias.dense().ravel(), (0, PAGE))) if bias else 0
         self._program.call(
             self._kernel(attention_kernels.attention, heads=shape, mask=mask),
-            attention_kernels.AttentionArguments(*tables, sinks, query.address, query.stride, out.address, out.stride),
+            attention_kernels.AttentionArguments(
+                *tables, sinks, biases, query.address, query.stride, out.address, out.stride
+            ),
             count=memory.address(chunks.count),
             tasks_per_count=shape.kv_heads,
         )

@@ -1,0 +1,45 @@
+"""Turns each span's rows into an embedding or a relevance score."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.backends.contract import LOGIT_ROWS, Readout, SpanResult, Stage
+from shoal.checkpoints.blocks import Floats
+from shoal.models.readouts import Classify, Pool, PoolingMode
+
+
+def read_pooled(stage: Stage, readouts: Sequence[Readout], rows: Floats) -> list[SpanResult]:
+    """`rows` are those of each readout in turn. They are all of one model, and so pool alike."""
+    pooling = readouts[0].pooling
+    assert pooling
+    ends = np.cumsum([readout.rows for readout in readouts])
+    vectors = np.array([_pooled(own, pooling.mode) for own in np.split(rows, ends[:-1])], np.float32)
+    results: list[SpanResult] = []
+    for first in range(0, len(vectors), LOGIT_ROWS):
+        part = vectors[first : first + LOGIT_ROWS]
+        has_head = isinstance(pooling, Classify) or pooling.has_head
+        results += [_result(vector, pooling) for vector in (stage.logits(part) if has_head else part)]
+    return results
+
+
+def _pooled(rows: Floats, mode: PoolingMode) -> Floats:
+    if mode in ("cls", "lasttoken"):
+        return np.asarray(rows[0 if mode == "cls" else -1])
+    return np.asarray(rows.mean(axis=0, dtype=np.float64) if mode == "mean" else rows.max(axis=0))
+
+
+def _result(vector: Floats, pooling: Pool | Classify) -> SpanResult:
+    if not np.isfinite(vector).all():
+        return SpanResult(error="the model gave an embedding that is not numbers; its weights may be damaged")
+    if isinstance(pooling, Classify):
+        logit = vector[pooling.relevant] - (0 if pooling.irrelevant is None else vector[pooling.irrelevant])
+        vector = np.exp(-np.logaddexp(0, [-float(logit)]))
+    elif pooling.normalised:
+        vector = unit_length(vector)
+    return SpanResult(embedding=vector.astype("<f4").tobytes())
+
+
+def unit_length(vector: Floats) -> Floats:
+    return vector / max(math.sqrt(np.square(vector, dtype=np.float64).sum()), 1e-12)
