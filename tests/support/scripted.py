@@ -90,7 +90,7 @@ class ScriptedExecutor:
 
 class Harness:
     def __init__(self, pages=1000, parallel=8, depth=1, budget=16, drafts=False, page=4, window=None, slots=0):
-        """`window` is a second cache group's (window, pages)."""
+        """`window` is a second cache group's (window, pages), and perhaps its lookahead."""
         groups = CacheGroup((), None, pages), *([CacheGroup((), *window)] if window else [])
         self.executor = ScriptedExecutor(CacheLayout(page, groups, slots), depth)
         pacer = SimpleNamespace(
@@ -100,13 +100,14 @@ class Harness:
         self.loop.router.set_executors([self.executor], None)
         self.scheduler = self.loop.router.replicas[0].scheduler
 
-    def add(self, prompts, limit, priority=0, scored=False, branches=()):
+    def add(self, prompts, limit, priority=0, scored=False, branches=(), unsplit=()):
         group, rules = (
             SequenceGroup(priority),
             OutputRules(SamplingParams(), VOCABULARY, (), frozenset(), None, None, False),
         )
         sequences = [
-            Sequence(group, array("i", prompt), 0 if scored else None, likely_branches=branches) for prompt in prompts
+            Sequence(group, array("i", prompt), 0 if scored else None, likely_branches=branches, unsplit=unsplit)
+            for prompt in prompts
         ]
         choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
         handle = RequestHandle(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))

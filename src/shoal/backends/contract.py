@@ -10,6 +10,8 @@ from shoal.checkpoints.blocks import Floats
 from shoal.models.readouts import Classify, Pool
 from shoal.models.spec import ModelSpec
 
+WINDOW_LOOKAHEAD = 256
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
@@ -63,7 +65,10 @@ class Readout:
 
 @dataclass(frozen=True, slots=True)
 class ImageRows:
-    """A picture's embeddings, which replace those of consecutive tokens of a span."""
+    """A picture's embeddings, which replace those of consecutive tokens of a span.
+
+    Where a picture's tokens see each other, the span has all of them that are not cached yet.
+    """
 
     offset: int
     rows: Floats
@@ -117,6 +122,7 @@ class CacheGroup:
     layers: tuple[int, ...]  # that read its pages
     window: int | None  # None keeps every position, whatever windows its layers have
     pages: int
+    lookahead: int = WINDOW_LOOKAHEAD  # tokens of a prompt's chunk, that a sequence holds beyond the window
 
     def first_page(self, position: int, page_size: int) -> int:
         """The index, in a sequence's table, of the first page that a token at `position` or later may read."""
@@ -202,6 +208,9 @@ def check_span(span: Span, context: int, layout: CacheLayout) -> int:
     has_pages = len(span.pages) == len(layout.groups) and all(len(table) >= pages for table in span.pages)
     if not (0 <= span.start < end <= context and has_pages):
         raise ValueError(f"positions {span.start} to {end} lie outside the context or the span's pages")
+    edges = [0, *(edge for each in span.images for edge in (each.offset, each.offset + len(each.rows))), count]
+    if edges != sorted(edges):
+        raise ValueError("a picture's rows lie outside their span, or out of order")
     if span.readout and not 0 <= span.readout.rows <= count:
         raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
     if layout.state_slots:
@@ -245,7 +254,14 @@ def image_rows(spans: Sequence[Span]) -> Iterator[tuple[int, Floats]]:
     first = 0
     for span in spans:
         for image in span.images:
-            if not 0 <= image.offset <= len(span.tokens) - len(image.rows):
-                raise ValueError("a picture's rows lie outside their span")
             yield first + image.offset, image.rows
         first += len(span.tokens)
+
+
+def visible_ends(span: Span, *, bidirectional_pictures: bool) -> list[int]:
+    """For each of a decoder's tokens, the position after the last that it sees."""
+    ends = list(range(span.start + 1, span.start + len(span.tokens) + 1))
+    for image in span.images if bidirectional_pictures else ():
+        stop = image.offset + len(image.rows)
+        ends[image.offset : stop] = [span.start + stop] * len(image.rows)
+    return ends

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.routing import choose_experts
-from shoal.backends.contract import CacheLayout, Span, image_rows, position_rows, rows_read
+from shoal.backends.contract import CacheLayout, Span, image_rows, position_rows, rows_read, visible_ends
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
@@ -151,7 +151,8 @@ class ReferenceStage:
                 scores += self._dense(bias)[:, bias.columns // 2 - distance].reshape(scores.shape)
             visible = abs(distance) < (heads.window or math.inf)
             if self._model.spec.causal:
-                visible &= distance >= 0
+                ends = visible_ends(span, bidirectional_pictures=heads.bidirectional_pictures)
+                visible = (positions < np.array(ends)[:, None]) & (distance < (heads.window or math.inf))
             scores = np.where(visible, scores, -np.inf)
             sinks = self._dense(heads.sinks).reshape(heads.kv_count, -1, 1, 1) if heads.sinks else np.float32(-np.inf)
             peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)

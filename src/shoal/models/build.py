@@ -93,7 +93,8 @@ def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
 def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
     if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
         raise CheckpointError(f"{path} has picture settings that don't suit its model; download it again")
-    return replace(model, spec=replace(model.spec, pictures=pictures), vision=tower)
+    unsplit = pictures.tile_rows * any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
+    return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
 
 
 def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:

@@ -18,6 +18,7 @@ class Heads:
     window: int | None = None  # positions that a token sees, its own included; in an encoder, on each side
     # An encoder's, added to the scores: [heads, 2 x context - 1], by key position less query position, rising.
     position_bias: Tensor | None = None
+    bidirectional_pictures: bool = False  # a picture's tokens see the later ones of that picture too
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None

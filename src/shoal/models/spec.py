@@ -55,6 +55,7 @@ class ModelSpec:
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
     readout: Sample | Pool | Classify = field(default_factory=Sample)
     pictures: PictureSpec | None = None
+    unsplit_tokens: int = 0  # the most that a picture has, if its tokens see each other and so must share a step
     tower_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
 
     @property

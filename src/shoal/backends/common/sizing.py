@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.backends.contract import SEGMENT, CacheGroup, CacheLayout
+from shoal.backends.contract import SEGMENT, WINDOW_LOOKAHEAD, CacheGroup, CacheLayout
 from shoal.models.mixers import state_size
 from shoal.models.spec import Model
 
 PAGE = 16  # tokens
 WORKING_BYTES = 200 << 20  # activations, logits and the tokenizer
-WINDOW_LOOKAHEAD = 256  # tokens of a prompt's chunk, that a sequence holds in a window's pool beyond the window
 
 _MIN_CONTEXT = 1024  # a default context shrinks to fit the memory, but not below this
 _SLOTS_PER_SEQUENCE = 2  # its own state, and a snapshot
@@ -22,6 +21,11 @@ def pages_for(tokens: int) -> int:
 def window_tokens(window: int) -> int:
     """The most positions that a window's pages cover, since they are freed in whole segments."""
     return -(-window // SEGMENT) * SEGMENT + SEGMENT
+
+
+def _lookahead(model: Model) -> int:
+    """Enough for a whole picture that starts anywhere in the largest page, which has 32 tokens."""
+    return max(WINDOW_LOOKAHEAD, (-(-model.spec.unsplit_tokens // 32) + 1) * 32)
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,10 @@ class Capacity:
 
     def layout(self, model: Model) -> CacheLayout:
         pages = -(-self.pages * PAGE // self.page_size)
-        groups = []
+        groups, lookahead = [], _lookahead(model)
         for window, layers in _layers_by_window(model, self.window_limit).items():
-            own = self.sequences * (window_tokens(window) + WINDOW_LOOKAHEAD) // self.page_size if window else pages
-            groups.append(CacheGroup(tuple(layers), window, min(own, pages)))
+            own = self.sequences * (window_tokens(window) + lookahead) // self.page_size if window else pages
+            groups.append(CacheGroup(tuple(layers), window, min(own, pages), lookahead))
         is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
         return CacheLayout(self.page_size, tuple(groups), _SLOTS_PER_SEQUENCE * self.sequences * is_recurrent)
 
@@ -112,7 +116,7 @@ class Sizing:
         """`kv_scale` is the size of the back end's KV over that of a float16 one."""
         groups = _layers_by_window(model, self.max_context * frees_windows)
         page = {window: kv_scale * page_bytes(model, members, layers) for window, members in groups.items()}
-        windows = sum(size * pages_for(window_tokens(each) + WINDOW_LOOKAHEAD) for each, size in page.items() if each)
+        windows = sum(size * pages_for(window_tokens(each) + _lookahead(model)) for each, size in page.items() if each)
         return CacheCost(page[None], windows + _SLOTS_PER_SEQUENCE * state_bytes(model, layers))
 
     def fit(

@@ -1,7 +1,7 @@
 """A step's spans as the tables that kernels read."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -53,7 +53,16 @@ class ExpertRows(RowCount):
 class QueryChunks:
     """A step's queries, cut into the tasks of the attention kernel. The cuts don't affect the result."""
 
-    def __init__(self, heads: HeadShape, step_tokens: int, threads: int) -> None:
+    def __init__(
+        self,
+        heads: HeadShape,
+        step_tokens: int,
+        threads: int,
+        *,
+        causal: bool = True,
+        bidirectional_pictures: bool = False,
+    ) -> None:
+        self._causal, self._bidirectional_pictures = causal, bidirectional_pictures
         self._heads, self._threads, self._unit, self._most = heads, threads, query_unit(heads), most_queries(heads)
         self.table = np.zeros(len(QueryChunk._fields) * step_tokens * heads.group // self._unit, np.uint32)
         self.count = np.zeros(1, np.int64)
@@ -62,15 +71,23 @@ class QueryChunks:
         # Each task reads its whole context, so tasks are as large as still leaves one for each thread.
         units = tokens * self._heads.group * self._heads.kv_heads // self._unit
         size = min(self._most, max(1, -(-units // self._threads)) * self._unit)
-        chunks, row = array("i"), 0
+        chunks, row, group = array("i"), 0, self._heads.group
         for span in spans:
-            count = len(span.tokens)
-            queries = count * self._heads.group
-            for first in range(0, queries, size):
-                chunks.extend((row, first, min(size, queries - first), span.start + count))
-            row += count
+            for start, stop, end in self._runs(span):
+                for first in range(start * group, stop * group, size):
+                    chunks.extend((row, first, min(size, stop * group - first), end))
+            row += len(span.tokens)
         self.table[: len(chunks)] = chunks
         self.count[0] = len(chunks) // len(QueryChunk._fields)
+
+    def _runs(self, span: Span) -> Iterator[tuple[int, int, int]]:
+        """The start and stop, within a span, of each run of tokens that have the same `QueryChunk.end`, and that."""
+        start = 0
+        for image in span.images if self._bidirectional_pictures else ():
+            yield start, image.offset, 0
+            start = image.offset + len(image.rows)
+            yield image.offset, start, span.start + start
+        yield start, len(span.tokens), 0 if self._causal else span.start + len(span.tokens)
 
 
 class Batch:
@@ -86,7 +103,7 @@ class Batch:
         self.expert_rows = cache(ExpertRows)  # layers that are alike share one
         self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
         self._row_info = np.zeros(2 * step_tokens, np.uint32)
-        self._query_chunks: dict[HeadShape, QueryChunks] = {}
+        self._query_chunks: dict[tuple[HeadShape, bool], QueryChunks] = {}
         self._pools = {
             index: KvPool(model, layers, capacity, group, index)
             for index, group in enumerate(self.layout.groups)
@@ -107,10 +124,16 @@ class Batch:
             self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
         return memory.address(self._rope_tables[rope])
 
-    def query_chunks(self, heads: HeadShape) -> QueryChunks:
-        if heads not in self._query_chunks:
-            self._query_chunks[heads] = QueryChunks(heads, self.all_rows.capacity, self._threads)
-        return self._query_chunks[heads]
+    def query_chunks(self, heads: HeadShape, *, bidirectional_pictures: bool) -> QueryChunks:
+        if (key := (heads, bidirectional_pictures)) not in self._query_chunks:
+            self._query_chunks[key] = QueryChunks(
+                heads,
+                self.all_rows.capacity,
+                self._threads,
+                causal=self.spec.causal,
+                bidirectional_pictures=bidirectional_pictures,
+            )
+        return self._query_chunks[key]
 
     def cache(self, layer: int) -> KvCache[int]:
         """The pages that a layer reads, which may be another's."""

@@ -30,6 +30,8 @@ def prepare(model: Model, device: str) -> Preparation:
 def _unsupported_parts(model: Model) -> Iterator[str]:
     if model.layer_embeddings:
         yield "per-layer embeddings"
+    if model.spec.unsplit_tokens:
+        yield "bidirectional attention within pictures"
     for layer in model.layers:
         if type(layer.mixer) in _MIXERS:
             yield _MIXERS[type(layer.mixer)]

@@ -19,6 +19,8 @@ class _InPlaceAttention(GatheredAttention):
     def _attend(
         self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, tables: PageTables
     ) -> Array:
+        if heads.bidirectional_pictures and any(span.images for span in self._step.spans):  # the kernel is causal
+            return super()._attend(query, keys, values, sinks, heads, tables)
         to_device, shape = self._library.to_device, paged_attention.constants(heads, self._layout.page_size)
         tokens = shape["ROWS"] // shape["GROUP"]
         pages = self._per_step(("pages", tables), lambda: to_device(tables.pages))

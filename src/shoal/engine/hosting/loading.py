@@ -156,7 +156,7 @@ def _build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -
 
 def _sizing(spec: ModelSpec, options: LoadOptions) -> Sizing:
     ctx_size = options.ctx_size if spec.causal or not options.ctx_size else min(options.ctx_size, spec.context)
-    step_tokens = options.parallel + max(max_prompt_tokens(spec), MAX_STEP_DRAFTS)
+    step_tokens = options.parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
     return Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
 from shoal.engine.loaded_model import LoadedModel
@@ -138,14 +140,21 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         limit = available if sampling.max_tokens is None else min(available, sampling.max_tokens)
         branches = _likely_branches(tokens, model.vocabulary.end_tokens)
+        unsplit = _runs(tokens, spec.pictures.token) if pictures and spec.pictures and spec.unsplit_tokens else ()
         for number in range(sampling.n):
             sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
-            sequence.likely_branches = branches
+            sequence.likely_branches, sequence.unsplit = branches, unsplit
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
             choices[-1].pictures = pictures
     for choice, start in zip(choices, request.second_texts, strict=False):
         choice.second_text = start
     return group, choices
+
+
+def _runs(prompt: "array[int]", token: int) -> tuple[range, ...]:
+    """The positions of each run of a token."""
+    edges = np.flatnonzero(np.diff(np.asarray(prompt) == token, prepend=False, append=False)).tolist()
+    return tuple(map(range, edges[::2], edges[1::2]))
 
 
 def _likely_branches(prompt: "array[int]", end_tokens: frozenset[int]) -> tuple[int, ...]:

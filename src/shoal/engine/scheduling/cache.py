@@ -8,7 +8,7 @@ that other prompts may part from it, and one at its latest boundary. Boundaries 
 from array import array
 from collections.abc import Collection
 
-from shoal.backends.common.sizing import WINDOW_LOOKAHEAD, window_tokens
+from shoal.backends.common.sizing import window_tokens
 from shoal.backends.contract import MAX_SAVES, CacheLayout, StateUse
 from shoal.engine.scheduling.pages import PagePool
 from shoal.engine.scheduling.sequence import Sequence
@@ -26,7 +26,7 @@ class CacheAllocator:
         self._windows = range(1, len(layout.groups))
         self.needs_checkpoints = self.is_recurrent or bool(self._windows)
         self._max_held = [
-            min(group.pages, (window_tokens(group.window) + depth * WINDOW_LOOKAHEAD) // self.page_size)
+            min(group.pages, (window_tokens(group.window) + depth * group.lookahead) // self.page_size)
             if group.window
             else group.pages
             for group in layout.groups

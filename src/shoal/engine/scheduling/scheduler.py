@@ -16,7 +16,7 @@ class Budget:
     """A step's allowance for prompt tokens. A token at position p costs 1 + p / attention_crossover."""
 
     cost: float
-    tokens: int  # never more than this
+    tokens: int  # never more than this, but for the rest of a picture that must not be split
     attention_crossover: float = float("inf")  # the position where attention costs as much as the matmuls
     min_chunk: int = 1  # a chunk may be this long whatever it costs
     unchunked: bool = False  # an encoder's sequences are never cut, and none has more than `tokens`
@@ -115,7 +115,10 @@ class Scheduler:
 
     def _computable(self, sequence: Sequence) -> int:
         """A window has pages for only the next part of a long prompt."""
-        return min(len(sequence.tokens), self.cache.reach(sequence)) - sequence.computed
+        end = min(len(sequence.tokens), self.cache.reach(sequence))
+        if sequence.unsplit and (picture := sequence.unsplit_at(end)):
+            end = picture.start
+        return end - sequence.computed
 
     def _chunks(self, sequences: list[Sequence], budget: Budget) -> dict[Sequence, int]:
         """The shortest prompts may spend half of the budget, so a newcomer isn't stuck; the oldest have the rest."""
@@ -134,6 +137,8 @@ class Scheduler:
                     if counts:
                         break
                     count = sequence.uncomputed
+                if picture := sequence.unsplit_at(start + count):
+                    count = picture.stop - start
                 counts[sequence] = done + count
                 cost, tokens = cost - budget.cost_of(start, count), tokens - count
         return counts

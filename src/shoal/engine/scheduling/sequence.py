@@ -38,6 +38,7 @@ class Sequence:
     failures: int = 0  # failed steps since its last token
     generated: int = 0
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
+    unsplit: tuple[range, ...] = ()  # positions of pictures whose tokens see each other, so no span may end inside
     likely_branches: tuple[int, ...] = ()  # positions at which later prompts may well part from this one
     checkpoints: set[int] = field(default_factory=set)  # the page boundaries at which it leaves one
     state_slot: int | None = None  # its own recurrent state
@@ -58,6 +59,10 @@ class Sequence:
             previous = self.keys[-1] if self.keys else b""
             self.keys.append(page_key(previous + pictures, self.tokens[start : start + page_size]))
         return self.keys[index]
+
+    def unsplit_at(self, end: int) -> range | None:
+        """The picture that a span would cut if it ended here."""
+        return next((each for each in self.unsplit if each.start < end < each.stop), None)
 
     def slots(self) -> list[int]:
         """All state slots that it holds."""

@@ -19,7 +19,7 @@ def _build(builder: ModelBuilder) -> Model:
 
     def layer(scope: Scope) -> Layer:
         windowed = is_windowed(scope, (scope.index + 1) % scope.config.count("sliding_window_pattern", 6) > 0)
-        mixer = read_attention(scope, read_heads(scope, windowed=windowed, norms=True))
+        mixer = read_attention(scope, read_heads(scope, windowed=windowed, norms=True, bidirectional_pictures=True))
         return sandwich_layer(scope, mixer, read_mlp(scope))
 
     return builder.model(layer, embedding_scale=math.sqrt(builder.width))

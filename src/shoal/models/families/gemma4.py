@@ -36,7 +36,7 @@ _MLP_NORM = "pre_feedforward_layernorm", "ffn_norm"
 
 def _build(builder: ModelBuilder) -> Model:
     config = builder.config
-    config.require("use_bidirectional_attention", None, False, "vision")  # text is causal beside pictures
+    config.require("use_bidirectional_attention", None, False, "vision")
     layers, input_size = config.count("num_hidden_layers"), config.count("hidden_size_per_layer_input", 0, least=0)
     first_shared = layers - config.count("num_kv_shared_layers", 0, least=0)
     stores: dict[bool, tuple[int, Heads]] = {}  # the latest layer with a cache, among those with and without a window
@@ -92,7 +92,8 @@ def _heads(layer: Scope, own: Config, windowed: bool) -> Heads:
         rope.require("partial_rotary_factor", 1)
     size, kv_count = own.count("head_dim"), own.count("num_key_value_heads")
     norm = layer.norm(QUERY_NORM, size)
-    return read_heads(layer, windowed=windowed, size=size, kv_count=kv_count, scale=1.0, query_norm=norm)
+    heads = read_heads(layer, windowed=windowed, size=size, kv_count=kv_count, scale=1.0, query_norm=norm)
+    return replace(heads, bidirectional_pictures=windowed and own.get("use_bidirectional_attention") == "vision")
 
 
 def _attention(layer: Scope, heads: Heads) -> Attention:
@@ -181,6 +182,8 @@ def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     rows = zip([sizes[kind] for kind in types], kv_counts, inners, strict=True)
     return config | {
         "layer_types": types,
+        # The file doesn't say. Of the published models, E2B and E4B are causal, and only they have per-layer inputs.
+        "use_bidirectional_attention": None if keys.get("embedding_length_per_layer_input") else "vision",
         "per_layer_config": {str(i): dict(zip(_PER_LAYER_KEYS, row, strict=True)) for i, row in enumerate(rows)},
         "rope_scaling": None,
         "rope_parameters": {

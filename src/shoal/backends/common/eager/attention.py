@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.backends.common.eager.library import Array, ArrayLibrary, RowPool
 from shoal.backends.common.step_tables import Indices, PageTables, StepTables
-from shoal.backends.contract import CacheLayout
+from shoal.backends.contract import CacheLayout, visible_ends
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.mixers import Heads
 
@@ -71,7 +71,8 @@ class GatheredAttention:
     ) -> Array:
         """A decoder's keys and values are its pools, and an encoder's are the step's own rows."""
         buckets, order = self._per_step(
-            ("buckets", tables, heads.window, heads.position_bias), lambda: self._buckets(tables, heads)
+            ("buckets", tables, heads.window, heads.position_bias, heads.bidirectional_pictures),
+            lambda: self._buckets(tables, heads),
         )
         concatenate, parts = self._library.xp.concatenate, []
         for bucket in buckets:
@@ -115,7 +116,9 @@ class GatheredAttention:
             seen = np.add.outer(lows[spans], np.arange((ends - lows)[spans].max(), dtype=np.int32))
             slots = tables.slots_of(np.array(spans)[:, None], np.minimum(seen, ends[spans, None] - 1))
             distance = step.positions[rows][:, :, None] - seen[:, None]
-            mask = (distance >= 0) & (distance < window) if window else distance >= 0
+            limits = [visible_ends(step.spans[i], bidirectional_pictures=heads.bidirectional_pictures) for i in spans]
+            mask = seen[:, None] < np.array(limits)[:, :, None]
+            mask = mask & (distance < window) if window else mask
             on_device = None if mask.all() else to_device(mask[:, None])
             buckets.append(_SpanBucket(to_device(rows), to_device(slots), on_device))
         return buckets, to_device(np.argsort(np.concatenate(every_row)))

@@ -43,7 +43,7 @@ class QueryChunk(NamedTuple, Generic[T]):
     row: T  # the span's first
     first: T
     queries: T
-    end: T  # the span's end position
+    end: T  # in an encoder, the span's end position; in a decoder, that of a picture that the queries see whole, or 0
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
@@ -148,7 +148,7 @@ class _AttentionTask:
     def _visible_end(self, query: Value) -> Value:
         """The position after the last that a query may see."""
         if self.mask.causal:
-            return self._position(query) + 1
+            return (self._position(query) + 1).at_least(self.chunk.end)
         window = self.mask.window
         return (self._position(query) + window).at_most(self.chunk.end) if window else self.chunk.end
 

@@ -17,7 +17,8 @@ class AttentionRecorder(BufferRecorder):
         query, key, value = self.materialise(query), key and self.materialise(key), value and self.materialise(value)
         batch, shape, pages = self._batch, kv_cache.HeadShape.of(heads), self._program.struct(self._batch.cache(layer))
         self._rope_and_store(query, key, value, heads, pages)
-        out, chunks = self.buffer(query.rows, heads.count * heads.value_size), batch.query_chunks(shape)
+        out = self.buffer(query.rows, heads.count * heads.value_size)
+        chunks = batch.query_chunks(shape, bidirectional_pictures=heads.bidirectional_pictures)
         bias = heads.position_bias
         mask = attention_kernels.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
         tables = pages, memory.address(chunks.table), memory.address(chunks.count)
