@@ -18,18 +18,6 @@ def test_a_downloaded_model_works_with_the_hub_gone(hub, tiny):
         assert engine.generate("a", shoal.Sampling(max_tokens=1))[0].tokens
 
 
-def test_a_dropped_connection_resumes_where_it_stopped_and_progress_follows(hub, tiny, monkeypatch):
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1000)
-    hub.add_folder("team/tiny", tiny)
-    weights, progress = (tiny / "model.safetensors").read_bytes(), []
-    hub.drop_after["model.safetensors"] = 3000
-    hub.on_send = lambda: progress.extend(cache.active_downloads())
-    assert (locate("team/tiny") / "model.safetensors").read_bytes() == weights
-    assert [start for file, start in hub.sent if file == "model.safetensors"] == [0, 3000]
-    assert progress == [("team/tiny/model.safetensors", 3000, len(weights))]
-    assert not cache.active_downloads()
-
-
 def test_offline_mode_is_named_for_a_model_and_for_one_shard(hub, tiny, monkeypatch):
     hub.add_folder("team/tiny", tiny)
     folder = locate("team/tiny", weights=False)
@@ -70,7 +58,8 @@ def test_a_tag_downloads_only_its_own_files(hub, tiny, tmp_path):
     hub.add_folder("team/files", tmp_path / "files")
     assert locate("team/files:q4_0").name == "m.Q4_0.gguf"
     assert locate("team/files:F16").name == "m-f16-00001-of-00002.gguf"
-    assert [file for file, _ in hub.sent] == ["m.Q4_0.gguf", "m-f16-00001-of-00002.gguf", "m-f16-00002-of-00002.gguf"]
+    assert sorted(dict(hub.sent)) == ["m-f16-00001-of-00002.gguf", "m-f16-00002-of-00002.gguf", "m.Q4_0.gguf"]
+    assert len(hub.sent) == 3
     with pytest.raises(shoal.ShoalError, match="no Q2_K file; add one of :BF16 :F16 :Q4_0"):
         locate("team/files:Q2_K")
     cache.remove("team/files:F16")

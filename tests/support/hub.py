@@ -20,6 +20,8 @@ class Hub(ThreadingHTTPServer):
         self.ignores_ranges = False
         self.damage = lambda data: data  # applied to large files
         self.drop_after = {}  # file name: bytes after which its next download loses the connection
+        self.xet = {}  # file name: its hash in the Xet store at `xet_url`
+        self.xet_url = None
         self.on_send = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -33,6 +35,9 @@ class Hub(ThreadingHTTPServer):
 
 class _HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/xet-read-token":
+            token = {"accessToken": "token", "exp": 2**40, "casUrl": self.server.xet_url}
+            return self._send(200, json.dumps(token).encode(), {})
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         name = "/".join(parts[:2])
         files, file = self.server.repositories.get(name), "/".join(parts[4:])
@@ -49,6 +54,9 @@ class _HubHandler(BaseHTTPRequestHandler):
             self.server.ranges.append((file, start, len(data[start : int(last) + 1])))
             return self._send(206, data[start : int(last) + 1], {})
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
+        if file in self.server.xet:
+            headers |= {"X-Xet-Hash": self.server.xet[file], "X-Xet-Refresh-Route": f"{self.server.url}/xet-read-token"}
+        start *= not self.server.ignores_ranges
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         limit = None

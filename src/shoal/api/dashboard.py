@@ -14,7 +14,7 @@ from starlette.responses import Response
 from shoal._errors import NotFoundError
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
-from shoal.checkpoints import hub
+from shoal.checkpoints.downloads import active_downloads
 from shoal.engine.hosting import topology
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.hosting.runner import Runner
@@ -63,7 +63,7 @@ def _state(registry: Registry, batches: Batches) -> dict[str, Any]:
         "nodes": topology.nodes(registry),
         "batches": batches.store.list_page("batch", None, _MAX_BATCHES),
         "loading": registry.loading(),
-        "downloads": [{"name": name, "done": done, "total": total} for name, done, total in hub.active_downloads()],
+        "downloads": [{"name": name, "done": done, "total": total} for name, done, total in active_downloads()],
         "allows_downloads": registry.allow_downloads,
         "models": [_model(runner) for runner in registry.runners()],
         "now": time.perf_counter(),

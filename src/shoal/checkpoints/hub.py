@@ -1,19 +1,14 @@
 """Models on the Hugging Face hub, kept in its standard cache so that other tools share them."""
 
-import hashlib
-import logging
 import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
-from shoal.checkpoints.hub_client import client, hub_location, translate_errors
-
-log = logging.getLogger(__name__)
+from shoal.checkpoints import downloads, gguf_file, mmproj, safetensors_folder
+from shoal.checkpoints.hub_client import client, hub_location, listings, translate_errors
 
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
@@ -35,8 +30,6 @@ CONFIG_FILES = (
 )
 _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE | re.ASCII)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
-
-_progress_bars: dict[str, Any] = {}  # by OWNER/NAME/FILE, for each file that this process is downloading
 
 
 def _parse_id(name: str) -> tuple[str, str | None]:
@@ -173,29 +166,20 @@ def remote_mmproj(path: Path) -> tuple[Path, ...]:
     """The one mmproj file that goes with a resolved model, if it is a GGUF file and its repository has any."""
     if path.is_dir():
         return ()
-    repository, revision, file = hub_location(path)
-    with translate_errors(repository, repository):
-        siblings = client().HfApi().model_info(repository, revision=revision, timeout=30).siblings or []
-    return mmproj.rank(path, (path.parents[file.count("/")] / each.rfilename for each in siblings))[:1]
+    snapshot = path.parents[hub_location(path)[2].count("/")]
+    return mmproj.rank(path, (snapshot / file for file in listings.get(snapshot, ())))[:1]
 
 
 def download_weights(path: Path) -> None:
     """Fetch what is missing of a resolved model."""
     # The mmproj comes first, since a model counts as downloaded once its own files are there.
-    for file in [*remote_mmproj(path), *model_files(path)]:
-        if not file.is_file():
-            _fetch(file)
+    downloads.fetch(remote_mmproj(path), model_files(path))
     # Last, so that the previous revision stays in use until this one is complete.
     repository, revision, _ = hub_location(path)
     with translate_errors(repository, repository):
         main_ref = _repository_folder(repository) / "refs/main"
         main_ref.parent.mkdir(exist_ok=True)
         main_ref.write_text(revision)
-
-
-def active_downloads() -> list[tuple[str, int, int]]:
-    """The name, the bytes received and the size of each file that this process is downloading."""
-    return [(name, bar.received, bar.total or 0) for name, bar in list(_progress_bars.items())]
 
 
 def is_cached_path(path: Path) -> bool:
@@ -211,7 +195,7 @@ def in_this_cache(path: Path) -> Path:
 def ensure_downloaded(path: Path) -> Path:
     """If `path` names a file in the cache that is missing, download just that file."""
     if not path.exists() and is_cached_path(path):
-        _fetch(path)
+        downloads.fetch([path])
     return path
 
 
@@ -219,6 +203,7 @@ def _resolve(repository: str, tag: str | None) -> Path:
     info = client().HfApi().model_info(repository, timeout=30)
     files = [sibling.rfilename for sibling in info.siblings or []]
     snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
+    listings[snapshot] = files
     if not tag and {safetensors_folder.SINGLE, safetensors_folder.INDEX} & set(files):
         # Beside a single file of weights, an index may be left over and name shards that aren't there.
         stale = safetensors_folder.INDEX if safetensors_folder.SINGLE in files else None
@@ -231,36 +216,3 @@ def _resolve(repository: str, tag: str | None) -> Path:
     if tags := sorted({_tag(file) for file in _gguf_models(files)}):
         raise ModelNotFoundError(f"{repository} has no {tag or 'default'} file; add one of :{' :'.join(tags)}")
     raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")
-
-
-def _fetch(path: Path) -> None:
-    """Download one weights file, list it in `active_downloads` meanwhile, and check its SHA-256."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    repository, revision, file = hub_location(path)
-    name = f"{repository}/{file}"
-
-    class DownloadBar(tqdm):
-        received = 0  # tqdm's own count stands still when the bar is hidden, as it is in a log
-
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options)  # type: ignore[no-untyped-call]
-            _progress_bars.setdefault(name, self)  # a Xet transfer makes two; the first counts the file's bytes
-
-        def update(self, n: int = 1) -> None:
-            self.received += n
-            super().update(n)
-
-    log.info("downloading %s from %s", file, repository)
-    try:
-        with translate_errors(repository, file):
-            path = Path(client().hf_hub_download(repository, file, revision=revision, tqdm_class=DownloadBar))
-    finally:
-        _progress_bars.pop(name, None)
-    # The library checks only the size. It names a large file's blob by the SHA-256 that the hub gave.
-    if path.is_symlink() and len(expected := path.readlink().name) == 64:
-        with path.open("rb") as data:
-            actual = hashlib.file_digest(data, "sha256").hexdigest()
-        if actual != expected:
-            _delete_files([path])
-            raise CheckpointError(f"{file} arrived damaged and was deleted; run the command again")

@@ -17,8 +17,13 @@ from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.tensor import FileTensor
 
+PARALLEL_REQUESTS = 8  # for headers; a large model has hundreds of shards
+
 _TIMEOUT_SECONDS = 30
 _CACHED = re.compile(r"(^|/)models--(?P<repository>[^/]+)/snapshots/(?P<revision>[^/]+)/?(?P<file>.*)")
+
+# The names of the files on the hub, for each snapshot folder that this process has resolved.
+listings: dict[Path, list[str]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,38 +60,46 @@ def hub_location(path: Path) -> tuple[str, str, str]:
     return match["repository"].replace("--", "/"), match["revision"], match["file"]
 
 
-def file_size(path: Path) -> int:
-    with _file_url(path) as url:
-        size: int | None = client().get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
-    if size is None:
+def file_metadata(path: Path) -> Any:
+    """huggingface_hub's HfFileMetadata, with a size."""
+    repository, _, file = hub_location(path)
+    with translate_errors(repository, file):
+        metadata = client().get_hf_file_metadata(_url(path), timeout=_TIMEOUT_SECONDS)
+    if metadata.size is None:
         raise CheckpointError(f"the hub gave no size for {path.name}; check HF_ENDPOINT, or try again later")
-    return size
+    return metadata
+
+
+def file_size(path: Path) -> int:
+    return int(file_metadata(path).size)
 
 
 def read_range(path: Path, start: int, stop: int) -> bytearray:
     """Bytes [start, stop) of a file, or fewer where it ends sooner. They are not stored."""
-    headers = client().utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-    data = bytearray()
-    with (
-        _file_url(path) as url,
-        client().get_session().stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response,
-    ):
+    repository, _, file = hub_location(path)
+    with translate_errors(repository, file):
+        return bytearray().join(stream_range(path, start, stop))
+
+
+def stream_range(path: Path, start: int, stop: int | None = None) -> Iterator[bytes]:
+    """The same in pieces, to the file's end if there is no `stop`. It raises the library's errors."""
+    span = f"bytes={start}-{'' if stop is None else stop - 1}"
+    headers = client().utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
+    timeout = max(_TIMEOUT_SECONDS, client().constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    with client().get_session().stream("GET", _url(path), headers=headers, timeout=timeout) as response:
         client().hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # a mirror may ignore Range
         for piece in response.iter_bytes():
-            data += piece[max(start - position, 0) : stop - position]
+            if wanted := piece[max(start - position, 0) : None if stop is None else stop - position]:
+                yield wanted
             position += len(piece)
-            if position > stop:
+            if stop is not None and position > stop:
                 break
-    return data
 
 
-@contextmanager
-def _file_url(path: Path) -> Iterator[str]:
-    """Errors in the block become Shoal's, and name the file."""
+def _url(path: Path) -> str:
     repository, revision, file = hub_location(path)
-    with translate_errors(repository, file):
-        yield client().hf_hub_url(repository, file, revision=revision)
+    return str(client().hf_hub_url(repository, file, revision=revision))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Opens a Hugging Face model folder."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,14 +11,14 @@ import safetensors
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints import mlx_weights, scaled_floats
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.checkpoints.hub_client import HubTensor, file_size, read_range
+from shoal.checkpoints.hub_client import PARALLEL_REQUESTS, HubTensor, file_size, listings, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_PARALLEL_REQUESTS = 8  # a large model has hundreds of shards
+_SHARD = re.compile(r"model-\d{5}-of-(?P<count>\d{5})\.safetensors")
 
 
 def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
@@ -25,7 +26,7 @@ def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
     config = read_json(folder / "config.json")
     paths = [folder / name for name in weight_files(folder)]
     missing = [path for path in paths if partial and not path.exists()]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         remote = dict(zip(missing, pool.map(_remote_header, missing), strict=True))
     tensors: dict[str, Tensor] = {}
     for path in paths:
@@ -41,7 +42,13 @@ def weight_files(folder: Path) -> list[str]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
         raise CheckpointError(f"{folder / INDEX} does not map tensors to files beside it; download or copy it again")
-    return sorted(set(shards.values()))
+    named, present = set(shards.values()), listings.get(folder) or [path.name for path in folder.iterdir()]
+    # A conversion may carry the index of the model that it was made from, which had another number of shards.
+    counts = {match["count"] for name in present if (match := _SHARD.fullmatch(name))}
+    if named.isdisjoint(present) and len(counts) == 1:
+        (count,) = counts
+        return [f"model-{number:05}-of-{count}.safetensors" for number in range(1, int(count) + 1)] or sorted(named)
+    return sorted(named)
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:

@@ -1,8 +1,10 @@
 """Lazy tensors. Rows are read on demand and never mapped, so a file's pages don't count as the process's memory."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._errors import CheckpointError
+from shoal._progress import ByteProgress
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 
 _CHUNK_VALUES = 1 << 19
+
+_watchers: dict["FileTensor", Callable[["FileTensor", int], None]] = {}  # told how many bytes each read took
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +104,8 @@ class FileTensor(Tensor):
             file.seek(self.offset + start * rows.shape[1])
             if file.readinto(rows.data) != rows.size:
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
+        if watcher := _watchers.get(self):
+            watcher(self, rows.size)
         return rows
 
     def file_tensors(self) -> Iterator["FileTensor"]:
@@ -106,6 +113,27 @@ class FileTensor(Tensor):
 
     def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
         return copies.get(self, self)
+
+
+@contextmanager
+def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProgress]:
+    """Shows how much of these tensors has been read from their files, by whichever back end and threads."""
+    unread = {stored: stored.size for tensor in tensors for stored in tensor.file_tensors()}
+    lock = threading.Lock()
+
+    def count(stored: FileTensor, size: int) -> None:
+        with lock:
+            size = min(size, unread[stored])  # some are read twice
+            unread[stored] -= size
+        progress.advance(size)
+
+    with ByteProgress(label, sum(unread.values())) as progress:
+        _watchers.update(dict.fromkeys(unread, count))
+        try:
+            yield progress
+        finally:
+            for stored in unread:
+                _watchers.pop(stored, None)
 
 
 def constant(value: float, size: int) -> Tensor:

@@ -1,9 +1,9 @@
 """Lays a stage's matrices out in the order that a step reads them, and fills them from the checkpoint."""
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from shoal._progress import run_in_threads
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES, Format, blocks_in
 from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout
@@ -80,16 +80,15 @@ class Weights:
         return matrices
 
     def fill(self, threads: int) -> None:
-        chunks = []
+        run_in_threads(lambda chunk: _fill(*chunk), self._chunks(), threads, "shoal-repack")
+        self._unfilled.clear()
+
+    def _chunks(self) -> Iterator[tuple[Tensor, Matrix, int, int]]:
+        """One at a time, since a 60 GB model has about 200,000."""
         for tensor, matrix in self._unfilled:
             chunk_rows = max(1, _CHUNK_WEIGHTS // (BLOCK * tensor.columns)) * BLOCK
-            chunks += [
-                (tensor, matrix, start, min(start + chunk_rows, tensor.rows))
-                for start in range(0, tensor.rows, chunk_rows)
-            ]
-        with ThreadPoolExecutor(threads, "shoal-repack") as pool:
-            list(pool.map(lambda chunk: _fill(*chunk), chunks))
-        self._unfilled.clear()
+            for start in range(0, tensor.rows, chunk_rows):
+                yield tensor, matrix, start, min(start + chunk_rows, tensor.rows)
 
     def _add_region(self, plane: int, metadata: int) -> None:
         # The odd stride keeps the planes' streams out of each other's cache sets and memory banks.

@@ -24,6 +24,7 @@ from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.locate import Check
+from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
@@ -107,8 +108,10 @@ def _all_free_memory(needed: int) -> int:
 def place_locally(name: str, options: LoadOptions, reserve: Reserve = _all_free_memory) -> Place:
     def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         capacity = _fit(name, model, sizing, runtime, reserve)
-        executor = LocalExecutor(runtime.open(model, range(model.spec.layers), capacity), model.spec.vocabulary)
-        return executor, capacity, runtime.describe()
+        layers = range(model.spec.layers)
+        with reading_progress(f"loading {name}", model.tensors(layers)):
+            stage = runtime.open(model, layers, capacity)
+        return LocalExecutor(stage, model.spec.vocabulary), capacity, runtime.describe()
 
     return place
 

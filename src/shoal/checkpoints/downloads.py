@@ -1,0 +1,182 @@
+"""Downloads weights into the hub's cache, several files at a time, from where an earlier command stopped.
+
+`hf_hub_download` writes to a temporary file of its own process and deletes it on any failure, so it can't do that.
+"""
+
+import hashlib
+import logging
+import re
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import relpath
+from pathlib import Path
+from typing import Any
+
+from shoal._errors import CheckpointError, first_line
+from shoal._host import format_bytes
+from shoal._progress import ByteProgress, run_in_threads
+from shoal.checkpoints.hub_client import (
+    PARALLEL_REQUESTS,
+    client,
+    file_metadata,
+    hub_location,
+    stream_range,
+    translate_errors,
+)
+
+log = logging.getLogger(__name__)
+
+_PARALLEL_FILES = 4
+_RETRIES, _RETRY_SECONDS = 5, 1.0  # in a row, with no byte received
+
+_active: dict[ByteProgress, str] = {}
+
+
+def active_downloads() -> list[tuple[str, int, int]]:
+    """The name, the bytes received and the size of each download of this process."""
+    return [(name, progress.done, progress.total) for progress, name in list(_active.items())]
+
+
+@dataclass(frozen=True)
+class _RemoteFile:
+    path: Path  # in a snapshot
+    size: int
+    etag: str  # of a large file, its SHA-256
+    xet: Any  # huggingface_hub's XetFileData, or None
+
+    @staticmethod
+    def at(path: Path) -> "_RemoteFile":
+        metadata = file_metadata(path)
+        if not re.fullmatch(r"\w[\w.-]*", metadata.etag or ""):  # it becomes a file's name
+            raise CheckpointError(f"the hub gave no usable ETag for {path.name}; check HF_ENDPOINT, or try again later")
+        return _RemoteFile(path, metadata.size, metadata.etag, metadata.xet_file_data)
+
+    @property
+    def blob(self) -> Path:
+        return self.path.parents[hub_location(self.path)[2].count("/") + 2] / "blobs" / self.etag
+
+    @property
+    def partial(self) -> Path:
+        """The file's first bytes. The hub's own tools know this suffix, and prune such files."""
+        return self.blob.with_name(f"{self.etag}.shoal-1.incomplete")
+
+    @property
+    def stored(self) -> int:
+        return next((min(each.stat().st_size, self.size) for each in (self.blob, self.partial) if each.exists()), 0)
+
+
+def fetch(*groups: Sequence[Path]) -> None:
+    """Download the missing ones of a repository's files, one group after another, if the disk has room for all."""
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        files = list(pool.map(_RemoteFile.at, [path for group in groups for path in group if not path.is_file()]))
+    if not files:
+        return
+    repository, _, first = hub_location(files[0].path)
+    name = f"{repository}/{first}" if len(files) == 1 else f"{repository} ({len(files)} files)"
+    total, stored = sum(file.size for file in files), sum(file.stored for file in files)
+    blobs = files[0].blob.parent
+    with translate_errors(repository, name):
+        blobs.mkdir(parents=True, exist_ok=True)
+    if total - stored > (free := shutil.disk_usage(blobs).free):
+        raise CheckpointError(
+            f"{name} needs {format_bytes(total - stored)} more on the disk of {blobs.parents[1]}, and "
+            f"{format_bytes(free)} is free; make room (`shoal list`, `shoal rm`), or set HF_HUB_CACHE to another disk"
+        )
+    log.info("downloading %s, %s%s", name, format_bytes(total), f", from {format_bytes(stored)} on" * bool(stored))
+    cancelled, bar = threading.Event(), not client().utils.are_progress_bars_disabled()
+    with ByteProgress(f"downloading {repository}", total, stored, bar=bar) as progress:
+        _active[progress] = name
+        try:
+            for group in groups:
+                own = [file for file in files if file.path in group]
+                run_in_threads(lambda file: _fetch(file, progress, cancelled), own, _PARALLEL_FILES, "shoal-download")
+        finally:
+            cancelled.set()
+            del _active[progress]
+
+
+def _fetch(file: _RemoteFile, progress: ByteProgress, cancelled: threading.Event) -> None:
+    repository, _, name = hub_location(file.path)
+    folder = file.blob.parents[1]
+    lock = folder.parent / ".locks" / folder.name / f"{file.etag}.lock"  # the one that huggingface_hub takes
+    try:
+        with translate_errors(repository, name):
+            for each in (lock, file.path):
+                each.parent.mkdir(parents=True, exist_ok=True)
+            with client().utils.WeakFileLock(lock):
+                if not file.path.is_file() and (file.blob.exists() or _complete_blob(file, progress, cancelled)):
+                    _link(file)
+    except BaseException:
+        cancelled.set()
+        raise
+
+
+def _complete_blob(file: _RemoteFile, progress: ByteProgress, cancelled: threading.Event) -> bool:
+    """False if it was cancelled."""
+    with file.partial.open("a+b") as out:
+        out.seek(0)
+        digest = hashlib.file_digest(out, "sha256")
+        for piece in _pieces(file, out.tell()):
+            out.write(piece)
+            digest.update(piece)
+            progress.advance(len(piece))
+            if cancelled.is_set():
+                return False
+        size = out.tell()
+    if size != file.size or (len(file.etag) == 64 and digest.hexdigest() != file.etag):
+        file.partial.unlink()
+        raise CheckpointError(f"{file.path.name} arrived damaged and was deleted; run the command again")
+    file.partial.replace(file.blob)
+    return True
+
+
+def _link(file: _RemoteFile) -> None:
+    file.path.unlink(missing_ok=True)  # a link whose blob was deleted
+    with suppress(OSError):
+        return file.path.symlink_to(relpath(file.blob, file.path.parent))
+    file.blob.replace(file.path)  # where there are no links, the cache keeps its files in the snapshots
+
+
+def _pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
+    """The file from `position` on, over as many connections as it takes."""
+    import httpx2
+
+    if position < file.size and file.xet and not client().constants.HF_HUB_DISABLE_XET:
+        yield from _xet_pieces(file, position)
+        return
+    failures = 0
+    while position < file.size:
+        try:
+            for piece in stream_range(file.path, position):
+                position, failures = position + len(piece), 0
+                yield piece
+            return
+        except httpx2.HTTPError as error:
+            is_refusal = isinstance(error, client().errors.HfHubHTTPError) and not _is_transient(error.response)
+            if is_refusal or (failures := failures + 1) > _RETRIES:
+                raise
+            log.warning("the download of %s broke off (%s), and goes on", file.path.name, first_line(error))
+            time.sleep(_RETRY_SECONDS * (failures - 1) ** 2)
+
+
+def _is_transient(response: Any) -> bool:
+    return bool(response.status_code in (408, 429) or response.status_code >= 500)
+
+
+def _xet_pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
+    """Xet fetches ahead on many connections, and retries by itself. A file over 50 GB comes in no other way."""
+    from hf_xet import XetFileInfo, XetSession
+
+    group = XetSession().new_download_stream_group(
+        token_refresh_url=file.xet.refresh_route, token_refresh_headers=client().utils.build_hf_headers()
+    )
+    stream = group.download_stream(XetFileInfo(file.xet.file_hash, file.size), start=position or None)
+    try:
+        yield from stream
+    finally:
+        stream.cancel()
