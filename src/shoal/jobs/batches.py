@@ -16,7 +16,7 @@ from shoal.jobs.formats.jsonl import read_requests
 from shoal.jobs.formats.outputs import OutputLayout
 from shoal.jobs.formats.rows import InputRow, JobError
 from shoal.jobs.formats.text_files import file_encoding
-from shoal.jobs.identity import model_identity
+from shoal.jobs.identity import changed_keys, model_identity
 from shoal.jobs.job_store import JobStore
 from shoal.jobs.request_body import JobSettings
 
@@ -171,7 +171,7 @@ class Batches:
             lease.runner.loaded.result()
             now = model_identity(lease.runner.model.path, self._registry.options)
         before = job.metadata().get("model", now)
-        if (changed := [key for key in now if before.get(key) != now[key]]) and job.counts().completed:
+        if (changed := changed_keys(before, now)) and job.counts().completed:
             raise ShoalError(
                 f"{' and '.join(changed)} changed since the batch began; send the rows that are left as a new one"
             )

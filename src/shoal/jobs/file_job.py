@@ -13,6 +13,7 @@ from shoal.jobs.atomic_write import atomic_write
 from shoal.jobs.formats.inputs import read_input
 from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
 from shoal.jobs.formats.rows import JobError
+from shoal.jobs.identity import changed_keys
 from shoal.jobs.job_store import JobStore, RowResult
 from shoal.jobs.request_body import JobSettings
 from shoal.jobs.template import PromptTemplate
@@ -100,7 +101,7 @@ class FileJob:
     def _has_changed(self, name: str, now: Mapping[str, Any]) -> bool:
         """Whether `now` differs from the stored metadata. Raises if so and the job has answers, which must not mix."""
         before = self.store.metadata()[name]
-        changed = [key for key in {**before, **now} if repr(before.get(key)) != repr(now.get(key))]
+        changed = changed_keys(before, now)
         if changed and self.store.counts().completed:
             flags = [key for key in changed if key.startswith("--")]
             old_value = "".join(

@@ -1,12 +1,15 @@
 """What a job's answers depend on, besides its rows."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shoal.backends import select
-from shoal.checkpoints import hub
+from shoal.checkpoints import hub, mmproj
 from shoal.checkpoints.fingerprint import digest
 from shoal.engine.hosting.loading import LoadOptions
+
+_MMPROJ = "the mmproj file"
 
 
 def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
@@ -15,17 +18,26 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
     The keys are stored with the job, and are named in its error messages. Threads, batch size and the KV pool's size
     change no answer, so they are left out.
     """
+    towers = [] if path.is_dir() else mmproj.find(path)  # a folder's are among its own files
     if hub.is_cached_path(path / "config.json" if path.is_dir() else path):
+        tower = ", ".join(each.name for each in towers)
         # The path names the revision. On a cluster, this machine may not have the weights to hash.
         files = "/".join(path.parts[-3 if path.is_dir() else -4 :])
     else:
         configs = [path / name for name in hub.CONFIG_FILES if (path / name).is_file()]
         weights = sorted(path.glob("*.gguf")) if path.is_dir() and not configs else hub.model_files(path)
-        files = digest([*configs, *weights])
+        files, tower = digest([*configs, *weights]), digest(towers)
     return {
         "the model": files,
+        **({_MMPROJ: tower} if towers else {}),
         "--backend": select.choose(options).name,
         "--quant": options.quant,
         "--ctx-size": options.ctx_size,
         "--chat-template": options.chat_template,
     }
+
+
+def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A job that began with no mmproj file may gain one, since none of its answers so far is about a picture."""
+    keys = [key for key in {**before, **now} if key != _MMPROJ or key in before]
+    return [key for key in keys if repr(before.get(key)) != repr(now.get(key))]

@@ -44,9 +44,14 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
 
     `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
     """
-    tensors = TensorLoader(checkpoint)
-    model = (_from_gguf if checkpoint.kind == "gguf" else _from_safetensors)(checkpoint, tensors, ctx_size)
-    tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
+    try:
+        model = _read(checkpoint, ctx_size, tower=True)
+    except CheckpointError as error:
+        # Where a family's text model is of use alone, a tower that can't run doesn't stop it.
+        kind = checkpoint.metadata.get("model_type")
+        if not (isinstance(kind, str) and kind in TOWERS and FAMILIES[_WRAPPERS[kind]].unused):
+            raise
+        model = _read(checkpoint, ctx_size, tower=False).text_only(f"its vision tower is left out: {error}")
     if not checkpoint.takes_quant and quant not in (None, "none"):
         kind = "a GGUF file" if checkpoint.kind == "gguf" else "quantised already"
         raise CheckpointError(
@@ -55,6 +60,16 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
     # Eight bits move the embeddings of the shortest texts by more than a cosine of 0.999.
     quant = quant or ("q8_0" if model.spec.generates else "none")
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
+
+
+def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool) -> Model:
+    tensors = TensorLoader(checkpoint)
+    if checkpoint.kind == "gguf":
+        model = _from_gguf(checkpoint, tensors, ctx_size)
+    else:
+        model = _from_safetensors(checkpoint, tensors, ctx_size, tower=tower)
+    tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
+    return model
 
 
 def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
@@ -87,7 +102,7 @@ def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
             return _with_tower(model, tower, pictures, path)
         except (CheckpointError, OSError) as error:
             refusals.append(f"{path.name} is passed over: {error}")
-    return replace(model, spec=replace(model.spec, tower_refusal=refusals[0])) if refusals else model
+    return model.text_only(refusals[0]) if refusals else model
 
 
 def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
@@ -97,7 +112,7 @@ def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -
     return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
 
 
-def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
+def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool) -> Model:
     kind = _supported(checkpoint, checkpoint.metadata.get("model_type"), [*FAMILIES, *_WRAPPERS, "bert"])
     whole = own = Config(checkpoint.path, checkpoint.metadata)
     if kind == "bert":
@@ -111,8 +126,10 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
     config = config.merged(config, FAMILIES[name].usual_keys(config))
     if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
         config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
+    if not tower:
+        tensors.skip(*FAMILIES[name].unused)
     model = _build(kind, FAMILIES[name], config, tensors, ctx_size)
-    if kind not in TOWERS:
+    if not (tower and kind in TOWERS):
         return model
     return _with_tower(model, *TOWERS[kind](checkpoint.path, whole, tensors, model.spec), checkpoint.path)
 

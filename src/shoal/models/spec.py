@@ -1,7 +1,7 @@
 """A model as data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
@@ -153,6 +153,12 @@ class Model:
         """Whether a stage may start at a layer. Layers that share a KV cache must be in one stage."""
         sources = (each.heads.kv_layer for each in self.layers[layer:] if each.heads)
         return all(source is None or source >= layer for source in sources)
+
+    def text_only(self, reason: str) -> "Model":
+        """Without its vision tower."""
+        return replace(
+            self, spec=replace(self.spec, pictures=None, unsplit_tokens=0, tower_refusal=reason), vision=None
+        )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":
         """The model with each tensor changed. Tied tensors stay tied."""

@@ -122,7 +122,7 @@ def check_locally(name: str, options: LoadOptions, available: Reserve = _all_fre
     def check_on(checkpoint: Checkpoint, runtime: Runtime) -> None:
         model = _build_for(runtime, checkpoint, options)
         read_vocabulary(checkpoint)
-        _fit(name, model, _sizing(model.spec, options), runtime, available)
+        _sparing_the_tower(model, lambda each: _fit(name, each, _sizing(each.spec, options), runtime, available))
 
     return lambda checkpoint: _with_fallback(options, partial(check_on, checkpoint))
 
@@ -154,7 +154,21 @@ def _build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -
         if quant not in (None, "none"):
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
-    return with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+    if model.vision and (refusal := runtime.prepare(model).refusal or runtime.prepare(model.vision).refusal):
+        return model.text_only(f"{refusal}; use --backend cpu for pictures")
+    return model
+
+
+def _sparing_the_tower(model: Model, attempt: Callable[[Model], _Result]) -> tuple[Model, _Result]:
+    """A model that fits only without its vision tower runs without it."""
+    try:
+        return model, attempt(model)
+    except OutOfMemoryError:
+        if not model.vision:
+            raise
+        model = model.text_only(f"there is no memory for its vision tower's {format_bytes(model.vision.size)}")
+    return model, attempt(model)
 
 
 def _sizing(spec: ModelSpec, options: LoadOptions) -> Sizing:
@@ -198,16 +212,22 @@ def _load_on(
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
-    if spec.tower_refusal:
-        log.warning("%s runs as text alone. %s", name, spec.tower_refusal)
-    card, defaults = ModelCard.of(model, checkpoint), _sampling_defaults(checkpoint)
+    defaults = _sampling_defaults(checkpoint)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
-    executors, capacity, where = place(model, _sizing(spec, options), runtime)
+    model, (executors, capacity, where) = _sparing_the_tower(
+        model, lambda each: place(each, _sizing(each.spec, options), runtime)
+    )
+    spec = model.spec
+    if spec.tower_refusal:
+        log.warning("%s runs as text alone, since %s", name, spec.tower_refusal)
     try:
-        vocabulary = pending.result().with_config(accepts_images=spec.pictures is not None)
+        card = ModelCard.of(model, checkpoint)
+        vocabulary = pending.result().with_config(
+            accepts_images=spec.pictures is not None, tower_refusal=spec.tower_refusal
+        )
         if options.chat_template is not None:
             vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
         tower = runtime.open_tower(model)

@@ -28,7 +28,7 @@ class ModelBuilder:
         self.config, self.tensors, self.is_gguf = config, tensors, tensors.is_gguf
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
         self.norm_offset = False  # a family sets this if its safetensors hold each norm's weight less 1
-        self._architecture, self._ctx_size = architecture, ctx_size
+        self.architecture, self._ctx_size = architecture, ctx_size
         self._context = config.count("max_position_embeddings")
         self._ropes: dict[tuple[str, int], Rope] = {}
         # A multimodal checkpoint keeps its language model under one of several prefixes.
@@ -90,7 +90,7 @@ class ModelBuilder:
             "context": self._context,
         }
         return Model(
-            spec=ModelSpec(self._architecture, **(shape | spec)),
+            spec=ModelSpec(self.architecture, **(shape | spec)),
             embedding=table,
             layers=layers,
             final_norm=self.root.norm(final_norm),

@@ -16,10 +16,11 @@ from shoal.models.spec import Layer, Model
 def _build(builder: ModelBuilder) -> Model:
     builder.config.require("use_bidirectional_attention", False)
     builder.norm_offset = True
+    is_own = builder.architecture == "gemma3"  # inside LLaVA, it reads pictures causally
 
     def layer(scope: Scope) -> Layer:
         windowed = is_windowed(scope, (scope.index + 1) % scope.config.count("sliding_window_pattern", 6) > 0)
-        mixer = read_attention(scope, read_heads(scope, windowed=windowed, norms=True, bidirectional_pictures=True))
+        mixer = read_attention(scope, read_heads(scope, windowed=windowed, norms=True, bidirectional_pictures=is_own))
         return sandwich_layer(scope, mixer, read_mlp(scope))
 
     return builder.model(layer, embedding_scale=math.sqrt(builder.width))

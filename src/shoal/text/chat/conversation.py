@@ -18,7 +18,7 @@ from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.picture_sources import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens, unescape
-from shoal.text.tokenizers.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 MAX_PICTURES = 64
 
@@ -62,7 +62,7 @@ class Conversation:
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         config = vocabulary.config
-        messages, pictures = self._messages(accepts_images=config.accepts_images)
+        messages, pictures = self._messages(config)
         offered = self.tools if self.tool_choice != "none" else ()
         source = template_source(config, tools=bool(offered))
         can = capabilities_of(source, reads_pictures=config.accepts_images)
@@ -91,13 +91,13 @@ class Conversation:
         plan = plan_reply(vocabulary, source, text, options)
         return ChatPrompt(text + plan.prompt_suffix + prefill, controls, plan.constraint, plan.format, pictures)
 
-    def _messages(self, *, accepts_images: bool) -> tuple[list[Message], dict[str, PictureSource]]:
+    def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
         messages = [normalised(message, index, pictures) for index, message in enumerate(self.messages)]
-        if pictures and not accepts_images:
-            raise RequestError(
-                "this model reads no pictures; send text alone, or use one such as SmolVLM", next(iter(pictures))
-            )
+        if pictures and not config.accepts_images:
+            advice = "send text alone, or use one such as SmolVLM, which as a GGUF file needs its mmproj file beside it"
+            reason = f", since {config.tower_refusal}" if config.tower_refusal else f"; {advice}"
+            raise RequestError(f"this model reads no pictures{reason}", next(iter(pictures)))
         if len(pictures) > MAX_PICTURES:
             raise RequestError(f"messages has {len(pictures)} pictures; send up to {MAX_PICTURES}", "messages")
         if len(messages) <= self.continues:
