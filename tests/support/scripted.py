@@ -96,7 +96,7 @@ class Harness:
         pacer = SimpleNamespace(
             budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
         )
-        self.loop = StepLoop(lambda: pacer, [], NgramDrafter() if drafts else NoDrafter(), parallel)
+        self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else NoDrafter(), parallel)
         self.loop.router.set_executors([self.executor], None)
         self.scheduler = self.loop.router.replicas[0].scheduler
 

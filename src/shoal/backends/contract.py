@@ -5,6 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Floats
 from shoal.models.readouts import Classify, Pool
@@ -95,6 +98,8 @@ class Span:
     readout: Readout | None  # None only fills the cache
     images: Sequence[ImageRows] = ()
     state: StateUse | None = None  # in a model with recurrent layers
+    # [tokens, (time, down, across)] for a RoPE with `axes`. None gives each token its own position on all three.
+    coordinates: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,6 +218,8 @@ def check_span(span: Span, context: int, layout: CacheLayout) -> int:
         raise ValueError("a picture's rows lie outside their span, or out of order")
     if span.readout and not 0 <= span.readout.rows <= count:
         raise ValueError(f"a readout has {span.readout.rows} rows in a span of {count}")
+    if span.coordinates is not None and span.coordinates.shape != (count, 3):
+        raise ValueError(f"a span of {count} tokens has coordinates in shape {span.coordinates.shape}")
     if layout.state_slots:
         _check_state(span, layout.state_slots)
     return pages
@@ -247,6 +254,17 @@ def position_rows(spans: Sequence[Span], spec: ModelSpec) -> list[int]:
             second = span.readout.second_text
         rows += [*range(span.start, second), *range(spec.context + second, spec.context + end)]
     return rows
+
+
+def rope_coordinates(spans: Sequence[Span]) -> NDArray[np.int32]:
+    """[tokens, 3] for a step."""
+    positions = [position for span in spans for position in range(span.start, span.start + len(span.tokens))]
+    coordinates, first = np.array(positions, np.int32)[:, None].repeat(3, axis=1), 0
+    for span in spans:
+        if span.coordinates is not None:
+            coordinates[first : first + len(span.tokens)] = span.coordinates
+        first += len(span.tokens)
+    return coordinates
 
 
 def image_rows(spans: Sequence[Span]) -> Iterator[tuple[int, Floats]]:

@@ -8,13 +8,21 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.routing import choose_experts
-from shoal.backends.contract import CacheLayout, Span, image_rows, position_rows, rows_read, visible_ends
+from shoal.backends.contract import (
+    CacheLayout,
+    Span,
+    image_rows,
+    position_rows,
+    rope_coordinates,
+    rows_read,
+    visible_ends,
+)
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
 from shoal.models.forward import forward, head
 from shoal.models.mixers import DeltaRule, Heads, StateSpace
-from shoal.models.primitives import Activation, Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm, Rope
 from shoal.models.spec import Model
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
@@ -82,6 +90,9 @@ class ReferenceStage:
     def soft_cap(self, x: Floats, cap: float) -> Floats:
         capped: Floats = cap * np.tanh(x / cap)
         return capped
+
+    def clip(self, x: Floats, bounds: Bounds) -> Floats:
+        return x.clip(*bounds.read())
 
     def gate(self, x: Floats, gate: Floats, activation: Activation | None) -> Floats:
         return x * _ACTIVATIONS[activation](gate)
@@ -226,7 +237,7 @@ class ReferenceStage:
     def _rotated(self, x: Floats, rope: Rope | None) -> Floats:
         if not rope:
             return x
-        table = np.concatenate([rope.table(span.start, span.start + len(span.tokens)) for span in self._spans])
+        table = rope.at(rope_coordinates(self._spans))
         cos, sin, half = table[:, None, 0], table[:, None, 1], len(rope.frequencies)
         first, second, rest = np.split(x, [half, 2 * half], axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)

@@ -65,7 +65,7 @@ class Runtime(ABC):
         for index in range(model.vision.spec.layers):
             capacity = Capacity(pages_for(rows), rows, rows)
             stages.append(self.open(model.vision, range(index, index + 1), capacity, stages[0] if stages else None))
-        return VisionTower(stages, model.spec.pictures)
+        return VisionTower(stages, model.vision, model.spec.pictures)
 
 
 class _SmallerPages:

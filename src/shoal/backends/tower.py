@@ -1,33 +1,39 @@
 """Runs a vision tower a layer at a time, so that its thread can take other steps in between."""
 
+import math
 from collections.abc import Generator, Sequence
 
 import numpy as np
 
 from shoal.backends.contract import LOGIT_ROWS, Span, Stage
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.spec import PictureSpec
+from shoal.models.spec import Model, PictureSpec, ResizedPositions, tensors_in
 
 
 class VisionTower:
-    def __init__(self, stages: Sequence[Stage], spec: PictureSpec) -> None:
-        self.spec = spec
-        self._stages = stages
-        self._side = spec.tile // spec.patch
+    """What depends on a picture's shape is done here in NumPy, value by value, so no thread count changes its bits."""
 
-    def encode(self, tile: Bytes) -> Generator[None, None, Floats]:
-        """[side, side, RGB] to the tile's rows in the prompt. Yields after each layer."""
-        spec, side, x = self.spec, self._side, self._patches(tile)
+    def __init__(self, stages: Sequence[Stage], model: Model, spec: PictureSpec) -> None:
+        self._stages, self._spec = stages, spec
+        self._positions = [tensor.dense() for tensor in tensors_in(model.patch_positions)]
+        self._resizes_positions = isinstance(model.patch_positions, ResizedPositions)
+        self._standardisation = [tensor.dense() for tensor in tensors_in(model.merger and model.merger.standardisation)]
+
+    def encode(self, pixels: Bytes) -> Generator[None, None, Floats]:
+        """A tile, or a grid of them, as [y][x][colour], to its rows in the prompt. Yields after each layer."""
+        spec = self._spec
+        down, across = (side // spec.patch for side in pixels.shape[:2])
+        x = self._patches(pixels[: down * spec.patch, : across * spec.patch], down, across)
+        if self._positions:
+            x = np.hstack([x, self._position_rows(down, across).reshape(len(x), -1)])
+        coordinates = np.indices((1, down, across), np.int32).reshape(3, -1).T if spec.is_grid else None
         for stage in self._stages:
-            x = stage.forward([Span(0, [0] * len(x), [range(stage.layout.groups[0].pages)], None)], x)
+            pages = [range(stage.layout.groups[0].pages)]
+            x = stage.forward([Span(0, [0] * len(x), pages, None, coordinates=coordinates)], x)
             yield
-        x = x[spec.dropped_rows :]
-        if spec.merge > 1:
-            x = (
-                x.reshape(side // spec.merge, spec.merge, side // spec.merge, -1)
-                .swapaxes(1, 2)
-                .reshape(spec.tile_rows, -1)
-            )
+        x = self._merged(x[spec.dropped_rows :], down, across)
+        if self._standardisation:
+            x = (x - self._standardisation[0]) * self._standardisation[1]
         project = self._stages[-1].logits
         return np.concatenate([project(x[start : start + LOGIT_ROWS]).copy() for start in range(0, len(x), LOGIT_ROWS)])
 
@@ -35,10 +41,36 @@ class VisionTower:
         for stage in self._stages:
             stage.close()
 
-    def _patches(self, tile: Bytes) -> Floats:
+    def _patches(self, pixels: Bytes, down: int, across: int) -> Floats:
         """A row for each patch, as [colour][y][x], after a row of zeros for any class token."""
-        spec, side = self.spec, self._side
-        pixels = (tile[: side * spec.patch, : side * spec.patch] / 255 - spec.mean) / spec.deviation
-        patches = pixels.reshape(side, spec.patch, side, spec.patch, 3).transpose(0, 2, 4, 1, 3).reshape(side**2, -1)
-        rows: Floats = np.pad(patches, [(spec.class_rows, 0), (0, 0)]).astype(np.float32)
+        spec = self._spec
+        values = (pixels / 255 - spec.mean) / spec.deviation
+        patches = values.reshape(down, spec.patch, across, spec.patch, 3).transpose(0, 2, 4, 1, 3)
+        rows: Floats = np.pad(patches.reshape(down * across, -1), [(spec.class_rows, 0), (0, 0)]).astype(np.float32)
         return rows
+
+    def _position_rows(self, down: int, across: int) -> Floats:
+        """[down, across, width]"""
+        if not self._resizes_positions:
+            return self._positions[0][:across] + self._positions[1][:down, None]
+        (table,) = self._positions
+        side = math.isqrt(len(table))
+        return _resized(_resized(table.reshape(side, side, -1), down).swapaxes(0, 1), across).swapaxes(0, 1)
+
+    def _merged(self, x: Floats, down: int, across: int) -> Floats:
+        merge, width = self._spec.merge, x.shape[1]
+        if merge == 1:
+            return x
+        groups = x.reshape(down // merge, merge, across // merge, merge, width).swapaxes(1, 2)
+        groups = groups.reshape(-1, merge**2, width)
+        if self._spec.merging == "mean":
+            return np.asarray(groups.mean(axis=1))
+        return (groups.swapaxes(1, 2) if self._spec.merging == "interleave" else groups).reshape(len(groups), -1)
+
+
+def _resized(table: Floats, count: int) -> Floats:
+    """Linear interpolation along the first of three axes. The first and last entries stay where they are."""
+    places = np.linspace(0, len(table) - 1, count, dtype=np.float32)
+    before = places.astype(np.intp)
+    weights = (places - np.floor(places))[:, None, None]
+    return np.asarray(table[before] * (1 - weights) + table[np.minimum(before + 1, len(table) - 1)] * weights)

@@ -19,7 +19,7 @@ from shoal.engine.engine import Engine, Prompt
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.results import Chunk
-from shoal.text.picture_sources import data_url
+from shoal.text.pictures.sources import data_url
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

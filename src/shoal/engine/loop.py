@@ -1,12 +1,13 @@
 """The step loop. One thread runs it; other threads only post to its inbox."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
 from shoal._errors import ShoalError
+from shoal.backends.tower import VisionTower
 from shoal.engine.active_requests import ActiveRequests
-from shoal.engine.preprocessing import Preprocessing, Preprocessor
+from shoal.engine.image_encoder import ImageEncoder
 from shoal.engine.requests.request import RequestHandle
 from shoal.engine.router import Router
 from shoal.engine.scheduling.drafts import Drafter
@@ -16,16 +17,16 @@ from shoal.engine.stepper import Stepper
 
 
 class StepLoop:
-    """A request passes through `Preprocessing` and the `Router`, and then the `Stepper` runs it to its end."""
+    """The `Router` gives a request to a scheduler, and then the `Stepper` runs it to its end."""
 
     def __init__(
-        self, new_pacer: Callable[[], Pacer], preprocessors: Sequence[Preprocessor], drafter: Drafter, parallel: int
+        self, new_pacer: Callable[[], Pacer], tower: VisionTower | None, drafter: Drafter, parallel: int
     ) -> None:
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._requests = ActiveRequests(self.stats)
         self.router = Router(self._requests, new_pacer, parallel)
-        self._preprocessing = Preprocessing(self._requests, preprocessors, on_ready=self.router.add)
+        self._images = ImageEncoder(tower, self._requests) if tower else None
         self._stepper = Stepper(
             self._requests, self.stats, drafter, on_result=self._wake_up, on_lost=self.router.remove_replica
         )
@@ -43,9 +44,10 @@ class StepLoop:
 
     def step(self) -> bool:
         """On each replica, collect a step that has ended, or launch one. False if there was nothing to do."""
-        replicas = self.router.replicas
-        # A finished step goes first, or its tokens would wait for the preprocessing.
-        progressed = not any(replica.has_result for replica in replicas) and self._preprocessing.advance()
+        replicas, progressed = self.router.replicas, False
+        # A finished step goes first, or its tokens would wait for the tower.
+        if self._images and not any(replica.has_result for replica in replicas):
+            self._images.advance()
         self.router.route()
         for replica in replicas[:]:
             if replica.has_result:
@@ -53,14 +55,16 @@ class StepLoop:
                 progressed = True
             elif replica.can_launch():
                 progressed |= self._stepper.launch(replica)
-        unscheduled = len(self._preprocessing) + self.router.unrouted
-        self.stats.update([replica.scheduler for replica in replicas], unscheduled=unscheduled)
+        schedulers = [replica.scheduler for replica in replicas]
+        if self._images:
+            progressed |= self._images.take_from(schedulers)
+        self.stats.update(schedulers, unscheduled=self.router.unrouted)
         self._requests.wake_readers()
         return progressed
 
     def add(self, handle: RequestHandle) -> None:
         self._requests.add(handle)
-        self._preprocessing.add(handle)
+        self.router.add(handle)
 
     def cancel(self, handle: RequestHandle) -> None:
         self._requests.end(handle)

@@ -106,9 +106,9 @@ def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
 
 
 def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
-    if pictures.token >= model.spec.vocabulary or pictures.tile_rows < 1:
+    if pictures.token >= model.spec.vocabulary or pictures.max_run < 1:
         raise CheckpointError(f"{path} has picture settings that don't suit its model; download it again")
-    unsplit = pictures.tile_rows * any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
+    unsplit = pictures.max_run * any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
     return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
 
 
@@ -159,6 +159,7 @@ def _quantised(model: Model, quant: Quant) -> Model:
     kept = set(tensors_in(tuple(map(_sensitive_parts, model.layers))))
     for part in filter(None, (model, model.vision)):
         kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
+        kept |= set(tensors_in(part.patch_positions))
     # Four bits in the head or in a tower cost far more accuracy than they do anywhere else.
     wide = set(tensors_in((model.head, model.vision)))
 

@@ -1,6 +1,6 @@
 """The forward pass, written once for every back end. It never branches on a value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from shoal.models.experts import DenseAndExperts, Experts, FeedForward
@@ -31,7 +31,7 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         keep: Callable[[Array], Array] = ops.read_rows if is_last else lambda rows: rows
         if layer.mixer:
             mixed = _mix(ops, _normed(ops, x, layer.mixer_norm), layer.mixer, index)
-            x = with_residual(keep(x), partial(ops.linear, keep(mixed), layer.mixer.output), layer.after_mixer)
+            x = with_residual(keep(x), partial(_linear, ops, keep(mixed), layer.mixer.output), layer.after_mixer)
         else:
             x = keep(x)
         if layer.mlp:
@@ -55,6 +55,9 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     assert model.head
     spec = model.spec
     rows = _normed(ops, rows, model.final_norm if spec.causal else None)
+    if model.merger:
+        rows = _normed(ops, rows, model.merger.norm)
+        rows = ops.linear(rows, model.merger.linear, None) if model.merger.linear else rows
     if isinstance(model.head, DenseHead):
         for dense in model.head.layers:
             rows = ops.linear(rows, dense.linear, None)
@@ -70,11 +73,15 @@ def input_width(model: Model, layers: range) -> int | None:
     if layers.start:
         each = model.layer_embeddings.size if model.layer_embeddings else 0
         return model.spec.width + each * (model.spec.layers - layers.start)
-    return model.embedding.weight.columns if isinstance(model.embedding, Linear) else None
+    if not isinstance(model.embedding, Linear):
+        return None
+    return model.embedding.weight.columns + (model.spec.width if model.patch_positions else 0)
 
 
 def head_width(model: Model) -> int | None:
     """Of what `head` is given."""
+    if model.merger and model.merger.linear:
+        return model.merger.linear.weight.columns
     if isinstance(model.head, DenseHead):
         return model.spec.width
     return (model.head.up if isinstance(model.head, Mlp) else model.head).weight.columns if model.head else None
@@ -91,7 +98,11 @@ def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         return ops.columns(given, 0, spec.width), ops.columns(given, spec.width, rest)
     if isinstance(model.embedding, Linear):
         assert given is not None
-        x = ops.linear(given, model.embedding, None)
+        if model.patch_positions:
+            pixels = model.embedding.weight.columns
+            x = ops.linear(ops.columns(given, 0, pixels), model.embedding, ops.columns(given, pixels, spec.width))
+        else:
+            x = ops.linear(given, model.embedding, None)
     else:
         x = ops.embed(model.embedding, spec.embedding_scale)
     x = _normed(ops, ops.add(x, ops.positions(model.positions)) if model.positions else x, model.embedding_norm)
@@ -112,7 +123,7 @@ def _mix(ops: Ops[Array], x: Array, mixer: Mixer, layer: int) -> Array:
     match mixer:
         case Attention():
             linears = list(dict.fromkeys(filter(None, [mixer.query, mixer.key, mixer.value, mixer.gate])))
-            of: dict[Linear | None, Array] = dict(zip(linears, ops.project(x, linears), strict=True))
+            of: dict[Linear | None, Array] = dict(zip(linears, _project(ops, x, linears), strict=True))
             attended = ops.attention(of[mixer.query], of.get(mixer.key), of.get(mixer.value), mixer.heads, layer)
             return ops.gate(attended, of[mixer.gate], "sigmoid") if mixer.gate else attended
         case LatentAttention():
@@ -145,6 +156,9 @@ def _latent_attention(ops: Ops[Array], x: Array, mixer: LatentAttention, layer: 
 
 def _feed_forward(ops: Ops[Array], x: Array, part: FeedForward, residual: Array | None) -> Array:
     match part:
+        case Mlp(gate=Linear() as gate) if gate.clips:
+            gated, up = _project(ops, x, [gate, part.up])
+            return _linear(ops, ops.gate(up, gated, part.activation), part.down, residual)
         case Mlp():
             return ops.mlp(x, part, residual)
         case Experts():
@@ -166,6 +180,19 @@ def _experts(ops: Ops[Array], x: Array, router_input: Array, part: Experts, resi
     if not part.latent:
         return ops.experts(x, logits, part, residual)
     return ops.linear(ops.experts(ops.linear(x, part.latent[0], None), logits, part, None), part.latent[1], residual)
+
+
+def _project(ops: Ops[Array], x: Array, linears: Sequence[Linear]) -> Sequence[Array]:
+    if any(linear.clips for linear in linears):
+        return [_linear(ops, x, linear, None) for linear in linears]
+    return ops.project(x, linears)
+
+
+def _linear(ops: Ops[Array], x: Array, linear: Linear, residual: Array | None) -> Array:
+    if not linear.clips:
+        return ops.linear(x, linear, residual)
+    result = ops.clip(ops.linear(ops.clip(x, linear.clips[0]), linear, None), linear.clips[1])
+    return result if residual is None else ops.add(result, residual)
 
 
 def _normed(ops: Ops[Array], x: Array, norm: Norm | None) -> Array:

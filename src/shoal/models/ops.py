@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
 from shoal.models.mixers import DeltaRule, Heads, StateSpace
-from shoal.models.primitives import Activation, Convolution, Linear, Mlp, Norm
+from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm
 
 Array = TypeVar("Array")
 
@@ -41,6 +41,8 @@ class Ops(Protocol[Array]):
 
     def soft_cap(self, x: Array, cap: float) -> Array:
         """cap * tanh(x / cap)"""
+
+    def clip(self, x: Array, bounds: Bounds) -> Array: ...
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
         """x * activation(gate), where the gate is as wide as x or has one column."""

@@ -20,18 +20,24 @@ class Rope:
     scale: float = 1.0  # of the rotated dimensions
     # (beta, period): at position p the scale grows by a factor of 1 + beta x ln(1 + p // period), as in Llama 4.
     growth: tuple[float, int] | None = None
+    # In 2-D and multimodal RoPE, the coordinate that each frequency turns with: 0 is time, 1 is down, and 2 is across.
+    axes: tuple[int, ...] | None = None
 
     def table(self, start: int, stop: int) -> Floats:
         return self.at(np.arange(start, stop))
 
     def at(self, positions: ArrayLike) -> Floats:
-        """[positions, (cos, sin), n]. Angles are rounded to float32, as in training."""
-        angles = np.outer(np.asarray(positions, np.float32), np.array(self.frequencies, np.float32))
-        angles = angles.astype(np.float64)
+        """[positions, (cos, sin), n]. A position is one number, or three coordinates.
+
+        Angles are rounded to float32, as in training.
+        """
+        coordinates = np.asarray(positions)
+        coordinates = coordinates[:, None] if coordinates.ndim == 1 else coordinates[:, self.axes or (0,)]
+        angles = (coordinates.astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
         table = self.scale * np.stack([np.cos(angles), np.sin(angles)], axis=1)
         if self.growth:
             beta, period = self.growth
-            table *= 1 + beta * np.log1p(np.asarray(positions) // period)[:, None, None]
+            table *= 1 + beta * np.log1p(coordinates // period)[:, None]
         return np.asarray(table, np.float32)
 
 
@@ -47,9 +53,19 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Bounds:
+    low: Tensor  # one value, as `high` has
+    high: Tensor
+
+    def read(self) -> tuple[float, float]:
+        return self.low.dense().item(), self.high.dense().item()
+
+
+@dataclass(frozen=True)
 class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
+    clips: tuple[Bounds, Bounds] | None = None  # of its input and its output, in attention and a gated MLP
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,13 @@ class PictureSpec:
     """How a picture becomes square tiles of patches, and how many of the prompt's rows a tile fills."""
 
     token: int  # stands for one row
-    # tiles: scale the longer side to `edge`, cut it up, and add the whole as a last tile. whole: only that last tile.
-    # crop: scale the shorter side to `edge` and keep the middle. stretch: scale both sides to the tile's.
-    style: Literal["tiles", "whole", "crop", "stretch"]
+    # A tower of a fixed size reads one tile at a time:
+    # - tiles: scale the longer side to `edge`, cut it up, and add the whole as a last tile. whole: only that last tile.
+    # - crop: scale the shorter side to `edge` and keep the middle. stretch: scale both sides to the tile's.
+    # Any other reads a grid of tiles at once, each of which fills one row. The picture keeps about its aspect ratio:
+    # - round: to the nearest grid, within `min_rows` and `max_rows`. fill: to the largest grid within `max_rows`.
+    # - fit: to the next larger grid, after scaling down a longer side of more than `edge`.
+    style: Literal["tiles", "whole", "crop", "stretch", "round", "fill", "fit"]
     edge: int
     tile: int  # pixels on a side
     patch: int
@@ -30,11 +34,31 @@ class PictureSpec:
     deviation: tuple[float, ...]
     class_rows: int = 0  # that the tower has before the patches
     dropped_rows: int = 0  # from the start of its result
-    merge: int = 1  # the rows of merge x merge patches are joined into one
+    merge: int = 1  # the rows of merge x merge patches become one
+    # concatenate: one patch's row after another. interleave: one column after another. mean: their average.
+    merging: Literal["concatenate", "interleave", "mean"] = "concatenate"
+    min_rows: int = 1  # of a grid
+    max_rows: int = 0
+    low_detail_rows: int = 0  # in place of `max_rows`
+    marker: str | None = None  # what the chat template writes for a picture, if that is not `token`
+    opening: str = ""  # text before a picture's tokens
+    line_break: str = ""  # between the lines of a grid
+    closing: str = ""
+    lookup_token: int | None = None  # takes the place of `token` in a table of per-layer inputs
+    grid_positions: bool = False  # multimodal RoPE: a token's position is its place in the grid
+
+    @property
+    def is_grid(self) -> bool:
+        return self.style in ("round", "fill", "fit")
 
     @property
     def tile_rows(self) -> int:
         return ((self.tile // self.patch) ** 2 + self.class_rows - self.dropped_rows) // self.merge**2
+
+    @property
+    def max_run(self) -> int:
+        """The most rows that one pass through the tower gives."""
+        return self.max_rows if self.is_grid else self.tile_rows
 
 
 @dataclass(frozen=True)
@@ -107,6 +131,30 @@ class Layer:
         return (tensor for tensor in dict.fromkeys(tensors_in(self)) if tensor not in idle)
 
 
+@dataclass(frozen=True)
+class ResizedPositions:
+    """Embeddings for a square grid of patches, which are resized bilinearly to a picture's grid."""
+
+    table: Tensor  # [side x side, width]
+
+
+@dataclass(frozen=True)
+class AxisPositions:
+    """A patch's embedding is the sum of one for its column and one for its line."""
+
+    across: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merger:
+    """What a tower does to its merged rows before its head, in this order."""
+
+    standardisation: tuple[Tensor, Tensor] | None = None  # (x - first) * second, in float32 on the host
+    norm: Norm | None = None
+    linear: Linear | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model:
     """A spec and its tensors. A tied head's weight is the embedding itself."""
@@ -114,10 +162,13 @@ class Model:
     spec: ModelSpec
     embedding: Tensor | Linear  # a row for each token, or a vision tower's projection of its patches
     positions: Tensor | None = None  # a row for each position, added to the embedding
+    # A tower with these is given each patch's position embedding after its pixels.
+    patch_positions: ResizedPositions | AxisPositions | None = None
     embedding_norm: Norm | None = None
     layer_embeddings: LayerEmbeddings | None = None
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
+    merger: Merger | None = None
     head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a tower's rows for the prompt
     vision: "Model | None" = None
 
@@ -125,7 +176,7 @@ class Model:
         return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings))
 
     def last_tensors(self) -> Iterator[Tensor]:
-        return tensors_in((self.final_norm, self.head))
+        return tensors_in((self.final_norm, self.merger, self.head))
 
     def tensors(self, layers: range | None = None) -> Iterator[Tensor]:
         """Each tensor once: all of them, or those that the stage for a range of layers needs."""

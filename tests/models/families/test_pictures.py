@@ -9,7 +9,7 @@ from PIL import Image
 
 import shoal
 from shoal.api.access import Access
-from shoal.text import pictures
+from shoal.text.pictures.decoding import decode
 from tests.support.expected import FAMILIES
 from tests.support.families import write_llava
 from tests.support.models import SMOLVLM
@@ -122,7 +122,7 @@ def _variants():
 @pytest.mark.parametrize("name", _variants())
 def test_pictures_are_seen_as_a_viewer_shows_them(name):
     data, shown = _variants()[name]
-    assert np.abs(np.asarray(pictures._decode(data), int) - np.asarray(shown)).mean() < 1
+    assert np.abs(np.asarray(decode(data), int) - np.asarray(shown)).mean() < 1
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import CacheLayout, Span, Stage, StateUse, check_span, image_rows, position_rows, rows_read
+from shoal.backends.contract import (
+    CacheLayout,
+    Span,
+    Stage,
+    StateUse,
+    check_span,
+    image_rows,
+    position_rows,
+    rope_coordinates,
+    rows_read,
+)
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import head_width, input_width
+from shoal.models.primitives import Rope
 from shoal.models.spec import Model
 
 Indices = NDArray[np.int32]
@@ -78,6 +89,10 @@ class StepTables:
         read = rows_read(spans)
         self.read = np.array(read or [0], np.int32)  # not every runtime takes an empty array
         self.result_rows = len(read) if spec.causal and layers.stop == spec.layers else len(self.tokens)
+
+    def rotations(self, rope: Rope) -> Floats:
+        """As `Rope.at`, for each token."""
+        return rope.at(rope_coordinates(self.spans) if rope.axes else self.positions)
 
     def embed(self, table: HostTable, scale: float) -> Floats:
         x = table.take(self.tokens) * np.float32(scale)

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.sizing import PAGE, Capacity
-from shoal.backends.contract import Span, check_span, image_rows, position_rows, rows_read
+from shoal.backends.contract import Span, check_span, image_rows, position_rows, rope_coordinates, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention import QueryChunk, most_queries, query_unit
@@ -111,14 +111,28 @@ class Batch:
         }
         self.states = StateSlots(self.layout.state_slots, step_tokens)
         self._rope_tables: dict[Rope, Floats] = {}
+        self._row_ropes: dict[Rope, Floats] = {}
         self._rope_positions = 0
         self.positions = np.zeros(step_tokens, np.uint32)
         self.picture_rows, self.picture_indices = RowCount(step_tokens), np.zeros(step_tokens, np.uint32)
         self._takes_pictures = spec.pictures is not None and layers.start == 0
         self.pictures = np.zeros((step_tokens * self._takes_pictures, BLOCK * blocks_in(spec.width)), np.float32)
 
+    def share_scratch(self, other: "Batch") -> None:
+        """Before recording, take the memory of another stage of an encoder, whose KV is dead once a step ends."""
+        self._row_ropes = other._row_ropes
+        for pool, others in zip(self._pools.values(), other._pools.values(), strict=False):
+            if pool.pages.size == others.pages.size:
+                pool.pages = others.pages
+
     def rope_table(self, rope: Rope) -> int:
-        """The address of a table of cosines and sines, which `load` fills as far as a step's positions reach."""
+        """The address of a table of cosines and sines, which `load` fills as far as a step's positions reach.
+
+        A RoPE with axes has an entry for each of the step's rows instead.
+        """
+        if rope.axes:
+            shape = self.all_rows.capacity, 2, len(rope.frequencies)
+            return memory.address(self._row_ropes.setdefault(rope, np.zeros(shape, np.float32)))
         if rope not in self._rope_tables:
             table = memory.allocate(8 * (self._context + _ROPE_CHUNK) * len(rope.frequencies))
             self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
@@ -170,6 +184,8 @@ class Batch:
             start, self._rope_positions = self._rope_positions, self._rope_positions + _ROPE_CHUNK
             for rope, angles in self._rope_tables.items():
                 angles[start : self._rope_positions] = rope.table(start, self._rope_positions)
+        for rope, angles in self._row_ropes.items():
+            angles[: len(tokens)] = rope.at(rope_coordinates(spans))
         if not self.spec.causal:
             self.positions[: len(tokens)] = position_rows(spans, self.spec)
         if self._takes_pictures:

@@ -57,6 +57,8 @@ class CpuStage:
         compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
         self._returns_read_rows = is_last and model.spec.causal
         self._batch = Batch(model, layers, capacity, threads)
+        if beside and not model.spec.causal:
+            self._batch.share_scratch(beside._batch)
         self.layout = self._batch.layout
         self._program: Program = beside._program if beside else Program()
         self._weights = Weights(model.tensors(layers))

@@ -13,7 +13,7 @@ from shoal.backends.common import affine
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.mixers import Heads
-from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
+from shoal.models.primitives import Activation, Bounds, Linear, Mlp, Norm, Rope
 from shoal.models.spec import ModelSpec
 
 Node = Any
@@ -61,6 +61,9 @@ class Graph:
     def positions(self, table: Tensor) -> Node:
         return self.input("positions", self._rows, table.columns)
 
+    def columns(self, x: Node, first: int, count: int) -> Node:
+        return op.slice(x, *(np.array([each]) for each in (first, first + count, 1, 1)))
+
     def add(self, x: Node, y: Node | None) -> Node:
         return x if y is None else op.add(x, y)
 
@@ -69,6 +72,9 @@ class Graph:
 
     def soft_cap(self, x: Node, cap: float) -> Node:
         return self.scale(op.tanh(self.scale(x, 1 / cap)), cap)
+
+    def clip(self, x: Node, bounds: Bounds) -> Node:
+        return op.minimum(op.maximum(x, bounds.low.dense()), bounds.high.dense())
 
     def gate(self, x: Node, gate: Node, activation: Activation | None) -> Node:
         return op.multiply(_ACTIVATIONS[activation](gate) if activation else gate, x)
@@ -117,7 +123,7 @@ class Graph:
     def _refused(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("`prepare` refuses a model that needs this operator")
 
-    look_up = columns = concatenate = head_linear = experts = convolve = delta_rule = state_space = _refused
+    look_up = concatenate = head_linear = experts = convolve = delta_rule = state_space = _refused
 
     def read_rows(self, x: Node) -> Node:
         return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x

@@ -80,7 +80,7 @@ class _GraphStage(ABC):
         if self._positions:
             inputs["positions"] = self._positions.take(step.position_rows)
         for rope_index, rope in enumerate(self._ropes):
-            inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(rope.at(step.positions), 2, axis=1)
+            inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(step.rotations(rope), 2, axis=1)
         return self._run(step, inputs)
 
     def logits(self, rows: Floats) -> Floats:

@@ -12,7 +12,6 @@ from shoal._errors import ShoalError, UnavailableError, first_line
 from shoal.checkpoints.locate import locate, open_checkpoint, served_name
 from shoal.engine.hosting import loading
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
-from shoal.engine.image_encoder import ImageEncoder
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.loop import StepLoop
 from shoal.engine.requests.mailbox import Mailbox
@@ -109,9 +108,8 @@ class Runner:
             self._ended_by = ShoalError(f"{self.name} failed to load: {first_line(error)}")
             self.loaded.set_exception(error if isinstance(error, Exception) else self._ended_by)
             return
-        preprocessors = [ImageEncoder(loaded.tower)] if loaded.tower else []
         drafter = NgramDrafter() if options.drafts else NoDrafter()
-        loop = self._loop = StepLoop(loaded.new_pacer, preprocessors, drafter, options.parallel)
+        loop = self._loop = StepLoop(loaded.new_pacer, loaded.tower, drafter, options.parallel)
         loaded.executors.watch(lambda ready, error: loop.inbox.put(partial(loop.router.set_executors, ready, error)))
         self.stats = loop.stats
         self.loaded.set_result(loaded.model)

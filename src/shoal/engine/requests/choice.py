@@ -7,15 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.backends.contract import ImageRows, Logprob, Readout, SamplingParams, Span, SpanResult
-from shoal.checkpoints.blocks import Floats
+from shoal.backends.contract import Logprob, Readout, SamplingParams, Span, SpanResult
 from shoal.engine.requests.line_limits import LineCutter, LineLimits
+from shoal.engine.requests.prompt_pictures import PromptPictures
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models.readouts import Classify, Pool
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
 from shoal.text.constraints.matcher import Matcher
-from shoal.text.pictures import Picture
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
@@ -51,8 +50,7 @@ class Choice:
         self._matcher: Matcher | None = None
         self._lines = LineCutter(rules.line_limits) if rules.line_limits else None
         self._scores: list[Logprob] = []
-        self.pictures: Items[Picture] = ()  # until `set_image_rows` is given their rows
-        self._images: list[ImageRows] = []  # with offsets in the whole prompt
+        self.pictures: PromptPictures | None = None
         self.second_text = 0  # as in `Readout`
         self._plain = Readout(rules.params, seed, number)
 
@@ -61,16 +59,9 @@ class Choice:
         """Tokens that it may yet generate."""
         return self._limit - self.sequence.generated
 
-    def set_image_rows(self, rows: Items[Floats], token: int) -> None:
-        """Take each picture's embeddings, which replace those of the prompt's placeholder tokens in order."""
-        places = np.flatnonzero(np.asarray(self.sequence.tokens) == token)
-        for picture, own in zip(self.pictures, rows, strict=True):
-            taken, places = places[: len(own)], places[len(own) :]
-            self.sequence.pictures[int(taken[0])] = picture.digest
-            cuts = np.flatnonzero(np.diff(taken) > 1) + 1
-            runs = zip(np.split(taken, cuts), np.split(own, cuts), strict=True)
-            self._images += [ImageRows(int(run[0]), values) for run, values in runs]
-        self.pictures = ()
+    def set_pictures(self, pictures: PromptPictures) -> None:
+        self.pictures = pictures
+        self.sequence.pictures, self.sequence.unencoded_end = pictures.digests, pictures.unencoded_end
 
     def fit_within(self, tokens: int) -> bool:
         """Limit the answer to a KV pool of so many tokens. False if the sequence is too long for that already."""
@@ -122,8 +113,8 @@ class Choice:
                 masks,
             )
         tokens = sequence.tokens[scheduled.start : end] + array("i", drafts)
-        images = self._images_in(scheduled.start, end) if self._images and scheduled.start < self.prompt_length else ()
-        return Span(scheduled.start, tokens, pages, readout, images, scheduled.state)
+        span = Span(scheduled.start, tokens, pages, readout, state=scheduled.state)
+        return self.pictures.applied_to(span) if self.pictures else span
 
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
         """Take in a span's result. The chunk has only the tokens up to a stop; None while the prompt is unfinished."""
@@ -170,13 +161,6 @@ class Choice:
         token = None if self._text.is_inside_character else reasoning.forced_token()
         is_banned = token is not None and self._rules.params.bias.get(token) == -np.inf
         return None if is_banned else token
-
-    def _images_in(self, start: int, end: int) -> list[ImageRows]:
-        return [
-            ImageRows(max(image.offset - start, 0), image.rows[max(start - image.offset, 0) : end - image.offset])
-            for image in self._images
-            if start < image.offset + len(image.rows) and image.offset < end
-        ]
 
     def _grammar(self) -> Matcher | None:
         if self._rules.matcher and not self._matcher:

@@ -9,7 +9,7 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.request import Request, check_purpose
 from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.replies import ReplyFormat
-from shoal.text.pictures import Picture
+from shoal.text.pictures.picture import Picture
 
 
 def chat_request(
@@ -41,8 +41,8 @@ def encode_chat(
     spec, vocabulary = model.card.spec.pictures, model.vocabulary
     if not (spec and prompt.pictures):
         return prompt.tokens(vocabulary), []
-    marker, pictures = vocabulary.piece(spec.token).decode(), list[Picture]()
-    first, *rest = prompt.escaped_text.split(marker)
+    token, pictures = vocabulary.piece(spec.token).decode(), list[Picture]()
+    first, *rest = prompt.escaped_text.split(spec.marker or token)
     if len(rest) != len(prompt.pictures):
         raise RequestError(
             f"the chat template shows {len(rest)} of the {len(prompt.pictures)} pictures; "
@@ -53,5 +53,5 @@ def encode_chat(
         pictures.append(Picture.read(source.read(image_hosts, field), spec, field, low_detail=source.low_detail))
         if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
             raise ContextError(rows, model.ctx_size)
-    text = first + "".join(picture.placeholder(marker) + after for picture, after in zip(pictures, rest, strict=True))
+    text = first + "".join(picture.placeholder(token) + after for picture, after in zip(pictures, rest, strict=True))
     return replace(prompt, escaped_text=text).tokens(vocabulary), pictures

@@ -8,8 +8,6 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
 from shoal.engine.loaded_model import LoadedModel
@@ -17,13 +15,14 @@ from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.line_limits import LineLimits
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.prompt_pictures import PromptPictures
 from shoal.engine.scheduling.replicas import Replica
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
 from shoal.models.readouts import Classify, Pool, Sample
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.grammar import Constraint
-from shoal.text.pictures import Picture
+from shoal.text.pictures.picture import Picture
 from shoal.text.tokenizers.vocabulary import check_tokens
 
 MAX_SEQUENCES = 16384  # prompts x n
@@ -132,29 +131,21 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     )
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
     for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
-        if pictures and spec.pictures and prompt.count(spec.pictures.token) != sum(each.rows for each in pictures):
-            raise RequestError(
-                "the prompt has picture tokens with no picture; send each picture as a message", "prompt"
-            )
         tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         limit = available if sampling.max_tokens is None else min(available, sampling.max_tokens)
         branches = _likely_branches(tokens, model.vocabulary.end_tokens)
-        unsplit = _runs(tokens, spec.pictures.token) if pictures and spec.pictures and spec.unsplit_tokens else ()
+        placed = PromptPictures(pictures, tokens, spec.pictures) if pictures and spec.pictures else None
+        unsplit = tuple(run for each in placed.placed for run in each.runs) if placed and spec.unsplit_tokens else ()
         for number in range(sampling.n):
             sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
             sequence.likely_branches, sequence.unsplit = branches, unsplit
             choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
-            choices[-1].pictures = pictures
+            if placed:
+                choices[-1].set_pictures(placed)
     for choice, start in zip(choices, request.second_texts, strict=False):
         choice.second_text = start
     return group, choices
-
-
-def _runs(prompt: "array[int]", token: int) -> tuple[range, ...]:
-    """The positions of each run of a token."""
-    edges = np.flatnonzero(np.diff(np.asarray(prompt) == token, prepend=False, append=False)).tolist()
-    return tuple(map(range, edges[::2], edges[1::2]))
 
 
 def _likely_branches(prompt: "array[int]", end_tokens: frozenset[int]) -> tuple[int, ...]:

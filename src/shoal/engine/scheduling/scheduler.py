@@ -36,6 +36,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
+        # For the image encoder to take: waiting sequences that lack pictures, and where each would start.
+        self.unencoded: dict[Sequence, int] = {}
         self.page_size, self._parallel, self.depth = layout.page_size, parallel, depth
         self._groups: dict[SequenceGroup, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
@@ -164,7 +166,7 @@ class Scheduler:
                 del self._groups[group]
 
     def _match(self, sequence: Sequence) -> tuple[int, int] | None:
-        """As `CacheAllocator.match`, or None if it should wait for a longer prefix that another is computing."""
+        """As `CacheAllocator.match`, or None if it waits for a prefix that another is computing, or for pictures."""
         if self._is_being_computed(sequence.blocked_on, sequence):
             return None
         first_read = len(sequence.tokens) - 1 if sequence.next_unscored is None else sequence.next_unscored
@@ -180,6 +182,9 @@ class Scheduler:
             if shared in owner.checkpoints or not self.cache.needs_checkpoints:
                 sequence.blocked_on = last
                 return None
+        if hit * self.page_size < sequence.unencoded_end:
+            self.unencoded[sequence] = hit * self.page_size
+            return None
         return shared, hit
 
     def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:

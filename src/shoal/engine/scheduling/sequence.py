@@ -38,6 +38,7 @@ class Sequence:
     failures: int = 0  # failed steps since its last token
     generated: int = 0
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
+    unencoded_end: int = 0  # it can't start before this position, since a picture there has no embeddings yet
     unsplit: tuple[range, ...] = ()  # positions of pictures whose tokens see each other, so no span may end inside
     likely_branches: tuple[int, ...] = ()  # positions at which later prompts may well part from this one
     checkpoints: set[int] = field(default_factory=set)  # the page boundaries at which it leaves one

@@ -16,7 +16,7 @@ from shoal.text.chat.template import template_source
 from shoal.text.chat.thinking import thinking_variables
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
-from shoal.text.picture_sources import PictureSource
+from shoal.text.pictures.sources import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens, unescape
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 

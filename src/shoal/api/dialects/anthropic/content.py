@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from shoal._errors import RequestError
 from shoal.api.dialects.fields import Body, FailFastList, Schema, ToolName, image_part, text_part
-from shoal.text.picture_sources import data_url
+from shoal.text.pictures.sources import data_url
 
 # Claude Code's first system block. It is not for the model, and it changes, so no prefix after it would be reused.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*")

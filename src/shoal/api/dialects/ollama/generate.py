@@ -34,7 +34,7 @@ from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import Reply
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.infill import Infill
-from shoal.text.picture_sources import data_url
+from shoal.text.pictures.sources import data_url
 from shoal.text.tokenizers.vocabulary import check_tokens
 
 router = new_router()

@@ -19,7 +19,7 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
 from shoal.models.forward import forward, head
 from shoal.models.mixers import DeltaRule, Heads, StateSpace
-from shoal.models.primitives import Activation, Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm, Rope
 from shoal.models.spec import Model
 
 
@@ -89,6 +89,9 @@ class EagerStage:
 
     def soft_cap(self, x: Array, cap: float) -> Array:
         return self._library.cast(cap * self._xp.tanh(self._library.cast(x, float32=True) / cap))
+
+    def clip(self, x: Array, bounds: Bounds) -> Array:
+        return self._xp.clip(x, self._vector(bounds.low), self._vector(bounds.high))
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
         return x * (self._library.activate(gate, activation) if activation else gate)
@@ -171,7 +174,7 @@ class EagerStage:
             return x
         half, size, to_device = len(rope.frequencies), x.shape[2], self._library.to_device
         if (rope, size) not in self._rotations:
-            cos, sin = rope.at(self._step.positions)[:, None].transpose(2, 0, 1, 3)
+            cos, sin = self._step.rotations(rope)[:, None].transpose(2, 0, 1, 3)
             unrotated = [(0, 0), (0, 0), (0, size - 2 * half)]
             self._rotations[rope, size] = (
                 to_device(np.pad(np.dstack([cos, cos]), unrotated, constant_values=1)),

@@ -62,7 +62,7 @@ class HeadSource(NamedTuple, Generic[T]):
     rows: T
     stride: T
     norm_weight: T  # used if there is an epsilon
-    rope_table: T  # [position][cos, sin][rotary_dims / 2]
+    rope_table: T  # [position or row][cos, sin][rotary_dims / 2]
 
 
 class StoreArguments(NamedTuple, Generic[T]):
@@ -83,10 +83,12 @@ def rope_and_store(
     rotary_dims: int,
     epsilons: tuple[float | None, ...],
     stores: bool,
+    rope_by_row: bool = False,
 ) -> None:
     """A task is one KV head of one row, with its query heads. RoPE rotates each head's first `rotary_dims`.
 
     `epsilons` are those of any RMS norms of the queries, keys and values. Unless it `stores`, there are only queries.
+    With `rope_by_row`, the RoPE tables have an entry for each of the step's rows.
     """
     arguments = v.load_struct(address, StoreArguments)
     cache, rows = v.load_struct(arguments.cache, KvCache), v.load(arguments.row_layout)
@@ -96,21 +98,22 @@ def rope_and_store(
     for task in v.range(first, last):
         head, row = task // rows, task % rows
         position, table_start = v.load_index(cache.row_info, 2 * row), v.load_index(cache.row_info, 2 * row + 1)
+        entry = row if rope_by_row else position
         for index in v.range(head * heads.group, (head + 1) * heads.group):
             query = _HeadReader(v, queries, row, index, heads.size, epsilons[0])
-            for start, x in query.rotated(position, rotary_dims, rotary_dims if epsilons[0] is None else heads.size):
+            for start, x in query.rotated(entry, rotary_dims, rotary_dims if epsilons[0] is None else heads.size):
                 v.store(query.address + 4 * start, x)
         if not stores:
             continue
         page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
         key = _HeadReader(v, keys, row, head, heads.size, epsilons[1])
-        for start, x in key.rotated(position, rotary_dims, heads.size):
+        for start, x in key.rotated(entry, rotary_dims, heads.size):
             halves, column = _to_float16(v, x), page + 2 * slot + 2 * PAGE * start
             for lane in range(x.lanes):
                 v.store(column + 2 * PAGE * lane, halves.lane(lane))
         if not heads.latent_size:
             value = _HeadReader(v, values, row, head, heads.size, epsilons[2])
-            for start, x in value.rotated(position, 0, heads.size):
+            for start, x in value.rotated(entry, 0, heads.size):
                 v.store(page + slot * (2 * heads.size) + heads.key_bytes + 2 * start, _to_float16(v, x))
 
 
@@ -131,9 +134,9 @@ class _HeadReader:
                 squares = v.fma(x, x, squares)
             self._inverse_rms = 1.0 / v.sqrt(v.reduce(squares, Value.__add__) / float(size) + epsilon)
 
-    def rotated(self, position: Value, rotary_dims: int, size: int) -> Iterator[tuple[Value, Value]]:
+    def rotated(self, entry: Value, rotary_dims: int, size: int) -> Iterator[tuple[Value, Value]]:
         """The first `size` dimensions after RoPE, as (first dimension, vector). Each may be written back at once."""
-        v, half, angles = self._v, rotary_dims // 2, self._source.rope_table + position * (4 * rotary_dims)
+        v, half, angles = self._v, rotary_dims // 2, self._source.rope_table + entry * (4 * rotary_dims)
         for start, lanes in v.slices(half):
             x, y = self._load(start, lanes), self._load(half + start, lanes)
             cos, sin = v.load_f32(angles + 4 * start, lanes), v.load_f32(angles + 4 * (half + start), lanes)

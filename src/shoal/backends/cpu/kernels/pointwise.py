@@ -55,6 +55,14 @@ def soft_cap(v: Simd, address: Value, first: Value, last: Value) -> None:
             v.store(out + at, tanh(v, v.load_f32(x + at) * inverse) * cap)
 
 
+def clip(v: Simd, address: Value, first: Value, last: Value) -> None:
+    """y has the lower bound, and then the upper."""
+    for x, y, out, offsets in _tasks(v, address, first, last):
+        low, high = (v.load(y + at, F32).splat(LANES) for at in (0, 4))
+        for at in offsets:
+            v.store(out + at, v.load_f32(x + at).at_least(low).at_most(high))
+
+
 def gate(
     v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None, one_column: bool
 ) -> None:

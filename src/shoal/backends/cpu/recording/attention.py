@@ -56,6 +56,7 @@ class AttentionRecorder(BufferRecorder):
             rotary_dims=2 * len(rope.frequencies) if rope else 0,
             epsilons=tuple(norm.epsilon if norm else None for norm in norms),
             stores=key is not None,
+            rope_by_row=bool(rope and rope.axes),
         )
         arguments = kv_cache.StoreArguments(query.rows.layout_address, pages, *sources)
         self._program.call(kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=4)

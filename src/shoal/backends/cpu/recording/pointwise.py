@@ -7,7 +7,9 @@ import numpy as np
 from shoal.backends.cpu.kernels import pointwise
 from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Activation, Norm
+from shoal.models.primitives import Activation, Bounds, Norm
+
+_Operand = Buffer | float | tuple[float, ...]
 
 
 class PointwiseRecorder(BufferRecorder):
@@ -33,6 +35,9 @@ class PointwiseRecorder(BufferRecorder):
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         return self._pointwise(self._kernel(pointwise.soft_cap), x, cap)
 
+    def clip(self, x: Buffer, bounds: Bounds) -> Buffer:
+        return self._pointwise(self._kernel(pointwise.clip), x, bounds.read())
+
     def gate(self, x: Buffer, gate: Buffer, activation: Activation | None) -> Buffer:
         kernel = self._kernel(pointwise.gate, activation=activation, one_column=gate.width == 1)
         return self._pointwise(kernel, x, gate)
@@ -41,7 +46,7 @@ class PointwiseRecorder(BufferRecorder):
         pending = replace(self.materialise(x), norm=norm)
         return self.materialise(pending) if norm.bias or norm.group else pending
 
-    def _pointwise(self, kernel: int, x: Buffer, y: Buffer | float) -> Buffer:
+    def _pointwise(self, kernel: int, x: Buffer, y: _Operand) -> Buffer:
         x, y = self.materialise(x), self.materialise(y) if isinstance(y, Buffer) else y
         out = self.buffer(x.rows, x.width)
         self._call_by_row(
@@ -49,6 +54,6 @@ class PointwiseRecorder(BufferRecorder):
         )
         return out
 
-    def _pointwise_arguments(self, x: Buffer, y: Buffer | float, out: Buffer) -> pointwise.PointwiseArguments[int]:
+    def _pointwise_arguments(self, x: Buffer, y: _Operand, out: Buffer) -> pointwise.PointwiseArguments[int]:
         second = self._operand(y, out) if isinstance(y, Buffer) else (self._program.keep(np.array([y], np.float32)), 0)
         return pointwise.PointwiseArguments(*self._operand(x, out), *second, out.address, out.stride, out.width)
