@@ -42,6 +42,9 @@ def test_calls_that_a_template_renders_are_read_back_and_fit_their_grammar(name)
     [
         ("hermes", f"On it.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", ("", "On it.", BOTH)),
         ("hermes", f"<think>\nHm.\n</think>\n\n<tool_call>{F}", ("Hm.", "", BOTH[:1])),
+        ("hermes", f"<tool_call>{F}\n</tool", ("", "", BOTH[:1])),
+        ("hermes", f'<tool_call>{F}</tool_call>\n<tool_call>\n{{"name": "g",', ("", "", BOTH[:1])),
+        ("hermes", f"<tool_call>{F}</tool_call>\n<b>Done", ("", "<b>Done", BOTH[:1])),
         ("hermes", f"<think>{F}<tool_call>{F}</think>a", (f"{F}<tool_call>{F}", "a", [])),
         (
             "hermes",

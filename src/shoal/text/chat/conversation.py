@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shoal._errors import RequestError
+from shoal.text.chat.efforts import thinking_variables
 from shoal.text.chat.formats.syntax import HERMES
 from shoal.text.chat.history.capabilities import capabilities_of
 from shoal.text.chat.history.messages import Message, escaped, escaped_value, normalised
@@ -13,7 +14,6 @@ from shoal.text.chat.history.taught_tools import RESULT_MARKERS
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
 from shoal.text.chat.template import template_source
-from shoal.text.chat.thinking import thinking_variables
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures.sources import PictureSource

@@ -153,6 +153,8 @@ class ReplyParser:
             pass
         yield from self._skip_ending(tool_format.closer)
         yield from self._cursor.skip_spaces()
+        markup = [*units(tool_format.call_end), *units(tool_format.closer), *joiners.named, *openers.named]
+        yield from self._cursor.skip_cut_off(MarkerSet(markup, self._format.tools))
         return True
 
     def _call(self, starts: _CallStarts, tool_format: ToolFormat) -> Parsing[bool]:

@@ -75,9 +75,7 @@ def render_source(
     variables: Mapping[str, Any],
 ) -> str:
     """`variables` holds the special tokens' names, and may set `add_generation_prompt`."""
-    context: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
-    if "date_string" in source and "set date_string" not in source:
-        context["date_string"] = datetime.now().strftime("%d %b %Y")
+    context = {"documents": None, "add_generation_prompt": True, "date_string": datetime.now().strftime("%d %b %Y")}
     try:
         return _compile(source)({**context, **variables}, messages=messages, tools=tools or variables.get("tools"))
     except Exception as error:  # a template is a program, and can fail in any way

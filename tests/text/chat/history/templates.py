@@ -29,7 +29,7 @@ TEMPLATES = {
     + _refuse("not messages | selectattr('role', 'eq', 'user') | list")
     + _loop(_refuse("m.role == 'system' and not loop.first")),
     # SmolLM3
-    "drops": "{# <think> #}{% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
+    "drops": "{% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
     + "{% for t in xml_tools %}{{ t | string }}{% endfor %}"
     + _loop(turn="{% if m.role != 'system' %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endif %}"),
     # Llama 3

@@ -2,6 +2,7 @@ import itertools
 import json
 import random
 import re
+from datetime import date, datetime
 
 import pytest
 
@@ -106,8 +107,7 @@ def test_two_calls_become_two_turns_each_with_its_own_result(render):
 def test_fields_reach_the_prompt_under_the_templates_own_names(render):
     loop = [says("user", "Go", name="Ann"), calls("a", reasoning_content="Hm"), result("a", "one")]
     assert "Ann: Go<|im_end|>\nHm<|im_start|>assistant" in render("thinking", loop)
-    assert "<think>\nHm\n</think>\n<tool_call>" in render("drops", loop, [FIND])
-    assert "<tool_response>\none\n</tool_response>" in render("drops", loop, [FIND])
+    assert "</tool_call><|im_end|>\n<|im_start|>tool\none" in render("drops", loop, [FIND])
     assert '"arguments": {"key": "a"}' in render("json arguments", loop)
 
 
@@ -124,10 +124,11 @@ def test_a_templates_own_refusal_is_passed_on(render):
         render("{{ raise_exception('too rude') }}", [says("user", "Go")])
 
 
-def test_a_template_that_reads_the_date_gets_it_unless_it_has_its_own(render):
-    assert re.fullmatch(r"\d\d \w{3} 20\d\d", render("{{ date_string }}", [says("user", "Go")]))
-    own = "{% if date_string is not defined %}{% set date_string = '26 Jul 2024' %}{% endif %}{{ date_string }}"
-    assert render(own, [says("user", "Go")]) == "26 Jul 2024"
+def test_a_template_that_reads_the_date_gets_todays(render):
+    dated = "{% if date_string is not defined %}{% set date_string = '26 Jul 2024' %}{% endif %}{{ date_string }}"
+    before = date.today()
+    assert before <= datetime.strptime(render(dated, [says("user", "Go")]), "%d %b %Y").date() <= date.today()
+    assert render(dated, [says("user", "Go")], variables={"date_string": "1 May"}) == "1 May"
 
 
 def test_a_model_that_was_taught_tools_by_its_prompt_answers_from_the_result(smol):

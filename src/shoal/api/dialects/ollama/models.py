@@ -12,7 +12,7 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.readouts import Pool
-from shoal.text.chat.thinking import can_think
+from shoal.text.chat.efforts import can_think
 from shoal.text.infill import can_infill
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 

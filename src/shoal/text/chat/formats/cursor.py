@@ -56,6 +56,14 @@ class Cursor:
             self.take(found.end)
         return found
 
+    def skip_cut_off(self, markers: MarkerSet) -> Parsing[None]:
+        """Drop the rest of the text if it is only the start of a marker, as where a reply reached its token limit."""
+        while self.text and markers.find(self.text, ended=False, at=0) == 0:
+            if self.ended:
+                self.text = ""
+            else:
+                yield
+
     def emit_until(self, markers: MarkerSet, emit: Emit) -> Parsing[bool]:
         """Emit the text up to a marker, and leave it and the whitespace before it. False if the text ends first."""
         while isinstance(found := markers.find(self.text, ended=self.ended), int):

@@ -71,7 +71,7 @@ def _call_of(result: Message, unanswered: Sequence[Call]) -> Call | None:
 def _written(exchange: _Exchange, can: Capabilities, write: WriteCalls, offers_tools: bool) -> Iterator[Message]:
     message = exchange.message
     if message["role"] == "tool":
-        yield message if can.results and can.unpaired else taught_tools.plain_results([message])
+        yield message if can.calls and can.results and can.unpaired else taught_tools.plain_results([message])
         return
     if message["role"] != "assistant" and message.get("name") and not can.names:
         message = message | {"content": f"{message['name']}: {message['content']}"}
@@ -84,8 +84,10 @@ def _written(exchange: _Exchange, can: Capabilities, write: WriteCalls, offers_t
     if any(has_pictures(result) for result in results):
         results = [result for _, result in exchange.results]  # the pictures keep the request's order
     if not (can.calls and can.results):
-        yield _calls_as_text(message, can, write)
-        if results and can.tools:
+        yield _calls_as_text(message, write)
+        if can.tools and can.results and not any(map(has_pictures, results)):
+            yield from results
+        elif results and can.tools:
             yield taught_tools.tagged_results(results)
         elif results:
             yield taught_tools.plain_results(results, invites_answer=offers_tools)
@@ -116,11 +118,9 @@ def _native_calls(message: Message, results: list[Message], can: Capabilities) -
             yield results.pop(answers[0])
 
 
-def _calls_as_text(message: Message, can: Capabilities, write: WriteCalls) -> Message:
+def _calls_as_text(message: Message, write: WriteCalls) -> Message:
     written = write([(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]])
     content = f"{message['content']}\n{written}".lstrip("\n")
-    if message.get("reasoning_content") and can.inline_reasoning:
-        content = f"<think>\n{message['reasoning_content']}\n</think>\n{content}"
     return _without(message, "tool_calls") | {"content": content}
 
 

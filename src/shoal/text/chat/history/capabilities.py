@@ -39,7 +39,6 @@ class Capabilities:
     text_beside_reasoning: bool = False  # in a message with calls
     user_after_result: bool = False
     unpaired: bool = False  # a call with no result, and a result with no call
-    inline_reasoning: bool = False  # it has no field for reasoning, which the model writes inside <think>
     sample: str = ""  # a chat with all that it can render
 
     def plain(self) -> "Capabilities":
@@ -123,14 +122,13 @@ def capabilities_of(source: str, *, reads_pictures: bool) -> Capabilities:
         tools="About_find" in probe.render([_USER], tools=True),
         bare_tools=bool(probe.render([_USER], tools=True, bare=True)),
         calls=calls,
-        results=calls and shows(*_LOOP),
+        results=shows(*_LOOP) if calls else shows(*answered, _result(5, 3)),
         parallel_calls=shows(_USER, _calls(3, 4), _result(5, 3), _result(6, 4)),
         text_before_calls=shows(_USER, _calls(3, content="Word2"), _result(5, 3)),
         text_before_old_calls=shows(_USER, _calls(3, content="Word2"), _result(5, 3), _says("assistant", 6)),
         text_beside_reasoning=shows(_USER, _calls(3, content="Word2", reasoning_content="Hm"), _result(5, 3)),
         user_after_result=shows(*_LOOP, _says("user", 6), _says("assistant", 7), _says("user", 8)),
         unpaired=all(shows(*each) for each in _UNPAIRED),
-        inline_reasoning="<think>" in source and not probe.shape.reasoning_field,
         sample="".join(probe.render(each, tools=True) for each in (sample, sample[1:], [*answered, _USER])),
     )
 
