@@ -4,6 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
+from benchmarks.support.importance import importance_matrix
 from benchmarks.support.shapes import WRITERS
 from shoal.checkpoints.locate import locate
 from tests.support.models import write_gguf
@@ -29,6 +30,11 @@ def gguf_file(name: str) -> Path:
         settings = llama.llama_model_quantize_default_params()
         settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{format}")
         source = gguf_file(f"{size}-F16")
+        if format.startswith(("IQ1", "IQ2", "IQ3")):
+            matrix, entry = importance_matrix(source), llama.llama_model_imatrix_data
+            floats = ctypes.POINTER(ctypes.c_float)
+            entries = [entry(key.encode(), each.ctypes.data_as(floats), len(each)) for key, each in matrix.items()]
+            settings.imatrix = (entry * (len(entries) + 1))(*entries)  # an empty one ends the list
         if llama.llama_model_quantize(os.fsencode(source), os.fsencode(partial), ctypes.byref(settings)):
             raise SystemExit(f"llama.cpp can't quantise to {format}")
     return partial.rename(path)

@@ -76,10 +76,12 @@ def test_quant_decides_the_formats(tmp_path, quant, formats):
 
 
 def test_a_format_with_no_kernel_loads_with_a_notice(tmp_path, caplog):
-    path = write_gguf(tmp_path / "m.gguf", write_folder(tmp_path / "m", hidden_size=256, intermediate_size=256), "Q3_K")
+    path = write_gguf(
+        tmp_path / "m.gguf", write_folder(tmp_path / "m", hidden_size=256, intermediate_size=256), "TQ2_0"
+    )
     with caplog.at_level(logging.WARNING):
         assert len(logprobs(path)) == 12
-    assert "Q3_K tensors become Q8_0" in caplog.text
+    assert "TQ2_0 tensors become Q8_0" in caplog.text
 
 
 def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal import Sampling
-from shoal.backends.cpu.formats import FORMATS
 from shoal.engine.requests import mailbox
 from shoal.engine.scheduling.pacing import Pacer
+from tests.backends.cpu.support import MODEL_FORMATS
 from tests.support.models import END, write_folder, write_gguf
 from tests.support.serving import wait_until
 
@@ -47,7 +47,7 @@ def test_real_logits_have_the_same_bits_alone_batched_cached_preempted_and_on_on
         assert engine._runner.stats.preemptions > 0
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MODEL_FORMATS)
 def test_drafts_change_no_bit_in_any_format(tmp_path, monkeypatch, format):
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
     path = write_gguf(tmp_path / "m.gguf", write_folder(tmp_path, hidden_size=256, intermediate_size=256), format)

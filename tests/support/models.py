@@ -31,7 +31,16 @@ _FACTORS = {
     "Q6_K": ([208], 1200),
     "IQ4_NL": ([0], 64),
     "IQ4_XS": ([0], 1200),
+    "Q2_K": ([80, 82], 16),
     "Q3_K": ([108], 40),
+    "IQ1_S": ([0], 7),
+    "IQ1_M": ([], 7),
+    "IQ2_XXS": ([0], 50),
+    "IQ2_XS": ([0], 50),
+    "IQ2_S": ([0], 50),
+    "IQ3_XXS": ([0], 150),
+    "IQ3_S": ([0], 150),
+    "TQ2_0": ([64], 1),
 }
 
 
@@ -124,9 +133,15 @@ def random_blocks(rng, format, rows, columns):
         blocks[..., 0] = round(128 - np.log2(6 * columns**0.5)) + rng.integers(-2, 2, blocks.shape[:2])
         return blocks.reshape(rows, -1)
     offsets, magnitude = _FACTORS[format]
+
+    def factors():
+        return (rng.uniform(-1.5, 1.5, (*blocks.shape[:2], 1)) / (magnitude * columns**0.5)).astype(np.float16)
+
     for offset in offsets:
-        factors = rng.uniform(-1.5, 1.5, (*blocks.shape[:2], 1)) / (magnitude * columns**0.5)
-        blocks[..., offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+        blocks[..., offset : offset + 2] = factors().view(np.uint8)
+    if format == "IQ1_M":  # its factor is the top nibbles of four words
+        nibbles = factors().view(np.uint16) >> np.uint16([0, 4, 8, 12]) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
     return blocks.reshape(rows, -1)
 
 

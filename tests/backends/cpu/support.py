@@ -10,6 +10,7 @@ import pytest
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.cpu.batch import Batch
+from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recording.recorder import Recorder
@@ -21,7 +22,10 @@ from shoal.backends.reference import ReferenceStage
 from shoal.models.spec import Layer, Model, ModelSpec
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows
-COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "MXFP4", "BF16"  # between them, they take every path of a lowering
+# Between them, these take every path of a lowering.
+COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "MXFP4", "BF16", "IQ2_XS"
+# For tests of whole models, where the formats of under 4 bits are quick only as one mixed file.
+MODEL_FORMATS = [pytest.param(name, marks=[pytest.mark.slow] * (each.bits < 4)) for name, each in FORMATS.items()]
 SPEC = ModelSpec("test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=260, context=512)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, window_limit=0)  # with one cache group
 

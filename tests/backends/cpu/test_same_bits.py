@@ -16,6 +16,7 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from tests.backends.cpu.support import (
     COVERING_FORMATS,
+    MODEL_FORMATS,
     TARGETS,
     TOKENS,
     cpu_stage,
@@ -27,7 +28,7 @@ from tests.backends.cpu.support import (
 from tests.support.families import write_family
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "mixed"])
+@pytest.mark.parametrize("format", [*MODEL_FORMATS, "mixed", "low bits"])
 def test_logits_have_the_same_bits_in_any_chunks_and_batch(model_in, format):
     model, rng = model_in(format), random.Random(1)
     expected, stage = one_step_logits(cpu_stage(model, threads=1)), cpu_stage(model, threads=3)

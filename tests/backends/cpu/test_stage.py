@@ -7,11 +7,19 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import Readout, SamplingParams, Span
-from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from tests.backends.cpu.support import TOKENS, cpu_stage, logits, needs_x86, one_step_logits, reference_stage, span
+from tests.backends.cpu.support import (
+    MODEL_FORMATS,
+    TOKENS,
+    cpu_stage,
+    logits,
+    needs_x86,
+    one_step_logits,
+    reference_stage,
+    span,
+)
 from tests.support.models import write_folder
 
 
@@ -20,7 +28,7 @@ def assert_close_to_reference(model, actual, tolerance):
     assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "mixed"])
+@pytest.mark.parametrize("format", [*MODEL_FORMATS, "mixed", "low bits"])
 def test_every_format_matches_the_reference(model_in, format):
     # An int8 activation is off by about 0.5% of its block's typical value, and a float16 key by 0.03%;
     # about ten such errors lie between a token and its logits.

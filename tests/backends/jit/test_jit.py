@@ -31,7 +31,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     chosen = targets_for(*processor)[0]
     assert chosen.lowering == lowering
     assemble = Compiler(chosen).assembly
-    texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ4_XS")]
+    texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ2_XS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
         assemble(attention.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=attention.Mask(1.0, 8, True)),

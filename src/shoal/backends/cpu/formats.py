@@ -4,19 +4,26 @@ A matrix is cut into *panels* of 16 rows, and a panel into *blocks* of 32 column
 columns, which is what one dot-product instruction takes: quad q is columns 4q to 4q + 3. The unit of storage is a
 64-byte *line*, with 4 bytes for each of the 16 rows.
 
+    2 bits   lines 0-1: line l has quads 2l, 2l + 4, 2l + 1 and 2l + 5, from the lowest bits up
+    3 bits   lines 0-2: line l has quads 2l and 2l + 1 in its low 6 bits. The top two bits of lines 0 and 1 are the low
+             two of quads 6 and 7, and those of line 2 are their third bits.
     4 bits   lines 0-3: quad q in the low nibbles of line q, quad q + 4 in the high nibbles
     5 bits   as 4 bits, and a line of high bits: the fifth bit of quad q is bit q of each byte
     6 bits   as 4 bits, and two lines of high bits: the top two of quad q start at bit 2(q % 4) of line q // 4
     8 bits   lines 0-7, one for each quad
     floats   16 values for each column in turn
+    grids    for each *octet* of 8 columns (each quad in IQ3), the low bytes of 16 indices into a table of codes. Then,
+             but for IQ1, a line of signs: those of octet o are bits 3 - o and 7 - o.
 
 Each quarter of a block goes to its own *plane*, far from the others, because a core reads four streams from memory
-about a third faster than one. A fifth stream holds the *metadata* of each super-block, which is 8 blocks in the
-K-quants and IQ4_XS and one block otherwise. In order, with a value for each of the 16 rows, it has:
+about a third faster than one. Blocks of fewer than four lines go whole to one plane after another. A fifth stream holds
+the *metadata* of each super-block, which is 8 blocks in the K-quants, the grids and IQ4_XS, and one block otherwise. In
+order, with a value for each of the 16 rows, it has:
 
     float16 scales (in MXFP4, 8-bit exponents), then float16 minimums if the format has them
     in a super-block of 8, int8 multipliers for each sub-block's scale, then the same for each sub-block's minimum
-    its blocks' lines of high bits
+        (in Q2_K and the grids they have 4 bits, and Q2_K has a sub-block's two in one byte)
+    its blocks' high bits, of codes or of indices
 
 A weight is scale x (code - zero point) + minimum. Repacking is lossless.
 
@@ -25,6 +32,7 @@ ggml's Q8_1: 32 int8, their float32 scale, and for each sub-block a 4-byte corre
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 PANEL = 16
 BLOCK = 32
@@ -38,7 +46,7 @@ class ActivationFormat:
 
     integer: bool
     sub_block_columns: int = BLOCK  # columns for each correction
-    sum_factor: int = 0  # the correction is this x scale x sum as float32; if 0, it is -128 x sum as int32
+    sum_factor: float = 0  # the correction is this x scale x sum as float32; if 0, it is -128 x sum as int32
 
     @property
     def block_bytes(self) -> int:
@@ -67,10 +75,11 @@ class FloatFormat:
 class IntegerFormat:
     name: str
     bits: int
-    zero_point: int = 0
+    zero_point: float = 0
     has_minimum: bool = False
     super_block_blocks: int = 1  # blocks that share their float16 scale and minimum
     sub_block_columns: int = BLOCK  # columns with one scale
+    multiplier_bits: int = 8
     codebook: tuple[int, ...] = ()  # the weight that each code stands for, in the non-linear formats
     exponent_scale: bool = False  # the scale is 2 ** (a byte - 128), not a float16
 
@@ -79,6 +88,8 @@ class IntegerFormat:
         """The largest unpacked weight, or None if they are signed."""
         if self.codebook:
             return max(self.codebook) if min(self.codebook) >= 0 else None
+        if self.bits == 2:
+            return 12  # the second sub-block's codes are not shifted down
         return None if self.bits == 8 else (1 << self.bits) - 1
 
     @property
@@ -98,18 +109,54 @@ class IntegerFormat:
     def header_bytes(self) -> int:
         """The scales and minimums of one panel's super-block."""
         multipliers = self.super_block_blocks * self.sub_blocks if self.super_block_blocks > 1 else 0
-        return ((1 if self.exponent_scale else 2) + multipliers) * PANEL * (1 + self.has_minimum)
+        factors = (1 + self.has_minimum) * PANEL
+        return factors * (1 if self.exponent_scale else 2) + factors * multipliers * self.multiplier_bits // 8
 
     @property
     def plane_bytes(self) -> int:
-        """The bytes of one block in each plane."""
-        return self.bits // PLANES * LINE
+        """The bytes of one block in each plane, on average."""
+        return self.bits * LINE // PLANES if self.bits < PLANES else self.bits // PLANES * LINE
+
+    @property
+    def high_bytes(self) -> int:
+        """The bytes of one block's high bits."""
+        return self.bits % PLANES * LINE if self.bits > PLANES else 0
 
     def metadata_bytes(self, blocks: int) -> int:
-        return blocks // self.super_block_blocks * self.header_bytes + blocks * (self.bits % PLANES) * LINE
+        return blocks // self.super_block_blocks * self.header_bytes + blocks * self.high_bytes
+
+
+@dataclass(frozen=True)
+class GridFormat(IntegerFormat):
+    """Several weights share one index into a table. A scale is `unit` x the float16 x (2 x its multiplier + 1)."""
+
+    super_block_blocks: int = 8
+    multiplier_bits: int = 4
+    index_bits: int = 8
+    index_columns: int = 8
+    unit: float = 1
+
+    @property
+    def has_signs(self) -> bool:
+        return bool(self.codebook)
+
+    @property
+    def max_code(self) -> int:
+        return int(2 * self.zero_point)
+
+    @property
+    def high_bytes(self) -> int:
+        return -(-(self.index_bits - 8) * BLOCK // self.index_columns // 8) * PANEL
 
 
 Format = FloatFormat | IntegerFormat
+
+
+def _signed_grid(name: str, bits: int, sizes: tuple[int, ...], unit: float, **layout: Any) -> GridFormat:
+    """A code is a size's number, plus 8 for a minus sign."""
+    codebook = tuple(sizes[-1] + sign * size for sign in (1, -1) for size in sizes + (0,) * (8 - len(sizes)))
+    return GridFormat(name, bits, zero_point=sizes[-1], codebook=codebook, unit=unit, **layout)
+
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the E2M1 values, plus a zero point, since x86 multiplies unsigned weights faster.
@@ -121,9 +168,18 @@ _ALL: tuple[Format, ...] = (
     IntegerFormat("Q5_0", 5, zero_point=16),
     IntegerFormat("Q5_1", 5, has_minimum=True),
     IntegerFormat("Q8_0", 8),
+    IntegerFormat("Q2_K", 2, has_minimum=True, super_block_blocks=8, sub_block_columns=16, multiplier_bits=4),
+    IntegerFormat("Q3_K", 3, zero_point=4, super_block_blocks=8, sub_block_columns=16),
     IntegerFormat("Q4_K", 4, has_minimum=True, super_block_blocks=8),
     IntegerFormat("Q5_K", 5, has_minimum=True, super_block_blocks=8),
     IntegerFormat("Q6_K", 6, zero_point=32, super_block_blocks=8, sub_block_columns=16),
+    GridFormat("IQ1_S", 1, zero_point=4.5, index_bits=12, unit=1 / 4),
+    GridFormat("IQ1_M", 1, zero_point=4.5, index_bits=12, unit=1 / 4, sub_block_columns=16),
+    _signed_grid("IQ2_XXS", 2, (8, 25, 43), 1 / 8),
+    _signed_grid("IQ2_XS", 2, (8, 25, 43), 1 / 8, index_bits=9, sub_block_columns=16),
+    _signed_grid("IQ2_S", 2, (8, 25, 43), 1 / 8, index_bits=10, sub_block_columns=16),
+    _signed_grid("IQ3_XXS", 3, (2, 6, 10, 14, 18, 22, 26, 31), 1 / 2, index_columns=4),
+    _signed_grid("IQ3_S", 3, (1, 3, 5, 7, 9, 11, 13, 15), 1, index_bits=9, index_columns=4),
     IntegerFormat("IQ4_NL", 4, codebook=_IQ4),
     IntegerFormat("IQ4_XS", 4, super_block_blocks=8, codebook=_IQ4),
     IntegerFormat("MXFP4", 4, zero_point=12, codebook=_MXFP4, exponent_scale=True),

@@ -107,6 +107,9 @@ class Value:
             self.builder, self.builder.extract_element(self.raw, I32(index) if isinstance(index, int) else index.raw)
         )
 
+    def with_lane(self, index: int, scalar: "Value") -> "Value":
+        return Value(self.builder, self.builder.insert_element(self.raw, scalar.raw, I32(index)))
+
     def bitcast(self, element: Type) -> "Value":
         """Reinterpret the bits. A vector's lane count changes with the element's width."""
         target = vector(element, self.lanes * _width(self.element) // _width(element)) if self.lanes else element
@@ -196,6 +199,15 @@ class Code:
         slot.align = 64
         return Value(self.builder, self._entry.ptrtoint(slot, I64))
 
+    def table(self, name: str, data: bytes) -> Value:
+        """The address of constant bytes, which are stored with the kernel."""
+        module, kind = self.builder.module, ir.ArrayType(I8, len(data))
+        if name not in module.globals:
+            table = ir.GlobalVariable(module, kind, name)
+            table.initializer, table.global_constant = kind(bytearray(data)), True
+            table.linkage, table.align = "private", 64
+        return Value(self.builder, self._entry.ptrtoint(module.globals[name], I64))
+
     def pointer(self, address: Value, element: Type = I8) -> Any:
         return self.builder.inttoptr(address.raw, element.as_pointer())
 
@@ -218,6 +230,13 @@ class Code:
         module, signature = self.builder.module, ir.FunctionType(result, [argument.type for argument in arguments])
         function = module.globals.get(name) or ir.Function(module, signature, name)
         return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
+
+    def assembly(self, text: str, constraints: str, results: Sequence[Type], *arguments: Value) -> Value:
+        """Inline assembly that reads memory and keeps its place. Gives its first result; the others are temporaries."""
+        signature = ir.FunctionType(ir.LiteralStructType(results), [argument.type for argument in arguments])
+        raw = [argument.raw for argument in arguments]
+        values = self.builder.asm(signature, text, constraints + ",~{memory}", raw, side_effect=True)
+        return Value(self.builder, self.builder.extract_value(values, 0))
 
     def call(self, function: Value, *arguments: "Value | int") -> None:
         """Call the function at an address."""

@@ -111,6 +111,7 @@ def _parse(target: Target, text: str) -> Any:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     relocation = "static" if target.triple.startswith("x86") else "default"
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, reloc=relocation, jit=True

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.backends.jit.code import I8, I16, I32, VOID, Value
+from shoal.backends.jit.code import I8, I16, I32, I64, VOID, Type, Value, concat, vector
 from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
 
 
@@ -34,6 +34,21 @@ class Avx2(NativeSimd):
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx2.pshuf.b", table, indices)
+
+    def gather(self, table: Value, indices: Value, offset: int, kind: Type) -> Value:
+        """Gather instructions take twice as long. Left to itself, LLVM loads all the indices first, and spills them."""
+        size, halves = kind.width // 8, []
+        for first in (0, 8):
+            lines = []
+            for lane in (0, 4, 1, 5, 2, 6, 3, 7):
+                register = f"${{{lane // 4}:x}}"
+                insert = f"vpinsrd $${lane % 4}, ($3,$2,4), {register}," if lane % 4 else "vmovd ($3,$2,4),"
+                load = f"movz{'bw'[size - 1]}l {offset + (first + lane) * size}($4), ${{2:k}}"
+                lines += [load, f"{insert} {register}"]
+            text = "\n".join([*lines, "vinserti128 $$1, $1, $0, $0"])
+            results = [vector(I32, 8), vector(I32, 4), I64]
+            halves.append(self.assembly(text, "=&x,=&x,=&r,r,r", results, table, indices))
+        return concat(halves)
 
     def pause(self) -> None:
         self.intrinsic("llvm.x86.sse2.pause", VOID)

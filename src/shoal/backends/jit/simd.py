@@ -8,7 +8,7 @@ with a fused multiply-add give the same bits.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shoal.backends.jit.code import F16, F32, I8, I16, I32, Code, Value, concat
+from shoal.backends.jit.code import F16, F32, I8, I16, I32, I64, Code, Type, Value, concat
 
 LANES = 16
 
@@ -84,6 +84,14 @@ class Simd(Code):
             is_set = (indices & bit).differs(0)
             choices = [odd.where(is_set, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
         return choices[0]
+
+    def gather(self, table: Value, indices: Value, offset: int, kind: Type) -> Value:
+        """table[index] for the 16 unsigned indices at indices + offset, from int32 entries."""
+        entries = self.constant(0, I32, LANES)
+        for lane in range(LANES):
+            index = self.load(indices + (offset + lane * kind.width // 8), kind).to(I64, signed=False)
+            entries = entries.with_lane(lane, self.load(table + index * 4, I32))
+        return entries
 
     def from_half(self, bits: Value) -> Value:
         """float16, as int16, to float32. Without an instruction for it LLVM would call a helper that we don't link."""

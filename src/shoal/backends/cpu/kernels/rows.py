@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, PackedBlock, Panel, load_float_weights
+from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, PackedBlock, Panel, load_float_weights, packed_block
 from shoal.backends.jit.code import F32, I8, I32, Value
 from shoal.backends.jit.simd import Simd
 
@@ -40,7 +40,7 @@ def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format,
                     at = panel.quarter(format, index, column // 8) + (column % 8 * PANEL + lane) * (format.bits // 8)
                     v.store(out + column * 4, load_float_weights(v, format, at, 1))
             else:
-                _dequantise(v, format, PackedBlock(v, format, panel, index), lane, out)
+                _dequantise(v, format, packed_block(v, format, panel, index), lane, out)
             if scale != 1:
                 v.store(out, v.load_f32(out, BLOCK) * scale)
 
@@ -49,7 +49,7 @@ def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value,
     for quad in range(BLOCK // 4):
         sub_block = 4 * quad // format.sub_block_columns
         codes = block.quad(quad).bitcast(I32).lane(lane).splat(1).bitcast(I8)
-        values = (codes.to(I32) - format.zero_point).to(F32) * block.scale(sub_block).lane(lane)
+        values = (codes.to(F32) - float(format.zero_point)) * block.scale(sub_block).lane(lane)
         v.store(out + 16 * quad, values + block.minimum(sub_block).lane(lane) if format.has_minimum else values)
 
 

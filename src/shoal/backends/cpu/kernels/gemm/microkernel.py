@@ -8,12 +8,12 @@ from functools import partial
 
 from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
 from shoal.backends.cpu.kernels.gemm.unpack import (
-    PackedBlock,
     PairedBlock,
     Panel,
     UnpackedBlock,
     WeightBlock,
     load_float_weights,
+    packed_block,
     quad_loaders,
 )
 from shoal.backends.jit.code import F32, Value, concat
@@ -99,9 +99,13 @@ def multiply_panel_pair(
 
 def _prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: int) -> None:
     metadata_bytes = format.metadata_bytes(8) // 8
-    for offset in range(distance, distance + format.plane_bytes, 64):
-        for plane in range(PLANES):
-            v.prefetch(weights.quarter(format, index, plane) + offset)
+    if format.bits < PLANES:
+        for line in range(format.bits):
+            v.prefetch(weights.lines(format, index) + (distance + line * LINE))
+    else:
+        for offset in range(distance, distance + format.plane_bytes, 64):
+            for plane in range(PLANES):
+                v.prefetch(weights.quarter(format, index, plane) + offset)
     for offset in range(distance, distance + metadata_bytes, 64):
         v.prefetch(weights.metadata + index * metadata_bytes + offset)
 
@@ -111,7 +115,7 @@ def _block_accumulator(
 ) -> BlockAccumulator:
     if isinstance(format, FloatFormat):
         return partial(_accumulate_floats, v, format, panels, index)
-    packed = [PackedBlock(v, format, weights, index) for weights in panels]
+    packed = [packed_block(v, format, weights, index) for weights in panels]
     if len(packed) > 1:
         return partial(_accumulate_integers, v, format, PairedBlock(format, packed))
     return partial(_accumulate_integers, v, format, UnpackedBlock(v, format, packed[0]) if unpack_once else packed[0])

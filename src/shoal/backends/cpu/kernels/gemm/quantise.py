@@ -134,5 +134,5 @@ def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves
     v.store(out + BLOCK, scale)
     for sub_block, start in enumerate(range(0, BLOCK, format.sub_block_columns)):
         total = v.reduce(codes.shuffle(range(start, start + format.sub_block_columns)), Value.__add__)
-        correction = (total * format.sum_factor).to(F32) * scale if format.sum_factor else total * -128
+        correction = total.to(F32) * float(format.sum_factor) * scale if format.sum_factor else total * -128
         v.store(out + (BLOCK + 4 + 4 * sub_block), correction)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from shoal.backends.cpu.formats import LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, GridFormat, IntegerFormat
+from shoal.backends.cpu.kernels.gemm.grids import grid_table
 from shoal.backends.jit.code import F32, I8, I16, I32, Value, concat
 from shoal.backends.jit.simd import Simd
 
@@ -54,6 +55,16 @@ class Panel:
         """The address of the quarter of a block that lies in `plane`."""
         return self.planes + self.plane_stride * plane + block * format.plane_bytes
 
+    def lines(self, format: Format, block: Value) -> Value:
+        """The address of a block of fewer than four lines."""
+        return self.quarter(format, block & -PLANES, block % PLANES)
+
+
+def packed_block(v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> "PackedBlock":
+    if isinstance(format, GridFormat):
+        return _GridBlock(v, format, panel, index)
+    return (_NarrowBlock if format.bits < PLANES else PackedBlock)(v, format, panel, index)
+
 
 class PackedBlock:
     """A block read from the repacked matrix, and unpacked at each use."""
@@ -62,10 +73,11 @@ class PackedBlock:
         self._v = v
         self._format = format
         self._quarters = [panel.quarter(format, index, plane) for plane in range(PLANES)]
+        self._lines = panel.lines(format, index)
         blocks = format.super_block_blocks
         self._block = index % blocks  # within its super-block
         self._header = panel.metadata + index // blocks * format.metadata_bytes(blocks)
-        self._high_bits = self._header + self._block * (format.bits % PLANES * LINE) + format.header_bytes
+        self._high_bits = self._header + self._block * format.high_bytes + format.header_bytes
 
     def quad(self, index: int) -> Value:
         v, format = self._v, self._format
@@ -85,10 +97,7 @@ class PackedBlock:
         return self._factor(1, sub_block)
 
     def _bit_field(self, line: Value, *, source: int, target: int, count: int) -> Value:
-        """Move a field within each byte and clear the rest. x86 has no byte shift, so this shifts int16."""
-        pairs = self._v.load(line, I16, LINE // 2)
-        moved = pairs >> source - target if source >= target else pairs << target - source
-        return moved.bitcast(I8) & ((1 << count) - 1) << target
+        return _moved(self._v.load(line, I16, LINE // 2), source, target) & ((1 << count) - 1) << target
 
     def _factor(self, which: int, sub_block: int) -> Value:
         """A sub-block's scale if `which` is 0, or its minimum if it is 1."""
@@ -97,10 +106,84 @@ class PackedBlock:
             exponent = v.load(self._header, I8, PANEL).to(I32, signed=False)
             return (exponent - 1 << 23).where(exponent > 1, exponent + 1 << 21).bitcast(F32)  # 0 and 1 are subnormal
         factor = v.load_f16(self._header + which * 2 * PANEL)
-        if format.super_block_blocks == 1:
-            return factor
-        first = 2 * (1 + format.has_minimum) + which * format.super_block_blocks * format.sub_blocks + sub_block
-        return factor * v.load(self._header + (self._block * format.sub_blocks + first) * PANEL, I8, PANEL).to(F32)
+        return factor if format.super_block_blocks == 1 else factor * self._multiplier(which, sub_block).to(F32)
+
+    def _multiplier(self, which: int, sub_block: int) -> Value:
+        v, format, factors = self._v, self._format, 1 + self._format.has_minimum
+        start = self._header + 2 * factors * PANEL
+        if format.multiplier_bits == 8:
+            block = which * format.super_block_blocks + self._block
+            return v.load(start + (block * format.sub_blocks + sub_block) * PANEL, I8, PANEL)
+        in_block, number = factors * format.sub_blocks, factors * sub_block + which
+        pairs = v.load(start + (self._block * in_block + number) // 2 * PANEL, I8, PANEL).to(I32, signed=False)
+        if in_block % 2:
+            return pairs >> (self._block % 2 * 4).to(I32) & 15
+        return pairs >> 4 if number % 2 else pairs & 15
+
+
+class _NarrowBlock(PackedBlock):
+    """Q2_K or Q3_K."""
+
+    def quad(self, index: int) -> Value:
+        if self._format.bits == 2:
+            kept = index // 4 * 2  # the second sub-block stays two bits up, which saves its shifts
+            return self._bit_field(
+                self._lines + index % 4 // 2 * LINE, source=index % 2 * 4 + kept, target=kept, count=2
+            )
+        if index < 6:
+            return self._bit_field(self._lines + index // 2 * LINE, source=index % 2 * 3, target=0, count=3)
+        low = self._bit_field(self._lines + (index - 6) * LINE, source=6, target=0, count=2)
+        return low | self._bit_field(self._lines + 2 * LINE, source=index, target=2, count=1)
+
+    def scale(self, sub_block: int) -> Value:
+        scale = super().scale(sub_block)
+        return scale * 0.25 if self._format.bits == 2 and sub_block else scale
+
+
+class _GridBlock(PackedBlock):
+    def __init__(self, v: Simd, format: GridFormat, panel: Panel, index: Value) -> None:
+        super().__init__(v, format, panel, index)
+        self._grid = format
+        self._table = v.table(format.name, grid_table(format))
+        self._indices = self._whole_indices() if format.high_bytes else self._lines
+        self._octets: dict[int, Value] = {}
+
+    def quad(self, index: int) -> Value:
+        v, grid, signs = self._v, self._grid, self._lines + (self._grid.bits - 1) * LINE
+        octet, half = divmod(index, 2)
+        if grid.index_columns == 4:
+            codes = self._entries(index) | self._bit_field(signs, source=3 - octet + 4 * half, target=3, count=1)
+            return v.look_up(grid.codebook, codes)
+        if octet not in self._octets:
+            self._octets[octet] = self._entries(octet)
+            if grid.has_signs:
+                self._octets[octet] |= _moved(v.load(signs, I16, LINE // 2), 0, octet) & -0x78  # bits 3 and 7
+        codes = _moved(self._octets[octet].bitcast(I16), 4 * half, 0) & 15
+        return v.look_up(grid.codebook, codes) if grid.has_signs else codes
+
+    def scale(self, sub_block: int) -> Value:
+        return self._v.load_f16(self._header) * (2.0 * self._grid.unit) * (self._multiplier(0, sub_block).to(F32) + 0.5)
+
+    def _entries(self, number: int) -> Value:
+        """The table's entries for each row's `number`th index."""
+        kind = I16 if self._grid.high_bytes else I8
+        return self._v.gather(self._table, self._indices, number * PANEL * kind.width // 8, kind).bitcast(I8)
+
+    def _whole_indices(self) -> Value:
+        """Joins each index's low byte with its high bits, on the stack."""
+        v, high_bits, count = self._v, self._grid.index_bits - 8, BLOCK // self._grid.index_columns
+        indices = v.scratch(2 * count * PANEL)
+        for number in range(count):
+            byte, shift = divmod(number * high_bits, 8)
+            low = v.load(self._lines + number * PANEL, I8, PANEL).to(I16, signed=False)
+            high = v.load(self._high_bits + byte * PANEL, I8, PANEL).to(I16, signed=False) << 8 - shift
+            v.store(indices + 2 * number * PANEL, low | high & (1 << high_bits) - 1 << 8)
+        return indices
+
+
+def _moved(pairs: Value, source: int, target: int) -> Value:
+    """Bytes whose bit `source` is at `target`. x86 has no byte shift, so this shifts int16, and needs a mask."""
+    return (pairs >> source - target if source >= target else pairs << target - source).bitcast(I8)
 
 
 class UnpackedBlock:

@@ -1,0 +1,1 @@
+"""Rearranges a checkpoint's rows into the panels that `formats` describes."""
