@@ -225,9 +225,10 @@ def _load_on(
         log.warning("%s runs as text alone, since %s", name, spec.tower_refusal)
     try:
         card = ModelCard.of(model, checkpoint)
-        vocabulary = pending.result().with_config(
-            accepts_images=spec.pictures is not None, tower_refusal=spec.tower_refusal
-        )
+        vocabulary = pending.result().with_config(tower_refusal=spec.tower_refusal)
+        if spec.pictures:
+            marker = spec.pictures.marker or vocabulary.piece(spec.pictures.token).decode()
+            vocabulary = vocabulary.with_config(accepts_images=True, picture_marker=marker)
         if options.chat_template is not None:
             vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
         tower = runtime.open_tower(model)

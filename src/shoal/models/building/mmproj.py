@@ -25,17 +25,23 @@ class Mmproj:
 
     @property
     def projector_type(self) -> object:
-        """A file with an audio tower too has a type for each."""
-        return self.vision.get("projector_type", self.keys.get("projector_type"))
+        """A file with an audio tower too has a type for each, and the oldest have none."""
+        return self.vision.get("projector_type", self.keys.get("projector_type", "mlp"))
 
     def require_architecture(self, *architectures: str) -> None:
         """Two families' models may have the same width."""
         if self.text.architecture not in architectures:
             raise CheckpointError(f"it is for a {architectures[0]} model, and this is {self.text.architecture}")
 
-    def token(self, text: str) -> int:
+    def has_token(self, text: str) -> bool:
+        return text in self._tokens
+
+    def token(self, text: str, *substitutes: str) -> int:
         """The id of a token that the text model must have, such as its placeholder for a picture."""
-        tokens = Config(self.model.path, self.model.metadata).items("tokenizer.ggml.tokens")
-        if text not in tokens:
+        if (found := next(filter(self.has_token, (text, *substitutes)), None)) is None:
             raise CheckpointError(f"it is for a model with the token {text}, which this one lacks")
-        return tokens.index(text)
+        return self._tokens.index(found)
+
+    @property
+    def _tokens(self) -> list[object]:
+        return Config(self.model.path, self.model.metadata).items("tokenizer.ggml.tokens")

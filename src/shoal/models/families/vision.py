@@ -1,19 +1,20 @@
-"""Vision towers (SigLIP and CLIP), with the connectors and picture settings of Idefics3 and LLaVA."""
+"""The connectors and picture settings of Idefics3 (SmolVLM), LLaVA and Gemma 3, whose towers have a fixed size."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
-from shoal.checkpoints.blocks import Floats
+from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import read_json
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.building.builder import plus_one
 from shoal.models.building.mmproj import Mmproj
+from shoal.models.building.siglip import mmproj_settings, read_siglip
 from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Linear, Mlp
-from shoal.models.spec import Layer, Model, ModelSpec, PictureSpec
+from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.spec import Merger, Model, ModelSpec, PictureSpec
 
 _SIGLIP: dict[str, Any] = {
     "hidden_size": 768,
@@ -31,30 +32,30 @@ _TOWER_DEFAULTS = {
     "idefics3": _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32},
 }
 _LONGEST_EDGE = 4096  # pixels, as in transformers
-
-
-def with_class_row(positions: Floats, embedding: Floats) -> Floats:
-    """CLIP's first row is a patch of zeros here, so its embedding goes with its position."""
-    return np.concatenate([positions[:1] + embedding, positions[1:]])
+_GEMMA3_START = "<start_of_image>"
 
 
 def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     settings = config.merged(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
-    tower, processor = _tower(settings, tensors, settings.count("num_hidden_layers"), clip=False), _processor(folder)
-    root, merge = tensors.prefix("post_layernorm.weight", ""), config.count("scale_factor", 2)
-    side = settings.count("image_size") // settings.count("patch_size")
-    if side % merge:
-        raise config.invalid("scale_factor", f"a divisor of {side}")
+    tower, processor = read_siglip(settings, tensors), _processor(folder)
+    merge = _divisor(settings, config, "scale_factor", 2)
     processor.section("max_image_size").require("longest_edge", settings.count("image_size"))
     style: Literal["tiles", "whole"] = "tiles" if processor.get("do_image_splitting", True) else "whole"
     edge = min(processor.section("size").count("longest_edge"), _LONGEST_EDGE)
     pictures = _pictures(processor, settings, config.count("image_token_id", 128257), style, edge, resample=1)
-    tower = replace(
-        tower,
-        final_norm=tensors.layer_norm(f"{root}post_layernorm", tower.spec.width, settings.number("layer_norm_eps")),
-        head=tensors.linear("model.connector.modality_projection.proj", text.width, tower.spec.width * merge**2),
-    )
-    return tower, replace(pictures, merge=merge)
+    head = tensors.linear("model.connector.modality_projection.proj", text.width, tower.spec.width * merge**2)
+    return replace(tower, head=head), replace(pictures, merge=merge)
+
+
+def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+    token, settings = file.token("<image>"), mmproj_settings(file)
+    file.token("<fake_token_around_image>")
+    tower, merge = read_siglip(settings, file.tensors), _divisor(settings, file.vision, "projector.scale_factor", 2)
+    # Older files don't say how large a picture is made before it is cut up. Every published model has four tiles.
+    edge = min(file.vision.count("preproc_image_size", 4 * settings.count("image_size")), _LONGEST_EDGE)
+    pictures = _pictures(file.vision, settings, token, "tiles", edge, resample=1)
+    head = file.tensors.linear("mm.model.fc", file.text.width, tower.spec.width * merge**2)
+    return replace(tower, head=head), replace(pictures, merge=merge)
 
 
 def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
@@ -64,7 +65,7 @@ def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec)
     taken = config.require("vision_feature_layer", -2, -1, *range(-depth, -2), *range(1, depth + 1)) % (depth + 1)
     if not taken:
         raise config.invalid("vision_feature_layer", "one of the tower's layers")
-    tower, processor = _tower(settings, tensors, taken, clip=clip), _processor(folder)
+    tower, processor = read_siglip(settings, tensors, layers=taken, clip=clip, final_norm=False), _processor(folder)
     processor.require("do_pad", False)
     size, tile = processor.section("size"), settings.count("image_size")
     crops = size.get("shortest_edge") is not None
@@ -88,51 +89,79 @@ def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec)
     )
 
 
+def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+    """The file has only the layers up to the one that is taken."""
+    file.vision.require("image_grid_pinpoints", None)  # LLaVA 1.6's tiles
+    file.vision.require("feature_layer", None)
+    file.require_architecture("llama")
+    names = f"{file.model.path.name} {file.model.metadata.get('general.name')}"
+    if not file.has_token("<image>") and "llava" not in names.lower():  # nothing else tells it from any other Llama
+        raise CheckpointError("it is for LLaVA, and this model has no <image> token and is not named as a LLaVA")
+    token, settings = file.token("<image>", "<unk>"), mmproj_settings(file)
+    clip, width = "v.class_embd" in file.tensors, file.text.width
+    tower = read_siglip(settings, file.tensors, clip=clip, final_norm="v.post_ln.weight" in file.tensors)
+    up, down = file.tensors.linear("mm.0", width, tower.spec.width), file.tensors.linear("mm.2", width, width)
+    style, edge = "crop" if clip else "stretch", settings.count("image_size")
+    pictures = _pictures(file.vision, settings, token, style, edge, resample=3)
+    return replace(tower, head=Mlp(up, down, None, "gelu")), replace(
+        pictures, class_rows=int(clip), dropped_rows=int(clip)
+    )
+
+
+def _gemma3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
+    settings, processor = config.merged(_SIGLIP, config.section("vision_config")), _processor(folder)
+    processor.require("do_pan_and_scan", False)
+    for key in ("height", "width"):
+        processor.section("size").require(key, settings.count("image_size"))
+    side, tokens = (
+        settings.count("image_size") // settings.count("patch_size"),
+        config.count("mm_tokens_per_image", 256),
+    )
+    if side**2 % tokens or math.isqrt(tokens) ** 2 != tokens:
+        raise config.invalid("mm_tokens_per_image", f"the square of a divisor of {side}")
+    tower, root = read_siglip(settings, tensors), tensors.prefix("mm_soft_emb_norm.weight", "multi_modal_projector.")
+    tensors.skip(tensors.prefix("head.probe", "?") + "head.")  # SigLIP's own pooling
+    norm = tensors.take(f"{root}mm_soft_emb_norm.weight", tower.spec.width).computed(plus_one)
+    projection = tensors.take(f"{root}mm_input_projection_weight", tower.spec.width, text.width)
+    token = config.count("image_token_id" if config.get("image_token_id") else "image_token_index", 262144)
+    pictures = _pictures(processor, settings, token, "stretch", settings.count("image_size"), resample=2)
+    return _as_gemma3(tower, settings, norm, projection, replace(pictures, merge=side // math.isqrt(tokens)))
+
+
+def _gemma3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+    file.require_architecture("gemma3")
+    file.token(_GEMMA3_START)
+    # Many files' vocabularies end just before the picture's token. Its embedding is never used, so any other will do.
+    token, settings = file.token("<image_soft_token>", "<pad>"), mmproj_settings(file)
+    tower, merge = read_siglip(settings, file.tensors), _divisor(settings, file.vision, "projector.scale_factor", 4)
+    norm = file.tensors.take("mm.soft_emb_norm.weight", tower.spec.width)
+    projection = file.tensors.take("mm.input_projection.weight", tower.spec.width, file.text.width)
+    pictures = _pictures(file.vision, settings, token, "stretch", settings.count("image_size"), resample=2)
+    return _as_gemma3(tower, settings, norm, projection, replace(pictures, merge=merge))
+
+
+def _as_gemma3(
+    tower: Model, settings: Config, norm: Tensor, projection: Tensor, pictures: PictureSpec
+) -> tuple[Model, PictureSpec]:
+    merger, opening = Merger(norm=Norm(norm, settings.number("layer_norm_eps"))), f"\n\n{_GEMMA3_START}"
+    return (
+        replace(tower, merger=merger, head=Linear(projection.transposed())),
+        replace(pictures, merging="mean", marker=_GEMMA3_START, opening=opening, closing="<end_of_image>\n\n"),
+    )
+
+
 # By the model_type of config.json.
 TOWERS: dict[str, Callable[[Path, Config, TensorLoader, ModelSpec], tuple[Model, PictureSpec]]] = {
     "idefics3": _idefics3,
     "llava": _llava,
+    "gemma3": _gemma3,
 }
 # By the projector_type of an mmproj file. A builder raises if the file is not for this model.
-PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {}
-
-
-def _tower(settings: Config, tensors: TensorLoader, layers: int, *, clip: bool) -> Model:
-    settings.require("num_channels", 3)
-    width, heads, inner = (settings.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
-    settings.check_heads(heads, heads, width // heads, width)
-    patch, epsilon = settings.count("patch_size"), settings.number("layer_norm_eps")
-    rows = (settings.count("image_size") // patch) ** 2 + clip
-    spec = ModelSpec("vision", layers, width, inner, heads, heads, 1, rows, causal=False)
-    root = tensors.prefix("embeddings.patch_embedding.weight", "")
-
-    def layer(prefix: str) -> Layer:
-        up, down = tensors.linear(f"{prefix}.mlp.fc1", inner, width), tensors.linear(f"{prefix}.mlp.fc2", width, inner)
-        return Layer(
-            mixer_norm=tensors.layer_norm(f"{prefix}.layer_norm1", width, epsilon),
-            mixer=Attention(
-                heads=Heads(count=heads, kv_count=heads, size=width // heads, scale=(width // heads) ** -0.5),
-                query=tensors.linear(f"{prefix}.self_attn.q_proj", width, width),
-                key=tensors.linear(f"{prefix}.self_attn.k_proj", width, width),
-                value=tensors.linear(f"{prefix}.self_attn.v_proj", width, width),
-                output=tensors.linear(f"{prefix}.self_attn.out_proj", width, width),
-            ),
-            mlp_norm=tensors.layer_norm(f"{prefix}.layer_norm2", width, epsilon),
-            mlp=Mlp(up, down, None, settings.activation("hidden_act")),
-        )
-
-    kernel = tensors.take(f"{root}embeddings.patch_embedding.weight", width, 3, patch, patch)
-    bias = None if clip else tensors.take(f"{root}embeddings.patch_embedding.bias", width)
-    positions = tensors.take(f"{root}embeddings.position_embedding.weight", rows, width)
-    if clip:
-        positions = positions.computed(with_class_row, tensors.take(f"{root}embeddings.class_embedding", width))
-    return Model(
-        spec=spec,
-        embedding=Linear(replace(kernel, shape=(width, 3 * patch**2)), bias),
-        positions=positions,
-        embedding_norm=tensors.layer_norm(f"{root}pre_layrnorm", width, epsilon) if clip else None,
-        layers=tuple(layer(f"{root}encoder.layers.{index}") for index in range(layers)),
-    )
+PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
+    "idefics3": _idefics3_mmproj,
+    "mlp": _llava_mmproj,
+    "gemma3": _gemma3_mmproj,
+}
 
 
 def _processor(folder: Path) -> Config:
@@ -140,6 +169,14 @@ def _processor(folder: Path) -> Config:
     if nested.get("image_processor"):
         return nested.section("image_processor")
     return Config(folder, read_json(folder / "preprocessor_config.json"))
+
+
+def _divisor(settings: Config, config: Config, key: str, default: int) -> int:
+    """How many patches on a side are merged."""
+    side, merge = settings.count("image_size") // settings.count("patch_size"), config.count(key, default)
+    if side % merge:
+        raise config.invalid(key, f"a divisor of {side}")
+    return merge
 
 
 def _pictures(processor: Config, tower: Config, token: int, style: Any, edge: int, *, resample: int) -> PictureSpec:

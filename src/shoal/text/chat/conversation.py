@@ -8,7 +8,7 @@ from shoal._errors import RequestError
 from shoal.text.chat.efforts import thinking_variables
 from shoal.text.chat.formats.syntax import HERMES
 from shoal.text.chat.history.capabilities import capabilities_of
-from shoal.text.chat.history.messages import Message, escaped, escaped_value, normalised
+from shoal.text.chat.history.messages import Message, escaped, escaped_value, normalised, with_picture_markers
 from shoal.text.chat.history.rendering import render_history
 from shoal.text.chat.history.taught_tools import RESULT_MARKERS
 from shoal.text.chat.replies import ReplyFormat
@@ -74,6 +74,8 @@ class Conversation:
             asked = {k: v if k.endswith("_token") else escaped_value(v, controls) for k, v in self.variables.items()}
         except RecursionError:
             raise RequestError("the request is nested too deeply; flatten its tools and calls", "messages") from None
+        if pictures and not can.shape.parts:
+            messages = [with_picture_markers(message, config.picture_marker) for message in messages]
         prefill = messages.pop()["content"] if self.continues else ""
         variables = {**config.special_tokens, **thinking_variables(source, self.think, self.thinking_budget), **asked}
         variables["add_generation_prompt"] = self.generation_prompt or self.continues

@@ -32,6 +32,7 @@ class TokenizerConfig:
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
     suppressed: frozenset[int] = frozenset()  # never generated, as Gemma 4 asks for its picture and sound markers
     accepts_images: bool = False  # its messages may hold pictures
+    picture_marker: str = ""  # stands for a picture in a rendered chat
     tower_refusal: str | None = None  # as in `ModelSpec`
 
 

@@ -77,6 +77,11 @@ def without_pictures(message: Message) -> tuple[Message, str]:
     return message | {"content": message["content"].replace(_PICTURE_PLACEHOLDER, "")}, _PICTURE_PLACEHOLDER * count
 
 
+def with_picture_markers(message: Message, marker: str) -> Message:
+    """For a template that takes only text, as LLaVA's GGUF files have."""
+    return message | {"content": message["content"].replace(_PICTURE_PLACEHOLDER, marker + "\n")}
+
+
 def with_content_parts(message: Message) -> Message:
     """The form that the templates of vision models expect."""
     pieces = [piece for piece in re.split(f"({_PICTURE_PLACEHOLDER})", message["content"]) if piece] or [""]
