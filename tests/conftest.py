@@ -14,6 +14,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _temporary_home(tmp_path_factory):
     os.environ["SHOAL_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
     os.environ.pop("SHOAL_API_KEY", None)
 
 

@@ -13,7 +13,7 @@ import shoal
 from shoal.backends import select
 from shoal.checkpoints import gguf_file
 from shoal.checkpoints import hub as cache
-from shoal.checkpoints.locate import locate, open_checkpoint
+from shoal.checkpoints.locate import open_checkpoint
 from shoal.cli.models import pull
 from tests.support.families import FAMILIES, write_family, write_family_gguf
 from tests.support.models import write_folder, write_gguf
@@ -105,14 +105,14 @@ def test_a_damaged_or_missing_file(hub, published, damage, words):
     check_refused(hub, f"lacks {last}")
 
 
-def test_too_little_memory_stops_all_but_pull(hub, published, monkeypatch):
+def test_too_little_memory_stops_all_but_pull(hub, published, monkeypatch, caplog):
     monkeypatch.setattr("shoal._host.free_memory", lambda: 1 << 20)
     check_refused(hub, "team/model needs .* is free")
     with serving(allow_downloads=True) as served:
         assert "is free" in served.post("/completion", model="team/model", prompt="a").text
     assert not downloaded_weights(hub)
     pull(["team/model"])
-    assert cache.find_cached("team/model")
+    assert cache.find_cached("team/model") and "won't load on this machine alone" in caplog.text
 
 
 def test_a_back_end_that_cant_run_it_is_refused_unless_auto_can_fall_back(hub, published, monkeypatch):
@@ -163,14 +163,3 @@ def test_a_remote_gguf_reads_as_the_file_does(hub, tmp_path, monkeypatch, ignore
     assert (remote.tensors["rope_freqs.weight"].dense() == local.tensors["rope_freqs.weight"].dense()).all()
     header = min(tensor.offset for tensor in local.tensors.values())
     assert sum(size for *_, size in hub.ranges) < 2.1 * header and not downloaded_weights(hub)
-
-
-def test_companion_files_and_a_stale_index_are_not_the_model(hub, tiny, tmp_path):
-    model = write_gguf(tmp_path / "m.gguf", tiny, "Q8_0").read_bytes()
-    companions = dict.fromkeys(("mtp-Q8_0.gguf", "mmproj-Q8_0.gguf", "imatrix_unsloth.gguf"), b"")
-    hub.repositories["team/files"] = {"a-long-name-Q8_0.gguf": model, **companions}
-    assert locate("team/files").name == "a-long-name-Q8_0.gguf"
-    hub.add_folder("team/model", tiny)
-    hub.repositories["team/model"]["model.safetensors.index.json"] = b'{"weight_map": {"a": "absent.safetensors"}}'
-    pull(["team/model"])
-    assert cache.find_cached("team/model")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,12 +11,30 @@ from shoal.checkpoints.tensor import Tensor
 
 
 @dataclass(frozen=True)
+class ChatPreset:
+    """What an Ollama Modelfile adds to a model's chats."""
+
+    system: str = ""  # for a chat that has none of its own
+    messages: tuple[Mapping[str, str], ...] = ()  # before every chat
+    stops: tuple[str, ...] = ()  # for a request that has none of its own
+    go_template: str = ""
+    unused: tuple[str, ...] = ()  # the names of parameters that Shoal takes no default for
+
+    def opening(self, *, has_system: bool) -> list[Mapping[str, str]]:
+        """The messages that go before a chat's own."""
+        system = [{"role": "system", "content": self.system}] if self.system and not has_system else []
+        return [*system, *self.messages]
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     kind: Literal["safetensors", "gguf"]
-    path: Path  # the folder, or the first GGUF file
+    path: Path  # the folder, the first GGUF file, or Ollama's manifest
     metadata: Mapping[str, Any]  # config.json, or the GGUF keys
     tensors: Mapping[str, Tensor]
     mmproj_files: tuple[Path, ...] = ()  # that may hold a GGUF model's vision tower, the likeliest first
+    holds_ollama_tower: bool = False  # the file has a tower too, in Ollama's own layout, which is left out
+    preset: ChatPreset = field(default_factory=ChatPreset)
 
     @property
     def takes_quant(self) -> bool:

@@ -7,6 +7,7 @@ which takes longer than the rest of a start.
 import mmap
 import re
 import struct
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,14 @@ _LENGTH = struct.Struct("<Q")
 # A header's length is known only at its end, so it is fetched in requests that double between these sizes.
 _FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
 _MAX_REMOTE_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
-# A vision tower, a prediction head and an importance matrix are GGUF files too.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# A vision tower, a prediction head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+_IMATRIX = re.compile(r"(?!.*[-._]I?Q\d).*[-_]imatrix\.gguf", re.IGNORECASE)  # NAME-Q4_0-imatrix.gguf is a model
 
 
 def is_model(name: str) -> bool:
     """Whether a file's name is that of a GGUF model, or of a part of one."""
-    return name.endswith(".gguf") and not _COMPANION.search(name)
+    return name.endswith(".gguf") and not (_COMPANION.search(name) or _IMATRIX.fullmatch(name))
 
 
 def stem(name: str) -> str:
@@ -57,9 +59,14 @@ def open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
     for part in paths:
         if not (partial or part.is_file()):
             raise CheckpointError(f"{part} is missing; put all {len(paths)} parts of the model in one folder")
+    return open_parts(paths)
+
+
+def open_parts(paths: Sequence[Path]) -> Checkpoint:
+    """All files of one model, in order, whatever their names."""
     metadata, tensors = _read_file(paths[0])
     if (count := metadata.get("split.count") or 1) != len(paths):
-        raise CheckpointError(f"{path} is one of {count} parts; keep their names as NAME-00001-of-0000N.gguf")
+        raise CheckpointError(f"{paths[0]} is one of {count} parts; keep their names as NAME-00001-of-0000N.gguf")
     for part in paths[1:]:
         tensors |= _read_file(part)[1]
     return Checkpoint("gguf", paths[0], metadata, tensors)

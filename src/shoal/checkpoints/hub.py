@@ -159,7 +159,22 @@ def resolve(name: str) -> Path:
     """
     repository, tag = _parse_id(name)
     with translate_errors(repository, name):
-        return _resolve(repository, tag)
+        return _resolve(repository, tag, *_list_files(repository))
+
+
+def resolve_all(name: str) -> dict[str, Path]:
+    """As `resolve`, by name. With no tag, a repository of GGUF files gives each of its models."""
+    repository, tag = _parse_id(name)
+    with translate_errors(repository, name):
+        snapshot, files = _list_files(repository)
+        if tag or _has_safetensors(files) or not (models := _gguf_models(files)):
+            return {name: _resolve(repository, tag, snapshot, files)}
+
+    def tag_of(file: str) -> str:
+        return _tag(file) if _choose_gguf(files, _tag(file)) == file else gguf_file.stem(file.rpartition("/")[2])
+
+    tags = {tag_of(file): file for file in models if _choose_gguf(files, tag_of(file)) == file}
+    return {f"{repository}:{tag}": snapshot / file for tag, file in tags.items()}
 
 
 def remote_mmproj(path: Path) -> tuple[Path, ...]:
@@ -199,17 +214,26 @@ def ensure_downloaded(path: Path) -> Path:
     return path
 
 
-def _resolve(repository: str, tag: str | None) -> Path:
+def _list_files(repository: str) -> tuple[Path, list[str]]:
+    """The snapshot folder of the newest revision, and the names of its files on the hub."""
     info = client().HfApi().model_info(repository, timeout=30)
     files = [sibling.rfilename for sibling in info.siblings or []]
     snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
     listings[snapshot] = files
-    if not tag and {safetensors_folder.SINGLE, safetensors_folder.INDEX} & set(files):
+    return snapshot, files
+
+
+def _has_safetensors(files: Sequence[str]) -> bool:
+    return safetensors_folder.SINGLE in files or safetensors_folder.INDEX in files
+
+
+def _resolve(repository: str, tag: str | None, snapshot: Path, files: Sequence[str]) -> Path:
+    if not tag and _has_safetensors(files):
         # Beside a single file of weights, an index may be left over and name shards that aren't there.
         stale = safetensors_folder.INDEX if safetensors_folder.SINGLE in files else None
         for file in CONFIG_FILES:
             if file in files and file != stale:
-                client().hf_hub_download(repository, file, revision=info.sha)
+                client().hf_hub_download(repository, file, revision=snapshot.name)
         return snapshot
     if first := _choose_gguf(files, tag):
         return snapshot / first

@@ -9,22 +9,47 @@ from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, hub, mmproj, safetensors_folder
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.hub_client import is_in_cache
+from shoal.checkpoints.ollama import store
+from shoal.checkpoints.ollama.layout import from_ollama_layout
+from shoal.checkpoints.ollama.manifest import open_manifest
 
 # Raises to refuse a model whose weights are still on the hub.
 Check = Callable[[Checkpoint], object]
 
 
 def locate(model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None) -> Path:
-    """The folder or GGUF file of a model, through `download` if need be. A cached model needs no network."""
+    """The folder, GGUF file or Ollama manifest of a model, through `download` if need be.
+
+    A model that is on this disk needs no network.
+    """
     name = os.fspath(model)
+    return find_local(name) or download(name, weights=weights, check=check)
+
+
+def find_local(name: str) -> Path | None:
+    """A path, or a model that is downloaded. None for a Hugging Face id that is not."""
     path = Path(name).expanduser()
     if name and path.exists():
         return path
+    if found := find_downloaded(name):
+        return found
     if not hub.MODEL_ID.fullmatch(name) or (name.endswith(".gguf") and ":" not in name):
         raise ModelNotFoundError(
-            f"no file or folder is named {name!r}; give a .gguf file, a model folder or a Hugging Face id (OWNER/NAME)"
+            f"no file or folder is named {name!r}; give a .gguf file, a model folder, a Hugging Face id (OWNER/NAME) "
+            "or a model that Ollama has pulled (NAME:TAG)"
         )
-    return hub.find_cached(name) or download(name, weights=weights, check=check)
+    return None
+
+
+def find_downloaded(name: str) -> Path | None:
+    """In the hub's cache, or else in Ollama's store. The name is never treated as a path."""
+    return (hub.find_cached(name) if hub.MODEL_ID.fullmatch(name) else None) or store.find(name)
+
+
+def downloaded_models() -> dict[str, Path]:
+    """By the name that loads each."""
+    cached = hub.cached_models()
+    return cached | {name: path for name, path in store.models().items() if name not in cached}
 
 
 def download(name: str, *, weights: bool = True, check: Check | None = None) -> Path:
@@ -52,6 +77,8 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
     """If `partial`, a model in the hub's cache may lack weights, and their headers are read from the hub."""
     partial = partial and is_in_cache(path)
     try:
+        if store.is_manifest(path):
+            return open_manifest(path)
         if not path.is_dir():
             return _open_gguf(path, partial=partial)
         models = {gguf_file.part_names(file.name)[0] for file in path.glob("*.gguf") if gguf_file.is_model(file.name)}
@@ -65,6 +92,6 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
 
 
 def _open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
-    checkpoint = gguf_file.open_gguf(path, partial=partial)
+    checkpoint = from_ollama_layout(gguf_file.open_gguf(path, partial=partial))
     first = checkpoint.path
     return replace(checkpoint, mmproj_files=mmproj.find(first) if first.exists() else hub.remote_mmproj(first))

@@ -16,7 +16,9 @@ from shoal.engine.requests.options import Sampling
 from shoal.jobs.formats.text_files import decode_text
 from shoal.models import build
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder or a .gguf file.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder, a .gguf file or Ollama's name:tag.")
+]
 Backend = Annotated[select.Backend, Option(help="The back end that runs the model.")]
 Device = Annotated[
     str | None, Option(help="cuda or cuda:1 for torch; CPU, GPU or NPU for openvino; gpu or cpu for mlx.")

@@ -13,6 +13,10 @@ from shoal.text.constraints.grammar import GrammarCompiler
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 
+def format_parameters(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+
+
 @dataclass(frozen=True)
 class ModelCard:
     spec: ModelSpec
@@ -24,7 +28,7 @@ class ModelCard:
 
     @property
     def parameter_size(self) -> str:
-        return f"{self.parameters / 1e9:.1f}B" if self.parameters >= 1e9 else f"{self.parameters / 1e6:.0f}M"
+        return format_parameters(self.parameters)
 
     @staticmethod
     def of(model: Model, checkpoint: Checkpoint) -> "ModelCard":

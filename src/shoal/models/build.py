@@ -91,7 +91,8 @@ def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | No
 
 def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
     """With the tower of the first file that suits it. A folder may hold other models' files, so none has to."""
-    refusals = []
+    refusals = ["its tower has Ollama's own layout; for pictures, use a Hugging Face GGUF file with its mmproj"]
+    refusals *= checkpoint.holds_ollama_tower
     for path in checkpoint.mmproj_files:
         try:
             file = Mmproj.of(open_gguf(path, partial=is_in_cache(path)), checkpoint, model.spec)

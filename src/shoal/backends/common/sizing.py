@@ -104,8 +104,12 @@ class Sizing:
         return self.ctx_size or min(self.model_context, self.kv_tokens or self.model_context)
 
     @property
+    def least_tokens(self) -> int:
+        return self.kv_tokens or self.ctx_size or min(self.model_context, _MIN_CONTEXT)
+
+    @property
     def least_pages(self) -> int:
-        return pages_for(self.kv_tokens or self.ctx_size or min(self.model_context, _MIN_CONTEXT))
+        return pages_for(self.least_tokens)
 
     @property
     def wanted_pages(self) -> int:

@@ -4,8 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from shoal._errors import ShoalError
-from shoal.checkpoints import hub
-from shoal.checkpoints.locate import open_checkpoint
+from shoal.checkpoints.locate import downloaded_models, open_checkpoint
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.build import build_model
 
@@ -22,9 +21,9 @@ def _describe(path: Path, _modified: int) -> ModelCard:
 
 
 def downloaded() -> dict[str, ModelCard]:
-    """The models in the hub's cache that Shoal can run. Other tools keep theirs there too."""
+    """The models in the hub's cache and Ollama's store that Shoal can run."""
     cards = {}
-    for name, path in hub.cached_models().items():
+    for name, path in downloaded_models().items():
         try:
             cards[name] = describe(path)
         except (ShoalError, OSError):

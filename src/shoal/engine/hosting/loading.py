@@ -7,13 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
-from shoal import _host
-from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
+from shoal._errors import RequestError
 from shoal._host import format_bytes
-from shoal.backends import select
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, pool_sizes
+from shoal.backends.common.sizing import PAGE, Capacity, Sizing, pool_sizes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.local import LocalExecutor
@@ -26,6 +24,7 @@ from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.locate import Check
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
@@ -38,8 +37,6 @@ from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
-
-_Result = TypeVar("_Result")
 
 _LIMITS = {"threads": 1024, "ctx_size": 1 << 24, "parallel": 1024, "kv_tokens": 1 << 30}
 
@@ -90,24 +87,14 @@ class ModelResources:
             self.tower.close()
 
 
-# Given the bytes that a model needs at least. Unloads others if it must, and returns the bytes that the model may take.
-Reserve = Callable[[int], int]
 # Puts a model's weights somewhere. Returns its executors, their capacity, and a description for the log.
 # The runtime is this process's own.
 Place = Callable[[Model, Sizing, Runtime], tuple[Executors, Capacity, str]]
 
 
-class _UnsuitedError(Exception):
-    """The accelerator that `auto` chose can't take this model."""
-
-
-def _all_free_memory(needed: int) -> int:
-    return _host.free_memory()
-
-
-def place_locally(name: str, options: LoadOptions, reserve: Reserve = _all_free_memory) -> Place:
+def place_locally(name: str, options: LoadOptions, reserve: Reserve = all_free_memory) -> Place:
     def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
-        capacity = _fit(name, model, sizing, runtime, reserve)
+        capacity = fit(name, model, sizing, runtime, reserve)
         layers = range(model.spec.layers)
         with reading_progress(f"loading {name}", model.tensors(layers)):
             stage = runtime.open(model, layers, capacity)
@@ -116,15 +103,15 @@ def place_locally(name: str, options: LoadOptions, reserve: Reserve = _all_free_
     return place
 
 
-def check_locally(name: str, options: LoadOptions, available: Reserve = _all_free_memory) -> Check:
+def check_locally(name: str, options: LoadOptions, available: Reserve = all_free_memory) -> Check:
     """Refuses what `load` would refuse with `place_locally`, from a model's headers. `available` unloads nothing."""
 
     def check_on(checkpoint: Checkpoint, runtime: Runtime) -> None:
-        model = _build_for(runtime, checkpoint, options)
+        model = build_for(runtime, checkpoint, options)
         read_vocabulary(checkpoint)
-        _sparing_the_tower(model, lambda each: _fit(name, each, _sizing(each.spec, options), runtime, available))
+        sparing_the_tower(model, lambda each: fit(name, each, sizing_for(each.spec, options), runtime, available))
 
-    return lambda checkpoint: _with_fallback(options, partial(check_on, checkpoint))
+    return lambda checkpoint: with_fallback(options, partial(check_on, checkpoint))
 
 
 def check_anywhere(checkpoint: Checkpoint, quant: Quant | None = "none") -> None:
@@ -137,18 +124,10 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
     # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
     with ThreadPoolExecutor(1, "shoal-vocabulary") as pool:
         vocabulary = pool.submit(read_vocabulary, checkpoint)
-        return _with_fallback(options, partial(_load_on, checkpoint, name, options, place, vocabulary))
+        return with_fallback(options, partial(_load_on, checkpoint, name, options, place, vocabulary))
 
 
-def _with_fallback(options: LoadOptions, attempt: Callable[[Runtime], _Result]) -> _Result:
-    try:
-        return attempt(select.choose(options))
-    except _UnsuitedError as error:
-        runtime = select.fall_back(options, str(error))
-    return attempt(runtime)
-
-
-def _build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> Model:
+def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> Model:
     quant = options.quant
     if runtime.name == "torch":
         if quant not in (None, "none"):
@@ -160,51 +139,16 @@ def _build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -
     return model
 
 
-def _sparing_the_tower(model: Model, attempt: Callable[[Model], _Result]) -> tuple[Model, _Result]:
-    """A model that fits only without its vision tower runs without it."""
-    try:
-        return model, attempt(model)
-    except OutOfMemoryError:
-        if not model.vision:
-            raise
-        model = model.text_only(f"there is no memory for its vision tower's {format_bytes(model.vision.size)}")
-    return model, attempt(model)
-
-
-def _sizing(spec: ModelSpec, options: LoadOptions) -> Sizing:
+def sizing_for(spec: ModelSpec, options: LoadOptions) -> Sizing:
     ctx_size = options.ctx_size if spec.causal or not options.ctx_size else min(options.ctx_size, spec.context)
     step_tokens = options.parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
     return Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens)
 
 
-def _fit(name: str, model: Model, sizing: Sizing, runtime: Runtime, reserve: Reserve) -> Capacity:
-    """The capacity that this machine can give a model. Raises if the back end can't run it, or memory is short."""
-    needs, on_device = runtime.prepare(model), runtime.device_memory()
-    if needs.refusal:
-        if runtime.can_fall_back:
-            raise _UnsuitedError(needs.refusal)
-        raise CheckpointError(f"{needs.refusal}; use --backend cpu")
-    cost = sizing.cost(model, range(model.spec.layers), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
-    cache = cost.total(sizing.least_pages, 1)
-    needed = needs.weights + WORKING_BYTES + cache
-    if needed > (free := reserve(needed) if on_device is None else on_device):
-        if runtime.can_fall_back:
-            where = f"{runtime.name} on {runtime.device}"
-            raise _UnsuitedError(f"{where} needs {format_bytes(needed)}, and {format_bytes(free)} is free")
-        way = "use smaller weights (Q4_0)" if runtime.name == "cpu" else "use --backend cpu or a smaller model"
-        raise OutOfMemoryError(
-            f"{name} needs {format_bytes(needed)} ({format_bytes(needs.weights)} of weights, "
-            f"{format_bytes(cache)} of KV) and {format_bytes(free)} is free; "
-            f"{way}, or lower --ctx-size and --kv-tokens"
-        )
-    spare = free - needs.weights - WORKING_BYTES
-    return sizing.fit([(cost, spare)], page_size=needs.page_size or PAGE, frees_windows=needs.frees_windows)
-
-
 def _load_on(
     checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place, pending: Future[Vocabulary], runtime: Runtime
 ) -> ModelResources:
-    began, model = time.perf_counter(), _build_for(runtime, checkpoint, options)
+    began, model = time.perf_counter(), build_for(runtime, checkpoint, options)
     spec, ctx_size = model.spec, options.ctx_size
     if ctx_size and ctx_size > spec.context and not spec.causal:
         log.warning("%s reads at most %s tokens, so that is its context whatever --ctx-size says", name, spec.context)
@@ -212,13 +156,15 @@ def _load_on(
         log.warning(
             "--ctx-size is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
         )
+    if unused := ", ".join(checkpoint.preset.unused):
+        log.warning("%s takes no default for %s from its Modelfile; set that in each request", name, unused)
     defaults = _sampling_defaults(checkpoint)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
-    model, (executors, capacity, where) = _sparing_the_tower(
-        model, lambda each: place(each, _sizing(each.spec, options), runtime)
+    model, (executors, capacity, where) = sparing_the_tower(
+        model, lambda each: place(each, sizing_for(each.spec, options), runtime)
     )
     spec = model.spec
     if spec.tower_refusal:

@@ -17,7 +17,8 @@ from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints import hub
-from shoal.checkpoints.locate import download, locate, open_checkpoint, served_name
+from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint, served_name
+from shoal.checkpoints.ollama import store
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.runner import Runner
@@ -120,10 +121,14 @@ class Registry:
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
-        if hub.MODEL_ID.fullmatch(name):
-            cached = name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))
-            if cached or self.allow_downloads:
-                return cached or name
+        is_id = hub.MODEL_ID.fullmatch(name)
+        if is_id and (cached := name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))):
+            return cached
+        if manifest := store.find(name):
+            # One model has several spellings, and must not load twice.
+            return next((each for each in self._sources if store.find(each) == manifest), store.name_of(manifest))
+        if is_id and self.allow_downloads:
+            return name
         served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
 
@@ -131,7 +136,7 @@ class Registry:
         """Where a resolved model is. Never downloads it."""
         if name in self._sources and (path := Path(self._sources[name]).expanduser()).exists():
             return path
-        if cached := hub.find_cached(name):
+        if cached := find_downloaded(name):
             return cached
         raise ModelNotFoundError(f"model {name} is not downloaded; fetch it with `shoal pull`")
 
@@ -183,7 +188,7 @@ class Registry:
         )
         if name in self._sources:
             path = locate(self._sources[name], weights=is_local, check=check)
-        elif self.allow_downloads and not hub.find_cached(name):
+        elif self.allow_downloads and not find_downloaded(name):
             path = download(name, weights=is_local, check=check)
         else:
             path = self.downloaded_path(name)

@@ -115,11 +115,12 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     # Under a constraint an end token means that the output is complete, so it always ends the answer.
     ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
     reply = request.reply or ReplyFormat()
-    is_followed = reply.reasoning_rules and (sampling.stop or reply.reasoning_rules.budget is not None)
+    stops = sampling.stop or (() if constraint or sampling.ignore_eos else model.vocabulary.config.preset.stops)
+    is_followed = reply.reasoning_rules and (stops or reply.reasoning_rules.budget is not None)
     rules = OutputRules(
         params=_sampling_params(sampling, model),
         vocabulary=model.vocabulary,
-        stops=sampling.stop,
+        stops=stops,
         stop_tokens=ends | frozenset(sampling.stop_token_ids),
         matcher=model.grammars.compile(constraint) if constraint else None,
         pooling=None if request.purpose == "generate" or isinstance(spec.readout, Sample) else spec.readout,

@@ -63,6 +63,8 @@ class Conversation:
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         config = vocabulary.config
         messages, pictures = self._messages(config)
+        has_system = messages[0]["role"] == "system"
+        messages[:0] = [normalised(message, 0, {}) for message in config.preset.opening(has_system=has_system)]
         offered = self.tools if self.tool_choice != "none" else ()
         source = template_source(config, tools=bool(offered))
         can = capabilities_of(source, reads_pictures=config.accepts_images)

@@ -166,7 +166,7 @@ def _tokenizer_config(
 ) -> TokenizerConfig:
     tokens = keys["tokens"]
     ends = {keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys}
-    ends |= {*named_ends.values()}
+    ends |= {*named_ends.values(), *(each for each in keys.get("eos_token_ids", ()) if 0 <= each < len(tokens))}
     if named_ends.keys() >= {"<|return|>", "<|call|>", "<|end|>"}:  # in Harmony, <|end|> closes one message of a reply
         ends.remove(named_ends["<|end|>"])
     ids = {name: keys.get(f"{key}_token_id", -1) for name, key in _SPECIAL_KEYS.items()}

@@ -6,13 +6,22 @@ from pathlib import Path
 
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import locate, open_checkpoint
+from shoal.checkpoints.ollama.templates import template_for
 from shoal.text.tokenizers.folder_vocabulary import read_folder_vocabulary
 from shoal.text.tokenizers.gguf_vocabulary import read_gguf_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
-    return read_gguf_vocabulary(checkpoint) if checkpoint.kind == "gguf" else read_folder_vocabulary(checkpoint.path)
+    if checkpoint.kind != "gguf":
+        return read_folder_vocabulary(checkpoint.path)
+    vocabulary = read_gguf_vocabulary(checkpoint)
+    templates = vocabulary.config.templates
+    if "default" not in templates:
+        bos = vocabulary.token_id(vocabulary.config.special_tokens.get("bos_token", ""))
+        if source := template_for(checkpoint, adds_bos=vocabulary.encode("")[:1] == [bos]):
+            templates = {"default": source}
+    return vocabulary.with_config(preset=checkpoint.preset, templates=templates)
 
 
 class Tokenizer:

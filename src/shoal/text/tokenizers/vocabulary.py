@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from shoal._errors import CheckpointError, RequestError
+from shoal.checkpoints.checkpoint import ChatPreset
 from shoal.text.tokenizers.adapter import TokenizerAdapter
 
 # Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
@@ -34,6 +35,7 @@ class TokenizerConfig:
     accepts_images: bool = False  # its messages may hold pictures
     picture_marker: str = ""  # stands for a picture in a rendered chat
     tower_refusal: str | None = None  # as in `ModelSpec`
+    preset: ChatPreset = field(default_factory=ChatPreset)
 
 
 class Vocabulary:

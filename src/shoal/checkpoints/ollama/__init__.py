@@ -1,0 +1,1 @@
+"""The models that Ollama has downloaded. Shoal only reads them."""

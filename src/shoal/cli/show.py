@@ -1,0 +1,85 @@
+"""shoal show"""
+
+from shoal._errors import CheckpointError, ShoalError
+from shoal._host import format_bytes
+from shoal.cli import flags
+from shoal.cli.table import print_table
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.preview import Preview, previews, variants
+from shoal.engine.loaded_model import format_parameters
+
+
+def show(
+    model: flags.Model,
+    backend: flags.Backend = "auto",
+    device: flags.Device = None,
+    quant: flags.Quant = None,
+    ctx_size: flags.CtxSize = None,
+) -> None:
+    """Say what a model can do, and whether it fits here with these flags. It downloads headers, and no weights.
+
+    \b
+    shoal show HuggingFaceTB/SmolLM2-1.7B-Instruct
+    shoal show OWNER/NAME-GGUF --ctx-size 32768
+    """
+    options, paths = LoadOptions(backend=backend, device=device, quant=quant, ctx_size=ctx_size), variants(model)
+    results = dict(zip(paths, previews(list(paths.values()), options), strict=True))
+    runnable = {name: each for name, each in results.items() if isinstance(each, Preview)}
+    refused = {name: each for name, each in results.items() if isinstance(each, ShoalError)}
+    if len(refused) == len(results) == 1:
+        raise next(iter(refused.values()))
+    if len(results) == 1:
+        ((name, only),) = runnable.items()
+        print_table([("model", name), *_facts(only), *_needs(only)])
+    elif runnable:
+        _print_repository(model, runnable)
+    for name, error in refused.items():
+        print(f"{name} can't run: {str(error).replace(str(paths[name]), 'it')}")
+    if not runnable:
+        raise CheckpointError(f"none of the files of {model} can run; use another repository")
+
+
+def _print_repository(repository: str, files: dict[str, Preview]) -> None:
+    """Some repositories hold several models, and then each has its own table."""
+    models: dict[tuple[tuple[str, str], ...], list[tuple[str, ...]]] = {}
+    for name, each in sorted(files.items(), key=lambda item: item[1].size):
+        size = format_bytes(each.size) + ", downloaded" * each.is_downloaded
+        fits = f"yes, {each.context:,} tokens" if each.context else "no"
+        row = name.removeprefix(repository), _formats(each, 3), size, format_bytes(each.least[1]), fits
+        models.setdefault(tuple(_facts(each)), []).append(row)
+    any_file = next(iter(files.values()))
+    for facts, rows in models.items():
+        print_table([("model", repository), *facts, ("free", f"{format_bytes(any_file.free)} ({any_file.runtime})")])
+        print()
+        print_table([("TAG", "FORMATS", "SIZE", f"MEMORY AT {any_file.least[0]:,} TOKENS", "FITS"), *rows])
+        print()
+
+
+def _facts(preview: Preview) -> list[tuple[str, str]]:
+    spec = preview.spec
+    return [
+        ("family", spec.architecture),
+        ("parameters", format_parameters(preview.parameters)),
+        ("context", f"{spec.context:,} tokens"),
+        ("can do", ", ".join(preview.abilities)),
+        *([("no pictures", spec.tower_refusal)] if spec.tower_refusal else []),
+    ]
+
+
+def _needs(preview: Preview) -> list[tuple[str, str]]:
+    memory = [
+        f"{format_bytes(size)} with {tokens:,} tokens" for tokens, size in dict([preview.least, preview.whole]).items()
+    ]
+    free = f"{format_bytes(preview.free)} is free ({preview.runtime})"
+    return [
+        ("formats", _formats(preview, None)),
+        ("size", format_bytes(preview.size) + (", downloaded" if preview.is_downloaded else ", not downloaded")),
+        ("memory", ", ".join(memory)),
+        ("fits here", f"yes, with a context of {preview.context:,}; {free}" if preview.context else f"no; {free}"),
+    ]
+
+
+def _formats(preview: Preview, most: int | None) -> str:
+    """By their share of the bytes, leaving out the norms' few."""
+    shares = [(format, size / preview.size) for format, size in preview.formats[:most]]
+    return ", ".join(f"{format} {share:.0%}" for format, share in shares if share >= 0.005)
