@@ -1,4 +1,4 @@
-"""A picture's tokens see each other in Gemma. tests/models/families/test_gemma3_pictures.py has transformers' word."""
+"""A picture's tokens see each other in Gemma. test_fixed_towers.py compares that with transformers."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -50,10 +50,13 @@ def test_a_token_sees_the_end_of_its_own_picture_and_of_no_other(model):
     assert np.flatnonzero(differs)[0] == PICTURES[1].start
 
 
-def test_the_cpu_gives_the_same_bits_in_chunks_and_from_a_cache_hit_inside_a_picture(model):
+def test_the_cpu_gives_the_same_bits_in_chunks_in_a_pipeline_and_from_a_cache_hit_inside_a_picture(model):
     with open_stage("cpu", model) as stage:
         whole = logits(stage, [chunk(stage, model, 0, 175)])
         assert (logits(stage, [chunk(stage, model, 128, 175)]) == whole[128:]).all()
         cuts = [0, 3, 43, 44, 99, 171, 175]
         parts = [logits(stage, [chunk(stage, model, *ends, range(7, 14))]) for ends in pairwise(cuts)]
     assert (np.concatenate(parts) == whole).all()
+    with open_stage("cpu", model, range(1)) as first, open_stage("cpu", model, range(1, model.spec.layers)) as second:
+        spans = [chunk(first, model, 0, 175)]
+        assert (logits(second, spans, first.forward(spans, None)) == whole).all()

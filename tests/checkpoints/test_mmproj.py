@@ -9,6 +9,7 @@ from shoal.checkpoints import hub as cache
 from shoal.checkpoints import mmproj
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.cli.models import pull
+from shoal.engine.hosting import catalog
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.jobs.identity import changed_keys, model_identity
 from shoal.models.build import build_model
@@ -93,10 +94,11 @@ def test_one_file_is_downloaded_with_a_model_or_later_and_goes_with_the_last_mod
     tower = (tmp_path / "files/mmproj-m-F32.gguf").read_bytes()
     files = hub.repositories["team/model"] = {"m-Q8_0.gguf": model, "Q4_0/m-Q4_0.gguf": model + b"\0"}
     pull(["team/model:Q8_0"])
-    assert not spec_of(cache.find_cached("team/model:Q8_0")).pictures
+    assert not catalog.downloaded()["team/model:Q8_0"].spec.pictures
     files |= {"mmproj-F32.gguf": tower + b"\0", "mmproj-F16.gguf": tower}
     pull(["team/model:Q8_0", "team/model:Q4_0"])
     assert [file for file, _ in hub.sent] == ["m-Q8_0.gguf", "mmproj-F16.gguf", "Q4_0/m-Q4_0.gguf"]
+    assert catalog.downloaded()["team/model:Q8_0"].spec.pictures
     kept = cache.find_cached("team/model:Q8_0").with_name("mmproj-F16.gguf")
     cache.remove("team/model:Q8_0")
     assert spec_of(cache.find_cached("team/model:Q4_0")).pictures

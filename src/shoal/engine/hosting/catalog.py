@@ -4,6 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from shoal._errors import ShoalError
+from shoal.checkpoints import mmproj
 from shoal.checkpoints.locate import downloaded_models, open_checkpoint
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.build import build_model
@@ -11,11 +12,11 @@ from shoal.models.build import build_model
 
 def describe(path: Path) -> ModelCard:
     """A checkpoint as it is stored. Raises if Shoal can't run it."""
-    return _describe(path, path.stat().st_mtime_ns)
+    return _describe(path, path.stat().st_mtime_ns, mmproj.find(path))
 
 
 @lru_cache(maxsize=256)
-def _describe(path: Path, _modified: int) -> ModelCard:
+def _describe(path: Path, _modified: int, _mmproj_files: tuple[Path, ...]) -> ModelCard:
     checkpoint = open_checkpoint(path)
     return ModelCard.of(build_model(checkpoint, "none"), checkpoint)
 
