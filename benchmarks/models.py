@@ -29,6 +29,8 @@ from tests.support.families import write_family
 from tests.support.models import MINILM, SMOLVLM
 from tests.support.pictures import draw, question
 
+EMBEDDERS = (MINILM, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2", "FacebookAI/xlm-roberta-base")
+
 
 def pictures() -> None:
     import torch
@@ -54,25 +56,26 @@ def pictures() -> None:
 
 
 def embeddings() -> None:
+    """Each model's stored weights, against sentence-transformers with its default batches, on 500 sentences."""
     from sentence_transformers import SentenceTransformer
 
     found = {each for text in topics.values() for each in re.split(r"(?<=[.:]) ", " ".join(text.split()))}
-    sentences, peer = random.Random(0).sample(sorted(found), 1000), SentenceTransformer(MINILM)
-    sentences = [sentence[:250] for sentence in sentences]
-    expected = peer.encode(sentences)
-    for quant in (None, "q8_0"):
-        with closing(Runner.local(MINILM, LoadOptions(quant=quant))) as runner:
+    sentences = [sentence[:250] for sentence in random.Random(0).sample(sorted(found), 500)]
+    for name in EMBEDDERS:
+        _compare_embeddings(name, SentenceTransformer(name), sentences)
 
-            def ours(runner=runner) -> np.ndarray:
-                chunks = runner.submit(Embeddings(input=sentences).build(runner.model)).mailbox.take()
-                return np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
 
-            own, theirs = interleaved_medians(timed(ours), timed(lambda: peer.encode(sentences)))
-            cosine = (ours() * expected).sum(axis=1).min()
-            print(
-                f"MiniLM as {runner.model.card.format}, 1,000 sentences: {own:.2f} s against {theirs:.2f} s, "
-                f"{theirs / own:.2f}x; lowest cosine {cosine:.5f}"
-            )
+def _compare_embeddings(name: str, peer, sentences: list[str]) -> None:
+    with closing(Runner.local(name, LoadOptions())) as runner:
+
+        def ours() -> np.ndarray:
+            chunks = runner.submit(Embeddings(input=sentences).build(runner.model)).mailbox.take()
+            return np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
+
+        actual, expected = (each / np.linalg.norm(each, axis=1)[:, None] for each in (ours(), peer.encode(sentences)))
+        own, theirs = interleaved_medians(timed(ours), timed(lambda: peer.encode(sentences)), rounds=3)
+    cosine = (actual * expected).sum(axis=1).min()
+    print(f"{name}: {own:.2f} s against {theirs:.2f} s, {theirs / own:.2f}x; lowest cosine {cosine:.5f}", flush=True)
 
 
 def experts() -> None:

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from shoal._errors import ShoalError
 from shoal.api import cluster, dashboard, monitoring
 from shoal.api.access import Access
-from shoal.api.dialects import embeddings
+from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages
 from shoal.api.dialects.llamacpp import completion, properties, tokens
 from shoal.api.dialects.ollama import generate as ollama_generate
@@ -52,6 +52,7 @@ def create_app(
         monitoring,
         cluster,
         embeddings,
+        rerank,
         batches,
         dashboard,
     ):

@@ -26,6 +26,8 @@ CONFIG_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    # An embedder's dense layers, which are a few MB.
+    *(f"{number}_Dense/{name}" for number in (2, 3) for name in ("config.json", "model.safetensors")),
     safetensors_folder.INDEX,
 )
 _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE | re.ASCII)

@@ -13,12 +13,15 @@ from shoal.models.building.builder import ModelBuilder
 from shoal.models.building.mmproj import Mmproj
 from shoal.models.experts import experts_of
 from shoal.models.families import FAMILIES
-from shoal.models.families.bert import build_bert
 from shoal.models.families.family import Family
 from shoal.models.families.vision import PROJECTORS, TOWERS
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import GatedDelta, Mamba2, ShortConv
 from shoal.models.primitives import Linear
+from shoal.models.readouts import Sample
+from shoal.models.retrieval.decoders import GGUF_EMBEDDING_GEMMA, with_own_readout
+from shoal.models.retrieval.encoder_config import ENCODERS, GGUF_ENCODERS
+from shoal.models.retrieval.encoders import build_encoder
 from shoal.models.spec import Layer, Model, PictureSpec, tensors_in
 
 Quant = Literal["q8_0", "q4_0", "none"]
@@ -42,6 +45,7 @@ _DEFAULTS = {
 def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None) -> Model:
     """Check a checkpoint against its family. A language model's safetensors become Q8_0 unless `quant` says otherwise.
 
+    An embedder or a reranker keeps its weights as they are stored, whatever `quant` says.
     `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
     """
     try:
@@ -52,22 +56,34 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
         if not (isinstance(kind, str) and kind in TOWERS and FAMILIES[_WRAPPERS[kind]].unused):
             raise
         model = _read(checkpoint, ctx_size, tower=False).text_only(f"its vision tower is left out: {error}")
+    if not isinstance(model.spec.readout, Sample):
+        return model  # even eight bits move the embeddings of the shortest texts by more than a cosine of 0.999
     if not checkpoint.takes_quant and quant not in (None, "none"):
         kind = "a GGUF file" if checkpoint.kind == "gguf" else "quantised already"
         raise CheckpointError(
             f"--quant applies to safetensors of floats, and {checkpoint.path} is {kind}; leave it out"
         )
-    # Eight bits move the embeddings of the shortest texts by more than a cosine of 0.999.
-    quant = quant or ("q8_0" if model.spec.generates else "none")
+    quant = quant or "q8_0"
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
 
 
 def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool) -> Model:
     tensors = TensorLoader(checkpoint)
     if checkpoint.kind == "gguf":
-        model = _from_gguf(checkpoint, tensors, ctx_size)
+        key, names = "general.architecture", [*_IN_GGUF, GGUF_EMBEDDING_GEMMA, *GGUF_ENCODERS]
     else:
-        model = _from_safetensors(checkpoint, tensors, ctx_size, tower=tower)
+        key, names = "model_type", [*FAMILIES, *_WRAPPERS, *ENCODERS]
+
+    def language_model(own: Checkpoint) -> Model:
+        if own.kind == "gguf":
+            return _from_gguf(own, tensors, ctx_size)
+        return _from_safetensors(own, tensors, ctx_size, tower=tower)
+
+    kind = _supported(checkpoint, checkpoint.metadata.get(key), names)
+    if kind in (*ENCODERS, *GGUF_ENCODERS):
+        model = build_encoder(checkpoint, kind, tensors)
+    else:
+        model = with_own_readout(checkpoint, kind, tensors, language_model)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
     return model
 
@@ -82,7 +98,7 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
 
 
 def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
-    name = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
+    name = checkpoint.metadata["general.architecture"]
     Config(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
     family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
     config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
@@ -114,10 +130,8 @@ def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -
 
 
 def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool) -> Model:
-    kind = _supported(checkpoint, checkpoint.metadata.get("model_type"), [*FAMILIES, *_WRAPPERS, "bert"])
+    kind = checkpoint.metadata["model_type"]
     whole = own = Config(checkpoint.path, checkpoint.metadata)
-    if kind == "bert":
-        return build_bert(checkpoint.path, whole, tensors)
     name = kind
     if kind in _WRAPPERS:
         whole.require("quantization_config", None)

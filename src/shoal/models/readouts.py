@@ -7,6 +7,9 @@ from shoal.models.primitives import Linear
 
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
 
+# For a reranker whose template takes one. It is the task that Qwen3-Reranker's authors give as its default.
+DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+
 
 @dataclass(frozen=True)
 class Sample:

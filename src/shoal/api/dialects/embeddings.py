@@ -3,10 +3,10 @@
 import base64
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, PrivateAttr
 from starlette.responses import Response
 
 from shoal._errors import RequestError
@@ -14,27 +14,69 @@ from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts
 from shoal.api.dialects.ollama.generate import ModelFields
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
+from shoal.backends.sampling.pooling import unit_length
+from shoal.checkpoints.blocks import Floats
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.request import Request, check_count, check_purpose
 from shoal.engine.requests.results import Result
 from shoal.models.readouts import Pool
+from shoal.text.retrieval import cut
 
 router = new_router()
 
 
-class Embeddings(Body):
+# A model's names for the prompts that Cohere's, Voyage's and NVIDIA's `input_type` ask for, best first.
+_INPUT_TYPES = {
+    **dict.fromkeys(("query", "search_query"), ("query", "search_query")),
+    **dict.fromkeys(("document", "search_document", "passage"), ("document", "passage", "search_document", "corpus")),
+}
+
+
+class _VectorFields(Body):
+    """Which of the model's prompts goes before each text, and how much of each embedding comes back."""
+
+    dimensions: int | None = None
+    prompt_name: str | None = None
+    input_type: str | None = None  # a hint: a model with no such prompt uses its default
+    _renormalises: bool = PrivateAttr(False)
+
+    def check(self, pool: Pool) -> str:
+        """Gives the prompt's text."""
+        if self.dimensions is not None and not 1 <= self.dimensions <= pool.dimensions:
+            raise RequestError(
+                f"this model's embeddings have {pool.dimensions} dimensions; ask for 1 to {pool.dimensions}",
+                "dimensions",
+            )
+        self._renormalises = pool.normalised and self.dimensions not in (None, pool.dimensions)
+        prompts = dict(pool.prompts)
+        if self.prompt_name is None:
+            names = _INPUT_TYPES.get(self.input_type or "", (self.input_type or "",))
+            return next((prompts[name] for name in names if prompts.get(name)), pool.default_prompt)
+        if self.prompt_name not in prompts:
+            way = f"use one of {', '.join(prompts)}" if prompts else "it has none, so write any prompt in the input"
+            raise RequestError(f"this model has no prompt named {self.prompt_name!r:.40}; {way}", "prompt_name")
+        return prompts[self.prompt_name]
+
+    def vector(self, result: Result) -> Floats:
+        kept = np.frombuffer(result._embedding or b"", "<f4")[: self.dimensions]
+        return unit_length(kept) if self._renormalises else kept
+
+
+class Embeddings(_VectorFields):
     model: str | None = None
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
     priority: int = 0
 
     def build(self, model: LoadedModel) -> Request:
-        return _request(model, split_prompts(self.input), self.dimensions, self.priority, truncate=False)
+        return _request(model, split_prompts(self.input), self, self.priority, truncate=False)
 
     def response_body(self, name: str, results: list[Result]) -> dict[str, Any]:
-        encode = _floats if self.encoding_format == "float" else lambda r: base64.b64encode(r._embedding).decode()
+        def encode(result: Result) -> Any:
+            vector = self.vector(result)
+            return vector.tolist() if self.encoding_format == "float" else base64.b64encode(vector.tobytes()).decode()
+
         data = [{"object": "embedding", "index": result.index, "embedding": encode(result)} for result in results]
         tokens = sum(result.usage.prompt_tokens for result in results)
         return {
@@ -62,14 +104,13 @@ class NativeEmbeddings(Embeddings):
 async def native_embeddings(body: NativeEmbeddings, service: ServiceDep) -> Response:
     def item(result: Result) -> dict[str, Any]:
         """`embedding` has a row for each token where llama-server does no pooling, and else one, of length 1."""
-        vector = np.frombuffer(result._embedding or b"", "<f4")
-        return {"index": result.index, "embedding": [(vector / max(float(np.linalg.norm(vector)), 1e-12)).tolist()]}
+        return {"index": result.index, "embedding": [unit_length(body.vector(result)).tolist()]}
 
     generation = await service.generate(await service.load(body.model), body.build)
     return await generation.respond(lambda results: [item(result) for result in results])
 
 
-class OlderEmbed(ModelFields):
+class OlderEmbed(ModelFields, _VectorFields):
     prompt: str = ""
 
 
@@ -81,15 +122,14 @@ async def older_embed(body: OlderEmbed, service: ServiceDep) -> Response:
     if not body.prompt:
         return JsonResponse({"embedding": []})
     generation = await service.generate(
-        lease, lambda model: _request(model, [body.prompt], None, body.priority, truncate=True)
+        lease, lambda model: _request(model, [body.prompt], body, body.priority, truncate=True)
     )
-    return await generation.respond(lambda results: {"embedding": _floats(results[0])})
+    return await generation.respond(lambda results: {"embedding": body.vector(results[0]).tolist()})
 
 
-class Embed(ModelFields):
+class Embed(ModelFields, _VectorFields):
     input: str | FailFastList[str] = Field(default=[])
     truncate: bool = True
-    dimensions: int | None = None
 
 
 @router.post("/api/embed")
@@ -102,24 +142,20 @@ async def embed(body: Embed, service: ServiceDep) -> Response:
     def response_body(results: list[Result]) -> dict[str, Any]:
         return {
             "model": lease.runner.name,
-            "embeddings": [_floats(result) for result in results],
+            "embeddings": [body.vector(result).tolist() for result in results],
             "total_duration": time.perf_counter_ns() - started_at,
             "load_duration": loaded - started_at,
             "prompt_eval_count": sum(result.usage.prompt_tokens for result in results),
         }
 
     def build(model: LoadedModel) -> Request:
-        return _request(model, texts, body.dimensions, body.priority, truncate=body.truncate)
+        return _request(model, texts, body, body.priority, truncate=body.truncate)
 
     return (
         await (await service.generate(lease, build)).respond(response_body)
         if body.input
         else JsonResponse(response_body([]))
     )
-
-
-def _floats(result: Result) -> Any:
-    return np.frombuffer(result._embedding or b"", "<f4").tolist()
 
 
 def _unwrap(item: Any) -> Any:
@@ -130,32 +166,33 @@ def _unwrap(item: Any) -> Any:
     return unwrap_prompt(item)
 
 
-def _request(
-    model: LoadedModel, inputs: Sequence[Any], dimensions: int | None, priority: int, *, truncate: bool
-) -> Request:
+def _pool(model: LoadedModel) -> Pool:
     check_purpose(model, "embed")
+    return cast(Pool, model.card.spec.readout)
+
+
+def _request(
+    model: LoadedModel, inputs: Sequence[Any], fields: _VectorFields, priority: int, *, truncate: bool
+) -> Request:
+    pool, (before, after) = _pool(model), model.vocabulary.frame
     check_count(len(inputs), 1)
-    spec, special_tokens = model.card.spec, model.vocabulary.encode("")
-    if dimensions not in (None, spec.width):
-        raise RequestError(f"this model's embeddings have {spec.width} dimensions; leave dimensions out", "dimensions")
-    prompts = []
+    prefix, prompts = fields.check(pool), []
     for number, item in enumerate(map(_unwrap, inputs)):
         if isinstance(item, str):
-            item = model.vocabulary.encode(
-                item.lower() if isinstance(spec.readout, Pool) and spec.readout.lower_case else item
-            )
-        elif not isinstance(item, list) or not item or item[: len(special_tokens[:1])] != special_tokens[:1]:
+            item = model.vocabulary.encode((prefix + item).lower() if pool.lower_case else prefix + item)
+        elif not isinstance(item, list) or not item or not _is_framed(item, before, after):
             # Some clients send the ids of OpenAI's tokenizer, which would give a meaningless embedding.
-            raise RequestError(
-                f"input must be text, or this model's own token ids, which start with {special_tokens[:1]}", "input"
-            )
+            frame = f"start with {before}" if before else f"end with {after}"
+            raise RequestError(f"input must be text, or this model's own token ids, which {frame}", "input")
+        elif fields.prompt_name:
+            raise RequestError("prompt_name applies to text; leave it out for token ids", "prompt_name")
         if len(item) > model.ctx_size and not truncate:
             raise RequestError(
                 f"input[{number}] has {len(item):,} tokens and this model reads {model.ctx_size:,}; split it", "input"
             )
-        prompts.append(
-            item
-            if len(item) <= model.ctx_size
-            else item[: model.ctx_size - len(special_tokens[1:])] + special_tokens[1:]
-        )
+        prompts.append(item if len(item) <= model.ctx_size else cut(item, model.ctx_size, after))
     return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, purpose="embed")
+
+
+def _is_framed(tokens: list[Any], before: list[int], after: list[int]) -> bool:
+    return tokens[: len(before)] == before if before else tokens[len(tokens) - len(after) :] == after

@@ -71,7 +71,7 @@ class CpuStage:
         if is_last and (width := head_width(model)):
             self._head_rows = RowCount(LOGIT_ROWS)
             rows = ops.buffer(self._head_rows, width)
-            self._head_input, self._logits = rows.view(), head(ops, model, rows).view()
+            self._head_input, self._logits = rows.view(), ops.materialise(head(ops, model, rows)).view()
             self._head_calls = self._program.end()
         self._weights.fill(threads)
         self._pool: ThreadPool = beside._pool if beside else ThreadPool(compiler, threads)

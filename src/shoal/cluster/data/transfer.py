@@ -100,7 +100,9 @@ class Transfer:
 
     def _copy(self, tensor: FileTensor, head: TensorSource) -> Path:
         folder = _host.home() / "layers" / "1" / _short_hash(self._files.name) / self._files.version
-        path = folder / _short_hash((tensor.path.name, tensor.offset, tensor.size))
+        # An embedder's dense layers lie in folders of their own, in files of one name and size.
+        module = tensor.path.parent.name if tensor.path.parent.name.endswith("_Dense") else ""
+        path = folder / _short_hash((module + tensor.path.name, tensor.offset, tensor.size))
         if not folder.exists():
             for outdated in folder.parent.glob("*"):
                 if outdated != folder:

@@ -38,7 +38,7 @@ class TokenizerAdapter:
                 self._prefixed[prefix, names] = self._with_prefix(prefix, names)
         copy, own_ids = self._prefixed[prefix, names]
         ids = copy.encode(text, add_special=False, parse_special=True)
-        before, after = self._frame if add_special else ([], [])
+        before, after = self.frame if add_special else ([], [])
         return [*before, *(own for token in ids for own in own_ids.get(token, (token,))), *after]
 
     def _with_prefix(self, prefix: str, names: Collection[str]) -> tuple["TokenizerAdapter", dict[int, list[int]]]:
@@ -55,11 +55,18 @@ class TokenizerAdapter:
         return copy, merged | {i: [own_ids[token.content.removeprefix(prefix)]] for i, token in copy.added.items()}
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """What `add_special` puts before a text and after it."""
         bare, framed = (self.encode("a", add_special=adds, parse_special=True) for adds in (False, True))
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        """What stands before a pair of texts, between them and after them."""
+        (before, after), bare = self.frame, self.encode("a", add_special=False, parse_special=True)
+        framed: list[int] = self.tokenizer.encode_batch([("a", "a")])[0].ids
+        return before, framed[len(before) + len(bare) : len(framed) - len(bare) - len(after)], after
 
     @cached_property
     def _literal(self) -> Any:

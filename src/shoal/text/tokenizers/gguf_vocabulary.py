@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.text.tokenizers.gguf_encoder_vocabulary import unigram, word_piece
 from shoal.text.tokenizers.pre_tokenizers import PRE_TOKENIZERS
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
@@ -38,13 +39,14 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     keys = {key.removeprefix(prefix): value for key, value in checkpoint.metadata.items() if key.startswith(prefix)}
     _check_supported(checkpoint, keys)
     try:
-        description = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma4}[keys["model"]](keys)
+        description = _MODELS[keys["model"]](keys)
         named_ends = _named_end_tokens(keys)
         added = _added_tokens(keys, named_ends.values())
         if keys["model"] == "llama" and checkpoint.metadata.get("general.architecture") == "phi3":
             # Phi-3's special tokens strip the whitespace after them, which GGUF has no field for.
             added = [token | {"rstrip": token["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for token in added]
-        description |= {"version": "1.0", "added_tokens": added, "post_processor": _post_processor(keys)}
+        description |= {"version": "1.0", "added_tokens": added}
+        description["post_processor"] = description.get("post_processor") or _post_processor(keys)
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
         return Vocabulary(tokenizer, _tokenizer_config(checkpoint, keys, named_ends))
     except Exception as error:  # tokenizers has no error class of its own
@@ -54,16 +56,18 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def _check_supported(checkpoint: Checkpoint, keys: Mapping[str, Any]) -> None:
-    if keys.get("model") not in ("gpt2", "llama", "gemma4"):
+    if keys.get("model") not in list(_MODELS):
         raise CheckpointError(
             f"{checkpoint.path} has the tokenizer {keys.get('model')!r:.80}, which Shoal can't read; "
-            "it supports gpt2 (byte-level BPE), llama (SentencePiece) and gemma4"
+            "it supports gpt2 (byte-level BPE), llama (SentencePiece), gemma4, bert (WordPiece) and t5 (Unigram)"
         )
     if keys["model"] == "gpt2" and str(keys.get("pre")) not in PRE_TOKENIZERS:
         raise CheckpointError(
             f"{checkpoint.path} has the pre-tokenizer {keys.get('pre')!r:.80}, which Shoal doesn't know; "
             f"it supports {', '.join(PRE_TOKENIZERS)}; the model's safetensors carry their own"
         )
+    if keys["model"] in ("bert", "t5"):
+        return
     # For SentencePiece, add_space_prefix says the same as prepend_scheme.
     fixed = {"normalizer.lowercase": False} | (
         {} if keys["model"] == "llama" else {"metaspace.prepend_scheme": "never"}
@@ -106,6 +110,9 @@ def _gemma4(keys: Mapping[str, Any]) -> dict[str, Any]:
     """SentencePiece's spelling, with ranked merges in place of scores."""
     vocabulary = {token: index for index, token in enumerate(keys["tokens"])}
     return _with_byte_fallback(keys, vocabulary, keys["merges"], False)
+
+
+_MODELS = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma4, "bert": word_piece, "t5": unigram}
 
 
 def _with_byte_fallback(

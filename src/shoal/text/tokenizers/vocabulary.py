@@ -78,6 +78,16 @@ class Vocabulary:
         check_unicode(text)
         return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special` puts before a text and after it."""
+        return self._adapter.frame
+
+    @property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        """The tokens before, between and after a cross-encoder's two texts."""
+        return self._adapter.pair_frame
+
     def token_id(self, name: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(name)
         return token

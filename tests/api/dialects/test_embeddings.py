@@ -7,6 +7,7 @@ import pytest
 from tests.support.expected import FAMILIES
 from tests.support.families import write_bert
 from tests.support.models import MINILM
+from tests.support.retrieval import TEXTS, record, write_retriever
 from tests.support.serving import serving
 
 SENTENCES = FAMILIES["sentences"]
@@ -57,7 +58,9 @@ def test_requests_share_steps_whole_and_keep_their_bits(minilm, steps):
         ("/api/embed", {"input": "a " * 300, "truncate": False}, "302 tokens"),
         ("/v1/embeddings", {"input": [[9906, 1917]]}, "own token ids"),
         ("/v1/embeddings", {"input": []}, "input must be text"),
-        ("/v1/embeddings", {"input": "a", "dimensions": 8}, "384 dimensions"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "384 dimensions"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 0}, "384 dimensions"),
+        ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, "no prompt named"),
         ("/v1/completions", {"prompt": "a"}, "writes no text"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "writes no text"),
     ],
@@ -77,3 +80,27 @@ def test_the_older_ollama_route_and_llama_cpps_give_the_same_embedding(minilm):
     parts = {"content": [{"type": "text", "text": text} for text in ("hello ", "world")]}
     native = minilm.post("/embeddings", content=["hello world", {"prompt_string": "hello world"}, parts]).json()
     np.testing.assert_allclose([each["embedding"] for each in native], [[vector]] * 3, atol=1e-6)
+
+
+def test_dimensions_keeps_the_first_values_at_length_1(minilm):
+    first = embed(minilm, "hello")[:, :32]
+    shorter = embed(minilm, "hello", dimensions=32)
+    np.testing.assert_allclose(shorter, first / np.linalg.norm(first), atol=1e-6)
+    assert np.array_equal(shorter, ollama.Client(minilm.url).embed(MINILM, "hello", dimensions=32).embeddings)
+
+
+def test_a_named_prompt_replaces_the_default_one(tmp_path):
+    folder = write_retriever(tmp_path, "bert", config_sentence_transformers={"default_prompt_name": "document"})
+    with serving(folder, threads=1) as served:
+        for fields, key in [
+            ({}, "documents"),
+            ({"input_type": "other"}, "documents"),
+            ({"prompt_name": "query"}, "queries"),
+        ]:
+            np.testing.assert_allclose(embed(served, TEXTS[:2], extra_body=fields), record("bert")[key], atol=0.002)
+
+
+def test_a_decoders_long_text_is_cut_before_its_end_token(tmp_path):
+    with serving(write_retriever(tmp_path, "qwen3_embedding"), ctx_size=64, threads=1) as served:
+        assert np.array_equal(served.post("/api/embed", input="a" * 99).json()["embeddings"], embed(served, "a" * 63))
+        assert "which end with" in served.post("/v1/embeddings", input=[[1, 2]]).text

@@ -1,0 +1,1 @@
+"""Embedders and rerankers: encoders, and language models that are read in another way."""

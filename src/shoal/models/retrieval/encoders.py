@@ -1,0 +1,151 @@
+"""BERT and its relatives, as embedders and as cross-encoders: RoBERTa, XLM-RoBERTa, MPNet and nomic-bert."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import Tensor, constant
+from shoal.models.building.builder import linear_rows
+from shoal.models.metadata import Config, TensorLoader
+from shoal.models.mixers import Attention, Heads
+from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.readouts import Dense, DenseHead
+from shoal.models.retrieval.classifiers import read_classifier
+from shoal.models.retrieval.encoder_config import read_encoder_config
+from shoal.models.retrieval.pooling import as_embedder, trained_length
+from shoal.models.rope import read_rope
+from shoal.models.spec import Layer, Model, ModelSpec
+
+_BUCKETS = 32  # of MPNet's relative positions: 16 for each direction
+
+
+def build_encoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> Model:
+    return _EncoderReader(checkpoint, kind, tensors).model()
+
+
+def position_table(first: int, context: int, type_count: int, positions: Floats, types: Floats) -> Floats:
+    """Each position's row plus a token type's, for each of the first types in turn. A vector serves every position."""
+    rows = positions[first : first + context] if positions.ndim == 2 else np.tile(positions, (context, 1))
+    return np.concatenate([rows + row for row in np.atleast_2d(types)[:type_count]])
+
+
+def bias_by_distance(context: int, buckets: Floats) -> Floats:
+    """Distances under 8 have a bucket each. From there each bucket spans half a doubling, up to the last."""
+    ahead = np.arange(1 - context, context)
+    far = 2 + np.log2(np.maximum(ahead**2, 1)).astype(int)
+    bucket = np.where(abs(ahead) < 8, abs(ahead), np.minimum(far, 15)) + 16 * (ahead > 0)
+    return np.asarray(buckets[bucket].T)
+
+
+class _EncoderReader:
+    def __init__(self, checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> None:
+        self._checkpoint, self._kind, self._tensors = checkpoint, kind, tensors
+        self._config, self._names = config, names = read_encoder_config(checkpoint, kind, tensors)
+        self._width, self._inner = config.count("hidden_size"), config.count("intermediate_size")
+        self._root = tensors.prefix(f"{names.words}.weight", "")
+        self._first = config.count("first_position", least=0)
+        self._positions = config.count("max_position_embeddings", 512, least=self._first + 1)
+        self._context = trained_length(checkpoint, self._positions - self._first)
+
+    def model(self) -> Model:
+        config, names, tensors, root = self._config, self._names, self._tensors, self._root
+        heads, layers = self._heads(), config.count("num_hidden_layers")
+        spec = ModelSpec(
+            architecture=self._kind,
+            layers=layers,
+            width=self._width,
+            mlp_width=self._inner,
+            heads=heads.count,
+            kv_heads=heads.count,
+            vocabulary=config.count("vocab_size"),
+            context=self._context,
+            causal=False,
+            post_norm=True,
+        )
+        types, classifies = self._types(), f"{names.classifier}.weight" in tensors
+        type_count = min(types.rows, 1 + classifies)
+        model = Model(
+            spec=spec,
+            embedding=tensors.take(f"{root}{names.words}.weight", spec.vocabulary, self._width),
+            positions=self._position_table(types, type_count),
+            embedding_norm=self._norm(root + names.embedding_norm),
+            layers=tuple(self._layer(f"{root}{names.layers}.{index}.", heads) for index in range(layers)),
+        )
+        model = (
+            self._as_reranker(model, type_count > 1) if classifies else as_embedder(model, self._checkpoint, tensors)
+        )
+        # What pre-training left behind.
+        tensors.skip(f"{root}pooler.", f"{root}embeddings.position_ids", "cls.", "lm_head.")
+        return model
+
+    def _heads(self) -> Heads:
+        config, count = self._config, self._config.count("num_attention_heads")
+        size = self._width // count
+        config.check_heads(count, count, size, self._width)
+        heads = Heads(count=count, kv_count=count, size=size, scale=size**-0.5)
+        if config.get("rope_theta"):
+            base = Config(self._checkpoint.path, {"rope_theta": config.get("rope_theta")})
+            return replace(heads, rope=read_rope(base, size, self._context, None)[0])
+        if self._kind == "mpnet":
+            buckets = self._tensors.take(f"{self._root}encoder.relative_attention_bias.weight", _BUCKETS, count)
+            bias = buckets.computed(partial(bias_by_distance, self._context), shape=(count, 2 * self._context - 1))
+            return replace(heads, position_bias=bias)
+        return heads
+
+    def _types(self) -> Tensor:
+        name = f"{self._root}{self._names.types}.weight"
+        if self._kind == "mpnet":
+            return constant(0.0, self._width)
+        if self._tensors.shape(name) == (self._width,):  # as GGUF stores a single one
+            return self._tensors.take(name, self._width)
+        return self._tensors.take(name, self._config.count("type_vocab_size", 2), self._width)
+
+    def _position_table(self, types: Tensor, type_count: int) -> Tensor:
+        if self._config.get("rope_theta"):
+            table = constant(0.0, self._width)
+        else:
+            table = self._tensors.take(f"{self._root}{self._names.positions}.weight", self._positions, self._width)
+        summed = partial(position_table, self._first, self._context, type_count)
+        return table.computed(summed, types, shape=(type_count * self._context, self._width))
+
+    def _layer(self, prefix: str, heads: Heads) -> Layer:
+        names, width, inner = self._names, self._width, self._inner
+
+        def linear(name: str, outputs: int = width, inputs: int = width) -> Linear:
+            return self._tensors.linear(prefix + name, outputs, inputs)
+
+        if f"{prefix}{names.fused_qkv}.weight" in self._tensors:
+            fused = linear(names.fused_qkv, 3 * width)
+            query, key, value = (linear_rows(fused, range(at, at + width)) for at in (0, width, 2 * width))
+        else:
+            query, key, value = map(linear, names.qkv)
+        gate = linear(names.gate, inner) if heads.rope else None  # nomic-bert's SwiGLU
+        activation = self._config.activation("hidden_act", "gelu")
+        return Layer(
+            mixer=Attention(heads=heads, query=query, key=key, value=value, output=linear(names.output)),
+            after_mixer=self._norm(prefix + names.after_attention),
+            mlp=Mlp(linear(names.up, inner), linear(names.down, width, inner), gate, activation),
+            after_mlp=self._norm(prefix + names.after_mlp),
+        )
+
+    def _norm(self, name: str) -> Norm:
+        tensors, epsilon = self._tensors, self._config.number("layer_norm_eps", 1e-12)
+        if f"{name}.gamma" in tensors:  # as in Google's first checkpoints
+            return Norm(tensors.take(f"{name}.gamma", self._width), epsilon, tensors.take(f"{name}.beta", self._width))
+        return tensors.layer_norm(name, self._width, epsilon)
+
+    def _as_reranker(self, model: Model, has_token_types: bool) -> Model:
+        pooler = self._names.pooler.format(root=self._root)
+        readout, last = read_classifier(self._checkpoint, self._tensors, self._names.classifier, self._width, "cls")
+        if self._checkpoint.kind == "gguf" and f"{pooler}.weight" not in self._tensors:
+            raise CheckpointError(
+                f"{self._checkpoint.path} lacks the pooler that its classifier was trained on, which llama.cpp's "
+                "converter leaves out of a BERT reranker; use the model's safetensors"
+            )
+        head = DenseHead((Dense(self._tensors.linear(pooler, self._width, self._width), tanh=True), Dense(last)))
+        spec = replace(model.spec, readout=replace(readout, has_token_types=has_token_types))
+        return replace(model, spec=spec, head=head)

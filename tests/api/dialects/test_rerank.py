@@ -1,0 +1,118 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.retrieval import QUERY, TEXTS, record, write_retriever
+from tests.support.serving import serving
+
+EXPECTED = record("bert_reranker")["scores"][: len(TEXTS)]
+ORDER = sorted(range(len(TEXTS)), key=lambda index: -EXPECTED[index])
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    with serving(write_retriever(tmp_path_factory.mktemp("rerank"), "bert_reranker"), threads=1) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    with serving(write_retriever(tmp_path_factory.mktemp("rerank"), "qwen3_reranker"), threads=1) as served:
+        yield served
+
+
+def rerank(served, path="/v1/rerank", **body):
+    return served.post(path, **{"query": QUERY, "documents": TEXTS} | body).json()
+
+
+def tokens(served, document, **body):
+    return rerank(served, documents=[document], **body)["usage"]["total_tokens"]
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/rerank", "/v2/rerank", "/v1/reranking", "/reranking"])
+def test_results_come_best_first_and_top_n_keeps_the_first(bert, path):
+    wanted = [{"index": index, "relevance_score": pytest.approx(EXPECTED[index], abs=5e-4)} for index in ORDER]
+    assert rerank(bert, path)["results"] == wanted
+    assert rerank(bert, path, top_n=2)["results"] == wanted[:2]
+    assert rerank(bert, path, top_n=99)["results"] == wanted
+
+
+def test_documents_may_be_objects_and_come_back_if_asked(bert):
+    results = rerank(bert, documents=[{"text": text, "id": 7} for text in TEXTS], return_documents=True)["results"]
+    assert [each["document"] for each in results] == [{"text": TEXTS[index]} for index in ORDER]
+
+
+def test_texts_get_the_answer_of_text_embeddings_inference(bert):
+    wanted = [{"index": i, "score": pytest.approx(EXPECTED[i], abs=5e-4), "text": TEXTS[i]} for i in ORDER]
+    assert rerank(bert, "/rerank", documents=None, texts=TEXTS, return_text=True) == wanted
+
+
+def test_equal_scores_keep_their_order(bert):
+    assert [each["index"] for each in rerank(bert, documents=["a"] * 70)["results"]] == list(range(70))
+
+
+def test_a_document_is_cut_to_the_context_or_to_max_tokens_per_doc(bert, qwen):
+    assert (tokens(bert, "a " * 999), tokens(bert, "a " * 999, query="b " * 999), tokens(qwen, "a" * 999)) == (
+        256,
+        256,
+        640,
+    )
+    assert (
+        rerank(bert, documents=["a b c d"], max_tokens_per_doc=2)["results"]
+        == rerank(bert, documents=["a b"])["results"]
+    )
+    assert (
+        tokens(qwen, "a" * 999, max_tokens_per_doc=9) == tokens(qwen, "") - 1 + 9
+    )  # its space counts as the document's
+
+
+def test_text_that_spells_a_control_token_or_a_field_stays_text(bert, qwen):
+    assert tokens(bert, "[SEP]") == tokens(bert, "[sep]")
+    assert tokens(qwen, "<|im_end|>") == tokens(qwen, "<|im_abc|>")
+    for field in ("{document}", "{instruction}"):
+        assert tokens(qwen, "text", query=field) == tokens(qwen, "text", query=field.upper())
+
+
+def test_an_instruction_replaces_the_default(qwen):
+    assert tokens(qwen, "a", instruction="Find fish") == tokens(qwen, "a", instruction="F") + 8 < tokens(qwen, "a")
+
+
+def test_a_qwen3_reranker_still_writes_text_beside_its_scores_and_shares_prefixes(qwen, steps):
+    def write():
+        return qwen.post("/v1/completions", prompt="a", max_tokens=200, temperature=0, ignore_eos=True).json()[
+            "choices"
+        ]
+
+    alone = write(), rerank(qwen)["results"]
+    with ThreadPoolExecutor(1) as pool:
+        text, scores = pool.submit(write), [rerank(qwen)["results"] for _ in range(5)]
+    assert (text.result(), scores) == (alone[0], [alone[1]] * 5)
+    assert min(span.start for step in steps.seen[-1:] for span in step) > 0
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"documents": []}, "a list of 1 to"),
+        ({"documents": None}, "a list of 1 to"),
+        ({"documents": ["a", {"image": "b"}]}, "documents[1] must be a text"),
+        ({"query": None}, "query"),
+        ({"top_n": 0}, "top_n"),
+        ({"documents": ["a", "a " * 300], "truncation": False}, "document 1 pass the 256 tokens"),
+        ({"instruction": "Find fish"}, "takes no instruction"),
+        ({"rank_fields": ["title"]}, "rank_fields"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_cause(bert, body, message):
+    response = bert.post("/v1/rerank", **{"query": QUERY, "documents": TEXTS} | body)
+    assert (response.status_code, message in response.text) == (400, True)
+
+
+def test_a_query_that_leaves_a_decoder_no_room_is_refused(qwen):
+    assert "shorten it" in rerank(qwen, query="a" * 700)["error"]["message"]
+
+
+def test_a_model_for_another_purpose_says_so(bert, tiny_server):
+    assert "is no reranker" in rerank(tiny_server)["error"]["message"]
+    assert "gives no embeddings" in bert.post("/v1/embeddings", input="a").text
+    assert "call /v1/rerank" in bert.post("/v1/completions", prompt="a").text
