@@ -119,6 +119,17 @@ def test_stop_cancels_a_reply_and_keeps_what_came(page, tiny_server, steps, scri
     assert tiny_server.stats.recent[-1].outcome == "cancelled"
 
 
+def test_a_model_that_cannot_run_is_refused_before_it_is_downloaded(page, hub, tmp_path):
+    hub.add_folder("team/model", write_folder(tmp_path / "model", model_type="rwkv7"))
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        page.get_by_role("link", name="Models").click()
+        page.get_by_label("Hugging Face id").fill("team/model")
+        page.get_by_role("button", name="Download and load").click()
+        expect(page.get_by_role("alert")).to_contain_text("rwkv7")
+    assert "model.safetensors" not in dict(hub.sent)
+
+
 def test_it_asks_for_the_key_sends_pictures_and_unloads_a_model(page, tmp_path):
     with serving(write_llava(tmp_path / "llava"), access=Access("sécret")) as served:
         page.goto(served.url)

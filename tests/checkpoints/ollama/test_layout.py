@@ -1,13 +1,16 @@
 """A file in llama.cpp's layout is rewritten in Ollama's, and must still be the same model."""
 
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
 import shoal
+from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.checkpoints.ollama.layout import from_ollama_layout
 from shoal.models.build import build_model
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support import recorded
@@ -116,3 +119,18 @@ def test_gemma3(tmp_path):
     keys["tokenizer.ggml.eos_token_ids"] = [257, 7]
     vocabulary = read_vocabulary(check_same(path, tmp_path, keys=keys))
     assert vocabulary.token_id("<image_soft_token>") is None and 7 in vocabulary.end_tokens
+
+
+@pytest.mark.parametrize(
+    ("architecture", "given", "mended"),
+    [
+        ("bert", {"precompiled_charsmap": list("AAH/")}, {"precompiled_charsmap": [0, 1, 255]}),
+        ("llama", {"tokens": [""] * 128009 + ["<|eot_id|>"]}, {"pre": "llama-bpe"}),
+        ("llama", {"tokens": [""] * 128010}, {}),
+    ],
+)
+def test_tokenizers(architecture, given, mended):
+    def metadata(keys):
+        return {"general.architecture": architecture} | {f"tokenizer.ggml.{key}": each for key, each in keys.items()}
+
+    assert from_ollama_layout(Checkpoint("gguf", Path(), metadata(given), {})).metadata == metadata(given | mended)

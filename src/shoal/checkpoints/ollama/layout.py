@@ -4,6 +4,7 @@ The differences are those that Ollama itself mends when it loads its published f
 gap that llama.cpp's files never have, so a blob that was copied out of the store opens too.
 """
 
+import base64
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -57,8 +58,8 @@ def from_ollama_layout(checkpoint: Checkpoint) -> Checkpoint:
     file = _File(checkpoint)
     try:
         mend(file)
-    except (TypeError, LookupError):
-        return checkpoint  # its family names what is wrong with it
+    except (TypeError, ValueError, LookupError):
+        return checkpoint  # if anything is wrong with it, its family says what
     has_tower = any(name.startswith("v.") for name in checkpoint.tensors)
     return replace(checkpoint, metadata=file.metadata, tensors=file.tensors, holds_ollama_tower=has_tower)
 
@@ -66,6 +67,12 @@ def from_ollama_layout(checkpoint: Checkpoint) -> Checkpoint:
 def _llama(file: _File) -> None:
     if file.metadata["tokenizer.ggml.tokens"][128009:128010] == ["<|eot_id|>"]:  # Llama 3
         file.default_pre_tokenizer("llama-bpe")
+
+
+def _bert(file: _File) -> None:
+    table = file.metadata[key := "tokenizer.ggml.precompiled_charsmap"]
+    if isinstance(table[0], str):  # base64, a letter at a time
+        file.metadata[key] = list(base64.b64decode("".join(table)))
 
 
 def _gemma3(file: _File) -> None:
@@ -161,6 +168,7 @@ def _nemotron(file: _File) -> None:
 
 _ARCHITECTURES: dict[str, Callable[[_File], None]] = {
     "llama": _llama,
+    "bert": _bert,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gptoss": _gpt_oss,
