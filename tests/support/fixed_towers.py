@@ -144,3 +144,8 @@ def write_mmproj(path, folder, *, swapped=False, **overrides):
     out.write_tensors_to_file()
     out.close()
     return path
+
+
+def rename_token(folder, old, new):
+    file = folder / "text/tokenizer.json"
+    file.write_text(file.read_text().replace(old, new))

@@ -16,6 +16,8 @@ from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support import recorded
 from tests.support.families import FAMILIES, write_family, write_family_gguf
 from tests.support.ollama_store import rewritten
+from tests.support.retrieval import TEXTS, record, write_retriever_gguf
+from tests.support.serving import serving
 
 PRE = "tokenizer.ggml.pre"
 GEMMA3 = next(name for name, config in FAMILIES.items() if config.get("model_type") == "gemma3_text")
@@ -119,6 +121,19 @@ def test_gemma3(tmp_path):
     keys["tokenizer.ggml.eos_token_ids"] = [257, 7]
     vocabulary = read_vocabulary(check_same(path, tmp_path, keys=keys))
     assert vocabulary.token_id("<image_soft_token>") is None and 7 in vocabulary.end_tokens
+
+
+def test_embedding_gemma(tmp_path):
+    def renamed(tensors):
+        names = {"dense_2.weight": "dense.0.weight", "dense_3.weight": "dense.1.weight"}
+        return {names.get(name, name): data for name, data in tensors.items()}
+
+    keys = {"*.rope.freq_base_swa": None, "*.attention.sliding_window_pattern": [True] * 6}
+    path = write_retriever_gguf(tmp_path, "embedding_gemma")
+    with serving(rewritten(path, tmp_path / "blob", "gemma3", keys=keys, tensors=renamed), threads=1) as served:
+        embeddings = [each["embedding"] for each in served.post("/v1/embeddings", input=TEXTS).json()["data"]]
+    expected = np.array(record("embedding_gemma")["embeddings"])  # sentence-transformers'
+    np.testing.assert_allclose(embeddings, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=2e-3)
 
 
 @pytest.mark.parametrize(

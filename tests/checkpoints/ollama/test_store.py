@@ -7,11 +7,14 @@ from shoal.checkpoints.locate import locate, open_checkpoint
 from shoal.checkpoints.ollama import store as stores
 from shoal.cli.models import list_models, pull, rm
 from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.registry import Registry
 from shoal.jobs.identity import model_identity
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.tokenizer import read_vocabulary
+from tests.support.fixed_towers import rename_token, write_tower_gguf, write_tower_model
 from tests.support.models import write_gguf
 from tests.support.ollama_store import add_model, rewritten
+from tests.support.pictures import draw, question
 from tests.support.serving import serving
 
 GREEDY = shoal.Sampling(temperature=0, max_tokens=8)
@@ -88,6 +91,12 @@ def test_a_server_lists_it_and_loads_it_once_under_any_spelling(store, hub, mode
         assert served.post("/api/show", model="tiny").json()["details"]["family"] == "llama"
 
 
+def test_a_stored_name_is_never_taken_for_a_clients_placeholder(store, model):
+    add_model(store, "gpt-oss/20b", model=model)
+    registry = Registry([str(model)], LoadOptions())
+    assert [registry.resolve(name) for name in ("gpt-oss:20b", "gpt-4")] == ["gpt-oss:20b", "m"]
+
+
 def test_the_system_prompt_and_messages_open_a_chat(store, model):
     history = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     plain = add_model(store, "plain/latest", model=model)
@@ -122,9 +131,16 @@ def test_the_modelfiles_template_serves_a_file_that_has_none(store, model, tmp_p
             prompt("m", HI)
 
 
-def test_a_projector_is_offered_as_the_mmproj(store, model):
-    (tower,) = open_checkpoint(add_model(store, "m/latest", model=model, projector="tower")).mmproj_files
-    assert tower.read_text() == "tower"
+def test_a_projector_reads_pictures_through_the_modelfiles_template(store, tmp_path):
+    rename_token(write_tower_model(tmp_path, "llava"), "<s>", "<unk>")
+    path = write_tower_gguf(tmp_path / "gguf", tmp_path, "llava")
+    bare = rewritten(path, tmp_path / "bare", keys={"tokenizer.chat_template": None})
+    (projector,) = path.parent.glob("*mmproj*")
+    add_model(store, "llava/latest", model=bare, projector=projector, template="Q: {{ .Prompt }} A:")
+    chat, jinja = question("Well?", draw("page")), "Q: {{ messages[0].content + '' }} A:"
+    with shoal.Engine("llava", threads=1) as engine, shoal.Engine(path, threads=1, chat_template=jinja) as plain:
+        ours, expected = (each.chat(chat, GREEDY) for each in (engine, plain))
+    assert (ours.tokens, ours.usage.prompt_tokens) == (expected.tokens, expected.usage.prompt_tokens)
 
 
 @pytest.mark.parametrize(("layer", "words"), [("adapter", "LoRA adapter"), ("tensor", "MLX"), (None, "cloud model")])

@@ -13,7 +13,7 @@ from shoal.backends import select
 from shoal.engine.hosting import loading
 from tests.support.expected import FAMILIES
 from tests.support.families import save
-from tests.support.fixed_towers import drawn, write_tower_gguf, write_tower_model
+from tests.support.fixed_towers import drawn, rename_token, write_tower_gguf, write_tower_model
 from tests.support.models import CHATML
 from tests.support.pictures import draw, question
 
@@ -31,11 +31,6 @@ def check(path, kind, **options):
     tokens, logprobs = scores(path, drawn(), **options)
     assert tokens == RECORDED[kind]["tokens"][1:]
     np.testing.assert_allclose(logprobs, RECORDED[kind]["logprobs"], atol=0.02)
-
-
-def rename_token(folder, old, new):
-    file = folder / "text/tokenizer.json"
-    file.write_text(file.read_text().replace(old, new))
 
 
 @pytest.fixture(scope="module")
@@ -111,10 +106,10 @@ def test_gemma_3_runs_as_text_on_openvino(gemma):
 
 
 def test_gemma_3_runs_as_text_where_its_tower_does_not_fit(gemma, monkeypatch):
-    def fit(name, model, *others, original=loading._fit):
+    def fit(name, model, *others, original=loading.fit):
         if model.vision:
             raise OutOfMemoryError("too large")
         return original(name, model, *others)
 
-    monkeypatch.setattr(loading, "_fit", fit)
+    monkeypatch.setattr(loading, "fit", fit)
     check_text_alone(gemma, "no memory for its vision tower")

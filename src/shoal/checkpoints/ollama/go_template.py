@@ -21,6 +21,7 @@ _PRELUDE = """
 {% endmacro %}
 {% set go = namespace(chat=[], names={}) %}
 {% for m in messages %}
+{% if m.content and m.content is not string %}{{ raise_exception('content must be text') }}{% endif %}
 {% for call in m.tool_calls or [] %}{% set go.names = dict(go.names, **{call.id or '': call.function.name}) %}
 {% endfor %}
 {% set joins = go.chat and go.chat[-1].role == m.role != 'tool' %}

@@ -1,5 +1,6 @@
 """A model's metadata, read without loading its weights."""
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -25,8 +26,16 @@ def downloaded() -> dict[str, ModelCard]:
     """The models in the hub's cache and Ollama's store that Shoal can run."""
     cards = {}
     for name, path in downloaded_models().items():
-        try:
-            cards[name] = describe(path)
-        except (ShoalError, OSError):
-            continue
+        with suppress(OSError):
+            if card := _card_if_runnable(path, path.stat().st_mtime_ns):
+                cards[name] = card
     return cards
+
+
+@lru_cache(maxsize=1024)
+def _card_if_runnable(path: Path, _modified: int) -> ModelCard | None:
+    """A refusal is remembered too, since clients list the models often and a header takes up to a second to read."""
+    try:
+        return describe(path)
+    except ShoalError:
+        return None

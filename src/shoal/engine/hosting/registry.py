@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 MAX_QUEUE = 1024
 _MAX_WAITING_CHOICES = 65536
 _RELOAD_SECONDS = 0.5
-# Clients that must name some model send these. None can be a real one here.
+# Clients that must name some model send these.
 _PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-", "text-embedding-")
 
 
@@ -117,14 +117,16 @@ class Registry:
         name = re.sub(r"(?i):latest$", "", name or "")
         if known := _in_any_case(name, [*self._sources, *self._entries]):
             return known
-        if self._sources and (name in ("", "default") or (name.startswith(_PLACEHOLDER_NAMES) and "/" not in name)):
+        manifest = store.find(name)  # gpt-oss is a real name there
+        is_placeholder = name.startswith(_PLACEHOLDER_NAMES) and "/" not in name and not manifest
+        if self._sources and (name in ("", "default") or is_placeholder):
             return self.served[0]
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
         is_id = hub.MODEL_ID.fullmatch(name)
         if is_id and (cached := name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))):
             return cached
-        if manifest := store.find(name):
+        if manifest:
             # One model has several spellings, and must not load twice.
             return next((each for each in self._sources if store.find(each) == manifest), store.name_of(manifest))
         if is_id and self.allow_downloads:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import read_json
+from shoal.checkpoints.ollama.store import is_manifest
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import plus_one
 from shoal.models.building.mmproj import Mmproj
@@ -95,7 +96,8 @@ def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     file.vision.require("feature_layer", None)
     file.require_architecture("llama")
     names = f"{file.model.path.name} {file.model.metadata.get('general.name')}"
-    if not file.has_token("<image>") and "llava" not in names.lower():  # nothing else tells it from any other Llama
+    is_llava = "llava" in names.lower() or is_manifest(file.model.path)  # Ollama's manifest names the model's own tower
+    if not (is_llava or file.has_token("<image>")):  # nothing else tells it from any other Llama
         raise CheckpointError("it is for LLaVA, and this model has no <image> token and is not named as a LLaVA")
     token, settings = file.token("<image>", "<unk>"), mmproj_settings(file)
     clip, width = "v.class_embd" in file.tensors, file.text.width
