@@ -48,8 +48,11 @@ def write_safetensors(folder, case, **overrides):
     return folder
 
 
-def write_gguf(path, case, layout="default", **overrides):
-    """As llama.cpp's converter lays it out, with weights of its own. `overrides` are metadata; None drops a key."""
+def write_gguf(path, case, layout="default", tokenizer=None, **overrides):
+    """As llama.cpp's converter lays it out, with weights of its own. `overrides` are metadata; None drops a key.
+
+    `tokenizer` is a folder to take the vocabulary from.
+    """
     record, path = manifest(case) if isinstance(case, str) else case, Path(path)
     file = record["gguf"][layout]
     out = gguf.GGUFWriter(path, file["architecture"])
@@ -59,7 +62,7 @@ def write_gguf(path, case, layout="default", **overrides):
     for key, value in overrides.items():
         if value is not None:
             out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    add_tokenizer(out, write_tokenizer(path.with_suffix(".tokenizer")), "gpt-2", END)
+    add_tokenizer(out, tokenizer or write_tokenizer(path.with_suffix(".tokenizer")), "gpt-2", END)
     for name, (format, shape) in expand(file["tensors"]).items():
         values = np.array(file["values"][name], np.float32) if name in file["values"] else None
         kind = gguf.GGMLQuantizationType[format]

@@ -15,6 +15,7 @@ from shoal.models.experts import experts_of
 from shoal.models.families import FAMILIES
 from shoal.models.families.family import Family
 from shoal.models.families.vision import PROJECTORS, TOWERS
+from shoal.models.grid_towers import GRID_PROJECTORS, GRID_TOWERS
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import GatedDelta, Mamba2, ShortConv
 from shoal.models.primitives import Linear
@@ -29,6 +30,7 @@ Quant = Literal["q8_0", "q4_0", "none"]
 _IN_GGUF = {each: name for name, family in FAMILIES.items() for each in (family.gguf, *family.gguf_aliases) if each}
 # Checkpoints that hold a language model among other things, and its family where they don't name one.
 _WRAPPERS = {wrapper: name for name, family in FAMILIES.items() for wrapper in family.wrappers}
+_PROJECTORS = PROJECTORS | GRID_PROJECTORS
 # Llama's, which a family's own override.
 _DEFAULTS = {
     "vocab_size": 32000,
@@ -53,7 +55,7 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
     except CheckpointError as error:
         # Where a family's text model is of use alone, a tower that can't run doesn't stop it.
         kind = checkpoint.metadata.get("model_type")
-        if not (isinstance(kind, str) and kind in TOWERS and FAMILIES[_WRAPPERS[kind]].unused):
+        if not (isinstance(kind, str) and kind in {*TOWERS, *GRID_TOWERS} and FAMILIES[_WRAPPERS[kind]].unused):
             raise
         model = _read(checkpoint, ctx_size, tower=False).text_only(f"its vision tower is left out: {error}")
     if not isinstance(model.spec.readout, Sample):
@@ -112,9 +114,9 @@ def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
     for path in checkpoint.mmproj_files:
         try:
             file = Mmproj.of(open_gguf(path, partial=is_in_cache(path)), checkpoint, model.spec)
-            if not isinstance(kind := file.projector_type, str) or kind not in PROJECTORS:
-                raise CheckpointError(f"its projector is {kind!r:.40}, and Shoal runs {', '.join(PROJECTORS)}")
-            tower, pictures = PROJECTORS[kind](file)
+            if not isinstance(kind := file.projector_type, str) or kind not in _PROJECTORS:
+                raise CheckpointError(f"its projector is {kind!r:.40}, and Shoal runs {', '.join(_PROJECTORS)}")
+            tower, pictures = _PROJECTORS[kind](file)
             file.tensors.finish()
             return _with_tower(model, tower, pictures, path)
         except (CheckpointError, OSError) as error:
@@ -144,6 +146,8 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
     if not tower:
         tensors.skip(*FAMILIES[name].unused)
     model = _build(kind, FAMILIES[name], config, tensors, ctx_size)
+    if tower and kind in GRID_TOWERS:
+        return _with_tower(model, *GRID_TOWERS[kind].from_folder(checkpoint, model.spec), checkpoint.path)
     if not (tower and kind in TOWERS):
         return model
     return _with_tower(model, *TOWERS[kind](checkpoint.path, whole, tensors, model.spec), checkpoint.path)

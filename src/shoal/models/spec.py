@@ -37,7 +37,7 @@ class PictureSpec:
     merge: int = 1  # the rows of merge x merge patches become one
     # concatenate: one patch's row after another. interleave: one column after another. mean: their average.
     merging: Literal["concatenate", "interleave", "mean"] = "concatenate"
-    min_rows: int = 1  # of a grid
+    min_rows: float = 1  # of a grid
     max_rows: int = 0
     low_detail_rows: int = 0  # in place of `max_rows`
     marker: str | None = None  # what the chat template writes for a picture, if that is not `token`

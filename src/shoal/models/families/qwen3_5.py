@@ -14,15 +14,14 @@ from shoal.models.experts import FeedForward
 from shoal.models.families.family import Family
 from shoal.models.families.qwen import routed_experts
 from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Mixer
+from shoal.models.mixers import Heads, Mixer
 from shoal.models.primitives import Linear
 from shoal.models.spec import Layer, Model
 
 _CONVOLUTION = "linear_attn.conv1d.weight"
 
 
-def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> Model:
-    """Text has one position on all three axes of Qwen3.5's multimodal RoPE, which makes that a plain one."""
+def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Model:
     config = builder.config
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "swish", "silu")
@@ -34,8 +33,9 @@ def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> M
         types = "linear_attention", "full_attention"
         is_usually_full = (layer.index + 1) % config.count("full_attention_interval", 4) == 0
         if builder.layer_type(layer.index, types[is_usually_full], *types) == "linear_attention":
-            return read_gated_delta(layer, gguf_tiled=gguf_tiled)
-        return read_attention(layer, read_heads(layer, norms=True), gated=True)
+            return read_gated_delta(layer, gguf_tiled=not is_next)
+        heads = read_heads(layer, norms=True)
+        return read_attention(layer, heads if is_next else _with_axes(heads, builder.rope_config()), gated=True)
 
     return builder.model(
         lambda layer: Layer(
@@ -45,6 +45,16 @@ def _build(builder: ModelBuilder, *, sparse: bool, gguf_tiled: bool = True) -> M
             mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
         )
     )
+
+
+def _with_axes(heads: Heads, settings: Config) -> Heads:
+    """Multimodal RoPE: time, down and across take turns among the frequencies, while each one's section lasts."""
+    assert heads.rope
+    sections = settings.items("mrope_section") or [11, 11, 10]
+    if len(sections) < 3 or not all(type(each) is int for each in sections):
+        raise settings.invalid("mrope_section", "a list of three integers")
+    axes = tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(len(heads.rope.frequencies)))
+    return replace(heads, rope=replace(heads.rope, axes=axes))
 
 
 def _sparse_mlp(layer: Scope) -> FeedForward:
@@ -60,6 +70,7 @@ def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     if keys.get("attention.recurrent_layers") is not None:
         flags = layer_values(keys, "attention.recurrent_layers")
         config["layer_types"] = ["linear_attention" if each else "full_attention" for each in flags]
+    config["rope_scaling"] |= {"mrope_section": keys.get("rope.dimension_sections")}
     return config | {
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
@@ -108,5 +119,5 @@ _family = partial(Family, gguf_config=_gguf_config, unused=_UNUSED)
 FAMILIES = {
     "qwen3_5_text": _family(partial(_build, sparse=False), _DENSE, "qwen35", wrappers=("qwen3_5",)),
     "qwen3_5_moe_text": _family(partial(_build, sparse=True), _SPARSE, "qwen35moe", wrappers=("qwen3_5_moe",)),
-    "qwen3_next": _family(partial(_build, sparse=True, gguf_tiled=False), _NEXT, "qwen3next"),
+    "qwen3_next": _family(partial(_build, sparse=True, is_next=True), _NEXT, "qwen3next"),
 }

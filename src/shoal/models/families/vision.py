@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shoal._errors import CheckpointError
-from shoal.checkpoints.checkpoint import read_json
 from shoal.checkpoints.ollama.store import is_manifest
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import plus_one
 from shoal.models.building.mmproj import Mmproj
+from shoal.models.building.processor import read_processor
 from shoal.models.building.siglip import mmproj_settings, read_siglip
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.primitives import Linear, Mlp, Norm
@@ -38,7 +38,7 @@ _GEMMA3_START = "<start_of_image>"
 
 def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     settings = config.merged(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
-    tower, processor = read_siglip(settings, tensors), _processor(folder)
+    tower, processor = read_siglip(settings, tensors), read_processor(folder)
     merge = _divisor(settings, config, "scale_factor", 2)
     processor.section("max_image_size").require("longest_edge", settings.count("image_size"))
     style: Literal["tiles", "whole"] = "tiles" if processor.get("do_image_splitting", True) else "whole"
@@ -66,7 +66,7 @@ def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec)
     taken = config.require("vision_feature_layer", -2, -1, *range(-depth, -2), *range(1, depth + 1)) % (depth + 1)
     if not taken:
         raise config.invalid("vision_feature_layer", "one of the tower's layers")
-    tower, processor = read_siglip(settings, tensors, layers=taken, clip=clip, final_norm=False), _processor(folder)
+    tower, processor = read_siglip(settings, tensors, layers=taken, clip=clip, final_norm=False), read_processor(folder)
     processor.require("do_pad", False)
     size, tile = processor.section("size"), settings.count("image_size")
     crops = size.get("shortest_edge") is not None
@@ -111,7 +111,7 @@ def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
 
 
 def _gemma3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
-    settings, processor = config.merged(_SIGLIP, config.section("vision_config")), _processor(folder)
+    settings, processor = config.merged(_SIGLIP, config.section("vision_config")), read_processor(folder)
     processor.require("do_pan_and_scan", False)
     for key in ("height", "width"):
         processor.section("size").require(key, settings.count("image_size"))
@@ -164,13 +164,6 @@ PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
     "mlp": _llava_mmproj,
     "gemma3": _gemma3_mmproj,
 }
-
-
-def _processor(folder: Path) -> Config:
-    nested = Config(folder, read_json(folder / "processor_config.json", required=False))
-    if nested.get("image_processor"):
-        return nested.section("image_processor")
-    return Config(folder, read_json(folder / "preprocessor_config.json"))
 
 
 def _divisor(settings: Config, config: Config, key: str, default: int) -> int:

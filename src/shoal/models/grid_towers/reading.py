@@ -1,0 +1,159 @@
+"""What the towers share: one reader for safetensors and mmproj files, 2-D RoPE, and the limits on a picture."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.building.mmproj import Mmproj
+from shoal.models.building.processor import read_processor
+from shoal.models.metadata import Config, TensorLoader
+from shoal.models.mixers import Heads
+from shoal.models.primitives import Linear, Norm, Rope
+from shoal.models.spec import Layer, Model, ModelSpec, PictureSpec
+
+# A tower's time grows faster than its patches. Processors allow up to 16,384 tokens, which would take a CPU an hour.
+MAX_ROWS, LOW_DETAIL_ROWS = 1024, 256
+DOWN, ACROSS = 1, 2  # as `Rope.axes` numbers them
+
+_MAX_PATCHES = 16384  # sizes a tower's buffers
+_BICUBIC = 3
+_GGUF_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "rms_norm_eps": "attention.layer_norm_epsilon",
+    "patch_size": "patch_size",
+    "spatial_merge_size": "spatial_merge_size",
+    "image_mean": "image_mean",
+    "image_std": "image_std",
+}
+
+Names = tuple[str, str]  # in safetensors, and in an mmproj file
+
+
+@dataclass(frozen=True)
+class TowerReader:
+    config: Config  # the tower's and its processor's settings, under transformers' names
+    tensors: TensorLoader
+    text: ModelSpec
+    prefix: str = ""
+
+    @property
+    def width(self) -> int:
+        return self.config.count("hidden_size")
+
+    def name(self, names: Names) -> str:
+        return self.prefix + names[self.tensors.is_gguf]
+
+    def layers(self, prefix: str, read: Callable[["TowerReader"], Layer]) -> tuple[Layer, ...]:
+        root = self.name((prefix, "v.blk"))
+        return tuple(read(replace(self, prefix=f"{root}.{i}.")) for i in range(self.config.count("num_hidden_layers")))
+
+    def tensor(self, names: Names, *shape: int) -> Tensor:
+        return self.tensors.take(self.name(names), *shape)
+
+    def linear(self, names: Names, outputs: int, inputs: int | None = None) -> Linear:
+        return self.tensors.linear(self.name(names), outputs, inputs or self.width)
+
+    def rms_norm(self, names: Names, epsilon: float, size: int | None = None) -> Norm:
+        return Norm(self.tensors.take(f"{self.name(names)}.weight", size or self.width), epsilon)
+
+    def layer_norm(self, names: Names, epsilon: float) -> Norm:
+        return self.tensors.layer_norm(self.name(names), self.width, epsilon)
+
+    def patch_kernel(self, names: Names, *frames: int) -> Tensor:
+        """[width, colour, any frames, y, x]. MLX's checkpoints have the colours last."""
+        shape = (*frames, *[self.config.count("patch_size")] * 2)
+        usual = (self.width, 3, *shape)
+        if self.tensors.shape(self.name(names)) == (self.width, *shape, 3) != usual:
+            return self.tensor(names, self.width, *shape, 3).computed(colours_first, shape=usual)
+        return self.tensor(names, *usual)
+
+    def heads(self, size: int, axes: tuple[int, int], *, theta: float, alternating: bool = False) -> Heads:
+        """Half of the frequencies turn with each axis. Both have the same ones, unless they are `alternating`."""
+        count, settings = self.config.count("num_attention_heads"), self.config.section("rope_parameters")
+        kv_count = self.config.count("num_key_value_heads", count)
+        self.config.check_heads(count, kv_count, size)
+        if size % 4:
+            raise self.config.invalid("num_attention_heads", "a count that gives a head size divisible by 4")
+        settings.require("rope_type", "axial", "default")
+        theta = settings.number("rope_theta", self.config.get("rope_theta", theta))
+        exponents = np.arange(0, size, 4) / size
+        frequencies = theta ** -np.concatenate([exponents, exponents + alternating * 2 / size])
+        rope = Rope(tuple(frequencies.tolist()), axes=tuple(axis for axis in axes for _ in exponents))
+        return Heads(count=count, kv_count=kv_count, size=size, scale=size**-0.5, rope=rope)
+
+    def pictures(self, style: Any, merge: int, max_rows: int, **more: Any) -> PictureSpec:
+        config, patch = self.config, self.config.count("patch_size")
+        if max_rows * merge**2 > _MAX_PATCHES:
+            raise CheckpointError(f"a picture would have {max_rows * merge**2:,} patches, of at most {_MAX_PATCHES:,}")
+        for key in ("do_resize", "do_rescale"):
+            config.require(key, True)
+        config.require("rescale_factor", 1 / 255)
+        is_normalised = config.require("do_normalize", True, False)
+        spec = PictureSpec(
+            token=config.count("image_token_id"),
+            style=style,
+            edge=0,
+            tile=patch * merge,
+            patch=patch,
+            resample=config.require("resample", _BICUBIC, *range(6)),
+            mean=tuple(config.numbers("image_mean", 3, least=-1)) if is_normalised else (0.0,) * 3,
+            deviation=tuple(config.numbers("image_std", 3)) if is_normalised else (1.0,) * 3,
+            merge=merge,
+            max_rows=max_rows,
+            low_detail_rows=min(max_rows, LOW_DETAIL_ROWS),
+        )
+        return replace(spec, **more)
+
+    def spec(self, pictures: PictureSpec) -> ModelSpec:
+        sizes = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
+        layers, width, inner, heads = map(self.config.count, sizes)
+        patches = pictures.max_rows * pictures.merge**2
+        return ModelSpec("vision", layers, width, inner, heads, heads, 1, patches, causal=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridTower:
+    build: Callable[[TowerReader], tuple[Model, PictureSpec]]
+    model_types: tuple[str, ...]
+    # The prefixes of its tensors in safetensors, after any "model.", each with the one that `build` knows it by.
+    prefixes: Mapping[str, str]
+    defaults: Mapping[str, Any]
+    # From config.json and the processor's settings: those that `build` needs beside vision_config.
+    folder_settings: Callable[[Config, Config], Mapping[str, Any]]
+    projector_type: str
+    architectures: tuple[str, ...]  # of the GGUF text models that it suits
+    mmproj_settings: Callable[[Mmproj], Mapping[str, Any]]
+
+    def from_folder(self, checkpoint: Checkpoint, text: ModelSpec) -> tuple[Model, PictureSpec]:
+        own = {new: tensor for name, tensor in checkpoint.tensors.items() if (new := self._known_name(name))}
+        if not own:
+            raise CheckpointError(f"{checkpoint.path} has only the language model's tensors")
+        whole, processor = Config(checkpoint.path, checkpoint.metadata), read_processor(checkpoint.path)
+        layers = self.defaults, processor, whole.section("vision_config"), self.folder_settings(whole, processor)
+        tensors = TensorLoader(replace(checkpoint, tensors=own))
+        built = self.build(TowerReader(whole.merged(*layers), tensors, text))
+        tensors.finish("inv_freq")
+        return built
+
+    def from_mmproj(self, file: Mmproj) -> tuple[Model, PictureSpec]:
+        file.require_architecture(*self.architectures)
+        stated = {name: value for name, key in _GGUF_KEYS.items() if (value := file.vision.get(key)) is not None}
+        config = file.vision.merged(self.defaults, stated, self.mmproj_settings(file))
+        return self.build(TowerReader(config, file.tensors, file.text))
+
+    def _known_name(self, name: str) -> str | None:
+        name = name.removeprefix("model.")
+        return next((new + name[len(old) :] for old, new in self.prefixes.items() if name.startswith(old)), None)
+
+
+def colours_first(kernel: Floats) -> Floats:
+    return np.moveaxis(kernel, -1, 1)
