@@ -56,24 +56,31 @@ def pictures() -> None:
 
 
 def embeddings() -> None:
-    """Each model's stored weights, against sentence-transformers with its default batches, on 500 sentences."""
+    """Each model's stored weights, against sentence-transformers with its default batches, on 1,000 sentences."""
     from sentence_transformers import SentenceTransformer
 
     found = {each for text in topics.values() for each in re.split(r"(?<=[.:]) ", " ".join(text.split()))}
-    sentences = [sentence[:250] for sentence in random.Random(0).sample(sorted(found), 500)]
+    sentences = [sentence[:250] for sentence in random.Random(0).sample(sorted(found), 1000)]
     for name in EMBEDDERS:
         _compare_embeddings(name, SentenceTransformer(name), sentences)
 
 
 def _compare_embeddings(name: str, peer, sentences: list[str]) -> None:
+    found = {}
     with closing(Runner.local(name, LoadOptions())) as runner:
 
-        def ours() -> np.ndarray:
-            chunks = runner.submit(Embeddings(input=sentences).build(runner.model)).mailbox.take()
-            return np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
+        def ours(texts=sentences) -> None:
+            chunks = runner.submit(Embeddings(input=texts).build(runner.model)).mailbox.take()
+            found["ours"] = np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
 
-        actual, expected = (each / np.linalg.norm(each, axis=1)[:, None] for each in (ours(), peer.encode(sentences)))
-        own, theirs = interleaved_medians(timed(ours), timed(lambda: peer.encode(sentences)), rounds=3)
+        def peers(texts=sentences) -> None:
+            found["theirs"] = peer.encode(texts)
+
+        for warm_up in (ours, peers):
+            warm_up(sentences[:32])
+        rounds = 3 if runner.model.card.parameters < 50e6 else 1  # a base-size model's round takes two minutes
+        own, theirs = interleaved_medians(timed(ours), timed(peers), rounds=rounds)
+    actual, expected = (each / np.linalg.norm(each, axis=1)[:, None] for each in found.values())
     cosine = (actual * expected).sum(axis=1).min()
     print(f"{name}: {own:.2f} s against {theirs:.2f} s, {theirs / own:.2f}x; lowest cosine {cosine:.5f}", flush=True)
 

@@ -116,3 +116,17 @@ def test_a_model_for_another_purpose_says_so(bert, tiny_server):
     assert "is no reranker" in rerank(tiny_server)["error"]["message"]
     assert "gives no embeddings" in bert.post("/v1/embeddings", input="a").text
     assert "call /v1/rerank" in bert.post("/v1/completions", prompt="a").text
+
+
+@pytest.mark.slow
+def test_ms_marco_minilm_gives_the_sigmoid_of_transformers_logits():
+    documents = [
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
+        "Berlin is well known for its museums.",
+        "Berlin is a big city with many people.",
+        "Many people live in Germany.",
+    ]
+    with serving("cross-encoder/ms-marco-MiniLM-L6-v2") as served:
+        results = rerank(served, query="How many people live in Berlin?", documents=documents)["results"]
+    scores = {each["index"]: each["relevance_score"] for each in results}
+    assert scores == pytest.approx(dict(enumerate([0.9998, 0.0131, 0.9699, 0.4658])), abs=0.001)

@@ -9,6 +9,7 @@ from shoal.cluster.data import transfer
 from shoal.cluster.data.transfer import ModelFiles, Transfer
 from shoal.models.build import build_model
 from tests.support.models import write_gguf
+from tests.support.retrieval import write_retriever
 
 
 class FakeHead:
@@ -61,3 +62,11 @@ def test_a_corrupt_chunk_is_fetched_again_and_never_kept(fetch):
         fetch(FakeHead(corrupt_chunks=10**6))
     head = FakeHead(corrupt_chunks=1)
     assert fetch(head) < head.sent
+
+
+def test_an_embedders_dense_layers_stay_apart_though_their_files_have_one_name_and_size(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
+    model, layers = build_model(open_checkpoint(write_retriever(tmp_path, "embedding_gemma"))), range(5, 6)
+    copied = Transfer(model, layers, ModelFiles.of("tiny", model, range(5)), lambda size: None).run(FakeHead())
+    for copy, original in zip(copied.last_tensors(), model.last_tensors(), strict=True):
+        np.testing.assert_array_equal(copy.dense(), original.dense())

@@ -123,3 +123,12 @@ def modules(*kinds):
 def test_a_setting_that_would_change_the_embedding_is_refused_by_name(case, changes, message, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         load(write_retriever(tmp_path, case, **changes))
+
+
+def test_dense_layers_download_with_their_model(hub, tmp_path):
+    folder = write_retriever(tmp_path, "embedding_gemma")
+    hub.repositories["team/tiny"] = {
+        file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*.*")
+    }
+    with serving("team/tiny", threads=1) as served:
+        assert_close(embed(served, TEXTS), np.array(record("embedding_gemma")["embeddings"]))
