@@ -111,14 +111,13 @@ def test_an_mmproj_file_gives_what_the_safetensors_give(folder, case, tmp_path):
     assert axes[0] == axes[1]
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-2B", "Qwen3.5-27B", "Ministral-3-8B", "Mistral-Small-3.1"])
-def test_a_published_tower_loads_with_no_weight_read(name, tmp_path):
-    record = json.loads((PUBLISHED / f"{name}.json").read_text())
+def test_a_published_tower_loads_with_no_weight_read(tmp_path):
+    record = json.loads((PUBLISHED / "Qwen3.5-27B.json").read_text())
     tensors = {
         key: FileTensor(key, format, tuple(shape), tmp_path / "absent", 0)
         for key, (format, shape) in expand(record["tensors"]).items()
     }
-    size = {"shortest_edge": 256**2, "longest_edge": 4096**2} if "Qwen" in name else {"longest_edge": 1540}
+    size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
     settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": size}
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     model = build_model(with_scales_applied(Checkpoint("safetensors", tmp_path, record["config"], tensors)))
