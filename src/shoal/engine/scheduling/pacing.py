@@ -8,7 +8,6 @@ _STREAMING_SECONDS = 0.2  # the target for a step while others wait on it for th
 _PREFILL_SECONDS = 0.4  # the target while only a new request or a cancellation could be waiting
 _MIN_CHUNK = 8
 _MIN_MEASURED_TOKENS = 16  # smaller steps are bound by memory, and say little of what a token costs
-_MIN_RETRIEVAL_TOKENS = 128  # no stream waits on an embedder's step, and smaller ones mostly read its weights
 _ATTENTION_PENALTY = 3  # the cost of a float multiply-add over an integer one's
 _DRAFT_MARGIN = 1.5  # a draft's row also pays for the head and the sampler
 
@@ -21,8 +20,7 @@ def max_prompt_tokens(spec: ModelSpec) -> int:
 class Pacer:
     def __init__(self, model: Model, threads: int, min_tokens: int = _MIN_MEASURED_TOKENS) -> None:
         """A step may always have `min_tokens` of prompts, however long they take."""
-        spec = model.spec
-        self._min_tokens = min_tokens if spec.generates else max(min_tokens, _MIN_RETRIEVAL_TOKENS)
+        spec, self._min_tokens = model.spec, min_tokens
         self._unchunked, self._tokens = not spec.causal, max_prompt_tokens(spec)
         attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
         per_position = sum(heads.count * (heads.size + heads.value_size) for heads in attending)  # multiply-adds
