@@ -14,7 +14,7 @@ from pathlib import Path
 
 import shoal
 from shoal.text.constraints.grammar import Constraint, GrammarCompiler
-from tests.support.grammars import SIZE
+from tests.support.chats.grammars import SIZE
 from tests.support.models import END, write_tokenizer
 
 

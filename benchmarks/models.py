@@ -25,9 +25,9 @@ from shoal.engine.bench import measure
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.results import join
-from tests.support.families import write_family
 from tests.support.models import MINILM, SMOLVLM
 from tests.support.pictures import draw, question
+from tests.support.tiny_models.families import write_family
 
 EMBEDDERS = (MINILM, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2", "FacebookAI/xlm-roberta-base")
 

@@ -13,7 +13,7 @@ from shoal.text.chat.formats.markers import common_prefix
 from shoal.text.chat.template import _compile
 from shoal.text.chat.tools import Tool
 from shoal.text.tokenizers.detokenizer import first_match
-from tests.support.chat_formats import FormatBench
+from tests.support.chats.chat_formats import FormatBench
 
 # A template doesn't say which token ends its model's turn. It is the first of these that the template has.
 END_TOKENS = (

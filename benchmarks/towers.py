@@ -24,9 +24,9 @@ from shoal.backends.select import ComputeOptions, choose
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.text.pictures.picture import Picture
-from tests.support.grid_towers import manifest, noise
 from tests.support.pictures import encoded
-from tests.support.recorded import PUBLISHED
+from tests.support.tiny_models.grid_towers import manifest, noise
+from tests.support.tiny_models.recorded import PUBLISHED
 
 COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 

@@ -9,7 +9,7 @@ import pytest
 from shoal.backends.contract import ImageRows
 from shoal.models.spec import PictureSpec
 from tests.backends.support import assert_close, load, logits, open_stage, reference, span
-from tests.support.recorded import write_safetensors
+from tests.support.tiny_models.recorded import write_safetensors
 
 PICTURES = range(3, 43), range(100, 170)  # longer than the window; the second crosses a segment of attention
 SPEC = PictureSpec(0, "stretch", 8, 8, 1, 0, (0.5,) * 3, (0.5,) * 3)

@@ -30,9 +30,9 @@ from tests.backends.support import (
     row_errors,
     span,
 )
-from tests.support import families, recorded
-from tests.support.families import write_bert, write_family, write_llava
 from tests.support.models import write_folder, write_gguf
+from tests.support.tiny_models import families, recorded
+from tests.support.tiny_models.families import write_bert, write_family, write_llava
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 

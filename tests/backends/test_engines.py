@@ -18,12 +18,12 @@ from shoal.backends import select
 from shoal.backends.contract import Readout, SamplingParams
 from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.locate import open_checkpoint
-from tests.support import recorded
 from tests.support.expected import FAMILIES, SMOLLM2
-from tests.support.families import TOKENS, write_bert, write_family, write_llava
 from tests.support.models import write_folder
 from tests.support.pictures import draw, question
 from tests.support.serving import serving, wait_until
+from tests.support.tiny_models import recorded
+from tests.support.tiny_models.families import TOKENS, write_bert, write_family, write_llava
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 

@@ -11,9 +11,9 @@ import huggingface_hub
 import pytest
 
 import shoal
-from shoal.checkpoints import downloads
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import locate
+from shoal.checkpoints.remote import downloads
+from shoal.checkpoints.remote import hub as cache
 from tests.support.models import write_folder
 
 FILE = "model.safetensors"

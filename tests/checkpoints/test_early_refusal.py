@@ -12,12 +12,12 @@ from safetensors.numpy import load_file, save
 import shoal
 from shoal.backends import select
 from shoal.checkpoints import gguf_file
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.checkpoints.remote import hub as cache
 from shoal.cli.models import pull
-from tests.support.families import FAMILIES, write_family, write_family_gguf
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving
+from tests.support.tiny_models.families import FAMILIES, write_family, write_family_gguf
 
 GREEDY = shoal.Sampling(temperature=0, max_tokens=8)
 

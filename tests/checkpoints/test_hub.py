@@ -2,8 +2,8 @@ import pytest
 from huggingface_hub import constants
 
 import shoal
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import locate
+from shoal.checkpoints.remote import hub as cache
 from tests.support.models import write_gguf
 
 

@@ -5,16 +5,16 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints import mmproj
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.checkpoints.remote import hub as cache
 from shoal.cli.models import pull
 from shoal.engine.hosting import catalog
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.jobs.identity import changed_keys, model_identity
 from shoal.models.build import build_model
-from tests.support.fixed_towers import write_mmproj, write_tower_gguf, write_tower_model
 from tests.support.pictures import draw, question
+from tests.support.tiny_models.fixed_towers import write_mmproj, write_tower_gguf, write_tower_model
 
 GREEDY = shoal.Sampling(temperature=0, max_tokens=4)
 

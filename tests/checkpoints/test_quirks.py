@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import locate, open_checkpoint
+from shoal.checkpoints.remote import hub as cache
 from tests.support.models import write_folder, write_gguf
-from tests.support.ollama_store import rewritten
+from tests.support.tiny_models.ollama_store import rewritten
 
 COMPANIONS = ("mmproj-Q8_0", "mtp-Q8_0", "imatrix_unsloth", "m.imatrix", "m-imatrix", "._m-Q8_0")
 

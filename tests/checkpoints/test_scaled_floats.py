@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from shoal import ShoalError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from tests.support.recorded import write_safetensors
 from tests.support.scoring import load, reference_logprobs
+from tests.support.tiny_models.recorded import write_safetensors
 
 E4M3 = ml_dtypes.float8_e4m3fn
 

@@ -5,10 +5,10 @@ import pytest
 from typer.testing import CliRunner
 
 import shoal
-from shoal.checkpoints import hub as cache
 from shoal.checkpoints.locate import locate
+from shoal.checkpoints.remote import hub as cache
 from shoal.cli import app
-from tests.support.chat_formats import TEMPLATES
+from tests.support.chats.chat_formats import TEMPLATES
 from tests.support.models import write_folder, write_gguf
 
 

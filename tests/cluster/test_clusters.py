@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support import network, recorded
+from tests.support import network
 from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
 from tests.support.network import Lab, events, nodes, wait_for_stages
 from tests.support.serving import serving, wait_until
+from tests.support.tiny_models import recorded
 
 pytestmark = pytest.mark.skipif(not network.is_available(), reason="needs iproute2 and network namespaces")
 needs_nftables = pytest.mark.skipif(not network.has_tool("nft"), reason="needs nftables")

@@ -22,7 +22,7 @@ from shoal.engine.requests.results import join
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Budget
 from tests.support.models import END
-from tests.support.recorded import write_safetensors
+from tests.support.tiny_models.recorded import write_safetensors
 
 CASES = {
     "recurrent": "qwen3_5_moe_text",

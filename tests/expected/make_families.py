@@ -14,9 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import families, pictures
-from tests.support.families import TOKENS
+from tests.support import pictures
 from tests.support.models import MINILM, SMOL, SMOLVLM
+from tests.support.tiny_models import families
+from tests.support.tiny_models.families import TOKENS
 
 SENTENCES = ["A fish swims.", "Zürich, naïvely UPPER and 日本語!", "", "The harbour was quiet that morning. " * 5]
 TEXT = "I'LL don't: readFile(x), HTTPServer's 1234567 e.g.\n\n/path/to ...\r\n  naïve\t日本語 🙂<|im_end|> 1st  "

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from tests.expected.make_families import logprobs, write
-from tests.support.fixed_towers import PICTURES, drawn, write_mmproj, write_tower_model
+from tests.support.tiny_models.fixed_towers import PICTURES, drawn, write_mmproj, write_tower_model
 
 # LLaVA's converter expects CLIP's layers under `vision_model`, where transformers 4 had them.
 _AS_TRANSFORMERS_4 = """

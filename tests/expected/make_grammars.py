@@ -15,7 +15,7 @@ import llama_cpp
 
 import shoal
 from shoal.text.constraints.grammar import Constraint, GrammarCompiler
-from tests.support.grammars import GRAMMARS, SIZE, allowed, random_grammar, verdict, walk
+from tests.support.chats.grammars import GRAMMARS, SIZE, allowed, random_grammar, verdict, walk
 from tests.support.models import END, write_folder, write_gguf
 
 ALPHABET = 'abcxyz01 \n\t!"\\-,.()[]{}*/é\u00e8ü\u0085あ一😀'

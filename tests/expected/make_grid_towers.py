@@ -26,8 +26,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 from tests.expected.record import from_transformers
 from tests.expected.record.case import Case
 from tests.expected.record.manifests import write
-from tests.support import recorded
-from tests.support.grid_towers import CASES, SHAPES, noise, write_mmproj, write_model
+from tests.support.tiny_models import recorded
+from tests.support.tiny_models.grid_towers import CASES, SHAPES, noise, write_mmproj, write_model
 
 FOLDER = recorded.MANIFESTS / "grid_towers"
 # As in Qwen3.5's, a head's size is no power of two, and the MLP's is no whole block.

@@ -28,7 +28,7 @@ from safetensors.numpy import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.expected.record.manifests import fold
-from tests.support.retrieval import QUERY, RECORDS, TEXTS, write_retriever
+from tests.support.tiny_models.retrieval import QUERY, RECORDS, TEXTS, write_retriever
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 BERT, ROBERTA = {"max_position_embeddings": 256}, {"max_position_embeddings": 258, "type_vocab_size": 1}

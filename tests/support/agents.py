@@ -17,9 +17,9 @@ from pathlib import Path
 import pytest
 
 from shoal.checkpoints.locate import locate
+from tests.support.chats.scripted_chat import ScriptedChat, hermes_call
 from tests.support.models import SMOL, write_folder
 from tests.support.network import ROOT, isolated
-from tests.support.scripted_chat import ScriptedChat, hermes_call
 from tests.support.serving import serving
 
 TASK = "Find the note in this folder, read it, and tell me the password."

@@ -30,9 +30,9 @@ from shoal.models.build import build_model
 from shoal.text.chat.formats.detection import detect_format
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
 from shoal.text.tokenizers.tokenizer import read_vocabulary
-from tests.support import families
-from tests.support.chat_formats import END_OF_TURN, TEMPLATES
+from tests.support.chats.chat_formats import END_OF_TURN, TEMPLATES
 from tests.support.models import write_folder
+from tests.support.tiny_models import families
 
 MAX_BYTES, MAX_SECONDS = 1 << 30, 10
 

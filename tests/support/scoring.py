@@ -7,7 +7,7 @@ from shoal.backends.contract import CacheGroup, CacheLayout, Readout, SamplingPa
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from tests.support.recorded import TOKENS, token_logprobs
+from tests.support.tiny_models.recorded import TOKENS, token_logprobs
 
 
 def load(path):

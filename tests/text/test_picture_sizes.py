@@ -5,7 +5,7 @@ import pytest
 
 from shoal.models.spec import PictureSpec
 from shoal.text.pictures.sizes import resizes
-from tests.support.grid_towers import manifest
+from tests.support.tiny_models.grid_towers import manifest
 
 QWEN = PictureSpec(0, "round", 0, 32, 16, 3, (), (), merge=2, min_rows=64, max_rows=1024)
 PIXTRAL = PictureSpec(0, "fit", 1540, 28, 14, 3, (), (), merge=2, max_rows=55**2)

@@ -12,11 +12,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from shoal.api.access import Access
 from tests.support import network
-from tests.support.families import write_llava
 from tests.support.models import write_folder
 from tests.support.network import Lab, wait_for_stages
 from tests.support.pictures import draw, encoded
 from tests.support.serving import serving, wait_until
+from tests.support.tiny_models.families import write_llava
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")

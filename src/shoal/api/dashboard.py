@@ -14,7 +14,7 @@ from starlette.responses import Response
 from shoal._errors import NotFoundError
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
-from shoal.checkpoints.downloads import active_downloads
+from shoal.checkpoints.remote.downloads import active_downloads
 from shoal.engine.hosting import topology
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.hosting.runner import Runner

@@ -18,7 +18,7 @@ import numpy as np
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.hub_client import HubTensor, file_size, read_range
+from shoal.checkpoints.remote.hub_client import HubTensor, file_size, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
 SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf")

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, hub, mmproj, safetensors_folder
+from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.hub_client import is_in_cache
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.ollama.layout import from_ollama_layout
 from shoal.checkpoints.ollama.manifest import open_manifest
+from shoal.checkpoints.remote import hub
+from shoal.checkpoints.remote.hub_client import is_in_cache
 
 # Raises to refuse a model whose weights are still on the hub.
 Check = Callable[[Checkpoint], object]

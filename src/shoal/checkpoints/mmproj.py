@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shoal.checkpoints import gguf_file
-from shoal.checkpoints.hub_client import hub_location, is_in_cache
+from shoal.checkpoints.remote.hub_client import hub_location, is_in_cache
 
 # The first is the fastest and smallest, and is what a tower in safetensors becomes.
 _PRECISIONS = ("q8_0", "f16", "bf16", "f32")

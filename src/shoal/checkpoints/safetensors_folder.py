@@ -11,7 +11,7 @@ import safetensors
 from shoal._errors import CheckpointError, first_line
 from shoal.checkpoints import mlx_weights, scaled_floats
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.checkpoints.hub_client import PARALLEL_REQUESTS, HubTensor, file_size, listings, read_range
+from shoal.checkpoints.remote.hub_client import PARALLEL_REQUESTS, HubTensor, file_size, listings, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
 INDEX = "model.safetensors.index.json"

@@ -10,10 +10,10 @@ from typer import Argument
 
 from shoal._errors import ModelNotFoundError, OutOfMemoryError
 from shoal._host import format_bytes
-from shoal.checkpoints import hub
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.ollama import store
+from shoal.checkpoints.remote import hub
 from shoal.cli.table import print_table
 from shoal.engine.hosting import catalog
 from shoal.engine.hosting.loading import LoadOptions, check_locally

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from shoal.backends import select
-from shoal.checkpoints import hub, mmproj
+from shoal.checkpoints import mmproj
 from shoal.checkpoints.fingerprint import digest
+from shoal.checkpoints.remote import hub
 from shoal.engine.hosting.loading import LoadOptions
 
 _MMPROJ = "the mmproj file"

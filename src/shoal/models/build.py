@@ -7,7 +7,7 @@ from typing import Literal
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.gguf_file import open_gguf
-from shoal.checkpoints.hub_client import is_in_cache
+from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import ModelBuilder
 from shoal.models.building.mmproj import Mmproj

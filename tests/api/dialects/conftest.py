@@ -1,7 +1,7 @@
 import pytest
 
+from tests.support.chats.scripted_chat import ScriptedChat
 from tests.support.models import write_folder
-from tests.support.scripted_chat import ScriptedChat
 from tests.support.serving import serving
 
 # ChatML with tools, calls, past reasoning and an effort, so that a prompt shows all that reached the template.

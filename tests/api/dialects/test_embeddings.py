@@ -5,10 +5,10 @@ import ollama
 import pytest
 
 from tests.support.expected import FAMILIES
-from tests.support.families import write_bert
 from tests.support.models import MINILM
-from tests.support.retrieval import TEXTS, record, write_retriever
 from tests.support.serving import serving
+from tests.support.tiny_models.families import write_bert
+from tests.support.tiny_models.retrieval import TEXTS, record, write_retriever
 
 SENTENCES = FAMILIES["sentences"]
 

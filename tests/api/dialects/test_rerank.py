@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.retrieval import QUERY, TEXTS, record, write_retriever
 from tests.support.serving import serving
+from tests.support.tiny_models.retrieval import QUERY, TEXTS, record, write_retriever
 
 EXPECTED = record("bert_reranker")["scores"][: len(TEXTS)]
 ORDER = sorted(range(len(TEXTS)), key=lambda index: -EXPECTED[index])

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from shoal.api.dialects.openai.responses import store
 from shoal.api.dialects.openai.tools import CustomInput
 from shoal.api.in_process import without_server
-from tests.support.scripted_chat import hermes_call
+from tests.support.chats.scripted_chat import hermes_call
 
 READ = {"type": "function", "name": "read", "parameters": {"properties": {"path": {"type": "string"}}}}
 FILES = {"type": "namespace", "name": "files", "description": "On the disk", "tools": [READ]}

@@ -25,7 +25,7 @@ from tests.backends.cpu.support import (
     one_step_logits,
     span,
 )
-from tests.support.families import write_family
+from tests.support.tiny_models.families import write_family
 
 
 @pytest.mark.parametrize("format", [*MODEL_FORMATS, "mixed", "low bits"])

@@ -13,11 +13,11 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.ollama.layout import from_ollama_layout
 from shoal.models.build import build_model
 from shoal.text.tokenizers.tokenizer import read_vocabulary
-from tests.support import recorded
-from tests.support.families import FAMILIES, write_family, write_family_gguf
-from tests.support.ollama_store import rewritten
-from tests.support.retrieval import TEXTS, record, write_retriever_gguf
 from tests.support.serving import serving
+from tests.support.tiny_models import recorded
+from tests.support.tiny_models.families import FAMILIES, write_family, write_family_gguf
+from tests.support.tiny_models.ollama_store import rewritten
+from tests.support.tiny_models.retrieval import TEXTS, record, write_retriever_gguf
 
 PRE = "tokenizer.ggml.pre"
 GEMMA3 = next(name for name, config in FAMILIES.items() if config.get("model_type") == "gemma3_text")

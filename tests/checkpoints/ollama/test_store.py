@@ -11,11 +11,11 @@ from shoal.engine.hosting.registry import Registry
 from shoal.jobs.identity import model_identity
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.tokenizer import read_vocabulary
-from tests.support.fixed_towers import rename_token, write_tower_gguf, write_tower_model
 from tests.support.models import write_gguf
-from tests.support.ollama_store import add_model, rewritten
 from tests.support.pictures import draw, question
 from tests.support.serving import serving
+from tests.support.tiny_models.fixed_towers import rename_token, write_tower_gguf, write_tower_model
+from tests.support.tiny_models.ollama_store import add_model, rewritten
 
 GREEDY = shoal.Sampling(temperature=0, max_tokens=8)
 HI = {"role": "user", "content": "Hi"}

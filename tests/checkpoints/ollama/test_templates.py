@@ -9,8 +9,8 @@ from shoal.text.chat.efforts import can_think
 from shoal.text.chat.formats.detection import detect_format
 from shoal.text.chat.template import render_source
 from shoal.text.tokenizers.tokenizer import read_vocabulary
-from tests.support import recorded
-from tests.support.ollama_store import add_model, rewritten
+from tests.support.tiny_models import recorded
+from tests.support.tiny_models.ollama_store import add_model, rewritten
 
 ROLES = {"S": "system", "U": "user", "A": "assistant"}
 SCHEMA = {"type": "object", "properties": {"n": {"type": ["integer", "null"]}, "k": {"type": "string"}}}

@@ -4,7 +4,7 @@ from shoal._errors import CheckpointError, OutOfMemoryError
 from shoal.backends.common.sizing import WORKING_BYTES, Sizing, page_bytes, state_bytes
 from shoal.cluster.control.planner import Offer, Planner
 from tests.backends.support import load
-from tests.support.recorded import write_safetensors
+from tests.support.tiny_models.recorded import write_safetensors
 
 SIZING = Sizing(model_context=4096, ctx_size=None, kv_tokens=None, parallel=32, step_tokens=288)
 ROOMY = WORKING_BYTES + 10**9

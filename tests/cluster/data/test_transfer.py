@@ -9,7 +9,7 @@ from shoal.cluster.data import transfer
 from shoal.cluster.data.transfer import ModelFiles, Transfer
 from shoal.models.build import build_model
 from tests.support.models import write_gguf
-from tests.support.retrieval import write_retriever
+from tests.support.tiny_models.retrieval import write_retriever
 
 
 class FakeHead:

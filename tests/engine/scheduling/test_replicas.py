@@ -17,8 +17,8 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
-from tests.support.families import write_family
 from tests.support.serving import wait_until
+from tests.support.tiny_models.families import write_family
 
 SAMPLING = Sampling(max_tokens=40, seed=1, ignore_eos=True)
 

@@ -26,7 +26,7 @@ sys.path[:0] = [str(args.llama_cpp), str(args.llama_cpp / "gguf-py")]  # the con
 
 from tests.expected.record import attention_cases, from_llama_cpp, from_transformers, hybrid_cases  # noqa: E402
 from tests.expected.record.manifests import write  # noqa: E402
-from tests.support import recorded  # noqa: E402
+from tests.support.tiny_models import recorded  # noqa: E402
 
 
 def chosen(entries):

@@ -13,7 +13,7 @@ import numpy as np
 
 from tests.expected.record.manifests import fold, rounded_logprobs
 from tests.support.models import END, add_tokenizer
-from tests.support.recorded import TOKENS
+from tests.support.tiny_models.recorded import TOKENS
 
 _log = []
 _KEEP_LOG = llama.llama_log_callback(lambda level, text, _: _log.append(text.decode(errors="replace")))

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
 from tests.expected.record.manifests import fold, rounded_logprobs
-from tests.support.recorded import TOKENS
+from tests.support.tiny_models.recorded import TOKENS
 
 torch.set_grad_enabled(False)
 torch.set_num_threads(1)

@@ -4,7 +4,7 @@ import json
 import re
 
 from tests.expected.record.case import VOCABULARY, Case, GgufLayout, Published
-from tests.support import recorded
+from tests.support.tiny_models import recorded
 
 _COMMON = VOCABULARY | {
     "hidden_size": 64,

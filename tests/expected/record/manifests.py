@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from tests.support.recorded import expand, token_logprobs
+from tests.support.tiny_models.recorded import expand, token_logprobs
 
 
 def rounded_logprobs(logits):

@@ -17,8 +17,8 @@ from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Heads
 from shoal.models.primitives import Linear, Mlp, Rope
 from shoal.models.spec import Layer, ModelSpec
-from tests.support.recorded import manifest, write_gguf, write_safetensors
 from tests.support.scoring import load, reference_logprobs
+from tests.support.tiny_models.recorded import manifest, write_gguf, write_safetensors
 
 
 def changed(part, kind, change):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import shoal
-from tests.support import families
 from tests.support.expected import FAMILIES, FAMILIES_IN_LLAMA_CPP
-from tests.support.families import TOKENS, write_family, write_family_gguf
+from tests.support.tiny_models import families
+from tests.support.tiny_models.families import TOKENS, write_family, write_family_gguf
 
 
 def logprobs(path, name, **options):

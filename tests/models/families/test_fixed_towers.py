@@ -12,10 +12,10 @@ from shoal._errors import OutOfMemoryError
 from shoal.backends import select
 from shoal.engine.hosting import loading
 from tests.support.expected import FAMILIES
-from tests.support.families import save
-from tests.support.fixed_towers import drawn, rename_token, write_tower_gguf, write_tower_model
 from tests.support.models import CHATML
 from tests.support.pictures import draw, question
+from tests.support.tiny_models.families import save
+from tests.support.tiny_models.fixed_towers import drawn, rename_token, write_tower_gguf, write_tower_model
 
 RECORDED = json.loads((Path(__file__).parents[2] / "expected/fixed-towers.json").read_text())
 SCORED = shoal.Sampling(max_tokens=4, temperature=0, logprobs=True, ignore_eos=True)

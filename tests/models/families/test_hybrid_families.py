@@ -14,8 +14,8 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.models.families import FAMILIES
 from shoal.models.mixers import state_size
-from tests.support.recorded import CASES, GGUF_CASES, manifest, write_gguf, write_safetensors
 from tests.support.scoring import engine_logprobs, load, reference_logprobs
+from tests.support.tiny_models.recorded import CASES, GGUF_CASES, manifest, write_gguf, write_safetensors
 
 HYBRIDS = [case for case in CASES if case.startswith(("qwen3_5", "qwen3_next", "lfm2", "granite", "nemotron"))]
 

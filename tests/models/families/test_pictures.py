@@ -11,10 +11,10 @@ import shoal
 from shoal.api.access import Access
 from shoal.text.pictures.decoding import decode
 from tests.support.expected import FAMILIES
-from tests.support.families import write_llava
 from tests.support.models import SMOLVLM
 from tests.support.pictures import as_base64, draw, encoded, question
 from tests.support.serving import serving
+from tests.support.tiny_models.families import write_llava
 
 SCORED = shoal.Sampling(max_tokens=4, temperature=0, logprobs=True, ignore_eos=True)
 

@@ -12,8 +12,16 @@ from shoal.checkpoints.scaled_floats import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.build import build_model
 from shoal.models.experts import experts_of
-from tests.support.recorded import CASES, GGUF_CASES, PUBLISHED, expand, manifest, write_gguf, write_safetensors
 from tests.support.scoring import engine_logprobs, load, reference_logprobs
+from tests.support.tiny_models.recorded import (
+    CASES,
+    GGUF_CASES,
+    PUBLISHED,
+    expand,
+    manifest,
+    write_gguf,
+    write_safetensors,
+)
 
 
 def write(folder, case, layout):

@@ -21,10 +21,10 @@ from shoal.checkpoints.tensor import FileTensor
 from shoal.engine import image_encoder
 from shoal.models.build import build_model
 from shoal.text.pictures.picture import Picture
-from tests.support.grid_towers import CASES, SHAPES, manifest, noise, write_ggufs, write_model
 from tests.support.pictures import encoded, question
-from tests.support.recorded import PUBLISHED, expand
 from tests.support.scoring import load
+from tests.support.tiny_models.grid_towers import CASES, SHAPES, manifest, noise, write_ggufs, write_model
+from tests.support.tiny_models.recorded import PUBLISHED, expand
 
 SCORED = shoal.Sampling(max_tokens=8, temperature=0, logprobs=True, ignore_eos=True)
 FAMILIES = ["qwen3_5", "ministral3", "gemma4_e2b"]

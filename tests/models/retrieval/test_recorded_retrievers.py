@@ -8,8 +8,8 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.readouts import Sample
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.backends.support import TOKENS, assert_close, load, open_stage, reference
-from tests.support.retrieval import QUERY, RECORDS, TEXTS, record, write_retriever, write_retriever_gguf
 from tests.support.serving import serving
+from tests.support.tiny_models.retrieval import QUERY, RECORDS, TEXTS, record, write_retriever, write_retriever_gguf
 
 CASES = sorted(path.stem for path in RECORDS.glob("*.json"))
 WRITERS = {"safetensors": write_retriever, "gguf": write_retriever_gguf}

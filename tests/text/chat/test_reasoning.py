@@ -5,7 +5,7 @@ import pytest
 
 from shoal.text.chat.formats.syntax import HARMONY, THINK
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
-from tests.support.chat_formats import TEMPLATES, FormatBench
+from tests.support.chats.chat_formats import TEMPLATES, FormatBench
 from tests.support.models import write_folder
 from tests.support.serving import serving
 

@@ -10,7 +10,7 @@ from shoal.text.chat.formats.detection import detect_format
 from shoal.text.chat.formats.syntax import LFM2
 from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
 from shoal.text.chat.tools import Tool
-from tests.support.chat_formats import END_OF_TURN, TEMPLATES, FormatBench
+from tests.support.chats.chat_formats import END_OF_TURN, TEMPLATES, FormatBench
 from tests.support.models import CHATML
 
 FORMATS = {name: detect_format(source, end_tokens=END_OF_TURN) for name, source in TEMPLATES.items()}

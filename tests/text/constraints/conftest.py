@@ -2,7 +2,7 @@ import pytest
 
 import shoal
 from shoal.text.constraints.grammar import GrammarCompiler
-from tests.support.grammars import SIZE
+from tests.support.chats.grammars import SIZE
 
 
 @pytest.fixture(scope="package")

@@ -9,7 +9,7 @@ from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.gbnf import lark, lexemes
 from shoal.text.constraints.grammar import Constraint
-from tests.support.grammars import GRAMMARS, allowed, verdict
+from tests.support.chats.grammars import GRAMMARS, allowed, verdict
 from tests.support.models import END
 
 RECORDED = json.loads((Path(__file__).parents[2] / "expected" / "grammars.json").read_text())

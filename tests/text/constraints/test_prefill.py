@@ -2,7 +2,7 @@ import pytest
 
 from shoal._errors import RequestError
 from shoal.text.constraints.grammar import Constraint
-from tests.support.grammars import allowed, verdict
+from tests.support.chats.grammars import allowed, verdict
 from tests.support.models import END
 
 PROPERTIES = {"a b": {"type": "string"}, "n": {"type": "integer"}}

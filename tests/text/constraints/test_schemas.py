@@ -13,7 +13,7 @@ import pytest
 
 from shoal._errors import RequestError
 from shoal.text.constraints.grammar import Constraint, json_rule
-from tests.support.grammars import allowed, verdict, walk
+from tests.support.chats.grammars import allowed, verdict, walk
 from tests.support.models import END
 
 # From Zod 4.6's toJSONSchema, and for the names that start with zod3 from zod-to-json-schema.

@@ -8,8 +8,8 @@ import shoal
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
-from tests.support.families import write_vocabulary
 from tests.support.models import END, write_folder
+from tests.support.tiny_models.families import write_vocabulary
 
 
 @pytest.fixture(scope="module")

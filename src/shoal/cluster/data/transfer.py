@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from shoal import _host
 from shoal._errors import CheckpointError
-from shoal.checkpoints import hub
+from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.spec import Model
 

@@ -18,10 +18,10 @@ from shoal.backends.local import LocalExecutor
 from shoal.backends.runtime import Runtime
 from shoal.backends.select import Backend, ComputeOptions
 from shoal.backends.tower import VisionTower
-from shoal.checkpoints import hub
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.locate import Check
+from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback

@@ -11,10 +11,10 @@ from shoal import _host
 from shoal._errors import OutOfMemoryError, ShoalError
 from shoal.backends.common.sizing import pages_for
 from shoal.backends.runtime import Runtime
-from shoal.checkpoints import hub
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.hub_client import is_in_cache
 from shoal.checkpoints.locate import find_local, open_checkpoint
+from shoal.checkpoints.remote import hub
+from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.engine.hosting.fitting import MemoryNeeds, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.hosting.loading import LoadOptions, build_for, sizing_for
 from shoal.models.readouts import Classify, Pool

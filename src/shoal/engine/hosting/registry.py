@@ -16,9 +16,9 @@ from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, Reque
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.backends.runtime import Runtime
-from shoal.checkpoints import hub
 from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint, served_name
 from shoal.checkpoints.ollama import store
+from shoal.checkpoints.remote import hub
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.runner import Runner

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.support.families import PARTS, matrix, save, write_family, write_family_gguf, write_llava
 from tests.support.models import write_folder
 from tests.support.pictures import draw
+from tests.support.tiny_models.families import PARTS, matrix, save, write_family, write_family_gguf, write_llava
 
 PICTURES = ["page", "squares", "circle"]
 _GRID = [f"<row_{y}_col_{x}>" for y in range(1, 7) for x in range(1, 7)]

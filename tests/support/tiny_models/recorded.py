@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from tests.support.models import END, add_tokenizer, write_tokenizer
 
-MANIFESTS, PUBLISHED = (Path(__file__).parents[1] / "expected" / name for name in ("recorded", "published"))
+MANIFESTS, PUBLISHED = (Path(__file__).parents[2] / "expected" / name for name in ("recorded", "published"))
 TOKENS = np.random.RandomState(0).randint(0, 256, 300).tolist()  # past every window, and two segments of attention
 
 # The first pattern that a name matches gives the range of its values. Decays are slow, so that states last.

@@ -8,9 +8,9 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support.recorded import expand, seeded
+from tests.support.tiny_models.recorded import expand, seeded
 
-RECORDS = Path(__file__).parents[1] / "expected" / "retrieval"
+RECORDS = Path(__file__).parents[2] / "expected" / "retrieval"
 
 QUERY = "Where do fish swim?"
 # The last is longer than a segment of attention, and than EmbeddingGemma's window.

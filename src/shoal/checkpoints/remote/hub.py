@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import downloads, gguf_file, mmproj, safetensors_folder
-from shoal.checkpoints.hub_client import client, hub_location, listings, translate_errors
+from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
+from shoal.checkpoints.remote import downloads
+from shoal.checkpoints.remote.hub_client import client, hub_location, listings, translate_errors
 
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 

@@ -20,7 +20,7 @@ from typing import Any
 from shoal._errors import CheckpointError, first_line
 from shoal._host import format_bytes
 from shoal._progress import ByteProgress, run_in_threads
-from shoal.checkpoints.hub_client import (
+from shoal.checkpoints.remote.hub_client import (
     PARALLEL_REQUESTS,
     client,
     file_metadata,

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 
-from tests.support import recorded
-from tests.support.families import PARTS
-from tests.support.fixed_towers import add_tokens
 from tests.support.models import write_tokenizer
+from tests.support.tiny_models import recorded
+from tests.support.tiny_models.families import PARTS
+from tests.support.tiny_models.fixed_towers import add_tokens
 
 # Each has the text model of the recorded case of its name.
 CASES = ["qwen3_5", "qwen3_5_moe", "ministral3", "gemma4_e2b", "gemma4_moe"]
