@@ -12,7 +12,7 @@ serve: .venv/has-base
 	$(BIN)/shoal serve $(MODEL)
 
 test: .venv/has-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

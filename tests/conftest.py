@@ -13,7 +13,12 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _temporary_home(tmp_path_factory):
-    os.environ["SHOAL_HOME"] = str(tmp_path_factory.mktemp("home"))
+    home = tmp_path_factory.mktemp("home")
+    os.environ["SHOAL_HOME"] = str(home)
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers compile each kernel once between them
+        kernels = tmp_path_factory.getbasetemp().parent / "kernels"
+        kernels.mkdir(exist_ok=True)
+        (home / "kernels").symlink_to(kernels)
     os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
     os.environ.pop("SHOAL_API_KEY", None)
 
