@@ -43,12 +43,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=FORMATS)
     parser.add_argument("--size", default="135M", choices=["135M", "1.7B"])
+    parser.add_argument("--passages", type=int, default=4, choices=range(1, 5))
     options = parser.parse_args()
     from benchmarks.support.peer import LlamaCpp  # after --help, which needs no llama.cpp
 
     source = gguf_file(f"{options.size}-F16")
     encode = shoal.Tokenizer.load(source).encode
     texts = [encode(" ".join(topics[name].split()))[:512] for name in ("objects", "execmodel", "exceptions", "import")]
+    texts = texts[: options.passages]
     model = build_model(open_checkpoint(source))
     layers = range(model.spec.layers)
     with closing(ReferenceStage(model, layers, CAPACITY.layout(model))) as reference:

@@ -1,6 +1,6 @@
 """Loading a large split model: the time from the disk and from the page cache, and the peak memory.
 
-python -m benchmarks.load [--gb 16] [--format Q4_K] [--folder PATH]
+python -m benchmarks.load [--gb 16] [--format Q4_K] [--folder PATH] [--files NAME...]
 
 It writes a random Llama of that size in four parts, and deletes it afterwards. Linux only.
 """
@@ -20,6 +20,7 @@ import gguf
 import numpy as np
 import psutil
 
+from benchmarks.support.files import gguf_file
 from shoal import Engine, Sampling
 from tests.support.models import END, add_tokenizer, random_blocks, write_tokenizer
 
@@ -66,13 +67,18 @@ def load(path: Path, size: int) -> str:
     began, cpu = time.perf_counter(), time.process_time()
     with Engine(path, backend="cpu", ctx_size=1024, kv_tokens=1024) as engine:
         seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+        assert engine.generate("a", Sampling(max_tokens=2, ignore_eos=True))[0].tokens
         held = psutil.Process().memory_info().rss
         peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-        assert engine.generate("a", Sampling(max_tokens=1, ignore_eos=True))[0].tokens
     return (
         f"{seconds:.1f} s, {size / seconds / 1e9:.2f} GB/s, {cpu / seconds:.1f} cores busy; "
-        f"peak {peak / 1e9:.2f} GB, and {held / 1e9:.2f} GB at the end"
+        f"peak {peak / 1e9:.3f} GB, and {held / 1e9:.3f} GB at the end"
     )
+
+
+def load_apart(path: Path, size: int) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(load, path, size).result()
 
 
 def main() -> None:
@@ -80,7 +86,12 @@ def main() -> None:
     parser.add_argument("--gb", type=float, help="default: 85%% of the free memory")
     parser.add_argument("--format", default="Q4_K")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument("--files", nargs="+", help="load these instead, as in 1.7B-Q2_K")
     arguments = parser.parse_args()
+    for path in map(gguf_file, arguments.files or ()):
+        print(f"{path.stem}, {path.stat().st_size / 1e9:.3f} GB: {load_apart(path, path.stat().st_size)}", flush=True)
+    if arguments.files:
+        return
     wanted = arguments.gb * 1e9 if arguments.gb else 0.85 * psutil.virtual_memory().available
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         paths = write_model(Path(folder), wanted, arguments.format)
@@ -89,8 +100,7 @@ def main() -> None:
         evict(paths)
         # The second load finds what the page cache could keep beside the first.
         for label in ("from the disk", "again"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                print(f"{label}: {process.submit(load, paths[0], size).result()}", flush=True)
+            print(f"{label}: {load_apart(paths[0], size)}", flush=True)
 
 
 if __name__ == "__main__":

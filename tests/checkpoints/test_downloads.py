@@ -74,9 +74,10 @@ def test_the_hubs_own_library_finds_a_resumed_file(hub, weights, partial, ignore
     assert not huggingface_hub.scan_cache_dir(hub.cache).warnings
 
 
-def test_xet_resumes_too(hub, weights, partial, tmp_path, monkeypatch):
+def test_a_file_too_large_for_http_resumes_through_xet(hub, weights, partial, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet-cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(huggingface_hub.constants, "MAX_HTTP_DOWNLOAD_SIZE", 1000)
     hub.xet_url = f"local://{tmp_path / 'xet'}"  # the client's own store in a folder
     with hf_xet.XetSession().new_upload_commit(endpoint=hub.xet_url) as commit:
         # The store's first bytes are wrong, so only a download that skips them passes the checksum.

@@ -146,7 +146,7 @@ def _pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
     """The file from `position` on, over as many connections as it takes."""
     import httpx2
 
-    if position < file.size and file.xet and not client().constants.HF_HUB_DISABLE_XET:
+    if position < file.size and file.xet and file.size > client().constants.MAX_HTTP_DOWNLOAD_SIZE:
         yield from _xet_pieces(file, position)
         return
     failures = 0
@@ -169,7 +169,7 @@ def _is_transient(response: Any) -> bool:
 
 
 def _xet_pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
-    """Xet fetches ahead on many connections, and retries by itself. A file over 50 GB comes in no other way."""
+    """A file over 50 GB comes in no other way. Xet retries by itself."""
     from hf_xet import XetFileInfo, XetSession
 
     group = XetSession().new_download_stream_group(
