@@ -16,7 +16,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from shoal import _host
-from shoal.backends.jit.target import LOWERINGS, Target
+from shoal.backends.jit.target import LOWERINGS, Target, host_targets
 from shoal.backends.source_digest import source_digest
 
 log = logging.getLogger(__name__)
@@ -108,10 +108,19 @@ def _parse(target: Target, text: str) -> Any:
     return module
 
 
+@cache
+def _keep_source_order() -> None:
+    """With AVX2's 16 registers, LLVM's reordering spills, and costs a tenth of the speed. This is process-wide."""
+    for option in ("-enable-misched=false", "-x86-machine-combiner=false"):
+        llvm.set_option("shoal", option)
+
+
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    if host_targets()[0].lowering == "AVX2":
+        _keep_source_order()
     relocation = "static" if target.triple.startswith("x86") else "default"
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, reloc=relocation, jit=True
