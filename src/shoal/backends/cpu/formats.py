@@ -47,6 +47,7 @@ class ActivationFormat:
     integer: bool
     sub_block_columns: int = BLOCK  # columns for each correction
     sum_factor: float = 0  # the correction is this x scale x sum as float32; if 0, it is -128 x sum as int32
+    largest: int = 127  # the code of a block's largest activation
 
     @property
     def block_bytes(self) -> int:
@@ -98,7 +99,13 @@ class IntegerFormat:
             integer=True,
             sub_block_columns=self.sub_block_columns,
             sum_factor=1 if self.has_minimum else -self.zero_point,
+            largest=self.largest_activation,
         )
+
+    @property
+    def largest_activation(self) -> int:
+        """IQ2's codes reach 86. With activations up to 95, AVX2 can add four products in int16, and not only two."""
+        return 95 if self.max_code == 86 else 127
 
     @property
     def sub_blocks(self) -> int:

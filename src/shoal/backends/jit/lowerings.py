@@ -11,10 +11,10 @@ class Avx2(NativeSimd):
     float_tile, integer_tile = 6, 4
 
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_code: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
     ) -> list[Value]:
-        # Each lane of pmaddubsw is at most 2 x max_code x 127, so several fit in int16 before they are widened.
-        int16_terms = 1 if max_code is None else 32767 // (2 * max_code * 127)
+        # Each lane of pmaddubsw is at most 2 x max_product, so several fit in int16 before they are widened.
+        int16_terms = 1 if max_product is None else 32767 // (2 * max_product)
         ones = self.constant(1, I16, 2 * LANES)
         totals = [self.constant(0, I32, LANES)] * len(tokens)
         for first in range(0, len(quads), int16_terms):
@@ -22,10 +22,10 @@ class Avx2(NativeSimd):
             for index in range(first, min(first + int16_terms, len(quads))):
                 weights = quads[index]()
                 # pmaddubsw needs one unsigned operand, so the weights' signs move to the activations.
-                unsigned = (0 - weights).where(weights < 0, weights) if max_code is None else weights
+                unsigned = (0 - weights).where(weights < 0, weights) if max_product is None else weights
                 for token, address in enumerate(tokens):
                     values = self.broadcast_quad(address + 4 * index)
-                    if max_code is None:
+                    if max_product is None:
                         values = self.by_register("llvm.x86.avx2.psign.b", I8, values, weights)
                     sums[token] += self.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, values)
             for token, pairs in enumerate(sums):
@@ -56,16 +56,16 @@ class Avx2(NativeSimd):
 
 class AvxVnni(Avx2):
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_code: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
     ) -> list[Value]:
         # vpdpbusd needs unsigned weights, so 128 is added to signed ones, and each total starts from the correction.
         rows = quads[0]().lanes // 4
         totals = [self.constant(0, I32, rows)] * len(tokens)
-        if max_code is None:
+        if max_product is None:
             totals = [self.load(bias, I32).splat(rows) for bias in biases]
         name = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for index, load_quad in enumerate(quads):
-            weights = load_quad() ^ -128 if max_code is None else load_quad()
+            weights = load_quad() ^ -128 if max_product is None else load_quad()
             for token, address in enumerate(tokens):
                 values = self.broadcast_quad(address + 4 * index, rows)
                 totals[token] = self.by_register(name, I32, totals[token], weights, values)

@@ -53,12 +53,12 @@ class Simd(Code):
         self.prefetch_distance = prefetch_distance
 
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_code: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
     ) -> list[Value]:
         """For each token, the exact int32 dot products of 16 weight rows with its 4 x len(quads) int8 activations.
 
-        `tokens` holds the activations' addresses. Weights lie in [0, max_code], or are signed if that is None;
-        then `biases` holds the addresses of -128 x the sum of each token's activations.
+        `tokens` holds the activations' addresses. Weights are unsigned, and no product passes `max_product`. If that
+        is None they are signed, and `biases` holds the addresses of -128 x the sum of each token's activations.
         """
         totals = [self.constant(0, I32, LANES)] * len(tokens)
         for index, load_quad in enumerate(quads):

@@ -6,6 +6,8 @@ from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # the target for a step while others wait on it for their next token
 _PREFILL_SECONDS = 0.4  # the target while only a new request or a cancellation could be waiting
+_EFFICIENT_TOKENS = 64  # from which unpacking the weights is a small part of a step
+_LONGEST_SECONDS = 1.2  # that a step of prompts alone may take to reach that many
 _MIN_CHUNK = 8
 _MIN_MEASURED_TOKENS = 16  # smaller steps are bound by memory, and say little of what a token costs
 _ATTENTION_PENALTY = 3  # the cost of a float multiply-add over an integer one's
@@ -32,6 +34,8 @@ class Pacer:
 
     def budget(self, decodes: int) -> Budget:
         cost = (_STREAMING_SECONDS if decodes else _PREFILL_SECONDS) / self._token_seconds
+        if not decodes:
+            cost = max(cost, min(_EFFICIENT_TOKENS, _LONGEST_SECONDS / self._token_seconds))
         cost = max(cost - decodes, cost / 2, self._min_tokens)
         return Budget(min(cost, 1e6), self._tokens, self._attention_crossover, _MIN_CHUNK, self._unchunked)
 

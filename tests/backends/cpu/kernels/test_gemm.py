@@ -13,11 +13,11 @@ from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner
 TOKEN_COUNTS = [*range(1, 25), 64, 65, 150]
 
 
-def rounded_to_int8(x):
+def rounded_to_int8(x, largest=127):
     """What is left of activations once each block of 32 is int8 with one scale."""
     blocks = x.reshape(len(x), -1, 32)
     absmax = np.abs(blocks).max(axis=2, keepdims=True)
-    return (np.rint(blocks * (np.float32(127) / absmax)) * (absmax / 127)).reshape(x.shape)
+    return (np.rint(blocks * (np.float32(largest) / absmax)) * (absmax / largest)).reshape(x.shape)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,9 @@ def rounded_to_int8(x):
 )
 def test_a_matmul_has_no_error_but_the_rounding_of_its_activations(make, target, format):
     run, linear, x = OperatorRunner(target, make), make.linear(format, 70, 512), make.activations(150, 512)
-    rounded = rounded_to_int8(x) if isinstance(FORMATS[format], IntegerFormat) else x
+    rounded = x
+    if isinstance(FORMATS[format], IntegerFormat):
+        rounded = rounded_to_int8(x, 95 if format.startswith("IQ2") else 127)
     expected = reference_ops().linear(rounded, linear, None)
     for count in TOKEN_COUNTS:
         assert_close(run(lambda ops, x: ops.linear(x, linear, None), x[:count]), expected[:count])

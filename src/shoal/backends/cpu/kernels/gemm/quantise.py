@@ -128,8 +128,8 @@ def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves
         return
     # As integers NaN is the largest magnitude, so it propagates through the scale to the logits.
     absmax = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
-    scale = absmax * (1 / 127)
-    codes = v.round_to_int(x * (127.0 / absmax).where(absmax > 1e-30, 0.0))
+    scale = absmax * (1 / format.largest)
+    codes = v.round_to_int(x * (float(format.largest) / absmax).where(absmax > 1e-30, 0.0))
     v.store(out, codes.to(I8))
     v.store(out + BLOCK, scale)
     for sub_block, start in enumerate(range(0, BLOCK, format.sub_block_columns)):
