@@ -1,11 +1,12 @@
 """The engine's features: speculative drafts, schemas, fairness, thread oversubscription, start-up time and memory.
 
-python -m benchmarks.engine [drafts] [schemas] [fairness] [threads] [start] [memory]
+python -m benchmarks.engine [drafts] [draft_model] [schemas] [fairness] [threads] [start] [memory]
 """
 
 import os
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,7 @@ PROMPTS = {
     f"```python\n{CODE}```",
     "open-ended": "Write a short story about a lighthouse keeper who finds something on the beach.",
 }
+OPEN_ENDED = [PROMPTS["open-ended"], "Why is the sky blue?", "Give me some advice on learning a new language."]
 PERSON = {
     "type": "object",
     "properties": {
@@ -70,6 +72,19 @@ def drafts() -> None:
             runs = (lambda e=engine, p=prompt: decode_speed(e, [p], sampling) for engine in (drafting, plain))
             on, off = interleaved_medians(*runs, rounds=5)
             print(f"drafts, 1.7B Q4_0, {name}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
+
+
+def draft_model() -> None:
+    path = gguf_file("1.7B-Q4_0")
+    with Engine(path, draft=gguf_file("135M-Q4_0")) as drafting, Engine(path, drafts=False) as plain:
+        for temperature, n in ((0, 1), (0.8, 1), (0.8, 16)):
+            sampling = Sampling(max_tokens=64 if n == 1 else 16, temperature=temperature, seed=0, n=n)
+
+            def speed(engine: Engine, sampling: Sampling = sampling) -> float:
+                return statistics.harmonic_mean([decode_speed(engine, [each], sampling) for each in OPEN_ENDED])
+
+            on, off = interleaved_medians(lambda: speed(drafting), lambda: speed(plain))
+            print(f"135M drafts for 1.7B, {n} at {temperature}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
 
 
 def schemas() -> None:
@@ -163,5 +178,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, memory, start, drafts, schemas, fairness, threads):
+    for benchmark in selected(__doc__, memory, start, drafts, draft_model, schemas, fairness, threads):
         benchmark()

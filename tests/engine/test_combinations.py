@@ -112,6 +112,7 @@ def test_chunks_hits_choices_drafts_schemas_preemption_pipelines_and_a_lost_node
                 )
                 expected.append(outcome(alone.submit(replace(requests[-1], reuses_prefixes=False))))
             options = LoadOptions(ctx_size=CONTEXT, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]))
+            options = replace(options, draft=folder if seed % 2 else None)
             with monkeypatch.context() as patch:
                 patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(20, 256), 256))
                 place, checkpoint = DrawnCluster(rng).place, open_checkpoint(folder)

@@ -94,7 +94,10 @@ class Harness:
         groups = CacheGroup((), None, pages), *([CacheGroup((), *window)] if window else [])
         self.executor = ScriptedExecutor(CacheLayout(page, groups, slots), depth)
         pacer = SimpleNamespace(
-            budget=lambda _: Budget(budget, budget), draft_threshold=lambda _: 0.01, observe=lambda *_, **__: None
+            budget=lambda _: Budget(budget, budget),
+            draft_threshold=lambda _: 0.01,
+            decode_seconds=lambda _: 1.0,
+            observe=lambda *_, **__: None,
         )
         self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else NoDrafter(), parallel)
         self.loop.router.set_executors([self.executor], None)

@@ -52,6 +52,7 @@ class Readout:
     prompt_length: int = 0  # how much of `history` is prompt
     masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
     pooling: Pool | Classify | None = None  # the rows, as many as `samples`, become one embedding or score instead
+    position_offset: int = 0  # added to a position for its random number, where a draft model skips the first tokens
     second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
 
     @property

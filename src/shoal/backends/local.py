@@ -16,13 +16,13 @@ class LocalExecutor:
 
     def __init__(self, stage: Stage, vocabulary: int) -> None:
         self.layout = stage.layout
-        self._stage = stage
+        self.stage = stage
         self._sampler = Sampler(vocabulary)
 
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]:
         future: Future[list[SpanResult]] = Future()
         try:
-            future.set_result(read_out(self._stage, self._sampler, spans, self._stage.forward(spans, None)))
+            future.set_result(read_out(self.stage, self._sampler, spans, self.stage.forward(spans, None)))
         except Exception as error:
             future.set_exception(error)
         return future
@@ -31,4 +31,4 @@ class LocalExecutor:
         watcher([self], None)
 
     def close(self) -> None:
-        self._stage.close()
+        self.stage.close()

@@ -45,6 +45,9 @@ def loading(
     parallel: Annotated[int, Option(help="Requests in a batch.")] = LoadOptions.parallel,
     kv_tokens: KvTokens = None,
     drafts: Annotated[bool, Option(help="Speculate with n-grams of the prompt. The output is the same.")] = True,
+    draft: Annotated[
+        str | None, Option(metavar="MODEL", help="A small model with the same vocabulary, to speculate with.")
+    ] = None,
     chat_template: Annotated[str | None, Option(help="Jinja, or a file of it, in place of the model's own.")] = None,
 ) -> LoadOptions:
     return LoadOptions(
@@ -56,6 +59,7 @@ def loading(
         parallel=parallel,
         kv_tokens=kv_tokens,
         drafts=drafts,
+        draft=draft,
         chat_template=None if chat_template is None else text_or_file(chat_template, "--chat-template"),
     )
 

@@ -84,6 +84,7 @@ class Engine:
         parallel: int = LoadOptions.parallel,
         kv_tokens: int | None = None,
         drafts: bool = True,
+        draft: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
     ) -> None:
         options = LoadOptions(
@@ -95,6 +96,7 @@ class Engine:
             parallel=parallel,
             kv_tokens=kv_tokens,
             drafts=drafts,
+            draft=draft,
             chat_template=chat_template,
         )
         self._runner = Runner.local(model, options)

@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from shoal._errors import ShoalError, first_line
 from shoal.backends.contract import ExecutorLostError, Span, SpanResult
 from shoal.engine.active_requests import ActiveRequests
-from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice
 from shoal.engine.scheduling.replicas import EXPECTED_ANSWER_TOKENS, PendingStep, Replica
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.engine.stats import Stats
@@ -40,7 +40,11 @@ class Stepper:
         # Besides its last token, a decode has any accepted drafts that a recurrent state has yet to take in.
         only_decodes &= sum(each.count - 1 for each in plan) <= MAX_STEP_DRAFTS
         threshold = replica.pacer.draft_threshold(len(plan)) if only_decodes else 1.0
-        drafts = self._drafter.propose([each.sequence for each in plan], threshold) if threshold < 1 else {}
+        drafts: Mapping[Sequence, Draft] = {}
+        if threshold < 1:
+            price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)))
+            drafts = self._drafter.propose([each.sequence for each in plan], price)
+            began = time.perf_counter()  # a draft model's time is no part of the step's
         spans: dict[Sequence, Span] = {}
         for scheduled in plan:
             if scheduled.is_current:  # a failure just now may have ended its request

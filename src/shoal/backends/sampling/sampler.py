@@ -42,7 +42,7 @@ class Sampler:
         best = _argmax(logits)
         if params.temperature == 0 or params.top_k == 1:
             return best
-        quantile = uniform(readout.seed, readout.choice, position)
+        quantile = uniform(readout.seed, readout.choice, position + readout.position_offset)
         if params.top_k:
             tokens = self._top_k.find(logits, params.top_k)
             gaps = np.subtract(logits[tokens], logits[best], dtype=np.float64)

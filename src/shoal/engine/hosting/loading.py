@@ -1,6 +1,7 @@
 """Loads a model, and decides how much memory it gets."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,10 +21,11 @@ from shoal.backends.select import Backend, ComputeOptions
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.checkpoints.locate import Check
+from shoal.checkpoints.locate import Check, locate, open_checkpoint
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
@@ -48,6 +50,7 @@ class LoadOptions(ComputeOptions):
     parallel: int = 32
     kv_tokens: int | None = None
     drafts: bool = True
+    draft: str | os.PathLike[str] | None = None  # a draft model
     chat_template: str | None = None  # Jinja
 
     def __post_init__(self) -> None:
@@ -57,6 +60,8 @@ class LoadOptions(ComputeOptions):
             if getattr(self, name) not in allowed:
                 names = ", ".join(filter(None, allowed))
                 raise RequestError(f"--{name} is {getattr(self, name)!r:.40}; use one of {names}", name)
+        if self.draft is not None and not (self.drafts and isinstance(self.draft, str | os.PathLike)):
+            raise RequestError("--draft takes a model's name or path, and can't go with --no-drafts", "draft")
         if not isinstance(self.device, str | None):
             raise RequestError(f"--device is {self.device!r:.40}; use a name such as cpu, cuda or GPU", "device")
         for name, highest in _LIMITS.items():
@@ -80,9 +85,12 @@ class ModelResources:
     executors: Executors
     new_pacer: Callable[[], Pacer]
     tower: VisionTower | None
+    draft: DraftModel | None = None
 
     def close(self) -> None:
         self.executors.close()
+        if self.draft:
+            self.draft.executor.close()
         if self.tower:
             self.tower.close()
 
@@ -163,6 +171,7 @@ def _load_on(
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
+    small = _draft_for(model, options, runtime, pending)
     model, (executors, capacity, where) = sparing_the_tower(
         model, lambda each: place(each, sizing_for(each.spec, options), runtime)
     )
@@ -178,6 +187,7 @@ def _load_on(
         if options.chat_template is not None:
             vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
         tower = runtime.open_tower(model)
+        draft = open_draft(str(options.draft), small, model, runtime, executors) if small else None
     except BaseException:
         executors.close()
         raise
@@ -190,7 +200,7 @@ def _load_on(
         sampling_defaults=defaults,
         page_size=PAGE,
         pools=pool_sizes(model, capacity, estimate.kv_scale),
-        weight_bytes=estimate.weights,
+        weight_bytes=estimate.weights + (draft.weight_bytes if draft else 0),
         ctx_size=capacity.context,
         kv_tokens=capacity.pages * PAGE,
         parallel=options.parallel,
@@ -202,7 +212,22 @@ def _load_on(
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
         f"{where}; context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
     )
-    return ModelResources(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower)
+    return ModelResources(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower, draft)
+
+
+def _draft_for(target: Model, options: LoadOptions, runtime: Runtime, vocabulary: Future[Vocabulary]) -> Model | None:
+    if options.draft is None:
+        return None
+
+    def checked(checkpoint: Checkpoint) -> Model:
+        draft = build_for(runtime, checkpoint, options).text_only("it only drafts")
+        check_draft(str(options.draft), checkpoint, draft, target, vocabulary.result())
+        return draft
+
+    def check(checkpoint: Checkpoint) -> None:
+        checked(checkpoint)
+
+    return checked(open_checkpoint(locate(options.draft, check=check)))
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

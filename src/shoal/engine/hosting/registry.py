@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -196,7 +196,8 @@ class Registry:
             path = self.downloaded_path(name)
         place = loading.place_locally(name, self.options, partial(self._reserve, entry))
         checkpoint = open_checkpoint(path, partial=not is_local)
-        return loading.load(checkpoint, name, self.options, place if is_local else partial(self._deploy, name))
+        options = self.options if name == next(iter(self._sources), name) else replace(self.options, draft=None)
+        return loading.load(checkpoint, name, options, place if is_local else partial(self._deploy, name))
 
     def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         assert self.cluster

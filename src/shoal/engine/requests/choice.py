@@ -52,7 +52,7 @@ class Choice:
         self._scores: list[Logprob] = []
         self.pictures: PromptPictures | None = None
         self.second_text = 0  # as in `Readout`
-        self._plain = Readout(rules.params, seed, number)
+        self._plain = sequence.sampling = Readout(rules.params, seed, number)
 
     @property
     def remaining(self) -> int:

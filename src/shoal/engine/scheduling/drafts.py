@@ -23,13 +23,19 @@ class Draft:
     observe: Callable[[list[int]], None]  # is given the tokens that the model really generated
 
 
+@dataclass(frozen=True, slots=True)
+class DraftPrice:
+    threshold: float  # the chance of acceptance from which a token is worth verifying
+    step_seconds: float  # of the step without drafts
+
+
 class Drafter(Protocol):
-    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
-        """For a step of decodes. A token is worth drafting if the chance of its acceptance is `threshold` or more."""
+    def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
+        """For a step of decodes."""
 
 
 class NoDrafter:
-    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
+    def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         return {}
 
 
@@ -46,11 +52,11 @@ class NgramDrafter:
         # By the length of the match. They are learnt from matches that weren't drafted too.
         self._acceptance_rates = [min(0.9, 0.1 * length) for length in range(_MAX_MATCH + 1)]
 
-    def propose(self, sequences: Items[Sequence], threshold: float) -> Mapping[Sequence, Draft]:
+    def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         drafts = {}
         for sequence in sequences:
             if match := find_match(sequence.tokens):
-                count = min(self._likely_count(match, threshold), MAX_STEP_DRAFTS // len(sequences))
+                count = min(self._likely_count(match, price.threshold), MAX_STEP_DRAFTS // len(sequences))
                 drafts[sequence] = Draft(match.tokens[:count], partial(self._observe, match))
         return drafts
 

@@ -45,6 +45,9 @@ class Pacer:
             return 1.0
         return self._draft_cost * self._token_seconds * decodes / self._decode_seconds[decodes]
 
+    def decode_seconds(self, decodes: int) -> float:
+        return self._decode_seconds.get(decodes, self._token_seconds * decodes)
+
     def observe(self, seconds: float, cost: float, *, spans: int, tokens: int) -> None:
         if tokens == spans:
             self._decode_seconds[spans] = _moving_average(self._decode_seconds.get(spans, seconds), seconds)

@@ -4,7 +4,7 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
-from shoal.backends.contract import StateUse
+from shoal.backends.contract import Readout, StateUse
 from shoal.engine.scheduling.pages import page_key
 
 
@@ -45,6 +45,7 @@ class Sequence:
     state_slot: int | None = None  # its own recurrent state
     source_slot: int | None = None  # the snapshot that it resumes from, until its first span has ended
     snapshots: dict[int, int] = field(default_factory=dict)  # slots that spans in flight save to, by page boundary
+    sampling: Readout | None = None  # its settings and seed, for a draft model to draw with
     rolling_key: bytes = b""  # of its latest snapshot, if its next one is to replace that
 
     @property

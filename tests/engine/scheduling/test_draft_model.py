@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+
+import shoal
+from shoal.engine.scheduling import draft_model, drafts
+from shoal.engine.scheduling.pacing import Pacer
+from tests.support.models import write_folder
+from tests.support.tiny_models.recorded import write_safetensors
+
+SAMPLED = shoal.Sampling(max_tokens=60, temperature=0.9, seed=3, ignore_eos=True, top_logprobs=2)
+
+
+@pytest.fixture(autouse=True)
+def _always_from_the_model(monkeypatch):
+    monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
+    monkeypatch.setattr(Pacer, "decode_seconds", lambda *_: 100.0)
+    monkeypatch.setattr(drafts, "find_match", lambda tokens: None)
+
+
+def run(model, prompts, samplings, **options):
+    with shoal.Engine(model, threads=1, ctx_size=768, **options) as engine:
+        results = [(each.tokens, each.logprobs) for s in samplings for each in engine.generate(prompts, s)]
+        return results, engine._runner.stats
+
+
+@pytest.mark.parametrize("kind", ["dense", "qwen3_5_moe_text"])
+def test_a_model_that_drafts_for_itself_is_always_right(tiny, tmp_path, kind):
+    model = tiny if kind == "dense" else write_safetensors(tmp_path, kind)
+    prompts = [list(range(40, 40 + length)) for length in (1, 17, 150)]
+    samplings = [SAMPLED, replace(SAMPLED, temperature=0), replace(SAMPLED, n=2, frequency_penalty=0.5, top_k=5)]
+    results, stats = run(model, prompts, samplings, draft=model)
+    assert results == run(model, prompts, samplings, drafts=False)[0]
+    assert stats.accepted_drafts == stats.drafted_tokens > 400
+
+
+def test_a_wrong_draft_model_changes_no_bit_past_its_own_context(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(draft_model, "CONTEXT", 64)
+    monkeypatch.setattr(draft_model, "_KEPT", 32)
+    few = replace(SAMPLED, max_tokens=150, logit_bias={97: 12, 98: 11})
+    prompts, samplings = [[5] * 100, [7]], [few, replace(few, regex="(aab|ab)*c", max_tokens=30), replace(few, n=6)]
+    results, stats = run(tiny, prompts, samplings, draft=write_folder(tmp_path, seed=1, vocab_size=288))
+    assert results == run(tiny, prompts, samplings, drafts=False)[0]
+    assert stats.drafted_tokens > stats.accepted_drafts > 50 and not stats.failed_steps
+
+
+def test_a_draft_model_that_does_not_fit_is_refused_by_name(tiny, smol):
+    with pytest.raises(shoal.ShoalError, match=r"--draft .*tiny has another vocabulary"):
+        shoal.Engine(smol, draft=tiny)
+    with pytest.raises(shoal.ShoalError, match="can't go with --no-drafts"):
+        shoal.Engine(tiny, draft=tiny, drafts=False)
