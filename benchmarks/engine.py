@@ -1,6 +1,6 @@
 """The engine's features: speculative drafts, schemas, fairness, thread oversubscription, start-up time and memory.
 
-python -m benchmarks.engine [drafts] [draft_model] [schemas] [fairness] [threads] [start] [memory]
+python -m benchmarks.engine [drafts] [draft_model] [kv_type] [schemas] [fairness] [threads] [start] [memory]
 """
 
 import os
@@ -14,11 +14,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
+from pydoc_data.topics import topics
 
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from benchmarks.support.timing import interleaved_medians
-from shoal import Engine, Sampling
+from shoal import Engine, Sampling, Tokenizer
 from shoal._host import usable_cores
 from shoal.engine.bench import measure
 
@@ -85,6 +86,21 @@ def draft_model() -> None:
 
             on, off = interleaved_medians(lambda: speed(drafting), lambda: speed(plain))
             print(f"135M drafts for 1.7B, {n} at {temperature}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
+
+
+def kv_type() -> None:
+    path, short = gguf_file("1.7B-Q4_0"), Sampling(max_tokens=32, temperature=0, ignore_eos=True)
+    prompt = Tokenizer.load(path).encode(" ".join(" ".join(topics.values()).split())[:30000])[:4096]
+    with Engine(path, kv_type="q8_0", drafts=False) as small, Engine(path, drafts=False) as plain:
+
+        def speed(engine: Engine) -> float:
+            (result,) = engine.generate([prompt], short)
+            return 31 / result.usage.completion_seconds
+
+        for engine in (small, plain):
+            print(f"prefill: {4096 / engine.generate([prompt], short)[0].usage.prompt_seconds:.1f} tokens/s")
+        on, off = interleaved_medians(lambda: speed(small), lambda: speed(plain))
+        print(f"q8_0 KV after 4,096 tokens, 1.7B Q4_0: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
 
 
 def schemas() -> None:
@@ -178,5 +194,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, memory, start, drafts, draft_model, schemas, fairness, threads):
+    for benchmark in selected(__doc__, memory, start, drafts, draft_model, kv_type, schemas, fairness, threads):
         benchmark()

@@ -98,7 +98,8 @@ def test_chunks_hits_choices_drafts_schemas_preemption_pipelines_and_a_lost_node
 ):
     folder, totals = write_safetensors(tmp_path, CASES[kind]), []
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
-    with closing(Runner.local(folder, LoadOptions(ctx_size=CONTEXT, threads=1, parallel=1, drafts=False))) as alone:
+    base = LoadOptions(ctx_size=CONTEXT, kv_type="q8_0" if kind == "windowed" else "f16")
+    with closing(Runner.local(folder, replace(base, threads=1, parallel=1, drafts=False))) as alone:
         for seed in seeds:
             rng = random.Random(f"{kind} {seed}")
             system = [*rng.choices(range(256), k=rng.randint(40, 300)), END]
@@ -111,7 +112,7 @@ def test_chunks_hits_choices_drafts_schemas_preemption_pipelines_and_a_lost_node
                     Request([prompt], replace(PLAIN, seed=seed), streamed=False, priority=-rng.randrange(2))
                 )
                 expected.append(outcome(alone.submit(replace(requests[-1], reuses_prefixes=False))))
-            options = LoadOptions(ctx_size=CONTEXT, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]))
+            options = replace(base, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]))
             options = replace(options, draft=folder if seed % 2 else None)
             with monkeypatch.context() as patch:
                 patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(20, 256), 256))
@@ -133,3 +134,17 @@ def test_a_chats_next_turn_and_its_system_prompt_hit_the_cache(kind, tmp_path):
         other = engine.chat([system, {"role": "user", "content": "Goodbye"}], short)
     assert second.usage.cached_tokens > first.usage.prompt_tokens - 24
     assert other.usage.cached_tokens > len(system["content"]) - 16
+
+
+def test_an_8_bit_kv_takes_about_half_the_memory_and_is_refused_where_there_is_none(smol, tmp_path):
+    def scored(kv_type):
+        with shoal.Engine(smol, kv_type=kv_type, ctx_size=256) as engine:
+            (result,) = engine.generate("The capital of France is", shoal.Sampling(temperature=0, max_tokens=2))
+            return result.text, engine._runner.model.pools[0][1]
+
+    (text, size), (plain_text, plain_size) = scored("q8_0"), scored("f16")
+    assert text == plain_text and "Paris" in text and size < 0.56 * plain_size
+    with pytest.raises(shoal.ShoalError, match="leave out --kv-type"):
+        shoal.Engine(write_safetensors(tmp_path, CASES["latent"]), kv_type="q8_0")
+    with pytest.raises(shoal.ShoalError, match="mlx back end has no --kv-type q8_0"):
+        shoal.Engine(smol, kv_type="q8_0", backend="mlx")

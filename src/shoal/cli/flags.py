@@ -15,6 +15,7 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.formats.text_files import decode_text
 from shoal.models import build
+from shoal.models.mixers import KvType
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder, a .gguf file or Ollama's name:tag.")
@@ -44,6 +45,7 @@ def loading(
     ctx_size: CtxSize = None,
     parallel: Annotated[int, Option(help="Requests in a batch.")] = LoadOptions.parallel,
     kv_tokens: KvTokens = None,
+    kv_type: Annotated[KvType, Option(help="q8_0 about halves the KV cache, and changes answers a little.")] = "f16",
     drafts: Annotated[bool, Option(help="Speculate with n-grams of the prompt. The output is the same.")] = True,
     draft: Annotated[
         str | None, Option(metavar="MODEL", help="A small model with the same vocabulary, to speculate with.")
@@ -58,6 +60,7 @@ def loading(
         ctx_size=ctx_size,
         parallel=parallel,
         kv_tokens=kv_tokens,
+        kv_type=kv_type,
         drafts=drafts,
         draft=draft,
         chat_template=None if chat_template is None else text_or_file(chat_template, "--chat-template"),

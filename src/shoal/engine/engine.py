@@ -17,6 +17,7 @@ from shoal.engine.requests.prompts import chat_request
 from shoal.engine.requests.request import Request, RequestHandle
 from shoal.engine.requests.results import Chunk, Result, join
 from shoal.models.build import Quant
+from shoal.models.mixers import KvType
 from shoal.text.chat.conversation import Conversation
 
 Messages = Sequence[Mapping[str, Any]]
@@ -83,6 +84,7 @@ class Engine:
         ctx_size: int | None = None,
         parallel: int = LoadOptions.parallel,
         kv_tokens: int | None = None,
+        kv_type: KvType = "f16",
         drafts: bool = True,
         draft: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
@@ -95,6 +97,7 @@ class Engine:
             ctx_size=ctx_size,
             parallel=parallel,
             kv_tokens=kv_tokens,
+            kv_type=kv_type,
             drafts=drafts,
             draft=draft,
             chat_template=chat_template,

@@ -33,6 +33,7 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
         **({_MMPROJ: tower} if towers else {}),
         "--backend": select.choose(options).name,
         "--quant": options.quant,
+        **({"--kv-type": options.kv_type} if options.kv_type != "f16" else {}),
         "--ctx-size": options.ctx_size,
         "--chat-template": options.chat_template,
     }

@@ -1,9 +1,12 @@
 """The parts of a layer through which tokens see earlier tokens. `forward` has the mathematics of each."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.primitives import Convolution, Linear, Norm, Rope
+
+KvType = Literal["f16", "q8_0"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,15 +28,17 @@ class Heads:
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
     kv_layer: int | None = None  # the earlier layer whose cache it reads, if it stores none of its own
     latent_size: int | None = None  # if set, only keys are stored, and a key's last so many dimensions are its value
+    kv_type: KvType = "f16"  # q8_0 is int8, with a float32 scale for each token's key and value in each head
 
     @property
     def value_size(self) -> int:
         return self.latent_size or self.size
 
     @property
-    def kv_size(self) -> int:
-        """The values that the layer stores for each token."""
-        return 0 if self.kv_layer is not None else self.kv_count * self.size * (1 if self.latent_size else 2)
+    def kv_bytes(self) -> int:
+        """What the layer stores for each token."""
+        vectors = 0 if self.kv_layer is not None else self.kv_count * (1 if self.latent_size else 2)
+        return vectors * (2 * self.size if self.kv_type == "f16" else self.size + 4)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import FeedForward, experts_of
-from shoal.models.mixers import Heads, Mixer, heads_of
+from shoal.models.mixers import Attention, Heads, KvType, LatentAttention, Mixer, heads_of
 from shoal.models.primitives import Activation, Linear, Mlp, Norm, Rope
 from shoal.models.readouts import Classify, DenseHead, Pool, Sample
 
@@ -210,6 +210,14 @@ class Model:
         return replace(
             self, spec=replace(self.spec, pictures=None, unsplit_tokens=0, tower_refusal=reason), vision=None
         )
+
+    def with_kv_type(self, kv_type: KvType) -> "Model":
+        def changed(layer: Layer) -> Layer:
+            if not isinstance(layer.mixer, Attention | LatentAttention):
+                return layer
+            return replace(layer, mixer=replace(layer.mixer, heads=replace(layer.mixer.heads, kv_type=kv_type)))
+
+        return replace(self, layers=tuple(map(changed, self.layers)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":
         """The model with each tensor changed. Tied tensors stay tied."""

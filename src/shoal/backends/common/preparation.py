@@ -5,6 +5,8 @@ Each back end's `prepare` module imports no runtime, so a cluster's head can ask
 
 from dataclasses import dataclass
 
+from shoal.models.spec import Model
+
 
 @dataclass(frozen=True)
 class Preparation:
@@ -13,6 +15,12 @@ class Preparation:
     page_size: int | None = None  # None takes any
     frees_windows: bool = True  # False if it reads the pages before a window too
     refusal: str | None = None  # why this back end can't run the model
+
+
+def kv_refusal(model: Model, backend: str) -> str | None:
+    """For a back end whose KV is always floats."""
+    is_quantised = any(layer.heads and layer.heads.kv_type != "f16" for layer in model.layers)
+    return f"the {backend} back end has no --kv-type q8_0" if is_quantised else None
 
 
 def float_bytes(device: str) -> int:

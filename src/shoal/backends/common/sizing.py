@@ -59,8 +59,8 @@ def _layers_by_window(model: Model, limit: int) -> dict[int | None, list[int]]:
 
 
 def page_bytes(model: Model, group_layers: Sequence[int], layers: range) -> int:
-    """One page of `PAGE` tokens in float16, for those of a cache group's layers that lie in a stage."""
-    size = 2 * PAGE * sum(heads.kv_size for i in group_layers if i in layers and (heads := model.layers[i].heads))
+    """One page of `PAGE` tokens on the CPU back end, for those of a cache group's layers that lie in a stage."""
+    size = PAGE * sum(heads.kv_bytes for i in group_layers if i in layers and (heads := model.layers[i].heads))
     # An odd number of 4 KB, or one head's pages would all compete for the same few cache sets.
     return size and (-(-size // 4096) | 1) * 4096
 

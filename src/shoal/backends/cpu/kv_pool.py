@@ -28,7 +28,7 @@ class KvPool:
                 continue
             shape = heads.kv_count, heads.size, heads.latent_size
             if heads.kv_layer is None:
-                self._offsets[layer], offset = offset, offset + 2 * PAGE * heads.kv_size
+                self._offsets[layer], offset = offset, offset + PAGE * heads.kv_bytes
                 stored.add((layer, *shape))
             elif (heads.kv_layer, *shape) in stored:
                 self._offsets[layer] = self._offsets[heads.kv_layer]

@@ -32,6 +32,7 @@ from shoal.engine.requests.options import checked_number
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import Pacer, max_prompt_tokens
 from shoal.models.build import Quant, build_model
+from shoal.models.mixers import KvType
 from shoal.models.spec import Model, ModelSpec
 from shoal.text.chat.template import check_template
 from shoal.text.constraints.grammar import GrammarCompiler
@@ -49,6 +50,7 @@ class LoadOptions(ComputeOptions):
     ctx_size: int | None = None
     parallel: int = 32
     kv_tokens: int | None = None
+    kv_type: KvType = "f16"
     drafts: bool = True
     draft: str | os.PathLike[str] | None = None  # a draft model
     chat_template: str | None = None  # Jinja
@@ -56,10 +58,11 @@ class LoadOptions(ComputeOptions):
     def __post_init__(self) -> None:
         if self.chat_template is not None:
             check_template(str(self.chat_template))
-        for name, allowed in (("backend", get_args(Backend)), ("quant", (*get_args(Quant), None))):
+        choices = {"backend": get_args(Backend), "quant": (*get_args(Quant), None), "kv_type": get_args(KvType)}
+        for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
-                names = ", ".join(filter(None, allowed))
-                raise RequestError(f"--{name} is {getattr(self, name)!r:.40}; use one of {names}", name)
+                flag, names = name.replace("_", "-"), ", ".join(filter(None, allowed))
+                raise RequestError(f"--{flag} is {getattr(self, name)!r:.40}; use one of {names}", name)
         if self.draft is not None and not (self.drafts and isinstance(self.draft, str | os.PathLike)):
             raise RequestError("--draft takes a model's name or path, and can't go with --no-drafts", "draft")
         if not isinstance(self.device, str | None):
@@ -142,6 +145,12 @@ def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) ->
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
     model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+    if options.kv_type != "f16" and model.spec.generates:
+        if any(layer.heads and layer.heads.latent_size for layer in model.layers):
+            raise RequestError(
+                f"{model.spec.architecture}'s latent KV is compressed already; leave out --kv-type", "kv_type"
+            )
+        model = model.with_kv_type(options.kv_type)
     if model.vision and (refusal := runtime.prepare(model).refusal or runtime.prepare(model.vision).refusal):
         return model.text_only(f"{refusal}; use --backend cpu for pictures")
     return model

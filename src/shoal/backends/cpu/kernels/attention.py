@@ -1,4 +1,4 @@
-"""Flash attention over paged float16 keys and values.
+"""Flash attention over paged keys and values.
 
 A query goes through the context in segments anchored at absolute positions, with an online softmax: a running maximum,
 sum and output. Prefill and decode run this same code. The number of queries in a tile decides only what stays in
@@ -193,22 +193,26 @@ class _AttentionTask:
 
     def _score(self, first: Value, queries: int, positions: Value) -> None:
         """scores = Q x K for a tile of queries, over the segment's first `positions`."""
-        v, size, unroll = self.v, self.heads.size, self._vectors_per_query(queries)
+        v, heads, size, unroll = self.v, self.heads, self.heads.size, self._vectors_per_query(queries)
+        dimension_bytes = heads.item_bytes * PAGE
         for page in v.range(0, (positions + (PAGE - 1)) // PAGE, unroll):
             keys = [v.load(self.pages + (page + index) * 8) for index in range(unroll)]
             totals = [[v.variable(v.zeros()) for _ in keys] for _ in range(queries)]
+            for base in keys if heads.quantised else []:
+                v.prefetch(base + heads.key_bytes + heads.code_bytes)  # the values' scales
             for pair in v.range(0, size, 2 - size % 2):
                 for base in [] if self.heads.latent_size else keys:
-                    v.prefetch(base + pair * (2 * PAGE) + self.heads.key_bytes)  # the page's values
+                    v.prefetch(base + pair * dimension_bytes + heads.key_bytes)  # the page's values
                 for dimension in (pair, pair + 1)[: 2 - size % 2]:
-                    columns = [v.load_f16(base + dimension * (2 * PAGE)) for base in keys]
+                    columns = [heads.load(v, base + dimension * dimension_bytes) for base in keys]
                     for query, row in enumerate(totals):
                         x = v.load(self.queries + (first * size + dimension) * 4 + query * size * 4, F32)
                         for total, column in zip(row, columns, strict=True):
                             total.set(v.fma(column, x, total.get()))
             for query, row in enumerate(totals):
                 for index, total in enumerate(row):
-                    v.store(self.scores + page * (4 * PAGE) + 4 * (query * SEGMENT + index * PAGE), total.get())
+                    score = total.get() * v.load_f32(keys[index] + heads.code_bytes) if heads.quantised else total.get()
+                    v.store(self.scores + page * (4 * PAGE) + 4 * (query * SEGMENT + index * PAGE), score)
 
     def _online_softmax(self, query: Value, scores: Value, visible: Value) -> None:
         """Exponentiate a query's scores, and rescale its running sum and output to the new maximum."""
@@ -232,8 +236,12 @@ class _AttentionTask:
         total = v.variable(v.load_f32(sums))
         for start in v.range(0, visible, PAGE):
             weights = self._weight(v.load_f32(scores + start * 4) - maximum)
-            v.store(scores + start * 4, weights)
             total.set(total.get() + weights)
+            if self.heads.quantised:  # a stale scale past the last position is never read
+                weights *= v.load_f32(
+                    v.load(self.pages + start // PAGE * 8) + self.heads.key_bytes + self.heads.code_bytes
+                )
+            v.store(scores + start * 4, weights)
         v.store(sums, total.get())
 
     def _weight(self, exponent: Value) -> Value:
@@ -253,14 +261,14 @@ class _AttentionTask:
     def _accumulate_dimensions(
         self, segment: Value, first: Value, queries: int, positions: Value, start: Value, dimensions: int
     ) -> None:
-        v, size = self.v, self.heads.value_size
+        v, size, item = self.v, self.heads.value_size, self.heads.item_bytes
         slices = list(vector_slices(dimensions))
-        value_bytes = self._transpose_keys(positions, start, dimensions) if self.heads.latent_size else 2 * size
+        value_bytes = self._transpose_keys(positions, start, dimensions) if self.heads.latent_size else item * size
         outputs = [self.outputs + (first * size + start) * 4 + query * size * 4 for query in range(queries)]
         totals = [[v.variable(v.load_f32(out + 4 * offset, lanes)) for offset, lanes in slices] for out in outputs]
 
         def add(values: Value, position: Value, masked: bool) -> None:
-            columns = [v.load_f16(values + 2 * offset, lanes) for offset, lanes in slices]
+            columns = [self.heads.load(v, values + item * offset, lanes) for offset, lanes in slices]
             for query, row in enumerate(totals):
                 weight = v.load(self.scores + position * 4 + query * SEGMENT * 4, F32)
                 for total, column in zip(row, columns, strict=True):
@@ -272,15 +280,15 @@ class _AttentionTask:
         def values_of(page: Value) -> Value:
             if self.heads.latent_size:
                 return self.transposed + page * (PAGE * value_bytes)
-            return v.load(self.pages + page * 8) + start * 2 + self.heads.key_bytes
+            return v.load(self.pages + page * 8) + start * item + self.heads.key_bytes
 
         unmasked = self._visible(segment, first)  # positions that all of the tile's queries see
         for base in v.range(0, unmasked, PAGE):
             values = values_of(base // PAGE)
-            next_keys = v.load(self.pages + (base // PAGE + _SEGMENT_PAGES) * 8) + start * (2 * PAGE)
+            next_keys = v.load(self.pages + (base // PAGE + _SEGMENT_PAGES) * 8) + start * (item * PAGE)
             for slot in v.range(0, (unmasked - base).at_most(PAGE)):
-                for offset in range(0, 2 * dimensions, 64):
-                    v.prefetch(next_keys + slot * (2 * dimensions) + offset)
+                for offset in range(0, item * dimensions, 64):
+                    v.prefetch(next_keys + slot * (item * dimensions) + offset)
                 add(values + slot * value_bytes, base + slot, masked=False)
         if queries > 1 and (self.mask.causal or self.mask.window):
             for position in v.range(unmasked, positions):

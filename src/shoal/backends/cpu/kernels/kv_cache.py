@@ -2,7 +2,7 @@
 
 For each layer and KV head, a page has its 16 tokens' keys as [dimension][token] and then their values as
 [token][dimension], in float16. Either way a vector's lanes are outputs, so attention has no sum across lanes. Latent
-attention stores only the keys.
+attention stores only the keys. In q8_0 they are int8, and the keys and the values are each followed by their 16 scales.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.jit.code import Value
+from shoal.backends.jit.code import F32, I8, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
 from shoal.models.mixers import Heads
 
@@ -26,19 +26,35 @@ class HeadShape:
     group: int  # query heads for each KV head
     size: int
     latent_size: int | None = None
+    quantised: bool = False
 
     @staticmethod
     def of(heads: Heads) -> "HeadShape":
-        return HeadShape(heads.kv_count, heads.count // heads.kv_count, heads.size, heads.latent_size)
+        return HeadShape(
+            heads.kv_count, heads.count // heads.kv_count, heads.size, heads.latent_size, heads.kv_type == "q8_0"
+        )
 
     @property
     def value_size(self) -> int:
         return self.latent_size or self.size
 
     @property
+    def item_bytes(self) -> int:
+        return 1 if self.quantised else 2
+
+    @property
+    def code_bytes(self) -> int:
+        """Those of `key_bytes` that come before any scales."""
+        return PAGE * self.size * self.item_bytes
+
+    def load(self, v: Simd, address: Value, lanes: int = LANES) -> Value:
+        """Stored keys or values as float32, without their scales."""
+        return v.load(address, I8, lanes).to(F32) if self.quantised else v.load_f16(address, lanes)
+
+    @property
     def key_bytes(self) -> int:
         """The bytes of one head's keys in one page. Any values take as many."""
-        return PAGE * self.size * 2
+        return self.code_bytes + 4 * PAGE * self.quantised
 
 
 class KvCache(NamedTuple, Generic[T]):
@@ -107,14 +123,36 @@ def rope_and_store(
             continue
         page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
         key = _HeadReader(v, keys, row, head, heads.size, epsilons[1])
-        for start, x in key.rotated(entry, rotary_dims, heads.size):
-            halves, column = _to_float16(v, x), page + 2 * slot + 2 * PAGE * start
-            for lane in range(x.lanes):
-                v.store(column + 2 * PAGE * lane, halves.lane(lane))
+        item, scale_offset = heads.item_bytes, heads.code_bytes + 4 * slot
+        for start, codes in _encoded(v, heads, key.rotated(entry, rotary_dims, heads.size), page + scale_offset):
+            column = page + item * slot + item * PAGE * start
+            for lane in range(codes.lanes):
+                v.store(column + item * PAGE * lane, codes.lane(lane))
         if not heads.latent_size:
-            value = _HeadReader(v, values, row, head, heads.size, epsilons[2])
-            for start, x in value.rotated(entry, 0, heads.size):
-                v.store(page + slot * (2 * heads.size) + heads.key_bytes + 2 * start, _to_float16(v, x))
+            value, base = _HeadReader(v, values, row, head, heads.size, epsilons[2]), page + heads.key_bytes
+            for start, codes in _encoded(v, heads, value.rotated(entry, 0, heads.size), base + scale_offset):
+                v.store(base + slot * (item * heads.size) + item * start, codes)
+
+
+def _encoded(
+    v: Simd, heads: HeadShape, vectors: Iterator[tuple[Value, Value]], scale: Value
+) -> Iterator[tuple[Value, Value]]:
+    """A key's or a value's vectors as they are stored. In q8_0 it also stores their scale at the address `scale`."""
+    if not heads.quantised:
+        yield from ((start, _to_float16(v, x)) for start, x in vectors)
+        return
+    floats = v.scratch(4 * (heads.size + LANES))
+    v.store(floats + 4 * heads.size, v.zeros())
+    for start, x in vectors:
+        v.store(floats + 4 * start, x)
+    largest = v.constant(0, I32, LANES)  # as integers NaN is the largest magnitude, so it reaches the scale
+    for offset in range(0, 4 * heads.size, 4 * LANES):
+        largest = largest.at_least(v.load(floats + offset, I32, LANES) & 0x7FFFFFFF)
+    absmax = v.reduce(largest, Value.at_least).bitcast(F32)
+    v.store(scale, absmax * (1 / 127))
+    factor = (127.0 / absmax).where(absmax > 1e-30, 0.0)
+    for start, lanes in v.slices(heads.size):
+        yield start, v.round_to_int(v.load_f32(floats + 4 * start, lanes) * factor).to(I8)
 
 
 class _HeadReader:

@@ -43,6 +43,8 @@ class AttentionRecorder(BufferRecorder):
             raise ValueError("the cpu back end's attention has only RMS norms of whole heads")
         if heads.latent_size and heads.value_norm:
             raise ValueError("latent attention stores no values, so it can have no value norm")
+        if heads.latent_size and heads.kv_type != "f16":
+            raise ValueError("latent attention's cache is always float16")
         sources = []
         for x, norm, rotation in zip(
             (query, key, value), norms, (rope, rope and replace(rope, growth=None), None), strict=True
