@@ -35,7 +35,7 @@ def dependencies(roots):
     files, libraries, waiting = set(), set(), set(roots)
     while waiting:
         files.add(path := waiting.pop())
-        if path != PACKAGE / "_host.py":  # it only says where the caches are
+        if path.name not in ("_host.py", "_progress.py"):  # they only place the caches, and draw progress bars
             more_files, more_libraries = imports_of(path)
             waiting |= more_files - files
             libraries |= more_libraries

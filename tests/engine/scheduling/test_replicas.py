@@ -96,7 +96,7 @@ def test_answers_wait_while_no_replica_is_left_and_end_the_same_on_the_next(repl
     replicas.a.steps_left, replicas.b.steps_left = steps_left, steps_left + 5
     mailbox = replicas.start(prompts)
     wait_until(lambda: replicas.b.steps_left < 0 and replicas.runner.stats.waiting == 6)
-    replicas.a = CountingExecutor(replicas.a._stage, 260)
+    replicas.a = CountingExecutor(replicas.a.stage, 260)
     replicas.tell([replicas.a], None)
     assert [result.tokens for result in join(mailbox.take())] == expected
 

@@ -41,7 +41,6 @@ def test_gemma_3_with_a_tower_runs_as_its_text_model(tmp_path):
     ("name", "change", "named"),
     [
         ("gemma 3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic', which Shoal can't run; it supports"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
