@@ -35,7 +35,8 @@ def dependencies(roots):
     files, libraries, waiting = set(), set(), set(roots)
     while waiting:
         files.add(path := waiting.pop())
-        if path.name not in ("_host.py", "_progress.py"):  # they only place the caches, and draw progress bars
+        # These only place the caches, draw progress bars and fetch files.
+        if path.name not in ("_host.py", "_progress.py", "hub_client.py"):
             more_files, more_libraries = imports_of(path)
             waiting |= more_files - files
             libraries |= more_libraries

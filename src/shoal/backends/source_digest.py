@@ -7,7 +7,11 @@ from pathlib import Path
 from shoal.checkpoints.fingerprint import digest
 
 _PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = "numpy", "gguf", "safetensors"  # they supply constants, and read and convert the weights that a graph holds
+_LIBRARIES = (
+    "numpy",
+    "gguf",
+    "safetensors",
+)  # they supply constants, and read and convert the weights that a graph holds
 
 
 @cache

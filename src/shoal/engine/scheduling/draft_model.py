@@ -22,6 +22,7 @@ STEP_TOKENS = 256
 
 _KEPT = 384  # the tokens that it reads of a long prompt, and again each time that its context is full
 _MOST_DRAFTS = 6
+_OVERLAP = 0.55  # a step's first few drafts cost this share of the usual, since it waits on memory anyway
 _BUCKETS = 10
 
 
@@ -62,7 +63,8 @@ class ModelDrafter:
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         drafts = dict(self._ngrams.propose(sequences, price))
         # A draft must also pay for the step that makes it, and a long copy is better left to the n-grams.
-        threshold = price.threshold + self._step_seconds / price.step_seconds
+        verifying = _OVERLAP * price.threshold
+        threshold = verifying + self._step_seconds / price.step_seconds
         wanted = [each for each in sequences if each not in drafts or len(drafts[each].tokens) < 3]
         self._idle_steps += 1
         is_trial = self._idle_steps > 64  # the rates and the times are learnt only by drafting
@@ -71,7 +73,7 @@ class ModelDrafter:
         self._idle_steps = 0
         proposals = active = [_Proposal(self._slot_for(each, sequences), each) for each in wanted]
         for _ in range(min(_MOST_DRAFTS, MAX_STEP_DRAFTS // len(sequences))):
-            active = self._extend(active, price.threshold)
+            active = self._extend(active, verifying)
             if not (active := [each for each in active if each.chance * self._mean_acceptance >= threshold]):
                 break
         own = {each.sequence: Draft(each.tokens[: each.likely], partial(self._observe, each)) for each in proposals}
