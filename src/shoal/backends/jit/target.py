@@ -7,7 +7,8 @@ from functools import cache
 
 from llvmlite import binding as llvm
 
-from shoal.backends.jit.lowerings import Avx2, Avx512Vnni, AvxVnni, Neon
+from shoal.backends.jit.lowerings.arm import Neon
+from shoal.backends.jit.lowerings.x86 import Avx2, Avx512Vnni, AvxVnni
 from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})

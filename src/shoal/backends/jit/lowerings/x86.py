@@ -1,4 +1,4 @@
-"""The SIMD layer on x86-64 and on Arm."""
+"""The SIMD layer on x86-64."""
 
 from collections.abc import Sequence
 
@@ -79,19 +79,3 @@ class Avx512Vnni(AvxVnni):
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx512.pshuf.b.512", table, indices)
-
-
-class Neon(NativeSimd):
-    """AArch64 with the dot-product extension."""
-
-    register_bytes = 16
-    float_tile, integer_tile = 6, 4
-
-    def dot(self, total: Value, weights: Value, values: Value) -> Value:
-        return self.by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, weights, values)
-
-    def look_up(self, table: Sequence[int], indices: Value) -> Value:
-        return self.shuffle_table("llvm.aarch64.neon.tbl1.v16i8", table, indices)
-
-    def pause(self) -> None:
-        self.intrinsic("llvm.aarch64.hint", VOID, self.constant(1, I32))  # yield

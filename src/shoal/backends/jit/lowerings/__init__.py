@@ -1,0 +1,1 @@
+"""The SIMD layer for particular instruction sets, one module for each architecture."""
