@@ -8,9 +8,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shoal.backends.contract import Span
-from shoal.backends.cpu.batch import QueryChunks
-from shoal.backends.cpu.kernels.kv_cache import HeadShape
 from tests.backends.cpu import hand_built
 from tests.backends.cpu.support import CAPACITY, TARGETS, TOKENS, cpu_stage, logits, reference_stage, span
 
@@ -87,15 +84,6 @@ def test_128_latent_heads_run_on_a_small_stack(make):
     finally:
         threading.stack_size(usual)
     assert np.array_equal(np.concatenate(chunks), expected)
-
-
-@pytest.mark.parametrize(
-    ("kv_heads", "group", "threads", "tasks"), [(1, 8, 4, 4), (2, 4, 8, 4), (2, 4, 2, 2), (8, 4, 8, 8)]
-)
-def test_one_tokens_attention_is_shared_among_threads(kv_heads, group, threads, tasks):
-    chunks = QueryChunks(HeadShape(kv_heads, group, 128), step_tokens=16, threads=threads)
-    chunks.load([Span(100, [0], [], None)], tokens=1)
-    assert chunks.count[0] * kv_heads == tasks
 
 
 def test_a_page_that_a_window_still_covers_must_be_there(make):

@@ -1,7 +1,7 @@
 """A step's spans as the tables that kernels read."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -10,7 +10,7 @@ from shoal.backends.common.sizing import PAGE, Capacity
 from shoal.backends.contract import Span, check_span, image_rows, position_rows, rope_coordinates, rows_read
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.attention import QueryChunk, most_queries, query_unit
+from shoal.backends.cpu.kernels.attention.chunks import QueryChunks
 from shoal.backends.cpu.kernels.experts import Routing
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
@@ -50,46 +50,6 @@ class ExpertRows(RowCount):
         self.routing = Routing(chosen, weights, rows, tokens.rows_address, self.layout_address)
 
 
-class QueryChunks:
-    """A step's queries, cut into the tasks of the attention kernel. The cuts don't affect the result."""
-
-    def __init__(
-        self,
-        heads: HeadShape,
-        step_tokens: int,
-        threads: int,
-        *,
-        causal: bool = True,
-        bidirectional_pictures: bool = False,
-    ) -> None:
-        self._causal, self._bidirectional_pictures = causal, bidirectional_pictures
-        self._heads, self._threads, self._unit, self._most = heads, threads, query_unit(heads), most_queries(heads)
-        self.table = np.zeros(len(QueryChunk._fields) * step_tokens * heads.group // self._unit, np.uint32)
-        self.count = np.zeros(1, np.int64)
-
-    def load(self, spans: Sequence[Span], tokens: int) -> None:
-        # Each task reads its whole context, so tasks are as large as still leaves one for each thread.
-        units = tokens * self._heads.group * self._heads.kv_heads // self._unit
-        size = min(self._most, max(1, -(-units // self._threads)) * self._unit)
-        chunks, row, group = array("i"), 0, self._heads.group
-        for span in spans:
-            for start, stop, end in self._runs(span):
-                for first in range(start * group, stop * group, size):
-                    chunks.extend((row, first, min(size, stop * group - first), end))
-            row += len(span.tokens)
-        self.table[: len(chunks)] = chunks
-        self.count[0] = len(chunks) // len(QueryChunk._fields)
-
-    def _runs(self, span: Span) -> Iterator[tuple[int, int, int]]:
-        """The start and stop, within a span, of each run of tokens that have the same `QueryChunk.end`, and that."""
-        start = 0
-        for image in span.images if self._bidirectional_pictures else ():
-            yield start, image.offset, 0
-            start = image.offset + len(image.rows)
-            yield image.offset, start, span.start + start
-        yield start, len(span.tokens), 0 if self._causal else span.start + len(span.tokens)
-
-
 class Batch:
     """The inputs of a step, at fixed addresses, so that recorded calls can refer to them."""
 
@@ -103,7 +63,7 @@ class Batch:
         self.expert_rows = cache(ExpertRows)  # layers that are alike share one
         self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
         self._row_info = np.zeros(2 * step_tokens, np.uint32)
-        self._query_chunks: dict[tuple[HeadShape, bool], QueryChunks] = {}
+        self._query_chunks: dict[tuple[HeadShape, int | None, bool], QueryChunks] = {}
         self._pools = {
             index: KvPool(model, layers, capacity, group, index)
             for index, group in enumerate(self.layout.groups)
@@ -138,12 +98,13 @@ class Batch:
             self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
         return memory.address(self._rope_tables[rope])
 
-    def query_chunks(self, heads: HeadShape, *, bidirectional_pictures: bool) -> QueryChunks:
-        if (key := (heads, bidirectional_pictures)) not in self._query_chunks:
+    def query_chunks(self, heads: HeadShape, window: int | None, *, bidirectional_pictures: bool) -> QueryChunks:
+        if (key := (heads, window, bidirectional_pictures)) not in self._query_chunks:
             self._query_chunks[key] = QueryChunks(
                 heads,
                 self.all_rows.capacity,
                 self._threads,
+                window=window,
                 causal=self.spec.causal,
                 bidirectional_pictures=bidirectional_pictures,
             )

@@ -1,4 +1,4 @@
-"""The attention operator: one call that norms, rotates and stores, and one that attends."""
+"""The attention operator: a call that norms, rotates and stores, one that attends, and one that merges partitions."""
 
 from dataclasses import replace
 
@@ -6,8 +6,10 @@ import numpy as np
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.kernels import attention as attention_kernels
 from shoal.backends.cpu.kernels import kv_cache
+from shoal.backends.cpu.kernels.attention import tasks
+from shoal.backends.cpu.kernels.attention.chunks import PARTIAL_BYTES
+from shoal.backends.cpu.kernels.attention.masks import Mask
 from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
 from shoal.models.mixers import Heads
 
@@ -18,21 +20,20 @@ class AttentionRecorder(BufferRecorder):
         batch, shape, pages = self._batch, kv_cache.HeadShape.of(heads), self._program.struct(self._batch.cache(layer))
         self._rope_and_store(query, key, value, heads, pages)
         out = self.buffer(query.rows, heads.count * heads.value_size)
-        chunks = batch.query_chunks(shape, bidirectional_pictures=heads.bidirectional_pictures)
-        bias = heads.position_bias
-        mask = attention_kernels.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
-        tables = pages, memory.address(chunks.table), memory.address(chunks.count)
+        chunks = batch.query_chunks(shape, heads.window, bidirectional_pictures=heads.bidirectional_pictures)
+        bias, partials = heads.position_bias, self._program.allocate(PARTIAL_BYTES)
+        mask = Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
         sinks = self._vector([heads.sinks], [heads.count])
         # The kernel reads a page's biases at once, which may pass the table's end.
         biases = self._program.keep(np.pad(bias.dense().ravel(), (0, PAGE))) if bias else 0
-        self._program.call(
-            self._kernel(attention_kernels.attention, heads=shape, mask=mask),
-            attention_kernels.AttentionArguments(
-                *tables, sinks, biases, query.address, query.stride, out.address, out.stride
-            ),
-            count=memory.address(chunks.count),
-            tasks_per_count=shape.kv_heads,
-        )
+        operands = pages, sinks, biases, query.address, query.stride, out.address, out.stride, partials.address
+        for kernel, table in (
+            (self._kernel(tasks.attention, heads=shape, mask=mask), chunks.chunks),
+            (self._kernel(tasks.merge_partitions, heads=shape), chunks.split_queries),
+        ):
+            count = memory.address(table.count)
+            arguments = tasks.AttentionArguments(memory.address(table.entries), count, *operands)
+            self._program.call(kernel, arguments, count=count, tasks_per_count=shape.kv_heads)
         return out
 
     def _rope_and_store(
