@@ -119,3 +119,10 @@ def latent(make, count=5, rotary=6, latent_size=42):
 def wide_latent(make):
     """DeepSeek V3's own attention sizes."""
     return latent(make, count=128, rotary=64, latent_size=512)
+
+
+def one_head(make, kv_type):
+    """Cheap enough for a long context under an emulator."""
+    heads = Heads(count=1, kv_count=1, size=32, scale=0.2, rope=_rope(32), kv_type=kv_type)
+    layer = Layer(mixer=_attention(make, "BF16", 32, heads), mlp=make.mlp("Q4_0", 32, 32))
+    return _model(make, 32, [layer], context=4096)
