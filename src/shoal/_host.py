@@ -2,13 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from functools import cache
 from pathlib import Path
 
 import platformdirs
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
@@ -19,8 +21,7 @@ def home() -> Path:
 def usable_cores() -> int:
     """Physical cores within this process's affinity mask and its cgroups' CPU quotas."""
     if hasattr(os, "sched_getaffinity"):
-        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({_read(Path(siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+        cores = len(physical_cores())
     else:
         cores = psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders("cpu"):
@@ -28,6 +29,27 @@ def usable_cores() -> int:
         if all(field.isdigit() for field in fields):
             cores = min(cores, math.ceil(int(fields[0]) / int(fields[1])))
     return max(cores, 1)
+
+
+def physical_cores() -> list[set[int]]:
+    """The logical CPUs of each physical core within the affinity mask. Linux only."""
+    cores: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores.setdefault(_siblings(cpu), set()).add(cpu)
+    return list(cores.values())
+
+
+def busy_seconds(cpus: Set[int]) -> float:
+    """The time that some logical CPUs have spent running any process. Linux only."""
+    names = {f"cpu{cpu}" for cpu in cpus}
+    rows = (line.split(maxsplit=4) for line in _read(Path("/proc/stat")).splitlines())
+    return sum(int(ticks) for row in rows if row and row[0] in names for ticks in row[1:4]) / os.sysconf("SC_CLK_TCK")
+
+
+def numa_nodes() -> list[int]:
+    """The NUMA nodes of the CPUs within the affinity mask. Linux only."""
+    links = (link for cpu in os.sched_getaffinity(0) for link in (_CPUS / f"cpu{cpu}").glob("node[0-9]*"))
+    return sorted({int(link.name.removeprefix("node")) for link in links})
 
 
 def free_memory() -> int:
@@ -44,6 +66,11 @@ def free_memory() -> int:
 
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+@cache
+def _siblings(cpu: int) -> str:
+    return _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

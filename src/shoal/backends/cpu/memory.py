@@ -1,7 +1,10 @@
 """Aligned memory that the operating system commits on first use."""
 
+import ctypes
 import mmap
+import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._errors import OutOfMemoryError
-from shoal._host import format_bytes
+from shoal._host import format_bytes, numa_nodes
 from shoal.checkpoints.blocks import Bytes
 
 _HUGE_PAGE = 2 << 20
+_NUMA_SYSCALLS = {"x86_64": (237, 239), "aarch64": (235, 236)}  # mbind and get_mempolicy, which libc doesn't wrap
+_MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
 
 
 def allocate(size: int) -> Bytes:
@@ -31,8 +36,26 @@ def allocate(size: int) -> Bytes:
         with suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(region, np.uint8)
+    if sys.platform == "linux" and alignment == _HUGE_PAGE and len(nodes := numa_nodes()) > 1:
+        interleave(whole, nodes)
     start = -address(whole) % alignment
     return whole[start : start + size]
+
+
+def interleave(region: Bytes, nodes: Sequence[int]) -> bool:
+    """Spread untouched pages evenly over NUMA nodes. False if the system refuses, or numactl has set a policy.
+
+    Left alone, a page lies on the node that touched it first, and that node's memory may serve all the threads.
+    """
+    if not (numbers := _NUMA_SYSCALLS.get(platform.machine())):
+        return False
+    mbind, get_mempolicy = numbers
+    syscall, policy = ctypes.CDLL(None).syscall, np.zeros(1, np.int32)
+    syscall.argtypes = [ctypes.c_long] * 7
+    if syscall(get_mempolicy, address(policy), 0, 0, 0, 0, 0) or policy[0] != _MPOL_DEFAULT:
+        return False
+    mask = np.packbits(np.isin(np.arange((max(nodes) // 64 + 1) * 64), nodes), bitorder="little")
+    return not syscall(mbind, address(region), region.size, _MPOL_INTERLEAVE, address(mask), 8 * mask.size + 1, 0)
 
 
 def address(array: NDArray[Any]) -> int:

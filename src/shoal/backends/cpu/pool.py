@@ -7,52 +7,51 @@ import threading
 import numpy as np
 
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.kernels.replay import PoolState, replay
+from shoal.backends.cpu.kernels.replay import PoolState, ThreadState, replay, stop
+from shoal.backends.cpu.pinning import Pinning
 from shoal.backends.jit.compiler import Compiler
+
+# Python's C locks are on every platform, and need no GIL.
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_release = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_release_lock", ctypes.pythonapi))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", ctypes.pythonapi))
 
 
 class ThreadPool:
-    """The caller of `run` and `threads - 1` workers, which sleep when there is no work."""
+    """The caller of `run` and `threads - 1` workers. These sleep and wake in compiled code, and never take the GIL."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self._replay = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(compiler.address(replay))
-        self._state = memory.allocate(256).view(np.int64)
-        self._state[PoolState.THREADS // 8] = threads
-        self._state[PoolState.YIELD // 8] = _yield_function()
+        self._replay = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(compiler.address(replay))
+        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiler.address(stop))
+        self._state = memory.allocate(PoolState.FIRST_THREAD + threads * ThreadState.SIZE).view(np.int64)
         self._address = memory.address(self._state)
-        self._closed = False
-        self._wakeups = [threading.Lock() for _ in range(threads - 1)]  # released to wake a worker
-        self._workers = [
-            threading.Thread(target=self._work, args=(wakeup,), name="shoal-kernels", daemon=True)
-            for wakeup in self._wakeups
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._state[PoolState.THREADS // 8] = threads
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        functions = {PoolState.YIELD: give_way, PoolState.ACQUIRE: _acquire, PoolState.RELEASE: _release}
+        for offset, function in functions.items():
+            self._state[offset // 8] = ctypes.cast(function, ctypes.c_void_p).value
+        self._locks = [_new_lock() for _ in range(1, threads)]
+        self._workers: list[threading.Thread] = []
+        for thread, lock in enumerate(self._locks, 1):
+            _acquire(lock, 1)
+            self._state[(PoolState.FIRST_THREAD + thread * ThreadState.SIZE + ThreadState.LOCK) // 8] = lock
+            self._workers.append(threading.Thread(target=self._work, args=(thread,), name="shoal-kernels", daemon=True))
+            self._workers[-1].start()
+        self._pinning = Pinning(self._workers)
 
     def run(self, calls: int) -> None:
         """Replay the list of calls at an address. ctypes drops the GIL until it ends."""
-        self._wake()
-        self._replay(self._address, calls)
+        self._pinning.review()
+        self._replay(self._address, 0, calls)
 
     def close(self) -> None:
-        self._closed = True
-        self._wake()
-        for worker in self._workers:
-            worker.join()
+        self._stop(self._address)
+        while self._workers:
+            self._workers.pop().join()
+        while self._locks:
+            _release(lock := self._locks.pop())
+            _free_lock(lock)
 
-    def _wake(self) -> None:
-        for wakeup in self._wakeups:
-            if wakeup.locked():
-                wakeup.release()
-
-    def _work(self, wakeup: threading.Lock) -> None:
-        while wakeup.acquire() and not self._closed:
-            self._replay(self._address, 0)
-
-
-def _yield_function() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    def _work(self, thread: int) -> None:
+        self._replay(self._address, thread, 0)
