@@ -97,6 +97,7 @@ def script(monkeypatch):
             return tokens[position - starts.setdefault((readout.seed, readout.choice), position)]
 
         monkeypatch.setattr(Sampler, "sample", sample)
+        monkeypatch.setattr(Sampler, "sample_rows", lambda *_: {})
 
     return say
 

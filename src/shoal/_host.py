@@ -20,10 +20,7 @@ def home() -> Path:
 
 def usable_cores() -> int:
     """Physical cores within this process's affinity mask and its cgroups' CPU quotas."""
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(physical_cores())
-    else:
-        cores = psutil.cpu_count(logical=False) or 1
+    cores = len(physical_cores()) if hasattr(os, "sched_getaffinity") else psutil.cpu_count(logical=False) or 1
     for folder in _cgroup_folders("cpu"):
         fields = _read(folder / "cpu.max").split() or [_read(folder / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if all(field.isdigit() for field in fields):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,9 +62,13 @@ class Readout:
     @property
     def is_plain(self) -> bool:
         """One token, drawn from the logits as they are, with nothing reported."""
-        params = self.params
-        processed = params.needs_history or params.bias or self.masks
-        return self.samples == 1 and not (self.targets or processed or self.pooling) and params.logprobs is None
+        is_more = self.targets or self.is_processed or self.pooling
+        return self.samples == 1 and not is_more and self.params.logprobs is None
+
+    @property
+    def is_processed(self) -> bool:
+        """Whether a penalty, a bias or a mask changes the logits before the draw."""
+        return bool(self.params.needs_history or self.params.bias or self.masks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +173,22 @@ class SamplingStage(Protocol):
 
     def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
         """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't finite."""
+
+
+class KernelTasks(NamedTuple):
+    """The addresses of a compiled kernel(arguments, first, last) and of its arguments."""
+
+    kernel: int
+    arguments: int
+    tasks: int
+    grain: int  # the fewest tasks that are worth giving to a thread
+
+
+class ThreadedStage(Protocol):
+    """A stage that lends its threads, so that sampling runs on all of them."""
+
+    def run_kernels(self, calls: Sequence[KernelTasks]) -> None:
+        """Each call starts when the one before has ended."""
 
 
 class Executor(Protocol):

@@ -1,5 +1,4 @@
 import math
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.backends.contract import Readout, SamplingParams
-from shoal.backends.sampling import sampler
+from shoal.backends.sampling.drawer import Drawer
 from shoal.backends.sampling.sampler import Sampler, SamplingError
 from shoal.backends.sampling.top_k import TopK
 
@@ -52,10 +51,11 @@ def test_tokens_come_as_often_as_they_should(options, temperature):
 )
 def test_truncation_keeps_the_tokens_that_a_full_sort_keeps(seed, size, spread, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
-    with patch.object(sampler, "_draw", wraps=sampler._draw) as draw:
-        token = choose(logits, temperature=1.0, top_k=top_k, top_p=top_p, min_p=min_p)
-    weights, expected = draw.call_args.args[0], plain_distribution(logits, 1.0, top_k, top_p, min_p)
-    assert expected[token] > 0
+    drawer, expected = Drawer(size), plain_distribution(logits, 1.0, top_k, top_p, min_p)
+    (last,) = drawer.draw(logits[None], [(0, SamplingParams(1.0, top_k, top_p, min_p), 1.0)])
+    assert last == expected.nonzero()[0][-1]
+    values, candidates = (array[0] for array in drawer._memory[2:])
+    weights = values[: candidates.tolist().index(last) + 1]
     np.testing.assert_allclose(weights[weights > 0] / weights.sum(), expected[expected > 0], rtol=1e-4)
 
 

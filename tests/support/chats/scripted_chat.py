@@ -59,6 +59,7 @@ class ScriptedChat:
 
         monkeypatch.setattr(Service, "generate", scripted_generate)
         monkeypatch.setattr(Sampler, "sample", sample)
+        monkeypatch.setattr(Sampler, "sample_rows", lambda *_: {})
 
     @property
     def prompt(self):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import LOGIT_ROWS, Span
+from shoal.backends.contract import LOGIT_ROWS, KernelTasks, Span
 from shoal.backends.cpu.batch import Batch, RowCount
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
@@ -90,6 +90,9 @@ class CpuStage:
         self._head_input[: len(rows)] = rows
         self._pool.run(self._head_calls)
         return self._logits[: len(rows)]
+
+    def run_kernels(self, calls: Sequence[KernelTasks]) -> None:
+        self._pool.run_once(calls)
 
     def close(self) -> None:
         self._pool.close()

@@ -18,7 +18,7 @@ Operand: TypeAlias = "Value | int | float"
 Struct = TypeVar("Struct")
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32, VOID = ir.HalfType(), ir.FloatType(), ir.VoidType()
+F16, F32, F64, VOID = ir.HalfType(), ir.FloatType(), ir.DoubleType(), ir.VoidType()
 
 
 def vector(element: Type, lanes: int) -> Type:
@@ -79,7 +79,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element in (F16, F32)
+        return self.element in (F16, F32, F64)
 
     def type_with(self, element: Type) -> Type:
         """The type with this value's lane count and another element type."""
@@ -120,7 +120,7 @@ class Value:
         wider = _width(element) > _width(self.element)
         if self.is_float:
             emit = self.builder.fpext if wider else self.builder.fptrunc
-        elif element == F32:
+        elif element in (F32, F64):
             emit = self.builder.sitofp
         else:
             emit = (self.builder.sext if signed else self.builder.zext) if wider else self.builder.trunc
@@ -147,7 +147,7 @@ def concat(parts: Sequence[Value]) -> Value:
 
 
 def _width(element: Type) -> int:
-    return 16 if element == F16 else 32 if element == F32 else int(element.width)
+    return 16 if element == F16 else 32 if element == F32 else 64 if element == F64 else int(element.width)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ from typing import cast
 
 import numpy as np
 
-from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage
+from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage, ThreadedStage
 from shoal.backends.sampling.pooling import read_pooled
-from shoal.backends.sampling.sampler import Sampler, SamplingError, uniform
+from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
 
 _EMPTY_RESULT = SpanResult()
+
+_LogitRow = tuple[Floats, int | None]  # with its token, if the stage's threads have drawn that
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
@@ -53,10 +55,7 @@ def _draw_on_device(stage: SamplingStage, spans: Sequence[Span], rows: Floats, s
 
 
 def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
-    logits = (
-        row for start in range(0, len(rows), LOGIT_ROWS) for row in stage.logits(rows[start : start + LOGIT_ROWS])
-    )
-    results = []
+    logits, results = _logit_rows(stage, sampler, spans, rows), []
     for span in spans:
         if span.readout is None:
             results.append(_EMPTY_RESULT)
@@ -71,14 +70,28 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
     return results
 
 
-def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[Floats]) -> SpanResult:
+def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> Iterator[_LogitRow]:
+    sampled: list[SampledRow | None] = []
+    for span in spans:
+        if readout := span.readout:
+            end = span.start + len(span.tokens) + 1
+            sampled += [None] * len(readout.targets)
+            sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
+    for start in range(0, len(rows), LOGIT_ROWS):
+        logits, drawn = stage.logits(rows[start : start + LOGIT_ROWS]), {}
+        if hasattr(stage, "run_kernels"):
+            drawn = sampler.sample_rows(cast(ThreadedStage, stage), logits, sampled[start : start + LOGIT_ROWS])
+        yield from ((row, drawn.get(index)) for index, row in enumerate(logits))
+
+
+def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[_LogitRow]) -> SpanResult:
     alternatives = readout.params.logprobs
-    scores = [sampler.score(next(logits), target, alternatives or 0) for target in readout.targets]
+    scores = [sampler.score(next(logits)[0], target, alternatives or 0) for target in readout.targets]
     tokens: list[int] = []
     logprobs: list[Logprob] = []
     # `following` is the index within the span of the token that each row predicts.
-    for following, row in enumerate(logits, len(span.tokens) - readout.samples + 1):
-        tokens.append(sampler.sample(row, readout, span.start + following, tokens))
+    for following, (row, drawn) in enumerate(logits, len(span.tokens) - readout.samples + 1):
+        tokens.append(sampler.sample(row, readout, span.start + following, tokens) if drawn is None else drawn)
         if alternatives is not None:
             logprobs.append(sampler.score(row, tokens[-1], alternatives))
         if following < len(span.tokens) and tokens[-1] != span.tokens[following]:

@@ -6,17 +6,22 @@ import struct
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shoal.backends.contract import Logprob, Readout, SamplingParams
-from shoal.backends.sampling.softmax import BUCKET, Softmax
+from shoal.backends.contract import Logprob, Readout, ThreadedStage
+from shoal.backends.sampling.draw import ALL_BANNED, NOT_NUMBERS
+from shoal.backends.sampling.drawer import Drawer
+from shoal.backends.sampling.softmax import Softmax
 from shoal.backends.sampling.top_k import TopK
 from shoal.checkpoints.blocks import Floats
 
+SampledRow = tuple[Readout, int]  # a readout that is not processed, and the position of the token to draw
+
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
-_Tokens = NDArray[np.int64]
-_Weights = Floats | NDArray[np.float64]
+_ERRORS = {
+    ALL_BANNED: "logit_bias, ignore_eos and the output's constraint together allow no token; relax one",
+    NOT_NUMBERS: "the model gave logits that are not numbers; its weights may be damaged",
+}
 
 
 class SamplingError(Exception):
@@ -31,27 +36,23 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
-        self._softmax, self._top_k = Softmax(vocabulary), TopK(vocabulary)
+        self._drawer, self._softmax, self._top_k = Drawer(vocabulary), Softmax(vocabulary), TopK(vocabulary)
 
     def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
-        params = readout.params
-        if params.needs_history or params.bias or readout.masks:
+        if readout.is_processed:
             _argmax(logits)  # a mask must not hide broken logits
             logits = _processed_logits(logits, readout, accepted)
-        best = _argmax(logits)
-        if params.temperature == 0 or params.top_k == 1:
-            return best
-        quantile = uniform(readout.seed, readout.choice, position + readout.position_offset)
-        if params.top_k:
-            tokens = self._top_k.find(logits, params.top_k)
-            gaps = np.subtract(logits[tokens], logits[best], dtype=np.float64)
-            return _draw_truncated(params, quantile, tokens, np.exp(gaps * min(1 / params.temperature, 1e30)), None)
-        self._softmax.compute(logits, logits[best], params.temperature)
-        if params.top_p < 1 or params.min_p > 0:
-            return _draw_truncated(params, quantile, *self._nucleus_candidates(params))
-        bucket, quantile = _draw(self._softmax.bucket_sums, quantile)
-        return bucket * BUCKET + _draw(self._softmax.weights[bucket * BUCKET : (bucket + 1) * BUCKET], quantile)[0]
+        (token,) = self._drawer.draw(logits[None], [(0, readout.params, _quantile(readout, position))])
+        if token < 0:
+            raise SamplingError(_ERRORS[token])
+        return token
+
+    def sample_rows(self, stage: ThreadedStage, logits: Floats, rows: Sequence[SampledRow | None]) -> dict[int, int]:
+        """What `sample` would give, by row, on the stage's threads. Rows that are None or would raise are left out."""
+        draws = [(index, row[0].params, _quantile(*row)) for index, row in enumerate(rows) if row]
+        tokens = self._drawer.draw(logits, draws, stage.run_kernels) if draws else []
+        return {draw[0]: token for draw, token in zip(draws, tokens, strict=True) if token >= 0}
 
     def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
         peak = float(logits[_argmax(logits)])
@@ -64,47 +65,16 @@ class Sampler:
         logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
         return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
 
-    def _nucleus_candidates(self, params: SamplingParams) -> tuple[_Tokens, Floats, float]:
-        """Tokens that include all that top-p and min-p keep, their weights, and the weight of the whole row."""
-        every = self._softmax.weights
-        total = float(self._softmax.bucket_sums.sum(dtype=np.float64))
-        floors = [max(floor, params.min_p) for floor in (1e-3, 1e-5, 0.0)] if params.top_p < 1 else [params.min_p]
-        for floor in floors:
-            tokens = (every >= floor).nonzero()[0]
-            weights = every[tokens]
-            if floor == floors[-1] or weights.sum(dtype=np.float64) >= params.top_p * total:
-                break
-        return tokens, weights, total
 
-
-def _draw_truncated(
-    params: SamplingParams, quantile: float, tokens: _Tokens, weights: _Weights, total: float | None
-) -> int:
-    """Top-p is a share of `total`, or of what top-k keeps. A token that ties with a survivor survives."""
-    cutoff = params.min_p
-    if params.top_k or params.top_p < 1:
-        ranked = np.sort(weights)[::-1][: params.top_k or None]
-        mass = ranked.cumsum(dtype=np.float64)
-        last = int(mass.searchsorted(params.top_p * (total or mass[-1])))
-        cutoff = max(cutoff, float(ranked[min(last, len(ranked) - 1)]))
-    return int(tokens[_draw(weights * (weights >= cutoff), quantile)[0]])
+def _quantile(readout: Readout, position: int) -> float:
+    return uniform(readout.seed, readout.choice, position + readout.position_offset)
 
 
 def _argmax(logits: Floats) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
-    if logits[best] == -np.inf:
-        raise SamplingError("logit_bias, ignore_eos and the output's constraint together allow no token; relax one")
     if not math.isfinite(logits[best]):
-        raise SamplingError("the model gave logits that are not numbers; its weights may be damaged")
+        raise SamplingError(_ERRORS[ALL_BANNED if logits[best] == -np.inf else NOT_NUMBERS])
     return best
-
-
-def _draw(weights: _Weights, quantile: float) -> tuple[int, float]:
-    """An index chosen in proportion to `weights`, and the quantile within that index's share. A 0 is never chosen."""
-    mass = weights.cumsum(dtype=np.float64)
-    point = min(quantile, 1 - 1e-12) * float(mass[-1])
-    index = int(mass.searchsorted(point, side="right"))
-    return index, max(0.0, 1 - (float(mass[index]) - point) / float(weights[index]))
 
 
 def _processed_logits(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:

@@ -16,6 +16,11 @@ BUCKET = 256  # tokens
 _NEGLIGIBLE = -100.0  # weights under 2**this are 0
 
 
+def softmax_weights(v: Simd, logits: Value, peak: Value, scale: Value) -> Value:
+    exponent = (logits - peak) * scale
+    return v.exp2(exponent).where(exponent > _NEGLIGIBLE, 0.0)
+
+
 def softmax(v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: Value, sums: Value) -> None:
     """row = 2**((row - peak) x scale), with each bucket's sum."""
     peak, scale = (bits.to(I32).bitcast(F32) for bits in (peak_bits, scale_bits))
@@ -23,8 +28,7 @@ def softmax(v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: V
         total = v.variable(v.zeros())
         first = row + bucket * (4 * BUCKET)
         for place in v.range(first, first + 4 * BUCKET, 4 * LANES):
-            exponent = (v.load_f32(place) - peak) * scale
-            weights = v.exp2(exponent).where(exponent > _NEGLIGIBLE, 0.0)
+            weights = softmax_weights(v, v.load_f32(place), peak, scale)
             v.store(place, weights)
             total.set(total.get() + weights)
         v.store(sums + bucket * 4, v.reduce(total.get(), Value.__add__))

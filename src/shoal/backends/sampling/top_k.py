@@ -1,4 +1,4 @@
-"""Narrows a row of logits to a few candidates that include the top k, to save a softmax of the whole row."""
+"""Narrows a row of logits to a few candidates that include the top k, to save a sort of the whole row."""
 
 import ctypes
 import math
@@ -12,21 +12,23 @@ from shoal.backends.jit.simd import LANES, Simd
 from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.blocks import Floats
 
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 
 
-def top_k_candidates(v: Simd, row: Value, length: Value, groups: Value, out: Value) -> None:
-    """Writes a count to `out`, then the tokens whose logits reach a floor.
-
-    The floor is the least of the maxima of groups x LANES disjoint subsets, so at least that many tokens reach it.
-    """
+def top_k_floor(v: Simd, row: Value, length: Value, groups: Value) -> Value:
+    """The least of the maxima of groups x LANES disjoint subsets. That many tokens reach it, or all allowed ones."""
     whole, lowest = length // LANES * LANES, v.variable(v.constant(math.inf, F32, LANES))
     for group in v.range(0, groups):
-        highest = v.variable(v.constant(_LOWEST, F32, LANES))
+        highest = v.variable(v.constant(LOWEST, F32, LANES))
         for index in v.range(0, (whole // LANES - group + groups - 1) // groups):
             highest.set(highest.get().at_least(v.load_f32(row + (index * groups + group) * (4 * LANES))))
         lowest.set(lowest.get().at_most(highest.get()))
-    floor, count = v.reduce(lowest.get(), Value.at_most), v.variable(0)
+    return v.reduce(lowest.get(), Value.at_most)
+
+
+def top_k_candidates(v: Simd, row: Value, length: Value, groups: Value, out: Value) -> None:
+    """Writes a count to `out`, then the tokens whose logits reach `top_k_floor`."""
+    floor, whole, count = top_k_floor(v, row, length, groups), length // LANES * LANES, v.variable(0)
 
     def take(first: Value, last: Value) -> None:
         for token in v.range(first, last):
