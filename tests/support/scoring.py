@@ -26,3 +26,12 @@ def engine_logprobs(path, **options):
     with shoal.Engine(path, **{"ctx_size": 320, "quant": "none", "threads": 1} | options) as engine:
         (result,) = engine.generate(TOKENS, shoal.Sampling(max_tokens=0, prompt_logprobs=True))
     return np.array([each.logprob for each in result.prompt_logprobs])
+
+
+def reference_hidden(model, tokens, given=None):
+    """Each token's row after the final norm, and its logits."""
+    layers = range(model.spec.layers)
+    stage = ReferenceStage(model, layers, CacheLayout(len(tokens), (CacheGroup(tuple(layers), None, 1),), 1))
+    span = Span(0, tokens, [[0]], Readout(SamplingParams(), samples=len(tokens)), state=StateUse(None, ()))
+    rows = stage.forward([span], given)
+    return stage.norm(rows, model.final_norm), stage.logits(rows)

@@ -11,7 +11,7 @@ from shoal.engine.loop import StepLoop
 from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.request import RequestHandle
-from shoal.engine.scheduling.drafts import NgramDrafter, NoDrafter
+from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
@@ -97,9 +97,10 @@ class Harness:
             budget=lambda _: Budget(budget, budget),
             draft_threshold=lambda _: 0.01,
             decode_seconds=lambda _: 1.0,
+            verifying_seconds=lambda *_: 0.0,
             observe=lambda *_, **__: None,
         )
-        self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else NoDrafter(), parallel)
+        self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else Drafter(), parallel)
         self.loop.router.set_executors([self.executor], None)
         self.scheduler = self.loop.router.replicas[0].scheduler
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from shoal._errors import ShoalError, first_line
 from shoal.backends.contract import ExecutorLostError, Span, SpanResult
@@ -42,7 +43,8 @@ class Stepper:
         threshold = replica.pacer.draft_threshold(len(plan)) if only_decodes else 1.0
         drafts: Mapping[Sequence, Draft] = {}
         if threshold < 1:
-            price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)))
+            verifying = partial(replica.pacer.verifying_seconds, len(plan))
+            price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)), verifying)
             drafts = self._drafter.propose([each.sequence for each in plan], price)
             began = time.perf_counter()  # a draft model's time is no part of the step's
         spans: dict[Sequence, Span] = {}
@@ -63,7 +65,7 @@ class Stepper:
             cost = sum(budget.cost_of(span.start, len(span.tokens)) for span in batch)
             self._stats.batch_size.observe(len(batch))
             self._stats.drafted_tokens += token_count - sum(each.count for each in plan)
-            future = replica.executor.submit(batch)
+            future = self._drafter.submit(replica.executor, {each.sequence: spans[each.sequence] for each in plan})
             replica.in_flight.append(PendingStep(plan, drafts, token_count, cost, began, future))
             if not future.done():
                 future.add_done_callback(lambda _: self._on_result())
@@ -76,7 +78,7 @@ class Stepper:
             return self._recover(replica, step, error)
         now = time.perf_counter()
         seconds, replica.last_step_end = now - max(step.began, replica.last_step_end), now
-        replica.pacer.observe(seconds, step.cost, spans=len(step.plan), tokens=step.tokens)
+        replica.pacer.observe(seconds, step.cost, spans=len(step.plan), tokens=step.tokens, drafted=bool(step.drafts))
         self._stats.steps, self._stats.step_seconds = self._stats.steps + 1, seconds
         for scheduled, result in zip(step.plan, step.future.result(), strict=True):
             if scheduled.is_current:

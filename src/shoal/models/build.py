@@ -1,5 +1,6 @@
 """From a checkpoint to a model."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -25,6 +26,8 @@ from shoal.models.retrieval.encoder_config import ENCODERS, GGUF_ENCODERS
 from shoal.models.retrieval.encoders import build_encoder
 from shoal.models.spec import Layer, Model, PictureSpec, tensors_in
 
+log = logging.getLogger(__name__)
+
 Quant = Literal["q8_0", "q4_0", "none"]
 
 _IN_GGUF = {each: name for name, family in FAMILIES.items() for each in (family.gguf, *family.gguf_aliases) if each}
@@ -44,20 +47,23 @@ _DEFAULTS = {
 }
 
 
-def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None) -> Model:
+def build_model(
+    checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None, *, mtp: bool = False
+) -> Model:
     """Check a checkpoint against its family. A language model's safetensors become Q8_0 unless `quant` says otherwise.
 
     An embedder or a reranker keeps its weights as they are stored, whatever `quant` says.
     `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
+    With `mtp`, the model comes with any multi-token prediction head that can be read.
     """
     try:
-        model = _read(checkpoint, ctx_size, tower=True)
+        model = _read(checkpoint, ctx_size, tower=True, mtp=mtp)
     except CheckpointError as error:
         # Where a family's text model is of use alone, a tower that can't run doesn't stop it.
         kind = checkpoint.metadata.get("model_type")
         if not (isinstance(kind, str) and kind in {*TOWERS, *GRID_TOWERS} and FAMILIES[_WRAPPERS[kind]].unused):
             raise
-        model = _read(checkpoint, ctx_size, tower=False).text_only(f"its vision tower is left out: {error}")
+        model = _read(checkpoint, ctx_size, tower=False, mtp=mtp).text_only(f"its vision tower is left out: {error}")
     if not isinstance(model.spec.readout, Sample):
         return model  # even eight bits move the embeddings of the shortest texts by more than a cosine of 0.999
     if not checkpoint.takes_quant and quant not in (None, "none"):
@@ -69,7 +75,7 @@ def build_model(checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: in
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
 
 
-def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool) -> Model:
+def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool, mtp: bool) -> Model:
     tensors = TensorLoader(checkpoint)
     if checkpoint.kind == "gguf":
         key, names = "general.architecture", [*_IN_GGUF, GGUF_EMBEDDING_GEMMA, *GGUF_ENCODERS]
@@ -78,8 +84,8 @@ def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool) -> Model
 
     def language_model(own: Checkpoint) -> Model:
         if own.kind == "gguf":
-            return _from_gguf(own, tensors, ctx_size)
-        return _from_safetensors(own, tensors, ctx_size, tower=tower)
+            return _from_gguf(own, tensors, ctx_size, mtp=mtp)
+        return _from_safetensors(own, tensors, ctx_size, tower=tower, mtp=mtp)
 
     kind = _supported(checkpoint, checkpoint.metadata.get(key), names)
     if kind in (*ENCODERS, *GGUF_ENCODERS):
@@ -99,12 +105,12 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
     return name
 
 
-def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None) -> Model:
+def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool) -> Model:
     name = checkpoint.metadata["general.architecture"]
     Config(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
     family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
     config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
-    return _with_mmproj(_build(name, family, config, tensors, ctx_size), checkpoint)
+    return _with_mmproj(_build(name, family, config, tensors, ctx_size, mtp=mtp), checkpoint)
 
 
 def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
@@ -131,7 +137,9 @@ def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -
     return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
 
 
-def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool) -> Model:
+def _from_safetensors(
+    checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool, mtp: bool
+) -> Model:
     kind = checkpoint.metadata["model_type"]
     whole = own = Config(checkpoint.path, checkpoint.metadata)
     name = kind
@@ -145,7 +153,7 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
         config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
     if not tower:
         tensors.skip(*FAMILIES[name].unused)
-    model = _build(kind, FAMILIES[name], config, tensors, ctx_size)
+    model = _build(kind, FAMILIES[name], config, tensors, ctx_size, mtp=mtp)
     if tower and kind in GRID_TOWERS:
         return _with_tower(model, *GRID_TOWERS[kind].from_folder(checkpoint, model.spec), checkpoint.path)
     if not (tower and kind in TOWERS):
@@ -153,12 +161,21 @@ def _from_safetensors(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: i
     return _with_tower(model, *TOWERS[kind](checkpoint.path, whole, tensors, model.spec), checkpoint.path)
 
 
-def _build(name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None) -> Model:
+def _build(
+    name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool
+) -> Model:
     config.require("quantization_config", None)
     if name not in TOWERS:  # whose tensors may have the names of another wrapper's tower
         tensors.skip(*family.unused)
-    model = family.build(ModelBuilder(name, config, tensors, ctx_size))
+    builder = ModelBuilder(name, config, tensors, ctx_size)
+    model = family.build(builder)
     config.require("final_logit_softcapping", model.spec.logit_cap)
+    if mtp:
+        builder.tensors = tensors.afresh()
+        try:
+            return replace(model, mtp=family.mtp(builder, model))
+        except CheckpointError as error:
+            log.warning("the MTP head is left out, since %s", error)
     return model
 
 
@@ -175,7 +192,8 @@ def _sensitive_parts(layer: Layer) -> tuple[object, ...]:
 
 def _quantised(model: Model, quant: Quant) -> Model:
     # Small tensors that rounding would hurt stay as they are.
-    kept = set(tensors_in(tuple(map(_sensitive_parts, model.layers))))
+    layers = model.layers + (model.mtp.layers if model.mtp else ())
+    kept = set(tensors_in(tuple(map(_sensitive_parts, layers))))
     for part in filter(None, (model, model.vision)):
         kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
         kept |= set(tensors_in(part.patch_positions))

@@ -14,6 +14,7 @@ from shoal.models.spec import LayerEmbeddings, LayerInput, Model
 def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> Array:
     """Run a range of layers on the previous stage's rows, a tower's patches, or with None the step's tokens.
 
+    An MTP head takes both the tokens and a hidden state for each.
     A decoder's last layer gives only the rows that are read.
     """
     spec = model.spec
@@ -74,7 +75,7 @@ def input_width(model: Model, layers: range) -> int | None:
         each = model.layer_embeddings.size if model.layer_embeddings else 0
         return model.spec.width + each * (model.spec.layers - layers.start)
     if not isinstance(model.embedding, Linear):
-        return None
+        return model.spec.width if model.mtp_input else None
     return model.embedding.weight.columns + (model.spec.width if model.patch_positions else 0)
 
 
@@ -105,6 +106,10 @@ def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             x = ops.linear(given, model.embedding, None)
     else:
         x = ops.embed(model.embedding, spec.embedding_scale)
+    if mtp := model.mtp_input:
+        assert given is not None
+        both = ops.concatenate(ops.norm(x, mtp.embedding_norm), ops.norm(given, mtp.hidden_norm), 1)
+        x = ops.linear(both, mtp.projection, None)
     x = _normed(ops, ops.add(x, ops.positions(model.positions)) if model.positions else x, model.embedding_norm)
     return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None
 

@@ -115,6 +115,10 @@ class TensorLoader:
     def __contains__(self, name: str) -> bool:
         return name in self._unused
 
+    def afresh(self) -> "TensorLoader":
+        """With every tensor, also those that were taken or skipped."""
+        return TensorLoader(self._checkpoint)
+
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._unused[name].shape if name in self._unused else None
 

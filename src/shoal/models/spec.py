@@ -156,6 +156,15 @@ class Merger:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MtpInput:
+    """An MTP head's first rows: projection(a token's normed embedding, then the normed hidden state before it)"""
+
+    embedding_norm: Norm
+    hidden_norm: Norm
+    projection: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A spec and its tensors. A tied head's weight is the embedding itself."""
 
@@ -166,14 +175,16 @@ class Model:
     patch_positions: ResizedPositions | AxisPositions | None = None
     embedding_norm: Norm | None = None
     layer_embeddings: LayerEmbeddings | None = None
+    mtp_input: MtpInput | None = None  # this model is another's MTP head
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
     merger: Merger | None = None
     head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a tower's rows for the prompt
     vision: "Model | None" = None
+    mtp: "Model | None" = None  # its multi-token prediction head, if that was asked for
 
     def first_tensors(self) -> Iterator[Tensor]:
-        return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings))
+        return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.mtp_input))
 
     def last_tensors(self) -> Iterator[Tensor]:
         return tensors_in((self.final_norm, self.merger, self.head))

@@ -15,6 +15,7 @@ SAMPLED = shoal.Sampling(max_tokens=60, temperature=0.9, seed=3, ignore_eos=True
 def _always_from_the_model(monkeypatch):
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
     monkeypatch.setattr(Pacer, "decode_seconds", lambda *_: 100.0)
+    monkeypatch.setattr(Pacer, "verifying_seconds", lambda *_: 0.0)
     monkeypatch.setattr(drafts, "find_match", lambda tokens: None)
 
 
@@ -36,7 +37,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, tmp_path, kind):
 
 def test_a_wrong_draft_model_changes_no_bit_past_its_own_context(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(draft_model, "CONTEXT", 64)
-    monkeypatch.setattr(draft_model, "_KEPT", 32)
+    monkeypatch.setattr(draft_model, "KEPT", 32)
     few = replace(SAMPLED, max_tokens=150, logit_bias={97: 12, 98: 11})
     prompts, samplings = [[5] * 100, [7]], [few, replace(few, regex="(aab|ab)*c", max_tokens=30), replace(few, n=6)]
     results, stats = run(tiny, prompts, samplings, draft=write_folder(tmp_path, seed=1, vocab_size=288))

@@ -51,7 +51,8 @@ class CpuStage:
     ) -> None:
         """Every format in `model` must have a kernel.
 
-        A stage `beside` another shares its threads and working memory, so the two must never run at the same time.
+        A stage `beside` another shares its threads, working memory and any matrix that both have. The two must never
+        run at the same time.
         """
         self.target = target or host_targets()[0]
         compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
@@ -61,7 +62,7 @@ class CpuStage:
             self._batch.share_scratch(beside._batch)
         self.layout = self._batch.layout
         self._program: Program = beside._program if beside else Program()
-        self._weights = Weights(model.tensors(layers))
+        self._weights: Weights = Weights(model.tensors(layers), beside._weights if beside else None)
         ops = Recorder(compiler, self._program, self._weights, self._batch)
 
         hidden = ops.buffer(self._batch.all_rows, width) if (width := input_width(model, layers)) else None

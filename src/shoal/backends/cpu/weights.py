@@ -54,11 +54,12 @@ def _pair_bytes(tensor: Tensor) -> tuple[int, int]:
 class Weights:
     """Reserves space at once, for `fill` to write later. Space for tensors that no call uses is never committed."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], beside: "Weights | None" = None) -> None:
+        """A matrix that lies `beside` already is not placed again."""
         sizes = [[blocks_in(t.rows) * size for size in _pair_bytes(t)] for t in tensors if len(t.shape) > 1]
         self._regions: list[tuple[Bytes, Bytes]] = []  # kernels refer to them by raw address
         self._add_region(sum(plane for plane, _ in sizes), sum(metadata for _, metadata in sizes))
-        self._placed: dict[tuple[Tensor, ...], Matrix] = {}
+        self._placed: dict[tuple[Tensor, ...], Matrix] = dict(beside._placed) if beside else {}
         self._unfilled: list[tuple[Tensor, Matrix]] = []
 
     def stacked(self, tensors: Sequence[Tensor]) -> Matrix:

@@ -1,26 +1,32 @@
-"""Finds the model that `--draft` names, checks it against its target, and opens it on the target's threads."""
+"""Checks the model that `--draft` names, and opens it or a model's own MTP head on the target's threads."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 
-from shoal._errors import RequestError
-from shoal.backends.common.sizing import Capacity, Sizing, pages_for
+from shoal._errors import OutOfMemoryError, RequestError, first_line
+from shoal._host import format_bytes
+from shoal.backends.common.sizing import Capacity, Sizing, pages_for, pool_sizes
 from shoal.backends.contract import Executors
 from shoal.backends.local import LocalExecutor
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.engine.hosting.fitting import all_free_memory, fit
-from shoal.engine.scheduling.draft_model import CONTEXT, SLOTS, STEP_TOKENS
+from shoal.engine.scheduling.draft_model import CONTEXT, KEPT, SLOTS, STEP_TOKENS, ModelDrafter
+from shoal.engine.scheduling.mtp import MtpDrafter
 from shoal.models.spec import Model
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 _COMPARED_TOKENS = 4096
+_CAPACITY = Capacity(SLOTS * pages_for(CONTEXT), CONTEXT, STEP_TOKENS, sequences=SLOTS, window_limit=0)
 
 
 @dataclass(frozen=True)
 class DraftModel:
     executor: LocalExecutor
-    vocabulary: int  # the ids that both models have
+    drafter: ModelDrafter
     weight_bytes: int
 
 
@@ -40,7 +46,29 @@ def check_draft(name: str, checkpoint: Checkpoint, draft: Model, target: Model, 
 def open_draft(name: str, draft: Model, target: Model, runtime: Runtime, beside: Executors) -> DraftModel:
     sizing = Sizing(CONTEXT, CONTEXT, SLOTS * CONTEXT, SLOTS, STEP_TOKENS)
     page_size = fit(f"--draft {name}", draft, sizing, runtime, all_free_memory).page_size
-    capacity = Capacity(SLOTS * pages_for(CONTEXT), CONTEXT, STEP_TOKENS, page_size, SLOTS, window_limit=0)
+    capacity = replace(_CAPACITY, page_size=page_size)
     shared = beside.stage if isinstance(beside, LocalExecutor) else None
     executor = LocalExecutor(runtime.open(draft, range(draft.spec.layers), capacity, shared), draft.spec.vocabulary)
-    return DraftModel(executor, min(draft.spec.vocabulary, target.spec.vocabulary), runtime.prepare(draft).weights)
+    drafter = ModelDrafter(executor, min(draft.spec.vocabulary, target.spec.vocabulary))
+    return DraftModel(executor, drafter, runtime.prepare(draft).weights)
+
+
+def open_mtp(head: Model, target: Model, capacity: Capacity, runtime: Runtime, beside: Executors) -> DraftModel | None:
+    """None where the head can't be used. It gets only memory that the loaded target's KV pool will never need."""
+    if not (isinstance(beside, LocalExecutor) and target.final_norm and head.final_norm):
+        return None
+    own = runtime.prepare(replace(target, mtp=head)).weights - runtime.prepare(target).weights
+    needed = own + _cache_bytes(head, _CAPACITY) + SLOTS * KEPT * target.spec.width * 4
+    try:
+        if needed > (spare := max(0, all_free_memory(needed) - _cache_bytes(target, capacity))):
+            raise OutOfMemoryError(f"it needs {format_bytes(needed)}, and {format_bytes(spare)} is spare")
+        stage = runtime.open(head, range(head.spec.layers), _CAPACITY, beside.stage)
+    except Exception as error:  # the model runs without it
+        log.warning("the MTP head is left out, since %s", first_line(error))
+        return None
+    executor = LocalExecutor(stage, head.spec.vocabulary)
+    return DraftModel(executor, MtpDrafter(executor, head.spec.vocabulary, target.final_norm, head.final_norm), needed)
+
+
+def _cache_bytes(model: Model, capacity: Capacity) -> int:
+    return sum(entries * size for entries, size in pool_sizes(model, capacity, 1))

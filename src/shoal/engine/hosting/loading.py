@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -25,7 +25,7 @@ from shoal.checkpoints.locate import Check, locate, open_checkpoint
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
-from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft
+from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft, open_mtp
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
@@ -33,6 +33,7 @@ from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import Pacer, max_prompt_tokens
 from shoal.models.build import Quant, build_model
 from shoal.models.mixers import KvType
+from shoal.models.readouts import Sample
 from shoal.models.spec import Model, ModelSpec
 from shoal.text.chat.template import check_template
 from shoal.text.constraints.grammar import GrammarCompiler
@@ -138,13 +139,13 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
         return with_fallback(options, partial(_load_on, checkpoint, name, options, place, vocabulary))
 
 
-def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions) -> Model:
+def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mtp: bool = False) -> Model:
     quant = options.quant
     if runtime.name == "torch":
         if quant not in (None, "none"):
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
-    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size))
+    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size, mtp=mtp))
     if options.kv_type != "f16" and model.spec.generates:
         if any(layer.heads and layer.heads.latent_size for layer in model.layers):
             raise RequestError(
@@ -165,7 +166,10 @@ def sizing_for(spec: ModelSpec, options: LoadOptions) -> Sizing:
 def _load_on(
     checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place, pending: Future[Vocabulary], runtime: Runtime
 ) -> ModelResources:
-    began, model = time.perf_counter(), build_for(runtime, checkpoint, options)
+    # Only the CPU back end lets an MTP head share its target's embedding and output matrices.
+    wants_mtp = options.drafts and options.draft is None and runtime.name == "cpu"
+    began, model = time.perf_counter(), build_for(runtime, checkpoint, options, mtp=wants_mtp)
+    head, model = model.mtp if isinstance(model.spec.readout, Sample) else None, replace(model, mtp=None)
     spec, ctx_size = model.spec, options.ctx_size
     if ctx_size and ctx_size > spec.context and not spec.causal:
         log.warning("%s reads at most %s tokens, so that is its context whatever --ctx-size says", name, spec.context)
@@ -197,6 +201,7 @@ def _load_on(
             vocabulary = vocabulary.with_config(templates={"default": options.chat_template})
         tower = runtime.open_tower(model)
         draft = open_draft(str(options.draft), small, model, runtime, executors) if small else None
+        draft = open_mtp(head, model, capacity, runtime, executors) if head else draft
     except BaseException:
         executors.close()
         raise
@@ -219,7 +224,9 @@ def _load_on(
     log.info(
         "%s",
         f"loaded {name} in {time.perf_counter() - began:.1f} s: {card.format}{quantised}, {format_bytes(model.size)}; "
-        f"{where}; context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
+        f"{where}; context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens"
+        + "; its MTP head drafts"
+        * bool(head and draft),
     )
     return ModelResources(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower, draft)
 

@@ -16,8 +16,7 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.loop import StepLoop
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.request import Request, RequestHandle, prepare
-from shoal.engine.scheduling.draft_model import ModelDrafter
-from shoal.engine.scheduling.drafts import Drafter, NgramDrafter, NoDrafter
+from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
 from shoal.engine.stats import Stats, Trace
 
 log = logging.getLogger(__name__)
@@ -109,9 +108,9 @@ class Runner:
             self._ended_by = ShoalError(f"{self.name} failed to load: {first_line(error)}")
             self.loaded.set_exception(error if isinstance(error, Exception) else self._ended_by)
             return
-        drafter: Drafter = NgramDrafter() if options.drafts else NoDrafter()
+        drafter: Drafter = NgramDrafter() if options.drafts else Drafter()
         if loaded.draft:
-            drafter = ModelDrafter(loaded.draft.executor, loaded.draft.vocabulary)
+            drafter = loaded.draft.drafter
         loop = self._loop = StepLoop(loaded.new_pacer, loaded.tower, drafter, options.parallel)
         loaded.executors.watch(lambda ready, error: loop.inbox.put(partial(loop.router.set_executors, ready, error)))
         self.stats = loop.stats

@@ -9,21 +9,22 @@ import time
 from array import array
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from shoal.backends.contract import Executor, Readout, Span, StateUse
-from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, DraftPrice, NgramDrafter
+from shoal.backends.contract import Executor, Readout, Span, SpanResult, StateUse
+from shoal.engine.scheduling.draft_policy import Acceptance, least_chance
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice, NgramDrafter
 from shoal.engine.scheduling.sequence import Sequence
 
 SLOTS = 8  # sequences that it drafts for at once; a larger batch has little time to spare
 CONTEXT = 1024
 STEP_TOKENS = 256
+KEPT = 384  # the tokens that it reads of a long prompt, and again each time that its context is full
 
-_KEPT = 384  # the tokens that it reads of a long prompt, and again each time that its context is full
 _MOST_DRAFTS = 6
-_OVERLAP = 0.55  # a step's first few drafts cost this share of the usual, since it waits on memory anyway
-_BUCKETS = 10
+_TRIAL_STEPS = 64  # after so many without drafts it tries one sequence, since only drafting shows whether that pays
 
 
 @dataclass(eq=False)
@@ -35,49 +36,83 @@ class _Slot:
     offset: int = 0  # the owner's position that is position 0 here
     computed: int = 0  # the owner's tokens before this position are in the cache
     guesses: list[int] = field(default_factory=list)  # drafts after those, whose KV is in the cache too
+    readout: Readout | None = None  # the owner's, adapted to the draft model
 
 
 @dataclass(eq=False)
-class _Proposal:
+class Proposal:
     slot: _Slot
     sequence: Sequence
     tokens: list[int] = field(default_factory=list)
-    buckets: list[int] = field(default_factory=list)  # of the draft model's confidence in each token
-    likely: int = 0  # how many of the tokens are worth verifying
-    chance: float = 1.0  # that all the tokens are accepted
+    probabilities: list[float] = field(default_factory=list)  # that the draft model gave each token
+    chances: list[float] = field(default_factory=list)  # that each token is accepted, with all before it
+
+    @property
+    def chance(self) -> float:
+        return self.chances[-1] if self.chances else 1.0
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
+    _keeps_guesses = True  # the KV of a draft is that of the same token once it is accepted
+
     def __init__(self, executor: Executor, vocabulary: int) -> None:
         """`executor` keeps every page, and runs a step before `submit` returns. Both models have `vocabulary` ids."""
         self._executor, self._vocabulary = executor, vocabulary
         self._ngrams = NgramDrafter()
         self._slots = [_Slot(number) for number in range(SLOTS)]  # the least recently used first
         self._is_recurrent = executor.layout.state_slots > 0
-        # For greedy requests and then for the others, by the draft model's probability of its token.
-        self._acceptance_rates = [0.3 + 0.065 * bucket for bucket in range(_BUCKETS)] * 2
-        self._mean_acceptance = 0.7
-        self._step_seconds = 0.0
+        self._greedy, self._sampled = Acceptance(), Acceptance()
+        self._step_seconds = [0.0] * (SLOTS + 1)  # of the draft model, by batch size
         self._idle_steps = 0
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         drafts = dict(self._ngrams.propose(sequences, price))
-        # A draft must also pay for the step that makes it, and a long copy is better left to the n-grams.
-        verifying = _OVERLAP * price.threshold
-        threshold = verifying + self._step_seconds / price.step_seconds
-        wanted = [each for each in sequences if each not in drafts or len(drafts[each].tokens) < 3]
-        self._idle_steps += 1
-        is_trial = self._idle_steps > 64  # the rates and the times are learnt only by drafting
-        if not wanted or len(sequences) > SLOTS or (self._mean_acceptance < threshold and not is_trial):
+        if len(sequences) > SLOTS:
             return drafts
+        # A long copy is better left to the n-grams.
+        wanted = [each for each in sequences if each not in drafts or len(drafts[each].tokens) < 3]
+        wanted = [each for each in wanted if self._first_readable(each) < len(each.tokens)]
+        worth = price.step_seconds / len(sequences)  # of an accepted token
+        self._idle_steps += 1
+        if not wanted:
+            return drafts
+        if not self._pays(dict.fromkeys(wanted, worth), 0, price):
+            if self._idle_steps <= _TRIAL_STEPS:
+                return drafts
+            self._step_seconds[len(wanted)] *= 0.8  # it may have been measured during a stall
+            wanted = wanted[:1]
         self._idle_steps = 0
-        proposals = active = [_Proposal(self._slot_for(each, sequences), each) for each in wanted]
+        proposals = active = [Proposal(self._slot_for(each, sequences), each) for each in wanted]
+        least = 2.0
         for _ in range(min(_MOST_DRAFTS, MAX_STEP_DRAFTS // len(sequences))):
-            active = self._extend(active, verifying)
-            if not (active := [each for each in active if each.chance * self._mean_acceptance >= threshold]):
+            active = self._extend(active)
+            chances = [chance for each in proposals for chance in each.chances]
+            least = least_chance(chances, worth, price)
+            active = [each for each in active if each.chance >= least]
+            verified = sum(chance >= least for chance in chances)
+            if not active or not self._pays({each.sequence: each.chance * worth for each in active}, verified, price):
                 break
-        own = {each.sequence: Draft(each.tokens[: each.likely], partial(self._observe, each)) for each in proposals}
-        return drafts | {sequence: draft for sequence, draft in own.items() if draft.tokens or sequence not in drafts}
+        for each in proposals:
+            tokens = each.tokens[: sum(chance >= least for chance in each.chances)]
+            if tokens or each.sequence not in drafts:
+                drafts[each.sequence] = Draft(tokens, partial(self._observe, each))
+        return drafts
+
+    def _pays(self, worths: Mapping[Sequence, float], drafts: int, price: DraftPrice) -> bool:
+        """Whether one more token for each of these sequences should save more than the step that drafts it."""
+        cost = (price.verifying_seconds(drafts + len(worths)) - price.verifying_seconds(drafts)) / len(worths)
+        gain = sum(self._acceptance(each).expected_gain(worth, max(cost, 0)) for each, worth in worths.items())
+        return gain > self._step_seconds[len(worths)]
+
+    def _acceptance(self, sequence: Sequence) -> Acceptance:
+        return self._sampled if sequence.sampling and sequence.sampling.params.temperature else self._greedy
+
+    def _first_readable(self, sequence: Sequence) -> int:
+        """The earliest position from which it can read a sequence."""
+        return 0
+
+    def _run(self, proposals: Items[Proposal], spans: Items[Span]) -> Future[list[SpanResult]]:
+        return self._executor.submit(spans)
 
     def _slot_for(self, sequence: Sequence, running: Items[Sequence]) -> _Slot:
         held = next((slot for slot in self._slots if slot.owner is sequence), None)
@@ -85,9 +120,10 @@ class ModelDrafter:
         self._slots.remove(slot)
         self._slots.append(slot)
         length = len(sequence.tokens)
-        if not held or length + _MOST_DRAFTS - slot.offset > CONTEXT or not 0 < length - slot.computed <= _KEPT:
-            slot.owner, slot.offset, slot.guesses = sequence, max(0, length - _KEPT), []
-            slot.computed = slot.offset
+        first = max(self._first_readable(sequence), length - KEPT)
+        if not held or length + _MOST_DRAFTS - slot.offset > CONTEXT or not first <= slot.computed < length:
+            slot.owner, slot.offset, slot.guesses = sequence, first, []
+            slot.computed, slot.readout = slot.offset, self._adapted(sequence, slot.offset)
         for guess, token in zip(slot.guesses, sequence.tokens[slot.computed : -1], strict=False):
             if guess != token:
                 break
@@ -95,36 +131,34 @@ class ModelDrafter:
         slot.guesses = []
         return slot
 
-    def _extend(self, proposals: list[_Proposal], threshold: float) -> list[_Proposal]:
+    def _extend(self, proposals: list[Proposal]) -> list[Proposal]:
         """One step of the draft model. Gives the proposals that it has made one token longer."""
         spans = [self._span(each, STEP_TOKENS // len(proposals)) for each in proposals]
         began, extended = time.perf_counter(), []
-        step = self._executor.submit(spans)
+        step = self._run(proposals, spans)
         if step.exception():  # drafts are never needed, so no request fails with them
             for each in proposals:
                 each.slot.owner = None
             return []
-        if all(len(span.tokens) <= 2 for span in spans):
-            seconds = time.perf_counter() - began
-            self._step_seconds += 0.2 * (min(seconds, 4 * self._step_seconds or seconds) - self._step_seconds)
+        if all(len(span.tokens) <= _MOST_DRAFTS for span in spans):  # a prompt is read only once
+            seconds, old = time.perf_counter() - began, self._step_seconds[len(spans)]
+            self._step_seconds[len(spans)] += 0.2 * (min(seconds, 4 * old or seconds) - old)
         for each, span, result in zip(proposals, spans, step.result(), strict=True):
             if span.readout and result.tokens and result.tokens[0] < self._vocabulary:
-                bucket = min(int(math.exp(result.logprobs[0].logprob) * _BUCKETS), _BUCKETS - 1)
-                each.buckets.append(bucket + _BUCKETS * (span.readout.params.temperature > 0))
                 each.tokens.append(result.tokens[0])
-                each.chance *= self._acceptance_rates[each.buckets[-1]]
-                each.likely += each.chance >= threshold
+                each.probabilities.append(math.exp(result.logprobs[0].logprob))
+                each.chances.append(each.chance * self._acceptance(each.sequence).chance(each.probabilities[-1]))
                 extended.append(each)
         return extended
 
-    def _span(self, proposal: _Proposal, most: int) -> Span:
+    def _span(self, proposal: Proposal, most: int) -> Span:
         """The sequence's new tokens, or after those the latest draft. A recurrent state takes drafts in a copy."""
         slot, known = proposal.slot, proposal.sequence.tokens
         settled, copy = 2 * slot.number, 2 * slot.number + 1
         if proposal.tokens:
             start, tokens = len(known) + len(proposal.tokens) - 1, proposal.tokens[-1:]
             source, target = copy if len(proposal.tokens) > 1 else settled, copy
-            slot.guesses += [] if self._is_recurrent else tokens
+            slot.guesses += tokens if self._keeps_guesses and not self._is_recurrent else []
         else:
             start, tokens = slot.computed, known[slot.computed : slot.computed + most].tolist()
             source, target = settled, settled
@@ -140,25 +174,27 @@ class ModelDrafter:
             state=state,
         )
 
-    def _readout(self, proposal: _Proposal) -> Readout | None:
-        sequence = proposal.sequence
+    def _adapted(self, sequence: Sequence, offset: int) -> Readout | None:
         if not sequence.sampling:
             return None
-        params, history = sequence.sampling.params, array("i")
-        if params.needs_history:
-            history = array("i", (each % self._vocabulary for each in (*sequence.tokens, *proposal.tokens)))
+        params = sequence.sampling.params
         bias = {token: value for token, value in params.bias.items() if token < self._vocabulary}
         return replace(
             sequence.sampling,
             params=replace(params, bias=bias, logprobs=0),
-            history=history,
             prompt_length=len(sequence.tokens) - sequence.generated,
-            position_offset=proposal.slot.offset,
+            position_offset=offset,
         )
 
-    def _observe(self, proposal: _Proposal, generated: list[int]) -> None:
-        for drafted, bucket, token in zip(proposal.tokens, proposal.buckets, generated, strict=False):
-            self._acceptance_rates[bucket] += 0.04 * ((drafted == token) - self._acceptance_rates[bucket])
-            self._mean_acceptance += 0.02 * ((drafted == token) - self._mean_acceptance)
+    def _readout(self, proposal: Proposal) -> Readout | None:
+        readout = proposal.slot.readout
+        if not (readout and readout.params.needs_history):
+            return readout
+        tokens = *proposal.sequence.tokens, *proposal.tokens
+        return replace(readout, history=array("i", (each % self._vocabulary for each in tokens)))
+
+    def _observe(self, proposal: Proposal, generated: list[int]) -> None:
+        for drafted, probability, token in zip(proposal.tokens, proposal.probabilities, generated, strict=False):
+            self._acceptance(proposal.sequence).observe(probability, accepted=drafted == token)
             if drafted != token:
                 break

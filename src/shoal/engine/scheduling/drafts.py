@@ -3,10 +3,11 @@
 from array import array
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
+from shoal.backends.contract import Executor, Span, SpanResult
 from shoal.engine.scheduling.sequence import Sequence
 
 MAX_SEQUENCE_DRAFTS = 15
@@ -27,16 +28,19 @@ class Draft:
 class DraftPrice:
     threshold: float  # the chance of acceptance from which a token is worth verifying
     step_seconds: float  # of the step without drafts
+    verifying_seconds: Callable[[int], float]  # that so many drafts add to it
 
 
-class Drafter(Protocol):
+class Drafter:
+    """This one never drafts."""
+
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         """For a step of decodes."""
-
-
-class NoDrafter:
-    def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         return {}
+
+    def submit(self, executor: Executor, spans: Mapping[Sequence, Span]) -> Future[list[SpanResult]]:
+        """Each of the target's steps goes through here, for a drafter that reads its hidden states."""
+        return executor.submit(list(spans.values()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +49,7 @@ class NgramMatch:
     length: int  # of the match
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Prompt lookup: it drafts what followed an earlier occurrence of the sequence's last tokens."""
 
     def __init__(self) -> None:

@@ -12,11 +12,39 @@ _MIN_CHUNK = 8
 _MIN_MEASURED_TOKENS = 16  # smaller steps are bound by memory, and say little of what a token costs
 _ATTENTION_PENALTY = 3  # the cost of a float multiply-add over an integer one's
 _DRAFT_MARGIN = 1.5  # a draft's row also pays for the head and the sampler
+_REMEMBERED_STEPS = 256  # a size of step that has not run for so long is guessed again, and so gets another try
+_RECOMPUTED_SHARE = 0.7  # of drafts are accepted, which a recurrent model then computes again
 
 
 def max_prompt_tokens(spec: ModelSpec) -> int:
     """In one step."""
     return 256 if spec.causal else max(spec.context, 512)
+
+
+class _DecodeTimes:
+    """What the decode steps of one batch size take, by their number of drafts."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = {0: seconds}
+        self._last_run: dict[int, int] = {}
+        self._steps = 0
+
+    def seconds(self, drafts: int, token_seconds: float = 0.0) -> float:
+        """A size that has not run is guessed low: the step waits on memory, which hides some of the arithmetic."""
+        below = max(each for each in self._seconds if each <= drafts)
+        return self._seconds[below] + (drafts - below) * token_seconds / 2
+
+    def observe(self, drafts: int, seconds: float, token_seconds: float) -> None:
+        self._steps += 1
+        self._last_run[drafts] = self._steps
+        expected = self._seconds.setdefault(drafts, min(seconds, 1.5 * self.seconds(drafts, 2 * token_seconds)))
+        # Most of a surprise comes from the context's length or the machine's load, and so holds for every size.
+        surprise = min(max(seconds / expected, 0.25), 4)
+        self._seconds = {
+            size: old * surprise ** (0.3 if size == drafts else 0.2)
+            for size, old in self._seconds.items()
+            if not size or self._steps - self._last_run[size] < _REMEMBERED_STEPS
+        }
 
 
 class Pacer:
@@ -27,10 +55,9 @@ class Pacer:
         attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
         per_position = sum(heads.count * (heads.size + heads.value_size) for heads in attending)  # multiply-adds
         self._attention_crossover = model.active_parameters / max(per_position * _ATTENTION_PENALTY, 1)
-        # A recurrent model computes an accepted draft twice.
-        self._draft_cost = _DRAFT_MARGIN + any(state_size(layer.mixer) for layer in model.layers)
+        self._is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
         self._token_seconds = model.active_parameters / (threads * 80e9)  # a guess, until a step is measured
-        self._decode_seconds: dict[int, float] = {}  # of decode-only steps, by batch size
+        self._decode_times: dict[int, _DecodeTimes] = {}  # by batch size
 
     def budget(self, decodes: int) -> Budget:
         cost = (_STREAMING_SECONDS if decodes else _PREFILL_SECONDS) / self._token_seconds
@@ -41,17 +68,27 @@ class Pacer:
 
     def draft_threshold(self, decodes: int) -> float:
         """The chance of acceptance from which a draft saves time. At 1 or more, no draft does."""
-        if decodes not in self._decode_seconds:
+        if decodes not in self._decode_times:
             return 1.0
-        return self._draft_cost * self._token_seconds * decodes / self._decode_seconds[decodes]
+        return (_DRAFT_MARGIN + self._is_recurrent) * self._token_seconds * decodes / self.decode_seconds(decodes)
 
     def decode_seconds(self, decodes: int) -> float:
-        return self._decode_seconds.get(decodes, self._token_seconds * decodes)
+        times = self._decode_times.get(decodes)
+        return times.seconds(0) if times else self._token_seconds * decodes
 
-    def observe(self, seconds: float, cost: float, *, spans: int, tokens: int) -> None:
-        if tokens == spans:
-            self._decode_seconds[spans] = _moving_average(self._decode_seconds.get(spans, seconds), seconds)
-        elif tokens >= _MIN_MEASURED_TOKENS:
+    def verifying_seconds(self, decodes: int, drafts: int) -> float:
+        """What so many drafts add to a step."""
+        rows = round(drafts * (1 + _RECOMPUTED_SHARE * self._is_recurrent))
+        if not (times := self._decode_times.get(decodes)):
+            return rows * self._token_seconds
+        return max(0.0, times.seconds(rows, self._token_seconds) - times.seconds(0))
+
+    def observe(self, seconds: float, cost: float, *, spans: int, tokens: int, drafted: bool = False) -> None:
+        if tokens == spans and spans not in self._decode_times:
+            self._decode_times[spans] = _DecodeTimes(seconds)
+        elif (tokens == spans or drafted) and spans in self._decode_times:
+            self._decode_times[spans].observe(tokens - spans, seconds, self._token_seconds)
+        if tokens > spans and tokens >= _MIN_MEASURED_TOKENS:
             self._token_seconds = _moving_average(self._token_seconds, seconds / cost)
 
 

@@ -8,6 +8,7 @@ from shoal.models.building.feed_forward import read_experts, read_mlp, shared_na
 from shoal.models.building.gguf_config import gguf_config
 from shoal.models.building.latent_attention import read_latent_attention
 from shoal.models.building.layers import pre_norm_layer
+from shoal.models.building.mtp import MtpNames, read_mtp
 from shoal.models.experts import Experts, TopKRouting
 from shoal.models.families.family import Family
 from shoal.models.metadata import Config, TensorLoader
@@ -33,10 +34,18 @@ def _build(builder: ModelBuilder) -> Model:
         return pre_norm_layer(scope, read_latent_attention(scope), _experts(scope) if is_sparse else read_mlp(scope))
 
     model = builder.model(layer)
-    # Layers after the last predict further tokens, for drafts.
+    # Layers after the last are the MTP head, which `_mtp` reads apart.
     extra = min(config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 1), least=0), layers)
     builder.tensors.skip(*(f"{builder.root.name('layers')}.{layers + i}." for i in range(extra)))
     return model
+
+
+def _mtp(builder: ModelBuilder, model: Model) -> Model | None:
+    """The layer after the last. Its copies of the embedding and the head are not read."""
+    scope = Scope(builder, f"{builder.root.name(('layers', 'blk'))}.{model.spec.layers}.", model.spec.layers)
+    return read_mtp(
+        model, scope, MtpNames(), lambda: [pre_norm_layer(scope, read_latent_attention(scope), _experts(scope))]
+    )
 
 
 def _experts(layer: Scope) -> Experts:
@@ -157,6 +166,6 @@ _GLM = _COMMON | {
 
 # Both are "deepseek2" in GGUF.
 FAMILIES = {
-    "deepseek_v3": Family(_build, _DEEPSEEK, "deepseek2", _gguf_config),
-    "glm4_moe_lite": Family(_build, _GLM),
+    "deepseek_v3": Family(_build, _DEEPSEEK, "deepseek2", _gguf_config, mtp=_mtp),
+    "glm4_moe_lite": Family(_build, _GLM, mtp=_mtp),
 }

@@ -22,3 +22,5 @@ class Family:
     # Settings that its config.json spells in its own way, under the keys that `ModelBuilder` reads.
     usual_keys: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     gguf_aliases: tuple[str, ...] = ()  # further architectures that its GGUF files may have
+    # Reads any multi-token prediction head of the model that `build` gave. The builder has the skipped tensors again.
+    mtp: Callable[[ModelBuilder, Model], Model | None] = lambda builder, model: None

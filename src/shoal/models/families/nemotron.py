@@ -8,10 +8,12 @@ from shoal.models.building.attention import read_attention, read_heads
 from shoal.models.building.builder import ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_experts
 from shoal.models.building.gguf_config import gguf_config, layer_values
+from shoal.models.building.mtp import MtpNames, read_mtp
 from shoal.models.building.recurrent import read_mamba2
 from shoal.models.experts import Experts, TopKRouting
 from shoal.models.families.family import Family
 from shoal.models.metadata import Config, TensorLoader
+from shoal.models.mixers import Attention
 from shoal.models.primitives import Mlp
 from shoal.models.spec import Layer, Model
 
@@ -41,8 +43,7 @@ def _layer(layer: Scope) -> Layer:
         case "moe":
             return Layer(mlp_norm=norm, mlp=_experts(layer))
         case "attention" | "full_attention":
-            heads = read_heads(layer, rotary=False)
-            return Layer(mixer_norm=norm, mixer=read_attention(layer, heads, names=_ATTENTION))
+            return Layer(mixer_norm=norm, mixer=_attention(layer))
     mixer = read_mamba2(
         layer,
         "mixer",
@@ -53,6 +54,25 @@ def _layer(layer: Scope) -> Layer:
         taps=config.count("conv_kernel", 4),
     )
     return Layer(mixer_norm=norm, mixer=mixer)
+
+
+def _attention(layer: Scope) -> Attention:
+    return read_attention(layer, read_heads(layer, rotary=False), names=_ATTENTION)
+
+
+def _mtp(builder: ModelBuilder, model: Model) -> Model | None:
+    """Attention and then experts: two layers in safetensors, and one block in GGUF."""
+    if builder.is_gguf:  # its experts are like the model's last
+        like = max((index for index, layer in enumerate(model.layers) if isinstance(layer.mlp, Experts)), default=0)
+        whole = first = second = Scope(builder, f"blk.{model.spec.layers}.", like)
+    else:
+        whole, first, second = (Scope(builder, f"mtp.layers.{index}") for index in ("", "0.", "1."))
+
+    def layers() -> list[Layer]:
+        mixer_norm, mlp_norm = first.norm(("norm", "attn_norm")), second.norm(("norm", "post_attention_norm"))
+        return [Layer(mixer_norm=mixer_norm, mixer=_attention(first), mlp_norm=mlp_norm, mlp=_experts(second))]
+
+    return read_mtp(model, whole, MtpNames("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm"), layers)
 
 
 def _mlp(layer: Scope, module: str, gguf_suffix: str) -> Mlp:
@@ -148,5 +168,6 @@ FAMILIES = {
         unused=("mtp.",),
         usual_keys=_usual_keys,
         gguf_aliases=("nemotron_h_moe",),
+        mtp=_mtp,
     )
 }

@@ -9,6 +9,7 @@ from shoal.models.building.builder import ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
 from shoal.models.building.layers import MIXER_NORM
+from shoal.models.building.mtp import MtpNames, read_mtp
 from shoal.models.building.recurrent import read_gated_delta
 from shoal.models.experts import FeedForward
 from shoal.models.families.family import Family
@@ -19,6 +20,7 @@ from shoal.models.primitives import Linear
 from shoal.models.spec import Layer, Model
 
 _CONVOLUTION = "linear_attn.conv1d.weight"
+_MTP = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Model:
@@ -29,22 +31,39 @@ def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Mod
     taps = builder.tensors.shape(builder.tensors.prefix(_CONVOLUTION, "") + _CONVOLUTION)
     builder.norm_offset = not (taps and taps[-1] == 1 < config.count("linear_conv_kernel_dim"))
 
-    def mixer(layer: Scope) -> Mixer:
+    def layer(scope: Scope) -> Layer:
         types = "linear_attention", "full_attention"
-        is_usually_full = (layer.index + 1) % config.count("full_attention_interval", 4) == 0
-        if builder.layer_type(layer.index, types[is_usually_full], *types) == "linear_attention":
-            return read_gated_delta(layer, gguf_tiled=not is_next)
-        heads = read_heads(layer, norms=True)
-        return read_attention(layer, heads if is_next else _with_axes(heads, builder.rope_config()), gated=True)
+        is_usually_full = (scope.index + 1) % config.count("full_attention_interval", 4) == 0
+        is_linear = builder.layer_type(scope.index, types[is_usually_full], *types) == "linear_attention"
+        mixer = read_gated_delta(scope, gguf_tiled=not is_next) if is_linear else _attention(scope, is_next=is_next)
+        return _layer(scope, mixer, sparse=sparse)
 
-    return builder.model(
-        lambda layer: Layer(
-            mixer_norm=layer.norm(MIXER_NORM),
-            mixer=mixer(layer),
-            mlp_norm=layer.norm(("post_attention_layernorm", "post_attention_norm")),
-            mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
-        )
+    return builder.model(layer)
+
+
+def _mtp(builder: ModelBuilder, model: Model, *, sparse: bool, is_next: bool = False) -> Model | None:
+    """One layer of full attention."""
+    index = model.spec.layers
+    if builder.is_gguf:
+        whole = layer = Scope(builder, f"blk.{index}.", index)
+    else:
+        whole = Scope(builder, builder.tensors.prefix("pre_fc_norm_hidden.weight", "mtp."))
+        layer = Scope(builder, whole.name("layers.0."), index)
+    return read_mtp(model, whole, _MTP, lambda: [_layer(layer, _attention(layer, is_next=is_next), sparse=sparse)])
+
+
+def _layer(layer: Scope, mixer: Mixer, *, sparse: bool) -> Layer:
+    return Layer(
+        mixer_norm=layer.norm(MIXER_NORM),
+        mixer=mixer,
+        mlp_norm=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+        mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
     )
+
+
+def _attention(layer: Scope, *, is_next: bool) -> Mixer:
+    heads = read_heads(layer, norms=True)
+    return read_attention(layer, heads if is_next else _with_axes(heads, layer.builder.rope_config()), gated=True)
 
 
 def _with_axes(heads: Heads, settings: Config) -> Heads:
@@ -111,13 +130,17 @@ _NEXT = _SPARSE | {
     "num_local_experts": 512,
     "num_experts_per_tok": 10,
 }
-# The vision tower, and the head that predicts further tokens.
+# The vision tower, and the MTP head, which `_mtp` reads apart.
 _UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
 
-_family = partial(Family, gguf_config=_gguf_config, unused=_UNUSED)
+
+def _family(defaults: dict[str, Any], gguf: str, *wrappers: str, sparse: bool, is_next: bool = False) -> Family:
+    build, mtp = partial(_build, sparse=sparse, is_next=is_next), partial(_mtp, sparse=sparse, is_next=is_next)
+    return Family(build, defaults, gguf, _gguf_config, wrappers, _UNUSED, mtp=mtp)
+
 
 FAMILIES = {
-    "qwen3_5_text": _family(partial(_build, sparse=False), _DENSE, "qwen35", wrappers=("qwen3_5",)),
-    "qwen3_5_moe_text": _family(partial(_build, sparse=True), _SPARSE, "qwen35moe", wrappers=("qwen3_5_moe",)),
-    "qwen3_next": _family(partial(_build, sparse=True, is_next=True), _NEXT, "qwen3next"),
+    "qwen3_5_text": _family(_DENSE, "qwen35", "qwen3_5", sparse=False),
+    "qwen3_5_moe_text": _family(_SPARSE, "qwen35moe", "qwen3_5_moe", sparse=True),
+    "qwen3_next": _family(_NEXT, "qwen3next", sparse=True, is_next=True),
 }

@@ -1,0 +1,98 @@
+"""Drafts from a model's own multi-token prediction (MTP) head.
+
+The head reads each token together with the target's hidden state at the position before it. For a further draft, its
+own output stands in for that state.
+"""
+
+from collections.abc import Mapping
+from collections.abc import Sequence as Items
+from concurrent.futures import Future
+
+import numpy as np
+
+from shoal.backends.contract import Executor, Span, SpanResult
+from shoal.backends.local import LocalExecutor
+from shoal.checkpoints.blocks import Floats
+from shoal.engine.scheduling.draft_model import KEPT, SLOTS, ModelDrafter, Proposal
+from shoal.engine.scheduling.sequence import Sequence
+from shoal.models.primitives import Norm
+
+
+class _HiddenStates:
+    """A ring with the target's last rows for one sequence: those of the positions from `first` up to `end`."""
+
+    def __init__(self, width: int) -> None:
+        self._rows = np.zeros((KEPT, width), np.float32)
+        self.first = self.end = 0
+
+    def write(self, start: int, rows: Floats) -> None:
+        first, self.end = self.first if self.first <= start <= self.end else start, start + len(rows)
+        self.first = max(first, self.end - KEPT)
+        self._rows[np.arange(start, self.end) % KEPT] = rows
+
+    def read(self, start: int, count: int) -> Floats:
+        return self._rows[np.arange(start, start + count) % KEPT]
+
+
+class _HostNorm:
+    """A stage gives its rows before the final norm, and the head is trained on them after it."""
+
+    def __init__(self, norm: Norm) -> None:
+        self._weight, self._epsilon = norm.weight.dense().ravel(), norm.epsilon
+
+    def __call__(self, rows: Floats) -> Floats:
+        with np.errstate(all="ignore"):  # the sampler reports a damaged model
+            scale = (np.square(rows).mean(axis=1, keepdims=True) + self._epsilon) ** -0.5
+            return np.asarray(rows * scale * self._weight, np.float32)
+
+
+class MtpDrafter(ModelDrafter):
+    _keeps_guesses = False  # an accepted draft is read again, with the target's own state
+
+    def __init__(self, head: LocalExecutor, vocabulary: int, target_norm: Norm, head_norm: Norm) -> None:
+        super().__init__(head, vocabulary)
+        self._head, self._target_norm, self._head_norm = head, _HostNorm(target_norm), _HostNorm(head_norm)
+        self._states: dict[Sequence, _HiddenStates] = {}  # the least recently written first
+        self._outputs: dict[int, Floats] = {}  # the head's latest row, by slot
+
+    def submit(self, executor: Executor, spans: Mapping[Sequence, Span]) -> Future[list[SpanResult]]:
+        """Keeps the hidden states of each sequence's last tokens, unless the batch is too large for drafts."""
+        if len(spans) > SLOTS or not isinstance(executor, LocalExecutor):
+            return super().submit(executor, spans)
+        ends = [span.start + len(span.tokens) for span in spans.values()]
+        counts = [
+            max(0, min(len(span.tokens), end - (len(sequence.tokens) - KEPT), KEPT))
+            for (sequence, span), end in zip(spans.items(), ends, strict=True)
+        ]
+        step, kept = executor.submit_keeping(list(spans.values()), counts)
+        if step.exception():
+            return step
+        for (sequence, span), end, rows, result in zip(spans.items(), ends, kept, step.result(), strict=True):
+            rejected = span.readout.samples - len(result.tokens) if span.readout and result.tokens else 0
+            if len(rows) > rejected:
+                self._states_of(sequence, rows.shape[1]).write(end - len(rows), rows[: len(rows) - rejected])
+        return step
+
+    def _states_of(self, sequence: Sequence, width: int) -> _HiddenStates:
+        states = self._states.pop(sequence) if sequence in self._states else _HiddenStates(width)
+        self._states[sequence] = states
+        if len(self._states) > SLOTS:  # one that has stopped running goes before one that has not
+            del self._states[min(self._states, key=lambda each: each.admission > 0)]
+        return states
+
+    def _first_readable(self, sequence: Sequence) -> int:
+        states, length = self._states.get(sequence), len(sequence.tokens)
+        return states.first + 1 if states and states.end == length - 1 else length
+
+    def _run(self, proposals: Items[Proposal], spans: Items[Span]) -> Future[list[SpanResult]]:
+        hidden = [
+            self._head_norm(self._outputs[each.slot.number])
+            if each.tokens
+            else self._target_norm(
+                self._states[each.sequence].read(each.slot.offset + span.start - 1, len(span.tokens))
+            )
+            for each, span in zip(proposals, spans, strict=True)
+        ]
+        step, kept = self._head.submit_keeping(spans, [1] * len(spans), np.concatenate(hidden))
+        self._outputs = {each.slot.number: rows for each, rows in zip(proposals, kept, strict=False)}
+        return step
