@@ -46,7 +46,7 @@ def loading(
     parallel: Annotated[int, Option(help="Requests in a batch.")] = LoadOptions.parallel,
     kv_tokens: KvTokens = None,
     kv_type: Annotated[KvType, Option(help="q8_0 about halves the KV cache, and changes answers a little.")] = "f16",
-    drafts: Annotated[bool, Option(help="Speculate with n-grams of the prompt. The output is the same.")] = True,
+    drafts: Annotated[bool, Option(help="Speculate with n-grams and any MTP head. The output is the same.")] = True,
     draft: Annotated[
         str | None, Option(metavar="MODEL", help="A small model with the same vocabulary, to speculate with.")
     ] = None,
