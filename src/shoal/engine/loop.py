@@ -44,7 +44,7 @@ class StepLoop:
 
     def step(self) -> bool:
         """On each replica, collect a step that has ended, or launch one. False if there was nothing to do."""
-        replicas, progressed = self.router.replicas, False
+        replicas, progressed, collected = self.router.replicas, False, False
         # A finished step goes first, or its tokens would wait for the tower.
         if self._images and not any(replica.has_result for replica in replicas):
             self._images.advance()
@@ -52,15 +52,15 @@ class StepLoop:
         for replica in replicas[:]:
             if replica.has_result:
                 self._stepper.collect(replica)
-                progressed = True
+                progressed = collected = True
             elif replica.can_launch():
                 progressed |= self._stepper.launch(replica)
         schedulers = [replica.scheduler for replica in replicas]
-        if self._images:
-            progressed |= self._images.take_from(schedulers)
+        has_pictures = self._images is not None and self._images.take_from(schedulers)
         self.stats.update(schedulers, unscheduled=self.router.unrouted)
-        self._requests.wake_readers()
-        return progressed
+        if has_pictures or not collected:  # otherwise the next launch does it, or the next call, which follows at once
+            self._requests.wake_readers()
+        return progressed or has_pictures
 
     def add(self, handle: RequestHandle) -> None:
         self._requests.add(handle)

@@ -45,6 +45,7 @@ class Stepper:
         if threshold < 1:
             verifying = partial(replica.pacer.verifying_seconds, len(plan))
             price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)), verifying)
+            self._requests.wake_readers()  # a draft model's steps must not delay them
             drafts = self._drafter.propose([each.sequence for each in plan], price)
             began = time.perf_counter()  # a draft model's time is no part of the step's
         spans: dict[Sequence, Span] = {}
@@ -65,6 +66,8 @@ class Stepper:
             cost = sum(budget.cost_of(span.start, len(span.tokens)) for span in batch)
             self._stats.batch_size.observe(len(batch))
             self._stats.drafted_tokens += token_count - sum(each.count for each in plan)
+            # Readers woken now work beside the kernels. Any sooner, they would take the GIL from the planning above.
+            self._requests.wake_readers()
             future = self._drafter.submit(replica.executor, {each.sequence: spans[each.sequence] for each in plan})
             replica.in_flight.append(PendingStep(plan, drafts, token_count, cost, began, future))
             if not future.done():
