@@ -71,19 +71,17 @@ class CombineArguments(NamedTuple, Generic[T]):
 
 
 def combine(v: Simd, address: Value, first: Value, last: Value, *, active: int) -> None:
-    """The weighted sum of each token's expert outputs, plus the residual. A task is a token."""
+    """The weighted sum of each token's expert outputs, plus the residual. A task is one block of a token."""
     arguments = v.load_struct(address, CombineArguments)
     routing = v.load_struct(arguments.routing, Routing)
-    for token in v.range(first, last):
-        for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
-            total, at = v.variable(v.zeros(BLOCK)), token * arguments.stride + offset
-            for assignment in v.range(token * active, (token + 1) * active):
-                result = v.load_f32(
-                    arguments.results + v.load_index(routing.rows, assignment) * arguments.stride + offset, BLOCK
-                )
-                total.set(v.fma(result, v.load(routing.weights + assignment * 4, F32), total.get()))
-            with v.when(arguments.residual.differs(0)):
-                total.set(
-                    total.get() + v.load_f32(arguments.residual + token * arguments.residual_stride + offset, BLOCK)
-                )
-            v.store(arguments.out + at, total.get())
+    for task in v.range(first, last):
+        token, offset = task // arguments.blocks, task % arguments.blocks * (4 * BLOCK)
+        total, at = v.variable(v.zeros(BLOCK)), token * arguments.stride + offset
+        for assignment in v.range(token * active, (token + 1) * active):
+            result = v.load_f32(
+                arguments.results + v.load_index(routing.rows, assignment) * arguments.stride + offset, BLOCK
+            )
+            total.set(v.fma(result, v.load(routing.weights + assignment * 4, F32), total.get()))
+        with v.when(arguments.residual.differs(0)):
+            total.set(total.get() + v.load_f32(arguments.residual + token * arguments.residual_stride + offset, BLOCK))
+        v.store(arguments.out + at, total.get())

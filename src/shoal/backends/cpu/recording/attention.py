@@ -10,7 +10,7 @@ from shoal.backends.cpu.kernels import kv_cache
 from shoal.backends.cpu.kernels.attention import tasks
 from shoal.backends.cpu.kernels.attention.chunks import PARTIAL_BYTES
 from shoal.backends.cpu.kernels.attention.masks import Mask
-from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
+from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, BufferRecorder
 from shoal.models.mixers import Heads
 
 
@@ -62,4 +62,7 @@ class AttentionRecorder(BufferRecorder):
             rope_by_row=bool(rope and rope.axes),
         )
         arguments = kv_cache.StoreArguments(query.rows.layout_address, pages, *sources)
-        self._program.call(kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=4)
+        grain = GRAIN_VALUES // (2 * heads.size * (heads.count // heads.kv_count + 2))
+        self._program.call(
+            kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=grain
+        )

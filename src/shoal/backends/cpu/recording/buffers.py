@@ -15,7 +15,7 @@ from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.primitives import Norm
 
-GRAIN_VALUES = 4 << 10  # the least work that is worth an atomic claim by a thread
+GRAIN_VALUES = 2 << 10  # about a microsecond, which is the least work that is worth moving to another core
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from shoal.backends.cpu.formats import blocks_in
+from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels import experts as expert_kernels
 from shoal.backends.cpu.kernels import router
-from shoal.backends.cpu.recording.buffers import Buffer
+from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer
 from shoal.backends.cpu.recording.matmuls import MatmulRecorder
 from shoal.models.experts import Experts
 
@@ -21,7 +21,6 @@ class ExpertRecorder(MatmulRecorder):
             self._kernel(router.route, rule=router.RouterRule.of(rule, count)),
             router.RouteArguments(routing, logits.address, logits.stride, *vectors),
             count=x.rows.rows_address,
-            grain=4,
         )
         sort = self._kernel(expert_kernels.sort_by_expert, experts=count, active=rule.active)
         self._program.call(sort, expert_rows.routing, count=self._program.struct([1]))
@@ -30,5 +29,11 @@ class ExpertRecorder(MatmulRecorder):
         arguments = expert_kernels.CombineArguments(
             routing, results.address, blocks_in(out.width), out.address, out.stride, *self._operand(residual, out)
         )
-        self._call_by_row(self._kernel(expert_kernels.combine, active=rule.active), arguments, out)
+        self._program.call(
+            self._kernel(expert_kernels.combine, active=rule.active),
+            arguments,
+            count=out.rows.rows_address,
+            tasks_per_count=arguments.blocks,
+            grain=GRAIN_VALUES // (BLOCK * rule.active),
+        )
         return out

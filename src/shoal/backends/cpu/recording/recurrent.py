@@ -32,7 +32,7 @@ class RecurrentRecorder(BufferRecorder):
             out.stride,
         )
         kernel = self._kernel(convolve, taps=taps, biased=bool(convolution.bias), activation=convolution.activation)
-        grain = GRAIN_VALUES // (BLOCK * taps)
+        grain = GRAIN_VALUES // (4 * BLOCK * taps)  # its weights and states come from memory, and not from a cache
         self._program.call(kernel, arguments, count=states.span_count_address, tasks_per_count=blocks, grain=grain)
         return out
 

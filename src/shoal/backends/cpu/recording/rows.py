@@ -3,7 +3,7 @@
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.kernels import rows
-from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
+from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, BufferRecorder
 from shoal.checkpoints.tensor import Tensor
 
 
@@ -27,7 +27,12 @@ class RowRecorder(BufferRecorder):
         x, out = self.materialise(x), self.buffer(self._batch.read_rows, x.width)
         indices = memory.address(self._batch.read_indices)
         arguments = rows.GatherArguments(indices, x.address, x.stride, blocks_in(x.width), out.address, out.stride)
-        self._program.call(self._kernel(rows.gather, scatter=False), arguments, count=out.rows.rows_address, grain=16)
+        self._program.call(
+            self._kernel(rows.gather, scatter=False),
+            arguments,
+            count=out.rows.rows_address,
+            grain=GRAIN_VALUES // x.width,
+        )
         return out
 
     def _table_rows(self, table: Tensor, indices: int, scale: float) -> Buffer:
