@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run serve test lint test-slow test-neon
+.PHONY: run serve test lint test-slow test-neon test-bochs
 
 run: .venv/has-base
 	$(BIN)/shoal run $(MODEL) --temperature 0 --max-tokens 60 \
@@ -25,6 +25,9 @@ test-slow: .venv/has-test
 
 test-neon:
 	bash .ci/neon
+
+test-bochs: .venv/has-test
+	bash .ci/bochs
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later; name one with PYTHON=")'

@@ -25,6 +25,7 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
         ((X86, "alderlake", f"{AVX2},+avxvnni"), "AVX-VNNI", r"\{vex\}\s+vpdpbusd\s.*ymm"),
         ((X86, "cascadelake", AVX512), "AVX-512 VNNI", r"vpdpbusd\s.*zmm"),
         (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"), "NEON", r"sdot\s"),
+        (("arm64-apple-darwin", "apple-m2", "+neon,+dotprod,+i8mm"), "NEON i8mm", r"smmla"),
         (("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod"), "portable", r"fmla\s"),
     ],
 )

@@ -43,6 +43,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
+    has_byte_shifts = False
     takes_panel_pairs = (
         False  # whether `dot_products` also takes 32 rows, so that each activation load serves two panels
     )
@@ -66,6 +67,16 @@ class Simd(Code):
             for token, address in enumerate(tokens):
                 totals[token] = self.dot(totals[token], weights, self.broadcast_quad(address + 4 * index))
         return totals
+
+    def arrange_quads(self, quads: QuadLoaders) -> QuadLoaders:
+        """A block's quads in the order that `arranged_dot_products` takes. Bytes move only within a pair of quads."""
+        return quads
+
+    def arranged_dot_products(
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+    ) -> list[Value]:
+        """As `dot_products`, for weights that are arranged once and then serve many tokens."""
+        return self.dot_products(quads, tokens, max_product, biases)
 
     def dot(self, total: Value, weights: Value, values: Value) -> Value:
         """Add the products of four signed bytes to each lane."""

@@ -7,18 +7,19 @@ from functools import cache
 
 from llvmlite import binding as llvm
 
-from shoal.backends.jit.lowerings.arm import Neon
+from shoal.backends.jit.lowerings.arm import Neon, NeonI8mm
 from shoal.backends.jit.lowerings.x86 import Avx2, Avx512Vnni, AvxVnni
 from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h and arm64 hwcap.h
+_LINUX_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP or AT_HWCAP2, and the bit in arm64's hwcap.h
 
 # Best first: name, lowering, and the features that it needs.
 LOWERINGS: dict[str, tuple[type[Simd], frozenset[str]]] = {
     "AVX-512 VNNI": (Avx512Vnni, _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}),
     "AVX-VNNI": (AvxVnni, _AVX2 | {"avxvnni"}),
     "AVX2": (Avx2, _AVX2),
+    "NEON i8mm": (NeonI8mm, frozenset({"neon", "dotprod", "i8mm"})),
     "NEON": (Neon, frozenset({"neon", "dotprod"})),
     "portable": (Simd, frozenset()),
 }
@@ -57,13 +58,19 @@ def host_targets() -> list[Target]:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    if triple.startswith(("arm64", "aarch64")) and _has_dot_product():
-        features = f"{features},+neon,+dotprod".lstrip(",")
+    if triple.startswith(("arm64", "aarch64")):
+        features = ",".join([features, "+neon", *(f"+{name}" for name in _arm_features())]).lstrip(",")
     return targets_for(triple, llvm.get_host_cpu_name(), features)
 
 
-def _has_dot_product() -> bool:
-    """LLVM leaves this out of an Arm host's features. All Apple silicon has it."""
+def _arm_features() -> list[str]:
+    """LLVM leaves these out of an Arm host's features."""
     if platform.system() == "Linux":
-        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
-    return platform.system() == "Darwin"
+        getauxval = ctypes.CDLL(None).getauxval
+        return [name for name, (entry, bit) in _LINUX_HWCAPS.items() if getauxval(ctypes.c_ulong(entry)) >> bit & 1]
+    if platform.system() == "Darwin":  # all Apple silicon has the dot product, and from the M2 on, i8mm
+        present, size = ctypes.c_int(0), ctypes.c_size_t(4)
+        name = b"hw.optional.arm.FEAT_I8MM"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(present), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return ["dotprod", "i8mm"] if present.value else ["dotprod"]
+    return []

@@ -125,10 +125,11 @@ def _accumulate_integers(
     v: Simd, format: IntegerFormat, block: WeightBlock, activations: Sequence[Value], before: Sequence[Value]
 ) -> list[Value]:
     totals, max_product = list(before), format.max_code and format.max_code * format.largest_activation
+    dot_products = v.arranged_dot_products if isinstance(block, UnpackedBlock) else v.dot_products
     for sub_block in range(format.sub_blocks):
         corrections = [activation_block + (BLOCK + 4 + 4 * sub_block) for activation_block in activations]
         values = [activation_block + sub_block * format.sub_block_columns for activation_block in activations]
-        sums = v.dot_products(quad_loaders(block, format, sub_block), values, max_product, corrections)
+        sums = dot_products(quad_loaders(block, format, sub_block), values, max_product, corrections)
         scale = block.scale(sub_block)
         minimum = block.minimum(sub_block) if format.has_minimum else None
         for token, (activation_block, correction) in enumerate(zip(activations, corrections, strict=True)):

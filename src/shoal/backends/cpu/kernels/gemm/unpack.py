@@ -97,7 +97,8 @@ class PackedBlock:
         return self._factor(1, sub_block)
 
     def _bit_field(self, line: Value, *, source: int, target: int, count: int) -> Value:
-        return _moved(self._v.load(line, I16, LINE // 2), source, target) & ((1 << count) - 1) << target
+        codes = self._v.load(line, I8, LINE) if self._v.has_byte_shifts else self._v.load(line, I16, LINE // 2)
+        return _moved(codes, source, target) & ((1 << count) - 1) << target
 
     def _factor(self, which: int, sub_block: int) -> Value:
         """A sub-block's scale if `which` is 0, or its minimum if it is 1."""
@@ -191,7 +192,8 @@ class UnpackedBlock:
 
     def __init__(self, v: Simd, format: IntegerFormat, packed: PackedBlock) -> None:
         self._v = v
-        self._quads = self._to_stack(packed.quad, 8)
+        quads = v.arrange_quads([partial(packed.quad, index) for index in range(8)])
+        self._quads = self._to_stack(lambda index: quads[index](), 8)
         self._scales = self._to_stack(packed.scale, format.sub_blocks)
         self._minimums = self._to_stack(packed.minimum, format.sub_blocks) if format.has_minimum else self._scales
 
