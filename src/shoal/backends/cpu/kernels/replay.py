@@ -20,6 +20,7 @@ _SPINS = 64  # before a waiting thread starts to yield its core
 _IDLE_YIELDS = 4000  # before a worker sleeps: a millisecond or two, which is longer than Python takes between steps
 _CLAIM_SHARE = 4  # a claim takes this part of what is left of a run, so the last are short and threads end together
 _LINE = 128  # Apple's cache line, and the pair of lines that Intel fetches together
+_BEGUN = 1 << 31  # set in a run once its owner has claimed some of it
 _AWAKE, _ASLEEP, _CLOSED = 0, 1, 2
 
 
@@ -51,7 +52,7 @@ class PoolState(IntEnum):
 class ThreadState(IntEnum):
     """Offsets in each thread's part of that memory. Thread 0 is the caller."""
 
-    RUN = 0  # its first unclaimed task, plus the run's end << 32
+    RUN = 0  # its first unclaimed task, plus `_BEGUN`, plus the run's end << 32
     SLEEP = _LINE
     LOCK = _LINE + 8  # held, except to wake the thread
     SIZE = 2 * _LINE
@@ -70,7 +71,7 @@ def replay(v: Simd, state: Value, thread: Value, calls: Value) -> None:
             _publish(v, state, to_publish.get(), threads)
             to_publish.set(v.constant(0))
         with v.loop() as leave_if:
-            leave_if(_work_on(v, state, own, finished, from_end=False))
+            leave_if(_work_on(v, state, own, finished, is_theft=False))
         with v.when((published := v.load_acquire(state + PoolState.PUBLISHED)).differs(seen.get())):
             seen.set(published)
             searched.set(v.constant(1))
@@ -82,7 +83,7 @@ def replay(v: Simd, state: Value, thread: Value, calls: Value) -> None:
                 to_publish.set(v.load(state + PoolState.CALL) + 8 * len(KernelCall._fields))
         with v.when(done.equals(0) & is_searching):
             other = _thread_state(state, (thread + searched.get()) % threads)
-            with v.when(_work_on(v, state, other, finished, from_end=True)):
+            with v.when(_work_on(v, state, other, finished, is_theft=True)):
                 searched.set(searched.get() + 1)
         with v.when(done.equals(0) & (searched.get() >= threads)):
             idle = v.load_acquire(state + PoolState.RUNNING).equals(0)
@@ -108,13 +109,16 @@ def _thread_state(state: Value, thread: Value) -> Value:
     return state + PoolState.FIRST_THREAD + thread * ThreadState.SIZE
 
 
-def _work_on(v: Simd, state: Value, owner: Value, finished: Variable, *, from_end: bool) -> Value:
+def _work_on(v: Simd, state: Value, owner: Value, finished: Variable, *, is_theft: bool) -> Value:
     """Try to claim some of a thread's run, and do those tasks. Gives whether the run was empty."""
     run = v.load_acquire(owner + ThreadState.RUN)
-    start, end = run & 0xFFFFFFFF, run >> 32
+    start, end = run & _BEGUN - 1, run >> 32
     with v.when(start < end):
         count = ((end - start) // _CLAIM_SHARE).at_least(v.load_acquire(state + PoolState.GRAIN)).at_most(end - start)
-        first, rest = (end - count, run - (count << 32)) if from_end else (start, run + count)
+        first, rest = start, run + count | _BEGUN
+        if is_theft:  # an owner that has not begun may have no core, and then the prefetcher is best served in order
+            from_end = (run & _BEGUN).differs(0)
+            first, rest = (end - count).where(from_end, start), (run - (count << 32)).where(from_end, run + count)
         with v.when(v.compare_and_swap(owner + ThreadState.RUN, run, rest)):
             call = v.load_struct(v.load(state + PoolState.CALL), KernelCall)
             v.call(call.kernel, call.arguments, first, first + count)
