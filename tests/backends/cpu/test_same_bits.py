@@ -3,7 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -107,8 +107,10 @@ def test_a_pages_old_contents_do_not_affect_the_logits(model_in):
     )
 
 
-@pytest.mark.parametrize("lowering", [x86.AvxVnni, x86.Avx512Vnni])
-@pytest.mark.parametrize("format", ["Q6_K", "Q8_0"])
+@pytest.mark.parametrize(
+    ("lowering", "format"),
+    [*product([x86.AvxVnni, x86.Avx512Vnni], ["Q6_K", "Q8_0"]), (x86.Avx512Vnni, "Q3_K")],  # it unpacks panels in pairs
+)
 @needs_x86
 def test_vnni_lowerings_give_the_same_bits_with_the_instruction_emulated(model_in, monkeypatch, lowering, format):
     class EmulatedVnni(lowering):

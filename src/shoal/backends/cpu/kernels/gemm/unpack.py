@@ -217,11 +217,12 @@ class PairedBlock:
     """Two panels' blocks as one of 32 rows, unpacked to registers."""
 
     def __init__(self, format: IntegerFormat, blocks: Sequence[PackedBlock]) -> None:
-        def read(field: Callable[[PackedBlock, int], Value], count: int) -> list[Value]:
-            return [concat([field(block, index) for block in blocks]) for index in range(count)]
+        def read(fields: Sequence[Callable[[int], Value]], count: int) -> list[Value]:
+            return [concat([field(index) for field in fields]) for index in range(count)]
 
-        self._quads, self._scales = read(PackedBlock.quad, 8), read(PackedBlock.scale, format.sub_blocks)
-        self._minimums = read(PackedBlock.minimum, format.sub_blocks * format.has_minimum)
+        self._quads = read([block.quad for block in blocks], 8)
+        self._scales = read([block.scale for block in blocks], format.sub_blocks)
+        self._minimums = read([block.minimum for block in blocks], format.sub_blocks * format.has_minimum)
 
     def quad(self, index: int) -> Value:
         return self._quads[index]
