@@ -6,7 +6,7 @@ from collections.abc import Callable
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu.kernels.kv_cache import HeadShape
 from shoal.backends.jit.code import F32, I32, Value
-from shoal.backends.jit.simd import LANES, Simd
+from shoal.backends.jit.simd import LANES, Simd, vector_slices
 
 LOG2_E = math.log2(math.e)
 
@@ -55,8 +55,8 @@ class SoftmaxState:
             v.store(self.maximum, maximum)
             rescale = _weight(v, (old_maximum - maximum).splat(1)).lane(0)
             v.store(self.sums, v.load_f32(self.sums) * rescale)
-            for start, lanes in v.slices(self._size):
-                v.store(self.output + 4 * start, v.load_f32(self.output + 4 * start, lanes) * rescale)
+            for first, lanes in vector_slices(self._size):
+                v.store(self.output + 4 * first, v.load_f32(self.output + 4 * first, lanes) * rescale)
         total = v.variable(v.load_f32(self.sums))
         for start in v.range(0, visible, PAGE):
             weights = _weight(v, v.load_f32(scores + start * 4) - maximum)

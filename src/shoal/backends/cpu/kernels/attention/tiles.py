@@ -1,6 +1,7 @@
 """Takes a task's queries through one segment of keys and values, a tile of queries at a time."""
 
 import math
+from collections.abc import Callable
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.contract import SEGMENT
@@ -13,6 +14,8 @@ from shoal.backends.jit.simd import LANES, Simd, transpose, vector_slices
 
 _SEGMENT_PAGES = SEGMENT // PAGE  # their keys and values stay in the cache for all of a task's queries
 _MOST_VECTORS = 4  # that a query takes at once
+_CACHE_LINE = 64
+_STREAMS = 4  # pages that are prefetched side by side where attention waits on memory; one alone is a fifth slower
 
 
 class QueryTiles:
@@ -63,6 +66,28 @@ class QueryTiles:
         page = self.v.load(self.pages + position // PAGE * 8)
         return self.v.load_f32(page + self.heads.key_bytes + self.heads.code_bytes)
 
+    def _prefetcher(
+        self, page: Value, pages: int, offset: Value | int, size: int, step_bytes: int
+    ) -> Callable[[], None]:
+        """What a loop calls at each step, to prefetch `size` bytes at `offset` in `pages` pages from `page` on.
+
+        A loop that reads over a line a step trades with its neighbours: each takes a part of several pages in turn.
+        """
+        v, lines = self.v, -(-step_bytes // _CACHE_LINE)
+        count = _STREAMS if lines > 1 else pages
+        first_page, start = page // count * count, page % count * (size // count) + offset
+        streams = [v.variable(v.load(self.pages + (first_page + index) * 8) + start) for index in range(count)]
+
+        def prefetch() -> None:
+            addresses = [stream.get() for stream in streams]
+            for _ in range(lines):
+                v.prefetch(addresses[0])
+                addresses = [*addresses[1:], addresses[0] + step_bytes // lines]
+            for stream, address in zip(streams, addresses, strict=True):
+                stream.set(address)
+
+        return prefetch
+
     def _vectors_per_query(self, queries: int) -> int:
         """How many vectors each query takes at once, so that a few queries still keep the FMA units busy."""
         return min(_MOST_VECTORS, 1 << (self.v.float_tile // queries).bit_length() - 1)
@@ -74,11 +99,14 @@ class QueryTiles:
         for page in v.range(0, (positions + (PAGE - 1)) // PAGE, unroll):
             keys = [v.load(self.pages + (page + index) * 8) for index in range(unroll)]
             totals = [[v.variable(v.zeros()) for _ in keys] for _ in range(queries)]
-            for base in keys if heads.quantised else []:
-                v.prefetch(base + heads.key_bytes + heads.code_bytes)  # the values' scales
+            for index, base in enumerate(keys if heads.quantised else []):
+                v.prefetch(base + heads.key_bytes + heads.code_bytes)  # the scales of its values, and of the next keys
+                v.prefetch(v.load(self.pages + (page + index + _SEGMENT_PAGES) * 8) + heads.code_bytes)
+            step_bytes = unroll * (2 - size % 2) * dimension_bytes
+            prefetch_values = self._prefetcher(page, unroll, heads.key_bytes, heads.code_bytes, step_bytes)
             for pair in v.range(0, size, 2 - size % 2):
-                for base in [] if self.heads.latent_size else keys:
-                    v.prefetch(base + pair * dimension_bytes + heads.key_bytes)  # the page's values
+                if not heads.latent_size:
+                    prefetch_values()
                 for dimension in (pair, pair + 1)[: 2 - size % 2]:
                     columns = [heads.load(v, base + dimension * dimension_bytes) for base in keys]
                     for query, row in enumerate(totals):
@@ -128,10 +156,10 @@ class QueryTiles:
         unmasked = self.mask.visible(segment, first)  # positions that all of the tile's queries see
         for base in v.range(0, unmasked, PAGE):
             values = values_of(base // PAGE)
-            next_keys = v.load(self.pages + (base // PAGE + _SEGMENT_PAGES) * 8) + start * (item * PAGE)
+            next_page, step_bytes = base // PAGE + _SEGMENT_PAGES, item * dimensions
+            prefetch_keys = self._prefetcher(next_page, 1, start * (item * PAGE), PAGE * step_bytes, step_bytes)
             for slot in v.range(0, (unmasked - base).at_most(PAGE)):
-                for offset in range(0, item * dimensions, 64):
-                    v.prefetch(next_keys + slot * (item * dimensions) + offset)
+                prefetch_keys()
                 add(values + slot * value_bytes, base + slot, masked=False)
         if queries > 1 and self.mask.is_ragged:
             for position in v.range(unmasked, positions):
