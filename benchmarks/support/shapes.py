@@ -47,8 +47,27 @@ def write_qwen35_2b(path: Path) -> None:
     _write(path, "qwen35", keys, shapes)
 
 
+def write_qwen3_30b_a3b(path: Path) -> None:
+    """Four of its 48 layers, with SmolLM2's vocabulary."""
+    width, inner, heads, kv_heads, head_size, experts, layers = 2048, 768, 32, 4, 128, 128, 4
+    keys = {"block_count": layers, "context_length": 40960, "embedding_length": width, "feed_forward_length": 6144}
+    keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 1e6}
+    keys |= {"attention.key_length": head_size, "attention.value_length": head_size}
+    keys |= {"expert_count": experts, "expert_used_count": 8, "expert_feed_forward_length": inner}
+    keys |= {"attention.layer_norm_rms_epsilon": 1e-6}
+    layer = {"attn_norm": (width,), "ffn_norm": (width,), "ffn_gate_inp": (experts, width)}
+    layer |= {"attn_q": (heads * head_size, width), "attn_output": (width, heads * head_size)}
+    layer |= {f"attn_{each}": (kv_heads * head_size, width) for each in "kv"}
+    layer |= {f"attn_{each}_norm": (head_size,) for each in "qk"}
+    layer |= {f"ffn_{each}_exps": (experts, inner, width) for each in ("gate", "up")}
+    layer |= {"ffn_down_exps": (experts, width, inner)}
+    shapes: Shapes = {"token_embd.weight": (49152, width), "output_norm.weight": (width,)}
+    shapes |= {f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
+    _write(path, "qwen3moe", keys, shapes)
+
+
 # By the name that `gguf_file` knows each under.
-WRITERS = {"Qwen3.5-2B": write_qwen35_2b}
+WRITERS = {"Qwen3.5-2B": write_qwen35_2b, "Qwen3-30B-A3B": write_qwen3_30b_a3b}
 
 
 def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shapes) -> None:
@@ -60,8 +79,9 @@ def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shape
         if len(shape) == 1:
             values = rng.uniform(0.5, 1.5, shape).astype(np.float32) * (-0.1 if name.endswith("ssm_a") else 1)
         else:
-            values = rng.standard_normal(shape, np.float32) * shape[1] ** -0.5
-        out.add_tensor(name, values if len(shape) == 1 or "conv1d" in name else values.astype(np.float16))
+            values = rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+        stays_float32 = len(shape) == 1 or "conv1d" in name or "gate_inp" in name
+        out.add_tensor(name, values if stays_float32 else values.astype(np.float16))
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
