@@ -9,7 +9,8 @@ columns, which is what one dot-product instruction takes: quad q is columns 4q t
              two of quads 6 and 7, and those of line 2 are their third bits.
     4 bits   lines 0-3: quad q in the low nibbles of line q, quad q + 4 in the high nibbles
     5 bits   as 4 bits, and a line of high bits: the fifth bit of quad q is bit q of each byte
-    6 bits   as 4 bits, and two lines of high bits: the top two of quad q start at bit 2(q % 4) of line q // 4
+    6 bits   for each half h of the block, lines 2h and 2h + 1 and line h of the high bits: each has one quad in its low
+             6 bits, and two bits of the half's fourth quad in its top two
     8 bits   lines 0-7, one for each quad
     floats   16 values for each column in turn
     grids    for each *octet* of 8 columns (each quad in IQ3), the low bytes of 16 indices into a table of codes. Then,

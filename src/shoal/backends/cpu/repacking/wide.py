@@ -53,10 +53,10 @@ def _q6_k(reader: GgufBlockReader) -> list[Array]:
     # Each half of a super-block has four blocks: two in the low nibbles of 64 bytes, two in the high ones.
     low = reader.take(32).reshape(-1, 2, 2, 8, PANEL)
     nibbles = np.concatenate([low & _NIBBLES, low >> 4 & _NIBBLES], axis=2).reshape(-1, 8, 8, PANEL)
-    shifts = np.arange(0, 8, 2, dtype=np.uint32)
-    high_lines = np.bitwise_or.reduce(bit_pairs(reader).reshape(-1, 8, 2, 4, PANEL) << shifts[:, None], axis=3)
+    quads = (nibbles | bit_pairs(reader) << 4).reshape(-1, 8, 2, 4, PANEL)
+    lines = quads[:, :, :, :3] | quads[:, :, :, 3:] << np.array([[6], [4], [2]], np.uint32) & np.uint32(0xC0C0C0C0)
     multipliers = reader.take(16, np.uint8)
-    return [reader.float16(), multipliers, high_lines, _nibble_lines(nibbles)]
+    return [reader.float16(), multipliers, lines[:, :, :, 2].copy(), lines[:, :, :, :2].reshape(-1, 8, 4, PANEL)]
 
 
 def _iq4_xs(reader: GgufBlockReader) -> list[Array]:

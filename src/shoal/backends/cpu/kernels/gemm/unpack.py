@@ -63,7 +63,7 @@ class Panel:
 def packed_block(v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> "PackedBlock":
     if isinstance(format, GridFormat):
         return _GridBlock(v, format, panel, index)
-    return (_NarrowBlock if format.bits < PLANES else PackedBlock)(v, format, panel, index)
+    return {2: _NarrowBlock, 3: _NarrowBlock, 6: _SixBitBlock}.get(format.bits, PackedBlock)(v, format, panel, index)
 
 
 class PackedBlock:
@@ -72,8 +72,10 @@ class PackedBlock:
     def __init__(self, v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> None:
         self._v = v
         self._format = format
-        self._quarters = [panel.quarter(format, index, plane) for plane in range(PLANES)]
-        self._lines = panel.lines(format, index)
+        if format.bits < PLANES:
+            self._lines = panel.lines(format, index)
+        else:
+            self._quarters = [panel.quarter(format, index, plane) for plane in range(PLANES)]
         blocks = format.super_block_blocks
         self._block = index % blocks  # within its super-block
         self._header = panel.metadata + index // blocks * format.metadata_bytes(blocks)
@@ -86,8 +88,6 @@ class PackedBlock:
         codes = self._bit_field(self._quarters[index % 4], source=index // 4 * 4, target=0, count=4)
         if format.bits == 5:
             codes |= self._bit_field(self._high_bits, source=index, target=4, count=1)
-        elif format.bits == 6:
-            codes |= self._bit_field(self._high_bits + index // 4 * LINE, source=index % 4 * 2, target=4, count=2)
         return v.look_up(format.codebook, codes) if format.codebook else codes
 
     def scale(self, sub_block: int) -> Value:
@@ -120,6 +120,16 @@ class PackedBlock:
         if in_block % 2:
             return pairs >> (self._block % 2 * 4).to(I32) & 15
         return pairs >> 4 if number % 2 else pairs & 15
+
+
+class _SixBitBlock(PackedBlock):
+    def quad(self, index: int) -> Value:
+        half, quad = divmod(index, 4)
+        lines = [*self._quarters[2 * half : 2 * half + 2], self._high_bits + half * LINE]
+        if quad < 3:
+            return self._bit_field(lines[quad], source=0, target=0, count=6)
+        low, middle, high = (self._bit_field(line, source=6, target=2 * at, count=2) for at, line in enumerate(lines))
+        return low | middle | high
 
 
 class _NarrowBlock(PackedBlock):
