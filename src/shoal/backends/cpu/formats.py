@@ -29,7 +29,8 @@ order, with a value for each of the 16 rows, it has:
 A weight is scale x (code - zero point) + minimum. Repacking is lossless.
 
 Activations are also in blocks of 32 columns. For float weights a block is 32 float32. For integer weights it is like
-ggml's Q8_1: 32 int8, their float32 scale, and for each sub-block a 4-byte correction that depends on the weight format.
+ggml's Q8_1: 32 int8, their float32 scale, that scale x -ROUNDING_MAGIC, and for each sub-block a 4-byte correction that
+depends on the weight format.
 """
 
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ PANEL = 16
 BLOCK = 32
 LINE = 64
 PLANES = 4
+CORRECTIONS = BLOCK + 8  # their offset in an activation block
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,13 @@ class ActivationFormat:
 
     integer: bool
     sub_block_columns: int = BLOCK  # columns for each correction
-    sum_factor: float = 0  # the correction is this x scale x sum as float32; if 0, it is -128 x sum as int32
+    sum_factor: float = 0  # if not 0, the correction is this x scale x the codes' sum, as float32
+    zero_point: int = 0  # otherwise it is the int32 that a dot product starts from: the magic's bits - this x the sum
     largest: int = 127  # the code of a block's largest activation
 
     @property
     def block_bytes(self) -> int:
-        return BLOCK + 4 + 4 * (BLOCK // self.sub_block_columns) if self.integer else 4 * BLOCK
+        return CORRECTIONS + 4 * (BLOCK // self.sub_block_columns) if self.integer else 4 * BLOCK
 
 
 @dataclass(frozen=True)
@@ -96,10 +99,12 @@ class IntegerFormat:
 
     @property
     def activation_format(self) -> ActivationFormat:
+        sum_factor = 1 if self.has_minimum else -self.zero_point if self.zero_point % 1 else 0
         return ActivationFormat(
             integer=True,
             sub_block_columns=self.sub_block_columns,
-            sum_factor=1 if self.has_minimum else -self.zero_point,
+            sum_factor=sum_factor,
+            zero_point=0 if sum_factor else int(self.zero_point) or 128,  # VNNI adds 128 to signed weights
             largest=self.largest_activation,
         )
 

@@ -14,8 +14,8 @@ LANES = 16
 
 QuadLoaders = Sequence[Callable[[], Value]]  # each loads 16 rows x 4 columns of weights, as 64 bytes
 
-_ROUNDING_MAGIC = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_ROUNDING_MAGIC_BITS = 0x4B400000
+ROUNDING_MAGIC = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+ROUNDING_MAGIC_BITS = 0x4B400000
 # 2**x on [-0.5, 0.5], highest power first; relative error under 3e-7.
 _EXP2 = (1.3266971800e-3, 9.6754599363e-3, 5.5507425219e-2, 2.4022121727e-1, 6.9314694405e-1, 1.0)
 
@@ -44,6 +44,7 @@ class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
     has_byte_shifts = False
+    offsets_signed_weights = False
     takes_panel_pairs = (
         False  # whether `dot_products` also takes 32 rows, so that each activation load serves two panels
     )
@@ -54,14 +55,14 @@ class Simd(Code):
         self.prefetch_distance = prefetch_distance
 
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
-        """For each token, the exact int32 dot products of 16 weight rows with its 4 x len(quads) int8 activations.
+        """For each token, its int32 start plus the dot products of 16 weight rows with its 4 x len(quads) int8 activations.
 
         `tokens` holds the activations' addresses. Weights are unsigned, and no product passes `max_product`. If that
-        is None they are signed, and `biases` holds the addresses of -128 x the sum of each token's activations.
+        is None they are signed, and a lowering that `offsets_signed_weights` multiplies by each plus 128.
         """
-        totals = [self.constant(0, I32, LANES)] * len(tokens)
+        totals = [start.splat(LANES) for start in starts]
         for index, load_quad in enumerate(quads):
             weights = load_quad()
             for token, address in enumerate(tokens):
@@ -73,10 +74,10 @@ class Simd(Code):
         return quads
 
     def arranged_dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
         """As `dot_products`, for weights that are arranged once and then serve many tokens."""
-        return self.dot_products(quads, tokens, max_product, biases)
+        return self.dot_products(quads, tokens, max_product, starts)
 
     def dot(self, total: Value, weights: Value, values: Value) -> Value:
         """Add the products of four signed bytes to each lane."""
@@ -149,17 +150,22 @@ class Simd(Code):
             return a * b + c
         return self.intrinsic(f"llvm.fma.v{a.lanes}f32", a.type, a, a.coerce(b), a.coerce(c))
 
+    def scale_sums(self, sums: Value, scale: Value, less_magic: Value) -> Value:
+        """scale x the int32 sums that started from ROUNDING_MAGIC_BITS. `less_magic` is scale x -ROUNDING_MAGIC."""
+        floats = sums.bitcast(F32)
+        return self.fma(floats, scale, less_magic) if self._fused else (floats - ROUNDING_MAGIC) * scale
+
     def sqrt(self, x: Value) -> Value:
         return self.intrinsic("llvm.sqrt.f32", F32, x)
 
     def round_to_int(self, x: Value) -> Value:
         """The nearest int32 to a float below 2**22."""
-        return (x + _ROUNDING_MAGIC).bitcast(I32) - _ROUNDING_MAGIC_BITS
+        return (x + ROUNDING_MAGIC).bitcast(I32) - ROUNDING_MAGIC_BITS
 
     def exp2(self, x: Value) -> Value:
         """2**x for x in [-125, 126]; exactly 1 at 0."""
-        shifted = x + _ROUNDING_MAGIC
-        fraction = x - (shifted - _ROUNDING_MAGIC)
+        shifted = x + ROUNDING_MAGIC
+        fraction = x - (shifted - ROUNDING_MAGIC)
         power = x.coerce(_EXP2[0])
         for coefficient in _EXP2[1:]:
             power = self.fma(power, fraction, coefficient)

@@ -17,10 +17,10 @@ class Neon(NativeSimd):
     has_byte_shifts = True
 
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
         # sdot takes its activations from any lane of a register, so one load serves four quads.
-        totals = [self.constant(0, I32, LANES)] * len(tokens)
+        totals = [start.splat(LANES) for start in starts]
         for first in range(0, len(quads), 4):
             activations = [self.load(address + 4 * first, I32, 4) for address in tokens]
             for lane in range(4):
@@ -53,7 +53,7 @@ class NeonI8mm(Neon):
         return [partial(interleaved, index) for index in range(len(quads))]
 
     def arranged_dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
         pairs = [tokens[first : first + 2] for first in range(0, len(tokens), 2)]  # an odd token pairs with itself
         sums = [[self.constant(0, I32, LANES)] * 2 for _ in pairs]  # in each register, [token][row]
@@ -65,8 +65,8 @@ class NeonI8mm(Neon):
                     octets = concat([one.shuffle([index // 2, index // 2 + 2], other).bitcast(I8)] * 4)
                     halves[index % 2] = self.by_register(_SMMLA, I32, halves[index % 2], octets, weights)
         totals = []
-        for token in range(len(tokens)):
+        for token, start in enumerate(starts):
             low, high = (half.bitcast(I64) for half in sums[token // 2])
             lanes = [register + token % 2 + side for register in range(0, 8, 2) for side in (0, 8)]
-            totals.append(low.shuffle(lanes, high).bitcast(I32))
+            totals.append(low.shuffle(lanes, high).bitcast(I32) + start)
         return totals

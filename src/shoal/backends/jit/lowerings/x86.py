@@ -11,12 +11,12 @@ class Avx2(NativeSimd):
     float_tile, integer_tile = 6, 4
 
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
         # Each lane of pmaddubsw is at most 2 x max_product, so several fit in int16 before they are widened.
         int16_terms = 1 if max_product is None else 32767 // (2 * max_product)
         ones = self.constant(1, I16, 2 * LANES)
-        totals = [self.constant(0, I32, LANES)] * len(tokens)
+        totals = [start.splat(LANES) for start in starts]
         for first in range(0, len(quads), int16_terms):
             sums = [ones.coerce(0)] * len(tokens)
             for index in range(first, min(first + int16_terms, len(quads))):
@@ -55,14 +55,13 @@ class Avx2(NativeSimd):
 
 
 class AvxVnni(Avx2):
+    offsets_signed_weights = True  # vpdpbusd needs unsigned ones
+
     def dot_products(
-        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, biases: Sequence[Value]
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
-        # vpdpbusd needs unsigned weights, so 128 is added to signed ones, and each total starts from the correction.
         rows = quads[0]().lanes // 4
-        totals = [self.constant(0, I32, rows)] * len(tokens)
-        if max_product is None:
-            totals = [self.load(bias, I32).splat(rows) for bias in biases]
+        totals = [start.splat(rows) for start in starts]
         name = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for index, load_quad in enumerate(quads):
             weights = load_quad() ^ -128 if max_product is None else load_quad()

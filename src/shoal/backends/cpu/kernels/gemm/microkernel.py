@@ -1,12 +1,13 @@
 """The matmul microkernel: a pair of panels, of 16 weight rows each, times a group of tokens.
 
 Integer sums are exact and each token takes the blocks in the same order, so the tile shape doesn't affect the result.
+A sum starts from the bits of 1.5 x 2**23, so it ends as the bits of that float plus the sum, and needs no conversion.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
 from shoal.backends.cpu.kernels.gemm.unpack import (
     PairedBlock,
     Panel,
@@ -16,8 +17,8 @@ from shoal.backends.cpu.kernels.gemm.unpack import (
     packed_block,
     quad_loaders,
 )
-from shoal.backends.jit.code import F32, Value, concat
-from shoal.backends.jit.simd import Simd
+from shoal.backends.jit.code import F32, I32, Value, concat
+from shoal.backends.jit.simd import ROUNDING_MAGIC_BITS, Simd
 
 TOTALS_BYTES = 2 * LINE  # one token's 32 float32 totals
 
@@ -125,18 +126,20 @@ def _accumulate_integers(
     v: Simd, format: IntegerFormat, block: WeightBlock, activations: Sequence[Value], before: Sequence[Value]
 ) -> list[Value]:
     totals, max_product = list(before), format.max_code and format.max_code * format.largest_activation
+    is_offset = v.offsets_signed_weights if max_product is None else not format.activation_format.sum_factor
     dot_products = v.arranged_dot_products if isinstance(block, UnpackedBlock) else v.dot_products
     for sub_block in range(format.sub_blocks):
-        corrections = [activation_block + (BLOCK + 4 + 4 * sub_block) for activation_block in activations]
+        corrections = [activation_block + (CORRECTIONS + 4 * sub_block) for activation_block in activations]
         values = [activation_block + sub_block * format.sub_block_columns for activation_block in activations]
-        sums = dot_products(quad_loaders(block, format, sub_block), values, max_product, corrections)
+        starts = [v.load(at, I32) if is_offset else v.constant(ROUNDING_MAGIC_BITS, I32) for at in corrections]
+        sums = dot_products(quad_loaders(block, format, sub_block), values, max_product, starts)
         scale = block.scale(sub_block)
         minimum = block.minimum(sub_block) if format.has_minimum else None
         for token, (activation_block, correction) in enumerate(zip(activations, corrections, strict=True)):
-            product, token_scale = sums[token].to(F32), v.load(activation_block + BLOCK, F32)
-            product = (
-                v.fma(product, token_scale, v.load(correction, F32)) if format.zero_point else product * token_scale
-            )
+            token_scale, less_magic = (v.load(activation_block + at, F32) for at in (BLOCK, BLOCK + 4))
+            product = v.scale_sums(sums[token], token_scale, less_magic)
+            if format.zero_point % 1:
+                product += v.load(correction, F32)
             totals[token] = v.fma(product, scale, totals[token])
             if minimum is not None:
                 totals[token] = v.fma(minimum, v.load(correction, F32), totals[token])

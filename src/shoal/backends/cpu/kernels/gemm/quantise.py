@@ -7,9 +7,9 @@ A group stays in the L2 cache while it is multiplied with every panel.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, ActivationFormat, blocks_in
+from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, ActivationFormat, blocks_in
 from shoal.backends.jit.code import F32, I8, I32, Value, concat
-from shoal.backends.jit.simd import LANES, Simd
+from shoal.backends.jit.simd import LANES, ROUNDING_MAGIC, ROUNDING_MAGIC_BITS, Simd
 
 T = TypeVar("T")
 
@@ -128,11 +128,15 @@ def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves
         return
     # As integers NaN is the largest magnitude, so it propagates through the scale to the logits.
     absmax = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
-    scale = absmax * (1 / format.largest)
+    scale = ((absmax * (1 / format.largest)).bitcast(I32) & -4).bitcast(F32)  # so that it times the magic is exact
     codes = v.round_to_int(x * (float(format.largest) / absmax).where(absmax > 1e-30, 0.0))
     v.store(out, codes.to(I8))
     v.store(out + BLOCK, scale)
+    v.store(out + (BLOCK + 4), scale * -ROUNDING_MAGIC)
     for sub_block, start in enumerate(range(0, BLOCK, format.sub_block_columns)):
         total = v.reduce(codes.shuffle(range(start, start + format.sub_block_columns)), Value.__add__)
-        correction = total.to(F32) * float(format.sum_factor) * scale if format.sum_factor else total * -128
-        v.store(out + (BLOCK + 4 + 4 * sub_block), correction)
+        if format.sum_factor:
+            correction = total.to(F32) * float(format.sum_factor) * scale
+        else:
+            correction = ROUNDING_MAGIC_BITS - total * format.zero_point
+        v.store(out + (CORRECTIONS + 4 * sub_block), correction)
