@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from shoal._errors import RequestError
 from shoal.backends import select
+from shoal.checkpoints.locate import served_name
 from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT
 from shoal.cluster.control.placement import Split
 from shoal.cluster.control.start import ClusterOptions
@@ -51,6 +52,10 @@ def loading(
         str | None, Option(metavar="MODEL", help="A small model with the same vocabulary, to speculate with.")
     ] = None,
     chat_template: Annotated[str | None, Option(help="Jinja, or a file of it, in place of the model's own.")] = None,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A LoRA adapter: a PEFT folder, its hub id or a .gguf file. Repeatable."),
+    ] = None,
 ) -> LoadOptions:
     return LoadOptions(
         backend=backend,
@@ -64,7 +69,19 @@ def loading(
         drafts=drafts,
         draft=draft,
         chat_template=None if chat_template is None else text_or_file(chat_template, "--chat-template"),
+        adapters=named_adapters(lora or []),
     )
+
+
+def named_adapters(values: list[str]) -> dict[str, str]:
+    """From NAME=PATH, or from a PATH alone, which is named as a model would be."""
+    adapters: dict[str, str] = {}
+    for value in values:
+        is_named = "=" in value and not Path(value).exists()
+        name, source = value.split("=", 1) if is_named else (served_name(value), value)
+        if adapters.setdefault(name, source) != source:
+            raise RequestError(f"--lora names two adapters {name!r}; give each its own NAME=PATH")
+    return adapters
 
 
 def sampling(

@@ -3,10 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
 
@@ -55,6 +55,7 @@ class LoadOptions(ComputeOptions):
     drafts: bool = True
     draft: str | os.PathLike[str] | None = None  # a draft model
     chat_template: str | None = None  # Jinja
+    adapters: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)  # LoRAs, by name
 
     def __post_init__(self) -> None:
         if self.chat_template is not None:
@@ -66,6 +67,11 @@ class LoadOptions(ComputeOptions):
                 raise RequestError(f"--{flag} is {getattr(self, name)!r:.40}; use one of {names}", name)
         if self.draft is not None and not (self.drafts and isinstance(self.draft, str | os.PathLike)):
             raise RequestError("--draft takes a model's name or path, and can't go with --no-drafts", "draft")
+        if not isinstance(self.adapters, Mapping) or not all(
+            isinstance(name, str) and name.strip() and isinstance(source, str | os.PathLike) and source
+            for name, source in self.adapters.items()
+        ):
+            raise RequestError("each adapter needs a name and a path, as in --lora sql=adapters/sql", "adapters")
         if not isinstance(self.device, str | None):
             raise RequestError(f"--device is {self.device!r:.40}; use a name such as cpu, cuda or GPU", "device")
         for name, highest in _LIMITS.items():
