@@ -15,7 +15,11 @@ class IkLlamaCpp:
     def measure(self, pp: int, tg: int, pl: int) -> dict[str, float]:
         context = -(-pl * (pp + tg) // 256) * 256
         flags = {"-m": self.path, "-t": self.threads, "-c": context, "-npp": pp, "-ntg": tg, "-npl": pl}
-        command = [self.program, *(str(part) for flag in flags.items() for part in flag), "-rtr" if self.repack else "--no-mmap"]
+        command = [
+            self.program,
+            *(str(part) for flag in flags.items() for part in flag),
+            "-rtr" if self.repack else "--no-mmap",
+        ]
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         table = [line.split("|")[1:-1] for line in done.stdout.splitlines() if line.startswith("|")]
         if done.returncode or len(table) < 3:

@@ -57,7 +57,7 @@ class Simd(Code):
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
-        """For each token, its int32 start plus the dot products of 16 weight rows with its 4 x len(quads) int8 activations.
+        """For each token, its int32 start plus the dot products of 16 weight rows with 4 x len(quads) activations.
 
         `tokens` holds the activations' addresses. Weights are unsigned, and no product passes `max_product`. If that
         is None they are signed, and a lowering that `offsets_signed_weights` multiplies by each plus 128.
