@@ -1,8 +1,12 @@
 import os
+import re
+import subprocess
+import sys
 
 import pytest
 
 from shoal import _host
+from tests.support.models import write_folder
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
 
@@ -37,3 +41,13 @@ def test_cores_follow_affinity_and_quotas(cgroups, membership, files, cores):
 def test_free_memory_follows_the_cgroup_and_ignores_its_file_cache(cgroups):
     cgroups("0::/a", {"a/memory.max": "1000", "a/memory.stat": "anon 300\nfile 650"})
     assert _host.free_memory() == 700
+
+
+def test_a_model_too_large_for_ulimit_v_gets_the_usual_message(tmp_path):
+    script = f"""
+import psutil, resource, shoal.engine.engine
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (2 << 30),) * 2)
+shoal.Engine({str(write_folder(tmp_path))!r}, ctx_size=1 << 24, kv_tokens=1 << 24)
+"""
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert re.search(r"OutOfMemoryError: \S+ needs .* and ([\d,]+ MB|[012]\.\d GB) is free", error), error

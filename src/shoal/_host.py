@@ -12,6 +12,7 @@ import psutil
 _CGROUPS = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_THREAD_ADDRESS_SPACE = 72 << 20  # a stack and a malloc arena, for each thread that has yet to start
 
 
 def home() -> Path:
@@ -50,8 +51,12 @@ def numa_nodes() -> list[int]:
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping or passing a cgroup's limit."""
+    """Bytes that can be allocated without swapping or passing a cgroup's limit or `ulimit -v`."""
     free = psutil.virtual_memory().available
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        if (space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            free = min(free, space - process.memory_info().vms - _THREAD_ADDRESS_SPACE * (2 * usable_cores() + 6))
     for folder in _cgroup_folders("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from shoal import ShoalError
+from shoal._errors import CheckpointError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from tests.support.scoring import load, reference_logprobs
@@ -29,10 +30,15 @@ def in_chunks(tensor):
 
 
 def test_every_fp8_code_has_its_value(tmp_path):
-    codes = np.arange(256, dtype=np.uint8).reshape(8, 32).view(E4M3)
+    codes = np.arange(256, dtype=np.uint8).reshape(256, 1).view(E4M3)
     tensors = {"a.weight": codes, "a.weight_scale_inv": np.array(0.5, ml_dtypes.bfloat16)}
     (tensor,) = open_checkpoint(write(tmp_path, tensors, quant_method="fp8")).tensors.values()
-    np.testing.assert_array_equal(in_chunks(tensor), codes.astype(np.float32) / 2)
+    for row, (value,) in enumerate(codes.astype(np.float32)):
+        if np.isnan(value):
+            with pytest.raises(CheckpointError, match="holds NaN"):
+                tensor.read(row, row + 1)
+        else:
+            assert tensor.read(row, row + 1).view(np.float32) == value / 2
 
 
 @pytest.mark.parametrize("stack", [(), (3,)])

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import math
+import multiprocessing
 import random
 import re
 import threading
@@ -124,7 +125,7 @@ def test_a_reader_that_falls_behind_pauses_only_its_own_request(engine, monkeypa
 
 def test_logits_that_are_not_numbers_fail_only_their_request(tmp_path):
     tensors = load_file(write_folder(tmp_path) / "model.safetensors")
-    tensors["model.embed_tokens.weight"][0] = np.nan
+    tensors["model.embed_tokens.weight"][0] = np.inf
     save_file(tensors, tmp_path / "model.safetensors")
     with shoal.Engine(tmp_path, quant="none") as engine:
         sampling = replace(EXACT, logit_bias={0: -math.inf})
@@ -132,6 +133,32 @@ def test_logits_that_are_not_numbers_fail_only_their_request(tmp_path):
         with pytest.raises(shoal.ShoalError, match="not numbers"):
             engine.generate([[97, 0, 97]], sampling)
         assert "".join(chunk.text for chunk in beside) == expected
+
+
+@pytest.mark.parametrize("name", ["embed_tokens", "norm", "layers.1.mlp.down_proj"])
+@pytest.mark.parametrize("quant", ["none", "Q8_0"])
+def test_weights_that_hold_nan_fail_the_load(tmp_path, name, quant):
+    tensors = load_file(write_folder(tmp_path) / "model.safetensors")
+    tensors[f"model.{name}.weight"].flat[7] = np.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(shoal.ShoalError, match=rf"{name}\.weight in .* holds NaN"):
+        shoal.Engine(tmp_path, quant=quant)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_an_engine_used_after_a_fork_says_so(engine):
+    def child():
+        for use in (lambda: engine.generate("a", EXACT), lambda: next(stream)):
+            with pytest.raises(shoal.ShoalError, match="before this process forked"):
+                use()
+        engine.close()
+
+    stream = engine.stream("a", EXACT)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert "".join(chunk.text for chunk in stream) == engine.generate("a", EXACT)[0].text
 
 
 def test_constraints_hold_for_a_model_that_knows_nothing(engine):

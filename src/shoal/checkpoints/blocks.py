@@ -9,6 +9,16 @@ Floats = NDArray[np.float32]
 
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 
+_INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
+# The bytes of a block that hold its float16 scale, and any minimum.
+_SCALE_BYTES = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S"), slice(0, 2)),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), slice(0, 2)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(0, 4)),
+    **dict.fromkeys(("Q3_K", "Q6_K", "TQ1_0", "TQ2_0"), slice(-2, None)),
+    "Q2_K": slice(-4, None),
+}
+
 
 def block_shape(format: str) -> tuple[int, int]:
     """How many values and how many bytes one block has."""
@@ -26,6 +36,20 @@ def dequantise(rows: Bytes, format: str) -> Floats:
         upper_halves: Floats = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return upper_halves
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[format]), np.float32)
+
+
+def holds_nan(rows: Bytes, format: str) -> bool:
+    """Floats are compared as integers, which is several times faster than converting them."""
+    if format in _INFINITY_BITS:
+        size, infinity = block_shape(format)[1], _INFINITY_BITS[format]
+        positive, negative = (int(rows.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+        return positive > infinity or negative > infinity + (1 << 8 * size - 1)
+    if format == "IQ1_M":  # its scale is the top four bits of each of its last four uint16
+        parts = rows.view(np.uint16).reshape(-1, 28)[:, -4:] >> 12 << np.arange(0, 16, 4, dtype=np.uint16)
+        return holds_nan(np.bitwise_or.reduce(parts, axis=1).view(np.uint8), "F16")
+    if format in _SCALE_BYTES:
+        return holds_nan(rows.reshape(-1, block_shape(format)[1])[:, _SCALE_BYTES[format]], "F16")
+    return False
 
 
 def can_dequantise(format: str) -> bool:

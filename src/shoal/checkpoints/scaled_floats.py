@@ -9,7 +9,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.tensor import DerivedTensor, Tensor
+from shoal.checkpoints.tensor import DerivedTensor, Tensor, refuse_nan
 
 # For FP8 activations and caches, which Shoal doesn't narrow.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -39,6 +39,7 @@ class _Fp8Tensor(DerivedTensor):
         first = int(scale_rows[0])
         factors = blocks.dequantise(scales.read(first, int(scale_rows[-1]) + 1), scales.format)
         values = _E4M3.take(codes.read(start, stop))
+        refuse_nan(values.view(np.uint8), "F32", self.name)
         values *= factors.repeat(self.block[1], axis=1)[scale_rows - first, : self.columns]
         return values.view(np.uint8)
 

@@ -104,6 +104,7 @@ class FileTensor(Tensor):
             file.seek(self.offset + start * rows.shape[1])
             if file.readinto(rows.data) != rows.size:
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
+        refuse_nan(rows, self.format, f"{self.name} in {self.path}")
         if watcher := _watchers.get(self):
             watcher(self, rows.size)
         return rows
@@ -113,6 +114,11 @@ class FileTensor(Tensor):
 
     def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
         return copies.get(self, self)
+
+
+def refuse_nan(rows: Bytes, format: str, where: str) -> None:
+    if blocks.holds_nan(rows, format):
+        raise CheckpointError(f"{where} holds NaN; download or convert the model again")
 
 
 @contextmanager

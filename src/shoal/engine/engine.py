@@ -39,6 +39,7 @@ class Stream:
 
     def __next__(self) -> Chunk:
         if not self._pending:
+            self._engine._runner.check_process()
             self._pending.extend(self._mailbox.take())
         if not self._pending:
             raise StopIteration
@@ -46,6 +47,7 @@ class Stream:
 
     async def __anext__(self) -> Chunk:
         if not self._pending:
+            self._engine._runner.check_process()
             self._pending.extend(await self._mailbox.take_async())
         if not self._pending:
             raise StopAsyncIteration
@@ -137,6 +139,7 @@ class Engine:
         self.close()
 
     def _submit(self, prompts: Any, sampling: Sampling | None, priority: int, *, streamed: bool) -> Stream:
+        self._runner.check_process()  # before tokenising, whose locks may have been held at the fork
         if not isinstance(sampling, Sampling | None):
             raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
         if type(priority) is not int:

@@ -8,7 +8,7 @@ from shoal.models.primitives import Rope
 from shoal.models.spec import Layer, LayerEmbeddings, LayerInput, Model
 from tests.backends.cpu.support import SPEC
 
-NAN_TOKEN = 260  # its embedding is NaN
+NAN_TOKEN = 260  # its embedding is infinite, which the first norm turns to NaN
 
 
 def _rope(dimensions, **options):
@@ -24,7 +24,7 @@ def _attention(make, format, width, heads, bias=False):
 
 def _model(make, width, layers, layer_embeddings=None, **settings):
     rows = make.activations(NAN_TOKEN + 1, width)
-    rows[NAN_TOKEN] = float("nan")
+    rows[NAN_TOKEN] = float("inf")
     return Model(
         spec=replace(SPEC, layers=len(layers), width=width, vocabulary=len(rows), **settings),
         embedding=make.floats(rows, "BF16"),

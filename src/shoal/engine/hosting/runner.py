@@ -36,7 +36,7 @@ class Runner:
         self.name, self._on_crash = name, on_crash
         self.loaded: Future[LoadedModel] = Future()
         self.loaded.set_running_or_notify_cancel()  # so that no waiter can cancel it for the others
-        self.stats = Stats()
+        self.stats, self._process = Stats(), os.getpid()
         self._loop: StepLoop | None = None
         self._ended_by: ShoalError | None = None
         self._lock = threading.Lock()  # orders submissions against the end of the loop
@@ -72,6 +72,14 @@ class Runner:
         """Why a loaded model can't run just now."""
         loop = self._loop
         return loop.router.outage if loop else None
+
+    def check_process(self) -> None:
+        """A forked child has none of its parent's threads, so it would wait for ever."""
+        if os.getpid() != self._process:
+            raise ShoalError(
+                f"{self.name} was loaded before this process forked, and its threads did not come along; "
+                "make the Engine after the fork, or share one Engine between threads"
+            )
 
     def submit(self, request: Request) -> RequestHandle:
         """Check a request and queue it. This can take a while, so event loops call it on a worker thread."""
