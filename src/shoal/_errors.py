@@ -50,6 +50,10 @@ class UnavailableError(ShoalError):
     """A loaded model can't run until a machine comes back."""
 
 
+class DiskError(ShoalError):
+    """Something can't be stored, as on a full disk."""
+
+
 class ClusterError(ShoalError):
     """A cluster can't be started or joined."""
 

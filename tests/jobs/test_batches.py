@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import openai
 import pytest
@@ -105,3 +106,41 @@ def test_bad_uploads_and_batches_are_named(tiny, monkeypatch):
         assert (
             served.http.post("/v1/files", files={"file": b"a" * 70_000}, data={"purpose": "batch"}).status_code == 413
         )
+
+
+@pytest.fixture
+def fill_disk(tmp_path):
+    """Makes the folder of batches and of responses a small disk of its own. Gives a function that fills it."""
+    mounted = []
+    for name in ("batches", "responses"):
+        (folder := tmp_path / name).mkdir()
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder], capture_output=True).returncode:
+            pytest.skip("needs the right to mount a tmpfs")
+        mounted.append(folder)
+
+    def fill():
+        for folder in mounted:
+            with pytest.raises(OSError, match="No space"), (folder / "filler").open("ab", buffering=0) as file:
+                while file.write(bytes(4096)):
+                    pass
+
+    yield fill
+    subprocess.run(["umount", "--lazy", *mounted], check=True)
+
+
+def test_on_a_full_disk_deleting_works_and_a_batch_waits_and_says_why(tiny, steps, fill_disk):
+    with serving(tiny, parallel=2, drafts=False) as served:
+        client = served.openai.with_options(max_retries=0)
+        response = client.responses.create(model="tiny", input="a", max_output_tokens=16)
+        large, empty = (client.files.create(file=("a", b" " * size), purpose="batch") for size in (1 << 20, 0))
+        batch = start_half_done_batch(served, steps, range(20))
+        fill_disk()
+        steps.resume()
+        wait_until(lambda: "disk" in (client.batches.retrieve(batch.id).waiting or ""), pause=0.05)
+        fill_disk()
+        with pytest.raises(openai.InternalServerError, match="disk is full"):
+            client.files.create(file=("a", b" " * 10_000), purpose="batch")
+        client.responses.delete(response.id)
+        assert client.files.delete(empty.id).deleted and client.files.delete(large.id).deleted
+        batch = wait_for_status(client, batch, "completed")
+        assert batch.request_counts.completed == 20 and batch.waiting is None

@@ -1,5 +1,6 @@
 """Errors, in the shape that each dialect's clients read."""
 
+import errno
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from shoal._errors import (
     BusyError,
     CheckpointError,
     ContextError,
+    DiskError,
     ModelNotFoundError,
     NotFoundError,
     OutOfMemoryError,
@@ -28,8 +30,9 @@ _TYPES = {
     429: "rate_limit_error",
     500: "server_error",
     503: "unavailable_error",
+    507: "server_error",
 }
-_ANTHROPIC_TYPES = {500: "api_error", 503: "overloaded_error"}
+_ANTHROPIC_TYPES = {500: "api_error", 503: "overloaded_error", 507: "api_error"}
 _STATUSES = (
     (RequestError, 400),
     (ModelNotFoundError, 404),
@@ -38,6 +41,7 @@ _STATUSES = (
     (BusyError, 429),
     (OutOfMemoryError, 503),
     (UnavailableError, 503),
+    (DiskError, 507),
 )
 
 
@@ -74,6 +78,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(
             error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=dict(error.headers or {})
         )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ApiError(507, "the server's disk is full; delete some files, or free space there, and send this again")
     if not isinstance(error, ShoalError):
         return ApiError(500, "the server failed; its log says why")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)

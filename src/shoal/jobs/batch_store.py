@@ -62,7 +62,7 @@ class BatchStore:
     def delete_file(self, id: str) -> None:
         file = self.get("file", id)
         with self._transaction() as sql:
-            sql.execute("DELETE FROM objects WHERE id = ?", [id])
+            database.delete(sql, "DELETE FROM objects WHERE id = ?", [id])
         self.content_path(file).unlink(missing_ok=True)
 
     def add(self, value: ApiObject) -> ApiObject:

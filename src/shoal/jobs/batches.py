@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
-from shoal._errors import BusyError, ModelNotFoundError, RequestError, ShoalError
+from shoal._errors import BusyError, DiskError, ModelNotFoundError, RequestError, ShoalError
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs import database, runner
 from shoal.jobs.batch_store import ApiObject, BatchStore
@@ -23,8 +23,18 @@ from shoal.jobs.request_body import JobSettings
 log = logging.getLogger(__name__)
 
 _MAX_RUNNING = 4
-_POLL_SECONDS = 2  # how often to retry batches that wait for a worker, another server's lock or disk space
+_POLL_SECONDS = 2  # how often to retry batches that wait for a worker or another server's lock
+_LONGEST_PAUSE = 60  # seconds before a batch that has stopped, as on a full disk, is tried again
 _TIMESTAMPS = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expired", "expires")
+
+
+@dataclass(frozen=True)
+class _Pause:
+    """Kept in memory, since a full disk could not record it."""
+
+    reason: str
+    seconds: float
+    until: float
 
 
 class Batches:
@@ -34,6 +44,7 @@ class Batches:
         self.store = BatchStore()
         self._registry, self._sender = registry, sender
         self._workers: dict[str, threading.Thread] = {}
+        self._pauses: dict[str, _Pause] = {}
         self._wake, self._stopping = threading.Event(), False
 
     def create(self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> ApiObject:
@@ -78,6 +89,23 @@ class Batches:
         self._wake.set()
         return batch
 
+    def described(self, batch: ApiObject) -> ApiObject:
+        """With `waiting`, which is null, or says why an unfinished batch is not running."""
+        waiting = None
+        if batch["status"] not in ("completed", "failed", "cancelled"):
+            if pause := self._pauses.get(batch["id"]):
+                waiting = pause.reason
+            elif not self._can_run(batch):
+                waiting = f"it needs a server that has {batch['model']}; download that model, or start one with it"
+            elif batch["id"] not in self._workers and len(self._workers) >= _MAX_RUNNING:
+                waiting = f"{_MAX_RUNNING} earlier batches are running"
+        return batch | {"waiting": waiting}
+
+    def delete_file(self, id: str) -> None:
+        self.store.delete_file(id)
+        self._pauses = {id: replace(pause, until=0) for id, pause in self._pauses.copy().items()}
+        self._wake.set()
+
     def serve(self) -> None:
         """Run batches until `stop`. Unfinished ones resume at the next start."""
         while not self._stopping:
@@ -85,6 +113,8 @@ class Batches:
             self._workers = {id: worker for id, worker in self._workers.items() if worker.is_alive()}
             try:
                 for batch in self.store.unfinished():
+                    if (pause := self._pauses.get(batch["id"])) and time.monotonic() < pause.until:
+                        continue
                     can_start = len(self._workers) < _MAX_RUNNING and self._can_run(batch)
                     if batch["id"] not in self._workers and (can_start or batch["status"] == "cancelling"):
                         worker = threading.Thread(target=self._work, args=[batch], name="shoal-batch", daemon=True)
@@ -126,10 +156,20 @@ class Batches:
                 batch = self.store.get("batch", batch["id"])  # another server may have finished it meanwhile
                 if batch["status"] in ("completed", "failed", "cancelled") or self._run(batch, job):
                     path.unlink()
+                    self._pauses.pop(batch["id"], None)
         except database.LockedError:
             pass  # another server is running it
         except (JobError, BusyError, OSError) as error:
-            log.warning("%s has stopped, and will be tried again: %s", batch["id"], error)
+            self._pause(batch["id"], error)
+
+    def _pause(self, id: str, error: Exception) -> None:
+        is_disk = isinstance(error, DiskError | OSError)
+        reason = "it can't write its results; it goes on once the server's disk has room" if is_disk else str(error)
+        last = self._pauses.get(id)
+        seconds = min(2 * last.seconds, _LONGEST_PAUSE) if last else _POLL_SECONDS
+        self._pauses[id] = _Pause(reason, seconds, time.monotonic() + seconds)
+        if not last or last.reason != reason:
+            log.warning("%s has stopped, and will be tried again: %s", id, error)
 
     def _run(self, batch: ApiObject, job: JobStore) -> bool:
         """Run the batch and write its result files. False if the server stopped first."""
@@ -184,6 +224,8 @@ class Batches:
                 if self._stopping:
                     return
                 job.save_results(group)
+                if group:
+                    self._pauses.pop(batch["id"], None)
                 for result in group:
                     counts["completed" if result.status == 200 else "failed"] += 1
                 if self.store.update(batch["id"], lambda _: {"request_counts": counts})["status"] == "cancelling":

@@ -1,15 +1,22 @@
 """Opens SQLite files that carry their format in `application_id` and its version in `user_version`."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from shoal._errors import DiskError
 from shoal.jobs.formats.rows import JobError
+
+_WRITE_ERRORS = "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY"
 
 
 class LockedError(JobError):
     """Another process holds the file's lock."""
+
+
+class WriteError(JobError, DiskError):
+    """The file's disk is full, or refuses writes."""
 
 
 def connect(path: Path, magic: bytes, version: int, schema: str, *, exclusive: bool) -> sqlite3.Connection:
@@ -41,6 +48,19 @@ def connect(path: Path, magic: bytes, version: int, schema: str, *, exclusive: b
     return connection
 
 
+def delete(connection: sqlite3.Connection, statement: str, values: Sequence[object]) -> None:
+    """Commits, with no earlier change pending. Where the disk has no room for its journal, that is kept in memory."""
+    try:
+        with connection:
+            connection.execute(statement, values)
+    except sqlite3.OperationalError as error:
+        if not error.sqlite_errorname.startswith(_WRITE_ERRORS):
+            raise
+        connection.execute("PRAGMA journal_mode = MEMORY")
+        with connection:
+            connection.execute(statement, values)
+
+
 @contextmanager
 def translate_errors(path: Path) -> Iterator[None]:
     """Turn the SQLite errors that a user can fix into JobErrors."""
@@ -52,8 +72,8 @@ def translate_errors(path: Path) -> Iterator[None]:
             raise LockedError(f"another run is using {path}; wait for it, or choose another output") from None
         if name.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
             raise JobError(f"{path} is damaged or is not Shoal's ({error}); move it away to start again") from None
-        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")):
-            raise JobError(
+        if name.startswith(_WRITE_ERRORS):
+            raise WriteError(
                 f"can't write {path} ({error}); once its folder has free space and is writable, run this again"
             ) from None
         raise

@@ -1,10 +1,14 @@
 """Keeps a model's batch full with a job's rows, and yields their results in small groups."""
 
+import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from itertools import chain, islice
 from typing import Any, Protocol
 
+from shoal.jobs.crashes import FATAL_MESSAGE, CrashWatch
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import JobStore, PendingRow, RowResult
 from shoal.jobs.request_body import JobSettings, build_body
@@ -13,6 +17,7 @@ HttpResult = tuple[int, dict[str, Any]]  # an HTTP status and its body
 
 _GROUP_SECONDS = 0.25  # between writes to the disk; a crash loses at most this and the rows in flight
 _MAX_GROUP_ROWS = 1024
+_SUSPECTS_TURN = threading.Lock()  # so that one job's row isn't blamed for another's
 _TRUNCATED_MESSAGE = (
     "the answer was cut off before its JSON was complete; raise --max-tokens, or bound the schema's strings"
 )
@@ -30,7 +35,28 @@ class Sender(Protocol):
 
 def run(store: JobStore, sender: Sender, model: str, settings: JobSettings) -> Generator[list[RowResult]]:
     """Yields a few times a second, with whatever has finished. The caller stores it. Closing cancels the rest."""
-    rows, seed = store.pending(), store.metadata()["seed"]
+    rows, seed, crashes = store.pending(), store.metadata()["seed"], CrashWatch(store)
+    send = partial(_send, sender=sender, model=model, settings=settings, seed=seed)
+    with crashes.watching():
+        if crashes.has_suspects:
+            while not _SUSPECTS_TURN.acquire(timeout=_GROUP_SECONDS):
+                yield []
+            try:
+                for row in islice(rows, sender.concurrency()):
+                    crashes.mark(row, alone=True)
+                    yield from (
+                        [[RowResult.rejected(row, FATAL_MESSAGE)]] if crashes.is_fatal(row) else send(iter([row]))
+                    )
+            finally:
+                _SUSPECTS_TURN.release()
+        if first := next(rows, None):
+            crashes.mark(first, alone=False)
+            yield from send(chain([first], rows))
+
+
+def _send(
+    rows: Iterator[PendingRow], *, sender: Sender, model: str, settings: JobSettings, seed: int
+) -> Generator[list[RowResult]]:
     in_flight: dict[Future[HttpResult], PendingRow] = {}
     try:
         all_sent = False

@@ -91,30 +91,30 @@ def file_content(id: str, batches: BatchesDep) -> Response:
 
 @router.delete("/v1/files/{id}")
 def delete_file(id: str, batches: BatchesDep) -> ApiObject:
-    batches.store.delete_file(id)
+    batches.delete_file(id)
     return {"id": id, "object": "file", "deleted": True}
 
 
 @router.post("/v1/batches")
 def create_batch(body: NewBatch, batches: BatchesDep) -> ApiObject:
-    return batches.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata)
+    return batches.described(batches.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata))
 
 
 @router.get("/v1/batches")
 def list_batches(
     batches: BatchesDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> ApiObject:
-    return _page(batches.store.list_page("batch", after, limit + 1), limit)
+    return _page([batches.described(each) for each in batches.store.list_page("batch", after, limit + 1)], limit)
 
 
 @router.get("/v1/batches/{id}")
 def get_batch(id: str, batches: BatchesDep) -> ApiObject:
-    return batches.store.get("batch", id)
+    return batches.described(batches.store.get("batch", id))
 
 
 @router.post("/v1/batches/{id}/cancel")
 def cancel_batch(id: str, batches: BatchesDep) -> ApiObject:
-    return batches.cancel(id)
+    return batches.described(batches.cancel(id))
 
 
 def _page(found: list[ApiObject], limit: int) -> ApiObject:

@@ -49,8 +49,7 @@ def _opened() -> Iterator[sqlite3.Connection]:
     ):
         sql.execute("PRAGMA foreign_keys = ON")
         sql.execute("PRAGMA secure_delete = ON")
-        with sql:
-            sql.execute("DELETE FROM responses WHERE used < ?", (time.time() - MAX_DAYS * 86400,))
+        database.delete(sql, "DELETE FROM responses WHERE used < ?", (time.time() - MAX_DAYS * 86400,))
         with sql:
             sql.execute("BEGIN IMMEDIATE")
             yield sql
@@ -78,7 +77,7 @@ def retrieve(id: str) -> dict[str, Any]:
 def delete(id: str) -> None:
     with _opened() as sql:
         _row(sql, id)
-        sql.execute("DELETE FROM responses WHERE id = ?", (id,))
+        database.delete(sql, "DELETE FROM responses WHERE id = ?", (id,))
 
 
 def input_items(id: str) -> list[Item]:
