@@ -20,7 +20,9 @@ def _temporary_home(tmp_path_factory):
         kernels.mkdir(exist_ok=True)
         (home / "kernels").symlink_to(kernels)
     os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
-    os.environ.pop("SHOAL_API_KEY", None)
+    for name in [name for name in os.environ if name.startswith("SHOAL_")]:
+        if name not in ("SHOAL_HOME", "SHOAL_TEST_SEED", "SHOAL_SCREENSHOTS", "SHOAL_DISK_CACHE"):  # the rest set flags
+            del os.environ[name]
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ from shoal.api.dialects.ollama import models as ollama_models
 from shoal.api.dialects.openai import batches, chat, completions, models
 from shoal.api.dialects.openai.responses import routes as responses
 from shoal.api.errors import as_api_error
+from shoal.api.key_usage import KeyUsage
 from shoal.api.middleware import RequestMiddleware
 from shoal.engine.hosting.registry import Registry
 
@@ -36,7 +37,7 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.access = access
+    app.state.access, app.state.key_usage = access, KeyUsage()
     app.state.registry, app.state.started, app.state.is_draining = registry, started, is_draining
     for module in (
         chat,
@@ -59,7 +60,7 @@ def create_app(
         app.include_router(module.router)
     for kind in (ShoalError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(RequestMiddleware, access=access)
+    app.add_middleware(RequestMiddleware, access=access, usage=app.state.key_usage)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     return app

@@ -26,13 +26,14 @@ _RETRY_SECONDS = 1.0
 class InProcessSender:
     """Posts a job's rows to the ASGI application. Call it from any thread but the event loop's."""
 
-    def __init__(self, app: ASGIApp, registry: Registry, loop: asyncio.AbstractEventLoop) -> None:
-        self._app, self._registry, self._loop = app, registry, loop
+    def __init__(self, app: ASGIApp, registry: Registry, loop: asyncio.AbstractEventLoop, key_name: str = "") -> None:
+        self._app, self._registry, self._loop, self._key_name = app, registry, loop, key_name
         self._warned_at = -60.0
 
     def concurrency(self) -> int:
         nodes = len(self._registry.cluster.nodes()) if self._registry.cluster else 1
-        return self._registry.options.parallel * (max(nodes, 1) + 1)
+        served = [model.options.parallel for model in self._registry.names.served.values()]
+        return max([self._registry.options.parallel, *served]) * (max(nodes, 1) + 1)
 
     def send(self, url: str, body: dict[str, Any]) -> Future[HttpResult]:
         return asyncio.run_coroutine_threadsafe(self._post_with_retries(url, json.dumps(body).encode()), self._loop)
@@ -58,7 +59,7 @@ class InProcessSender:
             sent.append(message)
 
         scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": [], "shoal.job": True}
-        await self._app(scope, incoming.get, collect)
+        await self._app(scope | {"shoal.key_name": self._key_name}, incoming.get, collect)
         return sent[0]["status"], json.loads(b"".join(message.get("body", b"") for message in sent))
 
 

@@ -18,6 +18,7 @@ from shoal._errors import first_line
 from shoal.api.access import Access
 from shoal.api.errors import ApiError, as_api_error
 from shoal.api.keep_alive import KeepAlive
+from shoal.api.key_usage import KeyUsage
 
 log = logging.getLogger("shoal.requests")
 
@@ -34,6 +35,7 @@ class RequestContext:
 
     cleanup: ExitStack = field(default_factory=ExitStack)
     is_job: bool = False  # a batch job's row, which came from this process
+    key_name: str = ""
     status: int = 0
     model: str = ""
     prompt_tokens: int = 0
@@ -45,14 +47,15 @@ class RequestContext:
 class RequestMiddleware:
     """Checks access, owns the request's `RequestContext`, turns uncaught errors into responses and logs the request."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+    def __init__(self, app: ASGIApp, access: Access, usage: KeyUsage) -> None:
+        self._app, self._access, self._usage = app, access, usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started_at, path = time.perf_counter(), scope["path"]
         context = scope["shoal.context"] = RequestContext(is_job="shoal.job" in scope)
+        context.key_name = scope.get("shoal.key_name", "")
         keep_alive = scope["shoal.keep_alive"] = KeepAlive(path, send)
         context.cleanup.callback(keep_alive.stop)
 
@@ -63,7 +66,7 @@ class RequestMiddleware:
         try:
             with context.cleanup:
                 if not context.is_job:
-                    self._access.check(path, Headers(scope=scope))
+                    context.key_name = self._access.check(path, Headers(scope=scope))
                 await self._app(scope, receive, record_status)
         except Exception as error:
             if not isinstance(error, ApiError):
@@ -74,7 +77,11 @@ class RequestMiddleware:
             line = (
                 f"{scope['method']} {ascii(path[:200])[1:-1]} {context.status} {time.perf_counter() - started_at:.3f}s"
             )
+            if context.key_name and self._access.named_keys:
+                line += f" key={context.key_name}"
             if context.model:
+                tokens = context.prompt_tokens, context.cached_tokens, context.completion_tokens
+                self._usage.add(context.key_name, context.model, *tokens)
                 line += f" model={context.model} prompt={context.prompt_tokens} cached={context.cached_tokens}"
                 line += f" generated={context.completion_tokens} {context.outcome}"
             log.log(

@@ -56,8 +56,9 @@ async def health(http: Request) -> Response:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(service: ServiceDep) -> Response:
-    return Response(generate_latest(_Metrics(service.registry.runners())), media_type=CONTENT_TYPE_LATEST)
+async def metrics(http: Request, service: ServiceDep) -> Response:
+    text = generate_latest(_Metrics(service.registry.runners())) + generate_latest(http.app.state.key_usage.metrics)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 class _Metrics(Collector):

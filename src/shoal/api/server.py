@@ -8,6 +8,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import uvicorn
 
@@ -32,7 +33,7 @@ class HttpServer:
         self._socket = _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        if not access.api_key and not ipaddress.ip_address(address).is_loopback:
+        if not access.keys and not ipaddress.ip_address(address).is_loopback:
             log.warning("anyone who can reach %s can use this server; set --api-key or SHOAL_API_KEY", self.url)
         self.started = threading.Event()
         self._failure: Exception | None = None
@@ -67,7 +68,9 @@ class HttpServer:
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
-        batches = self._app.state.batches = Batches(self._registry, InProcessSender(self._app, self._registry, loop))
+        batches = self._app.state.batches = Batches(
+            self._registry, partial(InProcessSender, self._app, self._registry, loop)
+        )
         jobs = asyncio.create_task(asyncio.to_thread(batches.serve))
         try:
             await self._uvicorn.serve([self._socket])
@@ -77,7 +80,7 @@ class HttpServer:
 
     def _load_served(self) -> None:
         try:
-            for name in self._registry.served:
+            for name in (model.name for model in self._registry.names.served.values() if model.preload):
                 with closing(self._registry.lease(name)) as lease:
                     lease.runner.loaded.result()
         except Exception as error:

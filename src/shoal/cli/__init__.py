@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shoal._errors import ShoalError
-from shoal.cli import batch, bench, join, models, run, serve, show, status
+from shoal.cli import batch, bench, join, models, ps, run, serve, show, status
 
 app = typer.Typer(
     help="""Runs open language models for many requests at once.
@@ -28,6 +28,7 @@ app = typer.Typer(
 for _command in (run.run, serve.serve, batch.batch, join.join, status.status, bench.bench, models.pull, models.rm):
     app.command()(_command)
 app.command()(show.show)
+app.command()(ps.ps)
 app.command("list")(models.list_models)
 
 

@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from shoal.checkpoints.locate import served_name
 from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT
 from shoal.cluster.control.placement import Split
 from shoal.cluster.control.start import ClusterOptions
+from shoal.engine.hosting.durations import idle_seconds
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.formats.text_files import decode_text
@@ -51,7 +53,9 @@ def loading(
     draft: Annotated[
         str | None, Option(metavar="MODEL", help="A small model with the same vocabulary, to speculate with.")
     ] = None,
-    chat_template: Annotated[str | None, Option(help="Jinja, or a file of it, in place of the model's own.")] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="TEXT|FILE", help="Jinja, or a file of it, in place of the model's own.")
+    ] = None,
     lora: Annotated[
         list[str] | None,
         Option(metavar="NAME=PATH", help="A LoRA adapter: a PEFT folder, its hub id or a .gguf file. Repeatable."),
@@ -141,6 +145,13 @@ def cluster(
         tls=cluster_tls,
         ray_address=ray_address,
     )
+
+
+def parse_idle_timeout(text: str | None) -> float:
+    seconds = math.inf if text is None else idle_seconds(text)
+    if seconds is None:
+        raise RequestError(f"--idle-timeout is {text!r:.40}; give a time such as 90s, 10m or 1h30m, or -1 for never")
+    return seconds
 
 
 def text_or_file(value: str, flag: str) -> str:

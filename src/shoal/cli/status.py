@@ -1,17 +1,12 @@
 """shoal status"""
 
-import json
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
 from contextlib import suppress
-from http.client import HTTPException
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from shoal._errors import ShoalError
 from shoal._host import format_bytes
+from shoal.cli.client import ApiKey, Host, Port, read_lists
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -20,9 +15,9 @@ _COLOURS = {"idle": "dim", "fetching": "yellow", "loading": "yellow", "computing
 
 
 def status(
-    host: Annotated[str, Option(help="The server's address.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535, help="Its HTTP port.")] = 8080,
-    api_key: Annotated[str | None, Option(envvar="SHOAL_API_KEY", help="Its key, if it has one.")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    api_key: ApiKey = None,
     watch: Annotated[bool, Option("--watch", help="Keep the display up to date until Ctrl-C.")] = False,
 ) -> None:
     """Draw a server's nodes, and the layers that each runs.
@@ -33,27 +28,11 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if not watch:
-        return Console().print(_draw(next(_read_nodes(url, "/cluster", api_key))))
+        return Console().print(_draw(next(read_lists(host, port, api_key, "/cluster", "nodes"))))
     with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
-        for nodes in _read_nodes(url, "/cluster/events", api_key):
+        for nodes in read_lists(host, port, api_key, "/cluster/events", "nodes"):
             live.update(_draw(nodes), refresh=True)
-
-
-def _read_nodes(url: str, path: str, key: str | None) -> Iterator[list[dict[str, Any]]]:
-    try:
-        request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {key}"} if key else {})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as response:
-            for line in filter(bytes.strip, response):
-                yield json.loads(line.removeprefix(b"data: "))["nodes"]
-        raise ShoalError(f"the server at {url} has stopped")
-    except urllib.error.HTTPError as error:
-        advice = "give its key with --api-key" if error.code == 401 else "check --host and --port"
-        raise ShoalError(f"the server at {url} answered {error.code}; {advice}") from None
-    except (OSError, ValueError, LookupError, TypeError, HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise ShoalError(f"no Shoal server answers at {url} ({reason}); check --host and --port") from None
 
 
 def _draw(nodes: list[dict[str, Any]]) -> "RenderableType":

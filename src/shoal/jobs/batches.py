@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 
@@ -40,14 +40,17 @@ class _Pause:
 class Batches:
     """Creates and cancels batches, and runs each on a thread of its own."""
 
-    def __init__(self, registry: Registry, sender: runner.Sender) -> None:
+    def __init__(self, registry: Registry, sender_for: Callable[[str], runner.Sender]) -> None:
+        """`sender_for` takes the name of the API key that a batch's rows are counted under."""
         self.store = BatchStore()
-        self._registry, self._sender = registry, sender
+        self._registry, self._sender_for = registry, sender_for
         self._workers: dict[str, threading.Thread] = {}
         self._pauses: dict[str, _Pause] = {}
         self._wake, self._stopping = threading.Event(), False
 
-    def create(self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> ApiObject:
+    def create(
+        self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None, key_name: str = ""
+    ) -> ApiObject:
         """The rows are checked and copied now, so the file may be deleted at once."""
         file = self.store.get("file", file_id)
         if file["purpose"] != "batch":
@@ -70,7 +73,8 @@ class Batches:
         try:
             with database.translate_errors(path), closing(JobStore(path)) as job:
                 input = read_requests(source, file_encoding(source))
-                job.reset(replace(input, rows=self._validate_rows(input.rows, batch)), {"seed": secrets.randbits(48)})
+                facts = {"seed": secrets.randbits(48), "key_name": key_name}
+                job.reset(replace(input, rows=self._validate_rows(input.rows, batch)), facts)
                 batch["request_counts"] = asdict(job.counts())
         except ShoalError as error:
             path.unlink(missing_ok=True)
@@ -209,7 +213,7 @@ class Batches:
             return
         with closing(self._registry.lease(batch["model"], is_background=True)) as lease:
             lease.runner.loaded.result()
-            now = model_identity(lease.runner.model.path, self._registry.options)
+            now = model_identity(lease.runner.model.path, self._registry.names.options(lease.runner.name))
         before = job.metadata().get("model", now)
         if (changed := changed_keys(before, now)) and job.counts().completed:
             raise ShoalError(
@@ -219,7 +223,8 @@ class Batches:
 
     def _send_rows(self, batch: ApiObject, job: JobStore) -> None:
         counts = asdict(job.counts())
-        with closing(runner.run(job, self._sender, batch["model"], JobSettings())) as groups:
+        sender = self._sender_for(job.metadata().get("key_name", ""))
+        with closing(runner.run(job, sender, batch["model"], JobSettings())) as groups:
             for group in groups:
                 if self._stopping:
                     return

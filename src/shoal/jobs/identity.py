@@ -36,6 +36,7 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
         **({"--kv-type": options.kv_type} if options.kv_type != "f16" else {}),
         "--ctx-size": options.ctx_size,
         "--chat-template": options.chat_template,
+        **({"the model's default sampling": dict(options.sampling_defaults)} if options.sampling_defaults else {}),
     }
 
 

@@ -116,9 +116,7 @@ class OlderEmbed(ModelFields, _VectorFields):
 
 @router.post("/api/embeddings")
 async def older_embed(body: OlderEmbed, service: ServiceDep) -> Response:
-    lease = await service.load(body.model)
-    if body.unloads:
-        lease.unload_afterwards()
+    lease = await body.load(service)
     if not body.prompt:
         return JsonResponse({"embedding": []})
     generation = await service.generate(
@@ -134,10 +132,8 @@ class Embed(ModelFields, _VectorFields):
 
 @router.post("/api/embed")
 async def embed(body: Embed, service: ServiceDep) -> Response:
-    started_at, lease = time.perf_counter_ns(), await service.load(body.model)
+    started_at, lease = time.perf_counter_ns(), await body.load(service)
     loaded, texts = time.perf_counter_ns(), [body.input] if isinstance(body.input, str) else body.input
-    if body.unloads:
-        lease.unload_afterwards()
 
     def response_body(results: list[Result]) -> dict[str, Any]:
         return {

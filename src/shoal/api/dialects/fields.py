@@ -80,8 +80,8 @@ class SamplerFields(Body):
     min_p: float | None = None
     seed: int | None = None  # -1 is random
     stop: str | FailFastList[str] = []
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
     repeat_last_n: int | None = Field(default=None, ge=-1)

@@ -56,6 +56,7 @@ class LoadOptions(ComputeOptions):
     draft: str | os.PathLike[str] | None = None  # a draft model
     chat_template: str | None = None  # Jinja
     adapters: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)  # LoRAs, by name
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # they beat the checkpoint's
 
     def __post_init__(self) -> None:
         if self.chat_template is not None:
@@ -185,7 +186,7 @@ def _load_on(
         )
     if unused := ", ".join(checkpoint.preset.unused):
         log.warning("%s takes no default for %s from its Modelfile; set that in each request", name, unused)
-    defaults = _sampling_defaults(checkpoint)
+    defaults = _sampling_defaults(checkpoint) | dict(options.sampling_defaults)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():

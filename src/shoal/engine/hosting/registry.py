@@ -1,26 +1,25 @@
 """The models of one server: which names exist, which are loaded, and which is unloaded when memory is short."""
 
 import logging
-import re
+import math
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal import _host
-from shoal._errors import BusyError, ModelNotFoundError, OutOfMemoryError, RequestError, ShoalError, first_line
+from shoal._errors import BusyError, OutOfMemoryError, ShoalError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
 from shoal.backends.runtime import Runtime
-from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint, served_name
-from shoal.checkpoints.ollama import store
-from shoal.checkpoints.remote import hub
+from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
+from shoal.engine.hosting.names import ModelNames, ServedModel
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.spec import Model
@@ -33,22 +32,20 @@ log = logging.getLogger(__name__)
 MAX_QUEUE = 1024
 _MAX_WAITING_CHOICES = 65536
 _RELOAD_SECONDS = 0.5
-# Clients that must name some model send these.
-_PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-", "text-embedding-")
-
-
-def _in_any_case(name: str, names: Sequence[str]) -> str | None:
-    return name if name in names else next((each for each in names if each.casefold() == name.casefold()), None)
+_IDLE_CHECK_SECONDS = 0.5
 
 
 @dataclass(eq=False)
 class _HostedModel:
+    idle_timeout: float  # seconds
     runner: Runner = field(init=False)
     users: int = 0  # open leases
     background: int = 0  # users that are batch jobs, which don't count against --max-queue
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
-    unload_when_idle: bool = False
+
+    def seconds_left(self) -> float:
+        return self.idle_timeout if self.users else max(0, self.used_at + self.idle_timeout - time.monotonic())
 
     def uncommitted_bytes(self) -> int:
         """Memory that it may yet touch, which the system still counts as free."""
@@ -65,8 +62,9 @@ class Lease:
         self.runner = entry.runner
         self._registry, self._entry, self._is_background = registry, entry, is_background
 
-    def unload_afterwards(self) -> None:
-        self._entry.unload_when_idle = True
+    def set_idle_timeout(self, seconds: float) -> None:
+        """It holds until the model unloads, or it is set again."""
+        self._entry.idle_timeout = seconds
 
     def close(self) -> None:
         self._registry._release(self._entry, self._is_background)
@@ -76,14 +74,18 @@ class Registry:
     """The lock guards only the table. Nothing is read, loaded or waited for under it."""
 
     def __init__(
-        self, models: Sequence[str], options: LoadOptions, *, allow_downloads: bool = False, max_queue: int = MAX_QUEUE
+        self,
+        models: Sequence[str | ServedModel],
+        options: LoadOptions,
+        *,
+        allow_downloads: bool = False,
+        max_queue: int = MAX_QUEUE,
+        idle_timeout: float = math.inf,
     ) -> None:
         self.cluster: Head | None = None  # None runs models in this process; set before the first lease
-        self._sources: dict[str, str] = {}
-        for model in models:
-            name = served_name(model)
-            if self._sources.setdefault(name, model) != model:
-                raise ShoalError(f"{self._sources[name]} and {model} would both be served as {name}; rename one")
+        self.names = ModelNames(models, options, allow_downloads)
+        self._idle_timeout = idle_timeout
+        self._idle_watcher: threading.Thread | None = None
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
         self._entries: dict[str, _HostedModel] = {}
         self.recovering: set[Runner] = set()  # crashed, and not replaced yet
@@ -93,7 +95,7 @@ class Registry:
     @property
     def served(self) -> list[str]:
         """The models that the operator named."""
-        return list(self._sources)
+        return list(self.names.served)
 
     def runners(self) -> list[Runner]:
         """Those that are loaded."""
@@ -104,55 +106,35 @@ class Registry:
 
     def cards(self) -> dict[str, ModelCard]:
         """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
-        cards = {} if self._sources else catalog.downloaded()
-        for name in self._sources:
+        cards = {} if self.served else catalog.downloaded()
+        for name in self.served:
             with suppress(ShoalError, OSError):
                 cards[name] = catalog.describe(self.downloaded_path(name))
-        return cards | {runner.name: runner.model.card for runner in self.runners()}
+        cards |= {runner.name: runner.model.card for runner in self.runners()}
+        return cards | {alias: cards[name] for alias, name in self.names.aliases.items() if name in cards}
 
     def resolve(self, name: str | None) -> str:
-        """A request's model name, checked. It is never treated as a path. Reads files."""
-        if name in self._sources or name in self._entries:
-            return name
-        name = re.sub(r"(?i):latest$", "", name or "")
-        if known := _in_any_case(name, [*self._sources, *self._entries]):
-            return known
-        manifest = store.find(name)  # gpt-oss is a real name there
-        is_placeholder = name.startswith(_PLACEHOLDER_NAMES) and "/" not in name and not manifest
-        if self._sources and (name in ("", "default") or is_placeholder):
-            return self.served[0]
-        if not name:
-            raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
-        is_id = hub.MODEL_ID.fullmatch(name)
-        if is_id and (cached := name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))):
-            return cached
-        if manifest:
-            # One model has several spellings, and must not load twice.
-            return next((each for each in self._sources if store.find(each) == manifest), store.name_of(manifest))
-        if is_id and self.allow_downloads:
-            return name
-        served = f"it serves {', '.join(self._sources)}" if self._sources else "see /v1/models"
-        raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+        return self.names.resolve(name, list(self._entries))
 
     def downloaded_path(self, name: str) -> Path:
-        """Where a resolved model is. Never downloads it."""
-        if name in self._sources and (path := Path(self._sources[name]).expanduser()).exists():
-            return path
-        if cached := find_downloaded(name):
-            return cached
-        raise ModelNotFoundError(f"model {name} is not downloaded; fetch it with `shoal pull`")
+        return self.names.downloaded_path(name)
+
+    def seconds_left(self, name: str) -> float:
+        """Until a model unloads, if no more requests come. The count starts when its last request ends."""
+        entry = self._entries.get(name)
+        return entry.seconds_left() if entry else 0
 
     def lease(self, name: str, *, is_background: bool = False) -> Lease:
         """Start loading a resolved model, unless it is loaded or on its way."""
+        options = self.names.options(name)
         with self._lock:
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
-                entry = _HostedModel()
-                entry.runner = Runner(
-                    name, self.options, partial(self._load, name, entry), partial(self._recover, entry)
-                )
+                own = self.names.served[name].idle_timeout if name in self.names.served else None
+                entry = _HostedModel(self._idle_timeout if own is None else own)
+                entry.runner = Runner(name, options, partial(self._load, name, entry), partial(self._recover, entry))
                 self._entries[name] = entry
-            is_full = entry.users - entry.background >= self.options.parallel + self._max_queue
+            is_full = entry.users - entry.background >= options.parallel + self._max_queue
             if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise --max-queue")
             entry.users, entry.background = entry.users + 1, entry.background + is_background
@@ -182,21 +164,20 @@ class Registry:
 
     def _load(self, name: str, entry: _HostedModel) -> ModelResources:
         """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
-        is_local = self.cluster is None
+        is_local, options = self.cluster is None, self.names.options(name)
         check = (
-            loading.check_locally(name, self.options, partial(self._available, entry))
+            loading.check_locally(name, options, partial(self._available, entry))
             if is_local
-            else partial(loading.check_anywhere, quant=self.options.quant)
+            else partial(loading.check_anywhere, quant=options.quant)
         )
-        if name in self._sources:
-            path = locate(self._sources[name], weights=is_local, check=check)
+        if name in self.names.served:
+            path = locate(self.names.served[name].source, weights=is_local, check=check)
         elif self.allow_downloads and not find_downloaded(name):
             path = download(name, weights=is_local, check=check)
         else:
             path = self.downloaded_path(name)
-        place = loading.place_locally(name, self.options, partial(self._reserve, entry))
+        place = loading.place_locally(name, options, partial(self._reserve, entry))
         checkpoint = open_checkpoint(path, partial=not is_local)
-        options = self.options if name == next(iter(self._sources), name) else replace(self.options, draft=None)
         return loading.load(checkpoint, name, options, place if is_local else partial(self._deploy, name))
 
     def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
@@ -220,8 +201,20 @@ class Registry:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
             entry.background -= is_background
-            if not entry.users and (entry.unload_when_idle or entry.runner.ended):
+            if not entry.users and (entry.idle_timeout == 0 or entry.runner.ended):
                 self._drop(entry)
+            elif entry.idle_timeout < math.inf and not self._idle_watcher:
+                self._idle_watcher = threading.Thread(target=self._unload_expired, name="shoal-idle", daemon=True)
+                self._idle_watcher.start()
+
+    def _unload_expired(self) -> None:
+        while not self._closed.wait(_IDLE_CHECK_SECONDS):
+            with self._lock:
+                expired = [entry for entry in self._idle() if not entry.seconds_left()]
+                for entry in expired:
+                    self._drop(entry)
+            for entry in expired:
+                log.info("unloading %s, which has been idle for %g s", entry.runner.name, entry.idle_timeout)
 
     def _drop(self, entry: _HostedModel) -> None:
         if self._entries.get(entry.runner.name) is entry:

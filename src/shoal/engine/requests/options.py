@@ -24,8 +24,8 @@ _RANGES: dict[str, tuple[type, float, float, bool]] = {
     "n": (Integral, 1, MAX_CHOICES, False),
     "repetition_penalty": (Real, 0.01, 100, True),
     "repetition_window": (Integral, 0, math.inf, True),
-    "presence_penalty": (Real, -2, 2, False),
-    "frequency_penalty": (Real, -2, 2, False),
+    "presence_penalty": (Real, -2, 2, True),
+    "frequency_penalty": (Real, -2, 2, True),
     "top_logprobs": (Integral, 0, MAX_LOGPROBS, False),
 }
 
@@ -48,8 +48,8 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
     repetition_penalty: float | None = None  # on the prompt's tokens too
     repetition_window: int | None = None  # tokens that it looks back over; None is all
-    presence_penalty: float = 0.0  # this and the next count only generated tokens
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = 0.0  # this and the next count only generated tokens; None is the server's default
+    frequency_penalty: float | None = 0.0
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False

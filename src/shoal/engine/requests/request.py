@@ -32,6 +32,7 @@ _GENERATION_PROMPT_TOKENS = 8
 Purpose = Literal["generate", "embed", "rerank"]
 
 DEFAULTS: dict[str, Any] = {"temperature": 0.8, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+DEFAULTS |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass(frozen=True)
@@ -130,11 +131,12 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         reasoning=reply.reasoning_rules if is_followed else None,
         marker_tokens=reply.marker_tokens,
     )
+    max_tokens = setting("max_tokens", sampling, model)
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
     for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
         tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        limit = available if sampling.max_tokens is None else min(available, sampling.max_tokens)
+        limit = available if max_tokens is None else min(available, max_tokens)
         branches = _likely_branches(tokens, model.vocabulary.end_tokens)
         placed = PromptPictures(pictures, tokens, spec.pictures) if pictures and spec.pictures else None
         unsplit = tuple(run for each in placed.placed for run in each.runs) if placed and spec.unsplit_tokens else ()
@@ -163,15 +165,18 @@ def _constraint(sampling: Sampling) -> Constraint | None:
     return None if sampling.grammar is None else Constraint.from_gbnf(sampling.grammar, "grammar")
 
 
+def setting(name: str, sampling: Sampling, model: LoadedModel) -> Any:
+    """A field of the request's, or else the model's default, or else Shoal's."""
+    value = getattr(sampling, name)
+    return model.sampling_defaults.get(name, DEFAULTS.get(name)) if value is None else value
+
+
 def _sampling_params(sampling: Sampling, model: LoadedModel) -> SamplingParams:
-    defaults, size = DEFAULTS | dict(model.sampling_defaults), model.card.spec.vocabulary
+    size = model.card.spec.vocabulary
     banned = {token: -math.inf for token in model.vocabulary.config.suppressed if 0 <= token < size}
-    chosen = defaults | {name: value for name in defaults if (value := getattr(sampling, name)) is not None}
     return SamplingParams(
         bias=banned | dict(sampling.logit_bias),
         repetition_window=sampling.repetition_window,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
         logprobs=sampling.top_logprobs if sampling.logprobs or sampling.top_logprobs else None,
-        **chosen,
+        **{name: setting(name, sampling, model) for name in DEFAULTS},
     )

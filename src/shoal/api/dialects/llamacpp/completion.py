@@ -18,7 +18,7 @@ from shoal.api.streaming import data_event, event_stream
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.line_limits import LineLimits
 from shoal.engine.requests.options import MAX_CHOICES, MAX_LOGPROBS
-from shoal.engine.requests.request import DEFAULTS, Request
+from shoal.engine.requests.request import DEFAULTS, Request, setting
 from shoal.engine.requests.results import Chunk, Result
 from shoal.text.infill import Infill
 
@@ -153,13 +153,12 @@ class _Writer:
     def _settings(self) -> dict[str, Any]:
         """The settings that took effect, under llama.cpp's names."""
         body, sampling = self._body, self._generation.request.sampling
-        defaults = DEFAULTS | dict(self._generation.model.sampling_defaults)
-        settings = defaults | {name: value for name in DEFAULTS if (value := getattr(sampling, name)) is not None}
+        settings = {name: setting(name, sampling, self._generation.model) for name in (*DEFAULTS, "max_tokens")}
         settings["repeat_penalty"] = settings.pop("repetition_penalty")
-        limits = dict.fromkeys(("n_predict", "max_tokens"), sampling.max_tokens)
+        limits = dict.fromkeys(("n_predict", "max_tokens"), settings["max_tokens"])
         limits |= {"seed": sampling.seed, "repeat_last_n": sampling.repetition_window}
         settings |= {name: -1 if value is None else value for name, value in limits.items()}
-        for name in ("presence_penalty", "frequency_penalty", "stop", "ignore_eos"):
+        for name in ("stop", "ignore_eos"):
             settings[name] = getattr(sampling, name)
         settings |= body.model_dump(include={"stream", "n_probs", "n_indent", "timings_per_token"})
         bias = [{"token": token, "bias": None if by == -math.inf else by} for token, by in sampling.logit_bias.items()]

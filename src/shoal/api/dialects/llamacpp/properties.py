@@ -18,7 +18,8 @@ async def tokenizer_info(service: ServiceDep, model: str | None = None) -> dict[
 async def props(service: ServiceDep, model: str | None = None) -> dict[str, Any]:
     runner = (await service.load(model)).runner
     loaded = runner.model
-    params = DEFAULTS | dict(loaded.sampling_defaults) | {"n_predict": -1, "seed": -1}
+    params = DEFAULTS | dict(loaded.sampling_defaults) | {"seed": -1}
+    params["n_predict"] = params.pop("max_tokens", -1)
     params["repeat_penalty"] = params.pop("repetition_penalty")
     return _tokenizer_fields(loaded) | {
         "default_generation_settings": {"n_ctx": loaded.ctx_size, "params": params},

@@ -1,6 +1,5 @@
 """/api/chat and /api/generate"""
 
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -25,6 +24,7 @@ from shoal.api.dialects.logprobs import as_entries
 from shoal.api.dialects.openai.chat import Message
 from shoal.api.service import ActiveGeneration, Service, ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, json_line, json_line_stream
+from shoal.engine.hosting.durations import idle_seconds
 from shoal.engine.hosting.registry import Lease
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
@@ -53,9 +53,15 @@ class ModelFields(Body):
     priority: int = 0
 
     @property
-    def unloads(self) -> bool:
-        """Whether `keep_alive` is zero, as a number or as a duration such as "0s"."""
-        return self.keep_alive == 0 or bool(re.fullmatch(r"0+(\.0*)?[a-z]*", str(self.keep_alive)))
+    def idle_timeout(self) -> float | None:
+        """`keep_alive` in seconds. It is a hint, so a malformed one is passed over."""
+        return None if self.keep_alive is None else idle_seconds(self.keep_alive)
+
+    async def load(self, service: Service) -> Lease:
+        lease = await service.load(self.model)
+        if (seconds := self.idle_timeout) is not None:
+            lease.set_idle_timeout(seconds)
+        return lease
 
 
 class OllamaFields(ModelFields):
@@ -182,14 +188,12 @@ class _Responder:
         self._tokens: list[int] = []
 
     async def load(self) -> Lease:
-        lease = await self._service.load(self._body.model)
+        lease = await self._body.load(self._service)
         self._loaded = time.perf_counter_ns()
-        if self._body.unloads:
-            lease.unload_afterwards()
         return lease
 
     def load_only_response(self, lease: Lease) -> Response:
-        reason = "unload" if self._body.unloads else "load"
+        reason = "unload" if self._body.idle_timeout == 0 else "load"
         return JsonResponse(self._line(lease.runner.name, Reply()) | {"done": True, "done_reason": reason})
 
     async def respond(self, generation: ActiveGeneration) -> Response:

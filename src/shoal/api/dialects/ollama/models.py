@@ -1,7 +1,8 @@
 """/api/tags, /api/show, /api/ps and /api/version"""
 
 import hashlib
-from datetime import UTC, datetime
+import math
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import AliasChoices, Field
@@ -10,6 +11,8 @@ from shoal.api.dialects.fields import Body
 from shoal.api.service import ServiceDep, new_router
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import catalog
+from shoal.engine.hosting.registry import Registry
+from shoal.engine.hosting.runner import Runner
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.readouts import Pool
 from shoal.text.chat.efforts import can_think
@@ -20,7 +23,7 @@ router = new_router()
 
 # Clients compare this with the Ollama release that brought a feature, so it is Ollama's number and not Shoal's.
 _OLLAMA_VERSION = "0.13.0"
-_NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # a model stays loaded until memory runs short
+_NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # for a model with no idle timeout
 
 
 class Show(Body):
@@ -39,15 +42,14 @@ def tags(service: ServiceDep) -> dict[str, Any]:
 
 @router.get("/api/ps")
 async def ps(service: ServiceDep) -> dict[str, Any]:
-    resident = {"expires_at": _NEVER, "size_vram": 0}
-    runners = service.registry.runners()
-    return {"models": [_model(r.name, r.model.card) | resident | {"context_length": r.model.ctx_size} for r in runners]}
+    return {"models": [_loaded_model(service.registry, runner) for runner in service.registry.runners()]}
 
 
 @router.post("/api/show")
 def show(body: Show, service: ServiceDep) -> dict[str, Any]:
-    path = service.registry.downloaded_path(service.registry.resolve(body.model))
-    card, template = catalog.describe(path), service.registry.options.chat_template
+    name = service.registry.resolve(body.model)
+    path = service.registry.downloaded_path(name)
+    card, template = catalog.describe(path), service.registry.names.options(name).chat_template
     vocabulary = read_vocabulary(open_checkpoint(path))
     template = template or vocabulary.config.templates.get("default", "")
     spec = card.spec
@@ -84,6 +86,21 @@ def _model(name: str, card: ModelCard) -> dict[str, Any]:
         # It tells models and their revisions apart; it is not a checksum of the weights.
         "digest": hashlib.sha256(f"{name} {card.modified}".encode()).hexdigest(),
         "details": _details(card),
+    }
+
+
+def _loaded_model(registry: Registry, runner: Runner) -> dict[str, Any]:
+    model, stats, left = runner.model, runner.stats, registry.seconds_left(runner.name)
+    return _model(runner.name, model.card) | {
+        "expires_at": _NEVER if left == math.inf else datetime.now(UTC) + timedelta(seconds=left),
+        "size_vram": 0,
+        "context_length": model.ctx_size,
+        # The rest are Shoal's own, for `shoal ps`.
+        "aliases": [alias for alias, name in registry.names.aliases.items() if name == runner.name],
+        "memory": model.weight_bytes + model.cache_bytes(stats.touched),
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "expires_in": None if left == math.inf else left,
     }
 
 

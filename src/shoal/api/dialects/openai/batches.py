@@ -96,8 +96,10 @@ def delete_file(id: str, batches: BatchesDep) -> ApiObject:
 
 
 @router.post("/v1/batches")
-def create_batch(body: NewBatch, batches: BatchesDep) -> ApiObject:
-    return batches.described(batches.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata))
+def create_batch(body: NewBatch, batches: BatchesDep, http: Request) -> ApiObject:
+    key_name = http.scope["shoal.context"].key_name
+    batch = batches.create(body.input_file_id, body.endpoint, body.completion_window, body.metadata, key_name)
+    return batches.described(batch)
 
 
 @router.get("/v1/batches")

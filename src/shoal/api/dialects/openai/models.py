@@ -23,5 +23,6 @@ def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
 
 
 def _model(registry: Registry, name: str, card: ModelCard) -> dict[str, Any]:
-    context = next((runner.model.ctx_size for runner in registry.runners() if runner.name == name), card.spec.context)
+    real_name = registry.names.aliases.get(name, name)
+    context = next((each.model.ctx_size for each in registry.runners() if each.name == real_name), card.spec.context)
     return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}

@@ -1,0 +1,1 @@
+"""The settings of `shoal serve`, from its flags, SHOAL_* variables and shoal.toml."""
