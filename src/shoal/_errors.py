@@ -32,10 +32,10 @@ class RequestError(ShoalError, ValueError):
 class ContextError(RequestError):
     """A prompt fills the context, so no token can be generated."""
 
-    def __init__(self, prompt_tokens: int, ctx_size: int) -> None:
+    def __init__(self, prompt_tokens: int, ctx_size: int, *, is_estimate: bool = False) -> None:
         super().__init__(
-            f"prompt has {prompt_tokens:,} tokens but --ctx-size is {ctx_size:,}, which must also hold the answer; "
-            "shorten it or raise --ctx-size",
+            f"prompt has {'about ' * is_estimate}{prompt_tokens:,} tokens but --ctx-size is {ctx_size:,}, "
+            "which must also hold the answer; shorten it or raise --ctx-size",
             "prompt",
         )
         self.prompt_tokens = prompt_tokens

@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from shoal._errors import ShoalError
 from shoal.api import cluster, dashboard, monitoring
 from shoal.api.access import Access
+from shoal.api.bodies import BodyBudget
 from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages
 from shoal.api.dialects.llamacpp import completion, properties, tokens
@@ -38,6 +39,7 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.access, app.state.key_usage = access, KeyUsage()
+    app.state.bodies = BodyBudget()
     app.state.registry, app.state.started, app.state.is_draining = registry, started, is_draining
     for module in (
         chat,

@@ -1,8 +1,8 @@
 """What every request passes through: access checks, the body's limits, clean-up and one log line."""
 
-import asyncio
 import logging
 import time
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,12 +10,12 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
+from pydantic import BaseModel
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from shoal._errors import first_line
 from shoal.api.access import Access
+from shoal.api.bodies import BodyShare, parse, parsed_size, validated
 from shoal.api.errors import ApiError, as_api_error
 from shoal.api.keep_alive import KeepAlive
 from shoal.api.key_usage import KeyUsage
@@ -112,23 +112,27 @@ async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
 class _JsonRequest(Request):
     """Reads a body as JSON whatever its Content-Type, as `curl -d` needs. `Access` stops cross-site form posts."""
 
-    async def read(self) -> None:
-        parts = [part async for part in limited_body(self, MAX_BODY_BYTES)]
-        self._body = b"".join(parts).removeprefix(b"\xef\xbb\xbf")
-        size = len(self._body)
-        self._json = _parse(self._body) if size <= _INLINE_PARSE_BYTES else await asyncio.to_thread(_parse, self._body)
+    async def read(self, body_type: type[BaseModel]) -> dict[str, Any]:
+        """Gives the JSON as it was sent."""
+        share = self.scope["shoal.body"] = BodyShare(self.app.state.bodies)
+        self.scope["shoal.context"].cleanup.callback(share.resize, 0)
+        body = bytearray()
+        try:
+            async for part in limited_body(self, MAX_BODY_BYTES):
+                body += part
+                share.resize(len(body))
+            del body[: len(BOM_UTF8) * body.startswith(BOM_UTF8)]
+            if len(body) <= _INLINE_PARSE_BYTES:
+                self._json = value = parse(body)
+            else:
+                share.resize(await share.run(lambda: parsed_size(body)))
+                value = await share.run(lambda: parse(body))
+                self._json = await share.run(lambda: validated(value, body_type))
+        finally:
+            body.clear()  # an error's traceback would keep it
+        self._body = b"{}"  # FastAPI asks for the JSON only if there is a body
         self._headers = Headers({"content-type": "application/json"})
-
-
-def _parse(body: bytes) -> dict[str, Any]:
-    try:
-        value = from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        reason = "it nests more than 200 levels deep" if "recursion" in str(error) else first_line(error)
-        raise ApiError(400, f"the body is not JSON that this server reads: {reason}") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the body must be a JSON object")
-    return value
+        return value
 
 
 class JsonRoute(APIRoute):
@@ -136,14 +140,13 @@ class JsonRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        body_type = self.body_field.field_info.annotation if self.body_field else None
+        body_type: Any = self.body_field.field_info.annotation if self.body_field else None
         stream_field = getattr(body_type, "model_fields", {}).get("stream")
 
         async def read_then_handle(request: Request) -> Response:
-            if self.body_field:
+            if body_type:
                 request = _JsonRequest(request.scope, request.receive)
-                await request.read()
-                body = await request.json()
+                body = await request.read(body_type)
                 if stream_field and (stream_field.default if body.get("stream") is None else body["stream"]) is True:
                     request.scope["shoal.keep_alive"].start(str(body.get("model") or "")[:200])
             return await handle(request)

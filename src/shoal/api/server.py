@@ -15,6 +15,7 @@ import uvicorn
 from shoal._errors import ShoalError
 from shoal.api.access import Access
 from shoal.api.app import create_app
+from shoal.api.connections import TimedConnection
 from shoal.api.in_process import InProcessSender
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs.batches import Batches
@@ -45,6 +46,7 @@ class HttpServer:
             server_header=False,
             proxy_headers=False,
             lifespan="off",
+            http=TimedConnection,
             ws="none",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_DRAIN_SECONDS,

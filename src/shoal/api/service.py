@@ -4,12 +4,13 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Depends
 from fastapi import Request as HttpRequest
 
 from shoal._errors import ShoalError
+from shoal.api.bodies import BodyShare
 from shoal.api.errors import ApiError, as_api_error
 from shoal.api.middleware import CLIENT_CLOSED_REQUEST, JsonRoute, RequestContext
 from shoal.api.streaming import JsonResponse
@@ -20,6 +21,8 @@ from shoal.engine.requests.request import Request, RequestHandle
 from shoal.engine.requests.results import Chunk, Result, join
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ReplyEvent, ReplyFormat, ReplyParser
+
+T = TypeVar("T")
 
 _JOB_PRIORITY = 1 << 62  # lower goes first, so batch jobs yield to interactive requests
 
@@ -127,6 +130,11 @@ class Service:
         lease.runner.loaded.result()
         return lease
 
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Do what renders or tokenises the request's body."""
+        share: BodyShare = self._http.scope["shoal.body"]
+        return await share.run(work)
+
     async def generate(self, lease: Lease, build: Callable[[LoadedModel], Request]) -> ActiveGeneration:
         """Start a request, which is cancelled if the client disconnects."""
         runner = lease.runner
@@ -136,7 +144,7 @@ class Service:
             request = replace(request, priority=_JOB_PRIORITY) if self._context.is_job else request
             return request, runner.submit(request)
 
-        request, handle = await asyncio.to_thread(submit)
+        request, handle = await self.prepare(submit)
         self._context.cleanup.callback(handle.cancel)
         self._context.cleanup.callback(asyncio.create_task(self._cancel_on_disconnect(handle)).cancel)
         return ActiveGeneration(runner.name, runner.model, request, handle, self._context)

@@ -161,7 +161,7 @@ class Engine:
         """The request for one prompt, with the settings of `base`."""
         model = self._runner.model
         if isinstance(prompt, str):
-            return replace(base, prompts=[model.vocabulary.encode(prompt)], pictures=[()])
+            return replace(base, prompts=[model.vocabulary.encode_within(prompt, model.ctx_size)], pictures=[()])
         items = _as_list(prompt)
         if items and isinstance(items[0], Mapping):
             return chat_request(model, Conversation(items), base)[0]

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from shoal._errors import RequestError
+from shoal.text.tokenizers.bounded import MAX_COUNTED_TOKENS, first_tokens, last_tokens, tokens_within
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 # For each role: the keys under which a checkpoint may name its token, and then the spellings of models that don't.
@@ -71,8 +73,10 @@ class Infill:
         self._inside_marker = re.compile("|".join(splits) or "(?!)")
         self._bos = [token for token in vocabulary.encode("")[:1] if token == vocabulary.encode("a")[0]]
 
-    def prompt(self, prefix: str, suffix: str) -> list[int]:
-        return self._bos + self._around_gap(self._encode(prefix), self._encode(suffix, starts_text=False))
+    def prompt(self, prefix: str, suffix: str, limit: int = MAX_COUNTED_TOKENS) -> list[int]:
+        """`limit` is that of `tokens_within`."""
+        before, after = tokens_within(self._encode, prefix, limit), tokens_within(self._encode_suffix, suffix, limit)
+        return self._bos + self._around_gap(before, after)
 
     def repository_prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]], limit: int) -> InfillPrompt:
         """With other `files` (name, text) first, in about `limit` tokens.
@@ -81,7 +85,7 @@ class Infill:
         """
         head = self._bos + self._heading("repository", _REPOSITORY_NAME)
         heading = self._heading("file", _FILE_NAME)
-        before, after = self._encode(prefix), self._encode(suffix, starts_text=False)
+        before, after = last_tokens(self._encode, prefix, limit), first_tokens(self._encode_suffix, suffix, limit)
         room = max(0, limit - len(head) - len(heading) - 3)
         truncated = len(before) + len(after) > room
         after = after[: max(room // 4, room - len(before))]
@@ -89,7 +93,8 @@ class Infill:
         room -= len(before) + len(after)
         others: list[int] = []
         for name, text in reversed(files):
-            tokens = (self._heading("file", name) or self._encode("\n\n--- snippet ---\n\n")) + self._encode(text)
+            tokens = first_tokens(partial(self._heading, "file"), name, room) or self._encode("\n\n--- snippet ---\n\n")
+            tokens += first_tokens(self._encode, text, room)
             if len(tokens) + len(others) > room:
                 truncated = True
                 break
@@ -104,6 +109,9 @@ class Infill:
 
     def _heading(self, role: str, name: str) -> list[int]:
         return [self._markers[role], *self._encode(name + "\n")] if role in self._markers else []
+
+    def _encode_suffix(self, text: str) -> list[int]:
+        return self._encode(text, starts_text=False)
 
     def _encode(self, text: str, *, starts_text: bool = True) -> list[int]:
         def plain(text: str) -> list[int]:

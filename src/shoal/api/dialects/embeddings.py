@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import AliasChoices, Field, PrivateAttr
 from starlette.responses import Response
 
-from shoal._errors import RequestError
+from shoal._errors import ContextError, RequestError
 from shoal.api.dialects.fields import Body, FailFastList, Prompts, split_prompts, unwrap_prompt
 from shoal.api.dialects.ollama.generate import ModelFields
 from shoal.api.service import ServiceDep, new_router
@@ -18,10 +18,13 @@ from shoal.backends.sampling.pooling import unit_length
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.prompts import packed
 from shoal.engine.requests.request import Request, check_count, check_purpose
 from shoal.engine.requests.results import Result
 from shoal.models.readouts import Pool
 from shoal.text.retrieval import cut
+from shoal.text.tokenizers.bounded import first_tokens, tokens_within
+from shoal.text.tokenizers.vocabulary import check_tokens
 
 router = new_router()
 
@@ -172,22 +175,35 @@ def _request(
 ) -> Request:
     pool, (before, after) = _pool(model), model.vocabulary.frame
     check_count(len(inputs), 1)
-    prefix, prompts = fields.check(pool), []
-    for number, item in enumerate(map(_unwrap, inputs)):
+    prefix, context = fields.check(pool), model.ctx_size
+
+    def encode(text: str) -> list[int]:
+        return model.vocabulary.encode((prefix + text).lower() if pool.lower_case else prefix + text)
+
+    def tokens(number: int, item: Any) -> list[int]:
         if isinstance(item, str):
-            item = model.vocabulary.encode((prefix + item).lower() if pool.lower_case else prefix + item)
+            try:
+                ids = (first_tokens if truncate else tokens_within)(encode, item, context)
+            except ContextError as error:
+                raise _too_long(number, f"about {error.prompt_tokens:,}", context) from None
         elif not isinstance(item, list) or not item or not _is_framed(item, before, after):
             # Some clients send the ids of OpenAI's tokenizer, which would give a meaningless embedding.
             frame = f"start with {before}" if before else f"end with {after}"
             raise RequestError(f"input must be text, or this model's own token ids, which {frame}", "input")
         elif fields.prompt_name:
             raise RequestError("prompt_name applies to text; leave it out for token ids", "prompt_name")
-        if len(item) > model.ctx_size and not truncate:
-            raise RequestError(
-                f"input[{number}] has {len(item):,} tokens and this model reads {model.ctx_size:,}; split it", "input"
-            )
-        prompts.append(item if len(item) <= model.ctx_size else cut(item, model.ctx_size, after))
+        else:
+            check_tokens(ids := item, model.card.spec.vocabulary, "input")
+        if len(ids) > context and not truncate:
+            raise _too_long(number, f"{len(ids):,}", context)
+        return ids if len(ids) <= context else cut(ids, context, after)
+
+    prompts = packed((tokens(number, _unwrap(item)) for number, item in enumerate(inputs)), "input")
     return Request(prompts, Sampling(max_tokens=0), streamed=False, priority=priority, purpose="embed")
+
+
+def _too_long(number: int, tokens: str, context: int) -> RequestError:
+    return RequestError(f"input[{number}] has {tokens} tokens and this model reads {context:,}; split it", "input")
 
 
 def _is_framed(tokens: list[Any], before: list[int], after: list[int]) -> bool:

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
 
-from shoal._errors import RequestError
+from shoal._errors import ContextError, RequestError
 from shoal.api.dialects.samplers import unlisted_samplers_off
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_CHOICES, Sampling
+from shoal.engine.requests.prompts import packed
 from shoal.engine.requests.request import Request, check_count
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
@@ -27,6 +28,7 @@ _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": _ID_OR_TEXT}]
 Prompts = Annotated[Any, WithJsonSchema({"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]})]
 
 MAX_TOOLS = 512
+_MAX_BIAS_CHARACTERS = 1 << 18
 ANY_OBJECT: Schema = {"type": "object"}
 
 
@@ -161,12 +163,16 @@ class CompletionFields(SamplerFields):
 
     def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
         """A key that is not a token id is text, whose tokens all get the bias. `false` bans the token."""
-        bias = {}
+        bias, characters = {}, 0
         for key, value in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
             if isinstance(self.logit_bias, dict) and key.removeprefix("-").isdecimal() and len(key) < 20:
                 key = int(key)
             if type(key) not in (int, str) or not (value is False or type(value) in (int, float)):
                 raise RequestError("logit_bias takes token ids or text, each with a number or false", "logit_bias")
+            if isinstance(key, str) and (characters := characters + len(key)) > _MAX_BIAS_CHARACTERS:
+                raise RequestError(
+                    f"logit_bias has over {_MAX_BIAS_CHARACTERS:,} characters of text; use token ids", "logit_bias"
+                )
             for token in vocabulary.encode(key, add_special=False) if isinstance(key, str) else [key]:
                 bias[token] = -math.inf if value is False else value
         return bias
@@ -224,16 +230,25 @@ def unwrap_prompt(prompt: Any) -> Any:
     return prompt["prompt_string"]
 
 
-def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> list[list[int]]:
+def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> Sequence[Sequence[int]]:
     """Each prompt is text, or ids and texts mixed. BOS is added only before text."""
     check_count(len(prompts), n)
-    tokenised = []
-    for prompt in map(unwrap_prompt, prompts):
-        if not isinstance(prompt, str | list):
-            raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
-        tokens: list[int] = []
-        for index, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
-            tokens += model.vocabulary.encode(part, add_special=index == 0) if isinstance(part, str) else [part]
-        check_tokens(tokens, model.card.spec.vocabulary, field)
-        tokenised.append(tokens)
-    return tokenised
+    return packed((_tokens(model, unwrap_prompt(prompt), field) for prompt in prompts), field, n)
+
+
+def _tokens(model: LoadedModel, prompt: Any, field: str) -> list[int]:
+    if not isinstance(prompt, str | list):
+        raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
+    tokens: list[int] = []
+    parts, context = [prompt] if isinstance(prompt, str) else prompt, model.ctx_size
+    for index, part in enumerate(parts):
+        if not isinstance(part, str):
+            tokens.append(part)
+        elif len(tokens) > context:
+            raise ContextError(len(tokens) * len(parts) // index, context, is_estimate=True)
+        else:
+            tokens += model.vocabulary.encode_within(part, context, add_special=index == 0)
+    if len(tokens) > context:
+        raise ContextError(len(tokens), context)
+    check_tokens(tokens, model.card.spec.vocabulary, field)
+    return tokens

@@ -10,11 +10,14 @@ from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.prompts import chat_request
 from shoal.engine.requests.request import Request
 from shoal.text.chat.conversation import Conversation
+from shoal.text.tokenizers.bounded import MAX_COUNTED_TOKENS
 
 
 def count_tokens(model: LoadedModel, conversation: Conversation, image_hosts: Collection[str]) -> int:
+    """An estimate, for a conversation that has more than both the context and `MAX_COUNTED_TOKENS`."""
+    limit = max(model.ctx_size, MAX_COUNTED_TOKENS)
     try:
-        request, _ = chat_request(model, conversation, Request([], Sampling()), image_hosts)
+        request, _ = chat_request(model, conversation, Request([], Sampling()), image_hosts, limit=limit)
     except ContextError as error:
         return error.prompt_tokens
     return len(request.prompts[0])

@@ -13,6 +13,7 @@ from shoal.api.dialects.fields import Body, FailFastList
 from shoal.api.service import ServiceDep, new_router
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
+from shoal.engine.requests.prompts import packed
 from shoal.engine.requests.request import MAX_SEQUENCES, Request, check_purpose
 from shoal.engine.requests.results import Result
 from shoal.models.readouts import DEFAULT_INSTRUCTION, Classify
@@ -46,20 +47,26 @@ class Rerank(Body):
     def build(self, model: LoadedModel) -> Request:
         check_purpose(model, "rerank")
         texts, pairs = self._texts(), self._pairs(model)
-        prompts = [pairs.prompt(text, self.max_tokens_per_doc) for text in texts]
-        if not self.truncation and (long := [index for index, prompt in enumerate(prompts) if prompt.is_cut]):
-            raise RequestError(
-                f"the query and document {long[0]} pass the {model.ctx_size:,} tokens that this model reads; "
-                "split the document, or allow truncation",
-                "documents",
-            )
+        second_texts: list[int] = []
+
+        def tokens(index: int, text: str) -> list[int]:
+            prompt = pairs.prompt(text, self.max_tokens_per_doc)
+            if prompt.is_cut and not self.truncation:
+                raise RequestError(
+                    f"the query and document {index} pass the {model.ctx_size:,} tokens that this model reads; "
+                    "split the document, or allow truncation",
+                    "documents",
+                )
+            second_texts.append(prompt.second_text)
+            return prompt.tokens
+
         return Request(
-            [prompt.tokens for prompt in prompts],
+            packed((tokens(index, text) for index, text in enumerate(texts)), "documents"),
             Sampling(max_tokens=0),
             streamed=False,
             priority=self.priority,
             purpose="rerank",
-            second_texts=[prompt.second_text for prompt in prompts],
+            second_texts=second_texts,
         )
 
     def response_body(self, name: str, results: list[Result]) -> Any:

@@ -1,6 +1,7 @@
 """From a conversation to the request that generates its reply."""
 
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -11,18 +12,39 @@ from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.pictures.picture import Picture
 
+MAX_REQUEST_TOKENS = 1 << 23
+
+
+def packed(prompts: Iterable[Sequence[int]], field: str, n: int = 1) -> "list[array[int]]":
+    """A request's prompts, at 4 bytes a token. Pass a generator, which is dropped once they have too many."""
+    arrays: list[array[int]] = []
+    total = 0
+    for prompt in prompts:
+        if arrays and total + len(prompt) * n > MAX_REQUEST_TOKENS:
+            raise RequestError(
+                f"the request's prompts have over {MAX_REQUEST_TOKENS:,} tokens in all; split the request", field
+            )
+        total += len(prompt) * n
+        arrays.append(array("i", prompt))
+    return arrays
+
 
 def chat_request(
-    model: LoadedModel, conversation: Conversation, base: Request, image_hosts: Collection[str] = ()
+    model: LoadedModel,
+    conversation: Conversation,
+    base: Request,
+    image_hosts: Collection[str] = (),
+    *,
+    limit: int | None = None,
 ) -> tuple[Request, ReplyFormat]:
     """The request for a conversation's reply, and the format in which to parse that reply.
 
     `base` gives the settings. Its prompts, if any, are tokens that go before the conversation's, and its constraint
-    applies to a reply that is not a tool call.
+    applies to a reply that is not a tool call. Tokenising stops soon after `limit` tokens, by default the context's.
     """
     check_purpose(model, "generate")
     prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
-    tokens, pictures = encode_chat(prompt, model, image_hosts)
+    tokens, pictures = encode_chat(prompt, model, image_hosts, limit or model.ctx_size)
     request = replace(
         base,
         prompts=[list(chain(*base.prompts, tokens))],
@@ -35,12 +57,12 @@ def chat_request(
 
 
 def encode_chat(
-    prompt: ChatPrompt, model: LoadedModel, image_hosts: Collection[str]
+    prompt: ChatPrompt, model: LoadedModel, image_hosts: Collection[str], limit: int
 ) -> tuple[list[int], list[Picture]]:
     """A prompt's tokens and pictures. It decodes and may fetch pictures, so keep it off the model's thread."""
     spec, vocabulary = model.card.spec.pictures, model.vocabulary
     if not (spec and prompt.pictures):
-        return prompt.tokens(vocabulary), []
+        return prompt.tokens(vocabulary, limit), []
     token, pictures = vocabulary.piece(spec.token).decode(), list[Picture]()
     first, *rest = prompt.escaped_text.split(spec.marker or token)
     if len(rest) != len(prompt.pictures):
@@ -54,4 +76,4 @@ def encode_chat(
         if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
             raise ContextError(rows, model.ctx_size)
     text = first + "".join(picture.placeholder(token) + after for picture, after in zip(pictures, rest, strict=True))
-    return replace(prompt, escaped_text=text).tokens(vocabulary), pictures
+    return replace(prompt, escaped_text=text).tokens(vocabulary, limit), pictures

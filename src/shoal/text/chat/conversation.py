@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from shoal._errors import RequestError
@@ -17,10 +18,12 @@ from shoal.text.chat.template import template_source
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures.sources import PictureSource
+from shoal.text.tokenizers.bounded import MAX_COUNTED_TOKENS, tokens_within
 from shoal.text.tokenizers.escaping import ControlTokens, unescape
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 
 MAX_PICTURES = 64
+MAX_MESSAGES = 16384  # with their tool calls
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,13 @@ class ChatPrompt:
     def text(self) -> str:
         return unescape(self.escaped_text)
 
-    def tokens(self, vocabulary: Vocabulary) -> list[int]:
+    def tokens(self, vocabulary: Vocabulary, limit: int = MAX_COUNTED_TOKENS) -> list[int]:
+        """`limit` is that of `tokens_within`."""
         # A text model's template writes BOS itself. A vision model's may leave that to the tokenizer.
         config = vocabulary.config
         has_bos = self.escaped_text.startswith(config.special_tokens.get("bos_token", ""))
-        return self.controls.encode(self.escaped_text, add_special=config.accepts_images and not has_bos)
+        encode = partial(self.controls.encode, add_special=config.accepts_images and not has_bos)
+        return tokens_within(encode, self.escaped_text, limit)
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,10 @@ class Conversation:
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
         messages = [normalised(message, index, pictures) for index, message in enumerate(self.messages)]
+        if (count := sum(1 + len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
+            raise RequestError(
+                f"the chat has {count:,} messages and tool calls; send up to {MAX_MESSAGES:,}", "messages"
+            )
         if pictures and not config.accepts_images:
             advice = "send text alone, or use one such as SmolVLM, which as a GGUF file needs its mmproj file beside it"
             reason = f", since {config.tower_refusal}" if config.tower_refusal else f"; {advice}"

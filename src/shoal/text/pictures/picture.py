@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,10 +12,11 @@ from PIL import Image
 from shoal._errors import RequestError
 from shoal.checkpoints.blocks import Bytes
 from shoal.models.spec import PictureSpec
-from shoal.text.pictures.decoding import PictureSizeError, decode
+from shoal.text.pictures.decoding import PictureSizeError, decode_then
 from shoal.text.pictures.sizes import Size, resizes
 
 _IMAGE_BOUNDARY, _GLOBAL_IMAGE = "<fake_token_around_image>", "<global-img>"
+_POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Picture:
     @staticmethod
     def read(data: bytes, spec: PictureSpec, field: str, *, low_detail: bool = False) -> "Picture":
         try:
-            size = decode(data).size
+            size = decode_then(data, lambda image: image.size).result()
         except PictureSizeError as error:
             raise RequestError(f"{field} {error}", field) from None
         except Exception:  # Pillow's decoders raise many kinds
@@ -70,11 +72,19 @@ class Picture:
     def tiles(self) -> Iterator[Bytes | None]:
         """What each pass through the tower reads, as [y][x][colour].
 
-        None is yielded before each slow resize, so the caller can do other work.
+        None is yielded while another thread decodes and resizes, so the caller can do other work.
         """
-        image, side, resample = decode(self.data), self.spec.tile, Image.Resampling(self.spec.resample)
+        tiles = decode_then(self.data, lambda image: list(self._cut(image)))
+        try:
+            while not wait([tiles], _POLL_SECONDS).done:
+                yield None
+        finally:
+            tiles.cancel()
+        yield from tiles.result()
+
+    def _cut(self, image: Image.Image) -> Iterator[Bytes]:
+        side, resample = self.spec.tile, Image.Resampling(self.spec.resample)
         for size in resizes(self.size, self.spec):
-            yield None
             image = image.resize(size, resample)
         if self.spec.is_grid:
             yield np.asarray(image)

@@ -28,7 +28,7 @@ class PictureSource:
         try:
             if not kind.lower().endswith(";base64"):
                 raise ValueError(kind)
-            return base64.b64decode("".join(encoded.split()), validate=True)
+            return base64.b64decode(encoded.encode("ascii").translate(None, b" \t\n\r\v\f"), validate=True)
         except ValueError:
             raise RequestError(f"{field} is not valid base64; send data:image/png;base64,DATA", field) from None
 

@@ -3,10 +3,14 @@
 import json
 import threading
 from collections.abc import Collection
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
 import tokenizers
+
+_LONG_TEXT_CHARACTERS = 1 << 15
+_long_text_lock = threading.Lock()  # long texts take turns, so that their working memory doesn't add up
 
 
 class TokenizerAdapter:
@@ -28,8 +32,9 @@ class TokenizerAdapter:
     def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
         options = {"encode_special_tokens": not parse_special} if self._is_compiled else {}
         tokenizer = self.tokenizer if self._is_compiled or parse_special else self._literal
-        # Unlike `encode`, this is sure to release the GIL.
-        ids: list[int] = tokenizer.encode_batch([text], add_special_tokens=add_special, **options)[0].ids
+        with _long_text_lock if len(text) > _LONG_TEXT_CHARACTERS else nullcontext():
+            # Unlike `encode`, this is sure to release the GIL.
+            ids: list[int] = tokenizer.encode_batch([text], add_special_tokens=add_special, **options)[0].ids
         return ids
 
     def encode_prefixed(self, text: str, prefix: str, names: frozenset[str], *, add_special: bool) -> list[int]:

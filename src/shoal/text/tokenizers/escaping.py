@@ -13,6 +13,7 @@ from shoal.text.tokenizers.vocabulary import Vocabulary, check_unicode
 
 _MARK = "x" + secrets.token_hex(8)  # lower-case ASCII, which `tojson` and `repr` leave alone
 _PREFIX = "y" + secrets.token_hex(8)
+_SEARCH_CHARACTERS = 1 << 16  # a search holds the GIL
 
 
 def unescape(text: str) -> str:
@@ -28,7 +29,12 @@ class ControlTokens:
 
     def escape(self, text: str, allowed: Collection[str] = ()) -> str:
         pieces, cut, position = [], 0, 0
-        while found := self._spelling.search(text, position):
+        while position < len(text):
+            end = position + _SEARCH_CHARACTERS
+            found = self._spelling.search(text, position, end + _SEARCH_CHARACTERS)  # a spelling may cross `end`
+            if not found or found.start() >= end:
+                position = end
+                continue
             position = found.start() + 1  # another spelling may start inside this one
             if found[0] not in allowed:
                 pieces.append(text[cut:position])

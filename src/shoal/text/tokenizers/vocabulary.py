@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -12,6 +13,7 @@ import tokenizers
 from shoal._errors import CheckpointError, RequestError
 from shoal.checkpoints.checkpoint import ChatPreset
 from shoal.text.tokenizers.adapter import TokenizerAdapter
+from shoal.text.tokenizers.bounded import tokens_within
 
 # Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
 PARSER_MARKERS = frozenset(
@@ -77,6 +79,12 @@ class Vocabulary:
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         check_unicode(text)
         return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
+
+    def encode_within(
+        self, text: str, limit: int, *, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
+        """Raises a `ContextError` for a long text, as soon as it is clear that it has more than `limit` tokens."""
+        return tokens_within(partial(self.encode, add_special=add_special, parse_special=parse_special), text, limit)
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:

@@ -1,6 +1,5 @@
 """/v1/messages"""
 
-import asyncio
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -105,7 +104,7 @@ class MessagesRequest(SamplerFields, CountTokens):
 @router.post("/v1/messages/count_tokens")
 async def count_input_tokens(body: CountTokens, service: ServiceDep) -> Response:
     model = (await service.load(body.model)).runner.model
-    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(), service.image_hosts))
+    count = await service.prepare(lambda: count_tokens(model, body.conversation(), service.image_hosts))
     return JsonResponse({"input_tokens": count})
 
 

@@ -124,15 +124,16 @@ class OllamaGenerate(OllamaFields):
     def build_raw(self, model: LoadedModel) -> Request:
         if name := next((name for name in ("system", "images") if getattr(self, name)), None):
             raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
-        return self.request(
-            model, [self._context(model) + model.vocabulary.encode(self.prompt, add_special=not self.context)]
-        )
+        tokens = model.vocabulary.encode_within(self.prompt, model.ctx_size, add_special=not self.context)
+        return self.request(model, [self._context(model) + tokens])
 
     def build_infill(self, model: LoadedModel) -> Request:
         if name := next((name for name in ("raw", "system", "images", "context") if getattr(self, name)), None):
             raise RequestError(f"suffix and {name} can't be used together; keep one", "suffix")
         layout = Infill(model.vocabulary, "suffix")
-        return self.request(model, [layout.prompt(self.prompt, self.suffix)]).stopping_at(layout.stop_tokens)
+        return self.request(model, [layout.prompt(self.prompt, self.suffix, model.ctx_size)]).stopping_at(
+            layout.stop_tokens
+        )
 
     def _context(self, model: LoadedModel) -> list[int]:
         check_tokens(self.context, model.card.spec.vocabulary, "context")

@@ -12,6 +12,7 @@ from shoal.api.dialects.openai.envelope import OpenAiFields, respond
 from shoal.api.service import ServiceDep, new_router
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import MAX_LOGPROBS
+from shoal.engine.requests.prompts import packed
 from shoal.engine.requests.request import Request, check_count
 from shoal.engine.requests.results import Chunk, PrefillProgress
 from shoal.text.infill import Infill
@@ -41,7 +42,7 @@ async def complete(body: Completion, service: ServiceDep) -> Response:
             return body.request(model, tokenise(model, prompts, body.n), max_tokens=16, **options)
         check_count(len(prompts), body.n)
         layout = Infill(model.vocabulary, "suffix")
-        tokens = [layout.prompt(prompt, body.suffix) for prompt in prompts]
+        tokens = packed((layout.prompt(prompt, body.suffix, model.ctx_size) for prompt in prompts), "prompt", body.n)
         return body.request(model, tokens, max_tokens=16, **options).stopping_at(layout.stop_tokens)
 
     generation = await service.generate(await service.load(body.model), build)

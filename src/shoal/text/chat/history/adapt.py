@@ -149,18 +149,20 @@ def _with_one_system(messages: list[Message], can: Capabilities, instructions: s
 
 def _in_turns(messages: list[Message], can: Capabilities) -> list[Message]:
     """Where the user and the assistant must take turns, neighbours are joined, and others get a turn between them."""
-    turns: list[Message] = []
+    turns: list[list[Message]] = []  # each is joined once, at the end
     speaker = None
     for message in messages:
-        turn, after_result = _turn_of(message), bool(turns) and turns[-1]["role"] == "tool"
+        turn, after_result = _turn_of(message), bool(turns) and turns[-1][-1]["role"] == "tool"
         repeats = turn is not None and turn == speaker and not can.repeated_roles
-        if repeats and _turn_of(turns[-1]) == turn:
-            message = _joined([turns.pop(), message])
-        elif repeats or (turn == "user" and after_result and not can.user_after_result and speaker == "user"):
-            turns.append({"role": "assistant", "content": "..."} if turn == "user" else {"role": "user", "content": ""})
-        turns.append(message)
+        if repeats and _turn_of(turns[-1][-1]) == turn:
+            turns[-1].append(message)
+            continue
+        if repeats or (turn == "user" and after_result and not can.user_after_result and speaker == "user"):
+            filler = {"role": "assistant", "content": "..."} if turn == "user" else {"role": "user", "content": ""}
+            turns.append([filler])
+        turns.append([message])
         speaker = turn or speaker
-    return turns
+    return [_joined(run) if len(run) > 1 else run[0] for run in turns]
 
 
 def _turn_of(message: Message) -> str | None:

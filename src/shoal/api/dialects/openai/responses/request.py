@@ -82,7 +82,7 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
 
     @cached_property
     def all_items(self) -> list[InputItem]:
-        earlier = store.history(self.previous_response_id) if self.previous_response_id else []
+        earlier = store.history(self.previous_response_id, MAX_BODY_BYTES) if self.previous_response_id else []
         return [*map(InputItem.model_validate, earlier), *self.new_items]
 
     @cached_property

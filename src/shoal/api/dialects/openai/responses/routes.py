@@ -42,7 +42,7 @@ async def create_response(body: ResponsesRequest, service: ServiceDep) -> Respon
 @router.post("/responses/input_tokens", include_in_schema=False)
 async def count_input_tokens(body: ResponsesRequest, service: ServiceDep) -> Response:
     model, hosts = (await service.load(body.model)).runner.model, service.image_hosts
-    count = await asyncio.to_thread(lambda: count_tokens(model, body.conversation(model, hosts), hosts))
+    count = await service.prepare(lambda: count_tokens(model, body.conversation(model, hosts), hosts))
     return JsonResponse({"object": "response.input_tokens", "input_tokens": count})
 
 

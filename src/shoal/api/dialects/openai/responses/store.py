@@ -88,7 +88,7 @@ def input_items(id: str) -> list[Item]:
         return [item for link in chain[:-1] for item in _items(sql, link)] + _items(sql, id, outputs=False)
 
 
-def history(id: str) -> list[Item]:
+def history(id: str, max_bytes: int) -> list[Item]:
     """Every item of the conversation that ends with this response, whose age starts again."""
     with _opened() as sql:
         chain, missing = _chain(sql, id)
@@ -96,6 +96,12 @@ def history(id: str) -> list[Item]:
             which = f"{id!r:.80}" if missing == id else f"{id!r:.80} continues {missing!r}, which"
             raise RequestError(
                 f"previous_response_id {which} is not found: {_GONE}; send the whole conversation as input",
+                "previous_response_id",
+            )
+        size = "SELECT total(length(body)) FROM items WHERE response = ?"
+        if sum(sql.execute(size, (link,)).fetchone()[0] for link in chain) > max_bytes:
+            raise RequestError(
+                f"previous_response_id continues more than {max_bytes:,} bytes; send the latest turns as input",
                 "previous_response_id",
             )
         sql.executemany("UPDATE responses SET used = ? WHERE id = ?", [(time.time(), link) for link in chain])
