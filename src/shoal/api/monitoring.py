@@ -29,6 +29,8 @@ _GAUGES: dict[str, tuple[str, Callable[[Runner], float]]] = {
 _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached or not"),
     "prefix_hit_tokens": ("cached_tokens", "Prompt tokens found in the cache"),
+    "disk_hit_tokens": ("disk_hit_tokens", "Of those, the tokens loaded from the disk cache"),
+    "disk_saved_bytes": ("disk_saved_bytes", "Bytes given to the disk cache to write"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
     "draft_tokens": ("drafted_tokens", "Draft tokens proposed"),
     "accepted_draft_tokens": ("accepted_drafts", "Draft tokens accepted"),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._errors import ShoalError
-from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.readouts import Classify, Pool
 from shoal.models.spec import ModelSpec
 
@@ -189,6 +189,52 @@ class ThreadedStage(Protocol):
 
     def run_kernels(self, calls: Sequence[KernelTasks]) -> None:
         """Each call starts when the one before has ended."""
+
+
+class CacheEntry(NamedTuple):
+    """A full page or a snapshot of the state, by its key in the prefix cache."""
+
+    pool: int  # a cache group, or one past the last for the states
+    key: bytes
+
+
+class CopyingStage(Protocol):
+    """A stage whose pages and state slots can be copied, between steps."""
+
+    entry_bytes: Sequence[int]  # for each pool
+
+    def copy_out(self, pool: int, index: int, data: Bytes) -> None: ...
+
+    def copy_in(self, pool: int, index: int, data: Bytes) -> None: ...
+
+
+class DiskTier(Protocol):
+    """An executor's `disk`, if it has one. No call waits for I/O, and each stage keeps its own entries' bytes.
+
+    `save` and `load` are steps with no spans: they run in order with those submitted, and name pages or slots alike.
+    """
+
+    capacity: int  # bytes
+    entry_bytes: Sequence[int]  # for each pool
+
+    def holds(self, entry: CacheEntry) -> bool:
+        """As far as is known. A fetch may yet find it gone or damaged."""
+
+    def wants(self, entry: CacheEntry) -> bool:
+        """False if it is saved or on its way, or the disk can't be written."""
+
+    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
+        """Also marks `prefix` as used, so that its start is evicted last. The future ends with the write."""
+
+    def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
+        """Read and check entries up to the first bad one, in place of those fetched before."""
+
+    def is_fetched(self, entry: CacheEntry) -> bool: ...
+
+    def load(self, targets: Mapping[CacheEntry, int]) -> None:
+        """Copy fetched entries to these pages or slots, and drop all that were fetched."""
+
+    def close(self) -> None: ...
 
 
 class Executor(Protocol):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.contract import Readout, SamplingParams, Span, SpanResult, Stage, Watcher
+from shoal.backends.contract import DiskTier, Readout, SamplingParams, Span, SpanResult, Stage, Watcher
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
@@ -18,9 +18,9 @@ class LocalExecutor:
     depth = 1
     speed = 1.0
 
-    def __init__(self, stage: Stage, vocabulary: int) -> None:
+    def __init__(self, stage: Stage, vocabulary: int, disk: DiskTier | None = None) -> None:
         self.layout = stage.layout
-        self.stage = stage
+        self.stage, self.disk = stage, disk
         self._sampler = Sampler(vocabulary)
 
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]:
@@ -55,4 +55,6 @@ class LocalExecutor:
         watcher([self], None)
 
     def close(self) -> None:
+        if self.disk:
+            self.disk.close()
         self.stage.close()

@@ -15,6 +15,8 @@ from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.stats import Stats
 from shoal.engine.stepper import Stepper
 
+_FLUSH_SECONDS = 3.0
+
 
 class StepLoop:
     """The `Router` gives a request to a scheduler, and then the `Stepper` runs it to its end."""
@@ -41,6 +43,9 @@ class StepLoop:
                 self.inbox.get()()
             while not self.inbox.empty():
                 self.inbox.get()()
+        for scheduler in (replica.scheduler for replica in self.router.replicas):
+            if scheduler.offloader:
+                scheduler.offloader.flush(scheduler.running, _FLUSH_SECONDS)
 
     def step(self) -> bool:
         """On each replica, collect a step that has ended, or launch one. False if there was nothing to do."""
@@ -55,6 +60,8 @@ class StepLoop:
                 progressed = collected = True
             elif replica.can_launch():
                 progressed |= self._stepper.launch(replica)
+            if (offloader := replica.scheduler.offloader) and not replica.has_result:
+                progressed |= offloader.advance(self._wake_up)
         schedulers = [replica.scheduler for replica in replicas]
         has_pictures = self._images is not None and self._images.take_from(schedulers)
         self.stats.update(schedulers, unscheduled=self.router.unrouted)

@@ -50,6 +50,8 @@ class Stats:
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    disk_hit_tokens: int = 0  # of the cached ones
+    disk_saved_bytes: int = 0
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
@@ -87,3 +89,6 @@ class Stats:
         for each in schedulers:
             self.preemptions, each.preemptions = self.preemptions + each.preemptions, 0
             self.touched = [pool.touched for pool in (*each.cache.pools, each.cache.states)]
+            if disk := each.offloader:
+                self.disk_hit_tokens, disk.hit_tokens = self.disk_hit_tokens + disk.hit_tokens, 0
+                self.disk_saved_bytes, disk.saved_bytes = self.disk_saved_bytes + disk.saved_bytes, 0

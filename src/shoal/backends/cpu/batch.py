@@ -64,7 +64,7 @@ class Batch:
         self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
         self._row_info = np.zeros(2 * step_tokens, np.uint32)
         self._query_chunks: dict[tuple[HeadShape, int | None, bool], QueryChunks] = {}
-        self._pools = {
+        self.pools = {
             index: KvPool(model, layers, capacity, group, index)
             for index, group in enumerate(self.layout.groups)
             if any(layer in layers for layer in group.layers)
@@ -81,7 +81,7 @@ class Batch:
     def share_scratch(self, other: "Batch") -> None:
         """Before recording, take the memory of another stage of an encoder, whose KV is dead once a step ends."""
         self._row_ropes = other._row_ropes
-        for pool, others in zip(self._pools.values(), other._pools.values(), strict=False):
+        for pool, others in zip(self.pools.values(), other._pools.values(), strict=False):
             if pool.pages.size == others.pages.size:
                 pool.pages = others.pages
 
@@ -112,7 +112,7 @@ class Batch:
 
     def cache(self, layer: int) -> KvCache[int]:
         """The pages that a layer reads, which may be another's."""
-        return self._pools[self.layout.group_of(layer)].cache(layer, memory.address(self._row_info))
+        return self.pools[self.layout.group_of(layer)].cache(layer, memory.address(self._row_info))
 
     def load(self, spans: Sequence[Span]) -> tuple[int, int]:
         """Fill the tables, and return the counts of all rows and of the rows that readouts read.
@@ -136,7 +136,7 @@ class Batch:
         self.tokens[: len(ids)] = ids
         self._row_info[: len(row_info)] = row_info
         self.read_indices[: len(read)] = read
-        for pool in self._pools.values():
+        for pool in self.pools.values():
             pool.load(spans, table_lengths)
         self.states.load(spans)
         for chunks in self._query_chunks.values():

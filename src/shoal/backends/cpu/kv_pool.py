@@ -9,6 +9,7 @@ from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
 from shoal.backends.contract import CacheGroup, Span
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels.kv_cache import KvCache
+from shoal.checkpoints.blocks import Bytes
 from shoal.models.spec import Model
 
 
@@ -36,6 +37,9 @@ class KvPool:
                 raise ValueError(
                     f"layer {layer} reads layer {heads.kv_layer}'s KV, so needs its stage, window and shape"
                 )
+
+    def page(self, index: int) -> Bytes:
+        return self.pages[index * self._page_stride :][: self._page_stride]
 
     def cache(self, layer: int, row_info: int) -> KvCache[int]:
         base = memory.address(self.pages) + self._offsets[layer]

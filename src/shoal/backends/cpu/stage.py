@@ -14,7 +14,7 @@ from shoal.backends.cpu.recording.recorder import Recorder
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import Target, host_targets
-from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, head_width, input_width
 from shoal.models.spec import Model
@@ -74,6 +74,9 @@ class CpuStage:
             rows = ops.buffer(self._head_rows, width)
             self._head_input, self._logits = rows.view(), ops.materialise(head(ops, model, rows)).view()
             self._head_calls = self._program.end()
+        self.entry_bytes: Sequence[int] = [
+            sum(map(len, self._entry_parts(pool, 0))) for pool in range(len(self.layout.groups) + 1)
+        ]
         self._weights.fill(threads)
         self._pool: ThreadPool = beside._pool if beside else ThreadPool(compiler, threads)
 
@@ -94,6 +97,19 @@ class CpuStage:
 
     def run_kernels(self, calls: Sequence[KernelTasks]) -> None:
         self._pool.run_once(calls)
+
+    def copy_out(self, pool: int, index: int, data: Bytes) -> None:
+        for part in self._entry_parts(pool, index):
+            data[: len(part)], data = part, data[len(part) :]
+
+    def copy_in(self, pool: int, index: int, data: Bytes) -> None:
+        for part in self._entry_parts(pool, index):
+            part[:], data = data[: len(part)], data[len(part) :]
+
+    def _entry_parts(self, pool: int, index: int) -> list[Bytes]:
+        if pool == len(self.layout.groups):
+            return self._batch.states.parts(index)
+        return [self._batch.pools[pool].page(index)] if pool in self._batch.pools else []
 
     def close(self) -> None:
         self._pool.close()

@@ -23,6 +23,10 @@ class StateSlots:
         self._memory.append(memory.allocate(self._slots * size))
         return StatePool(memory.address(self._memory[-1]), size, memory.address(self._table))
 
+    def parts(self, slot: int) -> list[Bytes]:
+        """A slot's memory, for each operator."""
+        return [each.reshape(self._slots, -1)[slot] for each in self._memory]
+
     def load(self, spans: Sequence[Span]) -> None:
         """`check_span` must have passed each of them."""
         first = 0

@@ -15,6 +15,7 @@ from shoal._host import format_bytes
 from shoal.backends.common.sizing import PAGE, Capacity, Sizing, pool_sizes
 from shoal.backends.contract import Executors
 from shoal.backends.cpu.stage import with_cpu_formats
+from shoal.backends.disk.salt import weight_stamps
 from shoal.backends.local import LocalExecutor
 from shoal.backends.runtime import Runtime
 from shoal.backends.select import Backend, ComputeOptions
@@ -25,6 +26,7 @@ from shoal.checkpoints.locate import Check, locate, open_checkpoint
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.hosting.disk_cache import DiskCacheSize, disk_cache_bytes, open_disk_tier
 from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft, open_mtp
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.loaded_model import LoadedModel, ModelCard
@@ -55,6 +57,7 @@ class LoadOptions(ComputeOptions):
     drafts: bool = True
     draft: str | os.PathLike[str] | None = None  # a draft model
     chat_template: str | None = None  # Jinja
+    disk_cache: DiskCacheSize = 0
     adapters: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)  # LoRAs, by name
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # they beat the checkpoint's
 
@@ -75,6 +78,8 @@ class LoadOptions(ComputeOptions):
             raise RequestError("each adapter needs a name and a path, as in --lora sql=adapters/sql", "adapters")
         if not isinstance(self.device, str | None):
             raise RequestError(f"--device is {self.device!r:.40}; use a name such as cpu, cuda or GPU", "device")
+        if self.disk_cache != "auto" and (type(self.disk_cache) is not int or self.disk_cache < 0):
+            raise RequestError(f"--disk-cache is {self.disk_cache!r:.40}; use a number of bytes, or 0", "disk_cache")
         for name, highest in _LIMITS.items():
             value = getattr(self, name)
             if (value is not None or name == "parallel") and (type(value) is not int or not 1 <= value <= highest):
@@ -114,10 +119,13 @@ Place = Callable[[Model, Sizing, Runtime], tuple[Executors, Capacity, str]]
 def place_locally(name: str, options: LoadOptions, reserve: Reserve = all_free_memory) -> Place:
     def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         capacity = fit(name, model, sizing, runtime, reserve)
+        disk_bytes = disk_cache_bytes(options.disk_cache, runtime)
+        stamps = weight_stamps(model) if disk_bytes else {}
         layers = range(model.spec.layers)
         with reading_progress(f"loading {name}", model.tensors(layers)):
             stage = runtime.open(model, layers, capacity)
-        return LocalExecutor(stage, model.spec.vocabulary), capacity, runtime.describe()
+        disk = open_disk_tier(stage, model, disk_bytes, stamps) if disk_bytes else None
+        return LocalExecutor(stage, model.spec.vocabulary, disk), capacity, runtime.describe()
 
     return place
 

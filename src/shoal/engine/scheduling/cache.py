@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Collection
 
 from shoal.backends.common.sizing import window_tokens
-from shoal.backends.contract import MAX_SAVES, CacheLayout, StateUse
+from shoal.backends.contract import MAX_SAVES, CacheEntry, CacheLayout, StateUse
 from shoal.engine.scheduling.pages import PagePool
 from shoal.engine.scheduling.sequence import Sequence
 
@@ -39,6 +39,13 @@ class CacheAllocator:
         while matched < limit and self.pools[0].find(sequence.key(matched, self.page_size)) is not None:
             matched += 1
         return matched, next((end for end in range(matched, 0, -1) if self._can_resume(sequence, end)), 0)
+
+    def checkpoint_entries(self, sequence: Sequence, boundary: int) -> list[CacheEntry]:
+        """What it takes to resume at a boundary, besides the first group's pages."""
+        entries = [CacheEntry(len(self.pools), sequence.keys[boundary - 1])] if self.is_recurrent else []
+        for group in self._windows:
+            entries += [CacheEntry(group, key) for key in sequence.keys[self._first_page(group, boundary) : boundary]]
+        return entries
 
     def can_admit(self, sequence: Sequence, hit: int, running: int) -> bool:
         """With a spare page for each running sequence, or the new one would be preempted at once."""

@@ -31,7 +31,7 @@ class PendingStep:
 class Replica:
     def __init__(self, executor: Executor, pacer: Pacer, parallel: int) -> None:
         self.executor, self.pacer = executor, pacer
-        self.scheduler = Scheduler(executor.layout, parallel, executor.depth)
+        self.scheduler = Scheduler(executor.layout, parallel, executor.depth, getattr(executor, "disk", None))
         self.kv_tokens = executor.layout.groups[0].pages * executor.layout.page_size
         self.in_flight: deque[PendingStep] = deque()
         self.last_step_end = 0.0

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shoal.backends.contract import CacheLayout
+from shoal.backends.contract import CacheLayout, DiskTier
 from shoal.engine.scheduling.cache import CacheAllocator
+from shoal.engine.scheduling.offload import Offloader
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
 _MAX_ATTEMPTS = 3
@@ -31,8 +32,9 @@ class Budget:
 class Scheduler:
     """Every sequence that it is given must fit in the pool alone."""
 
-    def __init__(self, layout: CacheLayout, parallel: int, depth: int = 1) -> None:
+    def __init__(self, layout: CacheLayout, parallel: int, depth: int = 1, disk: DiskTier | None = None) -> None:
         self.cache = CacheAllocator(layout, depth)
+        self.offloader = Offloader(self.cache, disk) if disk else None
         self.running: list[Sequence] = []  # in order of admission
         self.waiting = 0
         self.preemptions = 0
@@ -55,11 +57,15 @@ class Scheduler:
         self.waiting -= len(group.waiting)
         group.waiting.clear()
         self._groups.pop(group, None)
+        if self.offloader:
+            self.offloader.cancel(group)
 
     def finish(self, sequence: Sequence) -> None:
         """Take a running sequence out. Its full pages stay cached."""
         self.running.remove(sequence)
         self._unclaim(sequence, sequence.keys[sequence.published :])
+        if self.offloader:
+            self.offloader.offer(sequence, is_leaving=True)
         self.cache.release(sequence)
         sequence.group.running -= 1
         sequence.admission = 0
@@ -100,6 +106,8 @@ class Scheduler:
         published = sequence.published
         self.cache.settle(sequence, settled)
         self._unclaim(sequence, sequence.keys[published : sequence.published])
+        if self.offloader and sequence.published > published:
+            self.offloader.offer(sequence)
 
     def restart(self, failed: list[ScheduledSpan]) -> list[Sequence]:
         """Start again from no cache after a failed step. Returns the sequences that have failed too often."""
@@ -160,17 +168,19 @@ class Scheduler:
                 continue
             if not self._make_room(sequence, match[1]):
                 return  # if shorter prompts overtook it, a long one would starve
+            if self._begins_load(sequence, match[1]):
+                continue
             self._start(sequence, *match)
             if not group.waiting:
                 candidates.remove(group)
                 del self._groups[group]
 
     def _match(self, sequence: Sequence) -> tuple[int, int] | None:
-        """As `CacheAllocator.match`, or None if it waits for a prefix that another is computing, or for pictures."""
-        if self._is_being_computed(sequence.blocked_on, sequence):
+        """As `CacheAllocator.match`, or None if it waits for another to compute a prefix, the disk, or pictures."""
+        is_loading = self.offloader and self.offloader.is_loading(sequence)
+        if is_loading or self._is_being_computed(sequence.blocked_on, sequence):
             return None
-        first_read = len(sequence.tokens) - 1 if sequence.next_unscored is None else sequence.next_unscored
-        limit = first_read // self.page_size if sequence.group.reuses_prefixes else 0
+        limit = sequence.reusable_pages(self.page_size)
         matched, hit = self.cache.match(sequence, limit)
         shared = matched
         while shared < limit and self._is_being_computed(sequence.key(shared, self.page_size), sequence):
@@ -183,9 +193,13 @@ class Scheduler:
                 sequence.blocked_on = last
                 return None
         if hit * self.page_size < sequence.unencoded_end:
-            self.unencoded[sequence] = hit * self.page_size
+            if not self._begins_load(sequence, hit):  # which may spare the tower its work
+                self.unencoded[sequence] = hit * self.page_size
             return None
         return shared, hit
+
+    def _begins_load(self, sequence: Sequence, hit: int) -> bool:
+        return self.offloader is not None and self.offloader.begin_load(sequence, hit)
 
     def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:
         owner = self._claims.get(key) if key else None
@@ -208,6 +222,8 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, shared: int, hit: int) -> None:
         self.cache.admit(sequence, hit)
+        if self.offloader:
+            self.offloader.admitted(sequence, hit)
         sequence.checkpoints.add(shared)  # where it parts from an earlier prompt, and so may the next
         sequence.admission = next(self._numbers)
         if sequence.cached is None:

@@ -47,6 +47,9 @@ class Sequence:
     snapshots: dict[int, int] = field(default_factory=dict)  # slots that spans in flight save to, by page boundary
     sampling: Readout | None = None  # its settings and seed, for a draft model to draw with
     rolling_key: bytes = b""  # of its latest snapshot, if its next one is to replace that
+    offered: int = 0  # how many of its pages have been offered to the disk tier
+    disk_loads: int = 0  # begun for its next admission
+    memory_hit: int = 0  # the pages that it could start from before those
 
     @property
     def uncomputed(self) -> int:
@@ -61,6 +64,11 @@ class Sequence:
             previous = self.keys[-1] if self.keys else b""
             self.keys.append(page_key(previous + pictures, self.tokens[start : start + page_size]))
         return self.keys[index]
+
+    def reusable_pages(self, page_size: int) -> int:
+        """How many of its pages may come from the prefix cache: those before the first token whose logits it needs."""
+        first_read = len(self.tokens) - 1 if self.next_unscored is None else self.next_unscored
+        return first_read // page_size if self.group.reuses_prefixes else 0
 
     def unsplit_at(self, end: int) -> range | None:
         """The picture that a span would cut if it ended here."""

@@ -1,0 +1,1 @@
+"""The prefix cache on disk, below the pages in memory."""

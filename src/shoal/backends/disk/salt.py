@@ -1,0 +1,69 @@
+"""Names all that a cache entry's bytes depend on, besides its tokens."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from shoal.backends.disk.folder import CacheFolder
+from shoal.models.spec import Model
+
+_DIGEST_BYTES = 16
+
+
+def weight_stamps(model: Model) -> dict[Path, str]:
+    """For each of its files, what changes when that is written to or replaced, even if its times are put back."""
+    paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
+    statuses = {path: path.stat() for path in paths}
+    return {
+        path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))
+        for path, each in statuses.items()
+    }
+
+
+def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder) -> bytes:
+    """Covers the files' contents, and the model as it was built: its configuration, --quant and the KV format."""
+    contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
+    return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
+
+
+def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
+    """Kept under the file's stamp, so that only a model's first load reads it twice."""
+    name = f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.digest"
+    with suppress(OSError):
+        kept = (folder.path / name).read_bytes()
+        if kept[_DIGEST_BYTES:] == xxh3_128(kept[:_DIGEST_BYTES]).digest():
+            folder.touch([name])
+            return kept[:_DIGEST_BYTES]
+    content = xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            content.update(chunk)
+    with suppress(OSError):
+        folder.write(name, [content.digest(), xxh3_128(content.digest()).digest()])
+    return content.digest()
+
+
+def _describe(part: Any, contents: dict[Path, bytes]) -> Iterator[object]:
+    """Unlike `repr`, it has whole arrays, no addresses, and files' contents in place of their paths."""
+    if isinstance(part, Path):
+        yield contents.get(part, part)
+    elif isinstance(part, np.ndarray):
+        yield part.dtype.str, part.shape, xxh3_128(part.tobytes()).digest()
+    elif isinstance(part, partial):
+        yield from _describe((part.func, part.args, *part.keywords.items()), contents)
+    elif is_dataclass(part):
+        yield type(part).__name__
+        yield from _describe([getattr(part, each.name) for each in fields(part)], contents)
+    elif isinstance(part, tuple | list):
+        yield len(part)
+        for item in part:
+            yield from _describe(item, contents)
+    else:
+        yield getattr(part, "__qualname__", part)

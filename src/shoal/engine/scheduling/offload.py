@@ -1,0 +1,179 @@
+"""Decides what the prefix cache saves to its disk tier, and what it loads back for a sequence that is about to start.
+
+It holds no page between steps, so a slow disk takes nothing from running sequences: a page that is evicted before its
+turn is not saved. The model's thread copies at most `_BATCH_BYTES` each way between two steps.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from shoal.backends.contract import CacheEntry, DiskTier
+from shoal.engine.scheduling.cache import CacheAllocator
+from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
+
+MIN_PROMPT_TOKENS = 512  # a shorter prompt is soon computed, and not worth the disk's wear
+_SAVE_TOKENS = 256  # a running sequence is saved in runs of so many
+_MIN_LOAD_TOKENS = 64
+_BATCH_BYTES = 64 << 20
+_BATCH_ENTRIES = 4096
+_MAX_WRITES = 2  # batches on their way to the disk
+_MAX_BACKLOG = 256  # prefixes that wait for those
+_MAX_LOADS = 2  # for one admission. It takes a second if the first met a bad entry, or was evicted before its use.
+
+
+@dataclass(slots=True)
+class _Load:
+    sequence: Sequence
+    entries: list[CacheEntry]  # all that it needs, in memory or not
+    position: int = 0  # those before it have been asked for
+    batch: list[CacheEntry] | None = None
+    fetching: Future[None] | None = None
+
+
+class Offloader:
+    def __init__(self, cache: CacheAllocator, disk: DiskTier) -> None:
+        self.hit_tokens = self.saved_bytes = 0  # since they were last taken
+        self._cache, self._disk, self._pools = cache, disk, [*cache.pools, cache.states]
+        # The end of a longer prefix could only be saved by evicting its start.
+        self._max_pages = disk.capacity * 3 // 4 // max(1, disk.entry_bytes[0])
+        # Each has a prefix's entries, and those of them that have yet to get their one turn.
+        self._backlog: deque[tuple[list[CacheEntry], list[CacheEntry]]] = deque(maxlen=_MAX_BACKLOG)
+        self._writes: deque[Future[None]] = deque()
+        self._loads: dict[Sequence, _Load] = {}  # served in this order
+
+    def offer(self, sequence: Sequence, *, is_leaving: bool = False) -> None:
+        """Queue what a running sequence has settled, if it is time. One that is leaving has a checkpoint at its end."""
+        size, end = self._cache.page_size, min(sequence.published, self._max_pages)
+        is_long = len(sequence.tokens) - sequence.generated >= MIN_PROMPT_TOKENS
+        if not (is_long and sequence.group.reuses_prefixes and sequence.group.priority <= 0):
+            return
+        checkpoints = {each for each in sequence.checkpoints if sequence.offered < each <= end}
+        if is_leaving:
+            checkpoints.add(end)
+        elif not (checkpoints or (end - sequence.offered) * size >= _SAVE_TOKENS):
+            return
+        entries = [CacheEntry(0, key) for key in sequence.keys[:end]]
+        for boundary in sorted(checkpoints):
+            entries += self._cache.checkpoint_entries(sequence, boundary) if boundary * size >= _SAVE_TOKENS else []
+        sequence.offered = end
+        self._backlog.append((entries, entries))
+
+    def is_loading(self, sequence: Sequence) -> bool:
+        return sequence in self._loads
+
+    def begin_load(self, sequence: Sequence, hit: int) -> bool:
+        """True if the disk has more of it than the `hit` pages in memory. It then waits while `is_loading`."""
+        size, known = self._cache.page_size, 0
+        limit = sequence.reusable_pages(size) if sequence.disk_loads < _MAX_LOADS else 0
+        while known < limit and self._is_known(CacheEntry(0, sequence.key(known, size))):
+            known += 1
+        ends = range(known, hit + _MIN_LOAD_TOKENS // size - 1, -1)
+        if ends and known < limit and known * size not in sequence.likely_branches:
+            sequence.likely_branches += (known * size,)  # where it parts from a saved prompt, and so may the next
+        for end in ends:
+            if all(map(self._is_known, checkpoint := self._cache.checkpoint_entries(sequence, end))):
+                entries = [*(CacheEntry(0, key) for key in sequence.keys[:end]), *checkpoint]
+                self._loads[sequence] = _Load(sequence, entries)
+                sequence.memory_hit = sequence.memory_hit if sequence.disk_loads else hit
+                sequence.disk_loads += 1
+                return True
+        return False
+
+    def admitted(self, sequence: Sequence, hit: int) -> None:
+        if sequence.disk_loads and sequence.cached is None:
+            self.hit_tokens += max(0, hit - sequence.memory_hit) * self._cache.page_size
+        sequence.disk_loads, sequence.offered = 0, min(hit, self._max_pages)
+
+    def cancel(self, group: SequenceGroup) -> None:
+        for sequence in [each for each in self._loads if each.group is group]:
+            if self._loads.pop(sequence).fetching:
+                self._disk.load({})
+
+    def advance(self, wake: Callable[[], None]) -> bool:
+        """Call it between steps. True if it did something; otherwise `wake` is called once there is more to do."""
+        saved = self._save(wake)  # first, since a load evicts pages
+        return self._load(wake) or saved
+
+    def flush(self, running: Iterable[Sequence], seconds: float) -> None:
+        """Before the model is unloaded, save as much as the time allows."""
+        deadline = time.monotonic() + seconds
+        for sequence in running:
+            self.offer(sequence, is_leaving=True)
+        while self._backlog and (left := deadline - time.monotonic()) > 0:
+            if not self._save(lambda: None) and self._writes:
+                wait([self._writes[0]], left)
+
+    def _save(self, wake: Callable[[], None]) -> bool:
+        while self._writes and self._writes[0].done():
+            self._writes.popleft()
+        if not self._backlog or len(self._writes) >= _MAX_WRITES:
+            return False
+        # Several short runs share a file, so that a busy server's backlog doesn't grow by more than it shrinks.
+        unsaved: dict[CacheEntry, int] = {}
+        prefixes: list[CacheEntry] = []
+        while self._backlog and len(self._batch(unsaved)) == len(unsaved):
+            prefix, rest = self._backlog.popleft()
+            prefixes += prefix
+            for entry in filter(self._disk.wants, rest):
+                if (index := self._find(entry)) is not None:
+                    unsaved[entry] = index
+                elif entry.pool == 0:
+                    break  # nothing past a gap could be used
+        if len(batch := self._batch(unsaved)) < len(unsaved):
+            self._backlog.appendleft((prefix, list(unsaved)[len(batch) :]))
+        self.saved_bytes += sum(self._disk.entry_bytes[entry.pool] for entry in batch)
+        self._writes.append(self._disk.save({entry: unsaved[entry] for entry in batch}, prefixes))
+        self._writes[-1].add_done_callback(lambda _: wake())
+        return True
+
+    def _load(self, wake: Callable[[], None]) -> bool:
+        load = next(iter(self._loads.values()), None)
+        if load is None or (load.fetching and not load.fetching.done()):
+            return False
+        is_whole = not load.batch or self._install(load.batch, load.entries)
+        rest = (entry for entry in load.entries[load.position :] if self._find(entry) is None)
+        if is_whole and (batch := self._batch(rest)):
+            load.batch, load.position = batch, load.entries.index(batch[-1], load.position) + 1
+            load.fetching = self._disk.fetch(batch)
+            load.fetching.add_done_callback(lambda _: wake())
+        else:
+            del self._loads[load.sequence]
+        return True
+
+    def _install(self, batch: list[CacheEntry], needed: list[CacheEntry]) -> bool:
+        """Put fetched entries in the prefix cache, evicting none of `needed`. False if one is bad or has no room."""
+        held: list[list[int]] = [[] for _ in self._pools]
+        for entry in needed:
+            if (index := self._find(entry)) is not None:
+                held[entry.pool].append(self._pools[entry.pool].share(index))
+        missing, targets = [entry for entry in batch if self._find(entry) is None], dict[CacheEntry, int]()
+        for entry in missing:
+            if not (self._disk.is_fetched(entry) and self._pools[entry.pool].available):
+                break
+            targets[entry] = self._pools[entry.pool].allocate()
+        self._disk.load(targets)
+        for entry, index in targets.items():
+            self._pools[entry.pool].publish(index, entry.key)
+            held[entry.pool].append(index)
+        for pool, indices in zip(self._pools, held, strict=True):
+            pool.release(indices)
+        return len(targets) == len(missing)
+
+    def _batch(self, entries: Iterable[CacheEntry]) -> list[CacheEntry]:
+        """The first of them: as many as may be copied at once, and at least one."""
+        batch, room = list[CacheEntry](), min(_BATCH_BYTES, self._disk.capacity // 8)
+        for entry in entries:
+            room -= self._disk.entry_bytes[entry.pool]
+            if batch and (room < 0 or len(batch) == _BATCH_ENTRIES):
+                break
+            batch.append(entry)
+        return batch
+
+    def _find(self, entry: CacheEntry) -> int | None:
+        return self._pools[entry.pool].find(entry.key)
+
+    def _is_known(self, entry: CacheEntry) -> bool:
+        return self._find(entry) is not None or self._disk.holds(entry)

@@ -1,0 +1,170 @@
+"""The disk tier, through a model's runner: a hit has the bits of a cold run, and anything wrong is a miss."""
+
+import errno
+import os
+import random
+import shutil
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import shoal
+from shoal.backends.disk.folder import CacheFolder
+from shoal.backends.disk.store import EntryStore
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import join
+from tests.support.serving import wait_until
+from tests.support.tiny_models.recorded import write_safetensors
+
+OPTIONS = LoadOptions(ctx_size=768, threads=1, parallel=4, disk_cache=10**8)
+SAMPLING = shoal.Sampling(max_tokens=20, temperature=1.0, seed=1, ignore_eos=True, logprobs=True, top_logprobs=3)
+
+
+def prompt(seed, length=600):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def run(runner, tokens, **fields):
+    """What must be the same, and how many tokens were cached."""
+    (result,) = join(runner.submit(Request([tokens], SAMPLING, streamed=False, **fields)).mailbox.take())
+    return (result.tokens, result.logprobs), result.usage.cached_tokens
+
+
+def started(model, **options):
+    return closing(Runner.local(model, replace(OPTIONS, **options)))
+
+
+def once(model, tokens, **options):
+    with started(model, **options) as runner:
+        return run(runner, tokens)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    (kernels := shoal._host.home() / "kernels").mkdir(exist_ok=True)
+    (home / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("SHOAL_HOME", str(home))
+    return home / "prompt-cache" / "1"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    from tests.support.models import write_folder
+
+    return write_folder(tmp_path_factory.mktemp("offload") / "plain")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_moe_text",
+        "gemma4_e2b",
+        pytest.param("glm4_moe_lite", marks=pytest.mark.slow),
+        pytest.param("nemotron_h_moe", marks=pytest.mark.slow),
+    ],
+)
+def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(family, folder, tmp_path):
+    model, kv_type = write_safetensors(tmp_path, family), "q8_0" if family == "gemma4_e2b" else "f16"
+    cold, cached = once(model, prompt(0), kv_type=kv_type)
+    turn = [*prompt(0), *cold[0], *prompt(1, 30)]
+    assert cached == 0
+    with started(model, kv_type=kv_type) as runner:
+        assert run(runner, prompt(0)) == (cold, 592)
+        wait_until(lambda: runner.stats.disk_hit_tokens == 592)
+    with started(model, kv_type=kv_type) as runner:
+        warm = run(runner, turn)
+        assert warm == (run(runner, turn, reuses_prefixes=False)[0], 608)
+
+
+def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, folder):
+    with started(plain, kv_tokens=768) as runner:
+        cold = [run(runner, prompt(seed))[0] for seed in range(3)]
+        wait_until(lambda: not runner._loop.router.replicas[0].executor.disk._unwritten)
+        handles = [runner.submit(Request([prompt(seed % 3)], SAMPLING, streamed=False)) for seed in range(6)]
+        results = [join(each.mailbox.take())[0] for each in handles]
+    assert [(each.tokens, each.logprobs) for each in results] == cold * 2
+    assert [each.usage.cached_tokens for each in results] == [592] * 6
+
+
+def test_short_prompts_uncached_requests_and_background_work_write_nothing(plain, folder):
+    with started(plain) as runner:
+        run(runner, prompt(0, 511))
+        run(runner, prompt(1), reuses_prefixes=False)
+        run(runner, prompt(2), priority=1)
+    assert not list(folder.glob("*.kv"))
+
+
+def test_keys_follow_the_weights_and_settings_and_not_the_path(plain, folder, tmp_path):
+    cold, _ = once(plain, prompt(0))
+    copy = shutil.copytree(plain, tmp_path / "copy")
+    assert once(copy, prompt(0)) == (cold, 592)
+    assert once(copy, prompt(0), kv_type="q8_0")[1] == once(copy, prompt(0), quant="none")[1] == 0
+    weights = next(copy.glob("*.safetensors"))
+    before, data = weights.stat(), bytearray(weights.read_bytes())
+    data[-4] ^= 1
+    weights.write_bytes(data)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert once(copy, prompt(0))[1] == 0
+    config = copy / "config.json"
+    config.write_text(config.read_text().rstrip().removesuffix("}") + ', "rms_norm_eps": 0.01}')
+    assert once(copy, prompt(0))[1] == 0
+
+
+def test_damage_is_a_miss_and_is_mended(plain, folder):
+    cold, _ = once(plain, prompt(0))
+    for path in folder.glob("*.kv"):
+        data = bytearray(path.read_bytes())
+        data[len(data) // 2] ^= 1
+        path.write_bytes(data)
+    answer, cached = once(plain, prompt(0))
+    assert answer == cold and cached < 592
+    once(plain, prompt(0))  # damage past the first was not met before
+    once(plain, prompt(0))
+    assert once(plain, prompt(0)) == (cold, 592)
+
+
+def test_a_full_disk_is_logged_once_and_changes_no_answer(plain, folder, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(CacheFolder, "write", full)
+    monkeypatch.setattr("shoal.backends.disk.tier._RETRY_SECONDS", 0)
+    with started(plain) as runner:
+        assert run(runner, prompt(0))[0] == run(runner, prompt(0), reuses_prefixes=False)[0]
+        run(runner, prompt(1))
+    assert caplog.text.count("No space left on device") == 1
+
+
+def test_a_hung_disk_holds_up_only_the_request_that_reads_it(plain, folder, monkeypatch):
+    cold, _ = once(plain, prompt(0))
+    reading, free, read = threading.Event(), threading.Event(), EntryStore.read
+    monkeypatch.setattr(EntryStore, "read", lambda *given: reading.set() or (free.wait() and read(*given)))
+    monkeypatch.setattr(EntryStore, "write", lambda *_: free.wait())
+    with started(plain, kv_tokens=768) as runner:
+        try:
+            cancelled = runner.submit(Request([prompt(0)], SAMPLING, streamed=False))
+            assert reading.wait(60)
+            assert [len(run(runner, prompt(seed))[0][0]) for seed in (1, 2, 3)] == [20] * 3
+            cancelled.cancel()
+        finally:
+            free.set()
+        assert run(runner, prompt(0)) == (cold, 592)
+
+
+def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(plain, folder):
+    once(plain, prompt(9))
+    cap = sum(path.stat().st_size for path in folder.iterdir())  # too small for the whole of one prompt
+    with started(plain, disk_cache=cap) as first, started(plain, disk_cache=cap) as second:
+        cold, _ = run(first, prompt(0))
+        first.close()
+        store = second._loop.router.replicas[0].executor.disk._store
+        wait_until(lambda: store._files.keys() == {path.name for path in folder.glob("*.kv")})
+        answer, cached = run(second, prompt(0))
+    assert answer == cold and 400 < cached < 592
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= cap
