@@ -26,12 +26,13 @@ class ServerProcess:
 
 
 @contextmanager
-def serve(*arguments: object) -> Iterator[ServerProcess]:
+def serve(*arguments: object, home: Path | None = None) -> Iterator[ServerProcess]:
+    """A `home` of the caller's outlives the server."""
     command = [sys.executable, "-m", "shoal", "serve", *map(str, arguments), "--port", "0"]
     with (
-        tempfile.TemporaryDirectory() as home,
-        (log := Path(home, "log")).open("w") as file,
-        subprocess.Popen(command, stderr=file, env=os.environ | {"SHOAL_HOME": home}) as process,
+        tempfile.TemporaryDirectory() as temporary,
+        (log := Path(temporary, "log")).open("w") as file,
+        subprocess.Popen(command, stderr=file, env=os.environ | {"SHOAL_HOME": str(home or temporary)}) as process,
     ):
         try:
             while not (url := re.search(r"serving on (\S+)\n", log.read_text())):

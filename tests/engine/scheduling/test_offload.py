@@ -17,6 +17,7 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
+from tests.support.models import write_folder
 from tests.support.serving import wait_until
 from tests.support.tiny_models.recorded import write_safetensors
 
@@ -55,8 +56,6 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    from tests.support.models import write_folder
-
     return write_folder(tmp_path_factory.mktemp("offload") / "plain")
 
 

@@ -42,7 +42,9 @@ class Offloader:
         # Each has a prefix's entries, and those of them that have yet to get their one turn.
         self._backlog: deque[tuple[list[CacheEntry], list[CacheEntry]]] = deque(maxlen=_MAX_BACKLOG)
         self._writes: deque[Future[None]] = deque()
-        self._loads: dict[Sequence, _Load] = {}  # served in this order
+        # One at a time, each when there is room to admit it, or they would evict each other's pages.
+        self._loading: _Load | None = None
+        self._parked: set[Sequence] = set()  # they ask again when that one has ended
 
     def offer(self, sequence: Sequence, *, is_leaving: bool = False) -> None:
         """Queue what a running sequence has settled, if it is time. One that is leaving has a checkpoint at its end."""
@@ -62,7 +64,7 @@ class Offloader:
         self._backlog.append((entries, entries))
 
     def is_loading(self, sequence: Sequence) -> bool:
-        return sequence in self._loads
+        return self._loading is not None and (sequence is self._loading.sequence or sequence in self._parked)
 
     def begin_load(self, sequence: Sequence, hit: int) -> bool:
         """True if the disk has more of it than the `hit` pages in memory. It then waits while `is_loading`."""
@@ -75,8 +77,10 @@ class Offloader:
             sequence.likely_branches += (known * size,)  # where it parts from a saved prompt, and so may the next
         for end in ends:
             if all(map(self._is_known, checkpoint := self._cache.checkpoint_entries(sequence, end))):
-                entries = [*(CacheEntry(0, key) for key in sequence.keys[:end]), *checkpoint]
-                self._loads[sequence] = _Load(sequence, entries)
+                if self._loading:
+                    self._parked.add(sequence)
+                    return True
+                self._loading = _Load(sequence, [*(CacheEntry(0, key) for key in sequence.keys[:end]), *checkpoint])
                 sequence.memory_hit = sequence.memory_hit if sequence.disk_loads else hit
                 sequence.disk_loads += 1
                 return True
@@ -88,9 +92,9 @@ class Offloader:
         sequence.disk_loads, sequence.offered = 0, min(hit, self._max_pages)
 
     def cancel(self, group: SequenceGroup) -> None:
-        for sequence in [each for each in self._loads if each.group is group]:
-            if self._loads.pop(sequence).fetching:
-                self._disk.load({})
+        if self._loading and self._loading.sequence.group is group:
+            self._disk.load({})
+            self._loading, self._parked = None, set()
 
     def advance(self, wake: Callable[[], None]) -> bool:
         """Call it between steps. True if it did something; otherwise `wake` is called once there is more to do."""
@@ -130,7 +134,7 @@ class Offloader:
         return True
 
     def _load(self, wake: Callable[[], None]) -> bool:
-        load = next(iter(self._loads.values()), None)
+        load = self._loading
         if load is None or (load.fetching and not load.fetching.done()):
             return False
         is_whole = not load.batch or self._install(load.batch, load.entries)
@@ -140,7 +144,7 @@ class Offloader:
             load.fetching = self._disk.fetch(batch)
             load.fetching.add_done_callback(lambda _: wake())
         else:
-            del self._loads[load.sequence]
+            self._loading, self._parked = None, set()
         return True
 
     def _install(self, batch: list[CacheEntry], needed: list[CacheEntry]) -> bool:

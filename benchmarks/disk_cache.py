@@ -1,0 +1,86 @@
+"""The disk cache, through `shoal serve`.
+
+restart: a 4,000-token prompt's first token, cold and then from a new server, with the files out of the page cache.
+writing: what saving costs a server that is busy with prompts that it has never seen.
+
+MODEL and TOKENS in the environment replace either one's model and prompt length.
+"""
+
+import os
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from benchmarks.support.arguments import selected
+from benchmarks.support.files import gguf_file
+from benchmarks.support.server import ServerProcess, serve
+from benchmarks.support.timing import interleaved_medians
+
+_CLIENTS = 4
+
+
+def restart() -> None:
+    model, length = _chosen("1.7B-Q4_0", 4000)
+    seconds, logprobs = [], []
+    with tempfile.TemporaryDirectory() as home:
+        for name in ("cold", "after a restart"):
+            with serve(model, "--ctx-size", length + 64, "--parallel", 1, home=Path(home)) as server:
+                _complete(server, _prompt(-1, 20), 1)
+                began = time.perf_counter()
+                usage = _complete(server, _prompt(0, length), 1)["usage"]
+                seconds.append(time.perf_counter() - began)
+                logprobs.append(_complete(server, _prompt(0, length), 16)["choices"][0]["logprobs"])
+            files = list(Path(home).glob("prompt-cache/*/*.kv"))
+            size, cached = sum(map(_drop_from_page_cache, files)), usage["prompt_tokens_details"]["cached_tokens"]
+            print(f"{name}: {seconds[-1]:.2f} s, {cached:,} tokens cached; {size / 1e6:.0f} MB in {len(files)} files")
+    print(f"{seconds[0] / seconds[1]:.0f}x sooner; the same log probabilities: {logprobs[0] == logprobs[1]}")
+
+
+def writing() -> None:
+    model, length = _chosen("135M-Q4_0", 600)
+    seeds = iter(range(10**6))
+
+    def busy(server: ServerProcess) -> float:
+        began, prompts = time.perf_counter(), [_prompt(next(seeds), length) for _ in range(_CLIENTS)]
+        with ThreadPoolExecutor(_CLIENTS) as pool:
+            list(pool.map(lambda prompt: _complete(server, prompt, 32), prompts))
+        seconds = time.perf_counter() - began
+        time.sleep(0.2)  # so that its last write isn't charged to the other server
+        return seconds
+
+    flags = model, "--ctx-size", length + 64, "--parallel", _CLIENTS, "--no-drafts"
+    with serve(*flags, "--disk-cache", 0) as off, serve(*flags) as on:
+        busy(off), busy(on)
+        without, saving = interleaved_medians(partial(busy, off), partial(busy, on), rounds=9)
+    print(f"{without:.2f} s without the disk cache and {saving:.2f} s with it: {saving / without - 1:+.1%}")
+
+
+def _chosen(model: str, tokens: int) -> tuple[Path, int]:
+    return gguf_file(os.environ.get("MODEL", model)), int(os.environ.get("TOKENS", tokens))
+
+
+def _prompt(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(1000, 20000), k=length)
+
+
+def _complete(server: ServerProcess, prompt: list[int], tokens: int) -> dict:
+    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "logprobs": 5}
+    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=900, trust_env=False).raise_for_status().json()
+
+
+def _drop_from_page_cache(path: Path) -> int:
+    """Returns its size."""
+    with path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return path.stat().st_size
+
+
+if __name__ == "__main__":
+    for benchmark in selected(__doc__, restart, writing):
+        benchmark()
