@@ -13,6 +13,7 @@ from shoal.checkpoints.locate import served_name
 from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT
 from shoal.cluster.control.placement import Split
 from shoal.cluster.control.start import ClusterOptions
+from shoal.engine.hosting.disk_cache import DiskCacheSize
 from shoal.engine.hosting.durations import idle_seconds
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
@@ -173,7 +174,16 @@ def decode_input(data: bytes, source: str) -> str:
         raise RequestError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from None
 
 
-def parse_size(text: str | None) -> int | None:
+def parse_disk_cache(text: str | None, *, is_cluster: bool) -> DiskCacheSize:
+    size: DiskCacheSize = (
+        "auto" if text is None else 0 if text.strip() == "0" else parse_size(text, "--disk-cache") or 0
+    )
+    if is_cluster and size not in (0, "auto"):
+        raise RequestError("a cluster has no disk cache; leave out --disk-cache, or --cluster")
+    return size
+
+
+def parse_size(text: str | None, flag: str = "--memory") -> int | None:
     """G and GB are 1,000 million bytes, as Shoal prints them, and Gi and GiB are 2**30. A bare number is bytes."""
     if text is None:
         return None
@@ -186,4 +196,4 @@ def parse_size(text: str | None) -> int | None:
     with suppress(ValidationError):
         if (size := TypeAdapter(MemorySize).validate_python(text)) >= 1_000_000:  # less means a forgotten unit
             return int(size)
-    raise RequestError(f"--memory is {text!r}; give a size with its unit, as in 800MB, 1.5GB or 16GiB")
+    raise RequestError(f"{flag} is {text!r}; give a size with its unit, as in 800MB, 1.5GB or 16GiB")

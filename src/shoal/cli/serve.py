@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -47,6 +48,9 @@ def serve(
         list[str] | None, Option(metavar="HOST[:PORT]", help="Fetch pictures from this host. Repeatable.")
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="Requests that may wait for each model.")] = MAX_QUEUE,
+    disk_cache: Annotated[
+        str | None, Option(metavar="SIZE", help="Keep long prompts' KV on disk, up to this. 0 is off.  [default: 4GB]")
+    ] = None,
 ) -> None:
     """Serve the OpenAI, Anthropic, Ollama and llama.cpp APIs. Any downloaded model loads on its first request.
 
@@ -63,6 +67,7 @@ def serve(
     from shoal.api.server import HttpServer
 
     single_key, named_keys = keys.api_keys(api_key, api_keys or ())
+    options = replace(options, disk_cache=flags.parse_disk_cache(disk_cache, is_cluster=cluster is not None))
     registry = Registry(
         served_models(context, models or (), alias or ()),
         options,

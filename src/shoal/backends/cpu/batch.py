@@ -81,7 +81,7 @@ class Batch:
     def share_scratch(self, other: "Batch") -> None:
         """Before recording, take the memory of another stage of an encoder, whose KV is dead once a step ends."""
         self._row_ropes = other._row_ropes
-        for pool, others in zip(self.pools.values(), other._pools.values(), strict=False):
+        for pool, others in zip(self.pools.values(), other.pools.values(), strict=False):
             if pool.pages.size == others.pages.size:
                 pool.pages = others.pages
 

@@ -1,7 +1,7 @@
 """One model's cache entries on disk, and their index in memory.
 
-A file is `_HEADER`, a `_RECORD` for each entry, and then the entries' bytes in that order. A checksum covers the salt and
-the entry's pool and key besides its bytes, so no damage to a name or a record can pass one entry off as another.
+A file is `_HEADER`, a `_RECORD` for each entry, and then the entries' bytes in that order. A checksum covers the salt
+and the entry's pool and key besides its bytes, so no damage to a name or a record can pass one entry off as another.
 """
 
 import logging

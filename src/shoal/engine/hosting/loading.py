@@ -134,6 +134,7 @@ def check_locally(name: str, options: LoadOptions, available: Reserve = all_free
     """Refuses what `load` would refuse with `place_locally`, from a model's headers. `available` unloads nothing."""
 
     def check_on(checkpoint: Checkpoint, runtime: Runtime) -> None:
+        disk_cache_bytes(options.disk_cache, runtime)
         model = build_for(runtime, checkpoint, options)
         read_vocabulary(checkpoint)
         sparing_the_tower(model, lambda each: fit(name, each, sizing_for(each.spec, options), runtime, available))

@@ -63,6 +63,11 @@ class Offloader:
         sequence.offered = end
         self._backlog.append((entries, entries))
 
+    @property
+    def blocks_admission(self) -> bool:
+        """Others may overtake a first load. A second is left its room, or a full pool would never see a disk hit."""
+        return self._loading is not None and self._loading.sequence.disk_loads > 1
+
     def is_loading(self, sequence: Sequence) -> bool:
         return self._loading is not None and (sequence is self._loading.sequence or sequence in self._parked)
 

@@ -155,7 +155,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         candidates = [group for group in self._groups if not group.paused]
-        while candidates:
+        while candidates and not (self.offloader and self.offloader.blocks_admission):
             group = min(candidates, key=lambda group: (group.priority, group.running, group.arrival))
             if len(self.running) >= self._parallel and not self._victim(group):
                 return
