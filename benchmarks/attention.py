@@ -66,7 +66,7 @@ class FilledCache:
         ops.attention(query, key, value, heads, 0)
         self.load(_FILL_TOKENS, end=_FILL_TOKENS)
         self._pool.run(self._program.end())
-        pages = self._batch._pools[0].pages.reshape(pages_for(context), -1)[:, : count * PAGE * heads.kv_bytes]
+        pages = self._batch.pools[0].pages.reshape(pages_for(context), -1)[:, : count * PAGE * heads.kv_bytes]
         pages = pages.reshape(len(pages), count, -1)
         stored = pages[: pages_for(_FILL_TOKENS), :1].copy()
         for first in range(0, len(pages), len(stored)):

@@ -22,6 +22,7 @@ from benchmarks.support.server import ServerProcess, serve
 from benchmarks.support.timing import interleaved_medians
 
 _CLIENTS = 4
+_HTTP = httpx.Client(timeout=900, trust_env=False)  # making one takes longer than a short hit
 
 
 def restart() -> None:
@@ -32,9 +33,10 @@ def restart() -> None:
             with serve(model, "--ctx-size", length + 64, "--parallel", 1, home=Path(home)) as server:
                 _complete(server, _prompt(-1, 20), 1)
                 began = time.perf_counter()
-                usage = _complete(server, _prompt(0, length), 1)["usage"]
+                first = _complete(server, _prompt(0, length), 1)
                 seconds.append(time.perf_counter() - began)
-                logprobs.append(_complete(server, _prompt(0, length), 16)["choices"][0]["logprobs"])
+                usage, longer = first["usage"], _complete(server, _prompt(0, length), 16)
+                logprobs.append([each["choices"][0]["logprobs"] for each in (first, longer)])
             files = list(Path(home).glob("prompt-cache/*/*.kv"))
             size, cached = sum(map(_drop_from_page_cache, files)), usage["prompt_tokens_details"]["cached_tokens"]
             print(f"{name}: {seconds[-1]:.2f} s, {cached:,} tokens cached; {size / 1e6:.0f} MB in {len(files)} files")
@@ -70,7 +72,7 @@ def _prompt(seed: int, length: int) -> list[int]:
 
 def _complete(server: ServerProcess, prompt: list[int], tokens: int) -> dict:
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "logprobs": 5}
-    return httpx.post(f"{server.url}/v1/completions", json=body, timeout=900, trust_env=False).raise_for_status().json()
+    return _HTTP.post(f"{server.url}/v1/completions", json=body).raise_for_status().json()
 
 
 def _drop_from_page_cache(path: Path) -> int:

@@ -227,3 +227,14 @@ def test_each_keys_use_is_counted_under_its_name(configure, tiny, caplog, monkey
         for counter, each in {"requests": 1, "prompt_tokens": 3, "generated_tokens": 2}.items():
             assert f'shoal_key_{counter}_total{{key="{name}",model="{tiny.name}"}} {requests * each}.0' in metrics
     assert "key=ann model=" in caplog.text and "SECRET" not in caplog.text + metrics
+
+
+def test_the_disk_cache_is_on_unless_it_is_0_and_is_refused_where_there_is_none(configure):
+    def size(text, *arguments):
+        return models(configure(text, "o/a", *arguments))["o/a"].options.disk_cache
+
+    assert [size(""), size('disk-cache = "2GB"'), size("disk-cache = 0")] == ["auto", 2 * 10**9, 0]
+    with pytest.raises(shoal.ShoalError, match="--disk-cache is '8'; give a size with its unit"):
+        size("", "--disk-cache", "8")
+    with pytest.raises(shoal.ShoalError, match="a cluster has no disk cache"):
+        size("", "--disk-cache", "8GB", "--cluster")

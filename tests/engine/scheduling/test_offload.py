@@ -7,12 +7,14 @@ import shutil
 import threading
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import shoal
 from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
+from shoal.engine.hosting.disk_cache import disk_cache_bytes
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
@@ -167,3 +169,10 @@ def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(p
         answer, cached = run(second, prompt(0))
     assert answer == cold and 400 < cached < 592
     assert sum(path.stat().st_size for path in folder.iterdir()) <= cap
+
+
+def test_another_back_end_skips_the_default_and_refuses_a_size():
+    runtime = SimpleNamespace(name="mlx")
+    assert disk_cache_bytes("auto", runtime) == disk_cache_bytes(0, runtime) == 0
+    with pytest.raises(shoal.ShoalError, match="the mlx back end has no disk cache"):
+        disk_cache_bytes(10**9, runtime)
