@@ -126,6 +126,7 @@ def test_models_on_the_command_line_come_first_and_keep_their_tables(configure):
         ("port = 70000", "port in .* is not valid"),
         ('quant = "q9"', "quant in .* is not valid.*q8_0"),
         ("ctx-size = 1\nctx_size = 2", "twice"),
+        ("temperature = 0", "move it into"),
         ("[models.a]\nport = 1", "move it above"),
         ("[models.a]\ntop-p = 2", r"\[models.a\] .* top_p is 2"),
         ("[models.a]\nparallel = 0", r"\[models.a\] .*parallel is 0"),

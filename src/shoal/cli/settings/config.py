@@ -67,7 +67,11 @@ def _read_variables(settings: Mapping[str, Setting], context: typer.Context) -> 
 def _read_file(
     path: Path, settings: Mapping[str, Setting], context: typer.Context
 ) -> tuple[dict[str, Any], list[ModelTable]]:
-    document = known_keys(_parse(path), settings, str(path))
+    document = _parse(path)
+    for key in document:
+        if key.replace("-", "_") in (*SAMPLING_KEYS, "preload"):
+            raise RequestError(f"{key} in {path} is a setting of one model; move it into a [models.NAME] table")
+    document = known_keys(document, settings, str(path))
     tables = document.pop("models") if isinstance(document.get("models"), dict) else {}
     return _values(document, settings, str(path), path.parent, context), [
         _model_table(name, table, settings, path, context) for name, table in tables.items()
