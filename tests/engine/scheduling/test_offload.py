@@ -14,13 +14,16 @@ import pytest
 import shoal
 from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
+from shoal.backends.tower import VisionTower
 from shoal.engine.hosting.disk_cache import disk_cache_bytes
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
 from tests.support.models import write_folder
-from tests.support.serving import wait_until
+from tests.support.pictures import question
+from tests.support.serving import serving, wait_until
+from tests.support.tiny_models.grid_towers import SHAPES, noise, write_model
 from tests.support.tiny_models.recorded import write_safetensors
 
 OPTIONS = LoadOptions(ctx_size=768, threads=1, parallel=4, disk_cache=10**8)
@@ -176,3 +179,45 @@ def test_another_back_end_skips_the_default_and_refuses_a_size():
     assert disk_cache_bytes("auto", runtime) == disk_cache_bytes(0, runtime) == 0
     with pytest.raises(shoal.ShoalError, match="the mlx back end has no disk cache"):
         disk_cache_bytes(10**9, runtime)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_e2b", "glm4_moe_lite", "nemotron_h_moe"])
+def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, folder, tmp_path):
+    model, rng, hits = write_safetensors(tmp_path, family), random.Random(family), 0
+    prompts = [[*prompt(seed % 2, rng.randint(300, 520)), *prompt(seed + 2, 220)] for seed in range(5)]
+    with started(model, disk_cache=0) as runner:
+        expected = [run(runner, each, reuses_prefixes=False)[0] for each in prompts]
+    for cap in (10**8, 10**8, 10**6, 10**5, 10**8):
+        with started(model, disk_cache=cap, kv_tokens=rng.choice([768, 1600]), parallel=rng.choice([1, 3])) as runner:
+            chosen = rng.choices(range(len(prompts)), k=10)
+            requests = [Request([prompts[i]], SAMPLING, streamed=False, priority=-rng.randrange(2)) for i in chosen]
+            for index, handle in zip(chosen, [*map(runner.submit, requests)], strict=True):
+                if rng.random() < 0.2:
+                    handle.cancel()
+                    for path in sorted(folder.glob("*.kv"))[:1]:
+                        path.unlink(missing_ok=True)
+                    continue
+                (result,) = join(handle.mailbox.take())
+                assert (result.tokens, result.logprobs) == expected[index]
+            hits += runner.stats.disk_hit_tokens
+            assert not runner.ended and not runner.stats.failed_steps
+    assert hits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])
+def test_a_saved_picture_is_not_encoded_again_and_another_misses(family, folder, tmp_path, monkeypatch):
+    model, passes, encode = write_model(tmp_path / "model", family), [], VisionTower.encode
+    monkeypatch.setattr(VisionTower, "encode", lambda self, pixels: passes.append(1) or encode(self, pixels))
+
+    def ask(seed):
+        messages = question("What is it? " * 45, noise(SHAPES[0], seed))
+        with serving(model, ctx_size=1024, threads=1, disk_cache=10**8) as server:
+            body = {"max_tokens": 4, "temperature": 0, "logprobs": True}
+            reply = server.post("/v1/chat/completions", messages=messages, **body).json()
+        return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"], len(passes)
+
+    cold, warm, other = ask(0), ask(0), ask(1)
+    assert warm[0] == cold[0] and warm[1] > 512 and other[1] == 0
+    assert (cold[2], warm[2], other[2]) == (1, 1, 2)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ def weight_stamps(model: Model) -> dict[Path, str]:
 def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder) -> bytes:
     """Covers the files' contents, and the model as it was built: its configuration, --quant and the KV format."""
     contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
+    model = replace(model, spec=replace(model.spec, tower_refusal=None))  # which may name a path
     return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
 
 

@@ -20,7 +20,7 @@ _MIN_LOAD_TOKENS = 64
 _BATCH_BYTES = 64 << 20
 _BATCH_ENTRIES = 4096
 _MAX_WRITES = 2  # batches on their way to the disk
-_MAX_BACKLOG = 256  # prefixes that wait for those
+_MAX_BACKLOG = 64  # prefixes that wait for those
 _MAX_LOADS = 2  # for one admission. It takes a second if the first met a bad entry, or was evicted before its use.
 
 
