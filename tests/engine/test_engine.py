@@ -136,7 +136,7 @@ def test_logits_that_are_not_numbers_fail_only_their_request(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["embed_tokens", "norm", "layers.1.mlp.down_proj"])
-@pytest.mark.parametrize("quant", ["none", "Q8_0"])
+@pytest.mark.parametrize("quant", ["none", "q8_0"])
 def test_weights_that_hold_nan_fail_the_load(tmp_path, name, quant):
     tensors = load_file(write_folder(tmp_path) / "model.safetensors")
     tensors[f"model.{name}.weight"].flat[7] = np.nan
