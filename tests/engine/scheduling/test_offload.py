@@ -88,8 +88,11 @@ def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(famil
 
 def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, folder):
     with started(plain, kv_tokens=768) as runner:
-        cold = [run(runner, prompt(seed))[0] for seed in range(3)]
-        wait_until(lambda: not runner._loop.router.replicas[0].executor.disk._unwritten)
+        cold = []
+        for seed in range(3):  # a tiny model can outrun the disk, and evict a page before it is saved
+            cold.append(run(runner, prompt(seed))[0])
+            disk = runner._loop.router.replicas[0].executor.disk
+            wait_until(lambda disk=disk, seed=seed: len(disk._store._locations) == (seed + 1) * (619 // 16))
         handles = [runner.submit(Request([prompt(seed % 3)], SAMPLING, streamed=False)) for seed in range(6)]
         results = [join(each.mailbox.take())[0] for each in handles]
     assert [(each.tokens, each.logprobs) for each in results] == cold * 2
