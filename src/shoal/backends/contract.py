@@ -203,7 +203,8 @@ class CopyingStage(Protocol):
 
     entry_bytes: Sequence[int]  # for each pool
 
-    def copy_out(self, pool: int, index: int, data: Bytes) -> None: ...
+    def copy_out(self, pool: int, index: int, data: Bytes) -> None:
+        """Here and in `copy_in`, `data` may be longer than the entry."""
 
     def copy_in(self, pool: int, index: int, data: Bytes) -> None: ...
 
@@ -227,12 +228,13 @@ class DiskTier(Protocol):
         """Also marks `prefix` as used, so that its start is evicted last. The future ends with the write."""
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
-        """Read and check entries up to the first bad one, in place of those fetched before."""
+        """Read and check entries up to the first bad one. Each fetch is later taken by one `load`, in order."""
 
-    def is_fetched(self, entry: CacheEntry) -> bool: ...
+    def is_fetched(self, entry: CacheEntry) -> bool:
+        """By the oldest fetch, which must have ended."""
 
     def load(self, targets: Mapping[CacheEntry, int]) -> None:
-        """Copy fetched entries to these pages or slots, and drop all that were fetched."""
+        """Copy entries of the oldest fetch to these pages or slots, and drop that fetch."""
 
     def close(self) -> None: ...
 

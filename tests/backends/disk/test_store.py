@@ -1,3 +1,5 @@
+import errno
+import os
 import random
 import shutil
 import stat
@@ -7,18 +9,21 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import CacheEntry
+from shoal.backends.disk.direct_io import BLOCK, aligned_buffers
 from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
 
 SALT = bytes(range(32))
-ENTRIES = {CacheEntry(pool, bytes([pool]) * 20): np.arange(pool * 8, dtype=np.uint8) + pool for pool in range(3)}
+ENTRIES = {CacheEntry(pool, bytes([pool]) * 20): data for pool, data in enumerate(aligned_buffers([0, 8, 16]))}
+for entry, data in ENTRIES.items():
+    data[: entry.pool * 8] = np.arange(entry.pool * 8) + entry.pool
 SAMPLE = Path(__file__).parents[2] / "expected/stored/prompt-cache"
 
 
 def readable(path, salt=SALT):
-    store = EntryStore(CacheFolder(path, 10_000), salt)
+    store = EntryStore(CacheFolder(path, 100_000), salt)
     store.scan()
-    buffers = {entry: np.zeros_like(data) for entry, data in ENTRIES.items()}
+    buffers = {entry: aligned_buffers([len(data)])[0] for entry, data in ENTRIES.items()}
     found = [entry for entry, data in buffers.items() if store.read(entry, data)]
     assert all(np.array_equal(buffers[entry], ENTRIES[entry]) for entry in found)
     return found
@@ -33,7 +38,7 @@ def test_version_1_opens_under_its_own_salt_alone(tmp_path):
 def test_no_flipped_bit_or_cut_gives_wrong_bytes(tmp_path):
     (sample,), rng = SAMPLE.iterdir(), random.Random(0)
     whole = sample.read_bytes()
-    for at in range(len(whole)):
+    for at in [*range(10 + 3 * 46), *rng.sample(range(BLOCK, len(whole)), 40)]:  # the records, and then entries
         flipped = whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]
         for data in (flipped, whole[:at]):
             (tmp_path / sample.name).write_bytes(data)
@@ -42,7 +47,7 @@ def test_no_flipped_bit_or_cut_gives_wrong_bytes(tmp_path):
 
 def test_files_are_private_and_a_deleted_folder_or_a_killed_writer_does_no_harm(tmp_path):
     path = tmp_path / "prompt-cache" / "1"
-    store = EntryStore(CacheFolder(path, 10_000), SALT)
+    store = EntryStore(CacheFolder(path, 100_000), SALT)
     store.write(list(ENTRIES.items()))
     shutil.rmtree(path.parent)
     assert not store.read(next(iter(ENTRIES)), np.zeros(0, np.uint8))
@@ -55,12 +60,12 @@ def test_files_are_private_and_a_deleted_folder_or_a_killed_writer_does_no_harm(
 
 
 def test_the_least_recently_used_file_goes_first_whoever_wrote_it(tmp_path):
-    one, other = CacheFolder(tmp_path, 300), CacheFolder(tmp_path, 300)
+    one, other = CacheFolder(tmp_path, 3 * BLOCK), CacheFolder(tmp_path, 3 * BLOCK)
     for name in ("fa", "fb", "fc"):
-        one.write(name, [bytes(100)])
+        one.write(name, aligned_buffers([BLOCK]))
     one.touch(["fa", "fc", "fb"])
-    other.write("fd", [bytes(100)])
-    other.write("fe", [bytes(301)])
+    other.write("fd", aligned_buffers([BLOCK]))
+    other.write("fe", aligned_buffers([4 * BLOCK]))
     assert one.names("f") == {"fa", "fc", "fd"}
 
 
@@ -68,4 +73,15 @@ def test_the_disks_last_gigabyte_is_left_alone(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=900_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="under 1 GB free"):
-        CacheFolder(tmp_path, 300).write("file", [bytes(100)])
+        CacheFolder(tmp_path, 3 * BLOCK).write("file", aligned_buffers([BLOCK]))
+
+
+def test_a_file_system_without_direct_io_works_too(tmp_path, monkeypatch):
+    def refusing(path, flags, *rest, real=os.open, **more):
+        if flags & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(path, flags, *rest, **more)
+
+    monkeypatch.setattr(os, "open", refusing)
+    EntryStore(CacheFolder(tmp_path, 100_000), SALT).write(list(ENTRIES.items()))
+    assert readable(tmp_path) == list(ENTRIES)

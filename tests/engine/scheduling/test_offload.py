@@ -127,7 +127,7 @@ def test_damage_is_a_miss_and_is_mended(plain, folder):
     cold, _ = once(plain, prompt(0))
     for path in folder.glob("*.kv"):
         data = bytearray(path.read_bytes())
-        data[len(data) // 2] ^= 1
+        data[-1] ^= 1
         path.write_bytes(data)
     answer, cached = once(plain, prompt(0))
     assert answer == cold and cached < 592
@@ -170,6 +170,7 @@ def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(p
     with started(plain, disk_cache=cap) as first, started(plain, disk_cache=cap) as second:
         cold, _ = run(first, prompt(0))
         first.close()
+        second.loaded.result()
         store = second._loop.router.replicas[0].executor.disk._store
         wait_until(lambda: store._files.keys() == {path.name for path in folder.glob("*.kv")})
         answer, cached = run(second, prompt(0))

@@ -10,6 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from shoal.backends.disk.direct_io import open_direct
+from shoal.checkpoints.blocks import Bytes
+
 _LOCK, _UNFINISHED = "lock", "unfinished"
 _LOCK_SECONDS = 10
 _SPARE_BYTES = 1_000_000_000  # of the disk, left to whatever else needs it
@@ -27,8 +30,8 @@ class CacheFolder:
         except OSError:
             return set()
 
-    def write(self, name: str, parts: Sequence[bytes | memoryview]) -> None:
-        """Make room, and add a file unless it is larger than the cap. No fsync, since readers check what they read."""
+    def write(self, name: str, parts: Sequence[Bytes]) -> None:
+        """Make room, and add a file of aligned buffers unless it is over the cap. Readers check it, so no fsync."""
         if (size := sum(map(len, parts))) > self.cap:
             return
         with self._lock():
@@ -37,8 +40,9 @@ class CacheFolder:
                 raise OSError(errno.ENOSPC, "the disk has under 1 GB free")
             unfinished = self.path / _UNFINISHED
             try:
-                with open(unfinished, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                    file.writelines(parts)
+                with open(unfinished, "wb", buffering=0, opener=open_direct) as file:
+                    if any(file.write(part.data) != len(part) for part in parts):
+                        raise OSError(errno.ENOSPC, "a write was cut short")
                 unfinished.replace(self.path / name)
             finally:
                 unfinished.unlink(missing_ok=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128
 
+from shoal.backends.disk.direct_io import aligned_buffers
 from shoal.backends.disk.folder import CacheFolder
 from shoal.models.spec import Model
 
@@ -38,7 +39,7 @@ def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
     """Kept under the file's stamp, so that only a model's first load reads it twice."""
     name = f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.digest"
     with suppress(OSError):
-        kept = (folder.path / name).read_bytes()
+        kept = (folder.path / name).read_bytes()[: 2 * _DIGEST_BYTES]
         if kept[_DIGEST_BYTES:] == xxh3_128(kept[:_DIGEST_BYTES]).digest():
             folder.touch([name])
             return kept[:_DIGEST_BYTES]
@@ -46,8 +47,10 @@ def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
             content.update(chunk)
+    (block,) = aligned_buffers([2 * _DIGEST_BYTES])
+    block.data[: 2 * _DIGEST_BYTES] = content.digest() + xxh3_128(content.digest()).digest()
     with suppress(OSError):
-        folder.write(name, [content.digest(), xxh3_128(content.digest()).digest()])
+        folder.write(name, [block])
     return content.digest()
 
 

@@ -1,7 +1,8 @@
 """One model's cache entries on disk, and their index in memory.
 
-A file is `_HEADER`, a `_RECORD` for each entry, and then the entries' bytes in that order. A checksum covers the salt
-and the entry's pool and key besides its bytes, so no damage to a name or a record can pass one entry off as another.
+A file is `_HEADER` with a `_RECORD` for each entry, and then the entries' bytes in that order, all padded to whole
+blocks. A checksum covers the salt and the entry's pool and key besides its bytes, so no damage to a name or a record
+can pass one entry off as another.
 """
 
 import logging
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from shoal.backends.contract import CacheEntry
+from shoal.backends.disk.direct_io import aligned_buffers, open_direct, padded
 from shoal.backends.disk.folder import CacheFolder
 from shoal.checkpoints.blocks import Bytes
 
@@ -32,7 +34,10 @@ class _Location(NamedTuple):
 
 
 class EntryStore:
-    """One thread may read while another writes and scans. `in` touches no file, and suits any thread."""
+    """One thread may read while another writes and scans. `in` touches no file, and suits any thread.
+
+    Entries are written from `aligned_buffers`, and read into them.
+    """
 
     def __init__(self, folder: CacheFolder, salt: bytes) -> None:
         self.folder, self._salt, self._prefix = folder, salt, f"{salt.hex()[:16]}-"
@@ -61,7 +66,9 @@ class EntryStore:
     def write(self, entries: Sequence[tuple[CacheEntry, Bytes]]) -> None:
         records = [_RECORD.pack(*entry, len(data), self._checksum(entry, data)) for entry, data in entries]
         head = b"".join([_HEADER.pack(_MAGIC, len(records)), *records])
-        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [head, *(data.data for _, data in entries)])
+        (block,) = aligned_buffers([len(head)])
+        block.data[: len(head)] = head
+        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, *(data for _, data in entries)])
         self.scan()
 
     def read(self, entry: CacheEntry, data: Bytes) -> bool:
@@ -69,7 +76,7 @@ class EntryStore:
         if not (location := self._locations.get(entry)):
             return False
         try:
-            with (self.folder.path / location.name).open("rb") as file:
+            with open(self.folder.path / location.name, "rb", buffering=0, opener=open_direct) as file:
                 file.seek(location.offset)
                 if file.readinto(data.data) != len(data) or self._checksum(entry, data) != location.checksum:
                     raise ValueError("a checksum is wrong")
@@ -90,7 +97,7 @@ class EntryStore:
         locations = {}
         with (self.folder.path / name).open("rb") as file:
             magic, count = _HEADER.unpack(file.read(_HEADER.size))
-            offset = _HEADER.size + count * _RECORD.size
+            offset = padded(_HEADER.size + count * _RECORD.size)
             for pool, key, size, checksum in _RECORD.iter_unpack(file.read(count * _RECORD.size)):
                 locations[CacheEntry(pool, key)], offset = _Location(name, offset, checksum), offset + size
             if magic != _MAGIC or file.seek(0, 2) != offset:

@@ -3,16 +3,16 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-import numpy as np
-
 from shoal._errors import first_line
 from shoal.backends.contract import CacheEntry, CopyingStage
+from shoal.backends.disk.direct_io import aligned_buffers
 from shoal.backends.disk.store import EntryStore
 from shoal.checkpoints.blocks import Bytes
 
@@ -59,7 +59,7 @@ class StageDiskTier:
     def __init__(self, stage: CopyingStage, store: EntryStore) -> None:
         self._stage, self._store = stage, store
         self.capacity, self.entry_bytes = store.folder.cap, stage.entry_bytes
-        self._fetched: dict[CacheEntry, Bytes] = {}
+        self._fetched: deque[dict[CacheEntry, Bytes]] = deque()
         self._unwritten: set[CacheEntry] = set()
         self._failed_at: float | None = None
         with suppress(OSError):  # a folder that can't be written may still be read
@@ -82,16 +82,16 @@ class StageDiskTier:
         return self._writer.submit(partial(self._write, copies, prefix))
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
-        self._fetched = {}
-        return self._reader.submit(partial(self._read, entries, self._fetched))
+        self._fetched.append({})
+        return self._reader.submit(partial(self._read, entries, self._fetched[-1]))
 
     def is_fetched(self, entry: CacheEntry) -> bool:
-        return entry in self._fetched
+        return entry in self._fetched[0]
 
     def load(self, targets: Mapping[CacheEntry, int]) -> None:
+        fetched = self._fetched.popleft()
         for entry, index in targets.items():
-            self._stage.copy_in(entry.pool, index, self._fetched[entry])
-        self._fetched = {}
+            self._stage.copy_in(entry.pool, index, fetched[entry])
 
     def close(self) -> None:
         wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS)
@@ -99,9 +99,7 @@ class StageDiskTier:
         self._writer.stop()
 
     def _buffers(self, entries: Sequence[CacheEntry]) -> list[tuple[CacheEntry, Bytes]]:
-        """Parts of one allocation, which is large enough for huge pages and goes back to the system at once."""
-        ends = np.cumsum([0, *(self.entry_bytes[entry.pool] for entry in entries)])
-        return list(zip(entries, np.split(np.empty(ends[-1], np.uint8), ends[1:])[:-1], strict=True))
+        return list(zip(entries, aligned_buffers([self.entry_bytes[entry.pool] for entry in entries]), strict=True))
 
     def _read(self, entries: Sequence[CacheEntry], fetched: dict[CacheEntry, Bytes]) -> None:
         for entry, data in self._buffers(entries):

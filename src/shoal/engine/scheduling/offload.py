@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.backends.contract import CacheEntry, DiskTier
 from shoal.engine.scheduling.cache import CacheAllocator
@@ -20,7 +20,8 @@ _MIN_LOAD_TOKENS = 64
 _BATCH_BYTES = 64 << 20
 _BATCH_ENTRIES = 4096
 _MAX_WRITES = 2  # batches on their way to the disk
-_MAX_BACKLOG = 64  # prefixes that wait for those
+_MAX_FETCHES = 2  # so that one batch is read while another is copied
+_MAX_BACKLOG = 64  # prefixes that wait to be saved
 _MAX_LOADS = 2  # for one admission. It takes a second if the first met a bad entry, or was evicted before its use.
 
 
@@ -29,8 +30,7 @@ class _Load:
     sequence: Sequence
     entries: list[CacheEntry]  # all that it needs, in memory or not
     position: int = 0  # those before it have been asked for
-    batch: list[CacheEntry] | None = None
-    fetching: Future[None] | None = None
+    fetches: deque[tuple[list[CacheEntry], Future[None]]] = field(default_factory=deque)
 
 
 class Offloader:
@@ -98,8 +98,7 @@ class Offloader:
 
     def cancel(self, group: SequenceGroup) -> None:
         if self._loading and self._loading.sequence.group is group:
-            self._disk.load({})
-            self._loading, self._parked = None, set()
+            self._end_load(self._loading)
 
     def advance(self, wake: Callable[[], None]) -> bool:
         """Call it between steps. True if it did something; otherwise `wake` is called once there is more to do."""
@@ -140,17 +139,23 @@ class Offloader:
 
     def _load(self, wake: Callable[[], None]) -> bool:
         load = self._loading
-        if load is None or (load.fetching and not load.fetching.done()):
+        if load is None or (load.fetches and not load.fetches[0][1].done()):
             return False
-        is_whole = not load.batch or self._install(load.batch, load.entries)
-        rest = (entry for entry in load.entries[load.position :] if self._find(entry) is None)
-        if is_whole and (batch := self._batch(rest)):
-            load.batch, load.position = batch, load.entries.index(batch[-1], load.position) + 1
-            load.fetching = self._disk.fetch(batch)
-            load.fetching.add_done_callback(lambda _: wake())
-        else:
-            self._loading, self._parked = None, set()
+        is_whole = not load.fetches or self._install(load.fetches.popleft()[0], load.entries)
+        while is_whole and len(load.fetches) < _MAX_FETCHES:
+            if not (batch := self._batch(each for each in load.entries[load.position :] if self._find(each) is None)):
+                break
+            load.position = load.entries.index(batch[-1], load.position) + 1
+            load.fetches.append((batch, fetch := self._disk.fetch(batch)))
+            fetch.add_done_callback(lambda _: wake())
+        if not (is_whole and load.fetches):
+            self._end_load(load)
         return True
+
+    def _end_load(self, load: _Load) -> None:
+        for _ in load.fetches:
+            self._disk.load({})
+        self._loading, self._parked = None, set()
 
     def _install(self, batch: list[CacheEntry], needed: list[CacheEntry]) -> bool:
         """Put fetched entries in the prefix cache, evicting none of `needed`. False if one is bad or has no room."""
