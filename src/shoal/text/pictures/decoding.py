@@ -19,6 +19,9 @@ _FORMATS = ("PNG", "JPEG", "WEBP")
 _SMALL_PIXELS = 4_000_000
 _STRIP_PIXELS = 1 << 20
 
+# malloc keeps freed blocks of up to 32 MiB for itself, and Pillow's are 16 MiB by default.
+Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
+
 
 class PictureSizeError(Exception):
     pass
