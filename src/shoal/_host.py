@@ -51,12 +51,14 @@ def numa_nodes() -> list[int]:
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping or passing a cgroup's limit or `ulimit -v`."""
+    """Bytes that can be allocated without swapping or passing a cgroup's limit, `ulimit -v` or `ulimit -d`."""
     free = psutil.virtual_memory().available
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
-        if (space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            free = min(free, space - process.memory_info().vms - _THREAD_ADDRESS_SPACE * (2 * usable_cores() + 6))
+        used = process.memory_info()
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (space := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free = min(free, space - taken - _THREAD_ADDRESS_SPACE * (2 * usable_cores() + 6))
     for folder in _cgroup_folders("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
