@@ -140,14 +140,14 @@ class Service:
         runner = lease.runner
 
         def submit() -> tuple[Request, RequestHandle]:
-            request = build(runner.model)
+            request = replace(build(runner.model), adapter=lease.adapter)
             request = replace(request, priority=_JOB_PRIORITY) if self._context.is_job else request
             return request, runner.submit(request)
 
         request, handle = await self.prepare(submit)
         self._context.cleanup.callback(handle.cancel)
         self._context.cleanup.callback(asyncio.create_task(self._cancel_on_disconnect(handle)).cancel)
-        return ActiveGeneration(runner.name, runner.model, request, handle, self._context)
+        return ActiveGeneration(lease.name, runner.model, request, handle, self._context)
 
     async def chat(
         self, lease: Lease, build: Callable[[LoadedModel], tuple[Conversation, Request]]

@@ -105,6 +105,7 @@ class Span:
     state: StateUse | None = None  # in a model with recurrent layers
     # [tokens, (time, down, across)] for a RoPE with `axes`. None gives each token its own position on all three.
     coordinates: NDArray[np.int32] | None = None
+    adapter: int | None = None  # an index into the model's adapters
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +174,13 @@ class SamplingStage(Protocol):
 
     def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
         """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 if its logits aren't finite."""
+
+
+class AdaptedStage(Protocol):
+    """A stage that runs LoRA adapters. No other is given a span that names one."""
+
+    def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
+        """With each row's adapter, or none at all."""
 
 
 class KernelTasks(NamedTuple):
@@ -312,6 +320,14 @@ def rows_read(spans: Sequence[Span]) -> list[int]:
         if span.readout:
             rows += range(end - span.readout.rows, end)
     return rows
+
+
+def row_adapters(spans: Sequence[Span], *, read_only: bool = False) -> list[int | None]:
+    """The adapter of each of a step's tokens, or of each row that a readout reads."""
+    adapters: list[int | None] = []
+    for span in spans:
+        adapters += [span.adapter] * ((span.readout.rows if span.readout else 0) if read_only else len(span.tokens))
+    return adapters
 
 
 def position_rows(spans: Sequence[Span], spec: ModelSpec) -> list[int]:

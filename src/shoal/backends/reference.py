@@ -14,6 +14,7 @@ from shoal.backends.contract import (
     image_rows,
     position_rows,
     rope_coordinates,
+    row_adapters,
     rows_read,
     visible_ends,
 )
@@ -47,12 +48,15 @@ class ReferenceStage:
         self._kv: dict[int, tuple[Floats, Floats]] = {}  # by layer
         self._states: dict[tuple[str, int, int], Floats] = {}  # by operator, layer and slot
         self._spans: Sequence[Span] = ()
+        self._adapters: dict[int, Sequence[int | None]] = {}  # of each row, by the count of all rows or of those read
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         self._spans = spans
+        self._adapters = {len(each): each for each in (row_adapters(spans), row_adapters(spans, read_only=True))}
         return forward(self, self._model, self._layers, hidden)
 
-    def logits(self, rows: Floats) -> Floats:
+    def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
+        self._adapters = {len(rows): adapters}
         return head(self, self._model, rows)
 
     def close(self) -> None:
@@ -112,6 +116,9 @@ class ReferenceStage:
 
     def linear(self, x: Floats, linear: Linear, residual: Floats | None) -> Floats:
         product = x @ self._dense(linear.weight).T
+        for row, adapter in enumerate(self._adapters[len(x)] if linear.updates else ()):
+            if adapter is not None and (update := linear.updates[adapter]):
+                product[row] += update.scale * (self._dense(update.b) @ (self._dense(update.a) @ x[row]))
         return self.add(product + self._dense(linear.bias) if linear.bias else product, residual)
 
     def head_linear(self, x: Floats, weight: Tensor, heads: int) -> Floats:

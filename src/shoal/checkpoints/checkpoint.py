@@ -35,6 +35,7 @@ class Checkpoint:
     mmproj_files: tuple[Path, ...] = ()  # that may hold a GGUF model's vision tower, the likeliest first
     holds_ollama_tower: bool = False  # the file has a tower too, in Ollama's own layout, which is left out
     preset: ChatPreset = field(default_factory=ChatPreset)
+    adapter_file: Path | None = None  # an Ollama model's own LoRA, which every request gets
 
     @property
     def takes_quant(self) -> bool:

@@ -30,7 +30,7 @@ def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
         remote = dict(zip(missing, pool.map(_remote_header, missing), strict=True))
     tensors: dict[str, Tensor] = {}
     for path in paths:
-        tensors |= remote[path] if path in remote else _read_header(path)
+        tensors |= remote[path] if path in remote else read_header(path)
     checkpoint = mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
     return scaled_floats.with_scales_applied(checkpoint)
 
@@ -51,7 +51,7 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(named)
 
 
-def _read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; Shoal reads safetensors and GGUF weights, never pickles")
     try:

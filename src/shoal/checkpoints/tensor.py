@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -140,6 +140,17 @@ def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProg
         finally:
             for stored in unread:
                 _watchers.pop(stored, None)
+
+
+def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[int] | None]:
+    """The stored tensor that this one's rows were picked or quantised from, and their indices; None for all."""
+    if tensor in stored or not isinstance(tensor, _QuantisedTensor | _TakenRows | _RowSlice):
+        return tensor, None
+    origin, rows = row_origin(tensor.sources[0], stored)
+    if isinstance(tensor, _QuantisedTensor):
+        return origin, rows
+    own = tensor.indices if isinstance(tensor, _TakenRows) else tensor.first + tensor.step * np.arange(tensor.rows)
+    return origin, (own if rows is None else np.take(rows, own)).tolist()
 
 
 def constant(value: float, size: int) -> Tensor:

@@ -17,6 +17,7 @@ from shoal.cli import flags
 from shoal.cli.flag_groups import with_flag_groups
 from shoal.cli.process import tune_interpreter
 from shoal.cluster.control.start import ClusterOptions, started_head
+from shoal.engine.hosting.adapter_loading import only_adapter
 from shoal.engine.hosting.loading import LoadOptions, check_anywhere, check_locally
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.options import Sampling
@@ -50,6 +51,7 @@ def batch(
     shoal batch model.gguf reviews.csv -o labelled.csv --template "Classify: {review}" --json-schema label.json
     shoal batch model.gguf requests.jsonl -o results.jsonl
     """
+    only_adapter(options.adapters, "batch")
     if host and not cluster:
         raise RequestError("--host applies to a cluster; add --cluster, or leave it out")
     settings = JobSettings(
@@ -81,7 +83,7 @@ def batch(
 
 
 def _run(job: FileJob, registry: Registry, settings: JobSettings) -> None:
-    with closing(registry.lease(registry.served[0])) as lease:
+    with closing(registry.lease(next(iter(registry.adapters), registry.served[0]))) as lease:
         # Imported here so that the other commands start sooner, and while the model loads.
         from shoal.api.in_process import without_server
         from shoal.cli.progress import show_progress
@@ -90,7 +92,7 @@ def _run(job: FileJob, registry: Registry, settings: JobSettings) -> None:
         runner.loaded.result()
         if settings.json_schema is not None:  # compile it now, since a bad schema would fail every row
             runner.model.grammars.compile(Constraint.from_schema(settings.json_schema, "--json-schema"))
-        with without_server(registry) as sender, closing(job.run(sender, runner.name)) as groups:
+        with without_server(registry) as sender, closing(job.run(sender, lease.name)) as groups:
             tune_interpreter()
             show_progress(groups, job.store.counts(), runner.stats)
 

@@ -16,6 +16,7 @@ from shoal._errors import ContextError, RequestError, ShoalError
 from shoal.cli import flags
 from shoal.cli.flag_groups import with_flag_groups
 from shoal.engine.engine import Engine, Prompt
+from shoal.engine.hosting.adapter_loading import only_adapter
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.results import Chunk
@@ -41,6 +42,7 @@ def run(
     cat question.txt | shoal run model.gguf --temperature 0
     shoal run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
+    adapter = only_adapter(options.adapters, "run")
     texts = prompts or ([] if sys.stdin.isatty() else ["-"])
     piped = _read_input() if "-" in texts else ""
     texts = [piped if text == "-" else text for text in texts]
@@ -53,11 +55,11 @@ def run(
     with Engine(model, **asdict(options)) as engine:
         system_messages = [] if system is None else [{"role": "system", "content": system}]
         if not texts:
-            return _chat(engine, system_messages, pictures, sampling)
+            return _chat(engine, system_messages, pictures, sampling, adapter)
         # A model with no template can only continue text.
         plain = raw or not (system_messages or pictures or engine._runner.model.vocabulary.config.templates)
         batch: list[Prompt] = [text if plain else [*system_messages, _user_message(text, pictures)] for text in texts]
-        _print_answers(engine.stream(batch, sampling), len(batch))
+        _print_answers(engine.stream(batch, sampling, adapter=adapter), len(batch))
 
 
 def _user_message(text: str, pictures: list[dict[str, Any]]) -> dict[str, Any]:
@@ -99,7 +101,11 @@ def _print_answers(chunks: Iterable[Chunk], count: int) -> list[str]:
 
 
 def _chat(
-    engine: Engine, system_messages: list[dict[str, Any]], pictures: list[dict[str, Any]], sampling: Sampling
+    engine: Engine,
+    system_messages: list[dict[str, Any]],
+    pictures: list[dict[str, Any]],
+    sampling: Sampling,
+    adapter: str | None,
 ) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing)
@@ -111,7 +117,7 @@ def _chat(
         elif line:
             history = [*messages, _user_message(line, pictures if messages == system_messages else [])]
             try:
-                (answer,) = _print_answers(engine.stream(history, sampling), 1)
+                (answer,) = _print_answers(engine.stream(history, sampling, adapter=adapter), 1)
                 messages = [*history, {"role": "assistant", "content": answer}]
             except ContextError as error:
                 print(f"error: {error}, or type /clear", file=sys.stderr)

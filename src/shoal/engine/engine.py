@@ -73,6 +73,7 @@ class Engine:
 
     `model` is a Hugging Face id, `id:Q4_K_M`, a folder or a GGUF file. The options are the command line's.
     A prompt is text, a list of token ids, or a list of chat messages.
+    `adapters` are LoRAs by name, and a request picks one with `adapter`.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Engine:
         drafts: bool = True,
         draft: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         options = LoadOptions(
             backend=backend,
@@ -103,30 +105,43 @@ class Engine:
             drafts=drafts,
             draft=draft,
             chat_template=chat_template,
+            adapters={} if adapters is None else adapters,
         )
         self._runner = Runner.local(model, options)
         weakref.finalize(self, self._runner.close, wait=False).atexit = False
         self._runner.loaded.result()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling: Sampling | None = None, *, priority: int = 0
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        adapter: str | None = None,
     ) -> list[Result]:
         """Run one prompt or many as a batch. Returns each prompt's `n` choices in turn."""
-        return join(self._submit(prompts, sampling, priority, streamed=False))
+        return join(self._submit(prompts, sampling, priority, adapter, streamed=False))
 
-    def chat(self, messages: Messages, sampling: Sampling | None = None, *, priority: int = 0) -> Result:
+    def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, priority: int = 0, adapter: str | None = None
+    ) -> Result:
         """The reply to a conversation."""
         if sampling and sampling.n != 1:
             raise RequestError("chat gives one reply; pass the messages to generate for n above 1", "n")
         if isinstance(messages, str) or not messages or not isinstance(messages[0], Mapping):
             raise RequestError('messages must be a list such as [{"role": "user", "content": "Hello"}]', "messages")
-        return self.generate(messages, sampling, priority=priority)[0]
+        return self.generate(messages, sampling, priority=priority, adapter=adapter)[0]
 
     def stream(
-        self, prompts: Prompt | Sequence[Prompt], sampling: Sampling | None = None, *, priority: int = 0
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        priority: int = 0,
+        adapter: str | None = None,
     ) -> Stream:
         """As `generate`, a chunk at a time. A chunk's `index` is its result's."""
-        return self._submit(prompts, sampling, priority, streamed=True)
+        return self._submit(prompts, sampling, priority, adapter, streamed=True)
 
     def close(self) -> None:
         """Fail the requests that are still running, and free the model."""
@@ -138,7 +153,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _submit(self, prompts: Any, sampling: Sampling | None, priority: int, *, streamed: bool) -> Stream:
+    def _submit(
+        self, prompts: Any, sampling: Sampling | None, priority: int, adapter: str | None, *, streamed: bool
+    ) -> Stream:
         self._runner.check_process()  # before tokenising, whose locks may have been held at the fork
         if not isinstance(sampling, Sampling | None):
             raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
@@ -147,7 +164,7 @@ class Engine:
         items = [prompts] if isinstance(prompts, str) else _as_list(prompts)
         if items and isinstance(items[0], Integral | Mapping):
             items = [items]
-        base = Request([], sampling or Sampling(), streamed=streamed, priority=priority)
+        base = Request([], sampling or Sampling(), streamed=streamed, priority=priority, adapter=adapter)
         singles = [self._request(prompt, base) for prompt in items]
         request = replace(
             base,

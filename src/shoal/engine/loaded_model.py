@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shoal._errors import RequestError
 from shoal.backends.common.sizing import WORKING_BYTES
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.models.spec import Model, ModelSpec
 from shoal.text.constraints.grammar import GrammarCompiler
 from shoal.text.tokenizers.vocabulary import Vocabulary
+
+OWN_ADAPTER = ""  # the name of one that is part of the model, as in Ollama
 
 
 def format_parameters(count: int) -> str:
@@ -53,6 +56,17 @@ class LoadedModel:
     kv_tokens: int
     parallel: int
     threads: int
+    adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
+
+    def find_adapter(self, name: str | None) -> tuple[int | None, bytes]:
+        """Its index and its digest."""
+        if name is None and OWN_ADAPTER not in self.adapters:
+            return None, b""
+        name = OWN_ADAPTER if name is None else name
+        if not isinstance(name, str) or name not in self.adapters:
+            loaded = ", ".join(self.adapters) or "none"
+            raise RequestError(f"no adapter is named {name!r:.80}; this model was loaded with {loaded}", "adapter")
+        return list(self.adapters).index(name), self.adapters[name]
 
     @property
     def max_bytes(self) -> int:

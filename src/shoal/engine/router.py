@@ -61,7 +61,8 @@ class Router:
             assigned.setdefault((handle, replica), []).append(sequence)
         self._unrouted.clear()
         for (handle, replica), sequences in assigned.items():
-            group = SequenceGroup(handle.group.priority, handle.group.reuses_prefixes, handle.group.paused)
+            group = SequenceGroup(handle.group.priority, handle.group.reuses_prefixes, paused=handle.group.paused)
+            group.adapter, group.salt = handle.group.adapter, handle.group.salt
             for sequence in sequences:
                 sequence.group = group
             handle.replicas[group] = replica

@@ -7,6 +7,7 @@ from typing import Any
 from shoal.backends import select
 from shoal.checkpoints import mmproj
 from shoal.checkpoints.fingerprint import digest
+from shoal.checkpoints.lora import locate_lora, lora_digest
 from shoal.checkpoints.remote import hub
 from shoal.engine.hosting.loading import LoadOptions
 
@@ -28,12 +29,14 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
         configs = [path / name for name in hub.CONFIG_FILES if (path / name).is_file()]
         weights = sorted(path.glob("*.gguf")) if path.is_dir() and not configs else hub.model_files(path)
         files, tower = digest([*configs, *weights]), digest(towers)
+    adapters = ", ".join(lora_digest(locate_lora(source)) for source in options.adapters.values())
     return {
         "the model": files,
         **({_MMPROJ: tower} if towers else {}),
         "--backend": select.choose(options).name,
         "--quant": options.quant,
         **({"--kv-type": options.kv_type} if options.kv_type != "f16" else {}),
+        **({"--lora": adapters} if adapters else {}),
         "--ctx-size": options.ctx_size,
         "--chat-template": options.chat_template,
         **({"the model's default sampling": dict(options.sampling_defaults)} if options.sampling_defaults else {}),

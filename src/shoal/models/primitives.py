@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
@@ -66,6 +67,7 @@ class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
     clips: tuple[Bounds, Bounds] | None = None  # of its input and its output, in attention and a gated MLP
+    updates: tuple[LowRank | None, ...] = ()  # none, or one for each of the model's adapters
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,7 @@ class Model:
     head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a tower's rows for the prompt
     vision: "Model | None" = None
     mtp: "Model | None" = None  # its multi-token prediction head, if that was asked for
+    adapters: tuple[str, ...] = ()  # names, in the order of a linear's `updates`
 
     def first_tensors(self) -> Iterator[Tensor]:
         return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.mtp_input))

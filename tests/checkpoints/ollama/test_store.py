@@ -143,7 +143,7 @@ def test_a_projector_reads_pictures_through_the_modelfiles_template(store, tmp_p
     assert (ours.tokens, ours.usage.prompt_tokens) == (expected.tokens, expected.usage.prompt_tokens)
 
 
-@pytest.mark.parametrize(("layer", "words"), [("adapter", "LoRA adapter"), ("tensor", "MLX"), (None, "cloud model")])
+@pytest.mark.parametrize(("layer", "words"), [("tensor", "MLX"), (None, "cloud model")])
 def test_what_would_be_wrong_to_ignore_is_refused_by_name(store, model, layer, words):
     add_model(store, "m/latest", **({"model": model, layer: "x"} if layer else {}))
     with pytest.raises(shoal.ShoalError, match=f"m:latest .*{words}"):

@@ -7,8 +7,17 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.sizing import PAGE, Capacity
-from shoal.backends.contract import Span, check_span, image_rows, position_rows, rope_coordinates, rows_read
+from shoal.backends.contract import (
+    Span,
+    check_span,
+    image_rows,
+    position_rows,
+    rope_coordinates,
+    row_adapters,
+    rows_read,
+)
 from shoal.backends.cpu import memory
+from shoal.backends.cpu.adapter_tiles import AdapterTiles
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention.chunks import QueryChunks
 from shoal.backends.cpu.kernels.experts import Routing
@@ -73,6 +82,7 @@ class Batch:
         self._rope_tables: dict[Rope, Floats] = {}
         self._row_ropes: dict[Rope, Floats] = {}
         self._rope_positions = 0
+        self._adapters, self._adapter_tiles = len(model.adapters), dict[RowCount, AdapterTiles]()
         self.positions = np.zeros(step_tokens, np.uint32)
         self.picture_rows, self.picture_indices = RowCount(step_tokens), np.zeros(step_tokens, np.uint32)
         self._takes_pictures = spec.pictures is not None and layers.start == 0
@@ -110,6 +120,13 @@ class Batch:
             )
         return self._query_chunks[key]
 
+    def adapter_tiles(self, rows: RowCount) -> AdapterTiles:
+        return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity, self._adapters))
+
+    def load_adapters(self, rows: RowCount, adapters: Sequence[int | None]) -> None:
+        if tiles := self._adapter_tiles.get(rows):
+            tiles.load(adapters)
+
     def cache(self, layer: int) -> KvCache[int]:
         """The pages that a layer reads, which may be another's."""
         return self.pools[self.layout.group_of(layer)].cache(layer, memory.address(self._row_info))
@@ -139,6 +156,9 @@ class Batch:
         for pool in self.pools.values():
             pool.load(spans, table_lengths)
         self.states.load(spans)
+        if self._adapters:
+            self.load_adapters(self.all_rows, row_adapters(spans))
+            self.load_adapters(self.read_rows, row_adapters(spans, read_only=True))
         for chunks in self._query_chunks.values():
             chunks.load(spans, len(tokens))
         while self._rope_positions < longest:

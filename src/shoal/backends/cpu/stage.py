@@ -89,8 +89,11 @@ class CpuStage:
         self._pool.run(self._forward_calls)
         return self._result[: read if self._returns_read_rows else tokens].copy()
 
-    def logits(self, rows: Floats) -> Floats:
+    def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
+        if adapters and len(adapters) != len(rows):
+            raise ValueError(f"{len(rows)} rows have {len(adapters)} adapters")
         self._head_rows.set(len(rows))
+        self._batch.load_adapters(self._head_rows, adapters or [None] * len(rows))
         self._head_input[: len(rows)] = rows
         self._pool.run(self._head_calls)
         return self._logits[: len(rows)]

@@ -6,7 +6,18 @@ from typing import cast
 
 import numpy as np
 
-from shoal.backends.contract import LOGIT_ROWS, Logprob, Readout, SamplingStage, Span, SpanResult, Stage, ThreadedStage
+from shoal.backends.contract import (
+    LOGIT_ROWS,
+    AdaptedStage,
+    Logprob,
+    Readout,
+    SamplingStage,
+    Span,
+    SpanResult,
+    Stage,
+    ThreadedStage,
+    row_adapters,
+)
 from shoal.backends.sampling.pooling import read_pooled
 from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
@@ -77,8 +88,10 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
             end = span.start + len(span.tokens) + 1
             sampled += [None] * len(readout.targets)
             sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
+    adapters = row_adapters(spans, read_only=True) if any(span.adapter is not None for span in spans) else []
     for start in range(0, len(rows), LOGIT_ROWS):
-        logits, drawn = stage.logits(rows[start : start + LOGIT_ROWS]), {}
+        part, own, drawn = rows[start : start + LOGIT_ROWS], adapters[start : start + LOGIT_ROWS], {}
+        logits = cast(AdaptedStage, stage).logits(part, own) if own else stage.logits(part)
         if hasattr(stage, "run_kernels"):
             drawn = sampler.sample_rows(cast(ThreadedStage, stage), logits, sampled[start : start + LOGIT_ROWS])
         yield from ((row, drawn.get(index)) for index, row in enumerate(logits))

@@ -20,7 +20,6 @@ _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {k: k 
 # These say where and how fast a model runs, which Shoal's own flags decide.
 _RUNNER_OPTIONS = {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock"}
 _REFUSED = {
-    "adapter": "has a LoRA adapter, which Shoal can't apply; merge it into the weights, or name the base model",
     "tensor": "is stored tensor by tensor, for Ollama's MLX runner; use a GGUF tag of it, or its Hugging Face id",
 }
 
@@ -36,7 +35,10 @@ def open_manifest(path: Path) -> Checkpoint:
             raise CheckpointError(f"Ollama's {name} has no weights on this disk; use a tag that isn't a cloud model")
         checkpoint = from_ollama_layout(gguf_file.open_parts(layers["model"]))
         towers = tuple(layers.get("projector", ()))
-        return _with_modelfile(replace(checkpoint, path=path, mmproj_files=towers), layers)
+        if len(adapters := layers.get("adapter", [])) > 1:
+            raise CheckpointError(f"Ollama's {name} has several LoRA adapters; create it again with one")
+        checkpoint = replace(checkpoint, path=path, mmproj_files=towers, adapter_file=next(iter(adapters), None))
+        return _with_modelfile(checkpoint, layers)
     except FileNotFoundError as error:
         raise CheckpointError(f"Ollama's {name} lacks {error.filename}; run `ollama pull {name}` again") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -180,6 +180,25 @@ def resolve_all(name: str) -> dict[str, Path]:
     return {f"{repository}:{tag}": snapshot / file for tag, file in tags.items()}
 
 
+def adapter(name: str, peft_files: Sequence[str]) -> Path:
+    """The folder or GGUF file of a LoRA adapter, which is downloaded unless it is in the cache."""
+    repository, tag = _parse_id(name)
+    for snapshot in () if tag else _snapshots(repository):
+        if all((snapshot / file).is_file() for file in peft_files):
+            return snapshot
+    if cached := find_cached(name):
+        return cached
+    with translate_errors(repository, name):
+        snapshot, files = _list_files(repository)
+        path = (
+            snapshot
+            if not tag and set(peft_files) <= set(files)
+            else _resolve(repository, tag, snapshot, _gguf_models(files))
+        )
+    downloads.fetch([snapshot / file for file in peft_files] if path == snapshot else [path])
+    return path
+
+
 def remote_mmproj(path: Path) -> tuple[Path, ...]:
     """The one mmproj file that goes with a resolved model, if it is a GGUF file and its repository has any."""
     if path.is_dir():

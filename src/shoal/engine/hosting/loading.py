@@ -23,9 +23,11 @@ from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.locate import Check, locate, open_checkpoint
+from shoal.checkpoints.lora import lora_digest, open_lora
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.hosting.adapter_loading import adapter_paths
 from shoal.engine.hosting.disk_cache import DiskCacheSize, disk_cache_bytes, open_disk_tier
 from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft, open_mtp
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
@@ -33,6 +35,7 @@ from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import Pacer, max_prompt_tokens
+from shoal.models.adapters import with_adapters
 from shoal.models.build import Quant, build_model
 from shoal.models.mixers import KvType
 from shoal.models.readouts import Sample
@@ -162,6 +165,8 @@ def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *,
             raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
     model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size, mtp=mtp))
+    files = {name: open_lora(path) for name, path in adapter_paths(checkpoint, options.adapters).items()}
+    model = with_adapters(model, checkpoint, files)
     if options.kv_type != "f16" and model.spec.generates:
         if any(layer.heads and layer.heads.latent_size for layer in model.layers):
             raise RequestError(
@@ -195,6 +200,8 @@ def _load_on(
         )
     if unused := ", ".join(checkpoint.preset.unused):
         log.warning("%s takes no default for %s from its Modelfile; set that in each request", name, unused)
+    paths = adapter_paths(checkpoint, options.adapters)
+    digests = {adapter: bytes.fromhex(lora_digest(path)) for adapter, path in paths.items()}
     defaults = _sampling_defaults(checkpoint) | dict(options.sampling_defaults)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
         pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
@@ -235,6 +242,7 @@ def _load_on(
         kv_tokens=capacity.pages * PAGE,
         parallel=options.parallel,
         threads=runtime.threads,
+        adapters=digests,
     )
     quantised = " (quantised at load; see --quant)" * (checkpoint.takes_quant and card.format not in FLOAT_FORMATS)
     log.info(
@@ -252,7 +260,7 @@ def _draft_for(target: Model, options: LoadOptions, runtime: Runtime, vocabulary
         return None
 
     def checked(checkpoint: Checkpoint) -> Model:
-        draft = build_for(runtime, checkpoint, options).text_only("it only drafts")
+        draft = build_for(runtime, checkpoint, replace(options, adapters={})).text_only("it only drafts")
         check_draft(str(options.draft), checkpoint, draft, target, vocabulary.result())
         return draft
 

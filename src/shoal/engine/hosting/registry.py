@@ -18,6 +18,7 @@ from shoal.backends.contract import Executors
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint
 from shoal.engine.hosting import catalog, loading
+from shoal.engine.hosting.adapter_names import adapter_bases, find_adapter
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.names import ModelNames, ServedModel
 from shoal.engine.hosting.runner import Runner
@@ -58,8 +59,9 @@ class _HostedModel:
 class Lease:
     """Keeps a model loaded until it is closed."""
 
-    def __init__(self, registry: "Registry", entry: _HostedModel, is_background: bool) -> None:
-        self.runner = entry.runner
+    def __init__(self, registry: "Registry", entry: _HostedModel, is_background: bool, adapter: str | None) -> None:
+        self.runner, self.adapter = entry.runner, adapter
+        self.name = adapter or entry.runner.name  # what was asked for
         self._registry, self._entry, self._is_background = registry, entry, is_background
 
     def set_idle_timeout(self, seconds: float) -> None:
@@ -84,6 +86,7 @@ class Registry:
     ) -> None:
         self.cluster: Head | None = None  # None runs models in this process; set before the first lease
         self.names = ModelNames(models, options, allow_downloads)
+        self.adapters = adapter_bases(self.names, options)
         self._idle_timeout = idle_timeout
         self._idle_watcher: threading.Thread | None = None
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
@@ -111,13 +114,15 @@ class Registry:
             with suppress(ShoalError, OSError):
                 cards[name] = catalog.describe(self.downloaded_path(name))
         cards |= {runner.name: runner.model.card for runner in self.runners()}
-        return cards | {alias: cards[name] for alias, name in self.names.aliases.items() if name in cards}
+        return cards | {
+            alias: cards[name] for alias, name in (self.names.aliases | self.adapters).items() if name in cards
+        }
 
     def resolve(self, name: str | None) -> str:
-        return self.names.resolve(name, list(self._entries))
+        return find_adapter(name, self.adapters) or self.names.resolve(name, list(self._entries))
 
     def downloaded_path(self, name: str) -> Path:
-        return self.names.downloaded_path(name)
+        return self.names.downloaded_path(self.adapters.get(name, name))
 
     def seconds_left(self, name: str) -> float:
         """Until a model unloads, if no more requests come. The count starts when its last request ends."""
@@ -126,6 +131,7 @@ class Registry:
 
     def lease(self, name: str, *, is_background: bool = False) -> Lease:
         """Start loading a resolved model, unless it is loaded or on its way."""
+        name, adapter = (self.adapters[name], name) if name in self.adapters else (name, None)
         options = self.names.options(name)
         with self._lock:
             entry = self._entries.get(name)
@@ -138,7 +144,7 @@ class Registry:
             if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise --max-queue")
             entry.users, entry.background = entry.users + 1, entry.background + is_background
-            return Lease(self, entry, is_background)
+            return Lease(self, entry, is_background, adapter)
 
     def close(self) -> None:
         self._closed.set()
@@ -182,6 +188,8 @@ class Registry:
 
     def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         assert self.cluster
+        if model.adapters:
+            raise ShoalError(f"a cluster can't run {name} with LoRA adapters; leave out --lora or --cluster")
         while True:
             try:
                 return self.cluster.deploy(name, model, sizing)

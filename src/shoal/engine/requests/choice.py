@@ -113,7 +113,7 @@ class Choice:
                 masks,
             )
         tokens = sequence.tokens[scheduled.start : end] + array("i", drafts)
-        span = Span(scheduled.start, tokens, pages, readout, state=scheduled.state)
+        span = Span(scheduled.start, tokens, pages, readout, state=scheduled.state, adapter=sequence.group.adapter)
         return self.pictures.applied_to(span) if self.pictures else span
 
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:

@@ -50,6 +50,7 @@ class Request:
     reports_progress: bool = False  # a streamed request gets `PrefillProgress` chunks before its first token
     line_limits: LineLimits | None = None
     reply: ReplyFormat | None = None  # of a chat
+    adapter: str | None = None
 
     def stopping_at(self, tokens: Items[int]) -> "Request":
         """With more end tokens, which `ignore_eos` switches off too."""
@@ -133,6 +134,7 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     )
     max_tokens = setting("max_tokens", sampling, model)
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
+    group.adapter, group.salt = model.find_adapter(request.adapter)
     for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
         tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed

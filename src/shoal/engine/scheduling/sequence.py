@@ -18,6 +18,8 @@ class SequenceGroup:
     arrival: int = 0  # its place in the queue
     running: int = 0
     waiting: "deque[Sequence]" = field(default_factory=deque)
+    adapter: int | None = None  # as in `Span`
+    salt: bytes = b""  # of its prefix keys: its adapter's digest
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +63,7 @@ class Sequence:
         while len(self.keys) <= index:
             start = len(self.keys) * page_size
             pictures = b"".join(digest for at, digest in self.pictures.items() if start <= at < start + page_size)
-            previous = self.keys[-1] if self.keys else b""
+            previous = self.keys[-1] if self.keys else self.group.salt
             self.keys.append(page_key(previous + pictures, self.tokens[start : start + page_size]))
         return self.keys[index]
 

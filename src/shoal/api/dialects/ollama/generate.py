@@ -195,7 +195,7 @@ class _Responder:
 
     def load_only_response(self, lease: Lease) -> Response:
         reason = "unload" if self._body.idle_timeout == 0 else "load"
-        return JsonResponse(self._line(lease.runner.name, Reply()) | {"done": True, "done_reason": reason})
+        return JsonResponse(self._line(lease.name, Reply()) | {"done": True, "done_reason": reason})
 
     async def respond(self, generation: ActiveGeneration) -> Response:
         def progress(chunk: Chunk) -> Fields:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shoal.backends.cpu.batch import ExpertRows
+from shoal.backends.cpu.batch import ExpertRows, RowCount
 from shoal.backends.cpu.formats import BLOCK, FORMATS, ActivationFormat, blocks_in
 from shoal.backends.cpu.kernels.gemm import matmul, microkernel, quantise
 from shoal.backends.cpu.program import Allocation
-from shoal.backends.cpu.recording.buffers import Buffer, BufferRecorder
+from shoal.backends.cpu.recording.buffers import Buffer
+from shoal.backends.cpu.recording.lora import LoraRecorder
 from shoal.backends.cpu.weights import Matrix
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.primitives import Linear, Mlp
@@ -17,7 +18,7 @@ _GRAIN_WEIGHT_BYTES = 16 << 10  # the least work that is worth an atomic claim b
 _QuantisedInputs = dict[ActivationFormat, Allocation]
 
 
-class MatmulRecorder(BufferRecorder):
+class MatmulRecorder(LoraRecorder):
     def project(self, x: Buffer, linears: Sequence[Linear]) -> Sequence[Buffer]:
         """One matmul for each weight format. The results lie side by side, each starting at a whole block."""
         by_format: dict[str, list[Linear]] = {}
@@ -42,7 +43,7 @@ class MatmulRecorder(BufferRecorder):
         # Each head's rows must start a pair of panels.
         parts = [weight.row_slice(head * outputs, outputs) for head in range(heads)] if outputs % BLOCK else [weight]
         matrix, quantised = self._weights.stacked(parts), self._quantise(x, [Linear(weight)], heads)
-        operands = self._operands(matrix, [Linear(weight.row_slice(0, outputs))], quantised)
+        operands = self._operands(matrix, [Linear(weight.row_slice(0, outputs))], quantised, x.rows)
         self._program.call(
             self._kernel(matmul.head_linear, heads=heads, outputs=outputs),
             matmul.LinearArguments(out.rows.layout_address, operands, matrix.pairs, out.address, out.stride, 0, 0),
@@ -77,7 +78,9 @@ class MatmulRecorder(BufferRecorder):
         stacks = [stack for stack in ([mlp.gate for mlp in mlps if mlp.gate], [mlp.up for mlp in mlps]) if stack]
         quantised = self._quantise(x, [stack[0] for stack in stacks])
         matrices = self._weights.interleaved([[linear.weight for linear in stack] for stack in stacks])
-        operands = [self._operands(matrix, stack, quantised) for matrix, stack in zip(matrices, stacks, strict=True)]
+        operands = [
+            self._operands(matrix, stack, quantised, x.rows) for matrix, stack in zip(matrices, stacks, strict=True)
+        ]
         format, blocks = FORMATS[first.down.weight.format].activation_format, blocks_in(first.up.weight.rows)
         intermediate = self._program.allocate(x.rows.capacity * blocks * format.block_bytes)
         gated = first.gate is not None
@@ -94,13 +97,15 @@ class MatmulRecorder(BufferRecorder):
         self._matmul([mlp.down for mlp in mlps], {format: intermediate}, out, residual)
         return out
 
-    def _operands(self, matrix: Matrix, linears: Sequence[Linear], quantised: _QuantisedInputs) -> int:
+    def _operands(self, matrix: Matrix, linears: Sequence[Linear], quantised: _QuantisedInputs, rows: RowCount) -> int:
+        """It also records the first product of any adapters, so the matmul's own call must come next."""
         kernel = self._kernel(microkernel.multiply_panel_pair, format=matrix.format)
         format = matrix.format.activation_format
         bias = self._vector([linear.bias for linear in linears], [linear.weight.rows for linear in linears])
         layout, pairs = self._program.struct(matrix.layout()), blocks_in(linears[0].weight.rows)
+        lora = self._shrink(linears, rows, format, quantised[format].address)
         return self._program.struct(
-            matmul.MatmulOperands(kernel, layout, quantised[format].address, format.block_bytes, bias, pairs)
+            matmul.MatmulOperands(kernel, layout, quantised[format].address, format.block_bytes, bias, pairs, *lora)
         )
 
     def _matmul(
@@ -109,7 +114,7 @@ class MatmulRecorder(BufferRecorder):
         """The linears' outputs side by side, or for rows sorted by expert, the output of each group's own expert."""
         matrix = self._weights.stacked([linear.weight for linear in linears])
         pairs = matrix.pairs // (len(linears) if isinstance(out.rows, ExpertRows) else 1)
-        operands, addend = self._operands(matrix, linears, quantised), self._operand(residual, out)
+        operands, addend = self._operands(matrix, linears, quantised, out.rows), self._operand(residual, out)
         self._program.call(
             self._kernel(matmul.linear),
             matmul.LinearArguments(out.rows.layout_address, operands, pairs, out.address, out.stride, *addend),

@@ -23,6 +23,8 @@ class MatmulOperands(NamedTuple, Generic[T]):
     activation_block_bytes: T
     bias: T  # padded as the matrix's rows are, or 0
     expert_pairs: T  # pairs of panels in each expert; the matrix holds one expert after another
+    expand: T  # LoRA's kernel, or 0
+    lora: T  # its arguments
 
 
 def _multiply(v: Simd, operands: MatmulOperands[Value], pair: Value, group: RowGroup, totals: Value) -> None:
@@ -44,6 +46,8 @@ def _multiply(v: Simd, operands: MatmulOperands[Value], pair: Value, group: RowG
         bias = v.load_f32(operands.bias + pair * TOTALS_BYTES, BLOCK)
         for at in v.range(totals, totals + group.rows * TOTALS_BYTES, TOTALS_BYTES):
             v.store(at, v.load_f32(at, BLOCK) + bias)
+    with v.when(operands.expand.differs(0)):
+        v.call(operands.expand, operands.lora, pair, group.first, group.rows, totals)
 
 
 class LinearArguments(NamedTuple, Generic[T]):
