@@ -63,7 +63,7 @@ def _with_linears(part: Any, change: Callable[[Linear], Linear]) -> Any:
         return change(part)
     if isinstance(part, tuple):
         return tuple(_with_linears(item, change) for item in part)
-    if isinstance(part, Tensor | Heads | type) or not is_dataclass(part):
+    if not is_dataclass(part) or isinstance(part, (Tensor, Heads, type)):
         return part
     names = [each.name for each in fields(part) if not (isinstance(part, Experts) and each.name == "experts")]
     return replace(part, **{name: _with_linears(getattr(part, name), change) for name in names})

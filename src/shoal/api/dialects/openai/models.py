@@ -23,6 +23,6 @@ def get_model(name: str, service: ServiceDep) -> dict[str, Any]:
 
 
 def _model(registry: Registry, name: str, card: ModelCard) -> dict[str, Any]:
-    real_name = registry.names.aliases.get(name, name)
+    real_name = (registry.names.aliases | registry.adapters).get(name, name)
     context = next((each.model.ctx_size for each in registry.runners() if each.name == real_name), card.spec.context)
     return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}
