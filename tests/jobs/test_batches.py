@@ -128,6 +128,7 @@ def fill_disk(tmp_path):
     subprocess.run(["umount", "--lazy", *mounted], check=True)
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_deleting_works_and_a_batch_waits_and_says_why(tiny, steps, fill_disk):
     with serving(tiny, parallel=2, drafts=False) as served:
         client = served.openai.with_options(max_retries=0)

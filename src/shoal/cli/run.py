@@ -52,7 +52,8 @@ def run(
         {"type": "image_url", "image_url": data_url(b64encode(path.read_bytes()).decode())} for path in image or ()
     ]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    with Engine(model, **asdict(options)) as engine:
+    loading = {name: value for name, value in asdict(options).items() if name != "disk_cache"}  # a server's alone
+    with Engine(model, **loading) as engine:
         system_messages = [] if system is None else [{"role": "system", "content": system}]
         if not texts:
             return _chat(engine, system_messages, pictures, sampling, adapter)
