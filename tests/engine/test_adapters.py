@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import shoal
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import join
 from tests.support.adapters import LINEARS, SMOL_ADAPTERS, SMOL_TOKENS, write_adapter, write_gguf_adapter
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving
@@ -72,6 +78,42 @@ def test_each_request_has_the_bits_that_it_has_alone(tiny, peft, tmp_path):
     with shoal.Engine(tiny, threads=2, adapters=adapters, draft=tiny) as engine:
         streams = [engine.stream(prompt, sampling, adapter=name) for name, prompt in cases]
         assert {i: [each for chunk in s for each in chunk.logprobs] for i, s in enumerate(streams)} == alone
+
+
+def test_a_hybrid_model_a_draft_model_adapters_a_schema_and_a_disk_hit_compose(tmp_path):
+    base, rng = write_safetensors(tmp_path / "base", "qwen3_5_moe_text"), random.Random(0)
+    adapters = {
+        name: write_adapter(tmp_path / name, base, seed=ord(name), modules=f"^model.*{LINEARS}") for name in "ab"
+    }
+    schema = {"type": "array", "items": {"enum": ["aaaa", "abab"]}, "minItems": 3}
+    prompt, plain = (
+        rng.choices(range(256), k=600),
+        LoadOptions(ctx_size=768, threads=1, drafts=False, adapters=adapters),
+    )
+    requests = [
+        Request(
+            [prompt],
+            shoal.Sampling(max_tokens=16, seed=rng.randrange(99), top_logprobs=2, json_schema=schema),
+            streamed=False,
+            adapter=name,
+        )
+        for name in (None, "a", "b")
+    ]
+    with closing(Runner.local(base, plain)) as runner:
+        alone = [join(runner.submit(replace(each, reuses_prefixes=False)).mailbox.take())[0] for each in requests]
+    for is_restart in (False, True):
+        with closing(Runner.local(base, replace(plain, drafts=True, draft=base, disk_cache=10**8))) as runner:
+            results = [join(handle.mailbox.take())[0] for handle in [runner.submit(each) for each in requests]]
+        assert [each.logprobs for each in results] == [each.logprobs for each in alone]
+        assert [each.usage.cached_tokens > 500 for each in results] == [is_restart] * 3
+
+
+def test_an_adapter_is_downloaded_once(tiny, peft, hub):
+    hub.add_folder("team/sql", peft)
+    with shoal.Engine(tiny, threads=1, adapters={"hub": "team/sql", "local": peft}) as engine:
+        assert list(scores(engine, "hub")) == list(scores(engine, "local"))
+    hub.repositories.clear()
+    shoal.Engine(tiny, threads=1, adapters={"hub": "team/sql"}).close()
 
 
 def test_a_server_offers_an_adapter_as_a_model(tiny, peft):
