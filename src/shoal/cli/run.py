@@ -7,6 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from inspect import signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,7 +53,8 @@ def run(
         {"type": "image_url", "image_url": data_url(b64encode(path.read_bytes()).decode())} for path in image or ()
     ]
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    loading = {name: value for name, value in asdict(options).items() if name != "disk_cache"}  # a server's alone
+    # The other options are a server's alone.
+    loading = {name: value for name, value in asdict(options).items() if name in signature(Engine).parameters}
     with Engine(model, **loading) as engine:
         system_messages = [] if system is None else [{"role": "system", "content": system}]
         if not texts:
