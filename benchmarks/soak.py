@@ -1,6 +1,9 @@
 """64 clients against a real server with a small KV pool: mixed lengths, schemas, streams and disconnects.
 
-python -m benchmarks.soak [--minutes 20]
+The server has SmolLM2-135M with two adapters, a tiny recurrent model and a small disk cache. It is stopped and started
+again on the same home, by SIGKILL and by SIGTERM in turn.
+
+python -m benchmarks.soak [--minutes 20] [--starts 3]
 
 It prints each check with its figure, and exits with 1 if any fails.
 """
@@ -11,9 +14,11 @@ import json
 import random
 import re
 import statistics
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -21,11 +26,16 @@ import httpx
 import psutil
 
 from benchmarks.support.server import serve
+from shoal.checkpoints.locate import locate
+from tests.support.adapters import write_adapter
 from tests.support.models import SMOL
+from tests.support.tiny_models.recorded import write_safetensors
 
 _STUCK_SECONDS = 300
-_SAMPLED = 60
+_SAMPLED = 20
+_METRIC = r'^shoal_(\w+)\{model="[^"]*"\} (\S+)$'
 _WORDS = " ".join(topics.values()).split()
+_MODELS = "smol", "smol", "first", "second", "recurrent"
 _PATH = "/v1/chat/completions"
 
 
@@ -43,9 +53,13 @@ def request(rng: random.Random) -> dict[str, Any]:
         return " ".join(_WORDS[start : start + count])
 
     system = [{"role": "system", "content": words(1000 * rng.randrange(3), 120)}] * rng.randrange(2)
-    text = words(rng.randrange(len(_WORDS) - 500), rng.choice([3, 10, 10, 30, 30, 80, 350]))
+    model = rng.choice(_MODELS)
+    if rng.random() < 0.1:  # long enough for the disk cache; the tiny model has a token for each byte
+        system = [{"role": "system", "content": words(1000 * rng.randrange(2), 110 if model == "recurrent" else 420)}]
+    text = words(rng.randrange(len(_WORDS) - 500), rng.choice([3, 10, 10, 30, 30, 80, 350][: 6 + (model != "recurrent")]))
     body = {"messages": [*system, {"role": "user", "content": text}], "seed": rng.randrange(1 << 30), "logprobs": True}
     body |= {
+        "model": model,
         "max_tokens": rng.choice([1, 8, 24, 24, 64, 200]),
         "temperature": rng.choice([0, 0.8]),
         "n": rng.choice([1] * 9 + [2]),
@@ -107,14 +121,19 @@ async def watch(http: httpx.AsyncClient, server: psutil.Process, until: float, s
         await asyncio.sleep(0.1)
 
 
-async def soak(url: str, server: psutil.Process, minutes: float, clients: int) -> list[tuple[bool, str]]:
+async def soak(
+    url: str, server: psutil.Process, minutes: float, seeds: range, earlier: list[tuple[dict[str, Any], Any]]
+) -> list[tuple[bool, str]]:
+    """One server's life. `earlier` has answers from the servers before it, and gains this one's."""
     seen, until = Observations(), time.monotonic() + 60 * minutes
     async with httpx.AsyncClient(base_url=url, timeout=_STUCK_SECONDS, trust_env=False) as http:
-        await asyncio.gather(watch(http, server, until, seen), *(client(url, n, until, seen) for n in range(clients)))
+        await asyncio.gather(watch(http, server, until, seen), *(client(url, n, until, seen) for n in seeds))
         await asyncio.sleep(2)
-        found = re.findall(r"^shoal_(\w+)\{model=\"[^\"]*\"\} (\S+)$", (await http.get("/metrics")).text, re.MULTILINE)
-        metrics = {name: int(float(value)) for name, value in found}
-        sampled = random.Random(0).sample(seen.answers, min(_SAMPLED, len(seen.answers)))
+        metrics: Counter[str] = Counter()
+        for name, value in re.findall(_METRIC, (await http.get("/metrics")).text, re.MULTILINE):
+            metrics[name] += int(float(value))
+        earlier += seen.answers
+        sampled = random.Random(0).sample(earlier, min(_SAMPLED, len(earlier)))
         equal = sum([await answer(http, body | {"cache_prompt": False}, False) == given for body, given in sampled])
     leftovers = [
         metrics[name] for name in ("kv_used_tokens", "requests_running", "requests_waiting", "failed_steps_total")
@@ -122,6 +141,7 @@ async def soak(url: str, server: psutil.Process, minutes: float, clients: int) -
     p99, fifth = statistics.quantiles(seen.health, n=100)[-1], len(seen.memory) // 5
     fifths = [statistics.median(seen.memory[n * fifth : (n + 1) * fifth]) / 1e6 for n in range(5)]
     print(f"{metrics['generated_tokens_total']:,} tokens generated, {metrics['preemptions_total']:,} preemptions")
+    print(f"{metrics['disk_hit_tokens_total']:,} tokens from the disk cache")
     return [
         (
             seen.outcomes.keys() <= {"answered", "disconnected"},
@@ -137,18 +157,46 @@ async def soak(url: str, server: psutil.Process, minutes: float, clients: int) -
     ]
 
 
+def write_models(folder: Path) -> Path:
+    """Gives the server's settings file."""
+    (folder / "recurrent").mkdir()
+    recurrent = write_safetensors(folder / "recurrent", "qwen3_5_moe_text")
+    for seed, name in enumerate(["first", "second"]):
+        write_adapter(folder / name, locate(SMOL), seed=seed)
+    settings = f"""
+        ctx-size = 2048
+        kv-tokens = 4096
+        disk-cache = "200MB"
+        [models.smol]
+        model = "{SMOL}"
+        lora = {{first = "first", second = "second"}}
+        [models.recurrent]
+        model = {json.dumps(str(recurrent))}
+    """
+    (path := folder / "shoal.toml").write_text(settings)
+    return path
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--starts", type=int, default=3, help="the minutes are shared among them")
     options = parser.parse_args()
-    with serve(SMOL, "--ctx-size", 2048, "--kv-tokens", 2048) as server:
-        checks = asyncio.run(soak(server.url, server.process, options.minutes, options.clients))
-        faults = server.faults()
-    checks.append((not faults, f"errors and 5xx in the server's log: {faults[:3]}"))
-    for passed, line in checks:
-        print("ok  " if passed else "FAIL", line)
-    raise SystemExit(not all(passed for passed, _ in checks))
+    answers, failed = [], False
+    with tempfile.TemporaryDirectory() as name:
+        config = write_models(Path(name))
+        for start in range(options.starts):
+            seeds, minutes = range(start * options.clients, (start + 1) * options.clients), options.minutes / options.starts
+            with serve("--config", config, home=Path(name, "home")) as server:
+                checks = asyncio.run(soak(server.url, server.process, minutes, seeds, answers))
+                checks.append((not server.faults(), f"errors and 5xx in the server's log: {server.faults()[:3]}"))
+                if start % 2 == 0:
+                    server.process.kill()
+            for passed, line in checks:
+                print("ok  " if passed else "FAIL", line, flush=True)
+                failed |= not passed
+    raise SystemExit(failed)
 
 
 if __name__ == "__main__":
