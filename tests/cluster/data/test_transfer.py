@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def fetch(tiny, tmp_path, monkeypatch):
 
     def run(head):
         model = build_model(open_checkpoint(path))
-        job = Transfer(model, layers, ModelFiles.of("tiny", model, range(1)), lambda size: None)
+        job = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None)
         for copy, original in zip(job.run(head).tensors(layers), model.tensors(layers), strict=True):
             assert next(copy.file_tensors()).path.is_relative_to(tmp_path / "home")
             np.testing.assert_array_equal(copy.dense(), original.dense())
@@ -67,6 +68,19 @@ def test_a_corrupt_chunk_is_fetched_again_and_never_kept(fetch):
 def test_an_embedders_dense_layers_stay_apart_though_their_files_have_one_name_and_size(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
     model, layers = build_model(open_checkpoint(write_retriever(tmp_path, "embedding_gemma"))), range(5, 6)
-    copied = Transfer(model, layers, ModelFiles.of("tiny", model, range(5)), lambda size: None).run(FakeHead())
+    copied = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None).run(FakeHead())
     for copy, original in zip(copied.last_tensors(), model.last_tensors(), strict=True):
         np.testing.assert_array_equal(copy.dense(), original.dense())
+
+
+def test_a_file_that_is_replaced_or_deleted_is_no_longer_served(fetch, tmp_path):
+    model = build_model(open_checkpoint(fetch.path))
+    files, tensor = ModelFiles.of("tiny", model), transfer.stored_tensors(model)[0]
+    original = fetch.path.rename(tmp_path / "original")
+    with pytest.raises(CheckpointError, match="can't be read"):
+        files.check()
+    shutil.copy2(original, fetch.path)  # with the same size and time
+    with pytest.raises(CheckpointError, match="has changed"):
+        transfer.digest(tensor, files.identities[fetch.path])
+    original.replace(fetch.path)
+    files.check()

@@ -15,6 +15,7 @@ from shoal.cluster.control.member import Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split, StagePlan
 from shoal.cluster.control.planner import Planner, SizedChain
+from shoal.cluster.data.identity import WeightsChangedError
 from shoal.cluster.data.pipeline import Pipeline
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import ModelFiles
@@ -31,7 +32,7 @@ class Deployment:
 
     def __init__(
         self,
-        name: str,
+        files: ModelFiles,
         model: Model,
         sizing: Sizing,
         split: Split,
@@ -41,7 +42,9 @@ class Deployment:
         self.started: Future[Capacity] = Future()  # resolves once every chain of the first placement is ready
         self.chains: list[Chain] = []
         self.closed = False
-        self._name, self._model, self._planner = name, model, Planner(model, sizing, split)
+        self._name, self._model, self._planner = files.name, model, Planner(model, sizing, split)
+        self._files, self._has_lost_files = files, False
+        self._verified: set[int] = set()  # chains that had loaded when the files were last seen unchanged
         self._new_chain_id, self._wake = new_chain_id, wake
         self._tower_bytes = model.vision.size if model.vision else 0  # the vision tower runs on the head
         self._outdated: list[Chain] = []  # these keep serving until their replacements have fetched their weights
@@ -74,6 +77,8 @@ class Deployment:
         `taken` has the bytes that other models may use on each live node, the head first.
         """
         now = time.monotonic()
+        if not self._check_files():
+            return self._notify()
         for chain in self.chains[:]:
             if fault := chain.fault():
                 self._exclude(*fault)
@@ -88,10 +93,28 @@ class Deployment:
             for outdated in [each for each in self._outdated if set(each.members) & set(chain.members)]:
                 self._retire(outdated)
             chain.load(live_chains())
-        if all(each.is_ready for each in self.chains if each not in self._outdated):
+        if all(each.id in self._verified for each in self.chains if each not in self._outdated):
             for outdated in self._outdated[:]:
                 self._retire(outdated)
         self._notify()
+
+    def _check_files(self) -> bool:
+        """Whether they are unchanged. If not, chains that loaded from the originals go on, and no other starts."""
+        loaded = {chain.id for chain in self.chains if chain.is_ready}
+        try:
+            self._files.check()
+        except WeightsChangedError as error:
+            for chain in [each for each in self.chains if each.id not in self._verified or each.fault()]:
+                self._retire(chain)
+            if not self._has_lost_files:
+                log.warning("%s can't be placed on other nodes, since %s", self._name, error)
+            error_type = UnavailableError if self.started.done() else CheckpointError
+            if not self.chains and not (self._has_lost_files and self._error):
+                self._error = error_type(f"{self._name} can't be placed, since {error}")
+            self._has_lost_files, self._placed_on = True, None
+            return False
+        self._verified, self._has_lost_files = loaded, False
+        return True
 
     def _exclude(self, member: Member, error: BaseException) -> None:
         if not member.failure:
@@ -136,7 +159,7 @@ class Deployment:
     ) -> Chain:
         plan, by_id, chain_id = sized.plan, {member.id: member for member in members}, self._new_chain_id()
         head_layers = next((s.layers for stages in all_stages for s in stages if s.node == head.id), None)
-        files = ModelFiles.of(self._name, self._model, head_layers)
+        files = self._files.placed(self._model, head_layers)
         stages = [
             (by_id[stage.node], Assignment(chain_id, self._model, stage.layers, backend, sized.capacity, files))
             for stage, backend in zip(plan.stages, sized.backends, strict=True)
@@ -146,7 +169,7 @@ class Deployment:
         return Chain(sized, stages, head, self._wake)
 
     def _notify(self) -> None:
-        ready = [chain for chain in self.chains if chain.is_ready]
+        ready = [chain for chain in self.chains if chain.id in self._verified]
         pipelines = [chain.pipeline for chain in ready]
         with self._lock:
             if (pipelines, self._error) != self._notified:

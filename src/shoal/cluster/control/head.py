@@ -15,6 +15,7 @@ from shoal.cluster.control.deployment import Deployment
 from shoal.cluster.control.member import REPORT_SECONDS, Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split
+from shoal.cluster.data.transfer import ModelFiles
 from shoal.cluster.status import NodeStatus
 from shoal.models.spec import Model
 
@@ -49,10 +50,11 @@ class Head:
 
     def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
         """Block until `min_nodes` have joined and the model is loaded. The string describes the placement."""
+        files = ModelFiles.of(name, model)
         if not self._has_min_nodes.wait(0) and self._min_nodes > 1:
             log.info("waiting for %d nodes, this one included", self._min_nodes)
         self._has_min_nodes.wait()
-        deployment = Deployment(name, model, sizing, self._split, self._new_chain_id, self._wake)
+        deployment = Deployment(files, model, sizing, self._split, self._new_chain_id, self._wake)
         self._deployments.append(deployment)
         self._wake()
         try:

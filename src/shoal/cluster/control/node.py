@@ -25,6 +25,7 @@ from shoal.cluster.control.planner import Offer
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
 from shoal.cluster.data.head_files import HeadFiles
+from shoal.cluster.data.identity import FileIdentity
 from shoal.cluster.data.messages import NodeActor, Payload, pack_step, unpack_step
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.status import NodeStatus, this_machine
@@ -105,7 +106,7 @@ class Node:
         stage = StageWorker(assignment, self._runtimes[assignment.backend], self._count_fetched)
         with self._lock:
             self._stages[assignment.chain_id] = stage
-            fetched = stage.fetch(None if self._is_head else HeadFiles(head))
+            fetched = stage.fetch(None if self._is_head else HeadFiles(head, assignment.files))
         fetched.result()
 
     def load(self, chain_id: int, live_chains: LiveChains, successor: NodeActor | None) -> None:
@@ -147,8 +148,8 @@ class Node:
         return transfer.read_chunk(tensor, start)
 
     @ray.method(concurrency_group="files")
-    def digest(self, tensor: FileTensor) -> str:
-        return transfer.digest(tensor)
+    def digest(self, tensor: FileTensor, identity: FileIdentity | None) -> str:
+        return transfer.digest(tensor, identity)
 
     def _enqueue(self, message: bytes) -> tuple[int, int]:
         chain_id, step_id, spans, payload = unpack_step(message)

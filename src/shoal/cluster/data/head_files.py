@@ -8,7 +8,7 @@ import ray
 
 from shoal.checkpoints.tensor import FileTensor
 from shoal.cluster.data.messages import NodeActor
-from shoal.cluster.data.transfer import CHUNK_BYTES
+from shoal.cluster.data.transfer import CHUNK_BYTES, ModelFiles
 
 _CHUNKS_IN_FLIGHT = 4
 
@@ -16,12 +16,12 @@ _CHUNKS_IN_FLIGHT = 4
 class HeadFiles:
     """A `TensorSource`. The head hashes a tensor while it is being read, so `digest` must follow `read`."""
 
-    def __init__(self, head: NodeActor) -> None:
-        self._head = head
+    def __init__(self, head: NodeActor, files: ModelFiles) -> None:
+        self._head, self._identities = head, files.identities
         self._digests: dict[FileTensor, Any] = {}
 
     def read(self, tensor: FileTensor, start: int) -> Iterator[bytes]:
-        self._digests[tensor] = self._head.digest.remote(tensor)
+        self._digests[tensor] = self._head.digest.remote(tensor, self._identities.get(tensor.path))
         in_flight: deque[Any] = deque()
         for offset in range(start, tensor.size, CHUNK_BYTES):
             in_flight.append(self._head.read.remote(tensor, offset))

@@ -7,7 +7,7 @@ version of this layout. A file has its final name only once its SHA-256 has matc
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -18,6 +18,7 @@ from shoal import _host
 from shoal._errors import CheckpointError
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor
+from shoal.cluster.data.identity import FileIdentity
 from shoal.models.spec import Model
 
 CHUNK_BYTES = 4 << 20
@@ -37,19 +38,26 @@ class ModelFiles:
 
     name: str
     version: str  # changes when any file does
-    from_hub: frozenset[Path]  # files that the head neither has nor needs
+    identities: Mapping[Path, FileIdentity]  # but for files in the hub's cache, whose paths name their revision
+    from_hub: frozenset[Path] = frozenset()  # files that the head neither has nor needs
 
     @staticmethod
-    def of(name: str, model: Model, head_layers: range | None) -> "ModelFiles":
+    def of(name: str, model: Model) -> "ModelFiles":
+        """The files as they are now."""
         paths = sorted({tensor.path for tensor in stored_tensors(model)})
+        own = {path: FileIdentity.of(path) for path in paths if not hub.is_cached_path(path)}
+        version = _short_hash([(str(p), own[p].size, own[p].modified) if p in own else str(p) for p in paths])
+        return ModelFiles(name, version, own)
+
+    def placed(self, model: Model, head_layers: range | None) -> "ModelFiles":
         needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
-        # A path in the hub's cache names its revision. Any other file may be rewritten.
-        identities = [
-            str(p) if hub.is_cached_path(p) else (str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths
-        ]
-        return ModelFiles(
-            name, _short_hash(identities), frozenset(path for path in paths if not (path in needed or path.exists()))
-        )
+        others = {tensor.path for tensor in stored_tensors(model)} - needed - self.identities.keys()
+        return replace(self, from_hub=frozenset(path for path in others if not path.exists()))
+
+    def check(self) -> None:
+        """Raises `WeightsChangedError`. Only the head can tell."""
+        for identity in self.identities.values():
+            identity.check()
 
 
 def stored_tensors(model: Model, layers: range | None = None) -> list[FileTensor]:
@@ -63,10 +71,13 @@ def read_chunk(tensor: FileTensor, start: int) -> bytes:
         return file.read(min(CHUNK_BYTES, tensor.size - start))
 
 
-def digest(tensor: FileTensor) -> str:
+def digest(tensor: FileTensor, identity: FileIdentity | None = None) -> str:
+    """It raises if the file has changed, so that no node keeps new weights under the old version."""
     sha256 = hashlib.sha256()
     for start in range(0, tensor.size, CHUNK_BYTES):
         sha256.update(read_chunk(tensor, start))
+    if identity:
+        identity.check()
     return sha256.hexdigest()
 
 
