@@ -11,7 +11,7 @@ from shoal._errors import OutOfMemoryError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import CacheCost
 
-Split = Literal["auto", "pipeline", "replicas"]
+Split = Literal["auto", "pipeline", "replicas", "tensor"]
 
 _SIMILAR_SPEED = 0.85  # a speed above this fraction of another differs from it only by measurement noise
 
@@ -58,6 +58,7 @@ class Footprint:
 class StagePlan:
     node: str
     layers: range
+    share: int = 0  # of each layer, relative to those of the other ranks of a tensor group; 0 outside one
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class ChainPlan:
     stages: tuple[StagePlan, ...]
     spare: tuple[int, ...]  # the bytes that each stage has for its KV and recurrent states
     speed: float  # of its slowest stage; only comparable between chains of one model
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        """By rank, if the stages form a tensor group: each then has every layer. Otherwise empty."""
+        return tuple(stage.share for stage in self.stages if stage.share)
 
 
 def place(
