@@ -24,6 +24,8 @@ class StageStatus:
     step_seconds: float  # duration of the latest step
     download_done: int = 0  # bytes
     download_total: int = 0
+    rank: int | None = None  # in a tensor group
+    share: float = 1.0  # of each of its layers
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,40 @@ class NodeStatus:
     stages: Sequence[StageStatus]
     fetched_bytes: int = 0
     speed: float | None = None  # multiply-adds a second, as measured when it joined
+    memory_bandwidth: float | None = None  # bytes of weights a second, likewise
+
+
+@dataclass(frozen=True)
+class LinkStatus:
+    nodes: tuple[str, str]  # ids
+    delay: float | None  # seconds, one way; None if the two can't reach each other
+    bandwidth: float | None  # bytes a second
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The speed that the cost model expects of a split, in generated tokens a second."""
+
+    split: str
+    nodes: tuple[str, ...]  # ids of those that it would use
+    one_request: float
+    under_load: float  # of all the requests together
+
+
+@dataclass(frozen=True)
+class PlacementStatus:
+    model: str
+    split: str  # in use; never "auto"
+    reason: str
+    load: int  # the requests at once that `under_load` is for
+    predictions: Sequence[Prediction]  # the split in use, and then the others that `auto` compared
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    nodes: Sequence[NodeStatus]  # the head first
+    links: Sequence[LinkStatus] = ()
+    placements: Sequence[PlacementStatus] = ()
 
 
 def this_machine(
