@@ -56,7 +56,9 @@ def request(rng: random.Random) -> dict[str, Any]:
     model = rng.choice(_MODELS)
     if rng.random() < 0.1:  # long enough for the disk cache; the tiny model has a token for each byte
         system = [{"role": "system", "content": words(1000 * rng.randrange(2), 110 if model == "recurrent" else 420)}]
-    text = words(rng.randrange(len(_WORDS) - 500), rng.choice([3, 10, 10, 30, 30, 80, 350][: 6 + (model != "recurrent")]))
+    text = words(
+        rng.randrange(len(_WORDS) - 500), rng.choice([3, 10, 10, 30, 30, 80, 350][: 6 + (model != "recurrent")])
+    )
     body = {"messages": [*system, {"role": "user", "content": text}], "seed": rng.randrange(1 << 30), "logprobs": True}
     body |= {
         "model": model,
@@ -187,7 +189,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         config = write_models(Path(name))
         for start in range(options.starts):
-            seeds, minutes = range(start * options.clients, (start + 1) * options.clients), options.minutes / options.starts
+            seeds, minutes = (
+                range(start * options.clients, (start + 1) * options.clients),
+                options.minutes / options.starts,
+            )
             with serve("--config", config, home=Path(name, "home")) as server:
                 checks = asyncio.run(soak(server.url, server.process, minutes, seeds, answers))
                 checks.append((not server.faults(), f"errors and 5xx in the server's log: {server.faults()[:3]}"))

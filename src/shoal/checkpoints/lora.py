@@ -61,6 +61,10 @@ def lora_digest(path: Path) -> str:
     return digest([path / name for name in PEFT_FILES] if path.is_dir() else [path])
 
 
+def is_lora_tensor(tensor: Tensor) -> bool:
+    return bool(_PEFT_NAME.fullmatch(tensor.name) or _GGUF_NAME.fullmatch(tensor.name))
+
+
 def open_lora(path: Path) -> LoraFile:
     try:
         return _open_peft(path) if path.is_dir() else _open_gguf(path)

@@ -6,9 +6,12 @@ import pytest
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.checkpoints.lora import open_lora
 from shoal.cluster.data import transfer
 from shoal.cluster.data.transfer import ModelFiles, Transfer
+from shoal.models.adapters import with_adapters
 from shoal.models.build import build_model
+from tests.support.adapters import write_adapter
 from tests.support.models import write_gguf
 from tests.support.tiny_models.retrieval import write_retriever
 
@@ -84,3 +87,21 @@ def test_a_file_that_is_replaced_or_deleted_is_no_longer_served(fetch, tmp_path)
         transfer.digest(tensor, files.identities[fetch.path])
     original.replace(fetch.path)
     files.check()
+
+
+def test_adapters_of_one_shape_stay_apart_and_a_retrained_one_is_fetched_without_its_base(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
+    checkpoint, folders = open_checkpoint(tiny), [write_adapter(tmp_path / str(n), tiny, seed=n) for n in range(2)]
+
+    def fetched_bytes():
+        model = with_adapters(build_model(checkpoint), checkpoint, {each.name: open_lora(each) for each in folders})
+        head, layers = FakeHead(), range(1, 2)
+        copied = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None).run(head)
+        for copy, original in zip(copied.tensors(layers), model.tensors(layers), strict=True):
+            np.testing.assert_array_equal(copy.dense(), original.dense())
+        return head.sent
+
+    fetched_bytes()
+    write_adapter(folders[1], tiny, seed=2)
+    assert 0 < fetched_bytes() < (folders[1] / "adapter_model.safetensors").stat().st_size
+    assert len(list(tmp_path.glob("home/layers/1/*/*"))) == 3

@@ -1,7 +1,8 @@
 """Fetches the tensors of one stage to its node, from the head or from the hub.
 
 Tensors from the head are saved unconverted, one to a file, in SHOAL_HOME/layers/1/MODEL/VERSION/. The 1 is the
-version of this layout. A file has its final name only once its SHA-256 has matched the head's.
+version of this layout, and each of a model's adapters counts as a MODEL of its own. A file has its final name only once
+its SHA-256 has matched the head's.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from filelock import FileLock
 
 from shoal import _host
 from shoal._errors import CheckpointError
+from shoal.checkpoints.lora import is_lora_tensor
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor
 from shoal.cluster.data.identity import FileIdentity
@@ -37,7 +39,7 @@ class ModelFiles:
     """Identifies a model's weight files, and says which of them a node downloads from the hub."""
 
     name: str
-    version: str  # changes when any file does
+    version: str  # changes when any file does, but an adapter's
     identities: Mapping[Path, FileIdentity]  # but for files in the hub's cache, whose paths name their revision
     from_hub: frozenset[Path] = frozenset()  # files that the head neither has nor needs
 
@@ -46,8 +48,14 @@ class ModelFiles:
         """The files as they are now."""
         paths = sorted({tensor.path for tensor in stored_tensors(model)})
         own = {path: FileIdentity.of(path) for path in paths if not hub.is_cached_path(path)}
-        version = _short_hash([(str(p), own[p].size, own[p].modified) if p in own else str(p) for p in paths])
-        return ModelFiles(name, version, own)
+        adapters = {tensor.path for tensor in stored_tensors(model) if is_lora_tensor(tensor)}
+        return ModelFiles(name, _version([path for path in paths if path not in adapters], own), own)
+
+    def folder_of(self, tensor: FileTensor) -> Path:
+        """MODEL/VERSION. Adapters' files often have one name and size, and a new one must not outdate the base."""
+        if is_lora_tensor(tensor):
+            return Path(_short_hash((self.name, str(tensor.path))), _version([tensor.path], self.identities))
+        return Path(_short_hash(self.name), self.version)
 
     def placed(self, model: Model, head_layers: range | None) -> "ModelFiles":
         needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
@@ -110,7 +118,7 @@ class Transfer:
         return local
 
     def _copy(self, tensor: FileTensor, head: TensorSource) -> Path:
-        folder = _host.home() / "layers" / "1" / _short_hash(self._files.name) / self._files.version
+        folder = _host.home() / "layers" / "1" / self._files.folder_of(tensor)
         # An embedder's dense layers lie in folders of their own, in files of one name and size.
         module = tensor.path.parent.name if tensor.path.parent.name.endswith("_Dense") else ""
         path = folder / _short_hash((module + tensor.path.name, tensor.offset, tensor.size))
@@ -147,6 +155,10 @@ class Transfer:
             os.fsync(file.fileno())
         self.done_bytes = before
         return sha256.hexdigest()
+
+
+def _version(paths: Iterable[Path], own: Mapping[Path, FileIdentity]) -> str:
+    return _short_hash([(str(p), own[p].size, own[p].modified) if p in own else str(p) for p in paths])
 
 
 def _short_hash(value: object) -> str:

@@ -188,8 +188,6 @@ class Registry:
 
     def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
         assert self.cluster
-        if model.adapters:
-            raise ShoalError(f"a cluster can't run {name} with LoRA adapters; leave out --lora or --cluster")
         while True:
             try:
                 return self.cluster.deploy(name, model, sizing)
