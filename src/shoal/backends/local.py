@@ -23,33 +23,14 @@ class LocalExecutor:
         self.stage, self.disk = stage, disk
         self._sampler = Sampler(vocabulary)
 
-    def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]:
+    def submit(self, spans: Sequence[Span], hidden: Floats | None = None) -> Future[list[SpanResult]]:
+        """`hidden` is for an MTP head, which takes a row with each token."""
         future: Future[list[SpanResult]] = Future()
         try:
-            future.set_result(read_out(self.stage, self._sampler, spans, self.stage.forward(spans, None)))
+            future.set_result(read_out(self.stage, self._sampler, spans, self.stage.forward(spans, hidden)))
         except Exception as error:
             future.set_exception(error)
         return future
-
-    def submit_keeping(
-        self, spans: Sequence[Span], counts: Sequence[int], hidden: Floats | None = None
-    ) -> tuple[Future[list[SpanResult]], list[Floats]]:
-        """Also gives the last layer's rows for so many of each span's last tokens, unless the step fails."""
-        future: Future[list[SpanResult]] = Future()
-        read = [span.readout.rows if span.readout else 0 for span in spans]
-        computed = list(map(max, read, counts))
-        wider = [
-            replace(span, readout=Readout(SamplingParams(), samples=rows)) if rows > own else span
-            for span, rows, own in zip(spans, computed, read, strict=True)
-        ]
-        try:
-            parts = np.split(self.stage.forward(wider, hidden), np.cumsum(computed[:-1], dtype=int))
-            rows = np.concatenate([part[len(part) - own :] for part, own in zip(parts, read, strict=True)])
-            future.set_result(read_out(self.stage, self._sampler, spans, rows))
-        except Exception as error:
-            future.set_exception(error)
-            return future, []
-        return future, [part[len(part) - count :] for part, count in zip(parts, counts, strict=True)]
 
     def watch(self, watcher: Watcher) -> None:
         watcher([self], None)

@@ -43,7 +43,6 @@ class Router:
         for sequence in orphans:
             if choices[sequence][0].replicas.pop(sequence.group, None):
                 replica.scheduler.cancel(sequence.group)
-            sequence.keys = []  # the next replica's pages may have another size
         self._unrouted += orphans
 
     def route(self) -> None:

@@ -40,11 +40,12 @@ class Stepper:
         only_decodes = all(each.sequence.generated and not each.sequence.uncomputed for each in plan)
         # Besides its last token, a decode has any accepted drafts that a recurrent state has yet to take in.
         only_decodes &= sum(each.count - 1 for each in plan) <= MAX_STEP_DRAFTS
+        running = max(self._stats.running, len(scheduler.running))
         threshold = replica.pacer.draft_threshold(len(plan)) if only_decodes else 1.0
         drafts: Mapping[Sequence, Draft] = {}
         if threshold < 1:
             verifying = partial(replica.pacer.verifying_seconds, len(plan))
-            price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)), verifying)
+            price = DraftPrice(threshold, replica.pacer.decode_seconds(len(plan)), verifying, running)
             self._requests.wake_readers()  # a draft model's steps must not delay them
             drafts = self._drafter.propose([each.sequence for each in plan], price)
             began = time.perf_counter()  # a draft model's time is no part of the step's
@@ -57,7 +58,8 @@ class Stepper:
                     draft = drafts.get(scheduled.sequence)
                     tokens = choice.usable_drafts(draft.tokens) if draft else []
                     tokens = tokens and tokens[: scheduler.reserve_drafts(scheduled.sequence, len(tokens))]
-                    spans[scheduled.sequence] = choice.span(scheduled, tokens)
+                    span = choice.span(scheduled, tokens)
+                    spans[scheduled.sequence] = self._drafter.annotate(scheduled.sequence, span, running)
                 except Exception as error:
                     self._requests.fail(handle, error)
         if plan := [each for each in plan if each.is_current]:
@@ -68,8 +70,8 @@ class Stepper:
             self._stats.drafted_tokens += token_count - sum(each.count for each in plan)
             # Readers woken now work beside the kernels. Any sooner, they would take the GIL from the planning above.
             self._requests.wake_readers()
-            future = self._drafter.submit(replica.executor, {each.sequence: spans[each.sequence] for each in plan})
-            replica.in_flight.append(PendingStep(plan, drafts, token_count, cost, began, future))
+            future = replica.executor.submit(batch)
+            replica.in_flight.append(PendingStep(plan, batch, drafts, token_count, cost, began, future))
             if not future.done():
                 future.add_done_callback(lambda _: self._on_result())
         return True
@@ -83,10 +85,12 @@ class Stepper:
         seconds, replica.last_step_end = now - max(step.began, replica.last_step_end), now
         replica.pacer.observe(seconds, step.cost, spans=len(step.plan), tokens=step.tokens, drafted=bool(step.drafts))
         self._stats.steps, self._stats.step_seconds = self._stats.steps + 1, seconds
-        for scheduled, result in zip(step.plan, step.future.result(), strict=True):
+        for scheduled, span, result in zip(step.plan, step.spans, step.future.result(), strict=True):
             if scheduled.is_current:
                 handle, _ = self._requests.choices[scheduled.sequence]
                 try:
+                    if result.hidden is not None:
+                        self._drafter.read_hidden(scheduled.sequence, span, result)
                     self._advance(replica, scheduled, step.drafts.get(scheduled.sequence), result, now)
                 except Exception as error:
                     self._requests.fail(handle, error)

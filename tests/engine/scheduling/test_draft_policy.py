@@ -30,7 +30,7 @@ def test_a_size_that_stalled_once_gets_another_try(tiny):
 
 @pytest.mark.parametrize(("chances", "verified"), [([0.9, 0.8, 0.7], 3), ([0.9, 0.2, 0.1], 1), ([0.1], 0), ([], 0)])
 def test_only_drafts_that_pay_are_verified(chances, verified):
-    least = least_chance(chances, STEPS[0], DraftPrice(0.5, STEPS[0], lambda drafts: STEPS[drafts] - STEPS[0]))
+    least = least_chance(chances, STEPS[0], DraftPrice(0.5, STEPS[0], lambda drafts: STEPS[drafts] - STEPS[0], 1))
     assert sum(chance >= least for chance in chances) == verified
 
 

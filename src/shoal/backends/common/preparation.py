@@ -17,8 +17,10 @@ class Preparation:
     refusal: str | None = None  # why this back end can't run the model
 
 
-def kv_refusal(model: Model, backend: str) -> str | None:
-    """For a back end whose KV is always floats."""
+def cpu_only_refusal(model: Model, backend: str) -> str | None:
+    """For the options that only the CPU back end has."""
+    if model.adapters:
+        return f"the {backend} back end has no LoRA adapters"
     is_quantised = any(layer.heads and layer.heads.kv_type != "f16" for layer in model.layers)
     return f"the {backend} back end has no --kv-type q8_0" if is_quantised else None
 

@@ -48,10 +48,11 @@ class Readout:
     pooling: Pool | Classify | None = None  # the rows, as many as `samples`, become one embedding or score instead
     position_offset: int = 0  # added to a position for its random number, where a draft model skips the first tokens
     second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
+    hidden_rows: int = 0  # the result also has the last layer's rows for so many of the span's last tokens
 
     @property
     def rows(self) -> int:
-        return len(self.targets) + self.samples
+        return max(len(self.targets) + self.samples, self.hidden_rows)
 
     @property
     def is_plain(self) -> bool:
@@ -118,3 +119,4 @@ class SpanResult:
     scores: Sequence[Logprob] = ()  # of the readout's targets
     error: str | None = None  # this span alone failed
     embedding: bytes | None = None  # little-endian float32; from a reranker, its one score
+    hidden: Floats | None = None  # [the readout's `hidden_rows`, width], before the final norm

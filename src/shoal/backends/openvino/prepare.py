@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shoal.backends.common import affine
-from shoal.backends.common.preparation import Preparation, float_bytes, kv_refusal
+from shoal.backends.common.preparation import Preparation, float_bytes, cpu_only_refusal
 from shoal.backends.common.sizing import PAGE
 from shoal.models.experts import experts_of
 from shoal.models.mixers import GatedDelta, LatentAttention, Mamba2, ShortConv
@@ -20,7 +20,7 @@ _MIXERS: dict[type, str] = {
 def prepare(model: Model, device: str) -> Preparation:
     parts = " or ".join(dict.fromkeys(_unsupported_parts(model)))
     refusal = f"the openvino back end can't run {model.spec.architecture}'s {parts}" if parts else None
-    refusal = refusal or kv_refusal(model, "openvino")
+    refusal = refusal or cpu_only_refusal(model, "openvino")
     # OpenVINO keeps the graph's weights beside its own rearranged copy.
     weights = 2 * sum(affine.held_bytes(tensor, float_bytes(device)) for tensor in model.tensors())
     is_paged = model.spec.causal and not device.startswith("NPU")

@@ -1,6 +1,7 @@
 """Turns the last stage's rows into each span's result. Logits exist only a slice at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import cast
 
@@ -28,6 +29,8 @@ _LogitRow = tuple[Floats, int | None]  # with its token, if the stage's threads 
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
+    if any(span.readout and span.readout.hidden_rows for span in spans):
+        return _read_with_hidden(stage, sampler, spans, rows)
     pooled = {index: span.readout for index, span in enumerate(spans) if span.readout and span.readout.pooling}
     if not pooled:
         return _read_tokens(stage, sampler, spans, rows)
@@ -38,6 +41,20 @@ def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats
     rest = [span for index, span in enumerate(spans) if index not in pooled]
     others = iter(_read_tokens(stage, sampler, rest, rows[~is_pooled]))
     return [next(vectors if index in pooled else others) for index in range(len(spans))]
+
+
+def _read_with_hidden(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
+    plain, read, hidden, end = list[Span](), list[int](), list[Floats | None](), 0
+    for span in spans:
+        count = span.readout.hidden_rows if span.readout else 0
+        if span.readout:
+            end, own = end + span.readout.rows, replace(span.readout, hidden_rows=0)
+            read += range(end - own.rows, end)
+            span = replace(span, readout=own if own.rows else None)
+        plain.append(span)
+        hidden.append(rows[end - count : end] if count else None)
+    results = read_out(stage, sampler, plain, rows[read])
+    return [replace(result, hidden=each) for result, each in zip(results, hidden, strict=True)]
 
 
 def _read_tokens(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:

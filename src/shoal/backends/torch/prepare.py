@@ -1,6 +1,6 @@
 """PyTorch runs every model, and holds the weights as floats."""
 
-from shoal.backends.common.preparation import Preparation, float_bytes, kv_refusal
+from shoal.backends.common.preparation import Preparation, float_bytes, cpu_only_refusal
 from shoal.models.spec import Model
 
 
@@ -10,4 +10,4 @@ def prepare(model: Model, device: str) -> Preparation:
     if model.layer_embeddings:  # this table, up to half of a model, stays on the host as it is stored
         table = model.layer_embeddings.table
         weights += table.size * (device == "cpu") - table.rows * table.columns * width
-    return Preparation(weights, kv_scale=width // 2, refusal=kv_refusal(model, "torch"))
+    return Preparation(weights, kv_scale=width // 2, refusal=cpu_only_refusal(model, "torch"))

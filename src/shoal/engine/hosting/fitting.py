@@ -69,8 +69,7 @@ def fit(name: str, model: Model, sizing: Sizing, runtime: Runtime, reserve: Rese
     """The capacity that this machine can give a model. Raises if the back end can't run it, or memory is short."""
     memory, on_device = MemoryNeeds.of(model, sizing, runtime), runtime.device_memory()
     needs, cost = memory.prepared, memory.cost
-    lacks_adapters = model.adapters and runtime.name != "cpu"
-    if refusal := f"the {runtime.name} back end has no LoRA adapters" if lacks_adapters else needs.refusal:
+    if refusal := needs.refusal:
         if runtime.can_fall_back:
             raise _UnsuitedError(refusal)
         raise CheckpointError(f"{refusal}; use --backend cpu")

@@ -67,7 +67,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         drafts = dict(self._ngrams.propose(sequences, price))
-        if len(sequences) > SLOTS:
+        if price.running > SLOTS:
             return drafts
         # A long copy is better left to the n-grams.
         wanted = [each for each in sequences if each not in drafts or len(drafts[each].tokens) < 3]

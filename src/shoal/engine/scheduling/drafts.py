@@ -29,6 +29,7 @@ class DraftPrice:
     threshold: float  # the chance of acceptance from which a token is worth verifying
     step_seconds: float  # of the step without drafts
     verifying_seconds: Callable[[int], float]  # that so many drafts add to it
+    running: int  # the model's sequences, with those in a cluster's other steps and replicas
 
 
 class Drafter:
@@ -38,9 +39,12 @@ class Drafter:
         """For a step of decodes."""
         return {}
 
-    def submit(self, executor: Executor, spans: Mapping[Sequence, Span]) -> Future[list[SpanResult]]:
-        """Each of the target's steps goes through here, for a drafter that reads its hidden states."""
-        return executor.submit(list(spans.values()))
+    def annotate(self, sequence: Sequence, span: Span, running: int) -> Span:
+        """Each of the target's spans goes through here, for a drafter that asks for its hidden states."""
+        return span
+
+    def read_hidden(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
+        """Is given each result that has some."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,11 @@ own output stands in for that state.
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.contract import Executor, Span, SpanResult
+from shoal.backends.contract import Readout, SamplingParams, Span, SpanResult
 from shoal.backends.local import LocalExecutor
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.scheduling.draft_model import KEPT, SLOTS, ModelDrafter, Proposal
@@ -55,23 +56,16 @@ class MtpDrafter(ModelDrafter):
         self._states: dict[Sequence, _HiddenStates] = {}  # the least recently written first
         self._outputs: dict[int, Floats] = {}  # the head's latest row, by slot
 
-    def submit(self, executor: Executor, spans: Mapping[Sequence, Span]) -> Future[list[SpanResult]]:
-        """Keeps the hidden states of each sequence's last tokens, unless the batch is too large for drafts."""
-        if len(spans) > SLOTS or not isinstance(executor, LocalExecutor):
-            return super().submit(executor, spans)
-        ends = [span.start + len(span.tokens) for span in spans.values()]
-        counts = [
-            max(0, min(len(span.tokens), end - (len(sequence.tokens) - KEPT), KEPT))
-            for (sequence, span), end in zip(spans.items(), ends, strict=True)
-        ]
-        step, kept = executor.submit_keeping(list(spans.values()), counts)
-        if step.exception():
-            return step
-        for (sequence, span), end, rows, result in zip(spans.items(), ends, kept, step.result(), strict=True):
-            rejected = span.readout.samples - len(result.tokens) if span.readout and result.tokens else 0
-            if len(rows) > rejected:
-                self._states_of(sequence, rows.shape[1]).write(end - len(rows), rows[: len(rows) - rejected])
-        return step
+    def annotate(self, sequence: Sequence, span: Span, running: int) -> Span:
+        """Asks for the hidden states of a sequence's last tokens, unless the batch is too large for drafts."""
+        count = min(len(span.tokens), span.start + len(span.tokens) - (len(sequence.tokens) - KEPT), KEPT)
+        return _with_hidden_rows(span, count) if count > 0 and running <= SLOTS else span
+
+    def read_hidden(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
+        rejected = span.readout.samples - len(result.tokens) if span.readout and result.tokens else 0
+        if (rows := result.hidden) is not None and len(rows) > rejected:
+            start = span.start + len(span.tokens) - len(rows)
+            self._states_of(sequence, rows.shape[1]).write(start, rows[: len(rows) - rejected])
 
     def _states_of(self, sequence: Sequence, width: int) -> _HiddenStates:
         states = self._states.pop(sequence) if sequence in self._states else _HiddenStates(width)
@@ -93,6 +87,11 @@ class MtpDrafter(ModelDrafter):
             )
             for each, span in zip(proposals, spans, strict=True)
         ]
-        step, kept = self._head.submit_keeping(spans, [1] * len(spans), np.concatenate(hidden))
-        self._outputs = {each.slot.number: rows for each, rows in zip(proposals, kept, strict=False)}
+        step = self._head.submit([_with_hidden_rows(span, 1) for span in spans], np.concatenate(hidden))
+        results = zip(proposals, () if step.exception() else step.result(), strict=False)
+        self._outputs = {each.slot.number: result.hidden for each, result in results if result.hidden is not None}
         return step
+
+
+def _with_hidden_rows(span: Span, count: int) -> Span:
+    return replace(span, readout=replace(span.readout or Readout(SamplingParams(), samples=0), hidden_rows=count))

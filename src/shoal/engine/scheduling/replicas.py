@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from shoal.backends.contract import Executor, SpanResult
+from shoal.backends.contract import CacheEntry, DiskTier, Executor, Span, SpanResult
 from shoal.engine.scheduling.drafts import Draft
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -21,6 +21,7 @@ _EFFICIENT_STEP_TOKENS = 8  # a smaller step costs nearly as much
 @dataclass(frozen=True, slots=True)
 class PendingStep:
     plan: list[ScheduledSpan]
+    spans: list[Span]
     drafts: Mapping[Sequence, Draft]
     tokens: int
     cost: float
@@ -31,7 +32,8 @@ class PendingStep:
 class Replica:
     def __init__(self, executor: Executor, pacer: Pacer, parallel: int) -> None:
         self.executor, self.pacer = executor, pacer
-        self.scheduler = Scheduler(executor.layout, parallel, executor.depth, getattr(executor, "disk", None))
+        self._disk: DiskTier | None = getattr(executor, "disk", None)
+        self.scheduler = Scheduler(executor.layout, parallel, executor.depth, self._disk)
         self.kv_tokens = executor.layout.groups[0].pages * executor.layout.page_size
         self.in_flight: deque[PendingStep] = deque()
         self.last_step_end = 0.0
@@ -51,6 +53,11 @@ class Replica:
         )
         return len(self.in_flight) < self.scheduler.depth
 
+    def has_saved(self, sequence: Sequence, tokens: int) -> bool:
+        """Whether its disk tier has the last full page of so many of a sequence's tokens."""
+        size = self.scheduler.page_size
+        return self._disk is not None and self._disk.holds(CacheEntry(0, sequence.key(tokens // size - 1, size)))
+
     def set_backlog(self, sequence: Sequence, tokens: int) -> None:
         """Set a sequence's share of the backlog."""
         self.backlog += tokens - self._backlogs.pop(sequence, 0)
@@ -59,14 +66,15 @@ class Replica:
 
 
 def assign_replica(replicas: Items[Replica], sequence: Sequence, remaining: int) -> Replica:
-    """Choose the replica that should finish a sequence soonest, by its backlog and the prefixes that it has seen."""
+    """Choose the replica that should finish a sequence soonest, by its backlog and the prefixes that it has."""
     length, answer = len(sequence.tokens), min(remaining, EXPECTED_ANSWER_TOKENS)
     # Prefixes of 16, 24, 32, 48 ... tokens: few enough to hash for every prompt, and close enough for an estimate.
     sizes = [size << power for power in range(length.bit_length()) for size in (16, 24) if size << power < length]
     hashes = {size: hash(sequence.tokens[:size].tobytes()) for size in sizes} if len(replicas) > 1 else {}
 
     def cost(replica: Replica) -> int:
-        return length + answer - max((size for size, key in hashes.items() if key in replica.prefixes), default=0)
+        known = (size for size, key in hashes.items() if key in replica.prefixes or replica.has_saved(sequence, size))
+        return length + answer - max(known, default=0)
 
     def rank(replica: Replica) -> tuple[int, float]:
         return max(0, length + remaining - replica.kv_tokens), (
@@ -75,6 +83,7 @@ def assign_replica(replicas: Items[Replica], sequence: Sequence, remaining: int)
 
     best = min(replicas, key=rank)
     best.set_backlog(sequence, cost(best))
+    sequence.keys = []  # they may be of another replica's pages, which have another size
     for key in hashes.values():
         best.prefixes[key] = None
         best.prefixes.move_to_end(key)
