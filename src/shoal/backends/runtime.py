@@ -1,11 +1,13 @@
 """A back end on a device, ready to open stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shoal._errors import CheckpointError
+from shoal.backends.collective import Collective
 from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import CacheLayout, Span, Stage
@@ -52,11 +54,17 @@ class Runtime(ABC):
             pages=layout.groups[0].pages * capacity.page_size // PAGE,
             page_size=prepared.page_size or capacity.page_size,
         )
-        try:
+        with _reading_weights():
             stage = self._open(model, layers, own, beside)
-        except OSError as error:
-            raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
         return stage if own.page_size == capacity.page_size else _SmallerPages(stage, layout)
+
+    def open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
+        """One rank of a tensor split, from a `ShardedModel`. Every rank must get the same calls, and gives the same."""
+        with _reading_weights():
+            return self._open_shard(model, capacity, collective)
+
+    def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
+        raise CheckpointError(f"the {self.name} back end has no tensor split; use --backend cpu, or another --split")
 
     def open_tower(self, model: Model) -> VisionTower | None:
         if not (model.vision and model.spec.pictures):
@@ -66,6 +74,14 @@ class Runtime(ABC):
             capacity = Capacity(pages_for(rows), rows, rows)
             stages.append(self.open(model.vision, range(index, index + 1), capacity, stages[0] if stages else None))
         return VisionTower(stages, model.vision, model.spec.pictures)
+
+
+@contextmanager
+def _reading_weights() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
 
 
 class _SmallerPages:

@@ -9,14 +9,14 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.tensor import DerivedTensor, Tensor
+from shoal.checkpoints.tensor import RowwiseTensor, Tensor
 
 _STACKED_EXPERTS = re.compile(r"(?P<module>.+\.(?P<kind>mlp|block_sparse_moe))\.switch_mlp\.(?P<role>\w+)\.weight")
 _MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 @dataclass(frozen=True, eq=False)
-class _MlxQuantisedTensor(DerivedTensor):
+class _MlxQuantisedTensor(RowwiseTensor):
     """Codes of up to four bits are repacked as Q4_1. Wider ones are requantised to Q8_0."""
 
     bits: int  # in each code; `sources` are the packed codes, the scales and the biases

@@ -9,7 +9,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.tensor import DerivedTensor, Tensor, refuse_nan
+from shoal.checkpoints.tensor import DerivedTensor, RowwiseTensor, Tensor, refuse_nan
 
 # For FP8 activations and caches, which Shoal doesn't narrow.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -43,9 +43,13 @@ class _Fp8Tensor(DerivedTensor):
         values *= factors.repeat(self.block[1], axis=1)[scale_rows - first, : self.columns]
         return values.view(np.uint8)
 
+    def source_rows(self, start: int, stop: int) -> list[tuple[Tensor, int, int]]:
+        codes, scales = self.sources
+        return [(codes, start, stop), (scales, 0, scales.rows)]
+
 
 @dataclass(frozen=True, eq=False)
-class _Mxfp4Tensor(DerivedTensor):
+class _Mxfp4Tensor(RowwiseTensor):
     """The same codes and exponents in GGUF's blocks, where a byte holds codes i and i + 16 and not two neighbours."""
 
     def read(self, start: int, stop: int) -> Bytes:

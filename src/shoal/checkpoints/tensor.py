@@ -54,6 +54,10 @@ class Tensor(ABC):
     def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
         """The same tensor, reading from a file tensor's copy wherever `copies` has one."""
 
+    @abstractmethod
+    def stored_rows(self, start: int, stop: int) -> Iterator[tuple["FileTensor", range]]:
+        """The rows in files that reading these rows, or any of them, may read."""
+
     def row_chunks(self) -> Iterator[tuple[slice, Bytes]]:
         """All rows, a few at a time, so that no conversion needs much memory."""
         step = max(1, _CHUNK_VALUES // self.columns)
@@ -80,6 +84,12 @@ class Tensor(ABC):
 
     def row_slice(self, first: int, rows: int, step: int = 1) -> "Tensor":
         return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first, step)
+
+    def take_runs(self, runs: Sequence[range]) -> "Tensor":
+        """These runs of rows, end to end."""
+        parts = tuple(self.row_slice(run.start, len(run)) for run in runs)
+        shape = sum(map(len, runs)), self.columns
+        return parts[0] if len(parts) == 1 else _StackedRows(self.name, self.format, shape, parts)
 
     def transposed(self) -> "Tensor":
         """The last two axes swapped. Blocks run along rows, so a quantised tensor becomes float32."""
@@ -114,6 +124,9 @@ class FileTensor(Tensor):
 
     def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
         return copies.get(self, self)
+
+    def stored_rows(self, start: int, stop: int) -> Iterator[tuple["FileTensor", range]]:
+        yield self, range(start, stop)
 
 
 def refuse_nan(rows: Bytes, format: str, where: str) -> None:
@@ -170,6 +183,21 @@ class DerivedTensor(Tensor):
     def relocated(self, copies: Mapping[FileTensor, FileTensor]) -> Tensor:
         return replace(self, sources=tuple(source.relocated(copies) for source in self.sources))
 
+    def stored_rows(self, start: int, stop: int) -> Iterator[tuple[FileTensor, range]]:
+        return (rows for source, *own in self.source_rows(start, stop) for rows in source.stored_rows(*own))
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        """Each source with the rows that `read` needs of it."""
+        return [(source, 0, source.rows) for source in self.sources]
+
+
+@dataclass(frozen=True, eq=False)
+class RowwiseTensor(DerivedTensor):
+    """Each row is made from the same row of its sources."""
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        return [(source, start, stop) for source in self.sources]
+
 
 @dataclass(frozen=True, eq=False)
 class _ConstantTensor(DerivedTensor):
@@ -180,7 +208,7 @@ class _ConstantTensor(DerivedTensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _QuantisedTensor(DerivedTensor):
+class _QuantisedTensor(RowwiseTensor):
     def read(self, start: int, stop: int) -> Bytes:
         (source,) = self.sources
         return blocks.quantise(blocks.dequantise(source.read(start, stop), source.format), self.format)
@@ -196,6 +224,10 @@ class _TakenRows(DerivedTensor):
         rows: Bytes = self.sources[0].read(first, int(wanted.max()) + 1)[wanted - first]
         return rows
 
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        wanted = self.indices[start:stop]
+        return [(self.sources[0], int(wanted.min()), int(wanted.max()) + 1)]
+
 
 @dataclass(frozen=True, eq=False)
 class _RowSlice(DerivedTensor):
@@ -203,8 +235,23 @@ class _RowSlice(DerivedTensor):
     step: int
 
     def read(self, start: int, stop: int) -> Bytes:
-        rows = self.sources[0].read(self.first + start * self.step, self.first + (stop - 1) * self.step + 1)
-        return np.ascontiguousarray(rows[:: self.step])
+        ((source, first, last),) = self.source_rows(start, stop)
+        return np.ascontiguousarray(source.read(first, last)[:: self.step])
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        return [(self.sources[0], self.first + start * self.step, self.first + (stop - 1) * self.step + 1)]
+
+
+@dataclass(frozen=True, eq=False)
+class _StackedRows(DerivedTensor):
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.concatenate([source.read(first, last) for source, first, last in self.source_rows(start, stop)])
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        for source in self.sources:
+            if start < source.rows and stop > 0:
+                yield source, max(start, 0), min(stop, source.rows)
+            start, stop = start - source.rows, stop - source.rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,6 +267,10 @@ class _TransposedTensor(DerivedTensor):
                 values = chunk if source.format == self.format else blocks.dequantise(chunk, source.format)
                 result[first - start : last - start, span] = values.view(result.dtype)[:, first - top : last - top].T
         return result.view(np.uint8)
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        height = self.shape[-2]
+        return [(self.sources[0], start // height * self.columns, -(-stop // height) * self.columns)]
 
 
 @dataclass(frozen=True, eq=False)

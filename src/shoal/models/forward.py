@@ -8,6 +8,7 @@ from shoal.models.mixers import Attention, GatedDelta, LatentAttention, Mamba2, 
 from shoal.models.ops import Array, Ops
 from shoal.models.primitives import Linear, Mlp, Norm
 from shoal.models.readouts import DenseHead
+from shoal.models.shares import SplitLinear
 from shoal.models.spec import LayerEmbeddings, LayerInput, Model
 
 
@@ -178,6 +179,8 @@ def _feed_forward(ops: Ops[Array], x: Array, part: FeedForward, residual: Array 
 def _experts(ops: Ops[Array], x: Array, router_input: Array, part: Experts, residual: Array | None) -> Array:
     if part.shared and part.shared_gate:
         shared = ops.gate(ops.mlp(x, part.shared, None), ops.linear(x, part.shared_gate, None), "sigmoid")
+        if residual is not None and isinstance(down := part.shared.down, SplitLinear):
+            residual = ops.columns(residual, down.own.start, len(down.own))
         residual = shared if residual is None else ops.add(shared, residual)
     elif part.shared:
         residual = ops.mlp(x, part.shared, residual)

@@ -10,10 +10,10 @@ _SUPER_BLOCK = 8
 
 
 def prepare(model: Model, device: str) -> Preparation:
-    return Preparation(sum(map(_held_bytes, model.tensors())), page_size=PAGE)
+    return Preparation(sum(map(held_bytes, model.tensors())), page_size=PAGE)
 
 
-def _held_bytes(tensor: Tensor) -> int:
+def held_bytes(tensor: Tensor) -> int:
     if tensor.format not in FORMATS or len(tensor.shape) == 1:
         return tensor.size
     format = FORMATS[tensor.format]

@@ -1,6 +1,7 @@
 """The CPU back end's entry point."""
 
 from shoal._errors import RequestError
+from shoal.backends.collective import Collective
 from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
@@ -25,6 +26,9 @@ class _CpuRuntime(Runtime):
 
     def prepare(self, model: Model) -> Preparation:
         return prepare(model, self.device)
+
+    def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
+        return CpuStage(model, range(model.spec.layers), capacity, threads=self.threads, collective=collective)
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         return CpuStage(

@@ -4,19 +4,23 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 
+from shoal.backends.collective import Collective
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import LOGIT_ROWS, KernelTasks, Span
 from shoal.backends.cpu.batch import Batch, RowCount
+from shoal.backends.cpu.exchange import Exchange
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recording.recorder import Recorder
+from shoal.backends.cpu.recording.shard import ShardRecorder
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import Target, host_targets
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, head_width, input_width
+from shoal.models.shares import ShardedModel
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -48,11 +52,12 @@ class CpuStage:
         threads: int,
         target: Target | None = None,
         beside: "CpuStage | None" = None,
+        collective: Collective | None = None,
     ) -> None:
         """Every format in `model` must have a kernel.
 
         A stage `beside` another shares its threads, working memory and any matrix that both have. The two must never
-        run at the same time.
+        run at the same time. A `ShardedModel` needs all its layers and a `collective`.
         """
         self.target = target or host_targets()[0]
         compiler, is_last = Compiler(self.target), layers.stop == model.spec.layers
@@ -63,7 +68,12 @@ class CpuStage:
         self.layout = self._batch.layout
         self._program: Program = beside._program if beside else Program()
         self._weights: Weights = Weights(model.tensors(layers), beside._weights if beside else None)
-        ops = Recorder(compiler, self._program, self._weights, self._batch)
+        self._exchange = Exchange(collective) if collective else None
+        if isinstance(model, ShardedModel):
+            assert self._exchange and len(layers) == model.spec.layers
+            ops: Recorder = ShardRecorder(compiler, self._program, self._weights, self._batch, model, self._exchange)
+        else:
+            ops = Recorder(compiler, self._program, self._weights, self._batch)
 
         hidden = ops.buffer(self._batch.all_rows, width) if (width := input_width(model, layers)) else None
         self._hidden = hidden.view() if hidden else None
@@ -86,7 +96,7 @@ class CpuStage:
             if hidden is None or hidden.shape != self._hidden[:tokens].shape:
                 raise ValueError("this stage needs the previous stage's row for each token")
             self._hidden[:tokens] = hidden
-        self._pool.run(self._forward_calls)
+        self._run(self._forward_calls)
         return self._result[: read if self._returns_read_rows else tokens].copy()
 
     def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
@@ -95,7 +105,7 @@ class CpuStage:
         self._head_rows.set(len(rows))
         self._batch.load_adapters(self._head_rows, adapters or [None] * len(rows))
         self._head_input[: len(rows)] = rows
-        self._pool.run(self._head_calls)
+        self._run(self._head_calls)
         return self._logits[: len(rows)]
 
     def run_kernels(self, calls: Sequence[KernelTasks]) -> None:
@@ -109,6 +119,11 @@ class CpuStage:
         for part in self._entry_parts(pool, index):
             part[:], data = data[: len(part)], data[len(part) :]
 
+    def _run(self, calls: int) -> None:
+        self._pool.run(calls)
+        if self._exchange:
+            self._exchange.check()
+
     def _entry_parts(self, pool: int, index: int) -> list[Bytes]:
         if pool == len(self.layout.groups):
             return self._batch.states.parts(index)
@@ -117,4 +132,4 @@ class CpuStage:
     def close(self) -> None:
         self._pool.close()
         # The memory goes back now, even if a finished request still refers to this stage.
-        del self._weights, self._batch, self._program
+        del self._weights, self._batch, self._program, self._exchange

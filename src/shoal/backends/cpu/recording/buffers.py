@@ -18,6 +18,10 @@ from shoal.models.primitives import Norm
 GRAIN_VALUES = 2 << 10  # about a microsecond, which is the least work that is worth moving to another core
 
 
+def row_stride(width: int) -> int:
+    return 4 * BLOCK * blocks_in(width) + 64  # the extra cache line spreads a column over the cache's sets
+
+
 @dataclass(frozen=True)
 class Buffer:
     """A range of columns of float32 rows. `norm` is a pending RMS norm, to be fused into the kernel that reads them.
@@ -52,7 +56,7 @@ class BufferRecorder:
         self._batch = batch
 
     def buffer(self, count: RowCount, width: int) -> Buffer:
-        stride = 4 * BLOCK * blocks_in(width) + 64  # the extra cache line spreads a column over the cache's sets
+        stride = row_stride(width)
         return Buffer(self._program.allocate(count.capacity * stride), count, stride, width)
 
     def materialise(self, x: Buffer) -> Buffer:

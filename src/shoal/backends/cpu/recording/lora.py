@@ -15,6 +15,7 @@ from shoal.backends.cpu.program import Allocation
 from shoal.backends.cpu.recording.buffers import BufferRecorder
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.primitives import Linear
+from shoal.models.shares import SplitLowRank
 
 
 class LoraRecorder(BufferRecorder):
@@ -34,8 +35,9 @@ class LoraRecorder(BufferRecorder):
             expands.append(np.zeros((blocks_in(linear.weight.rows), adapters, len(lora.Expand._fields)), np.int64))
             for index, update in enumerate(linear.updates):
                 if update:
-                    a, a_scale = _panels(update.a, PANEL, BLOCK)
-                    b, b_scale = _panels(update.b, BLOCK, 1)
+                    a_scale = _scale(update.a)
+                    b_scale = _scale(update.whole_b if isinstance(update, SplitLowRank) else update.b)
+                    a, b = _panels(update.a, a_scale, PANEL, BLOCK), _panels(update.b, b_scale, BLOCK, 1)
                     shrinks[-1][: len(a), index, 0] = self._program.keep(a) + a.strides[0] * np.arange(len(a))
                     shrinks[-1][:, index, 1] = np.float32(update.scale * a_scale * b_scale).view(np.int32)
                     expands[-1][:, index, 0] = self._program.keep(b) + b.strides[0] * np.arange(0, len(b), 2)
@@ -59,11 +61,14 @@ class LoraRecorder(BufferRecorder):
         return self._kernel(lora.expand), self._program.struct(arguments)
 
 
-def _panels(tensor: Tensor, row_multiple: int, column_multiple: int) -> tuple[NDArray[np.float16], float]:
-    """[panels, columns, 16], and the power of two that it was divided by to suit float16's range."""
-    values = tensor.dense()
-    if not math.isfinite(largest := float(np.abs(values).max())):
+def _scale(tensor: Tensor) -> float:
+    """The power of two to divide it by, to suit float16's range."""
+    if not math.isfinite(largest := float(np.abs(tensor.dense()).max())):
         raise CheckpointError(f"an adapter's {tensor.name} holds NaN or infinity; train or export it again")
-    scale = 2.0 ** max(math.frexp(largest)[1], -60)
-    values = np.pad(values / scale, [(0, -tensor.rows % row_multiple), (0, -tensor.columns % column_multiple)])
-    return np.ascontiguousarray(values.reshape(-1, PANEL, values.shape[1]).swapaxes(1, 2), np.float16), scale
+    return 2.0 ** max(math.frexp(largest)[1], -60)
+
+
+def _panels(tensor: Tensor, scale: float, row_multiple: int, column_multiple: int) -> NDArray[np.float16]:
+    """[panels, columns, 16], divided by `scale`."""
+    values = np.pad(tensor.dense() / scale, [(0, -tensor.rows % row_multiple), (0, -tensor.columns % column_multiple)])
+    return np.ascontiguousarray(values.reshape(-1, PANEL, values.shape[1]).swapaxes(1, 2), np.float16)

@@ -15,7 +15,7 @@ from shoal.models.primitives import Linear, Mlp
 
 _GRAIN_WEIGHT_BYTES = 16 << 10  # the least work that is worth an atomic claim by a thread
 
-_QuantisedInputs = dict[ActivationFormat, Allocation]
+QuantisedInputs = dict[ActivationFormat, Allocation]
 
 
 class MatmulRecorder(LoraRecorder):
@@ -56,7 +56,7 @@ class MatmulRecorder(LoraRecorder):
     def mlp(self, x: Buffer, mlp: Mlp, residual: Buffer | None) -> Buffer:
         return self._mlps(x, [mlp], residual and self.materialise(residual))
 
-    def _quantise(self, x: Buffer, linears: Sequence[Linear], heads: int = 1) -> _QuantisedInputs:
+    def _quantise(self, x: Buffer, linears: Sequence[Linear], heads: int = 1) -> QuantisedInputs:
         """`x` quantised, once for each activation format that the weights need."""
         width, weight, epsilon = (
             x.width // heads,
@@ -97,7 +97,7 @@ class MatmulRecorder(LoraRecorder):
         self._matmul([mlp.down for mlp in mlps], {format: intermediate}, out, residual)
         return out
 
-    def _operands(self, matrix: Matrix, linears: Sequence[Linear], quantised: _QuantisedInputs, rows: RowCount) -> int:
+    def _operands(self, matrix: Matrix, linears: Sequence[Linear], quantised: QuantisedInputs, rows: RowCount) -> int:
         """It also records the first product of any adapters, so the matmul's own call must come next."""
         kernel = self._kernel(microkernel.multiply_panel_pair, format=matrix.format)
         format = matrix.format.activation_format
@@ -109,7 +109,7 @@ class MatmulRecorder(LoraRecorder):
         )
 
     def _matmul(
-        self, linears: Sequence[Linear], quantised: _QuantisedInputs, out: Buffer, residual: Buffer | None
+        self, linears: Sequence[Linear], quantised: QuantisedInputs, out: Buffer, residual: Buffer | None
     ) -> None:
         """The linears' outputs side by side, or for rows sorted by expert, the output of each group's own expert."""
         matrix = self._weights.stacked([linear.weight for linear in linears])

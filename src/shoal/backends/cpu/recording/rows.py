@@ -1,6 +1,7 @@
 """Operators that copy rows: from a table of embeddings, and among a step's activations."""
 
 from shoal.backends.cpu import memory
+from shoal.backends.cpu.batch import RowCount
 from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.kernels import rows
 from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, BufferRecorder
@@ -11,17 +12,15 @@ class RowRecorder(BufferRecorder):
     def embed(self, table: Tensor, scale: float) -> Buffer:
         batch, out = self._batch, self.look_up(table, scale)
         if batch.spec.pictures:
-            source = memory.address(batch.picture_indices), memory.address(batch.pictures), batch.pictures.strides[0]
-            arguments = rows.GatherArguments(*source, blocks_in(out.width), out.address, out.stride)
-            kernel = self._kernel(rows.gather, scatter=True)
-            self._program.call(kernel, arguments, count=batch.picture_rows.rows_address, grain=16)
+            source, indices = memory.address(batch.pictures), memory.address(batch.picture_indices)
+            self._scatter(source, batch.pictures.strides[0], indices, batch.picture_rows, out)
         return out
 
     def look_up(self, table: Tensor, scale: float) -> Buffer:
-        return self._table_rows(table, memory.address(self._batch.tokens), scale)
+        return self._table_rows(table, memory.address(self._batch.tokens), scale, self._batch.all_rows)
 
     def positions(self, table: Tensor) -> Buffer:
-        return self._table_rows(table, memory.address(self._batch.positions), 1.0)
+        return self._table_rows(table, memory.address(self._batch.positions), 1.0, self._batch.all_rows)
 
     def read_rows(self, x: Buffer) -> Buffer:
         x, out = self.materialise(x), self.buffer(self._batch.read_rows, x.width)
@@ -35,8 +34,12 @@ class RowRecorder(BufferRecorder):
         )
         return out
 
-    def _table_rows(self, table: Tensor, indices: int, scale: float) -> Buffer:
-        matrix, out = self._weights.stacked([table]), self.buffer(self._batch.all_rows, table.columns)
+    def _scatter(self, source: int, stride: int, indices: int, count: RowCount, out: Buffer) -> None:
+        arguments = rows.GatherArguments(indices, source, stride, blocks_in(out.width), out.address, out.stride)
+        self._program.call(self._kernel(rows.gather, scatter=True), arguments, count=count.rows_address, grain=16)
+
+    def _table_rows(self, table: Tensor, indices: int, scale: float, count: RowCount) -> Buffer:
+        matrix, out = self._weights.stacked([table]), self.buffer(count, table.columns)
         arguments = rows.EmbedArguments(indices, self._program.struct(matrix.layout()), out.address, out.stride)
         kernel = self._kernel(rows.embed, format=matrix.format, scale=scale)
         self._program.call(kernel, arguments, count=out.rows.rows_address)

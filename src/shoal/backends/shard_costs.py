@@ -1,0 +1,106 @@
+"""What a tensor split asks of each rank and of the links between them. No weight is read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from shoal.backends.common.sizing import CacheCost, Sizing
+from shoal.backends.cpu.formats import BLOCK, FORMATS, blocks_in
+from shoal.backends.cpu.prepare import held_bytes
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import DenseAndExperts, Experts, FeedForward, experts_of
+from shoal.models.mixers import Mamba2
+from shoal.models.primitives import Linear, Mlp
+from shoal.models.sharding import shard_model
+from shoal.models.shares import Shard, ShardedModel, SplitLinear, SplitNorm
+from shoal.models.spec import Layer, Model, tensors_in
+
+
+@dataclass(frozen=True)
+class RankCost:
+    weights: int  # bytes
+    cache: CacheCost
+    active_bytes: int  # of the weights that one token is multiplied with, the head's included
+    active_parameters: int
+
+
+@dataclass(frozen=True)
+class ShardCosts:
+    """A gather's bytes are those of all ranks' parts together, without their padding."""
+
+    ranks: tuple[RankCost, ...]
+    gathers: int  # in a step, with that of the logits
+    gather_bytes: int  # for each token, without the logits
+    logit_bytes: int  # for each row that is read
+
+
+def shard_refusal(model: Model, backend: str) -> str | None:
+    if backend != "cpu":
+        return f"the {backend} back end has no tensor split"
+    return "the model is too narrow for a tensor split" if model.spec.width <= BLOCK else None
+
+
+def shard_costs(model: Model, shares: Sequence[float], sizing: Sizing) -> ShardCosts:
+    # Experts are alike, and a large model has thousands, so one in each layer stands for all.
+    counts = [len(experts.experts) if (experts := experts_of(layer.mlp)) else 0 for layer in model.layers]
+    sample = replace(model, layers=tuple(replace(layer, mlp=_with_one_expert(layer.mlp)) for layer in model.layers))
+    shards = [shard_model(sample, Shard(rank, tuple(shares))) for rank in range(len(shares))]
+    sizes, head = list(_model_gathers(shards[0])), shards[0].head
+    logits = list(_linear_gathers(head)) if isinstance(head, Linear) else []
+    ranks = tuple(_rank_cost(shard, counts, sizing) for shard in shards)
+    return ShardCosts(ranks, len(sizes) + len(logits), sum(sizes), sum(logits))
+
+
+def _with_one_expert(part: FeedForward | None) -> FeedForward | None:
+    if isinstance(part, DenseAndExperts):
+        return replace(part, experts=replace(part.experts, experts=part.experts.experts[:1]))
+    return replace(part, experts=part.experts[:1]) if isinstance(part, Experts) else part
+
+
+def _rank_cost(model: ShardedModel, expert_counts: Sequence[int], sizing: Sizing) -> RankCost:
+    layers = range(model.spec.layers)
+    held, active = dict.fromkeys(model.tensors(layers), 1), dict[Tensor, int]()
+    active |= dict.fromkeys([*tensors_in(model.layers), *model.last_tensors()], 1)
+    for layer, count in zip(model.layers, expert_counts, strict=True):
+        if experts := experts_of(layer.mlp):
+            for tensor in tensors_in(experts.experts):
+                held[tensor], active[tensor] = count, experts.routing.active
+    return RankCost(
+        weights=sum(count * held_bytes(tensor) for tensor, count in held.items()),
+        cache=sizing.cost(model, layers),
+        active_bytes=sum(count * held_bytes(tensor) for tensor, count in active.items()),
+        active_parameters=sum(count * tensor.rows * tensor.columns for tensor, count in active.items()),
+    )
+
+
+def _model_gathers(model: ShardedModel) -> Iterator[int]:
+    """The bytes of each gather before the head, for one token."""
+    if model.tokens:
+        yield 4 * model.spec.width
+    if inputs := model.layer_embeddings:
+        yield from [4 * inputs.table.columns] * bool(model.tokens)
+        yield from _linear_gathers(inputs.projection)
+    for layer in model.layers:
+        yield from _layer_gathers(layer)
+
+
+def _layer_gathers(layer: Layer) -> Iterator[int]:
+    if isinstance(layer.mixer, Mamba2) and isinstance(layer.mixer.norm, SplitNorm):
+        yield 4 * layer.mixer.norm.inputs.width
+    linears = [layer.mixer.output] if layer.mixer else []
+    if isinstance(layer.mlp, Mlp | DenseAndExperts):
+        linears.append(layer.mlp.down if isinstance(layer.mlp, Mlp) else layer.mlp.dense.down)
+    if experts := experts_of(layer.mlp):
+        yield from _linear_gathers(experts.experts[0].down, experts.routing.active)
+        linears += [*(experts.latent or ()), *([experts.shared.down] if experts.shared else [])]
+    for linear in linears:
+        yield from _linear_gathers(linear)
+
+
+def _linear_gathers(linear: Linear, input_rows: int = 1) -> Iterator[int]:
+    if not isinstance(linear, SplitLinear):
+        return
+    if inputs := linear.inputs:
+        quantised = blocks_in(inputs.width) * FORMATS[linear.weight.format].activation_format.block_bytes
+        yield input_rows * (quantised if inputs.keeps_runs_of(BLOCK) else 4 * inputs.width)
+    if linear.outputs:
+        yield 4 * linear.outputs.width
