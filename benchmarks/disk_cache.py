@@ -3,15 +3,15 @@
 restart: a 4,000-token prompt's first token, cold and then from a new server, with the files out of the page cache.
 writing: what saving costs a server that is busy with prompts that it has never seen.
 
-MODEL and TOKENS in the environment replace either one's model and prompt length.
+MODEL and TOKENS in the environment replace either one's model and prompt length, and DURATION writing's 90 seconds.
 """
 
 import os
 import random
+import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import httpx
@@ -19,9 +19,8 @@ import httpx
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from benchmarks.support.server import ServerProcess, serve
-from benchmarks.support.timing import interleaved_medians
 
-_CLIENTS = 4
+_CLIENTS = 2
 _HTTP = httpx.Client(timeout=900, trust_env=False)  # making one takes longer than a short hit
 
 
@@ -44,22 +43,29 @@ def restart() -> None:
 
 
 def writing() -> None:
-    model, length = _chosen("135M-Q4_0", 600)
+    model, length = _chosen("1.7B-Q4_0", 520)
     seeds = iter(range(10**6))
 
     def busy(server: ServerProcess) -> float:
         began, prompts = time.perf_counter(), [_prompt(next(seeds), length) for _ in range(_CLIENTS)]
         with ThreadPoolExecutor(_CLIENTS) as pool:
-            list(pool.map(lambda prompt: _complete(server, prompt, 32), prompts))
+            list(pool.map(lambda prompt: _complete(server, prompt, 16), prompts))
         seconds = time.perf_counter() - began
         time.sleep(0.2)  # so that its last write isn't charged to the other server
         return seconds
 
-    flags = model, "--ctx-size", length + 64, "--parallel", _CLIENTS, "--no-drafts"
+    # With room for only these requests, one round touches all the KV pages, so no later one pays for their faults.
+    context = length + 64
+    flags = model, "--ctx-size", context, "--parallel", _CLIENTS, "--kv-tokens", _CLIENTS * context, "--no-drafts"
     with serve(*flags, "--disk-cache", 0) as off, serve(*flags) as on:
         busy(off), busy(on)
-        without, saving = interleaved_medians(partial(busy, off), partial(busy, on), rounds=9)
-    print(f"{without:.2f} s without the disk cache and {saving:.2f} s with it: {saving / without - 1:+.1%}")
+        pairs, deadline = [], time.monotonic() + float(os.environ.get("DURATION", 90))
+        while len(pairs) < 2 or time.monotonic() < deadline:
+            pairs.append((busy(off), busy(on)) if len(pairs) % 2 else (busy(on), busy(off))[::-1])
+    without, saving = map(statistics.median, zip(*pairs, strict=True))
+    low, cost, high = statistics.quantiles([second / first - 1 for first, second in pairs], method="inclusive")
+    print(f"{without:.2f} s without the disk cache and {saving:.2f} s with it")
+    print(f"it costs {cost:+.1%}; the middle half of {len(pairs)} pairs is from {low:+.1%} to {high:+.1%}")
 
 
 def _chosen(model: str, tokens: int) -> tuple[Path, int]:

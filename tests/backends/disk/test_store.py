@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import CacheEntry
-from shoal.backends.disk.direct_io import BLOCK, aligned_buffers
+from shoal.backends.disk.direct_io import BLOCK, SpareRoom, aligned, aligned_buffers
 from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
 
 SALT = bytes(range(32))
-ENTRIES = {CacheEntry(pool, bytes([pool]) * 20): data for pool, data in enumerate(aligned_buffers([0, 8, 16]))}
+ROOM = aligned(3 * BLOCK)
+ENTRIES = {CacheEntry(pool, bytes([pool]) * 20): data for pool, data in enumerate(aligned_buffers([0, 8, 16], ROOM))}
 for entry, data in ENTRIES.items():
     data[: entry.pool * 8] = np.arange(entry.pool * 8) + entry.pool
 SAMPLE = Path(__file__).parents[2] / "expected/stored/prompt-cache"
@@ -48,12 +49,12 @@ def test_no_flipped_bit_or_cut_gives_wrong_bytes(tmp_path):
 def test_files_are_private_and_a_deleted_folder_or_a_killed_writer_does_no_harm(tmp_path):
     path = tmp_path / "prompt-cache" / "1"
     store = EntryStore(CacheFolder(path, 100_000), SALT)
-    store.write(list(ENTRIES.items()))
+    store.write(list(ENTRIES.items()), ROOM)
     shutil.rmtree(path.parent)
     assert not store.read(next(iter(ENTRIES)), np.zeros(0, np.uint8))
     store.folder.trim()
     (path / "unfinished").write_bytes(b"half")
-    store.write(list(ENTRIES.items()))
+    store.write(list(ENTRIES.items()), ROOM)
     assert readable(path) == list(ENTRIES) and not (path / "unfinished").exists()
     assert {stat.S_IMODE(each.stat().st_mode) for each in path.iterdir()} == {0o600}
     assert {stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)} == {0o700}
@@ -67,6 +68,31 @@ def test_the_least_recently_used_file_goes_first_whoever_wrote_it(tmp_path):
     other.write("fd", aligned_buffers([BLOCK]))
     other.write("fe", aligned_buffers([4 * BLOCK]))
     assert one.names("f") == {"fa", "fc", "fd"}
+
+
+def test_a_use_by_another_server_counts_after_the_folder_was_last_listed(tmp_path):
+    one, other = CacheFolder(tmp_path, 3 * BLOCK), CacheFolder(tmp_path, 3 * BLOCK)
+    for name in ("fa", "fb", "fc"):
+        one.write(name, aligned_buffers([BLOCK]))
+    one.touch(["fc", "fb", "fa"])
+    one.trim()
+    other.touch(["fa"])
+    one.write("fd", aligned_buffers([BLOCK]))
+    assert one.names("f") == {"fa", "fc", "fd"}
+
+
+def test_room_is_used_again_with_clean_padding_until_it_is_freed():
+    spare = SpareRoom()
+    (room := spare.take(2 * BLOCK))[:] = 1
+    spare.give_back(room)
+    spare.free(idle_seconds=1000)
+    assert spare.take(BLOCK) is room and spare.take(BLOCK) is not room
+    assert [data.sum() for data in aligned_buffers([5, 7], room)] == [5, 7]
+    spare.give_back(room)
+    assert len(spare.take(3 * BLOCK)) >= 3 * BLOCK
+    spare.give_back(room)
+    spare.free()
+    assert spare.take(BLOCK) is not room
 
 
 def test_the_disks_last_gigabyte_is_left_alone(tmp_path, monkeypatch):
@@ -83,5 +109,5 @@ def test_a_file_system_without_direct_io_works_too(tmp_path, monkeypatch):
         return real(path, flags, *rest, **more)
 
     monkeypatch.setattr(os, "open", refusing)
-    EntryStore(CacheFolder(tmp_path, 100_000), SALT).write(list(ENTRIES.items()))
+    EntryStore(CacheFolder(tmp_path, 100_000), SALT).write(list(ENTRIES.items()), ROOM)
     assert readable(tmp_path) == list(ENTRIES)

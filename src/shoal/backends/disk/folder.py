@@ -1,8 +1,10 @@
 """The folder that holds every model's cache files, under one cap. Several servers may use it at once."""
 
 import errno
+import heapq
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -23,6 +25,9 @@ class CacheFolder:
 
     def __init__(self, path: Path, cap: int) -> None:
         self.path, self.cap = path, cap
+        self._file_lock = FileLock(path / _LOCK, _LOCK_SECONDS, mode=0o600)
+        # Each file's time, size and name when last looked at. Times only rise, so only the oldest need another look.
+        self._seen: dict[str, tuple[int, int, str]] = {}
 
     def names(self, prefix: str) -> set[str]:
         try:
@@ -62,18 +67,31 @@ class CacheFolder:
     def _lock(self) -> FileLock:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self.path.mkdir(0o700, exist_ok=True)
-        return FileLock(self.path / _LOCK, _LOCK_SECONDS, mode=0o600)
+        return self._file_lock
 
     def _evict_down_to(self, size: int) -> None:
         (self.path / _UNFINISHED).unlink(missing_ok=True)  # its writer held the lock, and so has died
-        files = []
-        for each in os.scandir(self.path):
-            with suppress(FileNotFoundError):
-                if each.name != _LOCK and each.is_file():
-                    files.append((each.stat().st_mtime_ns, each.stat().st_size, each.name))
-        total = sum(length for _, length, _ in files)
-        for _, length, name in sorted(files):
-            if total <= size:
-                break
-            (self.path / name).unlink(missing_ok=True)
+        names = set(os.listdir(self.path)) - {_LOCK}  # noqa: PTH208
+        for name in self._seen.keys() - names:
+            del self._seen[name]
+        for name in names - self._seen.keys():
+            self._look_at(name)
+        total = sum(length for _, length, _ in self._seen.values())
+        oldest = list(self._seen.values())
+        heapq.heapify(oldest)
+        while total > size and oldest:
+            _, length, name = before = heapq.heappop(oldest)
+            if (now := self._look_at(name)) and now != before:  # it has been used since
+                heapq.heappush(oldest, now)
+                total += now[1]
+            elif now:
+                (self.path / name).unlink(missing_ok=True)
+                del self._seen[name]
             total -= length
+
+    def _look_at(self, name: str) -> tuple[int, int, str] | None:
+        self._seen.pop(name, None)
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG((status := (self.path / name).stat()).st_mode):
+                self._seen[name] = status.st_mtime_ns, status.st_size, name
+        return self._seen.get(name)

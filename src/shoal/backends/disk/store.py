@@ -63,12 +63,14 @@ class EntryStore:
                 self._files[name] = list(locations)
                 self._locations |= locations
 
-    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]]) -> None:
+    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], room: Bytes) -> None:
+        """The buffers were cut from `room`. They go in one call, since each call's end interrupts a kernel's thread."""
         records = [_RECORD.pack(*entry, len(data), self._checksum(entry, data)) for entry, data in entries]
         head = b"".join([_HEADER.pack(_MAGIC, len(records)), *records])
         (block,) = aligned_buffers([len(head)])
         block.data[: len(head)] = head
-        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, *(data for _, data in entries)])
+        body = room[: sum(len(data) for _, data in entries)]
+        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, body])
         self.scan()
 
     def read(self, entry: CacheEntry, data: Bytes) -> bool:
