@@ -1,6 +1,5 @@
 """The life cycle of one replica of a model, whose stages lie on one or more nodes."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
@@ -9,14 +8,16 @@ from shoal._errors import ClusterError
 from shoal.cluster.control.member import Member, cause_of
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.planner import SizedChain
-from shoal.cluster.data.pipeline import Pipeline
+from shoal.cluster.data.channel.connection import LinkError
+from shoal.cluster.data.executor import ChainExecutor
+from shoal.cluster.data.route import Route
 from shoal.cluster.data.stage_worker import Assignment
 
 
 class Chain:
     """Has its nodes fetch their stages, and then load them. Only the head's monitor thread uses it.
 
-    Once it is ready, the engine runs steps through `pipeline`.
+    Once it is ready, the engine runs steps through `executor`.
     """
 
     def __init__(
@@ -25,10 +26,11 @@ class Chain:
         self.stages, self.members = sized.plan.stages, [member for member, _ in stages]
         first = stages[0][1]
         self.id, self.capacity, self.reserved = first.chain_id, sized.capacity, sized.reserved
-        actors = [member.actor for member in self.members]
-        self.pipeline = Pipeline(self.id, actors, self.capacity.layout(first.model), sized.plan.speed, on_lost=wake)
+        addresses = [member.report.channel for member in self.members if member.report]
+        self._route = Route(self.id, addresses, is_tensor=bool(sized.plan.shares))
+        self.executor = ChainExecutor(self._route, self.capacity.layout(first.model), sized.plan.speed, wake)
         self._state: Literal["fetching", "loading", "retired"] = "fetching"
-        self._wake = wake
+        self._head, self._wake = head, wake
         self._track([member.actor.fetch.remote(assignment, head.actor) for member, assignment in stages])
 
     @property
@@ -37,31 +39,43 @@ class Chain:
 
     @property
     def is_ready(self) -> bool:
-        return self._state == "loading" and self._calls_succeeded()
+        return self._state == "loading" and self._calls_succeeded() and self.executor.is_connected
 
     def fault(self) -> tuple[Member, BaseException] | None:
         """A node that keeps this chain from working, and its error."""
         for member in self.members:
             if member.failure:
                 return member, ClusterError(member.failure)
+        # The head hears of a stage's end at once, so it is believed before the stages that have lost that neighbour.
+        if self.executor.fault:
+            position, cause = self.executor.fault
+            return self._blame(self._head if isinstance(cause, LinkError) else self.members[position], cause)
         for member, future in zip(self.members, self._calls, strict=True):
             if future.done() and (error := future.exception()):
-                return member, cause_of(error)
-        for member, successor in itertools.pairwise(self.members):
+                return self._blame(member, cause_of(error))
+        for member in self.members:
             if member.report and self.id in member.report.broken_links:
-                culprit = member if successor.is_head else successor
-                return culprit, ClusterError(f"{member.address} can't reach {successor.address}; check the firewalls")
-        return (self.members[-1], ClusterError("a step's result was lost")) if self.pipeline.is_lost else None
+                return self._blame(member, LinkError(member.report.broken_links[self.id], "their connection broke"))
+        return None
 
     def load(self, live_chains: LiveChains) -> None:
-        self._state, successors = "loading", [*(member.actor for member in self.members[1:]), None]
-        pairs = zip(self.members, successors, strict=True)
-        self._track([member.actor.load.remote(self.id, live_chains, successor) for member, successor in pairs])
+        self._state = "loading"
+        self.executor.connect(self._head.credentials)
+        self._track([member.actor.load.remote(self._route, at, live_chains) for at, member in enumerate(self.members)])
 
     def retire(self) -> None:
         """Fail its steps now. Its nodes close their stages when the next `LiveChains` lacks its id."""
         self._state = "retired"
-        self.pipeline.abort()
+        self.executor.abort()
+
+    def _blame(self, witness: Member, error: BaseException) -> tuple[Member, BaseException]:
+        """Of a broken link's two ends, the far one is left out, unless that is the head."""
+        if not isinstance(error, LinkError):
+            return witness, error
+        peer = self.members[error.peer]
+        peer = self._head if peer is witness else peer
+        message = f"{witness.address} can't reach {peer.address} ({error}); check that both are up, and the firewalls"
+        return witness if peer.is_head else peer, ClusterError(message)
 
     def _track(self, calls: list[Any]) -> None:
         """`calls` has a Ray reference for each member."""

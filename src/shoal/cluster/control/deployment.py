@@ -15,8 +15,8 @@ from shoal.cluster.control.member import Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split, StagePlan
 from shoal.cluster.control.planner import Planner, SizedChain
+from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.identity import WeightsChangedError
-from shoal.cluster.data.pipeline import Pipeline
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import ModelFiles
 from shoal.models.spec import Model
@@ -53,7 +53,7 @@ class Deployment:
         self._placed_at = 0.0
         self._context: int | None = None
         self._error: ShoalError | None = None
-        self._notified: tuple[list[Pipeline], ShoalError | None] = [], None
+        self._notified: tuple[list[ChainExecutor], ShoalError | None] = [], None
         self._watcher: Watcher = lambda *_: None
         self._lock = threading.Lock()  # keeps the watcher's calls in order
 
@@ -170,11 +170,11 @@ class Deployment:
 
     def _notify(self) -> None:
         ready = [chain for chain in self.chains if chain.id in self._verified]
-        pipelines = [chain.pipeline for chain in ready]
+        executors = [chain.executor for chain in ready]
         with self._lock:
-            if (pipelines, self._error) != self._notified:
-                self._notified = pipelines, self._error
-                self._watcher(pipelines, self._error)
+            if (executors, self._error) != self._notified:
+                self._notified = executors, self._error
+                self._watcher(executors, self._error)
         if not self.started.done():
             if self._error:
                 self.started.set_exception(self._error)

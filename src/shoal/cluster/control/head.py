@@ -1,6 +1,7 @@
 """The head's connection to Ray, and the thread that watches the nodes and keeps every model placed."""
 
 import logging
+import secrets
 import threading
 import time
 from typing import Any
@@ -10,11 +11,12 @@ import ray
 from shoal._errors import ClusterError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Executors
-from shoal.cluster.control.bootstrap.ray_process import NodeOptions
+from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
 from shoal.cluster.control.deployment import Deployment
 from shoal.cluster.control.member import REPORT_SECONDS, Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.placement import Split
+from shoal.cluster.data.channel.handshake import Credentials
 from shoal.cluster.data.transfer import ModelFiles
 from shoal.cluster.status import NodeStatus
 from shoal.models.spec import Model
@@ -38,6 +40,9 @@ class Head:
             ) from None
         self._options, self._split, self._min_nodes = options, split, min_nodes
         self._own_id = ray.get_runtime_context().get_node_id()
+        # Nodes get the key through Ray, which demands the token. Unlike a token that a person chose, it can't be
+        # guessed from a proof, and it is of no use after the head restarts.
+        self._credentials = Credentials(secrets.token_bytes(32), tls_files())
         self._members: dict[str, Member] = {}  # by Ray's id
         self._deployments: list[Deployment] = []
         self._newest_chain_id = 0
@@ -114,7 +119,8 @@ class Head:
             if member.failure and (id not in alive or time.monotonic() - member.failed_at > pause):
                 del self._members[id]
         for id in alive.keys() - self._members.keys():
-            self._members[id] = Member(id, alive[id], self._options if id == self._own_id else None, self._wake)
+            head_options = self._options if id == self._own_id else None
+            self._members[id] = Member(id, alive[id], head_options, self._credentials, self._wake)
 
     def _reconcile(self) -> None:
         live = self._live_members()

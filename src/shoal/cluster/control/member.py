@@ -13,7 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shoal._errors import ClusterError, first_line
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions
-from shoal.cluster.control.node import CONCURRENCY_GROUPS, SILENCE_SECONDS, LiveChains, Node, NodeReport
+from shoal.cluster.control.node import CONCURRENCY_GROUPS, LiveChains, Node, NodeReport
+from shoal.cluster.data.channel.connection import SILENCE_SECONDS
+from shoal.cluster.data.channel.handshake import Credentials
 from shoal.cluster.data.messages import NodeActor
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,15 @@ class Member:
     Only the head's monitor thread changes it.
     """
 
-    def __init__(self, ray_id: str, address: str, head_options: NodeOptions | None, wake: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        ray_id: str,
+        address: str,
+        head_options: NodeOptions | None,
+        credentials: Credentials,
+        wake: Callable[..., None],
+    ) -> None:
+        self.credentials = credentials  # the head's, for connections to this node
         self.id, self.address, self.is_head = ray_id[:12], address, head_options is not None
         on_node = NodeAffinitySchedulingStrategy(ray_id, soft=False)
         actor = _Actor.options(num_cpus=0, enable_task_events=False, scheduling_strategy=on_node)
@@ -68,7 +78,7 @@ class Member:
             except ClusterError as mismatch:
                 return self.mark_failed(str(mismatch))
             self._phase = "start"
-            self._track(self.actor.start.remote())
+            self._track(self.actor.start.remote(self.credentials.key))
         else:
             if self._phase == "report":
                 if not self.report:

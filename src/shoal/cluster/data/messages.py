@@ -1,11 +1,12 @@
-"""What one stage sends to the next for each step."""
+"""What the head and the stages send each other. It is pickled, so only an authenticated connection may carry it."""
 
 import pickle
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from shoal.backends.contract import Span, SpanResult
 from shoal.checkpoints.blocks import Floats
+from shoal.cluster.data.channel.connection import frame_of
 
 NodeActor = Any  # Ray's handle of a node's actor
 
@@ -14,10 +15,36 @@ NodeActor = Any  # Ray's handle of a node's actor
 Payload = None | Floats | list[SpanResult] | str
 
 
-def pack_step(chain_id: int, step_id: int, spans: Sequence[Span], payload: Payload) -> bytes:
-    """Ray passes bytes as they are, which is several times quicker than its own serialisation."""
-    return pickle.dumps((chain_id, step_id, spans, payload), pickle.HIGHEST_PROTOCOL)
+class Step(NamedTuple):
+    id: int
+    spans: Sequence[Span]
+    payload: Floats | str | None = None
 
 
-def unpack_step(message: bytes) -> tuple[int, int, Sequence[Span], Payload]:
-    return cast(tuple[int, int, Sequence[Span], Payload], pickle.loads(message))
+class Command(NamedTuple):
+    """Every stage runs it on its `StageWorker`, in order with the steps, and replies with what it returns."""
+
+    id: int
+    run: Callable[[Any], object]
+
+
+class Reply(NamedTuple):
+    id: int  # of a step or a command
+    value: Any
+
+
+class Crash(NamedTuple):
+    """A stage's last message, if it can't go on."""
+
+    error: str
+
+
+Message = Step | Command | Reply | Crash
+
+
+def pack(message: Message) -> memoryview:
+    return frame_of(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+
+def unpack(data: memoryview) -> Any:
+    return pickle.loads(data)

@@ -1,22 +1,24 @@
-"""One stage on a node: a thread that fetches it, loads it, and runs its steps in the order of their ids."""
+"""One stage on a node: a thread that fetches it, loads it, and then reads its steps from their connection."""
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import cast
 
 from shoal._errors import first_line
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Span, Stage
+from shoal.backends.contract import DiskTier, Span, Stage
 from shoal.backends.runtime import Runtime
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
-from shoal.cluster.data.messages import Payload
+from shoal.checkpoints.blocks import Floats
+from shoal.cluster.data.channel.connection import LinkError, frame_of
+from shoal.cluster.data.messages import Command, Crash, Payload, Reply, Step, pack, unpack
+from shoal.cluster.data.route import StageLinks
 from shoal.cluster.data.transfer import ModelFiles, TensorSource, Transfer
 from shoal.cluster.status import Activity, StageStatus
 from shoal.models.spec import Model
-
-Deliver = Callable[[int, Sequence[Span], Payload], None]  # takes a step's id, its spans and this stage's output
 
 _RECENT_SECONDS = 1.0  # a stage counts as computing for this long after a step
 
@@ -34,18 +36,19 @@ class Assignment:
 
 
 class StageWorker:
-    """No method blocks. The caller must not call two at once."""
+    """No method blocks. The caller must not call two at once. A `Command` may use the public attributes."""
+
+    stage: Stage  # once it has loaded
 
     def __init__(self, assignment: Assignment, runtime: Runtime, on_bytes: Callable[[int], None]) -> None:
-        self._assignment, self._runtime, self._model = assignment, runtime, assignment.model
-        self._transfer = Transfer(assignment.model, assignment.layers, assignment.files, on_bytes)
+        self.assignment, self._runtime, self._model = assignment, runtime, assignment.model
+        self.disk: DiskTier | None = None  # closed before the stage
+        self._transfer = Transfer(self._model, assignment.layers, assignment.files, on_bytes)
         self._thread = ThreadPoolExecutor(1, "shoal-stage")
         self._activity: Activity = "fetching"
-        self._stage: Stage | None = None
+        self._links: StageLinks | None = None
         self._sampler: Sampler | None = None
-        self._deliver: Deliver = lambda *_: None
-        self._out_of_order: dict[int, tuple[Sequence[Span], Payload]] = {}
-        self._next_step_id = self._steps = 0
+        self._steps = 0
         self._step_seconds = self._last_end = 0.0
 
     def fetch(self, head: TensorSource | None) -> Future[None]:
@@ -54,38 +57,33 @@ class StageWorker:
 
         return self._thread.submit(run)
 
-    def load(self, deliver: Deliver) -> Future[None]:
-        def run() -> None:
-            self._activity, layers = "loading", self._assignment.layers
-            self._stage = self._runtime.open(self._model, layers, self._assignment.capacity)
-            if layers.stop == self._model.spec.layers:
-                self._sampler = Sampler(self._model.spec.vocabulary)
-            self._activity, self._deliver = "idle", deliver
+    def load(self, links: StageLinks) -> Future[None]:
+        """Once loaded, it runs the steps that come on `links` until it is closed."""
+        self._links, self._activity = links, "loading"
+        loaded = self._thread.submit(self._open, links)
+        self._thread.submit(lambda: None if loaded.exception() else self._serve(links))
+        return loaded
 
-        return self._thread.submit(run)
-
-    def push(self, step_id: int, spans: Sequence[Span], payload: Payload) -> None:
-        """Queue a step. Steps may arrive in any order, but a KV page is safe to reuse only if they run in order."""
-        self._out_of_order[step_id] = spans, payload
-        while self._next_step_id in self._out_of_order:
-            self._thread.submit(self._step, self._next_step_id, *self._out_of_order.pop(self._next_step_id))
-            self._next_step_id += 1
+    def broken_peer(self) -> int | None:
+        return self._links.broken_peer() if self._links else None
 
     def close(self) -> Future[None]:
         """The future resolves once the stage's memory is freed. A stage that is only fetching holds none."""
         self._transfer.cancelled = True
-        closed = self._thread.submit(lambda: self._stage.close() if self._stage else None)
-        self._thread.shutdown(wait=False)
-        if self._activity == "fetching":
+        if self._links:
+            self._links.abort()
+            closed = self._thread.submit(self._free)
+        else:
             closed = Future()
             closed.set_result(None)
+        self._thread.shutdown(wait=False)
         return closed
 
     def status(self) -> StageStatus:
-        layers, recent = self._assignment.layers, time.monotonic() - self._last_end < _RECENT_SECONDS
+        layers, recent = self.assignment.layers, time.monotonic() - self._last_end < _RECENT_SECONDS
         return StageStatus(
-            model=self._assignment.files.name,
-            chain=self._assignment.chain_id,
+            model=self.assignment.files.name,
+            chain=self.assignment.chain_id,
             layers=(layers.start, layers.stop),
             model_layers=self._model.spec.layers,
             activity="computing" if self._activity == "idle" and recent else self._activity,
@@ -95,16 +93,57 @@ class StageWorker:
             download_total=self._transfer.total_bytes,
         )
 
-    def _step(self, step_id: int, spans: Sequence[Span], payload: Payload) -> None:
-        if self._transfer.cancelled:
+    def _open(self, links: StageLinks) -> None:
+        layers, capacity = self.assignment.layers, self.assignment.capacity
+        self.stage = self._runtime.open(self._model, layers, capacity)
+        if layers.stop == self._model.spec.layers:
+            self._sampler = Sampler(self._model.spec.vocabulary)
+        self._activity = "idle"
+
+    def _free(self) -> None:
+        if self.disk:
+            self.disk.close()
+        if hasattr(self, "stage"):
+            self.stage.close()
+
+    def _serve(self, links: StageLinks) -> None:
+        """After a link fails the others stay open, so that only the stages at its two ends report a fault."""
+        try:
+            while not self._transfer.cancelled:
+                try:
+                    data = links.steps.receive()
+                except OSError:
+                    return
+                message: Step | Command = unpack(data)
+                if isinstance(message, Step):
+                    self._step(message, links)
+                    continue
+                if links.successor:
+                    links.successor.send(frame_of(data))
+                links.replies.send(pack(Reply(message.id, message.run(self))))
+        except LinkError:
             return
-        if self._stage and not isinstance(payload, str | list):
-            began, self._activity = time.monotonic(), "computing"
-            try:
-                rows = self._stage.forward(spans, payload)
-                payload = read_out(self._stage, self._sampler, spans, rows) if self._sampler else rows
-            except Exception as error:
-                payload = first_line(error)
+        except Exception as error:
+            links.replies.send(pack(Crash(first_line(error))))
+
+    def _step(self, step: Step, links: StageLinks) -> None:
+        payload = step.payload if isinstance(step.payload, str) else self._compute(step.spans, step.payload)
+        if links.successor:
+            links.successor.send(pack(Step(step.id, step.spans, cast("Floats | str", payload))))
+        elif links.gives_results:
+            links.replies.send(pack(Reply(step.id, payload)))
+        if links.mesh:
+            links.mesh.end_step(payload if isinstance(payload, str) else "")
+
+    def _compute(self, spans: Sequence[Span], hidden: Floats | None) -> Payload:
+        began, self._activity = time.monotonic(), "computing"
+        try:
+            rows = self.stage.forward(spans, hidden)
+            return read_out(self.stage, self._sampler, spans, rows) if self._sampler else rows
+        except LinkError:
+            raise  # no request is at fault
+        except Exception as error:
+            return first_line(error)
+        finally:
             self._last_end, self._activity = time.monotonic(), "idle"
             self._steps, self._step_seconds = self._steps + 1, self._last_end - began
-        self._deliver(step_id, spans, payload)

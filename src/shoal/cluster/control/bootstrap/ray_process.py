@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shoal._errors import ClusterError
 from shoal.backends.select import ComputeOptions
+from shoal.cluster.data.channel.handshake import TlsFiles
 
 NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
 
@@ -50,6 +51,13 @@ def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # or a node that claims no GPU from Ray would see none
     )
+
+
+def tls_files() -> TlsFiles | None:
+    """Those that Ray uses on this machine, whether `configure` or another program has set it up."""
+    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        return None
+    return TlsFiles(*(Path(os.environ[variable]) for variable in _TLS_FILES))
 
 
 class RayDaemon:
