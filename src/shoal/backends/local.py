@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 
-import numpy as np
-
-from shoal.backends.contract import DiskTier, Readout, SamplingParams, Span, SpanResult, Stage, Watcher
+from shoal.backends.contract import DiskTier, Span, SpanResult, Stage, Watcher
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats

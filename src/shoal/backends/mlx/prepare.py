@@ -1,7 +1,7 @@
 """MLX runs every model, and keeps block formats compressed."""
 
 from shoal.backends.common import affine
-from shoal.backends.common.preparation import Preparation, float_bytes, cpu_only_refusal
+from shoal.backends.common.preparation import Preparation, cpu_only_refusal, float_bytes
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.mixers import LatentAttention
 from shoal.models.spec import Model
@@ -18,4 +18,6 @@ def prepare(model: Model, device: str) -> Preparation:
             return tensor.rows * tensor.columns * width
         return tensor.size if tensor is host_table or tensor.format == "MXFP4" else affine.held_bytes(tensor, width)
 
-    return Preparation(sum(map(held_bytes, model.tensors())), kv_scale=width // 2, refusal=cpu_only_refusal(model, "mlx"))
+    return Preparation(
+        sum(map(held_bytes, model.tensors())), kv_scale=width // 2, refusal=cpu_only_refusal(model, "mlx")
+    )

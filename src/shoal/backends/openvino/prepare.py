@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shoal.backends.common import affine
-from shoal.backends.common.preparation import Preparation, float_bytes, cpu_only_refusal
+from shoal.backends.common.preparation import Preparation, cpu_only_refusal, float_bytes
 from shoal.backends.common.sizing import PAGE
 from shoal.models.experts import experts_of
 from shoal.models.mixers import GatedDelta, LatentAttention, Mamba2, ShortConv

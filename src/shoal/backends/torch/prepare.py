@@ -1,6 +1,6 @@
 """PyTorch runs every model, and holds the weights as floats."""
 
-from shoal.backends.common.preparation import Preparation, float_bytes, cpu_only_refusal
+from shoal.backends.common.preparation import Preparation, cpu_only_refusal, float_bytes
 from shoal.models.spec import Model
 
 

@@ -19,6 +19,7 @@ from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.identity import WeightsChangedError
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import ModelFiles
+from shoal.models.shares import Shard
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -159,12 +160,14 @@ class Deployment:
     ) -> Chain:
         plan, by_id, chain_id = sized.plan, {member.id: member for member in members}, self._new_chain_id()
         head_layers = next((s.layers for stages in all_stages for s in stages if s.node == head.id), None)
-        files = self._files.placed(self._model, head_layers)
-        stages = [
-            (by_id[stage.node], Assignment(chain_id, self._model, stage.layers, backend, sized.capacity, files))
-            for stage, backend in zip(plan.stages, sized.backends, strict=True)
-        ]
-        locations = [f"layers {a.layers.start}-{a.layers.stop - 1} on {m.address} ({a.backend})" for m, a in stages]
+        if plan.shares:  # the head cuts each rank's rows out of its own files, even if it is no rank
+            head_layers = range(self._model.spec.layers)
+        files, stages = self._files.placed(self._model, head_layers), []
+        for position, (stage, backend) in enumerate(zip(plan.stages, sized.backends, strict=True)):
+            shard = Shard(position, plan.shares) if plan.shares else None
+            assignment = Assignment(chain_id, self._model, stage.layers, backend, sized.capacity, files, shard)
+            stages.append((by_id[stage.node], assignment))
+        locations = [f"{each.describe()} on {member.address} ({each.backend})" for member, each in stages]
         log.info("placing %s: %s", self._name, ", ".join(locations))
         return Chain(sized, stages, head, self._wake)
 

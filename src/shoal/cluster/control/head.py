@@ -68,8 +68,9 @@ class Head:
             deployment.close()
             raise
         replicas, nodes = len(deployment.chains), sum(len(chain.stages) for chain in deployment.chains)
+        group = "a tensor group" if any(stage.share for c in deployment.chains for stage in c.stages) else "a pipeline"
         description = (
-            f"{replicas} replicas" if replicas > 1 else f"a pipeline of {nodes} nodes" if nodes > 1 else "one node"
+            f"{replicas} replicas" if replicas > 1 else f"{group} of {nodes} nodes" if nodes > 1 else "one node"
         )
         return deployment, capacity, description
 

@@ -18,6 +18,8 @@ from shoal.cluster.data.messages import Command, Crash, Payload, Reply, Step, pa
 from shoal.cluster.data.route import StageLinks
 from shoal.cluster.data.transfer import ModelFiles, TensorSource, Transfer
 from shoal.cluster.status import Activity, StageStatus
+from shoal.models.sharding import shard_model
+from shoal.models.shares import Shard
 from shoal.models.spec import Model
 
 _RECENT_SECONDS = 1.0  # a stage counts as computing for this long after a step
@@ -33,6 +35,15 @@ class Assignment:
     backend: str  # of one of the node's offers
     capacity: Capacity
     files: ModelFiles
+    shard: Shard | None = None  # in a tensor group
+
+    @property
+    def share(self) -> float:
+        """The fraction that it holds of each of its layers."""
+        return self.shard.shares[self.shard.rank] / sum(self.shard.shares) if self.shard else 1.0
+
+    def describe(self) -> str:
+        return f"{self.share:.0%} of each layer" if self.shard else f"layers {self.layers.start}-{self.layers.stop - 1}"
 
 
 class StageWorker:
@@ -41,7 +52,8 @@ class StageWorker:
     stage: Stage  # once it has loaded
 
     def __init__(self, assignment: Assignment, runtime: Runtime, on_bytes: Callable[[int], None]) -> None:
-        self.assignment, self._runtime, self._model = assignment, runtime, assignment.model
+        self.assignment, self._runtime = assignment, runtime
+        self._model = shard_model(assignment.model, assignment.shard) if assignment.shard else assignment.model
         self.disk: DiskTier | None = None  # closed before the stage
         self._transfer = Transfer(self._model, assignment.layers, assignment.files, on_bytes)
         self._thread = ThreadPoolExecutor(1, "shoal-stage")
@@ -81,6 +93,7 @@ class StageWorker:
 
     def status(self) -> StageStatus:
         layers, recent = self.assignment.layers, time.monotonic() - self._last_end < _RECENT_SECONDS
+        shard = self.assignment.shard
         return StageStatus(
             model=self.assignment.files.name,
             chain=self.assignment.chain_id,
@@ -91,11 +104,16 @@ class StageWorker:
             step_seconds=self._step_seconds,
             download_done=min(self._transfer.done_bytes, self._transfer.total_bytes),
             download_total=self._transfer.total_bytes,
+            rank=shard.rank if shard else None,
+            share=self.assignment.share,
         )
 
     def _open(self, links: StageLinks) -> None:
         layers, capacity = self.assignment.layers, self.assignment.capacity
-        self.stage = self._runtime.open(self._model, layers, capacity)
+        if links.mesh:
+            self.stage = self._runtime.open_shard(self._model, capacity, links.mesh)
+        else:
+            self.stage = self._runtime.open(self._model, layers, capacity)
         if layers.stop == self._model.spec.layers:
             self._sampler = Sampler(self._model.spec.vocabulary)
         self._activity = "idle"

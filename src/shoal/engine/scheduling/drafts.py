@@ -3,11 +3,10 @@
 from array import array
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Items
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from shoal.backends.contract import Executor, Span, SpanResult
+from shoal.backends.contract import Span, SpanResult
 from shoal.engine.scheduling.sequence import Sequence
 
 MAX_SEQUENCE_DRAFTS = 15

@@ -4,7 +4,6 @@ The head reads each token together with the target's hidden state at the positio
 own output stands in for that state.
 """
 
-from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import replace
