@@ -51,7 +51,7 @@ class Tensor(ABC):
         """The tensors in files that this one is made from."""
 
     @abstractmethod
-    def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> "Tensor":
+    def relocated(self, copies: Mapping["FileTensor", "Tensor"]) -> "Tensor":
         """The same tensor, reading from a file tensor's copy wherever `copies` has one."""
 
     @abstractmethod
@@ -122,7 +122,7 @@ class FileTensor(Tensor):
     def file_tensors(self) -> Iterator["FileTensor"]:
         yield self
 
-    def relocated(self, copies: Mapping["FileTensor", "FileTensor"]) -> Tensor:
+    def relocated(self, copies: Mapping["FileTensor", "Tensor"]) -> Tensor:
         return copies.get(self, self)
 
     def stored_rows(self, start: int, stop: int) -> Iterator[tuple["FileTensor", range]]:
@@ -180,7 +180,7 @@ class DerivedTensor(Tensor):
     def file_tensors(self) -> Iterator[FileTensor]:
         return (stored for source in self.sources for stored in source.file_tensors())
 
-    def relocated(self, copies: Mapping[FileTensor, FileTensor]) -> Tensor:
+    def relocated(self, copies: Mapping[FileTensor, Tensor]) -> Tensor:
         return replace(self, sources=tuple(source.relocated(copies) for source in self.sources))
 
     def stored_rows(self, start: int, stop: int) -> Iterator[tuple[FileTensor, range]]:

@@ -13,7 +13,7 @@ import ray
 
 from shoal import _host
 from shoal.backends import select
-from shoal.checkpoints.tensor import FileTensor
+from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions, tls_files
 from shoal.cluster.control.planner import Offer
@@ -116,12 +116,12 @@ class Node:
         loaded.result()
 
     @ray.method(concurrency_group="files")
-    def read(self, tensor: FileTensor, start: int) -> bytes:
-        return transfer.read_chunk(tensor, start)
+    def read(self, excerpt: Excerpt, start: int) -> bytes:
+        return transfer.read_chunk(excerpt, start)
 
     @ray.method(concurrency_group="files")
-    def digest(self, tensor: FileTensor, identity: FileIdentity | None) -> str:
-        return transfer.digest(tensor, identity)
+    def digest(self, excerpt: Excerpt, identity: FileIdentity | None) -> str:
+        return transfer.digest(excerpt, identity)
 
     def _count_fetched(self, size: int) -> None:
         self._fetched_bytes += size

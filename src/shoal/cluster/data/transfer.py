@@ -2,7 +2,7 @@
 
 Tensors from the head are saved unconverted, one to a file, in SHOAL_HOME/layers/1/MODEL/VERSION/. The 1 is the
 version of this layout, and each of a model's adapters counts as a MODEL of its own. A file has its final name only once
-its SHA-256 has matched the head's.
+its SHA-256 has matched the head's. A rank of a tensor split saves only its own rows, in a sub-folder rank-N.
 """
 
 import hashlib
@@ -17,21 +17,23 @@ from filelock import FileLock
 
 from shoal import _host
 from shoal._errors import CheckpointError
+from shoal.checkpoints.excerpt import Excerpt, excerpts_for
 from shoal.checkpoints.lora import is_lora_tensor
 from shoal.checkpoints.remote import hub
-from shoal.checkpoints.tensor import FileTensor
+from shoal.checkpoints.tensor import FileTensor, Tensor
 from shoal.cluster.data.identity import FileIdentity
+from shoal.models.shares import ShardedModel
 from shoal.models.spec import Model
 
 CHUNK_BYTES = 4 << 20
 
 
 class TensorSource(Protocol):
-    """Reads a tensor's bytes, from an offset on, out of the head's files, and gives their SHA-256."""
+    """Reads an excerpt's bytes, from an offset on, out of the head's files, and gives their SHA-256."""
 
-    def read(self, tensor: FileTensor, start: int) -> Iterable[bytes]: ...
+    def read(self, excerpt: Excerpt, start: int) -> Iterable[bytes]: ...
 
-    def digest(self, tensor: FileTensor) -> str: ...
+    def digest(self, excerpt: Excerpt) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -72,18 +74,21 @@ def stored_tensors(model: Model, layers: range | None = None) -> list[FileTensor
     return list(dict.fromkeys(stored for tensor in model.tensors(layers) for stored in tensor.file_tensors()))
 
 
-def read_chunk(tensor: FileTensor, start: int) -> bytes:
+def read_chunk(excerpt: Excerpt, start: int) -> bytes:
     """Runs on the head, and waits if the file is still downloading."""
-    with hub.ensure_downloaded(tensor.path).open("rb") as file:
-        file.seek(tensor.offset + start)
-        return file.read(min(CHUNK_BYTES, tensor.size - start))
+    parts = []
+    with hub.ensure_downloaded(excerpt.tensor.path).open("rb") as file:
+        for offset, size in excerpt.extents(start, start + CHUNK_BYTES):
+            file.seek(offset)
+            parts.append(file.read(size))
+    return b"".join(parts)
 
 
-def digest(tensor: FileTensor, identity: FileIdentity | None = None) -> str:
+def digest(excerpt: Excerpt, identity: FileIdentity | None = None) -> str:
     """It raises if the file has changed, so that no node keeps new weights under the old version."""
     sha256 = hashlib.sha256()
-    for start in range(0, tensor.size, CHUNK_BYTES):
-        sha256.update(read_chunk(tensor, start))
+    for start in range(0, excerpt.size, CHUNK_BYTES):
+        sha256.update(read_chunk(excerpt, start))
     if identity:
         identity.check()
     return sha256.hexdigest()
@@ -94,21 +99,26 @@ class Transfer:
 
     def __init__(self, model: Model, layers: range, files: ModelFiles, on_bytes: Callable[[int], None]) -> None:
         self._model, self._files, self._on_bytes = model, files, on_bytes
-        self._tensors = stored_tensors(model, layers)
-        self.total_bytes = sum(tensor.size for tensor in self._tensors)
+        if isinstance(model, ShardedModel):
+            self._excerpts, self._rank_folder = excerpts_for(model.tensors(layers)), f"rank-{model.shard.rank}"
+        else:
+            self._excerpts, self._rank_folder = list(map(Excerpt.whole, stored_tensors(model, layers))), ""
+        self.total_bytes = sum(excerpt.size for excerpt in self._excerpts)
         self.done_bytes = 0
         self.cancelled = False
 
     def run(self, head: TensorSource | None) -> Model:
         """Return the model with this stage's tensors pointing at local files. `head` is None on the head itself."""
-        copies: dict[FileTensor, FileTensor] = {}
-        for tensor in self._tensors:
-            before = self.done_bytes
+        copies: dict[FileTensor, Tensor] = {}
+        if head and self._rank_folder:
+            self._drop_other_rows()
+        for excerpt in self._excerpts:
+            before, tensor = self.done_bytes, excerpt.tensor
             if head and tensor.path not in self._files.from_hub:
-                copies[tensor] = replace(tensor, path=self._copy(tensor, head), offset=0)
+                copies[tensor] = self._copy(excerpt, head)
             else:
                 copies[tensor] = replace(tensor, path=self._download(tensor.path, on_head=not head))
-            self.done_bytes = before + tensor.size
+            self.done_bytes = before + excerpt.size
         return self._model.map(lambda tensor: tensor.relocated(copies))
 
     def _download(self, path: Path, *, on_head: bool) -> Path:
@@ -117,34 +127,52 @@ class Transfer:
             self._on_bytes(hub.ensure_downloaded(local).stat().st_size)
         return local
 
-    def _copy(self, tensor: FileTensor, head: TensorSource) -> Path:
+    def _path(self, excerpt: Excerpt) -> Path:
+        tensor = excerpt.tensor
         folder = _host.home() / "layers" / "1" / self._files.folder_of(tensor)
         # An embedder's dense layers lie in folders of their own, in files of one name and size.
         module = tensor.path.parent.name if tensor.path.parent.name.endswith("_Dense") else ""
-        path = folder / _short_hash((module + tensor.path.name, tensor.offset, tensor.size))
+        key = module + tensor.path.name, tensor.offset, tensor.size
+        if excerpt.is_whole:
+            return folder / _short_hash(key)
+        return folder / self._rank_folder / _short_hash((key, tensor.rows, excerpt.runs))
+
+    def _drop_other_rows(self) -> None:
+        """Those of this rank's earlier shares, or the disk would fill as nodes come and go."""
+        paths = {self._path(excerpt) for excerpt in self._excerpts if not excerpt.is_whole}
+        for folder in {path.parent for path in paths}:
+            for path in folder.glob("*"):
+                if path.with_suffix("") not in paths:
+                    path.unlink(missing_ok=True)
+
+    def _copy(self, excerpt: Excerpt, head: TensorSource) -> Tensor:
+        whole = Excerpt.whole(excerpt.tensor)
+        if _is_saved(whole, whole_path := self._path(whole)):  # as after a pipeline
+            return whole.saved_at(whole_path)
+        path, folder = self._path(excerpt), whole_path.parent
         if not folder.exists():
             for outdated in folder.parent.glob("*"):
                 if outdated != folder:
                     shutil.rmtree(outdated, ignore_errors=True)
-            folder.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             # The first attempt may resume a corrupt partial file, so a mismatch gets one retry from the start.
             for _ in range(2):
-                if path.exists() and path.stat().st_size == tensor.size:
-                    return path
+                if _is_saved(excerpt, path):
+                    return excerpt.saved_at(path)
                 partial = path.with_suffix(".partial")
-                if self._receive(tensor, head, partial) == head.digest(tensor):
-                    return partial.replace(path)
+                if self._receive(excerpt, head, partial) == head.digest(excerpt):
+                    return excerpt.saved_at(partial.replace(path))
                 partial.unlink()
-        raise CheckpointError(f"{tensor.name} arrived damaged twice; check the network and this machine's disk")
+        raise CheckpointError(f"{excerpt.tensor.name} arrived damaged twice; check the network and this machine's disk")
 
-    def _receive(self, tensor: FileTensor, head: TensorSource, partial: Path) -> str:
+    def _receive(self, excerpt: Excerpt, head: TensorSource, partial: Path) -> str:
         """Append the missing bytes to `partial`, and return the SHA-256 of the whole file."""
         with partial.open("a+b") as file:
             file.seek(0)
             sha256, before = hashlib.file_digest(file, "sha256"), self.done_bytes
             self.done_bytes += file.tell()
-            for chunk in head.read(tensor, file.tell()):
+            for chunk in head.read(excerpt, file.tell()):
                 if self.cancelled:
                     raise CheckpointError("the transfer was cancelled")
                 file.write(chunk)
@@ -155,6 +183,10 @@ class Transfer:
             os.fsync(file.fileno())
         self.done_bytes = before
         return sha256.hexdigest()
+
+
+def _is_saved(excerpt: Excerpt, path: Path) -> bool:
+    return path.exists() and path.stat().st_size == excerpt.size
 
 
 def _version(paths: Iterable[Path], own: Mapping[Path, FileIdentity]) -> str:
