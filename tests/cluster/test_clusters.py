@@ -1,7 +1,5 @@
 """Real heads and nodes, in network namespaces with no route out."""
 
-import datetime
-import ipaddress
 import re
 import sys
 import time
@@ -11,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support import network
+from tests.support.certificates import write_certificates
 from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
 from tests.support.network import Lab, events, nodes, wait_for_stages
@@ -174,11 +173,30 @@ def test_streams_survive_a_killed_last_node_and_a_cut_off_one_and_both_come_back
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("split", ["pipeline", "tensor", "replicas"])
+def test_streams_survive_a_frozen_node_and_a_killed_one_and_the_frozen_one_comes_back(model, expected, split):
+    with Lab(3) as lab:
+        head, frozen, killed = lab.hosts
+        head.serve(model, "--min-nodes", 3, "--split", split, "--threads", 1)
+        for worker in (frozen, killed):
+            worker.shoal("join", "--threads", 1)
+        client = head.client()
+        ranks = [node["stages"][0]["rank"] for node in wait_for_stages(client, 3)]
+        assert set(ranks) == ({0, 1, 2} if split == "tensor" else {None})
+        assert answers_despite(client, frozen.freeze, 2) == expected
+        assert answers_despite(client, killed.crash, 1) == expected
+        frozen.thaw()
+        wait_for_stages(client, 2)
+        assert answers(client) == expected
+
+
+@pytest.mark.slow
 @needs_nftables
-def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(model, expected):
+@pytest.mark.parametrize("split", ["pipeline", "tensor"])
+def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(model, expected, split):
     with Lab(3) as lab:
         head, first, second = lab.hosts
-        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
+        head.serve(model, "--min-nodes", 3, "--split", split, "--threads", 1)
         for worker in (first, second):
             worker.shoal("join", "--threads", 1)
         client = head.client()
@@ -251,10 +269,11 @@ def test_each_reason_for_not_joining_has_its_own_message(model):
 @pytest.mark.slow
 @pytest.mark.skipif(not network.has_tool("tcpdump"), reason="needs tcpdump")
 @pytest.mark.parametrize("tls", [False, True])
-def test_nothing_is_sent_outside_and_with_tls_no_token_is_seen(model, expected, tls):
+def test_nothing_is_sent_outside_and_with_tls_no_token_or_step_is_seen(model, expected, tls):
     with Lab(2) as lab:
         head, worker = lab.hosts
-        flags, capture = ["--cluster-tls", write_certificates(lab)] if tls else [], lab.folder / "packets"
+        flags = ["--cluster-tls", write_certificates(lab.folder, head.address, worker.address)] if tls else []
+        capture = lab.folder / "packets"
         tcpdump = lab.switch.start("tcpdump", "-Z", "root", "-i", "any", "-B", 65536, "-U", "-w", capture)
         wait_until(lambda: "listening" in tcpdump.log())
         head.serve(model, "--min-nodes", 2, "--split", "pipeline", *flags)
@@ -269,7 +288,7 @@ def test_nothing_is_sent_outside_and_with_tls_no_token_is_seen(model, expected, 
         targets = set(re.findall(r"> (\d+\.\d+\.\d+\.\d+)", text))
         assert {head.address, worker.address} <= targets <= {head.address, worker.address, "224.0.0.251", "224.0.0.22"}
         assert "10.77.0.254" not in text  # nobody even asked where the gateway is
-        assert (network.TOKEN.encode() in capture.read_bytes()) == (not tls)
+        assert [each in capture.read_bytes() for each in (network.TOKEN.encode(), b"SpanResult")] == [not tls] * 2
 
 
 @pytest.mark.slow
@@ -331,23 +350,3 @@ def test_a_server_attaches_to_a_ray_cluster_that_is_running(model, expected):
         client = head.client()
         wait_for_stages(client, 2)
         assert answers(client) == expected
-
-
-def write_certificates(lab):
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=shoal")
-    addresses = [x509.IPAddress(ipaddress.ip_address(each)) for each in ("127.0.0.1", *(h.address for h in lab.hosts))]
-    now, day, pem = datetime.datetime.now(datetime.UTC), datetime.timedelta(1), serialization.Encoding.PEM
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([*addresses, x509.DNSName("localhost")]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    for file in ("ca.crt", "node.crt"):
-        (lab.folder / file).write_bytes(certificate.public_bytes(pem))
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (lab.folder / "node.key").write_bytes(private)
-    return lab.folder

@@ -98,15 +98,20 @@ class Host(Namespace):
         """Kill all its processes with no chance to clean up, as a power cut would."""
         processes = self.processes()
         folders = {part.partition("=")[2] for p in processes for part in p.cmdline() if part.startswith("--temp_dir=")}
-        for process in processes:
-            with suppress(psutil.Error):
-                process.send_signal(signal.SIGSTOP)
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
+        _signal_all(processes, signal.SIGSTOP)
+        _signal_all(processes, signal.SIGKILL)
         self.process.wait()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def freeze(self):
+        """Stop all its processes. Its kernel goes on acknowledging packets."""
+        processes = self.processes()
+        self._stack.callback(_signal_all, processes, signal.SIGCONT)
+        _signal_all(processes, signal.SIGSTOP)
+
+    def thaw(self):
+        _signal_all(self.processes(), signal.SIGCONT)
 
     def block(self, rule=""):
         """Drop the packets that match an nftables rule, in both directions; by default all."""
@@ -174,6 +179,12 @@ def wait_for_stages(client, count, seconds=180):
 
 def events(response):
     return (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line[:5] == "data:")
+
+
+def _signal_all(processes, number):
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _stop(process):
