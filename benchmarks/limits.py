@@ -13,7 +13,8 @@ from shoal.backends.jit.target import host_targets
 from shoal.models.spec import Model
 
 _STREAMS = 4
-_LOWERING = host_targets()[0].lowering
+# Block scales keep AMX far from its own limit, so its machines are measured against VNNI's.
+_LOWERING = host_targets()[0].lowering.replace("AMX", "AVX-512 VNNI")
 _ACCUMULATORS = 12 if _LOWERING == "AVX-512 VNNI" else 6  # enough to hide the latency; they must fit in registers
 
 

@@ -24,6 +24,7 @@ AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
         ((X86, "haswell", AVX2), "AVX2", r"vpmaddubsw\s.*ymm"),
         ((X86, "alderlake", f"{AVX2},+avxvnni"), "AVX-VNNI", r"\{vex\}\s+vpdpbusd\s.*ymm"),
         ((X86, "cascadelake", AVX512), "AVX-512 VNNI", r"vpdpbusd\s.*zmm"),
+        ((X86, "sapphirerapids", f"{AVX512},+amx-tile,+amx-int8"), "AMX", r"tdpbsud\s"),
         (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+dotprod"), "NEON", r"sdot\s"),
         (("arm64-apple-darwin", "apple-m2", "+neon,+dotprod,+i8mm"), "NEON i8mm", r"smmla"),
         (("aarch64-unknown-linux-gnu", "cortex-a72", "+neon,-dotprod"), "portable", r"fmla\s"),
@@ -33,7 +34,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     chosen = targets_for(*processor)[0]
     assert chosen.lowering == lowering
     assemble = Compiler(chosen).assembly
-    texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ2_XS")]
+    texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ2_XXS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
         assemble(tasks.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=masks.Mask(1.0, 8, True)),

@@ -243,9 +243,10 @@ class Code:
         signature = ir.FunctionType(VOID, [I64] * len(arguments))
         self.builder.call(self.pointer(function, signature), [self.integer(argument).raw for argument in arguments])
 
-    def prefetch(self, address: Value) -> None:
-        read, every_level, data = (self.constant(flag, I32) for flag in (0, 3, 1))
-        self.intrinsic("llvm.prefetch.p0", VOID, Value(self.builder, self.pointer(address)), read, every_level, data)
+    def prefetch(self, address: Value, *, level: int = 1) -> None:
+        """Into the L1 cache or the L2."""
+        read, locality, data = (self.constant(flag, I32) for flag in (0, 4 - level, 1))
+        self.intrinsic("llvm.prefetch.p0", VOID, Value(self.builder, self.pointer(address)), read, locality, data)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

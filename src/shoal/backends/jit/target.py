@@ -8,15 +8,17 @@ from functools import cache
 from llvmlite import binding as llvm
 
 from shoal.backends.jit.lowerings.arm import Neon, NeonI8mm
-from shoal.backends.jit.lowerings.x86 import Avx2, Avx512Vnni, AvxVnni
+from shoal.backends.jit.lowerings.x86 import Amx, Avx2, Avx512Vnni, AvxVnni
 from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}
 _LINUX_HWCAPS = {"dotprod": (16, 20), "i8mm": (26, 13)}  # AT_HWCAP or AT_HWCAP2, and the bit in arm64's hwcap.h
 
 # Best first: name, lowering, and the features that it needs.
 LOWERINGS: dict[str, tuple[type[Simd], frozenset[str]]] = {
-    "AVX-512 VNNI": (Avx512Vnni, _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}),
+    "AMX": (Amx, _AVX512 | {"amx-tile", "amx-int8"}),
+    "AVX-512 VNNI": (Avx512Vnni, _AVX512),
     "AVX-VNNI": (AvxVnni, _AVX2 | {"avxvnni"}),
     "AVX2": (Avx2, _AVX2),
     "NEON i8mm": (NeonI8mm, frozenset({"neon", "dotprod", "i8mm"})),
@@ -60,7 +62,15 @@ def host_targets() -> list[Target]:
         features = ""
     if triple.startswith(("arm64", "aarch64")):
         features = ",".join([features, "+neon", *(f"+{name}" for name in _arm_features())]).lstrip(",")
-    return targets_for(triple, llvm.get_host_cpu_name(), features)
+    targets = targets_for(triple, llvm.get_host_cpu_name(), features)
+    return [target for target in targets if target.lowering != "AMX" or _may_use_amx()]
+
+
+def _may_use_amx() -> bool:
+    """Linux keeps the tile registers from a process until it asks, and may refuse. AMX has run on no other system."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    arguments = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return platform.system() == "Linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 def _arm_features() -> list[str]:

@@ -1,6 +1,8 @@
 """The SIMD layer on x86-64."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from shoal.backends.jit.code import I8, I16, I32, I64, VOID, Type, Value, concat, vector
 from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
@@ -78,3 +80,42 @@ class Avx512Vnni(AvxVnni):
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx512.pshuf.b.512", table, indices)
+
+
+class Amx(Avx512Vnni):
+    """Adds Intel's eight tile registers. They are not renamed, so there are two *banks*, to be used in turn.
+
+    A bank has a tile of activations, and a tile of int32 sums for each of two panels. The last two tiles hold weights.
+    """
+
+    tile_tokens = 16
+
+    @contextmanager
+    def tiles(self, tokens: Value) -> Iterator[None]:
+        """Shapes the tiles for dot products of so many tokens, at most `tile_tokens`, over 32 columns."""
+        row_bytes, weight_rows = [64, 64, 64, 64, 32, 32, 64, 64], [8, 8]
+        config = self.scratch(64)
+        self.store(config, self.constant(list(struct.pack("<B15x8H16x6x2B8x", 1, *row_bytes, *weight_rows)), I8))
+        self.store(config + 48, tokens.to(I8).splat(6))
+        self.intrinsic("llvm.x86.ldtilecfg", VOID, self._pointer(config))
+        yield
+        self.intrinsic("llvm.x86.tilerelease", VOID)  # or every context switch would save 8 kB more
+
+    def multiply_tiles(self, bank: int, activations: Value, stride: int, panels: Sequence[Value], signed: bool) -> None:
+        """Each token's dot products with two panels' rows, whose quads lie in consecutive lines at `panels`."""
+        self._on_tiles("tileloadd64", [4 + bank], self._pointer(activations), self.constant(stride))
+        for half, weights in enumerate(panels):
+            self._on_tiles("tileloadd64", [6 + half], self._pointer(weights), self.constant(64))
+            self._on_tiles("tilezero", [2 * bank + half])
+            self._on_tiles("tdpbssd" if signed else "tdpbsud", [2 * bank + half, 4 + bank, 6 + half])
+
+    def store_tiles(self, bank: int, out: Value) -> None:
+        """Stores a bank's sums as [token][32 rows]."""
+        for half in range(2):
+            self._on_tiles("tilestored64", [2 * bank + half], self._pointer(out + 64 * half), self.constant(128))
+
+    def _on_tiles(self, name: str, tiles: Sequence[int], *arguments: Value) -> None:
+        self.intrinsic(f"llvm.x86.{name}", VOID, *(self.constant(tile, I8) for tile in tiles), *arguments)
+
+    def _pointer(self, address: Value) -> Value:
+        return Value(self.builder, self.pointer(address))

@@ -4,8 +4,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat, blocks_in
 from shoal.backends.cpu.kernels.activations import activate
-from shoal.backends.cpu.kernels.gemm.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
+from shoal.backends.cpu.kernels.gemm.totals import TOTALS_BYTES
 from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, Panel
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd

@@ -1,13 +1,14 @@
 """The matmul microkernel: a pair of panels, of 16 weight rows each, times a group of tokens.
 
 Integer sums are exact and each token takes the blocks in the same order, so the tile shape doesn't affect the result.
-A sum starts from the bits of 1.5 x 2**23, so it ends as the bits of that float plus the sum, and needs no conversion.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.kernels.gemm.amx import multiply_in_tiles, suits_tiles
+from shoal.backends.cpu.kernels.gemm.totals import TOTALS_BYTES, add_sums, sum_starts
 from shoal.backends.cpu.kernels.gemm.unpack import (
     PairedBlock,
     Panel,
@@ -15,12 +16,12 @@ from shoal.backends.cpu.kernels.gemm.unpack import (
     WeightBlock,
     load_float_weights,
     packed_block,
+    prefetch,
     quad_loaders,
 )
-from shoal.backends.jit.code import F32, I32, Value, concat
-from shoal.backends.jit.simd import ROUNDING_MAGIC_BITS, Simd
-
-TOTALS_BYTES = 2 * LINE  # one token's 32 float32 totals
+from shoal.backends.jit.code import F32, Value, concat
+from shoal.backends.jit.lowerings.x86 import Amx
+from shoal.backends.jit.simd import Simd
 
 # Takes the addresses of some tokens' activation blocks and their totals so far, and adds one weight block's products.
 BlockAccumulator = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
@@ -55,7 +56,7 @@ def multiply_panel_pair(
         for count in v.switch(tokens, range(1, most_in_registers + 1)):
             running = [v.variable(v.zeros()) for _ in range(count)]
             for index in v.range(0, blocks):
-                _prefetch(v, format, weights, index, v.prefetch_distance)
+                prefetch(v, format, weights, index, v.prefetch_distance)
                 accumulate = _block_accumulator(v, format, [weights], index, unpack_once=False)
                 addresses = [
                     activations + index * (count * block_bytes) + token * block_bytes for token in range(count)
@@ -80,7 +81,7 @@ def multiply_panel_pair(
         tiled_tokens = tokens // tile * tile
         for index in v.range(0, blocks):
             for weights in prefetched:
-                _prefetch(v, format, weights, index, distance)
+                prefetch(v, format, weights, index, distance)
             accumulate = _block_accumulator(v, format, panels, index, unpack_once=True)
             block_activations = activations + index * tokens * block_bytes
             for start in v.range(0, tiled_tokens, tile):
@@ -91,24 +92,13 @@ def multiply_panel_pair(
     with v.when(tokens > most_in_registers):
         for total_at in v.range(totals, totals + tokens * TOTALS_BYTES, LINE):
             v.store(total_at, v.zeros())
-        if v.takes_panel_pairs:
+        if isinstance(v, Amx) and isinstance(format, IntegerFormat) and suits_tiles(format):
+            multiply_in_tiles(v, format, [panel(half) for half in range(4)], blocks, activations, tokens, totals)
+        elif v.takes_panel_pairs:
             sweep([panel(0), panel(1)], totals, [panel(2), panel(3)], 0)
         else:
             for weights, out in both_panels():
                 sweep([weights], out, [weights], v.prefetch_distance)
-
-
-def _prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: int) -> None:
-    metadata_bytes = format.metadata_bytes(8) // 8
-    if format.bits < PLANES:
-        for line in range(format.bits):
-            v.prefetch(weights.lines(format, index) + (distance + line * LINE))
-    else:
-        for offset in range(distance, distance + format.plane_bytes, 64):
-            for plane in range(PLANES):
-                v.prefetch(weights.quarter(format, index, plane) + offset)
-    for offset in range(distance, distance + metadata_bytes, 64):
-        v.prefetch(weights.metadata + index * metadata_bytes + offset)
 
 
 def _block_accumulator(
@@ -126,23 +116,12 @@ def _accumulate_integers(
     v: Simd, format: IntegerFormat, block: WeightBlock, activations: Sequence[Value], before: Sequence[Value]
 ) -> list[Value]:
     totals, max_product = list(before), format.max_code and format.max_code * format.largest_activation
-    is_offset = v.offsets_signed_weights if max_product is None else not format.activation_format.sum_factor
     dot_products = v.arranged_dot_products if isinstance(block, UnpackedBlock) else v.dot_products
     for sub_block in range(format.sub_blocks):
-        corrections = [activation_block + (CORRECTIONS + 4 * sub_block) for activation_block in activations]
         values = [activation_block + sub_block * format.sub_block_columns for activation_block in activations]
-        starts = [v.load(at, I32) if is_offset else v.constant(ROUNDING_MAGIC_BITS, I32) for at in corrections]
+        starts = sum_starts(v, format, sub_block, activations, offsets_signed=v.offsets_signed_weights)
         sums = dot_products(quad_loaders(block, format, sub_block), values, max_product, starts)
-        scale = block.scale(sub_block)
-        minimum = block.minimum(sub_block) if format.has_minimum else None
-        for token, (activation_block, correction) in enumerate(zip(activations, corrections, strict=True)):
-            token_scale, less_magic = (v.load(activation_block + at, F32) for at in (BLOCK, BLOCK + 4))
-            product = v.scale_sums(sums[token], token_scale, less_magic)
-            if format.zero_point % 1:
-                product += v.load(correction, F32)
-            totals[token] = v.fma(product, scale, totals[token])
-            if minimum is not None:
-                totals[token] = v.fma(minimum, v.load(correction, F32), totals[token])
+        totals = add_sums(v, format, block, sub_block, activations, sums, totals)
     return totals
 
 

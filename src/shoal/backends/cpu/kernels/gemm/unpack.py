@@ -13,15 +13,19 @@ from shoal.backends.jit.simd import Simd
 T = TypeVar("T")
 
 
-class WeightBlock(Protocol):
-    """32 columns of a panel. Scales and minimums have a lane for each row."""
-
-    def quad(self, index: int) -> Value:
-        """4 columns of each row, as bytes."""
+class BlockFactors(Protocol):
+    """Scales and minimums have a lane for each row."""
 
     def scale(self, sub_block: int) -> Value: ...
 
     def minimum(self, sub_block: int) -> Value: ...
+
+
+class WeightBlock(BlockFactors, Protocol):
+    """32 columns of a panel."""
+
+    def quad(self, index: int) -> Value:
+        """4 columns of each row, as bytes."""
 
 
 class MatrixLayout(NamedTuple, Generic[T]):
@@ -58,6 +62,19 @@ class Panel:
     def lines(self, format: Format, block: Value) -> Value:
         """The address of a block of fewer than four lines."""
         return self.quarter(format, block & -PLANES, block % PLANES)
+
+
+def prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: int, *, level: int = 1) -> None:
+    metadata_bytes = format.metadata_bytes(8) // 8
+    if format.bits < PLANES:
+        for line in range(format.bits):
+            v.prefetch(weights.lines(format, index) + (distance + line * LINE), level=level)
+    else:
+        for offset in range(distance, distance + format.plane_bytes, 64):
+            for plane in range(PLANES):
+                v.prefetch(weights.quarter(format, index, plane) + offset, level=level)
+    for offset in range(distance, distance + metadata_bytes, 64):
+        v.prefetch(weights.metadata + index * metadata_bytes + offset, level=level)
 
 
 def packed_block(v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> "PackedBlock":
