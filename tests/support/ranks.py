@@ -15,8 +15,11 @@ class ThreadCollective:
 
     def __init__(self, rank, barrier, posted):
         self.rank, self.barrier, self.posted, self.sizes = rank, barrier, posted, []
+        self.before_gather = None
 
     def all_gather(self, parts):
+        if self.before_gather:
+            self.before_gather(parts)
         self.sizes.append(sum(map(len, parts)))
         self.posted[self.rank] = bytes(parts[self.rank])
         self.barrier.wait()
@@ -28,10 +31,10 @@ class ThreadCollective:
 class SplitStage:
     """A stage whose ranks must all give the same bits."""
 
-    def __init__(self, model, shares, capacity, threads=1, fetch=lambda shard: shard):
+    def __init__(self, model, shares, capacity, threads=1):
         ranks = range(len(shares))
         barrier, posted = threading.Barrier(len(shares), timeout=60), [None] * len(shares)
-        self.models = [fetch(shard_model(model, Shard(rank, tuple(shares)))) for rank in ranks]
+        self.models = [shard_model(model, Shard(rank, tuple(shares))) for rank in ranks]
         self.collectives = [ThreadCollective(rank, barrier, posted) for rank in ranks]
         runtime = start(None, threads)
         self.stages = [runtime.open_shard(self.models[rank], capacity, self.collectives[rank]) for rank in ranks]
