@@ -1,6 +1,7 @@
 import os
 import random
 import secrets
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -137,3 +138,14 @@ def steps(monkeypatch):
     monkeypatch.setattr(CpuStage, "forward", watched)
     yield control
     resume()
+
+
+@pytest.fixture
+def prompt_cache(tmp_path, monkeypatch):
+    """The disk cache's folder, in a SHOAL_HOME of its own that shares the compiled kernels."""
+    home = tmp_path / "home"
+    home.mkdir()
+    (kernels := Path(os.environ["SHOAL_HOME"]) / "kernels").mkdir(exist_ok=True)
+    (home / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("SHOAL_HOME", str(home))
+    return home / "prompt-cache" / "1"

@@ -230,12 +230,11 @@ def test_each_keys_use_is_counted_under_its_name(configure, tiny, caplog, monkey
     assert "key=ann model=" in caplog.text and "SECRET" not in caplog.text + metrics
 
 
-def test_the_disk_cache_is_on_unless_it_is_0_and_is_refused_where_there_is_none(configure):
+def test_the_disk_cache_is_on_unless_it_is_0(configure):
     def size(text, *arguments):
         return models(configure(text, "o/a", *arguments))["o/a"].options.disk_cache
 
     assert [size(""), size('disk-cache = "2GB"'), size("disk-cache = 0")] == ["auto", 2 * 10**9, 0]
     with pytest.raises(shoal.ShoalError, match="--disk-cache is '8'; give a size with its unit"):
         size("", "--disk-cache", "8")
-    with pytest.raises(shoal.ShoalError, match="a cluster has no disk cache"):
-        size("", "--disk-cache", "8GB", "--cluster")
+    assert size("", "--disk-cache", "8GB", "--cluster") == 8 * 10**9

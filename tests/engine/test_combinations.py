@@ -1,26 +1,22 @@
 """Features compose: whatever is drawn around a request, it gets the bits that it gets alone."""
 
 import random
-from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import pytest
 
 import shoal
-from shoal.backends.contract import ExecutorLostError
-from shoal.backends.sampling.readout import read_out
-from shoal.backends.sampling.sampler import Sampler
-from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine.hosting import loading
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
+from shoal.engine.scheduling import offload
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Budget
+from tests.support.adapters import write_adapter
+from tests.support.local_cluster import LocalCluster, pipeline, tensor
 from tests.support.models import END
 from tests.support.tiny_models.recorded import write_safetensors
 
@@ -31,60 +27,23 @@ CASES = {
     "mamba": "nemotron_h_moe",
 }
 CONTEXT = 768
+ADAPTED = r"^(?!mtp).*layers\.[01]\.(self_attn|mlp|linear_attn|mixer)\.(o|out|down|q)_proj$"
 # Two likely tokens make an answer repeat itself, so that drafts are proposed and some are accepted.
 PLAIN = shoal.Sampling(max_tokens=24, temperature=1.0, ignore_eos=True, top_logprobs=3, logit_bias={97: 14, 98: 12})
 SCHEMA = {"type": "array", "items": {"enum": ["aaaa", "abab"]}, "minItems": 3}
 SAMPLINGS = [PLAIN, replace(PLAIN, n=3), replace(PLAIN, json_schema=SCHEMA), replace(PLAIN, prompt_logprobs=True)]
 
 
-class LocalPipeline:
-    """Stages in this process, which are lost after a number of steps."""
-
-    speed = 1.0
-
-    def __init__(self, model, runtime, capacity, cuts, steps_left):
-        self.layout, self.depth, self.steps_left = capacity.layout(model), len(cuts) - 1, steps_left
-        self.stages = [runtime.open(model, range(a, b), capacity) for a, b in pairwise(cuts)]
-        self.sampler = Sampler(model.spec.vocabulary)
-
-    def submit(self, spans):
-        future, hidden = Future(), None
-        self.steps_left -= 1
-        if self.steps_left < 0:
-            future.set_exception(ExecutorLostError())
-            return future
-        for stage in self.stages:
-            hidden = stage.forward(spans, hidden)
-        future.set_result(read_out(self.stages[-1], self.sampler, spans, hidden))
-        return future
+def drawn_split(rng, model):
+    allowed = [layer for layer in range(1, model.spec.layers) if model.can_split_before(layer)]
+    cuts = sorted(rng.sample(allowed, min(rng.randrange(3), len(allowed))))
+    return pipeline(*cuts)(model)
 
 
-class DrawnCluster:
-    """Two replicas with small pools, each cut into stages at random. The first is lost in mid-stream."""
-
-    def __init__(self, rng):
-        self.rng = rng
-
-    def place(self, model, sizing, runtime):
-        rng, layers = self.rng, model.spec.layers
-        capacity = replace(sizing.fit([]), pages=rng.choice([48, 64, 200]), sequences=rng.choice([1, 2, 8]))
-        allowed = [layer for layer in range(1, layers) if model.can_split_before(layer)]
-        cuts = [
-            [0, *sorted(rng.sample(allowed, min(count, len(allowed)))), layers] for count in rng.sample(range(3), 2)
-        ]
-        self.replicas = [
-            LocalPipeline(model, runtime, capacity, *each)
-            for each in zip(cuts, [rng.randint(5, 40), 10**9], strict=True)
-        ]
-        return self, capacity, "here"
-
-    def watch(self, watcher):
-        watcher(self.replicas, None)
-
-    def close(self):
-        for replica in self.replicas:
-            for stage in replica.stages:
-                stage.close()
+def drawn_cluster(rng):
+    """A pipeline of up to three stages and a tensor group, in either order, with small pools."""
+    splits = [partial(drawn_split, rng), tensor(*rng.choices(range(1, 4), k=rng.randint(2, 3)))]
+    return LocalCluster(*rng.sample(splits, 2), pages=rng.choice([48, 64, 200]), sequences=rng.choice([1, 2, 8]))
 
 
 def outcome(handle):
@@ -93,35 +52,48 @@ def outcome(handle):
 
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("kind", CASES)
-def test_chunks_hits_choices_drafts_schemas_preemption_pipelines_and_a_lost_node_change_no_bit(
-    kind, seeds, tmp_path, monkeypatch
+def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lost_node_change_no_bit(
+    kind, seeds, tmp_path, prompt_cache, monkeypatch
 ):
-    folder, totals = write_safetensors(tmp_path, CASES[kind]), []
+    folder, totals = write_safetensors(tmp_path / "model", CASES[kind]), []
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
-    base = LoadOptions(ctx_size=CONTEXT, kv_type="q8_0" if kind == "windowed" else "f16")
+    monkeypatch.setattr(offload, "MIN_PROMPT_TOKENS", 0)
+    monkeypatch.setattr(offload, "_SAVE_TOKENS", 32)
+    adapters = {str(n): write_adapter(tmp_path / str(n), folder, seed=n, modules=ADAPTED) for n in range(2)}
+    base = LoadOptions(ctx_size=CONTEXT, kv_type="q8_0" if kind == "windowed" else "f16", adapters=adapters)
     with closing(Runner.local(folder, replace(base, threads=1, parallel=1, drafts=False))) as alone:
         for seed in seeds:
             rng = random.Random(f"{kind} {seed}")
             system = [*rng.choices(range(256), k=rng.randint(40, 300)), END]
-            first = [[*system, *rng.choices(range(256), k=rng.randint(1, 300))] for _ in range(4)]
-            requests = [Request([each], replace(rng.choice(SAMPLINGS), seed=seed), streamed=False) for each in first]
+            requests = [
+                Request(
+                    [[*system, *rng.choices(range(256), k=rng.randint(1, 300))]],
+                    replace(rng.choice(SAMPLINGS), seed=seed),
+                    streamed=False,
+                    adapter=rng.choice([None, None, *adapters]),
+                )
+                for _ in range(4)
+            ]
             expected = [outcome(alone.submit(replace(each, reuses_prefixes=False))) for each in requests]
             for request, answer in zip(requests[:], expected[:], strict=True):  # each chat's next turn
-                prompt = [*request.prompts[0], *answer[0][0], 10, 11]
+                prompt, sampling = [*request.prompts[0], *answer[0][0], 10, 11], replace(PLAIN, seed=seed)
                 requests.append(
-                    Request([prompt], replace(PLAIN, seed=seed), streamed=False, priority=-rng.randrange(2))
+                    Request([prompt], sampling, streamed=False, priority=-rng.randrange(2), adapter=request.adapter)
                 )
                 expected.append(outcome(alone.submit(replace(requests[-1], reuses_prefixes=False))))
-            options = replace(base, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]))
-            options = replace(options, draft=folder if seed % 2 else None)
-            with monkeypatch.context() as patch:
+            options = replace(base, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]), disk_cache=10**8)
+            options = replace(options, draft=folder if seed % 2 else None)  # or else any MTP head drafts
+            with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:
                 patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(20, 256), 256))
-                place, checkpoint = DrawnCluster(rng).place, open_checkpoint(folder)
-                with closing(Runner(kind, options, partial(loading.load, checkpoint, kind, options, place))) as runner:
-                    assert [outcome(each) for each in [*map(runner.submit, requests)]] == expected
-                    totals.append((runner.stats.cached_tokens, runner.stats.accepted_drafts, runner.stats.failed_steps))
-    cached, accepted, failed = map(sum, zip(*totals, strict=True))
-    assert cached and accepted and not failed
+                cluster.chains[0].steps_left = rng.randint(5, 40)
+                assert [outcome(each) for each in [*map(runner.submit, requests)]] == expected
+                # The replica that is left takes them all again, from its disk where its pools are too small.
+                assert [outcome(each) for each in [*map(runner.submit, requests[4:])]] == expected[4:]
+                stats = runner.stats
+                assert not stats.failed_steps
+                is_lost = cluster.chains[0].fault is not None
+                totals.append((stats.cached_tokens, stats.disk_hit_tokens, stats.accepted_drafts, is_lost))
+    assert all(map(any, zip(*totals, strict=True))), totals
 
 
 @pytest.mark.parametrize("kind", CASES)

@@ -174,13 +174,8 @@ def decode_input(data: bytes, source: str) -> str:
         raise RequestError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from None
 
 
-def parse_disk_cache(text: str | None, *, is_cluster: bool) -> DiskCacheSize:
-    size: DiskCacheSize = (
-        "auto" if text is None else 0 if text.strip() == "0" else parse_size(text, "--disk-cache") or 0
-    )
-    if is_cluster and size not in (0, "auto"):
-        raise RequestError("a cluster has no disk cache; leave out --disk-cache, or --cluster")
-    return size
+def parse_disk_cache(text: str | None) -> DiskCacheSize:
+    return "auto" if text is None else 0 if text.strip() == "0" else parse_size(text, "--disk-cache") or 0
 
 
 def parse_size(text: str | None, flag: str = "--memory") -> int | None:

@@ -67,7 +67,7 @@ def serve(
     from shoal.api.server import HttpServer
 
     single_key, named_keys = keys.api_keys(api_key, api_keys or ())
-    options = replace(options, disk_cache=flags.parse_disk_cache(disk_cache, is_cluster=cluster is not None))
+    options = replace(options, disk_cache=flags.parse_disk_cache(disk_cache))
     registry = Registry(
         served_models(context, models or (), alias or ()),
         options,

@@ -9,9 +9,13 @@ from safetensors.numpy import load_file, save_file
 import shoal
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.hosting import draft_loading
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import join
 from shoal.engine.scheduling import draft_model, drafts, mtp
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.build import build_model
+from tests.support.local_cluster import LocalCluster, pipeline, tensor
 from tests.support.scoring import reference_hidden
 from tests.support.tiny_models.recorded import TOKENS, write_gguf, write_safetensors
 
@@ -94,6 +98,18 @@ def test_its_drafts_change_no_bit_through_preemption_and_prefix_hits(tmp_path, m
     assert results == expected and size > plain_size and not plain.drafted_tokens
     assert stats.drafted_tokens > stats.accepted_drafts > 50
     assert stats.preemptions and stats.cached_tokens and not stats.failed_steps
+
+
+@pytest.mark.parametrize("split", [pipeline(2), tensor(1, 1)], ids=["pipeline", "tensor"])
+def test_on_a_cluster_it_drafts_as_it_does_on_one_machine_if_the_head_has_room(tmp_path, caplog, split):
+    path, options = write_safetensors(tmp_path, "qwen3_5"), LoadOptions(threads=1, ctx_size=256)
+    expected, local, _ = run(path, [TOKENS[:70]], [FEW])
+    for memory, accepted in ((10**9, local.accepted_drafts), (1000, 0)):
+        with LocalCluster(split, head_memory=memory).running(path, options) as runner:
+            results = join(runner.submit(Request([TOKENS[:70]], FEW, streamed=False)).mailbox.take())
+        assert [(each.tokens, each.logprobs) for each in results] == expected
+        assert runner.stats.accepted_drafts == accepted
+    assert local.accepted_drafts > 10 and "the cluster's head can't spare" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["has no tensor mtp.pre_fc_norm_embedding", "is spare"])

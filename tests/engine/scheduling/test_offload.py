@@ -16,28 +16,15 @@ from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
 from shoal.backends.tower import VisionTower
 from shoal.engine.hosting.disk_cache import disk_cache_bytes
-from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
+from tests.support.disk_cache import OPTIONS, SAMPLING, prompt, run
 from tests.support.models import write_folder
 from tests.support.pictures import question
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.grid_towers import SHAPES, noise, write_model
 from tests.support.tiny_models.recorded import write_safetensors
-
-OPTIONS = LoadOptions(ctx_size=768, threads=1, parallel=4, disk_cache=10**8)
-SAMPLING = shoal.Sampling(max_tokens=20, temperature=1.0, seed=1, ignore_eos=True, logprobs=True, top_logprobs=3)
-
-
-def prompt(seed, length=600):
-    return random.Random(seed).choices(range(256), k=length)
-
-
-def run(runner, tokens, **fields):
-    """What must be the same, and how many tokens were cached."""
-    (result,) = join(runner.submit(Request([tokens], SAMPLING, streamed=False, **fields)).mailbox.take())
-    return (result.tokens, result.logprobs), result.usage.cached_tokens
 
 
 def started(model, **options):
@@ -47,16 +34,6 @@ def started(model, **options):
 def once(model, tokens, **options):
     with started(model, **options) as runner:
         return run(runner, tokens)
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    home = tmp_path / "home"
-    home.mkdir()
-    (kernels := shoal._host.home() / "kernels").mkdir(exist_ok=True)
-    (home / "kernels").symlink_to(kernels)
-    monkeypatch.setenv("SHOAL_HOME", str(home))
-    return home / "prompt-cache" / "1"
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +50,7 @@ def plain(tmp_path_factory):
         pytest.param("nemotron_h_moe", marks=pytest.mark.slow),
     ],
 )
-def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(family, folder, tmp_path):
+def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(family, prompt_cache, tmp_path):
     model, kv_type = write_safetensors(tmp_path, family), "q8_0" if family == "gemma4_e2b" else "f16"
     cold, cached = once(model, prompt(0), kv_type=kv_type)
     turn = [*prompt(0), *cold[0], *prompt(1, 30)]
@@ -86,7 +63,7 @@ def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(famil
         assert warm == (run(runner, turn, reuses_prefixes=False)[0], 608)
 
 
-def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, folder):
+def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, prompt_cache):
     with started(plain, kv_tokens=768) as runner:
         cold = []
         for seed in range(3):  # a tiny model can outrun the disk, and evict a page before it is saved
@@ -99,15 +76,15 @@ def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, folder
     assert [each.usage.cached_tokens for each in results] == [592] * 6
 
 
-def test_short_prompts_uncached_requests_and_background_work_write_nothing(plain, folder):
+def test_short_prompts_uncached_requests_and_background_work_write_nothing(plain, prompt_cache):
     with started(plain) as runner:
         run(runner, prompt(0, 511))
         run(runner, prompt(1), reuses_prefixes=False)
         run(runner, prompt(2), priority=1)
-    assert not list(folder.glob("*.kv"))
+    assert not list(prompt_cache.glob("*.kv"))
 
 
-def test_keys_follow_the_weights_and_settings_and_not_the_path(plain, folder, tmp_path):
+def test_keys_follow_the_weights_and_settings_and_not_the_path(plain, prompt_cache, tmp_path):
     cold, _ = once(plain, prompt(0))
     copy = shutil.copytree(plain, tmp_path / "copy")
     assert once(copy, prompt(0)) == (cold, 592)
@@ -123,9 +100,9 @@ def test_keys_follow_the_weights_and_settings_and_not_the_path(plain, folder, tm
     assert once(copy, prompt(0))[1] == 0
 
 
-def test_damage_is_a_miss_and_is_mended(plain, folder):
+def test_damage_is_a_miss_and_is_mended(plain, prompt_cache):
     cold, _ = once(plain, prompt(0))
-    for path in folder.glob("*.kv"):
+    for path in prompt_cache.glob("*.kv"):
         data = bytearray(path.read_bytes())
         data[-1] ^= 1
         path.write_bytes(data)
@@ -136,7 +113,7 @@ def test_damage_is_a_miss_and_is_mended(plain, folder):
     assert once(plain, prompt(0)) == (cold, 592)
 
 
-def test_a_full_disk_is_logged_once_and_changes_no_answer(plain, folder, monkeypatch, caplog):
+def test_a_full_disk_is_logged_once_and_changes_no_answer(plain, prompt_cache, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -148,7 +125,7 @@ def test_a_full_disk_is_logged_once_and_changes_no_answer(plain, folder, monkeyp
     assert caplog.text.count("No space left on device") == 1
 
 
-def test_a_hung_disk_holds_up_only_the_request_that_reads_it(plain, folder, monkeypatch):
+def test_a_hung_disk_holds_up_only_the_request_that_reads_it(plain, prompt_cache, monkeypatch):
     cold, _ = once(plain, prompt(0))
     reading, free, read = threading.Event(), threading.Event(), EntryStore.read
     monkeypatch.setattr(EntryStore, "read", lambda *given: reading.set() or (free.wait() and read(*given)))
@@ -164,18 +141,18 @@ def test_a_hung_disk_holds_up_only_the_request_that_reads_it(plain, folder, monk
         assert run(runner, prompt(0)) == (cold, 592)
 
 
-def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(plain, folder):
+def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(plain, prompt_cache):
     once(plain, prompt(9))
-    cap = sum(path.stat().st_size for path in folder.iterdir())  # too small for the whole of one prompt
+    cap = sum(path.stat().st_size for path in prompt_cache.iterdir())  # too small for the whole of one prompt
     with started(plain, disk_cache=cap) as first, started(plain, disk_cache=cap) as second:
         cold, _ = run(first, prompt(0))
         first.close()
         second.loaded.result()
         store = second._loop.router.replicas[0].executor.disk._store
-        wait_until(lambda: store._files.keys() == {path.name for path in folder.glob("*.kv")})
+        wait_until(lambda: store._files.keys() == {path.name for path in prompt_cache.glob("*.kv")})
         answer, cached = run(second, prompt(0))
     assert answer == cold and 400 < cached < 592
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= cap
+    assert sum(path.stat().st_size for path in prompt_cache.iterdir()) <= cap
 
 
 def test_another_back_end_skips_the_default_and_refuses_a_size():
@@ -187,7 +164,7 @@ def test_another_back_end_skips_the_default_and_refuses_a_size():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_e2b", "glm4_moe_lite", "nemotron_h_moe"])
-def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, folder, tmp_path):
+def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, prompt_cache, tmp_path):
     model, rng, hits = write_safetensors(tmp_path, family), random.Random(family), 0
     prompts = [[*prompt(seed % 2, rng.randint(300, 520)), *prompt(seed + 2, 220)] for seed in range(5)]
     with started(model, disk_cache=0) as runner:
@@ -199,7 +176,7 @@ def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, 
             for index, handle in zip(chosen, [*map(runner.submit, requests)], strict=True):
                 if rng.random() < 0.2:
                     handle.cancel()
-                    for path in sorted(folder.glob("*.kv"))[:1]:
+                    for path in sorted(prompt_cache.glob("*.kv"))[:1]:
                         path.unlink(missing_ok=True)
                     continue
                 (result,) = join(handle.mailbox.take())
@@ -211,7 +188,7 @@ def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4_moe"])
-def test_a_saved_picture_is_not_encoded_again_and_another_misses(family, folder, tmp_path, monkeypatch):
+def test_a_saved_picture_is_not_encoded_again_and_another_misses(family, prompt_cache, tmp_path, monkeypatch):
     model, passes, encode = write_model(tmp_path / "model", family), [], VisionTower.encode
     monkeypatch.setattr(VisionTower, "encode", lambda self, pixels: passes.append(1) or encode(self, pixels))
 

@@ -98,6 +98,7 @@ class Sizing:
     kv_tokens: int | None
     parallel: int
     step_tokens: int
+    draft_bytes: int = 0  # of a draft model, which a cluster's head must leave room for
 
     @property
     def max_context(self) -> int:

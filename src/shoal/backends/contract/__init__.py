@@ -1,6 +1,13 @@
 """The interface between the scheduler, the executors and the back ends."""
 
-from shoal.backends.contract.executors import DiskTier, Executor, ExecutorLostError, Executors, Watcher
+from shoal.backends.contract.executors import (
+    ClusterExecutors,
+    DiskTier,
+    Executor,
+    ExecutorLostError,
+    Executors,
+    Watcher,
+)
 from shoal.backends.contract.layout import MAX_SAVES, SEGMENT, WINDOW_LOOKAHEAD, CacheEntry, CacheGroup, CacheLayout
 from shoal.backends.contract.rows import (
     check_span,
@@ -31,6 +38,7 @@ __all__ = [
     "CacheEntry",
     "CacheGroup",
     "CacheLayout",
+    "ClusterExecutors",
     "CopyingStage",
     "DiskTier",
     "Executor",

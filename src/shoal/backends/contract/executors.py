@@ -64,3 +64,8 @@ class Executors(Protocol):
         """Call `watcher` now and after each change, on any thread."""
 
     def close(self) -> None: ...
+
+
+class ClusterExecutors(Executors, Protocol):
+    def reserve_on_head(self, size: int) -> bool:
+        """Keep so many bytes of the head's memory from every stage, if they are spare."""

@@ -13,15 +13,19 @@ from xxhash import xxh3_128
 
 from shoal.backends.disk.direct_io import aligned_buffers
 from shoal.backends.disk.folder import CacheFolder
+from shoal.checkpoints.remote import hub
 from shoal.models.spec import Model
 
 _DIGEST_BYTES = 16
 
 
-def weight_stamps(model: Model) -> dict[Path, str]:
-    """For each of its files, what changes when that is written to or replaced, even if its times are put back."""
+def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]:
+    """For each of its files, what changes when that is written to or replaced, even if its times are put back.
+
+    `by_revision` leaves out the hub's files, which a cluster's head may lack. Their paths then stand for them.
+    """
     paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
-    statuses = {path: path.stat() for path in paths}
+    statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_cached_path(path))}
     return {
         path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))
         for path, each in statuses.items()
@@ -33,6 +37,11 @@ def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: C
     contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
     model = replace(model, spec=replace(model.spec, tower_refusal=None))  # which may name a path
     return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
+
+
+def part_salt(salt: bytes, part: object) -> bytes:
+    """For one placement of a model, or for one node's part of it."""
+    return hashlib.sha256(salt + repr(part).encode()).digest()
 
 
 def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:

@@ -9,7 +9,7 @@ import logging
 import struct
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -39,7 +39,11 @@ class EntryStore:
     Entries are written from `aligned_buffers`, and read into them.
     """
 
-    def __init__(self, folder: CacheFolder, salt: bytes) -> None:
+    def __init__(
+        self, folder: CacheFolder, salt: bytes, on_change: Callable[[Iterable[CacheEntry]], None] = lambda _: None
+    ) -> None:
+        """`on_change` is given entries that may have come or gone, on any thread."""
+        self._on_change = on_change
         self.folder, self._salt, self._prefix = folder, salt, f"{salt.hex()[:16]}-"
         self._locations: dict[CacheEntry, _Location] = {}
         self._files: dict[str, list[CacheEntry]] = {}
@@ -62,6 +66,7 @@ class EntryStore:
             with self._lock:
                 self._files[name] = list(locations)
                 self._locations |= locations
+            self._on_change(locations)
 
     def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], room: Bytes) -> None:
         """The buffers were cut from `room`. They go in one call, since each call's end interrupts a kernel's thread."""
@@ -118,6 +123,7 @@ class EntryStore:
 
     def _forget(self, name: str) -> None:
         with self._lock:
-            for entry in self._files.pop(name, ()):
+            for entry in (entries := self._files.pop(name, [])):
                 if (location := self._locations.get(entry)) and location.name == name:
                     del self._locations[entry]
+        self._on_change(entries)

@@ -77,12 +77,15 @@ class StageDiskTier:
         store.scan()
         self._reader, self._writer = _IoThread("shoal-disk-read"), _IoThread("shoal-disk-write", self._idle)
 
+    @property
+    def is_failing(self) -> bool:
+        return self._failed_at is not None and time.monotonic() < self._failed_at + _RETRY_SECONDS
+
     def holds(self, entry: CacheEntry) -> bool:
         return entry in self._store
 
     def wants(self, entry: CacheEntry) -> bool:
-        is_failing = self._failed_at is not None and time.monotonic() < self._failed_at + _RETRY_SECONDS
-        return not (is_failing or entry in self._unwritten or entry in self._store)
+        return not (self.is_failing or entry in self._unwritten or entry in self._store)
 
     def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
         room, copies = self._buffers(list(sources))

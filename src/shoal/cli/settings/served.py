@@ -56,7 +56,7 @@ def _served_model(table: ModelTable, server: Mapping[str, Any], overrides: Mappi
         if server["cluster"] and values[name] != server[name]:
             raise RequestError(f"{name} can't differ by model on a cluster; move it above the first table")
     options = flags.loading(**{name: values[name] for name in LOADING_FLAGS})
-    options = replace(options, disk_cache=flags.parse_disk_cache(server["disk_cache"], is_cluster=server["cluster"]))
+    options = replace(options, disk_cache=flags.parse_disk_cache(server["disk_cache"]))
     return ServedModel(
         name=table.name or served_name(table.source),
         source=table.source,

@@ -29,7 +29,7 @@ _RETRY_SECONDS = 5  # a failed placement is retried, since memory may be freed w
 
 
 class Deployment:
-    """A model's `Executors`. Only the head's monitor thread calls it, except for `watch` and `close`."""
+    """A model's `ClusterExecutors`. Only the head's monitor thread calls it, except for that protocol's methods."""
 
     def __init__(
         self,
@@ -47,7 +47,8 @@ class Deployment:
         self._files, self._has_lost_files = files, False
         self._verified: set[int] = set()  # chains that had loaded when the files were last seen unchanged
         self._new_chain_id, self._wake = new_chain_id, wake
-        self._tower_bytes = model.vision.size if model.vision else 0  # the vision tower runs on the head
+        # A vision tower and a drafter run in the head's own process.
+        self._head_bytes, self._head_spare = (model.vision.size if model.vision else 0) + sizing.draft_bytes, 0
         self._outdated: list[Chain] = []  # these keep serving until their replacements have fetched their weights
         self._excluded: dict[Member, tuple[float, str]] = {}  # until when, and the error
         self._placed_on: list[Member] | None = None
@@ -63,6 +64,11 @@ class Deployment:
             self._watcher = watcher
             watcher(*self._notified)
 
+    def reserve_on_head(self, size: int) -> bool:
+        if is_spare := size <= self._head_spare:
+            self._head_bytes += size
+        return is_spare
+
     def close(self) -> None:
         self.closed = True
         self._wake()
@@ -70,7 +76,7 @@ class Deployment:
     def reserved_bytes(self, member: Member) -> int:
         """The most memory that this model may use on a node."""
         sizes = [chain.reserved.get(member.id, 0) for chain in self.chains]
-        return max(sizes, default=0) + self._tower_bytes * member.is_head
+        return max(sizes, default=0) + self._head_bytes * member.is_head
 
     def reconcile(self, taken: Mapping[Member, int], live_chains: Callable[[], LiveChains]) -> None:
         """Retire failed chains, place new ones, and load those that have been fetched.
@@ -89,7 +95,7 @@ class Deployment:
         members = [member for member in taken if member not in self._excluded]
         if members != self._placed_on or (self._error and now - self._placed_at > _RETRY_SECONDS):
             self._placed_on, self._placed_at = members, now
-            self._place({each: taken[each] + self._tower_bytes * each.is_head for each in members}, next(iter(taken)))
+            self._place({each: taken[each] + self._head_bytes * each.is_head for each in members}, next(iter(taken)))
         for chain in [each for each in self.chains if each.is_fetched and each not in self._outdated]:
             for outdated in [each for each in self._outdated if set(each.members) & set(chain.members)]:
                 self._retire(outdated)
@@ -97,6 +103,8 @@ class Deployment:
         if all(each.id in self._verified for each in self.chains if each not in self._outdated):
             for outdated in self._outdated[:]:
                 self._retire(outdated)
+        if (head := next(iter(taken))).report:
+            self._head_spare = head.report.offers[0].memory - taken[head] - self.reserved_bytes(head)
         self._notify()
 
     def _check_files(self) -> bool:

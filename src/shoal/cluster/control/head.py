@@ -10,7 +10,7 @@ import ray
 
 from shoal._errors import ClusterError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
-from shoal.backends.contract import Executors
+from shoal.backends.contract import ClusterExecutors
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
 from shoal.cluster.control.deployment import Deployment
 from shoal.cluster.control.member import REPORT_SECONDS, Member
@@ -53,7 +53,7 @@ class Head:
     def nodes(self) -> list[NodeStatus]:
         return [member.report.status for member in self._live_members() if member.report]
 
-    def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[Executors, Capacity, str]:
+    def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[ClusterExecutors, Capacity, str]:
         """Block until `min_nodes` have joined and the model is loaded. The string describes the placement."""
         files = ModelFiles.of(name, model)
         if not self._has_min_nodes.wait(0) and self._min_nodes > 1:

@@ -13,7 +13,7 @@ from typing import Any, get_args
 from shoal._errors import RequestError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import PAGE, Capacity, Sizing, pool_sizes
-from shoal.backends.contract import Executors
+from shoal.backends.contract import ClusterExecutors, Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.disk.salt import weight_stamps
 from shoal.backends.local import LocalExecutor
@@ -28,8 +28,8 @@ from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.hosting.adapter_loading import adapter_paths
-from shoal.engine.hosting.disk_cache import DiskCacheSize, disk_cache_bytes, open_disk_tier
-from shoal.engine.hosting.draft_loading import DraftModel, check_draft, open_draft, open_mtp
+from shoal.engine.hosting.disk_cache import DiskCacheSize, disk_cache_bytes, open_disk_tier, with_disk_tiers
+from shoal.engine.hosting.draft_loading import DraftModel, check_draft, draft_bytes, open_draft, open_mtp
 from shoal.engine.hosting.fitting import Reserve, all_free_memory, fit, sparing_the_tower, with_fallback
 from shoal.engine.loaded_model import LoadedModel, ModelCard
 from shoal.engine.requests.options import checked_number
@@ -133,6 +133,19 @@ def place_locally(name: str, options: LoadOptions, reserve: Reserve = all_free_m
     return place
 
 
+def place_on_cluster(
+    options: LoadOptions, deploy: Callable[[Model, Sizing], tuple[ClusterExecutors, Capacity, str]]
+) -> Place:
+    def place(model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
+        if not options.disk_cache:
+            return deploy(model, sizing)
+        stamps = weight_stamps(model, by_revision=True)
+        chains, capacity, where = deploy(model, sizing)
+        return with_disk_tiers(chains, model, options.disk_cache, stamps), capacity, where
+
+    return place
+
+
 def check_locally(name: str, options: LoadOptions, available: Reserve = all_free_memory) -> Check:
     """Refuses what `load` would refuse with `place_locally`, from a model's headers. `available` unloads nothing."""
 
@@ -208,8 +221,9 @@ def _load_on(
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
     small = _draft_for(model, options, runtime, pending)
+    beside = draft_bytes(small, runtime) if small else 0
     model, (executors, capacity, where) = sparing_the_tower(
-        model, lambda each: place(each, sizing_for(each.spec, options), runtime)
+        model, lambda each: place(each, replace(sizing_for(each.spec, options), draft_bytes=beside), runtime)
     )
     spec = model.spec
     if spec.tower_refusal:

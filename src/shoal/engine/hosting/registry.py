@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 from shoal import _host
 from shoal._errors import BusyError, OutOfMemoryError, ShoalError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
-from shoal.backends.contract import Executors
-from shoal.backends.runtime import Runtime
+from shoal.backends.contract import ClusterExecutors
 from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.adapter_names import adapter_bases, find_adapter
@@ -182,11 +181,14 @@ class Registry:
             path = download(name, weights=is_local, check=check)
         else:
             path = self.downloaded_path(name)
-        place = loading.place_locally(name, options, partial(self._reserve, entry))
-        checkpoint = open_checkpoint(path, partial=not is_local)
-        return loading.load(checkpoint, name, options, place if is_local else partial(self._deploy, name))
+        place = (
+            loading.place_locally(name, options, partial(self._reserve, entry))
+            if is_local
+            else loading.place_on_cluster(options, partial(self._deploy, name))
+        )
+        return loading.load(open_checkpoint(path, partial=not is_local), name, options, place)
 
-    def _deploy(self, name: str, model: Model, sizing: Sizing, runtime: Runtime) -> tuple[Executors, Capacity, str]:
+    def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[ClusterExecutors, Capacity, str]:
         assert self.cluster
         while True:
             try:
