@@ -111,10 +111,7 @@ def test_gemma_4_with_shared_kv_and_per_layer_embeddings_matches_a_single_node_i
     model = recorded.write_safetensors(tmp_path / "gemma", "gemma4_e4b")
     expected = answers_of_one_node(model)
     with Lab(2) as lab:
-        head, worker = lab.hosts
-        head.serve(model, "--min-nodes", 2, "--split", "pipeline", "--threads", 1)
-        worker.shoal("join", "--threads", 1)
-        client = head.client()
+        worker, client = lab.hosts[1], lab.start_cluster(model, "pipeline")
         wait_for_stages(client, 2)
         assert answers(client) == expected
         assert answers_despite(client, worker.crash, 1) == expected
@@ -155,11 +152,7 @@ def test_a_pipeline_of_three_back_ends_gives_transformers_greedy_tokens(smol):
 @needs_nftables
 def test_streams_survive_a_killed_last_node_and_a_cut_off_one_and_both_come_back(model, expected):
     with Lab(3) as lab:
-        head, *workers = lab.hosts
-        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
-        for worker in workers:
-            worker.shoal("join", "--threads", 1)
-        client = head.client()
+        workers, client = lab.hosts[1:], lab.start_cluster(model, "pipeline")
         last = next(host for host in workers if host.address == wait_for_stages(client, 3)[2]["address"])
         assert answers_despite(client, last.crash, 2) == expected
         last.shoal("join", "--threads", 1)
@@ -176,11 +169,7 @@ def test_streams_survive_a_killed_last_node_and_a_cut_off_one_and_both_come_back
 @pytest.mark.parametrize("split", ["pipeline", "tensor", "replicas"])
 def test_streams_survive_a_frozen_node_and_a_killed_one_and_the_frozen_one_comes_back(model, expected, split):
     with Lab(3) as lab:
-        head, frozen, killed = lab.hosts
-        head.serve(model, "--min-nodes", 3, "--split", split, "--threads", 1)
-        for worker in (frozen, killed):
-            worker.shoal("join", "--threads", 1)
-        client = head.client()
+        (_, frozen, killed), client = lab.hosts, lab.start_cluster(model, split)
         ranks = [node["stages"][0]["rank"] for node in wait_for_stages(client, 3)]
         assert set(ranks) == ({0, 1, 2} if split == "tensor" else {None})
         assert answers_despite(client, frozen.freeze, 2) == expected
@@ -195,11 +184,7 @@ def test_streams_survive_a_frozen_node_and_a_killed_one_and_the_frozen_one_comes
 @pytest.mark.parametrize("split", ["pipeline", "tensor"])
 def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(model, expected, split):
     with Lab(3) as lab:
-        head, first, second = lab.hosts
-        head.serve(model, "--min-nodes", 3, "--split", split, "--threads", 1)
-        for worker in (first, second):
-            worker.shoal("join", "--threads", 1)
-        client = head.client()
+        (head, first, second), client = lab.hosts, lab.start_cluster(model, split)
         wait_for_stages(client, 3)
         assert answers(client, lambda: first.block(f"ip daddr {second.address}")) == expected
         assert "can't reach" in head.process.log()

@@ -149,6 +149,15 @@ class Lab:
         )
         self.hosts = [Host(self, number) for number in range(1, hosts + 1)]
 
+    def start_cluster(self, model, split, *arguments):
+        """The first host serves, and the others join. Each has one thread. Returns a client."""
+        head, *workers = self.hosts
+        head.serve(model, "--min-nodes", len(self.hosts), "--split", split, "--threads", 1, *arguments)
+        wait_until(lambda: "shoal join" in head.process.log(), 120, pause=0.1)  # a worker gives up after 20 s
+        for worker in workers:
+            worker.shoal("join", "--threads", 1)
+        return head.client()
+
     def __enter__(self):
         return self
 
