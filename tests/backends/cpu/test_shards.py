@@ -97,7 +97,7 @@ def test_every_other_family_keeps_its_bits_with_quantised_weights_and_kv(tmp_pat
 def test_embedders_and_rerankers_keep_their_bits(tmp_path, case):
     model = build_model(open_checkpoint(write_retriever(tmp_path, case)))
     readout = Readout(SamplingParams(), samples=20, pooling=model.spec.readout)
-    spans = [replace(span([token % 90 for token in TOKENS], 0, 20, range(2)), readout=readout)]
+    spans = [replace(span([token % model.spec.vocabulary for token in TOKENS], 0, 20, range(2)), readout=readout)]
     results = []
     for stage in (cpu_stage(model), SplitStage(model, (1, 2), CAPACITY)):
         with closing(stage):

@@ -68,7 +68,7 @@ class CpuStage:
         self.layout = self._batch.layout
         self._program: Program = beside._program if beside else Program()
         self._weights: Weights = Weights(model.tensors(layers), beside._weights if beside else None)
-        self._exchange = Exchange(collective) if collective else None
+        self._exchange = Exchange(compiler, collective) if collective else None
         if isinstance(model, ShardedModel):
             assert self._exchange and len(layers) == model.spec.layers
             ops: Recorder = ShardRecorder(compiler, self._program, self._weights, self._batch, model, self._exchange)

@@ -240,8 +240,11 @@ class Code:
 
     def call(self, function: Value, *arguments: "Value | int") -> None:
         """Call the function at an address."""
-        signature = ir.FunctionType(VOID, [I64] * len(arguments))
-        self.builder.call(self.pointer(function, signature), [self.integer(argument).raw for argument in arguments])
+        self.call_for(VOID, function, *arguments)
+
+    def call_for(self, result: Type, function: Value, *arguments: "Value | int") -> Value:
+        pointer = self.pointer(function, ir.FunctionType(result, [I64] * len(arguments)))
+        return Value(self.builder, self.builder.call(pointer, [self.integer(argument).raw for argument in arguments]))
 
     def prefetch(self, address: Value, *, level: int = 1) -> None:
         """Into the L1 cache or the L2."""

@@ -1,10 +1,12 @@
 """Frames, senders and gathers over loopback, with a thread for each rank."""
 
+import ctypes
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from shoal._errors import ShoalError
@@ -40,9 +42,19 @@ def on_each_rank(pair, count, run):
                 connection.abort()
 
 
+def attempt(mesh, parts):
+    """Calls the compiled gather as a stage does, and gives whether it was enough."""
+    table = np.array([(np.frombuffer(part, np.uint8).ctypes.data, len(part)) for part in parts], np.int64)
+    function, is_done = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(mesh.attempt.function), ctypes.c_int64()
+    function(mesh.attempt.state, table.ctypes.data, ctypes.addressof(is_done))
+    return bool(is_done)
+
+
 def gathers(mesh, rank, expected):
+    """Rank 1 always takes the way through Python, so that each way meets the other."""
     parts = [memoryview(bytearray(part if each == rank else len(part))) for each, part in enumerate(expected)]
-    mesh.all_gather(parts)
+    if rank == 1 or not attempt(mesh, parts):
+        mesh.all_gather(parts)
     return [part.obj for part in parts] == expected
 
 
@@ -65,6 +77,35 @@ def test_every_rank_gets_all_parts_whether_empty_unequal_or_larger_than_the_buff
     sizes = [[0, 0, 0], [LARGE, LARGE, 1], *(rng.choices([0, 1, 4096, 70_000], k=3) for _ in range(40))]
     rounds = [[rng.randbytes(size) for size in each] for each in sizes]
     assert all(on_each_rank(pair, 3, lambda rank, mesh, _: all(gathers(mesh, rank, each) for each in rounds)))
+
+
+@pytest.mark.parametrize("arrived", [0, 3, 9, 500, 1009])
+def test_a_gather_goes_on_in_python_from_wherever_the_compiled_one_gave_up(pair, request, arrived):
+    (own, peer), large, part = pair(), random.Random(0).randbytes(LARGE), random.Random(1).randbytes(1000)
+    mesh, frame = Mesh(0, {1: own}), frame_of(b"p", part)
+    parts = [memoryview(bytearray(large)), memoryview(bytearray(1000))]
+    peer.write_all(frame[:arrived])
+    assert not attempt(mesh, parts)  # the peer isn't reading, so this rank's part is stuck too
+    peer.write_all(frame[arrived:])
+    with ThreadPoolExecutor(1) as pool:
+        received = pool.submit(lambda: bytes(peer.receive(30)))
+        mesh.all_gather(parts)
+        assert (received.result(), parts[1]) == (b"p" + large, part)
+    peer.send(b"p" + part[::-1])
+    parts[0] = parts[0][:5]
+    is_plain = request.node.callspec.params["pair"] == "plain"
+    assert attempt(mesh, parts) == is_plain
+    if is_plain:
+        assert (peer.receive(10), parts[1]) == (b"p" + large[:5], part[::-1])
+
+
+def test_a_part_that_a_connection_has_read_ahead_is_not_skipped(pair):
+    own, peer = pair()
+    mesh = Mesh(0, {1: own})
+    peer.write_all(memoryview(bytes(frame_of(b"pone")) + bytes(frame_of(b"ptwo"))))
+    mesh.all_gather([memoryview(bytearray(3)) for _ in range(2)])
+    peer.send(b"psix")
+    assert all(gathers(mesh, 0, [b"", part]) for part in (b"two", b"six"))
 
 
 @pytest.mark.parametrize("gathers_done", [0, 1, 2])

@@ -7,7 +7,7 @@ from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.exchange import Exchange, Part, TokenOwners
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels import join
+from shoal.backends.cpu.kernels import ranks
 from shoal.backends.cpu.program import Allocation, Program
 from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, row_stride
 from shoal.backends.cpu.recording.matmuls import QuantisedInputs
@@ -98,17 +98,17 @@ class ShardRecorder(Recorder):
     def _gather(self, own: Allocation, strides: Sequence[int], row: Division, out: Part, *, grouped: bool) -> None:
         """`row` divides the bytes of one row of the result."""
         rows = out.rows
-        parts, pieces = list[Part](), list[join.Piece[int]]()
+        parts, pieces = list[Part](), list[ranks.Piece[int]]()
         for rank, stride in enumerate(strides):
             allocation = own if rank == self._rank else self._program.allocate(rows.capacity * stride)
             parts.append(Part(allocation, rows, stride))
             for index, run in enumerate(row.runs(rank)):
-                pieces.append(join.Piece(allocation.address, stride, index * len(run), run.start, len(run)))
+                pieces.append(ranks.Piece(allocation.address, stride, index * len(run), run.start, len(run)))
         self._exchange.record_gather(self._program, parts, rows)
         table = self._program.struct([field for piece in pieces for field in piece])
         self._program.call(
-            self._kernel(join.join, grouped=grouped),
-            join.JoinArguments(rows.layout_address, table, len(pieces), out.allocation.address, out.stride),
+            self._kernel(ranks.join, grouped=grouped),
+            ranks.JoinArguments(rows.layout_address, table, len(pieces), out.allocation.address, out.stride),
             count=rows.groups_address if grouped else rows.rows_address,
             tasks_per_count=len(pieces),
             grain=16 * GRAIN_VALUES * len(pieces) // row.width,

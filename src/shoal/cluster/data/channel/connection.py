@@ -119,6 +119,17 @@ class Connection:
                 raise ConnectionError("the peer closed the connection")
             self._end += count
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether its descriptor may be used directly: it has no TLS, and has not read ahead."""
+        return self._start == self._end and not isinstance(self._socket, ssl.SSLSocket)
+
+    def unread(self, data: bytes) -> None:
+        """Take back bytes that were read from the descriptor while it `is_bare`."""
+        if len(data) > len(self._buffer):
+            self._buffer = memoryview(bytearray(len(data)))
+        self._buffer[: len(data)], self._start, self._end = data, 0, len(data)
+
     def is_broken(self) -> bool:
         """Whether it has ended, or the peer's machine has stopped acknowledging. A peer that is slow to read is fine.
 

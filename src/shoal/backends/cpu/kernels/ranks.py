@@ -1,4 +1,4 @@
-"""Puts the columns that the ranks of a tensor split have gathered in their places."""
+"""Gathers the results of a tensor split's ranks, and puts their columns in place."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,6 +8,30 @@ from shoal.backends.jit.code import I32, Value
 from shoal.backends.jit.simd import LANES, Simd
 
 T = TypeVar("T")
+
+
+class GatherArguments(NamedTuple, Generic[T]):
+    attempt: T  # a `GatherAttempt`'s function, or 0
+    state: T
+    fallback: T  # a kernel that calls `all_gather`
+    has_failed: T  # the address of a flag
+    parts: T  # for each rank: its rows' address, the address of their count, and their stride
+
+
+def gather(v: Simd, address: Value, first: Value, last: Value, *, ranks: int) -> None:
+    """All tasks at once. With none, or after a failure, there is no gather."""
+    arguments = v.load_struct(address, GatherArguments)
+    parts, is_done = v.scratch(16 * ranks), v.scratch(8)
+    with v.when((last > 0) & v.load(arguments.has_failed).equals(0)):
+        v.store(is_done, v.constant(0))
+        for rank in v.range(0, ranks):
+            data, count, stride = (v.load(arguments.parts + 24 * rank + at) for at in (0, 8, 16))
+            v.store(parts + 16 * rank, data)
+            v.store(parts + 16 * rank + 8, v.load(count) * stride)
+        with v.when(arguments.attempt.differs(0)):
+            v.call(arguments.attempt, arguments.state, parts, is_done)
+        with v.when(v.load(is_done).equals(0)):
+            v.call(arguments.fallback, 0, first, last)
 
 
 class Piece(NamedTuple, Generic[T]):
