@@ -8,10 +8,10 @@ from shoal.backends.collective import Collective
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import LOGIT_ROWS, KernelTasks, Span
 from shoal.backends.cpu.batch import Batch, RowCount
-from shoal.backends.cpu.exchange import Exchange
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
+from shoal.backends.cpu.recording.exchange import Exchange
 from shoal.backends.cpu.recording.recorder import Recorder
 from shoal.backends.cpu.recording.shard import ShardRecorder
 from shoal.backends.cpu.weights import Weights

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.exchange import Exchange, Part, TokenOwners
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels import ranks
 from shoal.backends.cpu.program import Allocation, Program
 from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, row_stride
+from shoal.backends.cpu.recording.exchange import Exchange, Part, TokenOwners
 from shoal.backends.cpu.recording.matmuls import QuantisedInputs
 from shoal.backends.cpu.recording.recorder import Recorder
 from shoal.backends.cpu.weights import Weights
