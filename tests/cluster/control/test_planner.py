@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from shoal._errors import CheckpointError, OutOfMemoryError
@@ -56,3 +58,11 @@ def test_a_node_on_auto_uses_its_cpu_for_a_model_that_its_accelerator_cannot_tak
         plan(model, "auto", [small])
     with pytest.raises(CheckpointError, match="Gated DeltaNet layers; use --backend cpu on a node"):
         plan(model, "auto", [intel])
+
+
+def test_a_node_that_lacks_the_cpu_back_end_gets_no_part_of_a_model_with_adapters(tiny):
+    model = replace(load(tiny), adapters=("sql",))
+    (chain,) = plan(model, "pipeline", [offer("torch", "cuda")], [offer("torch", "cuda"), offer()])
+    assert [stage.node for stage in chain.plan.stages] == ["1"] and chain.backends == ("cpu",)
+    with pytest.raises(CheckpointError, match="torch back end has no LoRA adapters"):
+        plan(model, "pipeline", [offer("torch", "cuda")])

@@ -1,5 +1,6 @@
 """The disk cache under each split: a hit has one machine's bits, and anything wrong is a miss."""
 
+import errno
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -73,6 +74,19 @@ def test_what_one_node_has_lost_is_computed_and_saved_there_again(plain, cold, p
         assert all(once(plain, pipeline(1))[0] == cold for _ in broken[1:])
     assert once(plain, pipeline(1)) == (cold, 592)
     assert whole in files_by_node(prompt_cache)
+
+
+def test_a_nodes_full_disk_is_named_once_on_the_head_and_changes_no_answer(plain, cold, prompt_cache, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (cluster := LocalCluster(pipeline(1))).running(plain, OPTIONS) as runner:
+        cluster.chains[0].workers[1].disk._store.folder.write = full
+        assert run(runner, prompt(0)) == (cold, 0)
+        wait_until(lambda: "on node" in caplog.text)
+        run(runner, prompt(1))
+    assert caplog.text.count("on node 127.0.0.1, the disk cache can't write") == 1
+    assert once(plain, pipeline(1)) == (cold, 0)
 
 
 def test_a_request_goes_to_the_replica_whose_disk_has_its_prompt(plain, cold, prompt_cache):

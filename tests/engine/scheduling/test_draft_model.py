@@ -3,9 +3,13 @@ from dataclasses import replace
 import pytest
 
 import shoal
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.requests.request import Request
 from shoal.engine.scheduling import draft_model, drafts
 from shoal.engine.scheduling.pacing import Pacer
+from tests.support.local_cluster import LocalCluster, pipeline
 from tests.support.models import write_folder
+from tests.support.serving import wait_until
 from tests.support.tiny_models.recorded import write_safetensors
 
 SAMPLED = shoal.Sampling(max_tokens=60, temperature=0.9, seed=3, ignore_eos=True, top_logprobs=2)
@@ -43,6 +47,17 @@ def test_a_wrong_draft_model_changes_no_bit_past_its_own_context(tiny, tmp_path,
     results, stats = run(tiny, prompts, samplings, draft=write_folder(tmp_path, seed=1, vocab_size=288))
     assert results == run(tiny, prompts, samplings, drafts=False)[0]
     assert stats.drafted_tokens > stats.accepted_drafts > 50 and not stats.failed_steps
+
+
+def test_it_rests_while_a_pipelines_steps_have_more_sequences_between_them_than_it_has_slots(tiny):
+    options, short = LoadOptions(threads=1, ctx_size=768, draft=tiny), replace(SAMPLED, max_tokens=20)
+    with LocalCluster(pipeline(1)).running(tiny, options) as runner:
+        crowd = runner.submit(Request([[n] for n in range(12)], replace(SAMPLED, max_tokens=700)))
+        wait_until(lambda: runner.stats.generated_tokens > 120)
+        assert not runner.stats.drafted_tokens
+        crowd.cancel()
+        runner.submit(Request([[7]], short, streamed=False)).mailbox.take()
+        assert runner.stats.accepted_drafts > 10
 
 
 def test_a_draft_model_that_does_not_fit_is_refused_by_name(tiny, smol):

@@ -72,6 +72,7 @@ class StageDiskTier:
         self._spare = SpareRoom()
         self._unwritten: set[CacheEntry] = set()
         self._failed_at: float | None = None
+        self.warning: str | None = None  # about the first write that failed
         with suppress(OSError):  # a folder that can't be written may still be read
             store.folder.trim()
         store.scan()
@@ -139,7 +140,8 @@ class StageDiskTier:
         except OSError as error:
             if self._failed_at is None:
                 where, cause = self._store.folder.path, error.strerror or first_line(error)
-                log.warning("the disk cache can't write to %s (%s); it will try again each minute", where, cause)
+                self.warning = f"the disk cache can't write to {where} ({cause}); it will try again each minute"
+                log.warning("%s", self.warning)
             self._failed_at = time.monotonic()
         finally:
             self._unwritten.difference_update([entry for entry, _ in copies])

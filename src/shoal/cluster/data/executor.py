@@ -29,6 +29,7 @@ class ChainExecutor:
     def __init__(self, route: Route, layout: CacheLayout, speed: float, on_change: Callable[[], None]) -> None:
         """`on_change` is called once `is_connected` or `fault` is set."""
         self.layout, self.speed, self.depth = layout, speed, route.depth
+        self.hosts = [host for host, _ in route.addresses]  # by position
         self.disk: DiskTier | None = None
         self.is_connected = False
         self.fault: tuple[int, Exception] | None = None  # the position of the stage that lost the chain, and why

@@ -1,5 +1,6 @@
 """A chain's `DiskTier`, on the head. An entry counts as held only where every node has its own part of it."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from shoal.backends.contract import CacheEntry, ExecutorLostError
 from shoal.cluster.data.disk import node_tier
 from shoal.cluster.data.disk.node_tier import DiskReport
 from shoal.cluster.data.executor import ChainExecutor
+
+log = logging.getLogger(__name__)
 
 _FIRST_POLL_SECONDS = 0.002  # the pause grows from this while a save or a fetch lasts
 _BUSY_POLL_SECONDS = 0.05
@@ -41,6 +44,7 @@ class ChainDiskTier:
         self._saves_ended = self._loads = 0
         self._unwritten: set[CacheEntry] = set()
         self._fetched: set[CacheEntry] = set()  # by the oldest fetch, on every node
+        self._warned: set[str] = set()  # about these hosts
         self._is_failing = self._is_closed = False
         self._lock, self._woken = threading.Lock(), threading.Event()  # the lock is over `_fetches` and `_loads`
         self._take(reports)
@@ -95,7 +99,10 @@ class ChainDiskTier:
         self._is_failing = True
 
     def _take(self, reports: Sequence[DiskReport]) -> None:
-        for held, report in zip(self._held, reports, strict=True):
+        for host, held, report in zip(self._executor.hosts, self._held, reports, strict=True):
+            if report.warning and host not in self._warned:
+                log.warning("on node %s, %s", host, report.warning)
+                self._warned.add(host)
             held.update(entry for entry, is_held in report.changes.items() if is_held)
             held.difference_update(entry for entry, is_held in report.changes.items() if not is_held)
         self._is_failing = any(each.is_failing for each in reports)

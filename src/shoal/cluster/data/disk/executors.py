@@ -44,9 +44,10 @@ class WithDiskTiers:
 
     def close(self) -> None:
         self._chains.watch(lambda *_: None)
-        for chain in self._openings:
-            if disk := cast(ChainExecutor, chain).disk:
-                disk.close()
+        for chain in cast(list[ChainExecutor], list(self._openings)):
+            if chain.disk:
+                chain.disk.close()
+            chain.abort()  # which ends an opening that waits for a frozen node
         self._chains.close()
         self._threads.shutdown(wait=False)
 

@@ -23,6 +23,7 @@ class DiskReport:
     loads: int  # ever
     fetched: int | None  # how many entries the oldest fetch has read, if it has ended
     is_failing: bool
+    warning: str | None  # for the head's log, since nobody reads a stage's
 
 
 class NodeDiskTier(StageDiskTier):
@@ -55,7 +56,7 @@ class NodeDiskTier(StageDiskTier):
         fetched = sum(map(self.is_fetched, self._reads[0][0])) if self._reads and self._reads[0][1].done() else None
         changed = [self._changed.popleft() for _ in range(len(self._changed))]
         changes = {entry: self.holds(entry) for entry in changed}
-        return DiskReport(self.entry_bytes, changes, self._saves, self._loads, fetched, self.is_failing)
+        return DiskReport(self.entry_bytes, changes, self._saves, self._loads, fetched, self.is_failing, self.warning)
 
 
 def arithmetic(worker: StageWorker) -> str | None:
