@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,7 +7,7 @@ import sys
 import pytest
 
 from shoal import _host
-from tests.support.models import write_folder
+from tests.support.models import write_folder, write_gguf
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
 
@@ -43,11 +44,28 @@ def test_free_memory_follows_the_cgroup_and_ignores_its_file_cache(cgroups):
     assert _host.free_memory() == 700
 
 
-def test_a_model_too_large_for_ulimit_v_gets_the_usual_message(tmp_path):
+@pytest.mark.parametrize(("kind", "used"), [("AS", "vms"), ("DATA", "data")])
+def test_a_model_too_large_for_ulimit_gets_the_usual_message_before_its_tokenizer_is_built(tmp_path, kind, used):
+    folder = write_folder(tmp_path / "model")
+    gguf = write_gguf(tmp_path / "model.gguf", folder, "F32")
+    os.truncate(gguf, 1 << 30)  # too large to map, as is the folder's file with one more tensor
+    stored = (weights := folder / "model.safetensors").read_bytes()
+    data = stored[8 + int.from_bytes(stored[:8], "little") :]
+    padding = {"dtype": "U8", "shape": [1 << 30], "data_offsets": [len(data), len(data) + (1 << 30)]}
+    header = json.dumps(
+        json.loads(stored[8 : -len(data)]) | {"model.layers.0.self_attn.rotary_emb.inv_freq": padding}
+    ).encode()
+    weights.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    os.truncate(weights, weights.stat().st_size + (1 << 30))
     script = f"""
-import psutil, resource, shoal.engine.engine
-resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (2 << 30),) * 2)
-shoal.Engine({str(write_folder(tmp_path))!r}, ctx_size=1 << 24, kv_tokens=1 << 24)
+import os, psutil, resource, shoal.engine.engine
+shoal.engine.hosting.loading.read_vocabulary = lambda _: os.abort()
+resource.setrlimit(resource.RLIMIT_{kind}, (psutil.Process().memory_info().{used} + (300 << 20),) * 2)
+for model in {[str(folder), str(gguf)]!r}:
+    try:
+        shoal.Engine(model)
+    except shoal.ShoalError as error:
+        print(error)
 """
-    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert re.search(r"OutOfMemoryError: \S+ needs .* and ([\d,]+ MB|[012]\.\d GB) is free", error), error
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert len(re.findall(r"needs .* and 0 MB is free", result.stdout)) == 2, result

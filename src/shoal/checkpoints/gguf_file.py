@@ -4,11 +4,9 @@ The header is parsed here because `gguf.GGUFReader` makes NumPy views for every 
 which takes longer than the rest of a start.
 """
 
-import mmap
 import re
 import struct
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +26,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 # A header's length is known only at its end, so it is fetched in requests that double between these sizes.
 _FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
-_MAX_REMOTE_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
+_MAX_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
 # A vision tower, a prediction head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
 _COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 _IMATRIX = re.compile(r"(?!.*[-._]I?Q\d).*[-_]imatrix\.gguf", re.IGNORECASE)  # NAME-Q4_0-imatrix.gguf is a model
@@ -74,12 +72,8 @@ def open_parts(paths: Sequence[Path]) -> Checkpoint:
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not path.is_file():
-        return _RemoteHeaderReader(path).read()
-    with path.open("rb") as file:
-        size = path.stat().st_size
-        # An empty file can't be mapped.
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else nullcontext(bytearray()) as data:
-            return _HeaderReader(path, data, size).read()
+        return _RemoteHeaderReader(path, file_size(path)).read()
+    return _HeaderReader(path, path.stat().st_size).read()
 
 
 class _HeaderReader:
@@ -88,9 +82,9 @@ class _HeaderReader:
     _tensor: type[FileTensor] = FileTensor
     _advice = "download or copy it again"
 
-    def __init__(self, path: Path, data: mmap.mmap | bytearray, size: int) -> None:
+    def __init__(self, path: Path, size: int) -> None:
         self._path = path
-        self._data = data  # the start of the file, or all of it
+        self._data = bytearray()  # the start of the file. Mapping all of it could pass `ulimit -v`.
         self._size = size
         self._position = 0
 
@@ -106,7 +100,18 @@ class _HeaderReader:
 
     def _extend(self, stop: int) -> None:
         """Make `_data` at least this long, in place."""
-        raise ValueError(stop)
+        if stop > min(self._size, _MAX_HEADER_BYTES):
+            raise ValueError(stop)
+        start = len(self._data)
+        end = min(max(stop, start + min(max(start, _FIRST_REQUEST_BYTES), _MAX_REQUEST_BYTES)), self._size)
+        self._data.extend(self._fetch(start, end))
+        if len(self._data) != end:
+            raise ValueError(end)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
 
     def _parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         version = self._scalar("I")
@@ -178,7 +183,7 @@ class _HeaderReader:
         self._position = end
         return strings
 
-    def _take(self, size: int) -> bytes | bytearray:
+    def _take(self, size: int) -> bytearray:
         self._position += size
         if self._position > len(self._data):
             self._extend(self._position)
@@ -188,16 +193,8 @@ class _HeaderReader:
 class _RemoteHeaderReader(_HeaderReader):
     _tensor = HubTensor
     _advice = "use another file or repository"
-    _data: bytearray
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, bytearray(), file_size(path))
-
-    def _extend(self, stop: int) -> None:
-        if stop > min(self._size, _MAX_REMOTE_HEADER_BYTES):
-            raise ValueError(stop)
-        start = len(self._data)
-        end = min(max(stop, start + min(max(start, _FIRST_REQUEST_BYTES), _MAX_REQUEST_BYTES)), self._size)
-        self._data.extend(read_range(self._path, start, end))
-        if len(self._data) != end:
+    def _fetch(self, start: int, end: int) -> bytes:
+        if len(data := bytes(read_range(self._path, start, end))) != end - start:
             raise CheckpointError(f"the hub sent too little of {self._path.name}; run the command again")
+        return data

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -54,28 +55,39 @@ def weight_files(folder: Path) -> list[str]:
 def read_header(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; Shoal reads safetensors and GGUF weights, never pickles")
+    cause = ""
     try:
-        # The library checks every offset against the file's size, but doesn't expose the offsets.
-        with safetensors.safe_open(path, framework="numpy"):
+        # The library checks every offset against the file's size, but doesn't expose the offsets. It maps the whole
+        # file, which `ulimit -v` may forbid even if the model fits; then only the last offset is checked.
+        with suppress(MemoryError), safetensors.safe_open(path, framework="numpy"):
             pass
     except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is cut off or is not a safetensors file ({first_line(error)}); download or copy it again"
-        ) from None
+        cause = f" ({first_line(error)})"
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        return _tensors(FileTensor, path, file.read(length))
+        tensors = None if cause else _header(FileTensor, path, path.stat().st_size, lambda a, b: file.read(b - a))
+    if tensors is None:
+        raise CheckpointError(f"{path} is cut off or is not a safetensors file{cause}; download or copy it again")
+    return tensors
 
 
 def _remote_header(path: Path) -> dict[str, Tensor]:
-    size, length = file_size(path), int.from_bytes(read_range(path, 0, 8), "little")
+    if (tensors := _header(HubTensor, path, file_size(path), lambda a, b: bytes(read_range(path, a, b)))) is None:
+        raise CheckpointError(f"the hub's {path.name} is cut off or is not a safetensors file; use another repository")
+    return tensors
+
+
+def _header(
+    kind: type[FileTensor], path: Path, size: int, read: Callable[[int, int], bytes]
+) -> dict[str, Tensor] | None:
+    """None if it is damaged. `read` is given the start and end of consecutive parts of the file."""
+    length = int.from_bytes(read(0, 8), "little")
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         if 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
-            header = bytes(read_range(path, 8, 8 + length))
+            header = read(8, 8 + length)
             ends = [entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"]
             if 8 + length + max(ends, default=0) == size:
-                return _tensors(HubTensor, path, header)
-    raise CheckpointError(f"the hub's {path.name} is cut off or is not a safetensors file; use another repository")
+                return _tensors(kind, path, header)
+    return None
 
 
 def _tensors(kind: type[FileTensor], path: Path, header: bytes) -> dict[str, Tensor]:

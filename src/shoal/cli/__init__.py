@@ -1,5 +1,6 @@
 """The `shoal` command."""
 
+import errno
 import logging
 import os
 import sys
@@ -60,7 +61,9 @@ def main() -> None:
     try:
         app(prog_name="shoal")
     except (ShoalError, OSError, MemoryError) as error:
-        print(f"error: {error or 'out of memory; use a smaller model'}", file=sys.stderr, flush=True)
+        is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+        message = "out of memory; use a smaller model, or raise this process's limit" if is_memory else error
+        print(f"error: {message}", file=sys.stderr, flush=True)
         # Exit without joining threads, which may be in the middle of a download or a load.
         sys.stdout.flush()
         os._exit(1)

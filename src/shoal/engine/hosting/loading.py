@@ -4,15 +4,15 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, get_args
 
 from shoal._errors import RequestError
-from shoal._host import format_bytes
-from shoal.backends.common.sizing import PAGE, Capacity, Sizing, pool_sizes
+from shoal._host import format_bytes, free_memory
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, pool_sizes
 from shoal.backends.contract import ClusterExecutors, Executors
 from shoal.backends.cpu.stage import with_cpu_formats
 from shoal.backends.disk.salt import weight_stamps
@@ -46,6 +46,8 @@ from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
+
+_Pending = Callable[[], Vocabulary]  # gives it once it has been read
 
 _LIMITS = {"threads": 1024, "ctx_size": 1 << 24, "parallel": 1024, "kv_tokens": 1 << 30}
 
@@ -165,9 +167,11 @@ def check_anywhere(checkpoint: Checkpoint, quant: Quant | None = "none") -> None
 
 
 def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) -> ModelResources:
-    # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
+    # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile. If memory is short it
+    # waits until the model is known to fit, since a failed allocation in the tokenizer ends the process.
     with ThreadPoolExecutor(1, "shoal-vocabulary") as pool:
-        vocabulary = pool.submit(read_vocabulary, checkpoint)
+        read = partial(read_vocabulary, checkpoint)
+        vocabulary: _Pending = pool.submit(read).result if free_memory() >= WORKING_BYTES else cache(read)
         return with_fallback(options, partial(_load_on, checkpoint, name, options, place, vocabulary))
 
 
@@ -198,7 +202,7 @@ def sizing_for(spec: ModelSpec, options: LoadOptions) -> Sizing:
 
 
 def _load_on(
-    checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place, pending: Future[Vocabulary], runtime: Runtime
+    checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place, pending: _Pending, runtime: Runtime
 ) -> ModelResources:
     # Only the CPU back end lets an MTP head share its target's embedding and output matrices.
     wants_mtp = options.drafts and options.draft is None and runtime.name == "cpu"
@@ -217,7 +221,7 @@ def _load_on(
     digests = {adapter: bytes.fromhex(lora_digest(path)) for adapter, path in paths.items()}
     defaults = _sampling_defaults(checkpoint) | dict(options.sampling_defaults)
     if checkpoint.path.is_dir() and not all(file.exists() for file in hub.model_files(checkpoint.path)):
-        pending.result()  # on a cluster, a tokenizer is refused before any node downloads a shard
+        pending()  # on a cluster, a tokenizer is refused before any node downloads a shard
     for tensor in stored_tensors(model.vision) if model.vision else ():
         hub.ensure_downloaded(tensor.path)  # on a cluster, the tower stays in this process
     small = _draft_for(model, options, runtime, pending)
@@ -230,7 +234,7 @@ def _load_on(
         log.warning("%s runs as text alone, since %s", name, spec.tower_refusal)
     try:
         card = ModelCard.of(model, checkpoint)
-        vocabulary = pending.result().with_config(tower_refusal=spec.tower_refusal)
+        vocabulary = pending().with_config(tower_refusal=spec.tower_refusal)
         if spec.pictures:
             marker = spec.pictures.marker or vocabulary.piece(spec.pictures.token).decode()
             vocabulary = vocabulary.with_config(accepts_images=True, picture_marker=marker)
@@ -269,13 +273,13 @@ def _load_on(
     return ModelResources(loaded, executors, partial(Pacer, model, loaded.threads, runtime.full_step), tower, draft)
 
 
-def _draft_for(target: Model, options: LoadOptions, runtime: Runtime, vocabulary: Future[Vocabulary]) -> Model | None:
+def _draft_for(target: Model, options: LoadOptions, runtime: Runtime, vocabulary: _Pending) -> Model | None:
     if options.draft is None:
         return None
 
     def checked(checkpoint: Checkpoint) -> Model:
         draft = build_for(runtime, checkpoint, replace(options, adapters={})).text_only("it only drafts")
-        check_draft(str(options.draft), checkpoint, draft, target, vocabulary.result())
+        check_draft(str(options.draft), checkpoint, draft, target, vocabulary())
         return draft
 
     def check(checkpoint: Checkpoint) -> None:
