@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from shoal import _host
+from shoal._errors import OutOfMemoryError
+from shoal.text.constraints import deep_stack
 from tests.support.models import write_folder, write_gguf
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
@@ -69,3 +71,9 @@ for model in {[str(folder), str(gguf)]!r}:
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert len(re.findall(r"needs .* and 0 MB is free", result.stdout)) == 2, result
+
+
+def test_a_grammar_with_no_address_space_for_its_stack_names_the_limit(monkeypatch):
+    monkeypatch.setattr(deep_stack, "_STACK_BYTES", 1 << 60)
+    with pytest.raises(OutOfMemoryError, match="raise ulimit -v"):
+        deep_stack.call(int)
