@@ -117,3 +117,16 @@ def test_each_activation_matches_over_its_whole_range(run, make, activation):
 def test_a_gated_mlp_matches(run, make, format, width, inner, tolerance):
     mlp, x = make.mlp(format, width, inner, bias=format == "BF16"), make.activations(70, width)
     run.check(lambda ops, x: ops.mlp(x, mlp, None), x, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("width", [32, 96, 160, 320])
+def test_a_token_has_the_same_bits_in_a_group_of_any_size_and_width(run, make, width):
+    """AMX takes blocks in strips of four, and tokens in tiles that may overlap."""
+    linear, x = make.linear("Q4_1", 40, width), make.activations(64, width)
+
+    def multiply(rows):
+        return run(lambda ops, x: ops.linear(x, linear, None), rows)
+
+    in_registers = np.concatenate([multiply(x[first : first + 2]) for first in range(0, 64, 2)])
+    for count in (9, 15, 16, 17, 31, 33, 35, 47, 49, 61, 64):
+        assert np.array_equal(multiply(x[:count]), in_registers[:count])
