@@ -72,6 +72,12 @@ def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
 
 
+def format_link(delay: float, bandwidth: float) -> str:
+    """`delay` is in seconds, and `bandwidth` in bytes a second."""
+    bits = 8 * bandwidth
+    return f"{delay * 1e3:.2f} ms and " + (f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s")
+
+
 @cache
 def _siblings(cpu: int) -> str:
     return _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)

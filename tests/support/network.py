@@ -68,11 +68,9 @@ class Host(Namespace):
     def __init__(self, lab, number):
         super().__init__(lab.stack, [*lab.switch.enter, "unshare", "--net"])
         self.address, self.port, self.home = f"10.77.0.{number}", f"port{number}", lab.folder / f"home{number}"
-        self.process = None
-        lab.switch.run(
-            f"ip link add {self.port} type veth peer name eth0 netns {self.pid}; ip link set {self.port} master lan up"
-        )
-        self._configure_eth0()
+        self.process = self._delay_line = None
+        self._mac = f"02:00:00:00:00:{number:02x}"  # the same on any link, so that connections outlive a change
+        self._add_veth(lab.switch)
 
     def shoal(self, *arguments, core=None, **env):
         env = {"SHOAL_HOME": str(self.home), "SHOAL_CLUSTER_TOKEN": TOKEN} | env
@@ -122,14 +120,28 @@ class Host(Namespace):
         self.run(f"nft 'table inet cut {{ {chains} }}'")
 
     def delay(self, switch, seconds):
-        """Replace the veth by a link with this delay each way. It runs in Python, as not every kernel has netem."""
-        line = switch.start(sys.executable, "-m", "tests.support.delay_line", f"{self.port}a", f"{self.port}b", seconds)
-        wait_until(line.log)
-        switch.run(f"ip link del {self.port}; ip link set {self.port}a master lan up")
-        switch.run(f"ip link set {self.port}b netns {self.pid} name eth0")
+        """Replace the link by one with this delay each way. It runs in Python, as not every kernel has netem."""
+        near, far, old = f"{self.port}a{seconds * 1e6:.0f}", f"{self.port}b", self._delay_line
+        if seconds:
+            self._delay_line = switch.start(sys.executable, "-m", "tests.support.delay_line", near, far, seconds)
+            wait_until(self._delay_line.log)
+        if old:
+            _stop(old)  # its interfaces go with it
+        else:
+            switch.run(f"ip link del {self.port}")
+        if not seconds:
+            self._delay_line = None
+            return self._add_veth(switch)
+        switch.run(f"ip link set {near} master lan up; ip link set {far} netns {self.pid} name eth0")
+        self._configure_eth0()
+
+    def _add_veth(self, switch):
+        switch.run(f"ip link add {self.port} type veth peer name eth0 netns {self.pid}")
+        switch.run(f"ip link set {self.port} master lan up")
         self._configure_eth0()
 
     def _configure_eth0(self):
+        self.run(f"ip link set eth0 address {self._mac}")
         # The gateway has no other interface. It is there so that a packet for the outside would be sent, and seen.
         self.run(f"ip addr add {self.address}/24 dev eth0; ip link set eth0 up; ip route add default via 10.77.0.254")
 

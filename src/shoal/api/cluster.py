@@ -2,27 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
 
 from starlette.responses import Response
 
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse, data_event, event_stream
-from shoal.cluster.status import NodeStatus
+from shoal.cluster.status import ClusterStatus
 from shoal.engine.hosting import topology
 
 router = new_router()
 
 
-@dataclass(frozen=True)
-class Cluster:
-    nodes: list[NodeStatus]
-
-
-@router.get("/cluster", response_model=Cluster)
+@router.get("/cluster", response_model=ClusterStatus)
 async def cluster(service: ServiceDep) -> Response:
-    """The live nodes, the head first."""
-    return JsonResponse(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
+    """The live nodes with the head first, the links between them, and why each model is split as it is."""
+    return JsonResponse(await asyncio.to_thread(topology.status, service.registry))
 
 
 @router.get("/cluster/events", response_class=Response)
@@ -31,6 +25,6 @@ async def events(service: ServiceDep) -> Response:
 
     async def pieces() -> AsyncGenerator[bytes]:
         async for _ in service.ticks(0.5):
-            yield data_event(Cluster(await asyncio.to_thread(topology.nodes, service.registry)))
+            yield data_event(await asyncio.to_thread(topology.status, service.registry))
 
     return event_stream(pieces(), lambda error: data_event(service.error_body(error)))

@@ -70,7 +70,7 @@ def batch(
             if done < counts.total:
                 with (
                     closing(Registry([model], options)) as registry,
-                    started_head(cluster, host or "127.0.0.1", options)
+                    started_head(cluster, host or "127.0.0.1", options, load_only=True)
                     if cluster
                     else nullcontext() as registry.cluster,
                 ):

@@ -16,15 +16,16 @@ Port = Annotated[int, Option(envvar="SHOAL_PORT", min=1, max=65535, help="Its HT
 ApiKey = Annotated[str | None, Option(envvar="SHOAL_API_KEY", help="Its key, if it has one.")]
 
 
-def read_lists(host: str, port: int, key: str | None, path: str, field: str) -> Iterator[list[dict[str, Any]]]:
-    """One field of a JSON response, or of each event in a stream."""
+def read_objects(host: str, port: int, key: str | None, path: str, field: str) -> Iterator[dict[str, Any]]:
+    """A JSON response, or each event in a stream. One that lacks `field` is not Shoal's."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = "".join(filter(str.isprintable, key or ""))  # urllib's error for a bad header would print the key
     try:
         request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {key}"} if key else {})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10) as response:
             for line in filter(bytes.strip, response):
-                yield json.loads(line.removeprefix(b"data: "))[field]
+                body = json.loads(line.removeprefix(b"data: "))
+                yield {field: body[field]} | body
         raise ShoalError(f"the server at {url} has stopped")
     except urllib.error.HTTPError as error:
         advice = "give its key with --api-key" if error.code == 401 else "check --host and --port"

@@ -11,7 +11,7 @@ from shoal._errors import RequestError
 from shoal.backends import select
 from shoal.checkpoints.locate import served_name
 from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT
-from shoal.cluster.control.placement import Split
+from shoal.cluster.control.planning.placement import Split
 from shoal.cluster.control.start import ClusterOptions
 from shoal.engine.hosting.disk_cache import DiskCacheSize
 from shoal.engine.hosting.durations import idle_seconds
@@ -125,7 +125,7 @@ def cluster(
         int | None, Option(min=0, max=65535, help=f"The port that nodes join on.  [default: {DEFAULT_PORT}]")
     ] = None,
     min_nodes: Annotated[int | None, Option(min=1, help="Wait for this many nodes, the head included.")] = None,
-    split: Annotated[Split | None, Option(help="auto makes replicas if the model fits on every node.")] = None,
+    split: Annotated[Split | None, Option(help="auto measures the nodes and links, and takes the fastest.")] = None,
     memory: Memory = None,
     cluster_tls: Tls = None,
     ray_address: Annotated[str | None, Option(metavar="HOST:PORT", help="Use a Ray cluster that is running.")] = None,

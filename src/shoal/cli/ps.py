@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal._errors import ShoalError
 from shoal._host import format_bytes
-from shoal.cli.client import ApiKey, Host, Port, read_lists
+from shoal.cli.client import ApiKey, Host, Port, read_objects
 from shoal.cli.table import print_table
 
 _HEADINGS = ("NAME", "FORMAT", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS IN", "ALIASES")
@@ -14,7 +14,7 @@ _HEADINGS = ("NAME", "FORMAT", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOA
 
 def ps(host: Host = "127.0.0.1", port: Port = 8080, api_key: ApiKey = None) -> None:
     """List the models that a server has loaded."""
-    models = next(read_lists(host, port, api_key, "/api/ps", "models"))
+    models = next(read_objects(host, port, api_key, "/api/ps", "models"))["models"]
     try:
         rows = [["".join(filter(str.isprintable, str(cell))) for cell in _row(model)] for model in models]
     except (LookupError, TypeError):

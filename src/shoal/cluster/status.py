@@ -69,7 +69,7 @@ class PlacementStatus:
     model: str
     split: str  # in use; never "auto"
     reason: str
-    load: int  # the requests at once that `under_load` is for
+    load: int  # the requests on each replica that `under_load` is for
     predictions: Sequence[Prediction]  # the split in use, and then the others that `auto` compared
 
 

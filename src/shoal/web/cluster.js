@@ -9,14 +9,14 @@ export function update({ nodes, downloads, now }) {
   for (const node of nodes) seen.set(node.address, { node, now });
   const gone = [...seen.values()].filter((each) => each.now < now && now - each.now < GONE_SECONDS);
   const stages = nodes.flatMap((node) => node.stages.map((stage) => ({ node, stage })));
-  stages.sort((a, b) => a.stage.chain - b.stage.chain || a.stage.layers[0] - b.stage.layers[0]);
+  stages.sort((a, b) => a.stage.chain - b.stage.chain || a.stage.layers[0] - b.stage.layers[0] || a.stage.rank - b.stage.rank);
   const chains = [...Map.groupBy(stages, ({ stage }) => stage.chain).values()];
-  const arrow = () => make("span.arrow", { "aria-hidden": "true" }, "→");
+  const arrow = (stage) => make("span.arrow", { "aria-hidden": "true" }, isRank(stage) ? "+" : "→");
   $("#node-count").textContent = counted(nodes.length, "node");
   show(
     $("#chains"),
     downloads.map(download),
-    chains.map((chain) => group(chain[0].stage.model, chain.map(({ node, stage }, index) => [index > 0 && arrow(), box(node, stage)]))),
+    chains.map((chain) => group(chain[0].stage.model, chain.map(({ node, stage }, index) => [index > 0 && arrow(stage), box(node, stage)]))),
     group("No model", nodes.filter((node) => !node.stages.length).map((node) => box(node))),
     group("Left", gone.map(({ node }) => make("div.node.card.gone", {}, title(node, "gone"), make("p.quiet", {}, node.name)))),
     nodes[0]?.id === "local" && make("p.quiet", {}, "To add machines, start the server with --cluster and run shoal join on each."),
@@ -25,6 +25,8 @@ export function update({ nodes, downloads, now }) {
 
 export const download = ({ name, done, total }) =>
   make("div.card", {}, make("p", {}, `Downloading ${name}: ${bytes(done)} of ${bytes(total)}`), progress("Download", done, total));
+
+const isRank = (stage) => Number.isInteger(stage.rank);
 
 const group = (name, boxes) => boxes.length > 0 && make("div", {}, make("h3", {}, name), make("div.chain", {}, boxes));
 
@@ -38,7 +40,7 @@ function box(node, stage) {
     title(node, activity),
     make("p.quiet", {}, `${node.name}${node.is_head ? " (head)" : ""} · ${node.backend === "cpu" ? "cpu" : `${node.backend} on ${node.device}`} · ${counted(node.threads, "thread")}`),
     stage && [
-      make("p", {}, `Layers ${first}–${end - 1} of ${stage.model_layers}`),
+      make("p", {}, `${isRank(stage) ? `${Math.round(100 * stage.share)}% of layers` : "Layers"} ${first}–${end - 1} of ${stage.model_layers}`),
       make("div.track", {}, segment("decode", first / stage.model_layers, end / stage.model_layers)),
     ],
     make("p", {}, `Memory ${bytes(node.memory_used)} of ${bytes(node.memory)}`),

@@ -13,12 +13,15 @@ from shoal.backends.contract import Watcher
 from shoal.cluster.control.chain import Chain
 from shoal.cluster.control.member import Member
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.placement import Split, StagePlan
-from shoal.cluster.control.planner import Planner, SizedChain
+from shoal.cluster.control.planning.choice import SizedChain
+from shoal.cluster.control.planning.costs import Network
+from shoal.cluster.control.planning.placement import StagePlan
+from shoal.cluster.control.planning.planner import Planner
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.identity import WeightsChangedError
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import ModelFiles
+from shoal.cluster.status import PlacementStatus
 from shoal.models.shares import Shard
 from shoal.models.spec import Model
 
@@ -36,14 +39,16 @@ class Deployment:
         files: ModelFiles,
         model: Model,
         sizing: Sizing,
-        split: Split,
+        planner: Planner,
         new_chain_id: Callable[[], int],
         wake: Callable[..., None],
     ) -> None:
         self.started: Future[Capacity] = Future()  # resolves once every chain of the first placement is ready
         self.chains: list[Chain] = []
         self.closed = False
-        self._name, self._model, self._planner = files.name, model, Planner(model, sizing, split)
+        self.placement: PlacementStatus | None = None
+        self.description = ""  # of the placement, in a few words
+        self._name, self._model, self._planner = files.name, model, planner
         self._files, self._has_lost_files = files, False
         self._verified: set[int] = set()  # chains that had loaded when the files were last seen unchanged
         self._new_chain_id, self._wake = new_chain_id, wake
@@ -52,7 +57,7 @@ class Deployment:
         self._outdated: list[Chain] = []  # these keep serving until their replacements have fetched their weights
         self._excluded: dict[Member, tuple[float, str]] = {}  # until when, and the error
         self._placed_on: list[Member] | None = None
-        self._placed_at = 0.0
+        self._placed_at, self._network = 0.0, Network("")
         self._context: int | None = None
         self._error: ShoalError | None = None
         self._notified: tuple[list[ChainExecutor], ShoalError | None] = [], None
@@ -78,7 +83,7 @@ class Deployment:
         sizes = [chain.reserved.get(member.id, 0) for chain in self.chains]
         return max(sizes, default=0) + self._head_bytes * member.is_head
 
-    def reconcile(self, taken: Mapping[Member, int], live_chains: Callable[[], LiveChains]) -> None:
+    def reconcile(self, taken: Mapping[Member, int], network: Network, live_chains: Callable[[], LiveChains]) -> None:
         """Retire failed chains, place new ones, and load those that have been fetched.
 
         `taken` has the bytes that other models may use on each live node, the head first.
@@ -93,8 +98,9 @@ class Deployment:
                 self._placed_on = None
         self._excluded = {member: entry for member, entry in self._excluded.items() if now < entry[0]}
         members = [member for member in taken if member not in self._excluded]
-        if members != self._placed_on or (self._error and now - self._placed_at > _RETRY_SECONDS):
-            self._placed_on, self._placed_at = members, now
+        has_changed = members != self._placed_on or network != self._network
+        if has_changed or (self._error and now - self._placed_at > _RETRY_SECONDS):
+            self._placed_on, self._placed_at, self._network = members, now, network
             self._place({each: taken[each] + self._head_bytes * each.is_head for each in members}, next(iter(taken)))
         for chain in [each for each in self.chains if each.is_fetched and each not in self._outdated]:
             for outdated in [each for each in self._outdated if set(each.members) & set(chain.members)]:
@@ -144,14 +150,19 @@ class Deployment:
             if member.report
         }
         try:
-            planned = self._planner.plan(offers)
+            decision = self._planner.plan(offers, self._network)
         except (OutOfMemoryError, CheckpointError) as error:
             faults = "".join(f"; {member.address} failed: {reason}" for member, (_, reason) in self._excluded.items())
             error_type = UnavailableError if self.started.done() else type(error)
             if not self.chains and not self._error and self.started.done():
                 log.warning("%s is out of service until a node joins: %s", self._name, error)
+            self.placement = self.placement if self.chains else None
             self._error = None if self.chains else error_type(f"{self._name} can't be placed: {error}{faults}")
             return
+        planned, placement = decision.chosen.chains, decision.status(self._name)
+        if decision.others and placement != self.placement:
+            log.info("splitting %s: %s", self._name, decision.reason)
+        self.placement, self.description = placement, decision.chosen.describe()
         self._error, wanted = None, [each.plan.stages for each in planned]
         for chain in [each for each in self.chains if each.stages not in wanted and not each.is_ready]:
             self._retire(chain)

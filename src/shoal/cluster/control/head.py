@@ -4,6 +4,7 @@ import logging
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -15,10 +16,11 @@ from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
 from shoal.cluster.control.deployment import Deployment
 from shoal.cluster.control.member import REPORT_SECONDS, Member
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.placement import Split
+from shoal.cluster.control.planning.planner import Planner
+from shoal.cluster.control.survey import Survey
 from shoal.cluster.data.channel.handshake import Credentials
 from shoal.cluster.data.transfer import ModelFiles
-from shoal.cluster.status import NodeStatus
+from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,14 @@ _UNUSABLE_SECONDS = 60  # the same wait, for a node whose actor never started
 class Head:
     """Deploys models on the cluster and reports its nodes. Its methods are thread-safe."""
 
-    def __init__(self, address: str, options: NodeOptions, split: Split, min_nodes: int, **connection: Any) -> None:
+    def __init__(
+        self,
+        address: str,
+        options: NodeOptions,
+        new_planner: Callable[[Model, Sizing], Planner],
+        min_nodes: int,
+        **connection: Any,
+    ) -> None:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **connection)
         except Exception as error:
@@ -38,12 +47,13 @@ class Head:
                 f"can't connect to Ray at {address} ({first_line(error)}); run this on one of its nodes, "
                 "with its token in SHOAL_CLUSTER_TOKEN"
             ) from None
-        self._options, self._split, self._min_nodes = options, split, min_nodes
+        self._options, self._new_planner, self._min_nodes = options, new_planner, min_nodes
         self._own_id = ray.get_runtime_context().get_node_id()
         # Nodes get the key through Ray, which demands the token. Unlike a token that a person chose, it can't be
         # guessed from a proof, and it is of no use after the head restarts.
         self._credentials = Credentials(secrets.token_bytes(32), tls_files())
         self._members: dict[str, Member] = {}  # by Ray's id
+        self._survey = Survey(self._wake)
         self._deployments: list[Deployment] = []
         self._newest_chain_id = 0
         self._has_min_nodes, self._woken, self._closed = threading.Event(), threading.Event(), False
@@ -53,13 +63,19 @@ class Head:
     def nodes(self) -> list[NodeStatus]:
         return [member.report.status for member in self._live_members() if member.report]
 
+    def status(self) -> ClusterStatus:
+        members = self._live_members()
+        nodes = [member.report.status for member in members if member.report]
+        placements = [placement for each in self._deployments[:] if (placement := each.placement)]
+        return ClusterStatus(nodes, self._survey.status(members), placements)
+
     def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[ClusterExecutors, Capacity, str]:
         """Block until `min_nodes` have joined and the model is loaded. The string describes the placement."""
         files = ModelFiles.of(name, model)
         if not self._has_min_nodes.wait(0) and self._min_nodes > 1:
             log.info("waiting for %d nodes, this one included", self._min_nodes)
         self._has_min_nodes.wait()
-        deployment = Deployment(files, model, sizing, self._split, self._new_chain_id, self._wake)
+        deployment = Deployment(files, model, sizing, self._new_planner(model, sizing), self._new_chain_id, self._wake)
         self._deployments.append(deployment)
         self._wake()
         try:
@@ -67,12 +83,7 @@ class Head:
         except BaseException:
             deployment.close()
             raise
-        replicas, nodes = len(deployment.chains), sum(len(chain.stages) for chain in deployment.chains)
-        group = "a tensor group" if any(stage.share for c in deployment.chains for stage in c.stages) else "a pipeline"
-        description = (
-            f"{replicas} replicas" if replicas > 1 else f"{group} of {nodes} nodes" if nodes > 1 else "one node"
-        )
-        return deployment, capacity, description
+        return deployment, capacity, deployment.description
 
     def close(self) -> None:
         self._closed = True
@@ -92,7 +103,8 @@ class Head:
 
     def _live_members(self) -> list[Member]:
         return sorted(
-            (member for member in list(self._members.values()) if member.is_live), key=lambda m: not m.is_head
+            (member for member in list(self._members.values()) if member.is_live),
+            key=lambda m: (not m.is_head, m.address),
         )
 
     def _monitor(self) -> None:
@@ -124,7 +136,7 @@ class Head:
             self._members[id] = Member(id, alive[id], head_options, self._credentials, self._wake)
 
     def _reconcile(self) -> None:
-        live = self._live_members()
+        live = self._survey.poll(self._live_members(), {member.id for member in self._members.values()})
         for deployment in [each for each in self._deployments[:] if each.closed]:
             self._deployments.remove(deployment)
             for chain in deployment.chains:
@@ -133,8 +145,8 @@ class Head:
             return
         if len(live) >= self._min_nodes:
             self._has_min_nodes.set()
-        deployments = self._deployments[:]
+        deployments, network = self._deployments[:], self._survey.network(live)
         for deployment in deployments:
             others = [each for each in deployments if each is not deployment]
             taken = {member: sum(each.reserved_bytes(member) for each in others) for member in live}
-            deployment.reconcile(taken, self._live_chains)
+            deployment.reconcile(taken, network, self._live_chains)

@@ -16,7 +16,9 @@ from shoal.backends import select
 from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions, tls_files
-from shoal.cluster.control.planner import Offer
+from shoal.cluster.control.planning.costs import Link
+from shoal.cluster.control.planning.planner import Offer
+from shoal.cluster.control.probe import answer_probe, measure_link
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
 from shoal.cluster.data.channel.endpoint import Address, Endpoint
@@ -71,11 +73,13 @@ class Node:
 
     def start(self, channel_key: bytes) -> None:
         self._endpoint = Endpoint(self._address, Credentials(channel_key, tls_files()))
+        self._endpoint.serve("probe", answer_probe)
         self._runtime = select.choose(self._options)
         self._runtimes = {self._runtime.name: self._runtime}
         if self._runtime.can_fall_back:
             self._runtimes["cpu"] = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
-        self._speeds = {name: measure_speed(runtime) for name, runtime in self._runtimes.items()}
+        memory = min(_host.free_memory() // 2, self._options.memory or sys.maxsize)
+        self._speeds = {name: measure_speed(runtime, memory) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")
@@ -96,8 +100,14 @@ class Node:
         )
         peers = {chain_id: stage.broken_peer() for chain_id, stage in list(self._stages.items())}
         broken_links = {chain_id: peer for chain_id, peer in peers.items() if peer is not None}
-        status = replace(status, fetched_bytes=self._fetched_bytes, speed=offers[0].speed)
+        speed = offers[0].speed
+        status = replace(
+            status, fetched_bytes=self._fetched_bytes, speed=speed.multiply, memory_bandwidth=speed.bandwidth
+        )
         return NodeReport(status, tuple(offers), self._endpoint.address, broken_links)
+
+    def probe(self, peer: Address) -> Link:
+        return measure_link(self._endpoint.connect(peer, "probe"))
 
     def fetch(self, assignment: Assignment, head: NodeActor) -> None:
         stage = StageWorker(assignment, self._runtimes[assignment.backend], self._count_fetched)

@@ -1,5 +1,6 @@
-"""Measures a machine on a small model of zeros, so that nodes can be compared before any weights arrive."""
+"""Measures a machine on models of zeros, so that nodes can be compared before any weights arrive."""
 
+import os
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,11 +13,14 @@ from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
+from shoal.cluster.control.planning.costs import Speed
 from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Linear, Mlp
 from shoal.models.spec import Layer, Model, ModelSpec
 
-_WIDTH, _BATCH, _SECONDS = 1024, 8, 1.5
+_SECONDS = 0.5  # for each of the two figures
+_BATCH = 16
+_UNCACHED_BYTES = 256 << 20  # more than most processors' caches hold
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,20 +33,38 @@ def _zeros(*shape: int) -> _Zeros:
     return _Zeros("zeros", "Q4_0", shape, Path(__file__), 0)
 
 
-def measure_speed(runtime: Runtime) -> float:
-    """Multiply-adds a second, in the fastest step: the one that other programs disturbed least."""
-    width, inner = _WIDTH, 4 * _WIDTH
-    query, key, value, output = (Linear(_zeros(width, width)) for _ in range(4))
-    mlp = Mlp(Linear(_zeros(inner, width)), Linear(_zeros(width, inner)), Linear(_zeros(inner, width)), "silu")
-    heads = Heads(count=16, kv_count=16, size=64, scale=1.0)
-    layer = Layer(mixer=Attention(heads=heads, query=query, key=key, value=value, output=output), mlp=mlp)
-    model = Model(
-        spec=ModelSpec("llama", 1, width, inner, 16, 16, 32, 64), embedding=_zeros(32, width), layers=(layer,)
-    )
-    spans, times = [Span(0, [0] * _BATCH, [[0]], Readout(SamplingParams(), samples=_BATCH))], list[float]()
-    with closing(runtime.open(model, range(1), Capacity(2, 32, _BATCH, page_size=32))) as stage:
-        while len(times) < 3 or sum(times[1:]) < _SECONDS:
-            began = time.perf_counter()
+def measure_speed(runtime: Runtime, memory: int) -> Speed:
+    """Multiplies on a model that stays in the caches, and reads one that doesn't, of up to about `memory` bytes."""
+    small = _model(1024, 1)
+    size = min(_UNCACHED_BYTES, memory)
+    large = _model(2048, max(1, size // runtime.prepare(_model(2048, 1)).weights))
+    multiply = small.parameters * _BATCH / _fastest_step(runtime, small, _BATCH)
+    return Speed(multiply, large.size / _fastest_step(runtime, large, 1))
+
+
+def _model(width: int, layers: int) -> Model:
+    inner, heads = 4 * width, Heads(count=width // 64, kv_count=width // 64, size=64, scale=1.0)
+
+    def layer() -> Layer:
+        query, key, value, output = (Linear(_zeros(width, width)) for _ in range(4))
+        mlp = Mlp(Linear(_zeros(inner, width)), Linear(_zeros(width, inner)), Linear(_zeros(inner, width)), "silu")
+        return Layer(mixer=Attention(heads=heads, query=query, key=key, value=value, output=output), mlp=mlp)
+
+    spec = ModelSpec("llama", layers, width, inner, heads.count, heads.count, 32, 64)
+    return Model(spec=spec, embedding=_zeros(32, width), layers=tuple(layer() for _ in range(layers)))
+
+
+def _fastest_step(runtime: Runtime, model: Model, tokens: int) -> float:
+    """The seconds of the step that other programs disturbed least."""
+    spans, times = [Span(0, [0] * tokens, [[0]], Readout(SamplingParams(), samples=tokens))], list[float]()
+    cores = min(runtime.threads, len(os.sched_getaffinity(0)))
+    with closing(runtime.open(model, range(model.spec.layers), Capacity(2, 32, _BATCH, page_size=32))) as stage:
+        stage.forward(spans, None)  # compiles the kernels
+        deadline = time.perf_counter() + _SECONDS
+        while len(times) < 3 or time.perf_counter() < deadline:
+            began, used = time.perf_counter(), time.process_time()
             stage.forward(spans, None)
-            times.append(time.perf_counter() - began)
-    return model.parameters * _BATCH / min(times)
+            elapsed, used = time.perf_counter() - began, time.process_time() - used
+            # While the machine starts other processes, every long step may be interrupted. Processor time omits that.
+            times.append(min(elapsed, used / cores) if runtime.name == "cpu" else elapsed)
+    return min(times)

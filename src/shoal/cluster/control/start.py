@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,8 @@ from shoal.cluster import secret
 from shoal.cluster.control.bootstrap import ray_process
 from shoal.cluster.control.bootstrap.handshake import HandshakeServer, Welcome, versions
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
-from shoal.cluster.control.placement import Split
+from shoal.cluster.control.planning.placement import Split
+from shoal.cluster.control.planning.planner import Planner
 
 if TYPE_CHECKING:
     from shoal.cluster.control.head import Head
@@ -35,7 +37,10 @@ class ClusterOptions:
 
 
 @contextmanager
-def started_head(options: ClusterOptions, host: str, compute: ComputeOptions) -> Iterator["Head"]:
+def started_head(
+    options: ClusterOptions, host: str, compute: ComputeOptions, *, load_only: bool = False
+) -> Iterator["Head"]:
+    """With `load_only`, `--split auto` gives no weight to the speed of one request."""
     ray_process.require_extra()
     from shoal.cluster.control.bootstrap import discovery
 
@@ -46,7 +51,7 @@ def started_head(options: ClusterOptions, host: str, compute: ComputeOptions) ->
     ray_process.configure(token, options.tls, loopback=loopback and not options.ray_address)
     from shoal.cluster.control.head import Head
 
-    settings = node, options.split, options.min_nodes
+    settings = node, partial(Planner, split=options.split, load_only=load_only), options.min_nodes
     with ExitStack() as stack:
         if options.ray_address:
             yield stack.enter_context(closing(Head(options.ray_address, *settings)))

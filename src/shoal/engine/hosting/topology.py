@@ -6,10 +6,14 @@ import psutil
 
 from shoal import _host
 from shoal.backends import select
-from shoal.cluster.status import NodeStatus, StageStatus, this_machine
+from shoal.cluster.status import ClusterStatus, NodeStatus, StageStatus, this_machine
 from shoal.engine.hosting.registry import Registry
 
 _runtime = cache(select.choose)  # looking for devices is too slow for every poll
+
+
+def status(registry: Registry) -> ClusterStatus:
+    return registry.cluster.status() if registry.cluster else ClusterStatus(nodes(registry))
 
 
 def nodes(registry: Registry) -> list[NodeStatus]:

@@ -4,7 +4,10 @@ import pytest
 
 from shoal._errors import CheckpointError, OutOfMemoryError
 from shoal.backends.common.sizing import WORKING_BYTES, Sizing, page_bytes, state_bytes
-from shoal.cluster.control.planner import Offer, Planner
+from shoal.cluster.control.planning.costs import Network, Speed
+from shoal.cluster.control.planning.planner import Offer, Planner
+from shoal.models.sharding import shard_model
+from shoal.models.shares import Shard
 from tests.backends.support import load
 from tests.support.tiny_models.recorded import write_safetensors
 
@@ -13,11 +16,12 @@ ROOMY = WORKING_BYTES + 10**9
 
 
 def offer(backend="cpu", device="cpu", memory=ROOMY):
-    return Offer(backend, device, memory, 1.0)
+    return Offer(backend, device, memory, Speed(1e9, 1e9))
 
 
 def plan(model, split, *nodes):
-    return Planner(model, SIZING, split).plan({str(index): offers for index, offers in enumerate(nodes)})
+    offers = {str(index): offers for index, offers in enumerate(nodes)}
+    return Planner(model, SIZING, split).plan(offers, Network("0")).chosen.chains
 
 
 @pytest.fixture
@@ -66,3 +70,26 @@ def test_a_node_that_lacks_the_cpu_back_end_gets_no_part_of_a_model_with_adapter
     assert [stage.node for stage in chain.plan.stages] == ["1"] and chain.backends == ("cpu",)
     with pytest.raises(CheckpointError, match="torch back end has no LoRA adapters"):
         plan(model, "pipeline", [offer("torch", "cuda")])
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_text", "gemma4_e2b", "gpt_oss_truncated", "glm4_moe_lite"])
+def test_every_rank_has_memory_for_its_own_weights_and_cache(model, case):
+    model, memory = model(case), WORKING_BYTES + 10**7
+    (chain,) = plan(model, "tensor", *[[offer(memory=memory)]] * 3)
+    layout, layers = chain.capacity.layout(model), range(model.spec.layers)
+    for rank, stage in enumerate(chain.plan.stages):
+        own = shard_model(model, Shard(rank, chain.plan.shares))
+        weights = sum(tensor.size for tensor in own.tensors(layers))
+        kv = sum(group.pages * page_bytes(own, group.layers, layers) for group in layout.groups)
+        used = weights + kv + layout.state_slots * state_bytes(own, layers) + WORKING_BYTES
+        assert stage.layers == layers and used <= chain.reserved[stage.node] <= memory
+
+
+def test_a_tensor_group_takes_the_nodes_cpus_and_is_refused_by_name_without_any(model):
+    model, cuda = model("qwen3_5_text"), offer("torch", "cuda")
+    (chain,) = plan(model, "tensor", [cuda, offer()], [cuda], [offer()])
+    assert ([stage.node for stage in chain.plan.stages], chain.backends) == (["0", "2"], ("cpu", "cpu"))
+    (alone,) = plan(model, "tensor", [offer()])
+    assert alone.plan.shares == ()
+    with pytest.raises(CheckpointError, match="torch back end has no tensor split; use --backend cpu"):
+        plan(model, "tensor", [cuda], [cuda])

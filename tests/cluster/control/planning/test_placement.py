@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shoal._errors import OutOfMemoryError
 from shoal.backends.common.sizing import CacheCost
-from shoal.cluster.control.placement import Footprint, NodeResources, place, shortfall
+from shoal.cluster.control.planning.placement import Footprint, NodeResources, place_pipeline, place_replicas, shortfall
 
 
 def footprint_of(layers, embedding=0, lm_head=0, tied=False, overhead=0, kinds="a", joined=()):
@@ -51,55 +51,46 @@ def every_split(order, footprint, pages):
             yield max(footprint.work(layers) / node.speed for node, layers in stages), len(stages)
 
 
-@given(clusters, footprints, st.sampled_from(["auto", "pipeline", "replicas"]), st.integers(1, 5), st.integers(1, 40))
-def test_every_chain_covers_the_layers_once_and_fits(nodes, footprint, split, least, wanted):
+@given(clusters, footprints, st.booleans(), st.integers(1, 5), st.integers(1, 40))
+def test_every_chain_covers_the_layers_once_and_fits(nodes, footprint, replicas, least, wanted):
     try:
-        chains = place(nodes, footprint, split, least, wanted)
+        if replicas:
+            chains = [[stage] for stage in place_replicas(nodes, footprint, least)]
+        else:
+            chains = [place_pipeline(nodes, footprint, least, wanted)]
     except OutOfMemoryError:
-        assert not [
-            1
-            for _, stages in every_split(in_pipeline_order(nodes), footprint, least)
-            if split != "replicas" or stages == 1
-        ]
+        splits = [*every_split(nodes, footprint, least), *every_split(in_pipeline_order(nodes), footprint, least)]
+        assert not [1 for _, stages in splits if not replicas or stages == 1]
         return
-    used = [stage.node for chain in chains for stage in chain.stages]
+    used = [stage.node for chain in chains for stage in chain]
     assert len(used) == len(set(used)) > 0
     for chain in chains:
-        assert [layer for stage in chain.stages for layer in stage.layers] == list(range(len(footprint.layers)))
-        for stage, spare in zip(chain.stages, chain.spare, strict=True):
+        assert [layer for stage in chain for layer in stage.layers] == list(range(len(footprint.layers)))
+        for stage in chain:
             assert stage.layers.stop in footprint.stops
-            assert footprint.cache(stage.layers).total(least, 1) <= spare
-            assert footprint.memory(stage.layers, 0, 0) + spare == nodes[int(stage.node)].memory
+            assert footprint.memory(stage.layers, least) <= nodes[int(stage.node)].memory
 
 
-@given(clusters, footprints, st.sampled_from(["auto", "pipeline"]))
-def test_a_pipeline_is_as_quick_as_any_split_and_a_refusal_names_the_exact_shortfall(nodes, footprint, split):
+@given(clusters, footprints)
+def test_a_pipeline_is_as_quick_as_any_split_and_a_refusal_names_the_exact_shortfall(nodes, footprint):
     order = in_pipeline_order(nodes)
-    if not (splits := list(every_split(order, footprint, 2))):
+    if not (splits := [*every_split(nodes, footprint, 2), *every_split(order, footprint, 2)]):
         largest, short = max(order, key=lambda node: node.memory, default=None), shortfall(order, footprint, 2)
         for extra, fits in ((short, True), (short - 1, False)) if largest else ():
             grown = [replace(each, memory=each.memory + extra) if each is largest else each for each in order]
             assert bool(list(every_split(grown, footprint, 2))) == fits
         return
-    chains = place(nodes, footprint, split, 2, 2)
-    if split == "auto" and all(footprint.memory(range(len(footprint.layers)), 2) <= node.memory for node in order):
-        assert [len(chain.stages) for chain in chains] == [1] * len(order)
-        return
-    (chain,) = chains
-    if split == "pipeline":
-        assert len(chain.stages) == max(stages for _, stages in splits)
-        splits = [each for each in splits if each[1] == len(chain.stages)]
-    assert 1 / chain.speed == pytest.approx(min(splits)[0])
+    chain = place_pipeline(nodes, footprint, 2, 2)
+    assert len(chain) == max(stages for _, stages in splits)
+    slowest = max(footprint.work(stage.layers) / nodes[int(stage.node)].speed for stage in chain)
+    assert slowest == pytest.approx(min(seconds for seconds, stages in splits if stages == len(chain)))
 
 
-def test_a_node_twice_as_fast_gets_twice_the_layers_and_noise_changes_nothing():
-    def lengths(*speeds):
-        nodes = [NodeResources(str(number), 10_000, speed) for number, speed in enumerate(speeds)]
-        return [len(stage.layers) for stage in place(nodes, footprint_of([10] * 24), "pipeline", 1, 1)[0].stages]
-
-    assert (lengths(1, 2), lengths(1, 1.12)) == ([8, 16], [12, 12])
+def test_equal_nodes_keep_their_order_whatever_their_free_memory():
+    nodes = [NodeResources(name, memory, 1) for name, memory in zip("abc", (9000, 9002, 9001), strict=True)]
+    assert [stage.node for stage in place_pipeline(nodes, footprint_of([10] * 6, 5, 5), 1, 1)] == ["a", "b", "c"]
 
 
 def test_a_model_that_fits_nowhere_is_refused_with_the_shortfall():
     with pytest.raises(OutOfMemoryError, match=r"2 nodes have 2\.0 GB, which is 1\.0 GB short; add a node"):
-        place([NodeResources(name, 10**9 + 1, 1) for name in "ab"], footprint_of([10**9] * 3), "auto", 1, 1)
+        place_pipeline([NodeResources(name, 10**9 + 1, 1) for name in "ab"], footprint_of([10**9] * 3), 1, 1)
