@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from tests.support import network
-from tests.support.certificates import write_certificates
 from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
 from tests.support.network import Lab, events, nodes, wait_for_stages
@@ -191,6 +190,17 @@ def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(mode
 
 
 @pytest.mark.slow
+def test_a_tensor_group_with_tls_survives_the_end_of_the_process_that_runs_the_heads_own_rank(model, expected):
+    with Lab(2) as lab:
+        head, client = lab.hosts[0], lab.start_cluster(model, "tensor", tls=True)
+        wait_for_stages(client, 2)
+        actor = next(each for each in head.processes() if "ray::Node" in " ".join(each.cmdline()))
+        assert answers(client, actor.kill) == expected
+        wait_for_stages(client, 2)
+        assert "node 10.77.0.2 can't run" not in head.process.log()
+
+
+@pytest.mark.slow
 def test_replicas_share_the_work_survive_a_lost_node_and_workers_rejoin_a_restarted_head(model, expected):
     with Lab(2) as lab:
         head, worker = lab.hosts
@@ -257,13 +267,10 @@ def test_each_reason_for_not_joining_has_its_own_message(model):
 def test_nothing_is_sent_outside_and_with_tls_no_token_or_step_is_seen(model, expected, tls):
     with Lab(2) as lab:
         head, worker = lab.hosts
-        flags = ["--cluster-tls", write_certificates(lab.folder, head.address, worker.address)] if tls else []
         capture = lab.folder / "packets"
         tcpdump = lab.switch.start("tcpdump", "-Z", "root", "-i", "any", "-B", 65536, "-U", "-w", capture)
         wait_until(lambda: "listening" in tcpdump.log())
-        head.serve(model, "--min-nodes", 2, "--split", "pipeline", *flags)
-        worker.shoal("join", *flags)
-        client = head.client()
+        client = lab.start_cluster(model, "pipeline", tls=tls)
         wait_for_stages(client, 2)
         assert answers(client) == expected
         time.sleep(65)  # Ray's usage report would first go out after a minute

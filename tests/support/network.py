@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.certificates import write_certificates
 from tests.support.serving import wait_until
 
 TOKEN = "a token for these tests only"
@@ -161,13 +162,16 @@ class Lab:
         )
         self.hosts = [Host(self, number) for number in range(1, hosts + 1)]
 
-    def start_cluster(self, model, split, *arguments):
+    def start_cluster(self, model, split, *arguments, tls=False):
         """The first host serves, and the others join. Each has one thread. Returns a client."""
         head, *workers = self.hosts
-        head.serve(model, "--min-nodes", len(self.hosts), "--split", split, "--threads", 1, *arguments)
+        shared = ["--threads", 1]
+        if tls:
+            shared += ["--cluster-tls", write_certificates(self.folder, *(host.address for host in self.hosts))]
+        head.serve(model, "--min-nodes", len(self.hosts), "--split", split, *shared, *arguments)
         wait_until(lambda: "shoal join" in head.process.log(), 120, pause=0.1)  # a worker gives up after 20 s
         for worker in workers:
-            worker.shoal("join", "--threads", 1)
+            worker.shoal("join", *shared)
         return head.client()
 
     def __enter__(self):

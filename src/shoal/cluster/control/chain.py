@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from ray.exceptions import RayActorError, RayTaskError
+
 from shoal._errors import ClusterError
 from shoal.cluster.control.member import Member, cause_of
 from shoal.cluster.control.node import LiveChains
@@ -52,7 +54,9 @@ class Chain:
             return self._blame(self._head if isinstance(cause, LinkError) else self.members[position], cause)
         for member, future in zip(self.members, self._calls, strict=True):
             if future.done() and (error := future.exception()):
-                return self._blame(member, cause_of(error))
+                # A node's calls use only one other actor: the head's, which serves the weights.
+                has_lost_head = isinstance(error, RayTaskError) and isinstance(cause_of(error), RayActorError)
+                return self._blame(self._head if has_lost_head else member, cause_of(error))
         for member in self.members:
             if member.report and self.id in member.report.broken_links:
                 return self._blame(member, LinkError(member.report.broken_links[self.id], "their connection broke"))
@@ -74,6 +78,8 @@ class Chain:
             return witness, error
         peer = self.members[error.peer]
         peer = self._head if peer is witness else peer
+        if peer is witness:  # the head's own stage
+            return witness, ClusterError(f"its stage has stopped answering ({error})")
         message = f"{witness.address} can't reach {peer.address} ({error}); check that both are up, and the firewalls"
         return witness if peer.is_head else peer, ClusterError(message)
 
