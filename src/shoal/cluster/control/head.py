@@ -25,6 +25,7 @@ from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
 
+_LIST_SECONDS = 1  # between asking Ray for its nodes
 _RESTART_SECONDS = 2  # wait before a failed node that Ray still lists gets a new actor
 _UNUSABLE_SECONDS = 60  # the same wait, for a node whose actor never started
 
@@ -112,7 +113,7 @@ class Head:
         while not self._closed:
             self._woken.clear()
             try:
-                if time.monotonic() - listed_at >= REPORT_SECONDS:
+                if time.monotonic() - listed_at >= _LIST_SECONDS:
                     listed_at = time.monotonic()
                     self._list_nodes()
                 live_chains = self._live_chains()

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from shoal.cluster.data.messages import NodeActor
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.status import NodeStatus, this_machine
+
+_MEMORY_SECONDS = 3  # between measurements of free memory, which take the core from a stage for a millisecond or two
 
 # Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
 CONCURRENCY_GROUPS = {"watch": 2, "files": 8}
@@ -64,7 +67,8 @@ class Node:
         self._options = head_options or NodeOptions(**json.loads(os.environ.get(NODE_VARIABLE, "{}")))
         self._stages: dict[int, StageWorker] = {}
         self._closing: list[Future[None]] = []
-        self._fetched_bytes = 0
+        self._fetched_bytes = self._host_bytes = 0
+        self._host_bytes_expire_at = 0.0
         self._lock = threading.Lock()
         sys.setswitchinterval(0.0005)  # a step's threads would otherwise wait up to 5 ms for the GIL
 
@@ -85,8 +89,7 @@ class Node:
     @ray.method(concurrency_group="watch")
     def report(self, live_chains: LiveChains) -> NodeReport:
         self._close_retired(live_chains)
-        held_by_stages = max(0, psutil.Process().memory_info().rss - self._baseline_rss)
-        on_host, offers = _host.free_memory() + held_by_stages, []
+        on_host, offers = self._host_memory(), []
         for name, runtime in self._runtimes.items():
             free = self._device_bytes if self._device_bytes and runtime is self._runtime else on_host
             offers.append(Offer(name, runtime.device, min(free, self._options.memory or free), self._speeds[name]))
@@ -132,6 +135,13 @@ class Node:
     @ray.method(concurrency_group="files")
     def digest(self, excerpt: Excerpt, identity: FileIdentity | None) -> str:
         return transfer.digest(excerpt, identity)
+
+    def _host_memory(self) -> int:
+        """The bytes that are free or held by its stages."""
+        if time.monotonic() > self._host_bytes_expire_at:
+            self._host_bytes = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._baseline_rss)
+            self._host_bytes_expire_at = time.monotonic() + _MEMORY_SECONDS
+        return self._host_bytes
 
     def _count_fetched(self, size: int) -> None:
         self._fetched_bytes += size

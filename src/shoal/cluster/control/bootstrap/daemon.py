@@ -33,7 +33,15 @@ _HEAD_SETTINGS = {
     "memory_monitor_refresh_ms": 0,
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
-    # Hidden states and weights travel inside their calls, not through the object store.
+    # Timers for tasks and objects, of which Shoal has few. Each tick takes a core from a stage.
+    "event_stats": False,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "kill_idle_workers_interval_ms": 10_000,
+    "local_fs_monitor_interval_ms": 10_000,
+    "object_manager_timer_freq_ms": 1000,
+    "raylet_check_gc_period_milliseconds": 10_000,
+    "report_worker_backlog_interval_ms": 10_000,
+    # Weights travel inside their calls, not through the object store.
     "max_direct_call_object_size": 64 << 20,
     "task_rpc_inlined_bytes_limit": 128 << 20,
 }

@@ -17,6 +17,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -45,6 +46,7 @@ class Welcome:
     tls: bool
 
 
+@cache
 def versions() -> dict[str, str]:
     return {"Shoal": version("shoal"), "Ray": version("ray"), "Python": "{}.{}".format(*sys.version_info)}
 
