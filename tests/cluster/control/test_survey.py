@@ -16,7 +16,7 @@ class SimulatedConnection:
     def __init__(self, link):
         self.link, self.now, self.sent, self.rng = link, 0.0, 0, random.Random(1)
 
-    def send(self, message, timeout):
+    def write_all(self, message, timeout):
         self.now += self.link.seconds(len(message))
         self.sent += len(message)
 

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from shoal.cluster.control.planning.costs import Link
-from shoal.cluster.data.channel.connection import Connection
+from shoal.cluster.data.channel.connection import Connection, frame_of
 
 _TIMEOUT = 3.0
 _PINGS, _PING_SECONDS = 64, 0.1  # whichever comes first
@@ -26,8 +26,9 @@ def measure_link(connection: Connection) -> Link:
 
 def _measure(connection: Connection) -> Link:
     def round_trip(message: bytes) -> float:
+        frame = frame_of(message)  # the copy takes as long as a quick link does
         began = time.perf_counter()
-        connection.send(message, _TIMEOUT)
+        connection.write_all(frame, _TIMEOUT)
         connection.receive(_TIMEOUT)
         return time.perf_counter() - began
 
