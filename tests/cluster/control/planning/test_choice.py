@@ -54,7 +54,7 @@ def test_a_node_twice_as_fast_gets_twice_as_much_and_noise_changes_nothing():
         return [stage.share or len(stage.layers) for stage in chain.plan.stages]
 
     assert (parts("pipeline", 1, 2), parts("tensor", 1, 2)) == ([8, 16], [50, 100])
-    assert (parts("pipeline", 1, 1.12), parts("tensor", 1, 1.12)) == (parts("pipeline", 1, 1), [100, 100])
+    assert (parts("pipeline", 1, 1.2), parts("tensor", 1, 1.2)) == (parts("pipeline", 1, 1), [100, 100])
 
 
 @pytest.mark.parametrize(("speed", "links"), [(1, {"ac": SLOW, "bc": SLOW}), (1, {"bc": None}), (0.02, {})])

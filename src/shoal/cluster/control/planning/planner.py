@@ -26,7 +26,7 @@ from shoal.cluster.status import PlacementStatus, Prediction
 from shoal.models.spec import Model, tensors_in
 
 _SPLITS: tuple[Split, ...] = "replicas", "pipeline", "tensor"
-_SIMILAR_SPEED = 0.85  # a speed above this fraction of another differs from it only by measurement noise
+_SIMILAR_SPEED = 0.8  # a speed above this fraction of another differs from it only by measurement noise
 
 
 @dataclass(frozen=True)
