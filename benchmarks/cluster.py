@@ -220,7 +220,7 @@ def main() -> None:
     parser.add_argument("--delays", nargs="+", type=float, default=[0, 0.2, 1, 5], help="milliseconds, each way")
     parser.add_argument("--no-auto", dest="auto", action="store_false")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=24, help="for one request; fewer under load and with a delay")
+    parser.add_argument("--tokens", type=int, default=48, help="for one request; fewer under load and with a delay")
     options = parser.parse_args()
     parts = {"speed": lambda: speed(options), "predict": predict, "memory": memory}
     if unknown := set(options.parts) - set(parts):

@@ -7,6 +7,7 @@ from shoal.backends.contract.executors import (
     ExecutorLostError,
     Executors,
     Watcher,
+    steps_in_flight,
 )
 from shoal.backends.contract.layout import MAX_SAVES, SEGMENT, WINDOW_LOOKAHEAD, CacheEntry, CacheGroup, CacheLayout
 from shoal.backends.contract.rows import (
@@ -62,5 +63,6 @@ __all__ = [
     "rope_coordinates",
     "row_adapters",
     "rows_read",
+    "steps_in_flight",
     "visible_ends",
 ]

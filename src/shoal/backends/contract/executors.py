@@ -49,6 +49,14 @@ class Executor(Protocol):
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...
 
 
+def steps_in_flight(depth: int, sequences: int) -> int:
+    """A pipeline takes one step more than it has stages, to hide its links' delay, once the steps stay large.
+
+    Under 16 tokens, a step spends much of its time reading the weights, so a smaller one costs nearly as much.
+    """
+    return depth + (depth > 1 and sequences >= 16 * (depth + 1))
+
+
 class ExecutorLostError(Exception):
     """A step's error when its executor is gone for good. No request is at fault."""
 

@@ -18,7 +18,7 @@ from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Linear, Mlp
 from shoal.models.spec import Layer, Model, ModelSpec
 
-_SECONDS = 0.5  # for each of the two figures
+_SECONDS = 0.4  # for each timing
 _BATCH = 16
 _UNCACHED_BYTES = 256 << 20  # more than most processors' caches hold
 
@@ -38,8 +38,9 @@ def measure_speed(runtime: Runtime, memory: int) -> Speed:
     small = _model(1024, 1)
     size = min(_UNCACHED_BYTES, memory)
     large = _model(2048, max(1, size // runtime.prepare(_model(2048, 1)).weights))
-    multiply = small.parameters * _BATCH / _fastest_step(runtime, small, _BATCH)
-    return Speed(multiply, large.size / _fastest_step(runtime, large, 1))
+    # Multiplying is timed twice, since a busy neighbour on the same core can halve its rate for a second or so.
+    before, reading, after = (_fastest_step(runtime, *each) for each in ((small, _BATCH), (large, 1), (small, _BATCH)))
+    return Speed(small.parameters * _BATCH / min(before, after), large.size / reading)
 
 
 def _model(width: int, layers: int) -> Model:

@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from shoal.backends.contract import CacheEntry, DiskTier, Executor, Span, SpanResult
+from shoal.backends.contract import CacheEntry, DiskTier, Executor, Span, SpanResult, steps_in_flight
 from shoal.engine.scheduling.drafts import Draft
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Scheduler
@@ -15,7 +15,6 @@ from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 EXPECTED_ANSWER_TOKENS = 128  # for routing, since an answer's length is unknown until it ends
 
 _MAX_PREFIX_HASHES = 8192
-_EFFICIENT_STEP_TOKENS = 8  # a smaller step costs nearly as much
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,11 +45,7 @@ class Replica:
         return bool(self.in_flight) and self.in_flight[0].future.done()
 
     def can_launch(self) -> bool:
-        """A pipeline takes one step more than it has stages, to hide its links' delay, once the steps stay large."""
-        depth = self.executor.depth
-        self.scheduler.depth = depth + (
-            depth > 1 and len(self.scheduler.running) >= _EFFICIENT_STEP_TOKENS * (depth + 1)
-        )
+        self.scheduler.depth = steps_in_flight(self.executor.depth, len(self.scheduler.running))
         return len(self.in_flight) < self.scheduler.depth
 
     def has_saved(self, sequence: Sequence, tokens: int) -> bool:

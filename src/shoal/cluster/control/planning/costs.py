@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
+from shoal.backends.contract import steps_in_flight
 from shoal.models.experts import experts_of
 from shoal.models.spec import Model
 
 _STEP_SECONDS = 5e-4  # to schedule a step and hand its tokens on
 _GATHER_SECONDS = 2e-5  # of a rank's processor, for each peer; TLS takes about three times as long
-_EFFICIENT_STEP_TOKENS = 8  # from which the engine keeps one more step in flight than a pipeline has stages
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class CostModel:
         ends = network.link(network.head, nodes[0]).delay + network.link(nodes[-1], network.head).delay
 
         def rate(requests: int) -> float:
-            steps = min(requests, depth + (depth > 1 and requests >= _EFFICIENT_STEP_TOKENS * (depth + 1)))
+            steps = min(requests, steps_in_flight(depth, requests))
             tokens = requests / steps
             busy = [self.step_seconds(speed, work, tokens) for _, speed, work in stages]
             busy += [tokens * self.hidden_bytes / link.bandwidth for link in between]
