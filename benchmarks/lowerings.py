@@ -33,7 +33,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=usable_cores())
     options, targets = parser.parse_args(), [target for target in TARGETS if target.lowering != "portable"]
     print(f"The median of {ROUNDS} steps, and the best.\n")
-    print(f"| File | Tokens | {' | '.join(target.lowering for target in targets)} |\n|---|{'--:|' * (len(targets) + 1)}")
+    print(
+        f"| File | Tokens | {' | '.join(target.lowering for target in targets)} |\n|---|{'--:|' * (len(targets) + 1)}"
+    )
     for name in options.files:
         model, capacity = build_model(open_checkpoint(gguf_file(name))), Capacity(8, 128, 128)
         with ExitStack() as stack:
@@ -45,7 +47,9 @@ def main() -> None:
             ]
             for tokens in (1, 16, 128):
                 rounds = [[step_seconds(stage, tokens) for stage in stages] for _ in range(ROUNDS)]
-                cells = [f"{1e3 * statistics.median(each):.1f}, {1e3 * min(each):.1f}" for each in zip(*rounds, strict=True)]
+                cells = [
+                    f"{1e3 * statistics.median(each):.1f}, {1e3 * min(each):.1f}" for each in zip(*rounds, strict=True)
+                ]
                 print(f"| {name} | {tokens} | {' | '.join(cells)} |", flush=True)
 
 

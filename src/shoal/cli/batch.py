@@ -1,10 +1,10 @@
 """shoal batch"""
 
+import csv
 import json
 import signal
 import sys
 from contextlib import closing, nullcontext
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from typer import Argument, Exit, Option
 from shoal._errors import RequestError, first_line
 from shoal.checkpoints.locate import locate
 from shoal.cli import flags
+from shoal.cli.batch_report import report
 from shoal.cli.flag_groups import with_flag_groups
 from shoal.cli.process import tune_interpreter
 from shoal.cluster.control.start import ClusterOptions, started_head
@@ -22,10 +23,9 @@ from shoal.engine.hosting.loading import LoadOptions, check_anywhere, check_loca
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.file_job import FileJob, open_job
-from shoal.jobs.formats.outputs import error_message
 from shoal.jobs.identity import model_identity
-from shoal.jobs.request_body import JobSettings
-from shoal.text.constraints.grammar import Constraint
+from shoal.jobs.request_body import JobSettings, sampling_overrides
+from shoal.jobs.summary import column_reader
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
 
@@ -41,6 +41,21 @@ def batch(
     template: Annotated[str | None, Option(help="The prompt, with {column} for a value; or a file of it.")] = None,
     system: Annotated[str | None, Option(help="A system message for every row.")] = None,
     json_schema: Annotated[str | None, Option(help="A JSON schema for every answer, or a file of it.")] = None,
+    choices: Annotated[
+        str | None, Option(metavar="A,B,C", help="Label each row with the likeliest of these, and its confidence.")
+    ] = None,
+    truth_column: Annotated[
+        str | None, Option(metavar="NAME", help="With --choices, known answers to measure the accuracy against.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="A trial: answer the first N rows, show them, and time them.")
+    ] = None,
+    restart: Annotated[
+        bool, Option("--restart", help="Start again after a change, as of the prompt. The earlier answers are kept.")
+    ] = False,
+    retry_failed: Annotated[
+        bool, Option("--retry-failed", help="Run the failed rows again. They, --max-tokens and --ctx-size may change.")
+    ] = False,
     host: Annotated[str | None, Option(help="With --cluster, the address to join on.  [default: 127.0.0.1]")] = None,
 ) -> None:
     """Answer every row of a file. After any interruption, the same command finishes the job.
@@ -49,61 +64,62 @@ def batch(
 
     \b
     shoal batch model.gguf reviews.csv -o labelled.csv --template "Classify: {review}" --json-schema label.json
+    shoal batch model.gguf reviews.csv -o labelled.csv --template "Review: {review}" --choices good,bad --limit 20
     shoal batch model.gguf requests.jsonl -o results.jsonl
     """
     only_adapter(options.adapters, "batch")
     if host and not cluster:
         raise RequestError("--host applies to a cluster; add --cluster, or leave it out")
+    if truth_column is not None and choices is None:
+        raise RequestError("--truth-column checks the labels of --choices; add those, or leave it out")
     settings = JobSettings(
-        system, None if json_schema is None else _read_schema(json_schema), _sampling_overrides(sampling)
+        system,
+        None if json_schema is None else _read_schema(json_schema),
+        sampling_overrides(sampling),
+        () if choices is None else _read_choices(choices),
     )
     if template is not None and "{" not in template and Path(template).suffix:
         template = flags.text_or_file(template, "--template").replace("\r\n", "\n").removesuffix("\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with open_job(input, output, template, settings) as job:
+        with open_job(input, output, template, settings, restart=restart, retry_failed=retry_failed) as job:
+            truth = (
+                None if truth_column is None else column_reader(job.store.metadata(), truth_column, "--truth-column")
+            )
             check = partial(check_anywhere, quant=options.quant) if cluster else check_locally(model, options)
             job.check_model(model_identity(locate(model, weights=not cluster, check=check), options))
-            counts = job.store.counts()
+            counts = job.counts(limit)
             if done := counts.completed + counts.failed:
                 print(f"{done:,} of {counts.total:,} rows are done already", file=sys.stderr)
-            if done < counts.total:
+            if counts.pending:
                 with (
                     closing(Registry([model], options)) as registry,
                     started_head(cluster, host or "127.0.0.1", options, load_only=True)
                     if cluster
                     else nullcontext() as registry.cluster,
                 ):
-                    _run(job, registry, settings)
+                    _run(job, registry, limit)
             job.write()
-            _report(job, output)
+            report(job, output, limit, truth)
+            if job.store.counts().failed:
+                raise Exit(_SOME_FAILED)
     except KeyboardInterrupt:
         print("stopped; run the same command to resume", file=sys.stderr)
         raise Exit(_INTERRUPTED) from None
 
 
-def _run(job: FileJob, registry: Registry, settings: JobSettings) -> None:
+def _run(job: FileJob, registry: Registry, limit: int | None) -> None:
     with closing(registry.lease(next(iter(registry.adapters), registry.served[0]))) as lease:
         # Imported here so that the other commands start sooner, and while the model loads.
         from shoal.api.in_process import without_server
-        from shoal.cli.progress import show_progress
+        from shoal.jobs.progress import show_progress
 
         runner = lease.runner
         runner.loaded.result()
-        if settings.json_schema is not None:  # compile it now, since a bad schema would fail every row
-            runner.model.grammars.compile(Constraint.from_schema(settings.json_schema, "--json-schema"))
-        with without_server(registry) as sender, closing(job.run(sender, lease.name)) as groups:
+        job.prepare(runner.model)
+        with without_server(registry) as sender, closing(job.run(sender, lease.name, limit)) as groups:
             tune_interpreter()
-            show_progress(groups, job.store.counts(), runner.stats)
-
-
-def _report(job: FileJob, output: Path) -> None:
-    counts = job.store.counts()
-    print(f"wrote {output}: {counts.completed:,} rows succeeded, {counts.failed:,} failed", file=sys.stderr)
-    if counts.failed:
-        first = next(filter(None, map(error_message, job.store.results())))
-        print(f"the first error is on {''.join(filter(str.isprintable, first))}", file=sys.stderr)
-        raise Exit(_SOME_FAILED)
+            show_progress(groups, job.counts(limit), runner.stats)
 
 
 def _read_schema(value: str) -> dict[str, Any]:
@@ -119,9 +135,9 @@ def _read_schema(value: str) -> dict[str, Any]:
     return schema
 
 
-def _sampling_overrides(sampling: Sampling) -> dict[str, Any]:
-    values = {each.name: getattr(sampling, each.name) for each in fields(sampling)}
-    overrides = {name: value for name, value in values.items() if value != getattr(Sampling(), name)}
-    if overrides.get("seed") == -1:  # the API takes -1 to mean a random seed, so send the same 64 bits unsigned
-        overrides["seed"] = 2**64 - 1
-    return overrides | ({"stop": list(sampling.stop)} if sampling.stop else {})
+def _read_choices(value: str) -> list[str]:
+    """As a line of CSV, so a label in quotes may have a comma."""
+    try:
+        return [label.strip() for label in next(csv.reader([value], skipinitialspace=True)) or [""]]
+    except csv.Error:
+        raise RequestError("--choices must be one line, with commas between its labels, as in yes,no") from None

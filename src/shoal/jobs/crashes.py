@@ -17,8 +17,8 @@ FATAL_MESSAGE = "the process died twice while this row ran alone, probably for l
 
 
 class CrashWatch:
-    def __init__(self, store: JobStore) -> None:
-        self._store, first = store, next(store.pending(), None)
+    def __init__(self, store: JobStore, limit: int | None) -> None:
+        self._store, first = store, next(store.pending(limit), None)
         line, deaths = store.metadata().get(_KEY) or (None, 0)
         self._line = first and first.line
         self._deaths: int = deaths + 1 if first and line == first.line else 0

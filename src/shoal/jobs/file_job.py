@@ -2,30 +2,54 @@
 
 import logging
 import secrets
-from collections.abc import Generator, Iterator, Mapping
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
+from shoal._errors import ShoalError
 from shoal.checkpoints.fingerprint import digest
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.requests.request import check_purpose
 from shoal.jobs import database, runner
 from shoal.jobs.atomic_write import atomic_write
 from shoal.jobs.formats.inputs import read_input
 from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
-from shoal.jobs.formats.rows import JobError
-from shoal.jobs.identity import changed_keys
-from shoal.jobs.job_store import JobStore, RowResult
+from shoal.jobs.formats.rows import JobError, JobInput
+from shoal.jobs.identity import INPUT, LIMITS, changed_error, changed_keys, check_limit
+from shoal.jobs.job_store import JobStore, RowCounts, RowResult
 from shoal.jobs.request_body import JobSettings
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.template import PromptTemplate, matching_columns
+from shoal.models.readouts import Pool
+from shoal.text.constraints.grammar import Constraint
 
 log = logging.getLogger(__name__)
 
+Rerun = Literal["resume", "restart", "retry"]
+
 
 @contextmanager
-def open_job(source: Path, output: Path, template: str | None, settings: JobSettings) -> Iterator["FileJob"]:
-    """Start or resume the job. A new store is deleted again if the job ends with no output and no answer."""
+def open_job(
+    source: Path,
+    output: Path,
+    template: str | None,
+    settings: JobSettings,
+    *,
+    restart: bool = False,
+    retry_failed: bool = False,
+) -> Iterator["FileJob"]:
+    """Start or resume the job. A new store is deleted again if the job ends with no output and no answer.
+
+    `restart` starts again if anything that the answers depend on has changed, and otherwise resumes. `retry_failed`
+    makes the failed rows pending, and lets them and the limits change. A new limit makes the cut-off rows pending too.
+    """
+    if restart and retry_failed:
+        raise JobError("--restart answers every row again, and --retry-failed only the failed ones; give one of them")
     output = output.resolve()
-    path = output.with_name(f"{output.name}.job")
+    path = _store_path(output)
     if not source.is_file():
         raise JobError(f"{source} is not a file; give one of JSONL, CSV, TSV, xlsx or text, and not a pipe")
     if output.exists() and not (output.is_file() and (path.exists() or not output.stat().st_size)):
@@ -35,7 +59,14 @@ def open_job(source: Path, output: Path, template: str | None, settings: JobSett
     with database.translate_errors(path), closing(JobStore(path)) as store:
         is_new = not store.metadata()
         try:
-            yield FileJob(store, source, output, template, settings)
+            yield FileJob(
+                store,
+                source,
+                output,
+                template,
+                settings,
+                "restart" if restart else "retry" if retry_failed else "resume",
+            )
         except OSError as error:
             raise JobError(
                 f"can't use {error.filename or output} ({error.strerror or error}); fix that and run this again"
@@ -46,73 +77,157 @@ def open_job(source: Path, output: Path, template: str | None, settings: JobSett
 
 
 class FileJob:
+    """Call `check_model`. If `counts` has pending rows, load the model, `prepare` and `run`. Then `write`."""
+
     def __init__(
-        self, store: JobStore, source: Path, output: Path, template: str | None, settings: JobSettings
+        self, store: JobStore, source: Path, output: Path, template: str | None, settings: JobSettings, rerun: Rerun
     ) -> None:
-        self.store, self._source, self._output, self._settings = store, source, output, settings
+        self.store, self.settings, self._source, self._output, self._rerun = store, settings, source, output, rerun
         self._template = None if template is None else PromptTemplate(template)
         self._suffix = output.suffix.lower()
-        self._check_output()
-        arguments = {"the input": digest([source]), "--template": template, "--system": settings.system}
-        sampling = {f"--{name.replace('_', '-')}": value for name, value in settings.sampling.items()}
-        self._arguments = arguments | {"--json-schema": settings.json_schema} | sampling
-        if not store.metadata() or self._has_changed("given", self._arguments):
+        self._arguments = {INPUT: digest([source]), "--template": template} | settings.flags()
+        self._new_limits: dict[str, Any] = {}  # a retry's metadata, stored only once the model has loaded under it
+        if rerun != "restart":
+            self._check_output()
+        if not store.metadata():
             self._reset()
-        self._layout = OutputLayout(store.metadata(), settings.json_schema)
-        for name, other in self._layout.renamed:
+        else:
+            self._accept("given", self._arguments)
+        for name, other in self.layout().renamed:
             log.info("the name %r is taken, so that column of the results is %r", name, other)
 
     def check_model(self, model: Mapping[str, Any]) -> None:
         """Record the `model_identity`. Raises if it has changed and some rows are already answered."""
-        if "model" in self.store.metadata() and self._has_changed("model", model):
-            self._reset()
-        self.store.set_metadata({"model": model})
+        if "model" in self.store.metadata():
+            self._accept("model", model)
+        self._check_output()
+        if self._rerun == "retry":
+            self._mend()
+        if "model" not in self._new_limits:
+            self.store.set_metadata({"model": model})
+        if self._new_limits and not self.counts().pending:
+            self.store.set_metadata(self._new_limits)
 
-    def run(self, sender: runner.Sender, model: str) -> Generator[list[RowResult]]:
-        """Yields each group of results once it is stored."""
-        is_table = self._suffix in TABLE_SUFFIXES
+    def counts(self, limit: int | None = None) -> RowCounts:
+        """Of the input's first `limit` rows. The cut-off rows that a retry will run again count as pending."""
+        counts = self.store.counts(limit)
+        return (
+            replace(counts, completed=counts.completed - self.store.count_cut_off(limit))
+            if self._new_limits
+            else counts
+        )
+
+    def layout(self) -> OutputLayout:
+        return OutputLayout(self.store.metadata(), self.settings.json_schema)
+
+    def prompt_columns(self) -> list[str]:
+        """The names of the input's columns that tell its rows' prompts apart."""
+        columns = self.store.metadata()["columns"]
+        fields = self._template.fields if self._template else ("custom_id", "messages", "prompt")
+        return [field for field in fields if len(matching_columns(field, columns)) == 1]
+
+    def prepare(self, model: LoadedModel) -> None:
+        """Refuse what would fail every row."""
+        if self.store.metadata()["kind"] != "requests":
+            if not isinstance(model.card.spec.readout, Pool):
+                check_purpose(model, "generate")
+            elif unused := self.settings.flags():
+                raise JobError(f"an embedding model gives each row a vector; leave out {' and '.join(unused)}")
+            else:
+                self.settings = replace(self.settings, embeds=True)
+                self.store.set_metadata({"task": "embed"})
+        if self.settings.json_schema is not None:
+            model.grammars.compile(Constraint.from_schema(self.settings.json_schema, "--json-schema"))
+        if self._new_limits:
+            self.store.drop_cut_off(self._new_limits)
+            self._new_limits = {}
+
+    def run(self, sender: runner.Sender, model: str, limit: int | None = None) -> Generator[list[RowResult]]:
+        """Answer what is pending among the first `limit` rows. Yields each group of results once it is stored."""
+        is_table, layout = self._suffix in TABLE_SUFFIXES, self.layout()
         if not is_table:
             self.write()  # repairs a partly written last line, and adds results that were stored but not yet written
-        with closing(runner.run(self.store, sender, model, self._settings)) as groups:
+        started_at, answered = time.monotonic(), 0
+        with closing(runner.run(self.store, sender, model, self.settings, limit)) as groups:
             for group in groups:
-                lines = [] if is_table else [self._layout.line(result) for result in group]
+                lines = [] if is_table else [layout.line(result) for result in group]
                 self.store.save_results(group, lines)
                 if lines:
                     with self._output.open("ab") as file:
                         file.writelines(lines)
+                answered += sum(result.status == 200 for result in group)
                 yield group
+        if answered:
+            self.store.set_metadata({"row_seconds": (time.monotonic() - started_at) / answered})
+
+    def seconds_left(self) -> float | None:
+        """For all the pending rows, at the pace of the latest run that answered any."""
+        row_seconds = self.store.metadata().get("row_seconds")
+        return None if row_seconds is None else float(row_seconds * self.counts().pending)
 
     def write(self) -> None:
-        """Write the whole output, in the input's order."""
+        """Write every row that has a result, in the input's order."""
+        self.store.set_metadata({"has_cut_off": self.store.count_cut_off() > 0})
+        layout = self.layout()
         with atomic_write(self._output) as file:
             if self._suffix in TABLE_SUFFIXES:
-                self._layout.write_table(file, self._suffix, self.store.results())
+                layout.write_table(file, self._suffix, self.store.results())
                 file.flush()
                 self.store.save_results((), [digest([Path(file.name)]).encode()])
             else:
-                file.writelines(map(self._layout.line, self.store.results()))
+                self.store.save_results((), _as_written(file, map(layout.line, self.store.results())))
             self._check_output()
 
-    def _reset(self) -> None:
-        self.store.reset(
-            read_input(self._source, self._template), {"given": self._arguments, "seed": secrets.randbits(48)}
-        )
-
-    def _has_changed(self, name: str, now: Mapping[str, Any]) -> bool:
-        """Whether `now` differs from the stored metadata. Raises if so and the job has answers, which must not mix."""
-        before = self.store.metadata()[name]
-        changed = changed_keys(before, now)
-        if changed and self.store.counts().completed:
-            flags = [key for key in changed if key.startswith("--")]
-            old_value = "".join(
-                f" ({key} was {'not given' if before.get(key) is None else f'{before[key]!r:.80}'})"
-                for key in flags[:1]
-            )
+    def _read(self) -> JobInput:
+        input = read_input(self._source, self._template)
+        if self.settings.choices and input.kind == "requests":
             raise JobError(
-                f"{' and '.join(changed)} changed since this job began{old_value}; put that back to go on, "
-                f"or start again with another output, or after deleting {self._output.name} and {self.store.path.name}"
+                "OpenAI's batch lines hold whole requests; leave out --choices, or post them to /v1/decisions"
             )
-        return bool(changed)
+        return input
+
+    def _reset(self) -> None:
+        task = {"task": "choose"} if self.settings.choices else {}
+        self.store.reset(self._read(), {"given": self._arguments, "seed": secrets.randbits(48), **task})
+        self._new_limits = {}
+
+    def _accept(self, name: str, now: Mapping[str, Any]) -> None:
+        """Act on any difference from the stored metadata. Answers to different questions must never mix."""
+        before = self.store.metadata()[name]
+        if not (changed := changed_keys(before, now)):
+            return
+        if not self.store.counts().completed:
+            self._reset()
+        elif self._rerun == "restart":
+            self._restart()
+        elif self._rerun != "retry":
+            raise changed_error(changed, before)
+        elif refused := [key for key in changed if key not in (INPUT, *LIMITS)]:
+            raise changed_error(refused, before)
+        else:
+            for flag in LIMITS.keys() & changed:
+                check_limit(flag, before.get(flag), now.get(flag), self.store.results())
+                self._new_limits[name] = now
+
+    def _mend(self) -> None:
+        """Read the input again, since a failed row or a file that it names may have been put right."""
+        given = self.store.metadata()["given"]
+        if self.store.counts().failed or given[INPUT] != self._arguments[INPUT]:
+            self.store.mend(self._read(), {"given": given | {INPUT: self._arguments[INPUT]}})
+
+    def _restart(self) -> None:
+        """The job so far stays whole, and can be resumed, under another name."""
+        names = (self._output.with_stem(f"{self._output.stem}.old-{number}") for number in count(1))
+        old = next(name for name in names if not (name.exists() or _store_path(name).exists()))
+        try:
+            self.store.copy_to(_store_path(old))
+            self._reset()
+        except (ShoalError, OSError):
+            _store_path(old).unlink(missing_ok=True)
+            raise
+        if self._output.exists():
+            self._output.rename(old)
+        log.info("starting again; the earlier answers are kept in %s", old if old.exists() else _store_path(old))
 
     def _check_output(self) -> None:
         """Raise if the output holds anything that this job didn't write, since replacing it would lose that."""
@@ -131,3 +246,13 @@ class FileJob:
 
 def _is_partial_line(line: bytes) -> bool:
     return not line.endswith(b"\n") and line.startswith((b"{", b"\0"))
+
+
+def _store_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.job")
+
+
+def _as_written(file: IO[bytes], lines: Iterable[bytes]) -> Iterator[bytes]:
+    for line in lines:
+        file.write(line)
+        yield line

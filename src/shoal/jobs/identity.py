@@ -1,6 +1,6 @@
 """What a job's answers depend on, besides its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,12 @@ from shoal.checkpoints.fingerprint import digest
 from shoal.checkpoints.lora import locate_lora, lora_digest
 from shoal.checkpoints.remote import hub
 from shoal.engine.hosting.loading import LoadOptions
+from shoal.jobs.formats.rows import JobError
+from shoal.jobs.job_store import RowResult
+
+INPUT = "the input"
+# The limits that a retry may change, and the fields of an answer's `usage` that each one bounds.
+LIMITS = {"--max-tokens": ("completion_tokens", "output_tokens"), "--ctx-size": ("total_tokens",)}
 
 _MMPROJ = "the mmproj file"
 
@@ -47,3 +53,28 @@ def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     """A job that began with no mmproj file may gain one, since none of its answers so far is about a picture."""
     keys = [key for key in {**before, **now} if key != _MMPROJ or key in before]
     return [key for key in keys if repr(before.get(key)) != repr(now.get(key))]
+
+
+def changed_error(changed: list[str], before: Mapping[str, Any]) -> JobError:
+    flags = [key for key in changed if key.startswith("--")]
+    old_value = "".join(
+        f" ({key} was {'not given' if before.get(key) is None else f'{before[key]!r:.80}'})" for key in flags[:1]
+    )
+    retry = "add --retry-failed to change it for the failed and cut-off rows, " * (set(changed) <= {INPUT, *LIMITS})
+    return JobError(
+        f"{' and '.join(changed)} changed since this job began{old_value}; put that back to go on, {retry}"
+        "or add --restart to answer every row again"
+    )
+
+
+def check_limit(flag: str, before: int | None, now: int | None, results: Iterable[RowResult]) -> None:
+    """Raise if a limit is now too low to have given one of the answers."""
+    if now is None or (before is not None and now >= before):
+        return
+    for result in results:
+        usage = result.body.get("usage") or {}
+        if result.status == 200 and (tokens := max(usage.get(field, 0) for field in LIMITS[flag])) > now:
+            raise JobError(
+                f"{flag} is {now:,}, and line {result.line} has already used {tokens:,} tokens; raise it, "
+                "or add --restart to answer every row again"
+            )

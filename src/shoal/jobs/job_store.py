@@ -6,6 +6,7 @@ import logging
 import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,11 @@ CREATE TABLE results (line INTEGER PRIMARY KEY, status INTEGER NOT NULL, body TE
 CREATE TABLE written (digest BLOB PRIMARY KEY) WITHOUT ROWID
 """
 _ROWS_PER_QUERY = 256  # rows read at a time
+_EVERY_LINE = (1 << 63) - 1
+# `RowResult.is_cut_off` in SQL. Quotes inside a JSON string are escaped, so an answer's text can't match.
+_IS_CUT_OFF = """
+status = 200 AND (instr(results.body, '"finish_reason": "length"') OR instr(results.body, '"status": "incomplete"'))
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +59,22 @@ class RowResult:
     def rejected(row: PendingRow, message: str) -> "RowResult":
         return RowResult(row.line, row.source, 0, {"error": {"message": message, "type": "invalid_row"}})
 
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it is an answer that --max-tokens or the context ended early."""
+        reasons = [choice.get("finish_reason") for choice in self.body.get("choices", ())]
+        return self.status == 200 and ("length" in reasons or self.body.get("status") == "incomplete")
+
 
 @dataclass(frozen=True, slots=True)
 class RowCounts:
     total: int
     completed: int
     failed: int
+
+    @property
+    def pending(self) -> int:
+        return self.total - self.completed - self.failed
 
 
 class JobStore:
@@ -84,42 +100,58 @@ class JobStore:
         with self._sql:
             for table in ("facts", "rows", "results"):
                 self._sql.execute(f"DELETE FROM {table}")
-            for row in input.rows:
-                values = (
-                    row.line,
-                    row.id,
-                    row.label,
-                    row.source,
-                    row.url,
-                    json.dumps(row.body),
-                    row.error,
-                    _prefix_key(row.body),
-                )
-                try:
-                    self._sql.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
-                except sqlite3.IntegrityError:
-                    (first,) = self._sql.execute("SELECT line FROM rows WHERE id = ?", [row.id]).fetchone()
-                    raise JobError(
-                        f"lines {first} and {row.line} both have the custom_id {row.id!r:.80}; give each row its own"
-                    ) from None
-            if not self.counts().total:
-                raise JobError("the input has no rows; check that it is the right file")
-            self._set_metadata({**metadata, "kind": input.kind, "columns": input.columns})
+            self._add_rows(input, metadata)
         repeated = (
             "SELECT min(line), max(line), label FROM rows WHERE label NOT NULL GROUP BY label HAVING count(*) > 1"
         )
         if found := self._sql.execute(repeated).fetchone():
             log.warning("lines %d and %d have the repeated id %.80r; each row still gets its own result", *found)
 
-    def counts(self) -> RowCounts:
-        query = "SELECT (SELECT count(*) FROM rows), total(status = 200), total(status != 200) FROM results"
-        return RowCounts(*map(int, self._sql.execute(query).fetchone()))
+    def mend(self, input: JobInput, metadata: Mapping[str, Any]) -> None:
+        """Replace the rows, and drop the failures. Raises, changing nothing, if an answered row's request differs."""
+        with self._sql:
+            self._sql.execute("DELETE FROM results WHERE status != 200")
+            self._sql.execute(
+                "CREATE TEMP TABLE answered AS SELECT line, url, rows.body FROM results JOIN rows USING (line)"
+            )
+            self._sql.execute("DELETE FROM rows")
+            self._add_rows(input, metadata)
+            query = "SELECT min(line) FROM answered LEFT JOIN rows USING (line, url, body) WHERE source IS NULL"
+            if (line := self._sql.execute(query).fetchone()[0]) is not None:
+                raise JobError(
+                    f"line {line} of the input has changed or moved since it was answered; change only the failed "
+                    "rows, and keep every row on its line, or add --restart"
+                )
+            self._sql.execute("DROP TABLE answered")
 
-    def pending(self) -> Iterator[PendingRow]:
+    def drop_cut_off(self, metadata: Mapping[str, Any]) -> None:
+        """Make the cut-off rows pending, and in the same transaction record the limits that they will run under."""
+        with self._sql:
+            self._sql.execute(f"DELETE FROM results WHERE {_IS_CUT_OFF}")
+            self._set_metadata(metadata)
+
+    def copy_to(self, path: Path) -> None:
+        with database.translate_errors(path), closing(sqlite3.connect(path)) as copy:
+            self._sql.backup(copy)
+
+    def counts(self, limit: int | None = None) -> RowCounts:
+        """Here and below, `limit` means among the input's first so many rows."""
+        query = """
+            SELECT (SELECT count(*) FROM rows WHERE line <= :last), total(status = 200), total(status != 200)
+            FROM results WHERE line <= :last
+        """
+        return RowCounts(*map(int, self._sql.execute(query, {"last": self._last_line(limit)}).fetchone()))
+
+    def count_cut_off(self, limit: int | None = None) -> int:
+        query = f"SELECT count(*) FROM results WHERE line <= ? AND {_IS_CUT_OFF}"
+        return int(self._sql.execute(query, [self._last_line(limit)]).fetchone()[0])
+
+    def pending(self, limit: int | None = None) -> Iterator[PendingRow]:
         """Rows with no result, ordered so that those with a shared prefix are adjacent and hit the prefix cache."""
         query = f"""
             SELECT turn, line, source, url, body, fault FROM rows INDEXED BY turns
-            WHERE {{}} AND line NOT IN (SELECT line FROM results) ORDER BY turn, line LIMIT {_ROWS_PER_QUERY}
+            WHERE {{}} AND line <= {self._last_line(limit):d} AND line NOT IN (SELECT line FROM results)
+            ORDER BY turn, line LIMIT {_ROWS_PER_QUERY}
         """
         rows = self._sql.execute(query.format("1")).fetchall()
         while rows:
@@ -135,7 +167,7 @@ class JobStore:
             values = [(each.line, each.status, json.dumps(each.body)) for each in results]
             self._sql.executemany("INSERT INTO results VALUES (?, ?, ?)", values)
             self._sql.executemany(
-                "INSERT OR IGNORE INTO written VALUES (?)", [(_output_digest(each),) for each in written]
+                "INSERT OR IGNORE INTO written VALUES (?)", ((_output_digest(each),) for each in written)
             )
 
     def has_written(self, data: bytes) -> bool:
@@ -149,6 +181,26 @@ class JobStore:
         return (
             RowResult(line, source, status, json.loads(body)) for line, source, status, body in self._sql.execute(query)
         )
+
+    def _last_line(self, limit: int | None) -> int:
+        if limit is None:
+            return _EVERY_LINE
+        query = "SELECT coalesce(max(line), -1) FROM (SELECT line FROM rows ORDER BY line LIMIT ?)"
+        return int(self._sql.execute(query, [min(limit, _EVERY_LINE)]).fetchone()[0])
+
+    def _add_rows(self, input: JobInput, metadata: Mapping[str, Any]) -> None:
+        for row in input.rows:
+            values = row.line, row.id, row.label, row.source, row.url, json.dumps(row.body), row.error
+            try:
+                self._sql.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*values, _prefix_key(row.body)))
+            except sqlite3.IntegrityError:
+                (first,) = self._sql.execute("SELECT line FROM rows WHERE id = ?", [row.id]).fetchone()
+                raise JobError(
+                    f"lines {first} and {row.line} both have the custom_id {row.id!r:.80}; give each row its own"
+                ) from None
+        if not self.counts().total:
+            raise JobError("the input has no rows; check that it is the right file")
+        self._set_metadata({**metadata, "kind": input.kind, "columns": input.columns})
 
     def _set_metadata(self, metadata: Mapping[str, Any]) -> None:
         self._sql.executemany(

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 from shoal.jobs.crashes import FATAL_MESSAGE, CrashWatch
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import JobStore, PendingRow, RowResult
-from shoal.jobs.request_body import JobSettings, build_body
+from shoal.jobs.request_body import JobSettings, build_request
 
 HttpResult = tuple[int, dict[str, Any]]  # an HTTP status and its body
 
@@ -33,9 +34,11 @@ class Sender(Protocol):
         """How many requests in flight keep every replica's batch full."""
 
 
-def run(store: JobStore, sender: Sender, model: str, settings: JobSettings) -> Generator[list[RowResult]]:
+def run(
+    store: JobStore, sender: Sender, model: str, settings: JobSettings, limit: int | None = None
+) -> Generator[list[RowResult]]:
     """Yields a few times a second, with whatever has finished. The caller stores it. Closing cancels the rest."""
-    rows, seed, crashes = store.pending(), store.metadata()["seed"], CrashWatch(store)
+    rows, seed, crashes = store.pending(limit), store.metadata()["seed"], CrashWatch(store, limit)
     send = partial(_send, sender=sender, model=model, settings=settings, seed=seed)
     with crashes.watching():
         if crashes.has_suspects:
@@ -73,7 +76,7 @@ def _send(
                     group.append(RowResult.rejected(row, row.error))
                 else:
                     try:
-                        in_flight[sender.send(row.url, build_body(row, model, settings, seed))] = row
+                        in_flight[sender.send(*build_request(row, model, settings, seed))] = row
                     except JobError as error:
                         group.append(RowResult.rejected(row, str(error)))
             yield group
@@ -84,7 +87,8 @@ def _send(
 
 def _row_result(row: PendingRow, status: int, body: dict[str, Any], settings: JobSettings) -> RowResult:
     body.pop("timings", None)
-    reasons = [choice["finish_reason"] for choice in body.get("choices", ())]
-    if settings.json_schema is not None and ("length" in reasons or body.get("status") == "incomplete"):
-        status, body = 422, body | {"error": {"message": _TRUNCATED_MESSAGE, "type": "incomplete_answer"}}
-    return RowResult(row.line, row.source, status, body)
+    result = RowResult(row.line, row.source, status, body)
+    if settings.json_schema is not None and result.is_cut_off:
+        error = {"message": _TRUNCATED_MESSAGE, "type": "incomplete_answer"}
+        return replace(result, status=422, body=body | {"error": error})
+    return result

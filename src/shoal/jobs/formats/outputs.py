@@ -79,7 +79,7 @@ class OutputLayout:
             yield [*source, *map(_cell, self._values(result))]
 
     def _values(self, result: RowResult) -> list[Any]:
-        text, fields = _answer_text(result.body), None
+        text, fields = answer_text(result.body), None
         if self._fields and result.status == 200:
             with suppress(ValueError, RecursionError):
                 fields = json.loads(text or "")
@@ -102,7 +102,7 @@ def _batch_line(result: RowResult) -> dict[str, Any]:
     }
 
 
-def _answer_text(body: Mapping[str, Any]) -> str | None:
+def answer_text(body: Mapping[str, Any]) -> str | None:
     """The answer in any route's response. Anything but a single string is returned as JSON."""
     if "data" in body:
         answers = [each["embedding"] for each in body["data"]]

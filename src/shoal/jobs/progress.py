@@ -19,7 +19,7 @@ def show_progress(groups: Iterable[list[RowResult]], before: RowCounts, stats: S
     """Consume `groups`, which runs the job. `before` has the counts from before this run."""
     console, started_at = Console(stderr=True), time.monotonic()
     done, failed, logged_at = 0, before.failed, started_at
-    answered, pending = 0, before.total - before.completed - before.failed
+    answered, pending = 0, before.pending
     recent = deque([(started_at, stats.prompt_tokens, stats.generated_tokens)], _RECENT_GROUPS)
     columns = BarColumn(20), TextColumn("{task.description}")
     with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
