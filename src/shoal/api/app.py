@@ -18,7 +18,7 @@ from shoal.api.dialects.anthropic import messages
 from shoal.api.dialects.llamacpp import completion, properties, tokens
 from shoal.api.dialects.ollama import generate as ollama_generate
 from shoal.api.dialects.ollama import models as ollama_models
-from shoal.api.dialects.openai import batches, chat, completions, models
+from shoal.api.dialects.openai import batches, chat, completions, decisions, models
 from shoal.api.dialects.openai.responses import routes as responses
 from shoal.api.errors import as_api_error
 from shoal.api.key_usage import KeyUsage
@@ -45,6 +45,7 @@ def create_app(
         chat,
         completions,
         responses,
+        decisions,
         models,
         completion,
         tokens,

@@ -49,10 +49,11 @@ class Readout:
     position_offset: int = 0  # added to a position for its random number, where a draft model skips the first tokens
     second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
     hidden_rows: int = 0  # the result also has the last layer's rows for so many of the span's last tokens
+    candidates: Sequence[Sequence[int]] = ()  # in place of `targets` and `samples`: for each row, tokens to score
 
     @property
     def rows(self) -> int:
-        return max(len(self.targets) + self.samples, self.hidden_rows)
+        return max(len(self.targets) + len(self.candidates) + self.samples, self.hidden_rows)
 
     @property
     def is_plain(self) -> bool:
@@ -120,3 +121,4 @@ class SpanResult:
     error: str | None = None  # this span alone failed
     embedding: bytes | None = None  # little-endian float32; from a reranker, its one score
     hidden: Floats | None = None  # [the readout's `hidden_rows`, width], before the final norm
+    candidate_logprobs: Sequence[Sequence[float]] = ()  # of the readout's `candidates`

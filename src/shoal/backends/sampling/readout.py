@@ -103,7 +103,7 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
     for span in spans:
         if readout := span.readout:
             end = span.start + len(span.tokens) + 1
-            sampled += [None] * len(readout.targets)
+            sampled += [None] * (len(readout.targets) + len(readout.candidates))
             sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
     adapters = row_adapters(spans, read_only=True) if any(span.adapter is not None for span in spans) else []
     for start in range(0, len(rows), LOGIT_ROWS):
@@ -115,6 +115,8 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
 
 
 def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[_LogitRow]) -> SpanResult:
+    if readout.candidates:
+        return SpanResult(candidate_logprobs=[sampler.logprobs(next(logits)[0], each) for each in readout.candidates])
     alternatives = readout.params.logprobs
     scores = [sampler.score(next(logits)[0], target, alternatives or 0) for target in readout.targets]
     tokens: list[int] = []

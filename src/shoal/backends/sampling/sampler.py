@@ -55,15 +55,25 @@ class Sampler:
         return {draw[0]: token for draw, token in zip(draws, tokens, strict=True) if token >= 0}
 
     def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
-        peak = float(logits[_argmax(logits)])
-        self._softmax.compute(logits, peak, 1.0)
-        normaliser = peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
+        normaliser = self._normaliser(logits)
         top: list[int] = []
         if alternatives:
             candidates = self._top_k.find(logits, alternatives)
             top = candidates[np.argsort(-logits[candidates], kind="stable")[:alternatives]].tolist()
-        logprobs = [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[[token, *top]].tolist()]
+        logprobs = _logprobs(logits, [token, *top], normaliser)
         return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
+
+    def logprobs(self, logits: Floats, tokens: Sequence[int]) -> list[float]:
+        return _logprobs(logits, tokens, self._normaliser(logits))
+
+    def _normaliser(self, logits: Floats) -> float:
+        peak = float(logits[_argmax(logits)])
+        self._softmax.compute(logits, peak, 1.0)
+        return peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
+
+
+def _logprobs(logits: Floats, tokens: Sequence[int], normaliser: float) -> list[float]:
+    return [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[list(tokens)].tolist()]
 
 
 def _quantile(readout: Readout, position: int) -> float:

@@ -11,6 +11,7 @@ from shoal.engine.requests.request import Request, check_purpose
 from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.pictures.picture import Picture
+from shoal.text.pictures.sources import PictureSource
 
 MAX_REQUEST_TOKENS = 1 << 23
 
@@ -57,9 +58,17 @@ def chat_request(
 
 
 def encode_chat(
-    prompt: ChatPrompt, model: LoadedModel, image_hosts: Collection[str], limit: int
+    prompt: ChatPrompt,
+    model: LoadedModel,
+    image_hosts: Collection[str],
+    limit: int,
+    known: dict[PictureSource, Picture] | None = None,
 ) -> tuple[list[int], list[Picture]]:
-    """A prompt's tokens and pictures. It decodes and may fetch pictures, so keep it off the model's thread."""
+    """A prompt's tokens and pictures. It decodes and may fetch pictures, so keep it off the model's thread.
+
+    Prompts that share `known` read a picture once between them.
+    """
+    known = {} if known is None else known
     spec, vocabulary = model.card.spec.pictures, model.vocabulary
     if not (spec and prompt.pictures):
         return prompt.tokens(vocabulary, limit), []
@@ -72,7 +81,9 @@ def encode_chat(
             "messages",
         )
     for field, source in prompt.pictures.items():
-        pictures.append(Picture.read(source.read(image_hosts, field), spec, field, low_detail=source.low_detail))
+        if source not in known:
+            known[source] = Picture.read(source.read(image_hosts, field), spec, field, low_detail=source.low_detail)
+        pictures.append(known[source])
         if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
             raise ContextError(rows, model.ctx_size)
     text = first + "".join(picture.placeholder(token) + after for picture, after in zip(pictures, rest, strict=True))

@@ -12,6 +12,7 @@ from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.choice import Choice, OutputRules
+from shoal.engine.requests.label_scorer import Labels, LabelScorer
 from shoal.engine.requests.line_limits import LineLimits
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
@@ -51,6 +52,7 @@ class Request:
     line_limits: LineLimits | None = None
     reply: ReplyFormat | None = None  # of a chat
     adapter: str | None = None
+    labels: Items[Labels] = ()  # for each prompt, replies to score in place of generating one
 
     def stopping_at(self, tokens: Items[int]) -> "Request":
         """With more end tokens, which `ignore_eos` switches off too."""
@@ -135,7 +137,8 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
     max_tokens = setting("max_tokens", sampling, model)
     group, choices = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal), list[Choice]()
     group.adapter, group.salt = model.find_adapter(request.adapter)
-    for prompt, pictures in zip(request.prompts, request.pictures or [()] * len(request.prompts), strict=True):
+    for index, prompt in enumerate(request.prompts):
+        pictures = request.pictures[index] if request.pictures else ()
         tokens, available = array("i", prompt), model.ctx_size - len(prompt)
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         limit = available if max_tokens is None else min(available, max_tokens)
@@ -145,7 +148,10 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         for number in range(sampling.n):
             sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
             sequence.likely_branches, sequence.unsplit = branches, unsplit
-            choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
+            if request.labels:
+                choices.append(LabelScorer(len(choices), sequence, rules, request.labels[index]))
+            else:
+                choices.append(Choice(len(choices), sequence, rules, seed=seed, number=number, limit=limit))
             if placed:
                 choices[-1].set_pictures(placed)
     for choice, start in zip(choices, request.second_texts, strict=False):

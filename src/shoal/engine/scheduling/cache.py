@@ -22,7 +22,7 @@ class CacheAllocator:
         self.page_size, self._groups = layout.page_size, layout.groups
         self.pools = [PagePool(group.pages) for group in layout.groups]
         self.states = PagePool(layout.state_slots)  # a snapshot has the key of the page that ends at its boundary
-        self.is_recurrent = layout.state_slots > 0
+        self.is_recurrent, self._state_slots = layout.state_slots > 0, layout.state_slots
         self._windows = range(1, len(layout.groups))
         self.needs_checkpoints = self.is_recurrent or bool(self._windows)
         self._max_held = [
@@ -54,7 +54,7 @@ class CacheAllocator:
             shared = sum(pool.is_referenced(pool.get(key)) for key in sequence.keys[first:hit])
             if self._table_length(group, first, len(sequence.tokens)) - first - shared + running > pool.available:
                 return False
-        return not self.is_recurrent or self.states.available >= 1 + (hit > 0)
+        return not self.is_recurrent or self.states.available >= _own_slots(sequence) + (hit > 0)
 
     def admit(self, sequence: Sequence, hit: int) -> None:
         """Start it from its first `hit` pages, which `can_admit` has allowed."""
@@ -70,6 +70,7 @@ class CacheAllocator:
                 sequence.source_slot = self.states.share(self.states.get(sequence.keys[hit - 1]))
                 self._rolling.discard(sequence.keys[hit - 1])
             sequence.state_slot = self.states.allocate()
+            sequence.prompt_slot = None if sequence.label_start is None else self.states.allocate()
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Allocate pages for its first `tokens`, as far as its windows may reach. False if a pool runs out."""
@@ -90,8 +91,10 @@ class CacheAllocator:
         """The slots for its next span, with a snapshot at each checkpoint that the span passes while slots last."""
         if sequence.state_slot is None:
             return None
-        first, latest = start // self.page_size + 1, (start + count) // self.page_size
-        wanted = sorted(each for each in sequence.checkpoints if first <= each < latest)[: MAX_SAVES - 2]
+        first, latest = start // self.page_size + 1, sequence.cacheable(start + count) // self.page_size
+        wanted = sorted(each for each in sequence.checkpoints if first <= each < latest)[
+            : MAX_SAVES - 1 - _own_slots(sequence)
+        ]
         saves = []
         if first <= latest and sequence.generated:
             # A prompt keeps its last snapshot until the next is done, in case it is cancelled. An answer needn't.
@@ -102,12 +105,16 @@ class CacheAllocator:
                 saves.append((boundary * self.page_size - start, slot))
         resumes = sequence.source_slot is not None and start == sequence.published * self.page_size
         source = sequence.source_slot if resumes else sequence.state_slot if start else None
+        if sequence.label_start is not None and sequence.prompt_slot is not None:
+            source = sequence.prompt_slot if start == sequence.label_start else source
+            if start < sequence.label_start <= start + count:
+                saves.append((sequence.label_start - start, sequence.prompt_slot))
         return StateUse(source, [*saves, (count, sequence.state_slot)])
 
     def settle(self, sequence: Sequence, tokens: int) -> None:
         """Its first `tokens` are computed: offer their full pages and snapshots to others, and slide its windows."""
         self._release_source(sequence)
-        boundary = tokens // self.page_size
+        boundary = sequence.cacheable(tokens) // self.page_size
         if boundary <= sequence.published:
             return
         for index in range(sequence.published, boundary):
@@ -131,7 +138,7 @@ class CacheAllocator:
         self.states.release(sequence.slots())
         self._rolling.discard(sequence.rolling_key)
         sequence.pages, sequence.snapshots, sequence.rolling_key = [], {}, b""
-        sequence.state_slot = sequence.source_slot = None
+        sequence.state_slot = sequence.source_slot = sequence.prompt_slot = None
         sequence.computed = sequence.published = 0
 
     def forget(self) -> None:
@@ -152,7 +159,8 @@ class CacheAllocator:
         return min(-(-tokens // self.page_size), first + self._max_held[group])
 
     def _can_resume(self, sequence: Sequence, boundary: int) -> bool:
-        if self.is_recurrent and self.states.find(sequence.keys[boundary - 1]) is None:
+        has_spare_slot = self._state_slots > _own_slots(sequence)  # for the snapshot, until its first span has ended
+        if self.is_recurrent and (not has_spare_slot or self.states.find(sequence.keys[boundary - 1]) is None):
             return False
         return all(
             self.pools[group].find(sequence.keys[index]) is not None
@@ -186,3 +194,7 @@ class CacheAllocator:
         if sequence.source_slot is not None:
             self.states.release([sequence.source_slot])
             sequence.source_slot = None
+
+
+def _own_slots(sequence: Sequence) -> int:
+    return 1 if sequence.label_start is None else 2

@@ -228,7 +228,7 @@ class Scheduler:
         sequence.admission = next(self._numbers)
         if sequence.cached is None:
             sequence.cached = sequence.computed
-        for index in range(hit, len(sequence.tokens) // self.page_size):
+        for index in range(hit, sequence.cacheable(len(sequence.tokens)) // self.page_size):
             self._claims[sequence.key(index, self.page_size)] = sequence
         sequence.group.waiting.remove(sequence)
         sequence.group.running += 1

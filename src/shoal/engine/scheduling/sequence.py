@@ -52,6 +52,9 @@ class Sequence:
     offered: int = 0  # how many of its pages have been offered to the disk tier
     disk_loads: int = 0  # begun for its next admission
     memory_hit: int = 0  # the pages that it could start from before those
+    # If it scores labels, its prompt's length. The tokens from there on are one label after another, and never cached.
+    label_start: int | None = None
+    prompt_slot: int | None = None  # the recurrent state at `label_start`
 
     @property
     def uncomputed(self) -> int:
@@ -70,7 +73,12 @@ class Sequence:
     def reusable_pages(self, page_size: int) -> int:
         """How many of its pages may come from the prefix cache: those before the first token whose logits it needs."""
         first_read = len(self.tokens) - 1 if self.next_unscored is None else self.next_unscored
+        first_read = first_read if self.label_start is None else self.label_start - 1
         return first_read // page_size if self.group.reuses_prefixes else 0
+
+    def cacheable(self, tokens: int) -> int:
+        """How many of its first `tokens` are there to stay."""
+        return tokens if self.label_start is None else min(tokens, self.label_start)
 
     def unsplit_at(self, end: int) -> range | None:
         """The picture that a span would cut if it ended here."""
@@ -78,7 +86,8 @@ class Sequence:
 
     def slots(self) -> list[int]:
         """All state slots that it holds."""
-        return [slot for slot in (self.state_slot, self.source_slot, *self.snapshots.values()) if slot is not None]
+        held = self.state_slot, self.source_slot, self.prompt_slot, *self.snapshots.values()
+        return [slot for slot in held if slot is not None]
 
     def extend(self, tokens: list[int]) -> None:
         if not self.generated:

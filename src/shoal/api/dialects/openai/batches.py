@@ -40,7 +40,7 @@ class NewBatch(Body):
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {"output_expires_after": ()}
 
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/decisions", "/v1/embeddings", "/v1/responses"]
     completion_window: Literal["24h"] = "24h"  # a batch that takes longer goes on
     metadata: dict[str, Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=16)
 

@@ -85,12 +85,12 @@ def as_messages(items: Iterable[InputItem]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
     for item in items:
         if item.type in _OUTPUTS:
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": as_content(item.output)})
         elif item.type == "tool_search_output":  # its tools join the request's
             found = ", ".join(each.tool.name for tool in item.tools for each in tool.offered()) or "none"
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": f"Tools found: {found}"})
         elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": _parts(item.content)})
+            messages.append({"role": item.role, "content": as_content(item.content)})
         elif item.type in ("message", *_CALLS) or (item.type == "reasoning" and (item.content or item.summary)):
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": "", "tool_calls": []})
@@ -109,7 +109,7 @@ def _add_to_turn(turn: dict[str, Any], item: InputItem) -> None:
         turn[key] = "\n".join(filter(None, (turn.get(key), _text(item.content or item.summary))))
 
 
-def _parts(content: str | list[InputContentPart]) -> str | list[dict[str, Any]]:
+def as_content(content: str | list[InputContentPart]) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     return [image_part(p.image_url, p.detail) if p.type == "input_image" else text_part(p.text) for p in content]

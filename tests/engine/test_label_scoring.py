@@ -1,0 +1,77 @@
+"""A label's score is what its own prompt's log probabilities add up to, however the engine came by it."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import shoal
+from shoal.engine.hosting.loading import LoadOptions
+from shoal.engine.hosting.runner import Runner
+from shoal.engine.requests.label_scorer import Labels
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import join
+from shoal.engine.scheduling.pacing import Pacer
+from shoal.engine.scheduling.scheduler import Budget
+from tests.engine.test_combinations import ADAPTED, CASES, CONTEXT, drawn_cluster
+from tests.support.adapters import write_adapter
+from tests.support.models import END
+from tests.support.tiny_models.recorded import write_safetensors
+
+NOTHING = shoal.Sampling(max_tokens=0)
+
+
+def scored(handle):
+    return join(handle.mailbox.take())[0]._label_logprobs
+
+
+def one_by_one(runner, request):
+    (prompt,), (labels,) = request.prompts, request.labels
+    whole = [[*prompt, *label, END] for label in labels.tokens]
+    plain = replace(request, prompts=whole, labels=(), sampling=replace(NOTHING, prompt_logprobs=True))
+    results = join(runner.submit(plain).mailbox.take())
+    return [sum(each.logprob for each in result.prompt_logprobs[len(prompt) - 1 :]) for result in results]
+
+
+def drawn_request(rng, system):
+    """Its labels share a start, one is the start of another, and some cross pages. Half the prompts end on a page."""
+    prompt = [*system, *rng.choices(range(256), k=rng.randint(17, 150))]
+    prompt = prompt[: len(prompt) // 16 * 16] if rng.random() < 0.5 else prompt
+    long = rng.choices(range(256), k=rng.randint(4, 150))
+    labels = Labels(rng.sample([long, long[:1], long[:3], [long[0], 7], [9]], 5), [END])
+    return Request([prompt], NOTHING, streamed=False, labels=[labels], adapter=rng.choice([None, "a"]))
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("kind", CASES)
+def test_chunks_hits_adapters_preemption_splits_and_a_lost_node_change_no_score(kind, seeds, tmp_path, monkeypatch):
+    folder = write_safetensors(tmp_path / "model", CASES[kind])
+    options = LoadOptions(
+        ctx_size=CONTEXT, threads=1, adapters={"a": write_adapter(tmp_path / "a", folder, modules=ADAPTED)}
+    )
+    with closing(Runner.local(folder, options)) as alone:
+        for seed in seeds:
+            rng = random.Random(f"{kind} {seed}")
+            system = [*rng.choices(range(256), k=rng.randint(40, 300)), END]
+            requests = [drawn_request(rng, system) for _ in range(4)]
+            expected = [one_by_one(alone, request) for request in requests]
+            with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:
+                patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(5, 256), 256))
+                cluster.chains[0].steps_left = rng.randint(5, 40)
+                assert [*map(scored, [*map(runner.submit, requests * 2)])] == expected * 2
+                # No label is left in the cache for a prompt that goes on with one.
+                longer = [replace(r, prompts=[[*r.prompts[0], *r.labels[0].tokens[0][:40]]]) for r in requests[:1]]
+                assert scored(runner.submit(longer[0])) == one_by_one(alone, longer[0])
+                assert not runner.stats.failed_steps
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "windowed"])
+def test_a_prompt_is_computed_once_and_its_start_is_shared(kind, tmp_path, steps):
+    system, labels = [*range(95), END], Labels([[1], [1, 2], [3, 4, 5]], [END])
+    with closing(Runner.local(write_safetensors(tmp_path, CASES[kind]), LoadOptions(ctx_size=256))) as runner:
+        runner.loaded.result()
+        steps.seen.clear()
+        for row in range(3):
+            scored(runner.submit(Request([[*system, *[row] * 13]], NOTHING, streamed=False, labels=[labels])))
+    assert sum(len(span.tokens) for spans in steps.seen for span in spans) == len(system) + 3 * (13 + 6)
