@@ -11,10 +11,10 @@ import shoal
 from shoal.api.access import Access
 from shoal.api.app import create_app
 from shoal.cli import app
-from shoal.engine.engine import Stream
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.results import Logprob, Usage
+from shoal.library.stream import Stream
 
 
 def python_names():

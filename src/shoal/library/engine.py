@@ -1,9 +1,8 @@
-"""The Python API."""
+"""A loaded model, and all that a program can ask of it."""
 
 import os
 import weakref
-from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -14,58 +13,15 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.prompts import chat_request
-from shoal.engine.requests.request import Request, RequestHandle
-from shoal.engine.requests.results import Chunk, Result, join
+from shoal.engine.requests.request import Request
+from shoal.engine.requests.results import Result, join
+from shoal.library.stream import Stream
 from shoal.models.build import Quant
 from shoal.models.mixers import KvType
 from shoal.text.chat.conversation import Conversation
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
-
-
-class Stream:
-    """Chunks as they are generated, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
-
-    def __init__(self, handle: RequestHandle, engine: "Engine") -> None:
-        self._engine = engine  # keeps the engine alive, since it closes when it is garbage-collected
-        self._mailbox = handle.mailbox
-        self._pending: deque[Chunk] = deque()
-        self._cancel = weakref.finalize(self, handle.cancel)
-
-    def close(self) -> None:
-        """Cancel the request. Safe from any thread."""
-        self._cancel()
-
-    def __next__(self) -> Chunk:
-        if not self._pending:
-            self._engine._runner.check_process()
-            self._pending.extend(self._mailbox.take())
-        if not self._pending:
-            raise StopIteration
-        return self._pending.popleft()
-
-    async def __anext__(self) -> Chunk:
-        if not self._pending:
-            self._engine._runner.check_process()
-            self._pending.extend(await self._mailbox.take_async())
-        if not self._pending:
-            raise StopAsyncIteration
-        return self._pending.popleft()
-
-    def __iter__(self) -> Iterator[Chunk]:
-        try:
-            while chunk := next(self, None):
-                yield chunk
-        finally:
-            self.close()
-
-    async def __aiter__(self) -> AsyncIterator[Chunk]:
-        try:
-            while chunk := await anext(self, None):
-                yield chunk
-        finally:
-            self.close()
 
 
 class Engine:
@@ -172,7 +128,7 @@ class Engine:
             pictures=[single.pictures[0] for single in singles],
             starts_text=all(single.starts_text for single in singles),
         )
-        return Stream(self._runner.submit(request), self)
+        return Stream(self._runner.submit(request), self._runner, self)
 
     def _request(self, prompt: Any, base: Request) -> Request:
         """The request for one prompt, with the settings of `base`."""

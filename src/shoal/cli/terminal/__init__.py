@@ -1,0 +1,1 @@
+"""What `shoal run` reads and shows."""
