@@ -171,7 +171,7 @@ class FileJob:
         layout = self.layout()
         with atomic_write(self._output) as file:
             if self._suffix in TABLE_SUFFIXES:
-                layout.write_table(file, self._suffix, self.store.results())
+                layout.write_table(file, self._suffix, self.store.results, self._source)
                 file.flush()
                 self.store.save_results((), [digest([Path(file.name)]).encode()])
             else:

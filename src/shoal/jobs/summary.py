@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.jobs.formats.jsonl import field_texts
+from shoal.jobs.formats.records import field_texts
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.formats.tables import parse_cells
 from shoal.jobs.job_store import RowResult

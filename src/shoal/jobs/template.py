@@ -31,9 +31,13 @@ def find_column(field: str, columns: Sequence[str]) -> int:
     return found[0]
 
 
+def listed_names(names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names[:30] if name) or "none"
+
+
 def missing_column_error(field: str | None, columns: Sequence[str]) -> JobError:
     """`field` is None when there is no template, and so the missing column is `prompt`."""
-    names = ", ".join(f"{name!r:.60}" for name in columns[:30] if name) or "none"
+    names = listed_names(columns)
     if field is None:
         return JobError(
             f'no column is named prompt, so give --template, as in "Classify: {{review}}"; the columns are {names}'
@@ -48,8 +52,6 @@ class PromptTemplate:
         self._text = text
         self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_FIELD}" if "{{" in text else _FIELD)
         self.fields = list(dict.fromkeys(match[1] for match in self._pattern.finditer(text) if match[1]))
-        if not self.fields:
-            raise JobError("--template names no column, so every row would be the same; add one, as in {review}")
 
     def fill(self, values: Mapping[str, str]) -> str:
         return self._pattern.sub(lambda match: values[match[1]] if match[1] else match[0][0], self._text)

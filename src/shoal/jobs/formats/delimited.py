@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shoal.jobs.formats import tables
+from shoal.jobs.formats.prompts import RowPrompts
 from shoal.jobs.formats.rows import Cell, JobInput, TableLine
 from shoal.jobs.formats.text_files import open_text
-from shoal.jobs.template import PromptTemplate
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a table of one column, whose commas are text
@@ -16,20 +16,20 @@ _MAX_FIELD_CHARS = 1 << 22
 _BAD_QUOTES = 'a quoted value is not closed properly; write each " inside one as ""'
 
 
-def read_delimited(path: Path, encoding: str, template: PromptTemplate | None) -> JobInput:
+def read_delimited(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
     """The separator is the one that makes the widest header with the template's columns."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARS))
-    headers = {each: tables.find_header(_lines(path, encoding, each), template) for each in _SEPARATORS}
+    headers = {each: tables.find_header(_lines(path, encoding, each), prompts) for each in _SEPARATORS}
     found = [(header, separator) for separator, header in headers.items() if header]
     if not found:
-        raise tables.no_header_error((_lines(path, encoding, each) for each in _SEPARATORS), template)
+        raise tables.no_header_error((_lines(path, encoding, each) for each in _SEPARATORS), prompts)
     header, separator = max(found, key=lambda each: (len(each[0].cells), -each[0].number))
     skip_spaces = len(header.cells) > 1 and all(cell.text[:1] == " " for cell in header.cells[1:])
     lines = _lines(path, encoding, separator if len(header.cells) > 1 else _NO_SEPARATOR, skip_spaces=skip_spaces)
-    return tables.read_table(header, lines, template, is_strict=True)
+    return tables.read_table(header, lines, prompts, is_strict=True)
 
 
-def read_lines(path: Path, encoding: str, template: PromptTemplate | None) -> JobInput:
+def read_lines(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
     """One column, under the name that the template gives it."""
 
     def lines() -> Iterator[TableLine]:
@@ -37,8 +37,8 @@ def read_lines(path: Path, encoding: str, template: PromptTemplate | None) -> Jo
             for number, text in enumerate(file, 1):
                 yield TableLine(number, [Cell(text.removesuffix("\n"))])
 
-    header = TableLine(0, [Cell(template.fields[0] if template else "prompt")])
-    return tables.read_table(header, lines(), template, is_strict=True)
+    header = TableLine(0, [Cell(prompts.fields[0])])
+    return tables.read_table(header, lines(), prompts, is_strict=True)
 
 
 def _lines(path: Path, encoding: str, separator: str, *, skip_spaces: bool = False) -> Iterator[TableLine]:

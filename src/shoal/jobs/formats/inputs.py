@@ -1,9 +1,14 @@
 """Chooses the reader for an input file."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
+from shoal.checkpoints.fingerprint import digest
+from shoal.jobs.formats import parquet
 from shoal.jobs.formats.delimited import read_delimited, read_lines
 from shoal.jobs.formats.jsonl import read_jsonl
+from shoal.jobs.formats.memory import MemoryRows
+from shoal.jobs.formats.prompts import RowPrompts
 from shoal.jobs.formats.rows import JobError, JobInput
 from shoal.jobs.formats.text_files import file_encoding, open_text
 from shoal.jobs.template import PromptTemplate
@@ -12,28 +17,66 @@ _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file",
     b"\x1f\x8b": "compressed",
     b"%PDF": "a PDF",
-    b"PAR1": "a Parquet file",
 }
+_PARQUET = b"PAR1"
+
+Source = Path | MemoryRows
 
 
-def read_input(path: Path, template: PromptTemplate | None) -> JobInput:
-    with path.open("rb") as file:
-        start, suffix = file.read(4), path.suffix.lower()
-    for magic, kind in _UNSUPPORTED_FORMATS.items():
-        if start.startswith(magic):
-            raise JobError(f"{path} is {kind}; save it as xlsx, CSV or JSONL")
-    if start == b"PK\x03\x04" or suffix in (".xlsx", ".xlsm"):
-        from shoal.jobs.formats.workbook import read_workbook  # openpyxl takes a while to import
+@dataclass(frozen=True)
+class ReadOptions:
+    sheet: str | None = None
+    image_column: str | None = None
 
-        return read_workbook(path, template)
+    def flags(self) -> dict[str, str]:
+        """Those that are given, under their names on the command line."""
+        given = {"--sheet": self.sheet, "--image-column": self.image_column}
+        return {flag: value for flag, value in given.items() if value is not None}
+
+
+def source_digest(source: Source) -> str:
+    return digest([source]) if isinstance(source, Path) else source.digest()
+
+
+def picture_folder(source: Source) -> Path:
+    """Where relative paths start."""
+    return source.absolute().parent if isinstance(source, Path) else Path.cwd()
+
+
+def read_input(source: Source, template: PromptTemplate | None, options: ReadOptions | None = None) -> JobInput:
+    options = options or ReadOptions()
+    prompts, start, suffix = RowPrompts(template, options.image_column), b"", ""
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            start, suffix = file.read(4), source.suffix.lower()
+        for magic, kind in _UNSUPPORTED_FORMATS.items():
+            if start.startswith(magic):
+                raise JobError(f"{source} is {kind}; save it as xlsx, CSV or JSONL")
+        if start == b"PK\x03\x04" or (suffix in (".xlsx", ".xlsm") and start != _PARQUET):
+            from shoal.jobs.formats.workbook import read_workbook  # openpyxl takes a while to import
+
+            return read_workbook(source, prompts, options.sheet)
+    if options.sheet is not None:
+        raise JobError("--sheet is for an xlsx workbook, and the input is not one; leave it out")
+    if isinstance(source, MemoryRows):
+        return source.read(prompts)
+    if start == _PARQUET:
+        parquet.check_installed()
+        from shoal.jobs.formats.parquet.reading import read_parquet
+
+        return read_parquet(source, prompts)
+    return _read_text(source, suffix, prompts)
+
+
+def _read_text(path: Path, suffix: str, prompts: RowPrompts) -> JobInput:
     encoding = file_encoding(path)
     with open_text(path, encoding) as text:
         head = text.read(4096).lstrip()
     if suffix in (".csv", ".tsv", ".tab"):
-        return read_delimited(path, encoding, template)
+        return read_delimited(path, encoding, prompts)
     if suffix in (".jsonl", ".ndjson", ".json") or head.startswith('{"'):
-        return read_jsonl(path, encoding, template)
+        return read_jsonl(path, encoding, prompts)
     # Excel saves tab-separated text as .txt.
-    if template and (len(template.fields) > 1 or "\t" in head.partition("\n")[0]):
-        return read_delimited(path, encoding, template)
-    return read_lines(path, encoding, template)
+    if len(prompts.fields) > 1 or (prompts.has_template and "\t" in head.partition("\n")[0]):
+        return read_delimited(path, encoding, prompts)
+    return read_lines(path, encoding, prompts)

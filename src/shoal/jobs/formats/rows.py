@@ -1,5 +1,6 @@
 """The types that the readers return."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,7 +44,8 @@ class InputRow:
 
 
 # requests: OpenAI's batch lines. records: any other JSON objects. A text file is a table of one column.
-InputKind = Literal["requests", "records", "table"]
+# typed: the rows of Parquet or from Python, stored as records are.
+InputKind = Literal["requests", "records", "table", "typed"]
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,8 @@ class JobInput:
     kind: InputKind
     columns: list[str]  # for JSONL records, complete only once `rows` is exhausted
     rows: Iterator[InputRow]
+
+
+def check_unique(columns: Sequence[str]) -> None:
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
+        raise JobError(f"the input has two columns named {repeated[0]!r:.60}; rename one")

@@ -44,6 +44,11 @@ def open_text(path: Path, encoding: str) -> TextIO:
     return path.open(encoding=encoding, errors="shoal-mark")
 
 
+def decode_utf8(data: bytes) -> str:
+    """Marks bad bytes as `open_text` does."""
+    return data.decode("utf-8", "shoal-mark")
+
+
 def is_damaged(text: str) -> bool:
     """Whether `open_text` met bytes here that it could not decode."""
     return _SURROGATE.search(text) is not None

@@ -13,14 +13,16 @@ from typing import IO, Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
-from openpyxl.utils.datetime import to_excel
+from openpyxl.styles.numbers import is_date_format, is_timedelta_format
+from openpyxl.utils.datetime import from_excel, to_excel
 from openpyxl.utils.escape import unescape
 
 from shoal._errors import first_line
 from shoal.jobs.formats import tables
+from shoal.jobs.formats.prompts import RowPrompts
 from shoal.jobs.formats.rows import Cell, JobError, JobInput, TableLine
 from shoal.jobs.formats.text_files import replace_invalid
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.template import listed_names, matching_columns
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +34,20 @@ _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_
 _NO_VALUE = "a formula has no saved value; open the workbook in a spreadsheet program and save it again"
 
 
-def read_workbook(path: Path, template: PromptTemplate | None) -> JobInput:
-    """The one visible sheet that has the template's columns."""
+def read_workbook(path: Path, prompts: RowPrompts, sheet: str | None) -> JobInput:
+    """The sheet that is asked for, or else the one visible sheet that has the template's columns."""
     with _open_workbook(path) as (book, _):
-        titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    headers = {title: header for title in titles if (header := tables.find_header(_lines(path, title), template))}
+        states = {each.title: each.sheet_state for each in book.worksheets}
+    visible = [title for title, state in states.items() if state == "visible"]
+    titles = visible if sheet is None else [_find_sheet(sheet, list(states), visible)]
+    headers = {title: header for title in titles if (header := tables.find_header(_lines(path, title), prompts))}
     if not headers:
-        raise tables.no_header_error((_lines(path, title) for title in titles), template)
+        raise tables.no_header_error((_lines(path, title) for title in titles), prompts)
     if len(headers) > 1:
         both = " and ".join(f"{title!r}" for title in list(headers)[:2])
-        raise JobError(f"the sheets {both} both have the columns; hide or delete one, or save the right one as CSV")
+        raise JobError(f"the sheets {both} both have the columns; choose one with --sheet")
     ((title, header),) = headers.items()
-    return tables.read_table(header, _lines(path, title), template, is_strict=False)
+    return tables.read_table(header, _lines(path, title), prompts, is_strict=False)
 
 
 def write_workbook(file: IO[bytes], rows: Iterable[Sequence[Cell]]) -> None:
@@ -67,6 +71,22 @@ def write_workbook(file: IO[bytes], rows: Iterable[Sequence[Cell]]) -> None:
             log.warning("row %d has more text than a cell holds; the rest follows its last column", number)
         sheet.append([output_cell(cell) for cell in (*cells, *(Cell(text[start:]) for text, start in overflow))])
     book.save(file)
+
+
+def cell_value(cell: Cell) -> Any:
+    """A number, a date or a time as it was in the workbook, and otherwise the text."""
+    if cell.number is None or not is_date_format(cell.format):
+        return cell.text if cell.number is None else cell.number
+    return from_excel(cell.number, timedelta=is_timedelta_format(cell.format))
+
+
+def _find_sheet(name: str, titles: list[str], visible: list[str]) -> str:
+    """By its name, or else by its position among the visible tabs, from 1."""
+    if len(found := matching_columns(name, titles)) == 1:
+        return titles[found[0]]
+    if name.isdecimal() and 1 <= int(name) <= len(visible):
+        return visible[int(name) - 1]
+    raise JobError(f"--sheet is {name!r:.60}; give one of the workbook's sheets, which are {listed_names(titles)}")
 
 
 @contextmanager
