@@ -1,10 +1,11 @@
-"""Batch jobs: speed against a loop over llama-cpp-python, scaling with rows, and a chat's latency during a job.
+"""Batch jobs: speed against a loop over llama-cpp-python, scaling with rows, Parquet's memory, and a chat's latency.
 
-python -m benchmarks.jobs [speed] [scale] [chat]
+python -m benchmarks.jobs [speed] [scale] [parquet] [chat]
 """
 
 import csv
 import json
+import multiprocessing
 import os
 import random
 import statistics
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -19,6 +21,8 @@ from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from shoal import Tokenizer
 from shoal._host import usable_cores
+from shoal.jobs.file_job import open_job
+from shoal.jobs.request_body import JobSettings
 from tests.support.models import SMOL, write_folder
 from tests.support.serving import serving, wait_until
 
@@ -84,6 +88,56 @@ def scale(folder: Path) -> None:
         print(f"{count:,} rows: {seconds:.0f} s, peak memory {peak / 1e6:.0f} MB", flush=True)
 
 
+class Echo:
+    """Stands in for the model, and answers at once with the prompt."""
+
+    def send(self, url: str, body: dict) -> Future:
+        (future := Future()).set_result((200, {"choices": [{"message": body["messages"][0], "finish_reason": "stop"}]}))
+        return future
+
+    def concurrency(self) -> int:
+        return 64
+
+
+def parquet_job(source: Path, output: Path) -> int:
+    """This process's peak memory. `ru_maxrss` would start from the parent's, which has held the whole table."""
+    with open_job(source, output, "Classify: {review}", JobSettings()) as job:
+        for _ in job.run(Echo(), "echo"):
+            pass
+        job.write()
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+
+
+def parquet(folder: Path) -> None:
+    """The job's own reading, store, runner and writing, from a file of one row group.
+
+    The engine and the API's routes are left out, since a million rows through them take hours. `scale` has them.
+    """
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for count in (10_000, 1_000_000):
+        source, output, rng = folder / f"{count}.parquet", folder / f"{count}-out.parquet", np.random.default_rng(0)
+        table = pa.table(
+            {
+                "id": np.arange(count),
+                "review": [f"{text} {rng.bytes(64).hex()}" for text in reviews(count)],  # so that it can't compress
+                "at": pa.array(rng.integers(1 << 60, size=count), pa.timestamp("ns", "UTC")),
+                "scores": pa.FixedSizeListArray.from_arrays(rng.random(4 * count, np.float32), 4),
+            }
+        )
+        pq.write_table(table, source, row_group_size=count)
+        began = time.perf_counter()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peak = pool.submit(parquet_job, source, output).result()
+        seconds, written = time.perf_counter() - began, pq.read_table(output)
+        assert written.select(table.schema.names).equals(table)
+        assert written["output"].to_pylist() == [f"Classify: {text}" for text in table["review"].to_pylist()]
+        size = source.stat().st_size / 1e6
+        print(f"{count:,} rows of Parquet, {size:.0f} MB: {seconds:.0f} s, peak memory {peak / 1e6:.0f} MB", flush=True)
+
+
 def chat(folder: Path) -> None:
     os.environ["SHOAL_HOME"] = str(folder)
     system = {"role": "system", "content": instruction(Tokenizer.load(SMOL))}
@@ -105,6 +159,6 @@ def chat(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, speed, scale, chat):
+    for benchmark in selected(__doc__, speed, scale, parquet, chat):
         with tempfile.TemporaryDirectory() as root:
             benchmark(Path(root))

@@ -5,7 +5,7 @@ import json
 import openpyxl
 import pytest
 
-from shoal.jobs.formats.inputs import read_input
+from shoal.jobs.formats.inputs import ReadOptions, read_input
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.template import PromptTemplate
 
@@ -14,11 +14,11 @@ PROMPTS = ['007 Très bon, "vraiment" 1.50', "8 two\nlines — €5 "]
 TEMPLATE = "{id} {review text} {stars}"
 
 
-def read(tmp_path, name, content, template=TEMPLATE):
+def read(tmp_path, name, content, template=TEMPLATE, **options):
     """Each row's prompt, or its line and error."""
     if content is not None:
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    rows = read_input(tmp_path / name, template and PromptTemplate(template)).rows
+    rows = read_input(tmp_path / name, template and PromptTemplate(template), ReadOptions(**options)).rows
     return [(row.line, row.error) if row.error else row.body["messages"][0]["content"] for row in rows]
 
 
@@ -123,3 +123,20 @@ def test_what_cannot_be_read_is_named(tmp_path, name, content, template, message
 def test_a_template_can_show_json_and_never_reads_a_value_as_a_field():
     assert PromptTemplate('As {"a": {"b": 1}}: {x} {y}').fill({"x": "{y}", "y": "\\1"}) == 'As {"a": {"b": 1}}: {y} \\1'
     assert PromptTemplate('{{"a": {{x}}}} {x}').fill({"x": "1"}) == '{"a": {x}} 1'
+
+
+def test_a_sheet_is_chosen_by_its_name_or_its_place(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    for title in ("Hidden", "Q1 sales", "1"):
+        sheet = book.create_sheet(title)
+        sheet["A1"], sheet["A2"] = "prompt", title
+    book["Hidden"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    found = [read(tmp_path, "a.xlsx", None, None, sheet=name) for name in ("q1_Sales", "2", "1", "Hidden")]
+    assert found == [["Q1 sales"], ["Q1 sales"], ["1"], ["Hidden"]]
+    for sheet, message in (None, "choose one with --sheet"), ("4", "'Q1 sales', '1'"), ("Sheet", "columns are 'Notes'"):
+        with pytest.raises(JobError, match=message):
+            read(tmp_path, "a.xlsx", None, None, sheet=sheet)
+    with pytest.raises(JobError, match="--sheet is for an xlsx workbook"):
+        read(tmp_path, "a.csv", CLEAN, sheet="1")

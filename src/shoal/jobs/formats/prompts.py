@@ -12,7 +12,8 @@ from shoal.jobs.template import PromptTemplate, listed_names, missing_column_err
 
 log = logging.getLogger(__name__)
 
-_PICTURE_PATH = re.compile(r"(?:.*[/\\].*|\S+(?: \S+){0,4})\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic)", re.IGNORECASE)
+# With more spaces than this, it is likelier to be a sentence that ends in a file's name.
+_PICTURE_PATH = re.compile(r"\S+(?: \S+){0,7}\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic)", re.IGNORECASE)
 _MAX_PATH_CHARS = 500
 
 

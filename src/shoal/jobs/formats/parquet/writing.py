@@ -34,6 +34,8 @@ def original_table(source: Path | MemoryRows) -> Original | None:
     """None for rows that have no Arrow types."""
     if isinstance(source, Path):
         return read_schema(source), read_batches(source)
+    if source.frame is None:
+        return None
     try:
         table = pa.table(source.frame)
         pq.write_table(table.slice(0, 0), pa.BufferOutputStream())
