@@ -11,10 +11,8 @@ from contextlib import closing
 
 import openpyxl
 import pytest
-from typer.testing import CliRunner
 
 import shoal
-from shoal.cli import app
 from shoal.engine.hosting import loading
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import JobStore
@@ -22,18 +20,6 @@ from tests.support.models import write_folder
 from tests.support.serving import wait_until
 
 SHORT = ("--max-tokens", 8)
-
-
-@pytest.fixture
-def batch(tiny, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr("shoal.cli.batch.tune_interpreter", lambda: None)
-
-    def run(*arguments, model=tiny):
-        return CliRunner().invoke(app, ["batch", *map(str, (model, *arguments))], catch_exceptions=False).exit_code
-
-    return run
 
 
 def lines(path):

@@ -1,13 +1,14 @@
 """Stored files of version 1 must always open. The samples must never be regenerated."""
 
 import json
+import re
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from typer.testing import CliRunner
-
-from shoal.cli import app
+import shoal
+from tests.expected.make_released_job import FLAGS
 from tests.support.serving import serving, wait_until
 
 STORED = Path(__file__).parents[1] / "expected/stored"
@@ -19,14 +20,33 @@ def restore(name, path):
         sql.executescript((STORED / name).read_text())
 
 
-def test_a_half_done_job_of_version_1_is_finished(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("shoal.cli.batch.tune_interpreter", lambda: None)
+def test_a_half_done_job_of_version_1_is_finished(batch, tmp_path):
     restore("job-1.sql", tmp_path / "out.csv.job")
     (tmp_path / "in.csv").write_bytes(b"n,prompt\n1,a\n2,b\n")
-    arguments = "batch", tiny, tmp_path / "in.csv", "-o", tmp_path / "out.csv", "--json-schema", '{"const": 7}'
-    assert CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    assert batch("in.csv", "-o", "out.csv", "--json-schema", '{"const": 7}') == 0
     assert (tmp_path / "out.csv").read_text() == "n,prompt,output,error\n1,a,kept,\n2,b,7,\n"
+
+
+def test_a_job_that_the_release_was_killed_in_is_finished_and_mended(batch, tiny, tmp_path):
+    shutil.copytree(STORED / "released-job", tmp_path, dirs_exist_ok=True)
+    restore("released-job/job.sql", tmp_path / "out.jsonl.job")
+    source, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
+
+    def answers():
+        return {row["n"]: row["output"] for row in map(json.loads, output.read_text("utf-8").splitlines())}
+
+    kept = {n: text for n, text in answers().items() if text is not None}
+    assert 0 < len(kept) < 7 and batch(source, "-o", output, *FLAGS) == 3
+    source.write_bytes(source.read_bytes().replace(b"2;\n", b"2;row 2\n"))
+    assert batch(source, "-o", output, *FLAGS, "--retry-failed") == 0
+    seed = int(re.search(r"'seed','(\d+)'", (tmp_path / "job.sql").read_text())[1])
+    with shoal.Engine(tiny) as engine:
+
+        def answer(n):
+            chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": f"Rate row {n}"}]
+            return engine.chat(chat, shoal.Sampling(seed=seed + n + 1, max_tokens=6)).text
+
+        assert answers() == {str(n): answer(n) for n in range(2, 9)} | kept
 
 
 def test_a_half_done_batch_of_version_1_is_finished(tiny, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import csv
 import json
 import signal
 import sys
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +23,7 @@ from shoal.engine.hosting.loading import LoadOptions, check_anywhere, check_loca
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.file_job import FileJob, open_job
+from shoal.jobs.formats.inputs import ReadOptions
 from shoal.jobs.identity import model_identity
 from shoal.jobs.request_body import JobSettings, sampling_overrides
 from shoal.jobs.summary import column_reader
@@ -36,8 +37,8 @@ def batch(
     options: LoadOptions,
     cluster: ClusterOptions | None,
     model: flags.Model,
-    input: Annotated[Path, Argument(help="OpenAI's batch JSONL, JSONL records, CSV, TSV, xlsx or lines of text.")],
-    output: Annotated[Path, Option("--output", "-o", help="A .csv, .tsv or .xlsx table; any other name is JSONL.")],
+    input: Annotated[Path, Argument(help="OpenAI's batch JSONL, JSONL records, CSV, TSV, xlsx, Parquet or text.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .csv, .tsv, .xlsx or .parquet table, or else JSONL.")],
     template: Annotated[str | None, Option(help="The prompt, with {column} for a value; or a file of it.")] = None,
     system: Annotated[str | None, Option(help="A system message for every row.")] = None,
     json_schema: Annotated[str | None, Option(help="A JSON schema for every answer, or a file of it.")] = None,
@@ -47,6 +48,10 @@ def batch(
     truth_column: Annotated[
         str | None, Option(metavar="NAME", help="With --choices, known answers to measure the accuracy against.")
     ] = None,
+    image_column: Annotated[
+        str | None, Option(metavar="NAME", help="A column of pictures' paths, relative to the input file.")
+    ] = None,
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet to read.")] = None,
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help="A trial: answer the first N rows, show them, and time them.")
     ] = None,
@@ -78,11 +83,19 @@ def batch(
         sampling_overrides(sampling),
         () if choices is None else _read_choices(choices),
     )
-    if template is not None and "{" not in template and Path(template).suffix:
+    if template is not None and _names_a_file(template, has_pictures=image_column is not None):
         template = flags.text_or_file(template, "--template").replace("\r\n", "\n").removesuffix("\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with open_job(input, output, template, settings, restart=restart, retry_failed=retry_failed) as job:
+        with open_job(
+            input,
+            output,
+            template,
+            settings,
+            reading=ReadOptions(sheet, image_column),
+            restart=restart,
+            retry_failed=retry_failed,
+        ) as job:
             truth = (
                 None if truth_column is None else column_reader(job.store.metadata(), truth_column, "--truth-column")
             )
@@ -120,6 +133,15 @@ def _run(job: FileJob, registry: Registry, limit: int | None) -> None:
         with without_server(registry) as sender, closing(job.run(sender, lease.name, limit)) as groups:
             tune_interpreter()
             show_progress(groups, job.counts(limit), runner.stats)
+
+
+def _names_a_file(template: str, *, has_pictures: bool) -> bool:
+    """Only a question about a picture may have no {column}, and its full stops are no file's suffix."""
+    if "{" in template or not Path(template).suffix:
+        return False
+    with suppress(OSError, RuntimeError):  # too long for a name, or an unknown ~user
+        return not has_pictures or " " not in template or Path(template).expanduser().is_file()
+    return False
 
 
 def _read_schema(value: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shoal.jobs.file_job import FileJob
-from shoal.jobs.formats.outputs import answer_text, error_message
+from shoal.jobs.formats.outputs import error_message
 from shoal.jobs.job_store import RowResult
 from shoal.jobs.summary import ColumnReader, LabelSummary, column_reader, summarise
 
@@ -46,15 +46,18 @@ def report(job: FileJob, output: Path, limit: int | None, truth: ColumnReader | 
 
 
 def _trial_table(job: FileJob, rows: int, truth: ColumnReader | None) -> Table:
-    metadata = job.store.metadata()
+    metadata, layout = job.store.metadata(), job.layout()
     inputs = {name: column_reader(metadata, name, "--template") for name in job.prompt_columns()[-_SHOWN_COLUMNS:]}
 
     def cells(result: RowResult) -> list[str]:
-        output, confidence = answer_text(result.body) or "", ""
+        answer, *_ = layout.added(result).values()
+        output, confidence = str(answer or ""), ""
         if result.status != 200:
             output = f"failed: {result.body['error']['message']}"
         elif result.is_cut_off:
             output = f"cut off: {output}"
+        elif isinstance(answer, list):
+            output = f"{len(answer):,} numbers: {', '.join(f'{value:.3f}' for value in answer[:4])}, ..."
         elif job.settings.choices:
             confidence = f"{result.body['answers'][0]['confidence']:.2f}"
         row = [str(result.line), *(read(result) for read in inputs.values()), output]

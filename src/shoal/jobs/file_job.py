@@ -3,24 +3,23 @@
 import logging
 import secrets
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from shoal._errors import ShoalError
-from shoal.checkpoints.fingerprint import digest
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.request import check_purpose
 from shoal.jobs import database, runner
-from shoal.jobs.atomic_write import atomic_write
-from shoal.jobs.formats.inputs import read_input
-from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
+from shoal.jobs.formats.inputs import ReadOptions, Source, picture_folder, read_input, source_digest
+from shoal.jobs.formats.outputs import OutputLayout, check_output_name
 from shoal.jobs.formats.rows import JobError, JobInput
 from shoal.jobs.identity import INPUT, LIMITS, changed_error, changed_keys, check_limit
 from shoal.jobs.job_store import JobStore, RowCounts, RowResult
+from shoal.jobs.output_file import OutputFile
 from shoal.jobs.request_body import JobSettings
 from shoal.jobs.template import PromptTemplate, matching_columns
 from shoal.models.readouts import Pool
@@ -33,11 +32,12 @@ Rerun = Literal["resume", "restart", "retry"]
 
 @contextmanager
 def open_job(
-    source: Path,
+    source: Source,
     output: Path,
     template: str | None,
     settings: JobSettings,
     *,
+    reading: ReadOptions | None = None,
     restart: bool = False,
     retry_failed: bool = False,
 ) -> Iterator["FileJob"]:
@@ -50,23 +50,16 @@ def open_job(
         raise JobError("--restart answers every row again, and --retry-failed only the failed ones; give one of them")
     output = output.resolve()
     path = _store_path(output)
-    if not source.is_file():
-        raise JobError(f"{source} is not a file; give one of JSONL, CSV, TSV, xlsx or text, and not a pipe")
+    if isinstance(source, Path) and not source.is_file():
+        raise JobError(f"{source} is not a file; give one of JSONL, CSV, TSV, xlsx, Parquet or text, and not a pipe")
     if output.exists() and not (output.is_file() and (path.exists() or not output.stat().st_size)):
         raise JobError(f"{output} exists and is not this job's output; choose another, or move it away")
-    if output.suffix.lower() in (".xls", ".ods", ".parquet"):
-        raise JobError(f"Shoal writes no {output.suffix}; end the output's name in .jsonl, .csv, .tsv or .xlsx")
+    check_output_name(output)
+    rerun: Rerun = "restart" if restart else "retry" if retry_failed else "resume"
     with database.translate_errors(path), closing(JobStore(path)) as store:
         is_new = not store.metadata()
         try:
-            yield FileJob(
-                store,
-                source,
-                output,
-                template,
-                settings,
-                "restart" if restart else "retry" if retry_failed else "resume",
-            )
+            yield FileJob(store, source, output, template, settings, reading or ReadOptions(), rerun)
         except OSError as error:
             raise JobError(
                 f"can't use {error.filename or output} ({error.strerror or error}); fix that and run this again"
@@ -80,15 +73,23 @@ class FileJob:
     """Call `check_model`. If `counts` has pending rows, load the model, `prepare` and `run`. Then `write`."""
 
     def __init__(
-        self, store: JobStore, source: Path, output: Path, template: str | None, settings: JobSettings, rerun: Rerun
+        self,
+        store: JobStore,
+        source: Source,
+        output: Path,
+        template: str | None,
+        settings: JobSettings,
+        reading: ReadOptions,
+        rerun: Rerun,
     ) -> None:
-        self.store, self.settings, self._source, self._output, self._rerun = store, settings, source, output, rerun
+        self.store, self._source, self._reading, self._rerun = store, source, reading, rerun
+        self.settings = replace(settings, picture_folder=picture_folder(source)) if reading.image_column else settings
+        self._output = OutputFile(output, store)
         self._template = None if template is None else PromptTemplate(template)
-        self._suffix = output.suffix.lower()
-        self._arguments = {INPUT: digest([source]), "--template": template} | settings.flags()
+        self._arguments = {INPUT: source_digest(source), "--template": template} | settings.flags() | reading.flags()
         self._new_limits: dict[str, Any] = {}  # a retry's metadata, stored only once the model has loaded under it
         if rerun != "restart":
-            self._check_output()
+            self._output.check()
         if not store.metadata():
             self._reset()
         else:
@@ -100,7 +101,7 @@ class FileJob:
         """Record the `model_identity`. Raises if it has changed and some rows are already answered."""
         if "model" in self.store.metadata():
             self._accept("model", model)
-        self._check_output()
+        self._output.check()
         if self._rerun == "retry":
             self._mend()
         if "model" not in self._new_limits:
@@ -111,11 +112,8 @@ class FileJob:
     def counts(self, limit: int | None = None) -> RowCounts:
         """Of the input's first `limit` rows. The cut-off rows that a retry will run again count as pending."""
         counts = self.store.counts(limit)
-        return (
-            replace(counts, completed=counts.completed - self.store.count_cut_off(limit))
-            if self._new_limits
-            else counts
-        )
+        again = self.store.count_cut_off(limit) if self._new_limits else 0
+        return replace(counts, completed=counts.completed - again)
 
     def layout(self) -> OutputLayout:
         return OutputLayout(self.store.metadata(), self.settings.json_schema)
@@ -123,7 +121,8 @@ class FileJob:
     def prompt_columns(self) -> list[str]:
         """The names of the input's columns that tell its rows' prompts apart."""
         columns = self.store.metadata()["columns"]
-        fields = self._template.fields if self._template else ("custom_id", "messages", "prompt")
+        fields = self._template.fields if self._template else ["custom_id", "messages", "prompt"]
+        fields = [*filter(None, [self._reading.image_column]), *fields]
         return [field for field in fields if len(matching_columns(field, columns)) == 1]
 
     def prepare(self, model: LoadedModel) -> None:
@@ -136,6 +135,9 @@ class FileJob:
             else:
                 self.settings = replace(self.settings, embeds=True)
                 self.store.set_metadata({"task": "embed"})
+        if self._reading.image_column and not model.vocabulary.config.accepts_images:
+            cause = model.vocabulary.config.tower_refusal or "it has no vision tower, which for GGUF is an mmproj file"
+            raise JobError(f"this model reads no pictures, since {cause}; use another, or leave out --image-column")
         if self.settings.json_schema is not None:
             model.grammars.compile(Constraint.from_schema(self.settings.json_schema, "--json-schema"))
         if self._new_limits:
@@ -144,17 +146,12 @@ class FileJob:
 
     def run(self, sender: runner.Sender, model: str, limit: int | None = None) -> Generator[list[RowResult]]:
         """Answer what is pending among the first `limit` rows. Yields each group of results once it is stored."""
-        is_table, layout = self._suffix in TABLE_SUFFIXES, self.layout()
-        if not is_table:
+        if not self._output.is_table:
             self.write()  # repairs a partly written last line, and adds results that were stored but not yet written
-        started_at, answered = time.monotonic(), 0
+        layout, started_at, answered = self.layout(), time.monotonic(), 0
         with closing(runner.run(self.store, sender, model, self.settings, limit)) as groups:
             for group in groups:
-                lines = [] if is_table else [layout.line(result) for result in group]
-                self.store.save_results(group, lines)
-                if lines:
-                    with self._output.open("ab") as file:
-                        file.writelines(lines)
+                self._output.add(group, layout)
                 answered += sum(result.status == 200 for result in group)
                 yield group
         if answered:
@@ -168,18 +165,10 @@ class FileJob:
     def write(self) -> None:
         """Write every row that has a result, in the input's order."""
         self.store.set_metadata({"has_cut_off": self.store.count_cut_off() > 0})
-        layout = self.layout()
-        with atomic_write(self._output) as file:
-            if self._suffix in TABLE_SUFFIXES:
-                layout.write_table(file, self._suffix, self.store.results, self._source)
-                file.flush()
-                self.store.save_results((), [digest([Path(file.name)]).encode()])
-            else:
-                self.store.save_results((), _as_written(file, map(layout.line, self.store.results())))
-            self._check_output()
+        self._output.write(self.layout(), self._source)
 
     def _read(self) -> JobInput:
-        input = read_input(self._source, self._template)
+        input = read_input(self._source, self._template, self._reading)
         if self.settings.choices and input.kind == "requests":
             raise JobError(
                 "OpenAI's batch lines hold whole requests; leave out --choices, or post them to /v1/decisions"
@@ -217,7 +206,8 @@ class FileJob:
 
     def _restart(self) -> None:
         """The job so far stays whole, and can be resumed, under another name."""
-        names = (self._output.with_stem(f"{self._output.stem}.old-{number}") for number in count(1))
+        output = self._output.path
+        names = (output.with_stem(f"{output.stem}.old-{number}") for number in count(1))
         old = next(name for name in names if not (name.exists() or _store_path(name).exists()))
         try:
             self.store.copy_to(_store_path(old))
@@ -225,34 +215,10 @@ class FileJob:
         except (ShoalError, OSError):
             _store_path(old).unlink(missing_ok=True)
             raise
-        if self._output.exists():
-            self._output.rename(old)
+        if output.exists():
+            output.rename(old)
         log.info("starting again; the earlier answers are kept in %s", old if old.exists() else _store_path(old))
-
-    def _check_output(self) -> None:
-        """Raise if the output holds anything that this job didn't write, since replacing it would lose that."""
-        if not (self._output.exists() and self._output.stat().st_size):
-            return
-        if self._suffix in TABLE_SUFFIXES:
-            is_ours = self.store.has_written(digest([self._output]).encode())
-        else:
-            with self._output.open("rb") as file:
-                is_ours = all(
-                    self.store.has_written(line) or not line.strip() or _is_partial_line(line) for line in file
-                )
-        if not is_ours:
-            raise JobError(f"{self._output} has contents that this job did not write; move it away, and run this again")
-
-
-def _is_partial_line(line: bytes) -> bool:
-    return not line.endswith(b"\n") and line.startswith((b"{", b"\0"))
 
 
 def _store_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.job")
-
-
-def _as_written(file: IO[bytes], lines: Iterable[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        file.write(line)
-        yield line

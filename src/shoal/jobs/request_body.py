@@ -4,9 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from shoal.engine.requests.options import Sampling
+from shoal.jobs.formats.pictures import attach_picture
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import PendingRow
 
@@ -24,6 +26,7 @@ class JobSettings:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # under the API's names
     choices: Sequence[str] = ()  # labels to score, in place of generating
     embeds: bool = False  # the model is an embedding model, so each row's prompt is its text
+    picture_folder: Path | None = None  # where the rows' picture paths start, if they have pictures
 
     def __post_init__(self) -> None:
         if not self.choices:
@@ -50,6 +53,8 @@ class JobSettings:
 def build_request(row: PendingRow, model: str, settings: JobSettings, seed: int) -> tuple[str, dict[str, Any]]:
     """Its route and its body. Raises if the route doesn't support the row or a setting."""
     body: dict[str, Any] = json.loads(row.body) | {"model": model}
+    if settings.picture_folder:
+        body = attach_picture(body, settings.picture_folder)
     if settings.choices:
         system = [] if settings.system is None else [{"role": "system", "content": settings.system}]
         # The row's own prompt asks the question.

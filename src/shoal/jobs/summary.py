@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from shoal.jobs.formats.records import field_texts
+from shoal.jobs.formats.outputs import OutputLayout
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.formats.tables import parse_cells
 from shoal.jobs.job_store import RowResult
-from shoal.jobs.template import find_column, matching_columns
+from shoal.jobs.template import find_column, listed_names, matching_columns
 
 ColumnReader = Callable[[RowResult], str]
 
@@ -36,17 +35,11 @@ def column_reader(metadata: Mapping[str, Any], name: str, flag: str) -> ColumnRe
     """Gives a row's value in one of the input's columns, which `flag` names."""
     columns = metadata["columns"]
     if not matching_columns(name, columns):
-        names = ", ".join(f"{each!r:.60}" for each in columns[:30] if each)
-        raise JobError(f"{flag} is {name!r:.60}, and the input has no such column; its columns are {names}")
-    index = find_column(name, columns)
-
-    def read(result: RowResult) -> str:
-        if metadata["kind"] != "table":
-            return field_texts(result.source).get(columns[index], "")
-        cells = parse_cells(result.source)
-        return cells[index].text if index < len(cells) else ""
-
-    return read
+        raise JobError(
+            f"{flag} is {name!r:.60}, and the input has no such column; its columns are {listed_names(columns)}"
+        )
+    index, layout = find_column(name, columns), OutputLayout(metadata)
+    return lambda result: layout.cells(result)[index].text
 
 
 def summarise(results: Iterable[RowResult], choices: Sequence[str], truth: ColumnReader | None = None) -> LabelSummary:
