@@ -2,6 +2,7 @@ import fcntl
 import io
 import os
 import select
+import shutil
 import struct
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 from rich.console import Console
 
 import shoal
-from shoal.cli.terminal import markdown
+from shoal.cli.terminal import editor, markdown
 from shoal.cli.terminal.attachments import Attachments
 from tests.cli.test_commands import GREEDY, SHOAL, reply, run  # noqa: F401
 
@@ -79,6 +80,7 @@ def chat(*arguments):
 
 
 def test_a_chat_takes_a_paste_as_one_turn_and_has_editing_history_and_commands(smol, reply):  # noqa: F811
+    history = Path(os.environ["SHOAL_HOME"]) / "chat-history/1"
     with chat(smol, *GREEDY) as terminal:
         assert "/system TEXT" in terminal.send("/help\r")
         assert "not a command" in terminal.send("/halp\r")
@@ -98,7 +100,6 @@ def test_a_chat_takes_a_paste_as_one_turn_and_has_editing_history_and_commands(s
     with shoal.Engine(smol) as engine:
         messages = [{"role": "system", "content": "Speak French."}, {"role": "user", "content": "Name a\nfish."}]
         assert engine.chat(messages, shoal.Sampling(temperature=0, max_tokens=12)).text.strip() in french
-    history = Path(os.environ["SHOAL_HOME"]) / "chat-history/1"
     assert "+/system Speak French." in history.read_text()
     assert history.stat().st_mode & 0o077 == 0
 
@@ -123,6 +124,12 @@ def test_a_paste_during_an_answer_is_one_turn(smol):
         assert terminal.text.count("The sea is wide") == 1
         terminal.send("\x03")
         terminal.type("/exit\r")
+
+
+def test_a_history_of_version_1_is_recalled(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "expected/stored/chat-history", tmp_path / "chat-history")
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
+    assert list(editor._saved_history().load_history_strings()) == ["An old\nquestion."]
 
 
 def shown(text, monkeypatch, rows=6):

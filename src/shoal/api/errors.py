@@ -73,7 +73,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid(error)
+        return invalid_request(error)
     if isinstance(error, HTTPException):
         return ApiError(
             error.status_code, f"{error.detail}; /openapi.json lists the routes", headers=dict(error.headers or {})
@@ -92,7 +92,7 @@ def as_api_error(error: Exception) -> ApiError:
     return ApiError(status, str(error), param)
 
 
-def _invalid(error: RequestValidationError) -> ApiError:
+def invalid_request(error: RequestValidationError) -> ApiError:
     # A union reports an error for each branch. The deepest one is the most specific.
     problem = max(error.errors()[:32], key=lambda problem: len(problem["loc"]))
     # Pydantic puts branch names such as `str` or `list[Message]` in the location. They are not field names.

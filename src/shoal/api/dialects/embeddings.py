@@ -73,7 +73,7 @@ class Embeddings(_VectorFields):
     priority: int = 0
 
     def build(self, model: LoadedModel) -> Request:
-        return _request(model, split_prompts(self.input), self, self.priority, truncate=False)
+        return embedding_request(model, split_prompts(self.input), self, self.priority, truncate=False)
 
     def response_body(self, name: str, results: list[Result]) -> dict[str, Any]:
         def encode(result: Result) -> Any:
@@ -123,7 +123,7 @@ async def older_embed(body: OlderEmbed, service: ServiceDep) -> Response:
     if not body.prompt:
         return JsonResponse({"embedding": []})
     generation = await service.generate(
-        lease, lambda model: _request(model, [body.prompt], body, body.priority, truncate=True)
+        lease, lambda model: embedding_request(model, [body.prompt], body, body.priority, truncate=True)
     )
     return await generation.respond(lambda results: {"embedding": body.vector(results[0]).tolist()})
 
@@ -148,7 +148,7 @@ async def embed(body: Embed, service: ServiceDep) -> Response:
         }
 
     def build(model: LoadedModel) -> Request:
-        return _request(model, texts, body, body.priority, truncate=body.truncate)
+        return embedding_request(model, texts, body, body.priority, truncate=body.truncate)
 
     return (
         await (await service.generate(lease, build)).respond(response_body)
@@ -170,7 +170,7 @@ def _pool(model: LoadedModel) -> Pool:
     return cast(Pool, model.card.spec.readout)
 
 
-def _request(
+def embedding_request(
     model: LoadedModel, inputs: Sequence[Any], fields: _VectorFields, priority: int, *, truncate: bool
 ) -> Request:
     pool, (before, after) = _pool(model), model.vocabulary.frame

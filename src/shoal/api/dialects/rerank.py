@@ -69,8 +69,12 @@ class Rerank(Body):
             second_texts=second_texts,
         )
 
+    @staticmethod
+    def score(result: Result) -> float:
+        return float(np.frombuffer(result._embedding or b"", "<f4")[0])
+
     def response_body(self, name: str, results: list[Result]) -> Any:
-        scores = [float(np.frombuffer(result._embedding or b"", "<f4")[0]) for result in results]
+        scores = list(map(self.score, results))
         best, texts = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n], self._texts()
         if self.documents is None:
             return [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal import _host
-from shoal._errors import BusyError, OutOfMemoryError, ShoalError, first_line
+from shoal._errors import BusyError, OutOfMemoryError, ShoalError, UnavailableError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import ClusterExecutors
 from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint
@@ -43,6 +43,7 @@ class _HostedModel:
     background: int = 0  # users that are batch jobs, which don't count against --max-queue
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
+    is_borrowed: bool = False  # its owner closes it, and it is never loaded again
 
     def seconds_left(self) -> float:
         return self.idle_timeout if self.users else max(0, self.used_at + self.idle_timeout - time.monotonic())
@@ -128,12 +129,19 @@ class Registry:
         entry = self._entries.get(name)
         return entry.seconds_left() if entry else 0
 
+    def borrow(self, runner: Runner) -> None:
+        """Serve a model that is loaded already, and that its owner will close."""
+        entry = self._entries[runner.name] = _HostedModel(math.inf, is_borrowed=True)
+        entry.runner = runner
+
     def lease(self, name: str, *, is_background: bool = False) -> Lease:
         """Start loading a resolved model, unless it is loaded or on its way."""
         name, adapter = (self.adapters[name], name) if name in self.adapters else (name, None)
         options = self.names.options(name)
         with self._lock:
             entry = self._entries.get(name)
+            if entry and entry.is_borrowed and entry.runner.ended:
+                raise UnavailableError(f"{name} has been closed")
             if entry is None or entry.runner.ended:
                 own = self.names.served[name].idle_timeout if name in self.names.served else None
                 entry = _HostedModel(self._idle_timeout if own is None else own)
@@ -209,7 +217,7 @@ class Registry:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
             entry.background -= is_background
-            if not entry.users and (entry.idle_timeout == 0 or entry.runner.ended):
+            if not (entry.users or entry.is_borrowed) and (entry.idle_timeout == 0 or entry.runner.ended):
                 self._drop(entry)
             elif entry.idle_timeout < math.inf and not self._idle_watcher:
                 self._idle_watcher = threading.Thread(target=self._unload_expired, name="shoal-idle", daemon=True)

@@ -81,6 +81,11 @@ class Runner:
                 "make the Engine after the fork, or share one Engine between threads"
             )
 
+    def check_open(self) -> None:
+        self.check_process()
+        if self._ended_by:
+            raise ShoalError(str(self._ended_by))
+
     def submit(self, request: Request) -> RequestHandle:
         """Check a request and queue it. This can take a while, so event loops call it on a worker thread."""
         group, choices = prepare(request, self.model)

@@ -115,7 +115,7 @@ def prepare(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[C
         if len(prompt) + (sampling.max_tokens != 0) > model.ctx_size:
             raise ContextError(len(prompt), model.ctx_size)
         check_tokens(prompt, size, "prompt")
-    constraint = request.constraint or _constraint(sampling)
+    constraint = request.constraint or sampling_constraint(sampling)
     # Under a constraint an end token means that the output is complete, so it always ends the answer.
     ends = model.vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
     reply = request.reply or ReplyFormat()
@@ -165,7 +165,7 @@ def _likely_branches(prompt: "array[int]", end_tokens: frozenset[int]) -> tuple[
     return first_end, max(0, len(prompt) - _GENERATION_PROMPT_TOKENS)
 
 
-def _constraint(sampling: Sampling) -> Constraint | None:
+def sampling_constraint(sampling: Sampling) -> Constraint | None:
     if sampling.json_schema is not None:
         return Constraint.from_schema(sampling.json_schema, "json_schema")
     if sampling.regex is not None:

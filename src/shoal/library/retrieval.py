@@ -1,0 +1,41 @@
+"""Embeddings and reranking, by the routes' own rules. This is slow to import."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shoal.api.dialects.embeddings import Embed, embedding_request
+from shoal.api.dialects.rerank import Rerank
+from shoal.checkpoints.blocks import Floats
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.requests.request import Request, check_purpose
+from shoal.engine.requests.results import Result
+from shoal.library.bodies import validated
+from shoal.library.slices import in_slices
+from shoal.models.readouts import Pool
+
+Run = Callable[[Request], list[Result]]
+
+
+def embed(model: LoadedModel, run: Run, texts: list[str], **fields: Any) -> Floats:
+    """(texts, dimensions)"""
+    check_purpose(model, "embed")
+    body, pool = validated(Embed, **fields), model.card.spec.readout
+    assert isinstance(pool, Pool)
+    body.check(pool)
+
+    def vectors(some: list[str]) -> list[Floats]:
+        return list(map(body.vector, run(embedding_request(model, some, body, 0, truncate=body.truncate))))
+
+    return np.array(in_slices(vectors, texts), np.float32).reshape(len(texts), body.dimensions or pool.dimensions)
+
+
+def rerank(model: LoadedModel, run: Run, documents: list[str], **fields: Any) -> list[tuple[int, float]]:
+    check_purpose(model, "rerank")
+    body = validated(Rerank, **fields)
+
+    def scores(some: list[str]) -> list[float]:
+        return list(map(Rerank.score, run(body.model_copy(update={"texts": some}).build(model))))
+
+    return sorted(enumerate(in_slices(scores, documents)), key=lambda pair: -pair[1])[: body.top_n]
