@@ -31,6 +31,17 @@ def test_each_row_gets_the_label_and_confidence_that_the_route_gives(batch, tiny
     assert f"({right} of 2)" in batch.printed and "none of the choices, as in 'perhaps'" in batch.printed
 
 
+def test_known_answers_may_be_added_to_a_finished_job(batch, steps):
+    Path("in.csv").write_text("text\ntea\nrain\n")
+    assert batch("in.csv", "-o", "out.jsonl", *FLAGS) == 0
+    first = json.loads(Path("out.jsonl").read_text().splitlines()[0])
+    Path("in.csv").write_text(f'known,text\n"{first["output"]}",tea\n,rain\n')
+    steps.seen.clear()
+    for flags in (["--retry-failed"], []):
+        assert batch("in.csv", "-o", "out.jsonl", *FLAGS, "--truth-column", "known", *flags) == 0
+        assert "accuracy 100.0% (1 of 1)" in batch.printed and not steps.seen
+
+
 def test_the_accuracy_and_the_confusion_table_count_rows_with_a_known_answer():
     rows = [
         ("a", "a", 0.9),

@@ -26,7 +26,7 @@ from shoal.jobs.file_job import FileJob, open_job
 from shoal.jobs.formats.inputs import ReadOptions
 from shoal.jobs.identity import model_identity
 from shoal.jobs.request_body import JobSettings, sampling_overrides
-from shoal.jobs.summary import column_reader
+from shoal.jobs.summary import ColumnReader, column_reader
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
 
@@ -96,11 +96,11 @@ def batch(
             restart=restart,
             retry_failed=retry_failed,
         ) as job:
-            truth = (
-                None if truth_column is None else column_reader(job.store.metadata(), truth_column, "--truth-column")
-            )
+            if not retry_failed:  # before any download; a retry's input may have new columns
+                _known_answers(job, truth_column)
             check = partial(check_anywhere, quant=options.quant) if cluster else check_locally(model, options)
             job.check_model(model_identity(locate(model, weights=not cluster, check=check), options))
+            truth = _known_answers(job, truth_column)
             counts = job.counts(limit)
             if done := counts.completed + counts.failed:
                 print(f"{done:,} of {counts.total:,} rows are done already", file=sys.stderr)
@@ -133,6 +133,10 @@ def _run(job: FileJob, registry: Registry, limit: int | None) -> None:
         with without_server(registry) as sender, closing(job.run(sender, lease.name, limit)) as groups:
             tune_interpreter()
             show_progress(groups, job.counts(limit), runner.stats)
+
+
+def _known_answers(job: FileJob, column: str | None) -> ColumnReader | None:
+    return None if column is None else column_reader(job.store.metadata(), column, "--truth-column")
 
 
 def _names_a_file(template: str, *, has_pictures: bool) -> bool:

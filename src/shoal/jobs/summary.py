@@ -1,5 +1,6 @@
 """What a job's labels add up to, and how well they agree with a column of known answers."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def column_reader(metadata: Mapping[str, Any], name: str, flag: str) -> ColumnRe
 def summarise(results: Iterable[RowResult], choices: Sequence[str], truth: ColumnReader | None = None) -> LabelSummary:
     """A known answer matches a choice whatever its letter case and outer spaces. An empty one is no answer."""
     labels = {choice.strip().casefold(): choice for choice in choices} | {choice: choice for choice in choices}
-    counts, confidences, is_right = dict.fromkeys(choices, 0), [], []
+    counts, confidences, is_right = dict.fromkeys(choices, 0), array("d"), array("b")
     confusion, others = Counter[tuple[str, str]](), Counter[str]()
     for result in results:
         if result.status != 200:
