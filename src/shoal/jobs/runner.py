@@ -10,6 +10,7 @@ from itertools import chain, islice
 from typing import Any, Protocol
 
 from shoal.jobs.crashes import FATAL_MESSAGE, CrashWatch
+from shoal.jobs.formats.pictures import name_picture
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.job_store import JobStore, PendingRow, RowResult
 from shoal.jobs.request_body import JobSettings, build_request
@@ -87,6 +88,8 @@ def _send(
 
 def _row_result(row: PendingRow, status: int, body: dict[str, Any], settings: JobSettings) -> RowResult:
     body.pop("timings", None)
+    if settings.picture_folder and status != 200:
+        body["error"]["message"] = name_picture(body["error"]["message"], row.body)
     result = RowResult(row.line, row.source, status, body)
     if settings.json_schema is not None and result.is_cut_off:
         error = {"message": _TRUNCATED_MESSAGE, "type": "incomplete_answer"}

@@ -1,5 +1,7 @@
 """A row's picture. A job stores its path, and reads the file only when the row is sent."""
 
+import json
+import re
 import stat
 from base64 import b64encode
 from pathlib import Path
@@ -9,6 +11,7 @@ from shoal.jobs.formats.rows import JobError
 from shoal.text.pictures.sources import MAX_BYTES, data_url
 
 PICTURE_KEY = "picture"  # in a stored request: a path as it was typed, or a data URL
+_REQUEST_FIELD = re.compile(r"^(messages|input)\[\d+\]\.content\[0\]\S*")
 
 
 def picture_url(data: bytes) -> str:
@@ -22,6 +25,13 @@ def attach_picture(body: dict[str, Any], folder: Path) -> dict[str, Any]:
     url = name if name.startswith("data:") else picture_url(_read(name, folder))
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": message["content"]}]
     return body | {"messages": [message | {"content": parts}]}
+
+
+def name_picture(message: str, stored_body: str) -> str:
+    """A route's error, with the picture's path in place of its field in a request that the user never saw."""
+    name = json.loads(stored_body)[PICTURE_KEY]
+    subject = "its picture" if name.startswith("data:") else f"its picture {name!r:.200}"
+    return _REQUEST_FIELD.sub(lambda _: subject, message)
 
 
 def _read(name: str, folder: Path) -> bytes:
