@@ -172,6 +172,9 @@ def test_what_cannot_be_read_or_written_is_named(typed, tmp_path, monkeypatch):
     pq.write_table(pa.table([["a"], ["b"]], ["prompt", "prompt"]), tmp_path / "twice")
     with pytest.raises(JobError, match="two columns named 'prompt'"):
         prompts(tmp_path / "twice")
+    pq.write_table(pa.table({"prompt": pa.array([0], pa.timestamp("ms", "Mars/Olympus"))}), tmp_path / "zone")
+    with pytest.raises(JobError, match="the column 'prompt' can't be read"):
+        prompts(tmp_path / "zone")
     monkeypatch.setattr("shoal.jobs.formats.parquet.find_spec", lambda _: None)
     for use in (prompts, check_output_name):
         with pytest.raises(JobError, match=r"pip install '\.\[parquet\]'"):

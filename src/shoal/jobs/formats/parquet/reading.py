@@ -51,7 +51,13 @@ def read_batches(path: Path) -> Iterator[Any]:
 
 def batch_values(batch: Any) -> list[dict[str, Any]]:
     """The rows of a RecordBatch or a Table."""
-    return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*map(_values, batch.columns), strict=True)]
+    names, columns = batch.schema.names, []
+    for name, column in zip(names, batch.columns, strict=True):
+        try:
+            columns.append(_values(column))
+        except pa.ArrowException as error:
+            raise JobError(f"the column {name!r:.60} can't be read ({first_line(error)}); convert or drop it") from None
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 @contextmanager
