@@ -6,13 +6,13 @@ python -m benchmarks.adapters [MODEL]
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import shoal
 from shoal.checkpoints.locate import locate
 from tests.support.adapters import write_adapter
 
-STEPS, ROUNDS = 32, 3
+STEPS, ROUNDS = 16, 11
 
 
 def speed(engine, names):
@@ -28,7 +28,9 @@ def main(model="HuggingFaceTB/SmolLM2-1.7B-Instruct"):
         with shoal.Engine(base, **options) as plain, shoal.Engine(base, adapters=adapters, **options) as adapted:
             rounds = [(speed(plain, [None]), speed(adapted, list(adapters))) for _ in range(ROUNDS)]
     without, mixed = map(median, zip(*rounds, strict=True))
-    print(f"plain {without:.1f}, four adapters {mixed:.1f} tokens a second: {mixed / without:.0%}")
+    low, share, high = quantiles([second / first for first, second in rounds], method="inclusive")
+    print(f"plain {without:.1f}, four adapters {mixed:.1f} tokens a second")
+    print(f"they keep {share:.0%}; the middle half of {ROUNDS} pairs is from {low:.0%} to {high:.0%}")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from shoal.models.shares import Shard
 from shoal.models.spec import Model
 
 _RECENT_SECONDS = 1.0  # a stage counts as computing for this long after a step
+# A core that sleeps while the other stages work is slow when it wakes, so a stage polls for this long after a step.
+_AWAKE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ class StageWorker:
         try:
             while not self._transfer.cancelled:
                 try:
-                    data = links.steps.receive()
+                    data = links.steps.receive(spin=self._last_end + _AWAKE_SECONDS - time.monotonic())
                 except OSError:
                     return
                 message: Step | Command = unpack(data)

@@ -1,5 +1,6 @@
 """Frames of bytes over one TCP connection, with or without TLS."""
 
+import os
 import select
 import socket
 import ssl
@@ -69,11 +70,14 @@ class Connection:
     def send(self, data: Buffer, timeout: float | None = None) -> None:
         self.write_all(frame_of(data), timeout)
 
-    def receive(self, timeout: float | None = None) -> memoryview:
-        """The next frame's bytes, which the next read may overwrite."""
-        deadline = _deadline(timeout)
+    def receive(self, timeout: float | None = None, *, spin: float = 0) -> memoryview:
+        """The next frame's bytes, which the next read may overwrite. It sleeps only after `spin` seconds."""
+        deadline, sleep_at = _deadline(timeout), time.monotonic() + spin
         while (data := self.read()) is None:
-            wait([self], [], deadline)
+            if time.monotonic() < sleep_at:
+                os.sched_yield()
+            else:
+                wait([self], [], deadline)
         return data
 
     def write(self, frame: memoryview) -> memoryview:
