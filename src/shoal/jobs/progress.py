@@ -1,4 +1,4 @@
-"""A job's progress: a bar on a terminal, and a line now and then in a log."""
+"""A job's progress: a bar on a terminal or in a notebook, and a line now and then in a log."""
 
 import time
 from collections import deque
@@ -17,7 +17,9 @@ _RECENT_GROUPS = 40  # token rates are averaged over these, about ten seconds
 
 def show_progress(groups: Iterable[list[RowResult]], before: RowCounts, stats: Stats) -> None:
     """Consume `groups`, which runs the job. `before` has the counts from before this run."""
-    console, started_at = Console(stderr=True), time.monotonic()
+    # A notebook redraws a line as a terminal does, where Rich's own way would need ipywidgets.
+    console = Console(stderr=True, force_jupyter=False, force_terminal=Console().is_jupyter or None)
+    started_at = time.monotonic()
     done, failed, logged_at = 0, before.failed, started_at
     answered, pending = 0, before.pending
     recent = deque([(started_at, stats.prompt_tokens, stats.generated_tokens)], _RECENT_GROUPS)
