@@ -36,7 +36,9 @@ def test_the_examples_run(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_examples_are_typed(tmp_path):
-    (sample := tmp_path / "sample.py").write_text(EXAMPLES.replace("import pandas", "import pandas  # type: ignore") + TYPES)
+    (sample := tmp_path / "sample.py").write_text(
+        EXAMPLES.replace("import pandas", "import pandas  # type: ignore") + TYPES
+    )
     command = [sys.executable, "-m", "mypy", "src", sample]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
