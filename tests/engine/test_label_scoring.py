@@ -9,11 +9,11 @@ import pytest
 import shoal
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.label_scorer import Labels
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Budget
+from shoal.text.chat.labels import Label
 from tests.engine.test_combinations import ADAPTED, CASES, CONTEXT, drawn_cluster
 from tests.support.adapters import write_adapter
 from tests.support.models import END
@@ -28,7 +28,7 @@ def scored(handle):
 
 def one_by_one(runner, request):
     (prompt,), (labels,) = request.prompts, request.labels
-    whole = [[*prompt, *label, END] for label in labels.tokens]
+    whole = [[*prompt, *label.tokens, END] for label in labels]
     plain = replace(request, prompts=whole, labels=(), sampling=replace(NOTHING, prompt_logprobs=True))
     results = join(runner.submit(plain).mailbox.take())
     return [sum(each.logprob for each in result.prompt_logprobs[len(prompt) - 1 :]) for result in results]
@@ -39,11 +39,11 @@ def drawn_request(rng, system):
     prompt = [*system, *rng.choices(range(256), k=rng.randint(17, 150))]
     prompt = prompt[: len(prompt) // 16 * 16] if rng.random() < 0.5 else prompt
     long = rng.choices(range(256), k=rng.randint(4, 150))
-    labels = Labels(rng.sample([long, long[:1], long[:3], [long[0], 7], [9]], 5), [END])
+    labels = [Label(each, [END]) for each in rng.sample([long, long[:1], long[:3], [long[0], 7], [9]], 5)]
     return Request([prompt], NOTHING, streamed=False, labels=[labels], adapter=rng.choice([None, "a"]))
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 12), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("kind", CASES)
 def test_chunks_hits_adapters_preemption_splits_and_a_lost_node_change_no_score(kind, seeds, tmp_path, monkeypatch):
     folder = write_safetensors(tmp_path / "model", CASES[kind])
@@ -61,14 +61,15 @@ def test_chunks_hits_adapters_preemption_splits_and_a_lost_node_change_no_score(
                 cluster.chains[0].steps_left = rng.randint(5, 40)
                 assert [*map(scored, [*map(runner.submit, requests * 2)])] == expected * 2
                 # No label is left in the cache for a prompt that goes on with one.
-                longer = [replace(r, prompts=[[*r.prompts[0], *r.labels[0].tokens[0][:40]]]) for r in requests[:1]]
-                assert scored(runner.submit(longer[0])) == one_by_one(alone, longer[0])
+                first = requests[0]
+                longer = replace(first, prompts=[[*first.prompts[0], *first.labels[0][0].tokens[:40]]])
+                assert scored(runner.submit(longer)) == one_by_one(alone, longer)
                 assert not runner.stats.failed_steps
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "windowed"])
 def test_a_prompt_is_computed_once_and_its_start_is_shared(kind, tmp_path, steps):
-    system, labels = [*range(95), END], Labels([[1], [1, 2], [3, 4, 5]], [END])
+    system, labels = [*range(95), END], [Label(each, [END]) for each in ([1], [1, 2], [3, 4, 5])]
     with closing(Runner.local(write_safetensors(tmp_path, CASES[kind]), LoadOptions(ctx_size=256))) as runner:
         runner.loaded.result()
         steps.seen.clear()

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,16 +9,7 @@ from shoal.backends.contract import Readout, Span, SpanResult
 from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
-
-
-@dataclass(frozen=True)
-class Labels:
-    tokens: Items[Items[int]]  # of each label; never empty
-    ends: Items[int]  # any of these ends a reply
-
-    @property
-    def longest(self) -> int:
-        return max(map(len, self.tokens))
+from shoal.text.chat.labels import Label
 
 
 class LabelScorer(Choice):
@@ -28,15 +18,15 @@ class LabelScorer(Choice):
     The prompt's last row scores every label's first token, and a label's own rows score its other tokens and its end.
     """
 
-    def __init__(self, index: int, sequence: Sequence, rules: OutputRules, labels: Labels) -> None:
+    def __init__(self, index: int, sequence: Sequence, rules: OutputRules, labels: Items[Label]) -> None:
         super().__init__(index, sequence, rules, seed=0, number=0, limit=0)
         self._labels, self._current = labels, 0
         self._logprobs: list[float] = []  # of each label, as far as it is scored
         self._next_row = self.prompt_length - 1  # the first position whose logits are still needed
-        sequence.label_start, sequence.tokens = self.prompt_length, sequence.tokens + array("i", labels.tokens[0])
+        sequence.label_start, sequence.tokens = self.prompt_length, sequence.tokens + array("i", labels[0].tokens)
 
     def fit_within(self, tokens: int) -> bool:
-        return self.prompt_length + self._labels.longest <= tokens
+        return self.prompt_length + max(len(label.tokens) for label in self._labels) <= tokens
 
     def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
         sequence, start, end = self.sequence, scheduled.start, scheduled.start + scheduled.count
@@ -58,8 +48,8 @@ class LabelScorer(Choice):
         if self._next_row < len(sequence.tokens):
             return None
         self._current += 1
-        if self._current < len(self._labels.tokens):
-            sequence.tokens[self.prompt_length :] = array("i", self._labels.tokens[self._current])
+        if self._current < len(self._labels):
+            sequence.tokens[self.prompt_length :] = array("i", self._labels[self._current].tokens)
             sequence.computed = self._next_row = self.prompt_length
             sequence.failures = 0
             return None
@@ -68,5 +58,5 @@ class LabelScorer(Choice):
 
     def _candidates(self, row: int) -> Items[int]:
         if row < self.prompt_length:
-            return [label[0] for label in self._labels.tokens]
-        return self.sequence.tokens[row + 1 : row + 2] or self._labels.ends
+            return [label.tokens[0] for label in self._labels]
+        return self.sequence.tokens[row + 1 : row + 2] or self._labels[self._current].ends

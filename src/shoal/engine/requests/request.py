@@ -12,7 +12,7 @@ from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import SamplingParams
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.choice import Choice, OutputRules
-from shoal.engine.requests.label_scorer import Labels, LabelScorer
+from shoal.engine.requests.label_scorer import LabelScorer
 from shoal.engine.requests.line_limits import LineLimits
 from shoal.engine.requests.mailbox import Mailbox
 from shoal.engine.requests.options import Sampling
@@ -21,6 +21,7 @@ from shoal.engine.scheduling.replicas import Replica
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
 from shoal.models.readouts import Classify, Pool, Sample
+from shoal.text.chat.labels import Label
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.grammar import Constraint
 from shoal.text.pictures.picture import Picture
@@ -52,7 +53,7 @@ class Request:
     line_limits: LineLimits | None = None
     reply: ReplyFormat | None = None  # of a chat
     adapter: str | None = None
-    labels: Items[Labels] = ()  # for each prompt, replies to score in place of generating one
+    labels: Items[Items[Label]] = ()  # of each prompt, to score in place of generating a reply
 
     def stopping_at(self, tokens: Items[int]) -> "Request":
         """With more end tokens, which `ignore_eos` switches off too."""

@@ -29,7 +29,7 @@ class Chunk:
     logprobs: Sequence[Logprob] = ()
     prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk: of each prompt token but the first
     _embedding: bytes | None = field(default=None, repr=False)  # from an encoder, as little-endian float32
-    _label_logprobs: Sequence[float] = field(default=(), repr=False)  # of each label as the whole reply
+    _label_logprobs: Sequence[float] = field(default=(), repr=False)  # of each label, with its end
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,9 +19,10 @@ Parts = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Question:
-    labels: Sequence[str]  # each as the model would write it
+    labels: Sequence[str]
     instructions: str | Parts = ""  # a message's content
     descriptions: Sequence[str] = ()  # of the labels, where they have one
+    follows_input: bool = False  # even a short one
 
     def __post_init__(self) -> None:
         labels = self.labels
@@ -37,33 +38,35 @@ class Question:
         if count > 1:
             raise RequestError(f"the choice {label!r:.80} is given {count} times; give each once", "choices")
 
-    @property
-    def replies(self) -> list[str]:
-        """The labels as they are shown and scored: in quotes, if a list would lose any one's spaces or line breaks."""
-        quoted = [json.dumps(label, ensure_ascii=False) for label in self.labels]
-        is_plain = all(label == label.strip() and label.splitlines() == [label] for label in self.labels)
-        return list(self.labels) if is_plain else quoted
-
     def asked_of(self, messages: Messages) -> list[Mapping[str, Any]]:
         """The messages with the question among them.
 
         It goes before one short text, so that rows share its KV. It follows anything else, so that questions share
         the input's, and the model has it fresh.
         """
-        question = [*_parts(self.instructions), *_parts(self._listing())]
+        before, after = self._content("below"), self._content("above")
         if not messages or messages[-1].get("role") != "user":
-            return [*messages, {"role": "user", "content": question}]
+            return [*messages, {"role": "user", "content": after}]
         *earlier, last = messages
         given = _parts(last.get("content"))
         is_alone = all(message.get("role") in ("system", "developer") for message in earlier)
-        if is_alone and _length(given) <= max(_SHORT_INPUT, _length(question)):
-            return [*earlier, {**last, "content": [*question, _text(""), *given]}]
-        return [*earlier, {**last, "content": [*given, _text(""), *question]}]
+        if is_alone and not self.follows_input and _length(given) <= max(_SHORT_INPUT, _length(before)):
+            return [*earlier, {**last, "content": [*before, _text(""), *given]}]
+        return [*earlier, {**last, "content": [*given, _text(""), *after]}]
 
-    def _listing(self) -> str:
-        pairs = zip_longest(self.replies, self.descriptions)
-        lines = [f"- {reply}: {description}" if description else f"- {reply}" for reply, description in pairs]
-        return "\n".join(["Answer with exactly one of these:", *lines])
+    def _listing(self, place: str) -> str:
+        ask = f"Choose one of these labels for the text {place}:"
+        if not any(self.descriptions):
+            return f"{ask} {', '.join(map(quoted, self.labels))}"
+        pairs = zip_longest(map(quoted, self.labels), self.descriptions)
+        return "\n".join([ask, *(f"{label}: {description}" if description else label for label, description in pairs)])
+
+    def _content(self, place: str) -> Parts:
+        return [*_parts(self.instructions), *_parts(self._listing(place))]
+
+
+def quoted(label: str) -> str:
+    return json.dumps(label, ensure_ascii=False)
 
 
 def _text(text: str) -> dict[str, Any]:

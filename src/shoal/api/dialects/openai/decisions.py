@@ -72,14 +72,15 @@ class DecisionQuestion(Body):
     def question(self) -> Question:
         instructions = as_content(self.instructions)
         if self.type == "predicate":
-            return Question(["Yes", "No"], instructions)
+            # These labels mean nothing apart from the question, which a small model loses if the input comes between.
+            return Question(["Yes", "No"], instructions, follows_input=True)
         if self.type == "score":
             levels = self.levels
             return Question([level.label for level in levels], instructions, [level.description for level in levels])
         values = [choice.value for choice in self.choices]
-        labels = [value for value in values if isinstance(value, str) and value.strip()]
-        if labels != values:  # JSON tells true from "true", and shows a blank text
-            labels = [json.dumps(value, ensure_ascii=False) for value in values]
+        # As JSON, a blank text can be seen, and "true" differs from true.
+        booleans = [json.dumps(value) for value in values if isinstance(value, bool)]
+        labels = [v if isinstance(v, str) and v.strip() and v not in booleans else json.dumps(v) for v in values]
         return Question(labels, instructions, [choice.description for choice in self.choices])
 
     def answer(self, chances: list[float]) -> dict[str, Any]:
@@ -131,8 +132,10 @@ class DecisionRequest(Body):
             if item.type.endswith("_output") and item.call_id not in calls:
                 field = f"input[{index}].call_id"
                 raise RequestError(f"{field} is {item.call_id!r:.80}, which no call in input has; add that call", field)
-            if item.model_fields_set == {"id"}:
-                raise RequestError(f"input[{index}] only names a stored item; send the item itself", f"input[{index}]")
+            if item.model_fields_set <= {"id", "type"}:
+                raise RequestError(
+                    f"input[{index}] has no content; send the item itself, not its id", f"input[{index}]"
+                )
         return self.input
 
 
