@@ -26,7 +26,7 @@ from shoal.text.chat.questions import Question
 LABELS = ["positive", "negative"]
 TEMPLATE = "What is the sentiment of this film review?\n{review}"
 _LONGEST = 80  # characters
-_ROWS = 500  # the wording of Shoal's prompt was chosen on the rows after these
+_ROWS = 500  # the wording of Shoal's prompt was chosen on other rows
 
 
 def reviews() -> list[tuple[str, str]]:
