@@ -33,6 +33,14 @@ def _repeatable_seeds(request, monkeypatch):
     monkeypatch.setattr(secrets, "randbits", draws.getrandbits)
 
 
+@pytest.fixture(autouse=True)
+def _no_ray_in_this_process(monkeypatch):
+    def refuse(*_, **__):
+        pytest.fail("Ray may start only in a namespace with no route out; use tests/support/network.py")
+
+    monkeypatch.setattr("shoal.cluster.control.bootstrap.ray_process.configure", refuse)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("models") / "tiny")

@@ -3,7 +3,7 @@ import math
 import shutil
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import httpx
 import pytest
@@ -230,7 +230,9 @@ def test_each_keys_use_is_counted_under_its_name(configure, tiny, caplog, monkey
     assert "key=ann model=" in caplog.text and "SECRET" not in caplog.text + metrics
 
 
-def test_the_disk_cache_is_on_unless_it_is_0(configure):
+def test_the_disk_cache_is_on_unless_it_is_0(configure, monkeypatch):
+    monkeypatch.setattr(serve, "started_head", lambda *_: nullcontext())
+
     def size(text, *arguments):
         return models(configure(text, "o/a", *arguments))["o/a"].options.disk_cache
 
