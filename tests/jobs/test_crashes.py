@@ -4,8 +4,8 @@ from contextlib import closing
 
 from shoal.jobs import runner
 from shoal.jobs.formats.jsonl import read_requests
-from shoal.jobs.job_store import JobStore
 from shoal.jobs.request_body import JobSettings
+from shoal.jobs.storage.job_store import JobStore
 
 
 class Killed(BaseException):

@@ -15,7 +15,7 @@ import pytest
 import shoal
 from shoal.engine.hosting import loading
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import JobStore
+from shoal.jobs.storage.job_store import JobStore
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
 

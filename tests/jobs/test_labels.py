@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 from shoal.jobs.summary import column_reader, summarise
 
 CHOICES = ["no", "not sure, really", "yes"]

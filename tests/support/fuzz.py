@@ -24,7 +24,7 @@ from shoal import ShoalError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.jobs.formats.inputs import read_input
 from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
-from shoal.jobs.job_store import JobStore, RowResult
+from shoal.jobs.storage.job_store import JobStore, RowResult
 from shoal.jobs.template import PromptTemplate
 from shoal.models.build import build_model
 from shoal.text.chat.formats.detection import detect_format
@@ -170,7 +170,7 @@ def batch_files(root):
             [RowResult.rejected(row, row.error or "a") for row in store.pending()],
         )
         assert all(isinstance(json.loads(layout.line(each)), dict) for each in results)
-        layout.write_table(io.BytesIO(), rng.choice(TABLE_SUFFIXES), results)
+        layout.write_table(io.BytesIO(), rng.choice(TABLE_SUFFIXES), lambda: results, path)
 
     store = JobStore(Path(":memory:"))
     return case

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from shoal.jobs.file_job import FileJob
 from shoal.jobs.formats.outputs import error_message
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 from shoal.jobs.summary import ColumnReader, LabelSummary, column_reader, summarise
 
 _SHOWN_ROWS = 50

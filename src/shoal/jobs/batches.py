@@ -10,15 +10,16 @@ from dataclasses import asdict, dataclass, replace
 
 from shoal._errors import BusyError, DiskError, ModelNotFoundError, RequestError, ShoalError
 from shoal.engine.hosting.registry import Registry
-from shoal.jobs import database, runner
-from shoal.jobs.batch_store import ApiObject, BatchStore
+from shoal.jobs import runner
 from shoal.jobs.formats.jsonl import read_requests
 from shoal.jobs.formats.outputs import OutputLayout
 from shoal.jobs.formats.rows import InputRow, JobError
 from shoal.jobs.formats.text_files import file_encoding
 from shoal.jobs.identity import changed_keys, model_identity
-from shoal.jobs.job_store import JobStore
 from shoal.jobs.request_body import JobSettings
+from shoal.jobs.storage import database
+from shoal.jobs.storage.batch_store import ApiObject, BatchStore
+from shoal.jobs.storage.job_store import JobStore
 
 log = logging.getLogger(__name__)
 

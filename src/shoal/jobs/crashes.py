@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from shoal.jobs.job_store import JobStore, PendingRow
+from shoal.jobs.storage.job_store import JobStore, PendingRow
 
 _KEY = "running"  # in the job's metadata: [line, deaths], or null
 _DEATHS = 3  # with one row unfinished: one among others, and two alone

@@ -13,14 +13,15 @@ from typing import Any, Literal
 from shoal._errors import ShoalError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.request import check_purpose
-from shoal.jobs import database, runner
+from shoal.jobs import runner
 from shoal.jobs.formats.inputs import ReadOptions, Source, picture_folder, read_input, source_digest
 from shoal.jobs.formats.outputs import OutputLayout, check_output_name
 from shoal.jobs.formats.rows import JobError, JobInput
 from shoal.jobs.identity import INPUT, LIMITS, changed_error, changed_keys, check_limit
-from shoal.jobs.job_store import JobStore, RowCounts, RowResult
 from shoal.jobs.output_file import OutputFile
 from shoal.jobs.request_body import JobSettings
+from shoal.jobs.storage import database
+from shoal.jobs.storage.job_store import JobStore, RowCounts, RowResult
 from shoal.jobs.template import PromptTemplate, matching_columns
 from shoal.models.readouts import Pool
 from shoal.text.constraints.grammar import Constraint

@@ -11,7 +11,7 @@ from shoal.checkpoints.lora import locate_lora, lora_digest
 from shoal.checkpoints.remote import hub
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 
 INPUT = "the input"
 # The limits that a retry may change, and the fields of an answer's `usage` that each one bounds.

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import IO
 
 from shoal.checkpoints.fingerprint import digest
-from shoal.jobs.atomic_write import atomic_write
 from shoal.jobs.formats.inputs import Source
 from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import JobStore, RowResult
+from shoal.jobs.storage.atomic_write import atomic_write
+from shoal.jobs.storage.job_store import JobStore, RowResult
 
 
 class OutputFile:

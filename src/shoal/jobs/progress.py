@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from shoal.engine.stats import Stats
-from shoal.jobs.job_store import RowCounts, RowResult
+from shoal.jobs.storage.job_store import RowCounts, RowResult
 
 _LOG_SECONDS = 30
 _RECENT_GROUPS = 40  # token rates are averaged over these, about ten seconds

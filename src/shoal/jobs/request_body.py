@@ -10,7 +10,7 @@ from typing import Any
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.formats.pictures import attach_picture
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import PendingRow
+from shoal.jobs.storage.job_store import PendingRow
 
 _MAX_CHOICES = 255  # as /v1/decisions has it
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 from shoal.jobs.crashes import FATAL_MESSAGE, CrashWatch
 from shoal.jobs.formats.pictures import name_picture
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import JobStore, PendingRow, RowResult
 from shoal.jobs.request_body import JobSettings, build_request
+from shoal.jobs.storage.job_store import JobStore, PendingRow, RowResult
 
 HttpResult = tuple[int, dict[str, Any]]  # an HTTP status and its body
 

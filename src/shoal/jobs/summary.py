@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.jobs.formats.outputs import OutputLayout
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 from shoal.jobs.template import find_column, listed_names, matching_columns
 
 ColumnReader = Callable[[RowResult], str]

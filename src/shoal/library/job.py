@@ -18,9 +18,9 @@ from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.options import Sampling
 from shoal.jobs.file_job import FileJob
 from shoal.jobs.identity import model_identity
-from shoal.jobs.job_store import RowResult
 from shoal.jobs.progress import show_progress
 from shoal.jobs.request_body import JobSettings, sampling_overrides
+from shoal.jobs.storage.job_store import RowResult
 from shoal.library.bodies import class_schema
 
 _UNUSED = ("n", "logprobs", "top_logprobs", "prompt_logprobs")

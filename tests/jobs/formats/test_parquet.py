@@ -16,7 +16,7 @@ from shoal.jobs.formats.inputs import read_input, source_digest
 from shoal.jobs.formats.memory import MemoryRows
 from shoal.jobs.formats.outputs import OutputLayout, check_output_name
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 from shoal.jobs.template import PromptTemplate
 
 NOON = 1_769_947_200  # 2026-02-01 12:00 UTC

@@ -17,7 +17,7 @@ from shoal.jobs.formats.records import field_texts
 from shoal.jobs.formats.rows import Cell, JobError
 from shoal.jobs.formats.tables import parse_cells
 from shoal.jobs.formats.text_files import replace_invalid
-from shoal.jobs.job_store import RowResult
+from shoal.jobs.storage.job_store import RowResult
 from shoal.jobs.template import normalise_name
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ def test_a_step_reads_the_experts_that_its_tokens_choose_once(tokens):
     assert seconds == pytest.approx(statistics.mean(read), rel=0.02)
 
 
-@pytest.mark.parametrize(("requests", "steps"), [(1, 1), (6, 3), (32, 4)])
+@pytest.mark.parametrize(("requests", "steps"), [(1, 1), (6, 3), (64, 4)])
 @pytest.mark.parametrize("delay", [0.1, 9.0])
 def test_a_pipelines_speed_is_that_of_steps_that_queue_at_its_stages(requests, steps, delay):
     durations, free_at, back_at = [3, 7, 4], [0.0] * 3, [0.0] * steps

@@ -16,9 +16,9 @@ from shoal._errors import RequestError
 from shoal.api.dialects.fields import Body
 from shoal.api.middleware import limited_body
 from shoal.api.service import new_router
-from shoal.jobs.batch_store import ApiObject
 from shoal.jobs.batches import Batches
 from shoal.jobs.formats.text_files import replace_invalid
+from shoal.jobs.storage.batch_store import ApiObject
 
 router = new_router()
 

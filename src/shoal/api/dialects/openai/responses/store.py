@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 
 from shoal._errors import NotFoundError, RequestError
 from shoal._host import home
-from shoal.jobs import database
+from shoal.jobs.storage import database
 
 MAX_BYTES = 256 << 20
 MAX_DAYS = 30  # since a response was made, or last continued

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal.jobs import database
 from shoal.jobs.formats.rows import JobError, JobInput
+from shoal.jobs.storage import database
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from shoal import _host
 from shoal._errors import NotFoundError
-from shoal.jobs import database
-from shoal.jobs.atomic_write import atomic_write
+from shoal.jobs.storage import database
+from shoal.jobs.storage.atomic_write import atomic_write
 
 VERSION = 1
 _SCHEMA = """

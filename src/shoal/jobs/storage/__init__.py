@@ -1,0 +1,1 @@
+"""Where jobs and batches are kept, so that a crash loses nothing."""
