@@ -115,6 +115,7 @@ class Harness:
         ]
         choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
         handle = RequestHandle(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
+        self.loop.stats.submitted += len(handle.choices)
         self.loop.add(handle)
         return handle
 

@@ -48,10 +48,10 @@ class RunningServer:
 
 
 @contextmanager
-def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, **options):
+def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, port=0, **options):
     sources = [str(model) for model in models]
     registry = Registry(sources, LoadOptions(**options), allow_downloads=allow_downloads, max_queue=max_queue)
-    server = HttpServer(registry, access or Access(), "127.0.0.1", 0)
+    server = HttpServer(registry, access or Access(), "127.0.0.1", port)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -10,9 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import cluster, dashboard, monitoring
+from shoal.api import cluster, monitoring
 from shoal.api.access import Access
 from shoal.api.bodies import BodyBudget
+from shoal.api.dashboard import files as dashboard_files
+from shoal.api.dashboard import state as dashboard_state
 from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages
 from shoal.api.dialects.llamacpp import completion, properties, tokens
@@ -58,7 +60,8 @@ def create_app(
         embeddings,
         rerank,
         batches,
-        dashboard,
+        dashboard_files,
+        dashboard_state,
     ):
         app.include_router(module.router)
     for kind in (ShoalError, RequestValidationError, HTTPException):

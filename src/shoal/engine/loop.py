@@ -30,9 +30,14 @@ class StepLoop:
         self.router = Router(self._requests, new_pacer, parallel)
         self._images = ImageEncoder(tower, self._requests) if tower else None
         self._stepper = Stepper(
-            self._requests, self.stats, drafter, on_result=self._wake_up, on_lost=self.router.remove_replica
+            self._requests,
+            self.stats,
+            drafter,
+            on_launch=self._update_stats,
+            on_result=self._wake_up,
+            on_lost=self.router.remove_replica,
         )
-        self._stopping = False
+        self._received, self._stopping = 0, False
 
     def run(self) -> None:
         """Until `stop` is run. With nothing to do it sleeps on the inbox."""
@@ -64,12 +69,13 @@ class StepLoop:
                 progressed |= offloader.advance(self._wake_up)
         schedulers = [replica.scheduler for replica in replicas]
         has_pictures = self._images is not None and self._images.take_from(schedulers)
-        self.stats.update(schedulers, unscheduled=self.router.unrouted)
+        self._update_stats()
         if has_pictures or not collected:  # otherwise the next launch does it, or the next call, which follows at once
             self._requests.wake_readers()
         return progressed or has_pictures
 
     def add(self, handle: RequestHandle) -> None:
+        self._received += len(handle.choices)
         self._requests.add(handle)
         self.router.add(handle)
 
@@ -85,6 +91,10 @@ class StepLoop:
             with suppress(Exception):
                 self.inbox.get()()
         self._requests.abort_all(error)
+
+    def _update_stats(self) -> None:
+        schedulers = [replica.scheduler for replica in self.router.replicas]
+        self.stats.update(schedulers, received=self._received, unscheduled=self.router.unrouted)
 
     def _wake_up(self) -> None:
         self.inbox.put(lambda: None)

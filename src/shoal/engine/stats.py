@@ -42,8 +42,11 @@ class Trace:
 
 @dataclass
 class Stats:
+    since: float = field(default_factory=time.time)
     running: int = 0  # sequences
-    waiting: int = 0
+    # The model's thread sees new sequences only between steps, which may be seconds apart.
+    submitted: int = 0  # written by `Runner.submit`, under its lock
+    dequeued: int = 0  # of those, the ones that are running or have ended
     pages_held: int = 0  # of `PAGE` tokens
     # Of each of a replica's pools, as `LoadedModel.pools` lists them: the entries ever written, and so committed.
     touched: Sequence[int] = ()
@@ -51,6 +54,7 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     disk_hit_tokens: int = 0  # of the cached ones
+    prefilled_tokens: int = 0  # computed, and counted at each step
     disk_saved_bytes: int = 0
     generated_tokens: int = 0
     drafted_tokens: int = 0
@@ -63,6 +67,10 @@ class Stats:
     gap_seconds: Histogram = field(default_factory=Histogram)  # inter-token latency
     active: dict[Trace, None] = field(default_factory=dict)
     recent: deque[Trace] = field(default_factory=lambda: deque(maxlen=64))
+
+    @property
+    def waiting(self) -> int:
+        return self.submitted - self.dequeued
 
     def retire(self, trace: Trace, outcome: str) -> None:
         trace.ended, trace.outcome = time.perf_counter(), outcome
@@ -82,9 +90,10 @@ class Stats:
         trace.generated_tokens += len(chunk.tokens)
         self.accepted_drafts += max(len(chunk.tokens) - 1, 0)
 
-    def update(self, schedulers: Sequence[Scheduler], *, unscheduled: int) -> None:
+    def update(self, schedulers: Sequence[Scheduler], *, received: int, unscheduled: int) -> None:
+        """The model's thread has `received` that many sequences in all, and `unscheduled` wait for a replica."""
         self.running = sum(len(each.running) for each in schedulers)
-        self.waiting = unscheduled + sum(each.waiting for each in schedulers)
+        self.dequeued = received - unscheduled - sum(each.waiting for each in schedulers)
         self.pages_held = sum(each.cache.pools[0].held * each.page_size // PAGE for each in schedulers)
         for each in schedulers:
             self.preemptions, each.preemptions = self.preemptions + each.preemptions, 0

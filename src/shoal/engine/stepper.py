@@ -23,12 +23,16 @@ class Stepper:
         stats: Stats,
         drafter: Drafter,
         *,
+        on_launch: Callable[[], None],
         on_result: Callable[[], None],
         on_lost: Callable[[Replica], None],
     ) -> None:
-        """`on_result` is called, on any thread, when a step ends after its `launch` has returned."""
+        """`on_launch` is called before a step is submitted, which on one machine returns only when the step has run.
+
+        `on_result` is called, on any thread, when a step ends after its `launch` has returned.
+        """
         self._requests, self._stats, self._drafter = requests, stats, drafter
-        self._on_result, self._on_lost = on_result, on_lost
+        self._on_launch, self._on_result, self._on_lost = on_launch, on_result, on_lost
 
     def launch(self, replica: Replica) -> bool:
         """Plan a step and submit it. False if the scheduler has nothing to run."""
@@ -67,6 +71,7 @@ class Stepper:
             token_count = sum(len(span.tokens) for span in batch)
             cost = sum(budget.cost_of(span.start, len(span.tokens)) for span in batch)
             self._stats.batch_size.observe(len(batch))
+            self._on_launch()
             self._stats.drafted_tokens += token_count - sum(each.count for each in plan)
             # Readers woken now work beside the kernels. Any sooner, they would take the GIL from the planning above.
             self._requests.wake_readers()
@@ -112,6 +117,7 @@ class Stepper:
         handle, choice = self._requests.choices[scheduled.sequence]
         previous_token_at = choice.last_token_at
         if not previous_token_at:
+            self._stats.prefilled_tokens += scheduled.count
             self._requests.report_progress(scheduled, now)
         chunk = choice.advance(scheduled, result, now)
         tokens = list(chunk.tokens) if chunk else []

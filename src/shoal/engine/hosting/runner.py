@@ -103,6 +103,7 @@ class Runner:
                 group, choices, mailbox, lambda: loop.inbox.put(partial(loop.cancel, handle)), trace
             )
             handle.reported = {} if request.reports_progress and request.streamed else None
+            loop.stats.submitted += len(choices)
             loop.inbox.put(partial(loop.add, handle))
         return handle
 

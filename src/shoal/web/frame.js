@@ -1,0 +1,110 @@
+// The frame around the views: navigation, the theme, the server's key, and the notice that the server is gone.
+
+import { Chat } from "./chat/view.js";
+import { Cluster } from "./cluster/view.js";
+import { Engine } from "./engine/view.js";
+import { Jobs } from "./jobs/view.js";
+import { Models } from "./models/view.js";
+import { toasts } from "./shared/actions.js";
+import { giveKey, keyRequest } from "./shared/api.js";
+import { Button, Dialog, Field, Icon } from "./shared/components.js";
+import { counted } from "./shared/format.js";
+import { link, route } from "./shared/route.js";
+import { isOnline, poll, server } from "./shared/server.js";
+import { html, render, useLayoutEffect, useRef, useState } from "./shared/ui.js";
+
+const VIEWS = {
+  chat: { title: "Chat", icon: "message-square", View: Chat },
+  models: { title: "Models", icon: "boxes", View: Models },
+  jobs: { title: "Jobs", icon: "table-2", View: Jobs },
+  engine: { title: "Engine", icon: "activity", View: Engine },
+  cluster: { title: "Cluster", icon: "network", View: Cluster },
+};
+const THEMES = {
+  "": { name: "automatic", icon: "sun-moon", next: "light" },
+  light: { name: "light", icon: "sun", next: "dark" },
+  dark: { name: "dark", icon: "moon", next: "" },
+};
+
+/** Every view stays mounted, so that a reply or a half-filled form outlives a look at another. */
+function Frame() {
+  const [state, online, asking, { view, rest }] = [server.use(), isOnline.use(), keyRequest.use(), route.use()];
+  const home = useRef();
+  if (state) home.current ??= state.catalog.length || state.loading.length ? "chat" : "models";
+  const current = Object.hasOwn(VIEWS, view) ? view : home.current;
+  const isGone = !online && !asking;
+  useLayoutEffect(() => {
+    document.title = current ? `${VIEWS[current].title} · Shoal` : "Shoal";
+  }, [current]);
+  return html`
+    <header>
+      <span class="brand"><img src="web/icon.svg" alt="" width="26" height="26" />Shoal</span>
+      <nav aria-label="Views">
+        ${Object.entries(VIEWS).map(([name, { title, icon }]) => html`
+          <a href=${link(name)} aria-current=${name === current ? "page" : undefined}><${Icon} name=${icon} />${title}</a>`)}
+      </nav>
+      <${Status} state=${state} isGone=${isGone} />
+      <${Theme} />
+    </header>
+    <main class=${isGone ? "stale" : ""}>
+      ${isGone && html`
+        <div id="offline" role="alert"><${Icon} name="unplug" />The server doesn't answer. This page will reconnect by itself.</div>`}
+      ${state && Object.entries(VIEWS).map(([name, { View }]) => html`
+        <div key=${name} id="${name}-view" class="view" hidden=${name !== current}>
+          <${View} state=${state} isActive=${name === current} rest=${name === view ? rest : ""} />
+        </div>`)}
+      <${Toasts} />
+    </main>
+    ${asking && html`<${KeyDialog} key=${asking.promise} wasWrong=${asking.wasWrong} />`}`;
+}
+
+function Status({ state, isGone }) {
+  const outage = state?.models.find((model) => model.outage)?.outage;
+  const [tone, text] = isGone ? ["bad", "Offline"]
+    : !state ? ["", "Connecting"]
+    : outage ? ["bad", "A model waits for a node"]
+    : state.loading.length ? ["warm", "Loading a model"]
+    : [state.models.length ? "good" : "", `${counted(state.models.length, "model")} loaded`];
+  return html`<span id="status" class=${tone} role="status" title=${outage}>${text}</span>`;
+}
+
+function Theme() {
+  const [theme, setTheme] = useState(() => localStorage.getItem("shoal.theme") ?? "");
+  const { name, icon, next } = THEMES[theme] ?? THEMES[""];
+  useLayoutEffect(() => {
+    document.documentElement.dataset.theme = theme;
+  }, [theme]);
+  function change() {
+    setTheme(next);
+    localStorage.setItem("shoal.theme", next);
+  }
+  return html`<${Button} kind="plain" icon=${icon} label="Theme: ${name}" onClick=${change} />`;
+}
+
+const Toasts = () => html`
+  <div id="toasts" aria-live="polite">
+    ${toasts.use().map(({ id, message, action, close }) => html`
+      <div key=${id} class="toast">
+        <span>${message}</span>
+        ${action && html`<${Button} kind="small" onClick=${() => (close(), action.run())}>${action.label}<//>`}
+        <${Button} kind="small plain" icon="x" label="Dismiss" onClick=${close} />
+      </div>`)}
+  </div>`;
+
+function KeyDialog({ wasWrong }) {
+  function submit(event) {
+    event.preventDefault();
+    giveKey(event.target.key.value.trim());
+  }
+  return html`
+    <${Dialog} title="Connect to this server">
+      <p class=${wasWrong ? "bad" : "quiet"}>${wasWrong ? "That key is wrong. Try again." : "This server needs its API key."}</p>
+      <form class="stack" onSubmit=${submit}>
+        <${Field} label="API key"><input name="key" type="password" autocomplete="current-password" required autofocus /><//>
+        <${Button} type="submit" kind="primary">Connect<//>
+      </form>
+    <//>`;
+}
+
+render(html`<${Frame} />`, document.querySelector("#app"));
+poll();
