@@ -39,9 +39,7 @@ def main() -> None:
         for _ in range(4):
             server_seconds(port, 4)
         seconds = poll_seconds(server)
-        print(
-            f"a poll takes {seconds * 1e3:.1f} ms of CPU, which each second is {seconds / usable_cores():.2%} of the cores"
-        )
+        print(f"a poll takes {seconds * 1e3:.1f} ms of CPU: {seconds / usable_cores():.2%} of the cores")
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         browser = [each for each in psutil.Process().children(recursive=True) if "chrom" in each.name()]
         for view in ("chat", "engine"):
@@ -56,9 +54,7 @@ def main() -> None:
                     process.resume()
                 costs.append(1 - alone / server_seconds(port, _STEPS))
             low, middle, high = statistics.quantiles(costs)
-            print(
-                f"{view}, with the browser on the same cores: {middle:.1%} slower; the middle half is {low:.1%} to {high:.1%}"
-            )
+            print(f"{view}, on the same cores: {middle:.1%} slower; the middle half is {low:.1%} to {high:.1%}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from axe_playwright_python.sync_playwright import Axe
 MARKUP = "<img src=x onerror=alert(1)>"
 
 _SIZES = {"narrow": {"width": 390, "height": 780}, "wide": {"width": 1200, "height": 720}}
+_AXE = {"resultTypes": ["violations"], "preload": False}  # preloading adds a style, which the page's policy forbids
 _FITS = "[...document.querySelectorAll('html, main, .view, .page, dialog')].every(e => e.scrollWidth <= e.clientWidth)"
 
 
@@ -22,12 +23,9 @@ def check_view(page, name):
             page.screenshot(path=Path(folder, f"{name}-{size}-{scheme}.png"), caret="initial")
         if (size, scheme) in (("narrow", "dark"), ("wide", "light")):
             assert page.evaluate(_FITS)
-            faults = [
-                each for each in Axe().run(page).response["violations"] if each["impact"] in ("serious", "critical")
-            ]
-            assert not [
-                (fault["id"], node["html"], node["failureSummary"]) for fault in faults for node in fault["nodes"]
-            ]
+            found = Axe().run(page, options=_AXE).response["violations"]
+            faults = [each for each in found if each["impact"] in ("serious", "critical")]
+            assert not [(each["id"], at["html"], at["failureSummary"]) for each in faults for at in each["nodes"]]
 
 
 def open_view(page, title):
