@@ -13,6 +13,7 @@ from shoal._errors import ShoalError
 from shoal.api import cluster, monitoring
 from shoal.api.access import Access
 from shoal.api.bodies import BodyBudget
+from shoal.api.dashboard import batches as dashboard_batches
 from shoal.api.dashboard import files as dashboard_files
 from shoal.api.dashboard import state as dashboard_state
 from shoal.api.dialects import embeddings, rerank
@@ -60,6 +61,7 @@ def create_app(
         embeddings,
         rerank,
         batches,
+        dashboard_batches,
         dashboard_files,
         dashboard_state,
     ):

@@ -4,27 +4,30 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import wait
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 
-from shoal._errors import BusyError, DiskError, ModelNotFoundError, RequestError, ShoalError
+from shoal._errors import BusyError, DiskError, ModelNotFoundError, NotFoundError, RequestError, ShoalError
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs import runner
-from shoal.jobs.formats.jsonl import read_requests
+from shoal.jobs.batch_rows import BatchRows, is_downloaded
+from shoal.jobs.causes import Causes
+from shoal.jobs.formats.jsonl import ENDPOINTS
 from shoal.jobs.formats.outputs import OutputLayout
-from shoal.jobs.formats.rows import InputRow, JobError
-from shoal.jobs.formats.text_files import file_encoding
+from shoal.jobs.formats.rows import JobError
 from shoal.jobs.identity import changed_keys, model_identity
 from shoal.jobs.request_body import JobSettings
 from shoal.jobs.storage import database
-from shoal.jobs.storage.batch_store import ApiObject, BatchStore
-from shoal.jobs.storage.job_store import JobStore
+from shoal.jobs.storage.batch_store import ENDED, ApiObject, BatchStore
+from shoal.jobs.storage.job_store import JobStore, RowResult
 
 log = logging.getLogger(__name__)
 
 _MAX_RUNNING = 4
 _POLL_SECONDS = 2  # how often to retry batches that wait for a worker or another server's lock
+_LOADING_SECONDS = 0.25  # how often a batch whose model is loading looks whether it was cancelled
 _LONGEST_PAUSE = 60  # seconds before a batch that has stopped, as on a full disk, is tried again
 _TIMESTAMPS = ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled", "expired", "expires")
 
@@ -39,7 +42,7 @@ class _Pause:
 
 
 class Batches:
-    """Creates and cancels batches, and runs each on a thread of its own."""
+    """Creates, cancels and deletes batches, and runs each on a thread of its own."""
 
     def __init__(self, registry: Registry, sender_for: Callable[[str], runner.Sender]) -> None:
         """`sender_for` takes the name of the API key that a batch's rows are counted under."""
@@ -47,19 +50,20 @@ class Batches:
         self._registry, self._sender_for = registry, sender_for
         self._workers: dict[str, threading.Thread] = {}
         self._pauses: dict[str, _Pause] = {}
+        self._causes: dict[str, Causes] = {}
         self._wake, self._stopping = threading.Event(), False
 
     def create(
-        self, file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None, key_name: str = ""
+        self, file_id: str, endpoint: str | None, window: str, metadata: dict[str, str] | None, key_name: str = ""
     ) -> ApiObject:
-        """The rows are checked and copied now, so the file may be deleted at once."""
+        """The rows are checked and copied now, so the file may be deleted at once. They may choose the `endpoint`."""
         file = self.store.get("file", file_id)
         if file["purpose"] != "batch":
             raise RequestError(f"{file_id} holds results; upload requests with the purpose batch", "input_file_id")
         batch: ApiObject = {
             "id": f"batch_{secrets.token_hex(12)}",
             "object": "batch",
-            "endpoint": endpoint,
+            "endpoint": endpoint or ENDPOINTS[0],
             "input_file_id": file_id,
             "completion_window": window,
             "metadata": metadata,
@@ -73,10 +77,13 @@ class Batches:
         path, source = self.store.job_path(batch), self.store.content_path(file)
         try:
             with database.translate_errors(path), closing(JobStore(path)) as job:
-                input = read_requests(source, file_encoding(source))
-                facts = {"seed": secrets.randbits(48), "key_name": key_name}
-                job.reset(replace(input, rows=self._validate_rows(input.rows, batch)), facts)
-                batch["request_counts"] = asdict(job.counts())
+                rows = BatchRows(source, endpoint, self._registry)
+                batch |= {"endpoint": rows.endpoint, "model": rows.model}
+                job.reset(rows.checked(), {"seed": secrets.randbits(48), "key_name": key_name})
+                batch["request_counts"] = counts = asdict(job.counts())
+                if rows.model_error:
+                    counts["failed"] = counts["total"]
+                    raise rows.model_error
         except ShoalError as error:
             path.unlink(missing_ok=True)
             batch |= _failure_fields(error)
@@ -91,25 +98,34 @@ class Batches:
             return {} if batch["status"].startswith("cancel") else _status_fields("cancelling")
 
         batch = self.store.update(self.store.get("batch", id)["id"], changes)
-        self._wake.set()
+        self._end_pauses()
         return batch
 
-    def described(self, batch: ApiObject) -> ApiObject:
-        """With `waiting`, which is null, or says why an unfinished batch is not running."""
-        waiting = None
-        if batch["status"] not in ("completed", "failed", "cancelled"):
-            if pause := self._pauses.get(batch["id"]):
-                waiting = pause.reason
-            elif not self._can_run(batch):
-                waiting = f"it needs a server that has {batch['model']}; download that model, or start one with it"
-            elif batch["id"] not in self._workers and len(self._workers) >= _MAX_RUNNING:
-                waiting = f"{_MAX_RUNNING} earlier batches are running"
-        return batch | {"waiting": waiting}
+    def delete(self, id: str) -> None:
+        """With its files."""
+        if (batch := self.store.get("batch", id))["status"] not in ENDED:
+            raise RequestError(f"{id} has not ended; cancel it first")
+        self.store.delete_batch(batch)
+        self._causes.pop(id, None)
+        self._end_pauses()
 
     def delete_file(self, id: str) -> None:
         self.store.delete_file(id)
-        self._pauses = {id: replace(pause, until=0) for id, pause in self._pauses.copy().items()}
-        self._wake.set()
+        self._end_pauses()
+
+    def described(self, batch: ApiObject) -> ApiObject:
+        """With `waiting`, which is null, or says why an unfinished batch is not running."""
+        return batch | {"waiting": None if batch["status"] in ENDED else self._waiting(batch)}
+
+    def causes(self, batch: ApiObject) -> Causes:
+        """Counted as the rows fail, or else read once from the error file."""
+        causes = self._causes.get(batch["id"], Causes())
+        if batch["error_file_id"] and causes.total != batch["request_counts"]["failed"]:
+            causes = Causes()
+            for error in (line["error"] for line in self.store.result_lines(batch, "error")):
+                causes.add(error["line"], error["message"].removeprefix(f"line {error['line']}: "))
+            self._causes[batch["id"]] = causes
+        return causes
 
     def serve(self) -> None:
         """Run batches until `stop`. Unfinished ones resume at the next start."""
@@ -135,18 +151,23 @@ class Batches:
         self._stopping = True
         self._wake.set()
 
-    def _validate_rows(self, rows: Iterator[InputRow], batch: ApiObject) -> Iterator[InputRow]:
-        """Set the batch's model from its first row, and mark rows with another model or endpoint as invalid."""
-        requested: object = None
-        for row in rows:
-            if row.body is not None and not batch["model"]:
-                requested = row.body.get("model")
-                batch["model"] = self._registry.resolve(requested if requested is None else str(requested))
-            if row.body is not None and row.body.get("model") not in (requested, None, batch["model"]):
-                row = replace(row, error=f"a batch has one model, and this one's is {batch['model']}")
-            if row.body is not None and row.url != batch["endpoint"]:
-                row = replace(row, error=f"its url is {row.url}, and the batch's endpoint is {batch['endpoint']}")
-            yield row
+    def _end_pauses(self) -> None:
+        self._pauses = {id: replace(pause, until=0) for id, pause in self._pauses.copy().items()}
+        self._wake.set()
+
+    def _waiting(self, batch: ApiObject) -> str | None:
+        if pause := self._pauses.get(batch["id"]):
+            return pause.reason
+        if batch["status"] == "cancelling":
+            return None
+        if not self._can_run(batch):
+            return f"it needs a server that has {batch['model']}; download that model, or start one with it"
+        if batch["id"] not in self._workers and len(self._workers) >= _MAX_RUNNING:
+            return f"{_MAX_RUNNING} earlier batches are running"
+        model = self._registry.adapters.get(batch["model"], batch["model"])
+        if model in self._registry.loading():
+            return f"{model} is {'loading' if is_downloaded(self._registry, model) else 'downloading'}"
+        return next((runner.outage for runner in self._registry.runners() if runner.name == model), None)
 
     def _can_run(self, batch: ApiObject) -> bool:
         """A batch waits for a server that has its model."""
@@ -159,11 +180,13 @@ class Batches:
         try:
             with database.translate_errors(path), closing(JobStore(path)) as job:
                 batch = self.store.get("batch", batch["id"])  # another server may have finished it meanwhile
-                if batch["status"] in ("completed", "failed", "cancelled") or self._run(batch, job):
-                    path.unlink()
+                if batch["status"] in ENDED or self._run(batch, job):
+                    path.unlink(missing_ok=True)
                     self._pauses.pop(batch["id"], None)
         except database.LockedError:
             pass  # another server is running it
+        except NotFoundError:
+            path.unlink(missing_ok=True)  # another server finished it, and it was deleted
         except (JobError, BusyError, OSError) as error:
             self._pause(batch["id"], error)
 
@@ -185,8 +208,7 @@ class Batches:
             )
             return True
         try:
-            if batch["status"] != "cancelling":
-                self._check_model(batch, job)
+            if batch["status"] != "cancelling" and self._load_model(batch, job):
                 self.store.update(
                     id, lambda now: _status_fields("in_progress") if now["status"] == "validating" else {}
                 )
@@ -209,10 +231,14 @@ class Batches:
         )
         return True
 
-    def _check_model(self, batch: ApiObject, job: JobStore) -> None:
+    def _load_model(self, batch: ApiObject, job: JobStore) -> bool:
+        """False if the batch was cancelled, or the server stopped, first. Raises if the model has changed."""
         if not batch["model"]:  # every row is bad
-            return
+            return True
         with closing(self._registry.lease(batch["model"], is_background=True)) as lease:
+            while wait([lease.runner.loaded], _LOADING_SECONDS).not_done:
+                if self._stopping or self.store.get("batch", batch["id"])["status"] == "cancelling":
+                    return False
             lease.runner.loaded.result()
             now = model_identity(lease.runner.model.path, self._registry.names.options(lease.runner.name))
         before = job.metadata().get("model", now)
@@ -221,21 +247,31 @@ class Batches:
                 f"{' and '.join(changed)} changed since the batch began; send the rows that are left as a new one"
             )
         job.set_metadata({"model": now})
+        return True
 
     def _send_rows(self, batch: ApiObject, job: JobStore) -> None:
         counts = asdict(job.counts())
+        causes = self._causes[batch["id"]] = Causes()
+        _add_causes(causes, job.results() if counts["failed"] else ())
         sender = self._sender_for(job.metadata().get("key_name", ""))
         with closing(runner.run(job, sender, batch["model"], JobSettings())) as groups:
             for group in groups:
                 if self._stopping:
                     return
                 job.save_results(group)
+                _add_causes(causes, group)
                 if group:
                     self._pauses.pop(batch["id"], None)
                 for result in group:
                     counts["completed" if result.status == 200 else "failed"] += 1
                 if self.store.update(batch["id"], lambda _: {"request_counts": counts})["status"] == "cancelling":
                     return
+
+
+def _add_causes(causes: Causes, results: Iterable[RowResult]) -> None:
+    for result in results:
+        if result.status != 200:
+            causes.add(result.line, result.body["error"]["message"])
 
 
 def _status_fields(status: str) -> ApiObject:

@@ -7,7 +7,7 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Literal
@@ -24,6 +24,11 @@ CREATE TABLE objects (number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT UNIQUE N
 
 ApiObject = dict[str, Any]  # a file or a batch, as the API returns it
 ObjectKind = Literal["file", "batch"]
+ENDED = ("completed", "failed", "cancelled")  # a batch's final statuses
+
+# A batch's `created_at` is in whole seconds. A fraction from its row number tells those of one second apart.
+_CREATED = "json_extract(value, '$.created_at') + number % 1000000 / 1e6"
+_MAX_INTEGER = (1 << 63) - 1
 
 
 class BatchStore:
@@ -38,6 +43,16 @@ class BatchStore:
 
     def job_path(self, batch: ApiObject) -> Path:
         return self._folder / "jobs" / str(batch["id"])
+
+    def result_path(self, batch: ApiObject, kind: str) -> Path | None:
+        """`kind` is output or error. None if the batch has no such file, or it has been deleted."""
+        id = batch[f"{kind}_file_id"]
+        return path if id and (path := self.content_path({"id": id})).exists() else None
+
+    def result_lines(self, batch: ApiObject, kind: str) -> Iterator[ApiObject]:
+        if path := self.result_path(batch, kind):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                yield from map(json.loads, file)
 
     def add_file(self, name: str, purpose: str, chunks: Iterable[bytes], id: str | None = None) -> ApiObject:
         file: ApiObject = {
@@ -65,6 +80,18 @@ class BatchStore:
             database.delete(sql, "DELETE FROM objects WHERE id = ?", [id])
         self.content_path(file).unlink(missing_ok=True)
 
+    def delete_batch(self, batch: ApiObject) -> None:
+        """With its files, but for an input that another batch has too. The batch goes last, so this can be retried."""
+        shares_input = "id != ? AND json_extract(value, '$.input_file_id') = ? LIMIT 1"
+        is_shared = self._select("batch", shares_input, [batch["id"], batch["input_file_id"]])
+        kinds = ("output", "error") if is_shared else ("output", "error", "input")
+        for id in filter(None, (batch[f"{kind}_file_id"] for kind in kinds)):
+            with suppress(NotFoundError):
+                self.delete_file(id)
+        self.job_path(batch).unlink(missing_ok=True)
+        with self._transaction() as sql:
+            database.delete(sql, "DELETE FROM objects WHERE id = ?", [batch["id"]])
+
     def add(self, value: ApiObject) -> ApiObject:
         with self._transaction() as sql:
             sql.execute("REPLACE INTO objects (id, value) VALUES (?, ?)", [value["id"], json.dumps(value)])
@@ -73,12 +100,14 @@ class BatchStore:
     def get(self, kind: ObjectKind, id: str) -> ApiObject:
         if found := self._select(kind, "id = ?", [id]):
             return found[0]
-        raise NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see which exist")
+        raise _not_found(kind, id)
 
     def update(self, id: str, changes: Callable[[ApiObject], ApiObject]) -> ApiObject:
         """In one transaction, merge into a batch the fields that `changes` returns for its current state."""
         with self._transaction() as sql:
-            batch: ApiObject = json.loads(sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()[0])
+            if not (found := sql.execute("SELECT value FROM objects WHERE id = ?", [id]).fetchone()):
+                raise _not_found("batch", id)
+            batch: ApiObject = json.loads(found[0])
             if (new := batch | changes(batch)) != batch:
                 sql.execute("UPDATE objects SET value = ? WHERE id = ?", [json.dumps(new), id])
         return new
@@ -96,10 +125,21 @@ class BatchStore:
         order = f"ORDER BY number {'ASC' if oldest_first else 'DESC'} LIMIT {limit:d}"
         return self._select(kind, f"{' AND '.join(conditions)} {order}", values)
 
+    def batches_before(self, moment: float | None, limit: int) -> list[ApiObject]:
+        """Newest first, each with a fraction in its `created_at` that makes it unique."""
+        if not self._path.exists():
+            return []
+        query = f"""
+            SELECT value, {_CREATED} AS created FROM objects
+            WHERE id GLOB 'batch*' AND (:moment IS NULL OR created < :moment)
+            ORDER BY created DESC LIMIT :limit
+        """
+        with self._transaction() as sql:
+            found = sql.execute(query, {"moment": moment, "limit": min(limit, _MAX_INTEGER)})
+            return [json.loads(value) | {"created_at": created} for value, created in found]
+
     def unfinished(self) -> list[ApiObject]:
-        return self._select(
-            "batch", "json_extract(value, '$.status') NOT IN ('completed', 'failed', 'cancelled') ORDER BY number", []
-        )
+        return self._select("batch", f"json_extract(value, '$.status') NOT IN {ENDED} ORDER BY number", [])
 
     def _select(self, kind: ObjectKind, rest: str, values: list[str]) -> list[ApiObject]:
         if not self._path.exists():
@@ -117,3 +157,7 @@ class BatchStore:
         ):
             sql.execute("BEGIN IMMEDIATE")
             yield sql
+
+
+def _not_found(kind: ObjectKind, id: str) -> NotFoundError:
+    return NotFoundError(f"no {kind} has the id {id!r:.80}; list them to see which exist")
