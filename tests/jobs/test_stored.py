@@ -60,4 +60,6 @@ def test_a_half_done_batch_of_version_1_is_finished(tiny, tmp_path, monkeypatch)
         wait_until(lambda: client.batches.retrieve("batch_1").status == "completed", pause=0.05)
         lines = client.files.content(client.batches.retrieve("batch_1").output_file_id).text.splitlines()
         assert client.files.content("file-1").text == "rows"
+        [listed] = served.http.get("/dashboard/batches").json()["data"]
+        assert (listed["id"], int(listed["created_at"]), listed["files"]) == ("batch_1", 1798203592, ["output"])
     assert [json.loads(line)["response"]["body"]["choices"][0]["message"]["content"] for line in lines] == ["kept", "7"]
