@@ -4,7 +4,7 @@ import { useAction } from "../shared/actions.js";
 import { call, get, saveAs } from "../shared/api.js";
 import { Badge, Button, Dialog, Notice, Progress, Table } from "../shared/components.js";
 import { counted, number } from "../shared/format.js";
-import { html, useState } from "../shared/ui.js";
+import { html, useEffect, useState } from "../shared/ui.js";
 
 const ENDED = ["completed", "failed", "cancelled"];
 const FILES = { output: "results", error: "errors" };
@@ -25,8 +25,10 @@ export function BatchCard({ batch, onChange }) {
   const [rows, setRows] = useState(null);
   const [isDeleting, setDeleting] = useState(false);
   const action = useAction((work) => work());
+  useEffect(action.clear, [status]);
   const hasEnded = ENDED.includes(status);
   const [tone, outcome] = describe(batch);
+  const when = new Date(created_at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 
   async function cancel() {
     await call(`v1/batches/${id}/cancel`, { method: "POST" });
@@ -38,30 +40,34 @@ export function BatchCard({ batch, onChange }) {
   }
   const preview = async () => setRows(await get(`dashboard/batches/${id}/rows`));
 
-  // Cancel and Delete have different keys, so that a press that outlasts the batch can't land on Delete.
+  // Cancel is above the notices, which come and go, so that it never moves from under the pointer.
   return html`
-    <article class="card stack batch" aria-label=${name}>
-      <div class="stack tight">
+    <article class="card stack batch-card" aria-label=${name}>
+      <div>
         <div class="row"><h2>${name}</h2><${Badge} tone=${tone}>${outcome}<//></div>
-        <p class="quiet">${["Batch", model, new Date(created_at * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })].filter(Boolean).join(" · ")}</p>
+        <p class="quiet">${["Batch", model, when].filter(Boolean).join(" · ")}</p>
       </div>
       ${total > 0 && html`
         <div class="stack tight">
-          ${!hasEnded && html`<${Progress} label="Rows" done=${completed + failed} total=${total} />`}
-          <p>${number(completed)} of ${counted(total, "row")} done${failed > 0 && html`, <span class="bad">${number(failed)} failed</span>`}</p>
+          <${Progress} label="Rows done" done=${completed + failed} total=${total} />
+          <div class="row">
+            <p>${number(completed)} of ${counted(total, "row")} answered${failed > 0 && html`<span class="bad">, ${number(failed)} failed</span>`}</p>
+            ${!hasEnded && html`<${Button} kind="small" icon="x" disabled=${status === "cancelling"} onClick=${() => action.run(cancel)}>Cancel<//>`}
+          </div>
         </div>`}
-      <${Notice} tone="warm">${waiting && `Waiting: ${waiting}.`}<//>
+      <${Notice} tone="warm">${waiting && `This batch is waiting: ${waiting}.`}<//>
       <${Notice}>${errors?.data.map((error) => error.message).join(" ")}<//>
       <${Causes} causes=${batch.causes} failed=${failed} />
       <${Notice}>${action.error}<//>
-      <div class="buttons">
-        ${files.length > 0 && html`<${Button} kind="small" icon="search" onClick=${() => action.run(preview)}>View<//>`}
-        ${files.map((kind) => html`
-          <${Button} key=${kind} kind="small" icon="download" onClick=${() => action.run(() => download(kind))}>Download ${FILES[kind]}<//>`)}
-        ${hasEnded
-          ? html`<${Button} key="delete" kind="small plain" icon="trash" onClick=${() => setDeleting(true)}>Delete<//>`
-          : html`<${Button} key="cancel" kind="small" icon="square" disabled=${status === "cancelling"} onClick=${() => action.run(cancel)}>Cancel<//>`}
-      </div>
+      ${hasEnded && html`
+        <div class="row">
+          <div class="buttons">
+            ${files.length > 0 && html`<${Button} kind="small" onClick=${() => action.run(preview)}>View<//>`}
+            ${files.map((kind) => html`
+              <${Button} key=${kind} kind="small" icon="download" onClick=${() => action.run(() => download(kind))}>Download ${FILES[kind]}<//>`)}
+          </div>
+          <${Button} kind="small plain" icon="trash" label="Delete ${name}" onClick=${() => setDeleting(true)} />
+        </div>`}
       ${rows && html`<${Preview} name=${name} rows=${rows} counts=${{ output: completed, error: failed }} onClose=${() => setRows(null)} />`}
       ${isDeleting && html`<${Deletion} id=${id} name=${name} onDeleted=${onChange} onClose=${() => setDeleting(false)} />`}
     </article>`;
@@ -69,8 +75,9 @@ export function BatchCard({ batch, onChange }) {
 
 /** A badge's tone and words. OpenAI's "completed" means only that no row is left, and "in_progress" may be waiting. */
 function describe({ status, waiting, request_counts: { completed, failed } }) {
-  if (status === "failed" || (status === "completed" && !completed)) return ["bad", "Failed"];
-  if (status === "completed") return failed ? ["warm", "Done, with failures"] : ["good", "Done"];
+  if (status === "failed") return ["bad", "Failed"];
+  if (status === "completed" && !completed) return ["bad", "Every row failed"];
+  if (status === "completed") return failed ? ["warm", "Finished with failures"] : ["good", "Finished"];
   if (status === "cancelled") return ["", "Cancelled"];
   if (status === "cancelling") return ["", "Cancelling"];
   return waiting ? ["warm", "Waiting"] : ["accent", status === "validating" ? "Starting" : "Running"];
