@@ -9,7 +9,8 @@ export function Plot({ ages, values, top }) {
   const [element, plot] = [useRef(), useRef()];
   useLayoutEffect(() => {
     const style = getComputedStyle(element.current);
-    const line = { width: 2, spanGaps: true, stroke: () => style.color, fill: () => style.outlineColor, points: { show: false } };
+    const points = { show: ({ data }) => data[1].filter(Number.isFinite).length === 1, fill: () => style.color }; // too few for a line
+    const line = { width: 2, spanGaps: true, stroke: () => style.color, fill: () => style.outlineColor, points };
     const options = { width: element.current.clientWidth, height: HEIGHT, padding: [2, 0, 2, 0], series: [{}, line] };
     const hidden = { show: false };
     const scales = { x: { time: false, range: [-SECONDS, 0] }, y: { auto: false } };
