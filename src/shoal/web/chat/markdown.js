@@ -1,54 +1,72 @@
 // Markdown as elements. Marked only splits it into tokens, so HTML in it stays text and no picture is fetched.
 
-import { make } from "./dom.js";
-import { lexer } from "./vendor/marked.js";
+import { h, html, useMemo } from "../shared/ui.js";
+import { Marked } from "../vendor/marked.js";
+import { Code } from "./code.js";
+import { Maths, mathsExtensions } from "./maths.js";
 
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
-const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', "#39": "'", nbsp: "\u00a0" };
+const MAX_DEPTH = 40;
 
-export function markdown(text) {
+const marked = new Marked({ breaks: true, extensions: mathsExtensions });
+
+export function Markdown({ text }) {
+  return useMemo(() => html`<div class="markdown">${blocks(text).map((token) => html`<${Block} token=${token} />`)}</div>`, [text]);
+}
+
+function blocks(text) {
   try {
-    return nodes(lexer(text)).flat(Infinity).map((node) => (typeof node === "string" ? make("p", {}, node) : node));
+    return marked.lexer(text);
   } catch {
-    return [make("p", {}, text)]; // nested too deeply
+    return [{ type: "html", block: true, raw: text }]; // nested too deeply
   }
 }
 
-const nodes = (tokens) => tokens.filter((token) => token.type !== "space").map(node);
+/** As an answer grows, only its last block is drawn again, and any whose link is defined further on. */
+const Block = ({ token }) => useMemo(() => node(token, 0), [token.raw, token.raw.includes("]") && JSON.stringify(token)]);
 
-function node(token) {
-  if (Object.hasOwn(WRAPPERS, token.type)) return make(WRAPPERS[token.type], {}, nodes(token.tokens));
+const decoded = (text) =>
+  text.replace(/&#?\w+;/g, (entity) => new DOMParser().parseFromString(`<body>${entity}`, "text/html").body.textContent);
+
+function node(token, depth) {
+  const inner = ({ tokens }) => tokens.map((each) => node(each, depth + 1));
+  if (depth > MAX_DEPTH) return token.raw;
+  if (Object.hasOwn(WRAPPERS, token.type)) return h(WRAPPERS[token.type], null, inner(token));
   switch (token.type) {
+    case "space":
+    case "def":
+      return null;
     case "text":
-      return token.tokens ? nodes(token.tokens) : token.text.replace(/&(amp|lt|gt|quot|#39|nbsp);/g, (_, name) => ENTITIES[name]);
+      return token.tokens ? inner(token) : decoded(token.text);
     case "escape":
       return token.text;
     case "heading":
-      return make(`h${Math.min(token.depth + 2, 6)}`, {}, nodes(token.tokens));
+      return h(`h${Math.min(token.depth + 2, 6)}`, null, inner(token));
     case "codespan":
-      return make("code", {}, token.text);
+      return html`<code>${token.text}</code>`;
     case "code":
-      return code(token);
+      return html`<${Code} language=${token.lang?.split(/\s/)[0]} text=${token.text} />`;
+    case "maths":
+      return html`<${Maths} ...${token} />`;
     case "br":
     case "hr":
-      return make(token.type);
+      return h(token.type);
+    case "checkbox":
+      return token.checked ? "☑ " : "☐ ";
     case "list":
-      return make(token.ordered ? "ol" : "ul", { start: token.start || null }, token.items.map((item) => make("li", {}, nodes(item.tokens))));
-    case "table":
-      return make("table", {}, row("th", token.header), token.rows.map((cells) => row("td", cells)));
+      return h(token.ordered ? "ol" : "ul", token.ordered ? { start: token.start } : null, token.items.map((item) => h("li", null, inner(item))));
+    case "table": {
+      const row = (tag, cells) => h("tr", null, cells.map((cell) => h(tag, { style: { textAlign: cell.align } }, inner(cell))));
+      return html`
+        <div class="table" tabindex="0">
+          <table><thead>${row("th", token.header)}</thead><tbody>${token.rows.map((cells) => row("td", cells))}</tbody></table>
+        </div>`;
+    }
     case "link":
     case "image":
       if (!/^(https?|mailto):/i.test(token.href)) return token.raw;
-      return make("a", { href: token.href, title: token.href, target: "_blank", rel: "noopener noreferrer" }, token.text ? nodes(token.tokens) : token.href);
+      return html`<a href=${token.href} title=${token.href} target="_blank" rel="noopener noreferrer">${token.text ? inner(token) : token.href}</a>`;
     default:
-      return token.raw;
+      return token.block ? html`<p class="verbatim">${token.raw.trimEnd()}</p>` : token.raw;
   }
-}
-
-const row = (tag, cells) => make("tr", {}, cells.map((cell) => make(tag, { style: { textAlign: cell.align } }, nodes(cell.tokens))));
-
-function code({ lang, text }) {
-  // Only pages on localhost or HTTPS have a clipboard.
-  const copy = navigator.clipboard && make("button.small", { type: "button", onclick: () => navigator.clipboard.writeText(text) }, "Copy");
-  return make("div.code", {}, make("div.row.quiet", {}, make("span", {}, lang), copy), make("pre", { tabindex: 0 }, make("code", {}, text)));
 }

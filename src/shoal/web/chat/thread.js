@@ -1,0 +1,43 @@
+// A chat's messages form a tree: each names its `parent`, and an edit or a regenerated answer is a sibling of the original.
+// A question has `text`, `pictures` (data URLs) and `files` ({name, text}). An answer has `text`, `reasoning`, `model`,
+// `timings` and `ending`; one from version 1 has a `note` in place of the last three.
+
+export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
+
+export const childrenOf = (messages, parent) => messages.filter((message) => message.parent === parent);
+
+/** From the first message to the one with this id. */
+export function pathTo(messages, id) {
+  const byId = new Map(messages.map((message) => [message.id, message]));
+  const path = [];
+  for (let message = byId.get(id); message; message = byId.get(message.parent)) path.push(message);
+  return path.reverse();
+}
+
+/** The latest thread that passes through this message, or else the latest of all. */
+export function threadThrough(messages, id) {
+  const within = new Set([id]);
+  for (const message of messages) if (within.has(message.parent)) within.add(message.id);
+  return pathTo(messages, (messages.findLast((message) => within.has(message.id)) ?? messages.at(-1))?.id);
+}
+
+/** With this message added, or in place of its earlier state. */
+export function withMessage(messages, message) {
+  const index = messages.findIndex(({ id }) => id === message.id);
+  return index < 0 ? [...messages, message] : messages.with(index, message);
+}
+
+export const isBlank = ({ text, reasoning, pictures, files }) => !(text.trim() || reasoning || pictures?.length || files?.length);
+
+export function titleOf({ title, messages: [first] }) {
+  return title || [...first.text.trim().slice(0, 200)].slice(0, 80).join("") || first.files?.[0]?.name || "Picture";
+}
+
+/** A message's text after its files, each in a fence that nothing in it can close. */
+export function fullText({ text, files = [] }) {
+  const quoted = files.map((file) => {
+    const fence = (file.text.match(/`{3,}/g) ?? []).reduce((longest, run) => (run.length < longest.length ? longest : `${run}\``), "```");
+    return `File: ${file.name}\n${fence}\n${file.text.replace(/\n$/, "")}\n${fence}`;
+  });
+  return [...quoted, text].filter(Boolean).join("\n\n");
+}

@@ -1,0 +1,218 @@
+"""Talking to a model in the dashboard."""
+
+import json
+import re
+import time
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import MARKUP, check_view, open_view
+from tests.support.chat_view import ask, button, exported, send, texts, wait_for_reply
+from tests.support.pictures import draw, encoded
+from tests.support.serving import serving, wait_until
+from tests.support.tiny_models.families import write_llava
+
+
+@pytest.fixture
+def bodies(page):
+    """Of the page's requests for answers."""
+    seen = []
+    page.on("request", lambda request: request.url.endswith("/completions") and seen.append(request.post_data_json))
+    return seen
+
+
+def attach(page, *files):
+    page.locator("#composer [type=file]").set_input_files(
+        [{"name": name, "mimeType": kind, "buffer": content} for name, kind, content in files]
+    )
+
+
+def test_a_real_model_answers_with_its_speed_and_cached_tokens(page, smol_server):
+    page.goto(smol_server.url)
+    button(page, "Settings").click()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Max tokens").fill("12")
+    check_view(page, "chat-settings")
+    button(page, "Save").click()
+    ask(page, "What is the capital of France?")
+    expect(texts(page).last).to_contain_text("Paris")
+    ask(page, "And of Italy?")
+    trace = smol_server.stats.recent[-1]
+    assert trace.cached_tokens > 0
+    page.reload()
+    expect(page.locator(".note").last).to_contain_text(
+        re.compile(rf"\d tokens/s .* {trace.cached_tokens} of {trace.prompt_tokens} prompt tokens cached")
+    )
+
+
+def test_markdown_is_drawn_and_all_else_that_a_model_writes_stays_text(page, context, tiny_server, script):
+    code = f"print('{MARKUP}')"
+    script(
+        f"# Title\n\n**bold** `a<b` {MARKUP} [bad](javascript:alert(1)) ![far](http://example.invalid/a.png)\n\n"
+        f"<script>alert(1)</script>\n\n- one\n- two\n\n|a|b|\n|-|-|\n|1|2|\n\n```python\n{code}\n```\n\n"
+        r"From $5 to $10, $x^2$ and \(\mathscr{L}\), not $\nosuch$."
+        "\n\n$$\n\\frac{a}{b}\n$$"
+    )
+    context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(tiny_server.url)
+    expect(page.locator("#messages .empty")).to_be_visible()
+    fetched = page.evaluate("performance.getEntriesByType('resource').map(each => each.name).join()")
+    assert "marked" in fetched and "temml" not in fetched and "highlight" not in fetched
+    ask(page, MARKUP)
+    expect(page.locator("#chats li")).to_have_text(MARKUP)
+    answer = texts(page).last
+    expect(answer.locator("h3, strong, li, td, a, code")).to_have_text(
+        ["Title", "bold", "a<b", "far", "one", "two", "1", "2", code]
+    )
+    expect(answer.locator(".hljs-string")).to_have_text(f"'{MARKUP}'")
+    expect(answer.locator("math")).to_have_count(3)
+    expect(answer.locator("msup, mfrac")).to_have_text(["x2", "ab"])
+    assert page.evaluate("async () => (await document.fonts.load('1em Temml')).length") == 1
+    for kept in (MARKUP, "<script>alert(1)</script>", "[bad](javascript:alert(1))", "From $5 to $10", r"$\nosuch$"):
+        expect(answer).to_contain_text(kept)
+    expect(page.locator("#chat :is(img, script)")).to_have_count(0)
+    button(page, "Copy code").click()
+    expect(button(page, "Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == code
+    check_view(page, "chat-markdown")
+
+
+def test_reasoning_is_folded_and_is_not_sent_back(page, tiny_server):
+    deltas = [({"reasoning_content": "Let me see."}, None), ({"content": "Four."}, "stop")]
+    events = [json.dumps({"choices": [{"delta": delta, "finish_reason": reason}]}) for delta, reason in deltas]
+    page.route(
+        "**/completions", lambda route: route.fulfill(body="".join(f"data: {e}\n\n" for e in [*events, "[DONE]"]))
+    )
+    page.goto(tiny_server.url)
+    ask(page, "2+2?")
+    expect(page.get_by_text("Let me see.")).to_be_hidden()
+    page.locator(".reasoning summary").press("Enter")
+    expect(page.get_by_text("Let me see.")).to_be_visible()
+    with page.expect_request("**/completions") as request:
+        ask(page, "Sure?")
+    assert request.value.post_data_json["messages"][1] == {"role": "assistant", "content": "Four."}
+
+
+def test_editing_and_regenerating_keep_every_version(page, tiny_server, script, bodies):
+    page.goto(tiny_server.url)
+    script("one")
+    ask(page, "First")
+    script("two")
+    button(page, "Regenerate").click()
+    expect(texts(page)).to_have_text(["First", "two"])
+    wait_for_reply(page)
+    script("three")
+    button(page, "Edit").click()
+    page.get_by_label("Edited question").fill("Second")
+    page.keyboard.press("Enter")
+    expect(texts(page)).to_have_text(["Second", "three"])
+    wait_for_reply(page)
+    assert [body["messages"] for body in bodies] == [
+        [{"role": "user", "content": text}] for text in ("First", "First", "Second")
+    ]
+    page.reload()
+    button(page, "Previous version").click()
+    expect(texts(page)).to_have_text(["First", "two"])
+    button(page, "Previous version").last.click()
+    expect(texts(page)).to_have_text(["First", "one"])
+    assert exported(page, "Markdown") == ("First.md", f"# First\n\n## You\n\nFirst\n\n## {tiny_server.name}\n\none\n")
+    whole = json.loads(exported(page, "JSON")[1])
+    assert whole["version"] == 2
+    assert [message["text"] for message in whole["messages"]] == ["First", "one", "two", "Second", "three"]
+
+
+def test_stop_cancels_a_reply_and_keeps_what_came_between_keep_alives(page, tiny_server, steps, script, monkeypatch):
+    monkeypatch.setattr("shoal.api.keep_alive.INTERVAL_SECONDS", 0.005)
+    script("a" * 900)
+    steps.check = lambda spans: time.sleep(0.02)
+    steps.hold()
+    page.goto(tiny_server.url)
+    send(page, "Go")
+    steps.permits.release(3)
+    expect(texts(page).last).to_contain_text("aa")
+    button(page, "Stop").click()
+    expect(page.locator(".note")).to_contain_text("stopped")
+    expect(texts(page).last).to_contain_text("aa")
+    wait_until(lambda: steps.permits.release() or not tiny_server.stats.running, pause=0.1)
+    assert tiny_server.stats.recent[-1].outcome == "cancelled"
+
+
+def test_scroll_and_focus_stay_where_they_are_put_during_a_reply(page, tiny_server, steps, script):
+    script("a\n\n" * 40 + "b\n\n" * 10 + "end")
+    steps.hold()
+    page.goto(tiny_server.url)
+    send(page, "Go")
+    steps.permits.release(125)
+    expect(texts(page).last).to_contain_text("b")
+    expect(page.locator(".note")).to_be_in_viewport()
+    page.locator("#messages").hover()
+    page.mouse.wheel(0, -10_000)
+    page.wait_for_function("() => document.querySelector('#messages').scrollTop === 0")
+    page.get_by_label("Search chats").fill("G")
+    steps.resume()
+    wait_for_reply(page)
+    expect(texts(page).last).to_contain_text("end")
+    expect(page.get_by_label("Search chats")).to_be_focused()
+    assert page.locator("#messages").evaluate("box => box.scrollTop") == 0
+    button(page, "Go to the end").click()
+    expect(page.locator(".note")).to_be_in_viewport()
+
+
+def test_a_refused_question_stays_and_its_error_clears(page, tiny_server, script, bodies):
+    script("ok")
+    page.goto(tiny_server.url)
+    ask(page, "long " * 2000)
+    expect(page.get_by_role("alert")).to_contain_text("context")
+    button(page, "Edit").click()
+    page.get_by_label("Edited question").fill("short")
+    page.keyboard.press("Enter")
+    expect(texts(page)).to_have_text(["short", "ok"])
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_path, bodies):
+    picture = ("a.png", "image/png", encoded(draw("page")))
+    with serving(tiny, write_llava(tmp_path / "llava")) as served:
+        page.goto(f"{served.url}/#chat/tiny")
+        button(page, "Settings").click()
+        page.get_by_label("System message").fill("Be brief.")
+        page.get_by_label("Max tokens").fill("2")
+        button(page, "Save").click()
+        notes = (f"{MARKUP}.md", "text/markdown", "café\r\n```".encode("utf-16"))
+        attach(page, notes, ("a.pdf", "application/pdf", b"%PDF-1.7"), picture)
+        expect(page.get_by_role("alert")).to_contain_text(["a.pdf is neither plain text", "tiny reads no pictures"])
+        button(page, "Remove picture 1").click()
+        ask(page, "Read")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        expect(page.locator(".message .file")).to_contain_text(notes[0])
+        assert (bodies[0]["model"], bodies[0]["max_tokens"]) == ("tiny", 2)
+        assert [message["content"] for message in bodies[0]["messages"]] == [
+            "Be brief.",
+            f"File: {notes[0]}\n````\ncafé\n```\n````\n\nRead",
+        ]
+
+        open_view(page, "Engine")
+        page.goto(f"{served.url}/#chat/llava")
+        expect(page.locator("#chat").get_by_label("Model", exact=True)).to_have_value("llava")
+        button(page, "Settings").click()
+        expect(page.get_by_label("System message")).to_have_value("")
+        page.get_by_label("Max tokens").fill("3")
+        button(page, "Save").click()
+        attach(page, picture)
+        expect(page.locator("#composer img")).to_have_count(1)
+        ask(page, "Look")
+        assert next(each for each in served.registry.runners() if each.name == "llava").stats.prompt_tokens > 50
+        check_view(page, "chat-picture")
+
+        page.reload()
+        button(page, "Read").click()
+        ask(page, "More")
+        assert [(body["model"], body["max_tokens"]) for body in bodies[1:]] == [("llava", 3), ("tiny", 2)]
+
+
+def test_a_server_with_no_model_points_to_the_models_view(page, hub):
+    with serving() as served:
+        page.goto(f"{served.url}/#chat")
+        page.get_by_role("link", name="Choose a model").click()
+        expect(page).to_have_title("Models · Shoal")

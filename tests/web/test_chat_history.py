@@ -1,0 +1,142 @@
+"""The chats that the browser keeps."""
+
+import base64
+import json
+
+from playwright.sync_api import expect
+
+from tests.support.browser import MARKUP, check_view
+from tests.support.chat_view import ask, button, exported, send, texts, wait_for_reply
+from tests.support.pictures import draw, encoded
+
+
+def titles(page):
+    return page.locator("#chats .title > span")
+
+
+def test_two_tabs_that_write_in_one_chat_at_once_lose_nothing(page, context, tiny_server, script, steps):
+    script("ok")
+    page.goto(tiny_server.url)
+    ask(page, "Start")
+    other = context.new_page()
+    # It hears nothing of the first tab, as when both write at the same moment.
+    other.add_init_script("Object.defineProperty(BroadcastChannel.prototype, 'onmessage', { set() {} })")
+    other.goto(tiny_server.url)
+    expect(texts(other)).to_have_count(2)
+    steps.hold()
+    send(page, "Left")
+    send(other, "Right")
+    steps.resume()
+    for tab, question in ((page, "Left"), (other, "Right")):
+        wait_for_reply(tab)
+        expect(texts(tab)).to_have_text(["Start", "ok", question, "ok"])
+    button(page, "Next version").click()
+    expect(texts(page)).to_have_text(["Start", "ok", "Right", "ok"])
+    ask(other, "Again")
+    expect(texts(page)).to_have_text(["Start", "ok", "Right", "ok", "Again", "ok"])
+    page.reload()
+    button(page, "Previous version").click()
+    expect(texts(page)).to_have_text(["Start", "ok", "Left", "ok"])
+
+
+def test_a_turn_outlives_a_reload_and_a_click_on_any_chat(page, tiny_server, script, steps):
+    script("abcdef")
+    steps.hold()
+    page.goto(tiny_server.url)
+    with page.expect_request("**/completions"):
+        send(page, "Question")
+    page.reload()
+    expect(texts(page)).to_have_text(["Question"])
+    steps.resume()
+    button(page, "Try again").click()
+    expect(texts(page)).to_have_text(["Question", "abcdef"])
+    wait_for_reply(page)
+
+    steps.hold()
+    send(page, "Next")
+    steps.permits.release(3)
+    expect(texts(page).nth(3)).to_contain_text("ab")
+    button(page, "Question").click()
+    expect(button(page, "Stop")).to_be_visible()
+    button(page, "New chat").click()
+    expect(texts(page)).to_have_count(0)
+    steps.resume()
+    button(page, "Question").click()
+    expect(texts(page)).to_have_text(["Question", "abcdef", "Next", "abcdef"])
+
+
+def test_chats_are_renamed_searched_deleted_and_brought_back(page, tiny_server, script):
+    page.goto(tiny_server.url)
+    for question, answer in (("Fish", "a (herring)"), ("Bird", "a tern")):
+        script(answer)
+        button(page, "New chat").click()
+        ask(page, question)
+    button(page, "Rename Bird").click()
+    page.keyboard.type(f"{MARKUP}\n")
+    expect(titles(page)).to_have_text([MARKUP, "Fish"])
+    expect(button(page, MARKUP)).to_be_focused()
+    page.get_by_label("Search chats").fill("(HERR")
+    expect(titles(page)).to_have_text(["Fish"])
+    page.get_by_label("Search chats").clear()
+    button(page, f"Delete {MARKUP}").click()
+    expect(titles(page)).to_have_text(["Fish"])
+    button(page, "Undo").click()
+    expect(texts(page)).to_have_text(["Bird", "a tern"])
+    button(page, "Delete Fish").press("Enter")
+    expect(page.locator(".toast")).to_contain_text("Fish")
+    page.reload()
+    expect(titles(page)).to_have_text([MARKUP])
+    page.set_viewport_size({"width": 390, "height": 780})
+    button(page, "Chats").click()
+    check_view(page, "chat-list")
+
+
+def test_what_release_44874a4_stored_opens_whole_and_goes_on(page, tiny_server, script):
+    picture = "data:image/png;base64," + base64.b64encode(encoded(draw("page"))).decode()
+    note = "first token 0.05 s · 80 tokens/s · 2 tokens · stopped"
+    answer = {"role": "assistant", "text": "**Old** answer", "reasoning": "Old thought", "note": note}
+    chats = [
+        {"id": "1-a", "changed": 1, "messages": [{"role": "user", "text": "", "pictures": [picture]}, answer]},
+        {"id": "2-b", "changed": 2, "messages": [{"role": "user", "text": "Old question", "pictures": []}, answer]},
+    ]
+    settings = {"system": "Be brief.", "temperature": "0", "top_p": "0.9", "max_tokens": "30", "seed": ""}
+    entries = {f"shoal.chat.1.{chat['id']}": json.dumps(chat) for chat in chats}
+    entries |= {"shoal.settings.1": json.dumps(settings), "shoal.chat.1.damaged": "{"}
+    page.goto(f"{tiny_server.url}/web/icon.svg")
+    page.evaluate("entries => Object.assign(localStorage, entries)", entries)
+    page.goto(tiny_server.url)
+    expect(titles(page)).to_have_text(["Old question", "Picture"])
+    script("New answer")
+    with page.expect_request("**/completions") as request:
+        ask(page, "New question")
+    body = request.value.post_data_json
+    assert [each["content"] for each in body["messages"]] == [
+        "Be brief.",
+        "Old question",
+        answer["text"],
+        "New question",
+    ]
+    assert (body["temperature"], body["top_p"], body["max_tokens"], body.get("seed")) == (0, 0.9, 30, None)
+    page.reload()
+    expect(texts(page)).to_have_text(["Old question", "Old answer", "New question", "New answer"])
+    expect(page.locator(".note").first).to_have_text(note)
+    expect(page.locator(".reasoning")).to_contain_text("Old thought")
+    button(page, "Picture").click()
+    expect(page.locator(".message img")).to_have_attribute("src", picture)
+
+
+def test_full_storage_is_named_and_what_waits_is_stored_once_there_is_room(page, context, tiny_server, script):
+    script("ok")
+    devtools = context.new_cdp_session(page)
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": tiny_server.url, "quotaSize": 1})
+    page.goto(tiny_server.url)
+    ask(page, "Kept")
+    expect(page.get_by_role("alert")).to_contain_text("storage is full")
+    expect(page.locator("#chats li")).to_contain_text("not saved")
+    expect(texts(page)).to_have_text(["Kept", "ok"])
+    assert exported(page, "Markdown")[1].endswith("\n\nok\n")
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": tiny_server.url})
+    button(page, "Save again").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.reload()
+    expect(texts(page)).to_have_text(["Kept", "ok"])
