@@ -15,6 +15,7 @@ from shoal.api.access import Access
 from shoal.api.bodies import BodyBudget
 from shoal.api.dashboard import batches as dashboard_batches
 from shoal.api.dashboard import files as dashboard_files
+from shoal.api.dashboard import sheets as dashboard_sheets
 from shoal.api.dashboard import state as dashboard_state
 from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages
@@ -63,6 +64,7 @@ def create_app(
         batches,
         dashboard_batches,
         dashboard_files,
+        dashboard_sheets,
         dashboard_state,
     ):
         app.include_router(module.router)

@@ -26,7 +26,7 @@ MAX_BODY_BYTES = 32 << 20
 CLIENT_CLOSED_REQUEST = 499
 
 _INLINE_PARSE_BYTES = 64 << 10
-_POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/cluster", "/dashboard/state")
+_POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/cluster")
 
 
 @dataclass
@@ -84,11 +84,10 @@ class RequestMiddleware:
                 self._usage.add(context.key_name, context.model, *tokens)
                 line += f" model={context.model} prompt={context.prompt_tokens} cached={context.cached_tokens}"
                 line += f" generated={context.completion_tokens} {context.outcome}"
-            log.log(
-                logging.DEBUG if path in _POLLED_PATHS or path.startswith("/web/") or context.is_job else logging.INFO,
-                "%s",
-                line.rstrip(),
+            is_polled = path in _POLLED_PATHS or (
+                scope["method"] == "GET" and path.startswith(("/web/", "/dashboard/"))
             )
+            log.log(logging.DEBUG if is_polled or context.is_job else logging.INFO, "%s", line.rstrip())
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:

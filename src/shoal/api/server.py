@@ -19,6 +19,7 @@ from shoal.api.connections import TimedConnection
 from shoal.api.in_process import InProcessSender
 from shoal.engine.hosting.registry import Registry
 from shoal.jobs.batches import Batches
+from shoal.jobs.sheets.jobs import SheetJobs
 
 log = logging.getLogger(__name__)
 
@@ -70,14 +71,16 @@ class HttpServer:
     async def _serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
-        batches = self._app.state.batches = Batches(
-            self._registry, partial(InProcessSender, self._app, self._registry, loop)
-        )
+        sender_for = partial(InProcessSender, self._app, self._registry, loop)
+        batches = self._app.state.batches = Batches(self._registry, sender_for)
+        sheets = self._app.state.sheets = SheetJobs(self._registry, sender_for)
+        await asyncio.to_thread(sheets.resume)
         jobs = asyncio.create_task(asyncio.to_thread(batches.serve))
         try:
             await self._uvicorn.serve([self._socket])
         finally:
             batches.stop()
+            await asyncio.to_thread(sheets.stop)
             await jobs
 
     def _load_served(self) -> None:

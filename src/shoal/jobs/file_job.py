@@ -50,7 +50,7 @@ def open_job(
     if restart and retry_failed:
         raise JobError("--restart answers every row again, and --retry-failed only the failed ones; give one of them")
     output = output.resolve()
-    path = _store_path(output)
+    path = store_path(output)
     if isinstance(source, Path) and not source.is_file():
         raise JobError(f"{source} is not a file; give one of JSONL, CSV, TSV, xlsx, Parquet or text, and not a pipe")
     if output.exists() and not (output.is_file() and (path.exists() or not output.stat().st_size)):
@@ -209,17 +209,17 @@ class FileJob:
         """The job so far stays whole, and can be resumed, under another name."""
         output = self._output.path
         names = (output.with_stem(f"{output.stem}.old-{number}") for number in count(1))
-        old = next(name for name in names if not (name.exists() or _store_path(name).exists()))
+        old = next(name for name in names if not (name.exists() or store_path(name).exists()))
         try:
-            self.store.copy_to(_store_path(old))
+            self.store.copy_to(store_path(old))
             self._reset()
         except (ShoalError, OSError):
-            _store_path(old).unlink(missing_ok=True)
+            store_path(old).unlink(missing_ok=True)
             raise
         if output.exists():
             output.rename(old)
-        log.info("starting again; the earlier answers are kept in %s", old if old.exists() else _store_path(old))
+        log.info("starting again; the earlier answers are kept in %s", old if old.exists() else store_path(old))
 
 
-def _store_path(output: Path) -> Path:
+def store_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.job")

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from shoal.jobs.formats.rows import JobError
@@ -51,7 +52,8 @@ class PromptTemplate:
     def __init__(self, text: str) -> None:
         self._text = text
         self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_FIELD}" if "{{" in text else _FIELD)
-        self.fields = list(dict.fromkeys(match[1] for match in self._pattern.finditer(text) if match[1]))
+        self.uses = Counter(match[1] for match in self._pattern.finditer(text) if match[1])
+        self.fields = list(self.uses)
 
     def fill(self, values: Mapping[str, str]) -> str:
         return self._pattern.sub(lambda match: values[match[1]] if match[1] else match[0][0], self._text)

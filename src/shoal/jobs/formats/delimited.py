@@ -1,8 +1,9 @@
 """Reads CSV and TSV, and text with a prompt on each line."""
 
 import csv
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from shoal.jobs.formats import tables
@@ -18,7 +19,6 @@ _BAD_QUOTES = 'a quoted value is not closed properly; write each " inside one as
 
 def read_delimited(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
     """The separator is the one that makes the widest header with the template's columns."""
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARS))
     headers = {each: tables.find_header(_lines(path, encoding, each), prompts) for each in _SEPARATORS}
     found = [(header, separator) for separator, header in headers.items() if header]
     if not found:
@@ -27,6 +27,18 @@ def read_delimited(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
     skip_spaces = len(header.cells) > 1 and all(cell.text[:1] == " " for cell in header.cells[1:])
     lines = _lines(path, encoding, separator if len(header.cells) > 1 else _NO_SEPARATOR, skip_spaces=skip_spaces)
     return tables.read_table(header, lines, prompts, is_strict=True)
+
+
+def guess_header(path: Path, encoding: str) -> list[str]:
+    """The separator is the one that splits the most lines alike. If none splits over half, there is one column."""
+
+    def agreement(separator: str) -> tuple[float, int]:
+        first = list(islice(filter(tables.count_filled, _lines(path, encoding, separator)), tables.HEADER_SEARCH_LINES))
+        widths = Counter(len(line.cells) for line in first if len(line.cells) > 1 and not line.error)
+        return max(((count / len(first), width) for width, count in widths.items()), default=(0, 0))
+
+    (share, _), separator = max((agreement(each), each) for each in _SEPARATORS)
+    return tables.guess_header(_lines(path, encoding, separator if share > 0.5 else _NO_SEPARATOR))
 
 
 def read_lines(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
@@ -43,6 +55,7 @@ def read_lines(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
 
 def _lines(path: Path, encoding: str, separator: str, *, skip_spaces: bool = False) -> Iterator[TableLine]:
     """An unclosed quote fails only its own line: the lines that the CSV reader consumed after it are read again."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARS))
     with open_text(path, encoding) as file:
         to_reread: deque[str] = deque()
         consumed: list[str] = []

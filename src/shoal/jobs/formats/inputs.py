@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from shoal.checkpoints.fingerprint import digest
 from shoal.jobs.formats import parquet
@@ -43,16 +44,23 @@ def picture_folder(source: Source) -> Path:
     return source.absolute().parent if isinstance(source, Path) else Path.cwd()
 
 
+def file_kind(path: Path) -> Literal["workbook", "parquet", "text"]:
+    with path.open("rb") as file:
+        start = file.read(4)
+    for magic, kind in _UNSUPPORTED_FORMATS.items():
+        if start.startswith(magic):
+            raise JobError(f"{path} is {kind}; save it as xlsx, CSV or JSONL")
+    if start == _PARQUET:
+        return "parquet"
+    return "workbook" if start == b"PK\x03\x04" or path.suffix.lower() in (".xlsx", ".xlsm") else "text"
+
+
 def read_input(source: Source, template: PromptTemplate | None, options: ReadOptions | None = None) -> JobInput:
     options = options or ReadOptions()
-    prompts, start, suffix = RowPrompts(template, options.image_column), b"", ""
+    prompts, kind, suffix = RowPrompts(template, options.image_column), "", ""
     if isinstance(source, Path):
-        with source.open("rb") as file:
-            start, suffix = file.read(4), source.suffix.lower()
-        for magic, kind in _UNSUPPORTED_FORMATS.items():
-            if start.startswith(magic):
-                raise JobError(f"{source} is {kind}; save it as xlsx, CSV or JSONL")
-        if start == b"PK\x03\x04" or (suffix in (".xlsx", ".xlsm") and start != _PARQUET):
+        kind, suffix = file_kind(source), source.suffix.lower()
+        if kind == "workbook":
             from shoal.jobs.formats.workbook import read_workbook  # openpyxl takes a while to import
 
             return read_workbook(source, prompts, options.sheet)
@@ -60,7 +68,7 @@ def read_input(source: Source, template: PromptTemplate | None, options: ReadOpt
         raise JobError("--sheet is for an xlsx workbook, and the input is not one; leave it out")
     if isinstance(source, MemoryRows):
         return source.read(prompts)
-    if start == _PARQUET:
+    if kind == "parquet":
         parquet.check_installed()
         from shoal.jobs.formats.parquet.reading import read_parquet
 

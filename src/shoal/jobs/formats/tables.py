@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from itertools import islice
+from statistics import median_low
 
 from shoal.jobs.formats.prompts import RowPrompts
 from shoal.jobs.formats.rows import Cell, InputRow, JobError, JobInput, TableLine
@@ -31,6 +32,14 @@ def find_header(lines: Iterable[TableLine], prompts: RowPrompts) -> TableLine | 
     first = list(islice(filter(count_filled, lines), HEADER_SEARCH_LINES))
     found = [line for line in first if all(matching_columns(field, cell_texts(line)) for field in prompts.fields)]
     return next((line for line in found if count_filled(line) > 1), found[0]) if found else None
+
+
+def guess_header(lines: Iterable[TableLine]) -> list[str]:
+    """The names in the first line that is as wide as most, for when no template names a column yet."""
+    first = [cell_texts(line) for line in islice(filter(count_filled, lines), HEADER_SEARCH_LINES)]
+    wide = [len(names) for names in first if len(names) > 1]
+    width = median_low(wide) if wide else 1
+    return next((names for names in first if len(names) >= width), [])
 
 
 def no_header_error(candidates: Iterable[Iterable[TableLine]], prompts: RowPrompts) -> JobError:

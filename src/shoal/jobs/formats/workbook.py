@@ -50,6 +50,13 @@ def read_workbook(path: Path, prompts: RowPrompts, sheet: str | None) -> JobInpu
     return tables.read_table(header, _lines(path, title), prompts, is_strict=False)
 
 
+def guess_headers(path: Path) -> dict[str, list[str]]:
+    """Of each visible sheet, by its name."""
+    with _open_workbook(path) as (book, _):
+        titles = [each.title for each in book.worksheets if each.sheet_state == "visible"]
+    return {title: tables.guess_header(_lines(path, title)) for title in titles}
+
+
 def write_workbook(file: IO[bytes], rows: Iterable[Sequence[Cell]]) -> None:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet()

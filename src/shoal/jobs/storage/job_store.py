@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from shoal.jobs.formats.rows import JobError, JobInput
 from shoal.jobs.storage import database
@@ -35,6 +35,17 @@ _EVERY_LINE = (1 << 63) - 1
 _IS_CUT_OFF = """
 status = 200 AND (instr(results.body, '"finish_reason": "length"') OR instr(results.body, '"status": "incomplete"'))
 """
+_LABEL = "json_extract(results.body, '$.answers[0].choice')"
+_CONFIDENCE = "json_extract(results.body, '$.answers[0].confidence')"
+
+Selection = Literal["all", "doubtful", "failed", "cut_off"]
+
+_SELECTIONS: dict[Selection, tuple[str, str]] = {  # the condition and the order
+    "all": ("1", "line"),
+    "doubtful": ("status = 200", f"{_CONFIDENCE}, line"),
+    "failed": ("status != 200", "line"),
+    "cut_off": (_IS_CUT_OFF, "line"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +192,15 @@ class JobStore:
         return (
             RowResult(line, source, status, json.loads(body)) for line, source, status, body in self._sql.execute(query)
         )
+
+    def select(self, which: Selection, label: str | None, offset: int, limit: int) -> tuple[int, list[RowResult]]:
+        """How many results are selected, and a page of them. A `label` keeps only the rows that were given it."""
+        condition, order = _SELECTIONS[which]
+        found = f"FROM results JOIN rows USING (line) WHERE {condition} AND (:label IS NULL OR {_LABEL} = :label)"
+        query = f"SELECT line, source, status, results.body {found} ORDER BY {order} LIMIT {limit:d} OFFSET {offset:d}"
+        (count,) = self._sql.execute(f"SELECT count(*) {found}", {"label": label}).fetchone()
+        page = self._sql.execute(query, {"label": label})
+        return count, [RowResult(line, source, status, json.loads(body)) for line, source, status, body in page]
 
     def _last_line(self, limit: int | None) -> int:
         if limit is None:

@@ -1,0 +1,113 @@
+// The prompt, the labels and the model, and the buttons that try them or run them.
+
+import { useAction } from "../shared/actions.js";
+import { Button, Field, Notice } from "../shared/components.js";
+import { counted } from "../shared/format.js";
+import { link } from "../shared/route.js";
+import { html, useEffect, useRef, useState } from "../shared/ui.js";
+import { difference, modelNames, taskOf } from "./draft.js";
+import { start } from "./sheet-api.js";
+import { Confirm, isRunning, rowsDone, rowsLeft } from "./status.js";
+
+const TRIAL_ROWS = 10, MAX_TRIAL_ROWS = 1000;
+
+export function TaskForm({ sheet, table, draft, change, state, onChange }) {
+  const task = taskOf(draft, table);
+  const changed = difference(sheet.task, task);
+  const [toConfirm, confirm] = useState(null);
+  const starting = useAction(async (options) => {
+    confirm(null);
+    if (draft.hasLabels && !task.choices.length) throw new Error("Give two labels or more, or choose a free answer.");
+    const started = await start(sheet, { task, ...options });
+    change({ model: started.task.model });
+    onChange(started);
+    document.querySelector("#results h2").scrollIntoView({ block: "nearest" });
+  });
+  useEffect(starting.clear, [JSON.stringify(task), sheet.run, modelNames(state).join()]);
+
+  const restart = changed === "other" || sheet.status === "failed";
+  const trial = Math.min(TRIAL_ROWS, restart ? table.rows : rowsLeft(sheet));
+  const isTrial = sheet.limit !== null && rowsLeft(sheet) > 0;
+  // Each button's text and what it starts, which is null if there is nothing to start.
+  const [first, second] = restart
+    ? [[`Try ${counted(trial, "row")}`, { restart, limit: trial }], [`Run all ${counted(table.rows, "row")}`, { restart }]]
+    : changed === "longer" ? [["Go on with the higher limit", { limit: sheet.limit }]]
+    : isTrial && rowsDone(sheet) + trial <= MAX_TRIAL_ROWS ? [[`Try ${trial} more`, { limit: rowsDone(sheet) + trial }]]
+    : [["Try again", null]];
+  const isBlocked = isRunning(sheet) || starting.isBusy;
+  function submit(event) {
+    event.preventDefault();
+    const [, options] = event.submitter?.value === "second" ? second : first;
+    if (isBlocked || !options) return;
+    if (options.restart && sheet.progress.completed > TRIAL_ROWS) confirm(options);
+    else starting.run(options);
+  }
+  const bound = (name) => ({ value: draft[name], onInput: ({ target }) => change({ [name]: target.value }) });
+  const names = modelNames(state);
+  return html`
+    <form id="task" class="card stack" aria-label="What to ask" onSubmit=${submit}>
+      <${Prompt} table=${table} value=${draft.template} onInput=${(template) => change({ template })} />
+      <fieldset class="stack tight">
+        <legend>Answer</legend>
+        <div class="buttons">
+          ${[["One of my labels", true], ["Free text", false]].map(([text, hasLabels]) => html`
+            <label class="option"><input type="radio" name="answer" checked=${draft.hasLabels === hasLabels} onChange=${() => change({ hasLabels })} />${text}</label>`)}
+        </div>
+      </fieldset>
+      ${draft.hasLabels
+        ? html`<${Field} label="Labels" hint="One on each line."><textarea rows="3" required placeholder=${"billing\ntechnical\ndelivery"} ...${bound("labels")} /><//>`
+        : html`
+          <div class="pair">
+            <${Field} label="Most tokens"><input type="number" min="1" required ...${bound("maxTokens")} /><//>
+            <${Field} label="Temperature"><input type="number" min="0" max="2" step="any" required ...${bound("temperature")} /><//>
+          </div>`}
+      ${draft.model
+        ? html`
+          <${Field} label="Model">
+            <select ...${bound("model")}>
+              ${[...new Set([...names, draft.model])].map((name) => html`
+                <option key=${name} value=${name}>${name}${names.includes(name) ? "" : " (not on this server)"}</option>`)}
+            </select>
+          <//>`
+        : html`<${Notice} tone="accent">This server has no model yet. <a href=${link("models")}>Get one</a>, and come back.<//>`}
+      <details>
+        <summary class="quiet">System message${task.system ? " (set)" : ""}</summary>
+        <textarea rows="3" aria-label="System message" placeholder="What every row shares, such as what each label means" ...${bound("system")} />
+      </details>
+      <${Notice}>${starting.error}<//>
+      <div class="buttons">
+        <${Button} type="submit" icon="flask-conical" kind=${changed === "same" ? "" : "primary"} aria-disabled=${isBlocked || !first[1]}>${first[0]}<//>
+        ${second && html`<${Button} type="submit" value="second" aria-disabled=${isBlocked}>${second[0]}<//>`}
+      </div>
+      ${isRunning(sheet) ? changed !== "same" && html`<p class="quiet">Pause the job to use these changes.</p>`
+        : !first[1] ? html`<p class="quiet">Change the prompt, the labels or the model to try again.</p>`
+        : restart && sheet.progress.completed > 0 && html`<p class="quiet">These start again, and replace the answers so far.</p>`}
+    </form>
+    ${toConfirm && html`
+      <${Confirm} title="Start again?" action="Replace the answers" onConfirm=${() => starting.run(toConfirm)} onClose=${() => confirm(null)}>
+        <p>This replaces the ${counted(sheet.progress.completed, "answer")} so far. Download them first if you need them.</p>
+      <//>`}`;
+}
+
+function Prompt({ table, value, onInput }) {
+  const area = useRef();
+  function insert(field) {
+    const { selectionStart, selectionEnd } = area.current;
+    area.current.setRangeText(`{${field}}`, selectionStart, selectionEnd, "end");
+    area.current.focus();
+    onInput(area.current.value);
+  }
+  const example = `Which team should handle this?\n{${table.fields.findLast(Boolean)}}`;
+  return html`
+    <div class="stack tight">
+      <${Field} label="Prompt">
+        <textarea ref=${area} rows="4" required placeholder=${example} value=${value} onInput=${({ target }) => onInput(target.value)} />
+      <//>
+      <div id="columns" class="buttons" role="group" aria-label="Insert a column">
+        <span class="quiet">Insert</span>
+        ${table.columns.map((name, index) => name && html`
+          <${Button} key=${index} kind="small" disabled=${!table.fields[index]} onClick=${() => insert(table.fields[index])}
+            title=${table.fields[index] ? undefined : "A prompt can't name a column that is repeated, or has a brace or a quotation mark."}>${name}<//>`)}
+      </div>
+    </div>`;
+}

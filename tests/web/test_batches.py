@@ -1,0 +1,80 @@
+"""OpenAI-style batches in the Jobs view."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.batches import held_loads, request_line
+from tests.support.browser import MARKUP, check_view
+from tests.support.serving import serving, wait_until
+
+
+@pytest.fixture
+def served(page, tiny, prompt_cache):
+    """With no batch yet, and the Jobs view open."""
+    with serving(tiny, parallel=2, drafts=False) as served:
+        page.goto(f"{served.url}/#jobs")
+        yield served
+
+
+def upload(page, name, lines):
+    file = {"name": name, "mimeType": "text/plain", "buffer": "\n".join(lines).encode()}
+    page.locator("#drop-zone input").set_input_files(file)
+    return page.get_by_role("article", name=name)
+
+
+def downloaded(card, kind):
+    with card.page.expect_download() as download:
+        card.get_by_role("button", name=f"Download {kind}").click()
+    return [json.loads(line)["custom_id"] for line in download.value.path().read_text().splitlines()]
+
+
+def test_failed_rows_are_explained_and_the_good_ones_are_read_downloaded_and_deleted(page, served, script):
+    script(MARKUP)
+    hopeless = upload(page, "hopeless.jsonl", ["{", "{", request_line(None)])
+    expect(hopeless.locator(".badge")).to_have_text("Every row failed")
+    expect(hopeless).to_contain_text("0 of 3 rows answered, 3 failed")
+    expect(hopeless.get_by_role("status").locator("p")).to_contain_text(
+        ["Line 1 and 1 more: it is not JSON", "Line 3: it needs a custom_id"]
+    )
+    expect(hopeless.get_by_role("button", name="Download")).to_have_text(["Download errors"])
+
+    lines = [request_line("bad", model=MARKUP), request_line(MARKUP), request_line("b")]
+    card = upload(page, f"{MARKUP}.jsonl", lines)
+    expect(card.locator(".badge")).to_have_text("Finished with failures")
+    expect(card).to_contain_text("2 of 3 rows answered, 1 failed")
+    expect(card).to_contain_text(f"Line 1: model '{MARKUP}' is not on this server")
+    assert (downloaded(card, "results"), downloaded(card, "errors")) == ([MARKUP, "b"], ["bad"])
+    check_view(page, "batches")
+    card.get_by_role("button", name="View").click()
+    expect(page.get_by_role("group", name="Results").locator("td")).to_have_text([MARKUP, MARKUP, "b", MARKUP])
+    expect(page.get_by_role("group", name="Errors")).to_contain_text("line 1: model")
+    check_view(page, "batch-rows")
+    page.keyboard.press("Escape")
+
+    for each in (card, hopeless):
+        each.get_by_role("button", name="Delete").press("Enter")
+        page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+        expect(each).to_have_count(0)
+    assert served.openai.files.list().data == served.openai.batches.list().data == []
+
+
+def test_a_batch_says_what_it_waits_for_and_a_press_on_cancel_outlasts_redraws(page, served, steps):
+    served.post("/api/generate", model="tiny", keep_alive=0).raise_for_status()
+    wait_until(lambda: not served.registry.runners())
+    with held_loads():
+        card = upload(page, "slow.jsonl", [request_line(f"r{n}", max_tokens=1) for n in range(500)])
+        expect(card.locator(".badge")).to_have_text("Waiting")
+        expect(card).to_contain_text("This batch is waiting: tiny is loading.")
+        card.get_by_role("button", name="Cancel").hover()
+        page.mouse.down()
+        steps.hold()
+    expect(card.locator(".badge")).to_have_text("Running")
+    expect(card).not_to_contain_text("waiting")
+    steps.permits.release(10)
+    expect(card.get_by_role("progressbar")).not_to_have_attribute("value", "0")
+    page.mouse.up()
+    expect(card.locator(".badge")).to_have_text("Cancelled")
+    steps.resume()
+    assert 0 < len(downloaded(card, "results")) < 500
