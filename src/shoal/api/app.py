@@ -16,6 +16,7 @@ from shoal.api.bodies import BodyBudget
 from shoal.api.dashboard import batches as dashboard_batches
 from shoal.api.dashboard import files as dashboard_files
 from shoal.api.dashboard import sheets as dashboard_sheets
+from shoal.api.dashboard import models as dashboard_models
 from shoal.api.dashboard import state as dashboard_state
 from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages
@@ -65,6 +66,7 @@ def create_app(
         dashboard_batches,
         dashboard_files,
         dashboard_sheets,
+        dashboard_models,
         dashboard_state,
     ):
         app.include_router(module.router)

@@ -10,7 +10,6 @@ from starlette.responses import Response
 
 from shoal.api.service import ServiceDep, new_router
 from shoal.api.streaming import JsonResponse
-from shoal.checkpoints.remote.downloads import active_downloads
 from shoal.engine.hosting import topology
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.hosting.runner import Runner
@@ -32,7 +31,11 @@ def _state(registry: Registry) -> dict[str, Any]:
         "links": cluster.links,
         "placements": cluster.placements,
         "loading": registry.loading(),
-        "downloads": [{"name": name, "done": done, "total": total} for name, done, total in active_downloads()],
+        "unloading": [
+            {"name": name, "requests": requests, "rows": rows}
+            for name, (requests, rows) in registry.unloading().items()
+        ],
+        "downloads": registry.pulls.statuses(),
         "allows_downloads": registry.allow_downloads,
         "models": [_model(runner) for runner in registry.runners()],
         "now": time.perf_counter(),

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from os.path import relpath
 from pathlib import Path
@@ -31,14 +32,31 @@ from shoal.checkpoints.remote.hub_client import (
 
 log = logging.getLogger(__name__)
 
+PARTIAL_SUFFIX = ".shoal-1.incomplete"  # the hub's own tools prune files that end in .incomplete
+
 _PARALLEL_FILES = 4
 _RETRIES, _RETRY_SECONDS = 5, 1.0  # in a row, with no byte received
 
 _active: dict[ByteProgress, str] = {}
 
 
+@dataclass
+class Watch:
+    """Another thread's view of a download, and its way to stop it."""
+
+    progress: ByteProgress | None = None  # once the sizes are known
+    stop_with: CheckpointError | None = None  # which the download raises after its next piece
+
+    def check(self) -> None:
+        if self.stop_with:
+            raise self.stop_with
+
+
+watching: ContextVar[Watch | None] = ContextVar("watching", default=None)  # of what this thread fetches
+
+
 def active_downloads() -> list[tuple[str, int, int]]:
-    """The name, the bytes received and the size of each download of this process."""
+    """The name, the bytes received and the size of each download of this process that has no `Watch` of its own."""
     return [(name, progress.done, progress.total) for progress, name in list(_active.items())]
 
 
@@ -62,8 +80,8 @@ class _RemoteFile:
 
     @property
     def partial(self) -> Path:
-        """The file's first bytes. The hub's own tools know this suffix, and prune such files."""
-        return self.blob.with_name(f"{self.etag}.shoal-1.incomplete")
+        """The file's first bytes."""
+        return self.blob.with_name(self.etag + PARTIAL_SUFFIX)
 
     @property
     def stored(self) -> int:
@@ -89,18 +107,21 @@ def fetch(*groups: Sequence[Path]) -> None:
         )
     log.info("downloading %s, %s%s", name, format_bytes(total), f", from {format_bytes(stored)} on" * bool(stored))
     cancelled, bar = threading.Event(), not client().utils.are_progress_bars_disabled()
+    watch = watching.get() or Watch()
     with ByteProgress(f"downloading {repository}", total, stored, bar=bar) as progress:
-        _active[progress] = name
+        watch.progress = progress
+        if not watching.get():
+            _active[progress] = name
         try:
             for group in groups:
                 own = [file for file in files if file.path in group]
-                run_in_threads(lambda file: _fetch(file, progress, cancelled), own, _PARALLEL_FILES, "shoal-download")
+                run_in_threads(lambda file: _fetch(file, watch, cancelled), own, _PARALLEL_FILES, "shoal-download")
         finally:
             cancelled.set()
-            del _active[progress]
+            _active.pop(progress, None)
 
 
-def _fetch(file: _RemoteFile, progress: ByteProgress, cancelled: threading.Event) -> None:
+def _fetch(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> None:
     repository, _, name = hub_location(file.path)
     folder = file.blob.parents[1]
     lock = folder.parent / ".locks" / folder.name / f"{file.etag}.lock"  # the one that huggingface_hub takes
@@ -109,22 +130,25 @@ def _fetch(file: _RemoteFile, progress: ByteProgress, cancelled: threading.Event
             for each in (lock, file.path):
                 each.parent.mkdir(parents=True, exist_ok=True)
             with client().utils.WeakFileLock(lock):
-                if not file.path.is_file() and (file.blob.exists() or _complete_blob(file, progress, cancelled)):
+                watch.check()
+                if not file.path.is_file() and (file.blob.exists() or _complete_blob(file, watch, cancelled)):
                     _link(file)
     except BaseException:
         cancelled.set()
         raise
 
 
-def _complete_blob(file: _RemoteFile, progress: ByteProgress, cancelled: threading.Event) -> bool:
-    """False if it was cancelled."""
+def _complete_blob(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> bool:
+    """False if another file has failed."""
+    assert watch.progress
     with file.partial.open("a+b") as out:
         out.seek(0)
         digest = hashlib.file_digest(out, "sha256")
         for piece in _pieces(file, out.tell()):
             out.write(piece)
             digest.update(piece)
-            progress.advance(len(piece))
+            watch.progress.advance(len(piece))
+            watch.check()
             if cancelled.is_set():
                 return False
         size = out.tell()

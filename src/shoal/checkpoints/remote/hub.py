@@ -35,6 +35,11 @@ _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE |
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
+def repository_of(name: str) -> str:
+    """Raises if the name is no id."""
+    return _parse_id(name)[0]
+
+
 def _parse_id(name: str) -> tuple[str, str | None]:
     match = MODEL_ID.fullmatch(name)
     if not match or "--" in name or ".." in name:
@@ -136,6 +141,45 @@ def remove(name: str) -> None:
         others = [file for file in folder.glob("snapshots/**/*.gguf") if gguf_file.is_model(file.name)]
         in_use = {each for file in others if file not in own for each in mmproj.find(file)}
         _delete_files([*own, *(set(mmproj.find(path)) - in_use)])
+
+
+def remove_only(name: str) -> None:
+    """Delete a downloaded model, and none of the other models of its repository."""
+    if (path := find_cached(name)) and path.is_dir() and _has_gguf_models(name):
+        _delete_files(model_files(path))
+    else:
+        remove(name)
+
+
+def files_removed_with(name: str) -> list[Path]:
+    """The weights that `remove_only` would delete, and all else too if it would delete the whole repository."""
+    repository, tag = _parse_id(name)
+    if (path := find_cached(name)) and (tag or (path.is_dir() and _has_gguf_models(name))):
+        return model_files(path)
+    return list(_repository_folder(repository).glob("snapshots/**/*"))
+
+
+def _has_gguf_models(repository: str) -> bool:
+    return any(_gguf_models(_gguf_names(snapshot)) for snapshot in _snapshots(repository))
+
+
+def unfinished() -> dict[str, list[Path]]:
+    """By repository, what interrupted downloads left: files' first bytes, and the parts of models that lack others."""
+    left: dict[str, list[Path]] = {}
+    for partial in sorted(_cache_folder().glob(f"models--*/blobs/*{downloads.PARTIAL_SUFFIX}")):
+        left.setdefault(partial.parents[1].name.removeprefix("models--").replace("--", "/"), []).append(partial)
+    for repository, files in left.items():
+        for snapshot in _snapshots(repository):
+            for model in (snapshot, *(snapshot / first for first in _gguf_models(_gguf_names(snapshot)))):
+                with suppress(CheckpointError):
+                    parts = model_files(model)
+                    present = [part for part in parts if part.is_file()]
+                    files += present if present != parts else []
+    return left
+
+
+def remove_unfinished(repository: str) -> None:
+    _delete_files(unfinished().get(repository, []))
 
 
 def _delete_files(paths: Iterable[Path]) -> None:

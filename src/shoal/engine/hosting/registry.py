@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal import _host
-from shoal._errors import BusyError, OutOfMemoryError, ShoalError, UnavailableError, first_line
+from shoal._errors import BusyError, OutOfMemoryError, RequestError, ShoalError, UnavailableError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import ClusterExecutors
-from shoal.checkpoints.locate import download, find_downloaded, locate, open_checkpoint
+from shoal.checkpoints.locate import Check, download, find_downloaded, locate, open_checkpoint
 from shoal.engine.hosting import catalog, loading
 from shoal.engine.hosting.adapter_names import adapter_bases, find_adapter
 from shoal.engine.hosting.loading import LoadOptions, ModelResources
 from shoal.engine.hosting.names import ModelNames, ServedModel
+from shoal.engine.hosting.pulls import Pulls
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.loaded_model import ModelCard
 from shoal.models.spec import Model
@@ -44,6 +45,7 @@ class _HostedModel:
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
     is_borrowed: bool = False  # its owner closes it, and it is never loaded again
+    is_unloading: bool = False  # once it has no users
 
     def seconds_left(self) -> float:
         return self.idle_timeout if self.users else max(0, self.used_at + self.idle_timeout - time.monotonic())
@@ -91,6 +93,7 @@ class Registry:
         self._idle_watcher: threading.Thread | None = None
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
         self._entries: dict[str, _HostedModel] = {}
+        self.pulls = Pulls()
         self.recovering: set[Runner] = set()  # crashed, and not replaced yet
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -153,8 +156,34 @@ class Registry:
             entry.users, entry.background = entry.users + 1, entry.background + is_background
             return Lease(self, entry, is_background, adapter)
 
+    def set_unloading(self, name: str, is_unloading: bool) -> None:
+        """Unload a model as soon as no request uses it, or take that back."""
+        with self._lock:
+            entry = self._entries.get(self.adapters.get(name, name))
+            if not entry:
+                return
+            if entry.is_borrowed and is_unloading:
+                raise RequestError(f"{name} belongs to the program that runs this server; close its Engine there")
+            entry.is_unloading = is_unloading
+            if is_unloading and not entry.users:
+                self._drop(entry)
+
+    def unloading(self) -> dict[str, tuple[int, int]]:
+        """The models that wait to unload, each with its open requests and its open rows of batch jobs."""
+        entries = list(self._entries.items())
+        return {name: (each.users - each.background, each.background) for name, each in entries if each.is_unloading}
+
+    def available_memory(self) -> int:
+        """The bytes of this machine that a further model could get, once the idle ones had made room."""
+        return self._available(None, 0)
+
+    def pull(self, name: str) -> None:
+        """Start to download all of a model, unless its headers show that it couldn't load."""
+        self.pulls.start(name, partial(download, name, check=self._check(name, None)))
+
     def close(self) -> None:
         self._closed.set()
+        self.pulls.close()
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
 
@@ -178,15 +207,11 @@ class Registry:
     def _load(self, name: str, entry: _HostedModel) -> ModelResources:
         """Runs on the model's thread. On a cluster, each node downloads only the weights that it needs."""
         is_local, options = self.cluster is None, self.names.options(name)
-        check = (
-            loading.check_locally(name, options, partial(self._available, entry))
-            if is_local
-            else partial(loading.check_anywhere, quant=options.quant)
-        )
+        check = self._check(name, entry)
         if name in self.names.served:
             path = locate(self.names.served[name].source, weights=is_local, check=check)
         elif self.allow_downloads and not find_downloaded(name):
-            path = download(name, weights=is_local, check=check)
+            path = self.pulls.start(name, partial(download, name, weights=is_local, check=check)).result()
         else:
             path = self.downloaded_path(name)
         place = (
@@ -195,6 +220,12 @@ class Registry:
             else loading.place_on_cluster(options, partial(self._deploy, name))
         )
         return loading.load(open_checkpoint(path, partial=not is_local), name, options, place)
+
+    def _check(self, name: str, entry: _HostedModel | None) -> Check:
+        options = self.names.options(name)
+        if self.cluster:
+            return partial(loading.check_anywhere, quant=options.quant)
+        return loading.check_locally(name, options, partial(self._available, entry))
 
     def _deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[ClusterExecutors, Capacity, str]:
         assert self.cluster
@@ -217,7 +248,8 @@ class Registry:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
             entry.background -= is_background
-            if not (entry.users or entry.is_borrowed) and (entry.idle_timeout == 0 or entry.runner.ended):
+            is_unwanted = entry.is_unloading or entry.idle_timeout == 0 or entry.runner.ended
+            if is_unwanted and not (entry.users or entry.is_borrowed):
                 self._drop(entry)
             elif entry.idle_timeout < math.inf and not self._idle_watcher:
                 self._idle_watcher = threading.Thread(target=self._unload_expired, name="shoal-idle", daemon=True)
@@ -237,13 +269,13 @@ class Registry:
             del self._entries[entry.runner.name]
         entry.runner.close(wait=False)
 
-    def _promised_to_others(self, own: _HostedModel) -> int:
+    def _promised_to_others(self, own: _HostedModel | None) -> int:
         """Bytes that the system counts as free. Call it under the lock."""
         return sum(
             each.uncommitted_bytes() for each in self._entries.values() if each is not own and not each.runner.ended
         )
 
-    def _available(self, entry_to_load: _HostedModel, needed: int) -> int:
+    def _available(self, entry_to_load: _HostedModel | None, needed: int) -> int:
         """What `_reserve` could get. Idle models stay, since a download comes first and may take hours or fail."""
         free = _host.free_memory()
         with self._lock:

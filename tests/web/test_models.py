@@ -1,0 +1,156 @@
+"""The models view."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from shoal.checkpoints.locate import download
+from shoal.checkpoints.remote import hub as cache
+from shoal.engine.hosting.suggestions import SUGGESTIONS
+from tests.support.browser import MARKUP, check_view
+from tests.support.models import write_folder, write_gguf
+from tests.support.serving import serving, wait_until
+
+
+@pytest.fixture(autouse=True)
+def _quick_polls(page):
+    page.add_init_script("const wait = setTimeout; setTimeout = (run, ms) => wait(run, ms === 1000 ? 100 : ms)")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def look_up(page, text):
+    page.get_by_label("Hugging Face repository").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_suggested_model_is_downloaded_used_and_deleted(page, hub, tiny, monkeypatch):
+    name = SUGGESTIONS[0].name
+    hub.add_folder(name, tiny)
+    monkeypatch.setattr("shoal._host.free_memory", lambda: 5 * 10**9)
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        cards = page.locator("#suggestions > li")
+        expect(cards.locator(".badge")).to_have_text(["Should fit"] * 5 + ["Too large"] * 3)
+        expect(cards.first).to_contain_text("269 MB")
+        assert not hub.sent
+        check_view(page, "models-empty")
+        button(page, f"Download {name}").press("Enter")
+        expect(cards.first).to_contain_text("Downloaded")
+        page.locator("#stored").get_by_role("link", name=f"Chat with {name}").click()
+        expect(page).to_have_url(f"{served.url}/#chat/{name.replace('/', '%2F')}")
+        expect(page.locator("#status")).to_have_text("1 model loaded")
+        page.go_back()
+        button(page, f"Delete {name}").click()
+        expect(button(page, "Keep it")).to_be_focused()
+        page.keyboard.press("Enter")
+        assert cache.find_cached(name)
+        button(page, f"Delete {name}").click()
+        button(page, "Delete").click()
+        expect(page.locator("#stored")).to_have_count(0)
+        assert not list(hub.cache.glob("models--*")) and not served.registry.runners()
+
+
+def test_each_file_shows_its_size_and_fit_and_a_wrong_name_clears_when_mended(page, hub, tiny, tmp_path, monkeypatch):
+    files = {f"m-{kind}.gguf": write_gguf(tmp_path / f"{kind}.gguf", tiny, kind) for kind in ("F32", "Q8_0")}
+    files["m-Q4_0.gguf"] = write_gguf(tmp_path / "odd.gguf", tiny, architecture=MARKUP)
+    hub.repositories["team/m"] = {name: path.read_bytes() for name, path in files.items()}
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        look_up(page, "team/n")
+        expect(page.get_by_role("alert")).to_contain_text("check the name")
+        page.get_by_label("Hugging Face repository").press("Backspace")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        look_up(page, " https://huggingface.co/team/m/tree/main ")
+        rows = page.locator("#repository li")
+        expect(rows.locator("strong")).to_have_text(["Q8_0", "F32", "Q4_0"])
+        expect(rows.locator(".badge")).to_have_text(["Fits", "Fits", "Can't run"])
+        expect(rows.last).to_contain_text(MARKUP)
+        shown = 1000 * int(rows.nth(1).locator("p").inner_text().partition(" kB")[0])
+        assert shown == pytest.approx(files["m-F32.gguf"].stat().st_size, rel=0.05)
+        assert not hub.sent
+        button(page, "Download team/m:Q8_0").click()
+        expect(rows.first.get_by_role("link", name="Chat")).to_be_visible()
+        assert hub.sent == [("m-Q8_0.gguf", 0)]
+        check_view(page, "models-files")
+        monkeypatch.setattr("shoal._host.free_memory", lambda: 10**8)
+        look_up(page, "hf.co/team/m/blob/main/m-F32.gguf?download=true")
+        expect(rows.locator(".badge")).to_have_text(["Too large"])
+
+
+def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hub, tiny):
+    hub.add_folder("team/m", tiny)
+    gate = threading.Event()
+    hub.on_send = lambda: hub.sent[-1][0] == "model.safetensors" and gate.wait(60)
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        look_up(page, "team/m")
+        button(page, "Download team/m").click()
+        wait_until(lambda: "model.safetensors" in dict(hub.sent))
+        expect(page.get_by_role("progressbar")).to_be_visible()
+        button(page, "Cancel: team/m").click()
+        expect(page.locator("#downloads .badge")).to_have_text("Cancelled")
+        gate.set()
+        wait_until(lambda: all(thread.name != "shoal-pull" for thread in threading.enumerate()))
+        assert not cache.find_cached("team/m")
+        button(page, "Delete the unfinished team/m").click()
+        button(page, "Delete").click()
+        expect(page.locator("#downloads, #stored")).to_have_count(0)
+
+        hub.damage = lambda data: data[::-1]
+        button(page, "Download team/m").click()
+        expect(page.get_by_role("alert")).to_contain_text("damaged")
+        page.reload()
+        expect(page.get_by_role("alert")).to_contain_text("damaged")
+        check_view(page, "models-failed")
+        hub.damage = lambda data: data
+        button(page, "Try again: team/m").click()
+        expect(page.locator("#stored h3")).to_have_text("team/m")
+        expect(page.locator("#downloads")).to_have_count(0)
+
+        served.post("/dashboard/models/download", name="team/none")
+        button(page, "Dismiss team/none").click()
+        expect(page.locator("#downloads")).to_have_count(0)
+
+
+def test_a_busy_model_says_why_it_waits_and_the_guard_names_its_flag(page, hub, tmp_path, steps):
+    name = MARKUP
+    with serving(write_folder(tmp_path / name)) as served, ThreadPoolExecutor(2) as pool:
+        page.goto(f"{served.url}/#models")
+        expect(page.locator("#get-models .notice")).to_contain_text("--allow-downloads")
+        expect(page.locator("#models-view").get_by_role("button")).to_have_text(["Unload"])
+        steps.hold()
+        try:
+            answers = [pool.submit(served.post, "/completion", prompt="a", n_predict=2) for _ in range(2)]
+            wait_until(lambda: served.stats.submitted == 2)
+            button(page, f"Unload {name}").click()
+            expect(page.locator("#stored .notice")).to_contain_text("waits for 2 requests")
+            check_view(page, "models-busy")
+            button(page, f"Keep loaded {name}").click()
+            expect(page.locator("#stored .badge")).to_have_text("Loaded")
+            button(page, f"Unload {name}").click()
+            expect(page.locator("#stored .badge")).to_have_text("Unloading")
+        finally:
+            steps.resume()
+        assert [answer.result().status_code for answer in answers] == [200, 200]
+        expect(page.locator("#status")).to_have_text("0 models loaded")
+        expect(page.locator("#stored :is(.badge, .notice)")).to_have_count(0)
+    assert not hub.sent and not hub.ranges
+
+
+def test_the_error_of_a_load_clears_when_the_model_loads(page, hub, tiny, monkeypatch):
+    hub.add_folder("team/m", tiny)
+    download("team/m")
+    with serving() as served:
+        page.goto(f"{served.url}/#models")
+        with monkeypatch.context() as patch:
+            patch.setattr("shoal._host.free_memory", lambda: 10**8)
+            button(page, "Load team/m").click()
+            expect(page.get_by_role("alert")).to_contain_text("100 MB is free")
+        served.post("/api/generate", model="team/m").raise_for_status()
+        expect(page.locator("#stored .badge")).to_have_text("Loaded")
+        expect(page.get_by_role("alert")).to_have_count(0)
