@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from shoal._errors import RequestError
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
+from shoal.engine.hosting import shelf
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.hosting.room import Room
@@ -112,6 +114,8 @@ def test_an_unfinished_models_shards_are_deleted_and_a_whole_model_stays(hub, ti
     last.resolve().rename(f"{last.resolve()}.shoal-1.incomplete")
     last.unlink()
     before = sum(blob.stat().st_size for blob in hub.cache.glob("*/blobs/*"))
+    with pytest.raises(RequestError, match="started with team/m's files"):
+        shelf.delete_unfinished(Registry([str(last.parent)], LoadOptions()), "team/m")
     with serving(allow_downloads=True) as served:
         (left,) = served.http.get("/dashboard/models").json()["unfinished"]
         ask(served, "delete-unfinished", "team/m").raise_for_status()

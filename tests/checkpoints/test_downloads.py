@@ -29,7 +29,7 @@ def weights(hub, tiny):
 def partial(hub, weights, monkeypatch):
     """What a command left that gave up after 3,000 bytes."""
     hub.drop_after[FILE] = 3000
-    with monkeypatch.context() as patch, pytest.raises(shoal.ShoalError, match="run the command again"):
+    with monkeypatch.context() as patch, pytest.raises(shoal.ShoalError, match="try again"):
         patch.setattr(downloads, "_RETRIES", 0)
         locate("team/tiny")
     (path,) = hub.cache.glob("*/blobs/*.incomplete")

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
 from shoal.engine.hosting.suggestions import SUGGESTIONS
-from tests.support.browser import MARKUP, check_view
+from tests.support.browser import MARKUP, check_view, open_view
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving, wait_until
 
@@ -42,9 +42,9 @@ def test_a_suggested_model_is_downloaded_used_and_deleted(page, hub, tiny, monke
         button(page, f"Download {name}").press("Enter")
         expect(cards.first).to_contain_text("Downloaded")
         page.locator("#stored").get_by_role("link", name=f"Chat with {name}").click()
-        expect(page).to_have_url(f"{served.url}/#chat/{name.replace('/', '%2F')}")
+        expect(page.locator("#chat-view").get_by_label("Model", exact=True)).to_have_value(name)
         expect(page.locator("#status")).to_have_text("1 model loaded")
-        page.go_back()
+        open_view(page, "Models")
         button(page, f"Delete {name}").click()
         expect(button(page, "Keep it")).to_be_focused()
         page.keyboard.press("Enter")
@@ -69,7 +69,7 @@ def test_each_file_shows_its_size_and_fit_and_a_wrong_name_clears_when_mended(pa
         rows = page.locator("#repository li")
         expect(rows.locator("strong")).to_have_text(["Q8_0", "F32", "Q4_0"])
         expect(rows.locator(".badge")).to_have_text(["Fits", "Fits", "Can't run"])
-        expect(rows.last).to_contain_text(MARKUP)
+        expect(rows.last).to_contain_text(f"team/m/m-Q4_0.gguf has the architecture '{MARKUP}'")
         shown = 1000 * int(rows.nth(1).locator("p").inner_text().partition(" kB")[0])
         assert shown == pytest.approx(files["m-F32.gguf"].stat().st_size, rel=0.05)
         assert not hub.sent
@@ -97,6 +97,8 @@ def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hu
         gate.set()
         wait_until(lambda: all(thread.name != "shoal-pull" for thread in threading.enumerate()))
         assert not cache.find_cached("team/m")
+        button(page, "Close team/m").click()
+        button(page, "Look up team/m").click()
         button(page, "Delete the unfinished team/m").click()
         button(page, "Delete").click()
         expect(page.locator("#downloads, #stored")).to_have_count(0)

@@ -15,8 +15,8 @@ from shoal.api.access import Access
 from shoal.api.bodies import BodyBudget
 from shoal.api.dashboard import batches as dashboard_batches
 from shoal.api.dashboard import files as dashboard_files
-from shoal.api.dashboard import sheets as dashboard_sheets
 from shoal.api.dashboard import models as dashboard_models
+from shoal.api.dashboard import sheets as dashboard_sheets
 from shoal.api.dashboard import state as dashboard_state
 from shoal.api.dialects import embeddings, rerank
 from shoal.api.dialects.anthropic import messages

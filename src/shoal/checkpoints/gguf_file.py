@@ -196,5 +196,5 @@ class _RemoteHeaderReader(_HeaderReader):
 
     def _fetch(self, start: int, end: int) -> bytes:
         if len(data := bytes(read_range(self._path, start, end))) != end - start:
-            raise CheckpointError(f"the hub sent too little of {self._path.name}; run the command again")
+            raise CheckpointError(f"the hub sent too little of {self._path.name}; try again")
         return data

@@ -41,7 +41,9 @@ def serve(
     api_keys: Annotated[
         list[str] | None, Option(metavar="NAME=KEY", help="A key whose use is counted under its name. Repeatable.")
     ] = None,
-    allow_downloads: Annotated[bool, Option("--allow-downloads", help="Let requests download models.")] = False,
+    allow_downloads: Annotated[
+        bool, Option("--allow-downloads", help="Let requests download and delete models.")
+    ] = False,
     allow_origin: Annotated[list[str] | None, Option(help="Let pages from this origin call. Repeatable.")] = None,
     allow_host: Annotated[list[str] | None, Option(help="Answer to this DNS name too. Repeatable.")] = None,
     allow_image_host: Annotated[

@@ -61,7 +61,7 @@ async def look_up(body: Named, service: ServiceDep) -> Response:
         yield data_event({"names": list(paths)})
         results = previews(list(paths.values()), registry.names.options(body.name))
         for (name, path), result in zip(paths.items(), results, strict=True):
-            facts = {"refusal": str(result)} if isinstance(result, ShoalError) else _facts(result, room)
+            facts = _refusal(result, name) if isinstance(result, ShoalError) else _facts(result, room)
             yield data_event({"name": name, "file": shelf.hub_file(path), **facts})
         yield DONE
 
@@ -128,6 +128,10 @@ def _suggested(suggestion: Suggestion, registry: Registry, room: Room) -> dict[s
     with suppress(ShoalError):
         path = hub.find_cached(suggestion.name)
     return asdict(suggestion) | {"file": path and shelf.hub_file(path), "memory": memory, "fits": room.holds(memory)}
+
+
+def _refusal(error: ShoalError, name: str) -> dict[str, Any]:
+    return {"refusal": hub.with_short_paths(str(error), name)}
 
 
 def _facts(preview: Preview, room: Room) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def _complete_blob(file: _RemoteFile, watch: Watch, cancelled: threading.Event) 
         size = out.tell()
     if size != file.size or (len(file.etag) == 64 and digest.hexdigest() != file.etag):
         file.partial.unlink()
-        raise CheckpointError(f"{file.path.name} arrived damaged and was deleted; run the command again")
+        raise CheckpointError(f"{file.path.name} arrived damaged and was deleted; try again")
     file.partial.replace(file.blob)
     return True
 

@@ -55,6 +55,12 @@ def _repository_folder(repository: str) -> Path:
     return _cache_folder() / f"models--{repository.replace('/', '--')}"
 
 
+def with_short_paths(message: str, name: str) -> str:
+    """A message about a model, with its repository's name in place of a revision's folder in the cache."""
+    repository = repository_of(name)
+    return re.sub(re.escape(str(_repository_folder(repository) / "snapshots")) + r"[/\\]\w+", repository, message)
+
+
 def _snapshots(repository: str) -> list[Path]:
     """Cached revisions: the one that `main` names, then the others, newest first."""
     folder = _repository_folder(repository)

@@ -119,7 +119,7 @@ def translate_errors(repository: str, name: str) -> Iterator[None]:
                 f"{name} is not downloaded and HF_HUB_OFFLINE is set; unset it to download"
             ) from None
         if not isinstance(error, errors.HfHubHTTPError):
-            raise CheckpointError(f"can't download {name} ({first_line(error)}); run the command again") from None
+            raise CheckpointError(f"can't download {name} ({first_line(error)}); try again") from None
         if isinstance(error, errors.RemoteEntryNotFoundError):
             raise CheckpointError(f"{repository} lacks {name}, a part of its model; use another repository") from None
         if error.response.status_code in (401, 403, 404):

@@ -37,7 +37,7 @@ class _Pull:
         if self.watch.stop_with:
             return PullStatus(name, "cancelled", done, total)
         if self.path.done() and (error := self.path.exception()):
-            return PullStatus(name, "failed", done, total, str(error))
+            return PullStatus(name, "failed", done, total, hub.with_short_paths(str(error), name))
         return PullStatus(name, "downloading" if progress else "checking", done, total)
 
 

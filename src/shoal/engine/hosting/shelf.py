@@ -83,7 +83,10 @@ def delete(registry: Registry, name: str) -> None:
 
 def delete_unfinished(registry: Registry, repository: str) -> None:
     _refuse_if_busy(registry, repository)
-    if _real_files(hub.unfinished().get(repository, ())) & _real_files(each.model.path for each in registry.runners()):
+    files = {file.resolve() for file in hub.unfinished().get(repository, ())}
+    if files & _real_files(_operators_paths(registry)):
+        raise RequestError(f"the server was started with {repository}'s files; stop it, and use `shoal rm`", "name")
+    if files & _real_files(each.model.path for each in registry.runners()):
         raise RequestError(f"a model of {repository} is loaded; unload it first", "name")  # a node has only its shards
     try:
         hub.remove_unfinished(repository)

@@ -61,8 +61,9 @@ export function LookUp({ text, found, input, error, type, show, close, state, ov
     show(idOf(text));
   }
   return html`
+    <label for="repository-id" class="quiet">Any Hugging Face repository, by name or address</label>
     <form class="row" onSubmit=${submit}>
-      <input ref=${input} aria-label="Hugging Face repository" placeholder="Any Hugging Face repository: OWNER/NAME, or its address"
+      <input id="repository-id" ref=${input} placeholder="OWNER/NAME"
         value=${text} onInput=${({ target }) => type(target.value)} required pattern=".*\\S.*" autocapitalize="off" spellcheck=${false} />
       <${Button} type="submit" icon="search">Look up<//>
     </form>

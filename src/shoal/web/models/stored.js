@@ -8,7 +8,7 @@ import { ChatButton, command } from "./commands.js";
 
 const SOURCES = { operator: "named when the server started", ollama: "from Ollama" };
 
-export function Stored({ state, overview: { stored, unfinished } }) {
+export function Stored({ state, overview: { stored, unfinished }, onLookUp }) {
   const isListed = (name) => [...stored, ...state.downloads].some((each) => each.name === name);
   const models = [...stored, ...state.loading.filter((name) => !isListed(name)).map((name) => ({ name }))];
   return models.length + unfinished.length > 0 && html`
@@ -16,7 +16,7 @@ export function Stored({ state, overview: { stored, unfinished } }) {
       <h2>Your models</h2>
       <ul class="card rows">
         ${models.map((model) => html`<${Model} key=${model.name} model=${model} state=${state} />`)}
-        ${unfinished.map((each) => html`<${Unfinished} key="unfinished ${each.name}" ...${each} />`)}
+        ${unfinished.map((each) => html`<${Unfinished} key="unfinished ${each.name}" ...${each} onLookUp=${onLookUp} />`)}
       </ul>
     </section>`;
 }
@@ -56,15 +56,18 @@ function Model({ model: { name, source, family, parameters, format, size, genera
 const waitsFor = ({ requests, rows }) =>
   [requests > 0 && counted(requests, "request"), rows > 0 && `${counted(rows, "row")} of a job`].filter(Boolean).join(" and ");
 
-const Unfinished = ({ name, size }) => html`
+const Unfinished = ({ name, size, onLookUp }) => html`
   <li>
     <div class="about">
       <div class="buttons"><h3>${name}</h3><${Badge}>Unfinished<//></div>
       <p class="quiet">${bytes(size)} so far · downloading it again goes on from there</p>
     </div>
-    <${Delete} name="the unfinished ${name}" work=${() => command("delete-unfinished", name)}>
-      This frees ${bytes(size)}. The repository's complete models stay.
-    <//>
+    <div class="buttons">
+      <${Button} kind="small" icon="search" label="Look up ${name}" onClick=${() => onLookUp(name)}>Look up<//>
+      <${Delete} name="the unfinished ${name}" work=${() => command("delete-unfinished", name)}>
+        This frees ${bytes(size)}. The repository's complete models stay.
+      <//>
+    </div>
   </li>`;
 
 function Delete({ name, isLoaded, work, children }) {

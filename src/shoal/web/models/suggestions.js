@@ -14,7 +14,7 @@ export const Suggestions = ({ state, overview, onLookUp }) => html`
         <li key=${name} class="card stack tight">
           <div class="row"><h3>${title}</h3><${Standing} ...${model} isEstimate /></div>
           <p>${summary}</p>
-          <p class="quiet">${bytes(size)} · about ${bytes(memory)} of memory</p>
+          <p class="quiet">${bytes(size)} to download<br />About ${bytes(memory)} of memory</p>
           <p class="quiet id">${state.allows_downloads ? name : html`<code>shoal pull ${name}</code>`}</p>
           <div class="buttons">
             <${GetButton} ...${model} />

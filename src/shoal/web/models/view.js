@@ -38,7 +38,7 @@ export function Models({ state, isActive }) {
       <${Notice}>${error}<//>
       <${Downloads} downloads=${state.downloads} />
       ${overview ? html`
-        <${Stored} state=${state} overview=${overview} />
+        <${Stored} state=${state} overview=${overview} onLookUp=${lookUp.show} />
         <section class="stack" id="get-models">
           <h2>${overview.stored.length ? "Get another model" : "Get your first model"}</h2>
           ${state.allows_downloads ? html`<${LookUp} ...${lookUp} state=${state} overview=${overview} />` : html`
