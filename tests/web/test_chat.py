@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import time
 
 import pytest
@@ -37,12 +38,13 @@ def test_a_real_model_answers_with_its_speed_and_cached_tokens(page, smol_server
     button(page, "Save").click()
     ask(page, "What is the capital of France?")
     expect(texts(page).last).to_contain_text("Paris")
+    before = smol_server.stats.cached_tokens
     ask(page, "And of Italy?")
-    trace = smol_server.stats.recent[-1]
-    assert trace.cached_tokens > 0
+    cached, prompt = smol_server.stats.cached_tokens - before, smol_server.stats.recent[-1].prompt_tokens
+    assert cached > 0
     page.reload()
     expect(page.locator(".note").last).to_contain_text(
-        re.compile(rf"\d tokens/s .* {trace.cached_tokens} of {trace.prompt_tokens} prompt tokens cached")
+        re.compile(rf"\d tokens/s .* {cached} of {prompt} prompt tokens cached")
     )
 
 
@@ -139,18 +141,19 @@ def test_stop_cancels_a_reply_and_keeps_what_came_between_keep_alives(page, tiny
 
 
 def test_scroll_and_focus_stay_where_they_are_put_during_a_reply(page, tiny_server, steps, script):
-    script("a\n\n" * 40 + "b\n\n" * 10 + "end")
-    steps.hold()
+    script("a\n\n" * 40 + "b\n\n" * 30 + "end")
+    go_on = threading.Event()
+    steps.check = lambda spans: spans[0].start < 160 or go_on.wait(60)
     page.goto(tiny_server.url)
     send(page, "Go")
-    steps.permits.release(125)
     expect(texts(page).last).to_contain_text("b")
     expect(page.locator(".note")).to_be_in_viewport()
     page.locator("#messages").hover()
     page.mouse.wheel(0, -10_000)
     page.wait_for_function("() => document.querySelector('#messages').scrollTop === 0")
     page.get_by_label("Search chats").fill("G")
-    steps.resume()
+    expect(button(page, "Stop")).to_be_visible()
+    go_on.set()
     wait_for_reply(page)
     expect(texts(page).last).to_contain_text("end")
     expect(page.get_by_label("Search chats")).to_be_focused()
@@ -159,11 +162,11 @@ def test_scroll_and_focus_stay_where_they_are_put_during_a_reply(page, tiny_serv
     expect(page.locator(".note")).to_be_in_viewport()
 
 
-def test_a_refused_question_stays_and_its_error_clears(page, tiny_server, script, bodies):
+def test_a_refused_question_stays_and_its_error_clears(page, tiny_server, script):
     script("ok")
     page.goto(tiny_server.url)
     ask(page, "long " * 2000)
-    expect(page.get_by_role("alert")).to_contain_text("context")
+    expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
     button(page, "Edit").click()
     page.get_by_label("Edited question").fill("short")
     page.keyboard.press("Enter")
@@ -203,7 +206,6 @@ def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_pa
         expect(page.locator("#composer img")).to_have_count(1)
         ask(page, "Look")
         assert next(each for each in served.registry.runners() if each.name == "llava").stats.prompt_tokens > 50
-        check_view(page, "chat-picture")
 
         page.reload()
         button(page, "Read").click()

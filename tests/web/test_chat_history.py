@@ -52,17 +52,18 @@ def test_a_turn_outlives_a_reload_and_a_click_on_any_chat(page, tiny_server, scr
     expect(texts(page)).to_have_text(["Question", "abcdef"])
     wait_for_reply(page)
 
+    script("uvwxyz")
     steps.hold()
     send(page, "Next")
     steps.permits.release(3)
-    expect(texts(page).nth(3)).to_contain_text("ab")
+    expect(texts(page).nth(3)).to_contain_text("uv")
     button(page, "Question").click()
     expect(button(page, "Stop")).to_be_visible()
     button(page, "New chat").click()
     expect(texts(page)).to_have_count(0)
     steps.resume()
     button(page, "Question").click()
-    expect(texts(page)).to_have_text(["Question", "abcdef", "Next", "abcdef"])
+    expect(texts(page)).to_have_text(["Question", "abcdef", "Next", "uvwxyz"])
 
 
 def test_chats_are_renamed_searched_deleted_and_brought_back(page, tiny_server, script):

@@ -3,6 +3,7 @@
 
 import { store } from "../shared/store.js";
 import * as database from "./database.js";
+import { withMessage } from "./thread.js";
 
 /** The latest first. It is null until they are read. */
 export const chats = store(null);
@@ -67,7 +68,8 @@ export async function remove(id) {
     tabs.postMessage(id);
     await flush();
   });
-  return () => chat && amend(chat, {});
+  // Another tab that had it open may have written in it since.
+  return () => chat && change(chat, (latest) => ({ ...chat, messages: latest.messages.reduce(withMessage, chat.messages) }));
 }
 
 tabs.onmessage = ({ data: id }) => inTurn(async () => {

@@ -70,7 +70,7 @@ export function Answer({ message, versions, reply, isLoading, isBusy, error, onR
           <${Markdown} text=${reasoning} />
         </details>`}
       ${text && html`<div class="text" dir="auto"><${Markdown} text=${text} /></div>`}
-      ${isBlank(message) && !error && html`<p class="awaited">${reply ? waitingFor(reply.progress, isLoading) : "No answer came."}</p>`}
+      ${isBlank(message) && !error && html`<p class="awaited">${reply ? waitingFor(reply.progress, isLoading) : "No answer has come."}</p>`}
       <${Notice}>${error}<//>
       <div class="actions">
         ${versions}
@@ -89,7 +89,7 @@ function waitingFor(progress, isLoading) {
 
 function note({ model, timings: { speed, tokens, firstToken, cached, prompt } = {}, ending }, hasEnded) {
   return [
-    model,
+    model?.split("/").at(-1),
     speed && `${figure(speed)} tokens/s`,
     tokens && counted(tokens, "token"),
     firstToken && `first in ${duration(firstToken)}`,

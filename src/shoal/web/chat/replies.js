@@ -79,6 +79,7 @@ async function stream(id, json, answer, stored) {
   function end(ending) {
     drawing.cancel();
     saving.cancel();
+    removeEventListener("beforeunload", save);
     answer = { ...answer, ending };
     save();
     setEntry(replies, id, null);
@@ -87,6 +88,7 @@ async function stream(id, json, answer, stored) {
     controller.abort();
     end("stopped");
   }
+  addEventListener("beforeunload", save);
   clearFailure(id);
   draw();
   try {
