@@ -12,7 +12,7 @@ from shoal.api.access import Access
 from shoal.jobs.sheets import survey
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until
-from tests.support.sheets import ROUTE, ended, record, start, upload, workbook
+from tests.support.sheets import ROUTE, ended, record, start, survey_in_process, upload, workbook
 
 CSV = "n;=text\n" + "".join(f"{n};{'' if n == 3 else f'=row {n} é'}\n" for n in range(1, 9))
 LABELS = {"template": "Rate {=text}", "choices": ["=yes", "no"], "system": "Be brief"}
@@ -73,13 +73,14 @@ def test_a_trial_and_then_the_rest_give_the_commands_files(served, batch):
         assert lines(label=label) == [row[0].row for row in rows if row[2].value == label]
 
 
-def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, batch):
+def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, batch, monkeypatch):
     def book(*texts):
         return workbook(Notes=[["text"], ["other"]], Data=[["Title"], ["n", "text"], *enumerate(texts)])
 
     def replace(content):
         served.http.put(f"{ROUTE}/{id}/file", params={"name": "mended.xlsx"}, content=content).raise_for_status()
 
+    survey_in_process(monkeypatch)
     id = upload(served, book("a", None, "c"), "in.xlsx").json()["id"]
     task = {"template": "{text}", "sheet": "Data", "temperature": 0, "max_tokens": 2}
     start(served, id, task)
@@ -96,7 +97,8 @@ def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, 
     assert output(served, id) == Path("out.csv").read_bytes()
 
 
-def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp_path, steps, batch):
+def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp_path, steps, batch, monkeypatch):
+    survey_in_process(monkeypatch)
     with serving(tiny, parallel=2, access=Access(named_keys={"ann": "key"})) as served:
         assert upload(served, CSV).status_code == 401
         served.http.headers["x-api-key"] = "key"
@@ -125,7 +127,8 @@ def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp
     assert [path.name for path in (home / "sheets/1").iterdir()] == ["records.lock"]
 
 
-def test_a_task_that_cant_run_is_refused_in_the_pages_words(served, tiny):
+def test_a_task_that_cant_run_is_refused_in_the_pages_words(served, tiny, monkeypatch):
+    survey_in_process(monkeypatch)
     sheet = upload(served, CSV, "../..\\in.csv").json()
     assert sheet["name"] == "in.csv"
     for change, message in [

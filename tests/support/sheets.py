@@ -4,9 +4,15 @@ import io
 
 import openpyxl
 
+from shoal.jobs.sheets import survey
 from tests.support.serving import wait_until
 
 ROUTE = "/dashboard/sheets"
+
+
+def survey_in_process(monkeypatch):
+    """Saves starting a process for each upload."""
+    monkeypatch.setattr("shoal.jobs.sheets.jobs.survey", survey._tables)
 
 
 def upload(served, content, name="in.csv"):

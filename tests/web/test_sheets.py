@@ -3,25 +3,28 @@
 import csv
 import io
 import json
+import time
 
 import pytest
 from playwright.sync_api import expect
 
-from shoal.jobs.sheets import survey
+from shoal.jobs.sheets.store import created_at
 from shoal.jobs.sheets.task import Task
 from tests.support.browser import MARKUP, check_view, open_view
-from tests.support.serving import serving
-from tests.support.sheets import ROUTE, upload, workbook
+from tests.support.serving import serving, wait_until
+from tests.support.sheets import ROUTE, survey_in_process, upload, workbook
 
 DROP = """([name, text]) => {
   const dataTransfer = new DataTransfer();
   dataTransfer.items.add(new File([text], name));
-  document.querySelector("#drop-zone").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true }));
+  const event = new DragEvent("drop", { dataTransfer, bubbles: true, cancelable: true });
+  document.querySelector("#drop-zone").dispatchEvent(event);
 }"""
 
 
 @pytest.fixture
-def served(tiny, prompt_cache):
+def served(tiny, prompt_cache, monkeypatch):
+    survey_in_process(monkeypatch)
     with serving(tiny, parallel=2) as served:
         yield served
 
@@ -75,7 +78,8 @@ def test_a_sheet_is_tried_run_paused_mended_and_downloaded(page, served, steps):
     expect(results.locator(".counts")).to_have_text("24 of 25 rows answered, 1 failed")
     button(page, "Next rows").click()
     expect(results.locator("tbody tr")).to_have_count(5)
-    check_view(page, "sheet-results")
+    page.get_by_text("Your sheet").click()
+    check_view(page, "sheet")
 
     button(page, "Failed (1)").click()
     expect(results.locator("tbody tr")).to_have_text([f"5it has nothing in {MARKUP}"])
@@ -109,7 +113,6 @@ def test_a_workbooks_sheet_gets_free_answers_and_every_row_failing_is_said(page,
     page.get_by_label("Free text").check()
     page.get_by_label("Most tokens").fill("4")
     button(page, "blank").click()
-    check_view(page, "sheet-form")
     button(page, "Run all 2 rows").click()
     expect(results.get_by_role("status")).to_have_text("Every row failed")
     page.get_by_role("textbox", name="Prompt").fill("{text}")
@@ -123,8 +126,7 @@ def test_a_workbooks_sheet_gets_free_answers_and_every_row_failing_is_said(page,
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(page, served, monkeypatch):
-    monkeypatch.setattr("shoal.jobs.sheets.jobs.survey", survey._tables)
+def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(page, served):
     ids = [upload(served, "a\nb\n", f"{n}.csv").json()["id"] for n in range(10)]
     jobs = served.server._app.state.sheets
     jobs.store.update(ids[9], lambda _: {"status": "running", "task": Task("gone", "{a}")})
@@ -133,9 +135,14 @@ def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(pa
     cards = page.locator("#job-list > *")
     expect(cards.first).to_contain_text("This job is waiting: it needs gone")
     line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1}}
+    wait_until(lambda: int(time.time()) > created_at(ids[9]))  # a batch's time is in whole seconds
     page.evaluate(DROP, ["requests.jsonl", json.dumps(line)])
     expect(cards.locator("h2")).to_have_text(["requests.jsonl", *(f"{n}.csv" for n in range(9, 0, -1))])
     check_view(page, "jobs")
+    place = button(page, "Pause").bounding_box()
+    button(page, "Pause").click()
+    expect(cards.nth(1)).not_to_contain_text("waiting")
+    assert button(page, "Resume").bounding_box()["y"] == place["y"]
     button(page, "Older").click()
     expect(cards.locator("h2")).to_have_text(["0.csv"])
     for name in ("0.csv", "9.csv"):

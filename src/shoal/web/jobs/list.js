@@ -9,7 +9,7 @@ import { html, useEffect, useState } from "../shared/ui.js";
 import { BatchCard, startBatch } from "./batch.js";
 import { usePolled } from "./polled.js";
 import { download, SHEET_TYPES, upload } from "./sheet-api.js";
-import { DeleteSheet, isRunning, PauseOrGo, rowsDone, Stage, Standing } from "./status.js";
+import { DeleteSheet, isRunning, Notices, PauseOrGo, rowsDone, Stage, Standing } from "./status.js";
 
 const PAGE_SIZE = 10;
 const isSheet = (job) => job.id.startsWith("sheet_");
@@ -109,7 +109,6 @@ function SheetCard({ sheet, onChange }) {
         <p class="quiet">${sheet.task?.model ?? counted(sheet.progress.total, "row")} · ${when}</p>
       </div>
       ${sheet.task && html`<${Standing} sheet=${sheet} />`}
-      <${Notice}>${action.error}<//>
       <div class="row">
         <div class="buttons">
           <${Button} kind="small" href=${link("jobs", sheet.id)}>${sheet.task ? "Open" : "Write the prompt"}<//>
@@ -119,5 +118,7 @@ function SheetCard({ sheet, onChange }) {
         </div>
         <${DeleteSheet} kind="small plain" sheet=${sheet} onDeleted=${onChange} />
       </div>
+      <${Notices} sheet=${sheet} />
+      <${Notice}>${action.error}<//>
     </article>`;
 }

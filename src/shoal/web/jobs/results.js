@@ -6,7 +6,7 @@ import { Badge, Button, Empty, Notice, Table } from "../shared/components.js";
 import { number, percent } from "../shared/format.js";
 import { html, useEffect, useRef, useState } from "../shared/ui.js";
 import { download, replaceFile, SHEET_TYPES, sheetPath, start } from "./sheet-api.js";
-import { isRunning, PauseOrGo, rowsDone, rowsLeft, Stage, Standing } from "./status.js";
+import { isRunning, Notices, PauseOrGo, rowsDone, rowsLeft, Stage, Standing } from "./status.js";
 
 const PAGE_SIZE = 20;
 
@@ -38,6 +38,7 @@ export function Results({ sheet, onChange }) {
           <${Button} key=${suffix} icon="download" kind=${index || rowsLeft(sheet) ? "" : "primary"} aria-disabled=${action.isBusy}
             onClick=${() => action.isBusy || action.run(() => download(sheet, suffix))}>Download ${suffix === ".csv" ? "CSV" : "xlsx"}<//>`)}
       </div>
+      <${Notices} sheet=${sheet} />
       <${Notice}>${action.error}<//>
       ${completed > 0 && sheet.task.choices.length > 0 && html`
         <div id="shares" role="group" aria-label="Show one label">
@@ -72,7 +73,7 @@ function Rows({ sheet, label, act }) {
   const [page, setPage] = useState();
   const loading = useAction(async (signal) => {
     const query = new URLSearchParams({ which, offset, limit: PAGE_SIZE, ...(only !== null && { label: only }) });
-    setPage({ ...(await get(`${sheetPath(sheet.id)}/rows?${query}`, { signal })), offset });
+    setPage({ ...(await get(`${sheetPath(sheet.id)}/rows?${query}`, { signal })), which, offset });
   });
   useEffect(() => {
     const request = new AbortController();
@@ -83,11 +84,12 @@ function Rows({ sheet, label, act }) {
   const answer = (row) => (row.error ? html`<span class="bad">${row.error}</span>`
     : hasLabels ? html`<span class="label">${row.output}</span>`
     : html`<div class="cell">${row.output} ${row.cut_off && html`<${Badge} tone="warm">cut off<//>`}</div>`);
+  const added = page?.which === "failed" ? ["Cause"] : hasLabels ? ["Label", "Confidence"] : ["Answer"];
   const cells = (row) => [
     row.line,
     ...row.cells.map((text) => html`<div class="cell">${text}</div>`),
     answer(row),
-    ...(hasLabels ? [row.confidence === null ? "" : percent(row.confidence)] : []),
+    ...(added.includes("Confidence") ? [row.confidence === null ? "" : percent(row.confidence)] : []),
   ];
   return html`
     <div class="buttons" role="group" aria-label="Rows to show">
@@ -98,7 +100,7 @@ function Rows({ sheet, label, act }) {
     ${which === "failed" && html`<${Retry} sheet=${sheet} act=${act} />`}
     <${Notice}>${loading.error}<//>
     ${page && html`
-      <${Table} label="Answers" columns=${["Line", ...page.columns, ...(hasLabels ? ["Label", "Confidence"] : ["Answer"])]}
+      <${Table} label="Answers" columns=${["Line", ...page.columns, ...added]}
         rows=${page.rows.map(cells)} numeric=${[0, page.columns.length + 2]} />
       ${page.count === 0 && html`<p class="quiet">No row has this label.</p>`}
       ${page.count > PAGE_SIZE && html`

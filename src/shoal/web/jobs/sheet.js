@@ -27,7 +27,7 @@ export function SheetPage({ id, state, isActive }) {
   }
   const { value: sheet, error, set } = usePolled(load, { state, isActive, isMoving });
   const root = useRef();
-  useLayoutEffect(() => root.current.querySelector(".page").focus(), []);
+  useLayoutEffect(() => Object.assign(root.current.querySelector("h1"), { tabIndex: -1 }).focus(), []);
   const actions = html`
     <div class="buttons">
       <${Button} icon="arrow-left" href=${link("jobs")}>All jobs<//>

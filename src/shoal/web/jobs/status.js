@@ -31,14 +31,18 @@ export function Standing({ sheet }) {
   return html`
     <div class="stack tight">
       <${Progress} label="Rows done" done=${rowsDone(sheet)} total=${total} />
-      <div class="row wrap">
+      <div class="row wrap standing">
         <p class="counts">${number(completed)} of ${counted(total, "row")} answered${failed > 0 && html`<span class="bad">, ${number(failed)} failed</span>`}</p>
-        ${time && html`<p class="quiet">The rest ${isRunning(sheet) && !sheet.limit ? "will" : "would"} take about ${time}</p>`}
+        ${time ? html`<p class="quiet">The rest ${isRunning(sheet) && !sheet.limit ? "will" : "would"} take about ${time}</p>`
+          : rowsLeft(sheet) > 0 && html`<p class="quiet">No estimate yet</p>`}
       </div>
-    </div>
-    <${Notice} tone="warm">${sheet.waiting && `This job is waiting: ${sheet.waiting}.`}<//>
-    <${Notice}>${sheet.error}<//>`;
+    </div>`;
 }
+
+/** These come and go, so they belong under Pause, which must not move from under the pointer. */
+export const Notices = ({ sheet }) => html`
+  <${Notice} tone="warm">${sheet.waiting && `This job is waiting: ${sheet.waiting}.`}<//>
+  <${Notice}>${sheet.error}<//>`;
 
 /** One button, so that it keeps the focus. `act` runs a call that gives the changed sheet. */
 export function PauseOrGo({ sheet, act, kind = "" }) {
