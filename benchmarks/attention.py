@@ -13,11 +13,11 @@ from itertools import cycle, product
 
 import numpy as np
 
-from benchmarks.limits import read_memory
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import Span
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch
+from shoal.backends.cpu.checks.bandwidth import read_memory
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recording.recorder import Recorder
@@ -66,7 +66,11 @@ class FilledCache:
         ops.attention(query, key, value, heads, 0)
         self.load(_FILL_TOKENS, end=_FILL_TOKENS)
         self._pool.run(self._program.end())
-        pages = self._batch.pools[0].pages.reshape(pages_for(context), -1)[:, : count * PAGE * heads.kv_bytes]
+        pages = (
+            self._batch.pools[0]
+            .pages.first(pages_for(context))
+            .reshape(pages_for(context), -1)[:, : count * PAGE * heads.kv_bytes]
+        )
         pages = pages.reshape(len(pages), count, -1)
         stored = pages[: pages_for(_FILL_TOKENS), :1].copy()
         for first in range(0, len(pages), len(stored)):

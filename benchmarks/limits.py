@@ -2,29 +2,19 @@
 
 import ctypes
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal.backends.cpu import memory
+from shoal.backends.cpu.checks.bandwidth import memory_bandwidth
 from shoal.backends.jit.code import I8, I16, I32, Value
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import Simd
 from shoal.backends.jit.target import host_targets
 from shoal.models.spec import Model
 
-_STREAMS = 4
 # Block scales keep AMX far from its own limit, so its machines are measured against VNNI's.
 _LOWERING = host_targets()[0].lowering.replace("AMX", "AVX-512 VNNI")
 _ACCUMULATORS = 12 if _LOWERING == "AVX-512 VNNI" else 6  # enough to hide the latency; they must fit in registers
-
-
-def read_memory(v: Simd, start: Value, size: Value) -> None:
-    total, length = v.variable(v.constant(0, I32, 16)), size // (64 * _STREAMS) * 64
-    for offset in v.range(0, length, 64):
-        for stream in range(_STREAMS):
-            v.prefetch(start + stream * length + offset + 512)
-            total.set(total.get() + v.load(start + stream * length + offset, I32, 16))
-    v.store(start, total.get())
 
 
 def multiply_bytes(v: Simd, start: Value, rounds: Value) -> None:
@@ -45,21 +35,17 @@ def measure_limits(threads: int) -> dict[str, float] | None:
     """Bytes a second and 8-bit products a second, the best of ten."""
     if not _LOWERING.startswith("AVX"):
         return None
-    share, rounds = (1 << 30) // threads // 4096 * 4096 - 3 * 4096, 30_000_000
-    data = memory.allocate(share * threads + 4096)
+    rounds, data = 30_000_000, memory.allocate(4096 * threads)
     data[:] = 1
+    multiply = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(Compiler(host_targets()[0]).address(multiply_bytes))
 
-    def rate(kernel: Callable[..., None], amount: int) -> float:
-        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(Compiler(host_targets()[0]).address(kernel))
+    def rate() -> float:
         with ThreadPoolExecutor(threads) as pool:
             began = time.perf_counter()
-            list(pool.map(lambda thread: function(memory.address(data) + thread * share, amount), range(threads)))
-            return threads * amount / (time.perf_counter() - began)
+            list(pool.map(lambda thread: multiply(memory.address(data) + thread * 4096, rounds), range(threads)))
+            return threads * rounds / (time.perf_counter() - began)
 
-    return {
-        "bytes": max(rate(read_memory, share) for _ in range(10)),
-        "products": max(rate(multiply_bytes, rounds) for _ in range(10)) * 64 * _ACCUMULATORS,
-    }
+    return {"bytes": memory_bandwidth(threads), "products": max(rate() for _ in range(10)) * 64 * _ACCUMULATORS}
 
 
 def roofline(model: Model, limits: dict[str, float], batch: int, *, lm_head: bool) -> float:

@@ -8,6 +8,7 @@ import pytest
 
 from shoal import _host
 from shoal._errors import OutOfMemoryError
+from shoal._host import linux
 from shoal.text.constraints import deep_stack
 from tests.support.models import write_folder, write_gguf
 
@@ -21,8 +22,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(_host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_host, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(linux, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(5000, 5008)))
     return write
 
@@ -38,6 +39,27 @@ def cgroups(tmp_path, monkeypatch):
 )
 def test_cores_follow_affinity_and_quotas(cgroups, membership, files, cores):
     cgroups(membership, files)
+    assert _host.usable_cores() == cores
+
+
+def capacities(*values):
+    return {f"system/cpu/cpu{5000 + n}/cpu_capacity": str(value) for n, value in enumerate(values)}
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu_atom/cpus": "5002-5005,5007\n", "cpu_lowpower/cpus": "5006\n"}, 2),
+        ({"cpu_atom/cpus": "5000-5015\n"}, 8),  # the mask has nothing else
+        (capacities(414, 414, 414, 414, 1024, 1024, 1024, 1024), 4),
+        (capacities(280, 280, 280, 855, 855, 855, 855, 1024), 5),
+        (capacities(*[1024] * 8), 8),
+    ],
+)
+def test_efficiency_cores_are_not_counted(cgroups, tmp_path, monkeypatch, files, cores):
+    cgroups("0::/", files)
+    monkeypatch.setattr(linux, "_DEVICES", tmp_path)
+    monkeypatch.setattr(linux, "_efficiency_cpus", linux._efficiency_cpus.__wrapped__)
     assert _host.usable_cores() == cores
 
 

@@ -36,7 +36,7 @@ def dependencies(roots):
     while waiting:
         files.add(path := waiting.pop())
         # These only place the caches, draw progress bars and fetch files.
-        if path.name not in ("_host.py", "_progress.py") and path.parent != PACKAGE / "checkpoints/remote":
+        if path.name != "_progress.py" and path.parent not in (PACKAGE / "_host", PACKAGE / "checkpoints/remote"):
             more_files, more_libraries = imports_of(path)
             waiting |= more_files - files
             libraries |= more_libraries

@@ -1,6 +1,6 @@
 """Records digests of what the CPU kernels compute, for the numerics version. From the repository's root:
 
-python -m tests.expected.make_bits  # writes bits.json
+python -m tests.expected.make_bits  # writes bits.json, and prints the digests that recorded_bits.py must have
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from shoal.backends.common.sizing import Capacity
+from shoal.backends.cpu.checks.recorded_bits import RECORDED, computed_bits
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.numerics import NUMERICS_VERSION
 from shoal.models.spec import Layer, Model
@@ -88,12 +89,15 @@ def main():
         for part, old in parts.items()
         if digests.get(name, {}).get(part, old) != old
     ]
+    models = {name: computed_bits(name, TARGETS[0], 1) for name in RECORDED}
+    changed += [name for name in RECORDED if RECORDED[name] not in ("", models[name])]
     if changed and before["version"] == NUMERICS_VERSION:
         sys.exit(
             f"These changed: {', '.join(changed)}. Raise NUMERICS_VERSION in src/shoal/backends/cpu/numerics.py. "
             f"If only a case's inputs changed, delete its entry from {PATH.name}."
         )
     PATH.write_text(json.dumps({"version": NUMERICS_VERSION, "digests": digests}, indent=2) + "\n")
+    print(f"RECORDED = {json.dumps(models)}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from shoal import _host
 from shoal._errors import RequestError, first_line
@@ -18,8 +18,7 @@ from shoal.backends.runtime import Runtime
 from shoal.models.spec import Model
 
 Backend = Literal["auto", "cpu", "openvino", "mlx", "torch"]
-
-_INTEL = "0x8086"
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +38,11 @@ def _has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def _has_intel_gpu() -> bool:
-    vendors = Path("/sys/class/drm").glob("renderD*/device/vendor")
-    return sys.platform == "win32" or any(vendor.read_text().strip() == _INTEL for vendor in vendors)
-
-
 # Best first. back end: (its device, the hardware, a quick test for it)
 _ACCELERATORS: dict[str, tuple[str, str, Callable[[], bool]]] = {
     "torch": ("cuda", "an NVIDIA GPU", _has_nvidia_gpu),
     "mlx": ("gpu", "Apple silicon", _has_apple_gpu),
-    "openvino": ("GPU", "an Intel GPU", _has_intel_gpu),
+    "openvino": ("GPU", "an Intel GPU", _host.has_intel_gpu),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from shoal._errors import ShoalError
-from shoal.cli import batch, bench, join, models, ps, run, serve, show, status
+from shoal.cli import batch, bench, doctor, join, models, ps, run, serve, show, status
 
 app = typer.Typer(
     help="""Runs open language models for many requests at once.
@@ -30,6 +30,7 @@ for _command in (run.run, serve.serve, batch.batch, join.join, status.status, be
     app.command()(_command)
 app.command()(show.show)
 app.command()(ps.ps)
+app.command()(doctor.doctor)
 app.command("list")(models.list_models)
 
 

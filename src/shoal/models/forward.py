@@ -1,8 +1,10 @@
 """The forward pass, written once for every back end. It never branches on a value."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from shoal.models import maths
 from shoal.models.experts import DenseAndExperts, Experts, FeedForward
 from shoal.models.mixers import Attention, GatedDelta, LatentAttention, Mamba2, Mixer, ShortConv
 from shoal.models.ops import Array, Ops
@@ -116,8 +118,8 @@ def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
 
 
 def _layer_embeddings(ops: Ops[Array], x: Array, part: LayerEmbeddings, width: int) -> Array:
-    projected = ops.norm(ops.scale(ops.linear(x, part.projection, None), width**-0.5), part.norm)
-    return ops.scale(ops.add(projected, ops.look_up(part.table, part.size**0.5)), 0.5**0.5)
+    projected = ops.norm(ops.scale(ops.linear(x, part.projection, None), maths.inverse_sqrt(width)), part.norm)
+    return ops.scale(ops.add(projected, ops.look_up(part.table, math.sqrt(part.size))), math.sqrt(0.5))
 
 
 def _layer_input(ops: Ops[Array], x: Array, own: Array, part: LayerInput, residual: Array | None) -> Array:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
 
@@ -35,10 +36,11 @@ class Rope:
         coordinates = np.asarray(positions)
         coordinates = coordinates[:, None] if coordinates.ndim == 1 else coordinates[:, self.axes or (0,)]
         angles = (coordinates.astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
-        table = self.scale * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        table = self.scale * np.stack(maths.cos_and_sin(angles), axis=1)
         if self.growth:
             beta, period = self.growth
-            table *= 1 + beta * np.log1p(coordinates // period)[:, None]
+            periods, places = np.unique(coordinates // period, return_inverse=True)
+            table *= 1 + beta * np.array([maths.log(1 + each) for each in periods])[places][:, None]
         return np.asarray(table, np.float32)
 
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.models import maths
 from shoal.models.metadata import Config
 from shoal.models.primitives import Rope
 
@@ -22,7 +23,7 @@ def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | No
         # transformers changes factors when a sequence passes `trained`, which would make a token depend on later ones.
         is_long, factor = (ctx_size or 0) > trained, settings.number("factor", context / trained)
         frequencies /= settings.numbers("long_factor" if is_long else "short_factor", len(frequencies))
-        growth = math.log(max(factor, 1)) / math.log(max(trained, 2))
+        growth = maths.log(max(factor, 1)) / maths.log(max(trained, 2))
         scale, context = settings.number("attention_factor", math.sqrt(1 + growth)), context if is_long else trained
     elif kind == "linear":
         frequencies /= settings.number("factor")
@@ -31,8 +32,8 @@ def read_rope(settings: Config, head_size: int, context: int, ctx_size: int | No
         frequencies[rotary_size // 2 :] = 0
     elif kind == "llama3":
         # Low frequencies are interpolated, high ones are kept, and those between are blended.
-        edges = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-        kept = np.interp(frequencies * trained / (2 * math.pi), edges, [0, 1])
+        low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+        kept = np.clip((frequencies * trained / (2 * math.pi) - low) / (high - low or 1e-9), 0, 1)
         frequencies *= kept + (1 - kept) / settings.number("factor")
     elif kind == "yarn":
         factor = settings.number("factor", context / trained)
@@ -59,18 +60,18 @@ def rope_type(settings: Config) -> str:
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:
     """YaRN's correction to the size of a query and of a key, for a context that is `factor` times as long."""
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
+    return 1 + 0.1 * weight * maths.log(max(factor, 1))
 
 
 def _frequencies(base: float, size: int) -> NDArray[np.float64]:
-    return base ** -(np.arange(0, size, 2, dtype=np.float64) / size)
+    return maths.powers(base, -np.arange(0, size, 2) / size)
 
 
 def _yarn_ramp(settings: Config, rotary_size: int, trained: int) -> NDArray[np.float64]:
     """How far each frequency is interpolated: Llama 3's idea, with the blend linear in the dimension."""
-    log_base = math.log(settings.number("rope_theta"))
+    log_base = maths.log(settings.number("rope_theta"))
     fast, slow = (  # the dimensions that make beta rotations in training
-        rotary_size * math.log(trained / (2 * math.pi * settings.number(name, turns))) / (2 * log_base)
+        rotary_size * maths.log(trained / (2 * math.pi * settings.number(name, turns))) / (2 * log_base)
         for name, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
     if settings.require("truncate", True, False):

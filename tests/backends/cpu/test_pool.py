@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from shoal import _host
+from shoal._host import linux
 from shoal.backends.contract import KernelTasks
 from shoal.backends.cpu import memory, pinning
 from shoal.backends.cpu.kernels.replay import PoolState, ThreadState
@@ -77,9 +77,10 @@ def test_workers_are_pinned_only_while_they_fill_the_cores_and_nothing_else_runs
     machine, masks = SimpleNamespace(now=0.0, own=0.0, others=0.0), {}
     clocks = {"pthread_getcpuclockid": int, "clock_gettime": lambda _: machine.own, "thread_time": lambda: machine.own}
     monkeypatch.setattr(pinning, "time", SimpleNamespace(monotonic=lambda: machine.now, **clocks))
-    monkeypatch.setattr(pinning, "os", SimpleNamespace(sched_setaffinity=masks.__setitem__))
-    monkeypatch.setattr(_host, "physical_cores", lambda: [{2, 10}, {3, 11}, {5}])
-    monkeypatch.setattr(_host, "busy_seconds", lambda _: (1 + workers) * machine.own + machine.others)
+    system = SimpleNamespace(sched_setaffinity=masks.__setitem__, sched_getaffinity=lambda _: {2, 3, 5, 8, 10, 11})
+    monkeypatch.setattr(pinning, "os", system)
+    monkeypatch.setattr(linux, "performance_cores", lambda: [{2, 10}, {3, 11}, {5}])
+    monkeypatch.setattr(linux, "busy_seconds", lambda _: (1 + workers) * machine.own + machine.others)
     pins = pinning.Pinning([SimpleNamespace(ident=n, native_id=n, is_alive=lambda: True) for n in range(workers)])
 
     def after_a_second(others):
@@ -87,20 +88,20 @@ def test_workers_are_pinned_only_while_they_fill_the_cores_and_nothing_else_runs
         pins.review()
         return list(masks.values())
 
-    pinned, free = ([{3, 11}, {5}], [{2, 3, 5, 10, 11}] * 2) if workers == 2 else ([], [])
+    pinned, free = ([{3, 11}, {5}], [{2, 3, 5, 8, 10, 11}] * 2) if workers == 2 else ([], [])
     assert [after_a_second(others) for others in (0, 1, 0.1, 0.9, 0)] == [[], [], pinned, free, pinned]
 
 
 @needs_linux
 def test_the_systems_cores_and_busy_time_are_read():
     mask = os.sched_getaffinity(0)
-    assert sorted(cpu for core in _host.physical_cores() for cpu in core) == sorted(mask)
-    assert 0 <= _host.busy_seconds(mask) <= len(mask) * time.clock_gettime(time.CLOCK_BOOTTIME)
+    assert set().union(*linux.performance_cores()) == (mask - linux._efficiency_cpus() or mask)
+    assert 0 <= linux.busy_seconds(mask) <= len(mask) * time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 @needs_linux
 def test_large_allocations_are_interleaved_where_the_system_allows_it(monkeypatch):
-    node, results, interleave = (_host.numa_nodes() or [0])[0], [], memory.interleave
+    node, results, interleave = (linux.numa_nodes() or [0])[0], [], memory.interleave
     monkeypatch.setattr(memory, "numa_nodes", lambda: [node, node])
     monkeypatch.setattr(memory, "interleave", lambda *arguments: results.append(interleave(*arguments)))
     small, large = memory.allocate(4096), memory.allocate(8 << 20)

@@ -101,7 +101,7 @@ def test_stages_in_a_pipeline_give_the_bits_of_one(model_in):
 
 def test_a_pages_old_contents_do_not_affect_the_logits(model_in):
     stage = cpu_stage(model_in("Q4_0"))
-    stage._batch.pools[0].pages[:] = 0xFF  # NaN
+    stage._batch.pools[0].pages.first(stage.layout.groups[0].pages)[:] = 0xFF  # NaN
     assert np.array_equal(
         one_step_logits(stage, TOKENS[:21]), one_step_logits(cpu_stage(model_in("Q4_0")), TOKENS[:21])
     )

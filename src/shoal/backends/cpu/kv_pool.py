@@ -9,7 +9,6 @@ from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
 from shoal.backends.contract import CacheGroup, Span
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels.kv_cache import KvCache
-from shoal.checkpoints.blocks import Bytes
 from shoal.models.spec import Model
 
 
@@ -19,7 +18,7 @@ class KvPool:
     def __init__(self, model: Model, layers: range, capacity: Capacity, group: CacheGroup, index: int) -> None:
         self._group, self._index = group, index
         self._page_stride = page_bytes(model, group.layers, layers)
-        self.pages = memory.allocate(group.pages * self._page_stride)
+        self.pages = memory.Pool(group.pages, self._page_stride)
         self._tables = memory.allocate(4 * capacity.step_tokens * -(-capacity.context // PAGE)).view(np.uint32)
         self._offsets: dict[int, int] = {}  # within a page, by layer
         offset = 0
@@ -38,11 +37,8 @@ class KvPool:
                     f"layer {layer} reads layer {heads.kv_layer}'s KV, so needs its stage, window and shape"
                 )
 
-    def page(self, index: int) -> Bytes:
-        return self.pages[index * self._page_stride :][: self._page_stride]
-
     def cache(self, layer: int, row_info: int) -> KvCache[int]:
-        base = memory.address(self.pages) + self._offsets[layer]
+        base = self.pages.address + self._offsets[layer]
         return KvCache(base, self._page_stride, memory.address(self._tables), row_info)
 
     def load(self, spans: Sequence[Span], lengths: Sequence[int]) -> None:
@@ -53,6 +49,7 @@ class KvPool:
             entries.frombytes(bytes(4 * first))
             entries.extend(span.pages[self._index][first:length])
         numbers = np.frombuffer(entries, np.uint32)  # as unsigned numbers, negative ones are too large
-        if numbers.max(initial=0) >= self._group.pages:
+        if (highest := int(numbers.max(initial=0))) >= self._group.pages:
             raise ValueError(f"a page number lies outside 0 to {self._group.pages - 1}")
+        self.pages.commit(highest + 1)
         self._tables[: len(numbers)] = numbers

@@ -1,19 +1,23 @@
-"""Aligned memory that the operating system commits on first use."""
+"""Aligned memory that takes no room until it is used."""
 
 import ctypes
 import mmap
 import platform
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal._errors import OutOfMemoryError
-from shoal._host import format_bytes, numa_nodes
+from shoal._host import format_bytes
+from shoal._host.linux import numa_nodes
 from shoal.checkpoints.blocks import Bytes
+
+if sys.platform == "win32":
+    from shoal._host import windows
 
 _HUGE_PAGE = 2 << 20
 _NUMA_SYSCALLS = {"x86_64": (237, 239), "aarch64": (235, 236)}  # mbind and get_mempolicy, which libc doesn't wrap
@@ -23,15 +27,11 @@ _MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
 def allocate(size: int) -> Bytes:
     """Zeroed bytes, on huge pages where there are any. They return to the system with the last view of them."""
     alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else mmap.PAGESIZE
-    try:
+    with _as_out_of_memory(size):
         if sys.platform == "win32":
             region = mmap.mmap(-1, size + alignment)
         else:
             region = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise OutOfMemoryError(
-            f"the system refused {format_bytes(size)} of memory; use a smaller model, or lower --kv-tokens"
-        ) from None
     if hasattr(mmap, "MADV_HUGEPAGE") and alignment == _HUGE_PAGE:
         with suppress(OSError):
             region.madvise(mmap.MADV_HUGEPAGE)
@@ -40,6 +40,48 @@ def allocate(size: int) -> Bytes:
         interleave(whole, nodes)
     start = -address(whole) % alignment
     return whole[start : start + size]
+
+
+class Pool:
+    """Entries of one size, of which a model may only ever use the first few.
+
+    Windows sets aside room in memory or in its page file for all that is allocated, used or not. So there a pool is
+    only a range of addresses at first, and it is committed as far as its entries are asked for.
+    """
+
+    def __init__(self, entries: int, entry_bytes: int) -> None:
+        self.size, self._entry_bytes, self._committed = entries * entry_bytes, entry_bytes, 0
+        if sys.platform == "win32":
+            with _as_out_of_memory(self.size):
+                self._data = np.frombuffer(windows.reserve(self.size + _HUGE_PAGE), np.uint8)
+        else:
+            self._data = allocate(self.size)
+        self.address = address(self._data)
+
+    def commit(self, entries: int) -> None:
+        """Before a kernel uses any of the first so many."""
+        if sys.platform == "win32" and (needed := entries * self._entry_bytes + mmap.PAGESIZE) > self._committed:
+            end = min(needed + _HUGE_PAGE, self._data.size)
+            with _as_out_of_memory(end - self._committed):
+                windows.commit(self.address + self._committed, end - self._committed)
+            self._committed = end
+
+    def first(self, entries: int) -> Bytes:
+        self.commit(entries)
+        return self._data[: entries * self._entry_bytes]
+
+    def entry(self, index: int) -> Bytes:
+        return self.first(index + 1)[index * self._entry_bytes :]
+
+
+@contextmanager
+def _as_out_of_memory(size: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError):
+        raise OutOfMemoryError(
+            f"the system refused {format_bytes(size)} of memory; use a smaller model, or lower --kv-tokens"
+        ) from None
 
 
 def interleave(region: Bytes, nodes: Sequence[int]) -> bool:

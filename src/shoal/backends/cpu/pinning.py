@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from shoal import _host
+from shoal._host import linux
 
 _REVIEW_SECONDS = 1.0
 _OTHERS_LIMIT = 0.5  # cores' worth of other work, which leaves room for the server's event loop
@@ -16,7 +16,7 @@ _OTHERS_LIMIT = 0.5  # cores' worth of other work, which leaves room for the ser
 class Pinning:
     """A pinned thread can't move away from other work, so that work is measured, whichever model or process it is.
 
-    Only a pool with one thread for each physical core is pinned: with fewer, the system knows best which to use. The
+    Only a pool with one thread for each performance core is pinned: with fewer, the system knows best which to use. The
     caller keeps its mask, which new threads would inherit, and the first core is left free for it.
     """
 
@@ -33,11 +33,10 @@ class Pinning:
             return
         self._reviewed_at += elapsed
         with suppress(OSError):  # a sandbox may forbid any of this
-            cores = _host.physical_cores()
-            mask = set[int]().union(*cores)
+            cores, mask = linux.performance_cores(), os.sched_getaffinity(0)
             clocks = [time.pthread_getcpuclockid(worker.ident or 0) for worker in self._workers if worker.is_alive()]
             own = time.thread_time() + sum(map(time.clock_gettime, clocks))
-            before, self._others_seconds = self._others_seconds, _host.busy_seconds(mask) - own
+            before, self._others_seconds = self._others_seconds, linux.busy_seconds(mask) - own
             # Far below 0, the system's counters are missing or the caller has changed.
             is_alone = before is not None and abs(self._others_seconds - before) < _OTHERS_LIMIT * elapsed
             pins = is_alone and len(cores) == len(self._workers) + 1 and elapsed < 10 * _REVIEW_SECONDS

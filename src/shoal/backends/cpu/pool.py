@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shoal._host import avoid_efficiency_cores
 from shoal.backends.contract import KernelTasks
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.kernels.replay import KernelCall, PoolState, ThreadState, replay, stop
@@ -47,6 +48,7 @@ class ThreadPool:
             self._workers[-1].start()
         self._one = array("q", [1])
         self._pinning = Pinning(self._workers)
+        avoid_efficiency_cores()  # a stage runs on the thread that opened it
 
     def run(self, calls: int) -> None:
         """Replay the list of calls at an address. ctypes drops the GIL until it ends."""
@@ -70,4 +72,5 @@ class ThreadPool:
             _free_lock(lock)
 
     def _work(self, thread: int) -> None:
+        avoid_efficiency_cores()
         self._replay(self._address, thread, 0)

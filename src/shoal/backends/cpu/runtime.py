@@ -1,5 +1,7 @@
 """The CPU back end's entry point."""
 
+import logging
+
 from shoal._errors import RequestError
 from shoal.backends.collective import Collective
 from shoal.backends.common.preparation import Preparation
@@ -11,10 +13,14 @@ from shoal.backends.jit.target import host_targets
 from shoal.backends.runtime import Runtime
 from shoal.models.spec import Model
 
+log = logging.getLogger(__name__)
+
 
 def start(device: str | None, threads: int) -> Runtime:
     if device and device.lower() != "cpu":
         raise RequestError(f"the cpu back end has no --device {device!r:.40}; leave out one of the two", "device")
+    if not host_targets()[0].fused:
+        log.warning("this processor has no fused multiply-add, so its answers can differ from other machines'")
     return _CpuRuntime("cpu", "cpu", threads)
 
 

@@ -127,7 +127,7 @@ class CpuStage:
     def _entry_parts(self, pool: int, index: int) -> list[Bytes]:
         if pool == len(self.layout.groups):
             return self._batch.states.parts(index)
-        return [self._batch.pools[pool].page(index)] if pool in self._batch.pools else []
+        return [self._batch.pools[pool].pages.entry(index)] if pool in self._batch.pools else []
 
     def close(self) -> None:
         self._pool.close()

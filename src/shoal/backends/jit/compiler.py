@@ -16,6 +16,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from shoal import _host
+from shoal._errors import CheckpointError
 from shoal.backends.jit.target import LOWERINGS, Target, host_targets
 from shoal.backends.source_digest import source_digest
 
@@ -34,6 +35,7 @@ class Compiler:
     """Compiles kernels for one target, or loads them from the cache. Addresses stay valid until the process ends."""
 
     def __init__(self, target: Target) -> None:
+        _check_executable_memory()
         self.target = target
         self._folder = _host.home() / "kernels" / _digest(source_digest("llvmlite"), target)
 
@@ -86,6 +88,19 @@ class Compiler:
         passes.add_loop_rotate_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
         return module
+
+
+@cache
+def _check_executable_memory() -> None:
+    """LLVM writes code and then makes its pages executable. Where that is forbidden, the first kernel would crash."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        raise CheckpointError(
+            "this system doesn't let Python run generated code; use a Python that may: on macOS one without the "
+            "hardened runtime or with the entitlement allow-unsigned-executable-memory, and on Linux one that SELinux "
+            "and systemd's MemoryDenyWriteExecute don't restrict"
+        ) from None
 
 
 @cache

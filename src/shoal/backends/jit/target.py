@@ -7,6 +7,7 @@ from functools import cache
 
 from llvmlite import binding as llvm
 
+from shoal._host import macos
 from shoal.backends.jit.lowerings.arm import Neon, NeonI8mm
 from shoal.backends.jit.lowerings.x86 import Amx, Avx2, Avx512Vnni, AvxVnni
 from shoal.backends.jit.simd import Simd
@@ -79,8 +80,5 @@ def _arm_features() -> list[str]:
         getauxval = ctypes.CDLL(None).getauxval
         return [name for name, (entry, bit) in _LINUX_HWCAPS.items() if getauxval(ctypes.c_ulong(entry)) >> bit & 1]
     if platform.system() == "Darwin":  # all Apple silicon has the dot product, and from the M2 on, i8mm
-        present, size = ctypes.c_int(0), ctypes.c_size_t(4)
-        name = b"hw.optional.arm.FEAT_I8MM"
-        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(present), ctypes.byref(size), None, ctypes.c_size_t(0))
-        return ["dotprod", "i8mm"] if present.value else ["dotprod"]
+        return ["dotprod", "i8mm"] if macos.number("hw.optional.arm.FEAT_I8MM") else ["dotprod"]
     return []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shoal.backends.jit.code import F64, I32, I64, Value
 from shoal.backends.jit.simd import LANES, Simd
+from shoal.models import maths
 
 _SIGN = -(1 << 63)
 _ROUNDING_MAGIC = 1.5 * 2**52
@@ -17,7 +18,7 @@ _LN2_HIGH, _LN2_LOW = (
 
 def exp(x: Value) -> Value:
     """e**x for x <= 0, to float64's last bit or two, and 0 below e**-700."""
-    shifted = x * math.log2(math.e) + _ROUNDING_MAGIC
+    shifted = x * maths.LOG2_E + _ROUNDING_MAGIC
     twos = shifted - _ROUNDING_MAGIC
     rest, power = x - twos * _LN2_HIGH - twos * _LN2_LOW, x.coerce(0.0)
     for term in range(13, -1, -1):

@@ -14,6 +14,7 @@ from shoal.backends.sampling import doubles
 from shoal.backends.sampling.doubles import Doubles
 from shoal.backends.sampling.softmax import BUCKET, softmax_weights
 from shoal.backends.sampling.top_k import LOWEST, top_k_floor
+from shoal.models import maths
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class _Row:
         self.temperature, self.top_p, self.min_p, self.quantile = (bits.bitcast(F64) for bits in at[-4:])
         self.buckets = (arguments.vocabulary + BUCKET - 1) // BUCKET
         self.maxima, self.sums = Doubles(v, at.maxima, self.buckets), Doubles(v, at.sums, self.buckets)
-        self._scale = (math.log2(math.e) / self.temperature).at_most(1e30).to(F32)
+        self._scale = (maths.LOG2_E / self.temperature).at_most(1e30).to(F32)
 
     def part(self, part: Value) -> Iterator[Value]:
         return self._v.range(self.buckets * part // ROW_PARTS, self.buckets * (part + 1) // ROW_PARTS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal.backends.contract import LOGIT_ROWS, Readout, SpanResult, Stage
 from shoal.checkpoints.blocks import Floats
+from shoal.models import maths
 from shoal.models.readouts import Classify, Pool, PoolingMode
 
 
@@ -35,7 +36,7 @@ def _result(vector: Floats, pooling: Pool | Classify) -> SpanResult:
         return SpanResult(error="the model gave an embedding that is not numbers; its weights may be damaged")
     if isinstance(pooling, Classify):
         logit = vector[pooling.relevant] - (0 if pooling.irrelevant is None else vector[pooling.irrelevant])
-        vector = np.exp(-np.logaddexp(0, [-float(logit)]))
+        vector = np.array([1 / (1 + maths.exp(-logit))])
     elif pooling.normalised:
         vector = unit_length(vector)
     return SpanResult(embedding=vector.astype("<f4").tobytes())

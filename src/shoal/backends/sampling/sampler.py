@@ -13,6 +13,7 @@ from shoal.backends.sampling.drawer import Drawer
 from shoal.backends.sampling.softmax import Softmax
 from shoal.backends.sampling.top_k import TopK
 from shoal.checkpoints.blocks import Floats
+from shoal.models import maths
 
 SampledRow = tuple[Readout, int]  # a readout that is not processed, and the position of the token to draw
 
@@ -69,7 +70,7 @@ class Sampler:
     def _normaliser(self, logits: Floats) -> float:
         peak = float(logits[_argmax(logits)])
         self._softmax.compute(logits, peak, 1.0)
-        return peak + math.log(self._softmax.bucket_sums.sum(dtype=np.float64))
+        return peak + maths.log(float(self._softmax.bucket_sums.sum(dtype=np.float64)))
 
 
 def _logprobs(logits: Floats, tokens: Sequence[int], normaliser: float) -> list[float]:

@@ -1,7 +1,6 @@
 """Unnormalised probabilities of one row of logits. NumPy's `exp` alone would cost a tenth of a small model's step."""
 
 import ctypes
-import math
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import LANES, Simd
 from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.blocks import Floats
+from shoal.models import maths
 
 BUCKET = 256  # tokens
 
@@ -50,6 +50,6 @@ class Softmax:
     def compute(self, logits: Floats, peak: float, temperature: float) -> None:
         self.weights[: len(logits)] = logits
         self.weights[len(logits) :] = -np.inf
-        self._scalars[:] = peak, min(math.log2(math.e) / temperature, 1e30)
+        self._scalars[:] = peak, min(maths.LOG2_E / temperature, 1e30)
         weights, sums = self._addresses
         self._kernel(weights, len(self.bucket_sums), *self._scalar_bits.tolist(), sums)

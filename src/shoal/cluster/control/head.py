@@ -19,6 +19,7 @@ from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.planning.planner import Planner
 from shoal.cluster.control.survey import Survey
 from shoal.cluster.data.channel.handshake import Credentials
+from shoal.cluster.data.paths import make_paths_portable
 from shoal.cluster.data.transfer import ModelFiles
 from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
@@ -42,6 +43,7 @@ class Head:
         **connection: Any,
     ) -> None:
         try:
+            make_paths_portable()
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **connection)
         except Exception as error:
             raise ClusterError(

@@ -27,6 +27,7 @@ from shoal.cluster.data.channel.handshake import Credentials
 from shoal.cluster.data.head_files import HeadFiles
 from shoal.cluster.data.identity import FileIdentity
 from shoal.cluster.data.messages import NodeActor
+from shoal.cluster.data.paths import make_paths_portable
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.status import NodeStatus, this_machine
@@ -70,6 +71,7 @@ class Node:
         self._fetched_bytes = self._host_bytes = 0
         self._host_bytes_expire_at = 0.0
         self._lock = threading.Lock()
+        make_paths_portable()
         sys.setswitchinterval(0.0005)  # a step's threads would otherwise wait up to 5 ms for the GIL
 
     def versions(self) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Measures a machine on models of zeros, so that nodes can be compared before any weights arrive."""
 
-import os
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from shoal._host import usable_cores
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.runtime import Runtime
@@ -58,7 +58,7 @@ def _model(width: int, layers: int) -> Model:
 def _fastest_step(runtime: Runtime, model: Model, tokens: int) -> float:
     """The seconds of the step that other programs disturbed least."""
     spans, times = [Span(0, [0] * tokens, [[0]], Readout(SamplingParams(), samples=tokens))], list[float]()
-    cores = min(runtime.threads, len(os.sched_getaffinity(0)))
+    cores = min(runtime.threads, usable_cores())
     with closing(runtime.open(model, range(model.spec.layers), Capacity(2, 32, _BATCH, page_size=32))) as stage:
         stage.forward(spans, None)  # compiles the kernels
         deadline = time.perf_counter() + _SECONDS

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-import numpy as np
-
 from shoal._errors import ContextError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.requests.options import Sampling
 from shoal.engine.requests.prompts import encode_chat, packed
 from shoal.engine.requests.request import Request, check_purpose
 from shoal.engine.requests.results import Chunk
+from shoal.models import maths
 from shoal.text.chat.labels import Label, prompt_up_to_label, tokenise_labels
 from shoal.text.chat.questions import Messages, Question
 from shoal.text.pictures.picture import Picture
@@ -40,6 +39,5 @@ def decision_request(
 
 def probabilities(result: Chunk) -> list[float]:
     """For each label, the chance that the model names it, given that it names one of them."""
-    logprobs = np.array(result._label_logprobs)
-    weights = np.exp(logprobs - logprobs.max())
-    return [float(weight) for weight in weights / weights.sum()]
+    total = maths.log_sum_exp(result._label_logprobs)
+    return [maths.exp(logprob - total) for logprob in result._label_logprobs]

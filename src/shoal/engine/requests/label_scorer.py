@@ -3,12 +3,11 @@
 from array import array
 from collections.abc import Sequence as Items
 
-import numpy as np
-
 from shoal.backends.contract import Readout, Span, SpanResult
 from shoal.engine.requests.choice import Choice, OutputRules
 from shoal.engine.requests.results import Chunk, Usage
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
+from shoal.models import maths
 from shoal.text.chat.labels import Label
 
 
@@ -43,7 +42,7 @@ class LabelScorer(Choice):
             if self._next_row < self.prompt_length:
                 self._logprobs = list(logprobs)
             else:
-                self._logprobs[self._current] += float(np.logaddexp.reduce(logprobs))
+                self._logprobs[self._current] += maths.log_sum_exp(logprobs)
             self._next_row += 1
         if self._next_row < len(sequence.tokens):
             return None

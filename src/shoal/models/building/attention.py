@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.models import maths
 from shoal.models.building.builder import Name, Scope, linear_rows
 from shoal.models.mixers import Attention, Heads
 from shoal.models.primitives import Linear
@@ -31,7 +32,7 @@ def read_heads(
         count=count,
         kv_count=kv_count,
         size=size,
-        scale=config.number("query_pre_attn_scalar", size) ** -0.5,
+        scale=maths.inverse_sqrt(config.number("query_pre_attn_scalar", size)),
         rope=builder.rope(size, "sliding_attention" if window else "full_attention") if rotary else None,
         window=window,
         query_norm=layer.norm(QUERY_NORM, size) if norms else None,

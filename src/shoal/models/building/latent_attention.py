@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from shoal.checkpoints import blocks
 from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
 from shoal.models.building.attention import OUTPUT, QUERY, to_neox_order
 from shoal.models.building.builder import Name, Scope, linear_rows
 from shoal.models.mixers import Heads, LatentAttention
@@ -27,7 +28,7 @@ def read_latent_attention(layer: Scope) -> LatentAttention:
     if config.get("rope_interleave"):
         query_rope, key_rope = (to_neox_order(each, rotary, rotary) for each in (query_rope, key_rope))
     key_up, value_up = _up_projections(layer, count, rank, plain, value)
-    scale = (plain + rotary) ** -0.5 * _mscale(layer) ** 2
+    scale = maths.inverse_sqrt(plain + rotary) * (_mscale(layer) * _mscale(layer))
     rope = layer.builder.rope(rotary)
     return LatentAttention(
         heads=Heads(count=count, kv_count=1, size=rotary + rank, scale=scale, rope=rope, latent_size=rank),

@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
 from shoal.models.building.builder import Name, Scope, linear_rows
 from shoal.models.metadata import Config
 from shoal.models.mixers import DeltaRule, GatedDelta, Mamba2, StateSpace
@@ -14,7 +15,7 @@ from shoal.models.primitives import Activation, Convolution, Linear
 
 
 def negative_exp(logarithms: Floats) -> Floats:
-    return -np.exp(logarithms)
+    return np.array([-maths.exp(each) for each in logarithms.ravel().tolist()], np.float32)
 
 
 def read_convolution(layer: Scope, name: Name, columns: int, taps: int, activation: Activation | None) -> Convolution:

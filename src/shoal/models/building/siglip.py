@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.checkpoints.blocks import Floats
+from shoal.models import maths
 from shoal.models.building.mmproj import Mmproj
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Attention, Heads
@@ -78,7 +79,7 @@ def read_siglip(
         query, key, value, output = (
             tensors.linear(name(*prefix, f"self_attn.{each}_proj"), width, width) for each in ("q", "k", "v", "out")
         )
-        own = Heads(count=heads, kv_count=heads, size=width // heads, scale=(width // heads) ** -0.5)
+        own = Heads(count=heads, kv_count=heads, size=width // heads, scale=maths.inverse_sqrt(width // heads))
         first, second = tensors.linear(up, inner, width), tensors.linear(down, width, inner)
         return Layer(
             mixer_norm=norm(*prefix, "layer_norm1"),

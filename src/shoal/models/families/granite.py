@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from shoal.models import maths
 from shoal.models.building.attention import read_attention, read_heads
 from shoal.models.building.builder import ModelBuilder, Scope
 from shoal.models.building.feed_forward import DENSE, read_activation, read_experts, read_mlp, shared_names
@@ -95,7 +96,7 @@ def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
         "num_local_experts": keys.count("expert_count", 0, least=0),
         # llama.cpp keeps Granite's switch for RoPE in this key.
         "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", True) else "nope",
-        "attention_multiplier": keys.get("attention.scale") or max(config["head_dim"], 1) ** -0.5,
+        "attention_multiplier": keys.get("attention.scale") or maths.inverse_sqrt(max(config["head_dim"], 1)),
         "embedding_multiplier": keys.get("embedding_scale") or 1.0,
         "residual_multiplier": keys.get("residual_scale") or 1.0,
         "logits_scaling": keys.get("logit_scale") or 1.0,

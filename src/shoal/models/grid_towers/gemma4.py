@@ -1,5 +1,6 @@
 """Gemma 4's tower: Gemma's layers with 2-D RoPE, clipped linears in E2B and E4B, and average pooling."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -72,7 +73,7 @@ def _merger(tower: TowerReader) -> Merger:
     width, standardisation = tower.width, None
     if tower.config.get("standardize"):
         bias, scale = (tower.tensor((name, f"v.{name}"), width) for name in ("std_bias", "std_scale"))
-        standardisation = bias.computed(np.divide, constant(width**0.5, width)), scale
+        standardisation = bias.computed(np.divide, constant(math.sqrt(width), width)), scale
     norm = Norm(constant(1, width), tower.config.number("rms_norm_eps") / width)
     return Merger(standardisation=standardisation, norm=norm)
 

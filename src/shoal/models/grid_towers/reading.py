@@ -10,6 +10,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
 from shoal.models.building.mmproj import Mmproj
 from shoal.models.building.processor import read_processor
 from shoal.models.metadata import Config, TensorLoader
@@ -86,9 +87,9 @@ class TowerReader:
         settings.require("rope_type", "axial", "default")
         theta = settings.number("rope_theta", self.config.get("rope_theta", theta))
         exponents = np.arange(0, size, 4) / size
-        frequencies = theta ** -np.concatenate([exponents, exponents + alternating * 2 / size])
+        frequencies = maths.powers(theta, -np.concatenate([exponents, exponents + alternating * 2 / size]))
         rope = Rope(tuple(frequencies.tolist()), axes=tuple(axis for axis in axes for _ in exponents))
-        return Heads(count=count, kv_count=kv_count, size=size, scale=size**-0.5, rope=rope)
+        return Heads(count=count, kv_count=kv_count, size=size, scale=maths.inverse_sqrt(size), rope=rope)
 
     def pictures(self, style: Any, merge: int, max_rows: int, **more: Any) -> PictureSpec:
         config, patch = self.config, self.config.count("patch_size")

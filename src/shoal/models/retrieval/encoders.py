@@ -9,6 +9,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor, constant
+from shoal.models import maths
 from shoal.models.building.builder import linear_rows
 from shoal.models.metadata import Config, TensorLoader
 from shoal.models.mixers import Attention, Heads
@@ -36,7 +37,7 @@ def position_table(first: int, context: int, type_count: int, positions: Floats,
 def bias_by_distance(context: int, buckets: Floats) -> Floats:
     """Distances under 8 have a bucket each. From there each bucket spans half a doubling, up to the last."""
     ahead = np.arange(1 - context, context)
-    far = 2 + np.log2(np.maximum(ahead**2, 1)).astype(int)
+    far = 1 + np.frexp(ahead * ahead)[1]
     bucket = np.where(abs(ahead) < 8, abs(ahead), np.minimum(far, 15)) + 16 * (ahead > 0)
     return np.asarray(buckets[bucket].T)
 
@@ -86,7 +87,7 @@ class _EncoderReader:
         config, count = self._config, self._config.count("num_attention_heads")
         size = self._width // count
         config.check_heads(count, count, size, self._width)
-        heads = Heads(count=count, kv_count=count, size=size, scale=size**-0.5)
+        heads = Heads(count=count, kv_count=count, size=size, scale=maths.inverse_sqrt(size))
         if config.get("rope_theta"):
             base = Config(self._checkpoint.path, {"rope_theta": config.get("rope_theta")})
             return replace(heads, rope=read_rope(base, size, self._context, None)[0])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
+from shoal.models import maths
 from shoal.models.primitives import Activation
 
 # Abramowitz and Stegun's 7.1.26, highest power first: erfc(z) = t P(t) exp(-z**2) within 1.5e-7, t = 1 / (1 + pz).
@@ -34,7 +35,7 @@ def activate(v: Simd, activation: Activation | None, x: Value) -> Value:
 
 def exp(v: Simd, x: Value, multiplier: float = 1.0) -> Value:
     """exp(multiplier * x), kept between 2**-100 and 2**100."""
-    return v.exp2((x * (multiplier * math.log2(math.e))).at_least(-100.0).at_most(100.0))
+    return v.exp2((x * (multiplier * maths.LOG2_E)).at_least(-100.0).at_most(100.0))
 
 
 def tanh(v: Simd, x: Value) -> Value:

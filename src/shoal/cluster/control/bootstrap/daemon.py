@@ -106,7 +106,8 @@ def main() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become this process's children
     # Ray puts Unix sockets in it, and their paths must be short.
-    folder = tempfile.mkdtemp(prefix="shoal-", dir=None if len(tempfile.gettempdir()) < 20 else "/tmp")
+    is_too_long = os.name == "posix" and len(tempfile.gettempdir()) >= 20
+    folder = tempfile.mkdtemp(prefix="shoal-", dir="/tmp" if is_too_long else None)
     report, devnull = os.fdopen(os.dup(1), "w"), os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):
         os.dup2(devnull, stream)

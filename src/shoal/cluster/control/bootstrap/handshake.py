@@ -22,6 +22,7 @@ from importlib.metadata import version
 from typing import Any
 
 from shoal._errors import ClusterError
+from shoal.backends.cpu.numerics import NUMERICS_VERSION
 
 DEFAULT_PORT = 7380
 
@@ -48,7 +49,12 @@ class Welcome:
 
 @cache
 def versions() -> dict[str, str]:
-    return {"Shoal": version("shoal"), "Ray": version("ray"), "Python": "{}.{}".format(*sys.version_info)}
+    return {
+        "Shoal": version("shoal"),
+        "Shoal's numerics version": str(NUMERICS_VERSION),
+        "Ray": version("ray"),
+        "Python": "{}.{}".format(*sys.version_info),
+    }
 
 
 def check_versions(theirs: dict[str, str], peer: str) -> None:

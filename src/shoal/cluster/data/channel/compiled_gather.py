@@ -5,6 +5,7 @@ up, and `Mesh` goes on from the same byte.
 """
 
 import ctypes
+import os
 from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -45,25 +46,25 @@ class _Peer(NamedTuple, Generic[T]):
     kind: T
 
 
+_IS_POSIX = os.name == "posix"  # a Windows socket is no descriptor, so there every gather goes through Python
 _IS_ALLOWED, _HAS_GIVEN_UP = map(_State._fields.index, ("is_allowed", "has_given_up"))
 _SENT, _RECEIVED, _LENGTH, _KIND = map(_Peer._fields.index, ("sent", "received", "length", "kind"))
 
 
 class CompiledGather:
     def __init__(self, rank: int, peers: Mapping[int, Connection]) -> None:
-        self._connections, libc = peers, ctypes.CDLL(None)
+        self._connections = peers
         table = [_Peer(peer, connection.fileno(), 0, 0, 0, 0) for peer, connection in peers.items()]
         self._peers = np.array(table, np.int64)
-        functions = (
-            ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (libc.writev, libc.readv, libc.sched_yield)
-        )
+        names = "writev", "readv", "sched_yield"
+        functions = [ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value if _IS_POSIX else 0 for name in names]
         self._state = np.array(_State(0, 0, rank, self._peers.ctypes.data, len(peers), *functions), np.int64)
         self.attempt = GatherAttempt(Compiler(host_targets()[0]).address(attempt_gather), self._state.ctypes.data)
         self.allow()
 
     def allow(self) -> None:
         """Call this between gathers, once the ranks are in step."""
-        self._state[_IS_ALLOWED] = all(connection.is_bare for connection in self._connections.values())
+        self._state[_IS_ALLOWED] = _IS_POSIX and all(each.is_bare for each in self._connections.values())
 
     def take_over(self, parts: Sequence[memoryview]) -> dict[int, int]:
         """Give the connections what an attempt has read, and return the bytes that it sent to each rank."""

@@ -5,6 +5,7 @@ import select
 import socket
 import ssl
 import struct
+import sys
 import time
 import weakref
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ _FIRST_BUFFER_BYTES = 1 << 16
 _WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 _TCP_ESTABLISHED = 1
 _MAX_RETRANSMISSIONS = 5  # they back off from 0.2 s, so these take about `SILENCE_SECONDS`
+_KEEP_IDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
 
 
 class LinkError(ClusterError):
@@ -48,13 +50,13 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         weakref.finalize(self, connected.close)
         self.max_frame_bytes: int | None = None
-        self._socket = connected
+        self._socket, self._has_ended = connected, False
         self._buffer, self._start, self._end = memoryview(bytearray(_FIRST_BUFFER_BYTES)), 0, 0
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The peer's kernel answers these probes, however long its stage computes.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connected.setsockopt(socket.IPPROTO_TCP, _KEEP_IDLE, 1)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS - 1)
 
@@ -75,7 +77,7 @@ class Connection:
         deadline, sleep_at = _deadline(timeout), time.monotonic() + spin
         while (data := self.read()) is None:
             if time.monotonic() < sleep_at:
-                os.sched_yield()
+                yield_core()
             else:
                 wait([self], [], deadline)
         return data
@@ -120,6 +122,7 @@ class Connection:
                 self.abort()  # an error of TLS leaves TCP connected, and `is_broken` would miss it
                 raise
             if not count:
+                self._has_ended = True
                 raise ConnectionError("the peer closed the connection")
             self._end += count
 
@@ -137,13 +140,17 @@ class Connection:
     def is_broken(self) -> bool:
         """Whether it has ended, or the peer's machine has stopped acknowledging. A peer that is slow to read is fine.
 
-        TCP_USER_TIMEOUT can't tell those two apart, and keep-alives stop while data is unacknowledged.
+        TCP_USER_TIMEOUT can't tell those two apart, and keep-alives stop while data is unacknowledged. Other systems
+        than Linux tell only once a read or a write has failed.
         """
+        if sys.platform != "linux":
+            return self._has_ended
         state, _, retransmissions, probes = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
         return state != _TCP_ESTABLISHED or retransmissions >= _MAX_RETRANSMISSIONS or probes >= SILENCE_SECONDS
 
     def abort(self) -> None:
         """Make reads and writes fail at both ends, also those that are waiting."""
+        self._has_ended = True
         with suppress(OSError):
             # Not `SSLSocket.shutdown`, after which another thread's write would go out in the clear.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
@@ -151,14 +158,25 @@ class Connection:
 
 def wait(readers: Iterable[Connection], writers: Iterable[Connection], deadline: float | None = None) -> None:
     """Sleep until one can make progress. Each reader's last `read` must have given None."""
-    events = dict.fromkeys(readers, select.POLLIN)
-    for writer in writers:
-        events[writer] = events.get(writer, 0) | select.POLLOUT
-    poll = select.poll()
-    for connection, mask in events.items():
-        poll.register(connection, mask)
-    if not poll.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000):
+    seconds = None if deadline is None else max(0, deadline - time.monotonic())
+    if sys.platform == "win32":
+        is_ready = any(select.select(list(readers), list(writers), [], seconds))
+    else:  # where `select` takes no descriptor above 1,023
+        events, poll = dict.fromkeys(readers, select.POLLIN), select.poll()
+        for writer in writers:
+            events[writer] = events.get(writer, 0) | select.POLLOUT
+        for connection, mask in events.items():
+            poll.register(connection, mask)
+        is_ready = bool(poll.poll(seconds and seconds * 1000))
+    if not is_ready:
         raise TimeoutError("timed out")
+
+
+def yield_core() -> None:
+    if sys.platform == "win32":
+        time.sleep(0)
+    else:
+        os.sched_yield()
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -1,12 +1,11 @@
 """The connections among the ranks of a tensor group."""
 
-import os
 import time
 from collections.abc import Mapping, Sequence
 
 from shoal._errors import ShoalError
 from shoal.cluster.data.channel.compiled_gather import PART, CompiledGather
-from shoal.cluster.data.channel.connection import Connection, LinkError, frame_of, wait
+from shoal.cluster.data.channel.connection import Connection, LinkError, frame_of, wait, yield_core
 
 _END = b"e"  # a frame's first byte, in place of `PART`. It is followed by the rank's error, if it had one.
 _SPIN_SECONDS = 0.002  # waking from sleep takes longer than a gather
@@ -58,7 +57,7 @@ class Mesh:
                     return
                 sleep_at = sleep_at or time.perf_counter() + _SPIN_SECONDS
                 if parts and time.perf_counter() < sleep_at:
-                    os.sched_yield()
+                    yield_core()
                 else:
                     wait([peers[each] for each in awaited], [peers[each] for each in unsent])
         except OSError as error:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.contract import SEGMENT
 from shoal.backends.cpu.kernels.attention.chunks import QueryChunk
-from shoal.backends.cpu.kernels.attention.softmax import LOG2_E
 from shoal.backends.jit.code import I32, Value
 from shoal.backends.jit.simd import Simd
+from shoal.models.maths import LOG2_E
 
 
 @dataclass(frozen=True)

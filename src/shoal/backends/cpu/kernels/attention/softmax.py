@@ -7,8 +7,7 @@ from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu.kernels.kv_cache import HeadShape
 from shoal.backends.jit.code import F32, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
-
-LOG2_E = math.log2(math.e)
+from shoal.models.maths import LOG2_E
 
 _MIN_EXPONENT = -64.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
 _INITIAL_MAXIMUM = -1e30

@@ -12,11 +12,12 @@ from shoal.backends.cpu.kernels.attention.chunks import (
     partial_slots,
 )
 from shoal.backends.cpu.kernels.attention.masks import ChunkMask, Mask
-from shoal.backends.cpu.kernels.attention.softmax import LOG2_E, MergedSoftmax, SoftmaxState, state_bytes
+from shoal.backends.cpu.kernels.attention.softmax import MergedSoftmax, SoftmaxState, state_bytes
 from shoal.backends.cpu.kernels.attention.tiles import QueryTiles
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
+from shoal.models.maths import LOG2_E
 
 T = TypeVar("T")
 

@@ -16,6 +16,7 @@ from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.cpu.kernels.recurrent.spans import NO_SLOT, SpanEntry, StatePool
 from shoal.backends.jit.code import F32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
+from shoal.models import maths
 
 T = TypeVar("T")
 
@@ -84,7 +85,7 @@ def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, sha
             step = v.load_f32(arguments.step + row * arguments.step_stride + 4 * head, lanes)
             step = _softplus(v, step + v.load_f32(arguments.step_bias + 4 * head, lanes))
             step = step.at_least(shape.step_limits[0]).at_most(shape.step_limits[1])
-            exponent = step * v.load_f32(arguments.decay_rate + 4 * head, lanes) * math.log2(math.e)
+            exponent = step * v.load_f32(arguments.decay_rate + 4 * head, lanes) * maths.LOG2_E
             v.store(out + 4 * head, v.zeros(lanes).where(exponent < _MIN_EXPONENT, v.exp2(exponent)))
             if shape.is_delta:
                 step = activate(
@@ -105,7 +106,7 @@ def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, sha
 
 def _softplus(v: Simd, x: Value) -> Value:
     """max(x, 0) + ln(1 + u) with u = exp(-|x|), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
-    u = v.exp2((x.at_most(0.0 - x) * math.log2(math.e)).at_least(-60.0))
+    u = v.exp2((x.at_most(0.0 - x) * maths.LOG2_E).at_least(-60.0))
     ratio = u / (u + 2.0)
     series = x.coerce(2 / 15)
     for power in range(13, 0, -2):
@@ -187,7 +188,7 @@ def _advance(
             total.set(v.fma(entry, v.load(query + (index + chain) * 4, F32), total.get()))
     result = sum((total.get() for total in sums[1:]), sums[0].get())
     if shape.is_delta:
-        result = result * (coefficient(2 * shape.heads + key_head) * shape.key_size**-0.5)
+        result = result * (coefficient(2 * shape.heads + key_head) * maths.inverse_sqrt(shape.key_size))
     else:
         result = v.fma(value, v.load(arguments.skip + head * 4, F32), result)
     v.store(arguments.out + row * arguments.out_stride + tile * row_bytes, result)

@@ -1,0 +1,47 @@
+"""What this process may use of the machine: cores, memory and a folder for stored state."""
+
+import os
+import sys
+from pathlib import Path
+
+import platformdirs
+
+if sys.platform == "win32":
+    from shoal._host import windows as _system
+elif sys.platform == "darwin":
+    from shoal._host import macos as _system
+else:
+    from shoal._host import linux as _system
+
+processor_name = _system.processor_name
+has_intel_gpu = _system.has_intel_gpu
+
+
+def home() -> Path:
+    return Path(os.environ.get("SHOAL_HOME") or platformdirs.user_data_dir("shoal")).expanduser()
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use. Of a hybrid processor's, only the performance cores count."""
+    return max(_system.usable_cores(), 1)
+
+
+def avoid_efficiency_cores() -> None:
+    """Tell the scheduler that someone waits for the calling thread, even if no window of it is in front."""
+    if sys.platform == "win32" or sys.platform == "darwin":  # Linux moves a busy thread by itself
+        _system.avoid_efficiency_cores()
+
+
+def free_memory() -> int:
+    """Bytes that can be allocated without swapping, or passing a limit that this process has been given."""
+    return max(_system.free_memory(), 0)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
+
+
+def format_link(delay: float, bandwidth: float) -> str:
+    """`delay` is in seconds, and `bandwidth` in bytes a second."""
+    bits = 8 * bandwidth
+    return f"{delay * 1e3:.2f} ms and " + (f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s")

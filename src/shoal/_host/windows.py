@@ -1,0 +1,87 @@
+"""What Windows says of the machine, and its way to reserve memory."""
+
+import ctypes
+import struct
+import sys
+import weakref
+from collections import Counter
+from contextlib import suppress
+from ctypes import wintypes
+
+import psutil
+
+assert sys.platform == "win32"
+
+import winreg  # noqa: E402
+
+_PROCESSOR = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+_DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+_RELATION_PROCESSOR_CORE, _THREAD_POWER_THROTTLING = 0, 3
+_MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.GetCurrentThread.restype = wintypes.HANDLE
+_kernel32.SetThreadInformation.argtypes = wintypes.HANDLE, ctypes.c_int, ctypes.c_void_p, wintypes.DWORD
+_kernel32.VirtualAlloc.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD, wintypes.DWORD
+_kernel32.VirtualAlloc.restype = ctypes.c_void_p
+_kernel32.VirtualFree.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD
+
+
+def processor_name() -> str:
+    return _registry_text(_PROCESSOR, "ProcessorNameString").strip()
+
+
+def has_intel_gpu() -> bool:
+    with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _DISPLAY_ADAPTERS) as key:
+        adapters = [winreg.EnumKey(key, index) for index in range(winreg.QueryInfoKey(key)[0])]
+        ids = (_registry_text(rf"{_DISPLAY_ADAPTERS}\{adapter}", "MatchingDeviceId") for adapter in adapters)
+        return any("ven_8086" in id.lower() for id in ids)
+    return False
+
+
+def usable_cores() -> int:
+    size = wintypes.DWORD(0)
+    _kernel32.GetLogicalProcessorInformationEx(_RELATION_PROCESSOR_CORE, None, ctypes.byref(size))
+    records = ctypes.create_string_buffer(size.value)
+    _kernel32.GetLogicalProcessorInformationEx(_RELATION_PROCESSOR_CORE, records, ctypes.byref(size))
+    return fastest_cores(records.raw)
+
+
+def fastest_cores(records: bytes) -> int:
+    """Each record is a core, and the higher its efficiency class, the faster it is."""
+    classes, offset = Counter[int](), 0
+    while offset < len(records):
+        size, efficiency_class = struct.unpack_from("<4xIxB", records, offset)
+        classes[efficiency_class] += 1
+        offset += size
+    return classes[max(classes)]
+
+
+def avoid_efficiency_cores() -> None:
+    version, execution_speed, off = 1, 1, 0
+    state = struct.pack("<3I", version, execution_speed, off)
+    _kernel32.SetThreadInformation(_kernel32.GetCurrentThread(), _THREAD_POWER_THROTTLING, state, len(state))
+
+
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
+def reserve(size: int) -> ctypes.Array[ctypes.c_uint8]:
+    """Addresses with no memory behind them until `commit`. They are released with the last view of the result."""
+    if not (address := _kernel32.VirtualAlloc(None, size, _MEM_RESERVE, _PAGE_READWRITE)):
+        raise ctypes.WinError(ctypes.get_last_error())
+    region = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(region, _kernel32.VirtualFree, address, 0, _MEM_RELEASE).atexit = False
+    return region
+
+
+def commit(address: int, size: int) -> None:
+    if not _kernel32.VirtualAlloc(address, size, _MEM_COMMIT, _PAGE_READWRITE):
+        raise ctypes.WinError(ctypes.get_last_error())
+
+
+def _registry_text(path: str, name: str) -> str:
+    with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+        return str(winreg.QueryValueEx(key, name)[0])
+    return ""
