@@ -4,6 +4,7 @@ import os
 import random
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -16,11 +17,15 @@ from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+HAS_GPU = (
+    select._has_nvidia_gpu() and "torch" in select.installed_backends() and import_module("torch").cuda.is_available()
+)
+os.environ["TRITON_INTERPRET"] = str(int(not HAS_GPU))  # read when Triton is imported
 
 TOKENS = random.Random(0).choices(range(256), k=210)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, page_size=32, sequences=4)
 BACKENDS = ["cpu", "openvino", "openvino static", "mlx", "torch", "torch with triton"]
+IN_BFLOAT16 = ["mlx bf16", "torch bf16", *["torch with triton bf16"] * HAS_GPU]  # the interpreter has no bfloat16
 
 
 def load(path, quant="none"):
@@ -28,7 +33,7 @@ def load(path, quant="none"):
 
 
 def open_stage(backend, model, layers=None):
-    """The paths of devices that a test machine lacks run on its CPU."""
+    """The paths of devices that a test machine lacks run on its CPU. Those of CUDA take a GPU if there is one."""
     name, layers = backend.split()[0], layers or range(model.spec.layers)
     if name not in select.installed_backends():
         pytest.skip(f"needs the {name} extra")
@@ -39,21 +44,29 @@ def open_stage(backend, model, layers=None):
         from shoal.backends.openvino.stage import Device, SpanStage
 
         return closing(SpanStage(model, layers, capacity, Device("CPU", 1), is_static=True))
-    if backend == "torch with triton" and model.spec.causal:
-        pytest.importorskip("triton")
-        from shoal.backends.torch.cuda import CudaStage
-        from shoal.backends.torch.library import TorchLibrary, torch
-
-        return closing(CudaStage(model, layers, capacity, TorchLibrary(torch.device("cpu"), torch.float32)))
-    if backend == "torch bf16":
-        from shoal.backends.torch.library import TorchLibrary, torch
-
-        return closing(EagerStage(model, layers, capacity, TorchLibrary(torch.device("cpu"), torch.bfloat16)))
+    if backend.startswith("torch "):
+        return closing(_cuda_stage(backend, model, layers, capacity))
     if backend == "mlx bf16":
         from shoal.backends.mlx.library import MlxLibrary, mx
 
         return closing(EagerStage(model, layers, capacity, MlxLibrary(mx.Device(mx.cpu), mx.bfloat16)))
     return closing(runtime.open(model, layers, capacity))
+
+
+def _cuda_stage(backend, model, layers, capacity):
+    from shoal.backends.torch.library import TorchLibrary, torch
+
+    place = torch.device("cuda" if HAS_GPU else "cpu"), torch.bfloat16 if "bf16" in backend else torch.float32
+    if "triton" not in backend:
+        return EagerStage(model, layers, capacity, TorchLibrary(*place))
+    pytest.importorskip("triton")
+    from shoal.backends.torch.cuda import CudaStage, TritonLibrary
+    from shoal.backends.torch.graphs import cuda_capture
+    from tests.backends.cuda.recorded_graph import capture
+
+    if not model.spec.causal:
+        return EagerStage(model, layers, capacity, TritonLibrary(*place))
+    return CudaStage(model, layers, capacity, TritonLibrary(*place), cuda_capture() if HAS_GPU else capture)
 
 
 def reference(model):

@@ -21,6 +21,7 @@ from shoal.models.forward import input_width
 from shoal.models.mixers import Attention
 from tests.backends.support import (
     BACKENDS,
+    IN_BFLOAT16,
     TOKENS,
     assert_close,
     load,
@@ -47,7 +48,8 @@ DISTINCT_CASES = [
     "nemotron_h_latent",
     "qwen3_5_moe_text",
 ]
-# Triton's interpreter and static graphs take long, and differ from their back end's other path only in attention.
+# Triton's interpreter and static graphs take long, and differ from their back end's other path only in attention
+# and experts.
 ATTENTION_CASES = {"torch with triton": ["gpt_oss_mxfp4", "glm4_moe_lite"], "openvino static": ["qwen2 with a window"]}
 
 
@@ -151,8 +153,8 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     model, expected = family(name)
     has_experts = any(experts_of(layer.mlp) for layer in model.layers)
     is_plain = all(isinstance(layer.mixer, Attention | None) for layer in model.layers) and not model.layer_embeddings
-    if backend.startswith("openvino") and (has_experts or not is_plain):
-        parts = "mixture of experts" if has_experts else "(layers|convolutions|latent attention|embeddings).*"
+    if backend.startswith("openvino") and not is_plain:
+        parts = "(layers|convolutions|latent attention|embeddings).*"
         with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use --backend cpu"):
             open_stage(backend, model)
         return
@@ -164,7 +166,7 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
         assert np.quantile(errors, 0.95 if has_experts else 1) < 0.005
 
 
-@runs(recorded.CASES, ["mlx bf16", "torch bf16"])
+@runs(recorded.CASES, IN_BFLOAT16)
 def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family):
     model, expected = family(name)
     with open_stage(backend, model) as stage:
@@ -232,7 +234,7 @@ model = build_model(open_checkpoint(folder), "q4_0")
 (folder / "model.safetensors").unlink()
 devices = {"cpu": "cpu", "mlx": "gpu", "torch": "cuda", "openvino": "GPU"}
 sizes = [select.prepare(*pair, model).weights for pair in devices.items()]
-assert sizes[0] == model.size and sizes[2] == 2 * model.parameters and sizes[3] == 2 * sizes[1], sizes
+assert sizes[0] == model.size and abs(sizes[2] / model.size - 1) < 0.02 and sizes[3] == 2 * sizes[1], sizes
 assert not {"mlx", "torch", "openvino"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, write_folder(tmp_path)], check=True)
@@ -248,7 +250,7 @@ def test_each_activation_matches(backend, activation, gated, llama):
         assert_close(logits(stage, [span(0, 1)]), logits(reference(model), [span(0, 1)]), 0.001)
 
 
-@pytest.mark.parametrize("backend", ["openvino", "mlx", "torch"])
+@pytest.mark.parametrize("backend", ["openvino", "mlx", "torch", "torch with triton"])
 @pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "Q4_K", "Q8_0", "Q5_0", "IQ4_XS", "MXFP4", "F16", "BF16", "mixed"])
 def test_each_format_matches(backend, format, formatted):
     model = formatted(format)
@@ -257,7 +259,7 @@ def test_each_format_matches(backend, format, formatted):
         assert_close(logits(stage, [span(0, 20)]), logits(reference(model), [span(0, 20)]), 0.04)
 
 
-@pytest.mark.parametrize("backend", ["mlx bf16", "torch bf16"])
+@pytest.mark.parametrize("backend", IN_BFLOAT16)
 @pytest.mark.parametrize("quant", ["none", "q4_0"])
 def test_the_precision_of_gpus_stays_close(backend, quant, tiny):
     model = load(tiny, quant)

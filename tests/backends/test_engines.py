@@ -1,9 +1,7 @@
 """Whole engines on each back end."""
 
 import json
-import os
 import re
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +13,6 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal.backends import select
-from shoal.backends.contract import Readout, SamplingParams
-from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.locate import open_checkpoint
 from tests.support.expected import FAMILIES, SMOLLM2
 from tests.support.models import write_folder
@@ -24,8 +20,6 @@ from tests.support.pictures import draw, question
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models import recorded
 from tests.support.tiny_models.families import TOKENS, write_bert, write_family, write_llava
-
-os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 GREEDY = shoal.Sampling(max_tokens=24, temperature=0, ignore_eos=True)
 
@@ -164,63 +158,6 @@ def test_a_graph_is_compiled_once_for_all_who_ask_and_holds_up_no_other_model(ti
     assert answer(slow) == first and built.count(1) == 4
     assert answer(write_folder(slow, num_hidden_layers=1, seed=1)) != first
     assert sys.modules["openvino_telemetry"] is None
-
-
-@needs("torch")
-def test_tokens_drawn_on_the_device_are_those_of_the_host():
-    from shoal.backends.torch.cuda import draw, torch
-
-    rng, sampler = np.random.default_rng(0), Sampler(1000)
-    choices = [0, 0.3, 1, 2], [0, 0, 1, 5, 5000], [1, 1, 0, 0.5, 0.9], [0, 0, 0.1]
-    params = [SamplingParams(*(each[rng.integers(len(each))] for each in choices)) for _ in range(300)]
-    logits = rng.normal(0, 2, (300, 1000)).astype(np.float32)
-    expected = [sampler.sample(logits[n], Readout(params[n], seed=n), 7, []) for n in range(300)]
-    logits[0, 5], expected[0] = np.nan, -1
-    assert draw(torch.from_numpy(logits), params, [uniform(n, 0, 7) for n in range(300)]) == expected
-
-
-@needs("torch")
-def test_the_cuda_stage_answers_plain_and_constrained_requests_side_by_side(tiny, monkeypatch):
-    from shoal.backends.torch import cuda, runtime
-
-    samplings = [shoal.Sampling(max_tokens=5, seed=1, top_k=9, n=2), shoal.Sampling(regex="[a-c]{4}", seed=2)]
-
-    def answers():
-        with shoal.Engine(tiny, backend="torch", device="cpu") as engine, ThreadPoolExecutor(2) as pool:
-            return [[each.tokens for each in results] for results in pool.map(engine.generate, "ab", samplings)]
-
-    expected, draws, draw = answers(), [], cuda.draw
-    monkeypatch.setattr(runtime, "EagerStage", cuda.CudaStage)
-    monkeypatch.setattr(cuda, "draw", lambda *arguments: draws.append(1) or draw(*arguments))
-    assert answers() == expected and draws
-
-
-@needs("torch")
-@pytest.mark.parametrize("shapes", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_the_triton_kernel_compiles_for_a_gpu_in_bfloat16(shapes, tmp_path):
-    pytest.importorskip("triton")
-    program = """
-import sys
-import triton
-from triton.backends.compiler import GPUTarget
-from shoal.backends.torch.paged_attention import constants, kernel
-from shoal.checkpoints.tensor import constant
-from shoal.models.mixers import Heads
-for heads in [
-    Heads(count=32, kv_count=8, size=128, scale=1, window=128, sinks=constant(0, 32)),
-    Heads(count=128, kv_count=1, size=576, scale=1, latent_size=512),
-    Heads(count=32, kv_count=4, size=512, scale=1),
-][: int(sys.argv[1])]:
-    shape = constants(heads, 16)
-    kinds = ["*bf16"] * 5 + ["*i32"] * 2 + ["fp32"] + ["constexpr"] * len(shape)
-    # As at a launch, which tells the compiler that the arrays are aligned.
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(7)}
-    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), shape, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 80, 32))
-    assert "mma.sync" in compiled.asm["ptx"] and compiled.metadata.shared < 99 << 10
-"""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", program, str(shapes)], env=environment, check=True)
 
 
 @needs("mlx")

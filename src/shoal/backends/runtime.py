@@ -33,6 +33,11 @@ class Runtime(ABC):
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
         """`capacity` has the page size that this back end needs."""
 
+    @property
+    def holds_floats(self) -> bool:
+        """Whether it would turn quantised weights back into floats."""
+        return False
+
     def device_memory(self) -> int | None:
         """The free bytes of a device that doesn't use the host's memory."""
         return None

@@ -124,7 +124,7 @@ def _stored(model: shelf.StoredModel) -> dict[str, Any]:
 
 
 def _suggested(suggestion: Suggestion, registry: Registry, room: Room) -> dict[str, Any]:
-    memory, path = suggestion.memory(room.backend, registry.options.quant), None
+    memory, path = suggestion.memory(registry.options.quant, as_floats=room.holds_floats), None
     with suppress(ShoalError):
         path = hub.find_cached(suggestion.name)
     return asdict(suggestion) | {"file": path and shelf.hub_file(path), "memory": memory, "fits": room.holds(memory)}

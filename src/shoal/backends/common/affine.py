@@ -58,12 +58,15 @@ def _split(blocks: Bytes, format: str) -> tuple[Bytes, Floats, Floats]:
     if format == "Q8_0":
         return blocks[:, 2:] ^ np.uint8(128), scale, -128 * scale
     if format == "Q4_K":
-        # Eight scales and eight minimums of six bits. The last four of each keep their top bits in the first four's.
-        low, middle, high = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
-        scales = np.hstack([low & 63, high & 15 | low >> 6 << 4])
-        minimums = np.hstack([middle & 63, high >> 4 | middle >> 6 << 4])
+        scales, minimums = q4_k_scales(blocks)
         return in_order(blocks[:, 16:].reshape(-1, 32)), scale * scales, -factors[:, 1:] * minimums
     return in_order(blocks[:, -16:]), scale, -8 * scale if format == "Q4_0" else factors[:, 1:]
+
+
+def q4_k_scales(blocks: Bytes) -> tuple[Bytes, Bytes]:
+    """Eight scales and eight minimums of six bits. The last four of each keep their top bits in the first four's."""
+    low, middle, high = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    return np.hstack([low & 63, high & 15 | low >> 6 << 4]), np.hstack([middle & 63, high >> 4 | middle >> 6 << 4])
 
 
 def in_order(runs: Bytes) -> Bytes:

@@ -70,7 +70,7 @@ class StepTables:
         capacity: Capacity,
         layout: CacheLayout,
     ) -> None:
-        spec, self.spans = model.spec, spans
+        spec, self.spans, self.hidden = model.spec, spans, hidden
         context = capacity.context if spec.causal else min(capacity.context, spec.context)
         lengths = [check_span(span, context, layout) for span in spans]
         self.starts = np.array([span.start for span in spans], np.int32)

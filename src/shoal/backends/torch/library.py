@@ -1,6 +1,6 @@
-"""PyTorch's primitives, on any device. Weights are held as floats, whatever their stored format."""
+"""PyTorch's primitives, on any device. These hold weights as floats, whatever their stored format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -41,18 +41,18 @@ class TorchLibrary(ArrayLibrary):
     xp = torch
 
     def __init__(self, device: torch.device, precision: torch.dtype) -> None:
-        self._device, self._precision = device, precision
+        self.device, self._precision = device, precision
 
     def computing(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
 
     def close(self) -> None:
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def to_device(self, values: NDArray[Any], *, float32: bool = False) -> Array:
         precision = None if values.dtype.kind != "f" else torch.float32 if float32 else self._precision
-        return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self._device, precision)
+        return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(self.device, precision)
 
     def to_host(self, x: Array) -> Floats:
         values: Floats = x.float().cpu().numpy()
@@ -62,13 +62,16 @@ class TorchLibrary(ArrayLibrary):
         return x.to(torch.float32 if float32 else self._precision)
 
     def new_pool(self, shape: tuple[int, ...], *, float32: bool = False) -> RowPool:
-        return _WholePool(torch.empty(shape, dtype=torch.float32 if float32 else self._precision, device=self._device))
+        return _WholePool(torch.empty(shape, dtype=torch.float32 if float32 else self._precision, device=self.device))
+
+    def float_matrix(self, weights: Sequence[Tensor]) -> torch.Tensor:
+        """Their rows, stacked."""
+        runs = (dequantise(run, each.format) for each in weights for _, run in each.row_chunks())
+        return torch.cat(list(map(self.to_device, runs)))
 
     def load_matmul(self, weights: tuple[Tensor, ...]) -> Matmul:
-        matrix = torch.cat(
-            [self.to_device(dequantise(run, each.format)) for each in weights for _, run in each.row_chunks()]
-        )
-        if self._device.type == "cpu":  # its BLAS is up to three times as fast this way round on a few rows
+        matrix = self.float_matrix(weights)
+        if self.device.type == "cpu":  # its BLAS is up to three times as fast this way round on a few rows
             return lambda x: (matrix @ x.T).T.contiguous()
         return lambda x: functional.linear(x, matrix)
 

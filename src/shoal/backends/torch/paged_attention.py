@@ -5,14 +5,14 @@ import torch
 import triton
 import triton.language as tl
 
-from shoal.backends.common.step_tables import Indices, PageTables, StepTables
+from shoal.backends.common.step_tables import Indices, StepTables
 from shoal.models.mixers import Heads
 
 
-def tiles_of(step: StepTables, tables: PageTables, most: int) -> Indices:
+def tiles_of(group: int, most: int, step: StepTables) -> Indices:
     """For each tile of at most `most` tokens: its first row, its tokens, its first position, and its span's table."""
     tiles = []
-    for span, first, table in zip(step.spans, step.firsts.tolist(), tables.firsts.tolist(), strict=False):
+    for span, first, table in zip(step.spans, step.firsts.tolist(), step.groups[group].firsts.tolist(), strict=False):
         count = len(span.tokens)
         tiles += [(first + at, min(most, count - at), span.start + at, table) for at in range(0, count, most)]
     return np.array(tiles, np.int32)
@@ -108,10 +108,10 @@ def kernel(
         stored = (slot * KV_HEADS + first_head // (HEADS // KV_HEADS))[:, None] * (LEAD + SIZE)
         is_stored = is_known[:, None] & (dimension < SIZE)
         key = tl.load(keys + stored + LEAD + dimension, is_stored, 0.0)
-        scores = tl.dot(queries, tl.trans(key))
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
         if IS_LATENT:
             key_leads = tl.load(keys + stored + lead, is_known[:, None] & (lead < LEAD), 0.0)
-            scores += tl.dot(query_leads, tl.trans(key_leads))
+            scores += tl.dot(query_leads, tl.trans(key_leads), input_precision="ieee")
             value = key
         else:
             value = tl.load(values + stored + dimension, is_stored, 0.0)
@@ -119,7 +119,7 @@ def kernel(
         scores = tl.where((distance >= 0) & (distance < WINDOW), scores * scale, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        summed = summed * rescale[:, None] + tl.dot(weights.to(queries.dtype), value)
+        summed = summed * rescale[:, None] + tl.dot(weights.to(queries.dtype), value, input_precision="ieee")
         total = total * rescale + tl.sum(weights, 1)
         peak = higher
     attended = (summed / tl.maximum(total, 1e-30)[:, None]).to(queries.dtype)

@@ -177,9 +177,9 @@ def load(checkpoint: Checkpoint, name: str, options: LoadOptions, place: Place) 
 
 def build_for(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mtp: bool = False) -> Model:
     quant = options.quant
-    if runtime.name == "torch":
+    if runtime.holds_floats:
         if quant not in (None, "none"):
-            raise RequestError("the torch back end holds floats; leave out --quant, or use --backend cpu", "quant")
+            raise RequestError("the torch back end holds floats here; leave out --quant, or use --backend cpu", "quant")
         quant = "none"
     model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size, mtp=mtp))
     files = {name: open_lora(path) for name, path in adapter_paths(checkpoint, options.adapters).items()}

@@ -15,17 +15,17 @@ _runtime = cache(select.choose)
 class Room:
     memory: int  # bytes
     nodes: int  # 0 without a cluster
-    backend: str  # of this machine
+    holds_floats: bool  # this machine's back end does, whatever a file has
 
     @staticmethod
     def of(registry: Registry) -> "Room":
         runtime = _runtime(registry.options)
         if registry.cluster:
             nodes = registry.cluster.nodes()
-            return Room(sum(node.memory for node in nodes), len(nodes), runtime.name)
+            return Room(sum(node.memory for node in nodes), len(nodes), runtime.holds_floats)
         on_device, on_host = runtime.device_memory(), registry.available_memory()
         memory = on_host if on_device is None else max(on_device, on_host * runtime.can_fall_back)
-        return Room(memory, 0, runtime.name)
+        return Room(memory, 0, runtime.holds_floats)
 
     def holds(self, needed: int) -> bool:
         """On a cluster, this is an estimate for a pipeline, each of whose stages has its own working memory."""

@@ -17,9 +17,9 @@ class Suggestion:
     size: float  # bytes to download
     cache: float  # bytes, for 1,024 tokens
 
-    def memory(self, backend: str, quant: Quant | None) -> int:
+    def memory(self, quant: Quant | None, *, as_floats: bool) -> int:
         """An estimate of the least that it runs in. Only its headers give the true figure."""
-        if backend == "torch":
+        if as_floats:
             weights = self.parameters * _BYTES_PER_WEIGHT["none"]
         elif ":" in self.name:  # a GGUF file, which stays as it is
             weights = self.size

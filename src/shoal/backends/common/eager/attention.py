@@ -1,14 +1,13 @@
 """A stage's KV pages, and attention over copies gathered from them."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
 from shoal.backends.common.eager.library import Array, ArrayLibrary, RowPool
-from shoal.backends.common.step_tables import Indices, PageTables, StepTables
+from shoal.backends.common.eager.step_inputs import StepInputs, ToDevice
+from shoal.backends.common.step_tables import Indices, StepTables
 from shoal.backends.contract import CacheLayout, visible_ends
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.mixers import Heads
@@ -31,48 +30,41 @@ class GatheredAttention:
         self._library, self._layout, self._causal = library, layout, causal
         self._pools: dict[int, list[RowPool]] = {}  # by layer: keys and any values, as [slots, heads, size]
         self._on_host = cache(Tensor.dense)
-        self._step_cache: dict[Hashable, Any] = {}  # tables that several layers of a step use
 
-    def begin(self, step: StepTables) -> None:
-        self._step, self._step_cache = step, {}
+    def begin(self, inputs: StepInputs) -> None:
+        self._inputs = inputs
 
     def close(self) -> None:
         self._pools.clear()
-        self._step_cache.clear()
 
     def __call__(
         self, query: Array, key: Array | None, value: Array | None, sinks: Array | None, heads: Heads, layer: int
     ) -> Array:
         """On [tokens, heads, size], after any norms and RoPE."""
-        tables = self._step.groups[self._layout.group_of(layer)]
+        group = self._layout.group_of(layer)
+        tables = self._inputs.step.groups[group]
         if self._causal:
             if key is not None:
-                self._store([key] if value is None else [key, value], tables, layer)
+                self._store([key] if value is None else [key, value], group, layer)
             pools = self._pools[layer if heads.kv_layer is None else heads.kv_layer]
             key, value = (pool.rows(tables.slot_count) for pool in (pools[0], pools[-1]))
-        return self._attend(query, key, value, sinks, heads, tables)
+        return self._attend(query, key, value, sinks, heads, group)
 
-    def _per_step(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._step_cache:
-            self._step_cache[key] = make()
-        return self._step_cache[key]
-
-    def _store(self, parts: list[Array], tables: PageTables, layer: int) -> None:
+    def _store(self, parts: list[Array], group: int, layer: int) -> None:
+        tables = self._inputs.step.groups[group]
         if layer not in self._pools:
             count = tables.group.pages * self._layout.page_size
             self._pools[layer] = [self._library.new_pool((count, *part.shape[1:])) for part in parts]
-        slots = self._per_step(("slots", tables), lambda: self._library.to_device(tables.slots))
+        slots = self._inputs.array(("slots", group), lambda step: step.groups[group].slots)
         for pool, part in zip(self._pools[layer], parts, strict=True):
             pool.rows(tables.slot_count)
             pool.write(slots, part)
 
-    def _attend(
-        self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, tables: PageTables
-    ) -> Array:
+    def _attend(self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, group: int) -> Array:
         """A decoder's keys and values are its pools, and an encoder's are the step's own rows."""
-        buckets, order = self._per_step(
-            ("buckets", tables, heads.window, heads.position_bias, heads.bidirectional_pictures),
-            lambda: self._buckets(tables, heads),
+        buckets, order = self._inputs.get(
+            ("buckets", group, heads.window, heads.position_bias, heads.bidirectional_pictures),
+            partial(self._buckets, group, heads),
         )
         concatenate, parts = self._library.xp.concatenate, []
         for bucket in buckets:
@@ -97,9 +89,11 @@ class GatheredAttention:
             mask = np.where(mask, self._on_host(bias)[:, bias.columns // 2 + ahead], np.float32(-np.inf))
         return self._library.to_device(mask[None])
 
-    def _buckets(self, tables: PageTables, heads: Heads) -> tuple[list[_SpanBucket], Array]:
+    def _buckets(
+        self, group: int, heads: Heads, step: StepTables, to_device: ToDevice
+    ) -> tuple[list[_SpanBucket], Array]:
         """Also the order that puts their results back."""
-        step, to_device, window = self._step, self._library.to_device, heads.window
+        tables, window = step.groups[group], heads.window
         counts = np.diff(step.firsts)
         ends = step.starts + counts
         lows: Indices = np.maximum(step.starts + 1 - window, 0) if window else np.zeros_like(ends)

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from shoal.backends.common.eager.library import Array, ArrayLibrary, RowPool
-from shoal.backends.common.eager.state_tables import StateSources, StateTables
-from shoal.backends.common.step_tables import StepTables
+from shoal.backends.common.eager.state_tables import StateSources, StateTables, slots_used
+from shoal.backends.common.eager.step_inputs import StepInputs
 from shoal.backends.contract import CacheLayout
 from shoal.models.mixers import DeltaRule, StateSpace
 from shoal.models.primitives import Convolution
@@ -20,9 +20,9 @@ class Recurrences:
         self._indices = cache(lambda values: library.to_device(np.array(values)))
         self._inverse_masks = cache(self._load_inverse_masks)
 
-    def begin(self, step: StepTables) -> None:
+    def begin(self, inputs: StepInputs) -> None:
         if self._slots:
-            self._tables = StateTables(step, self._library)
+            self._inputs, self._slots_used = inputs, slots_used(inputs.step)
 
     def close(self) -> None:
         self._pools.clear()
@@ -31,8 +31,9 @@ class Recurrences:
 
     def convolve(self, x: Array, convolution: Convolution, layer: int) -> Array:
         width, count = convolution.weight.rows, convolution.weight.columns
-        pool, tables = self._pool("convolution", layer, convolution.state_size), self._tables.taps(count)
-        earlier = self._read(pool, self._tables.sources).reshape(-1, width)
+        pool = self._pool("convolution", layer, convolution.state_size)
+        tables = self._inputs.get(("taps", count), lambda step, to_device: StateTables(step, to_device).taps(count))
+        earlier = self._read(pool, tables.sources).reshape(-1, width)
         inputs = self._xp.concatenate([earlier, self._library.cast(x, float32=True)], 0)
         if tables.saves:
             rows, slots = tables.saves
@@ -73,7 +74,7 @@ class Recurrences:
         return self._pools[operator, layer]
 
     def _read(self, pool: RowPool, sources: StateSources) -> Array:
-        return self._xp.where(sources.is_stored, pool.rows(self._tables.slot_count)[sources.slots], 0.0)
+        return self._xp.where(sources.is_stored, pool.rows(self._slots_used)[sources.slots], 0.0)
 
     def _scan(self, layer: int, query: Array, key: Array, value: Array, log_decay: Array, beta: Array | None) -> Array:
         """On [tokens, heads, size] and [tokens, heads]. For each token and head:
@@ -85,7 +86,8 @@ class Recurrences:
         factors = [x[..., None] for x in (log_decay, beta) if x is not None]
         packed = xp.concatenate([query, key, value, *factors], 2)
         packed = xp.concatenate([packed, xp.zeros_like(packed[:1])], 0)  # a row of zeros leaves a state as it is
-        (batches, order), end, results = self._tables.batches(), 2 * key_size + value_size, []
+        batches, order = self._inputs.get("scans", lambda step, to_device: StateTables(step, to_device).batches())
+        end, results = 2 * key_size + value_size, []
         for batch in batches:
             state = self._read(pool, batch.sources).reshape(-1, heads, key_size, value_size)
             for each in batch.rounds:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from shoal.backends.common.eager.attention import GatheredAttention
 from shoal.backends.common.eager.library import Array, ArrayLibrary
 from shoal.backends.common.eager.recurrent import Recurrences
+from shoal.backends.common.eager.step_inputs import StepInputs, ToDevice
 from shoal.backends.common.routing import choose_experts
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.common.step_tables import HostTable, StepTables, warm_up
@@ -26,29 +27,29 @@ from shoal.models.spec import Model
 class EagerStage:
     """A `Stage` that is also its own `Ops`. Only NumPy arrays leave it, so only its own thread calls the runtime."""
 
-    attention_type = GatheredAttention
-
-    def __init__(self, model: Model, layers: range, capacity: Capacity, library: ArrayLibrary) -> None:
+    def __init__(
+        self,
+        model: Model,
+        layers: range,
+        capacity: Capacity,
+        library: ArrayLibrary,
+        attention: GatheredAttention | None = None,
+    ) -> None:
         self.layout = capacity.layout(model)
         self._model, self._layers, self._capacity = model, layers, capacity
         self._library, self._xp = library, library.xp
-        self._attention = self.attention_type(library, self.layout, causal=model.spec.causal)
+        self._attention = attention or GatheredAttention(library, self.layout, causal=model.spec.causal)
         self._recurrences = Recurrences(library, self.layout)
         self._table, self._matmul, self._on_host = cache(HostTable), cache(library.load_matmul), cache(Tensor.dense)
         self._vector = cache(lambda tensor: library.to_device(tensor.dense().ravel()))
-        self._rotations: dict[tuple[Rope, int], tuple[Array, Array]] = {}  # this step's, by RoPE and head size
         self._is_loaded = False
         warm_up(self, model, layers)
         self._is_loaded = True
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        self._step = StepTables(spans, hidden, self._model, self._layers, self._capacity, self.layout)
+        step = self._tables(spans, hidden)
         with self._library.computing():
-            self._rotations.clear()
-            self._attention.begin(self._step)
-            self._recurrences.begin(self._step)
-            given = None if hidden is None else self._library.to_device(hidden)
-            return self._library.to_host(forward(self, self._model, self._layers, given))[: self._step.result_rows]
+            return self._library.to_host(self._run(StepInputs(step, self._library.to_device)))[: step.result_rows]
 
     def logits(self, rows: Floats) -> Floats:
         with self._library.computing():
@@ -57,22 +58,23 @@ class EagerStage:
     def close(self) -> None:
         for cached in (self._table, self._matmul, self._on_host, self._vector):
             cached.cache_clear()
-        self._rotations.clear()
         self._attention.close()
         self._recurrences.close()
         self._library.close()
 
     def embed(self, table: Tensor, scale: float) -> Array:
-        return self._library.to_device(self._step.embed(self._table(table), scale))
+        return self._inputs.array(("embed", table), lambda step: step.embed(self._table(table), scale))
 
     def look_up(self, table: Tensor, scale: float) -> Array:
-        return self._library.to_device(self._table(table).take(self._step.tokens) * np.float32(scale))
+        return self._inputs.array(
+            ("look up", table), lambda step: self._table(table).take(step.tokens) * np.float32(scale)
+        )
 
     def positions(self, table: Tensor) -> Array:
-        return self._library.to_device(self._table(table).take(self._step.position_rows))
+        return self._inputs.array("positions", lambda step: self._table(table).take(step.position_rows))
 
     def read_rows(self, x: Array) -> Array:
-        return x[self._library.to_device(self._step.read)]
+        return x[self._inputs.array("read", lambda step: step.read)]
 
     def columns(self, x: Array, first: int, count: int) -> Array:
         return x[:, first : first + count]
@@ -124,12 +126,8 @@ class EagerStage:
         return (x.reshape(rows, heads, -1).swapaxes(0, 1) @ matrices).swapaxes(0, 1).reshape(rows, -1)
 
     def mlp(self, x: Array, mlp: Mlp, residual: Array | None) -> Array:
-        if not mlp.gate:
-            return self.linear(self._library.activate(self.linear(x, mlp.up, None), mlp.activation), mlp.down, residual)
-        gate, up = self.project(x, [mlp.gate, mlp.up])
-        if mlp.clamp:
-            gate, up = self._xp.clip(gate, None, mlp.clamp), self._xp.clip(up, -mlp.clamp, mlp.clamp) + 1
-        return self.linear(self.gate(up, gate, mlp.activation), mlp.down, residual)
+        gate, up = self.project(x, [mlp.gate, mlp.up]) if mlp.gate else (None, self.linear(x, mlp.up, None))
+        return self.linear(self._activated(up, gate, mlp), mlp.down, residual)
 
     def experts(self, x: Array, logits: Array, experts: Experts, residual: Array | None) -> Array:
         to_device, to_host = self._library.to_device, self._library.to_host
@@ -166,20 +164,37 @@ class EagerStage:
     def state_space(self, xbc: Array, step: Array, scan: StateSpace, layer: int) -> Array:
         return self._recurrences.state_space(xbc, step, scan, layer)
 
+    def _tables(self, spans: Sequence[Span], hidden: Floats | None) -> StepTables:
+        return StepTables(spans, hidden, self._model, self._layers, self._capacity, self.layout)
+
+    def _run(self, inputs: StepInputs) -> Array:
+        self._inputs = inputs
+        self._attention.begin(inputs)
+        self._recurrences.begin(inputs)
+        given = inputs.get("hidden", lambda step, to_device: None if step.hidden is None else to_device(step.hidden))
+        return forward(self, self._model, self._layers, given)
+
+    def _activated(self, up: Array, gate: Array | None, mlp: Mlp) -> Array:
+        if gate is None:
+            return self._library.activate(up, mlp.activation)
+        if mlp.clamp:
+            gate, up = self._xp.clip(gate, None, mlp.clamp), self._xp.clip(up, -mlp.clamp, mlp.clamp) + 1
+        return self.gate(up, gate, mlp.activation)
+
     def _biased(self, x: Array, linear: Linear) -> Array:
         return x + self._vector(linear.bias) if linear.bias else x
 
     def _rotated(self, x: Array, rope: Rope | None) -> Array:
         if not rope:
             return x
-        half, size, to_device = len(rope.frequencies), x.shape[2], self._library.to_device
-        if (rope, size) not in self._rotations:
-            cos, sin = self._step.rotations(rope)[:, None].transpose(2, 0, 1, 3)
-            unrotated = [(0, 0), (0, 0), (0, size - 2 * half)]
-            self._rotations[rope, size] = (
-                to_device(np.pad(np.dstack([cos, cos]), unrotated, constant_values=1)),
-                to_device(np.pad(np.dstack([-sin, sin]), unrotated)),
-            )
-        cos, sin = self._rotations[rope, size]
+        half, size = len(rope.frequencies), x.shape[2]
+        cos, sin = self._inputs.get((rope, size), partial(_rotations, rope, size))
         rest = [x[:, :, 2 * half :]] if size > 2 * half else []
         return x * cos + self._xp.concatenate([x[:, :, half : 2 * half], x[:, :, :half], *rest], 2) * sin
+
+
+def _rotations(rope: Rope, size: int, step: StepTables, to_device: ToDevice) -> tuple[Array, Array]:
+    """The factors of a head of `size` dimensions, and of that head with its rotated halves swapped."""
+    cos, sin = step.rotations(rope)[:, None].transpose(2, 0, 1, 3)
+    rest = np.zeros((len(cos), 1, size - 2 * len(rope.frequencies)), np.float32)
+    return to_device(np.dstack([cos, cos, rest + 1])), to_device(np.dstack([-sin, sin, rest]))

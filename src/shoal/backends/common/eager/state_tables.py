@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from shoal.backends.common.eager.library import Array, ArrayLibrary
+from shoal.backends.common.eager.library import Array
+from shoal.backends.common.eager.step_inputs import ToDevice
 from shoal.backends.common.step_tables import StepTables
 from shoal.backends.contract import StateUse
 
@@ -40,45 +41,43 @@ class ScanBatch:
 class TapTables:
     """Indices among each span's earlier inputs, one span after another, followed by the step's rows."""
 
+    sources: StateSources
     taps: Array  # [tokens, taps]
     saves: tuple[Array, Array] | None  # [saves, taps - 1], and their slots
 
 
+def slots_used(step: StepTables) -> int:
+    """The step uses no slot from this one on."""
+    uses = [span.state for span in step.spans if span.state]
+    return 1 + max(slot for use in uses for slot in (use.source or 0, *(slot for _, slot in use.saves)))
+
+
 class StateTables:
-    def __init__(self, step: StepTables, library: ArrayLibrary) -> None:
+    def __init__(self, step: StepTables, to_device: ToDevice) -> None:
         self._firsts, self._counts = step.firsts.tolist(), np.diff(step.firsts).tolist()
         self._uses: list[StateUse] = [span.state for span in step.spans if span.state]
-        self._to_device = library.to_device
-        self._taps: dict[int, TapTables] = {}
-        self._batches: tuple[list[ScanBatch], Array] | None = None
-        slots = (slot for use in self._uses for slot in (use.source or 0, *(slot for _, slot in use.saves)))
-        self.slot_count = max(slots) + 1
-        self.sources = self._sources(list(range(len(self._uses))))
+        self._to_device = to_device
 
     def taps(self, count: int) -> TapTables:
-        if count not in self._taps:
-            kept, taps, saves, slots = count - 1, [], [], []
-            for span, use in enumerate(self._uses):
-                own = len(self._uses) * kept + np.arange(self._firsts[span], self._firsts[span + 1])
-                inputs = np.concatenate([span * kept + np.arange(kept), own])
-                taps.append(inputs[np.add.outer(np.arange(len(own)), np.arange(count))])
-                for slot, done in {slot: done for done, slot in use.saves}.items():  # a slot's last save stands
-                    saves.append(inputs[done : done + kept])
-                    slots.append(slot)
-            saved = (self._to_device(np.array(saves)), self._to_device(np.array(slots))) if saves else None
-            self._taps[count] = TapTables(self._to_device(np.concatenate(taps)), saved)
-        return self._taps[count]
+        kept, taps, saves, slots = count - 1, [], [], []
+        for span, use in enumerate(self._uses):
+            own = len(self._uses) * kept + np.arange(self._firsts[span], self._firsts[span + 1])
+            inputs = np.concatenate([span * kept + np.arange(kept), own])
+            taps.append(inputs[np.add.outer(np.arange(len(own)), np.arange(count))])
+            for slot, done in {slot: done for done, slot in use.saves}.items():  # a slot's last save stands
+                saves.append(inputs[done : done + kept])
+                slots.append(slot)
+        saved = (self._to_device(np.array(saves)), self._to_device(np.array(slots))) if saves else None
+        return TapTables(self._sources(list(range(len(self._uses)))), self._to_device(np.concatenate(taps)), saved)
 
     def batches(self) -> tuple[list[ScanBatch], Array]:
         """Also where each token is among the padded rows of all their rounds."""
-        if self._batches is None:
-            alike: dict[tuple[bool, bool], list[int]] = {}
-            for span, count in enumerate(self._counts):
-                alike.setdefault((count > 1, count > _SHORT_SPAN), []).append(span)
-            padded_rows: list[int] = []
-            batches = [self._batch(spans, padded_rows) for spans in alike.values()]
-            self._batches = batches, self._to_device(np.argsort(padded_rows)[: self._firsts[-1]])
-        return self._batches
+        alike: dict[tuple[bool, bool], list[int]] = {}
+        for span, count in enumerate(self._counts):
+            alike.setdefault((count > 1, count > _SHORT_SPAN), []).append(span)
+        padded_rows: list[int] = []
+        batches = [self._batch(spans, padded_rows) for spans in alike.values()]
+        return batches, self._to_device(np.argsort(padded_rows)[: self._firsts[-1]])
 
     def _batch(self, spans: list[int], padded_rows: list[int]) -> ScanBatch:
         chunks = {span: self._chunks(span) for span in spans}
