@@ -31,6 +31,7 @@ _FILES = ("graph.xml", "graph.bin")
 class Device:
     name: str
     threads: int
+    float16: bool = False  # it computes in float16, where some models' activations overflow
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -38,7 +39,8 @@ class Device:
             # Attention fused by OpenVINO's Snippets gives wrong values for some row counts.
             precision = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f16", "SNIPPETS_MODE": "DISABLE"}
             return precision | {"INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
-        return {"KV_CACHE_PRECISION": "f16"} if self.name.startswith("GPU") else {}
+        precision = {"INFERENCE_PRECISION_HINT": "f16" if self.float16 else "f32", "KV_CACHE_PRECISION": "f16"}
+        return precision if self.name.startswith("GPU") else {}
 
 
 @dataclass(eq=False)

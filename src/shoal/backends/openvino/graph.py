@@ -1,41 +1,37 @@
 """The operators as the nodes of an OpenVINO graph. A stage fills the graph's named inputs for each step."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 import openvino as ov
 import openvino.opset15 as op
+from openvino.utils.node_factory import NodeFactory
 
-from shoal.backends.common import affine
-from shoal.checkpoints.blocks import FLOAT_FORMATS
+from shoal.backends.openvino.experts import routed
+from shoal.backends.openvino.nodes import ACTIVATIONS, Node, activated, matrix, reshaped, sliced
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import Experts
 from shoal.models.mixers import Heads
 from shoal.models.primitives import Activation, Bounds, Linear, Mlp, Norm, Rope
 from shoal.models.spec import ModelSpec
 
-Node = Any
-
-_ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
-    "sigmoid": lambda x: op.sigmoid(x),
-    "relu2": lambda x: op.power(op.relu(x), np.float32(2)),
-    "silu": lambda x: op.swish(x),
-    "quick_gelu": lambda x: op.swish(x, np.float32(1.702)),
-    "gelu": lambda x: op.gelu(x, "ERF"),
-    "gelu_tanh": lambda x: op.gelu(x, "TANH"),
-}
 PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 
 
 class Graph:
     """`Ops` that add nodes to a graph. Attention is paged, or else SDPA over past keys and values that are inputs.
 
-    `rows` and `past` are static sizes, or -1 for dynamic ones.
+    `rows` and `past` are static sizes, or -1 for dynamic ones. A `guarded` graph has a second output, `in_range`, which
+    is false if a value has reached the end of float16's range.
     """
 
-    def __init__(self, spec: ModelSpec, ropes: Sequence[Rope], *, paged: bool, rows: int = -1, past: int = -1) -> None:
+    def __init__(
+        self, spec: ModelSpec, ropes: Sequence[Rope], *, paged: bool, guarded: bool, rows: int = -1, past: int = -1
+    ) -> None:
+        self._guarded, self._in_range = guarded, list[Node]()
         self._spec, self._ropes, self._paged, self._rows, self._past = spec, ropes, paged, rows, past
         self._inputs: dict[str, Node] = {}
         self._outputs: dict[str, Node] = {}
@@ -48,7 +44,9 @@ class Graph:
         return self._inputs[name]
 
     def finish(self, result: Node) -> Any:
-        outputs = {"result": result} | self._outputs
+        outputs = {"result": self._checked(result)} | self._outputs
+        if self._guarded:
+            outputs["in_range"] = op.reduce_logical_and(op.concat(self._in_range, 0), np.array([0]))
         model = ov.Model([op.result(node) for node in outputs.values()], list(self._inputs.values()))
         for port, name in zip(model.outputs, outputs, strict=True):
             port.add_names({name})
@@ -62,7 +60,7 @@ class Graph:
         return self.input("positions", self._rows, table.columns)
 
     def columns(self, x: Node, first: int, count: int) -> Node:
-        return op.slice(x, *(np.array([each]) for each in (first, first + count, 1, 1)))
+        return sliced(x, 1, first, first + count)
 
     def add(self, x: Node, y: Node | None) -> Node:
         return x if y is None else op.add(x, y)
@@ -71,18 +69,18 @@ class Graph:
         return op.multiply(x, factor.dense() if isinstance(factor, Tensor) else np.float32(factor))
 
     def soft_cap(self, x: Node, cap: float) -> Node:
-        return self.scale(op.tanh(self.scale(x, 1 / cap)), cap)
+        return self.scale(op.tanh(self.scale(self._checked(x), 1 / cap)), cap)
 
     def clip(self, x: Node, bounds: Bounds) -> Node:
         return op.minimum(op.maximum(x, bounds.low.dense()), bounds.high.dense())
 
     def gate(self, x: Node, gate: Node, activation: Activation | None) -> Node:
-        return op.multiply(_ACTIVATIONS[activation](gate) if activation else gate, x)
+        return op.multiply(ACTIVATIONS[activation](gate) if activation else gate, x)
 
     def norm(self, x: Node, norm: Norm | None) -> Node:
         if not norm:
             return x
-        last, weight = np.array([-1]), norm.weight.dense()
+        x, last, weight = self._checked(x), np.array([-1]), norm.weight.dense()
         if norm.bias:
             return op.add(op.multiply(op.mvn(x, last, True, norm.epsilon, "inside_sqrt"), weight), norm.bias.dense())
         # In the form that OpenVINO fuses, and keeps from overflowing in 16 bits.
@@ -94,39 +92,43 @@ class Graph:
         weights = [linear.weight for linear in linears]
         if len({weight.format for weight in weights}) > 1:
             return [self.linear(x, linear, None) for linear in linears]
-        stacked = op.matmul(x, _matrix(weights), False, True)
+        stacked = op.matmul(x, matrix(weights), False, True)
         parts = op.variadic_split(stacked, np.int64(1), np.array([weight.rows for weight in weights])).outputs()
         return [_biased(part, linear) for part, linear in zip(parts, linears, strict=True)]
 
     def linear(self, x: Node, linear: Linear, residual: Node | None) -> Node:
-        return self.add(_biased(op.matmul(x, _matrix([linear.weight]), False, True), linear), residual)
+        return self.add(_biased(op.matmul(x, matrix([linear.weight]), False, True), linear), residual)
 
     def attention(self, query: Node, key: Node, value: Node, heads: Heads, layer: int) -> Node:
         query_rope, key_rope = ropes_of(heads)
-        query = self.norm(_reshaped(query, 0, heads.count, heads.size), heads.query_norm)
-        key = self.norm(_reshaped(key, 0, heads.kv_count, heads.size), heads.key_norm)
-        value = self.norm(_reshaped(value, 0, heads.kv_count, heads.size), heads.value_norm)
+        query = self.norm(reshaped(query, 0, heads.count, heads.size), heads.query_norm)
+        key = self.norm(reshaped(key, 0, heads.kv_count, heads.size), heads.key_norm)
+        value = self.norm(reshaped(value, 0, heads.kv_count, heads.size), heads.value_norm)
         query, key = self._rotated(query, query_rope, heads.size), self._rotated(key, key_rope, heads.size)
         attend = self._paged_attention if self._paged else self._masked_attention
-        return _reshaped(attend(query, key, value, heads, layer), 0, heads.count * heads.size)
+        return reshaped(attend(query, key, value, heads, layer), 0, heads.count * heads.size)
 
     def mlp(self, x: Node, mlp: Mlp, residual: Node | None) -> Node:
-        up = self.linear(x, mlp.up, None)
-        if not mlp.gate:
-            return self.linear(_ACTIVATIONS[mlp.activation](up), mlp.down, residual)
-        gate = self.linear(x, mlp.gate, None)
-        if mlp.clamp:
-            gate = op.minimum(gate, np.float32(mlp.clamp))
-            up = op.add(op.clamp(up, -mlp.clamp, mlp.clamp), np.float32(1))
-        return self.linear(self.gate(up, gate, mlp.activation), mlp.down, residual)
+        up, gate = self.linear(x, mlp.up, None), self.linear(x, mlp.gate, None) if mlp.gate else None
+        return self.linear(activated(up, gate, mlp), mlp.down, residual)
+
+    def experts(self, x: Node, logits: Node, experts: Experts, residual: Node | None) -> Node:
+        return self.add(routed(x, logits, experts), residual)
 
     def _refused(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("`prepare` refuses a model that needs this operator")
 
-    look_up = concatenate = head_linear = experts = convolve = delta_rule = state_space = _refused
+    look_up = concatenate = head_linear = convolve = delta_rule = state_space = _refused
 
     def read_rows(self, x: Node) -> Node:
-        return op.gather(x, self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
+        return op.gather(self._checked(x), self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x
+
+    def _checked(self, x: Node) -> Node:
+        """For where an overflow could vanish: a norm or a cap makes any value small, and unread rows leave only KV."""
+        if self._guarded:
+            is_small = op.less(op.abs(x), np.float32(np.finfo(np.float16).max))  # false for NaN too
+            self._in_range.append(op.reduce_logical_and(reshaped(is_small, -1), np.array([0]), keep_dims=True))
+        return x
 
     def _rotated(self, x: Node, rope: Rope | None, head_size: int) -> Node:
         if not rope:
@@ -144,8 +146,8 @@ class Graph:
 
         integer, self._head_shapes[f"key_cache.{layer}"] = np.int32, (heads.kv_count, heads.size)
         inputs = [
-            _reshaped(query, 0, heads.count * heads.size),
-            *(_reshaped(x, 0, heads.kv_count * heads.size) for x in (key, value)),
+            reshaped(query, 0, heads.count * heads.size),
+            *(reshaped(x, 0, heads.kv_count * heads.size) for x in (key, value)),
             *(self.input(f"{name}_cache.{layer}", -1, -1, -1, -1, kind=ov.Type.dynamic) for name in ("key", "value")),
             *(self.input(name, -1, kind=ov.Type.i32) for name in PAGE_TABLES),
             op.constant(np.float32(heads.scale)),
@@ -155,7 +157,7 @@ class Graph:
             *(unused(integer, 0) for _ in range(3)),  # scores, and the rotation of cached keys
             *(unused(np.float32, 0) for _ in range(2)),  # more for that rotation, and sparse attention
             *(unused(integer) for _ in range(2)),
-            unused(np.float32, 0, 0, 0, 0),  # sinks
+            _sinks(heads) or unused(np.float32, 0, 0, 0, 0),
             unused(integer),  # eviction
             *(unused(integer, 0) for _ in range(4)),  # more for eviction, and token types
             unused(np.uint8, 0),  # a bias between queries
@@ -178,7 +180,8 @@ class Graph:
         # Only static shapes need a mask for padding, and a decoder that isn't paged always has static shapes.
         name = f"mask.{heads.window or 0}"
         mask = self.input(name, self._rows, length) if self._rows > 0 else op.constant(np.float32(0))
-        attended = op.scaled_dot_product_attention(query, key, value, mask, op.constant(np.float32(heads.scale)))
+        inputs = [query, key, value, mask, op.constant(np.float32(heads.scale)), *filter(None, [_sinks(heads)])]
+        attended = NodeFactory("opset13").create("ScaledDotProductAttention", inputs, {"causal": False})
         return op.squeeze(op.transpose(attended, order), np.int64(0))
 
 
@@ -198,34 +201,9 @@ def restore_head_shapes(model: Any) -> bool:
     return bool(nodes)
 
 
-def _reshaped(x: Node, *shape: int) -> Node:
-    return op.reshape(x, np.array(shape), special_zero=True)
+def _sinks(heads: Heads) -> Node | None:
+    return op.constant(heads.sinks.dense().reshape(1, -1, 1, 1)) if heads.sinks else None
 
 
 def _biased(x: Node, linear: Linear) -> Node:
     return op.add(x, linear.bias.dense()[None]) if linear.bias else x
-
-
-def _constant(data: Any, kind: Any, *shape: int) -> Node:
-    tensor = ov.Tensor(kind, ov.Shape(list(shape)))
-    tensor.data.reshape(-1).view(np.uint8)[:] = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    return ov.op.Constant(tensor, shared_memory=False)
-
-
-def _matrix(weights: Sequence[Tensor]) -> Node:
-    """Stored weights and their decompression, in the pattern that devices fuse into the matmul."""
-    rows, columns, format = sum(weight.rows for weight in weights), weights[0].columns, weights[0].format
-    if format in FLOAT_FORMATS:
-        stored = np.concatenate([weight.read_all() for weight in weights])
-        return op.convert(_constant(stored, getattr(ov.Type, format.lower()), rows, columns), ov.Type.f32)
-    stacked = affine.stacked([affine.representable(weight) for weight in weights])
-    kind, groups, scales = ov.Type.u4 if stacked.bits == 4 else ov.Type.u8, columns // affine.GROUP, stacked.scales
-    if stacked.zero is None:
-        # scale x (code - zero) can't give a bias alone, so a group with no scale gets one, and codes of 0.
-        stacked.codes.reshape(rows, groups, -1)[scales == 0] = 0
-        scales = np.where(scales == 0, np.float32(1), scales)
-        zeros = op.constant((-stacked.biases / scales)[..., None])
-    else:
-        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [stacked.zero]), ov.Type.f32)
-    codes = op.convert(_constant(stacked.codes, kind, rows, groups, affine.GROUP), ov.Type.f32)
-    return _reshaped(op.multiply(op.subtract(codes, zeros), op.constant(scales[..., None])), rows, columns)

@@ -1,11 +1,10 @@
-"""OpenVINO runs dense models whose every mixer is attention with a cache of its own."""
+"""OpenVINO runs the models whose every mixer is attention with a cache of its own."""
 
 from collections.abc import Iterator
 
 from shoal.backends.common import affine
 from shoal.backends.common.preparation import Preparation, cpu_only_refusal, float_bytes
 from shoal.backends.common.sizing import PAGE
-from shoal.models.experts import experts_of
 from shoal.models.mixers import GatedDelta, LatentAttention, Mamba2, ShortConv
 from shoal.models.spec import Model
 
@@ -40,9 +39,5 @@ def _unsupported_parts(model: Model) -> Iterator[str]:
             yield "relative position bias"
         if layer.heads and layer.heads.window and not model.spec.causal:
             yield "two-sided windows"
-        if layer.heads and layer.heads.sinks:
-            yield "attention sinks"
         if layer.heads and layer.heads.kv_layer is not None:
             yield "shared KV"
-        if experts_of(layer.mlp):
-            yield "mixture of experts"

@@ -34,7 +34,10 @@ class _OpenVinoRuntime(Runtime):
         return prepare(model, self.device)
 
     def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
-        device, is_static = Device(self.device, self.threads), self.device.startswith("NPU")
+        device, is_static = (
+            Device(self.device, self.threads, self.device.startswith("GPU")),
+            self.device.startswith("NPU"),
+        )
         if model.spec.causal and not is_static:
             return PagedStage(model, layers, capacity, device)
         return SpanStage(model, layers, capacity, device, is_static=is_static)

@@ -1,7 +1,9 @@
 """OpenVINO's stages. They compile graphs, fill their inputs and hold the KV."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,17 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, input_width
 from shoal.models.spec import Model
 
+log = logging.getLogger(__name__)
+
 Inputs = dict[str, NDArray[Any]]
 
 _STATIC_ROWS = (1, 16, 128)  # the row counts that a static decoder's graphs are compiled for
 _MIN_PAST = 256
 _MASKED_SCORE = -1e4  # added to a masked score; it has to fit in float16
+
+
+class _RangeError(Exception):
+    """A value has overflowed float16."""
 
 
 class _GraphRequest:
@@ -32,7 +40,7 @@ class _GraphRequest:
     def __init__(self, description: str, device: Device, build: Callable[[], Any]) -> None:
         self._compiled = compiled(description, device, build)
         self.model, self.core = self._compiled.model, self._compiled.core
-        self.request = self.model.create_infer_request()
+        self.request, self._is_guarded = self.model.create_infer_request(), device.float16
         self._names = {name for port in self.model.inputs for name in port.names}
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Floats:
@@ -40,6 +48,8 @@ class _GraphRequest:
         for name in self._names & inputs.keys():
             self.request.set_tensor(name, ov.Tensor(np.require(inputs[name], requirements="C")))
         self.request.infer(share_outputs=True)
+        if self._is_guarded and not self.output("in_range"):
+            raise _RangeError
         return self.output("result")
 
     def output(self, name: str) -> Floats:
@@ -67,7 +77,7 @@ class _GraphStage(ABC):
 
     @abstractmethod
     def _allocate_kv(self) -> None:
-        """Allocate the KV cache."""
+        """Allocate the KV cache, or give the one that there is to new graphs."""
 
     @abstractmethod
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
@@ -81,24 +91,40 @@ class _GraphStage(ABC):
             inputs["positions"] = self._positions.take(step.position_rows)
         for rope_index, rope in enumerate(self._ropes):
             inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(step.rotations(rope), 2, axis=1)
-        return self._run(step, inputs)
+        return self._without_overflow(lambda: self._run(step, inputs))
 
     def logits(self, rows: Floats) -> Floats:
         def build() -> Any:
-            graph = Graph(self._model.spec, (), paged=False)
+            graph = Graph(self._model.spec, (), paged=False, guarded=self._device.float16)
             return graph.finish(head(graph, self._model, graph.input("x", size, rows.shape[1])))
 
         size = (1 if len(rows) == 1 else LOGIT_ROWS) if self._is_static else -1
-        return self._request_for(("head", size), build).run({"x": _padded(rows, size)})[: len(rows)]
+        inputs = {"x": _padded(rows, size)}
+        return self._without_overflow(lambda: self._request_for(("head", size), build).run(inputs))[: len(rows)]
 
     def close(self) -> None:
         self._requests.clear()
         self._kv_pools.clear()
         self._embedding = self._positions = None
 
+    def _without_overflow(self, run: Callable[[], Floats]) -> Floats:
+        """Earlier steps were in range, so their KV is good, and running this one again overwrites its own."""
+        try:
+            return run()
+        except _RangeError:
+            log.warning(
+                "this model overflows float16 on %s, so it goes on in float32, which is slower", self._device.name
+            )
+        self._device = replace(self._device, float16=False)
+        self._requests.clear()
+        self._allocate_kv()
+        return run()
+
     def _layers_request(self, *, paged: bool, rows: int = -1, past: int = -1) -> _GraphRequest:
         def build() -> Any:
-            graph = Graph(self._model.spec, self._ropes, paged=paged, rows=rows, past=past)
+            graph = Graph(
+                self._model.spec, self._ropes, paged=paged, guarded=self._device.float16, rows=rows, past=past
+            )
             given = graph.input("x", rows, width) if (width := input_width(self._model, self._layers)) else None
             return graph.finish(forward(graph, self._model, self._layers, given))
 
@@ -118,7 +144,9 @@ class PagedStage(_GraphStage):
         for port in graph_request.model.inputs:
             if "_cache." in port.any_name:
                 shape = [self.layout.groups[0].pages, *(size.get_length() for size in list(port.partial_shape)[1:])]
-                if self._device.name == "CPU":  # NumPy's zeros are committed as they are used
+                if port.any_name in self._kv_pools:
+                    pool = self._kv_pools[port.any_name]
+                elif self._device.name == "CPU":  # NumPy's zeros are committed as they are used
                     pool = ov.Tensor(np.zeros(shape, port.element_type.to_dtype()), shared_memory=True)
                 else:
                     context = graph_request.core.get_default_context(self._device.name)
@@ -140,7 +168,7 @@ class SpanStage(_GraphStage):
         slots = self.layout.groups[0].pages * self.layout.page_size
         for layer, heads in self._heads.items() if self._model.spec.causal else ():
             for kind in ("key", "value"):
-                self._kv_pools[f"{kind}.{layer}"] = np.zeros((slots, heads.kv_count, heads.size), np.float16)
+                self._kv_pools.setdefault(f"{kind}.{layer}", np.zeros((slots, heads.kv_count, heads.size), np.float16))
         self._windows = {heads.window or 0 for heads in self._heads.values()}
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
