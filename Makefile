@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: run serve test lint test-slow test-neon test-bochs
+.PHONY: run serve test lint test-slow test-neon test-bochs test-windows test-cuda
 
 run: .venv/has-base
 	$(BIN)/shoal run $(MODEL) --temperature 0 --max-tokens 60 \
@@ -28,6 +28,15 @@ test-neon:
 
 test-bochs: .venv/has-test
 	bash .ci/bochs
+
+test-windows: .venv/has-test
+	bash .ci/windows
+
+test-cuda: .venv/has-test
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no NVIDIA GPU here")'
+	$(BIN)/pytest -q -m '' -k 'cuda or triton or (torch and bf16)' tests/backends
+	$(BIN)/pip install --quiet --constraint constraints.txt transformers
+	$(BIN)/python -m benchmarks.cuda
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later; name one with PYTHON=")'

@@ -7,9 +7,11 @@ import hypothesis
 import pytest
 
 from tests.support.models import SMOL, write_folder, write_gguf
+from tests.support.platforms import hide_refused_socket_options
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+hide_refused_socket_options()
 
 
 @pytest.fixture(scope="session", autouse=True)

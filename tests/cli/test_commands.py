@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import shoal
+from tests.support.platforms import needs_linux, needs_posix
 from tests.support.serving import wait_until
 
 SHOAL = [sys.executable, "-m", "shoal"]
@@ -19,7 +20,7 @@ GREEDY = ["--temperature", "0", "--max-tokens", "12"]
 
 def run(*arguments, stdin=b""):
     result = subprocess.run([*SHOAL, *map(str, arguments)], input=stdin, capture_output=True, timeout=300)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
+    return result.returncode, *(each.decode().replace(os.linesep, "\n") for each in (result.stdout, result.stderr))
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,7 @@ def test_run_prints_answers_in_order_and_all_else_to_stderr(smol, reply):
     assert run("run", smol, *GREEDY, stdin=b"Hi\n")[1] == reply("Hi") + "\n"
 
 
+@needs_posix
 def test_run_chats_in_a_terminal_and_remembers_the_turns(smol, reply):
     controller, terminal = os.openpty()
     os.write(controller, b"Name a fish.\nAnother.\n/clear\nHi\n/exit\n")
@@ -98,6 +100,7 @@ def server(*arguments):
             process.kill()
 
 
+@needs_linux
 def test_an_idle_server_sleeps_and_sigterm_drains(smol):
     with server(smol) as (process, url):
         httpx.post(f"{url}/completion", json={"prompt": "a", "n_predict": 4}, trust_env=False, timeout=60)

@@ -20,6 +20,7 @@ from shoal.engine.requests import mailbox
 from shoal.engine.scheduling.pacing import Pacer
 from tests.backends.cpu.support import MODEL_FORMATS
 from tests.support.models import END, write_folder, write_gguf
+from tests.support.platforms import needs_posix
 from tests.support.serving import wait_until
 
 # Equal logprobs for the top 20 at every position stand for equal logits: they are exact functions of them.
@@ -146,6 +147,7 @@ def test_weights_that_hold_nan_fail_the_load(tmp_path, name, quant):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@needs_posix
 def test_an_engine_used_after_a_fork_says_so(engine):
     def child():
         for use in (lambda: engine.generate("a", EXACT), lambda: next(stream)):

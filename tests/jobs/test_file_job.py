@@ -1,8 +1,7 @@
 import csv
 import json
+import os
 import random
-import resource
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from shoal.engine.hosting import loading
 from shoal.jobs.formats.rows import JobError
 from shoal.jobs.storage.job_store import JobStore
 from tests.support.models import write_folder
+from tests.support.platforms import KILLED
 from tests.support.serving import wait_until
 
 SHORT = ("--max-tokens", 8)
@@ -164,15 +164,18 @@ def check_interrupted_job(model, folder, rows, kills, tokens):
                 wait_until(lambda before=before: size() > before or process.poll() is not None, 120)
             time.sleep(rng.uniform(0, 2 if kill % 4 == 3 else 0.3))
             process.kill()
-            assert process.wait() == -signal.SIGKILL, process.stderr.read()
+            assert process.wait() == KILLED, process.stderr.read()
         if kill == 0:
             (folder / "whole.jsonl.job").write_bytes((folder / "out.jsonl.job").read_bytes())
             for journal in folder.glob("out.jsonl.job-journal"):
                 (folder / "whole.jsonl.job-journal").write_bytes(journal.read_bytes())
         output.write_bytes(output.read_bytes()[: -rng.randrange(1, 9)])
-    limit = (folder / "out.jsonl.job").stat().st_size + 4096
-    with start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))) as process:
-        assert "run this again" in process.stderr.read() and process.wait() == 1
+    if os.name == "posix":
+        import resource
+
+        limit = (folder / "out.jsonl.job").stat().st_size + 4096
+        with start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))) as process:
+            assert "run this again" in process.stderr.read() and process.wait() == 1
     with closing(sqlite3.connect(folder / "whole.jsonl.job")) as sql, sql:
         sql.execute("DELETE FROM results")
     for name in ("out.jsonl", "whole.jsonl"):

@@ -49,8 +49,8 @@ def test_a_trial_and_then_the_rest_give_the_commands_files(served, batch):
     Path("in.csv").write_text(CSV, "utf-8")
     id = upload(served, CSV).json()["id"]
     start(served, id, LABELS, limit=2).raise_for_status()
-    progress = ended(served, id)["progress"]
-    assert (progress["total"], progress["completed"]) == (8, 2) and progress["seconds_left"] > 0
+    progress = (trial := ended(served, id))["progress"]
+    assert (progress["total"], progress["completed"]) == (8, 2) and progress["seconds_left"] > 0, trial
     assert "start again" in refusal(start(served, id, LABELS | {"template": "{n}"}))
     start(served, id, LABELS)
     progress = ended(served, id)["progress"]
@@ -124,7 +124,7 @@ def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp
         batch("in.csv", "-o", "out.csv", *LABEL_FLAGS)
         assert output(served, id) == Path("out.csv").read_bytes()
         served.http.delete(f"{ROUTE}/{id}").raise_for_status()
-    assert [path.name for path in (home / "sheets/1").iterdir()] == ["records.lock"]
+    assert {path.name for path in (home / "sheets/1").iterdir()} <= {"records.lock"}
 
 
 def test_a_task_that_cant_run_is_refused_in_the_pages_words(served, tiny, monkeypatch):

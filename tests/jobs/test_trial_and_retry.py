@@ -1,7 +1,6 @@
 import csv
 import json
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 from shoal._errors import ShoalError
 from shoal.jobs.formats.rows import JobError
 from tests.support.models import write_folder
+from tests.support.platforms import KILLED
 from tests.support.serving import wait_until
 
 
@@ -122,7 +122,7 @@ def test_a_trial_a_kill_a_resume_and_a_retry_give_the_file_of_one_clean_run(batc
     with subprocess.Popen(list(map(str, command))) as process:
         wait_until(lambda: output.read_bytes().count(b"\n") > 10 or process.poll() is not None, 120)
         process.kill()
-    assert process.returncode == -signal.SIGKILL and output.read_bytes().count(b"\n") < len(prompts)
+    assert process.returncode == KILLED and output.read_bytes().count(b"\n") < len(prompts)
     assert batch(source, "-o", output, *flags, *small) == 3
     assert 0 < output.read_text().count('"cut_off": true') < len(prompts) - 7
     source.write_text(mended)

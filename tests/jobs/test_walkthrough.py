@@ -10,11 +10,13 @@ from pathlib import Path
 import openpyxl
 import pyarrow.parquet
 
+from tests.support.platforms import needs_posix
 from tests.support.tiny_models.families import write_bert
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@needs_posix
 def test_the_manuals_commands_take_a_job_from_trial_to_export(batch, tiny, script):
     shutil.copytree(DOCS / "examples", "docs/examples")
     bert, blocks = write_bert(Path("bert")), re.findall(r"```sh\n(.*?)```", (DOCS / "batch.md").read_text(), re.DOTALL)

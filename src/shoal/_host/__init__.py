@@ -37,6 +37,13 @@ def free_memory() -> int:
     return max(_system.free_memory(), 0)
 
 
+def change_time(path: Path) -> int:
+    """It moves with any write to a file, and unlike the time of modification can't be put back."""
+    if sys.platform == "win32":
+        return _system.change_time(path)
+    return path.stat().st_ctime_ns
+
+
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"
 

@@ -1,22 +1,26 @@
-"""What Windows says of the machine, and its way to reserve memory."""
+"""What Windows says of the machine, and its own ways with memory, threads and files."""
 
 import ctypes
 import struct
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import wintypes
+from pathlib import Path
 
 import psutil
 
 assert sys.platform == "win32"
 
+import msvcrt  # noqa: E402
 import winreg  # noqa: E402
 
 _PROCESSOR = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
-_RELATION_PROCESSOR_CORE, _THREAD_POWER_THROTTLING = 0, 3
+_RELATION_PROCESSOR_CORE, _THREAD_POWER_THROTTLING, _FILE_BASIC_INFO = 0, 3, 0
+_STACK_SIZE_IS_A_RESERVATION, _FOR_EVER = 0x10000, 0xFFFFFFFF
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -25,6 +29,7 @@ _kernel32.SetThreadInformation.argtypes = wintypes.HANDLE, ctypes.c_int, ctypes.
 _kernel32.VirtualAlloc.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD, wintypes.DWORD
 _kernel32.VirtualAlloc.restype = ctypes.c_void_p
 _kernel32.VirtualFree.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD
+_kernel32.CreateThread.restype = wintypes.HANDLE
 
 
 def processor_name() -> str:
@@ -79,6 +84,25 @@ def reserve(size: int) -> ctypes.Array[ctypes.c_uint8]:
 def commit(address: int, size: int) -> None:
     if not _kernel32.VirtualAlloc(address, size, _MEM_COMMIT, _PAGE_READWRITE):
         raise ctypes.WinError(ctypes.get_last_error())
+
+
+def run_with_stack(function: Callable[[], None], size: int) -> None:
+    """On a new thread. Python's own take no stack of 256 MB or more, and commit all of theirs at the start."""
+    start = ctypes.WINFUNCTYPE(None, ctypes.c_void_p)(lambda _: function())
+    thread = _kernel32.CreateThread(None, ctypes.c_size_t(size), start, None, _STACK_SIZE_IS_A_RESERVATION, None)
+    if not thread:
+        raise ctypes.WinError(ctypes.get_last_error())
+    _kernel32.WaitForSingleObject(wintypes.HANDLE(thread), wintypes.DWORD(_FOR_EVER))
+    _kernel32.CloseHandle(wintypes.HANDLE(thread))
+
+
+def change_time(path: Path) -> int:
+    """Python's `st_ctime` is the time of creation here."""
+    information = ctypes.create_string_buffer(40)
+    with path.open("rb") as file:
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))
+        _kernel32.GetFileInformationByHandleEx(handle, _FILE_BASIC_INFO, information, len(information))
+    return int.from_bytes(information.raw[24:32], "little")
 
 
 def _registry_text(path: str, name: str) -> str:

@@ -55,6 +55,9 @@ class _LogFormatter(logging.Formatter):
 
 
 def main() -> None:
+    if sys.platform == "win32":  # where output to a file or a pipe would be in a code page that lacks most characters
+        for stream in sys.stdout, sys.stderr:
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

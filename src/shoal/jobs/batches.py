@@ -181,7 +181,7 @@ class Batches:
             with database.translate_errors(path), closing(JobStore(path)) as job:
                 batch = self.store.get("batch", batch["id"])  # another server may have finished it meanwhile
                 if batch["status"] in ENDED or self._run(batch, job):
-                    path.unlink(missing_ok=True)
+                    job.delete()
                     self._pauses.pop(batch["id"], None)
         except database.LockedError:
             pass  # another server is running it

@@ -67,7 +67,7 @@ def open_job(
             ) from None
         finally:
             if is_new and not output.exists() and not (store.metadata() and store.counts().completed):
-                path.unlink(missing_ok=True)
+                store.delete()
 
 
 class FileJob:
@@ -149,14 +149,14 @@ class FileJob:
         """Answer what is pending among the first `limit` rows. Yields each group of results once it is stored."""
         if not self._output.is_table:
             self.write()  # repairs a partly written last line, and adds results that were stored but not yet written
-        layout, started_at, answered = self.layout(), time.monotonic(), 0
+        layout, started_at, answered = self.layout(), time.perf_counter(), 0
         with closing(runner.run(self.store, sender, model, self.settings, limit)) as groups:
             for group in groups:
                 self._output.add(group, layout)
                 answered += sum(result.status == 200 for result in group)
                 yield group
         if answered:
-            self.store.set_metadata({"row_seconds": (time.monotonic() - started_at) / answered})
+            self.store.set_metadata({"row_seconds": (time.perf_counter() - started_at) / answered})
 
     def seconds_left(self) -> float | None:
         """For all the pending rows, at the pace of the latest run that answered any."""

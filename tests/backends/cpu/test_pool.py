@@ -1,7 +1,6 @@
 """The pool's claims, sleep and pinning, and where large allocations lie."""
 
 import os
-import sys
 import threading
 import time
 from contextlib import closing
@@ -18,8 +17,7 @@ from shoal.backends.cpu.kernels.replay import PoolState, ThreadState
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets
-
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+from tests.support.platforms import needs_linux
 
 
 def count_up(v, address, first, last):

@@ -56,8 +56,9 @@ def test_files_are_private_and_a_deleted_folder_or_a_killed_writer_does_no_harm(
     (path / "unfinished").write_bytes(b"half")
     store.write(list(ENTRIES.items()), ROOM)
     assert readable(path) == list(ENTRIES) and not (path / "unfinished").exists()
-    assert {stat.S_IMODE(each.stat().st_mode) for each in path.iterdir()} == {0o600}
-    assert {stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)} == {0o700}
+    if os.name == "posix":
+        assert {stat.S_IMODE(each.stat().st_mode) for each in path.iterdir()} == {0o600}
+        assert {stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)} == {0o700}
 
 
 def test_the_least_recently_used_file_goes_first_whoever_wrote_it(tmp_path):

@@ -47,7 +47,7 @@ def test_a_path_starts_from_the_input_however_it_is_typed(tmp_path, photo):
 
 
 def test_a_picture_that_cannot_be_read_fails_its_row_with_the_cause(tmp_path, photo):
-    os.mkfifo(tmp_path / "pipe.png")
+    getattr(os, "mkfifo", os.mkdir)(tmp_path / "pipe.png")
     with (tmp_path / "huge.png").open("wb") as file:
         file.truncate(25 << 20)
     causes = {

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128
 
+from shoal._host import change_time
 from shoal.backends.disk.direct_io import aligned_buffers
 from shoal.backends.disk.folder import CacheFolder
 from shoal.checkpoints.remote import hub
@@ -27,7 +28,7 @@ def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]
     paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
     statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_cached_path(path))}
     return {
-        path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))
+        path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, change_time(path)))
         for path, each in statuses.items()
     }
 

@@ -162,8 +162,9 @@ def _complete_blob(file: _RemoteFile, watch: Watch, cancelled: threading.Event) 
 def _link(file: _RemoteFile) -> None:
     file.path.unlink(missing_ok=True)  # a link whose blob was deleted
     with suppress(OSError):
-        return file.path.symlink_to(relpath(file.blob, file.path.parent))
-    file.blob.replace(file.path)  # where there are no links, the cache keeps its files in the snapshots
+        file.path.symlink_to(relpath(file.blob, file.path.parent))
+    if not file.path.is_file():  # where there are no links, the cache keeps its files in the snapshots
+        file.blob.replace(file.path)
 
 
 def _pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:

@@ -106,7 +106,7 @@ class Run(threading.Thread):
         before = progress = _progress(job)
         self._record(progress)
         self._update(retry_failed=False)
-        started_at = time.monotonic()
+        started_at = time.perf_counter()
         with closing(job.run(self._sender, lease.name, self._sheet.limit)) as groups:
             for group in groups:
                 self.waiting = lease.runner.outage
@@ -114,7 +114,7 @@ class Run(threading.Thread):
                     progress = _advanced(progress, group)
                     if answered := progress.completed - before.completed:
                         left = progress.total - progress.completed - progress.failed
-                        progress = replace(progress, seconds_left=left * (time.monotonic() - started_at) / answered)
+                        progress = replace(progress, seconds_left=left * (time.perf_counter() - started_at) / answered)
                     self._record(progress)
                 if self._is_over():
                     break

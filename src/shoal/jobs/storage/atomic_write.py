@@ -1,8 +1,10 @@
 """Replaces a file atomically."""
 
 import os
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +20,15 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> Path:
+    """Windows refuses while anyone has the file open, as another thread or a virus scanner may for a moment."""
+    for _ in range(100 * (sys.platform == "win32")):
+        with suppress(PermissionError):
+            return partial.replace(path)
+        time.sleep(0.02)
+    return partial.replace(path)

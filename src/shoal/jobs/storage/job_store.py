@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import sqlite3
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -94,6 +95,12 @@ class JobStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._sql = database.connect(path, b"ShJb", VERSION, _SCHEMA, exclusive=True)
+
+    def delete(self) -> None:
+        """While it is still locked, except on Windows, which deletes no file that anyone has open."""
+        if sys.platform == "win32":
+            self.close()
+        self.path.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._sql.close()

@@ -22,7 +22,8 @@ _FIRST_BUFFER_BYTES = 1 << 16
 _WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 _TCP_ESTABLISHED = 1
 _MAX_RETRANSMISSIONS = 5  # they back off from 0.2 s, so these take about `SILENCE_SECONDS`
-_KEEP_IDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
+# macOS has the second name for the first, and older versions of Windows have none of them.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPALIVE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": SILENCE_SECONDS - 1}
 
 
 class LinkError(ClusterError):
@@ -56,9 +57,8 @@ class Connection:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The peer's kernel answers these probes, however long its stage computes.
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connected.setsockopt(socket.IPPROTO_TCP, _KEEP_IDLE, 1)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, SILENCE_SECONDS - 1)
+        for name in _KEEP_ALIVE.keys() & vars(socket).keys():
+            connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
 
     def fileno(self) -> int:
         return self._socket.fileno()
