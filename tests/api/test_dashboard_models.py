@@ -14,6 +14,7 @@ from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.registry import Registry
 from shoal.engine.hosting.room import Room
 from tests.support.models import write_folder, write_gguf
+from tests.support.platforms import needs_posix
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.ollama_store import add_model
 
@@ -59,6 +60,7 @@ def test_a_name_is_never_a_path(hub, tiny, monkeypatch):
     assert (tiny / "model.safetensors").is_file()
 
 
+@needs_posix
 def test_deleting_spares_other_models_the_operators_files_and_ollamas(hub, mixed, tmp_path, monkeypatch):
     _, named, _ = map(download, ("team/m", "team/m:F16", "team/m:Q8_0"))
     (tmp_path / "mine.gguf").symlink_to(named)
@@ -106,6 +108,7 @@ def test_a_model_that_cannot_run_is_refused_before_it_is_downloaded(hub, tmp_pat
     assert "model.safetensors" not in dict(hub.sent)
 
 
+@needs_posix
 def test_an_unfinished_models_shards_are_deleted_and_a_whole_model_stays(hub, tiny, tmp_path):
     hub.add_folder("team/m", write_folder(tmp_path / "model", sharded=True))
     hub.repositories["team/m"]["m-F16.gguf"] = write_gguf(tmp_path / "m.gguf", tiny).read_bytes()

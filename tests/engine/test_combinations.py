@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import shoal
+from shoal.backends.select import installed_backends
 from shoal.engine.hosting.loading import LoadOptions
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
@@ -118,5 +119,6 @@ def test_an_8_bit_kv_takes_about_half_the_memory_and_is_refused_where_there_is_n
     assert text == plain_text and "Paris" in text and size < 0.56 * plain_size
     with pytest.raises(shoal.ShoalError, match="leave out --kv-type"):
         shoal.Engine(write_safetensors(tmp_path, CASES["latent"]), kv_type="q8_0")
-    with pytest.raises(shoal.ShoalError, match="mlx back end has no --kv-type q8_0"):
-        shoal.Engine(smol, kv_type="q8_0", backend="mlx")
+    if "mlx" in installed_backends():
+        with pytest.raises(shoal.ShoalError, match="mlx back end has no --kv-type q8_0"):
+            shoal.Engine(smol, kv_type="q8_0", backend="mlx")

@@ -23,7 +23,7 @@ SHORT = ("--max-tokens", 8)
 
 
 def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 def request(id, **body):
@@ -80,7 +80,7 @@ def test_an_answer_cut_off_inside_its_schema_is_an_error(batch, tmp_path):
     assert batch("in.jsonl", "-o", "out.jsonl", "--json-schema", '{"const": "abcdef"}', "--max-tokens", 3) == 3
     assert (
         (tmp_path / "out.jsonl")
-        .read_text()
+        .read_text("utf-8")
         .startswith('{"n": 1.50, "prompt": "a", "output": "\\"ab", "error": "line 1: the answer')
     )
     assert (
@@ -152,7 +152,7 @@ def check_interrupted_job(model, folder, rows, kills, tokens):
     def start(name="out.jsonl", **options):
         flags = "-o", folder / name, "--temperature", 0.8, "--max-tokens", tokens, "--ignore-eos", "--parallel", 4
         command = [sys.executable, "-m", "shoal", "batch", model, folder / "in.jsonl", *flags]
-        return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, **options)
+        return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, encoding="utf-8", **options)
 
     def size():
         return output.stat().st_size if output.exists() else 0

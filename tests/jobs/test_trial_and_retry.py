@@ -51,13 +51,13 @@ def test_a_restart_takes_the_new_prompt_and_keeps_the_earlier_job_whole(batch, s
     assert batch("in.csv", "-o", output, "--template", "Two {a}", "--restart", "--limit", 1) == 0
     script("third")  # the same command resumes, and doesn't start once more
     assert batch("in.csv", "-o", output, "--template", "Two {a}", "--restart") == 0
-    assert re.findall("first|second|third", output.read_text()) == ["second", "third", "third"]
+    assert re.findall("first|second|third", output.read_text("utf-8")) == ["second", "third", "third"]
     assert old.read_bytes() == trial and batch("in.csv", "-o", old, "--template", "One {a}") == 0
-    assert re.findall("first|second|third", old.read_text()) == ["first", "first", "third"]
+    assert re.findall("first|second|third", old.read_text("utf-8")) == ["first", "first", "third"]
     output.write_bytes(edited := output.read_bytes() + b"my note\n")
     other = write_folder("other", seed=1)
     assert batch("in.csv", "-o", output, "--template", "Two {a}", "--restart", model=other) == 0
-    assert Path(f"out.old-2{suffix}").read_bytes() == edited and output.read_text().count("third") == 3
+    assert Path(f"out.old-2{suffix}").read_bytes() == edited and output.read_text("utf-8").count("third") == 3
 
 
 def test_a_retry_runs_only_the_failed_rows_and_allows_only_what_they_need(batch, script):
@@ -98,7 +98,10 @@ def test_an_answer_that_is_cut_off_is_marked_and_a_higher_limit_finishes_it(batc
         assert batch("in.txt", "-o", output, "--max-tokens", 4, "--limit", 1) == 0
         script("a long answer")
         assert batch("in.txt", "-o", output, "--max-tokens", 4) == 0 and "1 of the answers are cut off" in batch.printed
-    assert [json.loads(line).get("cut_off") for line in Path("out.jsonl").read_text().splitlines()] == [None, True]
+    assert [json.loads(line).get("cut_off") for line in Path("out.jsonl").read_text("utf-8").splitlines()] == [
+        None,
+        True,
+    ]
     header = ["prompt", "output", "error"]
     assert list(table("out.csv")[0]) == [*header, "cut_off"] and table("out.csv")[1]["cut_off"].lower() == "true"
     before = Path("out.csv").read_bytes()
@@ -124,7 +127,7 @@ def test_a_trial_a_kill_a_resume_and_a_retry_give_the_file_of_one_clean_run(batc
         process.kill()
     assert process.returncode == KILLED and output.read_bytes().count(b"\n") < len(prompts)
     assert batch(source, "-o", output, *flags, *small) == 3
-    assert 0 < output.read_text().count('"cut_off": true') < len(prompts) - 7
+    assert 0 < output.read_text("utf-8").count('"cut_off": true') < len(prompts) - 7
     source.write_text(mended)
     large = "--ctx-size", 512, "--max-tokens", 130
     assert batch(source, "-o", output, *flags, *large, "--retry-failed") == 0

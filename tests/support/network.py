@@ -20,7 +20,7 @@ from tests.support.serving import wait_until
 TOKEN = "a token for these tests only"
 ROOT = Path(__file__).parents[2]
 
-_USER = [] if os.getuid() == 0 else ["--user", "--map-root-user"]
+_USER = [] if os.name != "posix" or os.getuid() == 0 else ["--user", "--map-root-user"]
 _PATH = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
 
 

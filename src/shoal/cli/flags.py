@@ -29,7 +29,7 @@ Device = Annotated[
     str | None, Option(help="cuda or cuda:1 for torch; CPU, GPU or NPU for openvino; gpu or cpu for mlx.")
 ]
 Quant = Annotated[build.Quant | None, Option(help="How safetensors are quantised at load.  [default: q8_0]")]
-Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable physical cores]")]
+Threads = Annotated[int | None, Option(help="Compute threads.  [default: the usable performance cores]")]
 CtxSize = Annotated[int | None, Option(help="Tokens in the longest request.  [default: the model's, if it fits]")]
 KvTokens = Annotated[int | None, Option(help="Tokens in the shared KV pool.  [default: from the free memory]")]
 Memory = Annotated[

@@ -50,8 +50,10 @@ def test_a_picture_that_cannot_be_read_fails_its_row_with_the_cause(tmp_path, ph
     getattr(os, "mkfifo", os.mkdir)(tmp_path / "pipe.png")
     with (tmp_path / "huge.png").open("wb") as file:
         file.truncate(25 << 20)
+    with pytest.raises(FileNotFoundError) as missing:
+        (tmp_path / "gone.png").stat()
     causes = {
-        "gone.png": f"'gone.png' can't be read (No such file or directory); paths start from {tmp_path}",
+        "gone.png": f"'gone.png' can't be read ({missing.value.strerror}); paths start from {tmp_path}",
         " ": "no picture in photo",
         "my photos": "not a file",
         "pipe.png": "not a file",

@@ -110,6 +110,13 @@ def find_cached(name: str) -> Path | None:
     return None
 
 
+def is_cached_as(name: str) -> bool:
+    """Whether the model is downloaded under this very spelling, where Windows and macOS would find it in any case."""
+    return bool(find_cached(name)) and _repository_folder(repository_of(name)).name in (
+        folder.name for folder in _cache_folder().iterdir()
+    )
+
+
 def cached_models() -> dict[str, Path]:
     """Every completely downloaded model, by the name that loads it."""
     if not _cache_folder().is_dir():

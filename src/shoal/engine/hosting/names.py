@@ -75,7 +75,7 @@ class ModelNames:
         is_id = hub.MODEL_ID.fullmatch(name)
         if is_id and (same := next((m for m in self.served.values() if m.source.casefold() == name.casefold()), None)):
             return same.name
-        if is_id and (cached := name if hub.find_cached(name) else _in_any_case(name, list(hub.cached_models()))):
+        if is_id and (cached := name if hub.is_cached_as(name) else _in_any_case(name, list(hub.cached_models()))):
             return cached
         if manifest:
             return next(

@@ -60,6 +60,6 @@ function Measure({ title, read, show, unit, top = 0, tone = "accent", overMinute
         <strong>${headline === null ? "–" : show(headline)} <span class="quiet">${headline === null && overMinute ? "none lately" : unit}</span></strong>
       </figcaption>
       <div class=${tone}><${Plot} ages=${samples.map((sample) => now - sample.now)} values=${values} top=${Math.max(peak, top) || 1} /></div>
-      <div class="row quiet"><span>last ${SECONDS} s</span>${peak > 0 && html`<span>peak ${show(peak)}</span>`}</div>
+      <div class="row quiet"><span>${SECONDS} s</span>${peak > 0 && html`<span>peak ${show(peak)}</span>`}</div>
     </figure>`;
 }

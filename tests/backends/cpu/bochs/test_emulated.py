@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.backends.cpu.checks.recorded_bits import RECORDED, computed_bits
 from shoal.backends.cpu.kernels.replay import KernelCall
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.jit.compiler import Compiler
@@ -32,9 +33,9 @@ def run_calls(v, calls):
         address.set(address.get() + 8 * len(KernelCall._fields))
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("lowering", PROCESSORS)
-def test_a_lowering_gives_the_recorded_bits(make, monkeypatch, lowering, case):
+@pytest.fixture(params=PROCESSORS)
+def target(request, monkeypatch):
+    lowering = request.param
     cpu, model = PROCESSORS[lowering]
     features = ",".join(f"+{name}" for name in sorted(LOWERINGS[lowering][1]))
     target = Target(lowering, "x86_64-unknown-linux-gnu", cpu, features)
@@ -42,4 +43,14 @@ def test_a_lowering_gives_the_recorded_bits(make, monkeypatch, lowering, case):
     monkeypatch.setattr(ThreadPool, "__init__", lambda *_, **__: None)
     monkeypatch.setattr(ThreadPool, "close", lambda _: None)
     monkeypatch.setattr(ThreadPool, "run", lambda _, calls: machine.call(root, model, function, calls))
+    return target
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_lowering_gives_the_recorded_bits(make, target, case):
     assert_recorded_bits(case, make, target)
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_lowering_gives_the_recorded_logits_of_whole_models(target, name):
+    assert computed_bits(name, target, threads=1) == RECORDED[name]

@@ -16,6 +16,7 @@ from shoal.cluster.data.channel.handshake import Credentials
 from shoal.cluster.data.channel.mesh import Mesh
 from shoal.cluster.data.channel.sender import Sender
 from tests.support.certificates import tls_files
+from tests.support.platforms import needs_posix
 from tests.support.serving import wait_until
 
 LARGE = 12 << 20  # more than two sockets' buffers hold
@@ -79,6 +80,7 @@ def test_every_rank_gets_all_parts_whether_empty_unequal_or_larger_than_the_buff
     assert all(on_each_rank(pair, 3, lambda rank, mesh, _: all(gathers(mesh, rank, each) for each in rounds)))
 
 
+@needs_posix
 @pytest.mark.parametrize("arrived", [0, 3, 9, 500, 1009])
 def test_a_gather_goes_on_in_python_from_wherever_the_compiled_one_gave_up(pair, request, arrived):
     (own, peer), large, part = pair(), random.Random(0).randbytes(LARGE), random.Random(1).randbytes(1000)

@@ -51,7 +51,7 @@ class Connection:
     def __init__(self, connected: socket.socket) -> None:
         weakref.finalize(self, connected.close)
         self.max_frame_bytes: int | None = None
-        self._socket, self._has_ended = connected, False
+        self._socket = connected
         self._buffer, self._start, self._end = memoryview(bytearray(_FIRST_BUFFER_BYTES)), 0, 0
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -122,7 +122,6 @@ class Connection:
                 self.abort()  # an error of TLS leaves TCP connected, and `is_broken` would miss it
                 raise
             if not count:
-                self._has_ended = True
                 raise ConnectionError("the peer closed the connection")
             self._end += count
 
@@ -141,16 +140,18 @@ class Connection:
         """Whether it has ended, or the peer's machine has stopped acknowledging. A peer that is slow to read is fine.
 
         TCP_USER_TIMEOUT can't tell those two apart, and keep-alives stop while data is unacknowledged. Other systems
-        than Linux tell only once a read or a write has failed.
+        than Linux tell only of a connection that has ended.
         """
         if sys.platform != "linux":
-            return self._has_ended
+            try:
+                return not socket.socket.recv(self._socket, 1, socket.MSG_PEEK)  # under any TLS, and taking nothing
+            except OSError as error:
+                return not isinstance(error, BlockingIOError)
         state, _, retransmissions, probes = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
         return state != _TCP_ESTABLISHED or retransmissions >= _MAX_RETRANSMISSIONS or probes >= SILENCE_SECONDS
 
     def abort(self) -> None:
         """Make reads and writes fail at both ends, also those that are waiting."""
-        self._has_ended = True
         with suppress(OSError):
             # Not `SSLSocket.shutdown`, after which another thread's write would go out in the clear.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)

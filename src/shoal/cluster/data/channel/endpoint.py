@@ -63,7 +63,10 @@ class Endpoint:
     def close(self) -> None:
         """Connections that are open stay so."""
         self._closed = True
-        self._listener.shutdown(socket.SHUT_RDWR)
+        try:
+            self._listener.shutdown(socket.SHUT_RDWR)
+        except OSError:  # only Linux takes that, and only elsewhere does closing end a wait to accept
+            self._listener.close()
 
     def _listen(self) -> None:
         with self._listener:
