@@ -35,8 +35,9 @@ test-windows: .venv/has-test
 test-cuda: .venv/has-test
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no NVIDIA GPU here")'
 	$(BIN)/pytest -q -m '' -k 'cuda or triton or (torch and bf16)' tests/backends
-	$(BIN)/pip install --quiet --constraint constraints.txt transformers
-	$(BIN)/python -m benchmarks.cuda
+	# transformers needs an older tokenizers than constraints.txt has, so it stays out of .venv.
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/peer transformers==5.27.1 'tokenizers==0.23.*' regex
+	PYTHONPATH=build/peer $(BIN)/python -m benchmarks.cuda
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later; name one with PYTHON=")'
