@@ -2,8 +2,8 @@
 
 python -m benchmarks.cuda [--model HuggingFaceTB/SmolLM2-1.7B-Instruct] [--quant q4_0] [--tokens 128]
 
-Both sides get random prompts of 8 tokens and generate greedily. transformers holds bfloat16, as it has no Q4_0.
-`--device cpu --quant none` tries the script itself.
+Both sides get random prompts of 8 tokens and generate greedily. transformers holds bfloat16, as it has no Q4_0,
+and uses PyTorch's kernels and none from the hub. `--device cpu --quant none` tries the script itself.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def main() -> None:
     options = parser.parse_args()
     folder, device, tokens = locate(options.model), options.device, options.tokens
     limit, precision = bandwidth(device), torch.float32 if device == "cpu" else torch.bfloat16
-    peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=precision).to(device)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=precision, use_kernels=False).to(device)
     engine = Engine(folder, backend="torch", device=device, quant=options.quant, drafts=False, kv_tokens=8192)
 
     def prompts(batch: int) -> list[list[int]]:

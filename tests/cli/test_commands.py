@@ -100,6 +100,14 @@ def server(*arguments):
             process.kill()
 
 
+def test_serve_gives_the_librarys_answer_and_the_dashboard(smol, reply):
+    body = {"messages": [{"role": "user", "content": "Name a fish."}], "temperature": 0, "max_tokens": 12}
+    with server(smol) as (_, url), httpx.Client(base_url=url, trust_env=False, timeout=120) as client:
+        (choice,) = client.post("/v1/chat/completions", json=body).json()["choices"]
+        assert choice["message"]["content"] == reply("Name a fish.")
+        assert "javascript" in client.get("/web/frame.js").headers["content-type"]
+
+
 @needs_linux
 def test_an_idle_server_sleeps_and_sigterm_drains(smol):
     with server(smol) as (process, url):
