@@ -217,12 +217,12 @@ def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
 
 @needs("openvino")
 def test_auto_gives_the_cpu_a_model_that_its_accelerator_refuses(tmp_path, monkeypatch, caplog):
-    folder = write_family(tmp_path, "mixtral")
+    folder = recorded.write_safetensors(tmp_path, "lfm2")
     monkeypatch.setattr(select, "_ACCELERATORS", {"openvino": ("CPU", "an Intel GPU", lambda: True)})
     with caplog.at_level("INFO"), shoal.Engine(folder) as engine:
         assert len(engine.generate("a", GREEDY)[0].tokens) == 24
-    assert re.search(r"; cpu .*\(auto: the openvino back end can't run mixtral's mixture of experts\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match="can't run mixtral's mixture of experts; use --backend cpu"):
+    assert re.search(r"; cpu .*\(auto: the openvino back end can't run lfm2's short convolutions\)", caplog.text)
+    with pytest.raises(shoal.ShoalError, match="can't run lfm2's short convolutions; use --backend cpu"):
         shoal.Engine(folder, backend="openvino")
 
 
@@ -243,7 +243,7 @@ def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monk
         ({"backend": "cpu", "device": "GPU"}, "no --device 'GPU'"),
         pytest.param({"backend": "openvino", "device": "TPU"}, "only CPU", marks=needs("openvino")),
         pytest.param({"backend": "torch", "device": "cuda:9"}, "no --device 'cuda:9'", marks=needs("torch")),
-        pytest.param({"backend": "torch", "quant": "q4_0"}, "leave out --quant", marks=needs("torch")),
+        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out --quant", marks=needs("torch")),
         pytest.param({"backend": "mlx", "threads": 2}, "leave out --threads", marks=needs("mlx")),
     ],
 )

@@ -33,7 +33,8 @@ def test_a_server_that_stops_is_noticed_and_so_is_its_return(page, tiny):
         expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_an_empty_server_opens_on_its_models_and_each_view_says_what_to_do(page, hub):
+def test_an_empty_server_opens_on_its_models_and_each_view_says_what_to_do(page, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_HOME", str(tmp_path))  # with no other test's jobs
     with serving() as served:
         page.goto(served.url)
         expect(page).to_have_title("Models · Shoal")
