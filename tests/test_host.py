@@ -11,8 +11,9 @@ from shoal._errors import OutOfMemoryError
 from shoal._host import linux
 from shoal.text.constraints import deep_stack
 from tests.support.models import write_folder, write_gguf
+from tests.support.platforms import needs_linux
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+pytestmark = needs_linux
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import pytest
 from shoal.backends import select
 from shoal.backends.contract import ImageRows
 from shoal.models.experts import Experts, TopKRouting
-from tests.backends.cpu.random_tensors import RandomTensors
 from tests.backends.support import CAPACITY, assert_close, load, logits, open_stage, reference, row_errors, span
 
 pytestmark = pytest.mark.skipif("openvino" not in select.installed_backends(), reason="needs the openvino extra")
@@ -21,8 +20,8 @@ GPT_OSS = {"bias": True, "clamp": 0.7, "activation": "quick_gelu"}
     ("format", "options"),
     [("Q4_0", {}), ("Q4_1", {}), ("Q8_0", GPT_OSS), ("F16", {}), ("Q4_0", {"activation": "gelu_tanh"})],
 )
-def test_experts_match_and_only_the_chosen_ones_are_computed(tiny, tmp_path, format, options):
-    model, make = load(tiny), RandomTensors(tmp_path)
+def test_experts_match_and_only_the_chosen_ones_are_computed(tiny, make, format, options):
+    model = load(tiny)
     routing = TopKRouting(
         active=2, scoring="sigmoid", selection_bias=make.vector(8), groups=4, active_groups=2, scale=2
     )

@@ -7,6 +7,7 @@ decimal arithmetic in software, and the float operations that IEEE 754 defines e
 import math
 from collections.abc import Iterable
 from decimal import Context, Decimal
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,7 @@ def powers(base: float, exponents: Doubles) -> Doubles:
     return np.array([float(_DECIMAL.exp(_DECIMAL.multiply(logarithm, Decimal(x)))) for x in exponents.tolist()])
 
 
+@cache  # an eager back end's forward pass asks in every step
 def inverse_sqrt(x: float) -> float:
     return float(_DECIMAL.divide(1, _DECIMAL.sqrt(Decimal(x))))
 

@@ -4,7 +4,6 @@ import pytest
 
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from tests.backends.cpu.random_tensors import RandomTensors
 from tests.support.models import write_folder, write_gguf
 
 MIXED = {"attn_v": "Q6_K", "attn_k": "Q5_0", "ffn_up": "F16", "ffn_down": "Q8_0", "token_embd": "Q5_K"}
@@ -26,8 +25,3 @@ def model_in(tmp_path_factory):
         return build_model(open_checkpoint(write_gguf(root / f"{format}.gguf", folder, choose)))
 
     return build
-
-
-@pytest.fixture
-def make(tmp_path):
-    return RandomTensors(tmp_path)

@@ -17,7 +17,6 @@ from shoal.backends.contract import Readout, SamplingParams, StateUse
 from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import TopKRouting
-from tests.backends.cpu.random_tensors import RandomTensors
 from tests.backends.support import HAS_GPU, TOKENS, assert_close, load, logits, open_stage, reference, span
 from tests.support.tiny_models import recorded
 
@@ -28,11 +27,6 @@ from shoal.backends.torch import cuda, experts, formats, matmul, runtime  # noqa
 from tests.backends.cuda.recorded_graph import capture  # noqa: E402
 
 LIBRARY = cuda.TritonLibrary(torch.device("cuda" if HAS_GPU else "cpu"), torch.float32)
-
-
-@pytest.fixture
-def make(tmp_path):
-    return RandomTensors(tmp_path)
 
 
 @pytest.mark.parametrize("format", formats.BITS)

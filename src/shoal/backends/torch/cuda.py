@@ -48,9 +48,8 @@ class _InPlaceAttention(GatheredAttention):
         self._pages.cache_clear()
 
     def _attend(self, query: Array, keys: Array, values: Array, sinks: Array | None, heads: Heads, group: int) -> Array:
-        if heads.bidirectional_pictures and any(
-            span.images for span in self._inputs.step.spans
-        ):  # the kernel is causal
+        # The kernel is causal.
+        if heads.bidirectional_pictures and any(span.images for span in self._inputs.step.spans):
             return super()._attend(query, keys, values, sinks, heads, group)
         shape = paged_attention.constants(heads, self._layout.page_size)
         tokens = shape["ROWS"] // shape["GROUP"]

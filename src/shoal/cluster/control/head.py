@@ -42,8 +42,8 @@ class Head:
         min_nodes: int,
         **connection: Any,
     ) -> None:
+        make_paths_portable()
         try:
-            make_paths_portable()
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **connection)
         except Exception as error:
             raise ClusterError(

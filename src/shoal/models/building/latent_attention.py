@@ -28,7 +28,8 @@ def read_latent_attention(layer: Scope) -> LatentAttention:
     if config.get("rope_interleave"):
         query_rope, key_rope = (to_neox_order(each, rotary, rotary) for each in (query_rope, key_rope))
     key_up, value_up = _up_projections(layer, count, rank, plain, value)
-    scale = maths.inverse_sqrt(plain + rotary) * (_mscale(layer) * _mscale(layer))
+    mscale = _mscale(layer)
+    scale = maths.inverse_sqrt(plain + rotary) * (mscale * mscale)
     rope = layer.builder.rope(rotary)
     return LatentAttention(
         heads=Heads(count=count, kv_count=1, size=rotary + rank, scale=scale, rope=rope, latent_size=rank),

@@ -58,6 +58,7 @@ class EagerStage:
     def close(self) -> None:
         for cached in (self._table, self._matmul, self._on_host, self._vector):
             cached.cache_clear()
+        self._inputs.clear()
         self._attention.close()
         self._recurrences.close()
         self._library.close()

@@ -29,5 +29,8 @@ class StepInputs:
     def array(self, key: Hashable, values: Callable[[StepTables], NDArray[Any]]) -> Array:
         return self.get(key, lambda step, to_device: to_device(values(step)))
 
+    def clear(self) -> None:
+        self._made.clear()
+
     def _make(self, make: Callable[[StepTables, ToDevice], T]) -> T:
         return make(self.step, self._to_device)
