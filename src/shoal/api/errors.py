@@ -83,7 +83,7 @@ def as_api_error(error: Exception) -> ApiError:
     if not isinstance(error, ShoalError):
         return ApiError(500, "the server failed; its log says why")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-    param = error.field if isinstance(error, RequestError) else "model" if isinstance(error, CheckpointError) else None
+    param = error.setting if isinstance(error, RequestError) else "model" if isinstance(error, CheckpointError) else None
     if isinstance(error, ContextError):
         sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
         # Coding agents compact their history when they read Anthropic's wording.
@@ -100,7 +100,7 @@ def invalid_request(error: RequestValidationError) -> ApiError:
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")[:200]
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, RequestError):
-        return ApiError(400, str(cause), ".".join(filter(None, (name, cause.field))))
+        return ApiError(400, str(cause), ".".join(filter(None, (name, cause.setting))))
     message = "is required" if problem["type"] == "missing" else f"is invalid: {problem['msg'][:300]}"
     return ApiError(400, f"{name or 'the body'} {message}", name or None)
 

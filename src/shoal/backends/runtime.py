@@ -16,6 +16,16 @@ from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Model
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a back end can do besides running a stage. Callers ask this, and never test a back end's name or class."""
+
+    disk_cache: bool = False  # its KV pages can be saved to the disk and loaded again
+    mtp: bool = False  # an MTP head can share its target's embedding and output matrices
+    tensor_split: bool = False
+    computes_on_own_threads: bool = False  # so the process's CPU time measures its work
+
+
 @dataclass(frozen=True)
 class Runtime(ABC):
     name: str
@@ -23,6 +33,7 @@ class Runtime(ABC):
     threads: int
     reason: str = ""  # why `auto` chose it
     can_fall_back: bool = False  # `auto` chose this accelerator, so a model that doesn't suit it goes to the CPU
+    capabilities: ClassVar[Capabilities] = Capabilities()
     full_step: ClassVar[int] = 128  # tokens from which a step runs at about full speed
 
     @abstractmethod

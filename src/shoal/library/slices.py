@@ -19,5 +19,5 @@ def in_slices(answer: Callable[[list[Item]], list[Answer]], items: list[Item]) -
         except RequestError as error:
             if not start:
                 raise
-            raise RequestError(f"counting from item {start:,}: {error}", error.field) from None
+            raise RequestError(f"counting from item {start:,}: {error}", error.setting) from None
     return answers

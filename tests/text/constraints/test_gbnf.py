@@ -92,7 +92,7 @@ def test_a_grammar_works_inside_another(grammars):
 def test_a_bad_grammar_is_refused_with_its_fault(compiled, grammar, reason):
     with pytest.raises(RequestError, match=reason) as caught:
         compiled(grammar)
-    assert caught.value.field == "grammar"
+    assert caught.value.setting == "grammar"
 
 
 @pytest.mark.parametrize("tools", [(), [Tool("f")]], ids=["alone", "beside tools"])

@@ -177,7 +177,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(compiled, schema, reason):
 def test_a_grammar_that_fails_during_an_answer_is_the_fault_of_the_request(compiled):
     with pytest.raises(RequestError, match="schema can't be enforced on this answer") as caught:
         compiled({"type": "null"}).accept(ord("a"))
-    assert caught.value.field == "schema"
+    assert caught.value.setting == "schema"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from shoal.backends.contract import Stage
 from shoal.backends.cpu.prepare import prepare
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit.target import host_targets
-from shoal.backends.runtime import Runtime
+from shoal.backends.runtime import Capabilities, Runtime
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ def start(device: str | None, threads: int) -> Runtime:
 
 
 class _CpuRuntime(Runtime):
+    capabilities = Capabilities(disk_cache=True, mtp=True, tensor_split=True, computes_on_own_threads=True)
     full_step = 16
 
     def describe(self) -> str:
