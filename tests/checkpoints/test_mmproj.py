@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.checkpoints import mmproj
+from shoal.checkpoints import gguf_file
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.remote import hub as cache
 from shoal.cli.models import pull
@@ -50,7 +50,7 @@ def test_candidates_are_ranked_by_name_and_precision(model, files, ranked):
     def paths(names):
         return tuple(Path(f"models/{name}.gguf") for name in names.split())
 
-    assert mmproj.rank(paths(model)[0], paths(f"{model} {files}")) == paths(ranked)
+    assert gguf_file.rank_mmproj(paths(model)[0], paths(f"{model} {files}")) == paths(ranked)
 
 
 def test_the_first_file_that_suits_is_taken(folders, tmp_path):

@@ -9,10 +9,10 @@ import pytest
 from shoal.backends.common.sizing import Sizing
 from shoal.backends.shard_costs import shard_costs
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.scaled_floats import with_scales_applied
+from shoal.checkpoints.quantised_safetensors import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.build import build_model
-from shoal.models.shares import Shard, divide
+from shoal.models.sharding import Shard, divide
 from tests.support.tiny_models.recorded import PUBLISHED, expand
 
 SIZING = Sizing(4096, None, None, 1, 64)

@@ -1,7 +1,8 @@
 """An opened checkpoint: its metadata and lazy tensors, before any model family interprets them."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -70,3 +71,19 @@ def _parse(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON ({first_line(error)}); download or copy it again") from None
+
+
+def tensor_stamp(tensor: Tensor) -> str:
+    """Changes when a tensor's files are rewritten or moved. It reads none of them."""
+    files = [(each.path.resolve(), each.path.stat(), each.offset) for each in tensor.file_tensors()]
+    places = [(str(path), status.st_size, status.st_mtime_ns, offset) for path, status, offset in files]
+    return repr((tensor.name, tensor.format, tensor.shape, places))
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    """A SHA-256 of the files' contents, whatever their paths."""
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()

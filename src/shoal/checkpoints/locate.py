@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
+from shoal.checkpoints import gguf_file, safetensors_folder
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.ollama.layout import from_ollama_layout
-from shoal.checkpoints.ollama.manifest import open_manifest
+from shoal.checkpoints.ollama.store import open_manifest
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.remote.hub_client import is_in_cache
 
@@ -95,4 +95,6 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
 def _open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
     checkpoint = from_ollama_layout(gguf_file.open_gguf(path, partial=partial))
     first = checkpoint.path
-    return replace(checkpoint, mmproj_files=mmproj.find(first) if first.exists() else hub.remote_mmproj(first))
+    return replace(
+        checkpoint, mmproj_files=gguf_file.find_mmproj(first) if first.exists() else hub.remote_mmproj(first)
+    )

@@ -10,8 +10,7 @@ from typing import Any
 
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import blocks, gguf_file
-from shoal.checkpoints.checkpoint import read_json
-from shoal.checkpoints.fingerprint import digest
+from shoal.checkpoints.checkpoint import files_digest, read_json
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.safetensors_folder import read_header
 from shoal.checkpoints.tensor import Tensor
@@ -58,7 +57,7 @@ def locate_lora(source: str | os.PathLike[str]) -> Path:
 
 def lora_digest(path: Path) -> str:
     """Of an adapter's contents."""
-    return digest([path / name for name in PEFT_FILES] if path.is_dir() else [path])
+    return files_digest([path / name for name in PEFT_FILES] if path.is_dir() else [path])
 
 
 def is_lora_tensor(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import safetensors
 
 from shoal._errors import CheckpointError, first_line
-from shoal.checkpoints import mlx_weights, scaled_floats
+from shoal.checkpoints import quantised_safetensors
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.remote.hub_client import PARALLEL_REQUESTS, HubTensor, file_size, listings, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
@@ -32,8 +32,8 @@ def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for path in paths:
         tensors |= remote[path] if path in remote else read_header(path)
-    checkpoint = mlx_weights.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
-    return scaled_floats.with_scales_applied(checkpoint)
+    checkpoint = quantised_safetensors.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
+    return quantised_safetensors.with_scales_applied(checkpoint)
 
 
 def weight_files(folder: Path) -> list[str]:

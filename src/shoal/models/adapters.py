@@ -9,11 +9,8 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.lora import MERGE, LoraFile, LowRank
 from shoal.checkpoints.tensor import Tensor, row_origin
-from shoal.models.experts import Experts
-from shoal.models.mixers import Attention, GatedDelta, Heads
-from shoal.models.primitives import Linear
-from shoal.models.readouts import Sample
-from shoal.models.spec import Layer, Model
+from shoal.models.parts import Attention, Experts, GatedDelta, Heads, Linear
+from shoal.models.spec import Layer, Model, Sample
 
 # Modules whose rows and columns have one order in safetensors and in GGUF.
 _IN_GGUF = {

@@ -10,21 +10,16 @@ from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.gguf_file import open_gguf
 from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.building.builder import ModelBuilder
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.experts import experts_of
+from shoal.models.building.builder import Family, ModelBuilder
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.encoders import ENCODERS, GGUF_ENCODERS, build_encoder
 from shoal.models.families import FAMILIES
-from shoal.models.families.family import Family
-from shoal.models.families.vision import PROJECTORS, TOWERS
-from shoal.models.grid_towers import GRID_PROJECTORS, GRID_TOWERS
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import GatedDelta, Mamba2, ShortConv
-from shoal.models.primitives import Linear
-from shoal.models.readouts import Sample
-from shoal.models.retrieval.decoders import GGUF_EMBEDDING_GEMMA, with_own_readout
-from shoal.models.retrieval.encoder_config import ENCODERS, GGUF_ENCODERS
-from shoal.models.retrieval.encoders import build_encoder
-from shoal.models.spec import Layer, Model, PictureSpec, tensors_in
+from shoal.models.parts import GatedDelta, Linear, Mamba2, ShortConv, experts_of
+from shoal.models.retrieval import GGUF_EMBEDDING_GEMMA, with_own_readout
+from shoal.models.spec import Layer, Model, PictureSpec, Sample, tensors_in
+from shoal.models.vision import GRID_PROJECTORS, GRID_TOWERS
+from shoal.models.vision.reading import Mmproj
+from shoal.models.vision.siglip import PROJECTORS, TOWERS
 
 log = logging.getLogger(__name__)
 
@@ -107,9 +102,9 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
 
 def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool) -> Model:
     name = checkpoint.metadata["general.architecture"]
-    Config(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
-    family, keys = FAMILIES[_IN_GGUF[name]], Config(checkpoint.path, checkpoint.metadata, f"{name}.")
-    config = Config(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
+    CheckpointConfig(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
+    family, keys = FAMILIES[_IN_GGUF[name]], CheckpointConfig(checkpoint.path, checkpoint.metadata, f"{name}.")
+    config = CheckpointConfig(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
     return _with_mmproj(_build(name, family, config, tensors, ctx_size, mtp=mtp), checkpoint)
 
 
@@ -141,7 +136,7 @@ def _from_safetensors(
     checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool, mtp: bool
 ) -> Model:
     kind = checkpoint.metadata["model_type"]
-    whole = own = Config(checkpoint.path, checkpoint.metadata)
+    whole = own = CheckpointConfig(checkpoint.path, checkpoint.metadata)
     name = kind
     if kind in _WRAPPERS:
         whole.require("quantization_config", None)
@@ -162,7 +157,7 @@ def _from_safetensors(
 
 
 def _build(
-    name: str, family: Family, config: Config, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool
+    name: str, family: Family, config: CheckpointConfig, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool
 ) -> Model:
     config.require("quantization_config", None)
     if name not in TOWERS:  # whose tensors may have the names of another wrapper's tower

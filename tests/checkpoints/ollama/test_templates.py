@@ -3,7 +3,7 @@
 import pytest
 
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.checkpoints.ollama.go_template import to_jinja
+from shoal.checkpoints.ollama.templates import to_jinja
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.efforts import can_think
 from shoal.text.chat.formats.detection import detect_format

@@ -11,11 +11,9 @@ from safetensors.numpy import load_file, save_file
 from shoal import ShoalError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import FileTensor, Tensor, constant
-from shoal.models.experts import DenseAndExperts, Experts, TopKRouting
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.families import FAMILIES
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Heads
-from shoal.models.primitives import Linear, Mlp, Rope
+from shoal.models.parts import DenseAndExperts, Experts, Heads, Linear, Mlp, Rope, TopKRouting
 from shoal.models.spec import Layer, ModelSpec
 from tests.support.scoring import load, reference_logprobs
 from tests.support.tiny_models.recorded import manifest, write_gguf, write_safetensors
@@ -94,7 +92,7 @@ def test_a_file_that_names_no_groups_has_them_only_at_deepseek_v3s_size(experts,
     keys |= {"deepseek2.block_count": 61, "deepseek2.expert_count": experts}
     table = FileTensor("token_embd.weight", "F32", (129280, 64), tmp_path, 0)
     tensors = TensorLoader(Checkpoint("gguf", tmp_path, keys, {table.name: table}))
-    config = FAMILIES["deepseek_v3"].gguf_config(Config(tmp_path, keys, "deepseek2."), tensors)
+    config = FAMILIES["deepseek_v3"].gguf_config(CheckpointConfig(tmp_path, keys, "deepseek2."), tensors)
     assert (config["n_group"], config["topk_group"]) == groups
 
 

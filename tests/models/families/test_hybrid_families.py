@@ -13,7 +13,7 @@ from shoal import ShoalError
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.models.families import FAMILIES
-from shoal.models.mixers import state_size
+from shoal.models.parts import state_size
 from tests.support.scoring import engine_logprobs, load, reference_logprobs
 from tests.support.tiny_models.recorded import CASES, GGUF_CASES, manifest, write_gguf, write_safetensors
 

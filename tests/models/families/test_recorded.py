@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.scaled_floats import with_scales_applied
+from shoal.checkpoints.quantised_safetensors import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.build import build_model
-from shoal.models.experts import experts_of
+from shoal.models.parts import experts_of
 from tests.support.scoring import engine_logprobs, load, reference_logprobs
 from tests.support.tiny_models.recorded import (
     CASES,

@@ -16,7 +16,7 @@ from shoal.backends.reference import ReferenceStage
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.checkpoints.scaled_floats import with_scales_applied
+from shoal.checkpoints.quantised_safetensors import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.engine import image_encoder
 from shoal.models.build import build_model

@@ -5,7 +5,7 @@ from shoal._errors import CheckpointError
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.sampling.pooling import read_pooled
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.models.readouts import Sample
+from shoal.models.spec import Sample
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.backends.support import TOKENS, assert_close, load, open_stage, reference
 from tests.support.serving import serving

@@ -1,8 +1,18 @@
 """Finds models in Ollama's store. A model's path is that of its manifest: manifests/HOST/NAMESPACE/MODEL/TAG."""
 
+import json
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints import gguf_file
+from shoal.checkpoints.checkpoint import ChatPreset, Checkpoint
+from shoal.checkpoints.ollama.layout import from_ollama_layout
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # of the user that Ollama's Linux installer makes
@@ -61,3 +71,70 @@ def _children(folder: Path) -> list[Path]:
         return sorted(folder.iterdir())
     except OSError:
         return []
+
+
+_MEDIA_TYPE = "application/vnd.ollama.image."
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {k: k for k in ("top_k", "top_p", "min_p")}
+# These say where and how fast a model runs, which Shoal's own flags decide.
+_RUNNER_OPTIONS = {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock"}
+_REFUSED = {
+    "tensor": "is stored tensor by tensor, for Ollama's MLX runner; use a GGUF tag of it, or its Hugging Face id",
+}
+
+
+def open_manifest(path: Path) -> Checkpoint:
+    name = name_of(path)
+    try:
+        layers = _layers(path)
+        for kind, reason in _REFUSED.items():
+            if kind in layers:
+                raise CheckpointError(f"Ollama's {name} {reason}")
+        if "model" not in layers:
+            raise CheckpointError(f"Ollama's {name} has no weights on this disk; use a tag that isn't a cloud model")
+        checkpoint = from_ollama_layout(gguf_file.open_parts(layers["model"]))
+        towers = tuple(layers.get("projector", ()))
+        if len(adapters := layers.get("adapter", [])) > 1:
+            raise CheckpointError(f"Ollama's {name} has several LoRA adapters; create it again with one")
+        checkpoint = replace(checkpoint, path=path, mmproj_files=towers, adapter_file=next(iter(adapters), None))
+        return _with_modelfile(checkpoint, layers)
+    except FileNotFoundError as error:
+        raise CheckpointError(f"Ollama's {name} lacks {error.filename}; run `ollama pull {name}` again") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(f"{path} or a layer of it is damaged; run `ollama pull {name}` again") from None
+
+
+def _layers(path: Path) -> dict[str, list[Path]]:
+    """The blobs of each kind."""
+    layers: dict[str, list[Path]] = {}
+    for layer in json.loads(path.read_bytes())["layers"] or ():
+        if not (digest := _DIGEST.fullmatch(layer["digest"])):
+            raise ValueError(layer)
+        blob = path.parents[4] / "blobs" / f"sha256-{digest[1]}"
+        layers.setdefault(layer["mediaType"].removeprefix(_MEDIA_TYPE), []).append(blob)
+    for blob in layers.get("model", ()):
+        blob.stat()
+    return layers
+
+
+def _with_modelfile(checkpoint: Checkpoint, layers: dict[str, list[Path]]) -> Checkpoint:
+    def text(kind: str) -> str:
+        return layers[kind][-1].read_text("utf-8", "replace") if kind in layers else ""
+
+    options: dict[str, Any] = json.loads(text("params") or "null") or {}
+    metadata = dict(checkpoint.metadata)
+    metadata |= {f"general.sampling.{key}": options[name] for name, key in _SAMPLING.items() if name in options}
+    # A special token has no text in an answer, so it must stop the answer as a token.
+    stops = [str(stop) for stop in options.get("stop") or () if stop]
+    tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
+    ends = {token: i for i, (token, kind) in enumerate(tokens) if kind != TokenType.NORMAL and token in stops}
+    metadata["tokenizer.ggml.eos_token_ids"] = [*metadata.get("tokenizer.ggml.eos_token_ids", ()), *ends.values()]
+    messages = json.loads(text("messages") or "null") or ()
+    preset = ChatPreset(
+        system=text("system"),
+        messages=tuple({"role": each["role"], "content": each["content"]} for each in messages),
+        stops=tuple(stop for stop in stops if stop not in ends),
+        go_template=text("template") or text("prompt"),
+        unused=tuple(sorted(options.keys() - {*_SAMPLING, *_RUNNER_OPTIONS, "stop"})),
+    )
+    return replace(checkpoint, metadata=metadata, preset=preset)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
-from shoal.checkpoints import gguf_file, mmproj, safetensors_folder
+from shoal.checkpoints import gguf_file, safetensors_folder
 from shoal.checkpoints.remote import downloads
 from shoal.checkpoints.remote.hub_client import client, hub_location, listings, translate_errors
 
@@ -152,8 +152,8 @@ def remove(name: str) -> None:
     elif path := find_cached(name):
         own = model_files(path)
         others = [file for file in folder.glob("snapshots/**/*.gguf") if gguf_file.is_model(file.name)]
-        in_use = {each for file in others if file not in own for each in mmproj.find(file)}
-        _delete_files([*own, *(set(mmproj.find(path)) - in_use)])
+        in_use = {each for file in others if file not in own for each in gguf_file.find_mmproj(file)}
+        _delete_files([*own, *(set(gguf_file.find_mmproj(path)) - in_use)])
 
 
 def remove_only(name: str) -> None:
@@ -261,7 +261,7 @@ def remote_mmproj(path: Path) -> tuple[Path, ...]:
     if path.is_dir():
         return ()
     snapshot = path.parents[hub_location(path)[2].count("/")]
-    return mmproj.rank(path, (snapshot / file for file in listings.get(snapshot, ())))[:1]
+    return gguf_file.rank_mmproj(path, (snapshot / file for file in listings.get(snapshot, ())))[:1]
 
 
 def download_weights(path: Path) -> None:

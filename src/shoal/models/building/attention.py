@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from shoal.checkpoints import blocks
+from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
 from shoal.models.building.builder import Name, Scope, linear_rows
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Linear
+from shoal.models.building.rope import rope_type, yarn_mscale
+from shoal.models.parts import Attention, Heads, LatentAttention, Linear, Norm
 
 QUERY, KEY, VALUE = ("self_attn.q_proj", "attn_q"), ("self_attn.k_proj", "attn_k"), ("self_attn.v_proj", "attn_v")
 FUSED_QKV, OUTPUT = ("self_attn.qkv_proj", "attn_qkv"), ("self_attn.o_proj", "attn_output")
@@ -86,3 +88,87 @@ def to_neox_order(linear: Linear, head_size: int, rotary_size: int) -> Linear:
     """Reorders each head's outputs, from neighbours that rotate together to the two halves that `Rope` rotates."""
     order = (*range(0, rotary_size, 2), *range(1, rotary_size, 2), *range(rotary_size, head_size))
     return linear_rows(linear, [head + row for head in range(0, linear.weight.rows, head_size) for row in order])
+
+
+_LARGEST_LATENT = 512
+# Cut from kv_b_proj by mlx-lm and by llama.cpp's converter.
+_KEY_UP, _VALUE_UP = ("self_attn.embed_q", "attn_k_b"), ("self_attn.unembed_out", "attn_v_b")
+
+
+def read_latent_attention(layer: Scope) -> LatentAttention:
+    config = layer.config
+    count, rank = config.count("num_attention_heads"), config.count("kv_lora_rank")
+    plain, rotary, value = (config.count(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    config.check_heads(count, 1, rotary)
+    if rank > _LARGEST_LATENT or rank % 2:
+        raise config.invalid("kv_lora_rank", f"an even size up to {_LARGEST_LATENT}")
+    query_down, query, query_rope = _queries(layer, count, plain, rotary)
+    latent, key_rope = layer.fused(("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"), rank, rotary)
+    if config.get("rope_interleave"):
+        query_rope, key_rope = (to_neox_order(each, rotary, rotary) for each in (query_rope, key_rope))
+    key_up, value_up = _up_projections(layer, count, rank, plain, value)
+    mscale = _mscale(layer)
+    scale = maths.inverse_sqrt(plain + rotary) * (mscale * mscale)
+    rope = layer.builder.rope(rotary)
+    return LatentAttention(
+        heads=Heads(count=count, kv_count=1, size=rotary + rank, scale=scale, rope=rope, latent_size=rank),
+        query_down=query_down,
+        query=query,
+        query_rope=query_rope,
+        latent=latent,
+        latent_norm=_low_rank_norm(layer, ("self_attn.kv_a_layernorm", "attn_kv_a_norm"), rank),
+        key_rope=key_rope,
+        key_up=key_up,
+        value_up=value_up,
+        output=layer.linear(OUTPUT, layer.builder.width, count * value),
+    )
+
+
+def _mscale(layer: Scope) -> float:
+    """YaRN's correction to all dimensions of a head, where `Rope` has that of the rotated ones."""
+    settings = layer.builder.rope_config()
+    settings.require("llama_4_scaling_beta", 0)
+    if not layer.builder.is_gguf:
+        settings.require("partial_rotary_factor", 1)
+    if rope_type(settings) == "default" or not settings.get("mscale_all_dim"):
+        return 1.0
+    return yarn_mscale(settings.number("factor"), settings.number("mscale_all_dim"))
+
+
+def _queries(layer: Scope, count: int, plain: int, rotary: int) -> tuple[tuple[Linear, Norm] | None, Linear, Linear]:
+    """Any low-rank step, and the heads' dimensions without RoPE and with it."""
+    size, down = plain + rotary, None
+    if layer.config.get("q_lora_rank"):
+        rank = layer.config.count("q_lora_rank")
+        norm = _low_rank_norm(layer, ("self_attn.q_a_layernorm", "attn_q_a_norm"), rank)
+        down = layer.linear(("self_attn.q_a_proj", "attn_q_a"), rank), norm
+        whole = layer.linear(("self_attn.q_b_proj", "attn_q_b"), count * size, rank)
+    else:
+        whole = layer.linear(QUERY, count * size)
+    first, second = _split_heads(count, plain, rotary)
+    return down, linear_rows(whole, first), linear_rows(whole, second)
+
+
+def _up_projections(layer: Scope, count: int, rank: int, plain: int, value: int) -> tuple[Tensor, Tensor]:
+    if layer.has(_KEY_UP):
+        key_up, value_up = layer.weight(_KEY_UP, count, rank, plain), layer.weight(_VALUE_UP, count, value, rank)
+        layer.builder.tensors.skip(layer.name("attn_kv_b."))  # some files keep the tensor that these were cut from
+        return key_up.row_slice(0, count * rank), value_up.row_slice(0, count * value)
+    both = layer.weight(("self_attn.kv_b_proj", "attn_kv_b"), count * (plain + value), rank)
+    keys, values = (both.take_rows(rows) for rows in _split_heads(count, plain, value))
+    key_up = replace(keys, shape=(count, plain, rank)).transposed().row_slice(0, count * rank)
+    was_quantised = both.format not in blocks.FLOAT_FORMATS
+    return key_up.quantised("Q8_0") if was_quantised and plain % 32 == 0 else key_up, values
+
+
+def _split_heads(count: int, first: int, second: int) -> tuple[list[int], list[int]]:
+    """The rows of all heads' first parts, and those of their second parts."""
+    size = first + second
+    rows = range(count * size)
+    return [row for row in rows if row % size < first], [row for row in rows if row % size >= first]
+
+
+def _low_rank_norm(layer: Scope, name: Name, size: int) -> Norm:
+    # transformers fixes this epsilon, and llama.cpp takes the model's.
+    norm = layer.norm(name, size)
+    return norm if layer.builder.is_gguf else replace(norm, epsilon=1e-6)

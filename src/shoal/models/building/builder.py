@@ -1,20 +1,20 @@
 """Reads a language model's tensors, from safetensors or GGUF, under the names that each gives them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import DenseAndExperts
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.primitives import Linear, Mlp, Norm, Rope
-from shoal.models.rope import read_rope
-from shoal.models.spec import Layer, Model, ModelSpec
+from shoal.models.building.gguf_config import plain_gguf_config
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.rope import read_rope
+from shoal.models.parts import DenseAndExperts, FeedForward, Linear, Mixer, Mlp, Norm, Rope
+from shoal.models.spec import Layer, Model, ModelSpec, MtpInput
 
 Name = str | tuple[str, str]  # in safetensors and in GGUF
 
@@ -24,7 +24,9 @@ def plus_one(weight: Floats) -> Floats:
 
 
 class ModelBuilder:
-    def __init__(self, architecture: str, config: Config, tensors: TensorLoader, ctx_size: int | None) -> None:
+    def __init__(
+        self, architecture: str, config: CheckpointConfig, tensors: TensorLoader, ctx_size: int | None
+    ) -> None:
         self.config, self.tensors, self.is_gguf = config, tensors, tensors.is_gguf
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
         self.norm_offset = False  # a family sets this if its safetensors hold each norm's weight less 1
@@ -44,7 +46,7 @@ class ModelBuilder:
             self._context = context if layer_type == "full_attention" else self._context
         return self._ropes[layer_type, size]
 
-    def rope_config(self, layer_type: str = "full_attention") -> Config:
+    def rope_config(self, layer_type: str = "full_attention") -> CheckpointConfig:
         """transformers' rope parameters, wherever the versions of config.json keep them."""
         config, shared = self.config, ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         values, parameters = {key: config.get(key) for key in shared}, config.section("rope_parameters")
@@ -116,7 +118,7 @@ class Scope:
     index: int = 0  # of the layer
 
     @property
-    def config(self) -> Config:
+    def config(self) -> CheckpointConfig:
         return self.builder.config
 
     def name(self, name: Name) -> str:
@@ -181,3 +183,72 @@ def linear_rows(linear: Linear, rows: Sequence[int]) -> Linear:
 
 def take_values(indices: Sequence[int], vector: Floats) -> Floats:
     return vector[list(indices)]
+
+
+MIXER_NORM = "input_layernorm", "attn_norm"
+
+
+def pre_norm_layer(layer: Scope, mixer: Mixer, mlp: FeedForward) -> Layer:
+    """A norm before each branch, as in Llama."""
+    mlp_norm = layer.norm(("post_attention_layernorm", "ffn_norm"))
+    return Layer(mixer_norm=layer.norm(MIXER_NORM), mixer=mixer, mlp_norm=mlp_norm, mlp=mlp)
+
+
+def sandwich_layer(layer: Scope, mixer: Mixer, mlp: FeedForward) -> Layer:
+    """A norm before and after each branch, as in Gemma."""
+    return Layer(
+        mixer_norm=layer.norm(MIXER_NORM),
+        mixer=mixer,
+        after_mixer=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+        mlp_norm=layer.norm(("pre_feedforward_layernorm", "ffn_norm")),
+        mlp=mlp,
+        after_mlp=layer.norm(("post_feedforward_layernorm", "post_ffw_norm")),
+    )
+
+
+class MtpNames(NamedTuple):
+    """In safetensors. The defaults are DeepSeek's."""
+
+    embedding_norm: str = "enorm"
+    hidden_norm: str = "hnorm"
+    projection: str = "eh_proj"
+    final_norm: str = "shared_head.norm"
+
+
+_IN_GGUF = MtpNames("nextn.enorm", "nextn.hnorm", "nextn.eh_proj", "nextn.shared_head_norm")
+
+
+def read_mtp(target: Model, scope: Scope, names: MtpNames, layers: Callable[[], Sequence[Layer]]) -> Model | None:
+    """None if the checkpoint has no head. `layers` is called only if it has one."""
+    names, width = _IN_GGUF if scope.builder.is_gguf else names, target.spec.width
+    if not scope.has(names.projection):
+        return None
+    own = tuple(layers())
+    return Model(
+        spec=replace(target.spec, layers=len(own)),
+        embedding=target.embedding,
+        mtp_input=MtpInput(
+            embedding_norm=scope.norm(names.embedding_norm),
+            hidden_norm=scope.norm(names.hidden_norm),
+            projection=scope.linear(names.projection, width, 2 * width),
+        ),
+        layers=own,
+        final_norm=scope.norm(names.final_norm) if scope.has(names.final_norm) else target.final_norm,
+        head=target.head,
+    )
+
+
+@dataclass(frozen=True)
+class Family:
+    build: Callable[[ModelBuilder], Model]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config.json leaves out
+    gguf: str | None = None  # its general.architecture, if it has one of its own
+    # A GGUF file's metadata under transformers' names, so that `build` serves both.
+    gguf_config: Callable[[CheckpointConfig, TensorLoader], Mapping[str, Any]] = plain_gguf_config
+    wrappers: tuple[str, ...] = ()  # the model_type of multimodal checkpoints whose text model is of this family
+    unused: tuple[str, ...] = ()  # prefixes of tensors that generating text doesn't need, such as a vision tower's
+    # Settings that its config.json spells in its own way, under the keys that `ModelBuilder` reads.
+    usual_keys: Callable[[CheckpointConfig], Mapping[str, Any]] = lambda config: {}
+    gguf_aliases: tuple[str, ...] = ()  # further architectures that its GGUF files may have
+    # Reads any multi-token prediction head of the model that `build` gave. The builder has the skipped tensors again.
+    mtp: Callable[[ModelBuilder, Model], Model | None] = lambda builder, model: None

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import Name, Scope
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.primitives import Activation, Linear, Mlp
+from shoal.models.parts import Activation, Experts, Linear, Mlp, TopKRouting
 
 MlpNames = tuple[Name, Name, Name]  # gate, up and down
 

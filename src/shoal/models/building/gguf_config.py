@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.rope import UNROTATED
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.rope import UNROTATED
 
 _MAX_LAYERS = 4096
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
@@ -17,7 +17,7 @@ _ROPE_KEYS = {
 }
 
 
-def plain_gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def plain_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     """For a family that has none of the features which this refuses."""
     config = gguf_config(keys, tensors)
     keys.require("attention.value_length", config["head_dim"])
@@ -26,7 +26,7 @@ def plain_gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     return config
 
 
-def layer_values(keys: Config, key: str, default: int | None = None) -> list[int]:
+def layer_values(keys: CheckpointConfig, key: str, default: int | None = None) -> list[int]:
     """For each of the model's layers, from a key that has a list or one value for all."""
     blocks, values = keys.count("block_count"), keys.get(key, default)
     if blocks > _MAX_LAYERS:
@@ -37,7 +37,7 @@ def layer_values(keys: Config, key: str, default: int | None = None) -> list[int
     return values[: _layer_count(keys)]
 
 
-def window_types(keys: Config, period: int) -> list[str]:
+def window_types(keys: CheckpointConfig, period: int) -> list[str]:
     """layer_types, from a flag for each layer or from a period whose last layer has no window."""
     key = "attention.sliding_window_pattern"
     windowed = layer_values(keys, key, period)
@@ -46,14 +46,14 @@ def window_types(keys: Config, period: int) -> list[str]:
     return ["sliding_attention" if each else "full_attention" for each in windowed]
 
 
-def _layer_count(keys: Config) -> int:
+def _layer_count(keys: CheckpointConfig) -> int:
     """Any further blocks are a head that predicts several tokens."""
     if (layers := keys.count("block_count") - keys.count("nextn_predict_layers", 0, least=0)) < 1:
         raise keys.invalid("nextn_predict_layers", "a number below block_count")
     return layers
 
 
-def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     """The keys that mean the same in every family. Where layers differ in a size, this gives the largest."""
     width, heads = keys.count("embedding_length"), max(*layer_values(keys, "attention.head_count"), 1)
     inner = max(layer_values(keys, "feed_forward_length", 0))
@@ -86,7 +86,7 @@ def gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     return config
 
 
-def _scaling(keys: Config, tensors: TensorLoader, rotary_size: int) -> dict[str, Any]:
+def _scaling(keys: CheckpointConfig, tensors: TensorLoader, rotary_size: int) -> dict[str, Any]:
     kind = keys.require("rope.scaling.type", "linear", "none", "yarn", "longrope")
     keys.require("rope.scaling.yarn_log_multiplier", 0)
     scaling = {name: keys.get(f"rope.scaling.{key}") for name, key in _ROPE_KEYS.items()}

@@ -9,9 +9,8 @@ from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
 from shoal.models.building.builder import Name, Scope, linear_rows
-from shoal.models.metadata import Config
-from shoal.models.mixers import DeltaRule, GatedDelta, Mamba2, StateSpace
-from shoal.models.primitives import Activation, Convolution, Linear
+from shoal.models.building.metadata import CheckpointConfig
+from shoal.models.parts import Activation, Convolution, DeltaRule, GatedDelta, Linear, Mamba2, StateSpace
 
 
 def negative_exp(logarithms: Floats) -> Floats:
@@ -123,7 +122,7 @@ def _read_decay(layer: Scope, module: str, heads: int) -> tuple[Tensor, Tensor]:
     return rate if layer.builder.is_gguf else rate.computed(negative_exp), bias
 
 
-def _step_limits(config: Config) -> tuple[float, float]:
+def _step_limits(config: CheckpointConfig) -> tuple[float, float]:
     def number(value: Any) -> Any:
         return math.inf if value in ({"__float__": "Infinity"}, None) else value  # as JSON has to spell it
 

@@ -1,5 +1,6 @@
 """One module for a model family or a few close relatives."""
 
+from shoal.models.building.builder import Family
 from shoal.models.families import (
     deepseek,
     gemma3,
@@ -13,7 +14,6 @@ from shoal.models.families import (
     qwen,
     qwen3_5,
 )
-from shoal.models.families.family import Family
 
 # By the model_type of config.json.
 FAMILIES: dict[str, Family] = {

@@ -3,15 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.attention import read_latent_attention
+from shoal.models.building.builder import Family, ModelBuilder, MtpNames, Scope, pre_norm_layer, read_mtp
 from shoal.models.building.feed_forward import read_experts, read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config
-from shoal.models.building.latent_attention import read_latent_attention
-from shoal.models.building.layers import pre_norm_layer
-from shoal.models.building.mtp import MtpNames, read_mtp
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.parts import Experts, TopKRouting
 from shoal.models.spec import Layer, Model
 
 _SELECTION_BIAS = "mlp.gate.e_score_correction_bias", "exp_probs_b.bias"
@@ -78,7 +75,7 @@ def _routing(layer: Scope, count: int) -> TopKRouting:
     return replace(routing, scoring="sigmoid", selection_bias=bias, groups=groups, active_groups=active_groups)
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     keys.require("attention.temperature_scale", 0)
     multiplier = "rope.scaling.yarn_log_multiplier"
     config = gguf_config(keys.without(multiplier), tensors)
@@ -102,7 +99,7 @@ def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
     return config | _gguf_routing(keys, tensors, config)
 
 
-def _gguf_routing(keys: Config, tensors: TensorLoader, config: dict[str, Any]) -> dict[str, Any]:
+def _gguf_routing(keys: CheckpointConfig, tensors: TensorLoader, config: dict[str, Any]) -> dict[str, Any]:
     """Older files name neither their scoring, which only sigmoid routers have a bias for, nor DeepSeek V3's groups."""
     has_bias = f"blk.{config['first_k_dense_replace']}.{_SELECTION_BIAS[1]}" in tensors
     gating = keys.require("expert_gating_func", 0, _GGUF_SOFTMAX, _GGUF_SIGMOID)

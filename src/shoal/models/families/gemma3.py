@@ -4,12 +4,10 @@ import math
 from typing import Any
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, Scope, sandwich_layer
 from shoal.models.building.feed_forward import read_mlp
 from shoal.models.building.gguf_config import plain_gguf_config
-from shoal.models.building.layers import sandwich_layer
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.spec import Layer, Model
 
 
@@ -26,7 +24,7 @@ def _build(builder: ModelBuilder) -> Model:
     return builder.model(layer, embedding_scale=math.sqrt(builder.width))
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     # The 27B model scales its scores by another size than its heads', and only its depth tells it apart.
     by_width = keys.count("embedding_length") // keys.count("attention.head_count")
     return plain_gguf_config(keys, tensors) | {

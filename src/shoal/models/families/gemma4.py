@@ -18,16 +18,12 @@ from shoal.models.building.attention import (
     read_attention,
     read_heads,
 )
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_activation, read_experts, read_mlp
 from shoal.models.building.gguf_config import gguf_config, layer_values, window_types
-from shoal.models.building.layers import MIXER_NORM
-from shoal.models.experts import DenseAndExperts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Linear, Mlp, Norm
-from shoal.models.rope import rope_type
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.rope import rope_type
+from shoal.models.parts import Attention, DenseAndExperts, Heads, Linear, Mlp, Norm, TopKRouting
 from shoal.models.spec import Layer, LayerEmbeddings, LayerInput, Model
 
 _PER_LAYER_KEYS = "head_dim", "num_key_value_heads", "intermediate_size"
@@ -69,7 +65,7 @@ def _build(builder: ModelBuilder) -> Model:
     return replace(model, layer_embeddings=_layer_embeddings(builder, layers, input_size) if input_size else None)
 
 
-def _layer_config(layer: Scope, windowed: bool) -> Config:
+def _layer_config(layer: Scope, windowed: bool) -> CheckpointConfig:
     """With the layer's own sizes, from per_layer_config or from the older keys for layers with no window."""
     config = layer.config
     if config.get("per_layer_config") is not None:
@@ -86,7 +82,7 @@ def _layer_config(layer: Scope, windowed: bool) -> Config:
     return config.merged(config, sizes)
 
 
-def _heads(layer: Scope, own: Config, windowed: bool) -> Heads:
+def _heads(layer: Scope, own: CheckpointConfig, windowed: bool) -> Heads:
     rope = layer.builder.rope_config("sliding_attention" if windowed else "full_attention")
     if rope_type(rope) == "default" and not layer.builder.is_gguf:  # transformers would rotate the whole head
         rope.require("partial_rotary_factor", 1)
@@ -170,7 +166,7 @@ def _layer_embeddings(builder: ModelBuilder, layers: int, size: int) -> LayerEmb
     )
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     types = window_types(keys, 6)
     sizes = {"sliding_attention": keys.count("attention.key_length_swa")}
     sizes["full_attention"] = keys.count("attention.key_length")

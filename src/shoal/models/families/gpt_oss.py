@@ -4,14 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope, linear_rows
+from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, Scope, linear_rows
 from shoal.models.building.feed_forward import unstack
 from shoal.models.building.gguf_config import plain_gguf_config, window_types
-from shoal.models.building.layers import MIXER_NORM
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.parts import Experts, Linear, Mlp, TopKRouting
 from shoal.models.spec import Layer, Model
 
 
@@ -59,7 +56,7 @@ def _linears(layer: Scope, role: str, count: int, outputs: int, inputs: int) -> 
     return [Linear(each, replace(biases.row_slice(i, 1), shape=(outputs,))) for i, each in enumerate(unstack(stack))]
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     config = plain_gguf_config(keys, tensors)
     keys.require("rope.freq_base_swa", config["rope_theta"])
     return config | {

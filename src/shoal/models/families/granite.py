@@ -7,16 +7,12 @@ from typing import Any
 
 from shoal.models import maths
 from shoal.models.building.attention import read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer
 from shoal.models.building.feed_forward import DENSE, read_activation, read_experts, read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
-from shoal.models.building.layers import pre_norm_layer
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_mamba2
-from shoal.models.experts import FeedForward, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Mamba2, Mixer
-from shoal.models.primitives import Mlp
+from shoal.models.parts import FeedForward, Mamba2, Mixer, Mlp, TopKRouting
 from shoal.models.spec import Model
 
 _MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")  # as layer_types has had them
@@ -76,11 +72,11 @@ def _shared_mlp(layer: Scope) -> Mlp | None:
     return Mlp(up, layer.linear("shared_mlp.output_linear", layer.builder.width, inner), gate, read_activation(layer))
 
 
-def _usual_keys(config: Config) -> Mapping[str, Any]:
+def _usual_keys(config: CheckpointConfig) -> Mapping[str, Any]:
     return {"layer_types": config.get("layer_types", config.get("layers_block_type"))}
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     config = gguf_config(keys, tensors)
     kv_heads = layer_values(keys, "attention.head_count_kv", config["num_attention_heads"])
     if not all(kv_heads):

@@ -4,15 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal.models.building.attention import KEY, QUERY, VALUE, read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_experts, read_mlp
 from shoal.models.building.gguf_config import gguf_config, layer_values
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_convolution
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Attention, ShortConv
-from shoal.models.primitives import Mlp
+from shoal.models.parts import Attention, Experts, Mlp, ShortConv, TopKRouting
 from shoal.models.spec import Layer, Model
 
 _MLP = ("feed_forward.w1", "ffn_gate"), ("feed_forward.w3", "ffn_up"), ("feed_forward.w2", "ffn_down")
@@ -78,14 +75,14 @@ def _experts(layer: Scope) -> Experts:
     return read_experts(layer, count, routing, module="feed_forward", names=("w1", "w3", "w2"))
 
 
-def _usual_keys(config: Config) -> Mapping[str, Any]:
+def _usual_keys(config: CheckpointConfig) -> Mapping[str, Any]:
     return {
         "rms_norm_eps": config.number("norm_eps", 1e-5),
         "tie_word_embeddings": config.get("tie_embedding", config.get("tie_word_embeddings", True)),
     }
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     config = gguf_config(keys, tensors)
     keys.require("expert_gating_func", _SIGMOID)
     attention = "sliding_attention" if config["sliding_window"] else "full_attention"

@@ -1,12 +1,9 @@
 """Llama, and its close relatives Mistral, Mixtral, Phi-3 and SmolLM3."""
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer
 from shoal.models.building.feed_forward import DENSE, read_activation, read_experts, read_mlp
-from shoal.models.building.layers import pre_norm_layer
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.primitives import Mlp
+from shoal.models.parts import Experts, Mlp, TopKRouting
 from shoal.models.spec import Layer, Model
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from shoal.models.building.builder import ModelBuilder
 from shoal.models.building.gguf_config import plain_gguf_config
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.families import llama
-from shoal.models.metadata import Config, TensorLoader
 from shoal.models.spec import Model
 
 _MISTRAL = llama.FAMILIES["mistral"]
@@ -17,7 +17,7 @@ def _build(builder: ModelBuilder) -> Model:
     return _MISTRAL.build(builder)
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     keys.require("attention.scale", 0)
     multiplier = "rope.scaling.yarn_log_multiplier"
     config = plain_gguf_config(keys.without(multiplier), tensors)

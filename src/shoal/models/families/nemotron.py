@@ -5,16 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.models.building.attention import read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, MtpNames, Scope, read_mtp
 from shoal.models.building.feed_forward import read_experts
 from shoal.models.building.gguf_config import gguf_config, layer_values
-from shoal.models.building.mtp import MtpNames, read_mtp
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_mamba2
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Attention
-from shoal.models.primitives import Mlp
+from shoal.models.parts import Attention, Experts, Mlp, TopKRouting
 from shoal.models.spec import Layer, Model
 
 _PATTERN = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
@@ -120,7 +116,7 @@ def _experts(layer: Scope) -> Experts:
     return replace(experts, shared=shared, latent=latent)
 
 
-def _usual_keys(config: Config) -> Mapping[str, Any]:
+def _usual_keys(config: CheckpointConfig) -> Mapping[str, Any]:
     types, pattern = (
         config.items("layers_block_type") or config.items("layer_types"),
         config.get("hybrid_override_pattern"),
@@ -138,7 +134,7 @@ def _usual_keys(config: Config) -> Mapping[str, Any]:
     }
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     sizes = zip(layer_values(keys, "feed_forward_length"), layer_values(keys, "attention.head_count_kv"), strict=True)
     mlp = "moe" if keys.get("expert_count") else "mlp"
     return gguf_config(keys, tensors) | {

@@ -3,12 +3,10 @@
 from functools import partial
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer
 from shoal.models.building.feed_forward import read_experts, read_mlp
 from shoal.models.building.gguf_config import plain_gguf_config
-from shoal.models.building.layers import pre_norm_layer
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.families.family import Family
+from shoal.models.parts import Experts, TopKRouting
 from shoal.models.spec import Layer, Model
 
 

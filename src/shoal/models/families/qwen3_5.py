@@ -5,18 +5,13 @@ from functools import partial
 from typing import Any
 
 from shoal.models.building.attention import read_attention, read_heads
-from shoal.models.building.builder import ModelBuilder, Scope
+from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, MtpNames, Scope, read_mtp
 from shoal.models.building.feed_forward import read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
-from shoal.models.building.layers import MIXER_NORM
-from shoal.models.building.mtp import MtpNames, read_mtp
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_gated_delta
-from shoal.models.experts import FeedForward
-from shoal.models.families.family import Family
 from shoal.models.families.qwen import routed_experts
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Heads, Mixer
-from shoal.models.primitives import Linear
+from shoal.models.parts import FeedForward, Heads, Linear, Mixer
 from shoal.models.spec import Layer, Model
 
 _CONVOLUTION = "linear_attn.conv1d.weight"
@@ -66,7 +61,7 @@ def _attention(layer: Scope, *, is_next: bool) -> Mixer:
     return read_attention(layer, heads if is_next else _with_axes(heads, layer.builder.rope_config()), gated=True)
 
 
-def _with_axes(heads: Heads, settings: Config) -> Heads:
+def _with_axes(heads: Heads, settings: CheckpointConfig) -> Heads:
     """Multimodal RoPE: time, down and across take turns among the frequencies, while each one's section lasts."""
     assert heads.rope
     sections = settings.items("mrope_section") or [11, 11, 10]
@@ -84,7 +79,7 @@ def _sparse_mlp(layer: Scope) -> FeedForward:
     return replace(experts, shared=shared, shared_gate=Linear(gate))
 
 
-def _gguf_config(keys: Config, tensors: TensorLoader) -> dict[str, Any]:
+def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     config, value_heads = gguf_config(keys, tensors), keys.count("ssm.time_step_rank")
     if keys.get("attention.recurrent_layers") is not None:
         flags = layer_values(keys, "attention.recurrent_layers")

@@ -1,7 +1,7 @@
 """Vision towers that read a picture whole, as a grid of patches of any shape."""
 
-from shoal.models.grid_towers import gemma4, pixtral, qwen3_5
-from shoal.models.grid_towers.reading import GridTower
+from shoal.models.vision import gemma4, pixtral, qwen3_5
+from shoal.models.vision.reading import GridTower
 
 _ALL = gemma4.TOWER, pixtral.TOWER, qwen3_5.TOWER
 

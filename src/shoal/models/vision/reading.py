@@ -1,22 +1,67 @@
-"""What the towers share: one reader for safetensors and mmproj files, 2-D RoPE, and the limits on a picture."""
+"""What a tower's builder is given of an `mmproj` file, which is llama.cpp's form of a vision tower."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.blocks import Floats
-from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.building.processor import read_processor
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.mixers import Heads
-from shoal.models.primitives import Linear, Norm, Rope
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.parts import Heads, Linear, Norm, Rope
 from shoal.models.spec import Layer, Model, ModelSpec, PictureSpec
+
+
+@dataclass(frozen=True)
+class Mmproj:
+    keys: CheckpointConfig  # those under `clip.`, such as `use_gelu`
+    vision: CheckpointConfig  # those under `clip.vision.`, such as `patch_size`
+    tensors: TensorLoader  # without any audio tower's
+    text: ModelSpec
+    model: Checkpoint  # the text model's own file
+
+    @staticmethod
+    def of(file: Checkpoint, model: Checkpoint, text: ModelSpec) -> "Mmproj":
+        tensors = TensorLoader(file)
+        tensors.skip("a.", "mm.a.")
+        keys, vision = (CheckpointConfig(file.path, file.metadata, prefix) for prefix in ("clip.", "clip.vision."))
+        return Mmproj(keys, vision, tensors, text, model)
+
+    @property
+    def projector_type(self) -> object:
+        """A file with an audio tower too has a type for each, and the oldest have none."""
+        return self.vision.get("projector_type", self.keys.get("projector_type", "mlp"))
+
+    def require_architecture(self, *architectures: str) -> None:
+        """Two families' models may have the same width."""
+        if self.text.architecture not in architectures:
+            raise CheckpointError(f"it is for a {architectures[0]} model, and this is {self.text.architecture}")
+
+    def has_token(self, text: str) -> bool:
+        return text in self._tokens
+
+    def token(self, text: str, *substitutes: str) -> int:
+        """The id of a token that the text model must have, such as its placeholder for a picture."""
+        if (found := next(filter(self.has_token, (text, *substitutes)), None)) is None:
+            raise CheckpointError(f"it is for a model with the token {text}, which this one lacks")
+        return self._tokens.index(found)
+
+    @property
+    def _tokens(self) -> list[object]:
+        return CheckpointConfig(self.model.path, self.model.metadata).items("tokenizer.ggml.tokens")
+
+
+def read_processor(folder: Path) -> CheckpointConfig:
+    nested = CheckpointConfig(folder, read_json(folder / "processor_config.json", required=False))
+    if nested.get("image_processor"):
+        return nested.section("image_processor")
+    return CheckpointConfig(folder, read_json(folder / "preprocessor_config.json"))
+
 
 # A tower's time grows faster than its patches. Processors allow up to 16,384 tokens, which would take a CPU an hour.
 MAX_ROWS, LOW_DETAIL_ROWS = 1024, 256
@@ -41,7 +86,7 @@ Names = tuple[str, str]  # in safetensors, and in an mmproj file
 
 @dataclass(frozen=True)
 class TowerReader:
-    config: Config  # the tower's and its processor's settings, under transformers' names
+    config: CheckpointConfig  # the tower's and its processor's settings, under transformers' names
     tensors: TensorLoader
     text: ModelSpec
     prefix: str = ""
@@ -129,7 +174,7 @@ class GridTower:
     prefixes: Mapping[str, str]
     defaults: Mapping[str, Any]
     # From config.json and the processor's settings: those that `build` needs beside vision_config.
-    folder_settings: Callable[[Config, Config], Mapping[str, Any]]
+    folder_settings: Callable[[CheckpointConfig, CheckpointConfig], Mapping[str, Any]]
     projector_type: str
     architectures: tuple[str, ...]  # of the GGUF text models that it suits
     mmproj_settings: Callable[[Mmproj], Mapping[str, Any]]
@@ -138,7 +183,7 @@ class GridTower:
         own = {new: tensor for name, tensor in checkpoint.tensors.items() if (new := self._known_name(name))}
         if not own:
             raise CheckpointError(f"{checkpoint.path} has only the language model's tensors")
-        whole, processor = Config(checkpoint.path, checkpoint.metadata), read_processor(checkpoint.path)
+        whole, processor = CheckpointConfig(checkpoint.path, checkpoint.metadata), read_processor(checkpoint.path)
         layers = self.defaults, processor, whole.section("vision_config"), self.folder_settings(whole, processor)
         tensors = TensorLoader(replace(checkpoint, tensors=own))
         built = self.build(TowerReader(whole.merged(*layers), tensors, text))

@@ -10,12 +10,10 @@ import numpy as np
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor, constant
 from shoal.models.building.builder import linear_rows, take_values
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.grid_towers.reading import ACROSS, DOWN, GridTower, Names, TowerReader, colours_first
-from shoal.models.metadata import Config
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Bounds, Linear, Mlp, Norm
+from shoal.models.building.metadata import CheckpointConfig
+from shoal.models.parts import Attention, Bounds, Heads, Linear, Mlp, Norm
 from shoal.models.spec import AxisPositions, Layer, Merger, Model, PictureSpec
+from shoal.models.vision.reading import ACROSS, DOWN, GridTower, Mmproj, Names, TowerReader, colours_first
 
 _BUDGETS = 280, 70, 140, 560, 1120  # the tokens for a picture that it was trained with, the default first
 
@@ -123,7 +121,7 @@ def _linear(layer: TowerReader, names: Names, outputs: int, inputs: int) -> Line
     return replace(linear, clips=(before, after))
 
 
-def _folder_settings(whole: Config, processor: Config) -> dict[str, Any]:
+def _folder_settings(whole: CheckpointConfig, processor: CheckpointConfig) -> dict[str, Any]:
     return {
         "do_normalize": processor.get("do_normalize", False),
         "image_token_id": whole.get("image_token_id", 258880),

@@ -8,12 +8,10 @@ import numpy as np
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import linear_rows
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.grid_towers.reading import ACROSS, DOWN, MAX_ROWS, GridTower, TowerReader
-from shoal.models.metadata import Config
-from shoal.models.mixers import Attention
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.building.metadata import CheckpointConfig
+from shoal.models.parts import Attention, Linear, Mlp
 from shoal.models.spec import Layer, Model, PictureSpec, ResizedPositions
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridTower, Mmproj, TowerReader
 
 _EPSILON = 1e-6
 
@@ -73,7 +71,7 @@ def sum_of_frames(kernel: Floats) -> Floats:
     return np.asarray(kernel.sum(axis=2))
 
 
-def _folder_settings(whole: Config, processor: Config) -> dict[str, Any]:
+def _folder_settings(whole: CheckpointConfig, processor: CheckpointConfig) -> dict[str, Any]:
     vision, size = whole.section("vision_config"), processor.section("size")
     vision.require("deepstack_visual_indexes", [])
     return {

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from shoal.models.building.attention import to_neox_order
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.grid_towers.reading import ACROSS, DOWN, MAX_ROWS, GridTower, TowerReader
-from shoal.models.metadata import Config
-from shoal.models.mixers import Attention
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.building.metadata import CheckpointConfig
+from shoal.models.parts import Attention, Linear, Mlp
 from shoal.models.spec import Layer, Merger, Model, PictureSpec
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridTower, Mmproj, TowerReader
 
 _EPSILON = 1e-5
 
@@ -62,7 +60,7 @@ def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
     return model, pictures
 
 
-def _folder_settings(whole: Config, processor: Config) -> dict[str, Any]:
+def _folder_settings(whole: CheckpointConfig, processor: CheckpointConfig) -> dict[str, Any]:
     whole.section("vision_config").require("model_type", "pixtral")
     whole.require("vision_feature_layer", -1)
     return {

@@ -1,4 +1,4 @@
-"""The connectors and picture settings of Idefics3 (SmolVLM), LLaVA and Gemma 3, whose towers have a fixed size."""
+"""SigLIP's vision transformer, and CLIP's, which adds a class token. Both read squares of one size."""
 
 import math
 from collections.abc import Callable
@@ -6,16 +6,118 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from shoal._errors import CheckpointError
+from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.ollama.store import is_manifest
 from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
 from shoal.models.building.builder import plus_one
-from shoal.models.building.mmproj import Mmproj
-from shoal.models.building.processor import read_processor
-from shoal.models.building.siglip import mmproj_settings, read_siglip
-from shoal.models.metadata import Config, TensorLoader
-from shoal.models.primitives import Linear, Mlp, Norm
-from shoal.models.spec import Merger, Model, ModelSpec, PictureSpec
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.parts import Attention, Heads, Linear, Mlp, Norm
+from shoal.models.spec import Layer, Merger, Model, ModelSpec, PictureSpec
+from shoal.models.vision.reading import Mmproj, read_processor
+
+# In an mmproj file, by the name in safetensors.
+_GGUF_NAMES = {
+    "embeddings.patch_embedding": "patch_embd",
+    "embeddings.position_embedding": "position_embd",
+    "embeddings.class_embedding": "class_embd",
+    "pre_layrnorm": "pre_ln",
+    "post_layernorm": "post_ln",
+    "encoder.layers": "blk",
+    "layer_norm1": "ln1",
+    "layer_norm2": "ln2",
+    "mlp.fc1": "ffn_up",
+    "mlp.fc2": "ffn_down",
+    **{f"self_attn.{each}_proj": f"attn_{each}" for each in ("q", "k", "v", "out")},
+}
+
+
+def with_class_row(positions: Floats, embedding: Floats) -> Floats:
+    """CLIP's first row is a patch of zeros here, so its embedding goes with its position."""
+    return np.concatenate([positions[:1] + embedding, positions[1:]])
+
+
+def colours_first(kernel: Floats) -> Floats:
+    return kernel.transpose(0, 3, 1, 2)
+
+
+def mmproj_settings(file: Mmproj) -> CheckpointConfig:
+    """The tower's metadata under the keys of transformers' vision_config."""
+    keys, vision = file.keys, file.vision
+    activation = "gelu_pytorch_tanh" if keys.get("use_gelu") else "silu" if keys.get("use_silu") else "quick_gelu"
+    return vision.merged(
+        {
+            "hidden_size": vision.count("embedding_length"),
+            "intermediate_size": vision.count("feed_forward_length"),
+            "num_hidden_layers": vision.count("block_count"),
+            "num_attention_heads": vision.count("attention.head_count"),
+            "image_size": vision.count("image_size"),
+            "patch_size": vision.count("patch_size"),
+            "layer_norm_eps": vision.number("attention.layer_norm_epsilon"),
+            "hidden_act": activation,
+        }
+    )
+
+
+def read_siglip(
+    settings: CheckpointConfig,
+    tensors: TensorLoader,
+    *,
+    layers: int | None = None,
+    clip: bool = False,
+    final_norm: bool = True,
+) -> Model:
+    """A tower with no head. `layers` takes only the first so many."""
+    settings.require("num_channels", 3)
+    width, heads, inner = (settings.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
+    settings.check_heads(heads, heads, width // heads, width)
+    patch, layers = settings.count("patch_size"), layers or settings.count("num_hidden_layers")
+    rows = (settings.count("image_size") // patch) ** 2 + clip
+    root = "v." if tensors.is_gguf else tensors.prefix("embeddings.patch_embedding.weight", "")
+
+    def name(*parts: str) -> str:
+        return root + ".".join(_GGUF_NAMES.get(part, part) if tensors.is_gguf else part for part in parts)
+
+    def norm(*parts: str) -> Norm:
+        return tensors.layer_norm(name(*parts), width, settings.number("layer_norm_eps"))
+
+    def layer(*prefix: str) -> Layer:
+        up, down = name(*prefix, "mlp.fc1"), name(*prefix, "mlp.fc2")
+        if tensors.is_gguf and tensors.shape(f"{down}.weight") == (inner, width) != (width, inner):
+            up, down = down, up  # as older converters named them
+        query, key, value, output = (
+            tensors.linear(name(*prefix, f"self_attn.{each}_proj"), width, width) for each in ("q", "k", "v", "out")
+        )
+        own = Heads(count=heads, kv_count=heads, size=width // heads, scale=maths.inverse_sqrt(width // heads))
+        first, second = tensors.linear(up, inner, width), tensors.linear(down, width, inner)
+        return Layer(
+            mixer_norm=norm(*prefix, "layer_norm1"),
+            mixer=Attention(heads=own, query=query, key=key, value=value, output=output),
+            mlp_norm=norm(*prefix, "layer_norm2"),
+            mlp=Mlp(first, second, None, settings.activation("hidden_act")),
+        )
+
+    stored = name("embeddings.patch_embedding", "weight")
+    if tensors.shape(stored) == (width, patch, patch, 3) != (width, 3, patch, patch):  # as MLX keeps it
+        kernel = tensors.take(stored, width, patch, patch, 3).computed(colours_first)
+    else:
+        kernel = tensors.take(stored, width, 3, patch, patch)
+    bias = None if clip else tensors.take(name("embeddings.patch_embedding", "bias"), width)
+    positions = tensors.take(name("embeddings.position_embedding", "weight"), rows, width)
+    if clip:
+        positions = positions.computed(with_class_row, tensors.take(name("embeddings.class_embedding"), width))
+    return Model(
+        spec=ModelSpec("vision", layers, width, inner, heads, heads, 1, rows, causal=False),
+        embedding=Linear(replace(kernel, shape=(width, 3 * patch**2)), bias),
+        positions=positions,
+        embedding_norm=norm("pre_layrnorm") if clip else None,
+        layers=tuple(layer("encoder.layers", str(index)) for index in range(layers)),
+        final_norm=norm("post_layernorm") if final_norm else None,
+    )
+
 
 _SIGLIP: dict[str, Any] = {
     "hidden_size": 768,
@@ -36,7 +138,9 @@ _LONGEST_EDGE = 4096  # pixels, as in transformers
 _GEMMA3_START = "<start_of_image>"
 
 
-def _idefics3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _idefics3(
+    folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec
+) -> tuple[Model, PictureSpec]:
     settings = config.merged(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
     tower, processor = read_siglip(settings, tensors), read_processor(folder)
     merge = _divisor(settings, config, "scale_factor", 2)
@@ -59,7 +163,7 @@ def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     return replace(tower, head=head), replace(pictures, merge=merge)
 
 
-def _llava(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     kind = config.section("vision_config").require("model_type", "clip_vision_model", "siglip_vision_model")
     settings, clip = config.merged(_TOWER_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
     depth = settings.count("num_hidden_layers")
@@ -110,7 +214,9 @@ def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     )
 
 
-def _gemma3(folder: Path, config: Config, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _gemma3(
+    folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec
+) -> tuple[Model, PictureSpec]:
     settings, processor = config.merged(_SIGLIP, config.section("vision_config")), read_processor(folder)
     processor.require("do_pan_and_scan", False)
     for key in ("height", "width"):
@@ -143,7 +249,7 @@ def _gemma3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
 
 
 def _as_gemma3(
-    tower: Model, settings: Config, norm: Tensor, projection: Tensor, pictures: PictureSpec
+    tower: Model, settings: CheckpointConfig, norm: Tensor, projection: Tensor, pictures: PictureSpec
 ) -> tuple[Model, PictureSpec]:
     merger, opening = Merger(norm=Norm(norm, settings.number("layer_norm_eps"))), f"\n\n{_GEMMA3_START}"
     return (
@@ -153,7 +259,7 @@ def _as_gemma3(
 
 
 # By the model_type of config.json.
-TOWERS: dict[str, Callable[[Path, Config, TensorLoader, ModelSpec], tuple[Model, PictureSpec]]] = {
+TOWERS: dict[str, Callable[[Path, CheckpointConfig, TensorLoader, ModelSpec], tuple[Model, PictureSpec]]] = {
     "idefics3": _idefics3,
     "llava": _llava,
     "gemma3": _gemma3,
@@ -166,7 +272,7 @@ PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
 }
 
 
-def _divisor(settings: Config, config: Config, key: str, default: int) -> int:
+def _divisor(settings: CheckpointConfig, config: CheckpointConfig, key: str, default: int) -> int:
     """How many patches on a side are merged."""
     side, merge = settings.count("image_size") // settings.count("patch_size"), config.count(key, default)
     if side % merge:
@@ -174,7 +280,9 @@ def _divisor(settings: Config, config: Config, key: str, default: int) -> int:
     return merge
 
 
-def _pictures(processor: Config, tower: Config, token: int, style: Any, edge: int, *, resample: int) -> PictureSpec:
+def _pictures(
+    processor: CheckpointConfig, tower: CheckpointConfig, token: int, style: Any, edge: int, *, resample: int
+) -> PictureSpec:
     for key in ("do_resize", "do_rescale", "do_normalize"):
         processor.require(key, True)
     processor.require("rescale_factor", 1 / 255)

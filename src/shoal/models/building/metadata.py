@@ -1,0 +1,170 @@
+"""Checked access to a checkpoint's settings and tensors, for the families."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints import blocks
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.parts import Activation, Linear, Norm
+
+_LARGEST_HEAD = 512
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu2": "relu2",
+}
+
+
+class CheckpointConfig:
+    def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._path = path
+        self._values = values
+        self._prefix = prefix
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(self._prefix + key)
+        return default if value is None else value
+
+    def names(self) -> list[str]:
+        return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
+
+    def without(self, key: str) -> "CheckpointConfig":
+        """For a caller that honours a setting which the next reader would refuse."""
+        return CheckpointConfig(self._path, {**self._values, self._prefix + key: None}, self._prefix)
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value < 1 << 31:
+            raise self.invalid(key, "a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+            raise self.invalid(key, "a positive number")
+        return float(value)
+
+    def numbers(self, key: str, count: int, *, least: float = 0) -> list[float]:
+        values = self.items(key)
+        if len(values) != count or not all(type(each) in (int, float) and least < each < 1e30 for each in values):
+            raise self.invalid(key, f"a list of {count} numbers")
+        return [float(value) for value in values]
+
+    def items(self, key: str) -> list[Any]:
+        values = self.get(key, [])
+        if not isinstance(values, list):
+            raise self.invalid(key, "a list")
+        return values
+
+    def activation(self, key: str, default: str = "silu") -> Activation:
+        return _ACTIVATIONS[self.require(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
+
+    def merged(self, *layers: "CheckpointConfig | Mapping[str, Any]") -> "CheckpointConfig":
+        """CheckpointConfig of the same checkpoint, where later layers override earlier ones."""
+        values: dict[str, Any] = {}
+        for layer in layers:
+            values |= layer._values if isinstance(layer, CheckpointConfig) else layer
+        return CheckpointConfig(self._path, values)
+
+    def check_heads(self, heads: int, kv_heads: int, size: int, width: int | None = None) -> None:
+        if heads % kv_heads or size % 2 or not 0 < size <= _LARGEST_HEAD or width not in (None, heads * size):
+            raise CheckpointError(
+                f"{self._path} has {heads} heads of size {size} over {kv_heads} key heads; Shoal needs an even "
+                f"size up to {_LARGEST_HEAD} and the same number of heads for each key head"
+            )
+
+    def section(self, key: str) -> "CheckpointConfig":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return CheckpointConfig(self._path, value)
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """Refuse an option that would change the mathematics. The first supported value is the default."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            raise CheckpointError(
+                f"{self._path} sets {self._prefix}{key} to {value!r:.80}, which Shoal can't run; "
+                f"it supports {', '.join(map(repr, supported))}"
+            )
+        return value
+
+    def invalid(self, key: str, wanted: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path} has {self._prefix}{key} = {self.get(key)!r:.80} where {wanted} is needed; "
+            "download or convert the model again"
+        )
+
+
+class TensorLoader:
+    """Hands out tensors by name and shape, and notices any that the family left unused."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._unused = dict(checkpoint.tensors)
+        self._skipped: tuple[str, ...] = ()
+        self.is_gguf = checkpoint.kind == "gguf"
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unused
+
+    def afresh(self) -> "TensorLoader":
+        """With every tensor, also those that were taken or skipped."""
+        return TensorLoader(self._checkpoint)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._unused[name].shape if name in self._unused else None
+
+    def prefix(self, ending: str, default: str) -> str:
+        """What stands before `ending` in the shortest such name. A draft layer may have a copy of the tensor."""
+        names = (name for name in self._checkpoint.tensors if not name.startswith(self._skipped))
+        prefixes = (name.removesuffix(ending) for name in names if name.endswith(ending))
+        return min(prefixes, key=len, default=default)
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """With its bias, if the checkpoint has one."""
+        bias = self.take(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
+
+    def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
+        return Norm(self.take(f"{name}.weight", size), epsilon, self.take(f"{name}.bias", size))
+
+    def skip(self, *beginnings: str) -> None:
+        """Leave out parts of the checkpoint on purpose."""
+        self._skipped += beginnings
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(beginnings)}
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        path, tensor = self._checkpoint.path, self._unused.pop(name, None)
+        if tensor is None:
+            raise CheckpointError(f"{path} has no tensor {name}; download or convert the model again")
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{path} has {name} in shape {tensor.shape} but its settings need {shape}; "
+                "download or convert the model again"
+            )
+        readable = (
+            blocks.can_dequantise if self.is_gguf else (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0", "MXFP4").__contains__
+        )
+        if not readable(tensor.format):
+            raise CheckpointError(
+                f"{path} stores {name} as {tensor.format}, which Shoal can't read; "
+                "use F16, BF16 or F32 safetensors, or a GGUF file such as Q4_K_M"
+            )
+        return tensor
+
+    def finish(self, *harmless_endings: str) -> None:
+        """A tensor that nothing reads means that the model computes something that this family doesn't."""
+        for name in self._unused:
+            if not name.endswith(harmless_endings):
+                raise CheckpointError(
+                    f"{self._checkpoint.path} has a tensor, {name!r:.120}, that its architecture as Shoal runs it "
+                    "has no place for; use a plain checkpoint of a supported architecture"
+                )

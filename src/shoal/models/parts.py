@@ -1,0 +1,308 @@
+"""The small parts that layers are made of."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.lora import LowRank
+from shoal.checkpoints.tensor import Tensor
+from shoal.models import maths
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """NeoX-style RoPE. With n frequencies, dimension i of a head rotates with i + n, and those from 2n on don't."""
+
+    frequencies: tuple[float, ...]  # radians a position
+    scale: float = 1.0  # of the rotated dimensions
+    # (beta, period): at position p the scale grows by a factor of 1 + beta x ln(1 + p // period), as in Llama 4.
+    growth: tuple[float, int] | None = None
+    # In 2-D and multimodal RoPE, the coordinate that each frequency turns with: 0 is time, 1 is down, and 2 is across.
+    axes: tuple[int, ...] | None = None
+
+    def table(self, start: int, stop: int) -> Floats:
+        return self.at(np.arange(start, stop))
+
+    def at(self, positions: ArrayLike) -> Floats:
+        """[positions, (cos, sin), n]. A position is one number, or three coordinates.
+
+        Angles are rounded to float32, as in training.
+        """
+        coordinates = np.asarray(positions)
+        coordinates = coordinates[:, None] if coordinates.ndim == 1 else coordinates[:, self.axes or (0,)]
+        angles = (coordinates.astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
+        table = self.scale * np.stack(maths.cos_and_sin(angles), axis=1)
+        if self.growth:
+            beta, period = self.growth
+            periods, places = np.unique(coordinates // period, return_inverse=True)
+            table *= 1 + beta * np.array([maths.log(1 + each) for each in periods])[places][:, None]
+        return np.asarray(table, np.float32)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation; with a bias, layer normalisation, which first takes the mean away."""
+
+    weight: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+    # Each run of so many columns is RMS-normalised apart. The weight covers one run, or all of them.
+    group: int | None = None
+
+
+@dataclass(frozen=True)
+class Bounds:
+    low: Tensor  # one value, as `high` has
+    high: Tensor
+
+    def read(self) -> tuple[float, float]:
+        return self.low.dense().item(), self.high.dense().item()
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    clips: tuple[Bounds, Bounds] | None = None  # of its input and its output, in attention and a gated MLP
+    updates: tuple[LowRank | None, ...] = ()  # none, or one for each of the model's adapters
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(activation(gate(x)) * up(x)), or with no gate down(activation(up(x)))"""
+
+    up: Linear
+    down: Linear
+    gate: Linear | None
+    activation: Activation
+    # gpt-oss's SwiGLU: down(activation(min(gate(x), clamp)) * (clip(up(x), -clamp, clamp) + 1))
+    clamp: float | None = None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Causal and depthwise: a column's output is a weighted sum of its own last few inputs, which start as zeros."""
+
+    weight: Tensor  # [columns, taps], the oldest input's tap first
+    bias: Tensor | None = None
+    activation: Activation | None = None
+
+    @property
+    def state_size(self) -> int:
+        """The values that a sequence carries from one step to the next."""
+        return self.weight.rows * (self.weight.columns - 1)
+
+
+KvType = Literal["f16", "q8_0"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """All that the attention operator needs to know. Each norm applies to each head, before RoPE."""
+
+    count: int
+    kv_count: int
+    size: int  # of a query and of a key
+    scale: float  # of the scores
+    rope: Rope | None = None  # any `growth` applies to the queries alone
+    window: int | None = None  # positions that a token sees, its own included; in an encoder, on each side
+    # An encoder's, added to the scores: [heads, 2 x context - 1], by key position less query position, rising.
+    position_bias: Tensor | None = None
+    bidirectional_pictures: bool = False  # a picture's tokens see the later ones of that picture too
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
+    kv_layer: int | None = None  # the earlier layer whose cache it reads, if it stores none of its own
+    latent_size: int | None = None  # if set, only keys are stored, and a key's last so many dimensions are its value
+    kv_type: KvType = "f16"  # q8_0 is int8, with a float32 scale for each token's key and value in each head
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.size
+
+    @property
+    def kv_bytes(self) -> int:
+        """What the layer stores for each token."""
+        vectors = 0 if self.kv_layer is not None else self.kv_count * (1 if self.latent_size else 2)
+        return vectors * (2 * self.size if self.kv_type == "f16" else self.size + 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: Heads
+    query: Linear
+    key: Linear | None  # None, as `value` is, in a layer that reads another's cache
+    value: Linear | None  # may be `key` itself
+    gate: Linear | None = None  # its sigmoid multiplies the heads' outputs
+    output: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """DeepSeek's MLA, in its absorbed form: all heads attend over one compressed key, [RoPE part, latent]."""
+
+    heads: Heads
+    query_down: tuple[Linear, Norm] | None  # the queries' low-rank step
+    query: Linear  # the dimensions without RoPE, of each head in turn
+    query_rope: Linear
+    latent: Linear
+    latent_norm: Norm
+    key_rope: Linear
+    key_up: Tensor  # [heads x latent size, query dimensions without RoPE]: takes each head's query to the latent space
+    value_up: Tensor  # [heads x output size, latent size]
+    output: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShortConv:
+    """LFM2's: output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
+
+    input: Linear
+    input_gate: Linear
+    output_gate: Linear
+    convolution: Convolution
+    output: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRule:
+    """The gated delta rule. Each value head has a state S of [key_size, value_size], and for each token:
+
+    q, k = l2norm(q) / sqrt(key_size), l2norm(k)
+    S *= exp(decay_rate * softplus(step + step_bias))
+    S += outer(k, (v - k @ S) * sigmoid(beta))
+    out = q @ S
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    decay_rate: Tensor  # for each value head; negative
+    step_bias: Tensor
+    # Value head h takes key head h % key_heads, as in Qwen3.5's GGUF files. Otherwise neighbours share a key head.
+    tiled: bool = False
+    epsilon: float = 1e-6  # added to the sum of squares in l2norm
+
+    @property
+    def state_size(self) -> int:
+        return self.value_heads * self.key_size * self.value_size
+
+    def key_head(self, value_head: int) -> int:
+        return value_head % self.key_heads if self.tiled else value_head // (self.value_heads // self.key_heads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDelta:
+    """Gated DeltaNet, as in Qwen3-Next and Qwen3.5."""
+
+    qkv: Linear  # all heads' queries, then keys, then values
+    gate: Linear
+    beta: Linear
+    step: Linear
+    convolution: Convolution
+    scan: DeltaRule
+    norm: Norm  # of each head's output, before the gate
+    output: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpace:
+    """Mamba-2's selective scan. Each head has a state S of [state_width, head_size], and for each token:
+
+    dt = clip(softplus(step + step_bias), *step_limits)
+    S = S * exp(decay_rate * dt) + outer(B, dt * x)
+    out = C @ S + skip * x
+    """
+
+    heads: int
+    head_size: int
+    groups: int  # of neighbouring heads, which share B and C
+    state_width: int
+    decay_rate: Tensor  # for each head; negative
+    step_bias: Tensor
+    skip: Tensor
+    step_limits: tuple[float, float] = (0.0, float("inf"))
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.state_width * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2:
+    xbc: Linear  # all heads' x, then all groups' B, then their C
+    gate: Linear
+    step: Linear
+    convolution: Convolution
+    scan: StateSpace
+    norm: Norm  # after the gate
+    output: Linear
+
+
+Mixer = Attention | LatentAttention | ShortConv | GatedDelta | Mamba2
+
+
+def heads_of(mixer: Mixer | None) -> Heads | None:
+    return mixer.heads if isinstance(mixer, Attention | LatentAttention) else None
+
+
+def state_size(mixer: Mixer | None) -> int:
+    """The float32 values of a sequence's recurrent state in this mixer."""
+    if isinstance(mixer, GatedDelta | Mamba2):
+        return mixer.convolution.state_size + mixer.scan.state_size
+    return mixer.convolution.state_size if isinstance(mixer, ShortConv) else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKRouting:
+    """How a token's router logits choose its experts and weigh them. Ties go to the lowest expert."""
+
+    active: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalised: bool = True  # the chosen scores are divided by their sum plus `epsilon`
+    epsilon: float = 0.0
+    selection_bias: Tensor | None = None  # added to sigmoid scores for the choice, but not for the weights
+    # With sigmoid scores, the choice is within the `active_groups` whose two best experts score highest together.
+    groups: int = 1
+    active_groups: int = 1
+    scale: float = 1.0  # of the weights, at the end
+    expert_scales: Tensor | None = None  # a further factor for each expert
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """Each token takes the weighted sum of a few routed experts, and any shared one."""
+
+    router: Linear
+    routing: TopKRouting
+    experts: tuple[Mlp, ...]  # alike in all but their values
+    shared: Mlp | None = None
+    shared_gate: Linear | None = None  # with one output, whose sigmoid weighs the shared expert
+    latent: tuple[Linear, Linear] | None = None  # into and out of a narrower space that the routed experts work in
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseAndExperts:
+    """Gemma 4's sum of a dense MLP and routed experts, where each branch has its own norms."""
+
+    dense_norm: Norm
+    dense: Mlp
+    after_dense: Norm
+    router_norm: Norm
+    experts_norm: Norm
+    experts: Experts
+    after_experts: Norm
+
+
+FeedForward = Mlp | Experts | DenseAndExperts
+
+
+def experts_of(mlp: FeedForward | None) -> Experts | None:
+    return mlp.experts if isinstance(mlp, DenseAndExperts) else mlp if isinstance(mlp, Experts) else None

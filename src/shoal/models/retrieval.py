@@ -1,0 +1,258 @@
+"""Embedders and rerankers that are made from a language model: Qwen3-Embedding, EmbeddingGemma and Qwen3-Reranker."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import PoolingType
+
+from shoal._errors import CheckpointError
+from shoal.checkpoints.checkpoint import Checkpoint, read_json, read_json_list
+from shoal.checkpoints.safetensors_folder import open_folder
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.parts import Linear
+from shoal.models.spec import DEFAULT_INSTRUCTION, Classify, Dense, DenseHead, Model, PooledEmbedding, PoolingMode
+
+GGUF_EMBEDDING_GEMMA = "gemma-embedding"
+
+# The prompt that Qwen3-Reranker was trained on.
+_QWEN3_TASK = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
+_QWEN3_TEMPLATE = (
+    f'<|im_start|>system\n{_QWEN3_TASK} Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
+Build = Callable[[Checkpoint], Model]
+
+
+def with_own_readout(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, build: Build) -> Model:
+    """`build` gives a checkpoint's language model, which stays one unless the checkpoint says what else it is for."""
+    is_gguf, config = checkpoint.kind == "gguf", CheckpointConfig(checkpoint.path, checkpoint.metadata)
+    if kind == GGUF_EMBEDDING_GEMMA or (kind == "gemma3_text" and config.get("use_bidirectional_attention")):
+        return as_embedder(_embedding_gemma(checkpoint, tensors, build), checkpoint, tensors)
+    if names_pooling(checkpoint):
+        config.require("is_causal", True)
+        return as_embedder(_headless(checkpoint, tensors, build), checkpoint, tensors)
+    name = "cls.output" if is_gguf else "score"
+    if kind == "qwen3" and f"{name}.weight" in tensors:
+        model = _headless(checkpoint, tensors, build)
+        readout, last = read_classifier(checkpoint, tensors, name, model.spec.width, "lasttoken")
+        spec = replace(model.spec, readout=replace(readout, template=_template(checkpoint)))
+        return replace(model, spec=spec, head=DenseHead((Dense(last),)))
+    model = build(checkpoint)
+    if kind == "qwen3" and _is_qwen3_reranker(checkpoint):
+        yes, no = _token_ids(checkpoint, model.spec.vocabulary, "yes", "no")
+        answer = Classify(mode="lasttoken", relevant=yes, irrelevant=no, template=_QWEN3_TEMPLATE, generates=True)
+        return replace(model, spec=replace(model.spec, readout=answer))
+    return model
+
+
+def _headless(checkpoint: Checkpoint, tensors: TensorLoader, build: Build, **settings: Any) -> Model:
+    """Its checkpoint may lack the language model's head, or hold one that nothing reads."""
+    tensors.skip("output.weight", "lm_head.")
+    model = build(replace(checkpoint, metadata={**checkpoint.metadata, "tie_word_embeddings": True, **settings}))
+    return replace(model, spec=replace(model.spec, context=trained_length(checkpoint, model.spec.context)), head=None)
+
+
+def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build) -> Model:
+    """Gemma 3 with no causal mask. Its stored window is the width of both sides together."""
+    if checkpoint.kind == "gguf":
+        keys = gguf_keys(checkpoint)
+        settings = {f"gemma3.{key}": keys.get(key) for key in keys.names() if key != "attention.causal"}
+        settings["gemma3.attention.sliding_window"] = keys.count("attention.sliding_window") // 2 + 1
+        settings["general.architecture"] = "gemma3"
+    else:
+        window = CheckpointConfig(checkpoint.path, checkpoint.metadata).count("sliding_window", 4096)
+        settings = {"use_bidirectional_attention": False, "sliding_window": window // 2 + 1}
+    model = _headless(checkpoint, tensors, build, **settings)
+    return replace(model, spec=replace(model.spec, architecture=GGUF_EMBEDDING_GEMMA, causal=False))
+
+
+def _template(checkpoint: Checkpoint) -> str:
+    """A GGUF file has its own, with the instruction written in."""
+    key = "tokenizer.chat_template.rerank"
+    template = checkpoint.metadata.get(key, _QWEN3_TEMPLATE)
+    if (
+        not isinstance(template, str)
+        or "{query}" not in template.partition("{document}")[0]
+        or "{document}" not in template
+    ):
+        raise CheckpointConfig(checkpoint.path, checkpoint.metadata).invalid(
+            key, "a text with {query} and then {document}"
+        )
+    return template.replace(DEFAULT_INSTRUCTION, "{instruction}")
+
+
+def _is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
+    """Its settings and tensors are those of a chat model, so only its name or its chat template can tell."""
+    path, metadata = checkpoint.path, checkpoint.metadata
+    repository = path.parent.parent.name if path.parent.name == "snapshots" else ""
+    names = f"{path.name} {repository} {metadata.get('_name_or_path')} {metadata.get('general.name')}"
+    template = path / "chat_template.jinja"
+    has_task = template.is_file() and _QWEN3_TASK.encode() in template.read_bytes()
+    return has_task or "qwen3-reranker" in names.lower().replace(" ", "-").replace("_", "-")
+
+
+def _token_ids(checkpoint: Checkpoint, size: int, *words: str) -> list[int]:
+    if checkpoint.kind == "gguf":
+        tokens = CheckpointConfig(checkpoint.path, checkpoint.metadata).items("tokenizer.ggml.tokens")
+        ids = [tokens.index(word) if word in tokens else None for word in words]
+    else:
+        vocabulary = (
+            CheckpointConfig(checkpoint.path, read_json(checkpoint.path / "tokenizer.json"))
+            .section("model")
+            .section("vocab")
+        )
+        ids = [vocabulary.get(word) for word in words]
+    found = [each for each in ids if type(each) is int and 0 <= each < size]
+    if len(found) < len(words):
+        raise CheckpointError(f"{checkpoint.path} lacks the tokens {' and '.join(words)}; download or convert it again")
+    return found
+
+
+_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
+_GGUF_MODES: dict[int, PoolingMode] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+_TANH, _IDENTITY = "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"
+
+
+def gguf_keys(checkpoint: Checkpoint) -> CheckpointConfig:
+    return CheckpointConfig(checkpoint.path, checkpoint.metadata, f"{checkpoint.metadata.get('general.architecture')}.")
+
+
+def names_pooling(checkpoint: Checkpoint) -> bool:
+    if checkpoint.kind == "gguf":
+        return gguf_keys(checkpoint).get("pooling_type") in list(_GGUF_MODES)
+    return "Pooling" in _kinds(_modules(checkpoint.path))
+
+
+def trained_length(checkpoint: Checkpoint, positions: int) -> int:
+    """The tokens that sentence-transformers would read of a text, given so many positions."""
+    if checkpoint.kind == "gguf":
+        return positions
+    longest = read_json(checkpoint.path / "tokenizer_config.json", required=False).get("model_max_length")
+    longest = longest if type(longest) is int and 0 < longest < positions else positions
+    return min(positions, _settings(checkpoint.path, "sentence_bert_config").count("max_seq_length", longest))
+
+
+def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> Model:
+    """With the checkpoint's pooling and dense layers. One that names none is pooled by its mean."""
+    width = model.spec.width
+    pool, layers = (
+        _from_gguf(checkpoint, tensors, width) if checkpoint.kind == "gguf" else _from_folder(checkpoint.path, width)
+    )
+    if model.spec.causal and pool.mode != "lasttoken":
+        raise CheckpointError(
+            f"{checkpoint.path} is a decoder with {pool.mode} pooling, and Shoal pools a decoder only by its last token"
+        )
+    head = DenseHead(tuple(layers)) if layers or model.spec.causal else None
+    pool = replace(pool, dimensions=layers[-1].linear.weight.rows if layers else width, has_head=head is not None)
+    return replace(model, spec=replace(model.spec, readout=pool), head=head)
+
+
+def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, width: int) -> tuple[PooledEmbedding, list[Dense]]:
+    """The file doesn't say whether to normalise, and llama.cpp's server always does."""
+    kind = gguf_keys(checkpoint).require("pooling_type", *map(int, (PoolingType.NONE, *_GGUF_MODES)))
+    layers = []
+    for name in ("dense_2", "dense_3"):
+        if shape := tensors.shape(f"{name}.weight"):
+            layers.append(Dense(tensors.linear(name, shape[0], width)))
+            width = shape[0]
+    return PooledEmbedding(mode=_GGUF_MODES.get(kind, "mean"), dimensions=width, normalised=True), layers
+
+
+def _from_folder(folder: Path, width: int) -> tuple[PooledEmbedding, list[Dense]]:
+    if not (modules := _modules(folder)):
+        return PooledEmbedding(mode="mean", dimensions=width, normalised=False), []
+    kinds = _kinds(modules)
+    dense, normalised = kinds.count("Dense"), kinds[-1] == "Normalize"
+    if kinds != ["Transformer", "Pooling", *["Dense"] * dense, *["Normalize"] * normalised]:
+        raise CheckpointError(
+            f"{folder} has the modules {', '.join(kinds)!r:.120}; Shoal runs Transformer, Pooling, Dense and "
+            "Normalize, in that order"
+        )
+    layers = []
+    for module in modules[2 : 2 + dense]:
+        layers.append(_dense(_module_folder(folder, module), width))
+        width = layers[-1].linear.weight.rows
+    stored = read_json(_module_folder(folder, modules[1]) / "config.json")
+    flags = [key.removeprefix("pooling_mode_") for key, on in stored.items() if key.startswith("pooling_mode_") and on]
+    mode = stored.get("pooling_mode") or "+".join(_MODES.get(flag, flag) for flag in flags)
+    prompts, default = _prompts(folder)
+    if any(prompts.values()):
+        CheckpointConfig(folder, stored).require("include_prompt", True)
+    pool = PooledEmbedding(
+        mode=CheckpointConfig(folder, {"pooling_mode": mode}).require("pooling_mode", *_MODES.values()),
+        dimensions=width,
+        normalised=normalised,
+        lower_case=bool(_settings(folder, "sentence_bert_config").get("do_lower_case")),
+        prompts=tuple(prompts.items()),
+        default_prompt=default,
+    )
+    return pool, layers
+
+
+def _dense(folder: Path, width: int) -> Dense:
+    checkpoint = open_folder(folder)
+    config, tensors = CheckpointConfig(folder, checkpoint.metadata), TensorLoader(checkpoint)
+    config.require("use_residual", False)
+    config.require("module_input_name", "sentence_embedding")
+    linear = tensors.linear("linear", config.count("out_features"), width)
+    tensors.finish()
+    return Dense(linear, tanh=config.require("activation_function", _TANH, _IDENTITY) == _TANH)
+
+
+def _prompts(folder: Path) -> tuple[dict[str, str], str]:
+    """By name, and the default's text."""
+    config = _settings(folder, "config_sentence_transformers")
+    stored = config.section("prompts")
+    prompts = {name: stored.get(name, "") for name in stored.names()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise config.invalid("prompts", "a text for each name")
+    return prompts, prompts.get(config.require("default_prompt_name", None, *prompts), "")
+
+
+def _settings(folder: Path, name: str) -> CheckpointConfig:
+    return CheckpointConfig(folder, read_json(folder / f"{name}.json", required=False))
+
+
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    return read_json_list(folder / "modules.json") if (folder / "modules.json").is_file() else []
+
+
+def _kinds(modules: list[dict[str, Any]]) -> list[str]:
+    return [str(module.get("type")).rpartition(".")[2] for module in modules]
+
+
+def _module_folder(folder: Path, module: dict[str, Any]) -> Path:
+    name = module.get("path")
+    if not isinstance(name, str) or name in ("", "..") or Path(name).name != name:
+        raise CheckpointConfig(folder / "modules.json", module).invalid("path", "the name of a folder beside it")
+    return folder / name
+
+
+def read_classifier(
+    checkpoint: Checkpoint, tensors: TensorLoader, name: str, width: int, mode: PoolingMode
+) -> tuple[Classify, Linear]:
+    shape = tensors.shape(f"{name}.weight") or (1, width)
+    if shape == (width,):  # as GGUF stores a single label's
+        weight = tensors.take(f"{name}.weight", width).computed(np.ravel, shape=(1, width))
+        return Classify(mode=mode), Linear(
+            weight, tensors.take(f"{name}.bias", 1) if f"{name}.bias" in tensors else None
+        )
+    labels = shape[0]
+    if labels not in (1, 2):
+        raise CheckpointError(
+            f"{checkpoint.path} is a classifier with {labels} labels; Shoal runs rerankers, with 1 or 2"
+        )
+    relevant = int(labels == 2 and _first_label(checkpoint) not in ("yes", "true", "relevant"))
+    readout = Classify(mode=mode, relevant=relevant, irrelevant=1 - relevant if labels == 2 else None)
+    return readout, tensors.linear(name, labels, width)
+
+
+def _first_label(checkpoint: Checkpoint) -> str:
+    if checkpoint.kind == "gguf":
+        return str(next(iter(gguf_keys(checkpoint).items("classifier.output_labels")), "")).lower()
+    return str(CheckpointConfig(checkpoint.path, checkpoint.metadata).section("id2label").get("0")).lower()

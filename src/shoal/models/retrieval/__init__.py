@@ -1,1 +1,0 @@
-"""Embedders and rerankers: encoders, and language models that are read in another way."""
