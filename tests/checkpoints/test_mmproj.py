@@ -68,7 +68,7 @@ def test_the_first_file_that_suits_is_taken(folders, tmp_path):
         ("llava", "llava", {}, "not named as a LLaVA"),
         ("gemma3", "gemma3", {"clip.projector_type": "lfm2"}, "its projector is 'lfm2'"),
         ("gemma3", "gemma3", {"clip.vision.embedding_length": 96}, "in shape"),
-        ("gemma3", "gemma3", {"clip.vision.block_count": 1}, "has no place for"),
+        ("gemma3", "gemma3", {"clip.vision.block_count": 1}, "unexpected tensor"),
         ("gemma3", "gemma3", {"clip.vision.projector.scale_factor": 5}, "a divisor of 12"),
         ("gemma3", "gemma3", {"clip.vision.image_std": None}, "image_std"),
         ("idefics3", "llava", {"clip.vision.image_grid_pinpoints": [42, 84]}, "image_grid_pinpoints"),

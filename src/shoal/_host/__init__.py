@@ -1,4 +1,4 @@
-"""What this process may use of the machine: cores, memory and a folder for stored state."""
+"""The machine's resources that this process may use: cores, memory and a folder for stored state."""
 
 import os
 import sys
@@ -22,23 +22,23 @@ def home() -> Path:
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use. Of a hybrid processor's, only the performance cores count."""
+    """How many physical cores this process may use. On a hybrid processor, only the performance cores count."""
     return max(_system.usable_cores(), 1)
 
 
 def avoid_efficiency_cores() -> None:
-    """Tell the scheduler that someone waits for the calling thread, even if no window of it is in front."""
+    """Ask the OS to keep the calling thread on performance cores, even while the process is in the background."""
     if sys.platform == "win32" or sys.platform == "darwin":  # Linux moves a busy thread by itself
         _system.avoid_efficiency_cores()
 
 
 def free_memory() -> int:
-    """Bytes that can be allocated without swapping, or passing a limit that this process has been given."""
+    """Bytes that can be allocated without swapping or exceeding a cgroup's limit or a ulimit."""
     return max(_system.free_memory(), 0)
 
 
 def change_time(path: Path) -> int:
-    """It moves with any write to a file, and unlike the time of modification can't be put back."""
+    """A file's ctime. Every write changes it, and unlike the mtime it can't be set back."""
     if sys.platform == "win32":
         return _system.change_time(path)
     return path.stat().st_ctime_ns
@@ -49,6 +49,7 @@ def format_bytes(size: float) -> str:
 
 
 def format_link(delay: float, bandwidth: float) -> str:
-    """`delay` is in seconds, and `bandwidth` in bytes a second."""
+    """`delay` is in seconds, and `bandwidth` in bytes per second."""
     bits = 8 * bandwidth
-    return f"{delay * 1e3:.2f} ms and " + (f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s")
+    speed = f"{bits / 1e9:.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:.0f} Mbit/s"
+    return f"{delay * 1e3:.2f} ms and {speed}"

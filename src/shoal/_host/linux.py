@@ -1,4 +1,4 @@
-"""What Linux says of the machine, and of this process's affinity mask, cgroups and limits."""
+"""Cores and memory on Linux, within this process's affinity mask, cgroups and ulimits."""
 
 import math
 import os
@@ -14,7 +14,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _DEVICES = Path("/sys/devices")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _THREAD_ADDRESS_SPACE = 72 << 20  # a stack and a malloc arena, for each thread that has yet to start
-_LEAST_CAPACITY = 0.6  # of the fastest core's. Arm's little cores have under half, and its middle ones over two thirds.
+# Relative to the fastest core. Arm's little cores have under half of its capacity, and middle ones over two thirds.
+_MIN_PERFORMANCE_CAPACITY = 0.6
 
 
 def processor_name() -> str:
@@ -36,7 +37,7 @@ def usable_cores() -> int:
 
 
 def performance_cores() -> list[set[int]]:
-    """The logical CPUs of each physical core within the affinity mask. Efficiency cores count if it has no others."""
+    """The logical CPUs of each performance core in the affinity mask, or of each efficiency core if it has no other."""
     allowed, cores = os.sched_getaffinity(0), dict[str, set[int]]()
     for cpu in sorted(allowed - _efficiency_cpus() or allowed):
         cores.setdefault(_siblings(cpu), set()).add(cpu)
@@ -44,7 +45,7 @@ def performance_cores() -> list[set[int]]:
 
 
 def busy_seconds(cpus: Set[int]) -> float:
-    """The time that some logical CPUs have spent running any process."""
+    """The total time that these logical CPUs have spent running any process."""
     names = {f"cpu{cpu}" for cpu in cpus}
     rows = (line.split(maxsplit=4) for line in _read(Path("/proc/stat")).splitlines())
     return sum(int(ticks) for row in rows if row and row[0] in names for ticks in row[1:4]) / os.sysconf("SC_CLK_TCK")
@@ -73,12 +74,12 @@ def free_memory() -> int:
 
 @cache
 def _efficiency_cpus() -> set[int]:
-    """Intel lists them by name, and Arm gives each CPU a capacity."""
+    """The logical CPUs of efficiency cores. Intel lists them in sysfs, and Arm gives each CPU a capacity."""
     runs = [run.split("-") for kind in ("atom", "lowpower") for run in _read(_DEVICES / f"cpu_{kind}/cpus").split(",")]
     listed = {cpu for run in runs if run[0] for cpu in range(int(run[0]), int(run[-1]) + 1)}
     files = _DEVICES.glob("system/cpu/cpu[0-9]*/cpu_capacity")
     capacities = {int(file.parent.name.removeprefix("cpu")): int(_read(file) or 0) for file in files}
-    least = _LEAST_CAPACITY * max(capacities.values(), default=0)
+    least = _MIN_PERFORMANCE_CAPACITY * max(capacities.values(), default=0)
     return listed or {cpu for cpu, capacity in capacities.items() if capacity < least}
 
 

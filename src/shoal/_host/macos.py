@@ -1,4 +1,4 @@
-"""What macOS says of the machine."""
+"""Cores and memory on macOS, from sysctl."""
 
 import ctypes
 
@@ -10,12 +10,12 @@ def processor_name() -> str:
 
 
 def has_intel_gpu() -> bool:
-    """That OpenVINO can use."""
+    """OpenVINO has no GPU plugin for macOS."""
     return False
 
 
 def usable_cores() -> int:
-    """Some chips have two kinds of fast core and no slow one, so a level's name decides, and not its number."""
+    """Some chips have two kinds of fast core and no slow one, so a level is judged by its name, not its index."""
     levels = (f"hw.perflevel{level}" for level in range(number("hw.nperflevels")))
     slow = (number(f"{level}.physicalcpu") for level in levels if _sysctl(f"{level}.name").startswith(b"Efficiency"))
     return number("hw.physicalcpu") - sum(slow)
@@ -28,7 +28,7 @@ def avoid_efficiency_cores() -> None:
 def free_memory() -> int:
     """Free pages, cached files and purgeable memory: what Activity Monitor doesn't count as used.
 
-    psutil adds free and inactive pages. That leaves out a model's file that was just read, and takes in other
+    psutil adds free and inactive pages. That omits the cache of a model's file that was just read, and includes other
     programs' idle memory, which would have to be compressed or swapped.
     """
     kinds = "free", "pageable_external", "purgeable"
@@ -36,7 +36,7 @@ def free_memory() -> int:
 
 
 def number(name: str) -> int:
-    """0 if this version of macOS has no such sysctl."""
+    """An integer sysctl's value, or 0 if this version of macOS lacks it."""
     return int.from_bytes(_sysctl(name), "little")
 
 

@@ -1,4 +1,4 @@
-"""What Windows says of the machine, and its own ways with memory, threads and files."""
+"""Cores and memory on Windows, and the Win32 calls for virtual memory, threads and file times."""
 
 import ctypes
 import struct
@@ -20,7 +20,7 @@ import winreg  # noqa: E402
 _PROCESSOR = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 _RELATION_PROCESSOR_CORE, _THREAD_POWER_THROTTLING, _FILE_BASIC_INFO = 0, 3, 0
-_STACK_SIZE_IS_A_RESERVATION, _FOR_EVER = 0x10000, 0xFFFFFFFF
+_STACK_SIZE_IS_A_RESERVATION, _INFINITE = 0x10000, 0xFFFFFFFF
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -53,7 +53,7 @@ def usable_cores() -> int:
 
 
 def fastest_cores(records: bytes) -> int:
-    """Each record is a core, and the higher its efficiency class, the faster it is."""
+    """Count the cores in the highest efficiency class, which is the fastest. Each record describes one core."""
     classes, offset = Counter[int](), 0
     while offset < len(records):
         size, efficiency_class = struct.unpack_from("<4xIxB", records, offset)
@@ -73,7 +73,7 @@ def free_memory() -> int:
 
 
 def reserve(size: int) -> ctypes.Array[ctypes.c_uint8]:
-    """Addresses with no memory behind them until `commit`. They are released with the last view of the result."""
+    """Reserve address space, with no memory behind it until `commit`. It is released with the result's last view."""
     if not (address := _kernel32.VirtualAlloc(None, size, _MEM_RESERVE, _PAGE_READWRITE)):
         raise ctypes.WinError(ctypes.get_last_error())
     region = (ctypes.c_uint8 * size).from_address(address)
@@ -87,17 +87,20 @@ def commit(address: int, size: int) -> None:
 
 
 def run_with_stack(function: Callable[[], None], size: int) -> None:
-    """On a new thread. Python's own take no stack of 256 MB or more, and commit all of theirs at the start."""
+    """Run `function` on a new Win32 thread with a stack of `size` bytes, and wait for it.
+
+    Python's own threads refuse a stack of 256 MB or more, and commit the whole stack when they start.
+    """
     start = ctypes.WINFUNCTYPE(None, ctypes.c_void_p)(lambda _: function())
     thread = _kernel32.CreateThread(None, ctypes.c_size_t(size), start, None, _STACK_SIZE_IS_A_RESERVATION, None)
     if not thread:
         raise ctypes.WinError(ctypes.get_last_error())
-    _kernel32.WaitForSingleObject(wintypes.HANDLE(thread), wintypes.DWORD(_FOR_EVER))
+    _kernel32.WaitForSingleObject(wintypes.HANDLE(thread), wintypes.DWORD(_INFINITE))
     _kernel32.CloseHandle(wintypes.HANDLE(thread))
 
 
 def change_time(path: Path) -> int:
-    """Python's `st_ctime` is the time of creation here."""
+    """The file's ChangeTime. On Windows, Python's `st_ctime` is the creation time."""
     information = ctypes.create_string_buffer(40)
     with path.open("rb") as file:
         handle = wintypes.HANDLE(msvcrt.get_osfhandle(file.fileno()))

@@ -1,1 +1,1 @@
-"""Where weights come from: hub downloads, safetensors, GGUF and their block formats."""
+"""A model's files: finding them on the hub or in Ollama's store, and reading safetensors and GGUF."""

@@ -21,7 +21,7 @@ _SCALE_BYTES = {
 
 
 def block_shape(format: str) -> tuple[int, int]:
-    """How many values and how many bytes one block has."""
+    """The number of values and the number of bytes in one block."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
@@ -31,7 +31,7 @@ def row_bytes(format: str, columns: int) -> int:
 
 
 def dequantise(rows: Bytes, format: str) -> Floats:
-    """[rows, bytes] to [rows, columns]."""
+    """Convert blocks of [rows, bytes] to float32 of [rows, columns]."""
     if format == "BF16":  # the upper half of a float32; ml_dtypes would add most of a second to every start
         upper_halves: Floats = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return upper_halves
@@ -39,7 +39,7 @@ def dequantise(rows: Bytes, format: str) -> Floats:
 
 
 def holds_nan(rows: Bytes, format: str) -> bool:
-    """Floats are compared as integers, which is several times faster than converting them."""
+    """Whether any value or block scale is NaN. Comparing floats as integers is several times faster than converting."""
     if format in _INFINITY_BITS:
         size, infinity = block_shape(format)[1], _INFINITY_BITS[format]
         positive, negative = (int(rows.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
@@ -61,7 +61,7 @@ def can_dequantise(format: str) -> bool:
 
 
 def quantise(rows: Floats, format: str) -> Bytes:
-    """[rows, columns] to Q8_0 or Q4_0 blocks.
+    """Convert float32 of [rows, columns] to Q8_0 or Q4_0 blocks.
 
     `gguf.quantize` does the same several times more slowly, and this runs at every load of a safetensors model.
     """

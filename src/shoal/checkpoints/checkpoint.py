@@ -1,8 +1,9 @@
-"""An opened checkpoint: its metadata and lazy tensors, before any model family interprets them."""
+"""An opened checkpoint, before any family interprets it: its metadata, lazy tensors, JSON files and fingerprints."""
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,11 +16,11 @@ from shoal.checkpoints.tensor import Tensor
 class ChatPreset:
     """What an Ollama Modelfile adds to a model's chats."""
 
-    system: str = ""  # for a chat that has none of its own
-    messages: tuple[Mapping[str, str], ...] = ()  # before every chat
-    stops: tuple[str, ...] = ()  # for a request that has none of its own
+    system: str = ""  # the system prompt, for a chat that has none
+    messages: tuple[Mapping[str, str], ...] = ()  # go before every chat
+    stops: tuple[str, ...] = ()  # stop strings, for a request that has none
     go_template: str = ""
-    unused: tuple[str, ...] = ()  # the names of parameters that Shoal takes no default for
+    unused: tuple[str, ...] = ()  # the names of the Modelfile's parameters that Shoal doesn't apply
 
     def opening(self, *, has_system: bool) -> list[Mapping[str, str]]:
         """The messages that go before a chat's own."""
@@ -33,15 +34,24 @@ class Checkpoint:
     path: Path  # the folder, the first GGUF file, or Ollama's manifest
     metadata: Mapping[str, Any]  # config.json, or the GGUF keys
     tensors: Mapping[str, Tensor]
-    mmproj_files: tuple[Path, ...] = ()  # that may hold a GGUF model's vision tower, the likeliest first
-    holds_ollama_tower: bool = False  # the file has a tower too, in Ollama's own layout, which is left out
+    mmproj_files: tuple[Path, ...] = ()  # candidates for a GGUF model's vision tower, the likeliest first
+    has_ollama_vision_tower: bool = False  # the file holds one in Ollama's own layout, which Shoal can't run
     preset: ChatPreset = field(default_factory=ChatPreset)
-    adapter_file: Path | None = None  # an Ollama model's own LoRA, which every request gets
+    adapter_file: Path | None = None  # an Ollama model's own LoRA, which applies to every request
 
     @property
     def takes_quant(self) -> bool:
-        """Whether --quant applies. GGUF files and already quantised safetensors keep their formats."""
+        """Whether `quant` applies. GGUF files and already quantised safetensors keep their formats."""
         return self.kind != "gguf" and not any(each.format in ("Q4_1", "Q8_0") for each in self.tensors.values())
+
+
+@contextmanager
+def reading_files(path: Path) -> Iterator[None]:
+    """Turn an OSError, raised while reading the checkpoint at `path`, into a CheckpointError."""
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -61,12 +71,9 @@ def read_json_list(path: Path) -> list[dict[str, Any]]:
 
 def _parse(path: Path) -> Any:
     if not path.is_file():
-        advice = (
-            "give a Hugging Face model folder or a .gguf file"
-            if path.name == "config.json"
-            else "fetch it with `shoal pull`"
-        )
-        raise CheckpointError(f"{path.parent} has no {path.name}; {advice}")
+        if path.name == "config.json":
+            raise CheckpointError(f"{path.parent} has no {path.name}; give a Hugging Face model folder or a .gguf file")
+        raise CheckpointError(f"{path.parent} has no {path.name}; fetch it with `shoal pull`")
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -74,14 +81,14 @@ def _parse(path: Path) -> Any:
 
 
 def tensor_stamp(tensor: Tensor) -> str:
-    """Changes when a tensor's files are rewritten or moved. It reads none of them."""
+    """A string that changes when a tensor's files are rewritten or moved. It only calls stat on them."""
     files = [(each.path.resolve(), each.path.stat(), each.offset) for each in tensor.file_tensors()]
     places = [(str(path), status.st_size, status.st_mtime_ns, offset) for path, status, offset in files]
     return repr((tensor.name, tensor.format, tensor.shape, places))
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    """A SHA-256 of the files' contents, whatever their paths."""
+    """A SHA-256 of the files' contents, whatever their paths. Jobs store it, so it must not change."""
     total = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Some rows of a stored tensor, for a machine that needs no others."""
+"""Excerpts: the rows of a stored tensor that one node needs, so that it fetches no others."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -14,7 +14,7 @@ from shoal.checkpoints.tensor import DerivedTensor, FileTensor, Tensor
 
 @dataclass(frozen=True)
 class Excerpt:
-    """Runs of a tensor's rows, end to end. They rise, and no two touch."""
+    """Ranges of a tensor's rows, concatenated. The ranges are in rising order, and no two are adjacent."""
 
     tensor: FileTensor
     runs: tuple[range, ...]
@@ -40,7 +40,7 @@ class Excerpt:
         return blocks.row_bytes(self.tensor.format, self.tensor.columns)
 
     def extents(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Where its bytes [start, stop) lie in the tensor's file, as offsets and sizes."""
+        """Where the excerpt's bytes [start, stop) lie in the tensor's file, as offsets and sizes."""
         row_bytes = self._row_bytes
         for run in self.runs:
             size = len(run) * row_bytes
@@ -58,7 +58,7 @@ class Excerpt:
 
 
 def excerpts_for(tensors: Iterable[Tensor]) -> list[Excerpt]:
-    """All that these tensors read from files."""
+    """An excerpt of each stored tensor that these tensors are made from, with just the rows that they read."""
     wanted = defaultdict[FileTensor, list[range]](list)
     for tensor in tensors:
         for stored, rows in tensor.stored_rows(0, tensor.rows):
@@ -78,6 +78,8 @@ def _merged(runs: Iterable[range]) -> tuple[range, ...]:
 
 @dataclass(frozen=True, eq=False)
 class _SavedRows(DerivedTensor):
+    """Has the shape of the whole tensor, but can read only the rows of a saved excerpt."""
+
     runs: tuple[range, ...]
     firsts: tuple[int, ...]  # each run's first row in the source
 

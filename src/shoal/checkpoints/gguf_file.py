@@ -1,7 +1,7 @@
-"""Opens GGUF files, whole or split.
+"""Opens GGUF files, whole or split, and tells a model's files from its mmproj and other companions by their names.
 
 The header is parsed here because `gguf.GGUFReader` makes NumPy views for every token of the vocabulary,
-which takes longer than the rest of a start.
+which takes longer than the rest of start-up.
 """
 
 import re
@@ -16,20 +16,24 @@ import numpy as np
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.remote.hub_client import HubTensor, file_size, hub_location, is_in_cache, read_range
+from shoal.checkpoints.remote.hub_client import HubTensor, file_size, is_in_cache, read_range, snapshot_of
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
-SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf")
+_SPLIT_NAME = re.compile(r"(?P<stem>.+)-(?P<part>\d{5})-of-(?P<parts>\d{5})\.gguf")
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-# A header's length is known only at its end, so it is fetched in requests that double between these sizes.
+# GGUF doesn't state its header's length, so the header is read in pieces that double between these sizes.
 _FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
 _MAX_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
-# A vision tower, a prediction head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
+# A vision tower, an MTP head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
 _COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 _IMATRIX = re.compile(r"(?!.*[-._]I?Q\d).*[-_]imatrix\.gguf", re.IGNORECASE)  # NAME-Q4_0-imatrix.gguf is a model
+# In order of preference. Q8_0 is the fastest and smallest, and is what a vision tower in safetensors is quantised to.
+_MMPROJ_PRECISIONS = ("q8_0", "f16", "bf16", "f32")
+# Words in a file's name that don't tell which model it belongs to.
+_GENERIC_WORD = re.compile(r"mmproj|model|gguf|ud|(i?q|tq)\d\w*|(b?f|fp)(16|32)|mxfp4\w*")
 
 
 def is_model(name: str) -> bool:
@@ -39,20 +43,23 @@ def is_model(name: str) -> bool:
 
 def stem(name: str) -> str:
     """A GGUF file's name without its suffix and any part number."""
-    split = SPLIT_NAME.fullmatch(name)
+    split = _SPLIT_NAME.fullmatch(name)
     return split["stem"] if split else Path(name).stem
 
 
 def part_names(name: str) -> list[str]:
     """The names of all files of the model that `name` is a part of, in order."""
-    split = SPLIT_NAME.fullmatch(name)
+    split = _SPLIT_NAME.fullmatch(name)
     if not split:
         return [name]
     return [f"{split['stem']}-{part:05}-of-{split['parts']}.gguf" for part in range(1, max(int(split["parts"]), 1) + 1)]
 
 
 def open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
-    """If `partial`, the path is in the hub's cache, and the headers of missing parts are read from the hub."""
+    """Open a model from any one of its parts.
+
+    With `partial`, the path is in the hub's cache, and the headers of missing parts are read from the hub.
+    """
     paths = [path.with_name(name) for name in part_names(path.name)]
     for part in paths:
         if not (partial or part.is_file()):
@@ -61,7 +68,7 @@ def open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:
 
 
 def open_parts(paths: Sequence[Path]) -> Checkpoint:
-    """All files of one model, in order, whatever their names."""
+    """Open a model from all of its files, given in order. Their names don't matter."""
     metadata, tensors = _read_file(paths[0])
     if (count := metadata.get("split.count") or 1) != len(paths):
         raise CheckpointError(f"{paths[0]} is one of {count} parts; keep their names as NAME-00001-of-0000N.gguf")
@@ -79,12 +86,12 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 class _HeaderReader:
     """A cursor over a file. Every count is checked against the bytes that remain before it is used."""
 
-    _tensor: type[FileTensor] = FileTensor
+    _tensor_type: type[FileTensor] = FileTensor
     _advice = "download or copy it again"
 
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
-        self._data = bytearray()  # the start of the file. Mapping all of it could pass `ulimit -v`.
+        self._data = bytearray()  # the start of the file. Mapping all of it could exceed `ulimit -v`.
         self._size = size
         self._position = 0
 
@@ -99,7 +106,7 @@ class _HeaderReader:
             raise CheckpointError(f"{self._path} is cut off or damaged in its header; {self._advice}") from None
 
     def _extend(self, stop: int) -> None:
-        """Make `_data` at least this long, in place."""
+        """Read on until `_data` has at least `stop` bytes. It grows in place, since `_strings` holds a reference."""
         if stop > min(self._size, _MAX_HEADER_BYTES):
             raise ValueError(stop)
         start = len(self._data)
@@ -125,7 +132,8 @@ class _HeaderReader:
             raise ValueError(alignment)
         start = -(-self._position // alignment) * alignment
         tensors = [
-            self._tensor(name, format, shape, self._path, start + offset) for name, format, shape, offset in entries
+            self._tensor_type(name, format, shape, self._path, start + offset)
+            for name, format, shape, offset in entries
         ]
         needed = max((tensor.offset + tensor.size for tensor in tensors), default=0)
         if needed > self._size:
@@ -169,7 +177,7 @@ class _HeaderReader:
         return self._take(self._count()).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        """`_string` unrolled: a vocabulary and its merges can be most of a million strings."""
+        """`_string` inlined for speed, since a vocabulary and its merges can be nearly a million strings."""
         data, end, length_at, strings = self._data, self._position, _LENGTH.unpack_from, []
         available = len(data)
         for _ in range(count):
@@ -191,7 +199,7 @@ class _HeaderReader:
 
 
 class _RemoteHeaderReader(_HeaderReader):
-    _tensor = HubTensor
+    _tensor_type = HubTensor
     _advice = "use another file or repository"
 
     def _fetch(self, start: int, end: int) -> bytes:
@@ -200,47 +208,44 @@ class _RemoteHeaderReader(_HeaderReader):
         return data
 
 
-# The first is the fastest and smallest, and is what a tower in safetensors becomes.
-_PRECISIONS = ("q8_0", "f16", "bf16", "f32")
-_NOT_OF_THE_NAME = re.compile(r"mmproj|model|gguf|ud|(i?q|tq)\d\w*|(b?f|fp)(16|32)|mxfp4\w*")
-
-
-def is_mmproj(name: str) -> bool:
-    return name.endswith(".gguf") and "mmproj" in name.lower() and not name.startswith(".")
-
-
 def find_mmproj(model: Path) -> tuple[Path, ...]:
-    """The candidates that are on this disk, the likeliest first."""
-    return rank_mmproj(model, (file for folder in _folders(model) for file in folder.glob("*.gguf") if file.is_file()))
+    """The mmproj files on this disk that may hold a model's vision tower, the likeliest first."""
+    files = (file for folder in _mmproj_folders(model) for file in folder.glob("*.gguf") if file.is_file())
+    return rank_mmproj(model, files)
 
 
 def rank_mmproj(model: Path, files: Iterable[Path]) -> tuple[Path, ...]:
-    """The candidates among `files`, which need not exist. One that is named after another of the models is not."""
-    folders, own = _folders(model), _words(model)
+    """The model's likely mmproj files among `files`, the likeliest first. It goes by names, so they need not exist."""
+    folders, own_words = _mmproj_folders(model), _name_words(model)
     near = [file for file in files if file.parent in folders]
-    others = [_words(file) for file in near if is_model(file.name)]
+    models_words = [_name_words(file) for file in near if is_model(file.name)]
+
+    def is_candidate(file: Path) -> bool:
+        words = _name_words(file)
+        is_for_another_model = not words <= own_words and any(words <= other for other in models_words)
+        return "mmproj" in file.name.lower() and not file.name.startswith(".") and not is_for_another_model
 
     def order(file: Path) -> tuple[object, ...]:
-        parts, words = re.split(r"[-.]", file.name.lower()), _words(file)
-        precision = next((rank for rank, each in enumerate(_PRECISIONS) if each in parts), len(_PRECISIONS))
-        return folders.index(file.parent), len(words - own), -len(words), precision, file.name
+        parts, words = re.split(r"[-.]", file.name.lower()), _name_words(file)
+        ranks = (rank for rank, precision in enumerate(_MMPROJ_PRECISIONS) if precision in parts)
+        precision_rank = next(ranks, len(_MMPROJ_PRECISIONS))
+        return folders.index(file.parent), len(words - own_words), -len(words), precision_rank, file.name
 
-    def is_anothers(file: Path) -> bool:
-        words = _words(file)
-        return not words <= own and any(words <= other for other in others)
-
-    return tuple(sorted((file for file in near if is_mmproj(file.name) and not is_anothers(file)), key=order))
+    return tuple(sorted((file for file in near if file.name.endswith(".gguf") and is_candidate(file)), key=order))
 
 
-def _folders(model: Path) -> list[Path]:
-    """Nearest first. A repository keeps a split model in a folder named for its format, and the mmproj above that."""
+def _mmproj_folders(model: Path) -> list[Path]:
+    """Where a model's mmproj may lie, nearest first.
+
+    A repository keeps a split model in a folder that is named after its quantisation, and the mmproj above that.
+    """
     if is_in_cache(model):
-        return list(model.parents[: hub_location(model)[2].count("/") + 1])
-    is_nested = bool(model.parent.name) and stem(model.name).lower().endswith(f"-{model.parent.name}".lower())
-    return list(model.parents[: 1 + is_nested])
+        return list(model.parents[: model.parents.index(snapshot_of(model)) + 1])
+    is_nested = model.parent.name and stem(model.name).lower().endswith(f"-{model.parent.name}".lower())
+    return list(model.parents[: 2 if is_nested else 1])
 
 
-def _words(file: Path) -> set[str]:
-    """Those of a file's name that tell which model it is."""
+def _name_words(file: Path) -> set[str]:
+    """The words of a file's name that tell which model it belongs to."""
     words = re.split(r"[-. ]|_(?=mmproj|b?f\d\d|i?q\d)|(?<=mmproj)_", stem(file.name).lower())
-    return {word for word in words if word and not _NOT_OF_THE_NAME.fullmatch(word)}
+    return {word for word in words if word and not _GENERIC_WORD.fullmatch(word)}

@@ -1,4 +1,4 @@
-"""From what the user typed to an opened checkpoint."""
+"""Finds a model by the name or path that the user gave, downloads it if need be, and opens its checkpoint."""
 
 import os
 from collections.abc import Callable
@@ -7,34 +7,34 @@ from pathlib import Path
 
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, safetensors_folder
-from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.checkpoint import Checkpoint, reading_files
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.ollama.layout import from_ollama_layout
-from shoal.checkpoints.ollama.store import open_manifest
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.remote.hub_client import is_in_cache
 
-# Raises to refuse a model whose weights are still on the hub.
+# Vets a model before its weights are downloaded. It is given a checkpoint whose tensors' headers were read from the
+# hub, and raises to stop the download.
 Check = Callable[[Checkpoint], object]
 
 
 def locate(model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None) -> Path:
-    """The folder, GGUF file or Ollama manifest of a model, through `download` if need be.
+    """The folder, GGUF file or Ollama manifest of a model.
 
-    A model that is on this disk needs no network.
+    A model that is on this disk needs no network. Any other goes through `download`, with `weights` and `check`.
     """
     name = os.fspath(model)
     return find_local(name) or download(name, weights=weights, check=check)
 
 
 def find_local(name: str) -> Path | None:
-    """A path, or a model that is downloaded. None for a Hugging Face id that is not."""
+    """Find a path or a downloaded model. Returns None for a Hugging Face id that is not downloaded yet."""
     path = Path(name).expanduser()
     if name and path.exists():
         return path
     if found := find_downloaded(name):
         return found
-    if not hub.MODEL_ID.fullmatch(name) or (name.endswith(".gguf") and ":" not in name):
+    if not hub.could_be_id(name):
         raise ModelNotFoundError(
             f"no file or folder is named {name!r}; give a .gguf file, a model folder, a Hugging Face id (OWNER/NAME) "
             "or a model that Ollama has pulled (NAME:TAG)"
@@ -43,18 +43,18 @@ def find_local(name: str) -> Path | None:
 
 
 def find_downloaded(name: str) -> Path | None:
-    """In the hub's cache, or else in Ollama's store. The name is never treated as a path."""
+    """Find a model in the hub's cache, or else in Ollama's store. The name is never treated as a path."""
     return (hub.find_cached(name) if hub.MODEL_ID.fullmatch(name) else None) or store.find(name)
 
 
 def downloaded_models() -> dict[str, Path]:
-    """By the name that loads each."""
+    """Every model in the hub's cache and Ollama's store, by the name that loads it."""
     cached = hub.cached_models()
     return cached | {name: path for name, path in store.models().items() if name not in cached}
 
 
 def download(name: str, *, weights: bool = True, check: Check | None = None) -> Path:
-    """Fetch the newest revision of a Hugging Face id, if `check` accepts its configuration and headers.
+    """Download the newest revision of a Hugging Face id. `check` vets its configuration and headers first.
 
     With `weights=False`, safetensors are neither checked nor fetched, so that a node can fetch only its own shards.
     """
@@ -75,11 +75,14 @@ def served_name(model: str | os.PathLike[str]) -> str:
 
 
 def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
-    """If `partial`, a model in the hub's cache may lack weights, and their headers are read from the hub."""
+    """Open a folder, a GGUF file or an Ollama manifest. No weights are read.
+
+    With `partial`, a model in the hub's cache may lack files of weights, whose headers are then read from the hub.
+    """
     partial = partial and is_in_cache(path)
-    try:
+    with reading_files(path):
         if store.is_manifest(path):
-            return open_manifest(path)
+            return store.open_manifest(path)
         if not path.is_dir():
             return _open_gguf(path, partial=partial)
         models = {gguf_file.part_names(file.name)[0] for file in path.glob("*.gguf") if gguf_file.is_model(file.name)}
@@ -88,8 +91,6 @@ def open_checkpoint(path: Path, *, partial: bool = False) -> Checkpoint:
                 raise CheckpointError(f"{path} holds {len(models)} GGUF models; name one of its files")
             return _open_gguf(path / models.pop())
         return safetensors_folder.open_folder(path, partial=partial)
-    except OSError as error:
-        raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None
 
 
 def _open_gguf(path: Path, *, partial: bool = False) -> Checkpoint:

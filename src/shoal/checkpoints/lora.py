@@ -10,21 +10,22 @@ from typing import Any
 
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import blocks, gguf_file
-from shoal.checkpoints.checkpoint import files_digest, read_json
+from shoal.checkpoints.checkpoint import files_digest, read_json, reading_files
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.safetensors_folder import read_header
 from shoal.checkpoints.tensor import Tensor
 
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
-MERGE = "merge it into the weights, as PEFT's merge_and_unload does"
+MERGE_ADVICE = "merge it into the weights, as PEFT's merge_and_unload does"
 
 _MAX_RANK = 1024
-# PEFT's settings under which an adapter is more than a scaled product of two matrices.
-_VARIANTS = (
+# PEFT's settings with which an adapter is more than a scaled product of two matrices.
+_PEFT_VARIANTS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "arrow_config"),
     *("layer_replication", "target_parameters", "trainable_token_indices", "monteclora_config", "kasa_config"),
 )
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # values of init_lora_weights
+# Values of init_lora_weights that change the base model's weights, so that the adapter doesn't fit the published ones.
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 _GGUF_NAME = re.compile(r"(?P<module>.+)\.weight\.lora_(?P<half>[ab])")
 
@@ -42,7 +43,7 @@ class LowRank:
 class LoraFile:
     path: Path
     architecture: str | None  # None for a PEFT folder
-    modules: Mapping[str, LowRank]  # by the name of the base's weight, less ".weight"
+    modules: Mapping[str, LowRank]  # by the name of the base model's tensor, without ".weight"
 
 
 def locate_lora(source: str | os.PathLike[str]) -> Path:
@@ -50,13 +51,13 @@ def locate_lora(source: str | os.PathLike[str]) -> Path:
     name = os.fspath(source)
     if (path := Path(name).expanduser()).exists():
         return path.parent if path.name in PEFT_FILES else path
-    if not hub.MODEL_ID.fullmatch(name) or (name.endswith(".gguf") and ":" not in name):
+    if not hub.could_be_id(name):
         raise ModelNotFoundError(f"no adapter is at {name!r}; give a PEFT folder, a .gguf file or a Hugging Face id")
-    return hub.adapter(name, PEFT_FILES)
+    return hub.locate_adapter(name, PEFT_FILES)
 
 
 def lora_digest(path: Path) -> str:
-    """Of an adapter's contents."""
+    """A digest of an adapter's files. Jobs store it, so it must not change."""
     return files_digest([path / name for name in PEFT_FILES] if path.is_dir() else [path])
 
 
@@ -65,24 +66,23 @@ def is_lora_tensor(tensor: Tensor) -> bool:
 
 
 def open_lora(path: Path) -> LoraFile:
-    try:
+    with reading_files(path):
         return _open_peft(path) if path.is_dir() else _open_gguf(path)
-    except OSError as error:
-        raise CheckpointError(f"can't read {error.filename or path}: {error.strerror or error}") from None
 
 
 def _open_peft(folder: Path) -> LoraFile:
     if not (folder / PEFT_FILES[0]).is_file():
         raise CheckpointError(f"{folder} has no {PEFT_FILES[0]}; give a PEFT folder or a .gguf adapter")
     config = read_json(folder / PEFT_FILES[0])
-    refused = [key for key in _VARIANTS if config.get(key)]
+    refused = [key for key in _PEFT_VARIANTS if config.get(key)]
     refused += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, plain) != plain]
-    refused += ["init_lora_weights"] * str(config.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE)
+    if str(config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_INITS):
+        refused.append("init_lora_weights")
     if refused:
         raise CheckpointError(
-            f"{folder} has {refused[0]} = {config[refused[0]]!r:.80}, which Shoal can't apply; {MERGE}"
+            f"{folder} has {refused[0]} = {config[refused[0]]!r:.80}, which Shoal can't apply; {MERGE_ADVICE}"
         )
-    # PEFT saves a frozen copy of a head that it adapts.
+    # When PEFT adapts the LM head, it also saves a frozen copy of it, as base_layer.
     tensors = {name: each for name, each in read_header(folder / PEFT_FILES[1]).items() if ".base_layer." not in name}
     modules = {}
     for module, (a, b) in _pairs(folder, tensors, _PEFT_NAME).items():
@@ -92,13 +92,18 @@ def _open_peft(folder: Path) -> LoraFile:
 
 
 def _peft_alpha(folder: Path, config: Mapping[str, Any], module: str) -> Any:
-    """The first of alpha_pattern's expressions that matches the end of the name wins. Ranks show in the shapes."""
+    """A module's alpha: that of the first regex in alpha_pattern that matches the end of its name, or lora_alpha.
+
+    rank_pattern needs no such look-up, since the tensors' shapes give each rank.
+    """
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         matching = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
         return next(matching, config.get("lora_alpha", 8))
     except (re.error, AttributeError):
-        raise CheckpointError(f"{folder} has an alpha_pattern that is no table of regular expressions") from None
+        raise CheckpointError(
+            f"{folder} has an alpha_pattern that doesn't map regular expressions to numbers"
+        ) from None
 
 
 def _open_gguf(path: Path) -> LoraFile:
@@ -120,14 +125,17 @@ def _number(path: Path, key: str, value: Any) -> float:
 
 
 def _pairs(path: Path, tensors: Mapping[str, Tensor], naming: re.Pattern[str]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each module's A and B. Refuses any other tensor."""
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if "lora_embedding_" in name or name.startswith("token_embd."):
-            raise CheckpointError(f"{path} adapts the token embeddings, which Shoal can't do; {MERGE}")
+            raise CheckpointError(f"{path} adapts the token embeddings, which Shoal can't do; {MERGE_ADVICE}")
         if not (match := naming.fullmatch(name)):
-            raise CheckpointError(f"{path} has a whole tensor, {name!r:.120}, as modules_to_save gives; {MERGE}")
+            raise CheckpointError(f"{path} has a whole tensor, {name!r:.120}, as modules_to_save gives; {MERGE_ADVICE}")
         if len(tensor.shape) != 2 or not blocks.can_dequantise(tensor.format):
-            raise CheckpointError(f"{path} has {name!r:.120} as {tensor.format} {tensor.shape}, no matrix; {MERGE}")
+            raise CheckpointError(
+                f"{path} has {name!r:.120} as {tensor.format} {tensor.shape}, not a readable matrix; {MERGE_ADVICE}"
+            )
         halves.setdefault(match["module"], {})[match["half"].lower()] = tensor
     for module, pair in halves.items():
         if len(pair) != 2 or pair["a"].rows != pair["b"].columns or not 0 < pair["a"].rows <= _MAX_RANK:

@@ -1,4 +1,7 @@
-"""Reads safetensors of narrow floats with scales beside them: FP8, and gpt-oss's MXFP4."""
+"""Quantised safetensors, which store a weight's codes and scales apart: FP8, gpt-oss's MXFP4, and mlx-lm's formats.
+
+Each such group of tensors is joined into one lazy tensor, in float32 or in one of GGUF's block formats.
+"""
 
 import math
 import re
@@ -12,12 +15,14 @@ from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import DerivedTensor, RowwiseTensor, Tensor, refuse_nan
 
-# For FP8 activations and caches, which Shoal doesn't narrow.
+# Scales for FP8 activations and an FP8 KV cache. Shoal uses neither, so it drops them.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
+_MLX_STACKED_EXPERTS = re.compile(r"(?P<module>.+\.(?P<kind>mlp|block_sparse_moe))\.switch_mlp\.(?P<role>\w+)\.weight")
+_MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def _e4m3_values() -> Floats:
-    """By code: a sign, four bits of exponent and three of mantissa. It has no infinity."""
+    """The value of each E4M3 code: a sign, four bits of exponent and three of mantissa. E4M3 has no infinity."""
     exponent, mantissa = np.divmod(np.arange(128), 8)
     values = np.where(exponent, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
     values[-1] = np.nan
@@ -51,7 +56,7 @@ class _Fp8Tensor(DerivedTensor):
 
 @dataclass(frozen=True, eq=False)
 class _Mxfp4Tensor(RowwiseTensor):
-    """The same codes and exponents in GGUF's blocks, where a byte holds codes i and i + 16 and not two neighbours."""
+    """MXFP4, repacked without loss as GGUF's blocks. There a byte holds codes i and i + 16, not two adjacent ones."""
 
     def read(self, start: int, stop: int) -> Bytes:
         pairs, exponents = (source.read(start, stop) for source in self.sources)
@@ -63,7 +68,7 @@ class _Mxfp4Tensor(RowwiseTensor):
 
 
 def with_scales_applied(checkpoint: Checkpoint) -> Checkpoint:
-    """Join each weight with its scales. A checkpoint that is quantised in no way, or another, is unchanged."""
+    """Join each FP8 or MXFP4 weight with its scales. Any other checkpoint is returned unchanged."""
     settings = checkpoint.metadata.get("quantization_config")
     if not isinstance(settings, dict) or settings.get("quant_method") not in ("fp8", "mxfp4"):
         return checkpoint
@@ -89,6 +94,7 @@ def with_scales_applied(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _fp8_tensor(codes: Tensor, scales: Tensor, block: object) -> Tensor | None:
+    """None if the scales don't fit the codes."""
     if len(codes.shape) < 2 or not all(codes.shape) or scales.format not in blocks.FLOAT_FORMATS:
         return None
     *stack, rows, columns = codes.shape
@@ -103,7 +109,10 @@ def _fp8_tensor(codes: Tensor, scales: Tensor, block: object) -> Tensor | None:
 
 
 def _mxfp4_tensor(codes: Tensor, exponents: Tensor) -> Tensor | None:
-    """Named as a module's weight, since it is [..., outputs, inputs]; the same experts in floats are transposed."""
+    """None if the exponents don't fit the codes.
+
+    The result's name ends in ".weight", which tells it from unquantised experts: those are stored transposed.
+    """
     if {codes.format, exponents.format} != {"U8"} or not exponents.shape or codes.shape != (*exponents.shape, 16):
         return None
     *rows, count = exponents.shape
@@ -111,13 +120,9 @@ def _mxfp4_tensor(codes: Tensor, exponents: Tensor) -> Tensor | None:
     return _Mxfp4Tensor(codes.name.removesuffix("_blocks") + ".weight", "MXFP4", (*rows, 32 * count), sources)
 
 
-_STACKED_EXPERTS = re.compile(r"(?P<module>.+\.(?P<kind>mlp|block_sparse_moe))\.switch_mlp\.(?P<role>\w+)\.weight")
-_MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-
-
 @dataclass(frozen=True, eq=False)
 class _MlxQuantisedTensor(RowwiseTensor):
-    """Codes of up to four bits are repacked as Q4_1. Wider ones are requantised to Q8_0."""
+    """MLX's affine quantisation. Codes of up to four bits are repacked as Q4_1. Wider ones are requantised to Q8_0."""
 
     bits: int  # in each code; `sources` are the packed codes, the scales and the biases
 
@@ -132,40 +137,36 @@ class _MlxQuantisedTensor(RowwiseTensor):
             return blocks.quantise(values.reshape(rows, -1), "Q8_0")
         pairs = np.stack([scales, biases], axis=2).repeat(self.columns // 32 // scales.shape[1], axis=1)
         codes = codes.reshape(rows, -1, 32)
-        return np.dstack([pairs.astype(np.float16).view(np.uint8), codes[..., :16] | codes[..., 16:] << 4]).reshape(
-            rows, -1
-        )
+        nibbles = codes[..., :16] | codes[..., 16:] << 4
+        return np.dstack([pairs.astype(np.float16).view(np.uint8), nibbles]).reshape(rows, -1)
 
 
 def from_mlx_layout(checkpoint: Checkpoint) -> Checkpoint:
-    """Join each matrix's codes, scales and biases, and unstack the experts. Other checkpoints are unchanged."""
+    """Join each of mlx-lm's matrices with its scales and biases, and unstack its experts. Others are unchanged."""
     settings, tensors, metadata = checkpoint.metadata.get("quantization"), dict(checkpoint.tensors), checkpoint.metadata
     if isinstance(settings, dict):
         metadata = {key: value for key, value in metadata.items() if key not in ("quantization", "quantization_config")}
-        for stem in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
-            module_settings = settings | settings[stem] if isinstance(settings.get(stem), dict) else settings
-            parts = [tensors.pop(f"{stem}.{part}", None) for part in ("weight", "scales", "biases")]
-            if (mode := module_settings.get("mode", "affine")) != "affine":
+        for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+            own = settings | settings[module] if isinstance(settings.get(module), dict) else settings
+            if (mode := own.get("mode", "affine")) != "affine":
                 raise CheckpointError(f"{checkpoint.path} is quantised as {mode!r:.40}; Shoal reads MLX's affine mode")
-            if not (
-                packed := _quantised_tensor(module_settings.get("bits"), module_settings.get("group_size"), *parts)
-            ):
+            parts = [tensors.pop(f"{module}.{part}", None) for part in ("weight", "scales", "biases")]
+            if not (joined := _mlx_tensor(own.get("bits"), own.get("group_size"), *parts)):
                 raise CheckpointError(
-                    f"{checkpoint.path} has {stem!r:.120} in a form that its quantization settings don't describe; "
+                    f"{checkpoint.path} has {module!r:.120} in a form that its quantization settings don't describe; "
                     "download or convert the model again"
                 )
-            tensors[packed.name] = packed
-    for match in filter(None, map(_STACKED_EXPERTS.fullmatch, list(tensors))):
-        if len((stack := tensors[match[0]]).shape) == 3 and all(stack.shape):
+            tensors[joined.name] = joined
+    for name, stack in list(tensors.items()):
+        if (match := _MLX_STACKED_EXPERTS.fullmatch(name)) and len(stack.shape) == 3 and all(stack.shape):
             role = match["role"] if match["kind"] == "mlp" else _MIXTRAL_NAMES.get(match["role"])
-            count, rows, _ = tensors.pop(match[0]).shape
-            tensors |= {
-                f"{match['module']}.experts.{n}.{role}.weight": stack.row_slice(n * rows, rows) for n in range(count)
-            }
+            del tensors[name]
+            tensors |= {f"{match['module']}.experts.{n}.{role}.weight": each for n, each in enumerate(stack.unstack())}
     return replace(checkpoint, metadata=metadata, tensors=tensors)
 
 
-def _quantised_tensor(bits: object, group: object, *parts: Tensor | None) -> Tensor | None:
+def _mlx_tensor(bits: object, group: object, *parts: Tensor | None) -> Tensor | None:
+    """From the packed codes, the scales and the biases. None if one is missing or they don't fit the settings."""
     words, scales, biases = parts
     if not (words and scales and biases and type(bits) is int and type(group) is int):
         return None
@@ -175,6 +176,5 @@ def _quantised_tensor(bits: object, group: object, *parts: Tensor | None) -> Ten
     is_float = scales.format in blocks.FLOAT_FORMATS and biases.format in blocks.FLOAT_FORMATS
     if not is_float or biases.shape != scales.shape or words.shape != (*shape[:-1], shape[-1] * bits // 32):
         return None
-    return _MlxQuantisedTensor(
-        words.name, "Q4_1" if bits <= 4 else "Q8_0", shape, (replace(words, format="I32"), scales, biases), bits
-    )
+    sources = replace(words, format="I32"), scales, biases
+    return _MlxQuantisedTensor(words.name, "Q4_1" if bits <= 4 else "Q8_0", shape, sources, bits)

@@ -1,6 +1,11 @@
-"""Opens a Hugging Face model folder."""
+"""Opens a Hugging Face model folder, from its config.json and the headers of its safetensors files.
+
+The headers are parsed here because huggingface_hub's parsers don't say where the data starts or notice a file that is
+cut off. They also download a whole shard from a mirror that ignores Range, and are slow to import.
+"""
 
 import json
+import operator
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +28,7 @@ _SHARD = re.compile(r"model-\d{5}-of-(?P<count>\d{5})\.safetensors")
 
 
 def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
-    """If `partial`, the folder is in the hub's cache, and the headers of missing shards are read from the hub."""
+    """With `partial`, the folder is in the hub's cache, and the headers of missing shards are read from the hub."""
     config = read_json(folder / "config.json")
     paths = [folder / name for name in weight_files(folder)]
     missing = [path for path in paths if partial and not path.exists()]
@@ -53,47 +58,49 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file on this disk."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing; Shoal reads safetensors and GGUF weights, never pickles")
-    cause = ""
     try:
         # The library checks every offset against the file's size, but doesn't expose the offsets. It maps the whole
         # file, which `ulimit -v` may forbid even if the model fits; then only the last offset is checked.
         with suppress(MemoryError), safetensors.safe_open(path, framework="numpy"):
             pass
-    except safetensors.SafetensorError as error:
-        cause = f" ({first_line(error)})"
-    with path.open("rb") as file:
-        tensors = None if cause else _header(FileTensor, path, path.stat().st_size, lambda a, b: file.read(b - a))
-    if tensors is None:
-        raise CheckpointError(f"{path} is cut off or is not a safetensors file{cause}; download or copy it again")
-    return tensors
+        with path.open("rb") as file:
+            return _parse_header(FileTensor, path, path.stat().st_size, lambda start, stop: file.read(stop - start))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise CheckpointError(
+            f"{path} is cut off or is not a safetensors file ({first_line(error)}); download or copy it again"
+        ) from None
 
 
 def _remote_header(path: Path) -> dict[str, Tensor]:
-    if (tensors := _header(HubTensor, path, file_size(path), lambda a, b: bytes(read_range(path, a, b)))) is None:
-        raise CheckpointError(f"the hub's {path.name} is cut off or is not a safetensors file; use another repository")
-    return tensors
+    size = file_size(path)
+    try:
+        return _parse_header(HubTensor, path, size, lambda start, stop: bytes(read_range(path, start, stop)))
+    except ValueError:
+        raise CheckpointError(
+            f"the hub's {path.name} is cut off or is not a safetensors file; use another repository"
+        ) from None
 
 
-def _header(
-    kind: type[FileTensor], path: Path, size: int, read: Callable[[int, int], bytes]
-) -> dict[str, Tensor] | None:
-    """None if it is damaged. `read` is given the start and end of consecutive parts of the file."""
+def _parse_header(
+    tensor_type: type[FileTensor], path: Path, size: int, read: Callable[[int, int], bytes]
+) -> dict[str, Tensor]:
+    """Raises ValueError if the header is damaged. `read(start, stop)` is asked for consecutive parts of the file."""
     length = int.from_bytes(read(0, 8), "little")
-    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        if 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
-            header = read(8, 8 + length)
-            ends = [entry["data_offsets"][1] for name, entry in json.loads(header).items() if name != "__metadata__"]
-            if 8 + length + max(ends, default=0) == size:
-                return _tensors(kind, path, header)
-    return None
-
-
-def _tensors(kind: type[FileTensor], path: Path, header: bytes) -> dict[str, Tensor]:
-    start = 8 + len(header)
-    return {
-        name: kind(name, str(entry["dtype"]), tuple(entry["shape"]), path, start + int(entry["data_offsets"][0]))
-        for name, entry in json.loads(header).items()
-        if name != "__metadata__"
-    }
+    if not 0 < length <= min(size - 8, _MAX_HEADER_BYTES):
+        raise ValueError("invalid header length")
+    data_start = data_end = 8 + length
+    tensors: dict[str, Tensor] = {}
+    try:
+        for name, entry in json.loads(read(8, data_start)).items():
+            if name != "__metadata__":
+                start, end = (data_start + operator.index(offset) for offset in entry["data_offsets"])
+                shape = tuple(map(operator.index, entry["shape"]))
+                tensors[name], data_end = tensor_type(name, str(entry["dtype"]), shape, path, start), max(data_end, end)
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        raise ValueError("invalid header") from None
+    if data_end != size:
+        raise ValueError(f"it has {size:,} bytes, and its header describes {data_end:,}")
+    return tensors

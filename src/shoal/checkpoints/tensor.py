@@ -18,12 +18,13 @@ from shoal.checkpoints.blocks import Bytes, Floats
 
 _CHUNK_VALUES = 1 << 19
 
-_watchers: dict["FileTensor", Callable[["FileTensor", int], None]] = {}  # told how many bytes each read took
+# While `reading_progress` is active, each read of one of its tensors is reported here, with the number of bytes.
+_read_callbacks: dict["FileTensor", Callable[["FileTensor", int], None]] = {}
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor(ABC):
-    """Read as a matrix: the last axis is the columns, and all others are flattened into rows."""
+    """A lazy tensor, read as a matrix: the last axis is the columns, and all others are flattened into rows."""
 
     name: str
     format: str  # as GGUF names it: F32, BF16, Q4_0 and so on
@@ -56,7 +57,7 @@ class Tensor(ABC):
 
     @abstractmethod
     def stored_rows(self, start: int, stop: int) -> Iterator[tuple["FileTensor", range]]:
-        """The rows in files that reading these rows, or any of them, may read."""
+        """The rows of stored tensors that are needed to read rows [start, stop), or any part of them."""
 
     def row_chunks(self) -> Iterator[tuple[slice, Bytes]]:
         """All rows, a few at a time, so that no conversion needs much memory."""
@@ -79,17 +80,22 @@ class Tensor(ABC):
         return _QuantisedTensor(self.name, format, self.shape, (self,))
 
     def take_rows(self, rows: Sequence[int]) -> "Tensor":
-        """These rows, in this order. Rows that are near each other in the result should be so in this tensor."""
+        """These rows, in this order. A read fetches all rows between those that it needs, so they should lie close."""
         return _TakenRows(self.name, self.format, (len(rows), self.columns), (self,), np.array(rows, np.int32))
 
     def row_slice(self, first: int, rows: int, step: int = 1) -> "Tensor":
         return _RowSlice(self.name, self.format, (rows, self.columns), (self,), first, step)
 
     def take_runs(self, runs: Sequence[range]) -> "Tensor":
-        """These runs of rows, end to end."""
+        """These ranges of rows, concatenated."""
         parts = tuple(self.row_slice(run.start, len(run)) for run in runs)
         shape = sum(map(len, runs)), self.columns
         return parts[0] if len(parts) == 1 else _StackedRows(self.name, self.format, shape, parts)
+
+    def unstack(self) -> list["Tensor"]:
+        """Each matrix of a stack of [count, rows, columns], such as a layer's experts."""
+        count, rows, _ = self.shape
+        return [self.row_slice(index * rows, rows) for index in range(count)]
 
     def transposed(self) -> "Tensor":
         """The last two axes swapped. Blocks run along rows, so a quantised tensor becomes float32."""
@@ -99,7 +105,10 @@ class Tensor(ABC):
     def computed(
         self, function: Callable[..., Floats], *others: "Tensor", shape: tuple[int, ...] | None = None
     ) -> "Tensor":
-        """`function` of this tensor and `others`, all read whole. It is pickled, so it must be importable by name."""
+        """A float32 tensor that is `function(self, *others)`, computed from their whole values when it is read.
+
+        Models are pickled for a cluster's nodes, so the function must be importable by name.
+        """
         return _ComputedTensor(self.name, "F32", shape or self.shape, (self, *others), function)
 
 
@@ -115,8 +124,8 @@ class FileTensor(Tensor):
             if file.readinto(rows.data) != rows.size:
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
         refuse_nan(rows, self.format, f"{self.name} in {self.path}")
-        if watcher := _watchers.get(self):
-            watcher(self, rows.size)
+        if callback := _read_callbacks.get(self):
+            callback(self, rows.size)
         return rows
 
     def file_tensors(self) -> Iterator["FileTensor"]:
@@ -136,7 +145,7 @@ def refuse_nan(rows: Bytes, format: str, where: str) -> None:
 
 @contextmanager
 def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProgress]:
-    """Shows how much of these tensors has been read from their files, by whichever back end and threads."""
+    """Show a progress bar of how much of these tensors has been read from their files, on any thread."""
     unread = {stored: stored.size for tensor in tensors for stored in tensor.file_tensors()}
     lock = threading.Lock()
 
@@ -147,16 +156,19 @@ def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProg
         progress.advance(size)
 
     with ByteProgress(label, sum(unread.values())) as progress:
-        _watchers.update(dict.fromkeys(unread, count))
+        _read_callbacks.update(dict.fromkeys(unread, count))
         try:
             yield progress
         finally:
             for stored in unread:
-                _watchers.pop(stored, None)
+                _read_callbacks.pop(stored, None)
 
 
 def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[int] | None]:
-    """The stored tensor that this one's rows were picked or quantised from, and their indices; None for all."""
+    """Trace a tensor back through row selections and quantisation to one of `stored`.
+
+    Returns that tensor and the indices of the selected rows in it, which are None if all rows were kept.
+    """
     if tensor in stored or not isinstance(tensor, _QuantisedTensor | _TakenRows | _RowSlice):
         return tensor, None
     origin, rows = row_origin(tensor.sources[0], stored)
@@ -167,13 +179,13 @@ def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[
 
 
 def constant(value: float, size: int) -> Tensor:
-    """A vector that no file holds."""
+    """A vector with one value throughout."""
     return _ConstantTensor("constant", "F32", (size,), (), value)
 
 
 @dataclass(frozen=True, eq=False)
 class DerivedTensor(Tensor):
-    """Made from other tensors as it is read."""
+    """A tensor that is computed from other tensors as it is read."""
 
     sources: tuple[Tensor, ...]
 
@@ -187,7 +199,7 @@ class DerivedTensor(Tensor):
         return (rows for source, *own in self.source_rows(start, stop) for rows in source.stored_rows(*own))
 
     def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
-        """Each source with the rows that `read` needs of it."""
+        """Each source, with the start and stop of the rows that `read` needs from it."""
         return [(source, 0, source.rows) for source in self.sources]
 
 
@@ -256,7 +268,7 @@ class _StackedRows(DerivedTensor):
 
 @dataclass(frozen=True, eq=False)
 class _TransposedTensor(DerivedTensor):
-    """Of a stack of matrices, it reads only those that the rows come from."""
+    """A matrix or a stack of them, transposed. A read fetches only the matrices that its rows come from."""
 
     def read(self, start: int, stop: int) -> Bytes:
         (source,), height = self.sources, self.shape[-2]

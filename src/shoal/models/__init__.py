@@ -1,1 +1,1 @@
-"""What a model is: its shape, its tensors and the one forward function."""
+"""Models as data, the code that builds them from checkpoints, and the one forward pass that runs them."""

@@ -1,4 +1,4 @@
-"""Gives a model's linears the low-rank updates of its LoRA adapters."""
+"""Attaches the low-rank updates of LoRA adapters to a model's linears."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,12 +7,12 @@ from typing import Any
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.lora import MERGE, LoraFile, LowRank
+from shoal.checkpoints.lora import MERGE_ADVICE, LoraFile, LowRank
 from shoal.checkpoints.tensor import Tensor, row_origin
 from shoal.models.parts import Attention, Experts, GatedDelta, Heads, Linear
 from shoal.models.spec import Layer, Model, Sample
 
-# Modules whose rows and columns have one order in safetensors and in GGUF.
+# GGUF's names for PEFT's modules. Only those whose rows and columns are in the same order in both formats are listed.
 _IN_GGUF = {
     **{f"mlp.{role}_proj": f"ffn_{role}" for role in ("gate", "up", "down")},
     **{f"mlp.shared_expert{s}.{role}_proj": f"ffn_{role}_shexp" for role in ("gate", "up", "down") for s in ("", "s")},
@@ -33,29 +33,32 @@ _PREFIX = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
 
 
 def with_adapters(model: Model, checkpoint: Checkpoint, files: Mapping[str, LoraFile]) -> Model:
-    """`model` is built from `checkpoint`. An adapter is applied whole, or refused."""
+    """Attach adapters to a model that was built from `checkpoint`. An adapter is applied whole, or refused."""
     if not files:
         return model
     if not isinstance(model.spec.readout, Sample):
-        raise CheckpointError(f"Shoal applies adapters only to models that write text; {MERGE}")
+        raise CheckpointError(f"Shoal applies adapters only to models that write text; {MERGE_ADVICE}")
     matchers = [_Matcher(checkpoint, file) for file in files.values()]
 
-    def adapted(linear: Linear, layer: Layer | None, index: int) -> Linear:
-        updates = tuple(each.in_layer(linear, layer, index) if layer else each.in_head(linear) for each in matchers)
-        return replace(linear, updates=updates) if any(updates) else linear
+    def adapted(linear: Linear, updates: list[LowRank | None]) -> Linear:
+        return replace(linear, updates=tuple(updates)) if any(updates) else linear
 
     def adapted_layer(index: int, layer: Layer) -> Any:
-        return _with_linears(layer, lambda linear: adapted(linear, layer, index))
+        return _with_linears(
+            layer, lambda linear: adapted(linear, [m.in_layer(linear, layer, index) for m in matchers])
+        )
 
     layers = tuple(adapted_layer(index, layer) for index, layer in enumerate(model.layers))
-    head = adapted(model.head, None, 0) if isinstance(model.head, Linear) else model.head
+    head = model.head
+    if isinstance(head, Linear):
+        head = adapted(head, [matcher.in_head(head) for matcher in matchers])
     for matcher in matchers:
         matcher.finish()
     return replace(model, layers=layers, head=head, adapters=tuple(files))
 
 
 def _with_linears(part: Any, change: Callable[[Linear], Linear]) -> Any:
-    """With each linear changed, but for those of routed experts."""
+    """A part of a model with each linear changed, except those of routed experts."""
     if isinstance(part, Linear):
         return change(part)
     if isinstance(part, tuple):
@@ -67,7 +70,7 @@ def _with_linears(part: Any, change: Callable[[Linear], Linear]) -> Any:
 
 
 class _Matcher:
-    """Finds one adapter's update for each linear, and notices any that is left over."""
+    """Finds one adapter's update for each linear, and refuses the adapter if any update is left over."""
 
     def __init__(self, checkpoint: Checkpoint, file: LoraFile) -> None:
         self._path, self._base = file.path, checkpoint.path
@@ -75,10 +78,12 @@ class _Matcher:
         if file.architecture and not architecture:
             raise CheckpointError(f"{file.path} is a GGUF adapter; use a GGUF file of the model, or the PEFT folder")
         if file.architecture not in (None, architecture):
-            raise self._another_model(f"it is for {file.architecture!r:.40}, and that is {architecture}")
-        self._translates = file.architecture != architecture
-        self._stored = {tensor: _short(name.removesuffix(".weight")) for name, tensor in checkpoint.tensors.items()}
-        self._modules = {_short(name): update for name, update in file.modules.items()}
+            raise self._another_model(f"the adapter is for {file.architecture!r:.40}, and the model is {architecture}")
+        self._is_peft_on_gguf = file.architecture != architecture
+        self._stored = {
+            tensor: _without_prefix(name.removesuffix(".weight")) for name, tensor in checkpoint.tensors.items()
+        }
+        self._modules = {_without_prefix(name): update for name, update in file.modules.items()}
         self._used: set[str] = set()
 
     def in_head(self, linear: Linear) -> LowRank | None:
@@ -87,16 +92,18 @@ class _Matcher:
     def in_layer(self, linear: Linear, layer: Layer, index: int) -> LowRank | None:
         stored, rows = row_origin(linear.weight, self._stored)
         name, mixer = self._stored.get(stored, ""), layer.mixer
-        if not self._translates:
+        if not self._is_peft_on_gguf:
             return self._take(name, stored, rows)
         names = _IN_GGUF
         if isinstance(mixer, Attention) and mixer.gate:
             names = names | _GATED_ATTENTION_IN_GGUF
-        elif isinstance(mixer, Attention):  # whose linears have transformers' order, however the file has them
+        elif isinstance(mixer, Attention):  # its built Q, K and V are in transformers' order, whatever the file's
             for role, own in zip("qkv", (mixer.query, mixer.key, mixer.value), strict=True):
                 if own is linear and (update := self._take(f"layers.{index}.self_attn.{role}_proj", linear.weight)):
                     return update
-        elif isinstance(mixer, GatedDelta) and mixer.scan.key_heads == mixer.scan.value_heads:  # so none is tiled
+        elif (
+            isinstance(mixer, GatedDelta) and mixer.scan.key_heads == mixer.scan.value_heads
+        ):  # so the heads aren't tiled
             names = names | _GATED_DELTA_IN_GGUF
         modules = (f"layers.{index}.{module}" for module, own in names.items() if name == f"blk.{index}.{own}")
         return next(filter(None, (self._take(module, stored, rows) for module in modules)), None)
@@ -107,14 +114,17 @@ class _Matcher:
             if name in self._used or not update.b.dense().any():
                 continue
             if re.search(r"\.experts\.|vision|visual", name):
-                raise CheckpointError(f"{self._path} adapts {name!r:.120}, in an expert or a vision tower; {MERGE}")
-            way = ", or must be converted with convert_lora_to_gguf.py" * self._translates
+                raise CheckpointError(
+                    f"{self._path} adapts {name!r:.120}, in an expert or a vision tower; {MERGE_ADVICE}"
+                )
+            or_convert = ", or must be converted with convert_lora_to_gguf.py" if self._is_peft_on_gguf else ""
             raise CheckpointError(
                 f"{self._path} adapts {name!r:.120}, for which Shoal finds no linear layer in {self._base}; "
-                f"it was made for another model{way}"
+                f"it was made for another model{or_convert}"
             )
 
     def _take(self, name: str, weight: Tensor, rows: list[int] | None = None) -> LowRank | None:
+        """The update for a module, if the adapter has one. `rows` are those of `weight` that the linear has."""
         if not (update := self._modules.get(name)):
             return None
         if (shape := (update.b.rows, update.a.columns)) != weight.shape:
@@ -126,5 +136,5 @@ class _Matcher:
         return CheckpointError(f"{self._path} was made for another model than {self._base}: {reason}; use its own base")
 
 
-def _short(name: str) -> str:
+def _without_prefix(name: str) -> str:
     return _PREFIX.sub("", name)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model."""
+"""Builds a `Model` from a checkpoint: picks its family, attaches any vision tower, and quantises it."""
 
 import logging
 from dataclasses import replace
@@ -11,25 +11,23 @@ from shoal.checkpoints.gguf_file import open_gguf
 from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import Family, ModelBuilder
-from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.encoders import ENCODERS, GGUF_ENCODERS, build_encoder
 from shoal.models.families import FAMILIES
 from shoal.models.parts import GatedDelta, Linear, Mamba2, ShortConv, experts_of
-from shoal.models.retrieval import GGUF_EMBEDDING_GEMMA, with_own_readout
+from shoal.models.retrieval import GGUF_EMBEDDING_GEMMA, build_decoder
 from shoal.models.spec import Layer, Model, PictureSpec, Sample, tensors_in
-from shoal.models.vision import GRID_PROJECTORS, GRID_TOWERS
+from shoal.models.vision import FIXED_VISION_TOWERS, GRID_VISION_TOWERS, PROJECTORS
 from shoal.models.vision.reading import Mmproj
-from shoal.models.vision.siglip import PROJECTORS, TOWERS
 
 log = logging.getLogger(__name__)
 
 Quant = Literal["q8_0", "q4_0", "none"]
 
 _IN_GGUF = {each: name for name, family in FAMILIES.items() for each in (family.gguf, *family.gguf_aliases) if each}
-# Checkpoints that hold a language model among other things, and its family where they don't name one.
+# The model_type of each multimodal checkpoint, and the family of its text model if its text_config names none.
 _WRAPPERS = {wrapper: name for name, family in FAMILIES.items() for wrapper in family.wrappers}
-_PROJECTORS = PROJECTORS | GRID_PROJECTORS
-# Llama's, which a family's own override.
+# Llama's defaults. A family's own override them.
 _DEFAULTS = {
     "vocab_size": 32000,
     "hidden_size": 4096,
@@ -45,32 +43,38 @@ _DEFAULTS = {
 def build_model(
     checkpoint: Checkpoint, quant: Quant | None = None, ctx_size: int | None = None, *, mtp: bool = False
 ) -> Model:
-    """Check a checkpoint against its family. A language model's safetensors become Q8_0 unless `quant` says otherwise.
+    """Build a model, checking the checkpoint against its family. No weights are read.
 
-    An embedder or a reranker keeps its weights as they are stored, whatever `quant` says.
-    `ctx_size` matters only to a model that has other rotary frequencies for long contexts.
-    With `mtp`, the model comes with any multi-token prediction head that can be read.
+    A language model's float safetensors are quantised to Q8_0 unless `quant` says otherwise. An embedder or a reranker
+    keeps its weights as they are stored. `ctx_size` matters only to a model that has other RoPE frequencies for long
+    contexts. With `mtp`, the model comes with any multi-token prediction head that can be read.
     """
     try:
-        model = _read(checkpoint, ctx_size, tower=True, mtp=mtp)
+        model = _read(checkpoint, ctx_size, vision=True, mtp=mtp)
     except CheckpointError as error:
-        # Where a family's text model is of use alone, a tower that can't run doesn't stop it.
-        kind = checkpoint.metadata.get("model_type")
-        if not (isinstance(kind, str) and kind in {*TOWERS, *GRID_TOWERS} and FAMILIES[_WRAPPERS[kind]].unused):
+        if not _can_drop_vision(checkpoint):
             raise
-        model = _read(checkpoint, ctx_size, tower=False, mtp=mtp).text_only(f"its vision tower is left out: {error}")
+        model = _read(checkpoint, ctx_size, vision=False, mtp=mtp).text_only(f"its vision tower is left out: {error}")
     if not isinstance(model.spec.readout, Sample):
         return model  # even eight bits move the embeddings of the shortest texts by more than a cosine of 0.999
     if not checkpoint.takes_quant and quant not in (None, "none"):
         kind = "a GGUF file" if checkpoint.kind == "gguf" else "quantised already"
         raise CheckpointError(
-            f"--quant applies to safetensors of floats, and {checkpoint.path} is {kind}; leave it out"
+            f"`quant` applies to safetensors of floats, and {checkpoint.path} is {kind}; leave it out", "quant"
         )
     quant = quant or "q8_0"
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
 
 
-def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool, mtp: bool) -> Model:
+def _can_drop_vision(checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint has a vision tower, and a text model that is of use without it."""
+    kind = checkpoint.metadata.get("model_type")
+    if not isinstance(kind, str) or kind not in (*FIXED_VISION_TOWERS, *GRID_VISION_TOWERS):
+        return False
+    return bool(FAMILIES[_WRAPPERS[kind]].unused)
+
+
+def _read(checkpoint: Checkpoint, ctx_size: int | None, *, vision: bool, mtp: bool) -> Model:
     tensors = TensorLoader(checkpoint)
     if checkpoint.kind == "gguf":
         key, names = "general.architecture", [*_IN_GGUF, GGUF_EMBEDDING_GEMMA, *GGUF_ENCODERS]
@@ -80,13 +84,13 @@ def _read(checkpoint: Checkpoint, ctx_size: int | None, *, tower: bool, mtp: boo
     def language_model(own: Checkpoint) -> Model:
         if own.kind == "gguf":
             return _from_gguf(own, tensors, ctx_size, mtp=mtp)
-        return _from_safetensors(own, tensors, ctx_size, tower=tower, mtp=mtp)
+        return _from_safetensors(own, tensors, ctx_size, vision=vision, mtp=mtp)
 
     kind = _supported(checkpoint, checkpoint.metadata.get(key), names)
     if kind in (*ENCODERS, *GGUF_ENCODERS):
         model = build_encoder(checkpoint, kind, tensors)
     else:
-        model = with_own_readout(checkpoint, kind, tensors, language_model)
+        model = build_decoder(checkpoint, kind, tensors, language_model)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
     return model
 
@@ -102,41 +106,45 @@ def _supported(checkpoint: Checkpoint, name: object, names: list[str]) -> str:
 
 def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool) -> Model:
     name = checkpoint.metadata["general.architecture"]
-    CheckpointConfig(checkpoint.path, checkpoint.metadata).require("prism.hadamard.version", None)  # rotated weights
-    family, keys = FAMILIES[_IN_GGUF[name]], CheckpointConfig(checkpoint.path, checkpoint.metadata, f"{name}.")
+    CheckpointConfig.of(checkpoint).require("prism.hadamard.version", None)  # weights in a Hadamard basis
+    family, keys = FAMILIES[_IN_GGUF[name]], gguf_keys(checkpoint)
     config = CheckpointConfig(checkpoint.path, {**family.defaults, **family.gguf_config(keys, tensors)})
     return _with_mmproj(_build(name, family, config, tensors, ctx_size, mtp=mtp), checkpoint)
 
 
 def _with_mmproj(model: Model, checkpoint: Checkpoint) -> Model:
-    """With the tower of the first file that suits it. A folder may hold other models' files, so none has to."""
-    refusals = ["its tower has Ollama's own layout; for pictures, use a Hugging Face GGUF file with its mmproj"]
-    refusals *= checkpoint.holds_ollama_tower
+    """Attach the vision tower of the first mmproj file that fits. They may all be other models', so none has to."""
+    refusals = []
+    if checkpoint.has_ollama_vision_tower:
+        refusals.append(
+            "its vision tower has Ollama's own layout; for pictures, use a Hugging Face GGUF file with its mmproj"
+        )
     for path in checkpoint.mmproj_files:
         try:
             file = Mmproj.of(open_gguf(path, partial=is_in_cache(path)), checkpoint, model.spec)
-            if not isinstance(kind := file.projector_type, str) or kind not in _PROJECTORS:
-                raise CheckpointError(f"its projector is {kind!r:.40}, and Shoal runs {', '.join(_PROJECTORS)}")
-            tower, pictures = _PROJECTORS[kind](file)
+            if not isinstance(kind := file.projector_type, str) or kind not in PROJECTORS:
+                raise CheckpointError(f"its projector is {kind!r:.40}, and Shoal runs {', '.join(PROJECTORS)}")
+            tower, pictures = PROJECTORS[kind](file)
             file.tensors.finish()
-            return _with_tower(model, tower, pictures, path)
+            return _with_vision_tower(model, tower, pictures, path)
         except (CheckpointError, OSError) as error:
-            refusals.append(f"{path.name} is passed over: {error}")
+            refusals.append(f"{path.name} can't be used: {error}")
     return model.text_only(refusals[0]) if refusals else model
 
 
-def _with_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
+def _with_vision_tower(model: Model, tower: Model, pictures: PictureSpec, path: Path) -> Model:
     if pictures.token >= model.spec.vocabulary or pictures.max_run < 1:
-        raise CheckpointError(f"{path} has picture settings that don't suit its model; download it again")
-    unsplit = pictures.max_run * any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
+        raise CheckpointError(f"{path} has picture settings that don't fit its model; download it again")
+    is_bidirectional = any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
+    unsplit = pictures.max_run if is_bidirectional else 0
     return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
 
 
 def _from_safetensors(
-    checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, tower: bool, mtp: bool
+    checkpoint: Checkpoint, tensors: TensorLoader, ctx_size: int | None, *, vision: bool, mtp: bool
 ) -> Model:
     kind = checkpoint.metadata["model_type"]
-    whole = own = CheckpointConfig(checkpoint.path, checkpoint.metadata)
+    whole = own = CheckpointConfig.of(checkpoint)
     name = kind
     if kind in _WRAPPERS:
         whole.require("quantization_config", None)
@@ -146,27 +154,29 @@ def _from_safetensors(
     config = config.merged(config, FAMILIES[name].usual_keys(config))
     if kind in _WRAPPERS:  # either level may say that the head is tied, so the tensors decide
         config = whole.merged(config, {"tie_word_embeddings": tensors.prefix("lm_head.weight", "?") == "?"})
-    if not tower:
+    if not vision:
         tensors.skip(*FAMILIES[name].unused)
     model = _build(kind, FAMILIES[name], config, tensors, ctx_size, mtp=mtp)
-    if tower and kind in GRID_TOWERS:
-        return _with_tower(model, *GRID_TOWERS[kind].from_folder(checkpoint, model.spec), checkpoint.path)
-    if not (tower and kind in TOWERS):
+    if vision and kind in GRID_VISION_TOWERS:
+        tower, pictures = GRID_VISION_TOWERS[kind].from_folder(checkpoint, model.spec)
+    elif vision and kind in FIXED_VISION_TOWERS:
+        tower, pictures = FIXED_VISION_TOWERS[kind](checkpoint.path, whole, tensors, model.spec)
+    else:
         return model
-    return _with_tower(model, *TOWERS[kind](checkpoint.path, whole, tensors, model.spec), checkpoint.path)
+    return _with_vision_tower(model, tower, pictures, checkpoint.path)
 
 
 def _build(
     name: str, family: Family, config: CheckpointConfig, tensors: TensorLoader, ctx_size: int | None, *, mtp: bool
 ) -> Model:
     config.require("quantization_config", None)
-    if name not in TOWERS:  # whose tensors may have the names of another wrapper's tower
+    if name not in FIXED_VISION_TOWERS:  # those are read from this loader, and their names may match `unused`
         tensors.skip(*family.unused)
     builder = ModelBuilder(name, config, tensors, ctx_size)
     model = family.build(builder)
     config.require("final_logit_softcapping", model.spec.logit_cap)
     if mtp:
-        builder.tensors = tensors.afresh()
+        builder.tensors = tensors.restarted()
         try:
             return replace(model, mtp=family.mtp(builder, model))
         except CheckpointError as error:
@@ -175,24 +185,27 @@ def _build(
 
 
 def _sensitive_parts(layer: Layer) -> tuple[object, ...]:
-    """Routers, and the few rows that steer a recurrence."""
-    mixer, experts = layer.mixer, experts_of(layer.mlp)
-    return (
-        (experts.router, experts.shared_gate) if experts else (),
-        mixer.convolution if isinstance(mixer, ShortConv | GatedDelta | Mamba2) else (),
-        mixer.step if isinstance(mixer, GatedDelta | Mamba2) else (),
-        mixer.beta if isinstance(mixer, GatedDelta) else (),
-    )
+    """The small parts that quantisation would hurt: routers, convolutions, and the gates of a recurrence."""
+    mixer = layer.mixer
+    parts: list[object] = []
+    if experts := experts_of(layer.mlp):
+        parts += [experts.router, experts.shared_gate]
+    if isinstance(mixer, ShortConv | GatedDelta | Mamba2):
+        parts.append(mixer.convolution)
+    if isinstance(mixer, GatedDelta | Mamba2):
+        parts.append(mixer.step)
+    if isinstance(mixer, GatedDelta):
+        parts.append(mixer.beta)
+    return tuple(parts)
 
 
 def _quantised(model: Model, quant: Quant) -> Model:
-    # Small tensors that rounding would hurt stay as they are.
     layers = model.layers + (model.mtp.layers if model.mtp else ())
     kept = set(tensors_in(tuple(map(_sensitive_parts, layers))))
     for part in filter(None, (model, model.vision)):
         kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
         kept |= set(tensors_in(part.patch_positions))
-    # Four bits in the head or in a tower cost far more accuracy than they do anywhere else.
+    # Four bits in the LM head or in a vision tower cost far more accuracy than they do anywhere else.
     wide = set(tensors_in((model.head, model.vision)))
 
     def quantise(tensor: Tensor) -> Tensor:

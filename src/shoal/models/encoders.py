@@ -1,4 +1,4 @@
-"""Each encoder family's names for its tensors, and its settings under the keys of BERT's config.json."""
+"""BERT and its relatives, as embedders and as cross-encoders: RoBERTa, XLM-RoBERTa, MPNet and nomic-bert."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,16 +12,16 @@ from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor, constant
 from shoal.models import maths
 from shoal.models.building.builder import linear_rows
-from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.building.rope import read_rope
 from shoal.models.parts import Attention, Heads, Linear, Mlp, Norm
-from shoal.models.retrieval import as_embedder, gguf_keys, read_classifier, trained_length
+from shoal.models.retrieval import as_embedder, read_classifier, trained_length
 from shoal.models.spec import Dense, DenseHead, Layer, Model, ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderNames:
-    """BERT's, by default."""
+class _EncoderNames:
+    """An encoder family's names for its modules. The defaults are BERT's."""
 
     words: str = "embeddings.word_embeddings"
     positions: str = "embeddings.position_embeddings"
@@ -42,7 +42,7 @@ class EncoderNames:
     classifier: str = "classifier"
 
 
-_BERT = EncoderNames()
+_BERT = _EncoderNames()
 _ROBERTA = replace(_BERT, pooler="classifier.dense", classifier="classifier.out_proj")
 _MPNET = replace(
     _ROBERTA,
@@ -50,7 +50,7 @@ _MPNET = replace(
     output="attention.attn.o",
     after_attention="attention.LayerNorm",
 )
-_NOMIC = EncoderNames(
+_NOMIC = _EncoderNames(
     embedding_norm="emb_ln",
     layers="encoder.layers",
     output="attn.out_proj",
@@ -59,7 +59,7 @@ _NOMIC = EncoderNames(
     down="mlp.fc2",
     after_mlp="norm2",
 )
-_GGUF = EncoderNames(
+_GGUF = _EncoderNames(
     words="token_embd",
     positions="position_embd",
     types="token_types",
@@ -93,15 +93,21 @@ _GGUF_KEYS = {
     "intermediate_size": "feed_forward_length",
     "max_position_embeddings": "context_length",
 }
+_BUCKETS = 32  # MPNet's buckets of relative positions: 16 for each direction
 
 
-def read_encoder_config(
-    checkpoint: Checkpoint, kind: str, tensors: TensorLoader
-) -> tuple[CheckpointConfig, EncoderNames]:
-    """Beside BERT's keys, it has `first_position`, and `rope_theta` for a model with no table of positions."""
+def build_encoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> Model:
+    return _EncoderReader(checkpoint, kind, tensors).model()
+
+
+def _read_config(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> tuple[CheckpointConfig, _EncoderNames]:
+    """An encoder's settings under the keys of BERT's config.json, and its modules' names.
+
+    The settings also have `first_position`, and `rope_theta` for a model with no table of positions.
+    """
     if checkpoint.kind == "gguf":
         return CheckpointConfig(checkpoint.path, _from_gguf(checkpoint, kind, tensors)), _GGUF
-    config = CheckpointConfig(checkpoint.path, checkpoint.metadata)
+    config = CheckpointConfig.of(checkpoint)
     config.require("is_decoder", False)
     config.require("quantization_config", None)
     if kind == "nomic_bert":
@@ -145,21 +151,20 @@ def _from_gguf(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> dict
     return values
 
 
-_BUCKETS = 32  # of MPNet's relative positions: 16 for each direction
+def _positions_plus_types(first: int, context: int, type_count: int, positions: Floats, types: Floats) -> Floats:
+    """The position table plus a token type's embedding, stacked for the first `type_count` types.
 
-
-def build_encoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> Model:
-    return _EncoderReader(checkpoint, kind, tensors).model()
-
-
-def position_table(first: int, context: int, type_count: int, positions: Floats, types: Floats) -> Floats:
-    """Each position's row plus a token type's, for each of the first types in turn. A vector serves every position."""
+    If `positions` is a vector, every position gets it.
+    """
     rows = positions[first : first + context] if positions.ndim == 2 else np.tile(positions, (context, 1))
     return np.concatenate([rows + row for row in np.atleast_2d(types)[:type_count]])
 
 
-def bias_by_distance(context: int, buckets: Floats) -> Floats:
-    """Distances under 8 have a bucket each. From there each bucket spans half a doubling, up to the last."""
+def _bias_by_distance(context: int, buckets: Floats) -> Floats:
+    """Expand MPNet's buckets to `Heads.position_bias`.
+
+    Distances under 8 have a bucket each. Each later bucket spans a factor of sqrt(2), and the last takes the rest.
+    """
     ahead = np.arange(1 - context, context)
     far = 1 + np.frexp(ahead * ahead)[1]
     bucket = np.where(abs(ahead) < 8, abs(ahead), np.minimum(far, 15)) + 16 * (ahead > 0)
@@ -169,7 +174,7 @@ def bias_by_distance(context: int, buckets: Floats) -> Floats:
 class _EncoderReader:
     def __init__(self, checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> None:
         self._checkpoint, self._kind, self._tensors = checkpoint, kind, tensors
-        self._config, self._names = config, names = read_encoder_config(checkpoint, kind, tensors)
+        self._config, self._names = config, names = _read_config(checkpoint, kind, tensors)
         self._width, self._inner = config.count("hidden_size"), config.count("intermediate_size")
         self._root = tensors.prefix(f"{names.words}.weight", "")
         self._first = config.count("first_position", least=0)
@@ -192,7 +197,7 @@ class _EncoderReader:
             post_norm=True,
         )
         types, classifies = self._types(), f"{names.classifier}.weight" in tensors
-        type_count = min(types.rows, 1 + classifies)
+        type_count = min(types.rows, 2 if classifies else 1)
         model = Model(
             spec=spec,
             embedding=tensors.take(f"{root}{names.words}.weight", spec.vocabulary, self._width),
@@ -200,10 +205,11 @@ class _EncoderReader:
             embedding_norm=self._norm(root + names.embedding_norm),
             layers=tuple(self._layer(f"{root}{names.layers}.{index}.", heads) for index in range(layers)),
         )
-        model = (
-            self._as_reranker(model, type_count > 1) if classifies else as_embedder(model, self._checkpoint, tensors)
-        )
-        # What pre-training left behind.
+        if classifies:
+            model = self._as_reranker(model, has_token_types=type_count > 1)
+        else:
+            model = as_embedder(model, self._checkpoint, tensors)
+        # Pre-training heads and buffers, which nothing reads.
         tensors.skip(f"{root}pooler.", f"{root}embeddings.position_ids", "cls.", "lm_head.")
         return model
 
@@ -217,7 +223,7 @@ class _EncoderReader:
             return replace(heads, rope=read_rope(base, size, self._context, None)[0])
         if self._kind == "mpnet":
             buckets = self._tensors.take(f"{self._root}encoder.relative_attention_bias.weight", _BUCKETS, count)
-            bias = buckets.computed(partial(bias_by_distance, self._context), shape=(count, 2 * self._context - 1))
+            bias = buckets.computed(partial(_bias_by_distance, self._context), shape=(count, 2 * self._context - 1))
             return replace(heads, position_bias=bias)
         return heads
 
@@ -234,7 +240,7 @@ class _EncoderReader:
             table = constant(0.0, self._width)
         else:
             table = self._tensors.take(f"{self._root}{self._names.positions}.weight", self._positions, self._width)
-        summed = partial(position_table, self._first, self._context, type_count)
+        summed = partial(_positions_plus_types, self._first, self._context, type_count)
         return table.computed(summed, types, shape=(type_count * self._context, self._width))
 
     def _layer(self, prefix: str, heads: Heads) -> Layer:
@@ -263,7 +269,7 @@ class _EncoderReader:
             return Norm(tensors.take(f"{name}.gamma", self._width), epsilon, tensors.take(f"{name}.beta", self._width))
         return tensors.layer_norm(name, self._width, epsilon)
 
-    def _as_reranker(self, model: Model, has_token_types: bool) -> Model:
+    def _as_reranker(self, model: Model, *, has_token_types: bool) -> Model:
         pooler = self._names.pooler.format(root=self._root)
         readout, last = read_classifier(self._checkpoint, self._tensors, self._names.classifier, self._width, "cls")
         if self._checkpoint.kind == "gguf" and f"{pooler}.weight" not in self._tensors:

@@ -1,4 +1,7 @@
-"""The forward pass, written once for every back end. It never branches on a value."""
+"""The forward pass, written once over the operators that each back end supplies.
+
+It never branches on an array's values, so a back end may record it once and replay it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,22 +37,22 @@ Array = TypeVar("Array")
 
 
 class Ops(Protocol[Array]):
-    """Coarse operators on [tokens, width] arrays. The step's token ids, positions, pages and states are the back end's.
+    """Coarse operators on [tokens, width] arrays. The back end holds the step's token ids, positions, pages and states.
 
     A result is a new array. Only `attention` may overwrite its inputs.
     """
 
     def embed(self, table: Tensor, scale: float) -> Array:
-        """The scaled row of each token, or the picture's row that stands in its place."""
+        """Each token's row of the table, scaled. A picture's placeholder gets the vision tower's row instead."""
 
     def look_up(self, table: Tensor, scale: float) -> Array:
-        """The scaled row of each token."""
+        """Each token's row of the table, scaled."""
 
     def positions(self, table: Tensor) -> Array:
         """The row of each token's position."""
 
     def read_rows(self, x: Array) -> Array:
-        """Only the rows that the step's readouts read."""
+        """Select the rows that the step's readouts need."""
 
     def columns(self, x: Array, first: int, count: int) -> Array: ...
 
@@ -59,7 +62,7 @@ class Ops(Protocol[Array]):
     def add(self, x: Array, y: Array) -> Array: ...
 
     def scale(self, x: Array, factor: float | Tensor) -> Array:
-        """A tensor has one value."""
+        """x * factor, where a tensor has a single value."""
 
     def soft_cap(self, x: Array, cap: float) -> Array:
         """cap * tanh(x / cap)"""
@@ -87,12 +90,12 @@ class Ops(Protocol[Array]):
     def attention(self, query: Array, key: Array | None, value: Array | None, heads: Heads, layer: int) -> Array:
         """Norm and rotate, store any keys and values in the layer's pages, and attend over each sequence.
 
-        There is no key in a layer that reads another's pages, and no value there or in latent attention. The value may
-        be the key itself, as it is before its norm and RoPE.
+        `key` and `value` are None in a layer that reads another layer's pages, and `value` is None in latent attention.
+        `value` may be the same array as `key`, and then means the key before its norm and RoPE.
         """
 
     def convolve(self, x: Array, convolution: Convolution, layer: int) -> Array:
-        """Over each sequence, going on from its state in this layer."""
+        """Convolve each sequence, continuing from its state in this layer."""
 
     def delta_rule(self, qkv: Array, beta: Array, step: Array, scan: DeltaRule, layer: int) -> Array: ...
 
@@ -100,10 +103,10 @@ class Ops(Protocol[Array]):
 
 
 def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> Array:
-    """Run a range of layers on the previous stage's rows, a tower's patches, or with None the step's tokens.
+    """Run a range of layers.
 
-    An MTP head takes both the tokens and a hidden state for each.
-    A decoder's last layer gives only the rows that are read.
+    `given` is the previous stage's output, a vision tower's patches, or None to embed the step's tokens. An MTP head
+    takes both the tokens and a hidden state for each. A decoder's last layer returns only the rows that are read.
     """
     spec = model.spec
 
@@ -130,7 +133,8 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             size = layer.input.gate.weight.rows
             own = keep(ops.columns(layer_inputs, (index - layers.start) * size, size))
             x = with_residual(x, partial(_layer_input, ops, x, own, layer.input), layer.input.norm)
-        x = ops.scale(x, layer.output_scale) if layer.output_scale else x
+        if layer.output_scale:
+            x = ops.scale(x, layer.output_scale)
     if layers.stop == spec.layers:
         return x if spec.causal else _normed(ops, x, model.final_norm)
     if model.layer_embeddings and layer_inputs is not None:
@@ -140,17 +144,19 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
 
 
 def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
-    """Logits for rows that the last layer gave; from a tower, the rows that go into the prompt."""
+    """Turn the last layer's rows into logits, an embedding, or a vision tower's rows for the prompt."""
     assert model.head
     spec = model.spec
     rows = _normed(ops, rows, model.final_norm if spec.causal else None)
     if model.merger:
         rows = _normed(ops, rows, model.merger.norm)
-        rows = ops.linear(rows, model.merger.linear, None) if model.merger.linear else rows
+        if model.merger.linear:
+            rows = ops.linear(rows, model.merger.linear, None)
     if isinstance(model.head, DenseHead):
         for dense in model.head.layers:
             rows = ops.linear(rows, dense.linear, None)
-            rows = ops.soft_cap(rows, 1.0) if dense.tanh else rows
+            if dense.tanh:
+                rows = ops.soft_cap(rows, 1.0)
         return rows
     logits = ops.linear(rows, model.head, None) if isinstance(model.head, Linear) else ops.mlp(rows, model.head, None)
     logits = _scaled(ops, logits, spec.logit_scale)
@@ -158,7 +164,10 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
 
 
 def input_width(model: Model, layers: range) -> int | None:
-    """Of what `forward` is given: the hidden state, followed by any inputs of the layers that are still to come."""
+    """The width of `forward`'s `given`, or None if it takes only tokens.
+
+    Between stages, that is the hidden state followed by any per-layer inputs of the remaining layers.
+    """
     if layers.start:
         each = model.layer_embeddings.size if model.layer_embeddings else 0
         return model.spec.width + each * (model.spec.layers - layers.start)
@@ -168,12 +177,14 @@ def input_width(model: Model, layers: range) -> int | None:
 
 
 def head_width(model: Model) -> int | None:
-    """Of what `head` is given."""
+    """The width of the rows that `head` takes, or None if the model has no head."""
     if model.merger and model.merger.linear:
         return model.merger.linear.weight.columns
     if isinstance(model.head, DenseHead):
         return model.spec.width
-    return (model.head.up if isinstance(model.head, Mlp) else model.head).weight.columns if model.head else None
+    if isinstance(model.head, Mlp):
+        return model.head.up.weight.columns
+    return model.head.weight.columns if model.head else None
 
 
 def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> tuple[Array, Array | None]:
@@ -198,7 +209,9 @@ def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         assert given is not None
         both = ops.concatenate(ops.norm(x, mtp.embedding_norm), ops.norm(given, mtp.hidden_norm), 1)
         x = ops.linear(both, mtp.projection, None)
-    x = _normed(ops, ops.add(x, ops.positions(model.positions)) if model.positions else x, model.embedding_norm)
+    if model.positions:
+        x = ops.add(x, ops.positions(model.positions))
+    x = _normed(ops, x, model.embedding_norm)
     return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None
 
 
@@ -212,7 +225,7 @@ def _layer_input(ops: Ops[Array], x: Array, own: Array, part: LayerInput, residu
 
 
 def _mix(ops: Ops[Array], x: Array, mixer: Mixer, layer: int) -> Array:
-    """A mixer up to its output projection."""
+    """Run a mixer up to, but not including, its output projection."""
     match mixer:
         case Attention():
             linears = list(dict.fromkeys(filter(None, [mixer.query, mixer.key, mixer.value, mixer.gate])))

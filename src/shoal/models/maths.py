@@ -1,7 +1,7 @@
 """Elementary functions with the same bits on every platform.
 
 Those of C libraries and of NumPy differ in the last place between systems, versions and processors. These use only
-decimal arithmetic in software, and the float operations that IEEE 754 defines exactly.
+software decimal arithmetic and the float operations that IEEE 754 defines exactly.
 """
 
 import math
@@ -32,7 +32,9 @@ def log(x: float) -> float:
 
 def log_sum_exp(values: Iterable[float]) -> float:
     *others, peak = sorted(values)
-    return peak + log(math.fsum([1, *(exp(each - peak) for each in others)])) if others and peak > -math.inf else peak
+    if not (others and peak > -math.inf):
+        return peak
+    return peak + log(math.fsum([1, *(exp(each - peak) for each in others)]))
 
 
 def powers(base: float, exponents: Doubles) -> Doubles:
@@ -40,13 +42,13 @@ def powers(base: float, exponents: Doubles) -> Doubles:
     return np.array([float(_DECIMAL.exp(_DECIMAL.multiply(logarithm, Decimal(x)))) for x in exponents.tolist()])
 
 
-@cache  # an eager back end's forward pass asks in every step
+@cache  # an eager back end calls this in every step's forward pass
 def inverse_sqrt(x: float) -> float:
     return float(_DECIMAL.divide(1, _DECIMAL.sqrt(Decimal(x))))
 
 
 def cos_and_sin(angles: Doubles) -> tuple[Doubles, Doubles]:
-    """Within 3e-16, for angles under 2**26."""
+    """Accurate to 3e-16, for angles under 2**26."""
     quarters, rest = np.rint(angles * (2 / math.pi)), angles
     for part in _QUARTER_TURN:
         rest = rest - quarters * part

@@ -1,4 +1,8 @@
-"""The small parts that layers are made of."""
+"""The parts that layers are made of, as frozen data. `forward` has the mathematics of each.
+
+Linears, norms and RoPE come first. Then come the mixers, through which a token sees other tokens: attention and the
+recurrent kinds. Last come the mixtures of experts.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,14 +16,15 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
+KvType = Literal["f16", "q8_0"]
 
 
 @dataclass(frozen=True)
 class Rope:
     """NeoX-style RoPE. With n frequencies, dimension i of a head rotates with i + n, and those from 2n on don't."""
 
-    frequencies: tuple[float, ...]  # radians a position
-    scale: float = 1.0  # of the rotated dimensions
+    frequencies: tuple[float, ...]  # in radians per position
+    scale: float = 1.0  # multiplies the rotated dimensions
     # (beta, period): at position p the scale grows by a factor of 1 + beta x ln(1 + p // period), as in Llama 4.
     growth: tuple[float, int] | None = None
     # In 2-D and multimodal RoPE, the coordinate that each frequency turns with: 0 is time, 1 is down, and 2 is across.
@@ -29,7 +34,7 @@ class Rope:
         return self.at(np.arange(start, stop))
 
     def at(self, positions: ArrayLike) -> Floats:
-        """[positions, (cos, sin), n]. A position is one number, or three coordinates.
+        """The table of [positions, (cos, sin), n]. A position is one number, or three coordinates.
 
         Angles are rounded to float32, as in training.
         """
@@ -46,18 +51,20 @@ class Rope:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation; with a bias, layer normalisation, which first takes the mean away."""
+    """RMSNorm, or LayerNorm if it has a bias."""
 
     weight: Tensor
     epsilon: float
     bias: Tensor | None = None
-    # Each run of so many columns is RMS-normalised apart. The weight covers one run, or all of them.
+    # If set, each group of this many columns is RMS-normalised separately. The weight covers one group, or all of them.
     group: int | None = None
 
 
 @dataclass(frozen=True)
 class Bounds:
-    low: Tensor  # one value, as `high` has
+    """The limits of a clip. Each tensor has one value."""
+
+    low: Tensor
     high: Tensor
 
     def read(self) -> tuple[float, float]:
@@ -68,8 +75,8 @@ class Bounds:
 class Linear:
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
-    clips: tuple[Bounds, Bounds] | None = None  # of its input and its output, in attention and a gated MLP
-    updates: tuple[LowRank | None, ...] = ()  # none, or one for each of the model's adapters
+    clips: tuple[Bounds, Bounds] | None = None  # for its input and its output; only in attention and gated MLPs
+    updates: tuple[LowRank | None, ...] = ()  # LoRA updates: empty, or one for each of the model's adapters
 
 
 @dataclass(frozen=True)
@@ -94,24 +101,21 @@ class Convolution:
 
     @property
     def state_size(self) -> int:
-        """The values that a sequence carries from one step to the next."""
+        """The number of values that a sequence carries from one step to the next."""
         return self.weight.rows * (self.weight.columns - 1)
-
-
-KvType = Literal["f16", "q8_0"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heads:
-    """All that the attention operator needs to know. Each norm applies to each head, before RoPE."""
+    """The settings of the attention operator in one layer. Each norm applies to each head, before RoPE."""
 
     count: int
     kv_count: int
-    size: int  # of a query and of a key
-    scale: float  # of the scores
+    size: int  # head_dim: the width of a query and of a key
+    scale: float  # multiplies the scores
     rope: Rope | None = None  # any `growth` applies to the queries alone
-    window: int | None = None  # positions that a token sees, its own included; in an encoder, on each side
-    # An encoder's, added to the scores: [heads, 2 x context - 1], by key position less query position, rising.
+    window: int | None = None  # a sliding window's size, counting the token itself; in an encoder, for each side
+    # An encoder's relative position bias: [heads, 2 x context - 1], by key position minus query position, rising.
     position_bias: Tensor | None = None
     bidirectional_pictures: bool = False  # a picture's tokens see the later ones of that picture too
     query_norm: Norm | None = None
@@ -119,7 +123,7 @@ class Heads:
     value_norm: Norm | None = None
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
     kv_layer: int | None = None  # the earlier layer whose cache it reads, if it stores none of its own
-    latent_size: int | None = None  # if set, only keys are stored, and a key's last so many dimensions are its value
+    latent_size: int | None = None  # MLA: only keys are stored, and a key's last `latent_size` values are its value
     kv_type: KvType = "f16"  # q8_0 is int8, with a float32 scale for each token's key and value in each head
 
     @property
@@ -128,8 +132,10 @@ class Heads:
 
     @property
     def kv_bytes(self) -> int:
-        """What the layer stores for each token."""
-        vectors = 0 if self.kv_layer is not None else self.kv_count * (1 if self.latent_size else 2)
+        """The bytes of KV cache that the layer stores for each token."""
+        if self.kv_layer is not None:
+            return 0
+        vectors = self.kv_count if self.latent_size else 2 * self.kv_count
         return vectors * (2 * self.size if self.kv_type == "f16" else self.size + 4)
 
 
@@ -137,7 +143,7 @@ class Heads:
 class Attention:
     heads: Heads
     query: Linear
-    key: Linear | None  # None, as `value` is, in a layer that reads another's cache
+    key: Linear | None  # this and `value` are None in a layer that reads another layer's KV cache
     value: Linear | None  # may be `key` itself
     gate: Linear | None = None  # its sigmoid multiplies the heads' outputs
     output: Linear
@@ -148,7 +154,7 @@ class LatentAttention:
     """DeepSeek's MLA, in its absorbed form: all heads attend over one compressed key, [RoPE part, latent]."""
 
     heads: Heads
-    query_down: tuple[Linear, Norm] | None  # the queries' low-rank step
+    query_down: tuple[Linear, Norm] | None  # the queries' low-rank down-projection
     query: Linear  # the dimensions without RoPE, of each head in turn
     query_rope: Linear
     latent: Linear
@@ -161,7 +167,7 @@ class LatentAttention:
 
 @dataclass(frozen=True, kw_only=True)
 class ShortConv:
-    """LFM2's: output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
+    """LFM2's gated short convolution: output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
 
     input: Linear
     input_gate: Linear
@@ -186,7 +192,7 @@ class DeltaRule:
     value_size: int
     decay_rate: Tensor  # for each value head; negative
     step_bias: Tensor
-    # Value head h takes key head h % key_heads, as in Qwen3.5's GGUF files. Otherwise neighbours share a key head.
+    # Value head h takes key head h % key_heads, as in Qwen3.5's GGUF files. Otherwise adjacent ones share one.
     tiled: bool = False
     epsilon: float = 1e-6  # added to the sum of squares in l2norm
 
@@ -223,7 +229,7 @@ class StateSpace:
 
     heads: int
     head_size: int
-    groups: int  # of neighbouring heads, which share B and C
+    groups: int  # the adjacent heads of a group share B and C
     state_width: int
     decay_rate: Tensor  # for each head; negative
     step_bias: Tensor
@@ -254,7 +260,7 @@ def heads_of(mixer: Mixer | None) -> Heads | None:
 
 
 def state_size(mixer: Mixer | None) -> int:
-    """The float32 values of a sequence's recurrent state in this mixer."""
+    """The number of float32 values in a sequence's recurrent state in this mixer."""
     if isinstance(mixer, GatedDelta | Mamba2):
         return mixer.convolution.state_size + mixer.scan.state_size
     return mixer.convolution.state_size if isinstance(mixer, ShortConv) else 0
@@ -264,7 +270,7 @@ def state_size(mixer: Mixer | None) -> int:
 class TopKRouting:
     """How a token's router logits choose its experts and weigh them. Ties go to the lowest expert."""
 
-    active: int
+    active: int  # experts for each token
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalised: bool = True  # the chosen scores are divided by their sum plus `epsilon`
     epsilon: float = 0.0
@@ -272,7 +278,7 @@ class TopKRouting:
     # With sigmoid scores, the choice is within the `active_groups` whose two best experts score highest together.
     groups: int = 1
     active_groups: int = 1
-    scale: float = 1.0  # of the weights, at the end
+    scale: float = 1.0  # multiplies the weights at the end
     expert_scales: Tensor | None = None  # a further factor for each expert
 
 
@@ -282,7 +288,7 @@ class Experts:
 
     router: Linear
     routing: TopKRouting
-    experts: tuple[Mlp, ...]  # alike in all but their values
+    experts: tuple[Mlp, ...]  # all with the same shapes and formats
     shared: Mlp | None = None
     shared_gate: Linear | None = None  # with one output, whose sigmoid weighs the shared expert
     latent: tuple[Linear, Linear] | None = None  # into and out of a narrower space that the routed experts work in
@@ -305,4 +311,6 @@ FeedForward = Mlp | Experts | DenseAndExperts
 
 
 def experts_of(mlp: FeedForward | None) -> Experts | None:
-    return mlp.experts if isinstance(mlp, DenseAndExperts) else mlp if isinstance(mlp, Experts) else None
+    if isinstance(mlp, DenseAndExperts):
+        return mlp.experts
+    return mlp if isinstance(mlp, Experts) else None

@@ -1,4 +1,8 @@
-"""Embedders and rerankers that are made from a language model: Qwen3-Embedding, EmbeddingGemma and Qwen3-Reranker."""
+"""Embedders and rerankers: reads their pooling, dense layers and classifiers.
+
+It also builds those that are made from a language model: Qwen3-Embedding, EmbeddingGemma and Qwen3-Reranker. The
+others are in `encoders`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +15,7 @@ from gguf import PoolingType
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint, read_json, read_json_list
 from shoal.checkpoints.safetensors_folder import open_folder
-from shoal.models.building.metadata import CheckpointConfig, TensorLoader
+from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.parts import Linear
 from shoal.models.spec import DEFAULT_INSTRUCTION, Classify, Dense, DenseHead, Model, PooledEmbedding, PoolingMode
 
@@ -25,22 +29,26 @@ _QWEN3_TEMPLATE = (
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 
+_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
+_GGUF_MODES: dict[int, PoolingMode] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
+_TANH, _IDENTITY = "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"
+
 Build = Callable[[Checkpoint], Model]
 
 
-def with_own_readout(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, build: Build) -> Model:
-    """`build` gives a checkpoint's language model, which stays one unless the checkpoint says what else it is for."""
-    is_gguf, config = checkpoint.kind == "gguf", CheckpointConfig(checkpoint.path, checkpoint.metadata)
+def build_decoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, build: Build) -> Model:
+    """Build a language model with `build`, and make it an embedder or a reranker if the checkpoint is one."""
+    is_gguf, config = checkpoint.kind == "gguf", CheckpointConfig.of(checkpoint)
     if kind == GGUF_EMBEDDING_GEMMA or (kind == "gemma3_text" and config.get("use_bidirectional_attention")):
         return as_embedder(_embedding_gemma(checkpoint, tensors, build), checkpoint, tensors)
-    if names_pooling(checkpoint):
+    if _has_pooling(checkpoint):
         config.require("is_causal", True)
         return as_embedder(_headless(checkpoint, tensors, build), checkpoint, tensors)
     name = "cls.output" if is_gguf else "score"
     if kind == "qwen3" and f"{name}.weight" in tensors:
         model = _headless(checkpoint, tensors, build)
         readout, last = read_classifier(checkpoint, tensors, name, model.spec.width, "lasttoken")
-        spec = replace(model.spec, readout=replace(readout, template=_template(checkpoint)))
+        spec = replace(model.spec, readout=replace(readout, template=_rerank_template(checkpoint)))
         return replace(model, spec=spec, head=DenseHead((Dense(last),)))
     model = build(checkpoint)
     if kind == "qwen3" and _is_qwen3_reranker(checkpoint):
@@ -51,38 +59,34 @@ def with_own_readout(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, b
 
 
 def _headless(checkpoint: Checkpoint, tensors: TensorLoader, build: Build, **settings: Any) -> Model:
-    """Its checkpoint may lack the language model's head, or hold one that nothing reads."""
+    """Build a language model with no LM head, whether or not the checkpoint has one. `settings` override its config."""
     tensors.skip("output.weight", "lm_head.")
     model = build(replace(checkpoint, metadata={**checkpoint.metadata, "tie_word_embeddings": True, **settings}))
     return replace(model, spec=replace(model.spec, context=trained_length(checkpoint, model.spec.context)), head=None)
 
 
 def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build) -> Model:
-    """Gemma 3 with no causal mask. Its stored window is the width of both sides together."""
+    """Gemma 3 with no causal mask. The checkpoint's window covers both sides, and `Heads.window` covers one."""
     if checkpoint.kind == "gguf":
         keys = gguf_keys(checkpoint)
         settings = {f"gemma3.{key}": keys.get(key) for key in keys.names() if key != "attention.causal"}
         settings["gemma3.attention.sliding_window"] = keys.count("attention.sliding_window") // 2 + 1
         settings["general.architecture"] = "gemma3"
     else:
-        window = CheckpointConfig(checkpoint.path, checkpoint.metadata).count("sliding_window", 4096)
+        window = CheckpointConfig.of(checkpoint).count("sliding_window", 4096)
         settings = {"use_bidirectional_attention": False, "sliding_window": window // 2 + 1}
     model = _headless(checkpoint, tensors, build, **settings)
     return replace(model, spec=replace(model.spec, architecture=GGUF_EMBEDDING_GEMMA, causal=False))
 
 
-def _template(checkpoint: Checkpoint) -> str:
-    """A GGUF file has its own, with the instruction written in."""
+def _rerank_template(checkpoint: Checkpoint) -> str:
+    """A reranker's prompt. A GGUF file has its own, with the default instruction filled in."""
     key = "tokenizer.chat_template.rerank"
     template = checkpoint.metadata.get(key, _QWEN3_TEMPLATE)
-    if (
-        not isinstance(template, str)
-        or "{query}" not in template.partition("{document}")[0]
-        or "{document}" not in template
+    if not (
+        isinstance(template, str) and "{document}" in template and "{query}" in template.partition("{document}")[0]
     ):
-        raise CheckpointConfig(checkpoint.path, checkpoint.metadata).invalid(
-            key, "a text with {query} and then {document}"
-        )
+        raise CheckpointConfig.of(checkpoint).invalid(key, "a text with {query} and then {document}")
     return template.replace(DEFAULT_INSTRUCTION, "{instruction}")
 
 
@@ -98,14 +102,11 @@ def _is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
 
 def _token_ids(checkpoint: Checkpoint, size: int, *words: str) -> list[int]:
     if checkpoint.kind == "gguf":
-        tokens = CheckpointConfig(checkpoint.path, checkpoint.metadata).items("tokenizer.ggml.tokens")
+        tokens = CheckpointConfig.of(checkpoint).items("tokenizer.ggml.tokens")
         ids = [tokens.index(word) if word in tokens else None for word in words]
     else:
-        vocabulary = (
-            CheckpointConfig(checkpoint.path, read_json(checkpoint.path / "tokenizer.json"))
-            .section("model")
-            .section("vocab")
-        )
+        tokenizer = CheckpointConfig(checkpoint.path, read_json(checkpoint.path / "tokenizer.json"))
+        vocabulary = tokenizer.section("model").section("vocab")
         ids = [vocabulary.get(word) for word in words]
     found = [each for each in ids if type(each) is int and 0 <= each < size]
     if len(found) < len(words):
@@ -113,23 +114,14 @@ def _token_ids(checkpoint: Checkpoint, size: int, *words: str) -> list[int]:
     return found
 
 
-_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
-_GGUF_MODES: dict[int, PoolingMode] = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST: "lasttoken"}
-_TANH, _IDENTITY = "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"
-
-
-def gguf_keys(checkpoint: Checkpoint) -> CheckpointConfig:
-    return CheckpointConfig(checkpoint.path, checkpoint.metadata, f"{checkpoint.metadata.get('general.architecture')}.")
-
-
-def names_pooling(checkpoint: Checkpoint) -> bool:
+def _has_pooling(checkpoint: Checkpoint) -> bool:
     if checkpoint.kind == "gguf":
         return gguf_keys(checkpoint).get("pooling_type") in list(_GGUF_MODES)
-    return "Pooling" in _kinds(_modules(checkpoint.path))
+    return "Pooling" in _module_types(_modules(checkpoint.path))
 
 
 def trained_length(checkpoint: Checkpoint, positions: int) -> int:
-    """The tokens that sentence-transformers would read of a text, given so many positions."""
+    """The most tokens that sentence-transformers would read of a text, for a model with this many positions."""
     if checkpoint.kind == "gguf":
         return positions
     longest = read_json(checkpoint.path / "tokenizer_config.json", required=False).get("model_max_length")
@@ -138,11 +130,12 @@ def trained_length(checkpoint: Checkpoint, positions: int) -> int:
 
 
 def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> Model:
-    """With the checkpoint's pooling and dense layers. One that names none is pooled by its mean."""
+    """Give a model the checkpoint's pooling and dense layers. The default is mean pooling."""
     width = model.spec.width
-    pool, layers = (
-        _from_gguf(checkpoint, tensors, width) if checkpoint.kind == "gguf" else _from_folder(checkpoint.path, width)
-    )
+    if checkpoint.kind == "gguf":
+        pool, layers = _pooling_from_gguf(checkpoint, tensors, width)
+    else:
+        pool, layers = _pooling_from_folder(checkpoint.path, width)
     if model.spec.causal and pool.mode != "lasttoken":
         raise CheckpointError(
             f"{checkpoint.path} is a decoder with {pool.mode} pooling, and Shoal pools a decoder only by its last token"
@@ -152,7 +145,9 @@ def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> 
     return replace(model, spec=replace(model.spec, readout=pool), head=head)
 
 
-def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, width: int) -> tuple[PooledEmbedding, list[Dense]]:
+def _pooling_from_gguf(
+    checkpoint: Checkpoint, tensors: TensorLoader, width: int
+) -> tuple[PooledEmbedding, list[Dense]]:
     """The file doesn't say whether to normalise, and llama.cpp's server always does."""
     kind = gguf_keys(checkpoint).require("pooling_type", *map(int, (PoolingType.NONE, *_GGUF_MODES)))
     layers = []
@@ -163,12 +158,13 @@ def _from_gguf(checkpoint: Checkpoint, tensors: TensorLoader, width: int) -> tup
     return PooledEmbedding(mode=_GGUF_MODES.get(kind, "mean"), dimensions=width, normalised=True), layers
 
 
-def _from_folder(folder: Path, width: int) -> tuple[PooledEmbedding, list[Dense]]:
+def _pooling_from_folder(folder: Path, width: int) -> tuple[PooledEmbedding, list[Dense]]:
     if not (modules := _modules(folder)):
         return PooledEmbedding(mode="mean", dimensions=width, normalised=False), []
-    kinds = _kinds(modules)
+    kinds = _module_types(modules)
     dense, normalised = kinds.count("Dense"), kinds[-1] == "Normalize"
-    if kinds != ["Transformer", "Pooling", *["Dense"] * dense, *["Normalize"] * normalised]:
+    expected = ["Transformer", "Pooling", *["Dense"] * dense]
+    if kinds not in (expected, [*expected, "Normalize"]):
         raise CheckpointError(
             f"{folder} has the modules {', '.join(kinds)!r:.120}; Shoal runs Transformer, Pooling, Dense and "
             "Normalize, in that order"
@@ -205,7 +201,7 @@ def _dense(folder: Path, width: int) -> Dense:
 
 
 def _prompts(folder: Path) -> tuple[dict[str, str], str]:
-    """By name, and the default's text."""
+    """sentence-transformers' prompts by name, and the text of the default one."""
     config = _settings(folder, "config_sentence_transformers")
     stored = config.section("prompts")
     prompts = {name: stored.get(name, "") for name in stored.names()}
@@ -222,7 +218,7 @@ def _modules(folder: Path) -> list[dict[str, Any]]:
     return read_json_list(folder / "modules.json") if (folder / "modules.json").is_file() else []
 
 
-def _kinds(modules: list[dict[str, Any]]) -> list[str]:
+def _module_types(modules: list[dict[str, Any]]) -> list[str]:
     return [str(module.get("type")).rpartition(".")[2] for module in modules]
 
 
@@ -236,23 +232,27 @@ def _module_folder(folder: Path, module: dict[str, Any]) -> Path:
 def read_classifier(
     checkpoint: Checkpoint, tensors: TensorLoader, name: str, width: int, mode: PoolingMode
 ) -> tuple[Classify, Linear]:
+    """A reranker's readout, which says which label means that a document is relevant, and its last layer."""
     shape = tensors.shape(f"{name}.weight") or (1, width)
     if shape == (width,):  # as GGUF stores a single label's
         weight = tensors.take(f"{name}.weight", width).computed(np.ravel, shape=(1, width))
-        return Classify(mode=mode), Linear(
-            weight, tensors.take(f"{name}.bias", 1) if f"{name}.bias" in tensors else None
-        )
+        bias = tensors.take(f"{name}.bias", 1) if f"{name}.bias" in tensors else None
+        return Classify(mode=mode), Linear(weight, bias)
     labels = shape[0]
     if labels not in (1, 2):
         raise CheckpointError(
             f"{checkpoint.path} is a classifier with {labels} labels; Shoal runs rerankers, with 1 or 2"
         )
-    relevant = int(labels == 2 and _first_label(checkpoint) not in ("yes", "true", "relevant"))
-    readout = Classify(mode=mode, relevant=relevant, irrelevant=1 - relevant if labels == 2 else None)
+    if labels == 1:
+        readout = Classify(mode=mode)
+    elif _first_label(checkpoint) in ("yes", "true", "relevant"):
+        readout = Classify(mode=mode, relevant=0, irrelevant=1)
+    else:
+        readout = Classify(mode=mode, relevant=1, irrelevant=0)
     return readout, tensors.linear(name, labels, width)
 
 
 def _first_label(checkpoint: Checkpoint) -> str:
     if checkpoint.kind == "gguf":
         return str(next(iter(gguf_keys(checkpoint).items("classifier.output_labels")), "")).lower()
-    return str(CheckpointConfig(checkpoint.path, checkpoint.metadata).section("id2label").get("0")).lower()
+    return str(CheckpointConfig.of(checkpoint).section("id2label").get("0")).lower()

@@ -1,4 +1,8 @@
-"""The parts that one rank of a tensor split has in place of whole ones, which say where results must be gathered."""
+"""Tensor parallelism: cuts a model into one shard for each rank.
+
+Only a linear's outputs are divided, never a sum, so the logits keep their bits. A shard is a `Model` with some `Split`
+parts in place of whole ones, and those tell the back end where to all-gather.
+"""
 
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -27,10 +31,14 @@ from shoal.models.parts import (
 )
 from shoal.models.spec import Layer, Model
 
+Runs = tuple[range, ...]  # ranges of rows or columns, concatenated
+
+_BLOCK = 32  # activations are quantised in blocks of this many columns, so each block must be computed on one rank
+
 
 @dataclass(frozen=True)
 class Division:
-    """Columns that lie on several ranks. They are `repeats` equal runs, each cut at the same `edges`."""
+    """How columns are divided among ranks. They form `repeats` equal parts, each cut at the same `edges`."""
 
     edges: tuple[int, ...]  # rising from 0, with one more than there are ranks
     repeats: int = 1
@@ -43,8 +51,8 @@ class Division:
     def width(self) -> int:
         return self.edges[-1] * self.repeats
 
-    def runs(self, rank: int) -> tuple[range, ...]:
-        """The columns that a rank has, end to end."""
+    def runs(self, rank: int) -> Runs:
+        """The columns that a rank has."""
         starts = range(0, self.width, self.edges[-1])
         return tuple(range(start + self.edges[rank], start + self.edges[rank + 1]) for start in starts)
 
@@ -52,11 +60,11 @@ class Division:
         return (self.edges[rank + 1] - self.edges[rank]) * self.repeats
 
     def times(self, size: int) -> "Division":
-        """From a division of heads, that of their columns."""
+        """Turn a division of heads into a division of their columns, for heads of this size."""
         return Division(tuple(edge * size for edge in self.edges), self.repeats)
 
     def keeps_runs_of(self, size: int) -> bool:
-        """Whether every so many columns, counted from the first, lie on one rank."""
+        """Whether each aligned group of `size` columns lies on one rank."""
         return all(edge % size == 0 for edge in (self.edges if self.repeats > 1 else self.edges[:-1]))
 
 
@@ -65,7 +73,7 @@ class Shard:
     """One rank of a tensor split."""
 
     rank: int
-    shares: tuple[float, ...]  # every rank's, relative to each other
+    shares: tuple[float, ...]  # the relative share of the work that each rank takes
 
     def __post_init__(self) -> None:
         if not (0 <= self.rank < len(self.shares) and all(0 < share < float("inf") for share in self.shares)):
@@ -73,7 +81,7 @@ class Shard:
 
 
 def divide(count: int, shares: tuple[float, ...]) -> Division | None:
-    """So many things by their shares, with at least one for each rank. None if there are too few, or one rank."""
+    """Divide `count` items by the ranks' shares, at least one each. None if there are too few items, or one rank."""
     if not 1 < len(shares) <= count:
         return None
     sizes = [max(1, int(count * share / sum(shares))) for share in shares]
@@ -88,23 +96,25 @@ def divide(count: int, shares: tuple[float, ...]) -> Division | None:
 
 @dataclass(frozen=True, kw_only=True)
 class SplitLinear(Linear):
-    """Some of a linear's rows. It may be given a residual for all of them, or for its own."""
+    """One rank's rows of a linear. Its residual may have all of the linear's outputs, or just this rank's."""
 
     own: range
-    inputs: Division | None  # it is given this rank's columns, and gathers them first
-    outputs: Division | None  # its result is gathered
+    inputs: Division | None  # if set, the input has only this rank's columns, and is gathered first
+    outputs: Division | None  # if set, the output is gathered
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitNorm(Norm):
-    """It is given this rank's columns, and gathers them first."""
+    """A norm whose input has only this rank's columns, and is gathered first."""
 
     inputs: Division
 
 
 @dataclass(frozen=True)
 class SplitLowRank(LowRank):
-    whole_b: Tensor  # which `b` has some rows of, and whose largest value decides how they are rounded
+    """A LoRA update with only this rank's rows of B."""
+
+    whole_b: Tensor  # its largest value decides how those rows are rounded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,19 +122,19 @@ class ShardedModel(Model):
     """What one rank holds and computes. Its spec is the whole model's."""
 
     shard: Shard
-    tokens: Division | None  # the rows of its tables of embeddings
+    tokens: Division | None  # how the rows of the embedding tables are divided
 
 
 def shard_model(model: Model, shard: Shard) -> ShardedModel:
-    """It reads no weights. Any vision tower or MTP head stays whole."""
-    cut = Cutter(shard)
+    """One rank's part of a model. No weights are read. Any vision tower or MTP head stays whole."""
+    cut = _Cutter(shard)
     tokens = cut.blocks(model.spec.vocabulary)
 
     def table(tensor: Tensor) -> Tensor:
         return cut.matrix(tensor, tokens.runs(shard.rank)) if tokens else tensor
 
     def own_layer(layer: Layer) -> Layer:
-        mixer, mlp = layer.mixer and shard_mixer(cut, layer.mixer), layer.mlp and shard_feed_forward(cut, layer.mlp)
+        mixer, mlp = layer.mixer and _mixer(cut, layer.mixer), layer.mlp and _feed_forward(cut, layer.mlp)
         return replace(layer, mixer=mixer, mlp=mlp)
 
     inputs = model.layer_embeddings
@@ -138,12 +148,9 @@ def shard_model(model: Model, shard: Shard) -> ShardedModel:
     return ShardedModel(**{each.name: getattr(own, each.name) for each in fields(Model)}, shard=shard, tokens=tokens)
 
 
-Runs = tuple[range, ...]
+class _Cutter:
+    """Takes one rank's rows of tensors and linears."""
 
-_BLOCK = 32  # activations are quantised in blocks of so many columns, so each must be computed on one rank
-
-
-class Cutter:
     def __init__(self, shard: Shard) -> None:
         self.rank, self.shares = shard.rank, shard.shares
         self._matrices: dict[tuple[Tensor, Runs], Tensor] = {}  # so that tied weights stay tied
@@ -151,6 +158,7 @@ class Cutter:
         self._divisions: dict[int, Division | None] = {}
 
     def blocks(self, width: int) -> Division | None:
+        """Divide `width` columns in whole blocks. None if there are fewer blocks than ranks."""
         if width not in self._divisions:
             blocks = divide(-(-width // _BLOCK), self.shares)
             self._divisions[width] = blocks and Division((*blocks.times(_BLOCK).edges[:-1], width))
@@ -165,7 +173,7 @@ class Cutter:
         return tensor.computed(partial(_take_values, runs), shape=(sum(map(len, runs)),))
 
     def rows(self, linear: Linear, runs: Runs) -> Linear:
-        """A linear whose results stay on this rank."""
+        """These rows of a linear, whose output is not gathered."""
         if (linear, runs) not in self._linears:
             self._linears[linear, runs] = replace(
                 linear,
@@ -178,7 +186,7 @@ class Cutter:
         return self._linears[linear, runs]
 
     def split(self, linear: Linear, inputs: Division | None = None, *, gathers: bool = True) -> Linear:
-        """A linear that is divided by its rows, if it has enough."""
+        """A linear that gathers its `inputs`, computes this rank's rows if it has enough, and gathers its output."""
         outputs = self.blocks(linear.weight.rows)
         (own,) = outputs.runs(self.rank) if outputs else (range(linear.weight.rows),)
         part = self.rows(linear, (own,)) if outputs else linear
@@ -197,7 +205,7 @@ class Cutter:
         return replace(convolution, weight=self.matrix(convolution.weight, runs), bias=bias)
 
     def norm(self, norm: Norm, columns: Division) -> tuple[Norm, Division | None]:
-        """The norm for divided columns, and how its result is divided."""
+        """The norm for divided columns, and how its output is divided. That is None if the norm has to gather."""
         if not (norm.group and columns.keeps_runs_of(norm.group)):
             return SplitNorm(norm.weight, norm.epsilon, norm.bias, norm.group, inputs=columns), None
         if norm.weight.columns == norm.group:
@@ -209,7 +217,7 @@ def _take_values(runs: Runs, vector: Floats) -> Floats:
     return np.concatenate([vector.ravel()[run.start : run.stop] for run in runs])
 
 
-def shard_feed_forward(cut: Cutter, part: FeedForward) -> FeedForward:
+def _feed_forward(cut: _Cutter, part: FeedForward) -> FeedForward:
     match part:
         case Mlp():
             return _mlp(cut, part)
@@ -219,15 +227,18 @@ def shard_feed_forward(cut: Cutter, part: FeedForward) -> FeedForward:
             return replace(part, dense=_mlp(cut, part.dense), experts=_experts(cut, part.experts))
 
 
-def _mlp(cut: Cutter, mlp: Mlp, *, gathers: bool = True) -> Mlp:
+def _mlp(cut: _Cutter, mlp: Mlp, *, gathers: bool = True) -> Mlp:
     if inner := cut.blocks(mlp.up.weight.rows):
         own = inner.runs(cut.rank)
         mlp = replace(mlp, up=cut.rows(mlp.up, own), gate=mlp.gate and cut.rows(mlp.gate, own))
     return replace(mlp, down=cut.split(mlp.down, inner, gathers=gathers))
 
 
-def _experts(cut: Cutter, part: Experts) -> Experts:
-    """Each rank has the whole router. A shared expert's result is gathered once the others' are added to it."""
+def _experts(cut: _Cutter, part: Experts) -> Experts:
+    """Divides each expert by its rows, which keeps the ranks equally busy whichever experts a token chooses.
+
+    Each rank has the whole router. A shared expert's output is gathered only after the routed ones are added to it.
+    """
     return replace(
         part,
         experts=tuple(_mlp(cut, expert) for expert in part.experts),
@@ -236,7 +247,8 @@ def _experts(cut: Cutter, part: Experts) -> Experts:
     )
 
 
-def shard_mixer(cut: Cutter, mixer: Mixer) -> Mixer:
+def _mixer(cut: _Cutter, mixer: Mixer) -> Mixer:
+    """Divides a mixer by its heads, each with its KV or recurrent state. One with too few heads is computed whole."""
     own: Mixer | None
     match mixer:
         case Attention():
@@ -252,8 +264,8 @@ def shard_mixer(cut: Cutter, mixer: Mixer) -> Mixer:
     return own or replace(mixer, output=cut.split(mixer.output))
 
 
-def _grouped_heads(cut: Cutter, count: int, groups: int) -> tuple[Division, range] | None:
-    """Divides heads where neighbours share their keys. Also gives this rank's groups.
+def _grouped_heads(cut: _Cutter, count: int, groups: int) -> tuple[Division, range] | None:
+    """Divides heads that share keys in `groups`, as in GQA. Also returns this rank's groups.
 
     A rank has whole groups, or with more ranks than groups, some heads of one group.
     """
@@ -276,7 +288,7 @@ def _columns(heads: range, size: int, offset: int = 0) -> Runs:
     return (range(offset + heads.start * size, offset + heads.stop * size),)
 
 
-def _heads(cut: Cutter, heads: Heads, division: Division, kv_count: int) -> Heads:
+def _heads(cut: _Cutter, heads: Heads, division: Division, kv_count: int) -> Heads:
     own = division.runs(cut.rank)
     return replace(
         heads,
@@ -287,7 +299,7 @@ def _heads(cut: Cutter, heads: Heads, division: Division, kv_count: int) -> Head
     )
 
 
-def _attention(cut: Cutter, mixer: Attention) -> Attention | None:
+def _attention(cut: _Cutter, mixer: Attention) -> Attention | None:
     if not (divided := _grouped_heads(cut, mixer.heads.count, mixer.heads.kv_count)):
         return None
     heads, kv_heads = divided
@@ -302,7 +314,7 @@ def _attention(cut: Cutter, mixer: Attention) -> Attention | None:
     )
 
 
-def _latent_attention(cut: Cutter, mixer: LatentAttention) -> LatentAttention | None:
+def _latent_attention(cut: _Cutter, mixer: LatentAttention) -> LatentAttention | None:
     """All heads read the one latent, so each rank computes and stores it."""
     if not (heads := divide(mixer.heads.count, cut.shares)):
         return None
@@ -321,7 +333,7 @@ def _latent_attention(cut: Cutter, mixer: LatentAttention) -> LatentAttention | 
     )
 
 
-def _short_conv(cut: Cutter, mixer: ShortConv) -> ShortConv | None:
+def _short_conv(cut: _Cutter, mixer: ShortConv) -> ShortConv | None:
     if not (columns := cut.blocks(mixer.input.weight.rows)):
         return None
     own = columns.runs(cut.rank)
@@ -334,7 +346,7 @@ def _short_conv(cut: Cutter, mixer: ShortConv) -> ShortConv | None:
     )
 
 
-def _gated_delta(cut: Cutter, mixer: GatedDelta) -> GatedDelta | None:
+def _gated_delta(cut: _Cutter, mixer: GatedDelta) -> GatedDelta | None:
     scan = mixer.scan
     if scan.tiled:  # a key head's value heads lie in each of several runs
         tile = divide(scan.key_heads, cut.shares)
@@ -348,7 +360,7 @@ def _gated_delta(cut: Cutter, mixer: GatedDelta) -> GatedDelta | None:
     qkv = _columns(key_heads, scan.key_size) + _columns(key_heads, scan.key_size, keys)
     qkv += tuple(columns for run in own for columns in _columns(run, scan.value_size, 2 * keys))
     norm, normed = cut.norm(mixer.norm, values)
-    assert normed, "the norm is of each head"
+    assert normed, "each head has its own norm, which needs no gather"
     return GatedDelta(
         qkv=cut.rows(mixer.qkv, qkv),
         gate=cut.rows(mixer.gate, values.runs(cut.rank)),
@@ -367,7 +379,7 @@ def _gated_delta(cut: Cutter, mixer: GatedDelta) -> GatedDelta | None:
     )
 
 
-def _mamba2(cut: Cutter, mixer: Mamba2) -> Mamba2 | None:
+def _mamba2(cut: _Cutter, mixer: Mamba2) -> Mamba2 | None:
     scan = mixer.scan
     if not (divided := _grouped_heads(cut, scan.heads, scan.groups)):
         return None

@@ -1,4 +1,8 @@
-"""A model as data."""
+"""A model as frozen data: its readout, its spec, its layers and the tensors around them.
+
+A *row* is one token's or one patch's hidden state. A *readout* says what the last layer's rows become: a token, an
+embedding or a relevance score.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
@@ -22,9 +26,10 @@ from shoal.models.parts import (
     heads_of,
 )
 
+T = TypeVar("T")
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
 
-# For a reranker whose template takes one. It is the task that Qwen3-Reranker's authors give as its default.
+# For a reranker whose template has an {instruction}. This is Qwen3-Reranker's default.
 DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
 
@@ -35,23 +40,26 @@ class Sample:
 
 @dataclass(frozen=True, kw_only=True)
 class PooledEmbedding:
-    """A text's rows are pooled, and any head takes that row to the embedding."""
+    """A text's rows are pooled into one. That row is the embedding, after it has gone through any head."""
 
     mode: PoolingMode
     dimensions: int
     normalised: bool
     has_head: bool = False
-    lower_case: bool = False  # of the text, before it is tokenised
+    lower_case: bool = False  # lower-case the text before it is tokenised
     prompts: tuple[tuple[str, str], ...] = ()  # (name, text that goes before an input)
     default_prompt: str = ""  # the text for a request that names none
 
 
 @dataclass(frozen=True, kw_only=True)
 class Classify:
-    """One row of a query and a document goes through the head. The score is sigmoid(relevant - irrelevant logit)."""
+    """A reranker's readout: the pooled row of a query and a document goes through the head.
+
+    The score is sigmoid(logits[relevant] - logits[irrelevant]), or sigmoid(logits[relevant]) with one label.
+    """
 
     mode: PoolingMode
-    relevant: int = 0  # among the head's outputs
+    relevant: int = 0  # an index into the head's outputs
     irrelevant: int | None = None
     # The table of positions has `context` rows for the first text's token type, and then as many for the second's.
     has_token_types: bool = False
@@ -73,20 +81,20 @@ class DenseHead:
     layers: tuple[Dense, ...] = ()
 
 
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class PictureSpec:
-    """How a picture becomes square tiles of patches, and how many of the prompt's rows a tile fills."""
+    """How a picture is cut into square tiles of patches, and how many of the prompt's tokens a tile fills."""
 
-    token: int  # stands for one row
-    # A tower of a fixed size reads one tile at a time:
-    # - tiles: scale the longer side to `edge`, cut it up, and add the whole as a last tile. whole: only that last tile.
-    # - crop: scale the shorter side to `edge` and keep the middle. stretch: scale both sides to the tile's.
-    # Any other reads a grid of tiles at once, each of which fills one row. The picture keeps about its aspect ratio:
-    # - round: to the nearest grid, within `min_rows` and `max_rows`. fill: to the largest grid within `max_rows`.
-    # - fit: to the next larger grid, after scaling down a longer side of more than `edge`.
+    token: int  # the placeholder that the prompt has for each of a picture's rows
+    # A fixed-size vision tower reads one tile at a time:
+    # - tiles: scale the longer side to `edge`, cut the picture up, and add the whole of it as a last tile.
+    # - whole: only that last tile.
+    # - crop: scale the shorter side to `edge`, and keep the middle.
+    # - stretch: scale both sides to the tile's.
+    # Any other reads a grid of tiles at once, each of which gives one row. The aspect ratio is roughly kept:
+    # - round: scale to the nearest grid, within `min_rows` and `max_rows`.
+    # - fill: scale to the largest grid within `max_rows`.
+    # - fit: scale the longer side down to at most `edge`, and then to the next larger grid.
     style: Literal["tiles", "whole", "crop", "stretch", "round", "fill", "fit"]
     edge: int
     tile: int  # pixels on a side
@@ -94,17 +102,17 @@ class PictureSpec:
     resample: int  # Pillow's filter
     mean: tuple[float, ...]  # for each colour, on a scale of 0 to 1
     deviation: tuple[float, ...]
-    class_rows: int = 0  # that the tower has before the patches
-    dropped_rows: int = 0  # from the start of its result
+    class_rows: int = 0  # class tokens that the vision tower puts before the patches
+    dropped_rows: int = 0  # rows dropped from the start of the vision tower's output
     merge: int = 1  # the rows of merge x merge patches become one
     # concatenate: one patch's row after another. interleave: one column after another. mean: their average.
     merging: Literal["concatenate", "interleave", "mean"] = "concatenate"
-    min_rows: float = 1  # of a grid
+    min_rows: float = 1  # this and `max_rows` bound the tiles in a grid
     max_rows: int = 0
-    low_detail_rows: int = 0  # in place of `max_rows`
+    low_detail_rows: int = 0  # replaces `max_rows` for a picture in low detail
     marker: str | None = None  # what the chat template writes for a picture, if that is not `token`
     opening: str = ""  # text before a picture's tokens
-    line_break: str = ""  # between the lines of a grid
+    line_break: str = ""  # text between the lines of a grid
     closing: str = ""
     lookup_token: int | None = None  # takes the place of `token` in a table of per-layer inputs
     grid_positions: bool = False  # multimodal RoPE: a token's position is its place in the grid
@@ -119,7 +127,7 @@ class PictureSpec:
 
     @property
     def max_run(self) -> int:
-        """The most rows that one pass through the tower gives."""
+        """The most rows that one pass through the vision tower gives."""
         return self.max_rows if self.is_grid else self.tile_rows
 
 
@@ -134,14 +142,14 @@ class ModelSpec:
     vocabulary: int
     context: int
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0  # of each branch, before it is added
+    residual_scale: float = 1.0  # multiplies each branch before it is added to the residual stream
     logit_scale: float = 1.0
-    logit_cap: float | None = None  # of a soft cap
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     causal: bool = True  # the mask. If not, a span is a whole sequence, and a row sees later ones too
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
     readout: Sample | PooledEmbedding | Classify = field(default_factory=Sample)
     pictures: PictureSpec | None = None
-    unsplit_tokens: int = 0  # the most that a picture has, if its tokens see each other and so must share a step
+    unsplit_tokens: int = 0  # the most tokens in a picture, if they see each other and so must share a step
     tower_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
 
     @property
@@ -187,7 +195,7 @@ class Layer:
         return heads_of(self.mixer)
 
     def active_tensors(self) -> Iterator[Tensor]:
-        """As many as one token uses."""
+        """The tensors that one token uses. The first few experts stand in for those that it would choose."""
         experts = experts_of(self.mlp)
         idle = set(tensors_in(experts.experts[experts.routing.active :])) if experts else set()
         return (tensor for tensor in dict.fromkeys(tensors_in(self)) if tensor not in idle)
@@ -210,7 +218,7 @@ class AxisPositions:
 
 @dataclass(frozen=True, kw_only=True)
 class Merger:
-    """What a tower does to its merged rows before its head, in this order."""
+    """What a vision tower does to its merged rows before its head, in this order."""
 
     standardisation: tuple[Tensor, Tensor] | None = None  # (x - first) * second, in float32 on the host
     norm: Norm | None = None
@@ -219,7 +227,7 @@ class Merger:
 
 @dataclass(frozen=True, kw_only=True)
 class MtpInput:
-    """An MTP head's first rows: projection(a token's normed embedding, then the normed hidden state before it)"""
+    """An MTP head's input: projection(concatenate(norm(a token's embedding), norm(the previous hidden state)))"""
 
     embedding_norm: Norm
     hidden_norm: Norm
@@ -233,15 +241,15 @@ class Model:
     spec: ModelSpec
     embedding: Tensor | Linear  # a row for each token, or a vision tower's projection of its patches
     positions: Tensor | None = None  # a row for each position, added to the embedding
-    # A tower with these is given each patch's position embedding after its pixels.
+    # A vision tower with these is given each patch's position embedding after its pixels.
     patch_positions: ResizedPositions | AxisPositions | None = None
     embedding_norm: Norm | None = None
     layer_embeddings: LayerEmbeddings | None = None
-    mtp_input: MtpInput | None = None  # this model is another's MTP head
+    mtp_input: MtpInput | None = None  # set if this model is another's MTP head
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
     merger: Merger | None = None
-    head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a tower's rows for the prompt
+    head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a vision tower's rows
     vision: "Model | None" = None
     mtp: "Model | None" = None  # its multi-token prediction head, if that was asked for
     adapters: tuple[str, ...] = ()  # names, in the order of a linear's `updates`
@@ -270,7 +278,7 @@ class Model:
 
     @cached_property
     def active_parameters(self) -> int:
-        """Those that a token is multiplied with."""
+        """The parameters that one token is multiplied with."""
         tensors = [*self.last_tensors(), *(tensor for layer in self.layers for tensor in layer.active_tensors())]
         return sum(tensor.rows * tensor.columns for tensor in tensors)
 
@@ -280,10 +288,9 @@ class Model:
         return all(source is None or source >= layer for source in sources)
 
     def text_only(self, reason: str) -> "Model":
-        """Without its vision tower."""
-        return replace(
-            self, spec=replace(self.spec, pictures=None, unsplit_tokens=0, tower_refusal=reason), vision=None
-        )
+        """The model without its vision tower. A request with a picture is told the `reason`."""
+        spec = replace(self.spec, pictures=None, unsplit_tokens=0, tower_refusal=reason)
+        return replace(self, spec=spec, vision=None)
 
     def with_kv_type(self, kv_type: KvType) -> "Model":
         def changed(layer: Layer) -> Layer:
@@ -299,10 +306,14 @@ class Model:
 
 
 def tensors_in(part: Any) -> Iterator[Tensor]:
+    """Every tensor in a part of a model, or in a tuple of parts. A tied tensor comes once for each use."""
     if isinstance(part, Tensor):
         yield part
-    elif isinstance(part, tuple) or _has_tensors(part):
-        for item in part if isinstance(part, tuple) else _fields(part).values():
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from tensors_in(item)
+    elif _has_tensors(part):
+        for item in _fields(part).values():
             yield from tensors_in(item)
 
 

@@ -139,7 +139,7 @@ def test_a_kernel_with_its_colours_last_is_read_as_mlx_wrote_it(tmp_path):
         ("qwen3_5", {"deepstack_visual_indexes": [1]}, "deepstack_visual_indexes"),
         ("qwen3_5", {"num_position_embeddings": 35}, "a square number"),
         ("ministral3", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
-        ("gemma4_e2b", {"use_clipped_linears": False}, "no place for"),
+        ("gemma4_e2b", {"use_clipped_linears": False}, "unexpected tensor"),
         ("gemma4_e2b", {"pooling_kernel_size": 100}, "patches"),
     ],
 )

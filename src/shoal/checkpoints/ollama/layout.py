@@ -1,7 +1,7 @@
-"""Gives a GGUF file that Ollama's converter wrote the names and metadata of llama.cpp's.
+"""Renames the tensors and metadata of a GGUF file from Ollama's converter to those that llama.cpp's converter writes.
 
-The differences are those that Ollama itself mends when it loads its published files. Each is recognised by a name or a
-gap that llama.cpp's files never have, so a blob that was copied out of the store opens too.
+These are the same fixes that Ollama applies when it loads its published files. Each is triggered by a name or an
+omission that llama.cpp's files never have, so a blob that was copied out of the store opens too.
 """
 
 import base64
@@ -13,13 +13,13 @@ from typing import Any
 from shoal._errors import CheckpointError
 from shoal.checkpoints.checkpoint import Checkpoint
 
-# Ollama keeps a model's towers and its prediction head in the same file.
+# Ollama keeps a model's vision tower, audio tower and MTP head in the same file as its language model.
 _OTHER_PARTS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.")
 _MODEL, _PRE = "tokenizer.ggml.model", "tokenizer.ggml.pre"
 
 
-class _File:
-    """A checkpoint's metadata and tensors, open to changes."""
+class _EditableGguf:
+    """A mutable copy of a checkpoint's metadata and tensors. Key names are given without the architecture's prefix."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.path, self.metadata = checkpoint.path, dict(checkpoint.metadata)
@@ -35,14 +35,14 @@ class _File:
     def set(self, name: str, value: Any) -> None:
         self.metadata[self.key(name)] = value
 
-    def default(self, name: str, value: Any) -> None:
+    def set_default(self, name: str, value: Any) -> None:
         if value is not None:
             self.metadata.setdefault(self.key(name), value)
 
     def rename(self, pattern: str, replacement: str) -> None:
         self.tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in self.tensors.items()}
 
-    def become(self, architecture: str) -> None:
+    def rename_architecture(self, architecture: str) -> None:
         old = self.key("")
         self.metadata["general.architecture"] = architecture
         self.metadata |= {self.key(k.removeprefix(old)): v for k, v in self.metadata.items() if k.startswith(old)}
@@ -53,46 +53,47 @@ class _File:
 
 
 def from_ollama_layout(checkpoint: Checkpoint) -> Checkpoint:
-    if not (mend := _ARCHITECTURES.get(str(checkpoint.metadata.get("general.architecture")))):
+    """The checkpoint in llama.cpp's layout. One that has that layout already is unchanged."""
+    if not (fix := _ARCHITECTURES.get(str(checkpoint.metadata.get("general.architecture")))):
         return checkpoint
-    file = _File(checkpoint)
+    file = _EditableGguf(checkpoint)
     try:
-        mend(file)
+        fix(file)
     except (TypeError, ValueError, LookupError):
-        return checkpoint  # if anything is wrong with it, its family says what
-    has_tower = any(name.startswith("v.") for name in checkpoint.tensors)
-    return replace(checkpoint, metadata=file.metadata, tensors=file.tensors, holds_ollama_tower=has_tower)
+        return checkpoint  # building the model will report what is wrong with it
+    has_vision_tower = any(name.startswith("v.") for name in checkpoint.tensors)
+    return replace(checkpoint, metadata=file.metadata, tensors=file.tensors, has_ollama_vision_tower=has_vision_tower)
 
 
-def _llama(file: _File) -> None:
+def _llama(file: _EditableGguf) -> None:
     if file.metadata["tokenizer.ggml.tokens"][128009:128010] == ["<|eot_id|>"]:  # Llama 3
         file.default_pre_tokenizer("llama-bpe")
 
 
-def _bert(file: _File) -> None:
+def _bert(file: _EditableGguf) -> None:
     table = file.metadata[key := "tokenizer.ggml.precompiled_charsmap"]
-    if isinstance(table[0], str):  # base64, a letter at a time
+    if isinstance(table[0], str):  # base64, stored as an array of single characters
         file.metadata[key] = list(base64.b64decode("".join(table)))
 
 
-def _gemma3(file: _File) -> None:
+def _gemma3(file: _EditableGguf) -> None:
     marks = "rope.local.freq_base", "rope.global.freq_base", "mm.tokens_per_image"
     is_ollamas = file.has_other_parts or any(map(file.get, marks)) or not file.get("attention.layer_norm_rms_epsilon")
     if not (is_ollamas or "dense.0.weight" in file.tensors):
         return
-    file.default("rope.freq_base", file.get("rope.global.freq_base") or 1e6)
-    file.default("rope.freq_base_swa", file.get("rope.local.freq_base") or 1e4)
-    file.default("attention.layer_norm_rms_epsilon", 1e-6)
+    file.set_default("rope.freq_base", file.get("rope.global.freq_base") or 1e6)
+    file.set_default("rope.freq_base_swa", file.get("rope.local.freq_base") or 1e4)
+    file.set_default("attention.layer_norm_rms_epsilon", 1e-6)
     if "dense.0.weight" in file.tensors:
         for name in ("attention.causal", "attention.sliding_window_pattern"):
             file.metadata.pop(file.key(name), None)
-        file.become("gemma-embedding")
+        file.rename_architecture("gemma-embedding")
         for old, new in ((r"dense\.0", "dense_2"), (r"dense\.1", "dense_3"), ("norm", "output_norm")):
             file.rename(rf"^{old}\.", f"{new}.")
         return
     if file.get("context_length") >= 131072:  # 4B and larger
-        file.default("rope.scaling.type", "linear")
-        file.default("rope.scaling.factor", 8.0)
+        file.set_default("rope.scaling.type", "linear")
+        file.set_default("rope.scaling.factor", 8.0)
     if isinstance(windowed := file.get("attention.sliding_window_pattern"), list):
         period = [*windowed, False].index(False) + 1
         if windowed == [(layer + 1) % period > 0 for layer in range(len(windowed))]:
@@ -100,49 +101,49 @@ def _gemma3(file: _File) -> None:
     # Gemma 3 has no soft cap. Ollama's first converter wrote Gemma 2's.
     if file.get("final_logit_softcapping") == 30:
         del file.metadata[file.key("final_logit_softcapping")]
-    for name in ("tokens", "scores", "token_type"):  # the picture's token has no embedding
+    for name in ("tokens", "scores", "token_type"):  # drop the picture token, which has no embedding
         if (key := f"tokenizer.ggml.{name}") in file.metadata:
             file.metadata[key] = file.metadata[key][: file.tensors["token_embd.weight"].shape[0]]
 
 
-def _gemma4(file: _File) -> None:
+def _gemma4(file: _EditableGguf) -> None:
     if file.metadata.get(_MODEL) == "llama" and "tokenizer.ggml.merges" in file.metadata:
         file.metadata[_MODEL] = "gemma4"
     file.rename(r"\.ffn_gate_inp\.per_expert_scale$", ".ffn_down_exps.scale")
 
 
-def _gpt_oss(file: _File) -> None:
-    file.become("gpt-oss")
+def _gpt_oss(file: _EditableGguf) -> None:
+    file.rename_architecture("gpt-oss")
     file.metadata[_PRE] = "gpt-4o"
-    file.default("rope.scaling.type", "yarn")
+    file.set_default("rope.scaling.type", "yarn")
     file.rename(r"\.attn_out\.", ".attn_output.")
     file.rename(r"\.attn_sinks$", ".attn_sinks.weight")
     file.rename(r"\.ffn_norm\.", ".post_attention_norm.")
     if experts := file.tensors.get("blk.0.ffn_gate_exps.weight"):
-        file.default("expert_feed_forward_length", experts.shape[1])
+        file.set_default("expert_feed_forward_length", experts.shape[1])
 
 
-def _qwen3_5(file: _File) -> None:
+def _qwen3_5(file: _EditableGguf) -> None:
     if file.get("ssm.v_head_reordered") is False:
         raise CheckpointError(f"{file.path} has its value heads in an order that Shoal can't run; pull it again")
     file.rename(r"\.ssm_dt$", ".ssm_dt.bias")
-    if isinstance(heads := file.get("attention.head_count_kv"), list):
-        file.default("attention.recurrent_layers", [not each for each in heads] if 0 in heads else None)
+    if isinstance(heads := file.get("attention.head_count_kv"), list) and 0 in heads:
+        file.set_default("attention.recurrent_layers", [not each for each in heads])
     if len(sections := file.get("rope.dimension_sections") or ()) == 3:
         file.set("rope.dimension_sections", [*sections, 0])
 
 
-def _mistral3(file: _File) -> None:
+def _mistral3(file: _EditableGguf) -> None:
     file.default_pre_tokenizer("tekken")
-    for old, new in (("beta_fast",) * 2, ("beta_slow",) * 2, ("mscale_all_dim", "log_multiplier")):
-        file.default(f"rope.scaling.yarn_{new}", file.get(f"rope.scaling.{old}"))
-    file.default("attention.temperature_scale", file.get("rope.scaling_beta"))
-    if file.get("rope.scaling.type") in ("", "default"):  # Mistral Small, which has none
+    for old, new in (("beta_fast", "beta_fast"), ("beta_slow", "beta_slow"), ("mscale_all_dim", "log_multiplier")):
+        file.set_default(f"rope.scaling.yarn_{new}", file.get(f"rope.scaling.{old}"))
+    file.set_default("attention.temperature_scale", file.get("rope.scaling_beta"))
+    if file.get("rope.scaling.type") in ("", "default"):  # Mistral Small, which has no RoPE scaling
         file.set("rope.scaling.type", "none")
 
 
-def _glm(file: _File) -> None:
-    file.become("deepseek2")
+def _glm(file: _EditableGguf) -> None:
+    file.rename_architecture("deepseek2")
     file.metadata[_PRE] = "glm4"
     head, rank = file.get("attention.key_length"), file.get("attention.kv_lora_rank")
     sizes = {"key_length": rank + file.get("rope.dimension_count"), "value_length": rank, "head_count_kv": 1}
@@ -150,23 +151,23 @@ def _glm(file: _File) -> None:
         file.set(f"attention.{name}", size)
 
 
-def _lfm2(file: _File) -> None:
+def _lfm2(file: _EditableGguf) -> None:
     if "output_norm.weight" in file.tensors and "token_embd_norm.weight" not in file.tensors:
         file.rename(r"^output_norm\.", "token_embd_norm.")
         file.metadata[_PRE] = "lfm2"
         file.set("feed_forward_length", file.tensors["blk.0.ffn_gate.weight"].shape[0])
 
 
-def _nemotron(file: _File) -> None:
+def _nemotron(file: _EditableGguf) -> None:
     if file.metadata["general.architecture"] == "nemotron_h_omni":
-        file.become("nemotron_h_moe" if file.get("expert_count") else "nemotron_h")
+        file.rename_architecture("nemotron_h_moe" if file.get("expert_count") else "nemotron_h")
     sizes = [tensor.shape[0] for name, tensor in file.tensors.items() if name.endswith(".ffn_latent_in.weight")]
-    file.default("moe_latent_size", sizes[0] if sizes else None)
+    file.set_default("moe_latent_size", sizes[0] if sizes else None)
     file.rename(r"\.ffn_latent_in\.", ".ffn_latent_down.")
     file.rename(r"\.ffn_latent_out\.", ".ffn_latent_up.")
 
 
-_ARCHITECTURES: dict[str, Callable[[_File], None]] = {
+_ARCHITECTURES: dict[str, Callable[[_EditableGguf], None]] = {
     "llama": _llama,
     "bert": _bert,
     "gemma3": _gemma3,

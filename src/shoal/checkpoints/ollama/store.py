@@ -1,4 +1,8 @@
-"""Finds models in Ollama's store. A model's path is that of its manifest: manifests/HOST/NAMESPACE/MODEL/TAG."""
+"""Finds and opens the models in Ollama's store.
+
+A model's path is that of its manifest, manifests/HOST/NAMESPACE/MODEL/TAG. The manifest lists blobs, which Ollama calls
+layers: the weights, and what the Modelfile set.
+"""
 
 import json
 import os
@@ -15,14 +19,20 @@ from shoal.checkpoints.checkpoint import ChatPreset, Checkpoint
 from shoal.checkpoints.ollama.layout import from_ollama_layout
 
 _HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
-_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # of the user that Ollama's Linux installer makes
+_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Ollama's Linux service keeps its models
 _PART = r"\w[\w.-]{0,79}"
 _NAME = re.compile(
     rf"(((?P<host>\w[\w.:-]{{0,249}})/)?(?P<namespace>{_PART})/)?(?P<model>{_PART})(:(?P<tag>{_PART}))?", re.ASCII
 )
+_MEDIA_TYPE = "application/vnd.ollama.image."
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+# From a Modelfile's parameter to its key under GGUF's general.sampling.
+_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {k: k for k in ("top_k", "top_p", "min_p")}
+# Parameters for where and how fast a model runs. Shoal's own options decide that, so they are ignored with no warning.
+_RUNNER_OPTIONS = {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock"}
 
 
-def stores() -> list[Path]:
+def _stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(chosen).expanduser()]
     return [Path("~/.ollama/models").expanduser(), _SERVICE_STORE]
@@ -33,7 +43,7 @@ def find(name: str) -> Path | None:
     if not (match := _NAME.fullmatch(name)):
         return None
     parts = match["host"] or _HOST, match["namespace"] or _NAMESPACE, match["model"], match["tag"] or _TAG
-    for store in stores():
+    for store in _stores():
         paths = [store / "manifests"]
         for part in parts:
             paths = [child for path in paths for child in _children(path) if child.name.lower() == part.lower()]
@@ -45,7 +55,7 @@ def find(name: str) -> Path | None:
 def models() -> dict[str, Path]:
     """Each manifest, by the name that `ollama list` gives it."""
     found: dict[str, Path] = {}
-    for store in stores():
+    for store in _stores():
         paths = [store / "manifests"]
         for _ in range(4):
             paths = [child for path in paths for child in _children(path)]
@@ -57,8 +67,9 @@ def models() -> dict[str, Path]:
 
 def name_of(manifest: Path) -> str:
     host, namespace, model, tag = manifest.parts[-4:]
-    owner = f"{host}/{namespace}/" if host != _HOST else f"{namespace}/" * (namespace != _NAMESPACE)
-    return f"{owner}{model}:{tag}"
+    if host != _HOST:
+        return f"{host}/{namespace}/{model}:{tag}"
+    return f"{model}:{tag}" if namespace == _NAMESPACE else f"{namespace}/{model}:{tag}"
 
 
 def is_manifest(path: Path) -> bool:
@@ -66,65 +77,59 @@ def is_manifest(path: Path) -> bool:
 
 
 def _children(folder: Path) -> list[Path]:
-    """None where this user may not look, as in the service's store before they join its group."""
+    """Empty if the folder can't be read, as the service's store can't until the user joins its group."""
     try:
         return sorted(folder.iterdir())
     except OSError:
         return []
 
 
-_MEDIA_TYPE = "application/vnd.ollama.image."
-_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
-_SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {k: k for k in ("top_k", "top_p", "min_p")}
-# These say where and how fast a model runs, which Shoal's own flags decide.
-_RUNNER_OPTIONS = {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock"}
-_REFUSED = {
-    "tensor": "is stored tensor by tensor, for Ollama's MLX runner; use a GGUF tag of it, or its Hugging Face id",
-}
-
-
 def open_manifest(path: Path) -> Checkpoint:
     name = name_of(path)
     try:
-        layers = _layers(path)
-        for kind, reason in _REFUSED.items():
-            if kind in layers:
-                raise CheckpointError(f"Ollama's {name} {reason}")
-        if "model" not in layers:
+        blobs = _blobs(path)
+        if "tensor" in blobs:
+            raise CheckpointError(
+                f"Ollama's {name} is stored tensor by tensor, for Ollama's MLX runner; "
+                "use a GGUF tag of it, or its Hugging Face id"
+            )
+        if "model" not in blobs:
             raise CheckpointError(f"Ollama's {name} has no weights on this disk; use a tag that isn't a cloud model")
-        checkpoint = from_ollama_layout(gguf_file.open_parts(layers["model"]))
-        towers = tuple(layers.get("projector", ()))
-        if len(adapters := layers.get("adapter", [])) > 1:
+        checkpoint = from_ollama_layout(gguf_file.open_parts(blobs["model"]))
+        projectors, adapters = tuple(blobs.get("projector", ())), blobs.get("adapter", [])
+        if len(adapters) > 1:
             raise CheckpointError(f"Ollama's {name} has several LoRA adapters; create it again with one")
-        checkpoint = replace(checkpoint, path=path, mmproj_files=towers, adapter_file=next(iter(adapters), None))
-        return _with_modelfile(checkpoint, layers)
+        adapter = adapters[0] if adapters else None
+        return _with_modelfile(replace(checkpoint, path=path, mmproj_files=projectors, adapter_file=adapter), blobs)
     except FileNotFoundError as error:
         raise CheckpointError(f"Ollama's {name} lacks {error.filename}; run `ollama pull {name}` again") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(f"{path} or a layer of it is damaged; run `ollama pull {name}` again") from None
 
 
-def _layers(path: Path) -> dict[str, list[Path]]:
-    """The blobs of each kind."""
-    layers: dict[str, list[Path]] = {}
+def _blobs(path: Path) -> dict[str, list[Path]]:
+    """The files of a manifest's layers, by their kind. Raises FileNotFoundError if one with weights is missing."""
+    blobs: dict[str, list[Path]] = {}
     for layer in json.loads(path.read_bytes())["layers"] or ():
         if not (digest := _DIGEST.fullmatch(layer["digest"])):
             raise ValueError(layer)
         blob = path.parents[4] / "blobs" / f"sha256-{digest[1]}"
-        layers.setdefault(layer["mediaType"].removeprefix(_MEDIA_TYPE), []).append(blob)
-    for blob in layers.get("model", ()):
+        blobs.setdefault(layer["mediaType"].removeprefix(_MEDIA_TYPE), []).append(blob)
+    for blob in blobs.get("model", ()):
         blob.stat()
-    return layers
+    return blobs
 
 
-def _with_modelfile(checkpoint: Checkpoint, layers: dict[str, list[Path]]) -> Checkpoint:
+def _with_modelfile(checkpoint: Checkpoint, blobs: dict[str, list[Path]]) -> Checkpoint:
+    """Add the Modelfile's sampling defaults, stops, system prompt, messages and template."""
+
     def text(kind: str) -> str:
-        return layers[kind][-1].read_text("utf-8", "replace") if kind in layers else ""
+        return blobs[kind][-1].read_text("utf-8", "replace") if kind in blobs else ""
 
     options: dict[str, Any] = json.loads(text("params") or "null") or {}
     metadata = dict(checkpoint.metadata)
     metadata |= {f"general.sampling.{key}": options[name] for name, key in _SAMPLING.items() if name in options}
-    # A special token has no text in an answer, so it must stop the answer as a token.
+    # A special token adds no text to an answer, so a stop string that spells one must become an EOS token.
     stops = [str(stop) for stop in options.get("stop") or () if stop]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()), strict=False)
     ends = {token: i for i, (token, kind) in enumerate(tokens) if kind != TokenType.NORMAL and token in stops}

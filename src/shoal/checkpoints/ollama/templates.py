@@ -1,4 +1,7 @@
-"""A chat template for a model of Ollama's whose GGUF file has none."""
+"""A Jinja chat template for an Ollama model whose GGUF file has none.
+
+It is usually translated from the Modelfile's TEMPLATE, which is written in Go's text/template.
+"""
 
 import json
 import logging
@@ -11,7 +14,7 @@ from shoal.checkpoints.ollama import store
 
 log = logging.getLogger(__name__)
 
-# Ollama renders Gemma 4 in its own code. A call's results stand inside the model's turn, which then goes on.
+# Ollama renders Gemma 4 in Go code, with no template. Tool results go inside the model's turn, which then continues.
 _GEMMA4 = """
 {% macro value(v, is_schema=false) %}
 {% if v is mapping %}{{ '{' }}{% for key, item in v | dictsort %}{{ ',' if not loop.first }}{{ key }}:
@@ -56,28 +59,11 @@ _GEMMA4 = """
 """.strip()
 
 
-def template_for(checkpoint: Checkpoint, *, adds_bos: bool) -> str | None:
-    """Jinja. Ollama's templates leave BOS to the tokenizer, and a Jinja one must write it."""
-    start, metadata = "{{ bos_token }}" * adds_bos, checkpoint.metadata
-    if metadata.get("general.architecture") == "gemma4" and store.is_manifest(checkpoint.path):
-        # All but E2B and E4B, which alone have embeddings for each layer, skip reasoning with an empty block.
-        is_large = not metadata.get("gemma4.embedding_length_per_layer_input")
-        return start + _GEMMA4.replace("IS_LARGE", str(is_large))
-    # A model that has no format, or whose format is in Ollama's code, has this one.
-    if checkpoint.preset.go_template.strip() in ("", "{{ .Prompt }}"):
-        return None
-    try:
-        return start + to_jinja(checkpoint.preset.go_template)
-    except ValueError as error:
-        log.warning("the TEMPLATE of %s can't be read, since %s; chats need --chat-template", checkpoint.path, error)
-        return None
-
-
 _STRING = r'"(?:[^"\\]|\\.)*"|`[^`]*`'
 _ACTION = re.compile(rf"(?:\s*{{{{-\s|{{{{)(\s*/\*.*?\*/\s*?|(?:{_STRING}|[^\"`])*?)(?:\s-}}}}\s*|}}}})", re.DOTALL)
 _WORD = re.compile(rf"{_STRING}|:=|[(|,=]|\)(?:\.\w+)*|[^\s()|,=:]+")
 
-# Ollama joins neighbours of one role, and prints a tool or a call's arguments as JSON.
+# Ollama joins consecutive messages of one role, and prints a tool or a call's arguments as JSON.
 _PRELUDE = """
 {% macro json(v) %}{{ v | tojson(separators=(',', ':')) }}{% endmacro %}
 {% macro show(v) %}{{ v if v is string or v is undefined else json(v) }}{% endmacro %}
@@ -103,7 +89,7 @@ _THINKING = """'think': enable_thinking is true, 'is_think_set': enable_thinking
     'think_level': reasoning_effort or ''"""
 _CHAT = """{{ whole({'messages': go.chat, 'tools': tools or [], 'response': '', THINKING
     'system': go.chat | selectattr('role', 'eq', 'system') | map(attribute='content') | join('\\n\\n')}) }}"""
-# An older template is rendered for each exchange, and the last time only up to its response.
+# A template with no .Messages is rendered once for each exchange, and the last time only up to its .Response.
 _EXCHANGES = """{% set go.turn = {'system': '', 'prompt': '', 'response': '', THINKING} %}
 {% for m in go.chat if m.role != 'tool' %}
 {% if m.role != 'assistant' and (go.turn.response or m.role == 'system' and go.turn.prompt) %}
@@ -135,8 +121,28 @@ _FUNCTIONS: dict[str, Callable[..., str]] = {
 }
 
 
+def template_for(checkpoint: Checkpoint, *, adds_bos: bool) -> str | None:
+    """The model's template in Jinja, or None if it has none that can be used.
+
+    Ollama's templates leave BOS to the tokenizer, but a Jinja template must write it if the tokenizer `adds_bos`.
+    """
+    start, metadata = "{{ bos_token }}" if adds_bos else "", checkpoint.metadata
+    if metadata.get("general.architecture") == "gemma4" and store.is_manifest(checkpoint.path):
+        # The large models skip reasoning with an empty block. E2B and E4B don't, and only they have per-layer inputs.
+        is_large = not metadata.get("gemma4.embedding_length_per_layer_input")
+        return start + _GEMMA4.replace("IS_LARGE", str(is_large))
+    # This is Ollama's placeholder for a model with no chat format, or with one that Ollama renders in code.
+    if checkpoint.preset.go_template.strip() in ("", "{{ .Prompt }}"):
+        return None
+    try:
+        return start + to_jinja(checkpoint.preset.go_template)
+    except ValueError as error:
+        log.warning("the TEMPLATE of %s can't be read, since %s; chats need `chat_template`", checkpoint.path, error)
+        return None
+
+
 def to_jinja(source: str) -> str:
-    """Raises ValueError for a function or an action that it doesn't know."""
+    """Translate a Go template. Raises ValueError if it is malformed, or uses an unknown function or action."""
     try:
         return _to_jinja(source)
     except (LookupError, TypeError, RecursionError):
@@ -148,47 +154,51 @@ def _to_jinja(source: str) -> str:
     is_chat = ".Messages" in actions
     if not is_chat and ".Response" not in actions:
         source += "{{ .Response }}"
-    macros = {"whole": _Translator(source, cuts=False).jinja}
+    macros = {"whole": _Translator(source, stop_at_response=False).jinja}
     if not is_chat:
-        macros["opening"] = _Translator(source, cuts=True).jinja
+        macros["opening"] = _Translator(source, stop_at_response=True).jinja
     definitions = "".join(f"{{% macro {name}(root) %}}{body}{{% endmacro %}}\n" for name, body in macros.items())
-    # A template that names no switch must not seem to have one.
+    # Shoal looks for enable_thinking in a template's source, so it must appear only if the Go template has a switch.
     thinking = f"{_THINKING}," if re.search(r"\.(Think|IsThinkSet|ThinkLevel)\b", actions) else ""
     return _PRELUDE + definitions + (_CHAT if is_chat else _EXCHANGES).replace("THINKING", thinking)
 
 
 class _Translator:
-    """Each Go variable becomes its own attribute of one namespace, since Jinja forgets what a loop assigns."""
+    """Translates a Go template to the body of a Jinja macro, which it leaves in `jinja`.
 
-    def __init__(self, source: str, *, cuts: bool) -> None:
+    Each Go variable becomes an attribute of one Jinja namespace, since Jinja forgets what a loop assigns.
+    """
+
+    def __init__(self, source: str, *, stop_at_response: bool) -> None:
         self.jinja = ""
         self._scopes: ChainMap[str, str] = ChainMap({"$": "root", ".": "root"})
         self._closers: list[str] = []
         self._words: deque[str] = deque()
-        self._variables, self._is_cut = 0, False
+        self._variable_count, self._has_stopped = 0, False
         for index, part in enumerate(_ACTION.split(source)):
             if index % 2 == 0:
                 self._print(json.dumps(part, ensure_ascii=False) if part else "")
             elif not part.lstrip().startswith("/*"):
                 self._words = deque(_WORD.findall(part))
                 self._action()
-                self._is_cut |= cuts and re.fullmatch(r"\s*\$?\.Response\s*", part) is not None
+                if stop_at_response and re.fullmatch(r"\s*\$?\.Response\s*", part):
+                    self._has_stopped = True
                 if self._words:
                     raise ValueError(f"it has the action {part!r:.60}")
         if self._closers:
             raise ValueError("it lacks an end")
 
     def _print(self, expression: str) -> None:
-        if expression and not self._is_cut:
+        if expression and not self._has_stopped:
             self.jinja += f"{{{{ {expression} }}}}"
 
     def _tag(self, statement: str) -> None:
         self.jinja += f"{{% {statement} %}}"
 
     def _store(self, value: str) -> str:
-        self._variables += 1
-        self._tag(f"set go.v{self._variables} = {value}")
-        return f"go.v{self._variables}"
+        self._variable_count += 1
+        self._tag(f"set go.v{self._variable_count} = {value}")
+        return f"go.v{self._variable_count}"
 
     def _accept(self, *words: str) -> str | None:
         return self._words.popleft() if self._words and self._words[0] in words else None
@@ -215,6 +225,7 @@ class _Translator:
             self._print(f"show({self._pipeline()})")
 
     def _declared(self) -> list[str]:
+        """Consume any `$a, $b :=`, and return the names."""
         count = self._words.index(":=") + 1 if ":=" in self._words else 0
         return [self._words.popleft() for _ in range(count)][::2]
 
@@ -228,7 +239,9 @@ class _Translator:
             value = self._store(f"item[1] if {is_map} else item")
         else:
             self._tag(f"if {value}")
-        self._scopes.update(dict.fromkeys(names + ["."] * (keyword != "if"), value))
+        self._scopes.update(dict.fromkeys(names, value))
+        if keyword != "if":
+            self._scopes["."] = value
 
     def _pipeline(self) -> str:
         value = self._command()

@@ -1,6 +1,6 @@
-"""Downloads weights into the hub's cache, several files at a time, from where an earlier command stopped.
+"""Downloads weights into the hub's cache, several files at a time, and resumes where an earlier command stopped.
 
-`hf_hub_download` writes to a temporary file of its own process and deletes it on any failure, so it can't do that.
+`hf_hub_download` can't resume: it writes to a temporary file of its own process, and deletes that on any failure.
 """
 
 import hashlib
@@ -26,6 +26,7 @@ from shoal.checkpoints.remote.hub_client import (
     client,
     file_metadata,
     hub_location,
+    snapshot_of,
     stream_range,
     translate_errors,
 )
@@ -35,24 +36,24 @@ log = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".shoal-1.incomplete"  # the hub's own tools prune files that end in .incomplete
 
 _PARALLEL_FILES = 4
-_RETRIES, _RETRY_SECONDS = 5, 1.0  # in a row, with no byte received
+_RETRIES, _RETRY_SECONDS = 5, 1.0  # retries in a row that receive no byte
 
 _active: dict[ByteProgress, str] = {}
 
 
 @dataclass
 class Watch:
-    """Another thread's view of a download, and its way to stop it."""
+    """Lets another thread follow a download's progress and cancel it."""
 
-    progress: ByteProgress | None = None  # once the sizes are known
-    stop_with: CheckpointError | None = None  # which the download raises after its next piece
+    progress: ByteProgress | None = None  # set once the files' sizes are known
+    stop_with: CheckpointError | None = None  # if set, the download raises this after its next piece
 
     def check(self) -> None:
         if self.stop_with:
             raise self.stop_with
 
 
-watching: ContextVar[Watch | None] = ContextVar("watching", default=None)  # of what this thread fetches
+watching: ContextVar[Watch | None] = ContextVar("watching", default=None)  # for the downloads that this thread starts
 
 
 def active_downloads() -> list[tuple[str, int, int]]:
@@ -64,7 +65,7 @@ def active_downloads() -> list[tuple[str, int, int]]:
 class _RemoteFile:
     path: Path  # in a snapshot
     size: int
-    etag: str  # of a large file, its SHA-256
+    etag: str  # for a large file, this is its SHA-256
     xet: Any  # huggingface_hub's XetFileData, or None
 
     @staticmethod
@@ -76,27 +77,27 @@ class _RemoteFile:
 
     @property
     def blob(self) -> Path:
-        return self.path.parents[hub_location(self.path)[2].count("/") + 2] / "blobs" / self.etag
+        return snapshot_of(self.path).parents[1] / "blobs" / self.etag
 
     @property
     def partial(self) -> Path:
-        """The file's first bytes."""
+        """Where an unfinished download keeps the bytes received so far."""
         return self.blob.with_name(self.etag + PARTIAL_SUFFIX)
 
     @property
-    def stored(self) -> int:
+    def bytes_on_disk(self) -> int:
         return next((min(each.stat().st_size, self.size) for each in (self.blob, self.partial) if each.exists()), 0)
 
 
 def fetch(*groups: Sequence[Path]) -> None:
-    """Download the missing ones of a repository's files, one group after another, if the disk has room for all."""
+    """Download those of a repository's files that are missing, one group after another. Raises if they won't fit."""
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         files = list(pool.map(_RemoteFile.at, [path for group in groups for path in group if not path.is_file()]))
     if not files:
         return
     repository, _, first = hub_location(files[0].path)
     name = f"{repository}/{first}" if len(files) == 1 else f"{repository} ({len(files)} files)"
-    total, stored = sum(file.size for file in files), sum(file.stored for file in files)
+    total, stored = sum(file.size for file in files), sum(file.bytes_on_disk for file in files)
     blobs = files[0].blob.parent
     with translate_errors(repository, name):
         blobs.mkdir(parents=True, exist_ok=True)
@@ -105,7 +106,8 @@ def fetch(*groups: Sequence[Path]) -> None:
             f"{name} needs {format_bytes(total - stored)} more on the disk of {blobs.parents[1]}, and "
             f"{format_bytes(free)} is free; make room (`shoal list`, `shoal rm`), or set HF_HUB_CACHE to another disk"
         )
-    log.info("downloading %s, %s%s", name, format_bytes(total), f", from {format_bytes(stored)} on" * bool(stored))
+    resumed = f", resuming at {format_bytes(stored)}" if stored else ""
+    log.info("downloading %s, %s%s", name, format_bytes(total), resumed)
     cancelled, bar = threading.Event(), not client().utils.are_progress_bars_disabled()
     watch = watching.get() or Watch()
     with ByteProgress(f"downloading {repository}", total, stored, bar=bar) as progress:
@@ -139,7 +141,7 @@ def _fetch(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> None:
 
 
 def _complete_blob(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> bool:
-    """False if another file has failed."""
+    """Download the rest of a blob, and verify it. Returns False if it stopped because another file failed."""
     assert watch.progress
     with file.partial.open("a+b") as out:
         out.seek(0)
@@ -163,7 +165,7 @@ def _link(file: _RemoteFile) -> None:
     file.path.unlink(missing_ok=True)  # a link whose blob was deleted
     with suppress(OSError):
         file.path.symlink_to(relpath(file.blob, file.path.parent))
-    if not file.path.is_file():  # where there are no links, the cache keeps its files in the snapshots
+    if not file.path.is_file():  # on a file system with no symlinks, the cache keeps its files in the snapshots
         file.blob.replace(file.path)
 
 
@@ -185,7 +187,7 @@ def _pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
             is_refusal = isinstance(error, client().errors.HfHubHTTPError) and not _is_transient(error.response)
             if is_refusal or (failures := failures + 1) > _RETRIES:
                 raise
-            log.warning("the download of %s broke off (%s), and goes on", file.path.name, first_line(error))
+            log.warning("the download of %s broke off (%s); resuming", file.path.name, first_line(error))
             time.sleep(_RETRY_SECONDS * (failures - 1) ** 2)
 
 
@@ -194,7 +196,7 @@ def _is_transient(response: Any) -> bool:
 
 
 def _xet_pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
-    """A file over 50 GB comes in no other way. Xet retries by itself."""
+    """Stream a file through Xet, which is the only way that the hub serves one over 50 GB. Xet does its own retries."""
     from hf_xet import XetFileInfo, XetSession
 
     group = XetSession().new_download_stream_group(

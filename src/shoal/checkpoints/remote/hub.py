@@ -9,7 +9,7 @@ from pathlib import Path
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, safetensors_folder
 from shoal.checkpoints.remote import downloads
-from shoal.checkpoints.remote.hub_client import client, hub_location, listings, translate_errors
+from shoal.checkpoints.remote.hub_client import client, hub_location, listings, snapshot_of, translate_errors
 
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
@@ -35,8 +35,13 @@ _TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE |
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
+def could_be_id(name: str) -> bool:
+    """Whether a name that is no existing path may be a Hugging Face id. FOLDER/FILE.gguf is taken for a wrong path."""
+    return bool(MODEL_ID.fullmatch(name)) and (":" in name or not name.endswith(".gguf"))
+
+
 def repository_of(name: str) -> str:
-    """Raises if the name is no id."""
+    """The OWNER/NAME of a Hugging Face id, without any tag. Raises if the name is not an id."""
     return _parse_id(name)[0]
 
 
@@ -56,13 +61,13 @@ def _repository_folder(repository: str) -> Path:
 
 
 def with_short_paths(message: str, name: str) -> str:
-    """A message about a model, with its repository's name in place of a revision's folder in the cache."""
+    """Shorten a message about a model, by replacing its snapshot folder's path with its repository's name."""
     repository = repository_of(name)
     return re.sub(re.escape(str(_repository_folder(repository) / "snapshots")) + r"[/\\]\w+", repository, message)
 
 
 def _snapshots(repository: str) -> list[Path]:
-    """Cached revisions: the one that `main` names, then the others, newest first."""
+    """The folders of a repository's cached revisions: the one that `main` names, then the others, newest first."""
     folder = _repository_folder(repository)
     main = (folder / "refs/main").read_text().strip() if (folder / "refs/main").is_file() else None
     return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
@@ -85,7 +90,7 @@ def _gguf_models(files: Sequence[str]) -> list[str]:
 
 
 def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
-    """The first file of the GGUF model that `tag` names. Where several end in it, the shortest name wins."""
+    """The first file of the GGUF model that `tag` names. If several match, the shortest name wins."""
     models = _gguf_models(files)
     for wanted in [tag] if tag else _DEFAULT_TAGS:
         suffix = re.compile(rf"(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
@@ -111,10 +116,9 @@ def find_cached(name: str) -> Path | None:
 
 
 def is_cached_as(name: str) -> bool:
-    """Whether the model is downloaded under this very spelling, where Windows and macOS would find it in any case."""
-    return bool(find_cached(name)) and _repository_folder(repository_of(name)).name in (
-        folder.name for folder in _cache_folder().iterdir()
-    )
+    """Whether a model is downloaded under a name in this exact letter case. Windows and macOS ignore a path's case."""
+    wanted = _repository_folder(repository_of(name)).name
+    return bool(find_cached(name)) and any(folder.name == wanted for folder in _cache_folder().iterdir())
 
 
 def cached_models() -> dict[str, Path]:
@@ -157,7 +161,7 @@ def remove(name: str) -> None:
 
 
 def remove_only(name: str) -> None:
-    """Delete a downloaded model, and none of the other models of its repository."""
+    """Like `remove`, but a name with no tag deletes only the safetensors if the repository has GGUF models too."""
     if (path := find_cached(name)) and path.is_dir() and _has_gguf_models(name):
         _delete_files(model_files(path))
     else:
@@ -165,7 +169,7 @@ def remove_only(name: str) -> None:
 
 
 def files_removed_with(name: str) -> list[Path]:
-    """The weights that `remove_only` would delete, and all else too if it would delete the whole repository."""
+    """The files that `remove_only` would delete: a model's weights, or everything if the whole repository would go."""
     repository, tag = _parse_id(name)
     if (path := find_cached(name)) and (tag or (path.is_dir() and _has_gguf_models(name))):
         return model_files(path)
@@ -177,7 +181,7 @@ def _has_gguf_models(repository: str) -> bool:
 
 
 def unfinished() -> dict[str, list[Path]]:
-    """By repository, what interrupted downloads left: files' first bytes, and the parts of models that lack others."""
+    """The files that interrupted downloads left, by repository: partial blobs, and the shards of incomplete models."""
     left: dict[str, list[Path]] = {}
     for partial in sorted(_cache_folder().glob(f"models--*/blobs/*{downloads.PARTIAL_SUFFIX}")):
         left.setdefault(partial.parents[1].name.removeprefix("models--").replace("--", "/"), []).append(partial)
@@ -187,7 +191,8 @@ def unfinished() -> dict[str, list[Path]]:
                 with suppress(CheckpointError):
                     parts = model_files(model)
                     present = [part for part in parts if part.is_file()]
-                    files += present if present != parts else []
+                    if present != parts:
+                        files += present
     return left
 
 
@@ -215,7 +220,7 @@ def _delete_files(paths: Iterable[Path]) -> None:
 def resolve(name: str) -> Path:
     """The folder or GGUF file that the newest revision of a model has in the cache.
 
-    Of a folder, this fetches the configuration and the tokenizer. It fetches no weights.
+    For a folder, this downloads the configuration and the tokenizer. It downloads no weights.
     """
     repository, tag = _parse_id(name)
     with translate_errors(repository, name):
@@ -223,7 +228,7 @@ def resolve(name: str) -> Path:
 
 
 def resolve_all(name: str) -> dict[str, Path]:
-    """As `resolve`, by name. With no tag, a repository of GGUF files gives each of its models."""
+    """Like `resolve`, but a GGUF repository with no tag gives all of its models. The keys are names that load them."""
     repository, tag = _parse_id(name)
     with translate_errors(repository, name):
         snapshot, files = _list_files(repository)
@@ -237,38 +242,36 @@ def resolve_all(name: str) -> dict[str, Path]:
     return {f"{repository}:{tag}": snapshot / file for tag, file in tags.items()}
 
 
-def adapter(name: str, peft_files: Sequence[str]) -> Path:
+def locate_adapter(name: str, peft_files: Sequence[str]) -> Path:
     """The folder or GGUF file of a LoRA adapter, which is downloaded unless it is in the cache."""
     repository, tag = _parse_id(name)
-    for snapshot in () if tag else _snapshots(repository):
-        if all((snapshot / file).is_file() for file in peft_files):
-            return snapshot
+    if not tag:
+        for snapshot in _snapshots(repository):
+            if all((snapshot / file).is_file() for file in peft_files):
+                return snapshot
     if cached := find_cached(name):
         return cached
     with translate_errors(repository, name):
         snapshot, files = _list_files(repository)
-        path = (
-            snapshot
-            if not tag and set(peft_files) <= set(files)
-            else _resolve(repository, tag, snapshot, _gguf_models(files))
-        )
-    downloads.fetch([snapshot / file for file in peft_files] if path == snapshot else [path])
+        is_peft = not tag and set(peft_files) <= set(files)
+        path = snapshot if is_peft else _resolve(repository, tag, snapshot, _gguf_models(files))
+    downloads.fetch([snapshot / file for file in peft_files] if is_peft else [path])
     return path
 
 
 def remote_mmproj(path: Path) -> tuple[Path, ...]:
-    """The one mmproj file that goes with a resolved model, if it is a GGUF file and its repository has any."""
+    """The best mmproj file on the hub for a resolved GGUF model. Empty for a folder, or if the repository has none."""
     if path.is_dir():
         return ()
-    snapshot = path.parents[hub_location(path)[2].count("/")]
+    snapshot = snapshot_of(path)
     return gguf_file.rank_mmproj(path, (snapshot / file for file in listings.get(snapshot, ())))[:1]
 
 
 def download_weights(path: Path) -> None:
-    """Fetch what is missing of a resolved model."""
+    """Download the missing weights of a model that `resolve` returned."""
     # The mmproj comes first, since a model counts as downloaded once its own files are there.
     downloads.fetch(remote_mmproj(path), model_files(path))
-    # Last, so that the previous revision stays in use until this one is complete.
+    # refs/main moves last, so that the previous revision stays in use until this one is complete.
     repository, revision, _ = hub_location(path)
     with translate_errors(repository, repository):
         main_ref = _repository_folder(repository) / "refs/main"
@@ -277,12 +280,12 @@ def download_weights(path: Path) -> None:
 
 
 def is_cached_path(path: Path) -> bool:
-    """Whether a path has the form of a file at the top of a revision in a hub cache, here or on another machine."""
+    """Whether a path names a file directly inside a snapshot folder, in this machine's hub cache or another's."""
     return len(path.parts) > 3 and path.parts[-3] == "snapshots" and path.parts[-4].startswith("models--")
 
 
 def in_this_cache(path: Path) -> Path:
-    """The place in this machine's cache of a file in another machine's."""
+    """Translate the path of a file in another machine's hub cache to this machine's cache."""
     return Path(_cache_folder(), *path.parts[-4:])
 
 

@@ -1,6 +1,6 @@
 """Talks to the Hugging Face hub, and reads parts of files that are not downloaded yet.
 
-A file on the hub is named by the path that it has, or will have, in the cache.
+A file on the hub is identified by the path that it has, or will have, in the cache.
 """
 
 import re
@@ -28,7 +28,10 @@ listings: dict[Path, list[str]] = {}
 
 @dataclass(frozen=True, eq=False)
 class HubTensor(FileTensor):
-    """Read from the hub until its file is downloaded. Building a model reads a few tiny tensors, such as rope_freqs."""
+    """A tensor that is read from the hub for as long as its file is not downloaded.
+
+    Building a model, to vet it before the download, reads a few tiny tensors such as rope_freqs.
+    """
 
     def read(self, start: int, stop: int) -> Bytes:
         if self.path.exists() or not is_in_cache(self.path):
@@ -49,7 +52,7 @@ def client() -> Any:
 
 
 def is_in_cache(path: Path) -> bool:
-    """Whether a path is a revision in a hub cache, or lies at any depth inside one."""
+    """Whether a path is a snapshot folder in a hub cache, or lies at any depth inside one."""
     return _CACHED.search(path.as_posix()) is not None
 
 
@@ -60,8 +63,13 @@ def hub_location(path: Path) -> tuple[str, str, str]:
     return match["repository"].replace("--", "/"), match["revision"], match["file"]
 
 
+def snapshot_of(path: Path) -> Path:
+    """The snapshot folder that holds a file in a cache."""
+    return path.parents[hub_location(path)[2].count("/")]
+
+
 def file_metadata(path: Path) -> Any:
-    """huggingface_hub's HfFileMetadata, with a size."""
+    """A file's HfFileMetadata from the hub. Its size is never None."""
     repository, _, file = hub_location(path)
     with translate_errors(repository, file):
         metadata = client().get_hf_file_metadata(_url(path), timeout=_TIMEOUT_SECONDS)
@@ -75,14 +83,14 @@ def file_size(path: Path) -> int:
 
 
 def read_range(path: Path, start: int, stop: int) -> bytearray:
-    """Bytes [start, stop) of a file, or fewer where it ends sooner. They are not stored."""
+    """Bytes [start, stop) of a file on the hub, or fewer if it ends sooner. Nothing is written to the cache."""
     repository, _, file = hub_location(path)
     with translate_errors(repository, file):
         return bytearray().join(stream_range(path, start, stop))
 
 
 def stream_range(path: Path, start: int, stop: int | None = None) -> Iterator[bytes]:
-    """The same in pieces, to the file's end if there is no `stop`. It raises the library's errors."""
+    """Stream bytes [start, stop) of a file on the hub, or to its end. The caller must use `translate_errors`."""
     span = f"bytes={start}-{'' if stop is None else stop - 1}"
     headers = client().utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
     timeout = max(_TIMEOUT_SECONDS, client().constants.HF_HUB_DOWNLOAD_TIMEOUT)
@@ -104,7 +112,7 @@ def _url(path: Path) -> str:
 
 @contextmanager
 def translate_errors(repository: str, name: str) -> Iterator[None]:
-    """Turn the library's errors into one-line errors of Shoal's."""
+    """Turn the errors of huggingface_hub and its HTTP client into Shoal's one-line errors."""
     import httpx2
     from huggingface_hub import errors
 

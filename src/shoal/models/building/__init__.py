@@ -1,1 +1,1 @@
-"""What families build models with: named access to a checkpoint, and the parts that several of them share."""
+"""The tools that families build models with: checked access to a checkpoint, and readers for the usual parts."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention, as most families have it."""
+"""Readers for attention: the grouped-query attention of most families, and DeepSeek's multi-head latent attention."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,11 +16,15 @@ QUERY, KEY, VALUE = ("self_attn.q_proj", "attn_q"), ("self_attn.k_proj", "attn_k
 FUSED_QKV, OUTPUT = ("self_attn.qkv_proj", "attn_qkv"), ("self_attn.o_proj", "attn_output")
 QUERY_NORM, KEY_NORM = ("self_attn.q_norm", "attn_q_norm"), ("self_attn.k_norm", "attn_k_norm")
 
+# The halves of MLA's kv_b_proj, which mlx-lm and llama.cpp's converter store separately.
+_KEY_UP, _VALUE_UP = ("self_attn.embed_q", "attn_k_b"), ("self_attn.unembed_out", "attn_v_b")
+_MAX_LATENT_SIZE = 512
+
 
 def read_heads(
     layer: Scope, *, windowed: bool = False, rotary: bool = True, norms: bool = False, **changes: Any
 ) -> Heads:
-    """As the config describes them. `norms` reads those of queries and keys, and `changes` sets fields of `Heads`."""
+    """A layer's heads, as the config describes them. `norms` reads QK norms, and `changes` sets fields of `Heads`."""
     config, builder = layer.config, layer.builder
     for key in ("attn_logit_softcapping", "clip_qkv"):
         config.require(key, None)
@@ -44,7 +48,7 @@ def read_heads(
 
 
 def is_windowed(layer: Scope, default: bool) -> bool:
-    """By layer_types, or `default` in a config that has none."""
+    """Whether a layer has a sliding window, according to layer_types. `default` applies if the config lacks that."""
     types = ("sliding_attention", "full_attention") if default else ("full_attention", "sliding_attention")
     return layer.builder.layer_type(layer.index, *types) == "sliding_attention"
 
@@ -57,9 +61,10 @@ def read_attention(
     gated: bool = False,
     names: tuple[Name, Name, Name, Name] = (QUERY, KEY, VALUE, OUTPUT),
 ) -> Attention:
-    """From three tensors or a fused one. `gguf_interleaved`: the family's GGUF files order Q and K for GPT-J's RoPE.
+    """Read attention from separate Q, K and V tensors or a fused one.
 
-    If `gated`, the rows of each head's query are followed by those of its gate.
+    `gguf_interleaved` says that the family's GGUF files order the rows of Q and K for GPT-J's RoPE. `gated` says that
+    the rows of each head's query are followed by those of its output gate.
     """
     queries, keys, gate = heads.count * heads.size, heads.kv_count * heads.size, None
     query, key, value = _projections(layer, names[:3], (queries * (2 if gated else 1), keys, keys))
@@ -85,14 +90,9 @@ def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...]) 
 
 
 def to_neox_order(linear: Linear, head_size: int, rotary_size: int) -> Linear:
-    """Reorders each head's outputs, from neighbours that rotate together to the two halves that `Rope` rotates."""
+    """Reorder each head's outputs from GPT-J's RoPE, which rotates adjacent pairs, to NeoX's, which `Rope` uses."""
     order = (*range(0, rotary_size, 2), *range(1, rotary_size, 2), *range(rotary_size, head_size))
     return linear_rows(linear, [head + row for head in range(0, linear.weight.rows, head_size) for row in order])
-
-
-_LARGEST_LATENT = 512
-# Cut from kv_b_proj by mlx-lm and by llama.cpp's converter.
-_KEY_UP, _VALUE_UP = ("self_attn.embed_q", "attn_k_b"), ("self_attn.unembed_out", "attn_v_b")
 
 
 def read_latent_attention(layer: Scope) -> LatentAttention:
@@ -100,8 +100,8 @@ def read_latent_attention(layer: Scope) -> LatentAttention:
     count, rank = config.count("num_attention_heads"), config.count("kv_lora_rank")
     plain, rotary, value = (config.count(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     config.check_heads(count, 1, rotary)
-    if rank > _LARGEST_LATENT or rank % 2:
-        raise config.invalid("kv_lora_rank", f"an even size up to {_LARGEST_LATENT}")
+    if rank > _MAX_LATENT_SIZE or rank % 2:
+        raise config.invalid("kv_lora_rank", f"an even size up to {_MAX_LATENT_SIZE}")
     query_down, query, query_rope = _queries(layer, count, plain, rotary)
     latent, key_rope = layer.fused(("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"), rank, rotary)
     if config.get("rope_interleave"):
@@ -125,7 +125,7 @@ def read_latent_attention(layer: Scope) -> LatentAttention:
 
 
 def _mscale(layer: Scope) -> float:
-    """YaRN's correction to all dimensions of a head, where `Rope` has that of the rotated ones."""
+    """YaRN's correction to all dimensions of a head. `Rope.scale` has the correction to the rotated ones alone."""
     settings = layer.builder.rope_config()
     settings.require("llama_4_scaling_beta", 0)
     if not layer.builder.is_gguf:
@@ -136,7 +136,7 @@ def _mscale(layer: Scope) -> float:
 
 
 def _queries(layer: Scope, count: int, plain: int, rotary: int) -> tuple[tuple[Linear, Norm] | None, Linear, Linear]:
-    """Any low-rank step, and the heads' dimensions without RoPE and with it."""
+    """The queries' low-rank down-projection if there is one, and the projections to their plain and rotary parts."""
     size, down = plain + rotary, None
     if layer.config.get("q_lora_rank"):
         rank = layer.config.count("q_lora_rank")
@@ -157,8 +157,9 @@ def _up_projections(layer: Scope, count: int, rank: int, plain: int, value: int)
     both = layer.weight(("self_attn.kv_b_proj", "attn_kv_b"), count * (plain + value), rank)
     keys, values = (both.take_rows(rows) for rows in _split_heads(count, plain, value))
     key_up = replace(keys, shape=(count, plain, rank)).transposed().row_slice(0, count * rank)
-    was_quantised = both.format not in blocks.FLOAT_FORMATS
-    return key_up.quantised("Q8_0") if was_quantised and plain % 32 == 0 else key_up, values
+    if both.format not in blocks.FLOAT_FORMATS and plain % 32 == 0:  # transposing has made it float32
+        key_up = key_up.quantised("Q8_0")
+    return key_up, values
 
 
 def _split_heads(count: int, first: int, second: int) -> tuple[list[int], list[int]]:
@@ -169,6 +170,6 @@ def _split_heads(count: int, first: int, second: int) -> tuple[list[int], list[i
 
 
 def _low_rank_norm(layer: Scope, name: Name, size: int) -> Norm:
-    # transformers fixes this epsilon, and llama.cpp takes the model's.
+    # transformers hard-codes this norm's epsilon, and llama.cpp uses the model's.
     norm = layer.norm(name, size)
     return norm if layer.builder.is_gguf else replace(norm, epsilon=1e-6)

@@ -1,4 +1,4 @@
-"""Reads a language model's tensors, from safetensors or GGUF, under the names that each gives them."""
+"""A `Family`, and the `ModelBuilder` that it reads a language model with. docs/families.md says how to add one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,20 +16,41 @@ from shoal.models.building.rope import read_rope
 from shoal.models.parts import DenseAndExperts, FeedForward, Linear, Mixer, Mlp, Norm, Rope
 from shoal.models.spec import Layer, Model, ModelSpec, MtpInput
 
-Name = str | tuple[str, str]  # in safetensors and in GGUF
+Name = str | tuple[str, str]  # a tensor's or module's name; a pair is its name in safetensors and its name in GGUF
+
+MIXER_NORM = "input_layernorm", "attn_norm"
+POST_ATTENTION_NORM = "post_attention_layernorm", "post_attention_norm"
+# Where transformers' LLaVA-style wrappers keep a vision tower and its projector.
+VISION_PREFIXES = tuple(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
 
 
-def plus_one(weight: Floats) -> Floats:
-    return weight + 1
+@dataclass(frozen=True)
+class Family:
+    """How to build the language models of one architecture."""
+
+    build: Callable[["ModelBuilder"], Model]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for settings that a config.json leaves out
+    gguf: str | None = None  # its general.architecture, if it has one of its own
+    # Translates a GGUF file's metadata to config.json's keys, so that `build` serves both formats.
+    gguf_config: Callable[[CheckpointConfig, TensorLoader], Mapping[str, Any]] = plain_gguf_config
+    wrappers: tuple[str, ...] = ()  # the model_type of multimodal checkpoints whose text model is of this family
+    unused: tuple[str, ...] = ()  # prefixes of tensors that generating text doesn't need, such as a vision tower's
+    # Translates settings that its config.json names in its own way to the keys that `ModelBuilder` reads.
+    usual_keys: Callable[[CheckpointConfig], Mapping[str, Any]] = lambda config: {}
+    gguf_aliases: tuple[str, ...] = ()  # further architectures that its GGUF files may have
+    # Reads any multi-token prediction head of the model that `build` returned. Skipped tensors are available again.
+    mtp: Callable[["ModelBuilder", Model], Model | None] = lambda builder, model: None
 
 
 class ModelBuilder:
+    """Reads a language model's settings and tensors, from safetensors or GGUF."""
+
     def __init__(
         self, architecture: str, config: CheckpointConfig, tensors: TensorLoader, ctx_size: int | None
     ) -> None:
         self.config, self.tensors, self.is_gguf = config, tensors, tensors.is_gguf
         self.width, self.vocabulary = config.count("hidden_size"), config.count("vocab_size")
-        self.norm_offset = False  # a family sets this if its safetensors hold each norm's weight less 1
+        self.norm_offset = False  # a family sets this if its safetensors hold each norm's weight minus 1
         self.architecture, self._ctx_size = architecture, ctx_size
         self._context = config.count("max_position_embeddings")
         self._ropes: dict[tuple[str, int], Rope] = {}
@@ -37,21 +58,21 @@ class ModelBuilder:
         self.root = Scope(self, "" if self.is_gguf else tensors.prefix("embed_tokens.weight", "model."))
 
     def rope(self, size: int, layer_type: str = "full_attention") -> Rope:
-        """For heads of a size. That of full attention also decides the model's context."""
+        """The RoPE for heads of a size. Reading that of full attention also sets the model's context length."""
         if (layer_type, size) not in self._ropes:
             trained = self.config.count("max_position_embeddings")
-            self._ropes[layer_type, size], context = read_rope(
-                self.rope_config(layer_type), size, trained, self._ctx_size
-            )
-            self._context = context if layer_type == "full_attention" else self._context
+            rope, context = read_rope(self.rope_config(layer_type), size, trained, self._ctx_size)
+            self._ropes[layer_type, size] = rope
+            if layer_type == "full_attention":
+                self._context = context
         return self._ropes[layer_type, size]
 
     def rope_config(self, layer_type: str = "full_attention") -> CheckpointConfig:
-        """transformers' rope parameters, wherever the versions of config.json keep them."""
+        """transformers' rope parameters, gathered from the places where its versions keep them in config.json."""
         config, shared = self.config, ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
         values, parameters = {key: config.get(key) for key in shared}, config.section("rope_parameters")
         if not (config.get("rope_parameters") or config.get("rope_scaling")):
-            parameters = config.section("default_rope_parameters")  # among a family's defaults
+            parameters = config.section("default_rope_parameters")  # Shoal's own key, in a family's defaults
         if layer_type == "sliding_attention" and (base := config.get("rope_local_base_freq")):
             return config.merged(values | {"rope_theta": base}, parameters.section(layer_type))
         own = parameters.section(layer_type) if parameters.get(layer_type) else parameters
@@ -72,7 +93,7 @@ class ModelBuilder:
         final_norm: Name = ("norm", "output_norm"),
         **spec: Any,
     ) -> Model:
-        """The embedding, `layer` for each layer, the final norm and the head. `spec` sets fields of `ModelSpec`."""
+        """Read the embedding, each layer with `layer`, the final norm and the head. `spec` sets `ModelSpec` fields."""
         table = self.root.weight(embedding, self.vocabulary, self.width)
         prefix = self.root.name(("layers", "blk"))
         layers = tuple(layer(Scope(self, f"{prefix}.{i}.", i)) for i in range(self.config.count("num_hidden_layers")))
@@ -101,11 +122,10 @@ class ModelBuilder:
 
 
 def _mlp_width(layers: tuple[Layer, ...]) -> int:
-    """Of the first dense MLP, or with none of an expert."""
+    """The inner width of the first dense MLP, or of an expert if the model has no dense MLP."""
     parts = [each.mlp.dense if isinstance(each.mlp, DenseAndExperts) else each.mlp for each in layers if each.mlp]
-    mlps = [each for each in parts if isinstance(each, Mlp)] or [
-        each.experts[0] for each in parts if not isinstance(each, Mlp)
-    ]
+    mlps = [each for each in parts if isinstance(each, Mlp)]
+    mlps += [each.experts[0] for each in parts if not isinstance(each, Mlp)]
     return mlps[0].up.weight.rows if mlps else 0
 
 
@@ -115,25 +135,31 @@ class Scope:
 
     builder: ModelBuilder
     prefix: str
-    index: int = 0  # of the layer
+    index: int = 0  # the layer's index
 
     @property
     def config(self) -> CheckpointConfig:
         return self.builder.config
 
     def name(self, name: Name) -> str:
-        return self.prefix + (name if isinstance(name, str) else name[self.builder.is_gguf])
+        return self.prefix + self.choose(name)
+
+    def choose(self, name: Name) -> str:
+        """The name that this checkpoint's format uses."""
+        if isinstance(name, str):
+            return name
+        return name[1] if self.builder.is_gguf else name[0]
 
     def has(self, name: Name) -> bool:
-        """Whether a module's weight is there, and has not been taken."""
+        """Whether a module's weight exists and has not been taken yet."""
         return f"{self.name(name)}.weight" in self.builder.tensors
 
     def shape(self, name: Name) -> tuple[int, ...] | None:
-        """Of a tensor that is there, and has not been taken."""
+        """A tensor's shape, or None if it doesn't exist or has been taken."""
         return self.builder.tensors.shape(self.name(name))
 
     def outputs(self, name: Name) -> int:
-        """Of a module's weight, or of each in a stack, for a width that configs don't state plainly."""
+        """The rows of a module's weight, or of each matrix in a stack, for a width that the config doesn't give."""
         shape = self.builder.tensors.shape(f"{self.name(name)}.weight") or ()
         return max(shape[-2], 1) if len(shape) > 1 else 1
 
@@ -150,7 +176,7 @@ class Scope:
         return self.builder.tensors.take(f"{self.name(name)}.weight", *shape)
 
     def linear(self, name: Name, outputs: int, inputs: int | None = None) -> Linear:
-        """With its bias, if the checkpoint has one. It has the model's width of inputs unless that is given."""
+        """A linear, with its bias if the checkpoint has one. `inputs` defaults to the model's width."""
         return self.builder.tensors.linear(self.name(name), outputs, inputs or self.builder.width)
 
     def fused(self, name: Name, *outputs: int) -> list[Linear]:
@@ -160,13 +186,15 @@ class Scope:
         return [linear_rows(whole, range(end - count, end)) for end, count in zip(ends, outputs, strict=True)]
 
     def norm(self, name: Name, size: int | None = None, *, group: int | None = None, offset: bool = True) -> Norm:
-        """Without `offset`, this norm is an exception to the builder's `norm_offset`."""
+        """An RMSNorm, of the model's width by default. `offset=False` exempts it from the builder's `norm_offset`."""
         size = size or self.builder.width
-        by_group = (size // group, group) if group else None  # as GGUF may store it
-        is_by_group = by_group == self.builder.tensors.shape(f"{self.name(name)}.weight")
-        weight = _reshaped(self.weight(name, *(by_group if by_group and is_by_group else (size,))), (size,))
-        offset = offset and self.builder.norm_offset and not self.builder.is_gguf
-        return Norm(weight.computed(plus_one) if offset else weight, self.config.number("rms_norm_eps"), group=group)
+        stored: tuple[int, ...] = (size,)
+        if group and self.builder.tensors.shape(f"{self.name(name)}.weight") == (size // group, group):
+            stored = (size // group, group)  # as GGUF may store it
+        weight = _reshaped(self.weight(name, *stored), (size,))
+        if offset and self.builder.norm_offset and not self.builder.is_gguf:
+            weight = weight.computed(plus_one)
+        return Norm(weight, self.config.number("rms_norm_eps"), group=group)
 
 
 def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -185,7 +213,8 @@ def take_values(indices: Sequence[int], vector: Floats) -> Floats:
     return vector[list(indices)]
 
 
-MIXER_NORM = "input_layernorm", "attn_norm"
+def plus_one(weight: Floats) -> Floats:
+    return weight + 1
 
 
 def pre_norm_layer(layer: Scope, mixer: Mixer, mlp: FeedForward) -> Layer:
@@ -199,7 +228,7 @@ def sandwich_layer(layer: Scope, mixer: Mixer, mlp: FeedForward) -> Layer:
     return Layer(
         mixer_norm=layer.norm(MIXER_NORM),
         mixer=mixer,
-        after_mixer=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+        after_mixer=layer.norm(POST_ATTENTION_NORM),
         mlp_norm=layer.norm(("pre_feedforward_layernorm", "ffn_norm")),
         mlp=mlp,
         after_mlp=layer.norm(("post_feedforward_layernorm", "post_ffw_norm")),
@@ -207,7 +236,7 @@ def sandwich_layer(layer: Scope, mixer: Mixer, mlp: FeedForward) -> Layer:
 
 
 class MtpNames(NamedTuple):
-    """In safetensors. The defaults are DeepSeek's."""
+    """The names of an MTP head's modules in safetensors. The defaults are DeepSeek's."""
 
     embedding_norm: str = "enorm"
     hidden_norm: str = "hnorm"
@@ -215,12 +244,16 @@ class MtpNames(NamedTuple):
     final_norm: str = "shared_head.norm"
 
 
-_IN_GGUF = MtpNames("nextn.enorm", "nextn.hnorm", "nextn.eh_proj", "nextn.shared_head_norm")
+_MTP_IN_GGUF = MtpNames("nextn.enorm", "nextn.hnorm", "nextn.eh_proj", "nextn.shared_head_norm")
 
 
 def read_mtp(target: Model, scope: Scope, names: MtpNames, layers: Callable[[], Sequence[Layer]]) -> Model | None:
-    """None if the checkpoint has no head. `layers` is called only if it has one."""
-    names, width = _IN_GGUF if scope.builder.is_gguf else names, target.spec.width
+    """Read a multi-token prediction (MTP) head, as a small model that shares its target's embedding and LM head.
+
+    Given the target's hidden state at one position and the token that follows, it predicts the token after that.
+    Returns None if the checkpoint has no such head, and then doesn't call `layers`.
+    """
+    names, width = _MTP_IN_GGUF if scope.builder.is_gguf else names, target.spec.width
     if not scope.has(names.projection):
         return None
     own = tuple(layers())
@@ -236,19 +269,3 @@ def read_mtp(target: Model, scope: Scope, names: MtpNames, layers: Callable[[], 
         final_norm=scope.norm(names.final_norm) if scope.has(names.final_norm) else target.final_norm,
         head=target.head,
     )
-
-
-@dataclass(frozen=True)
-class Family:
-    build: Callable[[ModelBuilder], Model]
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config.json leaves out
-    gguf: str | None = None  # its general.architecture, if it has one of its own
-    # A GGUF file's metadata under transformers' names, so that `build` serves both.
-    gguf_config: Callable[[CheckpointConfig, TensorLoader], Mapping[str, Any]] = plain_gguf_config
-    wrappers: tuple[str, ...] = ()  # the model_type of multimodal checkpoints whose text model is of this family
-    unused: tuple[str, ...] = ()  # prefixes of tensors that generating text doesn't need, such as a vision tower's
-    # Settings that its config.json spells in its own way, under the keys that `ModelBuilder` reads.
-    usual_keys: Callable[[CheckpointConfig], Mapping[str, Any]] = lambda config: {}
-    gguf_aliases: tuple[str, ...] = ()  # further architectures that its GGUF files may have
-    # Reads any multi-token prediction head of the model that `build` gave. The builder has the skipped tensors again.
-    mtp: Callable[[ModelBuilder, Model], Model | None] = lambda builder, model: None

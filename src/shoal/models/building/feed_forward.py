@@ -1,4 +1,4 @@
-"""Dense MLPs and mixtures of experts, as most families have them."""
+"""Readers for the dense MLPs and mixtures of experts of most families."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ _OTHER_STACKS = {
 
 
 def read_activation(layer: Scope) -> Activation:
-    return layer.config.activation("hidden_activation" if layer.config.get("hidden_activation") else "hidden_act")
+    return layer.config.activation(layer.config.either("hidden_activation", "hidden_act"))
 
 
 def read_mlp(layer: Scope, inner: int | None = None, names: MlpNames = DENSE) -> Mlp:
@@ -29,7 +29,7 @@ def read_mlp(layer: Scope, inner: int | None = None, names: MlpNames = DENSE) ->
 
 
 def shared_names(module: str) -> MlpNames:
-    """Those of a shared expert, which `module` holds in safetensors."""
+    """The names of a shared expert's linears. `module` is the expert's name in safetensors."""
     gate, up, down = ((f"{module}.{role}_proj", f"ffn_{role}_shexp") for role in ("gate", "up", "down"))
     return gate, up, down
 
@@ -46,9 +46,10 @@ def read_experts(
     width: int | None = None,
     activation: Activation | None = None,
 ) -> Experts:
-    """The router and the routed experts. `module` holds them in safetensors, where `names` are each expert's parts.
+    """Read the router and the routed experts, which may be stored separately, stacked, or with gate and up fused.
 
-    The first name is None for experts with no gate. `width` is that of their inputs, if it is not the model's.
+    In safetensors, `module` holds them and `names` are each expert's gate, up and down. The first is None for experts
+    with no gate. `width` is that of the experts' inputs, if it is not the model's.
     """
     config, width = layer.config, width or layer.builder.width
     if not routing.active <= count <= _MAX_EXPERTS:
@@ -57,7 +58,7 @@ def read_experts(
 
     def matrices(role: str, name: str, *shape: int) -> Sequence[Tensor]:
         if stack := _stack(layer, module, role, count, *shape):
-            return unstack(stack)
+            return stack.unstack()
         each = [layer.weight(_within(module, f"experts.{index}.{name}"), *shape) for index in range(count)]
         if len({tensor.format for tensor in each}) > 1:
             raise config.invalid("dtype", "one type for all experts")
@@ -79,22 +80,17 @@ def read_experts(
 
 
 def _stack(layer: Scope, module: str, role: str, *shape: int) -> Tensor | None:
-    """The tensor that has one role's matrices for all experts, if there is one."""
+    """The tensor that stacks all experts' matrices for one role, such as "up", if the checkpoint has one."""
     if layer.builder.is_gguf:
         name = f"ffn_{role}_exps"
         return layer.weight(name, *shape) if role != "gate_up" or layer.has(name) else None
     names = [f"experts.{role}_proj", f"experts.{role}_proj.weight", f"switch_mlp.{role}_proj.weight"]
     names.append(f"experts.switch_glu.{role}_proj.weight")  # mlx-lm's, for Gemma 4
-    found = (
-        _within(module, name) for name in (*names, *_OTHER_STACKS.get(role, ())) if layer.shape(_within(module, name))
-    )
-    return next((layer.tensor(name, *shape) for name in found), None)
+    for name in (*names, *_OTHER_STACKS.get(role, ())):
+        if layer.shape(_within(module, name)):
+            return layer.tensor(_within(module, name), *shape)
+    return None
 
 
 def _within(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
-
-
-def unstack(stack: Tensor) -> Sequence[Tensor]:
-    """Each matrix of a tensor of [experts, outputs, inputs]."""
-    return [stack.row_slice(each * stack.shape[1], stack.shape[1]) for each in range(stack.shape[0])]

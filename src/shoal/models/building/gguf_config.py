@@ -1,4 +1,4 @@
-"""A GGUF file's metadata under transformers' names, so that a family is described once."""
+"""Translates a GGUF file's metadata to the keys of transformers' config.json, so that one function builds both."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _ROPE_KEYS = {
 
 
 def plain_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
-    """For a family that has none of the features which this refuses."""
+    """`gguf_config` for a family with no soft cap on its logits, no shared experts, and values as wide as its keys."""
     config = gguf_config(keys, tensors)
     keys.require("attention.value_length", config["head_dim"])
     for key in ("final_logit_softcapping", "expert_shared_count"):
@@ -27,7 +27,7 @@ def plain_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str
 
 
 def layer_values(keys: CheckpointConfig, key: str, default: int | None = None) -> list[int]:
-    """For each of the model's layers, from a key that has a list or one value for all."""
+    """A count for each of the model's layers, from a key that has a list or one value for all."""
     blocks, values = keys.count("block_count"), keys.get(key, default)
     if blocks > _MAX_LAYERS:
         raise keys.invalid("block_count", f"at most {_MAX_LAYERS}")
@@ -47,14 +47,14 @@ def window_types(keys: CheckpointConfig, period: int) -> list[str]:
 
 
 def _layer_count(keys: CheckpointConfig) -> int:
-    """Any further blocks are a head that predicts several tokens."""
+    """The model's own layers. Any further blocks are its MTP head."""
     if (layers := keys.count("block_count") - keys.count("nextn_predict_layers", 0, least=0)) < 1:
         raise keys.invalid("nextn_predict_layers", "a number below block_count")
     return layers
 
 
 def gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
-    """The keys that mean the same in every family. Where layers differ in a size, this gives the largest."""
+    """Translate the keys that mean the same in every family. Where layers differ in a size, this gives the largest."""
     width, heads = keys.count("embedding_length"), max(*layer_values(keys, "attention.head_count"), 1)
     inner = max(layer_values(keys, "feed_forward_length", 0))
     tensors.skip(*(f"blk.{index}." for index in range(_layer_count(keys), keys.count("block_count"))))
@@ -76,7 +76,7 @@ def gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]
         "tie_word_embeddings": "output.weight" not in tensors,
         "sliding_window": keys.count("attention.sliding_window", 0, least=0) or None,
         "rope_theta": keys.number("rope.freq_base", 10000.0),
-        "partial_rotary_factor": (rotary_size + 0.5) / head_size,  # it is rounded down again
+        "partial_rotary_factor": (rotary_size + 0.5) / head_size,  # the half is lost when `read_rope` rounds down
         "rope_scaling": _scaling(keys, tensors, rotary_size),
     }
     if keys.get("expert_count"):

@@ -1,4 +1,4 @@
-"""Checked access to a checkpoint's settings and tensors, for the families."""
+"""Checked access to a checkpoint's settings and tensors. Anything missing or malformed raises a CheckpointError."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,8 @@ from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import Activation, Linear, Norm
 
-_LARGEST_HEAD = 512
+_MAX_HEAD_SIZE = 512
+_SAFETENSORS_FORMATS = (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0", "MXFP4")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -23,20 +24,30 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class CheckpointConfig:
+    """The values of a config.json or of GGUF metadata, or those whose keys start with a prefix. Null means absent."""
+
     def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
         self._path = path
         self._values = values
         self._prefix = prefix
 
+    @staticmethod
+    def of(checkpoint: Checkpoint, prefix: str = "") -> "CheckpointConfig":
+        return CheckpointConfig(checkpoint.path, checkpoint.metadata, prefix)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self._values.get(self._prefix + key)
         return default if value is None else value
+
+    def either(self, key: str, other_key: str) -> str:
+        """For a setting with two names: `key` if it has a value, and otherwise `other_key`."""
+        return key if self.get(key) else other_key
 
     def names(self) -> list[str]:
         return [key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)]
 
     def without(self, key: str) -> "CheckpointConfig":
-        """For a caller that honours a setting which the next reader would refuse."""
+        """A copy that lacks a key. A family that handles a setting itself hides it from code that would refuse it."""
         return CheckpointConfig(self._path, {**self._values, self._prefix + key: None}, self._prefix)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
@@ -66,18 +77,18 @@ class CheckpointConfig:
     def activation(self, key: str, default: str = "silu") -> Activation:
         return _ACTIVATIONS[self.require(key, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
-    def merged(self, *layers: "CheckpointConfig | Mapping[str, Any]") -> "CheckpointConfig":
-        """CheckpointConfig of the same checkpoint, where later layers override earlier ones."""
+    def merged(self, *sources: "CheckpointConfig | Mapping[str, Any]") -> "CheckpointConfig":
+        """A new config for the same checkpoint, with only the values of `sources`. Later ones override earlier ones."""
         values: dict[str, Any] = {}
-        for layer in layers:
-            values |= layer._values if isinstance(layer, CheckpointConfig) else layer
+        for source in sources:
+            values |= source._values if isinstance(source, CheckpointConfig) else source
         return CheckpointConfig(self._path, values)
 
     def check_heads(self, heads: int, kv_heads: int, size: int, width: int | None = None) -> None:
-        if heads % kv_heads or size % 2 or not 0 < size <= _LARGEST_HEAD or width not in (None, heads * size):
+        if heads % kv_heads or size % 2 or not 0 < size <= _MAX_HEAD_SIZE or width not in (None, heads * size):
             raise CheckpointError(
                 f"{self._path} has {heads} heads of size {size} over {kv_heads} key heads; Shoal needs an even "
-                f"size up to {_LARGEST_HEAD} and the same number of heads for each key head"
+                f"size up to {_MAX_HEAD_SIZE} and the same number of heads for each key head"
             )
 
     def section(self, key: str) -> "CheckpointConfig":
@@ -87,7 +98,7 @@ class CheckpointConfig:
         return CheckpointConfig(self._path, value)
 
     def require(self, key: str, *supported: Any) -> Any:
-        """Refuse an option that would change the mathematics. The first supported value is the default."""
+        """A setting's value, which must be one of `supported`. The first of those is the default."""
         value = self.get(key, supported[0])
         if value not in supported:
             raise CheckpointError(
@@ -103,8 +114,13 @@ class CheckpointConfig:
         )
 
 
+def gguf_keys(checkpoint: Checkpoint) -> CheckpointConfig:
+    """A GGUF file's keys under its architecture's prefix."""
+    return CheckpointConfig.of(checkpoint, f"{checkpoint.metadata.get('general.architecture')}.")
+
+
 class TensorLoader:
-    """Hands out tensors by name and shape, and notices any that the family left unused."""
+    """Hands out each tensor once, checking its shape, and notices any that the family left unused."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -115,31 +131,31 @@ class TensorLoader:
     def __contains__(self, name: str) -> bool:
         return name in self._unused
 
-    def afresh(self) -> "TensorLoader":
-        """With every tensor, also those that were taken or skipped."""
+    def restarted(self) -> "TensorLoader":
+        """A new loader with every tensor, including those that this one has handed out or skipped."""
         return TensorLoader(self._checkpoint)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._unused[name].shape if name in self._unused else None
 
     def prefix(self, ending: str, default: str) -> str:
-        """What stands before `ending` in the shortest such name. A draft layer may have a copy of the tensor."""
+        """What precedes `ending` in a tensor's name. The shortest wins, since an MTP head may have its own copy."""
         names = (name for name in self._checkpoint.tensors if not name.startswith(self._skipped))
         prefixes = (name.removesuffix(ending) for name in names if name.endswith(ending))
         return min(prefixes, key=len, default=default)
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        """With its bias, if the checkpoint has one."""
+        """A linear, with its bias if the checkpoint has one."""
         bias = self.take(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
 
     def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.take(f"{name}.weight", size), epsilon, self.take(f"{name}.bias", size))
 
-    def skip(self, *beginnings: str) -> None:
-        """Leave out parts of the checkpoint on purpose."""
-        self._skipped += beginnings
-        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(beginnings)}
+    def skip(self, *prefixes: str) -> None:
+        """Leave out the tensors whose names start with any of these, so that `finish` accepts them."""
+        self._skipped += prefixes
+        self._unused = {name: tensor for name, tensor in self._unused.items() if not name.startswith(prefixes)}
 
     def take(self, name: str, *shape: int) -> Tensor:
         path, tensor = self._checkpoint.path, self._unused.pop(name, None)
@@ -150,10 +166,8 @@ class TensorLoader:
                 f"{path} has {name} in shape {tensor.shape} but its settings need {shape}; "
                 "download or convert the model again"
             )
-        readable = (
-            blocks.can_dequantise if self.is_gguf else (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0", "MXFP4").__contains__
-        )
-        if not readable(tensor.format):
+        is_readable = blocks.can_dequantise(tensor.format) if self.is_gguf else tensor.format in _SAFETENSORS_FORMATS
+        if not is_readable:
             raise CheckpointError(
                 f"{path} stores {name} as {tensor.format}, which Shoal can't read; "
                 "use F16, BF16 or F32 safetensors, or a GGUF file such as Q4_K_M"
@@ -161,10 +175,10 @@ class TensorLoader:
         return tensor
 
     def finish(self, *harmless_endings: str) -> None:
-        """A tensor that nothing reads means that the model computes something that this family doesn't."""
+        """Refuse a checkpoint with an unused tensor, since that means it computes something that the family doesn't."""
         for name in self._unused:
             if not name.endswith(harmless_endings):
                 raise CheckpointError(
-                    f"{self._checkpoint.path} has a tensor, {name!r:.120}, that its architecture as Shoal runs it "
-                    "has no place for; use a plain checkpoint of a supported architecture"
+                    f"{self._checkpoint.path} has an unexpected tensor, {name!r:.120}, which Shoal doesn't use in "
+                    "this architecture; use a plain checkpoint of a supported architecture"
                 )

@@ -1,4 +1,4 @@
-"""The recurrent mixers: Gated DeltaNet, Mamba-2, and the convolution that they start with."""
+"""Readers for the recurrent mixers: Gated DeltaNet, Mamba-2, and the convolution that they start with."""
 
 import math
 from typing import Any
@@ -18,13 +18,13 @@ def negative_exp(logarithms: Floats) -> Floats:
 
 
 def read_convolution(layer: Scope, name: Name, columns: int, taps: int, activation: Activation | None) -> Convolution:
-    stem = name if isinstance(name, str) else name[layer.builder.is_gguf]
+    stem = layer.choose(name)
     bias = layer.tensor(f"{stem}.bias", columns) if layer.shape(f"{stem}.bias") else None
     return Convolution(layer.squeezed(f"{stem}.weight", columns, taps), bias, activation)
 
 
 def read_gated_delta(layer: Scope, *, gguf_tiled: bool) -> GatedDelta:
-    """`gguf_tiled`: the family's GGUF files have their value heads in tiled order."""
+    """`gguf_tiled` says that the family's GGUF files have their value heads in the order of `DeltaRule.tiled`."""
     config = layer.config
     key_heads, value_heads = config.count("linear_num_key_heads"), config.count("linear_num_value_heads")
     if value_heads % key_heads:
@@ -77,7 +77,7 @@ def _beta_and_step(layer: Scope, scan: DeltaRule) -> list[Linear]:
 
 
 def _rows_by_key_head(scan: DeltaRule, *sizes: int) -> list[list[int]]:
-    """The rows of each part of one of Qwen3-Next's fused tensors, where each key head has its share of all in turn."""
+    """The rows of each part of a fused Qwen3-Next tensor, which is laid out by key head and then by part."""
     rows = np.arange(sum(sizes)).reshape(scan.key_heads, -1)
     return [part.ravel().tolist() for part in np.split(rows, np.cumsum(sizes[:-1]) // scan.key_heads, axis=1)]
 
@@ -85,10 +85,10 @@ def _rows_by_key_head(scan: DeltaRule, *sizes: int) -> list[list[int]]:
 def read_mamba2(
     layer: Scope, module: str, *, heads: int, head_size: int, groups: int, state_width: int, taps: int
 ) -> Mamba2:
-    """`module` holds it in safetensors."""
+    """`module` is the mixer's name in safetensors."""
     config, inner = layer.config, heads * head_size
     if heads % groups:
-        raise config.invalid("mamba_n_groups" if config.get("mamba_n_groups") else "n_groups", f"a divisor of {heads}")
+        raise config.invalid(config.either("mamba_n_groups", "n_groups"), f"a divisor of {heads}")
     convolved = inner + 2 * groups * state_width
     gate, xbc, step = layer.fused((f"{module}.in_proj", "ssm_in"), inner, convolved, heads)
     decay_rate, step_bias = _read_decay(layer, module, heads)
@@ -102,7 +102,7 @@ def read_mamba2(
         skip=layer.squeezed((f"{module}.D", "ssm_d"), heads),
         step_limits=_step_limits(config),
     )
-    activation = config.activation("mamba_hidden_act" if config.get("mamba_hidden_act") else "hidden_act")
+    activation = config.activation(config.either("mamba_hidden_act", "hidden_act"))
     norm = layer.norm((f"{module}.norm", "ssm_norm"), inner, group=inner // groups)
     return Mamba2(
         xbc=xbc,
@@ -124,10 +124,10 @@ def _read_decay(layer: Scope, module: str, heads: int) -> tuple[Tensor, Tensor]:
 
 def _step_limits(config: CheckpointConfig) -> tuple[float, float]:
     def number(value: Any) -> Any:
-        return math.inf if value in ({"__float__": "Infinity"}, None) else value  # as JSON has to spell it
+        return math.inf if value in ({"__float__": "Infinity"}, None) else value  # JSON has no infinity
 
-    key = "mamba_dt_limit" if config.get("mamba_dt_limit") else "time_step_limit"
+    key = config.either("mamba_dt_limit", "time_step_limit")
     limits = [number(each) for each in config.items(key)] or [0.0, math.inf]
     if len(limits) != 2 or any(type(each) not in (int, float) for each in limits) or not limits[0] <= limits[1]:
-        raise config.invalid(key, "a least and a greatest step")
+        raise config.invalid(key, "a minimum and a maximum step")
     return float(limits[0]), float(limits[1])

@@ -9,11 +9,11 @@ from shoal.models import maths
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Rope
 
-UNROTATED = 1e20  # a frequency's divisor from which on it stands for no rotation
+UNROTATED = 1e20  # a frequency whose divisor is at least this large doesn't rotate
 
 
 def read_rope(settings: CheckpointConfig, head_size: int, context: int, ctx_size: int | None) -> tuple[Rope, int]:
-    """From transformers' rope parameters. Also returns the context that these frequencies are good for."""
+    """Build RoPE from transformers' rope parameters. Also returns the context length that it is good for."""
     base, rotary_size = settings.number("rope_theta"), int(head_size * settings.number("partial_rotary_factor", 1.0))
     if not 0 < rotary_size <= head_size or rotary_size % 2 or base <= 1:
         raise settings.invalid("rope_theta" if base <= 1 else "partial_rotary_factor", "a value that suits the heads")
@@ -24,7 +24,8 @@ def read_rope(settings: CheckpointConfig, head_size: int, context: int, ctx_size
         is_long, factor = (ctx_size or 0) > trained, settings.number("factor", context / trained)
         frequencies /= settings.numbers("long_factor" if is_long else "short_factor", len(frequencies))
         growth = maths.log(max(factor, 1)) / maths.log(max(trained, 2))
-        scale, context = settings.number("attention_factor", math.sqrt(1 + growth)), context if is_long else trained
+        scale = settings.number("attention_factor", math.sqrt(1 + growth))
+        context = context if is_long else trained
     elif kind == "linear":
         frequencies /= settings.number("factor")
     elif kind == "proportional":  # the whole head's frequencies, of which only the highest rotate
@@ -43,7 +44,7 @@ def read_rope(settings: CheckpointConfig, head_size: int, context: int, ctx_size
         context = max(context, int(min(trained * factor, 1 << 24)))
     elif kind != "default":
         raise settings.invalid("long_factor", "a list of numbers")
-    if settings.get("divisors"):  # GGUF stores Llama 3's and proportional scaling ready made
+    if settings.get("divisors"):  # GGUF stores Llama 3's and proportional scaling as precomputed divisors
         divisors = np.array(settings.numbers("divisors", len(frequencies)))
         frequencies = np.where(divisors < UNROTATED, frequencies / divisors, 0)
     if not settings.get("llama_4_scaling_beta"):
@@ -55,11 +56,11 @@ def read_rope(settings: CheckpointConfig, head_size: int, context: int, ctx_size
 
 def rope_type(settings: CheckpointConfig) -> str:
     kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional"
-    return str(settings.require("rope_type" if settings.get("rope_type") else "type", *kinds))
+    return str(settings.require(settings.either("rope_type", "type"), *kinds))
 
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:
-    """YaRN's correction to the size of a query and of a key, for a context that is `factor` times as long."""
+    """YaRN's correction to the magnitude of a query and of a key, for a context that is `factor` times as long."""
     return 1 + 0.1 * weight * maths.log(max(factor, 1))
 
 
@@ -68,7 +69,7 @@ def _frequencies(base: float, size: int) -> NDArray[np.float64]:
 
 
 def _yarn_ramp(settings: CheckpointConfig, rotary_size: int, trained: int) -> NDArray[np.float64]:
-    """How far each frequency is interpolated: Llama 3's idea, with the blend linear in the dimension."""
+    """How far each frequency is interpolated, from 0 to 1. The ramp is linear in the dimension's index."""
     log_base = maths.log(settings.number("rope_theta"))
     fast, slow = (  # the dimensions that make beta rotations in training
         rotary_size * maths.log(trained / (2 * math.pi * settings.number(name, turns))) / (2 * log_base)

@@ -1,4 +1,4 @@
-"""One module for a model family or a few close relatives."""
+"""The families of language models. Each module has one family, or a few close relatives."""
 
 from shoal.models.building.builder import Family
 from shoal.models.families import (

@@ -1,4 +1,4 @@
-"""DeepSeek V3's kind, which GLM-4.7-Flash is too: latent attention, and sigmoid routers beside shared experts."""
+"""DeepSeek V3, and GLM-4.7-Flash, which shares its architecture: latent attention, sigmoid routers, shared experts."""
 
 from dataclasses import replace
 from typing import Any
@@ -31,14 +31,14 @@ def _build(builder: ModelBuilder) -> Model:
         return pre_norm_layer(scope, read_latent_attention(scope), _experts(scope) if is_sparse else read_mlp(scope))
 
     model = builder.model(layer)
-    # Layers after the last are the MTP head, which `_mtp` reads apart.
+    # Layers after the last are the MTP head, which `_mtp` reads separately.
     extra = min(config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 1), least=0), layers)
     builder.tensors.skip(*(f"{builder.root.name('layers')}.{layers + i}." for i in range(extra)))
     return model
 
 
 def _mtp(builder: ModelBuilder, model: Model) -> Model | None:
-    """The layer after the last. Its copies of the embedding and the head are not read."""
+    """The MTP head is stored as one more layer. Its copies of the embedding and the LM head are not read."""
     scope = Scope(builder, f"{builder.root.name(('layers', 'blk'))}.{model.spec.layers}.", model.spec.layers)
     return read_mtp(
         model, scope, MtpNames(), lambda: [pre_norm_layer(scope, read_latent_attention(scope), _experts(scope))]
@@ -50,9 +50,9 @@ def _experts(layer: Scope) -> Experts:
     count, inner = config.count("n_routed_experts"), config.count("moe_intermediate_size")
     shared = config.count("n_shared_experts", 0, least=0)
     experts = read_experts(layer, count, _routing(layer, count), inner=inner)
-    return replace(
-        experts, shared=read_mlp(layer, shared * inner, shared_names("mlp.shared_experts")) if shared else None
-    )
+    if not shared:
+        return experts
+    return replace(experts, shared=read_mlp(layer, shared * inner, shared_names("mlp.shared_experts")))
 
 
 def _routing(layer: Scope, count: int) -> TopKRouting:
@@ -79,7 +79,7 @@ def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any
     keys.require("attention.temperature_scale", 0)
     multiplier = "rope.scaling.yarn_log_multiplier"
     config = gguf_config(keys.without(multiplier), tensors)
-    if keys.get(multiplier):  # a tenth of mscale_all_dim, which is equal to mscale in every model of this kind
+    if keys.get(multiplier):  # a tenth of mscale_all_dim, which is equal to mscale in every published model
         config["rope_scaling"] |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * keys.number(multiplier))
     # Files with one attn_kv_b have the sizes of the expanded heads under the plain keys.
     key, value = (
@@ -100,7 +100,7 @@ def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any
 
 
 def _gguf_routing(keys: CheckpointConfig, tensors: TensorLoader, config: dict[str, Any]) -> dict[str, Any]:
-    """Older files name neither their scoring, which only sigmoid routers have a bias for, nor DeepSeek V3's groups."""
+    """Older files lack some keys. A selection bias then implies sigmoid scoring, and V3's sizes imply its groups."""
     has_bias = f"blk.{config['first_k_dense_replace']}.{_SELECTION_BIAS[1]}" in tensors
     gating = keys.require("expert_gating_func", 0, _GGUF_SOFTMAX, _GGUF_SIGMOID)
     is_sigmoid = gating == _GGUF_SIGMOID if gating else has_bias

@@ -18,7 +18,7 @@ from shoal.models.building.attention import (
     read_attention,
     read_heads,
 )
-from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, Scope
+from shoal.models.building.builder import MIXER_NORM, POST_ATTENTION_NORM, Family, ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_activation, read_experts, read_mlp
 from shoal.models.building.gguf_config import gguf_config, layer_values, window_types
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
@@ -35,16 +35,17 @@ def _build(builder: ModelBuilder) -> Model:
     config.require("use_bidirectional_attention", None, False, "vision")
     layers, input_size = config.count("num_hidden_layers"), config.count("hidden_size_per_layer_input", 0, least=0)
     first_shared = layers - config.count("num_kv_shared_layers", 0, least=0)
-    stores: dict[bool, tuple[int, Heads]] = {}  # the latest layer with a cache, among those with and without a window
+    # The index and heads of the latest layer with a KV cache of its own, by whether it has a sliding window.
+    kv_sources: dict[bool, tuple[int, Heads]] = {}
 
     def layer(scope: Scope) -> Layer:
         windowed = is_windowed(scope, (scope.index + 1) % 6 > 0) and scope.index < layers - 1
         own, is_shared = _layer_config(scope, windowed), scope.index >= first_shared
         heads = _heads(scope, own, windowed)
         if is_shared:
-            mixer = _shared_attention(scope, heads, stores.get(windowed))
+            mixer = _shared_attention(scope, heads, kv_sources.get(windowed))
         else:
-            mixer, stores[windowed] = _attention(scope, heads), (scope.index, heads)
+            mixer, kv_sources[windowed] = _attention(scope, heads), (scope.index, heads)
         is_wide = is_shared and config.get("use_double_wide_mlp")
         dense = read_mlp(scope, own.count("intermediate_size") * (2 if is_wide else 1))
         is_sparse = scope.has("ffn_gate_inp") if builder.is_gguf else config.get("enable_moe_block")
@@ -52,7 +53,7 @@ def _build(builder: ModelBuilder) -> Model:
         return Layer(
             mixer_norm=scope.norm(MIXER_NORM),
             mixer=mixer,
-            after_mixer=scope.norm(("post_attention_layernorm", "post_attention_norm")),
+            after_mixer=scope.norm(POST_ATTENTION_NORM),
             mlp_norm=None if is_sparse else scope.norm(_MLP_NORM),
             mlp=_with_experts(scope, dense) if is_sparse else dense,
             after_mlp=scope.norm(("post_feedforward_layernorm", "post_ffw_norm")),
@@ -66,7 +67,7 @@ def _build(builder: ModelBuilder) -> Model:
 
 
 def _layer_config(layer: Scope, windowed: bool) -> CheckpointConfig:
-    """With the layer's own sizes, from per_layer_config or from the older keys for layers with no window."""
+    """The config with one layer's sizes, from per_layer_config or from the older global_* keys."""
     config = layer.config
     if config.get("per_layer_config") is not None:
         listed = config.section("per_layer_config")
@@ -105,14 +106,14 @@ def _attention(layer: Scope, heads: Heads) -> Attention:
     return Attention(heads=heads, query=query, key=key, value=key, output=_output(layer, heads))
 
 
-def _shared_attention(layer: Scope, heads: Heads, store: tuple[int, Heads] | None) -> Attention:
-    if not store or (store[1].kv_count, store[1].size) != (heads.kv_count, heads.size):
+def _shared_attention(layer: Scope, heads: Heads, source: tuple[int, Heads] | None) -> Attention:
+    if not source or (source[1].kv_count, source[1].size) != (heads.kv_count, heads.size):
         raise layer.config.invalid("num_kv_shared_layers", "a count that leaves each kind of layer a cache to read")
     queries, keys = heads.count * heads.size, heads.kv_count * heads.size
     query = layer.fused(FUSED_QKV, queries, keys, keys)[0] if layer.has(FUSED_QKV) else layer.linear(QUERY, queries)
     # The published files have these tensors, which nothing reads.
     layer.builder.tensors.skip(*(f"{layer.name(name)}." for name in (KEY, VALUE, KEY_NORM)))
-    heads = replace(heads, kv_layer=store[0])
+    heads = replace(heads, kv_layer=source[0])
     return Attention(heads=heads, query=query, key=None, value=None, output=_output(layer, heads))
 
 
@@ -209,7 +210,7 @@ _DEFAULTS = {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
-_TOWERS = tuple(
+_VISION_AND_AUDIO = tuple(
     f"{root}{part}."
     for root in ("", "model.")
     for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
@@ -222,12 +223,12 @@ FAMILIES = {
         "gemma4",
         _gguf_config,
         wrappers=("gemma4",),
-        unused=_TOWERS,
+        unused=_VISION_AND_AUDIO,
     ),
     "gemma4_unified_text": Family(
         _build,
         _DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
         wrappers=("gemma4_unified",),
-        unused=_TOWERS,
+        unused=_VISION_AND_AUDIO,
     ),
 }

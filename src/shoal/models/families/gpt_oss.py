@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, Scope, linear_rows
-from shoal.models.building.feed_forward import unstack
+from shoal.models.building.builder import MIXER_NORM, POST_ATTENTION_NORM, Family, ModelBuilder, Scope, linear_rows
 from shoal.models.building.gguf_config import plain_gguf_config, window_types
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.parts import Experts, Linear, Mlp, TopKRouting
@@ -18,7 +17,7 @@ def _layer(layer: Scope) -> Layer:
     return Layer(
         mixer_norm=layer.norm(MIXER_NORM),
         mixer=read_attention(layer, replace(heads, sinks=sinks)),
-        mlp_norm=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+        mlp_norm=layer.norm(POST_ATTENTION_NORM),
         mlp=_experts(layer),
     )
 
@@ -34,7 +33,7 @@ def _experts(layer: Scope) -> Experts:
     routing = TopKRouting(active=config.count("num_experts_per_tok"))
     if routing.active > count:
         raise config.invalid("num_experts_per_tok", "at most the number of experts")
-    if layer.builder.is_gguf or layer.has("mlp.experts.gate_proj"):  # as mlx-lm has them too
+    if layer.builder.is_gguf or layer.has("mlp.experts.gate_proj"):  # GGUF and mlx-lm store gate and up separately
         gates, ups = (_linears(layer, role, count, inner, width) for role in ("gate", "up"))
     else:
         both = _linears(layer, "gate_up", count, 2 * inner, width)
@@ -46,14 +45,14 @@ def _experts(layer: Scope) -> Experts:
 
 
 def _linears(layer: Scope, role: str, count: int, outputs: int, inputs: int) -> list[Linear]:
-    """One for each expert, from a stack of weights and a stack of biases."""
+    """One linear for each expert, from a stack of weights and a stack of biases."""
     name = f"ffn_{role}_exps" if layer.builder.is_gguf else f"mlp.experts.{role}_proj"
     if layer.builder.is_gguf or layer.has(name):
         stack = layer.weight(name, count, outputs, inputs)
-    else:  # transformers holds experts of floats transposed
+    else:  # transformers stores unquantised experts transposed
         stack = layer.tensor(name, count, inputs, outputs).transposed()
     biases = layer.tensor(f"{name}_bias" if layer.shape(f"{name}_bias") else f"{name}.bias", count, outputs)
-    return [Linear(each, replace(biases.row_slice(i, 1), shape=(outputs,))) for i, each in enumerate(unstack(stack))]
+    return [Linear(each, replace(biases.row_slice(i, 1), shape=(outputs,))) for i, each in enumerate(stack.unstack())]
 
 
 def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any
     return config | {
         "layer_types": window_types(keys, 2),
         "intermediate_size": config.get("moe_intermediate_size"),
-        # The published files are older than the key that says so.
+        # The published files are untruncated, but predate the key for that.
         "rope_scaling": {"truncate": False} | config["rope_scaling"],
     }
 

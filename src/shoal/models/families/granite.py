@@ -15,7 +15,7 @@ from shoal.models.building.recurrent import read_mamba2
 from shoal.models.parts import FeedForward, Mamba2, Mixer, Mlp, TopKRouting
 from shoal.models.spec import Model
 
-_MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")  # as layer_types has had them
+_MAMBA, _ATTENTION = ("mamba", "linear_attention"), ("attention", "full_attention")  # old and new spellings
 
 
 def _build(builder: ModelBuilder, *, usual_layer: str) -> Model:
@@ -62,7 +62,7 @@ def _feed_forward(layer: Scope) -> FeedForward:
 
 
 def _shared_mlp(layer: Scope) -> Mlp | None:
-    """What every token goes through, beside any experts."""
+    """The MLP that every token goes through, beside any routed experts."""
     if layer.has((names := shared_names("shared_mlp"))[0]):
         return read_mlp(layer, layer.outputs(names[0]), names)
     if not layer.has("shared_mlp.input_linear"):

@@ -1,10 +1,10 @@
-"""LFM2 and 2.5, dense and as a mixture of experts: short convolutions, with attention now and then."""
+"""LFM2 and 2.5, dense and as a mixture of experts: short convolutions, with attention in some layers."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from shoal.models.building.attention import KEY, QUERY, VALUE, read_attention, read_heads
-from shoal.models.building.builder import Family, ModelBuilder, Scope
+from shoal.models.building.builder import VISION_PREFIXES, Family, ModelBuilder, Scope
 from shoal.models.building.feed_forward import read_experts, read_mlp
 from shoal.models.building.gguf_config import gguf_config, layer_values
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
@@ -14,7 +14,7 @@ from shoal.models.spec import Layer, Model
 
 _MLP = ("feed_forward.w1", "ffn_gate"), ("feed_forward.w3", "ffn_up"), ("feed_forward.w2", "ffn_down")
 _MLP_IN_MLX = "feed_forward.gate_proj", "feed_forward.up_proj", "feed_forward.down_proj"
-_SIGMOID = 2  # as GGUF numbers a router's functions
+_SIGMOID = 2  # GGUF's expert_gating_func
 
 
 def _build(builder: ModelBuilder) -> Model:
@@ -56,7 +56,7 @@ def _attention(layer: Scope, *, windowed: bool) -> Attention:
 
 
 def _mlp(layer: Scope) -> Mlp:
-    """Its width is the tensors'. That of a config may or may not have been scaled and rounded yet."""
+    """The width is taken from the tensors, since a config may give it before or after it is scaled and rounded."""
     names = _MLP_IN_MLX if layer.has(_MLP_IN_MLX[0]) else _MLP
     return read_mlp(layer, layer.outputs(names[0]), names)
 
@@ -110,9 +110,10 @@ _SPARSE = _DENSE | {
     "num_experts": 32,
     "num_experts_per_tok": 4,
 }
-_VISION = tuple(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
 
 FAMILIES = {
-    "lfm2": Family(_build, _DENSE, "lfm2", _gguf_config, wrappers=("lfm2_vl",), unused=_VISION, usual_keys=_usual_keys),
+    "lfm2": Family(
+        _build, _DENSE, "lfm2", _gguf_config, wrappers=("lfm2_vl",), unused=VISION_PREFIXES, usual_keys=_usual_keys
+    ),
     "lfm2_moe": Family(_build, _SPARSE, "lfm2moe", _gguf_config, usual_keys=_usual_keys),
 }

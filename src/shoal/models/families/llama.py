@@ -1,7 +1,7 @@
 """Llama, and its close relatives Mistral, Mixtral, Phi-3 and SmolLM3."""
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer
+from shoal.models.building.builder import VISION_PREFIXES, Family, ModelBuilder, Scope, pre_norm_layer
 from shoal.models.building.feed_forward import DENSE, read_activation, read_experts, read_mlp
 from shoal.models.parts import Experts, Mlp, TopKRouting
 from shoal.models.spec import Layer, Model
@@ -10,9 +10,8 @@ from shoal.models.spec import Layer, Model
 def _llama(builder: ModelBuilder, *, windowed: bool = False) -> Model:
     def layer(scope: Scope) -> Layer:
         mixer = read_attention(scope, read_heads(scope, windowed=is_windowed(scope, windowed)), gguf_interleaved=True)
-        return pre_norm_layer(
-            scope, mixer, _experts(scope) if scope.config.get("num_local_experts") else read_mlp(scope)
-        )
+        mlp = _experts(scope) if scope.config.get("num_local_experts") else read_mlp(scope)
+        return pre_norm_layer(scope, mixer, mlp)
 
     return builder.model(layer)
 
@@ -22,10 +21,8 @@ def _mistral(builder: ModelBuilder) -> Model:
 
 
 def _experts(layer: Scope) -> Experts:
-    count, routing = (
-        layer.config.count("num_local_experts"),
-        TopKRouting(active=layer.config.count("num_experts_per_tok")),
-    )
+    count = layer.config.count("num_local_experts")
+    routing = TopKRouting(active=layer.config.count("num_experts_per_tok"))
     if layer.has("block_sparse_moe.gate"):
         return read_experts(layer, count, routing, module="block_sparse_moe", names=("w1", "w3", "w2"))
     return read_experts(layer, count, routing)
@@ -57,12 +54,11 @@ def _smollm3(builder: ModelBuilder) -> Model:
 
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _MIXTRAL = _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_local_experts": 8, "num_experts_per_tok": 2}
-_PIXTRAL = tuple(root + part for root in ("", "model.") for part in ("vision_tower.", "multi_modal_projector."))
 
 # Llama, Mistral and Mixtral are all "llama" in GGUF.
 FAMILIES = {
     "llama": Family(_llama, gguf="llama", wrappers=("idefics3", "llava")),
-    "mistral": Family(_mistral, _MISTRAL | {"sliding_window": 4096}, wrappers=("mistral3",), unused=_PIXTRAL),
+    "mistral": Family(_mistral, _MISTRAL | {"sliding_window": 4096}, wrappers=("mistral3",), unused=VISION_PREFIXES),
     "mixtral": Family(_mistral, _MIXTRAL),
     "phi3": Family(_phi3, {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}, gguf="phi3"),
     "smollm3": Family(

@@ -13,7 +13,7 @@ _MISTRAL = llama.FAMILIES["mistral"]
 
 
 def _build(builder: ModelBuilder) -> Model:
-    builder.config.require("is_causal", True)  # the embedders that are made from it are not
+    builder.config.require("is_causal", True)  # refuses the bidirectional embedders that are built on it
     return _MISTRAL.build(builder)
 
 

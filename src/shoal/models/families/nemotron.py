@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3, where a layer has just one of Mamba-2, attention without positions, an MLP and experts."""
+"""Nemotron-H and Nemotron 3, where each layer is only one of Mamba-2, attention without RoPE, an MLP and experts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -57,8 +57,8 @@ def _attention(layer: Scope) -> Attention:
 
 
 def _mtp(builder: ModelBuilder, model: Model) -> Model | None:
-    """Attention and then experts: two layers in safetensors, and one block in GGUF."""
-    if builder.is_gguf:  # its experts are like the model's last
+    """The MTP head is attention and then experts: two layers in safetensors, and one block in GGUF."""
+    if builder.is_gguf:  # it routes with the settings of the model's last layer of experts
         like = max((index for index, layer in enumerate(model.layers) if isinstance(layer.mlp, Experts)), default=0)
         whole = first = second = Scope(builder, f"blk.{model.spec.layers}.", like)
     else:
@@ -72,7 +72,7 @@ def _mtp(builder: ModelBuilder, model: Model) -> Model | None:
 
 
 def _mlp(layer: Scope, module: str, gguf_suffix: str) -> Mlp:
-    """Its width is the tensors', since pruned models have one for each layer."""
+    """The width is taken from the tensors, since in pruned models it differs from layer to layer."""
     up, down = ((f"{module}.{role}_proj", f"ffn_{role}{gguf_suffix}") for role in ("up", "down"))
     inner, activation = layer.outputs(up), layer.config.activation("mlp_hidden_act", "relu2")
     return Mlp(layer.linear(up, inner), layer.linear(down, layer.builder.width, inner), None, activation)
@@ -117,10 +117,8 @@ def _experts(layer: Scope) -> Experts:
 
 
 def _usual_keys(config: CheckpointConfig) -> Mapping[str, Any]:
-    types, pattern = (
-        config.items("layers_block_type") or config.items("layer_types"),
-        config.get("hybrid_override_pattern"),
-    )
+    types = config.items("layers_block_type") or config.items("layer_types")
+    pattern = config.get("hybrid_override_pattern")
     if not types:
         if not (isinstance(pattern, str) and pattern and set(pattern) <= set(_PATTERN)):
             raise config.invalid("hybrid_override_pattern", f"one of {' '.join(_PATTERN)} for each layer")
@@ -136,9 +134,14 @@ def _usual_keys(config: CheckpointConfig) -> Mapping[str, Any]:
 
 def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     sizes = zip(layer_values(keys, "feed_forward_length"), layer_values(keys, "attention.head_count_kv"), strict=True)
-    mlp = "moe" if keys.get("expert_count") else "mlp"
+
+    def layer_type(inner: int, kv_heads: int) -> str:
+        if inner:
+            return "moe" if keys.get("expert_count") else "mlp"
+        return "attention" if kv_heads else "mamba"
+
     return gguf_config(keys, tensors) | {
-        "layer_types": [mlp if inner else "attention" if kv_heads else "mamba" for inner, kv_heads in sizes],
+        "layer_types": [layer_type(inner, kv_heads) for inner, kv_heads in sizes],
         "mamba_num_heads": keys.count("ssm.time_step_rank"),
         "mamba_head_dim": keys.count("ssm.inner_size") // keys.count("ssm.time_step_rank"),
         "n_groups": keys.count("ssm.group_count"),

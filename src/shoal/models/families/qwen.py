@@ -14,10 +14,9 @@ def _dense(builder: ModelBuilder, *, norms: bool) -> Model:
     config = builder.config
 
     def layer(scope: Scope) -> Layer:
-        late = scope.index >= config.count("max_window_layers", 28, least=0)
-        heads = read_heads(
-            scope, windowed=is_windowed(scope, late and bool(config.get("use_sliding_window"))), norms=norms
-        )
+        is_late = scope.index >= config.count("max_window_layers", 28, least=0)
+        windowed = is_windowed(scope, is_late and bool(config.get("use_sliding_window")))
+        heads = read_heads(scope, windowed=windowed, norms=norms)
         return pre_norm_layer(scope, read_attention(scope, heads), read_mlp(scope))
 
     return builder.model(layer)
@@ -32,16 +31,13 @@ def _sparse(builder: ModelBuilder) -> Model:
 
 
 def routed_experts(layer: Scope) -> Experts | None:
-    """None in a layer with a dense MLP."""
+    """A layer's router and routed experts, or None if it has a dense MLP."""
     config = layer.config
     if layer.index in config.items("mlp_only_layers") or (layer.index + 1) % config.count("decoder_sparse_step", 1):
         return None
-    routing = TopKRouting(
-        active=config.count("num_experts_per_tok"), normalised=bool(config.get("norm_topk_prob", True))
-    )
-    return read_experts(
-        layer, config.count("num_experts" if config.get("num_experts") else "num_local_experts"), routing
-    )
+    active, normalised = config.count("num_experts_per_tok"), bool(config.get("norm_topk_prob", True))
+    count = config.count(config.either("num_experts", "num_local_experts"))
+    return read_experts(layer, count, TopKRouting(active=active, normalised=normalised))
 
 
 _DEFAULTS = {"max_position_embeddings": 32768}

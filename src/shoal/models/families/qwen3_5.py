@@ -1,11 +1,19 @@
-"""Qwen3.5, dense and as a mixture of experts, and Qwen3-Next: Gated DeltaNet, with gated attention now and then."""
+"""Qwen3.5, dense and as a mixture of experts, and Qwen3-Next: Gated DeltaNet, with gated attention in some layers."""
 
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from shoal.models.building.attention import read_attention, read_heads
-from shoal.models.building.builder import MIXER_NORM, Family, ModelBuilder, MtpNames, Scope, read_mtp
+from shoal.models.building.builder import (
+    MIXER_NORM,
+    POST_ATTENTION_NORM,
+    Family,
+    ModelBuilder,
+    MtpNames,
+    Scope,
+    read_mtp,
+)
 from shoal.models.building.feed_forward import read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
@@ -22,14 +30,15 @@ def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Mod
     config = builder.config
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "swish", "silu")
-    # mlx-lm adds the 1 to the norms' weights when it converts a model, and moves the convolutions' taps to the middle.
+    # mlx-lm's conversions have the 1 added to their norms' weights already. They can be recognised by their
+    # convolutions, which have the taps on the middle axis.
     taps = builder.tensors.shape(builder.tensors.prefix(_CONVOLUTION, "") + _CONVOLUTION)
     builder.norm_offset = not (taps and taps[-1] == 1 < config.count("linear_conv_kernel_dim"))
 
     def layer(scope: Scope) -> Layer:
-        types = "linear_attention", "full_attention"
         is_usually_full = (scope.index + 1) % config.count("full_attention_interval", 4) == 0
-        is_linear = builder.layer_type(scope.index, types[is_usually_full], *types) == "linear_attention"
+        usual = "full_attention" if is_usually_full else "linear_attention"
+        is_linear = builder.layer_type(scope.index, usual, "linear_attention", "full_attention") == "linear_attention"
         mixer = read_gated_delta(scope, gguf_tiled=not is_next) if is_linear else _attention(scope, is_next=is_next)
         return _layer(scope, mixer, sparse=sparse)
 
@@ -37,7 +46,7 @@ def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Mod
 
 
 def _mtp(builder: ModelBuilder, model: Model, *, sparse: bool, is_next: bool = False) -> Model | None:
-    """One layer of full attention."""
+    """The MTP head is one layer of full attention."""
     index = model.spec.layers
     if builder.is_gguf:
         whole = layer = Scope(builder, f"blk.{index}.", index)
@@ -51,7 +60,7 @@ def _layer(layer: Scope, mixer: Mixer, *, sparse: bool) -> Layer:
     return Layer(
         mixer_norm=layer.norm(MIXER_NORM),
         mixer=mixer,
-        mlp_norm=layer.norm(("post_attention_layernorm", "post_attention_norm")),
+        mlp_norm=layer.norm(POST_ATTENTION_NORM),
         mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
     )
 
@@ -62,7 +71,7 @@ def _attention(layer: Scope, *, is_next: bool) -> Mixer:
 
 
 def _with_axes(heads: Heads, settings: CheckpointConfig) -> Heads:
-    """Multimodal RoPE: time, down and across take turns among the frequencies, while each one's section lasts."""
+    """Interleaved M-RoPE: the frequencies go to time, height and width in turn, until each one's section is used up."""
     assert heads.rope
     sections = settings.items("mrope_section") or [11, 11, 10]
     if len(sections) < 3 or not all(type(each) is int for each in sections):
@@ -125,7 +134,7 @@ _NEXT = _SPARSE | {
     "num_local_experts": 512,
     "num_experts_per_tok": 10,
 }
-# The vision tower, and the MTP head, which `_mtp` reads apart.
+# The vision tower, and the MTP head, which `_mtp` reads separately.
 _UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
 
 

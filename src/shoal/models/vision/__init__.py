@@ -1,9 +1,14 @@
-"""Vision towers that read a picture whole, as a grid of patches of any shape."""
+"""Vision towers, which turn a picture into rows for a language model's prompt.
 
-from shoal.models.vision import gemma4, pixtral, qwen3_5
-from shoal.models.vision.reading import GridTower
+Those in `siglip` read square tiles of a fixed size. The others read a picture whole, as a grid of any shape.
+"""
 
-_ALL = gemma4.TOWER, pixtral.TOWER, qwen3_5.TOWER
+from shoal.models.vision import gemma4, pixtral, qwen3_5, siglip
 
-GRID_TOWERS: dict[str, GridTower] = {kind: tower for tower in _ALL for kind in tower.model_types}
-GRID_PROJECTORS = {tower.projector_type: tower.from_mmproj for tower in _ALL}
+_GRID = gemma4.VISION_TOWER, pixtral.VISION_TOWER, qwen3_5.VISION_TOWER
+
+# By the model_type of config.json.
+FIXED_VISION_TOWERS = siglip.FROM_FOLDER
+GRID_VISION_TOWERS = {model_type: each for each in _GRID for model_type in each.model_types}
+# By the projector_type of an mmproj file. Each raises if the file is not for the text model.
+PROJECTORS = siglip.FROM_MMPROJ | {each.projector_type: each.from_mmproj for each in _GRID}

@@ -1,4 +1,4 @@
-"""Gemma 4's tower: Gemma's layers with 2-D RoPE, clipped linears in E2B and E4B, and average pooling."""
+"""Gemma 4's vision tower: Gemma's layers with 2-D RoPE, clipped linears in E2B and E4B, and average pooling."""
 
 import math
 from dataclasses import replace
@@ -13,70 +13,70 @@ from shoal.models.building.builder import linear_rows, take_values
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Bounds, Heads, Linear, Mlp, Norm
 from shoal.models.spec import AxisPositions, Layer, Merger, Model, PictureSpec
-from shoal.models.vision.reading import ACROSS, DOWN, GridTower, Mmproj, Names, TowerReader, colours_first
+from shoal.models.vision.reading import ACROSS, DOWN, GridVisionTower, Mmproj, Names, VisionReader, colours_first
 
-_BUDGETS = 280, 70, 140, 560, 1120  # the tokens for a picture that it was trained with, the default first
+_TOKEN_BUDGETS = 280, 70, 140, 560, 1120  # the tokens per picture that it was trained with, the default first
 
 
-def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
-    config, width = tower.config, tower.width
-    heads = tower.heads(config.count("head_dim"), (ACROSS, DOWN), theta=100.0)
-    pictures = _pictures(tower)
+def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+    config, width = reader.config, reader.width
+    heads = reader.heads(config.count("head_dim"), (ACROSS, DOWN), theta=100.0)
+    pictures = _pictures(reader)
     size, needed = config.count("position_embedding_size"), pictures.max_rows * pictures.merge
     if size < needed:
         raise config.invalid("position_embedding_size", f"at least {needed}")
-    table = tower.tensor(("patch_embedder.position_embedding_table", "v.position_embd.weight"), 2, size, width)
+    table = reader.tensor(("patch_embedder.position_embedding_table", "v.position_embd.weight"), 2, size, width)
     model = Model(
-        spec=tower.spec(pictures),
-        embedding=Linear(_kernel(tower)),
+        spec=reader.spec(pictures),
+        embedding=Linear(_kernel(reader)),
         patch_positions=AxisPositions(table.row_slice(0, needed), table.row_slice(size, needed)),
-        layers=tower.layers("encoder.layers", partial(_layer, heads)),
-        merger=_merger(tower),
-        head=tower.linear(("embedding_projection", "mm.input_projection"), tower.text.width),
+        layers=reader.layers("encoder.layers", partial(_layer, heads)),
+        merger=_merger(reader),
+        head=reader.linear(("embedding_projection", "mm.input_projection"), reader.text.width),
     )
     return model, pictures
 
 
-def _pictures(tower: TowerReader) -> PictureSpec:
-    config = tower.config
-    spec = tower.pictures(
+def _pictures(reader: VisionReader) -> PictureSpec:
+    config = reader.config
+    spec = reader.pictures(
         "fill",
         config.count("pooling_kernel_size"),
-        config.require("max_soft_tokens", *_BUDGETS),
-        low_detail_rows=min(_BUDGETS),
+        config.require("max_soft_tokens", *_TOKEN_BUDGETS),
+        low_detail_rows=min(_TOKEN_BUDGETS),
         merging="mean",
         opening="<|image>",
         closing="<image|>",
         lookup_token=config.count("pad_token_id", 0, least=0),
     )
-    # The tower itself then takes each value from [0, 1] to [-1, 1].
+    # transformers' vision tower maps each value from [0, 1] to [-1, 1]. That is folded into the normalisation here.
     mean = tuple(mean + deviation / 2 for mean, deviation in zip(spec.mean, spec.deviation, strict=True))
     return replace(spec, mean=mean, deviation=tuple(each / 2 for each in spec.deviation))
 
 
-def _kernel(tower: TowerReader) -> Tensor:
-    patch = tower.config.count("patch_size")
-    names, shape = ("patch_embedder.input_proj.weight", "v.patch_embd.weight"), (tower.width, 3 * patch**2)
-    if tower.tensors.is_gguf:
-        return tower.patch_kernel(names).computed(np.ravel, shape=shape)
-    return tower.tensor(names, *shape).computed(by_colour)
+def _kernel(reader: VisionReader) -> Tensor:
+    patch = reader.config.count("patch_size")
+    names, shape = ("patch_embedder.input_proj.weight", "v.patch_embd.weight"), (reader.width, 3 * patch**2)
+    if reader.tensors.is_gguf:
+        return reader.patch_kernel(names).computed(np.ravel, shape=shape)
+    return reader.tensor(names, *shape).computed(by_colour)
 
 
 def by_colour(kernel: Floats) -> Floats:
     return colours_first(kernel.reshape(len(kernel), -1, 3))
 
 
-def _merger(tower: TowerReader) -> Merger:
-    """transformers first multiplies by the root of the width, which overflows float16. The rest is rescaled instead."""
-    width, standardisation = tower.width, None
-    if tower.config.get("standardize"):
-        bias, scale = (tower.tensor((name, f"v.{name}"), width) for name in ("std_bias", "std_scale"))
+def _merger(reader: VisionReader) -> Merger:
+    """transformers first multiplies by sqrt(width), which overflows float16. Here the bias and epsilon are divided."""
+    width, standardisation = reader.width, None
+    if reader.config.get("standardize"):
+        bias, scale = (reader.tensor((name, f"v.{name}"), width) for name in ("std_bias", "std_scale"))
         standardisation = bias.computed(np.divide, constant(math.sqrt(width), width)), scale
-    norm = Norm(constant(1, width), tower.config.number("rms_norm_eps") / width)
+    norm = Norm(constant(1, width), reader.config.number("rms_norm_eps") / width)
     return Merger(standardisation=standardisation, norm=norm)
 
 
-def _layer(heads: Heads, layer: TowerReader) -> Layer:
+def _layer(heads: Heads, layer: VisionReader) -> Layer:
     config, width, size = layer.config, layer.width, heads.size
     inner, epsilon = config.count("intermediate_size"), config.number("rms_norm_eps")
     # Each half of a head rotates on its own. With the middle quarters swapped, the whole is one `Rope`.
@@ -108,7 +108,7 @@ def _layer(heads: Heads, layer: TowerReader) -> Layer:
     )
 
 
-def _linear(layer: TowerReader, names: Names, outputs: int, inputs: int) -> Linear:
+def _linear(layer: VisionReader, names: Names, outputs: int, inputs: int) -> Linear:
     linear = layer.linear((f"{names[0]}.linear", names[1]), outputs, inputs)
     if not layer.config.get("use_clipped_linears"):
         return linear
@@ -144,7 +144,7 @@ def _mmproj_settings(file: Mmproj) -> dict[str, Any]:
     }
 
 
-TOWER = GridTower(
+VISION_TOWER = GridVisionTower(
     build=_build,
     model_types=("gemma4",),
     prefixes={"vision_tower.": "", "embed_vision.": ""},

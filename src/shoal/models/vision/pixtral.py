@@ -1,4 +1,4 @@
-"""Pixtral's tower, with the patch merger of Ministral 3 and Mistral Small: Llama's layers with 2-D RoPE."""
+"""Pixtral's vision tower, with the patch merger of Ministral 3 and Mistral Small: Llama's layers with 2-D RoPE."""
 
 import math
 from typing import Any
@@ -9,17 +9,17 @@ from shoal.models.building.attention import to_neox_order
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Linear, Mlp
 from shoal.models.spec import Layer, Merger, Model, PictureSpec
-from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridTower, Mmproj, TowerReader
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, VisionReader
 
 _EPSILON = 1e-5
 
 
-def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
-    config, width, inner = tower.config, tower.width, tower.config.count("intermediate_size")
-    heads = tower.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4, alternating=True)
+def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+    config, width, inner = reader.config, reader.width, reader.config.count("intermediate_size")
+    heads = reader.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4, alternating=True)
     config.check_heads(heads.count, heads.count, heads.size, width)
 
-    def read_layer(layer: TowerReader) -> Layer:
+    def read_layer(layer: VisionReader) -> Layer:
         query, key, value = (layer.linear((f"attention.{each}_proj", f"attn_{each}"), width) for each in "qkv")
         if layer.tensors.is_gguf:
             query, key = (to_neox_order(each, heads.size, heads.size) for each in (query, key))
@@ -34,7 +34,7 @@ def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
         )
 
     merge, patch, edge = (config.count(key) for key in ("spatial_merge_size", "patch_size", "longest_edge"))
-    pictures = tower.pictures(
+    pictures = reader.pictures(
         "fit",
         merge,
         min(math.ceil(edge / (patch * merge)) ** 2, MAX_ROWS),
@@ -43,17 +43,17 @@ def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
         line_break="[IMG_BREAK]",
         closing="[IMG_END]",
     )
-    kernel = tower.patch_kernel(("patch_conv.weight", "v.patch_embd.weight"))
-    up = tower.linear(("projector.linear_1", "mm.1"), tower.text.width)
-    down = tower.linear(("projector.linear_2", "mm.2"), tower.text.width, tower.text.width)
-    merger = tower.linear(("projector.patch_merger.merging_layer", "mm.patch_merger"), width, width * merge**2)
-    tower.tensors.skip("v.token_embd.img_break")  # a copy of the text model's row
+    kernel = reader.patch_kernel(("patch_conv.weight", "v.patch_embd.weight"))
+    up = reader.linear(("projector.linear_1", "mm.1"), reader.text.width)
+    down = reader.linear(("projector.linear_2", "mm.2"), reader.text.width, reader.text.width)
+    merger = reader.linear(("projector.patch_merger.merging_layer", "mm.patch_merger"), width, width * merge**2)
+    reader.tensors.skip("v.token_embd.img_break")  # a copy of the text model's row
     model = Model(
-        spec=tower.spec(pictures),
+        spec=reader.spec(pictures),
         embedding=Linear(kernel.computed(np.ravel, shape=(width, 3 * patch**2))),
-        embedding_norm=tower.rms_norm(("ln_pre", "v.pre_ln"), _EPSILON),
-        layers=tower.layers("transformer.layers", read_layer),
-        final_norm=tower.rms_norm(("projector.norm", "mm.input_norm"), config.number("rms_norm_eps")),
+        embedding_norm=reader.rms_norm(("ln_pre", "v.pre_ln"), _EPSILON),
+        layers=reader.layers("transformer.layers", read_layer),
+        final_norm=reader.rms_norm(("projector.norm", "mm.input_norm"), config.number("rms_norm_eps")),
         merger=Merger(linear=merger),
         head=Mlp(up, down, None, config.activation("projector_hidden_act", "gelu")),
     )
@@ -81,7 +81,7 @@ def _mmproj_settings(file: Mmproj) -> dict[str, Any]:
     }
 
 
-TOWER = GridTower(
+VISION_TOWER = GridVisionTower(
     build=_build,
     model_types=("mistral3",),
     prefixes={"vision_tower.vision_model.": "", "vision_tower.": "", "multi_modal_projector.": "projector."},

@@ -1,4 +1,4 @@
-"""Qwen3.5's tower: SigLIP's layers with 2-D RoPE and a resized table of positions, and an MLP over merged patches."""
+"""Qwen3.5's vision tower: SigLIP's layers with 2-D RoPE and resized positions, and an MLP over merged patches."""
 
 import math
 from typing import Any
@@ -11,17 +11,17 @@ from shoal.models.building.builder import linear_rows
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Linear, Mlp
 from shoal.models.spec import Layer, Model, PictureSpec, ResizedPositions
-from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridTower, Mmproj, TowerReader
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, VisionReader
 
 _EPSILON = 1e-6
 
 
-def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
-    config, width, inner = tower.config, tower.width, tower.config.count("intermediate_size")
-    heads = tower.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4)
+def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+    config, width, inner = reader.config, reader.width, reader.config.count("intermediate_size")
+    heads = reader.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4)
     config.check_heads(heads.count, heads.count, heads.size, width)
 
-    def read_layer(layer: TowerReader) -> Layer:
+    def read_layer(layer: VisionReader) -> Layer:
         fused = layer.linear(("attn.qkv", "attn_qkv"), 3 * width)
         query, key, value = (linear_rows(fused, range(first, first + width)) for first in (0, width, 2 * width))
         output = layer.linear(("attn.proj", "attn_out"), width)
@@ -40,31 +40,31 @@ def _build(tower: TowerReader) -> tuple[Model, PictureSpec]:
     tile_pixels = (config.count("patch_size") * merge) ** 2
     max_rows = max(1, min(config.count("max_pixels") // tile_pixels, MAX_ROWS))
     min_rows = config.count("min_pixels") / tile_pixels
-    pictures = tower.pictures("round", merge, max_rows, min_rows=min_rows, grid_positions=True)
+    pictures = reader.pictures("round", merge, max_rows, min_rows=min_rows, grid_positions=True)
     merged = width * merge**2
-    up = tower.linear(("merger.linear_fc1", "mm.0"), merged, merged)
-    down = tower.linear(("merger.linear_fc2", "mm.2"), tower.text.width, merged)
+    up = reader.linear(("merger.linear_fc1", "mm.0"), merged, merged)
+    down = reader.linear(("merger.linear_fc2", "mm.2"), reader.text.width, merged)
     model = Model(
-        spec=tower.spec(pictures),
-        embedding=Linear(_kernel(tower), tower.tensor(("patch_embed.proj.bias", "v.patch_embd.bias"), width)),
+        spec=reader.spec(pictures),
+        embedding=Linear(_kernel(reader), reader.tensor(("patch_embed.proj.bias", "v.patch_embd.bias"), width)),
         patch_positions=ResizedPositions(
-            tower.tensor(("pos_embed.weight", "v.position_embd.weight"), positions, width)
+            reader.tensor(("pos_embed.weight", "v.position_embd.weight"), positions, width)
         ),
-        layers=tower.layers("blocks", read_layer),
-        final_norm=tower.layer_norm(("merger.norm", "v.post_ln"), _EPSILON),
+        layers=reader.layers("blocks", read_layer),
+        final_norm=reader.layer_norm(("merger.norm", "v.post_ln"), _EPSILON),
         head=Mlp(up, down, None, "gelu"),
     )
     return model, pictures
 
 
-def _kernel(tower: TowerReader) -> Tensor:
-    """The tower reads two frames of a video at once. A picture is both, so their kernels are added."""
-    shape = tower.width, 3 * tower.config.count("patch_size") ** 2
-    if tower.tensors.is_gguf:
-        first, second = (tower.patch_kernel(("", f"v.patch_embd.weight{ending}")) for ending in ("", ".1"))
+def _kernel(reader: VisionReader) -> Tensor:
+    """The patch kernel spans two video frames. A picture fills both, so the two frames' kernels are added."""
+    shape = reader.width, 3 * reader.config.count("patch_size") ** 2
+    if reader.tensors.is_gguf:
+        first, second = (reader.patch_kernel(("", f"v.patch_embd.weight{ending}")) for ending in ("", ".1"))
         return first.computed(np.add, second, shape=shape)
-    frames = tower.config.count("temporal_patch_size")
-    return tower.patch_kernel(("patch_embed.proj.weight", ""), frames).computed(sum_of_frames, shape=shape)
+    frames = reader.config.count("temporal_patch_size")
+    return reader.patch_kernel(("patch_embed.proj.weight", ""), frames).computed(sum_of_frames, shape=shape)
 
 
 def sum_of_frames(kernel: Floats) -> Floats:
@@ -93,7 +93,7 @@ def _mmproj_settings(file: Mmproj) -> dict[str, Any]:
     }
 
 
-TOWER = GridTower(
+VISION_TOWER = GridVisionTower(
     build=_build,
     model_types=("qwen3_5", "qwen3_5_moe"),
     prefixes={"visual.": "", "vision_tower.": ""},

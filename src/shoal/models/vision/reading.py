@@ -1,4 +1,4 @@
-"""What a tower's builder is given of an `mmproj` file, which is llama.cpp's form of a vision tower."""
+"""The tools that vision towers are read with, from a Hugging Face folder or from llama.cpp's mmproj file."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,9 +16,32 @@ from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.parts import Heads, Linear, Norm, Rope
 from shoal.models.spec import Layer, Model, ModelSpec, PictureSpec
 
+# The most tokens for a picture. A vision tower's time grows faster than its patches: processors allow up to 16,384
+# tokens, which would take a CPU an hour.
+MAX_ROWS, _LOW_DETAIL_ROWS = 1024, 256
+DOWN, ACROSS = 1, 2  # as `Rope.axes` numbers them
+
+_MAX_PATCHES = 16384  # bounds a vision tower's buffers
+_BICUBIC = 3
+_GGUF_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "rms_norm_eps": "attention.layer_norm_epsilon",
+    "patch_size": "patch_size",
+    "spatial_merge_size": "spatial_merge_size",
+    "image_mean": "image_mean",
+    "image_std": "image_std",
+}
+
+Names = tuple[str, str]  # a name in safetensors, and the same name in an mmproj file
+
 
 @dataclass(frozen=True)
 class Mmproj:
+    """An opened mmproj file, with the text model that it is tried for."""
+
     keys: CheckpointConfig  # those under `clip.`, such as `use_gelu`
     vision: CheckpointConfig  # those under `clip.vision.`, such as `patch_size`
     tensors: TensorLoader  # without any audio tower's
@@ -29,16 +52,16 @@ class Mmproj:
     def of(file: Checkpoint, model: Checkpoint, text: ModelSpec) -> "Mmproj":
         tensors = TensorLoader(file)
         tensors.skip("a.", "mm.a.")
-        keys, vision = (CheckpointConfig(file.path, file.metadata, prefix) for prefix in ("clip.", "clip.vision."))
+        keys, vision = CheckpointConfig.of(file, "clip."), CheckpointConfig.of(file, "clip.vision.")
         return Mmproj(keys, vision, tensors, text, model)
 
     @property
     def projector_type(self) -> object:
-        """A file with an audio tower too has a type for each, and the oldest have none."""
+        """A file that also has an audio tower has a key for each type. The oldest files, LLaVA's, have none."""
         return self.vision.get("projector_type", self.keys.get("projector_type", "mlp"))
 
     def require_architecture(self, *architectures: str) -> None:
-        """Two families' models may have the same width."""
+        """Refuse another family's text model. The tensors' shapes don't suffice, since it may have the same width."""
         if self.text.architecture not in architectures:
             raise CheckpointError(f"it is for a {architectures[0]} model, and this is {self.text.architecture}")
 
@@ -53,40 +76,22 @@ class Mmproj:
 
     @property
     def _tokens(self) -> list[object]:
-        return CheckpointConfig(self.model.path, self.model.metadata).items("tokenizer.ggml.tokens")
+        return CheckpointConfig.of(self.model).items("tokenizer.ggml.tokens")
 
 
 def read_processor(folder: Path) -> CheckpointConfig:
+    """The settings of transformers' image processor."""
     nested = CheckpointConfig(folder, read_json(folder / "processor_config.json", required=False))
     if nested.get("image_processor"):
         return nested.section("image_processor")
     return CheckpointConfig(folder, read_json(folder / "preprocessor_config.json"))
 
 
-# A tower's time grows faster than its patches. Processors allow up to 16,384 tokens, which would take a CPU an hour.
-MAX_ROWS, LOW_DETAIL_ROWS = 1024, 256
-DOWN, ACROSS = 1, 2  # as `Rope.axes` numbers them
-
-_MAX_PATCHES = 16384  # sizes a tower's buffers
-_BICUBIC = 3
-_GGUF_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "rms_norm_eps": "attention.layer_norm_epsilon",
-    "patch_size": "patch_size",
-    "spatial_merge_size": "spatial_merge_size",
-    "image_mean": "image_mean",
-    "image_std": "image_std",
-}
-
-Names = tuple[str, str]  # in safetensors, and in an mmproj file
-
-
 @dataclass(frozen=True)
-class TowerReader:
-    config: CheckpointConfig  # the tower's and its processor's settings, under transformers' names
+class VisionReader:
+    """Reads a grid vision tower's tensors, or those of one of its layers, from safetensors or an mmproj file."""
+
+    config: CheckpointConfig  # the vision tower's and its processor's settings, under transformers' names
     tensors: TensorLoader
     text: ModelSpec
     prefix: str = ""
@@ -96,9 +101,9 @@ class TowerReader:
         return self.config.count("hidden_size")
 
     def name(self, names: Names) -> str:
-        return self.prefix + names[self.tensors.is_gguf]
+        return self.prefix + (names[1] if self.tensors.is_gguf else names[0])
 
-    def layers(self, prefix: str, read: Callable[["TowerReader"], Layer]) -> tuple[Layer, ...]:
+    def layers(self, prefix: str, read: Callable[["VisionReader"], Layer]) -> tuple[Layer, ...]:
         root = self.name((prefix, "v.blk"))
         return tuple(read(replace(self, prefix=f"{root}.{i}.")) for i in range(self.config.count("num_hidden_layers")))
 
@@ -115,7 +120,7 @@ class TowerReader:
         return self.tensors.layer_norm(self.name(names), self.width, epsilon)
 
     def patch_kernel(self, names: Names, *frames: int) -> Tensor:
-        """[width, colour, any frames, y, x]. MLX's checkpoints have the colours last."""
+        """The patch embedding's kernel, as [width, colour, any frames, y, x]. MLX's checkpoints have the colours last."""
         shape = (*frames, *[self.config.count("patch_size")] * 2)
         usual = (self.width, 3, *shape)
         if self.tensors.shape(self.name(names)) == (self.width, *shape, 3) != usual:
@@ -123,7 +128,10 @@ class TowerReader:
         return self.tensor(names, *usual)
 
     def heads(self, size: int, axes: tuple[int, int], *, theta: float, alternating: bool = False) -> Heads:
-        """Half of the frequencies turn with each axis. Both have the same ones, unless they are `alternating`."""
+        """Heads with 2-D RoPE. Both axes get the even frequencies of 1-D RoPE.
+
+        If `alternating`, the second axis gets the odd ones instead.
+        """
         count, settings = self.config.count("num_attention_heads"), self.config.section("rope_parameters")
         kv_count = self.config.count("num_key_value_heads", count)
         self.config.check_heads(count, kv_count, size)
@@ -132,7 +140,8 @@ class TowerReader:
         settings.require("rope_type", "axial", "default")
         theta = settings.number("rope_theta", self.config.get("rope_theta", theta))
         exponents = np.arange(0, size, 4) / size
-        frequencies = maths.powers(theta, -np.concatenate([exponents, exponents + alternating * 2 / size]))
+        second_exponents = exponents + 2 / size if alternating else exponents
+        frequencies = maths.powers(theta, -np.concatenate([exponents, second_exponents]))
         rope = Rope(tuple(frequencies.tolist()), axes=tuple(axis for axis in axes for _ in exponents))
         return Heads(count=count, kv_count=kv_count, size=size, scale=maths.inverse_sqrt(size), rope=rope)
 
@@ -155,7 +164,7 @@ class TowerReader:
             deviation=tuple(config.numbers("image_std", 3)) if is_normalised else (1.0,) * 3,
             merge=merge,
             max_rows=max_rows,
-            low_detail_rows=min(max_rows, LOW_DETAIL_ROWS),
+            low_detail_rows=min(max_rows, _LOW_DETAIL_ROWS),
         )
         return replace(spec, **more)
 
@@ -167,26 +176,28 @@ class TowerReader:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GridTower:
-    build: Callable[[TowerReader], tuple[Model, PictureSpec]]
+class GridVisionTower:
+    """How to build a vision tower that reads a picture whole, as a grid of patches of any shape."""
+
+    build: Callable[[VisionReader], tuple[Model, PictureSpec]]
     model_types: tuple[str, ...]
-    # The prefixes of its tensors in safetensors, after any "model.", each with the one that `build` knows it by.
+    # From each prefix that its tensors may have in safetensors, after any "model.", to the prefix that `build` uses.
     prefixes: Mapping[str, str]
     defaults: Mapping[str, Any]
-    # From config.json and the processor's settings: those that `build` needs beside vision_config.
+    # Takes config.json and the processor's settings, and returns what `build` needs beside vision_config.
     folder_settings: Callable[[CheckpointConfig, CheckpointConfig], Mapping[str, Any]]
     projector_type: str
-    architectures: tuple[str, ...]  # of the GGUF text models that it suits
+    architectures: tuple[str, ...]  # the general.architecture of the GGUF text models that it fits
     mmproj_settings: Callable[[Mmproj], Mapping[str, Any]]
 
     def from_folder(self, checkpoint: Checkpoint, text: ModelSpec) -> tuple[Model, PictureSpec]:
-        own = {new: tensor for name, tensor in checkpoint.tensors.items() if (new := self._known_name(name))}
+        own = {new: tensor for name, tensor in checkpoint.tensors.items() if (new := self._renamed(name))}
         if not own:
             raise CheckpointError(f"{checkpoint.path} has only the language model's tensors")
-        whole, processor = CheckpointConfig(checkpoint.path, checkpoint.metadata), read_processor(checkpoint.path)
-        layers = self.defaults, processor, whole.section("vision_config"), self.folder_settings(whole, processor)
+        whole, processor = CheckpointConfig.of(checkpoint), read_processor(checkpoint.path)
+        settings = self.defaults, processor, whole.section("vision_config"), self.folder_settings(whole, processor)
         tensors = TensorLoader(replace(checkpoint, tensors=own))
-        built = self.build(TowerReader(whole.merged(*layers), tensors, text))
+        built = self.build(VisionReader(whole.merged(*settings), tensors, text))
         tensors.finish("inv_freq")
         return built
 
@@ -194,9 +205,9 @@ class GridTower:
         file.require_architecture(*self.architectures)
         stated = {name: value for name, key in _GGUF_KEYS.items() if (value := file.vision.get(key)) is not None}
         config = file.vision.merged(self.defaults, stated, self.mmproj_settings(file))
-        return self.build(TowerReader(config, file.tensors, file.text))
+        return self.build(VisionReader(config, file.tensors, file.text))
 
-    def _known_name(self, name: str) -> str | None:
+    def _renamed(self, name: str) -> str | None:
         name = name.removeprefix("model.")
         return next((new + name[len(old) :] for old, new in self.prefixes.items() if name.startswith(old)), None)
 

@@ -1,4 +1,4 @@
-"""SigLIP's vision transformer, and CLIP's, which adds a class token. Both read squares of one size."""
+"""The fixed-size vision towers, SigLIP and CLIP, with the connectors of Idefics3 (SmolVLM), LLaVA and Gemma 3."""
 
 import math
 from collections.abc import Callable
@@ -17,9 +17,26 @@ from shoal.models.building.builder import plus_one
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.parts import Attention, Heads, Linear, Mlp, Norm
 from shoal.models.spec import Layer, Merger, Model, ModelSpec, PictureSpec
-from shoal.models.vision.reading import Mmproj, read_processor
+from shoal.models.vision.reading import Mmproj, colours_first, read_processor
 
-# In an mmproj file, by the name in safetensors.
+_SIGLIP: dict[str, Any] = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+_DEFAULTS = {
+    "siglip_vision_model": _SIGLIP,
+    "clip_vision_model": _SIGLIP | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
+    "idefics3": _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32},
+}
+_LONGEST_EDGE = 4096  # pixels, as in transformers
+_GEMMA3_START = "<start_of_image>"
+# From a name in safetensors to the name in an mmproj file.
 _GGUF_NAMES = {
     "embeddings.patch_embedding": "patch_embd",
     "embeddings.position_embedding": "position_embd",
@@ -35,19 +52,20 @@ _GGUF_NAMES = {
 }
 
 
-def with_class_row(positions: Floats, embedding: Floats) -> Floats:
-    """CLIP's first row is a patch of zeros here, so its embedding goes with its position."""
+def _with_class_row(positions: Floats, embedding: Floats) -> Floats:
+    """Add CLIP's class embedding to the first position's. The class token is then just a patch of zeros."""
     return np.concatenate([positions[:1] + embedding, positions[1:]])
 
 
-def colours_first(kernel: Floats) -> Floats:
-    return kernel.transpose(0, 3, 1, 2)
-
-
-def mmproj_settings(file: Mmproj) -> CheckpointConfig:
-    """The tower's metadata under the keys of transformers' vision_config."""
+def _mmproj_settings(file: Mmproj) -> CheckpointConfig:
+    """The vision tower's metadata under the keys of transformers' vision_config."""
     keys, vision = file.keys, file.vision
-    activation = "gelu_pytorch_tanh" if keys.get("use_gelu") else "silu" if keys.get("use_silu") else "quick_gelu"
+    if keys.get("use_gelu"):
+        activation = "gelu_pytorch_tanh"
+    elif keys.get("use_silu"):
+        activation = "silu"
+    else:
+        activation = "quick_gelu"
     return vision.merged(
         {
             "hidden_size": vision.count("embedding_length"),
@@ -62,7 +80,7 @@ def mmproj_settings(file: Mmproj) -> CheckpointConfig:
     )
 
 
-def read_siglip(
+def _read_encoder(
     settings: CheckpointConfig,
     tensors: TensorLoader,
     *,
@@ -70,12 +88,12 @@ def read_siglip(
     clip: bool = False,
     final_norm: bool = True,
 ) -> Model:
-    """A tower with no head. `layers` takes only the first so many."""
+    """The vision transformer, with no head. `layers` reads only that many, and `clip` adds a class token."""
     settings.require("num_channels", 3)
     width, heads, inner = (settings.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
     settings.check_heads(heads, heads, width // heads, width)
     patch, layers = settings.count("patch_size"), layers or settings.count("num_hidden_layers")
-    rows = (settings.count("image_size") // patch) ** 2 + clip
+    rows = (settings.count("image_size") // patch) ** 2 + (1 if clip else 0)
     root = "v." if tensors.is_gguf else tensors.prefix("embeddings.patch_embedding.weight", "")
 
     def name(*parts: str) -> str:
@@ -108,7 +126,7 @@ def read_siglip(
     bias = None if clip else tensors.take(name("embeddings.patch_embedding", "bias"), width)
     positions = tensors.take(name("embeddings.position_embedding", "weight"), rows, width)
     if clip:
-        positions = positions.computed(with_class_row, tensors.take(name("embeddings.class_embedding"), width))
+        positions = positions.computed(_with_class_row, tensors.take(name("embeddings.class_embedding"), width))
     return Model(
         spec=ModelSpec("vision", layers, width, inner, heads, heads, 1, rows, causal=False),
         embedding=Linear(replace(kernel, shape=(width, 3 * patch**2)), bias),
@@ -119,31 +137,12 @@ def read_siglip(
     )
 
 
-_SIGLIP: dict[str, Any] = {
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "image_size": 224,
-    "patch_size": 16,
-    "hidden_act": "gelu_pytorch_tanh",
-    "layer_norm_eps": 1e-6,
-}
-_TOWER_DEFAULTS = {
-    "siglip_vision_model": _SIGLIP,
-    "clip_vision_model": _SIGLIP | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5},
-    "idefics3": _SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32},
-}
-_LONGEST_EDGE = 4096  # pixels, as in transformers
-_GEMMA3_START = "<start_of_image>"
-
-
 def _idefics3(
     folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec
 ) -> tuple[Model, PictureSpec]:
-    settings = config.merged(_TOWER_DEFAULTS["idefics3"], config.section("vision_config"))
-    tower, processor = read_siglip(settings, tensors), read_processor(folder)
-    merge = _divisor(settings, config, "scale_factor", 2)
+    settings = config.merged(_DEFAULTS["idefics3"], config.section("vision_config"))
+    tower, processor = _read_encoder(settings, tensors), read_processor(folder)
+    merge = _merge_size(settings, config, "scale_factor", 2)
     processor.section("max_image_size").require("longest_edge", settings.count("image_size"))
     style: Literal["tiles", "whole"] = "tiles" if processor.get("do_image_splitting", True) else "whole"
     edge = min(processor.section("size").count("longest_edge"), _LONGEST_EDGE)
@@ -153,10 +152,13 @@ def _idefics3(
 
 
 def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
-    token, settings = file.token("<image>"), mmproj_settings(file)
+    token, settings = file.token("<image>"), _mmproj_settings(file)
     file.token("<fake_token_around_image>")
-    tower, merge = read_siglip(settings, file.tensors), _divisor(settings, file.vision, "projector.scale_factor", 2)
-    # Older files don't say how large a picture is made before it is cut up. Every published model has four tiles.
+    tower, merge = (
+        _read_encoder(settings, file.tensors),
+        _merge_size(settings, file.vision, "projector.scale_factor", 2),
+    )
+    # Older files don't give the size that a picture is scaled to. In every published model it is four tiles long.
     edge = min(file.vision.count("preproc_image_size", 4 * settings.count("image_size")), _LONGEST_EDGE)
     pictures = _pictures(file.vision, settings, token, "tiles", edge, resample=1)
     head = file.tensors.linear("mm.model.fc", file.text.width, tower.spec.width * merge**2)
@@ -165,12 +167,15 @@ def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
 
 def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
     kind = config.section("vision_config").require("model_type", "clip_vision_model", "siglip_vision_model")
-    settings, clip = config.merged(_TOWER_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
+    settings, clip = config.merged(_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
     depth = settings.count("num_hidden_layers")
     taken = config.require("vision_feature_layer", -2, -1, *range(-depth, -2), *range(1, depth + 1)) % (depth + 1)
     if not taken:
-        raise config.invalid("vision_feature_layer", "one of the tower's layers")
-    tower, processor = read_siglip(settings, tensors, layers=taken, clip=clip, final_norm=False), read_processor(folder)
+        raise config.invalid("vision_feature_layer", "one of the vision tower's layers")
+    tower, processor = (
+        _read_encoder(settings, tensors, layers=taken, clip=clip, final_norm=False),
+        read_processor(folder),
+    )
     processor.require("do_pad", False)
     size, tile = processor.section("size"), settings.count("image_size")
     crops = size.get("shortest_edge") is not None
@@ -179,14 +184,12 @@ def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: 
         (processor.section("crop_size") if crops else size).require(key, tile)
     if not tile <= (edge := size.count("shortest_edge", tile)) <= _LONGEST_EDGE:
         raise size.invalid("shortest_edge", f"{tile} to {_LONGEST_EDGE}")
-    token = config.count("image_token_id" if config.get("image_token_id") else "image_token_index", 32000)
+    token = config.count(config.either("image_token_id", "image_token_index"), 32000)
     pictures = _pictures(processor, settings, token, "crop" if crops else "stretch", edge, resample=3)
     root = tensors.prefix("linear_1.weight", "multi_modal_projector.")
-    up, down = (
-        tensors.linear(f"{root}linear_{number}", text.width, inputs)
-        for number, inputs in ((1, tower.spec.width), (2, text.width))
-    )
-    tensors.skip("vision_tower.", "model.vision_tower.")  # the layers after the one that is taken
+    up = tensors.linear(f"{root}linear_1", text.width, tower.spec.width)
+    down = tensors.linear(f"{root}linear_2", text.width, text.width)
+    tensors.skip("vision_tower.", "model.vision_tower.")  # the layers after the feature layer
     dropped = config.require("vision_feature_select_strategy", "default", "full") == "default"
     return (
         replace(tower, head=Mlp(up, down, None, config.activation("projector_hidden_act", "gelu"))),
@@ -195,23 +198,22 @@ def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: 
 
 
 def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
-    """The file has only the layers up to the one that is taken."""
+    """The file has only the layers up to the feature layer."""
     file.vision.require("image_grid_pinpoints", None)  # LLaVA 1.6's tiles
     file.vision.require("feature_layer", None)
     file.require_architecture("llama")
     names = f"{file.model.path.name} {file.model.metadata.get('general.name')}"
-    is_llava = "llava" in names.lower() or is_manifest(file.model.path)  # Ollama's manifest names the model's own tower
+    is_llava = "llava" in names.lower() or is_manifest(file.model.path)  # a manifest lists the model's own mmproj
     if not (is_llava or file.has_token("<image>")):  # nothing else tells it from any other Llama
         raise CheckpointError("it is for LLaVA, and this model has no <image> token and is not named as a LLaVA")
-    token, settings = file.token("<image>", "<unk>"), mmproj_settings(file)
+    token, settings = file.token("<image>", "<unk>"), _mmproj_settings(file)
     clip, width = "v.class_embd" in file.tensors, file.text.width
-    tower = read_siglip(settings, file.tensors, clip=clip, final_norm="v.post_ln.weight" in file.tensors)
+    tower = _read_encoder(settings, file.tensors, clip=clip, final_norm="v.post_ln.weight" in file.tensors)
     up, down = file.tensors.linear("mm.0", width, tower.spec.width), file.tensors.linear("mm.2", width, width)
     style, edge = "crop" if clip else "stretch", settings.count("image_size")
     pictures = _pictures(file.vision, settings, token, style, edge, resample=3)
-    return replace(tower, head=Mlp(up, down, None, "gelu")), replace(
-        pictures, class_rows=int(clip), dropped_rows=int(clip)
-    )
+    pictures = replace(pictures, class_rows=int(clip), dropped_rows=int(clip))
+    return replace(tower, head=Mlp(up, down, None, "gelu")), pictures
 
 
 def _gemma3(
@@ -221,34 +223,37 @@ def _gemma3(
     processor.require("do_pan_and_scan", False)
     for key in ("height", "width"):
         processor.section("size").require(key, settings.count("image_size"))
-    side, tokens = (
-        settings.count("image_size") // settings.count("patch_size"),
-        config.count("mm_tokens_per_image", 256),
-    )
+    side = settings.count("image_size") // settings.count("patch_size")
+    tokens = config.count("mm_tokens_per_image", 256)
     if side**2 % tokens or math.isqrt(tokens) ** 2 != tokens:
         raise config.invalid("mm_tokens_per_image", f"the square of a divisor of {side}")
-    tower, root = read_siglip(settings, tensors), tensors.prefix("mm_soft_emb_norm.weight", "multi_modal_projector.")
+    tower, root = _read_encoder(settings, tensors), tensors.prefix("mm_soft_emb_norm.weight", "multi_modal_projector.")
     tensors.skip(tensors.prefix("head.probe", "?") + "head.")  # SigLIP's own pooling
     norm = tensors.take(f"{root}mm_soft_emb_norm.weight", tower.spec.width).computed(plus_one)
     projection = tensors.take(f"{root}mm_input_projection_weight", tower.spec.width, text.width)
-    token = config.count("image_token_id" if config.get("image_token_id") else "image_token_index", 262144)
+    token = config.count(config.either("image_token_id", "image_token_index"), 262144)
     pictures = _pictures(processor, settings, token, "stretch", settings.count("image_size"), resample=2)
-    return _as_gemma3(tower, settings, norm, projection, replace(pictures, merge=side // math.isqrt(tokens)))
+    return _with_gemma3_connector(
+        tower, settings, norm, projection, replace(pictures, merge=side // math.isqrt(tokens))
+    )
 
 
 def _gemma3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     file.require_architecture("gemma3")
     file.token(_GEMMA3_START)
     # Many files' vocabularies end just before the picture's token. Its embedding is never used, so any other will do.
-    token, settings = file.token("<image_soft_token>", "<pad>"), mmproj_settings(file)
-    tower, merge = read_siglip(settings, file.tensors), _divisor(settings, file.vision, "projector.scale_factor", 4)
+    token, settings = file.token("<image_soft_token>", "<pad>"), _mmproj_settings(file)
+    tower, merge = (
+        _read_encoder(settings, file.tensors),
+        _merge_size(settings, file.vision, "projector.scale_factor", 4),
+    )
     norm = file.tensors.take("mm.soft_emb_norm.weight", tower.spec.width)
     projection = file.tensors.take("mm.input_projection.weight", tower.spec.width, file.text.width)
     pictures = _pictures(file.vision, settings, token, "stretch", settings.count("image_size"), resample=2)
-    return _as_gemma3(tower, settings, norm, projection, replace(pictures, merge=merge))
+    return _with_gemma3_connector(tower, settings, norm, projection, replace(pictures, merge=merge))
 
 
-def _as_gemma3(
+def _with_gemma3_connector(
     tower: Model, settings: CheckpointConfig, norm: Tensor, projection: Tensor, pictures: PictureSpec
 ) -> tuple[Model, PictureSpec]:
     merger, opening = Merger(norm=Norm(norm, settings.number("layer_norm_eps"))), f"\n\n{_GEMMA3_START}"
@@ -258,21 +263,7 @@ def _as_gemma3(
     )
 
 
-# By the model_type of config.json.
-TOWERS: dict[str, Callable[[Path, CheckpointConfig, TensorLoader, ModelSpec], tuple[Model, PictureSpec]]] = {
-    "idefics3": _idefics3,
-    "llava": _llava,
-    "gemma3": _gemma3,
-}
-# By the projector_type of an mmproj file. A builder raises if the file is not for this model.
-PROJECTORS: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
-    "idefics3": _idefics3_mmproj,
-    "mlp": _llava_mmproj,
-    "gemma3": _gemma3_mmproj,
-}
-
-
-def _divisor(settings: CheckpointConfig, config: CheckpointConfig, key: str, default: int) -> int:
+def _merge_size(settings: CheckpointConfig, config: CheckpointConfig, key: str, default: int) -> int:
     """How many patches on a side are merged."""
     side, merge = settings.count("image_size") // settings.count("patch_size"), config.count(key, default)
     if side % merge:
@@ -296,3 +287,11 @@ def _pictures(
         mean=tuple(processor.numbers("image_mean", 3, least=-1)),
         deviation=tuple(processor.numbers("image_std", 3)),
     )
+
+
+FROM_FOLDER = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3}
+FROM_MMPROJ: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
+    "idefics3": _idefics3_mmproj,
+    "mlp": _llava_mmproj,
+    "gemma3": _gemma3_mmproj,
+}
