@@ -5,9 +5,9 @@ embedding or a relevance score.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import (
@@ -26,7 +26,6 @@ from shoal.models.parts import (
     heads_of,
 )
 
-T = TypeVar("T")
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
 
 # For a reranker whose template has an {instruction}. This is Qwen3-Reranker's default.
@@ -302,35 +301,36 @@ class Model:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":
         """The model with each tensor changed. Tied tensors stay tied."""
-        return _mapped(self, cache(change))
+        changed: Model = _mapped(self, cache(change))
+        return changed
 
 
 def tensors_in(part: Any) -> Iterator[Tensor]:
     """Every tensor in a part of a model, or in a tuple of parts. A tied tensor comes once for each use."""
-    if isinstance(part, Tensor):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from tensors_in(item)
-    elif _has_tensors(part):
-        for item in _fields(part).values():
-            yield from tensors_in(item)
+    pending = [part]
+    while pending:
+        part = pending.pop()
+        if part is None:  # the commonest value, and isinstance is slow on an abstract class
+            continue
+        if isinstance(part, tuple):
+            pending += reversed(part)
+        elif names := _child_fields(type(part)):
+            pending += [getattr(part, name) for name in reversed(names)]
+        elif isinstance(part, Tensor):
+            yield part
 
 
-def _mapped(part: T, change: Callable[[Tensor], Any]) -> T:
-    new: Any = part
-    if isinstance(part, Tensor):
-        new = change(part)
-    elif isinstance(part, tuple):
-        new = tuple(_mapped(item, change) for item in part)
-    elif _has_tensors(part):
-        new = type(part)(**{name: _mapped(item, change) for name, item in _fields(part).items()})
-    return new  # type: ignore[no-any-return]
+def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(part, tuple):
+        return tuple(_mapped(item, change) for item in part)
+    if names := _child_fields(type(part)):
+        return type(part)(**{name: _mapped(getattr(part, name), change) for name in names})
+    return change(part) if isinstance(part, Tensor) else part
 
 
-def _has_tensors(part: Any) -> bool:
-    return is_dataclass(part) and not isinstance(part, Rope | ModelSpec)
-
-
-def _fields(part: Any) -> dict[str, Any]:
-    return {name: getattr(part, name) for name in part.__dataclass_fields__}
+@cache  # a large mixture of experts has hundreds of thousands of values to walk
+def _child_fields(kind: type) -> tuple[str, ...]:
+    """The names of a part's fields, or none for a type that holds no tensors or is one."""
+    if not is_dataclass(kind) or issubclass(kind, Tensor | Rope | ModelSpec):
+        return ()
+    return tuple(each.name for each in fields(kind))

@@ -120,7 +120,7 @@ class VisionReader:
         return self.tensors.layer_norm(self.name(names), self.width, epsilon)
 
     def patch_kernel(self, names: Names, *frames: int) -> Tensor:
-        """The patch embedding's kernel, as [width, colour, any frames, y, x]. MLX's checkpoints have the colours last."""
+        """The patch embedding's kernel, as [width, colour, any frames, y, x]. MLX stores the colours last."""
         shape = (*frames, *[self.config.count("patch_size")] * 2)
         usual = (self.width, 3, *shape)
         if self.tensors.shape(self.name(names)) == (self.width, *shape, 3) != usual:
