@@ -1,30 +1,20 @@
 """How published models are divided. No weight is read."""
 
-import json
 import random
-from pathlib import Path
 
 import pytest
 
 from shoal.backends.common.sizing import Sizing
 from shoal.backends.shard_costs import shard_costs
-from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.quantised_safetensors import with_scales_applied
-from shoal.checkpoints.tensor import FileTensor
-from shoal.models.build import build_model
 from shoal.models.sharding import Shard, divide
-from tests.support.tiny_models.recorded import PUBLISHED, expand
+from tests.models.support import load_published
+from tests.support.tiny_models.recorded import PUBLISHED
 
 SIZING = Sizing(4096, None, None, 1, 64)
 
 
 def published(name):
-    record = json.loads((PUBLISHED / f"{name}.json").read_text())
-    tensors = {
-        name: FileTensor(name, format, tuple(shape), Path("absent"), 0)
-        for name, (format, shape) in expand(record["tensors"]).items()
-    }
-    return build_model(with_scales_applied(Checkpoint("safetensors", PUBLISHED, record["config"], tensors)), "none")
+    return load_published(PUBLISHED / f"{name}.json")
 
 
 def test_no_other_division_lets_the_slowest_rank_finish_sooner():

@@ -11,6 +11,8 @@ REVISION = "1" * 40
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64  # Shoal opens eight connections at once, and the default of five would make some retry
+
     def __init__(self, address="127.0.0.1", port=0):
         super().__init__((address, port), _HubHandler)
         self.url = f"http://{address}:{self.server_port}"
@@ -56,7 +58,8 @@ class _HubHandler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
         if file in self.server.xet:
             headers |= {"X-Xet-Hash": self.server.xet[file], "X-Xet-Refresh-Route": f"{self.server.url}/xet-read-token"}
-        start *= not self.server.ignores_ranges
+        if self.server.ignores_ranges:
+            start = 0
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         limit = None

@@ -168,11 +168,15 @@ def write_gguf(path, folder, format="F16", *, pre="gpt-2", architecture="llama",
         raw = gguf.GGMLQuantizationType[kind]
         data = random_blocks(rng, kind, *tensor.shape) if kind in _FACTORS else gguf.quantize(tensor, raw)
         out.add_tensor(target, data, raw_dtype=raw)
+    finish_gguf(out)
+    return Path(path)
+
+
+def finish_gguf(out):
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
-    return Path(path)
 
 
 def add_tokenizer(out, folder, pre, end):

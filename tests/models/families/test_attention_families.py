@@ -1,4 +1,4 @@
-"""What the recorded cases don't show of Gemma 4, gpt-oss, DeepSeek V3's kind and Ministral 3."""
+"""What the recorded cases don't show of Gemma 4, gpt-oss, DeepSeek V3, GLM and Ministral 3."""
 
 import copy
 import json
@@ -15,7 +15,8 @@ from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.families import FAMILIES
 from shoal.models.parts import DenseAndExperts, Experts, Heads, Linear, Mlp, Rope, TopKRouting
 from shoal.models.spec import Layer, ModelSpec
-from tests.support.scoring import load, reference_logprobs
+from tests.models.support import median_error
+from tests.support.scoring import load
 from tests.support.tiny_models.recorded import manifest, write_gguf, write_safetensors
 
 
@@ -34,10 +35,6 @@ def with_text_config(case, **changes):
     record = copy.deepcopy(manifest(case))
     record["config"].get("text_config", record["config"]).update(changes)
     return record
-
-
-def error(model, case):
-    return np.median(np.abs(reference_logprobs(model) - manifest(case)["logprobs"]))
 
 
 _PARTS = {
@@ -69,7 +66,7 @@ _PARTS = {
 
 @pytest.mark.parametrize(("case", "kind", "change"), _PARTS.values(), ids=_PARTS)
 def test_a_recorded_case_fails_without_each_part(case, kind, change, tmp_path):
-    assert error(changed(load(write_safetensors(tmp_path, case)), kind, change), case) > 0.003
+    assert median_error(changed(load(write_safetensors(tmp_path, case)), kind, change), case) > 0.003
 
 
 def test_a_gpt_oss_file_that_does_not_say_has_untruncated_yarn(tmp_path):
@@ -77,7 +74,7 @@ def test_a_gpt_oss_file_that_does_not_say_has_untruncated_yarn(tmp_path):
     published = load(write_safetensors(tmp_path, "gpt_oss_mxfp4"))
     assert {layer.heads.rope for layer in load(path).layers} == {published.layers[0].heads.rope}
     truncated = load(write_gguf(tmp_path / "b.gguf", "gpt_oss_truncated")).layers[0].heads.rope
-    assert error(changed(published, Heads, {"rope": truncated}), "gpt_oss_mxfp4") > 0.003
+    assert median_error(changed(published, Heads, {"rope": truncated}), "gpt_oss_mxfp4") > 0.003
 
 
 def test_a_glm_file_that_names_no_scoring_has_sigmoid_routers(tmp_path):
@@ -134,7 +131,7 @@ def test_the_layouts_of_mlx_lm_load(case, tmp_path):
     }
     assert len(after) > len(before)
     save_file(after, path)
-    assert error(load(tmp_path), case) < 0.0002
+    assert median_error(load(tmp_path), case) < 0.0002
 
 
 def test_transposed_experts_read_only_their_own_matrices(tmp_path, monkeypatch):
@@ -151,7 +148,7 @@ def test_mistrals_own_copy_of_the_weights_is_passed_over(tmp_path):
     index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     save_file({"tok_embeddings.weight": np.ones((260, 64), np.float32)}, folder / "consolidated.safetensors")
-    assert error(load(folder), "ministral3") < 0.0002
+    assert median_error(load(folder), "ministral3") < 0.0002
 
 
 _GROWING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.1}

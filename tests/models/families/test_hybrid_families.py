@@ -14,14 +14,11 @@ from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.models.families import FAMILIES
 from shoal.models.parts import state_size
-from tests.support.scoring import engine_logprobs, load, reference_logprobs
+from tests.models.support import median_error
+from tests.support.scoring import engine_logprobs, load
 from tests.support.tiny_models.recorded import CASES, GGUF_CASES, manifest, write_gguf, write_safetensors
 
 HYBRIDS = [case for case in CASES if case.startswith(("qwen3_5", "qwen3_next", "lfm2", "granite", "nemotron"))]
-
-
-def error(model, case):
-    return np.median(np.abs(reference_logprobs(model) - manifest(case)["logprobs"]))
 
 
 def usually_slow(cases, *quick):
@@ -41,7 +38,7 @@ def test_each_kind_of_tensor_moves_the_answer(case, tmp_path):
             lambda t: t.computed(np.zeros_like if len(t.shape) > 1 else np.flip) if kind(t) == chosen else t
         )
 
-    assert [each for each in set(map(kind, model.tensors())) if not error(without(each), case) > 0.001] == []
+    assert [each for each in set(map(kind, model.tensors())) if not median_error(without(each), case) > 0.001] == []
 
 
 @pytest.mark.parametrize(
@@ -61,13 +58,14 @@ def test_each_kind_of_tensor_moves_the_answer(case, tmp_path):
     ],
 )
 def test_each_setting_moves_the_answer(case, change, tmp_path):
-    assert error(load(write_safetensors(tmp_path, case, **change)), case) > 0.003
+    assert median_error(load(write_safetensors(tmp_path, case, **change)), case) > 0.003
 
 
 def test_the_order_of_value_heads_moves_the_answer(tmp_path):
     model = load(write_safetensors(tmp_path, "qwen3_5"))
     first = replace(model.layers[0].mixer, scan=replace(model.layers[0].mixer.scan, tiled=True))
-    assert error(replace(model, layers=(replace(model.layers[0], mixer=first), *model.layers[1:])), "qwen3_5") > 0.003
+    tiled = replace(model, layers=(replace(model.layers[0], mixer=first), *model.layers[1:]))
+    assert median_error(tiled, "qwen3_5") > 0.003
 
 
 @pytest.mark.parametrize("case", ["qwen3_5", "qwen3_next", "lfm2", "nemotron_h"])
@@ -80,7 +78,7 @@ def test_mlx_lms_layout_gives_the_same_answer(case, tmp_path):
         moved = values.swapaxes(1, 2).copy() if re.search(r"conv(1d)?\.weight", name) else values
         tensors[name.replace("model.language_model", "language_model.model")] = moved + is_less_one
     save_file(tensors, path)
-    assert error(load(tmp_path), case) < 0.0002
+    assert median_error(load(tmp_path), case) < 0.0002
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "lfm2_moe", "granite_hybrid_moe", "nemotron_h_latent"])
@@ -88,7 +86,7 @@ def test_the_default_quantisation_stays_close_and_spares_what_steers_a_state(cas
     model = build_model(open_checkpoint(write_safetensors(tmp_path, case)))
     mixer = next(layer.mixer for layer in model.layers if state_size(layer.mixer))
     assert (mixer.output.weight.format, mixer.convolution.weight.format) == ("Q8_0", "F32")
-    assert error(model, case) < 0.1
+    assert median_error(model, case) < 0.1
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,17 @@
 
 import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.quantised_safetensors import with_scales_applied
-from shoal.checkpoints.tensor import FileTensor
-from shoal.models.build import build_model
 from shoal.models.parts import experts_of
+from tests.models.support import load_published
 from tests.support.scoring import engine_logprobs, load, reference_logprobs
 from tests.support.tiny_models.recorded import (
     CASES,
     GGUF_CASES,
     PUBLISHED,
-    expand,
     manifest,
     write_gguf,
     write_safetensors,
@@ -65,10 +60,5 @@ def published(path):
 
 @pytest.mark.parametrize("path", [published(path) for path in sorted(PUBLISHED.glob("*.json"))])
 def test_a_published_model_loads_with_no_weight_read(path):
-    record, absent = json.loads(path.read_text()), Path("absent.safetensors")
-    tensors = {
-        name: FileTensor(name, format, tuple(shape), absent, 0)
-        for name, (format, shape) in expand(record["tensors"]).items()
-    }
-    model = build_model(with_scales_applied(Checkpoint("safetensors", path, record["config"], tensors)), "none")
-    assert model.parameters == pytest.approx(record["parameters"], rel=1e-5)  # some norms' weights are in no file
+    expected = json.loads(path.read_text())["parameters"]
+    assert load_published(path).parameters == pytest.approx(expected, rel=1e-5)  # some norms' weights are in no file

@@ -1,4 +1,4 @@
-"""A tiny checkpoint of each family with seeded random weights, in safetensors and GGUF. No code is Shoal's."""
+"""A tiny checkpoint of each family with seeded random weights, in safetensors and GGUF. No Shoal code is used."""
 
 import json
 import math
@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.support.models import CHATML, add_tokenizer, write_folder
+from tests.support.models import CHATML, add_tokenizer, finish_gguf, write_folder
 
 TOKENS = [index * 37 % 256 for index in range(200)]  # past every window, and a 128-position segment
 
@@ -68,7 +68,7 @@ FAMILIES = {
     },
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 5, "pad_token_id": 0, "bos_token_id": 258},
 }
-# GGUF has no way to say the rest, or llama.cpp passes it over.
+# GGUF can't express the other variants, or llama.cpp ignores their settings.
 IN_GGUF = [name for name in FAMILIES if "window" not in name and "dense" not in name]
 
 
@@ -173,10 +173,7 @@ def write_family_gguf(path, folder):
         out.add_tensor(
             names.get_name(key, try_suffixes=(".weight", ".bias")), tensor + (name == "gemma3" and tensor.ndim == 1)
         )
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path
 
 

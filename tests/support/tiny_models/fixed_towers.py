@@ -1,4 +1,4 @@
-"""Tiny models whose towers take squares of one size, as folders and as GGUF with an mmproj file. No code is Shoal's.
+"""Tiny models with a fixed-size vision tower, as folders and as GGUF with an mmproj file. No Shoal code is used.
 
 tests/expected/make_fixed_towers.py checks `write_mmproj` against llama.cpp's converters.
 """
@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from tests.support.models import write_folder
+from tests.support.models import finish_gguf, write_folder
 from tests.support.pictures import draw
 from tests.support.tiny_models.families import PARTS, matrix, save, write_family, write_family_gguf, write_llava
 
@@ -139,10 +139,7 @@ def write_mmproj(path, folder, *, swapped=False, **overrides):
         if name and not key.startswith(("language_model.", "model.text_model.", "lm_head.")):
             other = name.replace("ffn_up", "ffn_down") if "ffn_up" in name else name.replace("ffn_down", "ffn_up")
             out.add_tensor(other if swapped or kind == "llava" else name, tensor + ("soft_emb_norm" in key))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Tiny models whose towers read pictures of any shape, as folders and as mmproj files. No code is Shoal's.
+"""Tiny models whose vision towers read pictures of any shape, as folders and as mmproj files. No Shoal code is used.
 
 tests/expected/make_grid_towers.py writes their manifests, and checks `write_mmproj` against llama.cpp's converter.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 
-from tests.support.models import write_tokenizer
+from tests.support.models import finish_gguf, write_tokenizer
 from tests.support.tiny_models import recorded
 from tests.support.tiny_models.families import PARTS
 from tests.support.tiny_models.fixed_towers import add_tokens
@@ -89,10 +89,7 @@ def write_mmproj(path, folder, record):
         if re.search("visual|vision|projector", name):
             for converted in _converted(_gguf_name(name), values, record["config"]):
                 out.add_tensor(converted[0], np.ascontiguousarray(converted[1]))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import gguf
 
+from tests.support.models import finish_gguf
+
 
 def add_model(store, name, **layers):
     """`name` is HOST/NAMESPACE/MODEL/TAG, or its last two. A layer is a file, text, or a value to store as JSON."""
@@ -43,8 +45,5 @@ def rewritten(source, path, architecture=None, *, keys=(), tensors=lambda tensor
     kinds = {id(tensor.data): tensor.tensor_type for tensor in reader.tensors}
     for name, data in tensors({tensor.name: tensor.data for tensor in reader.tensors}).items():
         out.add_tensor(name, data, raw_dtype=kinds.get(id(data)))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path

@@ -1,4 +1,4 @@
-"""Tiny checkpoints of today's families, made from the manifests that tests/expected/record writes. No code is Shoal's.
+"""Tiny checkpoints of each family, made from the manifests that tests/expected/record writes. No Shoal code is used.
 
 A manifest has a config, and tensors' names and shapes. Each tensor's values come from a seed and its name.
 """
@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support.models import END, add_tokenizer, write_tokenizer
+from tests.support.models import END, add_tokenizer, finish_gguf, write_tokenizer
 
 MANIFESTS, PUBLISHED = (Path(__file__).parents[2] / "expected" / name for name in ("recorded", "published"))
 TOKENS = np.random.RandomState(0).randint(0, 256, 300).tolist()  # past every window, and two segments of attention
@@ -26,6 +26,9 @@ _RANGES = {
     r"bias$": (-0.5, 0.5),
     r"norm\.weight$|ssm_d$": (0.5, 1.5),
 }
+
+
+_RANDOM = np.random.RandomState()  # seeded anew for each tensor, which is ten times quicker than making another
 
 
 @cache
@@ -68,10 +71,7 @@ def write_gguf(path, case, layout="default", tokenizer=None, **overrides):
         kind = gguf.GGMLQuantizationType[format]
         values = seeded(record, name, "F32", shape) if values is None else values
         out.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path
 
 
@@ -81,8 +81,8 @@ def seeded(record, name, format, shape):
     usual = (0, 256) if format == "U8" else (-bound, bound) if bound else (0.5, 1.5)
     ranges = [*record["ranges"].items(), *_RANGES.items()]
     low, high = next((limits for pattern, limits in ranges if re.search(pattern, name)), usual)
-    values = np.random.RandomState([record["seed"], zlib.crc32(name.encode())]).uniform(low, high, shape)
-    return np.asarray(values, np.uint8 if format == "U8" else np.float32)
+    _RANDOM.seed([record["seed"], zlib.crc32(name.encode())])
+    return np.asarray(_RANDOM.uniform(low, high, shape), np.uint8 if format == "U8" else np.float32)
 
 
 def expand(tensors):

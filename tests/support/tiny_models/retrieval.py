@@ -1,4 +1,4 @@
-"""Tiny embedders and rerankers, from what tests/expected/make_retrieval.py records. No code is Shoal's."""
+"""Tiny embedders and rerankers, from what tests/expected/make_retrieval.py records. No Shoal code is used."""
 
 import json
 from functools import cache
@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.support.models import finish_gguf
 from tests.support.tiny_models.recorded import expand, seeded
 
 RECORDS = Path(__file__).parents[2] / "expected" / "retrieval"
@@ -62,8 +63,5 @@ def write_retriever_gguf(root, case, **changes):
     for name, (file, source, rows, added, shape) in stored["gguf"]["tensors"].items():
         values = sources[file][source][slice(rows, None) if isinstance(rows, int) else rows]
         out.add_tensor(name, np.float32(values + added).reshape(shape))
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    finish_gguf(out)
     return path

@@ -1,4 +1,5 @@
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import anthropic
@@ -102,6 +103,7 @@ def test_every_dialect_carries_the_same_picture(served):
     assert "vision" in client.show("default").capabilities
 
 
+@cache
 def _variants():
     image, exif = draw("page"), Image.Exif()
     exif[0x0112] = 6  # the viewer turns it clockwise

@@ -14,17 +14,15 @@ from shoal.backends import select
 from shoal.backends.contract import CacheGroup, CacheLayout
 from shoal.backends.reference import ReferenceStage
 from shoal.backends.tower import VisionTower
-from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.checkpoints.quantised_safetensors import with_scales_applied
-from shoal.checkpoints.tensor import FileTensor
 from shoal.engine import image_encoder
 from shoal.models.build import build_model
 from shoal.text.pictures.picture import Picture
+from tests.models.support import load_published
 from tests.support.pictures import encoded, question
 from tests.support.scoring import load
 from tests.support.tiny_models.grid_towers import CASES, SHAPES, manifest, noise, write_ggufs, write_model
-from tests.support.tiny_models.recorded import PUBLISHED, expand
+from tests.support.tiny_models.recorded import PUBLISHED
 
 SCORED = shoal.Sampling(max_tokens=8, temperature=0, logprobs=True, ignore_eos=True)
 FAMILIES = ["qwen3_5", "ministral3", "gemma4_e2b"]
@@ -112,15 +110,10 @@ def test_an_mmproj_file_gives_what_the_safetensors_give(folder, case, tmp_path):
 
 
 def test_a_published_tower_loads_with_no_weight_read(tmp_path):
-    record = json.loads((PUBLISHED / "Qwen3.5-27B.json").read_text())
-    tensors = {
-        key: FileTensor(key, format, tuple(shape), tmp_path / "absent", 0)
-        for key, (format, shape) in expand(record["tensors"]).items()
-    }
     size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
     settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": size}
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
-    model = build_model(with_scales_applied(Checkpoint("safetensors", tmp_path, record["config"], tensors)))
+    model = load_published(PUBLISHED / "Qwen3.5-27B.json", "q8_0", folder=tmp_path)
     assert model.spec.tower_refusal is None
     assert model.spec.pictures.max_rows == 1024
 

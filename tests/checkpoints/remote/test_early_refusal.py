@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -147,6 +148,28 @@ def test_an_accepted_model_downloads_each_file_once_and_then_needs_no_hub(hub, p
     for model in ("team/model", published):
         with shoal.Engine(model, threads=1) as engine:
             assert engine.generate("a", GREEDY)[0].tokens == tokens
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_a_remote_safetensors_header_is_read_without_the_weights(hub, tiny, ignores_ranges):
+    hub.add_folder("team/model", tiny)
+    data = hub.repositories["team/model"]["model.safetensors"] = save({"a": np.zeros((1024, 4096), np.float32)})
+    folder, hub.ignores_ranges = cache.resolve("team/model"), ignores_ranges
+    tracemalloc.start()
+    try:
+        (tensor,) = open_checkpoint(folder, partial=True).tensors.values()
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 4
+    finally:
+        tracemalloc.stop()
+    assert (tensor.format, tensor.shape, tensor.offset) == ("F32", (1024, 4096), len(data) - tensor.size)
+
+
+@pytest.mark.parametrize("entry", [{"shape": ["x", 1 << 40]}, {"shape": 4}, {"data_offsets": [0.0, 0.0]}])
+def test_a_remote_safetensors_header_with_wrong_types(hub, tiny, entry):
+    hub.add_folder("team/model", tiny)
+    header = json.dumps({"a": {"dtype": "F32", "shape": [0], "data_offsets": [0, 0]} | entry}).encode()
+    hub.repositories["team/model"]["model.safetensors"] = len(header).to_bytes(8, "little") + header
+    check_refused(hub, "is not a safetensors file")
 
 
 @pytest.mark.parametrize("ignores_ranges", [False, True])
