@@ -255,10 +255,6 @@ class Mamba2:
 Mixer = Attention | LatentAttention | ShortConv | GatedDelta | Mamba2
 
 
-def heads_of(mixer: Mixer | None) -> Heads | None:
-    return mixer.heads if isinstance(mixer, Attention | LatentAttention) else None
-
-
 def state_size(mixer: Mixer | None) -> int:
     """The number of float32 values in a sequence's recurrent state in this mixer."""
     if isinstance(mixer, GatedDelta | Mamba2):

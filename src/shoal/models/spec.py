@@ -23,7 +23,6 @@ from shoal.models.parts import (
     Norm,
     Rope,
     experts_of,
-    heads_of,
 )
 
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
@@ -191,7 +190,7 @@ class Layer:
 
     @property
     def heads(self) -> Heads | None:
-        return heads_of(self.mixer)
+        return self.mixer.heads if isinstance(self.mixer, Attention | LatentAttention) else None
 
     def active_tensors(self) -> Iterator[Tensor]:
         """The tensors that one token uses. The first few experts stand in for those that it would choose."""
@@ -314,7 +313,7 @@ def tensors_in(part: Any) -> Iterator[Tensor]:
             continue
         if isinstance(part, tuple):
             pending += reversed(part)
-        elif names := _child_fields(type(part)):
+        elif names := _child_fields(part.__class__):
             pending += [getattr(part, name) for name in reversed(names)]
         elif isinstance(part, Tensor):
             yield part
@@ -323,7 +322,7 @@ def tensors_in(part: Any) -> Iterator[Tensor]:
 def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(part, tuple):
         return tuple(_mapped(item, change) for item in part)
-    if names := _child_fields(type(part)):
+    if names := _child_fields(part.__class__):
         return type(part)(**{name: _mapped(getattr(part, name), change) for name in names})
     return change(part) if isinstance(part, Tensor) else part
 

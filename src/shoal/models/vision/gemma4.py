@@ -13,12 +13,21 @@ from shoal.models.building.builder import linear_rows, take_values
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Bounds, Heads, Linear, Mlp, Norm
 from shoal.models.spec import AxisPositions, Layer, Merger, Model, PictureSpec
-from shoal.models.vision.reading import ACROSS, DOWN, GridVisionTower, Mmproj, Names, VisionReader, colours_first
+from shoal.models.vision.reading import (
+    ACROSS,
+    DOWN,
+    GridVisionTower,
+    Mmproj,
+    Names,
+    Vision,
+    VisionReader,
+    colours_first,
+)
 
 _TOKEN_BUDGETS = 280, 70, 140, 560, 1120  # the tokens per picture that it was trained with, the default first
 
 
-def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+def _build(reader: VisionReader) -> Vision:
     config, width = reader.config, reader.width
     heads = reader.heads(config.count("head_dim"), (ACROSS, DOWN), theta=100.0)
     pictures = _pictures(reader)
@@ -27,7 +36,7 @@ def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
         raise config.invalid("position_embedding_size", f"at least {needed}")
     table = reader.tensor(("patch_embedder.position_embedding_table", "v.position_embd.weight"), 2, size, width)
     model = Model(
-        spec=reader.spec(pictures),
+        spec=reader.spec(pictures.max_rows * pictures.merge**2),
         embedding=Linear(_kernel(reader)),
         patch_positions=AxisPositions(table.row_slice(0, needed), table.row_slice(size, needed)),
         layers=reader.layers("encoder.layers", partial(_layer, heads)),

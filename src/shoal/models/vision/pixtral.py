@@ -8,13 +8,13 @@ import numpy as np
 from shoal.models.building.attention import to_neox_order
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Linear, Mlp
-from shoal.models.spec import Layer, Merger, Model, PictureSpec
-from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, VisionReader
+from shoal.models.spec import Layer, Merger, Model
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, Vision, VisionReader
 
 _EPSILON = 1e-5
 
 
-def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+def _build(reader: VisionReader) -> Vision:
     config, width, inner = reader.config, reader.width, reader.config.count("intermediate_size")
     heads = reader.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4, alternating=True)
     config.check_heads(heads.count, heads.count, heads.size, width)
@@ -49,7 +49,7 @@ def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
     merger = reader.linear(("projector.patch_merger.merging_layer", "mm.patch_merger"), width, width * merge**2)
     reader.tensors.skip("v.token_embd.img_break")  # a copy of the text model's row
     model = Model(
-        spec=reader.spec(pictures),
+        spec=reader.spec(pictures.max_rows * pictures.merge**2),
         embedding=Linear(kernel.computed(np.ravel, shape=(width, 3 * patch**2))),
         embedding_norm=reader.rms_norm(("ln_pre", "v.pre_ln"), _EPSILON),
         layers=reader.layers("transformer.layers", read_layer),

@@ -10,13 +10,13 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.builder import linear_rows
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.parts import Attention, Linear, Mlp
-from shoal.models.spec import Layer, Model, PictureSpec, ResizedPositions
-from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, VisionReader
+from shoal.models.spec import Layer, Model, ResizedPositions
+from shoal.models.vision.reading import ACROSS, DOWN, MAX_ROWS, GridVisionTower, Mmproj, Vision, VisionReader
 
 _EPSILON = 1e-6
 
 
-def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
+def _build(reader: VisionReader) -> Vision:
     config, width, inner = reader.config, reader.width, reader.config.count("intermediate_size")
     heads = reader.heads(width // config.count("num_attention_heads"), (DOWN, ACROSS), theta=1e4)
     config.check_heads(heads.count, heads.count, heads.size, width)
@@ -45,7 +45,7 @@ def _build(reader: VisionReader) -> tuple[Model, PictureSpec]:
     up = reader.linear(("merger.linear_fc1", "mm.0"), merged, merged)
     down = reader.linear(("merger.linear_fc2", "mm.2"), reader.text.width, merged)
     model = Model(
-        spec=reader.spec(pictures),
+        spec=reader.spec(pictures.max_rows * pictures.merge**2),
         embedding=Linear(_kernel(reader), reader.tensor(("patch_embed.proj.bias", "v.patch_embd.bias"), width)),
         patch_positions=ResizedPositions(
             reader.tensor(("pos_embed.weight", "v.position_embd.weight"), positions, width)

@@ -35,6 +35,7 @@ _GGUF_KEYS = {
     "image_std": "image_std",
 }
 
+Vision = tuple[Model, PictureSpec]  # a vision tower, and how a picture is cut up for it
 Names = tuple[str, str]  # a name in safetensors, and the same name in an mmproj file
 
 
@@ -89,7 +90,7 @@ def read_processor(folder: Path) -> CheckpointConfig:
 
 @dataclass(frozen=True)
 class VisionReader:
-    """Reads a grid vision tower's tensors, or those of one of its layers, from safetensors or an mmproj file."""
+    """Reads a vision tower's tensors, or those of one of its layers, from safetensors or an mmproj file."""
 
     config: CheckpointConfig  # the vision tower's and its processor's settings, under transformers' names
     tensors: TensorLoader
@@ -168,10 +169,9 @@ class VisionReader:
         )
         return replace(spec, **more)
 
-    def spec(self, pictures: PictureSpec) -> ModelSpec:
+    def spec(self, patches: int) -> ModelSpec:
         sizes = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
         layers, width, inner, heads = map(self.config.count, sizes)
-        patches = pictures.max_rows * pictures.merge**2
         return ModelSpec("vision", layers, width, inner, heads, heads, 1, patches, causal=False)
 
 
@@ -179,7 +179,7 @@ class VisionReader:
 class GridVisionTower:
     """How to build a vision tower that reads a picture whole, as a grid of patches of any shape."""
 
-    build: Callable[[VisionReader], tuple[Model, PictureSpec]]
+    build: Callable[[VisionReader], Vision]
     model_types: tuple[str, ...]
     # From each prefix that its tensors may have in safetensors, after any "model.", to the prefix that `build` uses.
     prefixes: Mapping[str, str]
@@ -190,7 +190,7 @@ class GridVisionTower:
     architectures: tuple[str, ...]  # the general.architecture of the GGUF text models that it fits
     mmproj_settings: Callable[[Mmproj], Mapping[str, Any]]
 
-    def from_folder(self, checkpoint: Checkpoint, text: ModelSpec) -> tuple[Model, PictureSpec]:
+    def from_folder(self, checkpoint: Checkpoint, text: ModelSpec) -> Vision:
         own = {new: tensor for name, tensor in checkpoint.tensors.items() if (new := self._renamed(name))}
         if not own:
             raise CheckpointError(f"{checkpoint.path} has only the language model's tensors")
@@ -201,7 +201,7 @@ class GridVisionTower:
         tensors.finish("inv_freq")
         return built
 
-    def from_mmproj(self, file: Mmproj) -> tuple[Model, PictureSpec]:
+    def from_mmproj(self, file: Mmproj) -> Vision:
         file.require_architecture(*self.architectures)
         stated = {name: value for name, key in _GGUF_KEYS.items() if (value := file.vision.get(key)) is not None}
         config = file.vision.merged(self.defaults, stated, self.mmproj_settings(file))

@@ -1,7 +1,6 @@
 """The fixed-size vision towers, SigLIP and CLIP, with the connectors of Idefics3 (SmolVLM), LLaVA and Gemma 3."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +16,7 @@ from shoal.models.building.builder import plus_one
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.parts import Attention, Heads, Linear, Mlp, Norm
 from shoal.models.spec import Layer, Merger, Model, ModelSpec, PictureSpec
-from shoal.models.vision.reading import Mmproj, colours_first, read_processor
+from shoal.models.vision.reading import Mmproj, Vision, VisionReader, read_processor
 
 _SIGLIP: dict[str, Any] = {
     "hidden_size": 768,
@@ -36,20 +35,6 @@ _DEFAULTS = {
 }
 _LONGEST_EDGE = 4096  # pixels, as in transformers
 _GEMMA3_START = "<start_of_image>"
-# From a name in safetensors to the name in an mmproj file.
-_GGUF_NAMES = {
-    "embeddings.patch_embedding": "patch_embd",
-    "embeddings.position_embedding": "position_embd",
-    "embeddings.class_embedding": "class_embd",
-    "pre_layrnorm": "pre_ln",
-    "post_layernorm": "post_ln",
-    "encoder.layers": "blk",
-    "layer_norm1": "ln1",
-    "layer_norm2": "ln2",
-    "mlp.fc1": "ffn_up",
-    "mlp.fc2": "ffn_down",
-    **{f"self_attn.{each}_proj": f"attn_{each}" for each in ("q", "k", "v", "out")},
-}
 
 
 def _with_class_row(positions: Floats, embedding: Floats) -> Floats:
@@ -81,67 +66,50 @@ def _mmproj_settings(file: Mmproj) -> CheckpointConfig:
 
 
 def _read_encoder(
-    settings: CheckpointConfig,
-    tensors: TensorLoader,
-    *,
-    layers: int | None = None,
-    clip: bool = False,
-    final_norm: bool = True,
+    settings: CheckpointConfig, tensors: TensorLoader, text: ModelSpec, *, clip: bool = False, final_norm: bool = True
 ) -> Model:
-    """The vision transformer, with no head. `layers` reads only that many, and `clip` adds a class token."""
+    """The vision transformer, with no head. `clip` adds a class token."""
     settings.require("num_channels", 3)
-    width, heads, inner = (settings.count(key) for key in ("hidden_size", "num_attention_heads", "intermediate_size"))
-    settings.check_heads(heads, heads, width // heads, width)
-    patch, layers = settings.count("patch_size"), layers or settings.count("num_hidden_layers")
+    root = "" if tensors.is_gguf else tensors.prefix("embeddings.patch_embedding.weight", "")
+    reader = VisionReader(settings, tensors, text, root)
+    width, count, inner = reader.width, settings.count("num_attention_heads"), settings.count("intermediate_size")
+    settings.check_heads(count, count, width // count, width)
+    heads = Heads(count=count, kv_count=count, size=width // count, scale=maths.inverse_sqrt(width // count))
+    patch, epsilon = settings.count("patch_size"), settings.number("layer_norm_eps")
     rows = (settings.count("image_size") // patch) ** 2 + (1 if clip else 0)
-    root = "v." if tensors.is_gguf else tensors.prefix("embeddings.patch_embedding.weight", "")
 
-    def name(*parts: str) -> str:
-        return root + ".".join(_GGUF_NAMES.get(part, part) if tensors.is_gguf else part for part in parts)
-
-    def norm(*parts: str) -> Norm:
-        return tensors.layer_norm(name(*parts), width, settings.number("layer_norm_eps"))
-
-    def layer(*prefix: str) -> Layer:
-        up, down = name(*prefix, "mlp.fc1"), name(*prefix, "mlp.fc2")
-        if tensors.is_gguf and tensors.shape(f"{down}.weight") == (inner, width) != (width, inner):
+    def read_layer(layer: VisionReader) -> Layer:
+        up, down = ("mlp.fc1", "ffn_up"), ("mlp.fc2", "ffn_down")
+        if tensors.is_gguf and tensors.shape(f"{layer.name(down)}.weight") == (inner, width) != (width, inner):
             up, down = down, up  # as older converters named them
-        query, key, value, output = (
-            tensors.linear(name(*prefix, f"self_attn.{each}_proj"), width, width) for each in ("q", "k", "v", "out")
-        )
-        own = Heads(count=heads, kv_count=heads, size=width // heads, scale=maths.inverse_sqrt(width // heads))
-        first, second = tensors.linear(up, inner, width), tensors.linear(down, width, inner)
+        query, key, value = (layer.linear((f"self_attn.{each}_proj", f"attn_{each}"), width) for each in "qkv")
+        output = layer.linear(("self_attn.out_proj", "attn_out"), width)
         return Layer(
-            mixer_norm=norm(*prefix, "layer_norm1"),
-            mixer=Attention(heads=own, query=query, key=key, value=value, output=output),
-            mlp_norm=norm(*prefix, "layer_norm2"),
-            mlp=Mlp(first, second, None, settings.activation("hidden_act")),
+            mixer_norm=layer.layer_norm(("layer_norm1", "ln1"), epsilon),
+            mixer=Attention(heads=heads, query=query, key=key, value=value, output=output),
+            mlp_norm=layer.layer_norm(("layer_norm2", "ln2"), epsilon),
+            mlp=Mlp(layer.linear(up, inner), layer.linear(down, width, inner), None, settings.activation("hidden_act")),
         )
 
-    stored = name("embeddings.patch_embedding", "weight")
-    if tensors.shape(stored) == (width, patch, patch, 3) != (width, 3, patch, patch):  # as MLX keeps it
-        kernel = tensors.take(stored, width, patch, patch, 3).computed(colours_first)
-    else:
-        kernel = tensors.take(stored, width, 3, patch, patch)
-    bias = None if clip else tensors.take(name("embeddings.patch_embedding", "bias"), width)
-    positions = tensors.take(name("embeddings.position_embedding", "weight"), rows, width)
+    kernel = reader.patch_kernel(("embeddings.patch_embedding.weight", "v.patch_embd.weight"))
+    bias = None if clip else reader.tensor(("embeddings.patch_embedding.bias", "v.patch_embd.bias"), width)
+    positions = reader.tensor(("embeddings.position_embedding.weight", "v.position_embd.weight"), rows, width)
     if clip:
-        positions = positions.computed(_with_class_row, tensors.take(name("embeddings.class_embedding"), width))
+        class_embedding = reader.tensor(("embeddings.class_embedding", "v.class_embd"), width)
+        positions = positions.computed(_with_class_row, class_embedding)
     return Model(
-        spec=ModelSpec("vision", layers, width, inner, heads, heads, 1, rows, causal=False),
+        spec=reader.spec(rows),
         embedding=Linear(replace(kernel, shape=(width, 3 * patch**2)), bias),
         positions=positions,
-        embedding_norm=norm("pre_layrnorm") if clip else None,
-        layers=tuple(layer("encoder.layers", str(index)) for index in range(layers)),
-        final_norm=norm("post_layernorm") if final_norm else None,
+        embedding_norm=reader.layer_norm(("pre_layrnorm", "v.pre_ln"), epsilon) if clip else None,
+        layers=reader.layers("encoder.layers", read_layer),
+        final_norm=reader.layer_norm(("post_layernorm", "v.post_ln"), epsilon) if final_norm else None,
     )
 
 
-def _idefics3(
-    folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec
-) -> tuple[Model, PictureSpec]:
+def _idefics3(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> Vision:
     settings = config.merged(_DEFAULTS["idefics3"], config.section("vision_config"))
-    tower, processor = _read_encoder(settings, tensors), read_processor(folder)
+    tower, processor = _read_encoder(settings, tensors, text), read_processor(folder)
     merge = _merge_size(settings, config, "scale_factor", 2)
     processor.section("max_image_size").require("longest_edge", settings.count("image_size"))
     style: Literal["tiles", "whole"] = "tiles" if processor.get("do_image_splitting", True) else "whole"
@@ -151,13 +119,11 @@ def _idefics3(
     return replace(tower, head=head), replace(pictures, merge=merge)
 
 
-def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+def _idefics3_mmproj(file: Mmproj) -> Vision:
     token, settings = file.token("<image>"), _mmproj_settings(file)
     file.token("<fake_token_around_image>")
-    tower, merge = (
-        _read_encoder(settings, file.tensors),
-        _merge_size(settings, file.vision, "projector.scale_factor", 2),
-    )
+    tower = _read_encoder(settings, file.tensors, file.text)
+    merge = _merge_size(settings, file.vision, "projector.scale_factor", 2)
     # Older files don't give the size that a picture is scaled to. In every published model it is four tiles long.
     edge = min(file.vision.count("preproc_image_size", 4 * settings.count("image_size")), _LONGEST_EDGE)
     pictures = _pictures(file.vision, settings, token, "tiles", edge, resample=1)
@@ -165,17 +131,15 @@ def _idefics3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     return replace(tower, head=head), replace(pictures, merge=merge)
 
 
-def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> tuple[Model, PictureSpec]:
+def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> Vision:
     kind = config.section("vision_config").require("model_type", "clip_vision_model", "siglip_vision_model")
     settings, clip = config.merged(_DEFAULTS[kind], config.section("vision_config")), kind == "clip_vision_model"
     depth = settings.count("num_hidden_layers")
     taken = config.require("vision_feature_layer", -2, -1, *range(-depth, -2), *range(1, depth + 1)) % (depth + 1)
     if not taken:
         raise config.invalid("vision_feature_layer", "one of the vision tower's layers")
-    tower, processor = (
-        _read_encoder(settings, tensors, layers=taken, clip=clip, final_norm=False),
-        read_processor(folder),
-    )
+    settings, processor = settings.merged(settings, {"num_hidden_layers": taken}), read_processor(folder)
+    tower = _read_encoder(settings, tensors, text, clip=clip, final_norm=False)
     processor.require("do_pad", False)
     size, tile = processor.section("size"), settings.count("image_size")
     crops = size.get("shortest_edge") is not None
@@ -197,7 +161,7 @@ def _llava(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: 
     )
 
 
-def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+def _llava_mmproj(file: Mmproj) -> Vision:
     """The file has only the layers up to the feature layer."""
     file.vision.require("image_grid_pinpoints", None)  # LLaVA 1.6's tiles
     file.vision.require("feature_layer", None)
@@ -208,7 +172,7 @@ def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
         raise CheckpointError("it is for LLaVA, and this model has no <image> token and is not named as a LLaVA")
     token, settings = file.token("<image>", "<unk>"), _mmproj_settings(file)
     clip, width = "v.class_embd" in file.tensors, file.text.width
-    tower = _read_encoder(settings, file.tensors, clip=clip, final_norm="v.post_ln.weight" in file.tensors)
+    tower = _read_encoder(settings, file.tensors, file.text, clip=clip, final_norm="v.post_ln.weight" in file.tensors)
     up, down = file.tensors.linear("mm.0", width, tower.spec.width), file.tensors.linear("mm.2", width, width)
     style, edge = "crop" if clip else "stretch", settings.count("image_size")
     pictures = _pictures(file.vision, settings, token, style, edge, resample=3)
@@ -216,9 +180,7 @@ def _llava_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
     return replace(tower, head=Mlp(up, down, None, "gelu")), pictures
 
 
-def _gemma3(
-    folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec
-) -> tuple[Model, PictureSpec]:
+def _gemma3(folder: Path, config: CheckpointConfig, tensors: TensorLoader, text: ModelSpec) -> Vision:
     settings, processor = config.merged(_SIGLIP, config.section("vision_config")), read_processor(folder)
     processor.require("do_pan_and_scan", False)
     for key in ("height", "width"):
@@ -227,26 +189,24 @@ def _gemma3(
     tokens = config.count("mm_tokens_per_image", 256)
     if side**2 % tokens or math.isqrt(tokens) ** 2 != tokens:
         raise config.invalid("mm_tokens_per_image", f"the square of a divisor of {side}")
-    tower, root = _read_encoder(settings, tensors), tensors.prefix("mm_soft_emb_norm.weight", "multi_modal_projector.")
+    tower = _read_encoder(settings, tensors, text)
+    root = tensors.prefix("mm_soft_emb_norm.weight", "multi_modal_projector.")
     tensors.skip(tensors.prefix("head.probe", "?") + "head.")  # SigLIP's own pooling
     norm = tensors.take(f"{root}mm_soft_emb_norm.weight", tower.spec.width).computed(plus_one)
     projection = tensors.take(f"{root}mm_input_projection_weight", tower.spec.width, text.width)
     token = config.count(config.either("image_token_id", "image_token_index"), 262144)
     pictures = _pictures(processor, settings, token, "stretch", settings.count("image_size"), resample=2)
-    return _with_gemma3_connector(
-        tower, settings, norm, projection, replace(pictures, merge=side // math.isqrt(tokens))
-    )
+    merge = side // math.isqrt(tokens)
+    return _with_gemma3_connector(tower, settings, norm, projection, replace(pictures, merge=merge))
 
 
-def _gemma3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
+def _gemma3_mmproj(file: Mmproj) -> Vision:
     file.require_architecture("gemma3")
     file.token(_GEMMA3_START)
     # Many files' vocabularies end just before the picture's token. Its embedding is never used, so any other will do.
     token, settings = file.token("<image_soft_token>", "<pad>"), _mmproj_settings(file)
-    tower, merge = (
-        _read_encoder(settings, file.tensors),
-        _merge_size(settings, file.vision, "projector.scale_factor", 4),
-    )
+    tower = _read_encoder(settings, file.tensors, file.text)
+    merge = _merge_size(settings, file.vision, "projector.scale_factor", 4)
     norm = file.tensors.take("mm.soft_emb_norm.weight", tower.spec.width)
     projection = file.tensors.take("mm.input_projection.weight", tower.spec.width, file.text.width)
     pictures = _pictures(file.vision, settings, token, "stretch", settings.count("image_size"), resample=2)
@@ -255,7 +215,7 @@ def _gemma3_mmproj(file: Mmproj) -> tuple[Model, PictureSpec]:
 
 def _with_gemma3_connector(
     tower: Model, settings: CheckpointConfig, norm: Tensor, projection: Tensor, pictures: PictureSpec
-) -> tuple[Model, PictureSpec]:
+) -> Vision:
     merger, opening = Merger(norm=Norm(norm, settings.number("layer_norm_eps"))), f"\n\n{_GEMMA3_START}"
     return (
         replace(tower, merger=merger, head=Linear(projection.transposed())),
@@ -272,7 +232,7 @@ def _merge_size(settings: CheckpointConfig, config: CheckpointConfig, key: str, 
 
 
 def _pictures(
-    processor: CheckpointConfig, tower: CheckpointConfig, token: int, style: Any, edge: int, *, resample: int
+    processor: CheckpointConfig, settings: CheckpointConfig, token: int, style: Any, edge: int, *, resample: int
 ) -> PictureSpec:
     for key in ("do_resize", "do_rescale", "do_normalize"):
         processor.require(key, True)
@@ -281,8 +241,8 @@ def _pictures(
         token=token,
         style=style,
         edge=edge,
-        tile=tower.count("image_size"),
-        patch=tower.count("patch_size"),
+        tile=settings.count("image_size"),
+        patch=settings.count("patch_size"),
         resample=processor.require("resample", resample, *range(6)),
         mean=tuple(processor.numbers("image_mean", 3, least=-1)),
         deviation=tuple(processor.numbers("image_std", 3)),
@@ -290,8 +250,4 @@ def _pictures(
 
 
 FROM_FOLDER = {"idefics3": _idefics3, "llava": _llava, "gemma3": _gemma3}
-FROM_MMPROJ: dict[str, Callable[[Mmproj], tuple[Model, PictureSpec]]] = {
-    "idefics3": _idefics3_mmproj,
-    "mlp": _llava_mmproj,
-    "gemma3": _gemma3_mmproj,
-}
+FROM_MMPROJ = {"idefics3": _idefics3_mmproj, "mlp": _llava_mmproj, "gemma3": _gemma3_mmproj}
