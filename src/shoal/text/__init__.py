@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizers, chat templates, detokenising, grammars and reply parsers."""
+"""Converts between text and tokens: tokenizers, chat templates, pictures, grammars and reply parsers."""

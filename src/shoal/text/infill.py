@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from shoal._errors import RequestError
-from shoal.text.tokenizers.bounded import MAX_COUNTED_TOKENS, first_tokens, last_tokens, tokens_within
-from shoal.text.tokenizers.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, Vocabulary, first_tokens, last_tokens, tokens_within
 
-# For each role: the keys under which a checkpoint may name its token, and then the spellings of models that don't.
+# For each role: the keys under which a model's files may name its token, and the usual names to try otherwise.
 _MARKERS = {
     "prefix": (
         ("fim_pre_token", "prefix_token"),
@@ -31,7 +30,7 @@ _MARKERS = {
     "padding": (("fim_pad_token",), "<|fim_pad|> <fim_pad> <fim-pad>"),
     "end": (("eot_token",), "▁<EOT> <EOT> <|EOT|> <|endoftext|>"),
 }
-# The requests name neither. These are the names that llama-server uses, so that a model completes as it does there.
+# A request has no field for these names. They are llama-server's, so that a model gets the same prompt as there.
 _REPOSITORY_NAME, _FILE_NAME = "myproject", "filename"
 
 
@@ -55,10 +54,10 @@ class InfillPrompt:
 
 
 class Infill:
-    """Lays out the text around a gap. That text is a file's, so it stays text even where it spells a marker."""
+    """Builds prompts from the text around a gap. A marker's name inside that text is tokenised as plain text."""
 
     def __init__(self, vocabulary: Vocabulary, field: str) -> None:
-        """`field` is the request's field that asks for it."""
+        """Raises `RequestError`, which names the request's `field`, if the model has no fill-in-the-middle tokens."""
         if not can_infill(vocabulary):
             raise RequestError(
                 f"{field} needs a model with fill-in-the-middle tokens, and this one has none; use a code model such "
@@ -74,14 +73,14 @@ class Infill:
         self._bos = [token for token in vocabulary.encode("")[:1] if token == vocabulary.encode("a")[0]]
 
     def prompt(self, prefix: str, suffix: str, limit: int = MAX_COUNTED_TOKENS) -> list[int]:
-        """`limit` is that of `tokens_within`."""
+        """Raises `ContextError` if the prefix or the suffix has far more than `limit` tokens."""
         before, after = tokens_within(self._encode, prefix, limit), tokens_within(self._encode_suffix, suffix, limit)
         return self._bos + self._around_gap(before, after)
 
     def repository_prompt(self, prefix: str, suffix: str, files: Sequence[tuple[str, str]], limit: int) -> InfillPrompt:
-        """With other `files` (name, text) first, in about `limit` tokens.
+        """A prompt of about `limit` tokens at most, which starts with other `files`, each a name and a text.
 
-        What doesn't fit is left out: first whole files, from the first on, and then the text furthest from the gap.
+        To make it fit, whole files are dropped, starting with the first, and then the text furthest from the gap.
         """
         head = self._bos + self._heading("repository", _REPOSITORY_NAME)
         heading = self._heading("file", _FILE_NAME)
@@ -119,7 +118,8 @@ class Infill:
 
         tokens: list[int] = []
         for piece in self._inside_marker.split(text):
-            # SentencePiece puts a space before a text. A character that merges with nothing takes it away.
+            # SentencePiece adds a space before a text. To avoid that, start with a character that merges with nothing,
+            # and drop its tokens.
             lead = "☺" if self._vocabulary.strips_first_space and (tokens or not starts_text) else ""
             tokens += plain(lead + piece)[len(plain(lead)) :] if lead else plain(piece)
         return tokens

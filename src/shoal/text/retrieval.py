@@ -1,47 +1,47 @@
-"""The prompts of embedders and rerankers, cut to fit a context."""
+"""The prompts of rerankers and embedders, truncated to fit the context."""
 
 import re
 from dataclasses import dataclass
 from functools import partial
 
 from shoal._errors import RequestError
-from shoal.text.tokenizers.bounded import first_tokens
 from shoal.text.tokenizers.escaping import ControlTokens
-from shoal.text.tokenizers.vocabulary import Vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary, first_tokens
 
 
 @dataclass(frozen=True, slots=True)
 class PairPrompt:
     tokens: list[int]
-    is_cut: bool  # to fit the context
-    second_text: int = 0  # where the document's token type starts
+    is_cut: bool  # it was truncated to fit the context
+    second_text: int = 0  # the index of the document's first token, from which the token type is 1
 
 
 class EncoderPairs:
-    """A query and each document, between the tokenizer's own marks. A text that spells such a mark stays text."""
+    """A cross-encoder's prompts, such as [CLS] query [SEP] document [SEP]. Special tokens in the texts are escaped."""
 
     def __init__(self, vocabulary: Vocabulary, query: str, context: int) -> None:
         self._vocabulary, self._control = vocabulary, ControlTokens(vocabulary, "")
         self._query = first_tokens(self._encode, query, context)
         self._room = context - sum(map(len, vocabulary.pair_frame))
         if self._room < 2:
-            raise RequestError(f"a context of {context} tokens holds no query and document; raise --ctx-size", "model")
+            raise RequestError(f"a context of {context} tokens has no room for any text; raise `ctx_size`", "model")
 
     def prompt(self, document: str, limit: int | None) -> PairPrompt:
-        """The longer of the two texts is cut first, as in transformers."""
-        own, room = first_tokens(self._encode, document, self._room)[:limit], self._room
-        half = (room + (len(self._query) > len(own))) // 2
-        query = self._query[: max(room - len(own), half)]
+        """The longer of the two texts is truncated first, as in transformers. `limit` is the document's own."""
+        document_tokens, room = first_tokens(self._encode, document, self._room)[:limit], self._room
+        half = (room + 1) // 2 if len(self._query) > len(document_tokens) else room // 2
+        query = self._query[: max(room - len(document_tokens), half)]
         before, between, after = self._vocabulary.pair_frame
         first = [*before, *query, *between]
-        return PairPrompt([*first, *own[: room - len(query)], *after], len(self._query) + len(own) > room, len(first))
+        is_cut = len(self._query) + len(document_tokens) > room
+        return PairPrompt([*first, *document_tokens[: room - len(query)], *after], is_cut, len(first))
 
     def _encode(self, text: str) -> list[int]:
         return self._control.encode(self._control.escape(text), add_special=False)
 
 
 class DecoderPairs:
-    """A template with a query and each document written in. Only the document is cut."""
+    """A decoder reranker's prompts: a template filled with the query and a document. Only the document is truncated."""
 
     def __init__(self, vocabulary: Vocabulary, template: str, query: str, instruction: str, context: int) -> None:
         self._control, self._context = ControlTokens(vocabulary, template), context
@@ -61,12 +61,17 @@ class DecoderPairs:
         tokens = first_tokens(self._encode, document, self._context)
         wanted = min(len(tokens), self._fixed + limit) if limit else len(tokens)
         length = min(wanted, self._context)
-        return PairPrompt(tokens if length == len(tokens) else cut(tokens, length, self._end), wanted > length)
+        return PairPrompt(
+            tokens if length == len(tokens) else truncate_keeping_end(tokens, length, self._end), wanted > length
+        )
 
     def _encode(self, document: str) -> list[int]:
         return self._control.encode(self._opening + self._control.escape(document) + self._closing, add_special=False)
 
 
-def cut(tokens: list[int], length: int, end: list[int]) -> list[int]:
-    """The first tokens, and then `end`, which closed the whole."""
+def truncate_keeping_end(tokens: list[int], length: int, end: list[int]) -> list[int]:
+    """Truncate `tokens` to `length`, keeping their closing tokens `end`."""
     return [*tokens[: max(0, length - len(end))], *end]
+
+
+cut = truncate_keeping_end  # MOVED

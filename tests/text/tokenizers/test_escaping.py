@@ -6,6 +6,7 @@ import tokenizers
 import shoal
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
+from shoal.text.tokenizers import escaping
 from shoal.text.tokenizers.escaping import ControlTokens
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 from tests.support.models import END, SMOL, write_tokenizer
@@ -76,3 +77,10 @@ def test_sentence_pieces_merges_and_spaces_make_no_control_token():
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description | {"pre_tokenizer": spaces, "decoder": spaces}))
     controls = ControlTokens(Vocabulary(tokenizer, TokenizerConfig()), "")
     assert controls.encode("a<s> " + controls.escape("a<s>"), add_special=False) == [1, 5, 0, 5, 2, 3, 4]
+
+
+def test_a_control_token_is_escaped_wherever_the_search_is_cut(smol, monkeypatch):
+    controls = ControlTokens(shoal.Tokenizer.load(smol)._vocabulary, "")
+    monkeypatch.setattr(escaping, "_SEARCH_CHARACTERS", 20)
+    for before in range(45):
+        assert controls.escape("a" * before + "<|im_end|>b") == "a" * before + f"<{escaping._MARK}|im_end|>b"

@@ -17,10 +17,9 @@ from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
 from shoal.text.chat.template import template_source
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.grammar import Constraint
-from shoal.text.pictures.sources import PictureSource
-from shoal.text.tokenizers.bounded import MAX_COUNTED_TOKENS, tokens_within
+from shoal.text.picture_source import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens, unescape
-from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
+from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, TokenizerConfig, Vocabulary, tokens_within
 
 MAX_PICTURES = 64
 MAX_MESSAGES = 16384  # with their tool calls

@@ -1,4 +1,4 @@
-"""Generated tokens to text, a token at a time."""
+"""Turns generated tokens into text incrementally, and finds stop strings in it."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -37,7 +37,7 @@ class Detokenizer:
         starts_text: bool = False,
         kept: Collection[int] = (),
     ) -> None:
-        """`kept` are special tokens that stay in the text."""
+        """Special tokens are left out of the text, except for those in `kept`."""
         self._kept = kept
         self._vocabulary = vocabulary
         self._stops = stops
@@ -62,6 +62,7 @@ class Detokenizer:
         return text
 
     def until_stop(self, text: str) -> str:
+        """The part of `text` that is safe to emit. A possible start of a stop string is held back."""
         if not self._stops:
             return text
         text = self._held + text
@@ -73,6 +74,6 @@ class Detokenizer:
         return text[:safe_end]
 
     def finish(self) -> str:
-        """What was held back. A character that the token limit cut in two is dropped."""
+        """Return the text that was held back. An incomplete UTF-8 character at the end is dropped."""
         held, self._held = self._held, ""
         return held

@@ -1,22 +1,26 @@
-"""A model's tokenizer, with the special tokens and chat templates that come with it."""
+"""A model's vocabulary: its tokenizer, special tokens and chat templates."""
 
 import copy
 import json
 import re
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
-from shoal._errors import CheckpointError, RequestError
+from shoal._errors import CheckpointError, ContextError, RequestError
 from shoal.checkpoints.checkpoint import ChatPreset
-from shoal.text.tokenizers.adapter import TokenizerAdapter
-from shoal.text.tokenizers.bounded import tokens_within
 
-# Tokens that mark tool calls and reasoning stay in generated text even where they are special, for the parsers.
-PARSER_MARKERS = frozenset(
+Encode = Callable[[str], list[int]]
+
+MAX_COUNTED_TOKENS = 1 << 20  # the limit of the routes that only tokenise or count, unless the context is longer
+
+# The reply parser needs these tokens, so they stay in generated text even if they are special.
+_PARSER_MARKERS = frozenset(
     {"<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<think>", "</think>"}
 )
 
@@ -25,18 +29,25 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {256 + rank: byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
+# A tokenizer takes up to 200 bytes of memory for each character. So long texts are tokenised one at a time, and very
+# long ones only as far as their tokens can be used.
+_LONG_TEXT_CHARACTERS = 1 << 15
+_WHOLE_CHARACTERS = 1 << 18  # a text up to this long is always tokenised whole
+_CUT_TOKENS = 1024  # cutting a text changes only the tokens next to the cut, and far fewer than this
+_long_text_lock = threading.Lock()
+
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    """What a checkpoint says about using its tokenizer."""
+    """What a model's files say about how to use its tokenizer."""
 
     end_tokens: frozenset[int] = frozenset()
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
-    suppressed: frozenset[int] = frozenset()  # never generated, as Gemma 4 asks for its picture and sound markers
-    accepts_images: bool = False  # its messages may hold pictures
+    suppressed: frozenset[int] = frozenset()  # never generated, such as Gemma 4's picture and audio markers
+    accepts_images: bool = False  # messages may contain pictures
     picture_marker: str = ""  # stands for a picture in a rendered chat
-    tower_refusal: str | None = None  # as in `ModelSpec`
+    tower_refusal: str | None = None  # why the model's vision tower can't be used
     preset: ChatPreset = field(default_factory=ChatPreset)
 
 
@@ -44,24 +55,22 @@ class Vocabulary:
     """Converts between text, token ids and token bytes. Immutable, so safe to share between threads."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
-        self._adapter = TokenizerAdapter(tokenizer)
-        self._tokenizer, self._added = self._adapter.tokenizer, self._adapter.added
+        self._hf = _HfTokenizer(tokenizer)
+        self._tokenizer, self._added = self._hf.tokenizer, self._hf.added
         self.config = config
         self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
-        # Special tokens that are left out of generated text.
+        # The ids of the special tokens that are left out of generated text.
         self.hidden = frozenset(
-            i for i, token in self._added.items() if token.special and token.content not in PARSER_MARKERS
+            i for i, token in self._added.items() if token.special and token.content not in _PARSER_MARKERS
         )
         self.added_names = frozenset(str(token.content) for token in self._added.values())
         self.special_names = frozenset(str(token.content) for token in self._added.values() if token.special)
         steps = _decoder_steps(tokenizer)
         self._byte_level = "ByteLevel" in steps
         if not self._byte_level and not steps.keys() & {"Metaspace", "Replace", "WordPiece"}:
-            raise CheckpointError(
-                "the tokenizer is none of byte-level BPE, SentencePiece and WordPiece, the kinds that Shoal reads"
-            )
+            raise CheckpointError("Shoal reads only byte-level BPE, SentencePiece and WordPiece tokenizers")
         self._word_pieces = "WordPiece" in steps
-        # SentencePiece puts a space before a text, which decoding takes away again.
+        # SentencePiece adds a space before a text, which decoding must remove.
         self.strips_first_space = (
             self._word_pieces
             or "Strip" in steps
@@ -78,31 +87,31 @@ class Vocabulary:
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
         check_unicode(text)
-        return self._adapter.encode(text, add_special=add_special, parse_special=parse_special)
+        return self._hf.encode(text, add_special=add_special, parse_special=parse_special)
 
     def encode_within(
         self, text: str, limit: int, *, add_special: bool = True, parse_special: bool = True
     ) -> list[int]:
-        """Raises a `ContextError` for a long text, as soon as it is clear that it has more than `limit` tokens."""
+        """Like `encode`, but raises `ContextError` for a very long text that has far more than `limit` tokens."""
         return tokens_within(partial(self.encode, add_special=add_special, parse_special=parse_special), text, limit)
 
     @property
     def frame(self) -> tuple[list[int], list[int]]:
-        """The tokens that `add_special` puts before a text and after it."""
-        return self._adapter.frame
+        """The tokens, such as BOS and EOS, that `add_special` puts before and after a text."""
+        return self._hf.frame
 
     @property
     def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
         """The tokens before, between and after a cross-encoder's two texts."""
-        return self._adapter.pair_frame
+        return self._hf.pair_frame
 
     def token_id(self, name: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(name)
         return token
 
     def encode_prefixed(self, text: str, prefix: str, names: frozenset[str], *, add_special: bool) -> list[int]:
-        """Reads the added tokens `names` only where `prefix` stands before them. Elsewhere they are plain text."""
-        return self._adapter.encode_prefixed(text, prefix, names, add_special=add_special)
+        """Encode `text`, where each added token in `names` counts as that token only directly after `prefix`."""
+        return self._hf.encode_prefixed(text, prefix, names, add_special=add_special)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; for a special token, its name. Ids that only pad the embedding table are empty."""
@@ -120,7 +129,9 @@ class Vocabulary:
             return str(self._added[token].content).encode()
         name: str = self._tokenizer.id_to_token(token) or ""
         if self._word_pieces:
-            return (name[2:] if name.startswith("##") else " " * bool(name) + name).encode()
+            if name.startswith("##"):
+                return name[2:].encode()
+            return f" {name}".encode() if name else b""
         if self._byte_level:
             try:
                 return name.translate(_BYTE_OF).encode("latin-1")
@@ -128,6 +139,83 @@ class Vocabulary:
                 return name.encode()
         byte = _BYTE_TOKEN.fullmatch(name)
         return bytes.fromhex(byte[1]) if byte else name.replace("▁", " ").encode()
+
+
+class _HfTokenizer:
+    """One thread-safe interface to versions 0.2x and 1.x of Hugging Face's `tokenizers`.
+
+    transformers requires 0.2x, and Shoal must install beside it.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._is_compiled = hasattr(tokenizer, "compile")
+        if self._is_compiled:
+            tokenizer.padding = tokenizer.truncation = None
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        self._json: bytes = tokenizer.to_str().encode()  # the only way to make a changed copy of a compiled tokenizer
+        self.tokenizer = tokenizer.compile() if self._is_compiled else tokenizer
+        self.added = self.tokenizer.added_tokens if self._is_compiled else tokenizer.get_added_tokens_decoder()
+        self._prefixed: dict[tuple[str, frozenset[str]], tuple[_HfTokenizer, dict[int, list[int]]]] = {}
+        self._lock = threading.Lock()
+
+    def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        options = {"encode_special_tokens": not parse_special} if self._is_compiled else {}
+        tokenizer = self.tokenizer if self._is_compiled or parse_special else self._ignoring_special
+        with _long_text_lock if len(text) > _LONG_TEXT_CHARACTERS else nullcontext():
+            # Unlike `encode`, `encode_batch` releases the GIL in every version.
+            ids: list[int] = tokenizer.encode_batch([text], add_special_tokens=add_special, **options)[0].ids
+        return ids
+
+    def encode_prefixed(self, text: str, prefix: str, names: frozenset[str], *, add_special: bool) -> list[int]:
+        with self._lock:
+            if (prefix, names) not in self._prefixed:
+                self._prefixed[prefix, names] = self._with_prefix(prefix, names)
+        copy, own_ids = self._prefixed[prefix, names]
+        ids = copy.encode(text, add_special=False, parse_special=True)
+        before, after = self.frame if add_special else ([], [])
+        return [*before, *(own for token in ids for own in own_ids.get(token, (token,))), *after]
+
+    def _with_prefix(self, prefix: str, names: Collection[str]) -> tuple["_HfTokenizer", dict[int, list[int]]]:
+        """A copy in which the tokens in `names` start with `prefix`, and a map from its ids to the original's."""
+        description = json.loads(self._json)
+        own_ids = {token["content"]: token["id"] for token in description["added_tokens"]}
+        for token in description["added_tokens"]:
+            if token["content"] in names:
+                token["content"] = prefix + token["content"]
+        copy = _HfTokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)))
+        find = self.tokenizer.token_to_id
+        # SentencePiece's merges can build a control token from plain letters. Such a token maps back to its letters.
+        spelt = {own_ids[name]: [find(letter) for letter in name] for name in names}
+        merged = {token: letters for token, letters in spelt.items() if None not in letters}
+        return copy, merged | {i: [own_ids[token.content.removeprefix(prefix)]] for i, token in copy.added.items()}
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        bare, framed = (self.encode("a", add_special=adds, parse_special=True) for adds in (False, True))
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        (before, after), bare = self.frame, self.encode("a", add_special=False, parse_special=True)
+        framed: list[int] = self.tokenizer.encode_batch([("a", "a")])[0].ids
+        return before, framed[len(before) + len(bare) : len(framed) - len(bare) - len(after)], after
+
+    @cached_property
+    def _ignoring_special(self) -> Any:
+        """A copy that reads special tokens as plain text. Before 1.0 that can't be chosen for each call."""
+        copy: Any = tokenizers.Tokenizer.from_str(self._json.decode())
+        copy.encode_special_tokens = True
+        return copy
+
+
+def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
+    if tokenizer.decoder is None:
+        return {}
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    return {step["type"]: step for step in decoder.get("decoders", [decoder])}
 
 
 def check_unicode(text: str) -> None:
@@ -145,8 +233,30 @@ def check_tokens(tokens: Iterable[object], size: int, field: str) -> None:
             raise RequestError(f"{field} has the token id {token!r:.40}; use integers from 0 to {size - 1}", field)
 
 
-def _decoder_steps(tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
-    if tokenizer.decoder is None:
-        return {}
-    decoder = json.loads(tokenizer.decoder.__getstate__())
-    return {step["type"]: step for step in decoder.get("decoders", [decoder])}
+def tokens_within(encode: Encode, text: str, limit: int) -> list[int]:
+    """The text's tokens, which may exceed `limit`. Raises `ContextError` if just a part of the text has far more."""
+    tokens, length = _encode_enough(lambda length: encode(text[:length]), len(text), limit)
+    if length < len(text):
+        raise ContextError(len(tokens) * len(text) // length, limit, is_estimate=True)
+    return tokens
+
+
+def first_tokens(encode: Encode, text: str, count: int) -> list[int]:
+    """Tokenise at least the first `count` tokens of a text. Any beyond `count` may differ from the whole text's."""
+    return _encode_enough(lambda length: encode(text[:length]), len(text), count)[0]
+
+
+def last_tokens(encode: Encode, text: str, count: int) -> list[int]:
+    """Tokenise at least the last `count` tokens of a text. Any before those may differ from the whole text's."""
+    return _encode_enough(lambda length: encode(text[-length:]), len(text), count)[0]
+
+
+def _encode_enough(encode_part: Callable[[int], list[int]], whole: int, count: int) -> tuple[list[int], int]:
+    """Tokenise ever longer parts of a text, until one has well over `count` tokens or is the `whole` length.
+
+    Returns that part's tokens and its length in characters.
+    """
+    length = max(_WHOLE_CHARACTERS, count + 2 * _CUT_TOKENS)
+    while len(tokens := encode_part(length)) <= count + _CUT_TOKENS and length < whole:
+        length *= 2
+    return tokens, length

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from shoal._errors import RequestError
-from shoal.text.pictures.sources import PictureSource
+from shoal.text.picture_source import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens
 
 Message = dict[str, Any]  # a role and text for content; perhaps tool_calls, tool_call_id, name and reasoning_content

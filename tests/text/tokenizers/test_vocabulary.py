@@ -4,8 +4,8 @@ import pytest
 
 from shoal import Tokenizer
 from shoal._errors import ContextError
-from shoal.text.tokenizers import bounded, escaping
-from shoal.text.tokenizers.bounded import first_tokens, last_tokens, tokens_within
+from shoal.text.tokenizers import vocabulary
+from shoal.text.tokenizers.vocabulary import first_tokens, last_tokens, tokens_within
 
 PIECES = ["word ", " " * 300, "\n\n", "1234", "é🐟", "<|im_end|>", "-" * 200, "unbelievable"]
 
@@ -16,7 +16,7 @@ def tokenizer(smol):
 
 
 def test_a_text_that_fits_gets_all_its_tokens_and_a_cut_one_gets_its_own(tokenizer, monkeypatch):
-    monkeypatch.setattr(bounded, "_WHOLE_CHARACTERS", 1)
+    monkeypatch.setattr(vocabulary, "_WHOLE_CHARACTERS", 1)
     rng, encode = random.Random(0), tokenizer.encode
     for _ in range(10):
         text = "".join(rng.choices(PIECES, [rng.random() ** 4 for _ in PIECES], k=3000))
@@ -31,10 +31,3 @@ def test_only_the_start_of_a_huge_text_is_tokenised(tokenizer):
     with pytest.raises(ContextError, match="about") as caught:
         tokens_within(lambda text: lengths.append(len(text)) or tokenizer.encode(text), " word" * 4_000_000, 8192)
     assert sum(lengths) < 300_000 and caught.value.prompt_tokens == pytest.approx(4_000_000, rel=0.001)
-
-
-def test_a_control_token_is_escaped_wherever_the_search_is_cut(tokenizer, monkeypatch):
-    controls = escaping.ControlTokens(tokenizer._vocabulary, "")
-    monkeypatch.setattr(escaping, "_SEARCH_CHARACTERS", 20)
-    for before in range(45):
-        assert controls.escape("a" * before + "<|im_end|>b") == "a" * before + f"<{escaping._MARK}|im_end|>b"
