@@ -2,18 +2,16 @@
 
 import base64
 import time
-import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from http.client import HTTPException
-from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from shoal._errors import RequestError, first_line
 
 MAX_BYTES = 24 << 20
 
 _FETCH_SECONDS = 15
+_MAX_REDIRECTS = 10
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class PictureSource:
     low_detail: bool = False
 
     def read(self, hosts: Collection[str], field: str) -> bytes:
+        """The picture's file. It may be fetched only from `hosts`. An error names the request's `field`."""
         if self.url[:5].lower() != "data:":
             return _fetch(self.url, hosts, field)
         kind, _, encoded = self.url.partition(",")
@@ -39,30 +38,42 @@ def data_url(encoded: str) -> str:
 
 
 def _fetch(url: str, hosts: Collection[str], field: str) -> bytes:
-    def checked(url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.netloc.lower() not in hosts:
-            raise RequestError(
-                f"{field} is at {parts.netloc or url!r:.80}, and only data URLs are read; send one, "
-                "or have the operator add --allow-image-host",
-                field,
-            )
-        return url
+    """Follows redirects itself, to check each one's host and to leave their bodies unread."""
+    import httpx2
 
-    class AllowedHostRedirects(urllib.request.HTTPRedirectHandler):
-        def redirect_request(self, *arguments: Any, **more: Any) -> urllib.request.Request | None:
-            checked(arguments[-1])
-            return super().redirect_request(*arguments, **more)
-
-    data, deadline = bytearray(), time.monotonic() + _FETCH_SECONDS
+    deadline = time.monotonic() + _FETCH_SECONDS
+    headers = {"Accept-Encoding": "identity"}  # the body is never decompressed, since it could grow without bound
     try:
-        with urllib.request.build_opener(AllowedHostRedirects).open(checked(url), timeout=_FETCH_SECONDS) as response:
-            while piece := response.read1(1 << 16):
-                data += piece
-                if len(data) > MAX_BYTES or time.monotonic() > deadline:
-                    raise OSError(f"it takes over {MAX_BYTES >> 20} MiB or {_FETCH_SECONDS} s")
+        for _ in range(_MAX_REDIRECTS + 1):
+            _check_host(url, hosts, field)
+            with httpx2.stream("GET", url, headers=headers, timeout=_FETCH_SECONDS) as response:
+                if response.is_success:
+                    return _read_body(response.iter_raw(), deadline)
+                if not response.has_redirect_location:
+                    raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
+                url = urljoin(url, response.headers["Location"])
+        raise OSError(f"it redirects over {_MAX_REDIRECTS} times")
     except RequestError:
         raise
-    except (OSError, ValueError, HTTPException) as error:
+    # An ImportError means that the environment names a SOCKS proxy, which httpx2 supports only with an extra.
+    except (OSError, ValueError, ImportError, httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise RequestError(f"{field} can't be fetched ({first_line(error)}); send it as a data URL", field) from None
-    return bytes(data)
+
+
+def _check_host(url: str, hosts: Collection[str], field: str) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.netloc.lower() not in hosts:
+        raise RequestError(
+            f"{field} is at {parts.netloc or url!r:.80}, and only data URLs are read; send one, "
+            "or have the operator add `allow_image_host`",
+            field,
+        )
+
+
+def _read_body(pieces: Iterable[bytes], deadline: float) -> bytes:
+    body = bytearray()
+    for piece in pieces:
+        body += piece
+        if len(body) > MAX_BYTES or time.monotonic() > deadline:
+            raise OSError(f"it takes over {MAX_BYTES >> 20} MiB or {_FETCH_SECONDS} s")
+    return bytes(body)
