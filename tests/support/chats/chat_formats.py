@@ -8,7 +8,7 @@ import tokenizers
 
 from shoal.text.chat.replies import Reply, ReplyParser
 from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
-from shoal.text.constraints.grammar import GrammarCompiler
+from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 from tests.support.models import _tokenizer

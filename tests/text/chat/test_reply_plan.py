@@ -4,7 +4,7 @@ import pytest
 
 from shoal._errors import RequestError
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 from tests.support.chats.chat_formats import TEMPLATES, FormatBench
 
 DIGITS = Constraint.from_regex("[0-9]+", "regex")

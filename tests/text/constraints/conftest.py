@@ -1,7 +1,7 @@
 import pytest
 
 import shoal
-from shoal.text.constraints.grammar import GrammarCompiler
+from shoal.text.constraints.matcher import GrammarCompiler
 from tests.support.chats.grammars import SIZE
 
 

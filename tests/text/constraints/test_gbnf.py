@@ -7,8 +7,8 @@ import shoal
 from shoal._errors import RequestError
 from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.gbnf import lark, lexemes
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints import gbnf
+from shoal.text.constraints.constraint import Constraint
 from tests.support.chats.grammars import GRAMMARS, allowed, verdict
 from tests.support.models import END
 
@@ -23,10 +23,10 @@ def compiled(grammars):
 @pytest.mark.parametrize("searches", [True, False], ids=["chosen lexemes", "single characters"])
 def test_strings_are_accepted_and_rejected_as_by_llama_cpp(grammars, monkeypatch, searches):
     if not searches:
-        monkeypatch.setattr(lexemes, "_MAX_WORK", 0)
+        monkeypatch.setattr(gbnf, "_MAX_WORK", 0)
     assert [each["grammar"] for each in RECORDED[: len(GRAMMARS)]] == GRAMMARS
     for each in RECORDED:
-        matcher = grammars.compile(Constraint(lark.to_lark.__wrapped__(each["grammar"]), "grammar"))
+        matcher = grammars.compile(Constraint(gbnf.to_lark.__wrapped__(each["grammar"]), "grammar"))
         assert {text: verdict(matcher, text) for text in each["verdicts"]} == each["verdicts"], each["grammar"]
 
 
@@ -36,7 +36,7 @@ def test_a_rule_that_could_go_on_can_also_end(compiled):
 
 
 def test_free_text_stays_one_lexeme_where_nothing_overlaps_it():
-    text = lark.to_lark('root ::= string | "[" root "]"\nstring ::= "\\"" [^"]* "\\""')
+    text = gbnf.to_lark('root ::= string | "[" root "]"\nstring ::= "\\"" [^"]* "\\""')
     assert [line[:2] for line in text.splitlines() if line.endswith("{0,}")] == ["T_"]
 
 

@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 from shoal._errors import RequestError
-from shoal.text.constraints.grammar import Constraint, json_rule
+from shoal.text.constraints.constraint import Constraint, json_rule
 from tests.support.chats.grammars import allowed, verdict, walk
 from tests.support.models import END
 

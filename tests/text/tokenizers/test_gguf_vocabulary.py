@@ -7,7 +7,8 @@ import pytest
 from gguf import TokenType
 
 import shoal
-from shoal.text.constraints.grammar import Constraint, GrammarCompiler
+from shoal.text.constraints.constraint import Constraint
+from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
 
 LLAMA_CPP = json.loads((Path(__file__).parent / "llama_cpp/cases.json").read_bytes())

@@ -16,7 +16,7 @@ from shoal.text.chat.replies import ReplyFormat
 from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
 from shoal.text.chat.template import template_source
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 from shoal.text.picture_source import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens, unescape
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, TokenizerConfig, Vocabulary, tokens_within

@@ -11,7 +11,7 @@ from shoal.text.chat.grammars.reply import ReplyGrammar
 from shoal.text.chat.reasoning import ReasoningRules
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 

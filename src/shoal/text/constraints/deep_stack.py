@@ -1,4 +1,7 @@
-"""llguidance recurses natively along a chain of rules or `$ref`s. A few thousand would overflow a thread's stack."""
+"""Calls a function on a thread with a very large stack.
+
+llguidance recurses in native code along a chain of rules or `$ref`s, and a few thousand would overflow a normal stack.
+"""
 
 import sys
 import threading
@@ -11,8 +14,8 @@ from shoal._errors import OutOfMemoryError
 if sys.platform == "win32":
     from shoal._host import windows
 
-_STACK_BYTES = 512 << 20  # holds the longest chain that fits in a grammar; only the pages that are touched take memory
-_SETTING = threading.Lock()  # the size of new threads' stacks is one setting for the process
+_STACK_BYTES = 512 << 20  # enough for the longest chain that a grammar can have; untouched pages take no memory
+_STACK_SIZE_LOCK = threading.Lock()  # `threading.stack_size` is global to the process
 
 T = TypeVar("T")
 
@@ -21,7 +24,7 @@ def call(function: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(function())
-        except BaseException as error:  # a panic in Rust is no `Exception`
+        except BaseException as error:  # a Rust panic is not an `Exception`
             outcome.set_exception(error)
 
     outcome: Future[T] = Future()
@@ -29,7 +32,7 @@ def call(function: Callable[[], T]) -> T:
         _run_on_a_new_thread(run)
     except (RuntimeError, OSError):
         raise OutOfMemoryError(
-            f"the system refused the thread, with {_STACK_BYTES >> 20} MiB of stack, that compiles a grammar; "
+            f"can't start the thread that compiles a grammar, which needs {_STACK_BYTES >> 20} MiB of stack; "
             "raise ulimit -v, -d or -u"
         ) from None
     return outcome.result()
@@ -39,7 +42,7 @@ def _run_on_a_new_thread(run: Callable[[], None]) -> None:
     if sys.platform == "win32":
         return windows.run_with_stack(run, _STACK_BYTES)
     thread = threading.Thread(target=run, name="shoal-grammar")
-    with _SETTING:
+    with _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
         try:
             thread.start()

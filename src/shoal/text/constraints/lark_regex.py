@@ -1,4 +1,4 @@
-"""A Lark grammar with no recursion, as one regex, which unlike a grammar can constrain the inside of a JSON string."""
+"""Converts a Lark grammar without recursion to a regex, which unlike a grammar can constrain a JSON string."""
 
 import json
 import re
@@ -31,13 +31,13 @@ _COMMON = {
 
 
 def lark_to_regex(grammar: str) -> str | None:
-    """None if the grammar is recursive, or uses directives, templates or ranges."""
+    """Returns None if the grammar is recursive, or uses directives, templates or ranges."""
     rules: dict[str, list[re.Match[str]]] = {}
     expanded: dict[str, str] = {}
 
     def expand(name: str) -> str:
         if name not in expanded:
-            # A rule leaves `rules` while it is expanded, so recursion is a KeyError.
+            # A rule is removed from `rules` while it is expanded, so recursion raises a KeyError.
             pieces, length = [], 0
             for token in rules.pop(name):
                 pieces.append(convert(token.lastgroup, token[0]))
@@ -51,7 +51,7 @@ def lark_to_regex(grammar: str) -> str | None:
             return f"(?:{expand(text)})"
         if kind == "string":
             literal = re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", json.loads(text.removesuffix("i"), strict=False))
-            return f"(?{'i' * text.endswith('i')}:{literal})"
+            return f"(?i:{literal})" if text.endswith("i") else f"(?:{literal})"
         if kind == "regex":
             pattern, _, flags = text[1:].rpartition("/")
             return f"(?{flags}:{pattern})"

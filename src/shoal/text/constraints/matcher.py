@@ -1,32 +1,67 @@
-"""Follows an answer through its grammar, token by token."""
+"""Compiles a constraint with llguidance, and follows an answer through it token by token."""
 
 import re
+import threading
 from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import llguidance
+import numpy as np
 
 from shoal._errors import RequestError, first_line
-from shoal.text.constraints.digits import TAIL_BYTES, DigitLimit
+from shoal.text.constraints import deep_stack
+from shoal.text.constraints.constraint import PARSER_LIMITS, Constraint
+from shoal.text.constraints.gbnf import GbnfError, resolve_tokens
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
+# Matches JSON's whitespace. Its group has what to keep: a string, even unfinished, or a final space after `,` or `:`.
+_STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*(?:"|\\?\Z)|(?<=[,:]) (?=\s*\Z))|\s', re.DOTALL)
 
-def explain(message: str) -> str:
-    """llguidance's error, without its place in a grammar that the caller never saw or its advice on its own options."""
-    if regex := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)error: (.*)", message):
-        return f"the regex {regex[1]:.100} is at fault: {first_line(regex[2])}"
-    if "coerce_one_of" in message:
-        return "the options of a oneOf may overlap; use anyOf, or give each a required property with its own const"
-    return first_line(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|; consider making.*", "", message))
+_TAIL_BYTES = 96  # of the answer's end that a matcher keeps, which is enough for the longest number
+
+# A double has 17 significant digits, and an exponent of three.
+_TOO_LONG = re.compile(rb"(?:^|[\s:,\[=>])-?(?:\d{24,}|\d+\.\d{20,}|\d+(?:\.\d+)?[eE][-+]?\d{3,})\Z")
+_ONLY_ZEROS = re.compile(rb"\.0+\Z")
+
+# To force tokens, llguidance tokenises fixed text by itself. SentencePiece then adds a space that the grammar rejects.
+_PREAMBLE = '%llguidance {"no_forcing": true}\n'
+
+
+class _DigitLimit:
+    """Ends a long JSON number. A schema bounds only a number's value, so a model could add digits for ever."""
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        first = np.array([piece[0] if piece else 0 for piece in pieces])
+        self._digits = _bitmask((first >= ord("0")) & (first <= ord("9")))
+        self._zeros = _bitmask(first == ord("0"))
+        self._quotes = _bitmask(first == ord('"'))
+
+    def apply(self, mask: bytes, tail: bytes) -> bytes:
+        """The mask without digits, if the output ends in a long number and something else can follow."""
+        if not (tail[-1:].isdigit() and _TOO_LONG.search(tail)):
+            return mask
+        allowed = int.from_bytes(mask, "little")
+        if allowed & self._quotes:  # these digits are in a string
+            return mask
+        narrowed = allowed & ~self._digits
+        if not narrowed and _ONLY_ZEROS.search(tail):  # the number must be positive, and so needs a non-zero digit
+            narrowed = allowed & ~self._zeros
+        return (narrowed or allowed).to_bytes(len(mask), "little")
+
+
+def _bitmask(members: "np.typing.NDArray[np.bool_]") -> int:
+    return int.from_bytes(np.packbits(members, bitorder="little").tobytes(), "little")
 
 
 class Matcher:
     """One sequence's state in a grammar."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, field: str, vocabulary: Vocabulary, digits: DigitLimit | None, tail: bytes
+        self, matcher: llguidance.LLMatcher, field: str, vocabulary: Vocabulary, digits: _DigitLimit | None, tail: bytes
     ) -> None:
         self._matcher, self._field, self._vocabulary, self._digits = matcher, field, vocabulary, digits
-        self._tail = tail[-TAIL_BYTES:]
+        self._tail = tail[-_TAIL_BYTES:]
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self._field, self._vocabulary, self._digits, self._tail)
@@ -48,7 +83,9 @@ class Matcher:
         """The bitmask of allowed tokens for the next position, and for the one after each draft token."""
         masks = [self._mask()]
         self._check()
-        ahead = self.copy() if drafts else self
+        if not drafts:
+            return masks
+        ahead = self.copy()
         for token in drafts:
             ahead._consume(token)
             masks.append(ahead._mask())
@@ -58,7 +95,7 @@ class Matcher:
 
     def _consume(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._tail = (self._tail + self._vocabulary.piece(token))[-TAIL_BYTES:]
+        self._tail = (self._tail + self._vocabulary.piece(token))[-_TAIL_BYTES:]
 
     def _mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -66,5 +103,101 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = explain(self._matcher.get_error())
+            reason = _explain(self._matcher.get_error())
             raise RequestError(f"{self._field} can't be enforced on this answer: {reason}; simplify it", self._field)
+
+
+class GrammarCompiler:
+    """Compiles constraints for one model. Its token index is built at the first use, on the caller's thread."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._vocabulary = vocabulary
+        self._size = size
+        self._lock = threading.Lock()
+        self._index: tuple[llguidance.LLTokenizer, _DigitLimit] | None = None
+
+    def compile(self, constraint: Constraint) -> Matcher:
+        field = constraint.field
+        with self._lock:
+            self._index = tokenizer, digits = self._index or self._build_index(field)
+        try:
+            grammar = _PREAMBLE + resolve_tokens(constraint.lark, self._vocabulary, self._size)
+        except GbnfError as error:
+            raise RequestError(f"{field} can't be enforced: {error}", field) from None
+        matcher = deep_stack.call(lambda: llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=PARSER_LIMITS))
+        # A warning means that part of the schema would be ignored.
+        problems = matcher.get_grammar_warnings()
+        matcher.compute_bitmask()
+        if matcher.is_error() or problems:
+            raise RequestError(f"{field} can't be enforced: {_explain(matcher.get_error() or problems[0])}", field)
+        is_json = "%json {" in grammar
+        written: str | None = ""
+        if constraint.prefix:
+            written = _consume_prefill(constraint.prefix, matcher, tokenizer, self._vocabulary, is_json=is_json)
+        if written is None:
+            raise RequestError(
+                f"the prefilled answer starts as {field} asks, and then breaks it; correct it or leave it out", field
+            )
+        return Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
+
+    def _build_index(self, field: str) -> tuple[llguidance.LLTokenizer, _DigitLimit]:
+        vocabulary = self._vocabulary
+        ends = sorted(token for token in vocabulary.end_tokens if 0 <= token < self._size)
+        if not ends:
+            raise RequestError(f"{field} needs a model with an end token, and this one has none", field)
+        pieces = [vocabulary.piece(token) for token in range(self._size)]
+        special = sorted(token for token in {*vocabulary.hidden, *ends} if token < self._size)
+        source = _TokenSource(
+            vocabulary, eos_token_id=ends[0], bos_token_id=None, tokens=pieces, special_token_ids=special
+        )
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=ends), _DigitLimit(pieces)
+
+
+class _TokenSource(SimpleNamespace):
+    """A vocabulary, with the interface that llguidance's `TokenizerWrapper` expects."""
+
+    def __init__(self, vocabulary: Vocabulary, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        text = text.decode() if isinstance(text, bytes) else text
+        return self._vocabulary.encode(text, add_special=False, parse_special=False)
+
+
+def _consume_prefill(
+    prefill: str,
+    matcher: llguidance.LLMatcher,
+    tokenizer: llguidance.LLTokenizer,
+    vocabulary: Vocabulary,
+    *,
+    is_json: bool,
+) -> str | None:
+    """Advance `matcher` past the start of an answer that the caller wrote, and return the text that it consumed.
+
+    Returns None if the prefill starts as the grammar demands and then breaks it.
+    """
+    texts = [prefill, prefill.lstrip()]
+    if is_json:  # unlike the model, a prefill may use any whitespace
+        texts.append(_STRING_OR_SPACE.sub(lambda found: found[1] or "", prefill))
+    spellings = [(text, tokenizer.greedy_tokenize(text)) for text in texts]
+    # Only the vocabulary's own encoding has the special tokens that a grammar can name, but it may add a space.
+    encoded = vocabulary.encode(prefill, add_special=False)
+    if b"".join(map(vocabulary.piece, encoded)) == prefill.encode():
+        spellings.append((prefill, encoded))
+    for text, tokens in spellings:
+        if matcher.validate_tokens(tokens) == len(tokens):
+            matcher.consume_tokens(tokens)
+            return text
+    # After a lead-in such as "Here it is:", the constrained text has yet to start.
+    first = tokenizer.greedy_tokenize(prefill.lstrip()[:1])
+    return None if matcher.validate_tokens(first) == len(first) else ""
+
+
+def _explain(message: str) -> str:
+    """llguidance's error for a user, without positions in the generated grammar or advice on llguidance's options."""
+    if regex := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)error: (.*)", message):
+        return f"the regex {regex[1]:.100} is at fault: {first_line(regex[2])}"
+    if "coerce_one_of" in message:
+        return "the options of a oneOf may overlap; use anyOf, or give each a required property with its own const"
+    return first_line(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|; consider making.*", "", message))

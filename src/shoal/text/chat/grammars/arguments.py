@@ -12,7 +12,7 @@ from shoal.text.chat.formats.schemas import JSON_TYPES, Schema, json_type, resol
 from shoal.text.chat.formats.syntax import LiteralArguments, TaggedArguments
 from shoal.text.chat.grammars.lark import ANY_TEXT, LarkBuilder, either, literal
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.grammar import json_rule
+from shoal.text.constraints.constraint import json_rule
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"

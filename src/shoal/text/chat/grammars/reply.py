@@ -8,7 +8,7 @@ from shoal.text.chat.formats.syntax import ChatFormat, ReasoningFormat, ToolForm
 from shoal.text.chat.grammars.arguments import arguments_rule
 from shoal.text.chat.grammars.lark import ANY_TEXT, LarkBuilder, either, literal
 from shoal.text.chat.tools import Tool
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 
 
 class ReplyGrammar:

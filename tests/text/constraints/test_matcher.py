@@ -1,7 +1,7 @@
 import pytest
 
 from shoal._errors import RequestError
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 from tests.support.chats.grammars import allowed, verdict
 from tests.support.models import END
 

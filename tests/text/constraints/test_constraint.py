@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from shoal.text.constraints.grammar import Constraint
+from shoal.text.constraints.constraint import Constraint
 from tests.support.models import END
 
 # Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.

@@ -1,1 +1,0 @@
-"""GBNF, translated to a Lark grammar that has the same language."""
