@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tokenizers
 
-from shoal.text.chat.replies import Reply, ReplyParser
+from shoal.text.chat.replies import ParsedReply, ReplyParser
 from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
@@ -125,7 +125,7 @@ class FormatBench:
         """The reasoning, content and calls of a text, detokenised and then read in pieces of `size`."""
         detokenizer = Detokenizer(self.vocabulary, kept=plan.format.marker_tokens)
         text = "".join(map(detokenizer.add, self.vocabulary.encode(text, add_special=False)))
-        parser, reply, size = ReplyParser(plan.format), Reply(), size or len(text) or 1
+        parser, reply, size = ReplyParser(plan.format), ParsedReply(), size or len(text) or 1
         for start in range(0, len(text), size):
             reply.add(parser.feed(text[start : start + size]))
         reply.add(parser.feed("", last=True))

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.text.chat.formats.syntax import HARMONY, THINK
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
+from shoal.text.chat.syntax import HARMONY, THINK
 from tests.support.chats.chat_formats import TEMPLATES, FormatBench
 from tests.support.models import write_folder
 from tests.support.serving import serving

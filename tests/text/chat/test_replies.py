@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.tool_calls import check
-from shoal.text.chat.formats.detection import detect_format
-from shoal.text.chat.formats.syntax import LFM2
-from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
+from shoal.text.chat.detection import detect_format
+from shoal.text.chat.replies import ParsedReply, ReplyFormat, ReplyParser
+from shoal.text.chat.syntax import LFM2
 from shoal.text.chat.tools import Tool
 from tests.support.chats.chat_formats import END_OF_TURN, TEMPLATES, FormatBench
 from tests.support.models import CHATML
@@ -21,7 +21,7 @@ TOOLS = {"f": {"properties": TYPES, "$defs": {"n": {"type": "integer"}}}, "g": {
 
 
 def parse(text, name, cuts=(), **options):
-    parser, reply = ReplyParser(ReplyFormat(FORMATS[name], TOOLS, **options)), Reply()
+    parser, reply = ReplyParser(ReplyFormat(FORMATS[name], TOOLS, **options)), ParsedReply()
     for start, stop in pairwise([0, *sorted(cuts), len(text)]):
         reply.add(parser.feed(text[start:stop]))
     reply.add(parser.feed("", last=True))
@@ -124,7 +124,7 @@ def test_a_template_that_renders_no_calls_has_no_format_unless_its_model_is_know
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_long_string_streams_as_it_is_written(name):
     text = FORMATS[name].calls.write([("f", {"s": "word " * 20 + "END"})])
-    reply = Reply()
+    reply = ParsedReply()
     reply.add(ReplyParser(ReplyFormat(FORMATS[name], TOOLS)).feed(text.partition("END")[0]))
     assert reply.calls[0].arguments == '{"s": "' + "word " * 20
 

@@ -1,1 +1,1 @@
-"""Chat templates, histories, tool-call formats and reply parsing."""
+"""Renders a conversation to a prompt, and constrains and parses the reply in the model's own format."""

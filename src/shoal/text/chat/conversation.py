@@ -6,14 +6,12 @@ from functools import partial
 from typing import Any, Literal
 
 from shoal._errors import RequestError
-from shoal.text.chat.efforts import thinking_variables
-from shoal.text.chat.formats.syntax import HERMES
-from shoal.text.chat.history.capabilities import capabilities_of
-from shoal.text.chat.history.messages import Message, escaped, escaped_value, normalised, with_picture_markers
-from shoal.text.chat.history.rendering import render_history
-from shoal.text.chat.history.taught_tools import RESULT_MARKERS
+from shoal.text.chat.capabilities import capabilities_of, thinking_variables
+from shoal.text.chat.messages import Message, escape_message, escape_value, normalise_message, with_picture_markers
+from shoal.text.chat.rendering import RESULT_MARKERS, render_history
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
+from shoal.text.chat.syntax import HERMES
 from shoal.text.chat.template import template_source
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.constraint import Constraint
@@ -22,14 +20,14 @@ from shoal.text.tokenizers.escaping import ControlTokens, unescape
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, TokenizerConfig, Vocabulary, tokens_within
 
 MAX_PICTURES = 64
-MAX_MESSAGES = 16384  # with their tool calls
+MAX_MESSAGES = 16384  # each tool call counts as a message too
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     """A rendered conversation, with the grammar and the format of its reply."""
 
-    escaped_text: str  # only the template's own text spells control tokens here
+    escaped_text: str  # the control tokens in the request's own text are escaped
     controls: ControlTokens
     constraint: Constraint | None
     reply: ReplyFormat
@@ -40,7 +38,7 @@ class ChatPrompt:
         return unescape(self.escaped_text)
 
     def tokens(self, vocabulary: Vocabulary, limit: int = MAX_COUNTED_TOKENS) -> list[int]:
-        """`limit` is that of `tokens_within`."""
+        """Raises `ContextError` if the prompt has far more than `limit` tokens."""
         # A text model's template writes BOS itself. A vision model's may leave that to the tokenizer.
         config = vocabulary.config
         has_bos = self.escaped_text.startswith(config.special_tokens.get("bos_token", ""))
@@ -68,24 +66,24 @@ class Conversation:
         config = vocabulary.config
         messages, pictures = self._messages(config)
         has_system = messages[0]["role"] == "system"
-        messages[:0] = [normalised(message, 0, {}) for message in config.preset.opening(has_system=has_system)]
+        messages[:0] = [normalise_message(message, 0, {}) for message in config.preset.opening(has_system=has_system)]
         offered = self.tools if self.tool_choice != "none" else ()
         source = template_source(config, tools=bool(offered))
-        can = capabilities_of(source, reads_pictures=config.accepts_images)
+        supports = capabilities_of(source, reads_pictures=config.accepts_images)
         write = (chat_format(vocabulary, source).calls or HERMES).write
-        controls = ControlTokens(vocabulary, "".join([can.sample, write([("f", {})]), *RESULT_MARKERS]))
+        controls = ControlTokens(vocabulary, "".join([supports.sample, write([("f", {})]), *RESULT_MARKERS]))
         try:
-            messages = [escaped(message, controls) for message in messages]
-            listed = escaped_value([tool.for_template() for tool in offered], controls)
-            asked = {k: v if k.endswith("_token") else escaped_value(v, controls) for k, v in self.variables.items()}
+            messages = [escape_message(message, controls) for message in messages]
+            listed = escape_value([tool.for_template() for tool in offered], controls)
+            given = {k: v if k.endswith("_token") else escape_value(v, controls) for k, v in self.variables.items()}
         except RecursionError:
             raise RequestError("the request is nested too deeply; flatten its tools and calls", "messages") from None
-        if pictures and not can.shape.parts:
+        if pictures and not supports.shape.parts:
             messages = [with_picture_markers(message, config.picture_marker) for message in messages]
         prefill = messages.pop()["content"] if self.continues else ""
-        variables = {**config.special_tokens, **thinking_variables(source, self.think, self.thinking_budget), **asked}
+        variables = {**config.special_tokens, **thinking_variables(source, self.think, self.thinking_budget), **given}
         variables["add_generation_prompt"] = self.generation_prompt or self.continues
-        text = render_history(source, can, messages, listed, write, variables)
+        text = render_history(source, supports, messages, listed, write, variables)
         options = ReplyOptions(
             tools=offered,
             requires_call=self.tool_choice == "required",
@@ -101,7 +99,7 @@ class Conversation:
 
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
-        messages = [normalised(message, index, pictures) for index, message in enumerate(self.messages)]
+        messages = [normalise_message(message, index, pictures) for index, message in enumerate(self.messages)]
         if (count := sum(1 + len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
             raise RequestError(
                 f"the chat has {count:,} messages and tool calls; send up to {MAX_MESSAGES:,}", "messages"
@@ -112,6 +110,6 @@ class Conversation:
             raise RequestError(f"this model reads no pictures{reason}", next(iter(pictures)))
         if len(pictures) > MAX_PICTURES:
             raise RequestError(f"messages has {len(pictures)} pictures; send up to {MAX_PICTURES}", "messages")
-        if len(messages) <= self.continues:
+        if not messages or (self.continues and len(messages) == 1):
             raise RequestError("messages is empty; send at least one from the user", "messages")
         return messages, pictures

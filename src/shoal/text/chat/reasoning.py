@@ -1,10 +1,9 @@
-"""Follows a reply's reasoning as it is generated, to keep stop strings out of it and to close it at its budget."""
+"""Tracks a reply's reasoning as it is generated, so that stop strings don't apply to it and its budget can end it."""
 
 from dataclasses import dataclass
 
-from shoal.text.chat.formats.cursor import Cursor, Parsing
-from shoal.text.chat.formats.markers import MarkerSet
-from shoal.text.chat.formats.syntax import ReasoningFormat
+from shoal.text.chat.markers import Cursor, MarkerSet, Parsing
+from shoal.text.chat.syntax import ReasoningFormat
 from shoal.text.tokenizers.detokenizer import partial_match_start
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
@@ -12,18 +11,18 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 @dataclass(frozen=True)
 class ReasoningRules:
     format: ReasoningFormat
-    is_open: bool  # the prompt has opened it; otherwise the reply may
+    is_open: bool  # the prompt ends inside the reasoning; otherwise the reply may start it
     budget: int | None = None  # tokens between the markers
     content_starts: tuple[str, ...] = ()
 
 
 class ReasoningTracker:
-    """One choice's place before its answer. It depends only on the tokens so far, never on how steps grouped them."""
+    """Tracks one choice until its answer starts. Its state depends only on the tokens, not on their steps."""
 
     def __init__(self, rules: ReasoningRules, vocabulary: Vocabulary) -> None:
         self._rules, self._vocabulary = rules, vocabulary
         self._cursor = Cursor()
-        self._held = ""  # not yet given out; it ends with the cursor's text
+        self._held = ""  # text that `add` has not returned yet; it ends with the cursor's text
         self._is_inside, self._has_closed, self._spent = rules.is_open, False, 0
         self._closing = rules.format.before_end + rules.format.end
         self._tail = ""  # the reasoning's last characters, which may be the start of `_closing`
@@ -31,8 +30,9 @@ class ReasoningTracker:
         self._steps = self._follow()
 
     def add(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        """Take one token's text. Gives what is now known to come before the answer, and to be part of it."""
-        self._spent += self._is_inside
+        """Take one token's text. Returns the text now known to precede the answer, and the text known to be in it."""
+        if self._is_inside:
+            self._spent += 1
         self._held += text
         self._cursor.text += text
         self._cursor.ended = last
@@ -46,7 +46,7 @@ class ReasoningTracker:
 
     @property
     def tokens_left(self) -> int | None:
-        """How many more tokens can't pass the budget, or None if none can."""
+        """How many more tokens fit in the budget, or None if no budget applies any more."""
         budget = self._rules.budget
         return None if budget is None or self._has_closed or self.in_answer else max(0, budget - self._spent)
 
@@ -56,7 +56,7 @@ class ReasoningTracker:
             return None
         begun = self._tail[partial_match_start(self._tail, [self._closing, self._rules.format.end]) :]
         rest = (self._closing if self._closing.startswith(begun) else self._rules.format.end)[len(begun) :]
-        # SentencePiece puts a space before a text, so the marker is also tried after a line break that takes it.
+        # SentencePiece adds a space before a text, so also try the marker after a line break, which absorbs that space.
         for text in (rest, "\n" + rest):
             tokens = self._vocabulary.encode(text, add_special=False)
             for first in range(len(tokens)):

@@ -1,6 +1,5 @@
 """Splits a reply into reasoning, content and tool calls as it arrives. The result doesn't depend on the chunking."""
 
-import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -8,14 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from shoal.text.chat.formats.arguments import JsonScanner, read_arguments, read_json
-from shoal.text.chat.formats.cursor import Cursor, Emit, Parsing
-from shoal.text.chat.formats.markers import MarkerSet, units
-from shoal.text.chat.formats.schemas import Schema, json_object
-from shoal.text.chat.formats.syntax import ChatFormat, ToolFormat, is_unmarked
+from shoal.text.chat.call_arguments import JsonScanner, json_object, read_arguments, read_json
+from shoal.text.chat.markers import Cursor, Emit, MarkerSet, Parsing, split_units
 from shoal.text.chat.reasoning import ReasoningRules
+from shoal.text.chat.syntax import ChatFormat, ToolFormat, is_unmarked
+from shoal.text.chat.tools import Schema, to_json
 
-_OPEN_OBJECT = re.compile(r'\{\s*"[^{}]*\Z')  # an opener ends so where the tool's name is inside a JSON object
+_OPEN_OBJECT = re.compile(r'\{\s*"[^{}]*\Z')  # matches an opener that ends inside a JSON object
 
 
 @dataclass(frozen=True)
@@ -23,10 +21,10 @@ class ReplyFormat:
     """What to look for in a reply. By default, nothing."""
 
     syntax: ChatFormat = field(default_factory=ChatFormat)
-    tools: Mapping[str, Schema] = field(default_factory=dict)  # the parameters of each
+    tools: Mapping[str, Schema] = field(default_factory=dict)  # each tool's parameters, by name
     parallel: bool = True
-    in_reasoning: bool = False  # the prompt has opened it
-    is_constrained: bool = False  # the answer's leading whitespace is part of what a grammar asked for
+    in_reasoning: bool = False  # the prompt ends inside the reasoning
+    is_constrained: bool = False  # a grammar shapes the answer, so its leading whitespace is kept
     # For the engine: special tokens that must stay in the text, and how to treat the reasoning.
     marker_tokens: frozenset[int] = frozenset()
     reasoning_rules: ReasoningRules | None = None
@@ -63,7 +61,7 @@ class ParsedToolCall:
 
 
 @dataclass
-class Reply:
+class ParsedReply:
     """A reply accumulated from its events."""
 
     content: str = ""
@@ -81,12 +79,12 @@ class Reply:
 
 
 class _CallStarts:
-    """The markers with which a call may start, after one of some openers or joiners."""
+    """The markers with which a call may start. `leads` are a format's openers or its joiners."""
 
     def __init__(self, leads: Iterable[str], tool_format: ToolFormat, names: Iterable[str]) -> None:
         leads = list(leads)
         self.named = [lead + head for lead in leads for head in tool_format.heads]
-        # A model may order an object's keys otherwise than its template, so such a call is also read as plain JSON.
+        # A model may write a JSON call's keys in another order than its template, so it is also read as a whole object.
         self.objects = [lead[: found.start() + 1] for lead in leads if (found := _OPEN_OBJECT.search(lead))]
         self.up_to_arguments, self.up_to_object = MarkerSet(self.named, names), MarkerSet(self.objects)
 
@@ -119,7 +117,7 @@ class ReplyParser:
             breaks += inside_text.objects or inside_text.named
         content_breaks = MarkerSet(breaks, self._format.tools)
         yield from self._reasoning(is_open=self._format.in_reasoning)
-        while True:  # once for each message, of which only formats such as Harmony have several
+        while True:  # once for each message; only formats such as Harmony have several in a reply
             if not (yield from self._calls(openers)) and (start := (yield from cursor.skip(starts))):
                 yield from cursor.skip_exactly(start.marker[len(start.marker.rstrip()) :])
             while True:
@@ -141,7 +139,10 @@ class ReplyParser:
             yield from cursor.skip_spaces()
             yield from cursor.emit_until(end, partial(self._emit, "reasoning"))
         if (yield from cursor.skip(end)):  # some models write only this when they don't reason
-            yield from cursor.skip_exactly(reasoning.after_end) if self._format.is_constrained else cursor.skip_spaces()
+            if self._format.is_constrained:
+                yield from cursor.skip_exactly(reasoning.after_end)
+            else:
+                yield from cursor.skip_spaces()
 
     def _calls(self, openers: _CallStarts | None) -> Parsing[bool]:
         """Parse any calls that come next. If there are none, nothing is consumed."""
@@ -153,7 +154,7 @@ class ReplyParser:
             pass
         yield from self._skip_ending(tool_format.closer)
         yield from self._cursor.skip_spaces()
-        markup = [*units(tool_format.call_end), *units(tool_format.closer), *joiners.named, *openers.named]
+        markup = [*split_units(tool_format.call_end), *split_units(tool_format.closer), *joiners.named, *openers.named]
         yield from self._cursor.skip_cut_off(MarkerSet(markup, self._format.tools))
         return True
 
@@ -174,13 +175,13 @@ class ReplyParser:
         return True
 
     def _quoted_arguments(self, name: str) -> Parsing[None]:
-        """Arguments that a model wrote as a string of JSON, as OpenAI's API has them."""
+        """Parse arguments that a model wrote as a string of JSON, as in OpenAI's API."""
         pieces = ['{"arguments": ']
         yield from read_json(self._cursor, JsonScanner(depth=1), pieces.append)
         self._start_call(name)((json_object("".join(pieces)) or {}).get("arguments", ""))
 
     def _whole_object(self, starts: MarkerSet) -> Parsing[bool]:
-        """A call as one JSON object with its keys in any order. If it is not a call, nothing is consumed."""
+        """Parse a call that is one JSON object with its keys in any order. If it is not a call, nothing is consumed."""
         cursor, scanner = self._cursor, JsonScanner()
         if not (found := (yield from cursor.peek(starts))):
             return False
@@ -194,16 +195,16 @@ class ReplyParser:
         if not isinstance(name, str) or name not in self._format.tools or type(arguments) is not dict:
             return False
         cursor.take(start + scanner.seen)
-        self._start_call(name)(json.dumps(arguments, ensure_ascii=False))
+        self._start_call(name)(to_json(arguments))
         return True
 
     def _skip_ending(self, marker: str) -> Parsing[None]:
         """Models leave out parts of what closes a call, so each part is optional."""
-        for unit in units(marker):
+        for unit in split_units(marker):
             yield from self._cursor.skip(MarkerSet([unit], self._format.tools))
 
     def _start_call(self, name: str) -> Emit:
-        """Gives what emits the call's arguments."""
+        """Emit the start of a call, and return the function that emits its arguments."""
         if self.calls and not self._format.parallel:
             return _discard
         self._events.append(ToolCallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
@@ -217,3 +218,6 @@ class ReplyParser:
 
 def _discard(text: str) -> None:
     pass
+
+
+Reply = ParsedReply  # MOVED

@@ -1,15 +1,14 @@
-"""What a request asks of a reply, as a grammar that enforces it and a format in which to parse it."""
+"""Turns what a request asks of a reply into a grammar that enforces it and a format in which to parse it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shoal._errors import RequestError
-from shoal.text.chat.formats.detection import detect_format
-from shoal.text.chat.formats.syntax import HERMES, THINK, ChatFormat, ReasoningFormat
-from shoal.text.chat.grammars.lark import LarkBuilder, either
-from shoal.text.chat.grammars.reply import ReplyGrammar
+from shoal.text.chat.detection import detect_format
 from shoal.text.chat.reasoning import ReasoningRules
 from shoal.text.chat.replies import ReplyFormat
+from shoal.text.chat.reply_grammar import LarkBuilder, ReplyGrammar, either
+from shoal.text.chat.syntax import HERMES, THINK, ChatFormat, ReasoningFormat
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.constraint import Constraint
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -17,7 +16,7 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyOptions:
-    tools: Sequence[Tool] = ()  # those offered
+    tools: Sequence[Tool] = ()  # those that the model is offered
     requires_call: bool = False
     named_tool: str | None = None  # the one that must be called
     parallel_calls: bool = True
@@ -44,14 +43,16 @@ def plan_reply(vocabulary: Vocabulary, source: str, rendered: str, options: Repl
     """`rendered` is the prompt as the chat template `source` wrote it. Only its end is read."""
     syntax = chat_format(vocabulary, source)
     syntax = replace(syntax, calls=(syntax.calls or HERMES) if options.tools else None)
-    suffix, rules = _start(syntax, rendered, options)
+    suffix, rules = _opening(syntax, rendered, options)
     special_tokens = _special_tokens(syntax, vocabulary)
     constraint = _constraint(LarkBuilder(special_tokens), syntax, rules, options)
     if constraint and options.prefill and not rules:
         constraint = constraint.continuing(_after_reasoning(options.prefill, syntax.reasoning))
     is_constrained = constraint is not None and options.content_constraint is not None
-    # A model may write <think> though its template never speaks of it.
-    reasoning = rules.format if rules else None if is_constrained else syntax.reasoning or THINK
+    # A model may write <think> though its template never mentions it.
+    reasoning: ReasoningFormat | None = syntax.reasoning or THINK
+    if is_constrained and not rules:
+        reasoning = None
     reply = ReplyFormat(
         syntax=replace(syntax, reasoning=reasoning),
         tools={tool.name: tool.parameters or {} for tool in options.tools},
@@ -64,18 +65,18 @@ def plan_reply(vocabulary: Vocabulary, source: str, rendered: str, options: Repl
     return ReplyPlan(suffix, constraint, reply)
 
 
-def _start(syntax: ChatFormat, rendered: str, options: ReplyOptions) -> tuple[str, ReasoningRules | None]:
-    """What to add to the prompt, and the rules of the reasoning if the reply can have any."""
+def _opening(syntax: ChatFormat, rendered: str, options: ReplyOptions) -> tuple[str, ReasoningRules | None]:
+    """The text to append to the prompt, and the rules for reasoning if the reply can have any."""
     reasoning, prefill, ending = syntax.reasoning, options.prefill, rendered.rstrip()
     content_start = syntax.content_starts[0] if prefill and syntax.content_starts else ""
-    # Where a reply is several messages, the prompt ends as their reasoning does, whether or not it has any.
+    # In a format with several messages in a reply, such as Harmony, every prompt ends with the reasoning's end marker.
     is_closed = reasoning and ending.endswith(reasoning.end)
     if not reasoning or (is_closed and (not syntax.content_starts or ending.endswith(reasoning.start + reasoning.end))):
         return content_start, None
     is_open = ending.endswith(reasoning.start)
     budget = 0 if options.think is False else options.thinking_budget
     budget = None if budget is not None and budget < 0 else budget
-    if prefill.lstrip().startswith(reasoning.start):  # it starts the reasoning, and not the answer
+    if prefill.lstrip().startswith(reasoning.start):  # the prefill starts with reasoning
         is_unfinished = reasoning.end not in prefill
         return "", ReasoningRules(reasoning, True, budget, syntax.content_starts) if is_unfinished else None
     if prefill or (is_open and budget == 0):
@@ -90,7 +91,7 @@ def _after_reasoning(prefill: str, reasoning: ReasoningFormat | None) -> str:
 
 
 def _closing(reasoning: ReasoningFormat, rendered: str) -> str:
-    """What makes the prompt's open reasoning an empty one, as the template would write it."""
+    """The text that closes the prompt's open reasoning and leaves it empty, as the template would write it."""
     return (reasoning.before_end if rendered[-1].isspace() else "") + reasoning.end + reasoning.after_end
 
 

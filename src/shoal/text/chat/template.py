@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template as transformers does, in Jinja's sandbox."""
+"""Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from shoal.text.tokenizers.vocabulary import TokenizerConfig
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Its body renders as it stands."""
+    """`{% generation %}` marks the assistant's text for training. Its body is rendered unchanged."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -33,7 +33,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML."""
+    """Replaces Jinja's own `tojson`, which escapes HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -54,7 +54,7 @@ def check_template(source: str) -> None:
         _compile(source)
     except (jinja2.TemplateError, RecursionError) as error:
         raise RequestError(
-            f"--chat-template is not valid Jinja ({first_line(error)}); fix it", "chat_template"
+            f"`chat_template` is not valid Jinja ({first_line(error)}); fix it", "chat_template"
         ) from None
 
 
@@ -62,7 +62,7 @@ def template_source(config: TokenizerConfig, *, tools: bool) -> str:
     source = (tools and config.templates.get("tool_use")) or config.templates.get("default")
     if not source:
         raise RequestError(
-            "this model has no chat template; send it a plain prompt, use an instruct model, or give --chat-template",
+            "this model has no chat template; send it a plain prompt, use an instruct model, or set `chat_template`",
             "messages",
         )
     return source
@@ -74,7 +74,7 @@ def render_source(
     tools: Sequence[Mapping[str, Any]],
     variables: Mapping[str, Any],
 ) -> str:
-    """`variables` holds the special tokens' names, and may set `add_generation_prompt`."""
+    """Render the template `source`. `variables` has the special tokens' names, and may set `add_generation_prompt`."""
     context = {"documents": None, "add_generation_prompt": True, "date_string": datetime.now().strftime("%d %b %Y")}
     try:
         return _compile(source)({**context, **variables}, messages=messages, tools=tools or variables.get("tools"))
@@ -82,3 +82,16 @@ def render_source(
         raise RequestError(
             f"the model's chat template refused these messages: {first_line(error)}", "messages"
         ) from None
+
+
+def probe_source(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    tools: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, Any],
+) -> str | None:
+    """Render a sample conversation to learn about a template. Returns None if the template refuses it."""
+    try:
+        return render_source(source, messages, tools, {"bos_token": "", "eos_token": "", **variables})
+    except RequestError:
+        return None

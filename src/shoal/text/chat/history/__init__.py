@@ -1,1 +1,1 @@
-"""Turns any history into one that a given chat template renders whole."""
+"""MOVED"""

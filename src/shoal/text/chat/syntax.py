@@ -1,28 +1,27 @@
-"""The description of a model's reply format, and the few formats that are written out by hand."""
+"""Describes how a model writes reasoning and tool calls. Most formats are detected, and a few are defined here."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.text.chat.formats.markers import ID, KEY, NAME
-from shoal.text.chat.formats.schemas import json_type
+from shoal.text.chat.markers import ID, KEY, NAME
+from shoal.text.chat.tools import json_type, to_json
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """Each value stands between markers: a string as bare text, and anything else as JSON."""
+    """Arguments in XML-like tags, as Qwen3.5 writes them. A string is bare text, and any other value is JSON."""
 
-    starts: Mapping[str, str]  # before a value, by its JSON type; with KEY
-    end: str  # may have KEY
+    starts: Mapping[str, str]  # the marker before a value, by its JSON type; it contains KEY
+    end: str  # the marker after a value; it may contain KEY
     separator: str
     sorts_keys: bool = False
-    has_cdata: bool = False  # a string may stand in XML's <![CDATA[ ]]>
+    has_cdata: bool = False  # a string may be wrapped in XML's <![CDATA[ ]]>
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return self.separator.join(
             self.starts[json_type(value)].replace(KEY, key)
-            + (value if isinstance(value, str) else _to_json(value))
+            + (value if isinstance(value, str) else to_json(value))
             + self.end.replace(KEY, key)
             for key, value in arguments.items()
         )
@@ -47,12 +46,12 @@ class LiteralArguments:
 
     def write_value(self, value: Any) -> str:
         if self.is_python:
-            return _to_json(value) if isinstance(value, str) and self.quote == '"' else repr(value)
+            return to_json(value) if isinstance(value, str) and self.quote == '"' else repr(value)
         if isinstance(value, dict):
             return "{" + self.write(value) + "}"
         if isinstance(value, list):
             return "[" + self.separator.join(map(self.write_value, value)) + "]"
-        return self.quote + value + self.quote if isinstance(value, str) else _to_json(value)
+        return self.quote + value + self.quote if isinstance(value, str) else to_json(value)
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class ToolFormat:
         for index, (name, values) in enumerate(calls):
             start = (self.joiners if index else self.openers)[0] + self.heads[0]
             text += start.replace(ID, str(index)).replace(NAME, name)
-            text += self.arguments.write(values) if self.arguments and isinstance(values, dict) else _to_json(values)
+            text += self.arguments.write(values) if self.arguments and isinstance(values, dict) else to_json(values)
             text += self.call_end.replace(ID, str(index)).replace(NAME, name)
         return text + self.closer
 
@@ -96,7 +95,7 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """All that a template shows of how its model writes a reply."""
+    """How a model writes a reply, as far as its chat template shows."""
 
     reasoning: ReasoningFormat | None = None
     calls: ToolFormat | None = None
@@ -105,12 +104,8 @@ class ChatFormat:
 
 
 def is_unmarked(opener: str) -> bool:
-    """Whether calls start as ordinary text or JSON might, and so count only at the start of an answer."""
+    """Whether an opener looks like ordinary text or JSON. Such a call is recognised only at the start of an answer."""
     return opener.lstrip("[ \n")[:1] in ("", "{")
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 THINK = ReasoningFormat("<think>", "</think>", "\n", "\n\n")
@@ -120,7 +115,7 @@ HERMES = ToolFormat(
     call_end="}\n</tool_call>",
     joiners=('\n<tool_call>\n{"name": "',),
 )
-# LFM2's earlier templates list the tools, and leave past calls to the caller.
+# LFM2's earlier templates list the tools, but don't render past calls, so this format can't be detected.
 LFM2 = ToolFormat(
     ("<|tool_call_start|>[",), (f"{NAME}(",), ")", (", ",), "]<|tool_call_end|>", LiteralArguments("=", ", ", '"')
 )

@@ -10,7 +10,7 @@ import shoal
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
 from tests.support.models import write_tokenizer
-from tests.text.chat.history.templates import TEMPLATES
+from tests.text.chat.templates import TEMPLATES
 
 FIND = Tool("find", "Finds a thing", {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]})
 

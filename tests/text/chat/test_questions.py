@@ -3,7 +3,7 @@ import json
 import pytest
 import tokenizers
 
-from shoal.text.chat.labels import Label, prompt_up_to_label, tokenise_labels
+from shoal.text.chat.questions import Label, prompt_up_to_label, tokenise_labels
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 from tests.support.chats.chat_formats import TEMPLATES, FormatBench
 
