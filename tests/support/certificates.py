@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from shoal.cluster.data.channel.handshake import TlsFiles
+from shoal.cluster.data.channel import TlsFiles
 
 
 def write_certificates(folder, *addresses):

@@ -8,8 +8,7 @@ from functools import partial
 
 from shoal.backends import select
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.cluster.data.channel.endpoint import Endpoint
-from shoal.cluster.data.channel.handshake import Credentials
+from shoal.cluster.data.channel import Credentials, Endpoint
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker

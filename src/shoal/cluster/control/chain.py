@@ -10,7 +10,7 @@ from shoal._errors import ClusterError
 from shoal.cluster.control.member import Member, cause_of
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.planning.choice import SizedChain
-from shoal.cluster.data.channel.connection import LinkError
+from shoal.cluster.data.channel import LinkError
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.route import Route
 from shoal.cluster.data.stage_worker import Assignment

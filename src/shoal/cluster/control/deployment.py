@@ -18,9 +18,8 @@ from shoal.cluster.control.planning.costs import Network
 from shoal.cluster.control.planning.placement import StagePlan
 from shoal.cluster.control.planning.planner import Planner
 from shoal.cluster.data.executor import ChainExecutor
-from shoal.cluster.data.identity import WeightsChangedError
 from shoal.cluster.data.stage_worker import Assignment
-from shoal.cluster.data.transfer import ModelFiles
+from shoal.cluster.data.transfer import ModelFiles, WeightsChangedError
 from shoal.cluster.status import PlacementStatus
 from shoal.models.shares import Shard
 from shoal.models.spec import Model
@@ -181,7 +180,7 @@ class Deployment:
         head_layers = next((s.layers for stages in all_stages for s in stages if s.node == head.id), None)
         if plan.shares:  # the head cuts each rank's rows out of its own files, even if it is no rank
             head_layers = range(self._model.spec.layers)
-        files, stages = self._files.placed(self._model, head_layers), []
+        files, stages = self._files.with_head_layers(self._model, head_layers), []
         for position, (stage, backend) in enumerate(zip(plan.stages, sized.backends, strict=True)):
             shard = Shard(position, plan.shares) if plan.shares else None
             assignment = Assignment(chain_id, self._model, stage.layers, backend, sized.capacity, files, shard)

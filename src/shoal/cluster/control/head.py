@@ -18,9 +18,8 @@ from shoal.cluster.control.member import REPORT_SECONDS, Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.planning.planner import Planner
 from shoal.cluster.control.survey import Survey
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.paths import make_paths_portable
-from shoal.cluster.data.transfer import ModelFiles
+from shoal.cluster.data.channel import Credentials
+from shoal.cluster.data.transfer import ModelFiles, make_paths_portable
 from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
 

@@ -13,10 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shoal._errors import ClusterError, first_line
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions
-from shoal.cluster.control.node import CONCURRENCY_GROUPS, LiveChains, Node, NodeReport
-from shoal.cluster.data.channel.connection import SILENCE_SECONDS
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.messages import NodeActor
+from shoal.cluster.control.node import CONCURRENCY_GROUPS, ActorHandle, LiveChains, Node, NodeReport
+from shoal.cluster.data.channel import SILENCE_SECONDS, Credentials
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +49,7 @@ class Member:
         self.id, self.address, self.is_head = ray_id[:12], address, head_options is not None
         on_node = NodeAffinitySchedulingStrategy(ray_id, soft=False)
         actor = _Actor.options(num_cpus=0, enable_task_events=False, scheduling_strategy=on_node)
-        self.actor: NodeActor = actor.remote(self.id, address, head_options)
+        self.actor: ActorHandle = actor.remote(self.id, address, head_options)
         self.report: NodeReport | None = None
         self.failure: str | None = None
         self.failed_at = 0.0

@@ -5,9 +5,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from typing import Any
 
 import psutil
 import ray
@@ -22,20 +24,20 @@ from shoal.cluster.control.planning.planner import Offer
 from shoal.cluster.control.probe import answer_probe, measure_link
 from shoal.cluster.control.speed import measure_speed
 from shoal.cluster.data import transfer
-from shoal.cluster.data.channel.endpoint import Address, Endpoint
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.head_files import HeadFiles
-from shoal.cluster.data.identity import FileIdentity
-from shoal.cluster.data.messages import NodeActor
-from shoal.cluster.data.paths import make_paths_portable
+from shoal.cluster.data.channel import Address, Credentials, Endpoint
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
+from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, ModelFiles, make_paths_portable
 from shoal.cluster.status import NodeStatus, this_machine
+
+ActorHandle = Any  # Ray's handle to a `NodeActor`
 
 _MEMORY_SECONDS = 3  # between measurements of free memory, which take the core from a stage for a millisecond or two
 
 # Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
 CONCURRENCY_GROUPS = {"watch": 2, "files": 8}
+
+_CHUNKS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -114,11 +116,11 @@ class Node:
     def probe(self, peer: Address) -> Link:
         return measure_link(self._endpoint.connect(peer, "probe"))
 
-    def fetch(self, assignment: Assignment, head: NodeActor) -> None:
+    def fetch(self, assignment: Assignment, head: ActorHandle) -> None:
         stage = StageWorker(assignment, self._runtimes[assignment.backend], self._count_fetched)
         with self._lock:
             self._stages[assignment.chain_id] = stage
-            fetched = stage.fetch(None if self._is_head else HeadFiles(head, assignment.files))
+            fetched = stage.fetch(None if self._is_head else _HeadFiles(head, assignment.files))
         fetched.result()
 
     def load(self, route: Route, position: int, live_chains: LiveChains) -> None:
@@ -153,3 +155,24 @@ class Node:
             self._closing = [future for future in self._closing if not future.done()]
             for chain_id in list(filter(live_chains.is_retired, self._stages)):
                 self._closing.append(self._stages.pop(chain_id).close())
+
+
+class _HeadFiles:
+    """A `TensorSource`. The head hashes an excerpt while it is being read, so `digest` must follow `read`."""
+
+    def __init__(self, head: ActorHandle, files: ModelFiles) -> None:
+        self._head, self._identities = head, files.identities
+        self._digests: dict[Excerpt, Any] = {}
+
+    def read(self, excerpt: Excerpt, start: int) -> Iterator[bytes]:
+        self._digests[excerpt] = self._head.digest.remote(excerpt, self._identities.get(excerpt.tensor.path))
+        in_flight: deque[Any] = deque()
+        for offset in range(start, excerpt.size, CHUNK_BYTES):
+            in_flight.append(self._head.read.remote(excerpt, offset))
+            if len(in_flight) == _CHUNKS_IN_FLIGHT:
+                yield ray.get(in_flight.popleft())
+        while in_flight:
+            yield ray.get(in_flight.popleft())
+
+    def digest(self, excerpt: Excerpt) -> str:
+        return str(ray.get(self._digests.pop(excerpt)))

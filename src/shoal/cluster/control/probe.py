@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from shoal.cluster.control.planning.costs import Link
-from shoal.cluster.data.channel.connection import Connection, frame_of
+from shoal.cluster.data.channel import Connection, frame_of
 
 _TIMEOUT = 3.0
 _PINGS, _PING_SECONDS = 64, 0.1  # whichever comes first

@@ -1,1 +1,1 @@
-"""The data plane: steps passing from stage to stage, and the transfer of weights."""
+"""The data plane: it runs steps on a chain's stages, and transfers their weights. Nothing here imports Ray."""

@@ -9,22 +9,19 @@ from typing import Any
 
 from shoal._errors import ClusterError, ShoalError
 from shoal.backends.contract import CacheLayout, DiskTier, ExecutorLostError, Span, SpanResult
-from shoal.cluster.data.channel.connection import Connection, LinkError, wait
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.channel.sender import Sender
-from shoal.cluster.data.messages import Command, Crash, Reply, Step, pack, unpack
-from shoal.cluster.data.route import Route
+from shoal.cluster.data.channel import Connection, Credentials, FrameSender, LinkError, wait
+from shoal.cluster.data.route import Command, Route, StageCrash, StageReply, Step, pack, unpack
 
 
 @dataclass
-class _Pending:
+class _PendingReply:
     is_step: bool  # one stage replies to a step, and all to a command
     future: Future[Any] = field(default_factory=Future)
     values: dict[int, Any] = field(default_factory=dict)  # by position
 
 
 class ChainExecutor:
-    """An `Executor` over one or more nodes. Its methods are thread-safe, and none waits for the network."""
+    """An `Executor` over one or more nodes. Its methods are thread-safe, and never wait for the network."""
 
     def __init__(self, route: Route, layout: CacheLayout, speed: float, on_change: Callable[[], None]) -> None:
         """`on_change` is called once `is_connected` or `fault` is set."""
@@ -32,13 +29,13 @@ class ChainExecutor:
         self.hosts = [host for host, _ in route.addresses]  # by position
         self.disk: DiskTier | None = None
         self.is_connected = False
-        self.fault: tuple[int, Exception] | None = None  # the position of the stage that lost the chain, and why
+        self.fault: tuple[int, Exception] | None = None  # the position of the stage that failed, and its error
         self._route, self._on_change = route, on_change
         self._connections: list[Connection] = []
-        self._senders: list[Sender] = []
+        self._senders: list[FrameSender] = []
         self._ids, self._is_lost = itertools.count(), False
-        self._pending: dict[int, _Pending] = {}
-        self._lock = threading.Lock()  # all ranks get the messages in one order, and a future is resolved once
+        self._pending: dict[int, _PendingReply] = {}
+        self._lock = threading.Lock()  # so all ranks get the messages in one order, and no future resolves twice
 
     def connect(self, credentials: Credentials) -> None:
         """Nothing may be submitted until `is_connected`."""
@@ -48,7 +45,7 @@ class ChainExecutor:
         return self._send(Step(next(self._ids), spans))
 
     def call(self, command: Callable[[Any], object]) -> Future[list[Any]]:
-        """Run a picklable `command(worker)` on every stage, in order with the steps. An error loses the chain."""
+        """Run a picklable `command(worker)` on every stage, in order with the steps. Any error aborts the chain."""
         return self._send(Command(next(self._ids), command))
 
     def abort(self) -> None:
@@ -62,7 +59,7 @@ class ChainExecutor:
             each.future.set_exception(ExecutorLostError())
 
     def _send(self, message: Step | Command) -> Future[Any]:
-        frame, pending = pack(message), _Pending(isinstance(message, Step))
+        frame, pending = pack(message), _PendingReply(isinstance(message, Step))
         with self._lock:
             if self._is_lost:
                 pending.future.set_exception(ExecutorLostError())
@@ -79,14 +76,14 @@ class ChainExecutor:
             steps = [route.dial_from_head(at, "steps", credentials) for at in positions if route.is_fed_by_head(at)]
             replies = [route.dial_from_head(at, "replies", credentials) for at in positions]
             with self._lock:
-                self._connections, self._senders = steps + replies, [*map(Sender, steps)]
+                self._connections, self._senders = steps + replies, [*map(FrameSender, steps)]
             self.is_connected = True
             self._on_change()
             while not self._is_lost:
                 wait(replies, [])
                 for position in positions:
                     while (data := replies[position].read()) is not None:
-                        self._take(position, unpack(data))
+                        self._handle(position, unpack(data))
         except Exception as error:
             if not self._is_lost:
                 cause = LinkError(position, str(error)) if isinstance(error, OSError) else error
@@ -94,8 +91,8 @@ class ChainExecutor:
         self.abort()
         self._on_change()
 
-    def _take(self, position: int, reply: Reply | Crash) -> None:
-        if isinstance(reply, Crash):
+    def _handle(self, position: int, reply: StageReply | StageCrash) -> None:
+        if isinstance(reply, StageCrash):
             raise ClusterError(reply.error)
         with self._lock:
             if not (pending := self._pending.get(reply.id)):

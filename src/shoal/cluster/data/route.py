@@ -1,23 +1,69 @@
-"""Which connections a chain has, and opening them.
+"""The connections of a chain, and the messages that they carry. A chain is one pipeline, tensor group or replica.
 
 In a pipeline, steps go from the head through each stage in turn. In a tensor group the head sends them to every rank,
 and the ranks are all connected. Every stage has a connection for its replies to the head.
+
+Messages are pickled, so only an authenticated connection may carry them.
 """
 
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from shoal.cluster.data.channel.connection import Connection, LinkError
-from shoal.cluster.data.channel.endpoint import Address, Endpoint, connect
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.channel.mesh import Mesh
-from shoal.cluster.data.channel.sender import Sender
+from shoal.backends.contract import Span
+from shoal.checkpoints.blocks import Floats
+from shoal.cluster.data.channel import (
+    Address,
+    Connection,
+    Credentials,
+    Endpoint,
+    FrameSender,
+    LinkError,
+    connect,
+    frame_of,
+)
+from shoal.cluster.data.mesh import Mesh
+
+
+class Step(NamedTuple):
+    id: int
+    spans: Sequence[Span]
+    # None for the first stage, and then hidden states. A stage that fails sends its error's text instead, which the
+    # later stages pass on.
+    payload: Floats | str | None = None
+
+
+class Command(NamedTuple):
+    """Every stage runs it on its `StageWorker`, in order with the steps, and replies with what it returns."""
+
+    id: int
+    run: Callable[[Any], object]
+
+
+class StageReply(NamedTuple):
+    id: int  # of a step or a command
+    value: Any
+
+
+class StageCrash(NamedTuple):
+    """The last message of a stage that can't continue."""
+
+    error: str
+
+
+def pack(message: Step | Command | StageReply | StageCrash) -> memoryview:
+    return frame_of(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+
+def unpack(data: memoryview) -> Any:
+    return pickle.loads(data)
 
 
 @dataclass(frozen=True)
 class Route:
-    """A stage's *position* is its index here, and in a tensor group its rank."""
+    """Where a chain's stages are. A stage's *position* is its index here, which in a tensor group is its rank."""
 
     chain_id: int
     addresses: Sequence[Address]
@@ -31,7 +77,7 @@ class Route:
         return self.is_tensor or position == 0
 
     def dial_from_head(self, position: int, purpose: str, credentials: Credentials) -> Connection:
-        with _blaming(position):
+        with _as_link_error(position):
             return connect(self.addresses[position], self.name(purpose, position), credentials)
 
     def name(self, purpose: str, position: int) -> str:
@@ -39,7 +85,7 @@ class Route:
 
 
 class StageLinks:
-    """One stage's connections. Its links with the head count as links with its own position."""
+    """One stage's connections. In errors, a connection to the head has the stage's own position as its peer."""
 
     def __init__(self, route: Route, position: int, endpoint: Endpoint) -> None:
         """Blocks until the head and the other stages have connected too, or raises `LinkError`."""
@@ -47,24 +93,24 @@ class StageLinks:
         self._all: list[tuple[int, Connection]] = []
 
         def dial(peer: int, purpose: str) -> Connection:
-            with _blaming(peer):
+            with _as_link_error(peer):
                 self._all.append((peer, endpoint.connect(route.addresses[peer], route.name(purpose, peer))))
             return self._all[-1][1]
 
         def accept(peer: int, purpose: str) -> Connection:
-            with _blaming(peer):
+            with _as_link_error(peer):
                 self._all.append((peer, endpoint.accept(route.name(purpose, position))))
             return self._all[-1][1]
 
         self.mesh: Mesh | None = None
-        self.successor: Sender | None = None
+        self.successor: FrameSender | None = None
         if route.is_tensor:
             later = {rank: dial(rank, f"rank {position} to") for rank in range(position + 1, count)}
             self.mesh = Mesh(position, later | {rank: accept(rank, f"rank {rank} to") for rank in range(position)})
         elif position + 1 < count:
-            self.successor = Sender(dial(position + 1, "steps"))
+            self.successor = FrameSender(dial(position + 1, "steps"))
         self.steps = accept(position if route.is_fed_by_head(position) else position - 1, "steps")
-        self.replies = Sender(accept(position, "replies"))
+        self.replies = FrameSender(accept(position, "replies"))
         self.gives_results = position == (0 if route.is_tensor else count - 1)
 
     def broken_peer(self) -> int | None:
@@ -77,7 +123,7 @@ class StageLinks:
 
 
 @contextmanager
-def _blaming(position: int) -> Iterator[None]:
+def _as_link_error(position: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -8,14 +8,13 @@ from typing import cast
 
 from shoal._errors import first_line
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import DiskTier, Span, Stage
+from shoal.backends.contract import DiskTier, Span, SpanResult, Stage
 from shoal.backends.runtime import Runtime
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
-from shoal.cluster.data.channel.connection import LinkError, frame_of
-from shoal.cluster.data.messages import Command, Crash, Payload, Reply, Step, pack, unpack
-from shoal.cluster.data.route import StageLinks
+from shoal.cluster.data.channel import LinkError, frame_of
+from shoal.cluster.data.route import Command, StageCrash, StageLinks, StageReply, Step, pack, unpack
 from shoal.cluster.data.transfer import ModelFiles, TensorSource, Transfer
 from shoal.cluster.status import Activity, StageStatus
 from shoal.models.sharding import shard_model
@@ -49,9 +48,7 @@ class Assignment:
 
 
 class StageWorker:
-    """No method blocks. The caller must not call two at once. A `Command` may use the public attributes."""
-
-    stage: Stage  # once it has loaded
+    """No method blocks, and the caller must not call two at once. A `Command` may use the public attributes."""
 
     def __init__(self, assignment: Assignment, runtime: Runtime, on_bytes: Callable[[int], None]) -> None:
         self.assignment, self._runtime = assignment, runtime
@@ -61,9 +58,15 @@ class StageWorker:
         self._thread = ThreadPoolExecutor(1, "shoal-stage")
         self._activity: Activity = "fetching"
         self._links: StageLinks | None = None
+        self._stage: Stage | None = None
         self._sampler: Sampler | None = None
         self._steps = 0
         self._step_seconds = self._last_end = 0.0
+
+    @property
+    def stage(self) -> Stage:
+        assert self._stage, "the stage has not loaded"
+        return self._stage
 
     def fetch(self, head: TensorSource | None) -> Future[None]:
         def run() -> None:
@@ -72,7 +75,7 @@ class StageWorker:
         return self._thread.submit(run)
 
     def load(self, links: StageLinks) -> Future[None]:
-        """Once loaded, it runs the steps that come on `links` until it is closed."""
+        """Load the stage, and then run the steps that arrive on `links` until it is closed."""
         self._links, self._activity = links, "loading"
         loaded = self._thread.submit(self._open, links)
         self._thread.submit(lambda: None if loaded.exception() else self._serve(links))
@@ -113,9 +116,9 @@ class StageWorker:
     def _open(self, links: StageLinks) -> None:
         layers, capacity = self.assignment.layers, self.assignment.capacity
         if links.mesh:
-            self.stage = self._runtime.open_shard(self._model, capacity, links.mesh)
+            self._stage = self._runtime.open_shard(self._model, capacity, links.mesh)
         else:
-            self.stage = self._runtime.open(self._model, layers, capacity)
+            self._stage = self._runtime.open(self._model, layers, capacity)
         if layers.stop == self._model.spec.layers:
             self._sampler = Sampler(self._model.spec.vocabulary)
         self._activity = "idle"
@@ -123,11 +126,11 @@ class StageWorker:
     def _free(self) -> None:
         if self.disk:
             self.disk.close()
-        if hasattr(self, "stage"):
-            self.stage.close()
+        if self._stage:
+            self._stage.close()
 
     def _serve(self, links: StageLinks) -> None:
-        """After a link fails the others stay open, so that only the stages at its two ends report a fault."""
+        """When a link fails, the other links stay open, so that only the stages at its two ends report a fault."""
         try:
             while not self._transfer.cancelled:
                 try:
@@ -140,22 +143,23 @@ class StageWorker:
                     continue
                 if links.successor:
                     links.successor.send(frame_of(data))
-                links.replies.send(pack(Reply(message.id, message.run(self))))
+                links.replies.send(pack(StageReply(message.id, message.run(self))))
         except LinkError:
             return
         except Exception as error:
-            links.replies.send(pack(Crash(first_line(error))))
+            links.replies.send(pack(StageCrash(first_line(error))))
 
     def _step(self, step: Step, links: StageLinks) -> None:
         payload = step.payload if isinstance(step.payload, str) else self._compute(step.spans, step.payload)
         if links.successor:
             links.successor.send(pack(Step(step.id, step.spans, cast("Floats | str", payload))))
         elif links.gives_results:
-            links.replies.send(pack(Reply(step.id, payload)))
+            links.replies.send(pack(StageReply(step.id, payload)))
         if links.mesh:
             links.mesh.end_step(payload if isinstance(payload, str) else "")
 
-    def _compute(self, spans: Sequence[Span], hidden: Floats | None) -> Payload:
+    def _compute(self, spans: Sequence[Span], hidden: Floats | None) -> Floats | list[SpanResult] | str:
+        """The hidden states for the next stage, the results if this is the last, or the text of an error."""
         began, self._activity = time.monotonic(), "computing"
         try:
             rows = self.stage.forward(spans, hidden)

@@ -5,12 +5,13 @@ version of this layout, and each of a model's adapters counts as a MODEL of its 
 its SHA-256 has matched the head's. A rank of a tensor split saves only its own rows, in a sub-folder rank-N.
 """
 
+import copyreg
 import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Protocol
 
 from filelock import FileLock
@@ -21,15 +22,47 @@ from shoal.checkpoints.excerpt import Excerpt, excerpts_for
 from shoal.checkpoints.lora import is_lora_tensor
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor, Tensor
-from shoal.cluster.data.identity import FileIdentity
 from shoal.models.shares import ShardedModel
 from shoal.models.spec import Model
 
 CHUNK_BYTES = 4 << 20
 
 
+class WeightsChangedError(CheckpointError):
+    """A file is no longer the one that its model was opened from."""
+
+
+@dataclass(frozen=True)
+class FileIdentity:
+    """Ties a deployment to the weight file that it started with."""
+
+    path: Path
+    size: int
+    modified: int  # nanoseconds
+    inode: int  # differs in a replacement that has kept the size and the time
+
+    @staticmethod
+    def of(path: Path) -> "FileIdentity":
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise _changed(path, f"can't be read ({error.strerror})") from None
+        return FileIdentity(path, status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def check(self) -> None:
+        """Raises `WeightsChangedError`. Only the head, which has the file, can call it."""
+        if FileIdentity.of(self.path) != self:
+            raise _changed(self.path, "has changed")
+
+
+def _changed(path: Path, how: str) -> WeightsChangedError:
+    return WeightsChangedError(
+        f"{path} {how} since the model was loaded; move the original back, or unload the model and load it again"
+    )
+
+
 class TensorSource(Protocol):
-    """Reads an excerpt's bytes, from an offset on, out of the head's files, and gives their SHA-256."""
+    """The head's files: it reads an excerpt's bytes from an offset on, and returns the whole excerpt's SHA-256."""
 
     def read(self, excerpt: Excerpt, start: int) -> Iterable[bytes]: ...
 
@@ -41,31 +74,32 @@ class ModelFiles:
     """Identifies a model's weight files, and says which of them a node downloads from the hub."""
 
     name: str
-    version: str  # changes when any file does, but an adapter's
-    identities: Mapping[Path, FileIdentity]  # but for files in the hub's cache, whose paths name their revision
+    version: str  # changes when any file does, except for an adapter's
+    identities: Mapping[Path, FileIdentity]  # except for files in the hub's cache, whose paths name their revision
     from_hub: frozenset[Path] = frozenset()  # files that the head neither has nor needs
 
     @staticmethod
     def of(name: str, model: Model) -> "ModelFiles":
-        """The files as they are now."""
+        """Record the identity of the model's files as they are now."""
         paths = sorted({tensor.path for tensor in stored_tensors(model)})
         own = {path: FileIdentity.of(path) for path in paths if not hub.is_cached_path(path)}
         adapters = {tensor.path for tensor in stored_tensors(model) if is_lora_tensor(tensor)}
         return ModelFiles(name, _version([path for path in paths if path not in adapters], own), own)
 
     def folder_of(self, tensor: FileTensor) -> Path:
-        """MODEL/VERSION. Adapters' files often have one name and size, and a new one must not outdate the base."""
+        """MODEL/VERSION. Each adapter has its own, so that similar ones don't clash and a new one keeps the base."""
         if is_lora_tensor(tensor):
             return Path(_short_hash((self.name, str(tensor.path))), _version([tensor.path], self.identities))
         return Path(_short_hash(self.name), self.version)
 
-    def placed(self, model: Model, head_layers: range | None) -> "ModelFiles":
+    def with_head_layers(self, model: Model, head_layers: range | None) -> "ModelFiles":
+        """A copy with `from_hub` set, for a placement in which the head needs `head_layers`."""
         needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
         others = {tensor.path for tensor in stored_tensors(model)} - needed - self.identities.keys()
         return replace(self, from_hub=frozenset(path for path in others if not path.exists()))
 
     def check(self) -> None:
-        """Raises `WeightsChangedError`. Only the head can tell."""
+        """Raises `WeightsChangedError`. Only the head can call it."""
         for identity in self.identities.values():
             identity.check()
 
@@ -85,7 +119,7 @@ def read_chunk(excerpt: Excerpt, start: int) -> bytes:
 
 
 def digest(excerpt: Excerpt, identity: FileIdentity | None = None) -> str:
-    """It raises if the file has changed, so that no node keeps new weights under the old version."""
+    """The excerpt's SHA-256. Raises if the file has changed, so that no node keeps new weights as the old version."""
     sha256 = hashlib.sha256()
     for start in range(0, excerpt.size, CHUNK_BYTES):
         sha256.update(read_chunk(excerpt, start))
@@ -130,7 +164,7 @@ class Transfer:
     def _path(self, excerpt: Excerpt) -> Path:
         tensor = excerpt.tensor
         folder = _host.home() / "layers" / "1" / self._files.folder_of(tensor)
-        # An embedder's dense layers lie in folders of their own, in files of one name and size.
+        # An embedder's dense layers are each in a folder of their own, in files with the same name and size.
         module = tensor.path.parent.name if tensor.path.parent.name.endswith("_Dense") else ""
         key = module + tensor.path.name, tensor.offset, tensor.size
         if excerpt.is_whole:
@@ -138,7 +172,7 @@ class Transfer:
         return folder / self._rank_folder / _short_hash((key, tensor.rows, excerpt.runs))
 
     def _drop_other_rows(self) -> None:
-        """Those of this rank's earlier shares, or the disk would fill as nodes come and go."""
+        """Delete the rows of this rank's earlier shares, which would fill the disk as nodes come and go."""
         paths = {self._path(excerpt) for excerpt in self._excerpts if not excerpt.is_whole}
         for folder in {path.parent for path in paths}:
             for path in folder.glob("*"):
@@ -147,7 +181,7 @@ class Transfer:
 
     def _copy(self, excerpt: Excerpt, head: TensorSource) -> Tensor:
         whole = Excerpt.whole(excerpt.tensor)
-        if _is_saved(whole, whole_path := self._path(whole)):  # as after a pipeline
+        if _is_saved(whole, whole_path := self._path(whole)):  # an earlier pipeline may have fetched it
             return whole.saved_at(whole_path)
         path, folder = self._path(excerpt), whole_path.parent
         if not folder.exists():
@@ -195,3 +229,16 @@ def _version(paths: Iterable[Path], own: Mapping[Path, FileIdentity]) -> str:
 
 def _short_hash(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]
+
+
+def make_paths_portable() -> None:
+    """Change how this process pickles paths, so that a node with another operating system can unpickle them."""
+    for kind in PosixPath, PurePosixPath, WindowsPath, PureWindowsPath:
+        copyreg.pickle(kind, lambda path: (_unpickle_path, (str(path), isinstance(path, PureWindowsPath))))
+
+
+def _unpickle_path(text: str, is_windows: bool) -> PurePath:
+    """A node uses the head's paths only as names, so it needn't be able to open them."""
+    if is_windows == (os.name == "nt"):
+        return Path(text)
+    return PureWindowsPath(text) if is_windows else PurePosixPath(text)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shoal._errors import ClusterError
 from shoal.backends.select import ComputeOptions
-from shoal.cluster.data.channel.handshake import TlsFiles
+from shoal.cluster.data.channel import TlsFiles
 
 NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
 

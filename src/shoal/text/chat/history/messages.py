@@ -1,1 +1,3 @@
 """MOVED"""
+
+from shoal.text.chat.messages import normalise_message as normalised

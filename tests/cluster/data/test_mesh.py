@@ -10,11 +10,8 @@ import numpy as np
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.cluster.data.channel.connection import LinkError, frame_of
-from shoal.cluster.data.channel.endpoint import Endpoint
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.channel.mesh import Mesh
-from shoal.cluster.data.channel.sender import Sender
+from shoal.cluster.data.channel import Credentials, Endpoint, FrameSender, LinkError, frame_of
+from shoal.cluster.data.mesh import Mesh
 from tests.support.certificates import tls_files
 from tests.support.platforms import needs_posix
 from tests.support.serving import wait_until
@@ -62,7 +59,7 @@ def gathers(mesh, rank, expected):
 def test_a_sender_never_waits_for_its_reader_and_frames_of_any_size_arrive_whole_and_in_order(pair):
     rng, (writer, reader) = random.Random(0), pair()
     sizes = [0, 1, 65_527, 65_528, 65_529, *(rng.randrange(40_000) for _ in range(100)), LARGE, 5, 0, 70_000]
-    frames, sender = [rng.randbytes(size) for size in sizes], Sender(writer)
+    frames, sender = [rng.randbytes(size) for size in sizes], FrameSender(writer)
     for _ in range(2):
         for frame in frames:
             sender.send(frame_of(frame))

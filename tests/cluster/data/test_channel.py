@@ -1,5 +1,6 @@
 """Who may connect, on this test's own loopback listeners."""
 
+import pickle
 import random
 import socket
 import struct
@@ -9,9 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.cluster.data.channel.connection import Connection
-from shoal.cluster.data.channel.endpoint import MAX_HANDSHAKES, Endpoint, connect
-from shoal.cluster.data.channel.handshake import Credentials
+from shoal.cluster.data.channel import MAX_HANDSHAKES, Connection, Credentials, Endpoint, LinkError, connect
 from tests.support.certificates import tls_files
 
 KEY = b"the cluster's key"
@@ -117,3 +116,8 @@ def test_garbage_huge_lengths_resets_and_idle_connections_stop_nothing(endpoint)
         for number in range(2 * MAX_HANDSHAKES):
             stack.enter_context(socket.create_connection(endpoint.address)).sendall(b"\x16" * (number % 2))
         assert carries(*before) and carries(*pair(endpoint))
+
+
+def test_a_link_error_keeps_its_peer_on_the_way_to_the_head():
+    arrived = pickle.loads(pickle.dumps(LinkError(2, "timed out")))
+    assert (arrived.peer, str(arrived)) == (2, "timed out")

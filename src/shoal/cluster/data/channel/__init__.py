@@ -1,1 +1,0 @@
-"""Direct connections between a cluster's machines, which carry each step's data past Ray."""
