@@ -1,4 +1,4 @@
-"""What nodes report. Its size depends on the nodes and models alone, and it holds no request's text."""
+"""The status that nodes report. Its size depends only on the nodes and models, and it holds no request's text."""
 
 import socket
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class StageStatus:
     download_done: int = 0  # bytes
     download_total: int = 0
     rank: int | None = None  # in a tensor group
-    share: float = 1.0  # of each of its layers
+    share: float = 1.0  # the fraction that it holds of each of its layers
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Prediction:
     """The speed that the cost model expects of a split, in generated tokens a second."""
 
     split: str
-    nodes: tuple[str, ...]  # ids of those that it would use
+    nodes: tuple[str, ...]  # the ids of the nodes that the split would use
     one_request: float
     under_load: float  # of all the requests together
 
@@ -69,7 +69,7 @@ class PlacementStatus:
     model: str
     split: str  # in use; never "auto"
     reason: str
-    load: int  # the requests on each replica that `under_load` is for
+    load: int  # the number of requests on each replica that `under_load` assumes
     predictions: Sequence[Prediction]  # the split in use, and then the others that `auto` compared
 
 
@@ -80,7 +80,7 @@ class ClusterStatus:
     placements: Sequence[PlacementStatus] = ()
 
 
-def this_machine(
+def local_node_status(
     *, id: str, address: str, is_head: bool, runtime: Runtime, memory: int, stages: Sequence[StageStatus]
 ) -> NodeStatus:
     busy: list[Activity] = [stage.activity for stage in stages if stage.activity != "idle"]
@@ -98,3 +98,6 @@ def this_machine(
         activity=busy[0] if busy else "idle",
         stages=stages,
     )
+
+
+this_machine = local_node_status  # MOVED

@@ -6,18 +6,21 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any, Literal
 
-from shoal._errors import CheckpointError, OutOfMemoryError, ShoalError, UnavailableError, first_line
+from ray.exceptions import RayActorError, RayTaskError
+
+from shoal._errors import CheckpointError, ClusterError, OutOfMemoryError, ShoalError, UnavailableError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import Watcher
-from shoal.cluster.control.chain import Chain
-from shoal.cluster.control.member import Member
+from shoal.cluster.control.costs import Network
+from shoal.cluster.control.membership import Member, cause_of
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.planning.choice import SizedChain
-from shoal.cluster.control.planning.costs import Network
-from shoal.cluster.control.planning.placement import StagePlan
-from shoal.cluster.control.planning.planner import Planner
+from shoal.cluster.control.placement import StagePlan
+from shoal.cluster.control.planner import Planner, SizedChain
+from shoal.cluster.data.channel import LinkError
 from shoal.cluster.data.executor import ChainExecutor
+from shoal.cluster.data.route import Route
 from shoal.cluster.data.stage_worker import Assignment
 from shoal.cluster.data.transfer import ModelFiles, WeightsChangedError
 from shoal.cluster.status import PlacementStatus
@@ -28,6 +31,83 @@ log = logging.getLogger(__name__)
 
 _EXCLUDE_SECONDS = 30  # a live node that failed to run this model is left out for this long
 _RETRY_SECONDS = 5  # a failed placement is retried, since memory may be freed without any node joining
+
+
+class Chain:
+    """One replica of a model, with stages on one or more nodes. Only the head's monitor thread uses it.
+
+    Its nodes fetch their stages, and then load them. Once it is ready, the engine runs steps through `executor`.
+    """
+
+    def __init__(
+        self, sized: SizedChain, stages: Sequence[tuple[Member, Assignment]], head: Member, wake: Callable[..., None]
+    ) -> None:
+        self.stages, self.members = sized.plan.stages, [member for member, _ in stages]
+        first = stages[0][1]
+        self.id, self.capacity, self.reserved = first.chain_id, sized.capacity, sized.reserved
+        addresses = [member.report.channel for member in self.members if member.report]
+        self._route = Route(self.id, addresses, is_tensor=bool(sized.plan.shares))
+        self.executor = ChainExecutor(self._route, self.capacity.layout(first.model), sized.plan.speed, wake)
+        self._state: Literal["fetching", "loading", "retired"] = "fetching"
+        self._head, self._wake = head, wake
+        self._track([member.actor.fetch.remote(assignment, head.actor) for member, assignment in stages])
+
+    @property
+    def is_fetched(self) -> bool:
+        return self._state == "fetching" and self._calls_succeeded()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._state == "loading" and self._calls_succeeded() and self.executor.is_connected
+
+    def fault(self) -> tuple[Member, BaseException] | None:
+        """The node that is to blame if this chain has failed, and its error."""
+        for member in self.members:
+            if member.failure:
+                return member, ClusterError(member.failure)
+        # The head sees a stage die at once, so its own fault comes before the reports of that stage's neighbours.
+        if self.executor.fault:
+            position, cause = self.executor.fault
+            return self._blame(self._head if isinstance(cause, LinkError) else self.members[position], cause)
+        for member, future in zip(self.members, self._calls, strict=True):
+            if future.done() and (error := future.exception()):
+                # A node's calls use only one other actor: the head's, which serves the weights.
+                has_lost_head = isinstance(error, RayTaskError) and isinstance(cause_of(error), RayActorError)
+                return self._blame(self._head if has_lost_head else member, cause_of(error))
+        for member in self.members:
+            if member.report and self.id in member.report.broken_links:
+                return self._blame(member, LinkError(member.report.broken_links[self.id], "their connection broke"))
+        return None
+
+    def load(self, live_chains: LiveChains) -> None:
+        self._state = "loading"
+        self.executor.connect(self._head.credentials)
+        self._track([member.actor.load.remote(self._route, at, live_chains) for at, member in enumerate(self.members)])
+
+    def retire(self) -> None:
+        """Fail its steps now. Its nodes close their stages when the next `LiveChains` lacks its id."""
+        self._state = "retired"
+        self.executor.abort()
+
+    def _blame(self, witness: Member, error: BaseException) -> tuple[Member, BaseException]:
+        """`witness` saw the error. For a broken link, the node at the other end is blamed, unless that is the head."""
+        if not isinstance(error, LinkError):
+            return witness, error
+        peer = self.members[error.peer]
+        peer = self._head if peer is witness else peer
+        if peer is witness:  # the head's own stage
+            return witness, ClusterError(f"its stage has stopped answering ({error})")
+        message = f"{witness.address} can't reach {peer.address} ({error}); check that both are up, and the firewalls"
+        return witness if peer.is_head else peer, ClusterError(message)
+
+    def _track(self, calls: list[Any]) -> None:
+        """`calls` has a Ray reference for each member."""
+        self._calls: list[Future[None]] = [call.future() for call in calls]
+        for future in self._calls:
+            future.add_done_callback(self._wake)
+
+    def _calls_succeeded(self) -> bool:
+        return all(future.done() and not future.exception() for future in self._calls)
 
 
 class Deployment:
@@ -80,14 +160,14 @@ class Deployment:
     def reserved_bytes(self, member: Member) -> int:
         """The most memory that this model may use on a node."""
         sizes = [chain.reserved.get(member.id, 0) for chain in self.chains]
-        return max(sizes, default=0) + self._head_bytes * member.is_head
+        return max(sizes, default=0) + self._local_bytes(member)
 
     def reconcile(self, taken: Mapping[Member, int], network: Network, live_chains: Callable[[], LiveChains]) -> None:
         """Retire failed chains, place new ones, and load those that have been fetched.
 
         `taken` has the bytes that other models may use on each live node, the head first.
         """
-        now = time.monotonic()
+        now, head = time.monotonic(), next(iter(taken))
         if not self._check_files():
             return self._notify()
         for chain in self.chains[:]:
@@ -100,7 +180,7 @@ class Deployment:
         has_changed = members != self._placed_on or network != self._network
         if has_changed or (self._error and now - self._placed_at > _RETRY_SECONDS):
             self._placed_on, self._placed_at, self._network = members, now, network
-            self._place({each: taken[each] + self._head_bytes * each.is_head for each in members}, next(iter(taken)))
+            self._place({each: taken[each] + self._local_bytes(each) for each in members}, head)
         for chain in [each for each in self.chains if each.is_fetched and each not in self._outdated]:
             for outdated in [each for each in self._outdated if set(each.members) & set(chain.members)]:
                 self._retire(outdated)
@@ -108,12 +188,16 @@ class Deployment:
         if all(each.id in self._verified for each in self.chains if each not in self._outdated):
             for outdated in self._outdated[:]:
                 self._retire(outdated)
-        if (head := next(iter(taken))).report:
+        if head.report:
             self._head_spare = head.report.offers[0].memory - taken[head] - self.reserved_bytes(head)
         self._notify()
 
+    def _local_bytes(self, member: Member) -> int:
+        """The memory that this model uses on a node outside its stages."""
+        return self._head_bytes if member.is_head else 0
+
     def _check_files(self) -> bool:
-        """Whether they are unchanged. If not, chains that loaded from the originals go on, and no other starts."""
+        """Whether the model's files are unchanged. If not, chains that loaded the originals go on, and none starts."""
         loaded = {chain.id for chain in self.chains if chain.is_ready}
         try:
             self._files.check()
@@ -178,7 +262,7 @@ class Deployment:
     ) -> Chain:
         plan, by_id, chain_id = sized.plan, {member.id: member for member in members}, self._new_chain_id()
         head_layers = next((s.layers for stages in all_stages for s in stages if s.node == head.id), None)
-        if plan.shares:  # the head cuts each rank's rows out of its own files, even if it is no rank
+        if plan.shares:  # the head reads each rank's rows from its own files, even if it isn't a rank itself
             head_layers = range(self._model.spec.layers)
         files, stages = self._files.with_head_layers(self._model, head_layers), []
         for position, (stage, backend) in enumerate(zip(plan.stages, sized.backends, strict=True)):

@@ -14,10 +14,9 @@ from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import ClusterExecutors
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
 from shoal.cluster.control.deployment import Deployment
-from shoal.cluster.control.member import REPORT_SECONDS, Member
+from shoal.cluster.control.membership import REPORT_SECONDS, LinkSurvey, Member
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.planning.planner import Planner
-from shoal.cluster.control.survey import Survey
+from shoal.cluster.control.planner import Planner
 from shoal.cluster.data.channel import Credentials
 from shoal.cluster.data.transfer import ModelFiles, make_paths_portable
 from shoal.cluster.status import ClusterStatus, NodeStatus
@@ -51,11 +50,11 @@ class Head:
             ) from None
         self._options, self._new_planner, self._min_nodes = options, new_planner, min_nodes
         self._own_id = ray.get_runtime_context().get_node_id()
-        # Nodes get the key through Ray, which demands the token. Unlike a token that a person chose, it can't be
-        # guessed from a proof, and it is of no use after the head restarts.
+        # The key for the stages' connections. Nodes get it through Ray, which requires the token. Unlike a token that a
+        # person chose, it can't be guessed from a proof, and it is useless after the head restarts.
         self._credentials = Credentials(secrets.token_bytes(32), tls_files())
         self._members: dict[str, Member] = {}  # by Ray's id
-        self._survey = Survey(self._wake)
+        self._survey = LinkSurvey(self._wake)
         self._deployments: list[Deployment] = []
         self._newest_chain_id = 0
         self._has_min_nodes, self._woken, self._closed = threading.Event(), threading.Event(), False

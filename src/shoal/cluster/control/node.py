@@ -19,20 +19,19 @@ from shoal.backends import select
 from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions, tls_files
-from shoal.cluster.control.planning.costs import Link
-from shoal.cluster.control.planning.planner import Offer
-from shoal.cluster.control.probe import answer_probe, measure_link
-from shoal.cluster.control.speed import measure_speed
+from shoal.cluster.control.costs import Link
+from shoal.cluster.control.measurements import answer_probe, measure_link, measure_speed
+from shoal.cluster.control.planner import Offer
 from shoal.cluster.data import transfer
 from shoal.cluster.data.channel import Address, Credentials, Endpoint
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, ModelFiles, make_paths_portable
-from shoal.cluster.status import NodeStatus, this_machine
+from shoal.cluster.status import NodeStatus, local_node_status
 
 ActorHandle = Any  # Ray's handle to a `NodeActor`
 
-_MEMORY_SECONDS = 3  # between measurements of free memory, which take the core from a stage for a millisecond or two
+_MEMORY_SECONDS = 3  # between readings of free memory, each of which takes a core from a stage for a millisecond or two
 
 # Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
 CONCURRENCY_GROUPS = {"watch": 2, "files": 8}
@@ -44,7 +43,7 @@ _CHUNKS_IN_FLIGHT = 4
 class LiveChains:
     """The chains that should exist.
 
-    Ray's calls can arrive out of order, so it says nothing about a chain that is newer than `newest_id`.
+    Ray's calls can arrive out of order, so this says nothing about a chain that is newer than `newest_id`.
     """
 
     ids: frozenset[int]
@@ -57,12 +56,12 @@ class LiveChains:
 @dataclass(frozen=True)
 class NodeReport:
     status: NodeStatus
-    offers: tuple[Offer, ...]  # its own back end, and then any that `auto` may fall back to
-    channel: Address  # where its stages' connections are made
+    offers: tuple[Offer, ...]  # the node's own back end, and then any that `auto` may fall back to
+    channel: Address  # where the node listens for its stages' connections
     broken_links: Mapping[int, int]  # by chain, the position of a stage that doesn't answer this node
 
 
-class Node:
+class NodeActor:
     """Holds this machine's stages, by chain id. The head calls `versions`, then `start`, then the rest."""
 
     def __init__(self, id: str, address: str, head_options: NodeOptions | None) -> None:
@@ -85,7 +84,8 @@ class Node:
         self._runtime = select.choose(self._options)
         self._runtimes = {self._runtime.name: self._runtime}
         if self._runtime.can_fall_back:
-            self._runtimes["cpu"] = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
+            fallback = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
+            self._runtimes[fallback.name] = fallback
         memory = min(_host.free_memory() // 2, self._options.memory or sys.maxsize)
         self._speeds = {name: measure_speed(runtime, memory) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
@@ -97,7 +97,7 @@ class Node:
         for name, runtime in self._runtimes.items():
             free = self._device_bytes if self._device_bytes and runtime is self._runtime else on_host
             offers.append(Offer(name, runtime.device, min(free, self._options.memory or free), self._speeds[name]))
-        status = this_machine(
+        status = local_node_status(
             id=self._id,
             address=self._address,
             is_head=self._is_head,
@@ -141,7 +141,7 @@ class Node:
         return transfer.digest(excerpt, identity)
 
     def _host_memory(self) -> int:
-        """The bytes that are free or held by its stages."""
+        """The bytes that are free, plus those that this node's stages hold."""
         if time.monotonic() > self._host_bytes_expire_at:
             self._host_bytes = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._baseline_rss)
             self._host_bytes_expire_at = time.monotonic() + _MEMORY_SECONDS
@@ -158,7 +158,7 @@ class Node:
 
 
 class _HeadFiles:
-    """A `TensorSource`. The head hashes an excerpt while it is being read, so `digest` must follow `read`."""
+    """A `TensorSource` that calls the head's actor. `read` starts the head hashing too, so `digest` must follow it."""
 
     def __init__(self, head: ActorHandle, files: ModelFiles) -> None:
         self._head, self._identities = head, files.identities

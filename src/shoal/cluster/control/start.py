@@ -1,9 +1,10 @@
-"""Starts a head: its handshake server, Ray, the multicast DNS announcement and the monitor thread."""
+"""Starts this machine as the head of a cluster, or as a worker that joins one."""
 
 import logging
 import os
 import secrets
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -11,19 +12,35 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shoal._errors import ClusterError
 from shoal.backends import select
 from shoal.backends.select import ComputeOptions
-from shoal.cluster import secret
-from shoal.cluster.control.bootstrap import ray_process
-from shoal.cluster.control.bootstrap.handshake import HandshakeServer, Welcome, versions
+from shoal.cluster.control.bootstrap import discovery, ray_process
+from shoal.cluster.control.bootstrap.handshake import (
+    DEFAULT_PORT,
+    TOKEN_VARIABLE,
+    HandshakeServer,
+    UnreachableError,
+    Welcome,
+    greet_head,
+    read_token,
+    token_file,
+    versions,
+)
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
-from shoal.cluster.control.planning.placement import Split
-from shoal.cluster.control.planning.planner import Planner
+from shoal.cluster.control.placement import Split
+from shoal.cluster.control.planner import Planner
+from shoal.cluster.data.channel import Address
 
 if TYPE_CHECKING:
     from shoal.cluster.control.head import Head
 
 log = logging.getLogger(__name__)
+
+log = logging.getLogger(__name__)
+
+_FIRST_CONTACT_SECONDS = 20  # a head that was started at the same time may not be up yet
+_MAX_MISSED_HEARTBEATS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +57,17 @@ class ClusterOptions:
 def started_head(
     options: ClusterOptions, host: str, compute: ComputeOptions, *, load_only: bool = False
 ) -> Iterator["Head"]:
-    """With `load_only`, `--split auto` gives no weight to the speed of one request."""
-    ray_process.require_extra()
-    from shoal.cluster.control.bootstrap import discovery
+    """Start the handshake server, Ray, the multicast DNS announcement and the monitor thread, and stop them on exit.
 
+    With `load_only`, the `auto` split maximises throughput under load, and ignores the speed of a single request.
+    """
+    ray_process.require_extra()
     node = NodeOptions.of(compute, options.memory)
     select.choose(node)  # a missing back end is reported here, not by a node that never starts
-    token, address = secret.read_token(create=not options.ray_address), discovery.own_address(host)
+    token, address = read_token(create=not options.ray_address), discovery.own_address(host)
     loopback = discovery.is_loopback(address)
     ray_process.configure(token, options.tls, loopback=loopback and not options.ray_address)
-    from shoal.cluster.control.head import Head
+    from shoal.cluster.control.head import Head  # imports Ray, which must be configured first
 
     settings = node, partial(Planner, split=options.split, load_only=load_only), options.min_nodes
     with ExitStack() as stack:
@@ -63,25 +81,88 @@ def started_head(
         listener.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
         if not loopback:
             stack.enter_context(discovery.announced((address, listener.port)))
-        _log_join_command(
-            f"shoal join {address}:{listener.port}{' --cluster-tls FOLDER' * bool(options.tls)}", token, loopback
-        )
+        command = f"shoal join {address}:{listener.port}"
+        _log_join_command(f"{command} --cluster-tls FOLDER" if options.tls else command, token, loopback)
         yield head
 
 
 def _log_join_command(command: str, token: str, loopback: bool) -> None:
     if loopback:
         log.info(
-            "this cluster is on loopback (--host opens it to the network); on this machine, join with: %s", command
+            "this cluster is on loopback (`host` opens it to the network); on this machine, join with: %s", command
         )
-    elif os.environ.get(secret.VARIABLE):
-        log.info("on each other machine, with the same %s, run: %s", secret.VARIABLE, command)
+    elif os.environ.get(TOKEN_VARIABLE):
+        log.info("on each other machine, with the same %s, run: %s", TOKEN_VARIABLE, command)
     elif sys.stderr.isatty():
-        log.info("on each other machine run: %s=%s %s", secret.VARIABLE, token, command)
+        log.info("on each other machine run: %s=%s %s", TOKEN_VARIABLE, token, command)
     else:  # the token must not reach a log file
         log.info(
             "on each other machine, with %s set to the text of %s, run: %s",
-            secret.VARIABLE,
-            secret.token_file(),
+            TOKEN_VARIABLE,
+            token_file(),
             command,
         )
+
+
+def run_worker(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:
+    """Join a head, and join again whenever it restarts, until interrupted.
+
+    An error before the first join is raised. After that, errors are logged and joining is retried.
+    """
+    deadline, joined, last_warning = time.monotonic() + _FIRST_CONTACT_SECONDS, False, ""
+    while True:
+        try:
+            head, welcome, own_address = _find_head(address, token)
+            _check_tls(head, welcome, tls)
+            ray_process.configure(token, tls, loopback=discovery.is_loopback(own_address))
+            with closing(RayDaemon(own_address, welcome.ray_address, options)) as daemon:
+                log.info("joined the head at %s:%d as %s; Ctrl-C leaves", *head, own_address)
+                joined, last_warning = True, ""
+                _wait_until_head_lost(daemon, head, token, welcome)
+            log.warning("lost the head; this node joins again when it is back")
+        except ClusterError as error:
+            if not joined and (not isinstance(error, UnreachableError) or time.monotonic() > deadline):
+                raise
+            if joined and last_warning != str(error):
+                last_warning = str(error)
+                log.warning("%s", last_warning)
+            time.sleep(1)
+
+
+def _check_tls(head: Address, welcome: Welcome, tls: Path | None) -> None:
+    where = f"the head at {head[0]}:{head[1]}"
+    if welcome.tls and not tls:
+        raise ClusterError(f"{where} has TLS on; set `cluster_tls` here too", "cluster_tls")
+    if tls and not welcome.tls:
+        raise ClusterError(f"{where} has TLS off; leave out `cluster_tls`, or set it there too", "cluster_tls")
+
+
+def _find_head(address: Address | None, token: str) -> tuple[Address, Welcome, str]:
+    if address:
+        return address, *greet_head(address, token)
+    discovered, failures = discovery.discover(1.5), []
+    for head in [*discovered, ("127.0.0.1", DEFAULT_PORT)]:
+        try:
+            return head, *greet_head(head, token)
+        except ClusterError as error:
+            if head in discovered or not isinstance(error, UnreachableError):
+                failures.append(error)
+    if failures:
+        # Worth retrying: the head that refused may belong to another cluster, and ours may still appear.
+        raise UnreachableError(str(failures[0]))
+    raise UnreachableError(
+        "no head answered by multicast DNS: this network may block multicast, or the head has no `host` set; "
+        "run the line that the head printed, `shoal join HOST:PORT`"
+    )
+
+
+def _wait_until_head_lost(daemon: RayDaemon, head: Address, token: str, welcome: Welcome) -> None:
+    missed = 0
+    while daemon.is_alive and missed < _MAX_MISSED_HEARTBEATS:
+        time.sleep(1)
+        try:
+            if greet_head(head, token)[0] != welcome:
+                return
+            missed = 0
+        except ClusterError:
+            missed += 1

@@ -7,8 +7,16 @@ from dataclasses import replace
 import pytest
 
 from shoal._errors import ClusterError
-from shoal.cluster import secret
-from shoal.cluster.control.bootstrap.handshake import HandshakeServer, UnreachableError, Welcome, greet_head, versions
+from shoal.cluster.control.bootstrap.handshake import (
+    TOKEN_VARIABLE,
+    HandshakeServer,
+    UnreachableError,
+    Welcome,
+    greet_head,
+    read_token,
+    token_file,
+    versions,
+)
 
 TOKEN = "0123456789abcdef"
 WELCOME = Welcome("session", "127.0.0.1:1", versions(), tls=False)
@@ -60,14 +68,14 @@ def test_an_impostor_head_never_sees_the_token_and_cannot_replay_the_nodes_proof
 
 def test_a_generated_token_is_private_and_reused(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
-    monkeypatch.delenv(secret.VARIABLE, raising=False)
+    monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
     with pytest.raises(ClusterError, match="has no cluster token"):
-        secret.read_token(create=False)
-    assert secret.read_token(create=True) == secret.read_token(create=False)
-    assert secret.token_file().stat().st_mode & 0o777 == 0o600
-    secret.token_file().chmod(0o644)
+        read_token(create=False)
+    assert read_token(create=True) == read_token(create=False)
+    assert token_file().stat().st_mode & 0o777 == 0o600
+    token_file().chmod(0o644)
     with pytest.raises(ClusterError, match="chmod 600"):
-        secret.read_token(create=True)
-    monkeypatch.setenv(secret.VARIABLE, "short")
+        read_token(create=True)
+    monkeypatch.setenv(TOKEN_VARIABLE, "short")
     with pytest.raises(ClusterError, match="16 or more"):
-        secret.read_token(create=True)
+        read_token(create=True)

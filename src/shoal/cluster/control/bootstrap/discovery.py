@@ -1,4 +1,7 @@
-"""Finds heads on the local network by multicast DNS. An announcement holds an address and nothing secret."""
+"""Finds heads on the local network by multicast DNS. An announcement holds an address and nothing secret.
+
+zeroconf is an optional extra, so only the functions that use it import it.
+"""
 
 import ipaddress
 import logging
@@ -7,14 +10,15 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import psutil
-from zeroconf import ServiceBrowser, ServiceInfo, Zeroconf
 
 from shoal._errors import ClusterError
-from shoal.cluster.control.bootstrap.handshake import Address
+from shoal.cluster.data.channel import Address
 
-logging.getLogger("zeroconf").setLevel(logging.CRITICAL)  # it logs a traceback for each packet that a firewall refuses
+if TYPE_CHECKING:
+    from zeroconf import Zeroconf
 
 _SERVICE = "_shoal._tcp.local."
 _MDNS = ("224.0.0.251", 5353)
@@ -29,7 +33,9 @@ def own_address(host: str) -> str:
     try:
         address = socket.gethostbyname(host) if host != "::" else "0.0.0.0"
     except (OSError, UnicodeError):
-        raise ClusterError(f"--host {host} has no IPv4 address, which a cluster needs; give one, or 0.0.0.0") from None
+        raise ClusterError(
+            f"{host} has no IPv4 address, which a cluster needs; set `host` to one, or to 0.0.0.0", "host"
+        ) from None
     if address != "0.0.0.0":
         return address
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -41,27 +47,38 @@ def own_address(host: str) -> str:
 
 @contextmanager
 def announced(address: Address) -> Iterator[None]:
+    from zeroconf import ServiceInfo
+
     name = f"shoal-{secrets.token_hex(4)}"
     service = ServiceInfo(
         _SERVICE, f"{name}.{_SERVICE}", address[1], parsed_addresses=[address[0]], server=f"{name}.local."
     )
-    with Zeroconf(interfaces=[address[0]]) as zeroconf:
+    with _open_zeroconf([address[0]]) as zeroconf:
         zeroconf.register_service(service, cooperating_responders=True)
         yield
 
 
 def discover(seconds: float) -> list[Address]:
     """Every head that answers within the time, whatever its token."""
+    from zeroconf import ServiceBrowser
+
     names: set[str] = set()
     if not (interfaces := _network_addresses()):
         time.sleep(seconds)
         return []
-    with Zeroconf(interfaces=interfaces) as zeroconf:
+    with _open_zeroconf(interfaces) as zeroconf:
         browser = ServiceBrowser(zeroconf, _SERVICE, handlers=[lambda name, **_: names.add(name)])
         time.sleep(seconds)
         browser.cancel()
         services = [zeroconf.get_service_info(_SERVICE, name, 500) for name in sorted(names)[:16]]
     return [(address, each.port) for each in services if each and each.port for address in each.parsed_addresses()]
+
+
+def _open_zeroconf(interfaces: list[str]) -> "Zeroconf":
+    from zeroconf import Zeroconf
+
+    logging.getLogger("zeroconf").setLevel(logging.CRITICAL)  # it logs a traceback whenever a firewall refuses a packet
+    return Zeroconf(interfaces=interfaces)
 
 
 def _network_addresses() -> list[str]:

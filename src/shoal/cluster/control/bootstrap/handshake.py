@@ -1,6 +1,7 @@
-"""The handshake by which a node learns the head's Ray address. The token itself is never sent.
+"""The cluster's token, and the handshake in which a node proves that it has it and learns Ray's address.
 
-Each message is a line of JSON. Both sides send a random challenge, and each proof is an HMAC of both:
+Whoever has the token can run code on every node. The handshake never sends it. Each message is a line of JSON. Both
+sides send a random challenge, and each proof is an HMAC of both:
 
     head -> {"shoal": 1, "challenge"}
     node -> {"challenge", "proof"}
@@ -10,6 +11,7 @@ Each message is a line of JSON. Both sides send a random challenge, and each pro
 import hmac
 import io
 import json
+import os
 import secrets
 import socket
 import socketserver
@@ -19,10 +21,17 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+from shoal import _host
 from shoal._errors import ClusterError
 from shoal.backends.cpu.numerics import NUMERICS_VERSION
+from shoal.cluster.data.channel import Address
+
+TOKEN_VARIABLE = "SHOAL_CLUSTER_TOKEN"
+
+_MIN_CHARS = 16
 
 DEFAULT_PORT = 7380
 
@@ -30,7 +39,31 @@ _PROTOCOL = 1
 _MAX_LINE_BYTES = 4096
 _TIMEOUT_SECONDS = 3.0
 
-Address = tuple[str, int]
+
+def token_file() -> Path:
+    return _host.home() / "cluster-token"
+
+
+def read_token(*, create: bool) -> str:
+    """Read the token from the environment, or else from the token file. With `create`, a missing file is generated."""
+    path, source = token_file(), TOKEN_VARIABLE
+    if not (token := os.environ.get(TOKEN_VARIABLE, "").strip()):
+        if create and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(secrets.token_hex(32) + "\n")
+        if not path.exists():
+            raise ClusterError(
+                f"this machine has no cluster token; set {TOKEN_VARIABLE} to the head's, or copy it to {path}"
+            )
+        if os.name == "posix" and path.stat().st_mode & 0o077:
+            raise ClusterError(f"other users can read the cluster token; run `chmod 600 {path}`")
+        token, source = path.read_text(errors="replace").strip(), str(path)
+    if len(token) < _MIN_CHARS or not (token.isascii() and token.isprintable()):
+        raise ClusterError(
+            f"the token in {source} must be {_MIN_CHARS} or more ASCII characters; make one with `openssl rand -hex 32`"
+        )
+    return token
 
 
 class UnreachableError(ClusterError):
@@ -79,7 +112,8 @@ class HandshakeServer(socketserver.ThreadingTCPServer):
         except OSError as error:
             raise ClusterError(
                 f"can't listen for nodes on {address[0]} port {address[1]} ({error.strerror}); "
-                "check --host, or choose another --cluster-port"
+                "check `host`, or choose another `cluster_port`",
+                "cluster_port",
             ) from None
         self.port = self.socket.getsockname()[1]
 
@@ -119,13 +153,13 @@ def greet_head(address: Address, token: str) -> tuple[Welcome, str]:
             _send(stream, challenge=ours, proof=_proof(token, "node", *challenges))
             answer, own_address = _receive(stream), connection.getsockname()[0]
     except (OSError, ValueError) as error:
-        reason = error.strerror or error if isinstance(error, OSError) else "what answers there is not a Shoal head"
+        reason = (error.strerror or error) if isinstance(error, OSError) else "the server there is not a Shoal head"
         raise UnreachableError(
-            f"can't reach a head at {where} ({reason}); check that it runs with --cluster and a --host that this "
-            "machine can reach, that this is its --cluster-port, and that no firewall is between"
+            f"can't reach a head at {where} ({reason}); check that it runs with `cluster` and a `host` that this "
+            "machine can reach, that this is its `cluster_port`, and that no firewall is in the way"
         ) from None
     if not _has_proof(answer, _proof(token, "head", *challenges, answer.get("welcome"))):
-        raise ClusterError(f"the head at {where} has another token; set SHOAL_CLUSTER_TOKEN to the head's")
+        raise ClusterError(f"the head at {where} has another token; set {TOKEN_VARIABLE} to the head's")
     fields = json.loads(answer["welcome"])
     check_versions(fields["versions"], f"the head at {where}")
     return Welcome(**fields), own_address
@@ -152,3 +186,6 @@ def _receive(stream: io.BufferedIOBase) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise ValueError(message)
     return message
+
+
+from shoal.cluster.data.channel import Address as Address  # MOVED

@@ -19,7 +19,7 @@ _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key
 
 @dataclass(frozen=True, kw_only=True)
 class NodeOptions(ComputeOptions):
-    memory: int | None = None  # the --memory limit, in bytes
+    memory: int | None = None  # the most bytes that models may take on this node
 
     @staticmethod
     def of(compute: ComputeOptions, memory: int | None) -> "NodeOptions":
@@ -34,19 +34,20 @@ def require_extra() -> None:
 
 
 def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
-    """Set Ray's environment variables. It reads them on import, in this process and in its children."""
-    for name in _TLS_FILES.values() if tls else ():
-        if tls and not os.access(tls / name, os.R_OK):
-            raise ClusterError(f"can't read {tls / name}; --cluster-tls needs {', '.join(_TLS_FILES.values())}")
+    """Set Ray's environment variables. Ray reads them on import, in this process and in its children."""
     if tls:
+        for name in _TLS_FILES.values():
+            if not os.access(tls / name, os.R_OK):
+                needed = ", ".join(_TLS_FILES.values())
+                raise ClusterError(f"can't read {tls / name}; `cluster_tls` needs {needed}", "cluster_tls")
         os.environ.update({variable: str(tls.resolve() / name) for variable, name in _TLS_FILES.items()})
     os.environ.update(
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=token,
-        RAY_USE_TLS=str(int(tls is not None)),
+        RAY_USE_TLS="1" if tls else "0",
         RAY_USAGE_STATS_ENABLED="0",
         # Despite its name, 0 keeps Ray from replacing 127.0.0.1 with the network's address on any system.
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=str(int(not loopback)),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if loopback else "1",
         RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # or a node that claims no GPU from Ray would see none
@@ -54,7 +55,7 @@ def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
 
 
 def tls_files() -> TlsFiles | None:
-    """Those that Ray uses on this machine, whether `configure` or another program has set it up."""
+    """The TLS files that Ray uses on this machine, whether `configure` or another program has set Ray up."""
     if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
         return None
     return TlsFiles(*(Path(os.environ[variable]) for variable in _TLS_FILES))
@@ -77,7 +78,7 @@ class RayDaemon:
             if "error" in report:
                 raise ClusterError(
                     f"Ray failed to start on {address} ({report['error']}); check that no firewall is between "
-                    "the machines, and that they have the same --cluster-tls authority"
+                    "the machines, and that they have the same authority in `cluster_tls`"
                 )
         except BaseException:
             self.close()

@@ -6,9 +6,9 @@ import statistics
 
 import pytest
 
-from shoal.cluster.control.planning.costs import CostModel, Link, Network, Speed, Work
+from shoal.cluster.control.costs import CostModel, Link, Network, NodeSpeed, Work
 
-READING_ONLY = Speed(multiply=math.inf, bandwidth=1.0)
+READING_ONLY = NodeSpeed(multiply=math.inf, bandwidth=1.0)
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 32])

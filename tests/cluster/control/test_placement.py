@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from shoal._errors import OutOfMemoryError
 from shoal.backends.common.sizing import CacheCost
-from shoal.cluster.control.planning.placement import Footprint, NodeResources, place_pipeline, place_replicas, shortfall
+from shoal.cluster.control.placement import Footprint, NodeResources, place_pipeline, place_replicas, shortfall
 
 
 def footprint_of(layers, embedding=0, lm_head=0, tied=False, overhead=0, kinds="a", joined=()):
