@@ -25,6 +25,7 @@ from shoal.models.spec import Model
 log = logging.getLogger(__name__)
 
 _LIST_SECONDS = 1  # between asking Ray for its nodes
+_FORMING_SECONDS = 0.1  # the same, until `min_nodes` have joined
 _RESTART_SECONDS = 2  # wait before a failed node that Ray still lists gets a new actor
 _UNUSABLE_SECONDS = 60  # the same wait, for a node whose actor never started
 
@@ -112,8 +113,9 @@ class Head:
         listed_at = 0.0
         while not self._closed:
             self._woken.clear()
+            list_seconds = _LIST_SECONDS if self._has_min_nodes.is_set() else _FORMING_SECONDS
             try:
-                if time.monotonic() - listed_at >= _LIST_SECONDS:
+                if time.monotonic() - listed_at >= list_seconds:
                     listed_at = time.monotonic()
                     self._list_nodes()
                 live_chains = self._live_chains()
@@ -122,7 +124,7 @@ class Head:
                 self._reconcile()
             except Exception:
                 log.exception("watching the cluster failed")
-            self._woken.wait(REPORT_SECONDS)
+            self._woken.wait(min(REPORT_SECONDS, list_seconds))
 
     def _list_nodes(self) -> None:
         alive = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}

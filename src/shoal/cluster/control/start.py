@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 log = logging.getLogger(__name__)
 
 _FIRST_CONTACT_SECONDS = 20  # a head that was started at the same time may not be up yet
+_DISCOVERY_SECONDS = 1.5
 _MAX_MISSED_HEARTBEATS = 3
 
 
@@ -79,10 +80,10 @@ def started_head(
         head = Head(daemon.ray_address, *settings, _node_ip_address=address, _temp_dir=daemon.folder)
         stack.callback(head.close)
         listener.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
-        if not loopback:
-            stack.enter_context(discovery.announced((address, listener.port)))
         command = f"shoal join {address}:{listener.port}"
         _log_join_command(f"{command} --cluster-tls FOLDER" if options.tls else command, token, loopback)
+        if not loopback:
+            stack.enter_context(discovery.announced((address, listener.port)))
         yield head
 
 
@@ -140,13 +141,20 @@ def _check_tls(head: Address, welcome: Welcome, tls: Path | None) -> None:
 def _find_head(address: Address | None, token: str) -> tuple[Address, Welcome, str]:
     if address:
         return address, *greet_head(address, token)
-    discovered, failures = discovery.discover(1.5), []
-    for head in [*discovered, ("127.0.0.1", DEFAULT_PORT)]:
-        try:
-            return head, *greet_head(head, token)
-        except ClusterError as error:
-            if head in discovered or not isinstance(error, UnreachableError):
+    failures = []
+    with closing(discovery.discover(_DISCOVERY_SECONDS)) as heads:
+        for head in heads:
+            try:
+                return head, *greet_head(head, token)
+            except ClusterError as error:
                 failures.append(error)
+    local = "127.0.0.1", DEFAULT_PORT  # a head on loopback doesn't announce itself
+    try:
+        return local, *greet_head(local, token)
+    except UnreachableError:
+        pass
+    except ClusterError as error:
+        failures.append(error)
     if failures:
         # Worth retrying: the head that refused may belong to another cluster, and ours may still appear.
         raise UnreachableError(str(failures[0]))

@@ -1,8 +1,9 @@
 """Runs one Ray node until standard input closes or Ray ends, then removes all its processes and files.
 
-python -m shoal.cluster.control.bootstrap.daemon OWN_ADDRESS HEAD_RAY_ADDRESS
+python -P daemon.py OWN_ADDRESS HEAD_RAY_ADDRESS
 
 On the head itself, HEAD_RAY_ADDRESS is empty. It prints one line of JSON: Ray's address and folder, or an error.
+It imports nothing from Shoal, which would delay the node's start and hold memory for as long as it runs.
 """
 
 import ctypes
@@ -17,8 +18,6 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 import psutil
-
-from shoal._errors import first_line
 
 _SET_CHILD_SUBREAPER = 36
 _START_SECONDS = 45
@@ -95,7 +94,7 @@ def _supervise(
         while not node.dead_processes() and not ended.wait(0.5):
             pass
     except Exception as error:
-        print(json.dumps({"error": first_line(error)}), file=report, flush=True)
+        print(json.dumps({"error": str(error).strip() or type(error).__name__}), file=report, flush=True)
     finally:
         started.set()
         ended.set()

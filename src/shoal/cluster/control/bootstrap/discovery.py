@@ -5,10 +5,11 @@ zeroconf is an optional extra, so only the functions that use it import it.
 
 import ipaddress
 import logging
+import queue
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _SERVICE = "_shoal._tcp.local."
 _MDNS = ("224.0.0.251", 5353)
+_MAX_HEADS = 16
 
 
 def is_loopback(address: str) -> bool:
@@ -58,20 +60,26 @@ def announced(address: Address) -> Iterator[None]:
         yield
 
 
-def discover(seconds: float) -> list[Address]:
-    """Every head that answers within the time, whatever its token."""
+def discover(seconds: float) -> Generator[Address, None, None]:
+    """Yield each head that answers within the time, whatever its token, as soon as it does."""
     from zeroconf import ServiceBrowser
 
-    names: set[str] = set()
     if not (interfaces := _network_addresses()):
         time.sleep(seconds)
-        return []
-    with _open_zeroconf(interfaces) as zeroconf:
-        browser = ServiceBrowser(zeroconf, _SERVICE, handlers=[lambda name, **_: names.add(name)])
-        time.sleep(seconds)
-        browser.cancel()
-        services = [zeroconf.get_service_info(_SERVICE, name, 500) for name in sorted(names)[:16]]
-    return [(address, each.port) for each in services if each and each.port for address in each.parsed_addresses()]
+        return
+    names, deadline = queue.SimpleQueue[str](), time.monotonic() + seconds
+    with (
+        _open_zeroconf(interfaces) as zeroconf,
+        ServiceBrowser(zeroconf, _SERVICE, handlers=[lambda name, **_: names.put(name)]),
+        suppress(queue.Empty),
+    ):
+        seen: set[str] = set()
+        while len(seen) < _MAX_HEADS:
+            if (name := names.get(timeout=max(0, deadline - time.monotonic()))) in seen:
+                continue
+            seen.add(name)
+            if (service := zeroconf.get_service_info(_SERVICE, name, 500)) and service.port:
+                yield from ((address, service.port) for address in service.parsed_addresses())
 
 
 def _open_zeroconf(interfaces: list[str]) -> "Zeroconf":

@@ -123,6 +123,8 @@ class HandshakeServer(socketserver.ThreadingTCPServer):
 
     def close(self) -> None:
         if self._welcome:
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)  # on Linux this wakes `serve_forever` before its next poll
             self.shutdown()
         self.server_close()
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 
-from shoal._errors import ClusterError
+from shoal._errors import ClusterError, first_line
 from shoal.backends.select import ComputeOptions
 from shoal.cluster.data.channel import TlsFiles
 
@@ -66,7 +66,7 @@ class RayDaemon:
 
     def __init__(self, address: str, head: str | None, options: NodeOptions) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "shoal.cluster.control.bootstrap.daemon", address, head or ""],
+            [sys.executable, "-P", Path(__file__).with_name("daemon.py"), address, head or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {NODE_VARIABLE: json.dumps(asdict(options))},
@@ -77,8 +77,8 @@ class RayDaemon:
             report = json.loads(self._process.stdout.readline() or '{"error": "it ended at once"}')
             if "error" in report:
                 raise ClusterError(
-                    f"Ray failed to start on {address} ({report['error']}); check that no firewall is between "
-                    "the machines, and that they have the same authority in `cluster_tls`"
+                    f"Ray failed to start on {address} ({first_line(report['error'])}); check that no firewall is "
+                    "between the machines, and that they have the same authority in `cluster_tls`"
                 )
         except BaseException:
             self.close()
