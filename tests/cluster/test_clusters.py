@@ -2,6 +2,7 @@
 
 import re
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pytest
 from tests.support import network
 from tests.support.expected import SMOLLM2
 from tests.support.models import write_folder, write_gguf
-from tests.support.network import Lab, events, nodes, wait_for_stages
+from tests.support.network import Lab, counter, events, nodes, stream_probabilities, wait_for_stages
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models import recorded
 
@@ -39,69 +40,90 @@ def expected(model):
     return answers_of_one_node(model)
 
 
+@pytest.fixture(scope="module")
+def recurrent(tmp_path_factory):
+    """A model with recurrent layers, and its answers on a single node."""
+    model = recorded.write_gguf(tmp_path_factory.mktemp("cluster") / "hybrid.gguf", "qwen3_5_text")
+    return model, answers_of_one_node(model)
+
+
 def answers_of_one_node(model):
     with serving(model) as served:
-        return [answer(served.http, request) for request in REQUESTS]
-
-
-def answer(client, request, midway=None):
-    """The streamed token probabilities. `midway` is called once, after the first 20 tokens."""
-    probabilities = []
-    with client.stream("POST", "/completion", json=request | {"stream": True}) as response:
-        assert response.status_code == 200, response.read()
-        for event in events(response):
-            assert "error" not in event, event
-            probabilities += event.get("completion_probabilities", [])
-            if midway and len(probabilities) > 20:
-                midway, _ = None, midway()
-    assert len(probabilities) == request["n_predict"]
-    return probabilities
+        return [stream_probabilities(served.http, request) for request in REQUESTS]
 
 
 def answers(client, midway=None):
+    """Stream all the requests at once. `midway` is called in the middle of the first."""
     with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        return list(
-            pool.map(lambda request: answer(client, request, midway if request["seed"] == 0 else None), REQUESTS)
-        )
+        streams = [pool.submit(stream_probabilities, client, REQUESTS[0], midway)]
+        streams += [pool.submit(stream_probabilities, client, request) for request in REQUESTS[1:]]
+        return [each.result() for each in streams]
 
 
-def answers_despite(client, fault, nodes_left):
-    """Stream the answers, call `fault` midway, and wait until the head lists only `nodes_left` nodes."""
+def tokens_once_stalled(client):
+    before, tokens = None, counter(client, "generated_tokens")
+    while tokens != before:
+        time.sleep(0.05)
+        before, tokens = tokens, counter(client, "generated_tokens")
+    return tokens
+
+
+def check_survives(client, expected, host, fault, nodes_left):
+    """Call `fault` while answers depend on `host`, and check that they end as expected on the `nodes_left`.
+
+    On a busy machine the answers may be complete before this process has read their start. So the host is frozen first,
+    and if that leaves no answer stuck, it is thawed for another round.
+    """
+    processes, has_failed = host.processes(), threading.Event()
 
     def midway():
+        host.freeze(processes)
+        if tokens_once_stalled(client) > tokens_at_end - 100:
+            return host.thaw()
         fault()
-        began = time.monotonic()
-        wait_until(lambda: len(nodes(client)) == nodes_left, 60, pause=0.1)
-        print(f"noticed after {time.monotonic() - began:.1f} s")
+        has_failed.set()
+        wait_until(lambda: len(nodes(client)) == nodes_left, 60, pause=0.05)
 
-    result = answers(client, midway)
-    # Had the streams ended before the fault, the new chain would have had nothing to do.
-    wait_until(lambda: all(node["stages"][0]["steps"] for node in wait_for_stages(client, nodes_left)), 10, pause=0.1)
-    return result
+    for _ in range(20):
+        tokens_at_end = counter(client, "generated_tokens") + sum(request["n_predict"] for request in REQUESTS)
+        assert answers(client, midway) == expected
+        if has_failed.is_set():
+            break
+    assert has_failed.is_set()
+    wait_until(lambda: all(node["stages"][0]["steps"] for node in wait_for_stages(client, nodes_left)), pause=0.05)
 
 
-def test_a_recurrent_model_in_a_pipeline_matches_a_single_node_and_survives_a_node_killed_in_mid_stream(tmp_path):
-    model = recorded.write_gguf(tmp_path / "hybrid.gguf", "qwen3_5_text")
-    expected = answers_of_one_node(model)
-    with Lab(3) as lab:
+@pytest.mark.parametrize(
+    ("split", "count", "fetched"),  # `fetched` bounds a worker's part of the model
+    [("pipeline", 3, 0.7), ("tensor", 2, 0.9), ("replicas", 2, 1)],
+    ids=["pipeline", "tensor", "replicas"],
+)
+def test_each_split_matches_a_single_node_and_survives_a_node_killed_in_mid_stream(recurrent, split, count, fetched):
+    model, expected = recurrent
+    with Lab(count) as lab:
         head, *workers = lab.hosts
-        head.serve(model, "--min-nodes", 3, "--split", "pipeline", "--threads", 1)
+        head.serve(model, "--min-nodes", count, "--split", split, "--threads", 1)
         workers[0].shoal("join", "--threads", 1)
-        workers[1].shoal("join", f"{head.address}:7380", "--threads", 1)
+        for worker in workers[1:]:
+            worker.shoal("join", f"{head.address}:7380", "--threads", 1)
         client = head.client()
-        chain = wait_for_stages(client, 3)
+        placed = wait_for_stages(client, count)
+        assert [each["split"] for each in client.get("/cluster").json()["placements"]] == [split]
+        assert [node["stages"][0]["rank"] for node in placed] == ([0, 1] if split == "tensor" else [None] * count)
         assert answers(client) == expected
-        for node in chain[1:]:
-            assert 0 < node["fetched_bytes"] == node["stages"][0]["download_total"] < 0.7 * model.stat().st_size
-        status_output = head.run(f"{sys.executable} -m shoal status --host {head.address}")
-        assert all(text in status_output for text in ("3 nodes", "10.77.0.3", "→", "(head)", "of 4"))
-        middle, last = sorted(workers, key=lambda host: host.address != chain[1]["address"])
-        assert answers_despite(client, middle.crash, 2) == expected
+        for node in placed[1:]:
+            assert 0 < node["fetched_bytes"] == node["stages"][0]["download_total"] < fetched * model.stat().st_size
+        status = head.run(f"{sys.executable} -m shoal status --host {head.address}")
+        assert all(text in status for text in (f"{count} nodes", workers[-1].address, "(head)", "of 4", split))
+        assert ("→" in status) == (split == "pipeline")
+        killed, *others = sorted(workers, key=lambda host: host.address != placed[1]["address"])
+        check_survives(client, expected, killed, killed.crash, count - 1)
 
-        processes = [*head.processes(), *last.processes()]
-        for host in (head, last):
+        survivors = [head, *others]
+        processes = [process for host in survivors for process in host.processes()]
+        for host in survivors:
             host.process.terminate()
-        assert [host.process.wait(60) for host in (head, last)] == [0, 0]
+        assert [host.process.wait(60) for host in survivors] == [0] * len(survivors)
         assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
@@ -113,7 +135,7 @@ def test_gemma_4_with_shared_kv_and_per_layer_embeddings_matches_a_single_node_i
         worker, client = lab.hosts[1], lab.start_cluster(model, "pipeline")
         wait_for_stages(client, 2)
         assert answers(client) == expected
-        assert answers_despite(client, worker.crash, 1) == expected
+        check_survives(client, expected, worker, worker.crash, 1)
 
 
 @pytest.mark.slow
@@ -127,6 +149,7 @@ def test_a_job_on_a_cluster_that_loses_a_node_writes_the_same_file_as_one_machin
         head.shoal(
             *job, output, "--cluster", "--host", head.address, "--min-nodes", 2, "--split", "pipeline", "--threads", 1
         )
+        wait_until(lambda: "shoal join" in head.process.log(), 120, pause=0.1)
         worker.shoal("join", "--threads", 1)
         wait_until(lambda: output.exists() and output.stat().st_size, 180)
         worker.crash()
@@ -153,12 +176,12 @@ def test_streams_survive_a_killed_last_node_and_a_cut_off_one_and_both_come_back
     with Lab(3) as lab:
         workers, client = lab.hosts[1:], lab.start_cluster(model, "pipeline")
         last = next(host for host in workers if host.address == wait_for_stages(client, 3)[2]["address"])
-        assert answers_despite(client, last.crash, 2) == expected
+        check_survives(client, expected, last, last.crash, 2)
         last.shoal("join", "--threads", 1)
         while sum(len(node["stages"]) for node in nodes(client)) != 3:  # so that it joins while requests are running
             assert answers(client) == expected
         wait_for_stages(client, 3)
-        assert answers_despite(client, workers[0].block, 2) == expected
+        check_survives(client, expected, workers[0], lambda: (workers[0].block(), workers[0].thaw()), 2)
         workers[0].unblock()
         wait_for_stages(client, 3)
         assert answers(client) == expected
@@ -171,8 +194,8 @@ def test_streams_survive_a_frozen_node_and_a_killed_one_and_the_frozen_one_comes
         (_, frozen, killed), client = lab.hosts, lab.start_cluster(model, split)
         ranks = [node["stages"][0]["rank"] for node in wait_for_stages(client, 3)]
         assert set(ranks) == ({0, 1, 2} if split == "tensor" else {None})
-        assert answers_despite(client, frozen.freeze, 2) == expected
-        assert answers_despite(client, killed.crash, 1) == expected
+        check_survives(client, expected, frozen, frozen.freeze, 2)
+        check_survives(client, expected, killed, killed.crash, 1)
         frozen.thaw()
         wait_for_stages(client, 2)
         assert answers(client) == expected
@@ -186,7 +209,7 @@ def test_streams_survive_a_break_between_two_nodes_that_both_reach_the_head(mode
         (head, first, second), client = lab.hosts, lab.start_cluster(model, split)
         wait_for_stages(client, 3)
         assert answers(client, lambda: first.block(f"ip daddr {second.address}")) == expected
-        assert "can't reach" in head.process.log()
+        wait_until(lambda: "can't reach" in head.process.log(), pause=0.1)
 
 
 @pytest.mark.slow
@@ -194,7 +217,7 @@ def test_a_tensor_group_with_tls_survives_the_end_of_the_process_that_runs_the_h
     with Lab(2) as lab:
         head, client = lab.hosts[0], lab.start_cluster(model, "tensor", tls=True)
         wait_for_stages(client, 2)
-        actor = next(each for each in head.processes() if "ray::Node" in " ".join(each.cmdline()))
+        actor = next(each for each in head.processes() if "ray::NodeActor" in " ".join(each.cmdline()))
         assert answers(client, actor.kill) == expected
         wait_for_stages(client, 2)
         assert "node 10.77.0.2 can't run" not in head.process.log()
@@ -208,12 +231,16 @@ def test_replicas_share_the_work_survive_a_lost_node_and_workers_rejoin_a_restar
         worker.shoal("join", "--threads", 1)
         client = head.client()
         assert [node["stages"][0]["layers"] for node in wait_for_stages(client, 2)] == [[0, 6], [0, 6]]
-        assert answers(client) == expected
-        wait_until(lambda: all(node["stages"][0]["steps"] for node in nodes(client)), 5)
+
+        def both_have_worked():  # on a busy machine, one request may end before the next is sent
+            assert answers(client) == expected
+            return all(node["stages"][0]["steps"] for node in nodes(client))
+
+        wait_until(both_have_worked)
         head.crash()
         head.serve(model, "--min-nodes", 2, "--threads", 1)
         assert wait_for_stages(client, 2)[1]["fetched_bytes"] == 0  # it still has the weights
-        assert answers_despite(client, worker.crash, 1) == expected
+        check_survives(client, expected, worker, worker.crash, 1)
 
 
 @pytest.mark.slow
@@ -306,7 +333,7 @@ def test_by_default_a_cluster_listens_on_loopback_alone_and_makes_its_token(mode
 def test_each_node_downloads_only_its_shards_and_none_that_the_head_has(tmp_path):
     folder = write_folder(tmp_path / "sharded", num_hidden_layers=6, sharded=True)
     with serving(folder) as served:
-        expected = answer(served.http, REQUESTS[1])
+        expected = stream_probabilities(served.http, REQUESTS[1])
     with Lab(2) as lab:
         head, worker = lab.hosts
         script = "from tests.support.hub import *; import pathlib, sys; hub = Hub('10.77.0.254', 80)\n"
@@ -320,7 +347,7 @@ def test_each_node_downloads_only_its_shards_and_none_that_the_head_has(tmp_path
         worker.shoal("join", **env[1])
         client = head.client()
         boundary = wait_for_stages(client, 2)[1]["stages"][0]["layers"][0]
-        assert answer(client, REQUESTS[1]) == expected
+        assert stream_probabilities(client, REQUESTS[1]) == expected
         shards = [{path.stem[5:] for path in host.home.glob("hub/*/snapshots/*/*.safetensors")} for host in lab.hosts]
         assert shards == [{"True", *map(str, range(boundary))}, {"False", *map(str, range(boundary, 6))}]
 

@@ -1,12 +1,10 @@
 """Adapters, drafts and the disk cache on a real cluster, through a restart and the loss of a node."""
 
-import re
-
 import pytest
 
 from tests.support import network
 from tests.support.adapters import write_adapter
-from tests.support.network import Lab, events, nodes, wait_for_stages
+from tests.support.network import Lab, counter, nodes, stream_probabilities, wait_for_stages
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.recorded import write_safetensors
 
@@ -14,23 +12,11 @@ pytestmark = pytest.mark.skipif(not network.is_available(), reason="needs iprout
 
 # Two likely tokens make drafts pay. The logprobs are printed in full, so they show any change in the logits' bits.
 REQUEST = {"prompt": [n * n % 251 for n in range(600)], "n_predict": 300, "seed": 1, "ignore_eos": True, "n_probs": 3}
-REQUEST |= {"logit_bias": [[97, 14], [98, 12]], "stream": True}
+REQUEST |= {"logit_bias": [[97, 14], [98, 12]]}
 
 
 def answer(client, model, midway=None):
-    probabilities = []
-    with client.stream("POST", "/completion", json=REQUEST | {"model": model}) as response:
-        assert response.status_code == 200, response.read()
-        for event in events(response):
-            assert "error" not in event, event
-            probabilities += event.get("completion_probabilities", [])
-            if midway and len(probabilities) > 20:
-                midway, _ = None, midway()
-    return probabilities
-
-
-def total(client, name):
-    return float(re.search(rf"^shoal_{name}_total\S* (\S+)$", client.get("/metrics").text, re.MULTILINE)[1])
+    return stream_probabilities(client, REQUEST | {"model": model}, midway)
 
 
 @pytest.mark.slow
@@ -43,7 +29,9 @@ def test_adapters_drafts_and_the_disk_cache_keep_one_machines_bits(tmp_path, spl
     with serving(model, adapters=adapters, ctx_size=1024, threads=1, drafts=False) as served:
         expected = [answer(served.http, name) for name in names]
     assert expected[0] != expected[1]
-    flags += ["--min-nodes", 2, "--split", split, "--disk-cache", "1GB", *["--draft", model] * (drafter == "model")]
+    flags += ["--min-nodes", 2, "--split", split, "--disk-cache", "1GB"]
+    if drafter == "model":
+        flags += ["--draft", model]
     with Lab(2) as lab:
         head, worker = lab.hosts
         head.serve(model, *flags)
@@ -59,7 +47,7 @@ def test_adapters_drafts_and_the_disk_cache_keep_one_machines_bits(tmp_path, spl
         head.serve(model, *flags)
         wait_for_stages(client, 2)
         assert answer(client, "a") == expected[0]
-        assert total(client, "disk_hit_tokens") == 592
+        assert counter(client, "disk_hit_tokens") == 592
         assert answer(client, "b", worker.crash) == expected[1]
         wait_until(lambda: len(nodes(client)) == 1, 60, pause=0.1)
         assert answer(client, "a") == expected[0]

@@ -1,8 +1,9 @@
 """Test hosts: network namespaces joined by veth to a bridge with no route out. Ray starts only in these."""
 
-import asyncio
+import inspect
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from shoal import _host
 from tests.support.certificates import write_certificates
 from tests.support.serving import wait_until
 
@@ -69,6 +71,9 @@ class Host(Namespace):
     def __init__(self, lab, number):
         super().__init__(lab.stack, [*lab.switch.enter, "unshare", "--net"])
         self.address, self.port, self.home = f"10.77.0.{number}", f"port{number}", lab.folder / f"home{number}"
+        self.home.mkdir()
+        (kernels := _host.home() / "kernels").mkdir(parents=True, exist_ok=True)
+        (self.home / "kernels").symlink_to(kernels)  # compiling them would be half of a node's work in a test
         self.process = self._delay_line = None
         self._mac = f"02:00:00:00:00:{number:02x}"  # the same on any link, so that connections outlive a change
         self._add_veth(lab.switch)
@@ -80,11 +85,16 @@ class Host(Namespace):
         return self.process
 
     def serve(self, model, *arguments, **options):
-        return self.shoal("serve", model, "--cluster", "--host", self.address, *arguments, **options)
+        """Returns once nodes can join, since a node that finds no head gives up after 20 s."""
+        process = self.shoal("serve", model, "--cluster", "--host", self.address, *arguments, **options)
+        if "--ray-address" not in arguments:
+            wait_until(lambda: "shoal join" in process.log() or process.poll() is not None, 120, pause=0.02)
+        return process
 
     def client(self, address=None):
         path = self.home.with_suffix(".socket")
-        self.start(sys.executable, "-m", "tests.support.network", path, address or self.address)
+        relay = inspect.getsource(_relay) + "\nimport sys; _relay(*sys.argv[1:])"  # without this module's slow imports
+        self.start(sys.executable, "-c", relay, path, address or self.address)
         wait_until(path.exists)
         client = httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), base_url="http://localhost", timeout=300)
         return self._stack.enter_context(client)
@@ -103,9 +113,9 @@ class Host(Namespace):
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def freeze(self):
-        """Stop all its processes. Its kernel goes on acknowledging packets."""
-        processes = self.processes()
+    def freeze(self, processes=None):
+        """Stop all its processes, which is quicker if they are given. Its kernel goes on acknowledging packets."""
+        processes = processes or self.processes()
         self._stack.callback(_signal_all, processes, signal.SIGCONT)
         _signal_all(processes, signal.SIGSTOP)
 
@@ -169,7 +179,6 @@ class Lab:
         if tls:
             shared += ["--cluster-tls", write_certificates(self.folder, *(host.address for host in self.hosts))]
         head.serve(model, "--min-nodes", len(self.hosts), "--split", split, *shared, *arguments)
-        wait_until(lambda: "shoal join" in head.process.log(), 120, pause=0.1)  # a worker gives up after 20 s
         for worker in workers:
             worker.shoal("join", *shared)
         return head.client()
@@ -198,12 +207,31 @@ def wait_for_stages(client, count, seconds=180):
         ready = len(stages) == count and all(stage["activity"] in ("idle", "computing") for stage in stages)
         return ready and client.get("/health").status_code == 200
 
-    wait_until(settled, seconds, pause=0.2)
+    wait_until(settled, seconds, pause=0.05)
     return sorted((node for node in nodes(client) if node["stages"]), key=lambda node: node["stages"][0]["layers"])
 
 
 def events(response):
     return (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line[:5] == "data:")
+
+
+def stream_probabilities(client, request, midway=None):
+    """The token probabilities of a streamed completion. `midway` is called once, after the first 20 tokens."""
+    probabilities = []
+    with client.stream("POST", "/completion", json=request | {"stream": True}) as response:
+        assert response.status_code == 200, response.read()
+        for event in events(response):
+            assert "error" not in event, event
+            probabilities += event.get("completion_probabilities", [])
+            if midway and len(probabilities) > 20:
+                midway()
+                midway = None
+    assert len(probabilities) == request["n_predict"]
+    return probabilities
+
+
+def counter(client, name):
+    return float(re.search(rf"^shoal_{name}_total\S* (\S+)$", client.get("/metrics").text, re.MULTILINE)[1])
 
 
 def _signal_all(processes, number):
@@ -220,23 +248,24 @@ def _stop(process):
         process.kill()
 
 
-async def _relay(path, address):
-    """Lets a client outside a namespace call the server inside, through a Unix socket."""
+def _relay(path, address):
+    """Lets a client outside a namespace call the server inside, through a Unix socket. It runs as a script."""
+    import asyncio
+    import contextlib
 
     async def copy(reader, writer):
-        with suppress(OSError):
+        with contextlib.suppress(OSError):
             while data := await reader.read(65536):
                 writer.write(data)
         writer.close()
 
     async def serve(reader, writer):
-        with suppress(OSError):
+        with contextlib.suppress(OSError):
             answers, requests = await asyncio.open_connection(address, 8080)
             await asyncio.gather(copy(reader, requests), copy(answers, writer))
         writer.close()
 
-    await (await asyncio.start_unix_server(serve, path)).serve_forever()
+    async def listen():
+        await (await asyncio.start_unix_server(serve, path)).serve_forever()
 
-
-if __name__ == "__main__":
-    asyncio.run(_relay(*sys.argv[1:]))
+    asyncio.run(listen())
