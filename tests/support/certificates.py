@@ -1,4 +1,4 @@
-"""A folder for --cluster-tls, whose one certificate is its own authority."""
+"""A folder for `cluster_tls`, whose one certificate is its own authority."""
 
 import datetime
 import ipaddress

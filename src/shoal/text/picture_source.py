@@ -44,14 +44,16 @@ def _fetch(url: str, hosts: Collection[str], field: str) -> bytes:
     deadline = time.monotonic() + _FETCH_SECONDS
     headers = {"Accept-Encoding": "identity"}  # the body is never decompressed, since it could grow without bound
     try:
-        for _ in range(_MAX_REDIRECTS + 1):
-            _check_host(url, hosts, field)
-            with httpx2.stream("GET", url, headers=headers, timeout=_FETCH_SECONDS) as response:
-                if response.is_success:
-                    return _read_body(response.iter_raw(), deadline)
-                if not response.has_redirect_location:
-                    raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
+        _check_host(url, hosts, field)
+        with httpx2.Client(headers=headers, timeout=_FETCH_SECONDS) as client:
+            for _ in range(_MAX_REDIRECTS + 1):
+                with client.stream("GET", url) as response:
+                    if response.is_success:
+                        return _read_body(response.iter_raw(), deadline)
+                    if not response.has_redirect_location:
+                        raise OSError(f"HTTP Error {response.status_code}: {response.reason_phrase}")
                 url = urljoin(url, response.headers["Location"])
+                _check_host(url, hosts, field)
         raise OSError(f"it redirects over {_MAX_REDIRECTS} times")
     except RequestError:
         raise

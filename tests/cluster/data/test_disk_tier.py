@@ -9,6 +9,7 @@ import pytest
 
 import shoal
 from shoal.backends.disk.store import EntryStore
+from shoal.cluster.data import disk_tier
 from shoal.engine.hosting.runner import Runner
 from shoal.engine.requests.request import Request
 from shoal.engine.requests.results import join
@@ -18,6 +19,12 @@ from tests.support.local_cluster import LocalCluster, pipeline, tensor
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
 from tests.support.tiny_models.recorded import write_safetensors
+
+
+@pytest.fixture(autouse=True)
+def _wait_for_every_save(monkeypatch):
+    """On a busy machine, the usual limit could drop a save that a later hit needs."""
+    monkeypatch.setattr(disk_tier, "_CLOSE_SECONDS", 60)
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.cluster.data.channel import Credentials, Endpoint, FrameSender, LinkError, frame_of
+from shoal.cluster.data.channel import Credentials, Endpoint, FrameSender, LinkError, frame_of, wait
 from shoal.cluster.data.mesh import Mesh
 from tests.support.certificates import tls_files
 from tests.support.platforms import needs_posix
@@ -91,6 +92,7 @@ def test_a_gather_goes_on_in_python_from_wherever_the_compiled_one_gave_up(pair,
         mesh.all_gather(parts)
         assert (received.result(), parts[1]) == (b"p" + large, part)
     peer.send(b"p" + part[::-1])
+    wait([own], [], time.monotonic() + 30)  # or the compiled gather could give up before that arrives
     parts[0] = parts[0][:5]
     is_plain = request.node.callspec.params["pair"] == "plain"
     assert attempt(mesh, parts) == is_plain

@@ -1,20 +1,27 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
+from shoal.checkpoints.locate import open_checkpoint
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.detokenizer import Detokenizer
+from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support.expected import FAMILIES_IN_LLAMA_CPP, SMOLLM2, TINY
 from tests.support.models import END, write_folder
-from tests.support.tiny_models.families import write_vocabulary
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
     return shoal.Tokenizer.load(tiny)._vocabulary
+
+
+@pytest.fixture(scope="module")
+def smol_checkpoint(smol_gguf):
+    return open_checkpoint(smol_gguf)
 
 
 @pytest.mark.parametrize("source", ["smol", "smol_gguf"])
@@ -26,8 +33,9 @@ def test_texts_tokenise_as_in_transformers(source, request):
 
 
 @pytest.mark.parametrize("pre", FAMILIES_IN_LLAMA_CPP["pre-tokenizers"])
-def test_each_pre_tokenizer_splits_as_llama_cpp_does(smol, tmp_path, pre):
-    tokenizer = shoal.Tokenizer.load(write_vocabulary(tmp_path / "vocabulary.gguf", smol, pre))
+def test_each_pre_tokenizer_splits_as_llama_cpp_does(smol_checkpoint, pre):
+    metadata = {**smol_checkpoint.metadata, "tokenizer.ggml.pre": pre}
+    tokenizer = shoal.Tokenizer(read_vocabulary(replace(smol_checkpoint, metadata=metadata)))
     expected = FAMILIES_IN_LLAMA_CPP["pre-tokenizers"][pre]
     assert tokenizer.encode(FAMILIES_IN_LLAMA_CPP["text"], add_special=False) == expected
 
