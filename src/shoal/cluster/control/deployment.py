@@ -97,7 +97,7 @@ class Chain:
         peer = self._head if peer is witness else peer
         if peer is witness:  # the head's own stage
             return witness, ClusterError(f"its stage has stopped answering ({error})")
-        message = f"{witness.address} can't reach {peer.address} ({error}); check that both are up, and the firewalls"
+        message = f"{witness.address} can't reach {peer.address} ({error}); check both nodes and their firewalls"
         return witness if peer.is_head else peer, ClusterError(message)
 
     def _track(self, calls: list[Any]) -> None:
@@ -132,10 +132,11 @@ class Deployment:
         self._verified: set[int] = set()  # chains that had loaded when the files were last seen unchanged
         self._new_chain_id, self._wake = new_chain_id, wake
         # A vision tower and a drafter run in the head's own process.
-        self._head_bytes, self._head_spare = (model.vision.size if model.vision else 0) + sizing.draft_bytes, 0
+        self._head_bytes = (model.vision.size if model.vision else 0) + sizing.draft_bytes
+        self._head_spare = 0  # the head's bytes that no model has reserved
         self._outdated: list[Chain] = []  # these keep serving until their replacements have fetched their weights
         self._excluded: dict[Member, tuple[float, str]] = {}  # until when, and the error
-        self._placed_on: list[Member] | None = None
+        self._placed_on: list[Member] | None = None  # the nodes of the last placement; None forces another
         self._placed_at, self._network = 0.0, Network("")
         self._context: int | None = None
         self._error: ShoalError | None = None
@@ -233,19 +234,13 @@ class Deployment:
             if member.report
         }
         try:
-            decision = self._planner.plan(offers, self._network)
+            choice = self._planner.plan(offers, self._network)
         except (OutOfMemoryError, CheckpointError) as error:
-            faults = "".join(f"; {member.address} failed: {reason}" for member, (_, reason) in self._excluded.items())
-            error_type = UnavailableError if self.started.done() else type(error)
-            if not self.chains and not self._error and self.started.done():
-                log.warning("%s is out of service until a node joins: %s", self._name, error)
-            self.placement = self.placement if self.chains else None
-            self._error = None if self.chains else error_type(f"{self._name} can't be placed: {error}{faults}")
-            return
-        planned, placement = decision.chosen.chains, decision.status(self._name)
-        if decision.others and placement != self.placement:
-            log.info("splitting %s: %s", self._name, decision.reason)
-        self.placement, self.description = placement, decision.chosen.describe()
+            return self._record_failed_placement(error)
+        planned, placement = choice.chosen.chains, choice.status(self._name)
+        if choice.others and placement != self.placement:
+            log.info("splitting %s: %s", self._name, choice.reason)
+        self.placement, self.description = placement, choice.chosen.describe()
         self._error, wanted = None, [each.plan.stages for each in planned]
         for chain in [each for each in self.chains if each.stages not in wanted and not each.is_ready]:
             self._retire(chain)
@@ -256,6 +251,19 @@ class Deployment:
             if each.plan.stages not in [chain.stages for chain in self.chains]:
                 sized = replace(each, capacity=replace(each.capacity, context=self._context))
                 self.chains.append(self._start(sized, list(taken), head, wanted))
+
+    def _record_failed_placement(self, error: OutOfMemoryError | CheckpointError) -> None:
+        if self.chains:  # they keep serving
+            self._error = None
+            return
+        faults = "".join(f"; {member.address} failed: {reason}" for member, (_, reason) in self._excluded.items())
+        message, self.placement = f"{self._name} can't be placed: {error}{faults}", None
+        if not self.started.done():
+            self._error = type(error)(message, error.setting)
+            return
+        if not self._error:
+            log.warning("%s is out of service until a node joins: %s", self._name, error)
+        self._error = UnavailableError(message)
 
     def _start(
         self, sized: SizedChain, members: Sequence[Member], head: Member, all_stages: Sequence[Sequence[StagePlan]]

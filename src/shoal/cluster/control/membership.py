@@ -27,8 +27,6 @@ REPORT_SECONDS = 0.5
 _START_SECONDS = 180
 _Actor: Any = ray.remote(concurrency_groups=CONCURRENCY_GROUPS, max_concurrency=16)(NodeActor)  # type: ignore[call-overload]
 
-log = logging.getLogger(__name__)
-
 _RETRY_SECONDS = 30  # between probes of a link that is down
 
 _Ends = frozenset[str]

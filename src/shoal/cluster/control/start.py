@@ -37,8 +37,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-log = logging.getLogger(__name__)
-
 _FIRST_CONTACT_SECONDS = 20  # a head that was started at the same time may not be up yet
 _DISCOVERY_SECONDS = 1.5
 _MAX_MISSED_HEARTBEATS = 3
@@ -97,12 +95,7 @@ def _log_join_command(command: str, token: str, loopback: bool) -> None:
     elif sys.stderr.isatty():
         log.info("on each other machine run: %s=%s %s", TOKEN_VARIABLE, token, command)
     else:  # the token must not reach a log file
-        log.info(
-            "on each other machine, with %s set to the text of %s, run: %s",
-            TOKEN_VARIABLE,
-            token_file(),
-            command,
-        )
+        log.info("on each other machine, with %s set to the text of %s, run: %s", TOKEN_VARIABLE, token_file(), command)
 
 
 def run_worker(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:

@@ -31,8 +31,6 @@ _BUSY_POLL_SECONDS = 0.05  # up to this
 _IDLE_POLL_SECONDS = 1.0  # how soon evictions by a node's other models are seen
 _CLOSE_SECONDS = 2.0
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class DiskReport:

@@ -114,7 +114,7 @@ class _Peer(NamedTuple, Generic[T]):
 
 _IS_POSIX = os.name == "posix"  # a Windows socket is not a file descriptor, so there every gather runs in Python
 _IS_ALLOWED, _HAS_GIVEN_UP = map(_GatherState._fields.index, ("is_allowed", "has_given_up"))
-_SENT, _RECEIVED, _LENGTH, _KIND = map(_Peer._fields.index, ("sent", "received", "length", "kind"))
+_SENT, _RECEIVED, _LENGTH = map(_Peer._fields.index, ("sent", "received", "length"))
 
 
 class _CompiledGather:

@@ -15,7 +15,6 @@ from shoal.text.chat.messages import Message, has_pictures, with_content_parts
 from shoal.text.chat.template import probe_source
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
-
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _EFFORT_ALIASES = {"no_think": "none"}
 # Variables that switch reasoning, each with its values for off and on.
@@ -80,7 +79,7 @@ class TemplateCapabilities:
     assistant_first_with_tools: bool = False
     no_user: bool = False  # a conversation with no message from the user
     names: bool = False  # a message's `name`
-    tools: bool = False  # it lists the tools that are offered
+    tools: bool = False  # the template lists the tools that are offered
     bare_tools: bool = False  # a tool with no description and no parameters
     calls: bool = False
     results: bool = False
@@ -94,7 +93,6 @@ class TemplateCapabilities:
 
     def plain(self) -> "TemplateCapabilities":
         """The fallback if a template refuses a history despite the probes: only user and assistant, alternating."""
-
         return TemplateCapabilities(
             self.shape, system=self.system, system_without_final_user=self.system_without_final_user
         )

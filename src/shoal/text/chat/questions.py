@@ -79,7 +79,9 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _parts(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [_text(content)] if content else []
+    if isinstance(content, list):
+        return content
+    return [_text(content)] if content else []
 
 
 def _length(parts: list[Any]) -> float:

@@ -16,7 +16,6 @@ from shoal.text.chat.messages import Message, has_pictures, without_pictures
 from shoal.text.chat.template import render_source
 
 _Call = dict[str, Any]
-
 _WriteCalls = Callable[[Sequence[tuple[str, Any]]], str]  # writes calls, each a name and arguments, as the model would
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")

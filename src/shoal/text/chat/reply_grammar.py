@@ -92,8 +92,12 @@ class LarkBuilder:
 
         llguidance's lexer never backtracks out of a longer terminal, so each character is a terminal of its own.
         """
-        pieces = self._cuts.split(marker.lstrip())  # plain text at even indices, and special tokens or ID at odd ones
-        parts = [part for at, piece in enumerate(pieces) for part in ([piece] if at % 2 else piece)]
+        parts = []
+        for index, piece in enumerate(self._cuts.split(marker.lstrip())):
+            if index % 2:  # a special token or ID
+                parts.append(piece)
+            else:
+                parts.extend(piece)
         return " ".join([r'(" " | "\n"){0,2}', *(self._piece(part, {}) for part in parts)])
 
     def without(self, markers: Iterable[str], body: str = _ANY_TEXT) -> str:
@@ -361,8 +365,10 @@ class _LiteralGrammar(_SchemaGrammar):
             return f'"{{" {self._object(schema, quotes_keys=self._syntax.is_python)} "}}"'
         if kind == "array":
             return f'"[" {self._items(schema)} "]"'
-        if kind in ("boolean", "null"):
-            return either(_literal(write(value)) for value in ([True, False] if kind == "boolean" else [None]))
+        if kind == "boolean":
+            return either([_literal(write(True)), _literal(write(False))])
+        if kind == "null":
+            return either([_literal(write(None))])
         return self._lark.rule(self._json(schema))
 
     def _items(self, schema: Schema) -> str:

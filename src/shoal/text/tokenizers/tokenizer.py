@@ -86,7 +86,8 @@ def _token_text(token: Any) -> str | None:
 def _token_ids(config: dict[str, Any], key: str) -> frozenset[int]:
     """The ids under a key, which may hold one id or a list."""
     value = config.get(key)
-    return frozenset(each for each in (value if isinstance(value, list) else [value]) if type(each) is int)
+    values = value if isinstance(value, list) else [value]
+    return frozenset(each for each in values if type(each) is int)
 
 
 def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The cluster's token, and the handshake in which a node proves that it has it and learns Ray's address.
+"""The cluster's token, and the handshake by which a node proves that it knows the token and learns Ray's address.
 
 Whoever has the token can run code on every node. The handshake never sends it. Each message is a line of JSON. Both
 sides send a random challenge, and each proof is an HMAC of both:
@@ -30,11 +30,9 @@ from shoal.backends.cpu.numerics import NUMERICS_VERSION
 from shoal.cluster.data.channel import Address
 
 TOKEN_VARIABLE = "SHOAL_CLUSTER_TOKEN"
-
-_MIN_CHARS = 16
-
 DEFAULT_PORT = 7380
 
+_MIN_CHARS = 16
 _PROTOCOL = 1
 _MAX_LINE_BYTES = 4096
 _TIMEOUT_SECONDS = 3.0
