@@ -14,19 +14,18 @@ from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import ClusterExecutors
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
 from shoal.cluster.control.deployment import Deployment
-from shoal.cluster.control.member import REPORT_SECONDS, Member
+from shoal.cluster.control.membership import REPORT_SECONDS, LinkSurvey, Member
 from shoal.cluster.control.node import LiveChains
-from shoal.cluster.control.planning.planner import Planner
-from shoal.cluster.control.survey import Survey
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.paths import make_paths_portable
-from shoal.cluster.data.transfer import ModelFiles
+from shoal.cluster.control.planner import Planner
+from shoal.cluster.data.channel import Credentials
+from shoal.cluster.data.transfer import ModelFiles, make_paths_portable
 from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
 
 _LIST_SECONDS = 1  # between asking Ray for its nodes
+_FORMING_SECONDS = 0.1  # the same, until `min_nodes` have joined
 _RESTART_SECONDS = 2  # wait before a failed node that Ray still lists gets a new actor
 _UNUSABLE_SECONDS = 60  # the same wait, for a node whose actor never started
 
@@ -52,11 +51,11 @@ class Head:
             ) from None
         self._options, self._new_planner, self._min_nodes = options, new_planner, min_nodes
         self._own_id = ray.get_runtime_context().get_node_id()
-        # Nodes get the key through Ray, which demands the token. Unlike a token that a person chose, it can't be
-        # guessed from a proof, and it is of no use after the head restarts.
+        # The key for the stages' connections. Nodes get it through Ray, which requires the token. Unlike a token that a
+        # person chose, it can't be guessed from a proof, and it is useless after the head restarts.
         self._credentials = Credentials(secrets.token_bytes(32), tls_files())
         self._members: dict[str, Member] = {}  # by Ray's id
-        self._survey = Survey(self._wake)
+        self._survey = LinkSurvey(self._wake)
         self._deployments: list[Deployment] = []
         self._newest_chain_id = 0
         self._has_min_nodes, self._woken, self._closed = threading.Event(), threading.Event(), False
@@ -114,8 +113,9 @@ class Head:
         listed_at = 0.0
         while not self._closed:
             self._woken.clear()
+            list_seconds = _LIST_SECONDS if self._has_min_nodes.is_set() else _FORMING_SECONDS
             try:
-                if time.monotonic() - listed_at >= _LIST_SECONDS:
+                if time.monotonic() - listed_at >= list_seconds:
                     listed_at = time.monotonic()
                     self._list_nodes()
                 live_chains = self._live_chains()
@@ -124,7 +124,7 @@ class Head:
                 self._reconcile()
             except Exception:
                 log.exception("watching the cluster failed")
-            self._woken.wait(REPORT_SECONDS)
+            self._woken.wait(min(REPORT_SECONDS, list_seconds))
 
     def _list_nodes(self) -> None:
         alive = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}

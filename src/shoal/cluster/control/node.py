@@ -5,9 +5,11 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from typing import Any
 
 import psutil
 import ray
@@ -17,32 +19,31 @@ from shoal.backends import select
 from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions, tls_files
-from shoal.cluster.control.planning.costs import Link
-from shoal.cluster.control.planning.planner import Offer
-from shoal.cluster.control.probe import answer_probe, measure_link
-from shoal.cluster.control.speed import measure_speed
+from shoal.cluster.control.costs import Link
+from shoal.cluster.control.measurements import answer_probe, measure_link, measure_speed
+from shoal.cluster.control.planner import Offer
 from shoal.cluster.data import transfer
-from shoal.cluster.data.channel.endpoint import Address, Endpoint
-from shoal.cluster.data.channel.handshake import Credentials
-from shoal.cluster.data.head_files import HeadFiles
-from shoal.cluster.data.identity import FileIdentity
-from shoal.cluster.data.messages import NodeActor
-from shoal.cluster.data.paths import make_paths_portable
+from shoal.cluster.data.channel import Address, Credentials, Endpoint
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
-from shoal.cluster.status import NodeStatus, this_machine
+from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, ModelFiles, make_paths_portable
+from shoal.cluster.status import NodeStatus, local_node_status
 
-_MEMORY_SECONDS = 3  # between measurements of free memory, which take the core from a stage for a millisecond or two
+ActorHandle = Any  # Ray's handle to a `NodeActor`
+
+_MEMORY_SECONDS = 3  # between readings of free memory, each of which takes a core from a stage for a millisecond or two
 
 # Threads for each kind of call, so that slow ones hold up no others. An asynchronous actor costs more for each call.
 CONCURRENCY_GROUPS = {"watch": 2, "files": 8}
+
+_CHUNKS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
 class LiveChains:
     """The chains that should exist.
 
-    Ray's calls can arrive out of order, so it says nothing about a chain that is newer than `newest_id`.
+    Ray's calls can arrive out of order, so this says nothing about a chain that is newer than `newest_id`.
     """
 
     ids: frozenset[int]
@@ -55,12 +56,12 @@ class LiveChains:
 @dataclass(frozen=True)
 class NodeReport:
     status: NodeStatus
-    offers: tuple[Offer, ...]  # its own back end, and then any that `auto` may fall back to
-    channel: Address  # where its stages' connections are made
+    offers: tuple[Offer, ...]  # the node's own back end, and then any that `auto` may fall back to
+    channel: Address  # where the node listens for its stages' connections
     broken_links: Mapping[int, int]  # by chain, the position of a stage that doesn't answer this node
 
 
-class Node:
+class NodeActor:
     """Holds this machine's stages, by chain id. The head calls `versions`, then `start`, then the rest."""
 
     def __init__(self, id: str, address: str, head_options: NodeOptions | None) -> None:
@@ -83,7 +84,8 @@ class Node:
         self._runtime = select.choose(self._options)
         self._runtimes = {self._runtime.name: self._runtime}
         if self._runtime.can_fall_back:
-            self._runtimes["cpu"] = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
+            fallback = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
+            self._runtimes[fallback.name] = fallback
         memory = min(_host.free_memory() // 2, self._options.memory or sys.maxsize)
         self._speeds = {name: measure_speed(runtime, memory) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
@@ -95,7 +97,7 @@ class Node:
         for name, runtime in self._runtimes.items():
             free = self._device_bytes if self._device_bytes and runtime is self._runtime else on_host
             offers.append(Offer(name, runtime.device, min(free, self._options.memory or free), self._speeds[name]))
-        status = this_machine(
+        status = local_node_status(
             id=self._id,
             address=self._address,
             is_head=self._is_head,
@@ -114,11 +116,11 @@ class Node:
     def probe(self, peer: Address) -> Link:
         return measure_link(self._endpoint.connect(peer, "probe"))
 
-    def fetch(self, assignment: Assignment, head: NodeActor) -> None:
+    def fetch(self, assignment: Assignment, head: ActorHandle) -> None:
         stage = StageWorker(assignment, self._runtimes[assignment.backend], self._count_fetched)
         with self._lock:
             self._stages[assignment.chain_id] = stage
-            fetched = stage.fetch(None if self._is_head else HeadFiles(head, assignment.files))
+            fetched = stage.fetch(None if self._is_head else _HeadFiles(head, assignment.files))
         fetched.result()
 
     def load(self, route: Route, position: int, live_chains: LiveChains) -> None:
@@ -139,7 +141,7 @@ class Node:
         return transfer.digest(excerpt, identity)
 
     def _host_memory(self) -> int:
-        """The bytes that are free or held by its stages."""
+        """The bytes that are free, plus those that this node's stages hold."""
         if time.monotonic() > self._host_bytes_expire_at:
             self._host_bytes = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._baseline_rss)
             self._host_bytes_expire_at = time.monotonic() + _MEMORY_SECONDS
@@ -153,3 +155,24 @@ class Node:
             self._closing = [future for future in self._closing if not future.done()]
             for chain_id in list(filter(live_chains.is_retired, self._stages)):
                 self._closing.append(self._stages.pop(chain_id).close())
+
+
+class _HeadFiles:
+    """A `TensorSource` that calls the head's actor. `read` starts the head hashing too, so `digest` must follow it."""
+
+    def __init__(self, head: ActorHandle, files: ModelFiles) -> None:
+        self._head, self._identities = head, files.identities
+        self._digests: dict[Excerpt, Any] = {}
+
+    def read(self, excerpt: Excerpt, start: int) -> Iterator[bytes]:
+        self._digests[excerpt] = self._head.digest.remote(excerpt, self._identities.get(excerpt.tensor.path))
+        in_flight: deque[Any] = deque()
+        for offset in range(start, excerpt.size, CHUNK_BYTES):
+            in_flight.append(self._head.read.remote(excerpt, offset))
+            if len(in_flight) == _CHUNKS_IN_FLIGHT:
+                yield ray.get(in_flight.popleft())
+        while in_flight:
+            yield ray.get(in_flight.popleft())
+
+    def digest(self, excerpt: Excerpt) -> str:
+        return str(ray.get(self._digests.pop(excerpt)))
