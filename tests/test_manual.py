@@ -26,6 +26,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from typing import Unpack, get_args, get_origin
 
 import httpx
 import numpy as np
@@ -123,8 +124,8 @@ def write_language_model(folder):
     states[letters] = range(1, len(letters) + 1)
     tensors["model.embed_tokens.weight"][range(263), states] = 1
     head = tensors["lm_head.weight"]
-    # Where a grammar forbids the next letter, the model closes what it has opened.
-    head[ord('"')], head[ord("}")] = 2, 1
+    # Where a grammar forbids the next letter, the model stops, or closes what it has opened.
+    head[END], head[ord('"')], head[ord("}")] = 3, 2, 1
     head[[*letters, END], range(len(letters) + 1)] = 5
     save_file(tensors, folder / "model.safetensors")
     return folder
@@ -134,10 +135,12 @@ def write_language_model(folder):
 def stand_ins(tmp_path_factory):
     """The files of each repository that the manual names."""
     root = tmp_path_factory.mktemp("stand-ins")
-    language = write_language_model(root / "language")
+    language, vision = write_language_model(root / "language"), write_tower_model(root / "vision", "idefics3")
+    for folder in (language, vision):  # so that no result depends on a seed
+        (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
     others = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen2.5-Coder-1.5B"
     return dict.fromkeys((SMOL, *others), language) | {
-        SMOLVLM: write_tower_model(root / "vision", "idefics3"),
+        SMOLVLM: vision,
         MINILM: write_bert(root / "embedder"),
         "cross-encoder/ms-marco-MiniLM-L6-v2": write_retriever(root, "bert_reranker"),
     }
@@ -160,6 +163,25 @@ def user_files(stand_ins, tmp_path_factory):
     (root / "shop/items.csv").write_text("product,photo\nlamp,lamp.png\n")
     Image.new("RGB", (16, 16), "red").save(root / "shop/lamp.png")
     return root
+
+
+@pytest.fixture(scope="module")
+def api_fields(tiny_server):
+    schemas = tiny_server.http.get("/openapi.json").json()["components"]["schemas"]
+    return {field for schema in schemas.values() for field in schema.get("properties", ())}
+
+
+@pytest.fixture
+def reader(smol, stand_ins, user_files, api_fields, hub, prompt_cache, tmp_path, monkeypatch, capsys, caplog):
+    """`prompt_cache` gives it a SHOAL_HOME of its own, so that no other test finds its jobs."""
+    for name, folder in stand_ins.items():
+        files = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != "text")
+        hub.repositories[name] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    monkeypatch.chdir(shutil.copytree(user_files, tmp_path / "work"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(user_files / "ollama"))
+    reader = Reader(monkeypatch, capsys, caplog, smol, api_fields)
+    with reader.server:
+        yield reader
 
 
 def is_probability(*values):
@@ -235,8 +257,9 @@ def check_job(words, status):
 class Reader:
     """Follows one page's examples, as a user would."""
 
-    def __init__(self, monkeypatch, capsys, caplog, real_model):
-        self.monkeypatch, self.capsys, self.caplog, self.real_model = monkeypatch, capsys, caplog, real_model
+    def __init__(self, monkeypatch, capsys, caplog, real_model, api_fields):
+        self.monkeypatch, self.capsys, self.caplog = monkeypatch, capsys, caplog
+        self.real_model, self.api_fields = real_model, api_fields
         self.variables = {"__name__": __name__}
         self.model = SMOL  # what MODEL and $MODEL stand for
         self.server, self.address, self.has_key = ExitStack(), None, False
@@ -363,7 +386,7 @@ class Reader:
         assert not server.done()
         self.server.callback(self.signal_handlers[signal.SIGTERM], signal.SIGTERM, None)
         wait_until(lambda: "serving on" in self.caplog.text or server.done(), 300)
-        self.address = re.search(r"serving on http://(\S+)", self.caplog.text)[1]
+        self.address = re.search(r"serving on http://(127\.0\.0\.1:\d+)", self.caplog.text)[1]
         response = httpx.get(f"http://{self.address}/v1/models", headers={"x-api-key": key or ""}, trust_env=False)
         self.has_key = bool(key)
         return {model["id"] for model in response.json()["data"]}
@@ -385,25 +408,20 @@ class Reader:
         method = "POST" if given.d else "GET"
         response = httpx.request(method, url, content=given.d, headers=headers, timeout=120, trust_env=False)
         assert response.status_code == 200, response.text
-        check_response(path, json.loads(given.d or "{}"), response.json())
+        request = json.loads(given.d or "{}")
+        assert request.keys() <= self.api_fields  # the server would ignore an unknown field
+        check_response(path, request, response.json())
 
 
 @needs_posix
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
-def test_the_examples_work(page, smol, stand_ins, user_files, hub, tmp_path, monkeypatch, capsys, caplog):
-    for name, folder in stand_ins.items():
-        files = (path for path in folder.rglob("*") if path.is_file() and path.parent.name != "text")
-        hub.repositories[name] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-    monkeypatch.chdir(shutil.copytree(user_files, tmp_path / "work"))
-    monkeypatch.setenv("OLLAMA_MODELS", str(user_files / "ollama"))
-    reader = Reader(monkeypatch, capsys, caplog, smol)
-    with reader.server:
-        for language, text in blocks(page):
-            try:
-                reader.follow(language, text)
-            except Exception as error:
-                error.add_note(f"in this example of {page.name}:\n{text}")
-                raise
+def test_the_examples_work(page, reader):
+    for language, text in blocks(page):
+        try:
+            reader.follow(language, text)
+        except Exception as error:
+            error.add_note(f"in this example of {page.name}:\n{text}")
+            raise
 
 
 @pytest.mark.slow
@@ -479,6 +497,13 @@ def test_the_routes_answer_under_their_other_names(tiny_server):
         assert tiny_server.post(path, **body).status_code == 200
 
 
+def parameters(method):
+    """Their names in order, without `self`. `**options: Unpack[Keys]` stands for each of those keys."""
+    for each in list(inspect.signature(method).parameters.values())[1:]:
+        is_unpacked = get_origin(each.annotation) is Unpack
+        yield from get_args(each.annotation)[0].__annotations__ if is_unpacked else [each.name]
+
+
 def test_the_python_names_exist():
     classes = {name: getattr(shoal, name) for name in shoal.__all__}
     members = {name: set(dir(kind)) for name, kind in classes.items()} | {"shoal": set(classes)}
@@ -492,12 +517,12 @@ def test_the_python_names_exist():
 
     page = [ROOT / "docs/python.md"]
     methods = dict(inspect.getmembers(shoal.Engine, inspect.isfunction))
-    keywords = {name: list(inspect.signature(method).parameters)[1:] for name, method in methods.items()}
+    keywords = {name: list(parameters(method)) for name, method in methods.items()}
     for code in mentions(r"[a-z]+\([\w, ]*\)", page):
         method, *arguments = re.findall(r"\w+", code)
         assert keywords[method][: len(arguments)] == arguments, code
     error_codes = re.findall(r'\bcode ?= ?"(\w+)"', source())
-    others = "shoal", "for", "None", "model_validate_json", "error", "cache_prompt"
+    others = "shoal", "for", "None", "model_validate_json", "error", "cache_prompt"  # not names of Shoal's Python API
     known = set().union(*members.values(), *keywords.values(), error_codes, others)
     assert {code.partition("=")[0] for code in mentions(r"\w+(=\w+)?", page)} <= known
 
