@@ -10,7 +10,7 @@ import pytest
 
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.jit.code import I32
-from shoal.backends.jit.lowerings import x86
+from shoal.backends.jit.lowerings import Avx512Vnni, AvxVnni
 from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -109,7 +109,7 @@ def test_a_pages_old_contents_do_not_affect_the_logits(model_in):
 
 @pytest.mark.parametrize(
     ("lowering", "format"),
-    [*product([x86.AvxVnni, x86.Avx512Vnni], ["Q6_K", "Q8_0"]), (x86.Avx512Vnni, "Q3_K")],  # it unpacks panels in pairs
+    [*product([AvxVnni, Avx512Vnni], ["Q6_K", "Q8_0"]), (Avx512Vnni, "Q3_K")],  # it unpacks panels in pairs
 )
 @needs_x86
 def test_vnni_lowerings_give_the_same_bits_with_the_instruction_emulated(model_in, monkeypatch, lowering, format):

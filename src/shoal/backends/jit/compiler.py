@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import binding as llvm
-from llvmlite import ir
 
 from shoal import _host
 from shoal._errors import CheckpointError
@@ -40,6 +39,7 @@ class Compiler:
         self._folder = _host.home() / "kernels" / _digest(source_digest("llvmlite"), target)
 
     def address(self, kernel: Kernel, **constants: Hashable) -> int:
+        """The address of a kernel's machine code, specialised for `constants`."""
         key = (self.target, f"{kernel.__name__}-{_digest(_definition(kernel), constants)}")
         with _locks[key]:
             if key not in _loaded:
@@ -69,14 +69,12 @@ class Compiler:
         return code
 
     def _optimised(self, machine: Any, kernel: Kernel, constants: dict[str, Hashable]) -> Any:
-        source = ir.Module()
         arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
         simd = LOWERINGS[self.target.lowering][0](
-            source, kernel.__name__, arguments, fused=self.target.fused, prefetch_distance=self.target.prefetch_distance
+            kernel.__name__, arguments, fused=self.target.fused, prefetch_distance=self.target.prefetch_distance
         )
         kernel(simd, *simd.arguments, **constants)
-        simd.finish()
-        module = _parse(self.target, str(source))
+        module = _parse(self.target, simd.finish())
         module.data_layout = str(machine.target_data)
         module.verify()
         # Kernels are vectorised and unrolled as written. The full pipeline would also turn loops into calls to

@@ -1,12 +1,11 @@
 """The SIMD layer, with its portable lowering.
 
-Kernels work on vectors of 16 lanes whatever the register width, and every lane is one output. A *lowering* is a
+Kernels work on vectors of 16 lanes whatever the register width, and each lane is one output. A *lowering* is a
 subclass for one instruction set. It changes only how exact integer work and conversions are done, so all lowerings
 with a fused multiply-add give the same bits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from shoal.backends.jit.code import F16, F32, I8, I16, I32, I64, Code, Type, Value, concat
 
@@ -26,7 +25,7 @@ def vector_slices(count: int) -> Iterator[tuple[int, int]]:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Of 16 vectors of 16 int16. All shuffles but the last stay within 128 bits, where every processor has them."""
+    """Transpose 16 vectors of 16 int16. Only the last shuffles cross 128 bits, which is slow on some processors."""
     zips = [
         [half + first + lane + other for half in (0, 8) for lane in range(4) for other in (0, LANES)]
         for first in (0, 4)
@@ -44,13 +43,11 @@ class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
     has_byte_shifts = False
-    offsets_signed_weights = False
-    takes_panel_pairs = (
-        False  # whether `dot_products` also takes 32 rows, so that each activation load serves two panels
-    )
+    offsets_signed_weights = False  # `dot_products` adds 128 to signed weights
+    takes_panel_pairs = False  # `dot_products` also takes 32 rows, so that each activation load serves two panels
 
-    def __init__(self, module: Any, name: str, arguments: int, *, fused: bool, prefetch_distance: int) -> None:
-        super().__init__(module, name, arguments)
+    def __init__(self, name: str, arguments: int, *, fused: bool, prefetch_distance: int) -> None:
+        super().__init__(name, arguments)
         self._fused = fused
         self.prefetch_distance = prefetch_distance
 
@@ -59,8 +56,8 @@ class Simd(Code):
     ) -> list[Value]:
         """For each token, its int32 start plus the dot products of 16 weight rows with 4 x len(quads) activations.
 
-        `tokens` holds the activations' addresses. Weights are unsigned, and no product passes `max_product`. If that
-        is None they are signed, and a lowering that `offsets_signed_weights` multiplies by each plus 128.
+        `tokens` holds the activations' addresses. Weights are unsigned, and no product exceeds `max_product`. If that
+        is None, the weights are signed.
         """
         totals = [start.splat(LANES) for start in starts]
         for index, load_quad in enumerate(quads):
@@ -76,7 +73,7 @@ class Simd(Code):
     def arranged_dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
-        """As `dot_products`, for weights that are arranged once and then serve many tokens."""
+        """Like `dot_products`, for weights that `arrange_quads` has reordered once for many tokens."""
         return self.dot_products(quads, tokens, max_product, starts)
 
     def dot(self, total: Value, weights: Value, values: Value) -> Value:
@@ -106,7 +103,7 @@ class Simd(Code):
         return entries
 
     def from_half(self, bits: Value) -> Value:
-        """float16, as int16, to float32. Without an instruction for it LLVM would call a helper that we don't link."""
+        """Convert float16 bits to float32. LLVM's own conversion may call a helper, which nothing links."""
         wide = bits.to(I32, signed=False)
         magnitude = wide & 0x7FFF
         normal = (magnitude << 13) + (112 << 23)
@@ -114,7 +111,7 @@ class Simd(Code):
         return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bitcast(F32)
 
     def to_half(self, x: Value) -> Value:
-        """float32 within float16's range, or NaN, to the nearest float16, as int16."""
+        """Round float32 to float16 bits. Each value must be NaN or within float16's range."""
         magnitude = x.bitcast(I32) & 0x7FFFFFFF
         normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
         subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(I32) - 0x3F000000
@@ -134,7 +131,7 @@ class Simd(Code):
         return self.from_half(self.load(address, I16, lanes))
 
     def slices(self, count: int) -> Iterator[tuple[Value, int]]:
-        """As `vector_slices`, but the whole vectors are one run-time loop."""
+        """Like `vector_slices`, but emits one run-time loop for the full vectors."""
         whole = count // LANES * LANES
         if whole:
             yield from ((start, LANES) for start in self.range(0, whole, LANES))
@@ -150,10 +147,10 @@ class Simd(Code):
             return a * b + c
         return self.intrinsic(f"llvm.fma.v{a.lanes}f32", a.type, a, a.coerce(b), a.coerce(c))
 
-    def scale_sums(self, sums: Value, scale: Value, less_magic: Value) -> Value:
-        """scale x the int32 sums that started from ROUNDING_MAGIC_BITS. `less_magic` is scale x -ROUNDING_MAGIC."""
+    def scale_sums(self, sums: Value, scale: Value, magic_offset: Value) -> Value:
+        """Scale int32 sums that started from ROUNDING_MAGIC_BITS. `magic_offset` is scale x -ROUNDING_MAGIC."""
         floats = sums.bitcast(F32)
-        return self.fma(floats, scale, less_magic) if self._fused else (floats - ROUNDING_MAGIC) * scale
+        return self.fma(floats, scale, magic_offset) if self._fused else (floats - ROUNDING_MAGIC) * scale
 
     def sqrt(self, x: Value) -> Value:
         return self.intrinsic("llvm.sqrt.f32", F32, x)
@@ -189,8 +186,8 @@ class NativeSimd(Simd):
     def to_half(self, x: Value) -> Value:
         return x.to(F16).bitcast(I16)
 
-    def by_register(self, name: str, result: Any, *arguments: Value) -> Value:
-        """Apply an intrinsic that gives `result` elements to each register of some vectors, and join the results."""
+    def by_register(self, name: str, result: Type, *arguments: Value) -> Value:
+        """Apply an intrinsic to vectors one register at a time, and join the results, whose elements are `result`."""
         count = arguments[0].bitcast(I8).lanes // self.register_bytes
         parts = []
         for index in range(count):

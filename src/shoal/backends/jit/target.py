@@ -8,8 +8,7 @@ from functools import cache
 from llvmlite import binding as llvm
 
 from shoal._host import macos
-from shoal.backends.jit.lowerings.arm import Neon, NeonI8mm
-from shoal.backends.jit.lowerings.x86 import Amx, Avx2, Avx512Vnni, AvxVnni
+from shoal.backends.jit.lowerings import Amx, Avx2, Avx512Vnni, AvxVnni, Neon, NeonI8mm
 from shoal.backends.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
@@ -44,7 +43,7 @@ class Target:
 
     @property
     def prefetch_distance(self) -> int:
-        """Prefetch distance in bytes, measured for each processor: Zen 4 is slower at 1024, and Zen 5 faster."""
+        """How far ahead to prefetch weights, in bytes. Zen 4 is slower at 1024, and Zen 5 is faster."""
         return 1024 if self.cpu in ("icelake-server", "znver5") else 512
 
 
@@ -68,14 +67,14 @@ def host_targets() -> list[Target]:
 
 
 def _may_use_amx() -> bool:
-    """Linux keeps the tile registers from a process until it asks, and may refuse. AMX has run on no other system."""
+    """A Linux process must ask for the tile registers, and may be refused. AMX is untested on other systems."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     arguments = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
     return platform.system() == "Linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 def _arm_features() -> list[str]:
-    """LLVM leaves these out of an Arm host's features."""
+    """The dot-product extensions of an Arm host, which LLVM doesn't detect."""
     if platform.system() == "Linux":
         getauxval = ctypes.CDLL(None).getauxval
         return [name for name, (entry, bit) in _LINUX_HWCAPS.items() if getauxval(ctypes.c_ulong(entry)) >> bit & 1]

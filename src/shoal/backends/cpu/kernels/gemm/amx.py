@@ -12,7 +12,7 @@ from shoal.backends.cpu.formats import BLOCK, LINE, IntegerFormat
 from shoal.backends.cpu.kernels.gemm.totals import TOTALS_BYTES, add_sums, sum_starts
 from shoal.backends.cpu.kernels.gemm.unpack import PackedBlock, Panel, packed_block, prefetch
 from shoal.backends.jit.code import I32, Value
-from shoal.backends.jit.lowerings.x86 import Amx
+from shoal.backends.jit.lowerings import Amx
 
 _STRIP = 4  # blocks; twice as many take up to 1.7 times as long
 _SUMS_BYTES = Amx.tile_tokens * TOTALS_BYTES  # of one block

@@ -20,7 +20,7 @@ from shoal.backends.cpu.kernels.gemm.unpack import (
     quad_loaders,
 )
 from shoal.backends.jit.code import F32, Value, concat
-from shoal.backends.jit.lowerings.x86 import Amx
+from shoal.backends.jit.lowerings import Amx
 from shoal.backends.jit.simd import Simd
 
 # Takes the addresses of some tokens' activation blocks and their totals so far, and adds one weight block's products.

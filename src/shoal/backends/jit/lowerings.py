@@ -1,8 +1,9 @@
-"""The SIMD layer on x86-64."""
+"""The SIMD layer on x86-64 and on AArch64: one subclass of `Simd` for each instruction set."""
 
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from shoal.backends.jit.code import I8, I16, I32, I64, VOID, Type, Value, concat, vector
 from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
@@ -38,7 +39,7 @@ class Avx2(NativeSimd):
         return self.shuffle_table("llvm.x86.avx2.pshuf.b", table, indices)
 
     def gather(self, table: Value, indices: Value, offset: int, kind: Type) -> Value:
-        """Gather instructions take twice as long. Left to itself, LLVM loads all the indices first, and spills them."""
+        """In assembly, since gather instructions take twice as long, and LLVM's scalar code spills the indices."""
         size, halves = kind.width // 8, []
         for first in (0, 8):
             lines = []
@@ -83,7 +84,7 @@ class Avx512Vnni(AvxVnni):
 
 
 class Amx(Avx512Vnni):
-    """Adds Intel's eight tile registers. They are not renamed, so there are two *banks*, to be used in turn.
+    """Adds Intel's eight tile registers. They have no register renaming, so two *banks* are used in turn.
 
     A bank has a tile of activations, and a tile of int32 sums for each of two panels. The last two tiles hold weights.
     """
@@ -92,30 +93,93 @@ class Amx(Avx512Vnni):
 
     @contextmanager
     def tiles(self, tokens: Value) -> Iterator[None]:
-        """Shapes the tiles for dot products of so many tokens, at most `tile_tokens`, over 32 columns."""
+        """Configure the tiles for dot products over 32 columns. `tokens` is at most `tile_tokens`."""
         row_bytes, weight_rows = [64, 64, 64, 64, 32, 32, 64, 64], [8, 8]
         config = self.scratch(64)
         self.store(config, self.constant(list(struct.pack("<B15x8H16x6x2B8x", 1, *row_bytes, *weight_rows)), I8))
         self.store(config + 48, tokens.to(I8).splat(6))
-        self.intrinsic("llvm.x86.ldtilecfg", VOID, self._pointer(config))
+        self.intrinsic("llvm.x86.ldtilecfg", VOID, config.pointer())
         yield
         self.intrinsic("llvm.x86.tilerelease", VOID)  # or every context switch would save 8 kB more
 
     def multiply_tiles(self, bank: int, activations: Value, stride: int, panels: Sequence[Value], signed: bool) -> None:
         """Each token's dot products with two panels' rows, whose quads lie in consecutive lines at `panels`."""
-        self._on_tiles("tileloadd64", [4 + bank], self._pointer(activations), self.constant(stride))
+        self._on_tiles("tileloadd64", [4 + bank], activations.pointer(), self.constant(stride))
         for half, weights in enumerate(panels):
-            self._on_tiles("tileloadd64", [6 + half], self._pointer(weights), self.constant(64))
+            self._on_tiles("tileloadd64", [6 + half], weights.pointer(), self.constant(64))
             self._on_tiles("tilezero", [2 * bank + half])
             self._on_tiles("tdpbssd" if signed else "tdpbsud", [2 * bank + half, 4 + bank, 6 + half])
 
     def store_tiles(self, bank: int, out: Value) -> None:
-        """Stores a bank's sums as [token][32 rows]."""
+        """Store a bank's sums as [token][32 rows]."""
         for half in range(2):
-            self._on_tiles("tilestored64", [2 * bank + half], self._pointer(out + 64 * half), self.constant(128))
+            self._on_tiles("tilestored64", [2 * bank + half], (out + 64 * half).pointer(), self.constant(128))
 
     def _on_tiles(self, name: str, tiles: Sequence[int], *arguments: Value) -> None:
         self.intrinsic(f"llvm.x86.{name}", VOID, *(self.constant(tile, I8) for tile in tiles), *arguments)
 
-    def _pointer(self, address: Value) -> Value:
-        return Value(self.builder, self.pointer(address))
+
+class Neon(NativeSimd):
+    """AArch64 with the dot-product extension."""
+
+    register_bytes = 16
+    float_tile, integer_tile = 6, 4
+    has_byte_shifts = True
+
+    def dot_products(
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
+    ) -> list[Value]:
+        # sdot takes its activations from any lane of a register, so one load serves four quads.
+        totals = [start.splat(LANES) for start in starts]
+        for first in range(0, len(quads), 4):
+            activations = [self.load(address + 4 * first, I32, 4) for address in tokens]
+            for lane in range(4):
+                weights = quads[first + lane]()
+                for token, values in enumerate(activations):
+                    quad = values.shuffle([lane] * LANES).bitcast(I8)
+                    totals[token] = self.by_register(
+                        "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, totals[token], weights, quad
+                    )
+        return totals
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        return self.shuffle_table("llvm.aarch64.neon.tbl1.v16i8", table, indices)
+
+    def pause(self) -> None:
+        self.intrinsic("llvm.aarch64.hint", VOID, self.constant(1, I32))  # yield
+
+
+class NeonI8mm(Neon):
+    """With smmla, which multiplies two tokens by two rows over 8 columns: twice the products of an sdot.
+
+    Reordering the weights for it costs what it saves on four tokens, so it is used only where tiles share a block.
+    """
+
+    def arrange_quads(self, quads: QuadLoaders) -> QuadLoaders:
+        # Of each register's four rows, the first two take an even quad's place and the last two the next odd one's.
+        def interleaved(index: int) -> Value:
+            even, odd = (quads[index // 2 * 2 + each]().bitcast(I32) for each in range(2))
+            rows = [first + index % 2 * 2 + row for first in range(0, LANES, 4) for row in range(2)]
+            return even.shuffle([row + side for row in rows for side in (0, LANES)], odd).bitcast(I8)
+
+        return [partial(interleaved, index) for index in range(len(quads))]
+
+    def arranged_dot_products(
+        self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
+    ) -> list[Value]:
+        smmla = "llvm.aarch64.neon.smmla.v4i32.v16i8"
+        pairs = [tokens[first : first + 2] for first in range(0, len(tokens), 2)]  # an odd token pairs with itself
+        sums = [[self.constant(0, I32, LANES)] * 2 for _ in pairs]  # in each register, [token][row]
+        for first in range(0, len(quads), 4):
+            activations = [[self.load(pair[each] + 4 * first, I64, 2) for each in (0, -1)] for pair in pairs]
+            for index in range(4):
+                weights = quads[first + index]()
+                for halves, (one, other) in zip(sums, activations, strict=True):
+                    octets = concat([one.shuffle([index // 2, index // 2 + 2], other).bitcast(I8)] * 4)
+                    halves[index % 2] = self.by_register(smmla, I32, halves[index % 2], octets, weights)
+        totals = []
+        for token, start in enumerate(starts):
+            low, high = (half.bitcast(I64) for half in sums[token // 2])
+            lanes = [register + token % 2 + side for register in range(0, 8, 2) for side in (0, 8)]
+            totals.append(low.shuffle(lanes, high).bitcast(I32) + start)
+        return totals

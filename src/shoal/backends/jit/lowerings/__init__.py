@@ -1,1 +1,0 @@
-"""The SIMD layer for particular instruction sets, one module for each architecture."""
