@@ -49,7 +49,7 @@ def cache(request):
     if request.param == "kernels":
         simd = PACKAGE / "backends/jit/simd.py"  # every kernel takes a `Simd`
         roots = [path for path in PACKAGE.rglob("*.py") if simd in imports_of(path)[0]]
-        assert {path.parent.name for path in roots} >= {"kernels", "gemm", "sampling"}
+        assert {path.parent.name for path in roots} >= {"kernels", "cpu", "sampling"}
         return lambda: Compiler(host_targets()[0])._folder, roots
     if not find_spec("openvino"):
         pytest.skip("needs the openvino extra")

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS, ActivationFormat
-from shoal.backends.cpu.kernels import kv_cache, replay
-from shoal.backends.cpu.kernels.attention import masks, tasks
-from shoal.backends.cpu.kernels.gemm import matmul, microkernel
+from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, replay
 from shoal.backends.jit import compiler
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets, targets_for
@@ -37,9 +35,9 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
     texts = [assemble(microkernel.multiply_panel_pair, format=FORMATS[name]) for name in ("Q4_0", "IQ2_XXS")]
     assert all(re.search(instruction, text) for text in texts)
     texts += [
-        assemble(tasks.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=masks.Mask(1.0, 8, True)),
+        assemble(attention.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=attention.Mask(1.0, 8, True)),
         assemble(matmul.gate_up, out_format=ActivationFormat(integer=True), activation="gelu", gated=True, clamp=7.0),
-        assemble(tasks.attention, heads=kv_cache.HeadShape(4, 12, 40, 32), mask=masks.Mask(1.0, None, True)),
+        assemble(attention.attention, heads=kv_cache.HeadShape(4, 12, 40, 32), mask=attention.Mask(1.0, None, True)),
         assemble(replay.replay),
     ]
     # Nothing is linked, so a call to a helper by name would crash.

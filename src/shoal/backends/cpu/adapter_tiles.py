@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.backends.cpu.kernels.gemm.lora import TILE_ROWS
-from shoal.backends.cpu.kernels.gemm.quantise import row_layout
+from shoal.backends.cpu.kernels.lora import TILE_ROWS
+from shoal.backends.cpu.kernels.quantise import row_layout
 
 
 class AdapterTiles:

@@ -19,10 +19,10 @@ from shoal.backends.contract import (
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.adapter_tiles import AdapterTiles
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.attention.chunks import QueryChunks
-from shoal.backends.cpu.kernels.experts import Routing
-from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
+from shoal.backends.cpu.kernels.attention_tasks import QueryChunks
+from shoal.backends.cpu.kernels.experts import RoutingTables
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
+from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
 from shoal.backends.cpu.kv_pool import KvPool
 from shoal.backends.cpu.state_slots import StateSlots
 from shoal.checkpoints.blocks import Floats
@@ -56,7 +56,7 @@ class ExpertRows(RowCount):
         self._arrays = [np.zeros(size, np.uint32) for size in sizes]
         chosen, weights, rows, group_table, row_table = map(memory.address, self._arrays)
         self._fields[:] = RowLayout(0, 0, MAX_GROUP_ROWS, group_table, row_table)
-        self.routing = Routing(chosen, weights, rows, tokens.rows_address, self.layout_address)
+        self.routing = RoutingTables(chosen, weights, rows, tokens.rows_address, self.layout_address)
 
 
 class Batch:
@@ -108,15 +108,15 @@ class Batch:
             self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
         return memory.address(self._rope_tables[rope])
 
-    def query_chunks(self, heads: HeadShape, window: int | None, *, bidirectional_pictures: bool) -> QueryChunks:
-        if (key := (heads, window, bidirectional_pictures)) not in self._query_chunks:
+    def query_chunks(self, heads: HeadShape, window: int | None, *, bidirectional_images: bool) -> QueryChunks:
+        if (key := (heads, window, bidirectional_images)) not in self._query_chunks:
             self._query_chunks[key] = QueryChunks(
                 heads,
                 self.all_rows.capacity,
                 self._threads,
                 window=window,
                 causal=self.spec.causal,
-                bidirectional_pictures=bidirectional_pictures,
+                bidirectional_images=bidirectional_images,
             )
         return self._query_chunks[key]
 

@@ -14,12 +14,13 @@ columns, which is what one dot-product instruction takes: quad q is columns 4q t
     8 bits   lines 0-7, one for each quad
     floats   16 values for each column in turn
     grids    for each *octet* of 8 columns (each quad in IQ3), the low bytes of 16 indices into a table of codes. Then,
-             but for IQ1, a line of signs: those of octet o are bits 3 - o and 7 - o.
+             except in IQ1, a line of signs: octet o has its signs in bits 3 - o and 7 - o.
 
 Each quarter of a block goes to its own *plane*, far from the others, because a core reads four streams from memory
-about a third faster than one. Blocks of fewer than four lines go whole to one plane after another. A fifth stream holds
-the *metadata* of each super-block, which is 8 blocks in the K-quants, the grids and IQ4_XS, and one block otherwise. In
-order, with a value for each of the 16 rows, it has:
+about a third faster than one. A block of fewer than four lines stays whole, and such blocks go to the planes in turn.
+
+A fifth stream holds the *metadata* of each super-block. A super-block is 8 blocks in the K-quants, the grids and
+IQ4_XS, and one block otherwise. Its metadata has these fields in order, each with a value for each of the 16 rows:
 
     float16 scales (in MXFP4, 8-bit exponents), then float16 minimums if the format has them
     in a super-block of 8, int8 multipliers for each sub-block's scale, then the same for each sub-block's minimum
@@ -40,7 +41,7 @@ PANEL = 16
 BLOCK = 32
 LINE = 64
 PLANES = 4
-CORRECTIONS = BLOCK + 8  # their offset in an activation block
+CORRECTIONS = BLOCK + 8  # the offset of the corrections in an activation block
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,10 @@ class ActivationFormat:
 
     integer: bool
     sub_block_columns: int = BLOCK  # columns for each correction
-    sum_factor: float = 0  # if not 0, the correction is this x scale x the codes' sum, as float32
-    zero_point: int = 0  # otherwise it is the int32 that a dot product starts from: the magic's bits - this x the sum
+    # A correction is the float32 sum_factor x scale x the codes' sum. If `sum_factor` is 0, it is instead the int32
+    # that a dot product starts from: ROUNDING_MAGIC_BITS - zero_point x the codes' sum.
+    sum_factor: float = 0
+    zero_point: int = 0
     largest: int = 127  # the code of a block's largest activation
 
     @property
@@ -99,7 +102,11 @@ class IntegerFormat:
 
     @property
     def activation_format(self) -> ActivationFormat:
-        sum_factor = 1 if self.has_minimum else -self.zero_point if self.zero_point % 1 else 0
+        sum_factor: float = 0
+        if self.has_minimum:
+            sum_factor = 1
+        elif self.zero_point % 1:  # a fractional zero point can't be part of an integer sum
+            sum_factor = -self.zero_point
         return ActivationFormat(
             integer=True,
             sub_block_columns=self.sub_block_columns,
@@ -110,19 +117,24 @@ class IntegerFormat:
 
     @property
     def largest_activation(self) -> int:
-        """IQ2's codes reach 86. With activations up to 95, AVX2 can add four products in int16, and not only two."""
+        """IQ2's codes reach 86. With activations up to 95, AVX2 can add four of their products in int16, not two."""
         return 95 if self.max_code == 86 else 127
 
     @property
     def sub_blocks(self) -> int:
-        """The number in one block."""
+        """The number of sub-blocks in a block."""
         return BLOCK // self.sub_block_columns
 
     @property
+    def factors(self) -> int:
+        """How many factors a sub-block has: a scale, and perhaps a minimum."""
+        return 2 if self.has_minimum else 1
+
+    @property
     def header_bytes(self) -> int:
-        """The scales and minimums of one panel's super-block."""
+        """The bytes of the scales and minimums of one panel's super-block."""
         multipliers = self.super_block_blocks * self.sub_blocks if self.super_block_blocks > 1 else 0
-        factors = (1 + self.has_minimum) * PANEL
+        factors = self.factors * PANEL
         return factors * (1 if self.exponent_scale else 2) + factors * multipliers * self.multiplier_bits // 8
 
     @property
@@ -166,7 +178,7 @@ Format = FloatFormat | IntegerFormat
 
 
 def _signed_grid(name: str, bits: int, sizes: tuple[int, ...], unit: float, **layout: Any) -> GridFormat:
-    """A code is a size's number, plus 8 for a minus sign."""
+    """A grid format whose code is an index into the magnitudes `sizes`, plus 8 for a minus sign."""
     codebook = tuple(sizes[-1] + sign * size for sign in (1, -1) for size in sizes + (0,) * (8 - len(sizes)))
     return GridFormat(name, bits, zero_point=sizes[-1], codebook=codebook, unit=unit, **layout)
 

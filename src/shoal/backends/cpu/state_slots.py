@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.backends.contract import Span
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.kernels.recurrent.spans import ENTRY_LENGTH, NO_SLOT, StatePool
+from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePool
 from shoal.checkpoints.blocks import Bytes
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from shoal._progress import run_in_threads
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES, Format, blocks_in
-from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout
+from shoal.backends.cpu.kernels.unpack import MatrixLayout
 from shoal.backends.cpu.repacking.panels import repack
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.tensor import Tensor

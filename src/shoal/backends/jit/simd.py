@@ -25,7 +25,7 @@ def vector_slices(count: int) -> Iterator[tuple[int, int]]:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose 16 vectors of 16 int16. Only the last shuffles cross 128 bits, which is slow on some processors."""
+    """Transpose 16 vectors of 16 int16. All shuffles but the last are 128-bit ones, which every processor has."""
     zips = [
         [half + first + lane + other for half in (0, 8) for lane in range(4) for other in (0, LANES)]
         for first in (0, 4)

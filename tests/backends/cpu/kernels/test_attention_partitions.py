@@ -10,7 +10,7 @@ import pytest
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Span
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.kernels.attention.chunks import WHOLE, QueryChunk, QueryChunks, partial_slots
+from shoal.backends.cpu.kernels.attention_tasks import WHOLE, QueryChunk, QueryChunks, partial_slots
 from shoal.backends.cpu.kernels.kv_cache import HeadShape
 from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
@@ -33,7 +33,7 @@ def attend(heads, inputs, steps, threads):
     ops = Recorder(compiler, program, Weights([]), batch)
     buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
     out, calls = ops.attention(*buffers, heads, 0), program.end()
-    chunks = batch.query_chunks(HeadShape.of(heads), heads.window, bidirectional_pictures=False)
+    chunks = batch.query_chunks(HeadShape.of(heads), heads.window, bidirectional_images=False)
     with closing(ThreadPool(compiler, threads)) as pool:
         for step in steps:
             batch.load([Span(a, [0] * (b - a), [range(own, 2 * PAGES, 2)], None) for own, (a, b) in enumerate(step)])

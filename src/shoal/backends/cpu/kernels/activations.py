@@ -1,4 +1,4 @@
-"""Activation functions on vectors. Each passes a NaN on."""
+"""Activation functions on vectors. Each propagates NaN."""
 
 import math
 from collections.abc import Sequence
@@ -34,12 +34,12 @@ def activate(v: Simd, activation: Activation | None, x: Value) -> Value:
 
 
 def exp(v: Simd, x: Value, multiplier: float = 1.0) -> Value:
-    """exp(multiplier * x), kept between 2**-100 and 2**100."""
+    """exp(multiplier * x), clamped to between 2**-100 and 2**100."""
     return v.exp2((x * (multiplier * maths.LOG2_E)).at_least(-100.0).at_most(100.0))
 
 
 def tanh(v: Simd, x: Value) -> Value:
-    """Near 0 the form with `exp` cancels, so a series stands in for it."""
+    """Near 0 the formula with `exp` loses precision, so a series is used there."""
     square = x * x
     return (x * _polynomial(v, _TANH, square)).where(square < 0.25, 1.0 - 2.0 / (exp(v, x, 2.0) + 1.0))
 

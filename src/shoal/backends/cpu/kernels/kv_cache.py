@@ -44,7 +44,7 @@ class HeadShape:
 
     @property
     def code_bytes(self) -> int:
-        """Those of `key_bytes` that come before any scales."""
+        """The part of `key_bytes` that comes before any scales."""
         return PAGE * self.size * self.item_bytes
 
     def load(self, v: Simd, address: Value, lanes: int = LANES) -> Value:
@@ -53,8 +53,8 @@ class HeadShape:
 
     @property
     def key_bytes(self) -> int:
-        """The bytes of one head's keys in one page. Any values take as many."""
-        return self.code_bytes + 4 * PAGE * self.quantised
+        """The bytes of one head's keys in one page. Its values, if stored, take as many."""
+        return self.code_bytes + (4 * PAGE if self.quantised else 0)
 
 
 class KvCache(NamedTuple, Generic[T]):
@@ -84,7 +84,7 @@ class HeadSource(NamedTuple, Generic[T]):
 class StoreArguments(NamedTuple, Generic[T]):
     row_layout: T
     cache: T
-    queries: T  # a `HeadSource`, as the keys and values are; normalised and rotated in place
+    queries: T  # a `HeadSource`, like the keys and values. Queries are normalised and rotated in place.
     keys: T
     values: T
 
@@ -103,8 +103,8 @@ def rope_and_store(
 ) -> None:
     """A task is one KV head of one row, with its query heads. RoPE rotates each head's first `rotary_dims`.
 
-    `epsilons` are those of any RMS norms of the queries, keys and values. Unless it `stores`, there are only queries.
-    With `rope_by_row`, the RoPE tables have an entry for each of the step's rows.
+    `epsilons` has the RMS norm's epsilon, or None, for the queries, the keys and the values. Without `stores` there are
+    only queries. With `rope_by_row`, the RoPE tables are indexed by the step's rows and not by position.
     """
     arguments = v.load_struct(address, StoreArguments)
     cache, rows = v.load_struct(arguments.cache, KvCache), v.load(arguments.row_layout)
@@ -156,7 +156,7 @@ def _encoded(
 
 
 class _HeadReader:
-    """Reads one head of one row through any RMS norm, and leaves it as it is, since a key may also be the value."""
+    """Reads one head of one row through any RMS norm. It never writes to the row, since a key may also be the value."""
 
     def __init__(
         self, v: Simd, source: HeadSource[Value], row: Value, head: Value, size: int, epsilon: float | None

@@ -1,9 +1,13 @@
-"""Kernels that combine two buffers value by value. Unless one says otherwise, a task is `TASK_COLUMNS` of a row."""
+"""Kernels that work on each row by itself: pointwise operators, and the norms that aren't fused into another kernel.
+
+Unless a kernel says otherwise, a task is `TASK_COLUMNS` columns of a row.
+"""
 
 from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.kernels.activations import activate, tanh
+from shoal.backends.cpu.kernels.quantise import row_mean
 from shoal.backends.jit.code import F32, Value
 from shoal.backends.jit.simd import LANES, Simd
 from shoal.models.primitives import Activation
@@ -56,7 +60,7 @@ def soft_cap(v: Simd, address: Value, first: Value, last: Value) -> None:
 
 
 def clip(v: Simd, address: Value, first: Value, last: Value) -> None:
-    """y has the lower bound, and then the upper."""
+    """y holds the lower bound and then the upper bound."""
     for x, y, out, offsets in _tasks(v, address, first, last):
         low, high = (v.load(y + at, F32).splat(LANES) for at in (0, 4))
         for at in offsets:
@@ -84,3 +88,28 @@ def concatenate(v: Simd, address: Value, first: Value, last: Value, *, heads: in
         for source, width, destination in zip(sources, widths, (out, out + 4 * widths[0]), strict=True):
             for start, lanes in v.slices(width):
                 v.store(destination + 4 * start, v.load_f32(source + 4 * (head * width + start), lanes))
+
+
+class NormArguments(NamedTuple, Generic[T]):
+    source: T
+    source_stride: T
+    groups: T  # in each row
+    weight: T  # as wide as a whole row, like the bias
+    bias: T
+    out: T
+    out_stride: T
+
+
+def normalise(v: Simd, address: Value, first: Value, last: Value, *, width: int, epsilon: float, centred: bool) -> None:
+    """RMS norm, or layer norm with a bias if `centred`. A task is one group of `width` columns of a row."""
+    arguments = v.load_struct(address, NormArguments)
+    for task in v.range(first, last):
+        row, group_offset = task // arguments.groups, task % arguments.groups * (4 * width)
+        source, out = arguments.source + row * arguments.source_stride, arguments.out + row * arguments.out_stride
+        centre = row_mean(v, source + group_offset, width, squared=False) if centred else None
+        factor = 1.0 / v.sqrt(row_mean(v, source + group_offset, width, squared=True, centre=centre) + epsilon)
+        for start, lanes in v.slices(width):
+            at = group_offset + 4 * start
+            x = v.load_f32(source + at, lanes)
+            x = (x if centre is None else x - centre) * factor * v.load_f32(arguments.weight + at, lanes)
+            v.store(out + at, x + v.load_f32(arguments.bias + at, lanes) if centred else x)

@@ -3,7 +3,7 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import LINE
-from shoal.backends.cpu.kernels.gemm.quantise import RowGroup, RowLayout
+from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout
 from shoal.backends.jit.code import I32, Value
 from shoal.backends.jit.simd import LANES, Simd
 

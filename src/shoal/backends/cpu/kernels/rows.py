@@ -3,14 +3,14 @@
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, PackedBlock, Panel, load_float_weights, packed_block
+from shoal.backends.cpu.kernels.unpack import MatrixLayout, PackedBlock, Panel, load_float_weights, packed_block
 from shoal.backends.jit.code import F32, I8, I32, Value
 from shoal.backends.jit.simd import Simd
 
 T = TypeVar("T")
 
 
-class GatherArguments(NamedTuple, Generic[T]):
+class CopyRowsArguments(NamedTuple, Generic[T]):
     indices: T  # int32
     source: T
     source_stride: T
@@ -27,7 +27,7 @@ class EmbedArguments(NamedTuple, Generic[T]):
 
 
 def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format, scale: float) -> None:
-    """A task is a token. The table is a repacked matrix, so a tied head is stored once."""
+    """A task is a token. The table is a repacked matrix, so a tied LM head is stored only once."""
     arguments = v.load_struct(address, EmbedArguments)
     table = v.load_struct(arguments.table, MatrixLayout)
     for row in v.range(first, last):
@@ -53,9 +53,9 @@ def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value,
         v.store(out + 16 * quad, values + block.minimum(sub_block).lane(lane) if format.has_minimum else values)
 
 
-def gather(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool) -> None:
-    """A task is an index. It names a row of the source, or to scatter, a row of the result."""
-    arguments = v.load_struct(address, GatherArguments)
+def copy_rows(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool) -> None:
+    """out[i] = source[indices[i]], or with `scatter`, out[indices[i]] = source[i]. A task is one index."""
+    arguments = v.load_struct(address, CopyRowsArguments)
     for row in v.range(first, last):
         index = v.load_index(arguments.indices, row)
         source = arguments.source + (row if scatter else index) * arguments.source_stride

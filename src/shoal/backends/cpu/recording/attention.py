@@ -6,10 +6,10 @@ import numpy as np
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.cpu import memory
+from shoal.backends.cpu.kernels import attention as tasks
 from shoal.backends.cpu.kernels import kv_cache
-from shoal.backends.cpu.kernels.attention import tasks
-from shoal.backends.cpu.kernels.attention.chunks import PARTIAL_BYTES
-from shoal.backends.cpu.kernels.attention.masks import Mask
+from shoal.backends.cpu.kernels.attention import Mask
+from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
 from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer, BufferRecorder
 from shoal.models.mixers import Heads
 
@@ -20,7 +20,7 @@ class AttentionRecorder(BufferRecorder):
         batch, shape, pages = self._batch, kv_cache.HeadShape.of(heads), self._program.struct(self._batch.cache(layer))
         self._rope_and_store(query, key, value, heads, pages)
         out = self.buffer(query.rows, heads.count * heads.value_size)
-        chunks = batch.query_chunks(shape, heads.window, bidirectional_pictures=heads.bidirectional_pictures)
+        chunks = batch.query_chunks(shape, heads.window, bidirectional_images=heads.bidirectional_pictures)
         bias, partials = heads.position_bias, self._program.allocate(PARTIAL_BYTES)
         mask = Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
         sinks = self._vector([heads.sinks], [heads.count])

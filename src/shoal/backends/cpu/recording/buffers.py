@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.backends.cpu.batch import Batch, RowCount
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels import norms
+from shoal.backends.cpu.kernels import pointwise as norms
 from shoal.backends.cpu.program import Allocation, Program
 from shoal.backends.cpu.weights import Weights
 from shoal.backends.jit.compiler import Compiler

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels import experts as expert_kernels
-from shoal.backends.cpu.kernels import router
+from shoal.backends.cpu.kernels import experts as router
 from shoal.backends.cpu.recording.buffers import GRAIN_VALUES, Buffer
 from shoal.backends.cpu.recording.matmuls import MatmulRecorder
 from shoal.models.experts import Experts

@@ -10,7 +10,7 @@ from shoal._errors import CheckpointError
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import RowCount
 from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, ActivationFormat, blocks_in
-from shoal.backends.cpu.kernels.gemm import lora
+from shoal.backends.cpu.kernels import lora
 from shoal.backends.cpu.program import Allocation
 from shoal.backends.cpu.recording.buffers import BufferRecorder
 from shoal.checkpoints.tensor import Tensor

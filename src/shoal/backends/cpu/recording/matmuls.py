@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shoal.backends.cpu.batch import ExpertRows, RowCount
 from shoal.backends.cpu.formats import BLOCK, FORMATS, ActivationFormat, blocks_in
-from shoal.backends.cpu.kernels.gemm import matmul, microkernel, quantise
+from shoal.backends.cpu.kernels import matmul, microkernel, quantise
 from shoal.backends.cpu.program import Allocation
 from shoal.backends.cpu.recording.buffers import Buffer
 from shoal.backends.cpu.recording.lora import LoraRecorder

@@ -3,11 +3,12 @@
 import numpy as np
 
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.recurrent.convolution import ConvolutionArguments, convolve
-from shoal.backends.cpu.kernels.recurrent.scan import (
+from shoal.backends.cpu.kernels.recurrent import (
     CoefficientArguments,
+    ConvolutionArguments,
     ScanArguments,
     ScanShape,
+    convolve,
     scan,
     scan_coefficients,
 )

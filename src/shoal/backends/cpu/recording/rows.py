@@ -25,9 +25,9 @@ class RowRecorder(BufferRecorder):
     def read_rows(self, x: Buffer) -> Buffer:
         x, out = self.materialise(x), self.buffer(self._batch.read_rows, x.width)
         indices = memory.address(self._batch.read_indices)
-        arguments = rows.GatherArguments(indices, x.address, x.stride, blocks_in(x.width), out.address, out.stride)
+        arguments = rows.CopyRowsArguments(indices, x.address, x.stride, blocks_in(x.width), out.address, out.stride)
         self._program.call(
-            self._kernel(rows.gather, scatter=False),
+            self._kernel(rows.copy_rows, scatter=False),
             arguments,
             count=out.rows.rows_address,
             grain=GRAIN_VALUES // x.width,
@@ -35,8 +35,8 @@ class RowRecorder(BufferRecorder):
         return out
 
     def _scatter(self, source: int, stride: int, indices: int, count: RowCount, out: Buffer) -> None:
-        arguments = rows.GatherArguments(indices, source, stride, blocks_in(out.width), out.address, out.stride)
-        self._program.call(self._kernel(rows.gather, scatter=True), arguments, count=count.rows_address, grain=16)
+        arguments = rows.CopyRowsArguments(indices, source, stride, blocks_in(out.width), out.address, out.stride)
+        self._program.call(self._kernel(rows.copy_rows, scatter=True), arguments, count=count.rows_address, grain=16)
 
     def _table_rows(self, table: Tensor, indices: int, scale: float, count: RowCount) -> Buffer:
         matrix, out = self._weights.stacked([table]), self.buffer(count, table.columns)

@@ -1,12 +1,14 @@
-"""Unpacks one block of a panel into registers. No other kernel code depends on a weight format's bit layout."""
+"""Unpacks one block of a panel into registers. No other kernel depends on a weight format's bit layout."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from gguf import quants
+
 from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, GridFormat, IntegerFormat
-from shoal.backends.cpu.kernels.gemm.grids import grid_table
 from shoal.backends.jit.code import F32, I8, I16, I32, Value, concat
 from shoal.backends.jit.simd import Simd
 
@@ -14,7 +16,7 @@ T = TypeVar("T")
 
 
 class BlockFactors(Protocol):
-    """Scales and minimums have a lane for each row."""
+    """A block's scales and minimums, with a lane for each weight row."""
 
     def scale(self, sub_block: int) -> Value: ...
 
@@ -29,7 +31,7 @@ class WeightBlock(BlockFactors, Protocol):
 
 
 class MatrixLayout(NamedTuple, Generic[T]):
-    """Where a repacked matrix lies. Another matrix's panels may be interleaved between its pairs of panels."""
+    """The addresses and strides of a repacked matrix. Its pairs of panels may alternate with another matrix's."""
 
     blocks: T
     planes: T
@@ -56,7 +58,7 @@ class Panel:
         return Panel(planes, matrix.plane_stride, metadata)
 
     def quarter(self, format: Format, block: Value, plane: Value | int) -> Value:
-        """The address of the quarter of a block that lies in `plane`."""
+        """The address of the quarter of a block that is in `plane`."""
         return self.planes + self.plane_stride * plane + block * format.plane_bytes
 
     def lines(self, format: Format, block: Value) -> Value:
@@ -65,6 +67,7 @@ class Panel:
 
 
 def prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: int, *, level: int = 1) -> None:
+    """Prefetch a block's worth of each of a panel's streams, `distance` bytes past the block `index`."""
     metadata_bytes = format.metadata_bytes(8) // 8
     if format.bits < PLANES:
         for line in range(format.bits):
@@ -80,7 +83,11 @@ def prefetch(v: Simd, format: Format, weights: Panel, index: Value, distance: in
 def packed_block(v: Simd, format: IntegerFormat, panel: Panel, index: Value) -> "PackedBlock":
     if isinstance(format, GridFormat):
         return _GridBlock(v, format, panel, index)
-    return {2: _NarrowBlock, 3: _NarrowBlock, 6: _SixBitBlock}.get(format.bits, PackedBlock)(v, format, panel, index)
+    if format.bits < 4:
+        return _NarrowBlock(v, format, panel, index)
+    if format.bits == 6:
+        return _SixBitBlock(v, format, panel, index)
+    return PackedBlock(v, format, panel, index)
 
 
 class PackedBlock:
@@ -127,7 +134,7 @@ class PackedBlock:
         return factor if format.super_block_blocks == 1 else factor * self._multiplier(which, sub_block).to(F32)
 
     def _multiplier(self, which: int, sub_block: int) -> Value:
-        v, format, factors = self._v, self._format, 1 + self._format.has_minimum
+        v, format, factors = self._v, self._format, self._format.factors
         start = self._header + 2 * factors * PANEL
         if format.multiplier_bits == 8:
             block = which * format.super_block_blocks + self._block
@@ -172,7 +179,7 @@ class _GridBlock(PackedBlock):
     def __init__(self, v: Simd, format: GridFormat, panel: Panel, index: Value) -> None:
         super().__init__(v, format, panel, index)
         self._grid = format
-        self._table = v.table(format.name, grid_table(format))
+        self._table = v.table(format.name, _grid_table(format))
         self._indices = self._whole_indices() if format.high_bytes else self._lines
         self._octets: dict[int, Value] = {}
 
@@ -198,7 +205,7 @@ class _GridBlock(PackedBlock):
         return self._v.gather(self._table, self._indices, number * PANEL * kind.width // 8, kind).bitcast(I8)
 
     def _whole_indices(self) -> Value:
-        """Joins each index's low byte with its high bits, on the stack."""
+        """Join each index's low byte with its high bits, on the stack."""
         v, high_bits, count = self._v, self._grid.index_bits - 8, BLOCK // self._grid.index_columns
         indices = v.scratch(2 * count * PANEL)
         for number in range(count):
@@ -210,7 +217,7 @@ class _GridBlock(PackedBlock):
 
 
 def _moved(pairs: Value, source: int, target: int) -> Value:
-    """Bytes whose bit `source` is at `target`. x86 has no byte shift, so this shifts int16, and needs a mask."""
+    """Shift each byte's bit `source` to `target`. x86 can only shift int16, so the caller must mask the result."""
     return (pairs >> source - target if source >= target else pairs << target - source).bitcast(I8)
 
 
@@ -249,7 +256,7 @@ class PairedBlock:
 
         self._quads = read([block.quad for block in blocks], 8)
         self._scales = read([block.scale for block in blocks], format.sub_blocks)
-        self._minimums = read([block.minimum for block in blocks], format.sub_blocks * format.has_minimum)
+        self._minimums = read([block.minimum for block in blocks], format.sub_blocks) if format.has_minimum else []
 
     def quad(self, index: int) -> Value:
         return self._quads[index]
@@ -273,3 +280,18 @@ def load_float_weights(v: Simd, format: FloatFormat, address: Value, lanes: int 
     if format.name == "BF16":
         return (v.load(address, I16, lanes).to(I32, signed=False) << 16).bitcast(F32)
     return v.load_f32(address, lanes)
+
+
+@cache
+def _grid_table(format: GridFormat) -> bytes:
+    """The table in which an IQ1, IQ2 or IQ3 format looks up its weights, from the values in the `gguf` package.
+
+    It has 4 bytes for each index. An octet has its first quad's codes in the low nibbles, and its second's in the high.
+    """
+    kind = getattr(quants, format.name)
+    kind.init_grid()
+    codes = np.searchsorted(kind.grid_map, kind.grid[0, 0]).astype(np.uint8)
+    if not format.has_signs:
+        # IQ1's weights are -1, 0 or 1, plus an eighth, or minus an eighth if the index's top bit is set.
+        codes = np.concatenate([4 * codes + 1, 4 * codes])
+    return bytes((codes[:, :4] | codes[:, 4:] << 4 if format.index_columns == 8 else codes).tobytes())

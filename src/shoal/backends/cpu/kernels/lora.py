@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat
-from shoal.backends.cpu.kernels.gemm.quantise import RowGroup, RowLayout
-from shoal.backends.cpu.kernels.gemm.totals import TOTALS_BYTES
+from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
+from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout
 from shoal.backends.jit.code import F32, I8, I32, Value, Variable
 from shoal.backends.jit.simd import LANES, Simd
 

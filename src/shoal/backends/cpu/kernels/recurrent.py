@@ -1,27 +1,123 @@
-"""The gated delta rule and Mamba-2's scan, which are one recurrence on each head's state S of [keys, values]:
+"""The kernels that carry a state from token to token: a causal convolution, and the scan of a recurrent layer.
+
+Each takes one token at a time, with the same operations in prefill and decode, so chunking changes no bit. A task
+keeps its part of one sequence's state in registers or the L1 cache for all of a span's tokens.
+
+The gated delta rule and Mamba-2's scan are one recurrence on each head's state S, of shape [keys, values]:
 
     S = decay * S + outer(key, update)
     out = query @ S
 
 In Mamba-2 the key is B, the query is C, and the update is dt * x. In the delta rule the update is the error of the
 decayed state's prediction, beta * (value - key @ S). The columns of S don't affect each other, so they are cut into
-*tiles* that fit the L1 cache, and a state lies as [head][tile][key][column].
+*tiles* that fit the L1 cache, and a state is laid out as [head][tile][key][column].
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from shoal.backends.contract import MAX_SAVES
+from shoal.backends.cpu.formats import BLOCK
 from shoal.backends.cpu.kernels.activations import activate
-from shoal.backends.cpu.kernels.recurrent.spans import NO_SLOT, SpanEntry, StatePool
 from shoal.backends.jit.code import F32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
 from shoal.models import maths
+from shoal.models.primitives import Activation
 
 T = TypeVar("T")
 
+# A step's table has an entry of int32 for each span: its first row, its source slot, its number of runs, and for each
+# run its end row and the slot to save the state to. As a source NO_SLOT means zeros, and otherwise it means no save.
+NO_SLOT = -1
+ENTRY_LENGTH = 3 + 2 * (MAX_SAVES + 1)
+
+# A task reads down a column, which the processor's own prefetcher doesn't follow.
+_CONVOLUTION_PREFETCH_ROWS, _SCAN_PREFETCH_ROWS = 4, 2
+_BLOCK_BYTES = 4 * BLOCK
 _MIN_EXPONENT = -64.0  # a decay under 2**this becomes 0, which keeps subnormal numbers out of the state
-_PREFETCH_ROWS = 2
+
+
+class StatePool(NamedTuple, Generic[T]):
+    """The state slots of one operator in one layer, with the step's table."""
+
+    base: T
+    slot_stride: T
+    table: T
+
+
+@dataclass(frozen=True)
+class _SpanEntry:
+    """Reads one span's entry in the step's table."""
+
+    v: Simd
+    pool: StatePool[Value]
+    index: Value
+
+    @property
+    def source(self) -> Value:
+        return self._field(1)
+
+    def runs(self) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit a loop over (first row, end row, slot to save to). A run may be empty."""
+        start = self.v.variable(self._field(0))
+        for run in self.v.range(0, self._field(2)):
+            end = self._field(3 + 2 * run)
+            yield start.get(), end, self._field(4 + 2 * run)
+            start.set(end)
+
+    def state_at(self, slot: Value, offset: Value) -> Value:
+        return self.pool.base + slot * self.pool.slot_stride + offset
+
+    def _field(self, index: Value | int) -> Value:
+        return self.v.load_index(self.pool.table, self.index * ENTRY_LENGTH + index)
+
+
+class ConvolutionArguments(NamedTuple, Generic[T]):
+    pool: T  # a `StatePool`
+    blocks: T
+    weights: T
+    bias: T  # padded to whole blocks
+    source: T
+    source_stride: T
+    out: T
+    out_stride: T
+
+
+def convolve(
+    v: Simd, address: Value, first: Value, last: Value, *, taps: int, biased: bool, activation: Activation | None
+) -> None:
+    """The causal depthwise convolution. A task is one block of columns of one span.
+
+    Weights are laid out as [block][tap][column], and a state as [block][tap - 1][column].
+    """
+    arguments = v.load_struct(address, ConvolutionArguments)
+    pool = v.load_struct(arguments.pool, StatePool)
+    for task in v.range(first, last):
+        span, block = _SpanEntry(v, pool, task // arguments.blocks), task % arguments.blocks
+        column, state = block * _BLOCK_BYTES, block * ((taps - 1) * _BLOCK_BYTES)
+        weights = [v.load_f32(arguments.weights + column * taps + tap * _BLOCK_BYTES, BLOCK) for tap in range(taps)]
+        bias = v.load_f32(arguments.bias + column, BLOCK) if biased else v.zeros(BLOCK)
+        earlier = [v.variable(v.zeros(BLOCK)) for _ in range(taps - 1)]
+        with v.when(span.source.differs(NO_SLOT)):
+            for tap, each in enumerate(earlier):
+                each.set(v.load_f32(span.state_at(span.source, state + tap * _BLOCK_BYTES), BLOCK))
+        for start, end, slot in span.runs():
+            for row in v.range(start, end):
+                source = arguments.source + row * arguments.source_stride + column
+                for line in (0, 64):
+                    v.prefetch(source + arguments.source_stride * _CONVOLUTION_PREFETCH_ROWS + line)
+                inputs, total = [*(each.get() for each in earlier), v.load_f32(source, BLOCK)], bias
+                for x, weight in zip(inputs, weights, strict=True):
+                    total = v.fma(x, weight, total)
+                out = arguments.out + row * arguments.out_stride + column
+                v.store(out, activate(v, activation, total))
+                for each, x in zip(earlier, inputs[1:], strict=True):
+                    each.set(x)
+            with v.when(slot.differs(NO_SLOT)):
+                for tap, each in enumerate(earlier):
+                    v.store(span.state_at(slot, state + tap * _BLOCK_BYTES), each.get())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +142,7 @@ class ScanShape:
 
     @property
     def coefficients(self) -> int:
-        """For a row: each head's decay, its beta or dt, and then for each key head its query's and its key's scale."""
+        """The scalars of one row: each head's decay, then its beta or dt, then each key head's query and key scales."""
         return 2 * self.heads + 2 * self.key_heads
 
     @property
@@ -55,7 +151,7 @@ class ScanShape:
 
     @property
     def tiles(self) -> int:
-        """Of all heads."""
+        """The number of tiles in all heads together."""
         return self.heads * self.value_size // self.tile_columns
 
     @property
@@ -77,7 +173,7 @@ class CoefficientArguments(NamedTuple, Generic[T]):
 
 
 def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, shape: ScanShape) -> None:
-    """The scalars that all tiles of a head share. A task is a row."""
+    """Compute the scalars that all tiles of a head share. A task is a row."""
     arguments = v.load_struct(address, CoefficientArguments)
     for row in v.range(first, last):
         out = arguments.out + row * arguments.out_stride
@@ -131,7 +227,7 @@ def scan(v: Simd, address: Value, first: Value, last: Value, *, shape: ScanShape
     pool, unsaved = v.load_struct(arguments.pool, StatePool), v.scratch(shape.tile_bytes)
     columns, row_bytes = shape.tile_columns, 4 * shape.tile_columns
     for task in v.range(first, last):
-        span, tile = SpanEntry(v, pool, task // shape.tiles), task % shape.tiles
+        span, tile = _SpanEntry(v, pool, task // shape.tiles), task % shape.tiles
         state = v.variable(span.state_at(span.source, tile * shape.tile_bytes))
         with v.when(span.source.equals(NO_SLOT)):
             state.set(unsaved)
@@ -150,7 +246,7 @@ def scan(v: Simd, address: Value, first: Value, last: Value, *, shape: ScanShape
 def _advance(
     v: Simd, shape: ScanShape, arguments: ScanArguments[Value], tile: Value, row: Value, old: Value, new: Value
 ) -> None:
-    """One token's step of one tile, from the state at `old` to the one at `new`, which may be the same."""
+    """Advance one tile by one token, from the state at `old` to the one at `new`, which may be the same."""
     columns, row_bytes = shape.tile_columns, 4 * shape.tile_columns
     head = tile // (shape.value_size // columns)
     key_head = head % shape.key_heads if shape.tiled else head // (shape.heads // shape.key_heads)
@@ -159,7 +255,7 @@ def _advance(
     value_at = source + 4 * shape.first_columns[2] + tile * row_bytes
     for start, size in ((query, 4 * shape.key_size), (key, 4 * shape.key_size), (value_at, row_bytes)):
         for line in range(0, size, 64):
-            v.prefetch(start + arguments.source_stride * _PREFETCH_ROWS + line)
+            v.prefetch(start + arguments.source_stride * _SCAN_PREFETCH_ROWS + line)
 
     def coefficient(index: Value) -> Value:
         return v.load(arguments.coefficients + row * arguments.coefficient_stride + index * 4, F32)

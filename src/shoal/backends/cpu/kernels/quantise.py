@@ -1,6 +1,6 @@
 """Quantises activations for a matmul, with the preceding RMS norm fused in.
 
-A step's rows are split into groups of at most 64, and a group's activation blocks lie together as [block][token].
+A step's rows are split into groups of at most 64, and a group's activation blocks are laid out as [block][token].
 A group stays in the L2 cache while it is multiplied with every panel.
 """
 
@@ -51,7 +51,7 @@ class RowGroup:
         return RowGroup(*(field.get() for field in fields))
 
     def of_head(self, head: Value, heads: int) -> "RowGroup":
-        """The group as one of `heads` sees it. Heads' activations lie one after another, as their weights do."""
+        """One head's part of the group. Heads' activations follow one another in memory, like their weights."""
         return RowGroup(self.first * heads + head * self.rows, self.rows, head)
 
     def activations_at(self, base: Value, blocks: Value | int, block_bytes: Value | int) -> Value:
@@ -78,7 +78,7 @@ def quantise_rows(
     heads: int,
     epsilon: float | None,
 ) -> None:
-    """A task is one head's `width` columns of a row. They are RMS-normalised first unless `epsilon` is None."""
+    """A task is one head's `width` columns of a row. Unless `epsilon` is None, an RMS norm comes first."""
     arguments = v.load_struct(address, QuantiseArguments)
     layout, blocks = v.load_struct(arguments.row_layout, RowLayout), blocks_in(width)
     for task in v.range(first, last):
@@ -111,7 +111,7 @@ def row_mean(v: Simd, row: Value, width: int, *, squared: bool, centre: Value | 
 
 
 def _read_block(v: Simd, row: Value, block: Value, width: int, centre: Value | None = None) -> list[Value]:
-    """A block as two vectors, with zeros past the row's end."""
+    """One block of a row as two vectors, with zeros past the row's end."""
     columns = [block * BLOCK, block * BLOCK + LANES]
     halves = [v.load_f32(row + column * 4) for column in columns]
     halves = halves if centre is None else [x - centre for x in halves]
@@ -128,7 +128,7 @@ def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves
         return
     # As integers NaN is the largest magnitude, so it propagates through the scale to the logits.
     absmax = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
-    scale = ((absmax * (1 / format.largest)).bitcast(I32) & -4).bitcast(F32)  # so that it times the magic is exact
+    scale = ((absmax * (1 / format.largest)).bitcast(I32) & -4).bitcast(F32)  # so scale x ROUNDING_MAGIC is exact
     codes = v.round_to_int(x * (float(format.largest) / absmax).where(absmax > 1e-30, 0.0))
     v.store(out, codes.to(I8))
     v.store(out + BLOCK, scale)

@@ -4,9 +4,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat, blocks_in
 from shoal.backends.cpu.kernels.activations import activate
-from shoal.backends.cpu.kernels.gemm.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
-from shoal.backends.cpu.kernels.gemm.totals import TOTALS_BYTES
-from shoal.backends.cpu.kernels.gemm.unpack import MatrixLayout, Panel
+from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
+from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
+from shoal.backends.cpu.kernels.unpack import MatrixLayout, Panel
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
 from shoal.models.primitives import Activation
@@ -21,10 +21,10 @@ class MatmulOperands(NamedTuple, Generic[T]):
     matrix: T  # a `MatrixLayout`
     activations: T
     activation_block_bytes: T
-    bias: T  # padded as the matrix's rows are, or 0
+    bias: T  # padded like the matrix's rows, or 0
     expert_pairs: T  # pairs of panels in each expert; the matrix holds one expert after another
     expand: T  # LoRA's kernel, or 0
-    lora: T  # its arguments
+    lora: T  # that kernel's arguments
 
 
 def _multiply(v: Simd, operands: MatmulOperands[Value], pair: Value, group: RowGroup, totals: Value) -> None:
@@ -79,7 +79,7 @@ def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
 
 
 def head_linear(v: Simd, address: Value, first: Value, last: Value, *, heads: int, outputs: int) -> None:
-    """As `linear`, where each head has its own activations and `outputs` rows of the matrix. It adds no residual."""
+    """Like `linear`, but each head has its own activations and `outputs` rows of the matrix. It adds no residual."""
     arguments = v.load_struct(address, LinearArguments)
     layout, operands = v.load_struct(arguments.row_layout, RowLayout), v.load_struct(arguments.operands, MatmulOperands)
     totals, pairs = v.scratch(MAX_GROUP_ROWS * TOTALS_BYTES), blocks_in(outputs)
@@ -94,7 +94,7 @@ def head_linear(v: Simd, address: Value, first: Value, last: Value, *, heads: in
 
 class GateUpArguments(NamedTuple, Generic[T]):
     row_layout: T
-    activated: T  # the gate, or with none the up projection
+    activated: T  # the `MatmulOperands` of the gate, or of the up projection if there is no gate
     up: T
     blocks: T  # of the result
     out: T
@@ -113,11 +113,12 @@ def gate_up(
 ) -> None:
     """activation(gate(x)) * up(x), quantised for the down projection. Without a gate, activation(up(x)).
 
-    `clamp` is an `Mlp`'s. A task is one block of the result for one group of tokens.
+    `clamp` is `Mlp.clamp`. A task is one block of the result for one group of tokens.
     """
     arguments = v.load_struct(address, GateUpArguments)
     layout = v.load_struct(arguments.row_layout, RowLayout)
-    projections = [v.load_struct(at, MatmulOperands) for at in (arguments.activated, arguments.up)[: 1 + gated]]
+    addresses = (arguments.activated, arguments.up) if gated else (arguments.activated,)
+    projections = [v.load_struct(at, MatmulOperands) for at in addresses]
     products = [v.scratch(MAX_GROUP_ROWS * TOTALS_BYTES) for _ in projections]
     for task in v.range(first, last):
         group, block = RowGroup.at(v, task // arguments.blocks, layout), task % arguments.blocks
