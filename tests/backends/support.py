@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from shoal.backends import select
-from shoal.backends.common.eager.stage import EagerStage
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
+from shoal.backends.eager.stage import EagerStage
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -38,35 +38,34 @@ def open_stage(backend, model, layers=None):
     if name not in select.installed_backends():
         pytest.skip(f"needs the {name} extra")
     runtime = select.choose(select.ComputeOptions(backend=name, device="cpu", threads=None if name == "mlx" else 1))
-    prepared = runtime.prepare(model)
-    capacity = CAPACITY if prepared.frees_windows else replace(CAPACITY, window_limit=0)
-    if backend == "openvino static" and not prepared.refusal:
+    needs = runtime.requirements(model)
+    capacity = CAPACITY if needs.frees_windows else replace(CAPACITY, window_limit=0)
+    if backend == "openvino static" and not needs.refusal:
         from shoal.backends.openvino.stage import Device, SpanStage
 
         return closing(SpanStage(model, layers, capacity, Device("CPU", 1), is_static=True))
     if backend.startswith("torch "):
         return closing(_cuda_stage(backend, model, layers, capacity))
     if backend == "mlx bf16":
-        from shoal.backends.mlx.library import MlxLibrary, mx
+        from shoal.backends.mlx.runtime import MlxFramework, mx
 
-        return closing(EagerStage(model, layers, capacity, MlxLibrary(mx.Device(mx.cpu), mx.bfloat16)))
+        return closing(EagerStage(model, layers, capacity, MlxFramework(mx.Device(mx.cpu), mx.bfloat16)))
     return closing(runtime.open(model, layers, capacity))
 
 
 def _cuda_stage(backend, model, layers, capacity):
-    from shoal.backends.torch.library import TorchLibrary, torch
+    from shoal.backends.torch.framework import TorchFramework, torch
 
     place = torch.device("cuda" if HAS_GPU else "cpu"), torch.bfloat16 if "bf16" in backend else torch.float32
     if "triton" not in backend:
-        return EagerStage(model, layers, capacity, TorchLibrary(*place))
+        return EagerStage(model, layers, capacity, TorchFramework(*place))
     pytest.importorskip("triton")
-    from shoal.backends.torch.cuda import CudaStage, TritonLibrary
-    from shoal.backends.torch.graphs import cuda_capture
+    from shoal.backends.torch.cuda import CudaStage, TritonFramework, cuda_capture
     from tests.backends.cuda.recorded_graph import capture
 
     if not model.spec.causal:
-        return EagerStage(model, layers, capacity, TritonLibrary(*place))
-    return CudaStage(model, layers, capacity, TritonLibrary(*place), cuda_capture() if HAS_GPU else capture)
+        return EagerStage(model, layers, capacity, TritonFramework(*place))
+    return CudaStage(model, layers, capacity, TritonFramework(*place), cuda_capture() if HAS_GPU else capture)
 
 
 def reference(model):

@@ -6,14 +6,15 @@ import sys
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise, product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from shoal._errors import CheckpointError
-from shoal.backends.common.eager import attention
 from shoal.backends.contract import ImageRows, Readout, SamplingParams, Span, StateUse
 from shoal.backends.cpu.stage import CpuStage
+from shoal.backends.eager import attention
 from shoal.backends.sampling.readout import read_out
 from shoal.checkpoints.tensor import constant
 from shoal.models.experts import experts_of
@@ -155,7 +156,7 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     is_plain = all(isinstance(layer.mixer, Attention | None) for layer in model.layers) and not model.layer_embeddings
     if backend.startswith("openvino") and not is_plain:
         parts = "(layers|convolutions|latent attention|embeddings).*"
-        with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use --backend cpu"):
+        with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use `backend='cpu'`"):
             open_stage(backend, model)
         return
     with open_stage(backend, model) as stage:
@@ -223,7 +224,7 @@ def test_the_delta_rule_stays_accurate_when_every_key_is_the_same(backend, famil
         assert_close(logits(stage, spans), logits(reference(model), spans), 2e-4)
 
 
-def test_any_back_end_prepares_a_model_without_its_runtime_or_the_weights(tmp_path):
+def test_any_back_end_gives_its_requirements_without_its_framework_or_the_weights(tmp_path):
     program = """
 import pathlib, sys
 from shoal.backends import select
@@ -233,7 +234,7 @@ folder = pathlib.Path(sys.argv[1])
 model = build_model(open_checkpoint(folder), "q4_0")
 (folder / "model.safetensors").unlink()
 devices = {"cpu": "cpu", "mlx": "gpu", "torch": "cuda", "openvino": "GPU"}
-sizes = [select.prepare(*pair, model).weights for pair in devices.items()]
+sizes = [select.requirements(*pair, model).weights for pair in devices.items()]
 assert sizes[0] == model.size and abs(sizes[2] / model.size - 1) < 0.02 and sizes[3] == 2 * sizes[1], sizes
 assert not {"mlx", "torch", "openvino"} & set(sys.modules)
 """
@@ -349,7 +350,7 @@ def test_no_state_out_of_range_reaches_a_kernel(backend, family):
 
 
 def test_a_stage_with_smaller_pages_than_its_pipeline_still_samples_on_its_device(llama, monkeypatch):
-    monkeypatch.setattr(CpuStage, "sample", lambda self, rows, params, quantiles: [7] * len(rows), raising=False)
+    monkeypatch.setattr(CpuStage, "device_sampler", SimpleNamespace(sample=lambda rows, *_: [7] * len(rows)))
     spans = [Span(0, TOKENS[:40], [[3, 1]], Readout(SamplingParams()))]
     with open_stage("cpu", llama) as stage:
         assert not isinstance(stage, CpuStage)

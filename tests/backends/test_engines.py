@@ -222,29 +222,29 @@ def test_auto_gives_the_cpu_a_model_that_its_accelerator_refuses(tmp_path, monke
     with caplog.at_level("INFO"), shoal.Engine(folder) as engine:
         assert len(engine.generate("a", GREEDY)[0].tokens) == 24
     assert re.search(r"; cpu .*\(auto: the openvino back end can't run lfm2's short convolutions\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match="can't run lfm2's short convolutions; use --backend cpu"):
+    with pytest.raises(shoal.ShoalError, match=r"can't run lfm2's short convolutions; use .*backend.*cpu"):
         shoal.Engine(folder, backend="openvino")
 
 
 @needs("torch")
 def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monkeypatch, caplog):
     monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cpu", "a GPU", lambda: True)})
-    monkeypatch.setattr("shoal.backends.torch.runtime._Torch.device_memory", lambda self: 10**8)
+    monkeypatch.setattr("shoal.backends.torch.runtime.TorchRuntime.device_memory", lambda self: 10**8)
     with caplog.at_level("INFO"), shoal.Engine(tiny) as engine:
         assert engine._runner.model.card.format == "Q8_0"  # as on any CPU, although torch would have held floats
     assert re.search(r"; cpu .*\(auto: torch on cpu needs 2\d\d MB, and 100 MB is free\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match="100 MB is free; use --backend cpu"):
+    with pytest.raises(shoal.ShoalError, match=r"100 MB is free; use .*backend.*cpu"):
         shoal.Engine(tiny, backend="torch", device="cpu")
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"backend": "cpu", "device": "GPU"}, "no --device 'GPU'"),
+        ({"backend": "cpu", "device": "GPU"}, "no `device` 'GPU'"),
         pytest.param({"backend": "openvino", "device": "TPU"}, "only CPU", marks=needs("openvino")),
-        pytest.param({"backend": "torch", "device": "cuda:9"}, "no --device 'cuda:9'", marks=needs("torch")),
-        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out --quant", marks=needs("torch")),
-        pytest.param({"backend": "mlx", "threads": 2}, "leave out --threads", marks=needs("mlx")),
+        pytest.param({"backend": "torch", "device": "cuda:9"}, "no `device` 'cuda:9'", marks=needs("torch")),
+        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out .*quant", marks=needs("torch")),
+        pytest.param({"backend": "mlx", "threads": 2}, "leave out `threads`", marks=needs("mlx")),
     ],
 )
 def test_an_option_that_a_back_end_cannot_honour_is_refused(tiny, given, message):

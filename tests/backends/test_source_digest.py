@@ -53,7 +53,7 @@ def cache(request):
         return lambda: Compiler(host_targets()[0])._folder, roots
     if not find_spec("openvino"):
         pytest.skip("needs the openvino extra")
-    from shoal.backends.openvino.compiled import Device, _cache_key
+    from shoal.backends.openvino.graph_cache import Device, _cache_key
 
     roots = [PACKAGE / name for name in ("backends/openvino/graph.py", "models/forward.py", "models/build.py")]
     return lambda: _cache_key("a model", Device("CPU", 1)), roots

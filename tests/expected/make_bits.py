@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.cpu.checks.recorded_bits import RECORDED, computed_bits
+from shoal.backends.cpu import NUMERICS_VERSION
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.cpu.numerics import NUMERICS_VERSION
+from shoal.backends.cpu.recorded_bits import RECORDED, computed_bits
 from shoal.models.spec import Layer, Model
 from tests.backends.cpu import hand_built
 from tests.backends.cpu.kernels import test_recurrent
@@ -93,7 +93,7 @@ def main():
     changed += [name for name in RECORDED if RECORDED[name] not in ("", models[name])]
     if changed and before["version"] == NUMERICS_VERSION:
         sys.exit(
-            f"These changed: {', '.join(changed)}. Raise NUMERICS_VERSION in src/shoal/backends/cpu/numerics.py. "
+            f"These changed: {', '.join(changed)}. Raise NUMERICS_VERSION in src/shoal/backends/cpu/__init__.py. "
             f"If only a case's inputs changed, delete its entry from {PATH.name}."
         )
     PATH.write_text(json.dumps({"version": NUMERICS_VERSION, "digests": digests}, indent=2) + "\n")

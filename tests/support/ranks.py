@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from shoal.backends.contract import Stage
 from shoal.backends.cpu.runtime import start
 from shoal.models.sharding import shard_model
 from shoal.models.shares import Shard
@@ -12,6 +13,8 @@ from shoal.models.shares import Shard
 
 class ThreadCollective:
     """Notes the bytes of each gather in `sizes`."""
+
+    attempt = None
 
     def __init__(self, rank, barrier, posted):
         self.rank, self.barrier, self.posted, self.sizes = rank, barrier, posted, []
@@ -28,7 +31,7 @@ class ThreadCollective:
         self.barrier.wait()
 
 
-class SplitStage:
+class SplitStage(Stage):
     """A stage whose ranks must all give the same bits."""
 
     def __init__(self, model, shares, capacity, threads=1):

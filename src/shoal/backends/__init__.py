@@ -1,1 +1,1 @@
-"""Back ends, the contract that they keep, and the sampling that they share."""
+"""The back ends, the contract that they implement, and the sampling that they share."""

@@ -1,23 +1,23 @@
-"""The NumPy back end: slow, plain float32, and what every other is tested against."""
+"""The reference back end: plain, slow NumPy in float32. Every other back end is tested against it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
-from shoal.backends.common.routing import choose_experts
-from shoal.backends.contract import (
-    CacheLayout,
-    Span,
+from shoal.backends.common.routing import NUMPY_ROUTING, choose_experts
+from shoal.backends.common.step_tables import (
     image_rows,
+    key_rope,
     position_rows,
+    read_row_adapters,
     rope_coordinates,
     row_adapters,
     rows_read,
     visible_ends,
 )
+from shoal.backends.contract import CacheLayout, Span, Stage
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import Experts
@@ -37,8 +37,8 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
 }
 
 
-class ReferenceStage:
-    """A `Stage` that is also its own `Ops`."""
+class ReferenceStage(Stage):
+    """A stage that is also its own `Ops`."""
 
     def __init__(self, model: Model, layers: range, layout: CacheLayout) -> None:
         self.layout = layout
@@ -48,11 +48,12 @@ class ReferenceStage:
         self._kv: dict[int, tuple[Floats, Floats]] = {}  # by layer
         self._states: dict[tuple[str, int, int], Floats] = {}  # by operator, layer and slot
         self._spans: Sequence[Span] = ()
-        self._adapters: dict[int, Sequence[int | None]] = {}  # of each row, by the count of all rows or of those read
+        # Each row's adapter. A linear gets either all rows or only those that are read, so the key is the row count.
+        self._adapters: dict[int, Sequence[int | None]] = {}
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         self._spans = spans
-        self._adapters = {len(each): each for each in (row_adapters(spans), row_adapters(spans, read_only=True))}
+        self._adapters = {len(each): each for each in (row_adapters(spans), read_row_adapters(spans))}
         return forward(self, self._model, self._layers, hidden)
 
     def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
@@ -116,9 +117,10 @@ class ReferenceStage:
 
     def linear(self, x: Floats, linear: Linear, residual: Floats | None) -> Floats:
         product = x @ self._dense(linear.weight).T
-        for row, adapter in enumerate(self._adapters[len(x)] if linear.updates else ()):
-            if adapter is not None and (update := linear.updates[adapter]):
-                product[row] += update.scale * (self._dense(update.b) @ (self._dense(update.a) @ x[row]))
+        if linear.updates:
+            for row, adapter in enumerate(self._adapters[len(x)]):
+                if adapter is not None and (update := linear.updates[adapter]):
+                    product[row] += update.scale * (self._dense(update.b) @ (self._dense(update.a) @ x[row]))
         return self.add(product + self._dense(linear.bias) if linear.bias else product, residual)
 
     def head_linear(self, x: Floats, weight: Tensor, heads: int) -> Floats:
@@ -137,7 +139,7 @@ class ReferenceStage:
 
     def experts(self, x: Floats, logits: Floats, experts: Experts, residual: Floats | None) -> Floats:
         total = np.zeros_like(x)
-        chosen, weights = choose_experts(logits, experts.routing, self._dense)
+        chosen, weights = choose_experts(NUMPY_ROUTING, logits, experts.routing, len(experts.experts), self._dense)
         for (row, rank), index in np.ndenumerate(chosen):
             total[row] += weights[row, rank] * self.mlp(x[row], experts.experts[index], None)
         return self.add(total, residual)
@@ -148,7 +150,7 @@ class ReferenceStage:
         query = self._rotated(self.norm(query.reshape(len(query), heads.count, -1), heads.query_norm), heads.rope)
         if key is not None:
             key = self.norm(key.reshape(len(key), heads.kv_count, -1), heads.key_norm)
-            key = self._rotated(key, heads.rope and replace(heads.rope, growth=None))
+            key = self._rotated(key, key_rope(heads))
             value = key[..., -heads.value_size :] if value is None else value.reshape(key.shape)
             value = self.norm(value, heads.value_norm)
             if layer not in self._kv:
@@ -169,7 +171,7 @@ class ReferenceStage:
                 scores += self._dense(bias)[:, bias.columns // 2 - distance].reshape(scores.shape)
             visible = abs(distance) < (heads.window or math.inf)
             if self._model.spec.causal:
-                ends = visible_ends(span, bidirectional_pictures=heads.bidirectional_pictures)
+                ends = visible_ends(span, bidirectional_images=heads.bidirectional_pictures)
                 visible = (positions < np.array(ends)[:, None]) & (distance < (heads.window or math.inf))
             scores = np.where(visible, scores, -np.inf)
             sinks = self._dense(heads.sinks).reshape(heads.kv_count, -1, 1, 1) if heads.sinks else np.float32(-np.inf)

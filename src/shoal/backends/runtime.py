@@ -1,16 +1,21 @@
-"""A back end on a device, ready to open stages."""
+"""A back end on a device: what it can do, what it needs for a model, and how it opens stages.
+
+Each back end is a package with two entry points:
+
+    requirements.py   `CAPABILITIES` and `requirements(model, device)`. It imports no framework, so a cluster's head can
+                      plan for a back end that only another node has installed.
+    runtime.py        `start(device, threads)`, which returns a `Runtime`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from shoal._errors import CheckpointError
-from shoal.backends.collective import Collective
-from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
-from shoal.backends.contract import CacheLayout, Span, Stage
+from shoal.backends.contract import CacheLayout, Collective, DeviceSampler, KernelRunner, Span, Stage
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import Floats
 from shoal.models.spec import Model
@@ -24,6 +29,28 @@ class Capabilities:
     mtp: bool = False  # an MTP head can share its target's embedding and output matrices
     tensor_split: bool = False
     computes_on_own_threads: bool = False  # so the process's CPU time measures its work
+    adapters: bool = False  # LoRA
+    quantised_kv: bool = False
+    thread_count: bool = True  # it honours `threads`
+
+    def refusal(self, model: Model, backend: str) -> str | None:
+        """Why a back end with these capabilities can't run a model with the options that it was built with."""
+        if model.adapters and not self.adapters:
+            return f"the {backend} back end has no LoRA adapters"
+        if not self.quantised_kv and any(layer.heads and layer.heads.kv_type != "f16" for layer in model.layers):
+            return f"the {backend} back end has no `kv_type='q8_0'`"
+        return None
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a back end needs to run a model, or why it can't. It is worked out without reading any weights."""
+
+    weights: int  # bytes
+    kv_scale: int = 1  # the size of its KV cache, relative to one in float16
+    page_size: int | None = None  # None takes any
+    frees_windows: bool = True  # False if it also reads the pages before a sliding window
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,16 +60,14 @@ class Runtime(ABC):
     threads: int
     reason: str = ""  # why `auto` chose it
     can_fall_back: bool = False  # `auto` chose this accelerator, so a model that doesn't suit it goes to the CPU
-    capabilities: ClassVar[Capabilities] = Capabilities()
-    full_step: ClassVar[int] = 128  # tokens from which a step runs at about full speed
+    capabilities: ClassVar[Capabilities]
+    full_step: ClassVar[int] = 128  # a step of this many tokens runs at about full speed
 
     @abstractmethod
-    def prepare(self, model: Model) -> Preparation:
-        """Whether it can run a model, and in how much memory. It reads no weights."""
+    def requirements(self, model: Model) -> Requirements: ...
 
-    @abstractmethod
-    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
-        """`capacity` has the page size that this back end needs."""
+    def prepare(self, model: Model) -> Requirements:  # RENAMED
+        return self.requirements(model)
 
     @property
     def holds_floats(self) -> bool:
@@ -50,46 +75,63 @@ class Runtime(ABC):
         return False
 
     def device_memory(self) -> int | None:
-        """The free bytes of a device that doesn't use the host's memory."""
+        """The device's free bytes, or None if it uses the host's memory."""
         return None
 
     def describe(self) -> str:
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" * (self.device.lower() == "cpu")
-        return f"{self.name} on {self.device}{threads}" + f" ({self.reason})" * bool(self.reason)
+        text = self._title()
+        if self.device.lower() == "cpu":
+            text += f", {self.threads} threads" if self.threads > 1 else ", 1 thread"
+        return f"{text} ({self.reason})" if self.reason else text
 
-    def open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None = None) -> Stage:
-        """A stage opened `beside` another may share its scratch buffers, and so must never run at the same time."""
-        prepared = self.prepare(model)
-        if prepared.refusal:
-            raise CheckpointError(f"{prepared.refusal}; use --backend cpu")
+    def open(self, model: Model, layers: range, capacity: Capacity, shared: Stage | None = None) -> Stage:
+        """Load a range of layers.
+
+        The new stage may reuse the threads, buffers and matrices of `shared`, another stage of this runtime. The two
+        must then never run at the same time.
+        """
+        needs = self.requirements(model)
+        if needs.refusal:
+            raise CheckpointError(f"{needs.refusal}; use `backend='cpu'`", "backend")
         layout = capacity.layout(model)
-        if len(layout.groups) > 1 and not prepared.frees_windows:
+        if len(layout.groups) > 1 and not needs.frees_windows:
             raise ValueError(f"the {self.name} back end needs a layout that keeps every page")
         own = replace(
             capacity,
             pages=layout.groups[0].pages * capacity.page_size // PAGE,
-            page_size=prepared.page_size or capacity.page_size,
+            page_size=needs.page_size or capacity.page_size,
         )
         with _reading_weights():
-            stage = self._open(model, layers, own, beside)
+            stage = self._open(model, layers, own, shared)
         return stage if own.page_size == capacity.page_size else _SmallerPages(stage, layout)
 
     def open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
-        """One rank of a tensor split, from a `ShardedModel`. Every rank must get the same calls, and gives the same."""
+        """Load one rank of a tensor split from a `ShardedModel`. All ranks must get the same calls, and then agree."""
         with _reading_weights():
             return self._open_shard(model, capacity, collective)
 
-    def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
-        raise CheckpointError(f"the {self.name} back end has no tensor split; use --backend cpu, or another --split")
-
     def open_tower(self, model: Model) -> VisionTower | None:
+        """Load a model's vision tower, if it has one, as a stage for each layer."""
         if not (model.vision and model.spec.pictures):
             return None
         rows, stages = model.vision.spec.context, list[Stage]()
+        capacity = Capacity(pages_for(rows), rows, rows)
         for index in range(model.vision.spec.layers):
-            capacity = Capacity(pages_for(rows), rows, rows)
             stages.append(self.open(model.vision, range(index, index + 1), capacity, stages[0] if stages else None))
         return VisionTower(stages, model.vision, model.spec.pictures)
+
+    @abstractmethod
+    def _open(self, model: Model, layers: range, capacity: Capacity, shared: Stage | None) -> Stage:
+        """`capacity` has the page size that this back end needs."""
+
+    def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
+        """A back end with the capability `tensor_split` overrides this."""
+        raise CheckpointError(
+            f"the {self.name} back end has no tensor split; use `backend='cpu'`, or another `split`", "split"
+        )
+
+    def _title(self) -> str:
+        return f"{self.name} on {self.device}"
 
 
 @contextmanager
@@ -100,8 +142,11 @@ def _reading_weights() -> Iterator[None]:
         raise CheckpointError(f"can't read {error.filename or 'the weights'}: {error.strerror or error}") from None
 
 
-class _SmallerPages:
-    """A stage in a pipeline where another needs larger pages. Each large page is a run of this stage's own."""
+class _SmallerPages(Stage):
+    """Adapts a stage to a pipeline whose pages are larger than its own. Each large page is a run of small ones.
+
+    It has no `cache_copier`, since the inner stage's would copy small pages.
+    """
 
     def __init__(self, stage: Stage, layout: CacheLayout) -> None:
         self.layout = layout
@@ -113,6 +158,16 @@ class _SmallerPages:
 
         return self._stage.forward([replace(span, pages=[*map(subdivided, span.pages)]) for span in spans], hidden)
 
-    def __getattr__(self, name: str) -> Any:
-        """All else is the stage's own, and so is whether it is a `SamplingStage`."""
-        return getattr(self._stage, name)
+    def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
+        return self._stage.logits(rows, adapters)
+
+    def close(self) -> None:
+        self._stage.close()
+
+    @property
+    def device_sampler(self) -> DeviceSampler | None:
+        return self._stage.device_sampler
+
+    @property
+    def kernel_runner(self) -> KernelRunner | None:
+        return self._stage.kernel_runner

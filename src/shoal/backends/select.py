@@ -1,4 +1,4 @@
-"""Chooses a back end and a device. A runtime is imported only when it is chosen, or its hardware is there."""
+"""Chooses a back end and a device. A framework is imported only when it is chosen, or its hardware is present."""
 
 import platform
 import shutil
@@ -13,8 +13,7 @@ from typing import Literal, get_args
 
 from shoal import _host
 from shoal._errors import RequestError, first_line
-from shoal.backends.common.preparation import Preparation
-from shoal.backends.runtime import Runtime
+from shoal.backends.runtime import Capabilities, Requirements, Runtime
 from shoal.models.spec import Model
 
 Backend = Literal["auto", "cpu", "openvino", "mlx", "torch"]
@@ -23,7 +22,7 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeOptions:
-    """The user's --backend, --device and --threads for one machine."""
+    """The user's `backend`, `device` and `threads` for one machine."""
 
     backend: Backend = "auto"
     device: str | None = None
@@ -38,7 +37,7 @@ def _has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-# Best first. back end: (its device, the hardware, a quick test for it)
+# For each back end, best first: its device, the hardware's name, and a quick test for that hardware.
 _ACCELERATORS: dict[str, tuple[str, str, Callable[[], bool]]] = {
     "torch": ("cuda", "an NVIDIA GPU", _has_nvidia_gpu),
     "mlx": ("gpu", "Apple silicon", _has_apple_gpu),
@@ -55,10 +54,8 @@ def choose(compute: ComputeOptions) -> Runtime:
     if compute.backend != "auto":
         return _start(compute.backend, compute.device, compute.threads)
     if compute.device:
-        kind = compute.device.lower()
-        others = "mlx" if _has_apple_gpu() else "openvino"
-        name = "cpu" if kind == "cpu" else "torch" if kind.startswith("cuda") else others
-        return replace(_start(name, compute.device, compute.threads), reason=f"auto: for --device {compute.device}")
+        runtime = _start(_backend_for(compute.device), compute.device, compute.threads)
+        return replace(runtime, reason=f"auto: for `device='{compute.device}'`")
     passed_over = []
     for name, (device, hardware, is_present) in _ACCELERATORS.items():
         if is_present():
@@ -71,21 +68,41 @@ def choose(compute: ComputeOptions) -> Runtime:
 
 
 def fall_back(compute: ComputeOptions, reason: str) -> Runtime:
+    """The CPU back end, for when `auto` has no accelerator that suits."""
     return replace(_start("cpu", None, compute.threads), reason=f"auto: {reason}")
 
 
-def prepare(backend: str, device: str, model: Model) -> Preparation:
-    """As `Runtime.prepare`, for a back end that need not be installed here."""
-    prepared: Preparation = import_module(f"shoal.backends.{backend}.prepare").prepare(model, device)
-    return prepared
+def capabilities(backend: str) -> Capabilities:
+    """`Runtime.capabilities`, for a back end that need not be installed here."""
+    declared: Capabilities = import_module(f"shoal.backends.{backend}.requirements").CAPABILITIES
+    return declared
+
+
+def requirements(backend: str, device: str, model: Model) -> Requirements:
+    """`Runtime.requirements`, for a back end that need not be installed here."""
+    needs: Requirements = import_module(f"shoal.backends.{backend}.requirements").requirements(model, device)
+    return needs
+
+
+prepare = requirements  # MOVED
+
+
+def _backend_for(device: str) -> str:
+    if device.lower() == "cpu":
+        return "cpu"
+    if device.lower().startswith("cuda"):
+        return "torch"
+    return "mlx" if _has_apple_gpu() else "openvino"
 
 
 def _start(name: str, device: str | None, threads: int | None) -> Runtime:
     command = f"`pip install '.[{name}]'` in Shoal's folder"
     if name not in installed_backends():
         raise RequestError(f"the {name} back end is not installed; run {command}", "backend")
-    if name == "mlx" and threads:
-        raise RequestError("MLX chooses its own threads; leave out --threads, or use --backend cpu", "threads")
+    if threads and not capabilities(name).thread_count:
+        raise RequestError(
+            f"the {name} back end chooses its own threads; leave out `threads`, or use `backend='cpu'`", "threads"
+        )
     try:
         module = import_module(f"shoal.backends.{name}.runtime")
     except (ImportError, OSError) as error:

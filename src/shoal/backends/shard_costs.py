@@ -1,12 +1,12 @@
-"""What a tensor split asks of each rank and of the links between them. No weight is read."""
+"""What a tensor split costs each rank in memory and work, and the links in traffic. No weight is read."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from shoal.backends import select
 from shoal.backends.common.sizing import CacheCost, Sizing
 from shoal.backends.cpu.formats import BLOCK, FORMATS, blocks_in
-from shoal.backends.cpu.prepare import held_bytes
-from shoal.checkpoints.tensor import Tensor
+from shoal.backends.cpu.requirements import held_bytes
 from shoal.models.experts import DenseAndExperts, Experts, FeedForward, experts_of
 from shoal.models.mixers import Mamba2
 from shoal.models.primitives import Linear, Mlp
@@ -19,7 +19,7 @@ from shoal.models.spec import Layer, Model, tensors_in
 class RankCost:
     weights: int  # bytes
     cache: CacheCost
-    active_bytes: int  # of the weights that one token is multiplied with, the head's included
+    active_bytes: int  # of the weights that one token is multiplied with, including the LM head
     active_parameters: int
 
 
@@ -28,19 +28,20 @@ class ShardCosts:
     """A gather's bytes are those of all ranks' parts together, without their padding."""
 
     ranks: tuple[RankCost, ...]
-    gathers: int  # in a step, with that of the logits
-    gather_bytes: int  # for each token, without the logits
-    logit_bytes: int  # for each row that is read
+    gathers: int  # in a step, including the gather of the logits
+    gather_bytes: int  # for each token, not counting the logits
+    logit_bytes: int  # for each row that a readout reads
 
 
 def shard_refusal(model: Model, backend: str) -> str | None:
-    if backend != "cpu":
+    """Why a back end can't run a model in a tensor split, or None if it can."""
+    if not select.capabilities(backend).tensor_split:
         return f"the {backend} back end has no tensor split"
     return "the model is too narrow for a tensor split" if model.spec.width <= BLOCK else None
 
 
 def shard_costs(model: Model, shares: Sequence[float], sizing: Sizing) -> ShardCosts:
-    # Experts are alike, and a large model has thousands, so one in each layer stands for all.
+    # A layer's experts all have the same shape, and a large model has thousands, so only one of each layer is sharded.
     counts = [len(experts.experts) if (experts := experts_of(layer.mlp)) else 0 for layer in model.layers]
     sample = replace(model, layers=tuple(replace(layer, mlp=_with_one_expert(layer.mlp)) for layer in model.layers))
     shards = [shard_model(sample, Shard(rank, tuple(shares))) for rank in range(len(shares))]
@@ -58,8 +59,9 @@ def _with_one_expert(part: FeedForward | None) -> FeedForward | None:
 
 def _rank_cost(model: ShardedModel, expert_counts: Sequence[int], sizing: Sizing) -> RankCost:
     layers = range(model.spec.layers)
-    held, active = dict.fromkeys(model.tensors(layers), 1), dict[Tensor, int]()
-    active |= dict.fromkeys([*tensors_in(model.layers), *model.last_tensors()], 1)
+    # How many tensors like each one the rank holds, and how many of those a token uses
+    held = dict.fromkeys(model.tensors(layers), 1)
+    active = dict.fromkeys([*tensors_in(model.layers), *model.last_tensors()], 1)
     for layer, count in zip(model.layers, expert_counts, strict=True):
         if experts := experts_of(layer.mlp):
             for tensor in tensors_in(experts.experts):
@@ -73,11 +75,12 @@ def _rank_cost(model: ShardedModel, expert_counts: Sequence[int], sizing: Sizing
 
 
 def _model_gathers(model: ShardedModel) -> Iterator[int]:
-    """The bytes of each gather before the head, for one token."""
+    """The bytes of each gather before the LM head, for one token."""
     if model.tokens:
         yield 4 * model.spec.width
     if inputs := model.layer_embeddings:
-        yield from [4 * inputs.table.columns] * bool(model.tokens)
+        if model.tokens:
+            yield 4 * inputs.table.columns
         yield from _linear_gathers(inputs.projection)
     for layer in model.layers:
         yield from _layer_gathers(layer)
@@ -91,7 +94,9 @@ def _layer_gathers(layer: Layer) -> Iterator[int]:
         linears.append(layer.mlp.down if isinstance(layer.mlp, Mlp) else layer.mlp.dense.down)
     if experts := experts_of(layer.mlp):
         yield from _linear_gathers(experts.experts[0].down, experts.routing.active)
-        linears += [*(experts.latent or ()), *([experts.shared.down] if experts.shared else [])]
+        linears += experts.latent or ()
+        if experts.shared:
+            linears.append(experts.shared.down)
     for linear in linears:
         yield from _linear_gathers(linear)
 

@@ -1,4 +1,4 @@
-"""Runs a vision tower a layer at a time, so that its thread can take other steps in between."""
+"""Runs a vision tower a layer at a time, so that the model's thread can run other steps in between."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -11,16 +11,17 @@ from shoal.models.spec import Model, PictureSpec, ResizedPositions, tensors_in
 
 
 class VisionTower:
-    """What depends on a picture's shape is done here in NumPy, value by value, so no thread count changes its bits."""
+    """Work that depends on an image's shape is done here, in NumPy without BLAS, so its bits are reproducible."""
 
     def __init__(self, stages: Sequence[Stage], model: Model, spec: PictureSpec) -> None:
         self._stages, self._spec = stages, spec
         self._positions = [tensor.dense() for tensor in tensors_in(model.patch_positions)]
         self._resizes_positions = isinstance(model.patch_positions, ResizedPositions)
-        self._standardisation = [tensor.dense() for tensor in tensors_in(model.merger and model.merger.standardisation)]
+        standardisation = model.merger.standardisation if model.merger else None
+        self._standardisation = [tensor.dense() for tensor in tensors_in(standardisation)]
 
     def encode(self, pixels: Bytes) -> Generator[None, None, Floats]:
-        """A tile, or a grid of them, as [y][x][colour], to its rows in the prompt. Yields after each layer."""
+        """Turn an image or a tile, as [y][x][colour], into its embeddings in the prompt. Yields after each layer."""
         spec = self._spec
         down, across = (side // spec.patch for side in pixels.shape[:2])
         x = self._patches(pixels[: down * spec.patch, : across * spec.patch], down, across)
@@ -50,7 +51,7 @@ class VisionTower:
         return rows
 
     def _position_rows(self, down: int, across: int) -> Floats:
-        """[down, across, width]"""
+        """Each patch's position embedding, as [down, across, width]."""
         if not self._resizes_positions:
             return self._positions[0][:across] + self._positions[1][:down, None]
         (table,) = self._positions
@@ -58,6 +59,7 @@ class VisionTower:
         return _resized(_resized(table.reshape(side, side, -1), down).swapaxes(0, 1), across).swapaxes(0, 1)
 
     def _merged(self, x: Floats, down: int, across: int) -> Floats:
+        """Merge each square of `merge` x `merge` patches into one row."""
         merge, width = self._spec.merge, x.shape[1]
         if merge == 1:
             return x

@@ -11,11 +11,11 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.recording.recorder import Recorder
+from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.stage import CpuStage
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.threads import ThreadPool
+from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.backends.reference import ReferenceStage
@@ -92,18 +92,18 @@ class OperatorRunner:
         """operator(ops, *inputs) as an array. Each input has a row for each token of `spans`."""
         spans = spans or [Span(0, [0] * len(inputs[0]), [range(40)], None)]
         program, batch = Program(), Batch(one_layer_model(mixer, spec), range(1), CAPACITY, threads)
-        weights = Weights(self.tensors.made)
+        weights = PackedWeights(self.tensors.made)
         ops = Recorder(self.compiler, program, weights, batch)
         buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
         result = ops.materialise(operator(ops, *buffers))
         weights.fill(threads=1)
-        tokens, read = batch.load(spans)
+        step = batch.load(spans)
         for buffer, x in zip(buffers, inputs, strict=True):
             buffer.allocation.data[:] = 0xFF  # NaN, in the padding that must not count
-            buffer.view()[:tokens] = x
+            buffer.view()[: step.rows] = x
         with closing(ThreadPool(self.compiler, threads)) as pool:
             pool.run(program.end())
-        return result.view()[: read if result.rows is batch.read_rows else tokens].copy()
+        return result.view()[: len(step.read) if result.rows is batch.read_rows else step.rows].copy()
 
     def check(self, operator, *inputs, tolerance=1e-5):
         """Compare an operator with the reference's."""

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import StateUse
-from shoal.backends.cpu.checks import recorded_bits
-from shoal.backends.cpu.checks.sample_models import SAMPLE_MODELS
-from shoal.backends.cpu.numerics import NUMERICS_VERSION
+from shoal.backends.cpu import NUMERICS_VERSION, recorded_bits
+from shoal.backends.cpu.recorded_bits import SAMPLE_MODELS
 from tests.backends.cpu.support import TARGETS, cpu_stage, logits, reference_stage, span
 from tests.backends.support import row_errors
 from tests.expected.make_bits import CASES, PATH
@@ -30,7 +29,7 @@ each_lowering = pytest.mark.parametrize(
 def assert_recorded_bits(case, make, target):
     assert CASES[case](make, target) == RECORDED["digests"].get(case), (
         "If other lowerings pass, this one is wrong. If you meant to change a kernel's arithmetic, raise "
-        f"NUMERICS_VERSION in src/shoal/backends/cpu/numerics.py, and {RECORD}."
+        f"NUMERICS_VERSION in src/shoal/backends/cpu/__init__.py, and {RECORD}."
     )
 
 

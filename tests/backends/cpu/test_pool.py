@@ -12,9 +12,8 @@ import pytest
 
 from shoal._host import linux
 from shoal.backends.contract import KernelTasks
-from shoal.backends.cpu import memory, pinning
-from shoal.backends.cpu.kernels.replay import PoolState, ThreadState
-from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu import memory
+from shoal.backends.cpu.threads import Pinning, PoolState, ThreadPool, ThreadState
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets
 from tests.support.platforms import needs_linux
@@ -43,7 +42,7 @@ def test_every_task_runs_once_and_after_the_call_before(threads):
             for row, own in zip(arguments, counts[1:], strict=True)
         ]
         for _ in range(5):
-            pool.run_once(
+            pool.run_kernels(
                 [*calls[:9], KernelTasks(compiler.address(count_up), arguments.ctypes.data, 0, 1), *calls[9:]]
             )
     assert set(np.concatenate(counts[1:])) == {5}
@@ -58,7 +57,7 @@ def test_a_sleeping_worker_wakes_and_closes_without_running_python():
         threading.setprofile(None)
     mark, seen = (PoolState.FIRST_THREAD + ThreadState.SIZE + ThreadState.SLEEP) // 8, set()
     for _ in range(3):
-        pool.run_once([])
+        pool.run_kernels([])
         while not pool._state[mark]:
             time.sleep(0.001)
         seen.add(len(frames))
@@ -74,12 +73,12 @@ def test_a_sleeping_worker_wakes_and_closes_without_running_python():
 def test_workers_are_pinned_only_while_they_fill_the_cores_and_nothing_else_runs(monkeypatch, workers):
     machine, masks = SimpleNamespace(now=0.0, own=0.0, others=0.0), {}
     clocks = {"pthread_getcpuclockid": int, "clock_gettime": lambda _: machine.own, "thread_time": lambda: machine.own}
-    monkeypatch.setattr(pinning, "time", SimpleNamespace(monotonic=lambda: machine.now, **clocks))
+    monkeypatch.setattr("shoal.backends.cpu.threads.time", SimpleNamespace(monotonic=lambda: machine.now, **clocks))
     system = SimpleNamespace(sched_setaffinity=masks.__setitem__, sched_getaffinity=lambda _: {2, 3, 5, 8, 10, 11})
-    monkeypatch.setattr(pinning, "os", system)
+    monkeypatch.setattr("shoal.backends.cpu.threads.os", system)
     monkeypatch.setattr(linux, "performance_cores", lambda: [{2, 10}, {3, 11}, {5}])
     monkeypatch.setattr(linux, "busy_seconds", lambda _: (1 + workers) * machine.own + machine.others)
-    pins = pinning.Pinning([SimpleNamespace(ident=n, native_id=n, is_alive=lambda: True) for n in range(workers)])
+    pins = Pinning([SimpleNamespace(ident=n, native_id=n, is_alive=lambda: True) for n in range(workers)])
 
     def after_a_second(others):
         machine.now, machine.own, machine.others = machine.now + 1, machine.own + 0.8, machine.others + others

@@ -10,7 +10,7 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
 from shoal.backends.cpu import stage as cpu_stage
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import FileTensor, constant
 from shoal.models.experts import Experts, TopKRouting
@@ -73,7 +73,7 @@ def test_each_kernel_that_reads_weights_or_a_cache_has_work_for_32_threads(monke
     names, calls, end = [None], [], Program.end
     monkeypatch.setattr(Compiler, "address", lambda _, kernel, **__: names.append(kernel.__name__) or len(names) - 1)
     monkeypatch.setattr(Program, "end", lambda program: calls.extend(program._calls) or end(program))
-    monkeypatch.setattr(Weights, "fill", Mock())
+    monkeypatch.setattr(PackedWeights, "fill", Mock())
     monkeypatch.setattr(cpu_stage, "ThreadPool", Mock())
     layer, head = replace(shape(), mixer_norm=norm(), mlp_norm=norm()), linear(49152)
     spec = replace(SPEC, layers=1, width=WIDTH, vocabulary=49152, context=CONTEXT)

@@ -12,9 +12,10 @@ import pytest
 
 import shoal
 from shoal.backends import select
-from shoal.backends.common import routing
+from shoal.backends.common.routing import NUMPY_ROUTING, choose_experts
 from shoal.backends.contract import Readout, SamplingParams, StateUse
 from shoal.backends.sampling.sampler import Sampler, uniform
+from shoal.backends.torch.requirements import TRITON_BITS
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.experts import TopKRouting
 from tests.backends.support import HAS_GPU, TOKENS, assert_close, load, logits, open_stage, reference, span
@@ -23,23 +24,24 @@ from tests.support.tiny_models import recorded
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-from shoal.backends.torch import cuda, experts, formats, matmul, runtime  # noqa: E402
+from shoal.backends.torch import cuda, matmul, runtime  # noqa: E402
+from shoal.backends.torch.framework import TORCH_ROUTING  # noqa: E402
 from tests.backends.cuda.recorded_graph import capture  # noqa: E402
 
-LIBRARY = cuda.TritonLibrary(torch.device("cuda" if HAS_GPU else "cpu"), torch.float32)
+FRAMEWORK = cuda.TritonFramework(torch.device("cuda" if HAS_GPU else "cpu"), torch.float32)
 
 
-@pytest.mark.parametrize("format", formats.BITS)
+@pytest.mark.parametrize("format", TRITON_BITS)
 def test_a_quantised_product_is_that_of_ggufs_values_in_the_memory_that_was_counted(make, format):
     columns = 512 if format.endswith("_K") else 96
     tensors = make.matrix(format, 24, columns), make.matrix(format, 13, columns)
-    weights, dense = matmul.Weights(LIBRARY, tensors), np.concatenate([each.dense() for each in tensors])
+    weights, dense = matmul.DeviceWeights(FRAMEWORK, tensors), np.concatenate([each.dense() for each in tensors])
     assert (
-        sum(plane.nbytes for plane in formats.stacked_planes(tensors).values()) == dense.size * formats.BITS[format] / 8
+        sum(plane.nbytes for plane in matmul.stacked_planes(tensors).values()) == dense.size * TRITON_BITS[format] / 8
     )
     for rows in (1, 20, 70):
         x = make.activations(rows, columns)
-        assert_close(LIBRARY.to_host(weights(LIBRARY.to_device(x))), x @ dense.T, 1e-5)
+        assert_close(FRAMEWORK.to_host(weights(FRAMEWORK.to_device(x))), x @ dense.T, 1e-5)
 
 
 @pytest.mark.parametrize(("format", "columns"), [("Q4_K", 256), ("F16", 40)])
@@ -47,10 +49,10 @@ def test_a_quantised_product_is_that_of_ggufs_values_in_the_memory_that_was_coun
 def test_each_row_meets_its_own_expert_however_unevenly_they_are_chosen(make, format, columns, tokens):
     linears = [make.linear(format, 20, columns, bias=True) for _ in range(5)]
     chosen = np.stack([make.rng.choice([0, 4], tokens, p=[0.9, 0.1]), np.full(tokens, 2)], 1)
-    x, dispatch = make.activations(tokens, columns), experts.Dispatch(LIBRARY.to_device(chosen), 5)
-    result = experts.ExpertLinears(LIBRARY, linears)(LIBRARY.to_device(x)[dispatch.tokens], dispatch)[dispatch.rows]
+    x, dispatch = make.activations(tokens, columns), matmul.Dispatch(FRAMEWORK.to_device(chosen), 5)
+    result = matmul.ExpertLinears(FRAMEWORK, linears)(FRAMEWORK.to_device(x)[dispatch.tokens], dispatch)[dispatch.rows]
     every = np.stack([x @ each.weight.dense().T + each.bias.dense() for each in linears], 1)
-    np.testing.assert_allclose(LIBRARY.to_host(result), every[np.arange(tokens)[:, None], chosen], atol=1e-4)
+    np.testing.assert_allclose(FRAMEWORK.to_host(result), every[np.arange(tokens)[:, None], chosen], atol=1e-4)
 
 
 def test_experts_are_chosen_as_on_the_host_ties_included(make):
@@ -61,9 +63,11 @@ def test_experts_are_chosen_as_on_the_host_ties_included(make):
             active=3, scoring="sigmoid", normalised=False, selection_bias=bias, groups=4, active_groups=2, scale=2
         ),
     ]:
-        found = experts.choose_experts(LIBRARY.to_device(scores), each, lambda x: LIBRARY.to_device(x.dense()))
-        for ours, expected in zip(found, routing.choose_experts(scores, each, Tensor.dense), strict=True):
-            np.testing.assert_allclose(LIBRARY.to_host(ours), expected, rtol=1e-5)
+        found = choose_experts(
+            TORCH_ROUTING, FRAMEWORK.to_device(scores), each, 12, lambda x: FRAMEWORK.to_device(x.dense())
+        )
+        for ours, expected in zip(found, choose_experts(NUMPY_ROUTING, scores, each, 12, Tensor.dense), strict=True):
+            np.testing.assert_allclose(FRAMEWORK.to_host(ours), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_tokens_drawn_on_the_device_are_those_of_the_host():
     rows = rng.normal(0, 2, (300, 1000)).astype(np.float32)
     expected = [sampler.sample(rows[n], Readout(params[n], seed=n), 7, []) for n in range(300)]
     rows[0, 5], expected[0] = np.nan, -1
-    assert cuda.draw(LIBRARY.to_device(rows), params, [uniform(n, 0, 7) for n in range(300)]) == expected
+    assert cuda.draw(FRAMEWORK.to_device(rows), params, [uniform(n, 0, 7) for n in range(300)]) == expected
 
 
 def test_an_engine_answers_plain_and_constrained_requests_side_by_side_from_quantised_weights(tiny, monkeypatch):
@@ -117,13 +121,15 @@ def test_an_engine_answers_plain_and_constrained_requests_side_by_side_from_quan
 
     with pytest.raises(shoal.ShoalError, match="holds floats"):
         answers("cpu")
-    monkeypatch.setattr(runtime._Torch, "holds_floats", False)
+    monkeypatch.setattr(runtime.TorchRuntime, "holds_floats", False)
     expected, draws, draw = answers("cpu"), [], cuda.draw
-    monkeypatch.setattr(runtime, "start", lambda _, threads: runtime._Torch("torch", "cpu", threads, has_kernels=True))
-    monkeypatch.setattr(cuda, "TritonLibrary", lambda *_: LIBRARY)
+    monkeypatch.setattr(
+        runtime, "start", lambda _, threads: runtime.TorchRuntime("torch", "cpu", threads, has_kernels=True)
+    )
+    monkeypatch.setattr(cuda, "TritonFramework", lambda *_: FRAMEWORK)
     monkeypatch.setattr(cuda, "draw", lambda *arguments: draws.append(1) or draw(*arguments))
     if not HAS_GPU:
-        monkeypatch.setattr(runtime, "cuda_capture", lambda: capture)
+        monkeypatch.setattr(cuda, "cuda_capture", lambda: capture)
     assert answers("cpu") == expected and draws
 
 
@@ -131,15 +137,15 @@ def test_without_a_c_compiler_it_says_so_and_counts_on_floats(tiny, monkeypatch,
     def fail(*_):
         raise RuntimeError("Failed to find C compiler.")
 
-    LIBRARY.try_kernel()
+    FRAMEWORK.try_kernel()
     gpu = {"device_count": lambda: 1, "get_device_capability": lambda _: (8, 0), "device": nullcontext}
     for name, value in gpu.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(cuda.TritonLibrary, "try_kernel", fail)
+    monkeypatch.setattr(cuda.TritonFramework, "try_kernel", fail)
     monkeypatch.setattr(runtime, "_triton_runs", runtime._triton_runs.__wrapped__)
     chosen, model = select.choose(select.ComputeOptions(device="cuda")), load(tiny, "q4_0")
     assert "Triton can't run (Failed to find C compiler" in caplog.text and "without Triton" in chosen.describe()
-    assert chosen.holds_floats and chosen.prepare(model).weights == 2 * model.parameters
+    assert chosen.holds_floats and chosen.requirements(model).weights == 2 * model.parameters
 
 
 @pytest.mark.parametrize("which", ["few", pytest.param("all", marks=pytest.mark.slow)])

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import CacheEntry
-from shoal.backends.disk.direct_io import BLOCK, SpareRoom, aligned, aligned_buffers
-from shoal.backends.disk.folder import CacheFolder
+from shoal.backends.disk.folder import ALIGNMENT, BufferPool, CacheFolder, aligned, aligned_buffers
 from shoal.backends.disk.store import EntryStore
 
 SALT = bytes(range(32))
-ROOM = aligned(3 * BLOCK)
+ROOM = aligned(3 * ALIGNMENT)
 ENTRIES = {CacheEntry(pool, bytes([pool]) * 20): data for pool, data in enumerate(aligned_buffers([0, 8, 16], ROOM))}
 for entry, data in ENTRIES.items():
     data[: entry.pool * 8] = np.arange(entry.pool * 8) + entry.pool
@@ -39,7 +38,7 @@ def test_version_1_opens_under_its_own_salt_alone(tmp_path):
 def test_no_flipped_bit_or_cut_gives_wrong_bytes(tmp_path):
     (sample,), rng = SAMPLE.iterdir(), random.Random(0)
     whole = sample.read_bytes()
-    for at in [*range(10 + 3 * 46), *rng.sample(range(BLOCK, len(whole)), 40)]:  # the records, and then entries
+    for at in [*range(10 + 3 * 46), *rng.sample(range(ALIGNMENT, len(whole)), 40)]:  # the records, and then entries
         flipped = whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]
         for data in (flipped, whole[:at]):
             (tmp_path / sample.name).write_bytes(data)
@@ -62,45 +61,45 @@ def test_files_are_private_and_a_deleted_folder_or_a_killed_writer_does_no_harm(
 
 
 def test_the_least_recently_used_file_goes_first_whoever_wrote_it(tmp_path):
-    one, other = CacheFolder(tmp_path, 3 * BLOCK), CacheFolder(tmp_path, 3 * BLOCK)
+    one, other = CacheFolder(tmp_path, 3 * ALIGNMENT), CacheFolder(tmp_path, 3 * ALIGNMENT)
     for name in ("fa", "fb", "fc"):
-        one.write(name, aligned_buffers([BLOCK]))
+        one.write(name, aligned_buffers([ALIGNMENT]))
     one.touch(["fa", "fc", "fb"])
-    other.write("fd", aligned_buffers([BLOCK]))
-    other.write("fe", aligned_buffers([4 * BLOCK]))
+    other.write("fd", aligned_buffers([ALIGNMENT]))
+    other.write("fe", aligned_buffers([4 * ALIGNMENT]))
     assert one.names("f") == {"fa", "fc", "fd"}
 
 
 def test_a_use_by_another_server_counts_after_the_folder_was_last_listed(tmp_path):
-    one, other = CacheFolder(tmp_path, 3 * BLOCK), CacheFolder(tmp_path, 3 * BLOCK)
+    one, other = CacheFolder(tmp_path, 3 * ALIGNMENT), CacheFolder(tmp_path, 3 * ALIGNMENT)
     for name in ("fa", "fb", "fc"):
-        one.write(name, aligned_buffers([BLOCK]))
+        one.write(name, aligned_buffers([ALIGNMENT]))
     one.touch(["fc", "fb", "fa"])
     one.trim()
     other.touch(["fa"])
-    one.write("fd", aligned_buffers([BLOCK]))
+    one.write("fd", aligned_buffers([ALIGNMENT]))
     assert one.names("f") == {"fa", "fc", "fd"}
 
 
 def test_room_is_used_again_with_clean_padding_until_it_is_freed():
-    spare = SpareRoom()
-    (room := spare.take(2 * BLOCK))[:] = 1
+    spare = BufferPool()
+    (room := spare.take(2 * ALIGNMENT))[:] = 1
     spare.give_back(room)
     spare.free(idle_seconds=1000)
-    assert spare.take(BLOCK) is room and spare.take(BLOCK) is not room
+    assert spare.take(ALIGNMENT) is room and spare.take(ALIGNMENT) is not room
     assert [data.sum() for data in aligned_buffers([5, 7], room)] == [5, 7]
     spare.give_back(room)
-    assert len(spare.take(3 * BLOCK)) >= 3 * BLOCK
+    assert len(spare.take(3 * ALIGNMENT)) >= 3 * ALIGNMENT
     spare.give_back(room)
     spare.free()
-    assert spare.take(BLOCK) is not room
+    assert spare.take(ALIGNMENT) is not room
 
 
 def test_the_disks_last_gigabyte_is_left_alone(tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=900_000_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(OSError, match="under 1 GB free"):
-        CacheFolder(tmp_path, 3 * BLOCK).write("file", aligned_buffers([BLOCK]))
+        CacheFolder(tmp_path, 3 * ALIGNMENT).write("file", aligned_buffers([ALIGNMENT]))
 
 
 def test_a_file_system_without_direct_io_works_too(tmp_path, monkeypatch):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS, ActivationFormat
-from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, replay
+from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel
+from shoal.backends.cpu.threads import replay
 from shoal.backends.jit import compiler
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets, targets_for
@@ -38,7 +39,7 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
         assemble(attention.attention, heads=kv_cache.HeadShape(1, 6, 32), mask=attention.Mask(1.0, 8, True)),
         assemble(matmul.gate_up, out_format=ActivationFormat(integer=True), activation="gelu", gated=True, clamp=7.0),
         assemble(attention.attention, heads=kv_cache.HeadShape(4, 12, 40, 32), mask=attention.Mask(1.0, None, True)),
-        assemble(replay.replay),
+        assemble(replay),
     ]
     # Nothing is linked, so a call to a helper by name would crash.
     assert not re.search(r"\t(callq?|bl)\t[A-Za-z_]|movabsq\s+\$[A-Za-z_]", "".join(texts))

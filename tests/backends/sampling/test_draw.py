@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import Readout, SamplingParams, Span
-from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets
 from shoal.backends.sampling.readout import read_out
@@ -54,7 +54,10 @@ def test_a_stages_threads_give_what_one_row_at_a_time_gives(threads):
         spans += [Span(seed, [int(logits.argmax())] * 4, [], readout), Span(0, [1], [], None)]
         rows += [logits] * readout.rows
     with closing(ThreadPool(Compiler(host_targets()[0]), threads)) as pool:
-        stages = SimpleNamespace(logits=np.copy, run_kernels=pool.run_once), SimpleNamespace(logits=np.copy)
+        stages = [
+            SimpleNamespace(logits=lambda rows, _: rows.copy(), kernel_runner=runner, device_sampler=None)
+            for runner in (pool, None)
+        ]
         shared, alone = (read_out(stage, Sampler(size), spans, np.array(rows)) for stage in stages)
     assert shared == alone
     assert {len(result.tokens) for result in shared} == {0, 1, 2, 3}

@@ -6,9 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.backends.contract import Readout, SamplingParams
-from shoal.backends.sampling.drawer import Drawer
-from shoal.backends.sampling.sampler import Sampler, SamplingError
-from shoal.backends.sampling.top_k import TopK
+from shoal.backends.sampling.sampler import Drawer, Sampler, SamplingError, TopK
 
 
 def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):

@@ -1,1 +1,1 @@
-"""What several back ends share: eager operators, step tables, affine weights and memory sizing."""
+"""What several back ends share: memory sizing, step tables, expert routing and weight formats."""

@@ -11,7 +11,7 @@ PAGE = 16  # tokens
 WORKING_BYTES = 200 << 20  # activations, logits and the tokenizer
 
 _MIN_CONTEXT = 1024  # a default context shrinks to fit the memory, but not below this
-_SLOTS_PER_SEQUENCE = 2  # its own state, and a snapshot
+_SLOTS_PER_SEQUENCE = 2  # its live state, and a snapshot
 
 
 def pages_for(tokens: int) -> int:
@@ -19,12 +19,12 @@ def pages_for(tokens: int) -> int:
 
 
 def window_tokens(window: int) -> int:
-    """The most positions that a window's pages cover, since they are freed in whole segments."""
+    """The most positions that a sliding window's pages cover. Pages are freed only in whole segments."""
     return -(-window // SEGMENT) * SEGMENT + SEGMENT
 
 
 def _lookahead(model: Model) -> int:
-    """Enough for a whole picture that starts anywhere in the largest page, which has 32 tokens."""
+    """`CacheGroup.lookahead`. It must hold a whole image that starts anywhere in the largest page, of 32 tokens."""
     return max(WINDOW_LOOKAHEAD, (-(-model.spec.unsplit_tokens // 32) + 1) * 32)
 
 
@@ -35,9 +35,9 @@ class Capacity:
     pages: int  # of `PAGE` tokens, for the layers that keep every position
     context: int
     step_tokens: int
-    page_size: int = PAGE  # of the pages that spans name, which is the largest that a stage of the pipeline needs
-    sequences: int = 1  # whose whole windows and recurrent states fit, running or cached
-    window_limit: int = 1 << 30  # layers with a window this large keep every position; 0 if a stage needs all to
+    page_size: int = PAGE  # of the pages in spans: the largest size that any stage of the pipeline needs
+    sequences: int = 1  # how many sequences' sliding windows and recurrent states fit, running or cached
+    window_limit: int = 1 << 30  # a layer whose window is at least this large keeps every position; with 0, all do
 
     def layout(self, model: Model) -> CacheLayout:
         pages = -(-self.pages * PAGE // self.page_size)
@@ -46,7 +46,7 @@ class Capacity:
             own = self.sequences * (window_tokens(window) + lookahead) // self.page_size if window else pages
             groups.append(CacheGroup(tuple(layers), window, min(own, pages), lookahead))
         is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
-        return CacheLayout(self.page_size, tuple(groups), _SLOTS_PER_SEQUENCE * self.sequences * is_recurrent)
+        return CacheLayout(self.page_size, tuple(groups), _SLOTS_PER_SEQUENCE * self.sequences if is_recurrent else 0)
 
 
 def _layers_by_window(model: Model, limit: int) -> dict[int | None, list[int]]:
@@ -59,14 +59,14 @@ def _layers_by_window(model: Model, limit: int) -> dict[int | None, list[int]]:
 
 
 def page_bytes(model: Model, group_layers: Sequence[int], layers: range) -> int:
-    """One page of `PAGE` tokens on the CPU back end, for those of a cache group's layers that lie in a stage."""
+    """The size of a page of `PAGE` tokens on the CPU back end, for those of a cache group's layers that a stage has."""
     size = PAGE * sum(heads.kv_bytes for i in group_layers if i in layers and (heads := model.layers[i].heads))
-    # An odd number of 4 KB, or one head's pages would all compete for the same few cache sets.
-    return size and (-(-size // 4096) | 1) * 4096
+    # Round up to an odd multiple of 4 KB. Otherwise one head's pages would all compete for the same few cache sets.
+    return (-(-size // 4096) | 1) * 4096 if size else 0
 
 
 def state_bytes(model: Model, layers: range) -> int:
-    """One slot, for the layers of a stage."""
+    """The size of one slot of recurrent state, for a stage's layers."""
     return 4 * sum(state_size(model.layers[index].mixer) for index in layers)
 
 
@@ -80,7 +80,7 @@ def pool_sizes(model: Model, capacity: Capacity, kv_scale: int) -> tuple[tuple[i
 
 @dataclass(frozen=True)
 class CacheCost:
-    """The bytes that a stage needs for each of a `Capacity`'s pages, and at most for each of its sequences."""
+    """The bytes that a stage needs for each of `Capacity.pages`, and at most for each of `Capacity.sequences`."""
 
     page: int
     sequence: int
@@ -91,14 +91,14 @@ class CacheCost:
 
 @dataclass(frozen=True)
 class Sizing:
-    """The user's settings for the KV pool. What they left unset is fitted to the free memory."""
+    """The user's settings for the KV cache. Those that are None are fitted to the free memory."""
 
-    model_context: int  # that it was trained on
+    model_context: int  # the context that the model was trained on
     ctx_size: int | None
     kv_tokens: int | None
     parallel: int
     step_tokens: int
-    draft_bytes: int = 0  # of a draft model, which a cluster's head must leave room for
+    draft_bytes: int = 0  # the memory that a cluster's head must leave for a draft model
 
     @property
     def max_context(self) -> int:
@@ -114,12 +114,12 @@ class Sizing:
 
     @property
     def wanted_pages(self) -> int:
-        """The spare pages from which `fit` gives the whole context."""
+        """How many pages must fit in the spare memory for `fit` to give the whole context."""
         return self.least_pages if self.kv_tokens or self.ctx_size else 2 * pages_for(self.model_context)
 
     def cost(self, model: Model, layers: range, *, kv_scale: int = 1, frees_windows: bool = True) -> CacheCost:
-        """`kv_scale` is the size of the back end's KV over that of a float16 one."""
-        groups = _layers_by_window(model, self.max_context * frees_windows)
+        """The cost of a stage's cache. `kv_scale` and `frees_windows` come from the back end's `Requirements`."""
+        groups = _layers_by_window(model, self.max_context if frees_windows else 0)
         page = {window: kv_scale * page_bytes(model, members, layers) for window, members in groups.items()}
         windows = sum(size * pages_for(window_tokens(each) + _lookahead(model)) for each, size in page.items() if each)
         return CacheCost(page[None], windows + _SLOTS_PER_SEQUENCE * state_bytes(model, layers))
@@ -127,18 +127,19 @@ class Sizing:
     def fit(
         self, stages: Sequence[tuple[CacheCost, int]], *, page_size: int = PAGE, frees_windows: bool = True
     ) -> Capacity:
-        """Each stage comes with its spare bytes, which are enough for `least_pages` and one sequence."""
+        """The capacity that fits every stage. Each is given with its spare bytes, enough for `least_pages` at least."""
         spare = min(((free - cost.sequence) // cost.page for cost, free in stages if cost.page), default=1 << 24)
         if self.kv_tokens:
             pages, context = self.least_pages, self.max_context
         else:
             context = self.ctx_size or min(self.model_context, max(self.least_pages, spare // 2) * PAGE)
             one_request = pages_for(context)
-            # Cached prefixes fill whatever pool there is in the end, so it takes only a quarter of the spare memory.
+            # Cached prefixes eventually fill a pool of any size, so the pool takes only a quarter of the spare memory.
             pages = max(one_request, min(self.parallel * (one_request + 1), spare // 4))
-        # Windows and states take another quarter, which is enough once each running request can leave some cached.
+        # Windows and states take at most another quarter, and no more than lets each running request leave one cached.
         affordable = [
             min(free // 4, free - pages * cost.page) // cost.sequence for cost, free in stages if cost.sequence
         ]
         sequences = max(1, min([2 * self.parallel + 4, *affordable]))
-        return Capacity(pages, context, self.step_tokens, page_size, sequences, self.max_context * frees_windows)
+        window_limit = self.max_context if frees_windows else 0
+        return Capacity(pages, context, self.step_tokens, page_size, sequences, window_limit)

@@ -1,4 +1,7 @@
-"""A step's spans as the tables that kernels read."""
+"""A stage's KV pages and recurrent states, and the tables that tell its kernels about each step.
+
+Recorded calls refer to all of these by address, so they never move. `Batch.load` overwrites the tables for each step.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -6,107 +9,80 @@ from functools import cache
 
 import numpy as np
 
-from shoal.backends.common.sizing import PAGE, Capacity
-from shoal.backends.contract import (
-    Span,
-    check_span,
+from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
+from shoal.backends.common.step_tables import (
+    PageTables,
+    StepLimits,
+    StepTables,
     image_rows,
-    position_rows,
-    rope_coordinates,
+    read_row_adapters,
     row_adapters,
-    rows_read,
 )
+from shoal.backends.contract import CacheGroup, Span
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.adapter_tiles import AdapterTiles
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention_tasks import QueryChunks
 from shoal.backends.cpu.kernels.experts import RoutingTables
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
-from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout, row_layout
-from shoal.backends.cpu.kv_pool import KvPool
-from shoal.backends.cpu.state_slots import StateSlots
-from shoal.checkpoints.blocks import Floats
+from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout
+from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePool
+from shoal.backends.cpu.lora import AdapterTiles
+from shoal.backends.cpu.program import RowCount
+from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.primitives import Rope
 from shoal.models.spec import Model
 
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time
 
 
-class RowCount:
-    """A row count that changes with each step, where kernels can read it."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._fields = np.zeros(len(RowLayout._fields), np.int64)
-        self.layout_address = self.rows_address = memory.address(self._fields)
-        self.groups_address = self.layout_address + 8 * RowLayout._fields.index("groups")
-
-    def set(self, rows: int) -> None:
-        if rows > self.capacity:
-            raise ValueError(f"a step has {rows} rows, and this stage holds {self.capacity}")
-        self._fields[:] = row_layout(rows)
-
-
-class ExpertRows(RowCount):
-    """A row for each chosen expert of each token, sorted by expert. A kernel sets the count and fills the tables."""
-
-    def __init__(self, tokens: RowCount, experts: int, active: int) -> None:
-        super().__init__(tokens.capacity * active)
-        sizes = [self.capacity] * 3 + [3 * (experts + self.capacity // MAX_GROUP_ROWS), 2 * self.capacity]
-        self._arrays = [np.zeros(size, np.uint32) for size in sizes]
-        chosen, weights, rows, group_table, row_table = map(memory.address, self._arrays)
-        self._fields[:] = RowLayout(0, 0, MAX_GROUP_ROWS, group_table, row_table)
-        self.routing = RoutingTables(chosen, weights, rows, tokens.rows_address, self.layout_address)
-
-
 class Batch:
-    """The inputs of a step, at fixed addresses, so that recorded calls can refer to them."""
+    """The recorder asks it for the addresses of tables. Each step then fills in the tables that were asked for."""
 
     def __init__(self, model: Model, layers: range, capacity: Capacity, threads: int) -> None:
         if capacity.page_size != PAGE:
             raise ValueError(f"the cpu back end's pages hold {PAGE} tokens")
-        spec, step_tokens, context = model.spec, capacity.step_tokens, capacity.context
-        self.spec, self.layout, self._threads = spec, capacity.layout(model), threads
-        self._context = context if spec.causal else min(context, spec.context)  # an encoder has a table of positions
-        self.all_rows, self.read_rows = RowCount(step_tokens), RowCount(step_tokens)
-        self.expert_rows = cache(ExpertRows)  # layers that are alike share one
-        self.tokens, self.read_indices = np.zeros(step_tokens, np.uint32), np.zeros(step_tokens, np.uint32)
-        self._row_info = np.zeros(2 * step_tokens, np.uint32)
+        self._limits, self._threads = StepLimits(model, layers, capacity), threads
+        self.spec, self.layout, rows = model.spec, self._limits.layout, capacity.step_tokens
+
+        self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
+        self.tokens, self.read_indices, self.position_rows = np.zeros((3, rows), np.int32)
+        self._row_info = np.zeros((rows, 2), np.int32)  # `KvCache.row_info`
+        self.expert_rows = cache(ExpertRows)  # layers of the same shape share one
+
+        self.pools = {i: KvPool(model, layers, capacity, self.layout.groups[i]) for i in self._limits.groups}
+        self.states = StateSlots(self.layout.state_slots, rows)
         self._query_chunks: dict[tuple[HeadShape, int | None, bool], QueryChunks] = {}
-        self.pools = {
-            index: KvPool(model, layers, capacity, group, index)
-            for index, group in enumerate(self.layout.groups)
-            if any(layer in layers for layer in group.layers)
-        }
-        self.states = StateSlots(self.layout.state_slots, step_tokens)
-        self._rope_tables: dict[Rope, Floats] = {}
-        self._row_ropes: dict[Rope, Floats] = {}
-        self._rope_positions = 0
+
+        self._ropes_by_position: dict[Rope, Floats] = {}
+        self._ropes_by_row: dict[Rope, Floats] = {}
+        self._rope_positions = 0  # how far the tables by position are filled
+
         self._adapters, self._adapter_tiles = len(model.adapters), dict[RowCount, AdapterTiles]()
-        self.positions = np.zeros(step_tokens, np.uint32)
-        self.picture_rows, self.picture_indices = RowCount(step_tokens), np.zeros(step_tokens, np.uint32)
-        self._takes_pictures = spec.pictures is not None and layers.start == 0
-        self.pictures = np.zeros((step_tokens * self._takes_pictures, BLOCK * blocks_in(spec.width)), np.float32)
+
+        self._takes_images = self.spec.pictures is not None and layers.start == 0
+        self.image_rows, self.image_indices = RowCount(rows), np.zeros(rows, np.int32)
+        self.images = np.zeros((rows if self._takes_images else 0, BLOCK * blocks_in(self.spec.width)), np.float32)
 
     def share_scratch(self, other: "Batch") -> None:
-        """Before recording, take the memory of another stage of an encoder, whose KV is dead once a step ends."""
-        self._row_ropes = other._row_ropes
+        """Use the memory of another stage of an encoder, which keeps no KV between steps. Call it before recording."""
+        self._ropes_by_row = other._ropes_by_row
         for pool, others in zip(self.pools.values(), other.pools.values(), strict=False):
             if pool.pages.size == others.pages.size:
                 pool.pages = others.pages
 
-    def rope_table(self, rope: Rope) -> int:
-        """The address of a table of cosines and sines, which `load` fills as far as a step's positions reach.
+    def kv_cache(self, layer: int) -> KvCache[int]:
+        """The pages that a layer reads, which may be another layer's."""
+        return self.pools[self.layout.group_of(layer)].kv_cache(layer, memory.address(self._row_info))
 
-        A RoPE with axes has an entry for each of the step's rows instead.
-        """
+    def rope_table(self, rope: Rope) -> int:
+        """The address of a table of cosines and sines. It is indexed by position, or by row if the RoPE has axes."""
         if rope.axes:
             shape = self.all_rows.capacity, 2, len(rope.frequencies)
-            return memory.address(self._row_ropes.setdefault(rope, np.zeros(shape, np.float32)))
-        if rope not in self._rope_tables:
-            table = memory.allocate(8 * (self._context + _ROPE_CHUNK) * len(rope.frequencies))
-            self._rope_tables[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
-        return memory.address(self._rope_tables[rope])
+            return memory.address(self._ropes_by_row.setdefault(rope, np.zeros(shape, np.float32)))
+        if rope not in self._ropes_by_position:
+            table = memory.allocate(8 * (self._limits.context + _ROPE_CHUNK) * len(rope.frequencies))
+            self._ropes_by_position[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
+        return memory.address(self._ropes_by_position[rope])
 
     def query_chunks(self, heads: HeadShape, window: int | None, *, bidirectional_images: bool) -> QueryChunks:
         if (key := (heads, window, bidirectional_images)) not in self._query_chunks:
@@ -123,60 +99,137 @@ class Batch:
     def adapter_tiles(self, rows: RowCount) -> AdapterTiles:
         return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity, self._adapters))
 
+    def entry_parts(self, pool: int, index: int) -> list[Bytes]:
+        """The memory of one KV page or state slot, numbered as in `CacheEntry`."""
+        if pool == len(self.layout.groups):
+            return self.states.parts(index)
+        return [self.pools[pool].pages.entry(index)] if pool in self.pools else []
+
+    def load(self, spans: Sequence[Span], hidden: Floats | None = None) -> StepTables:
+        """Check a step, and fill in the tables for it."""
+        step = StepTables(spans, hidden, self._limits)
+        rows = step.rows
+        self.all_rows.set(rows)
+        self.read_rows.set(len(step.read))
+        self.tokens[:rows] = step.tokens
+        self.read_indices[: len(step.read)] = step.read
+        self._row_info[:rows, 0], self._row_info[:rows, 1] = step.positions, step.row_tables
+        for group, pool in self.pools.items():
+            pool.load(step.page_tables(group))
+        self.states.load(step)
+        for chunks in self._query_chunks.values():
+            chunks.load(spans, rows)
+        self._load_ropes(step)
+        if self._adapters:
+            self.load_adapters(self.all_rows, row_adapters(spans))
+            self.load_adapters(self.read_rows, read_row_adapters(spans))
+        if not self.spec.causal:
+            self.position_rows[:rows] = step.position_rows()
+        if self._takes_images:
+            self._load_images(spans)
+        return step
+
     def load_adapters(self, rows: RowCount, adapters: Sequence[int | None]) -> None:
         if tiles := self._adapter_tiles.get(rows):
             tiles.load(adapters)
 
-    def cache(self, layer: int) -> KvCache[int]:
-        """The pages that a layer reads, which may be another's."""
-        return self.pools[self.layout.group_of(layer)].cache(layer, memory.address(self._row_info))
-
-    def load(self, spans: Sequence[Span]) -> tuple[int, int]:
-        """Fill the tables, and return the counts of all rows and of the rows that readouts read.
-
-        Kernels use raw addresses, so everything that becomes an index is checked here.
-        """
-        table_lengths = [check_span(span, self._context, self.layout) for span in spans]
-        tokens, row_info, table_start, longest = array("i"), array("i"), 0, 0
-        for span, length in zip(spans, table_lengths, strict=True):
-            end = span.start + len(span.tokens)
-            for position in range(span.start, end):
-                row_info.extend((position, table_start))
-            tokens.extend(span.tokens)
-            table_start, longest = table_start + length, max(longest, end)
-        read = rows_read(spans)
-        self.all_rows.set(len(tokens))
-        self.read_rows.set(len(read))
-        ids = np.frombuffer(tokens, np.uint32)  # as unsigned numbers, negative ones are too large
-        if ids.max(initial=0) >= self.spec.vocabulary:
-            raise ValueError(f"a token id lies outside 0 to {self.spec.vocabulary - 1}")
-        self.tokens[: len(ids)] = ids
-        self._row_info[: len(row_info)] = row_info
-        self.read_indices[: len(read)] = read
-        for pool in self.pools.values():
-            pool.load(spans, table_lengths)
-        self.states.load(spans)
-        if self._adapters:
-            self.load_adapters(self.all_rows, row_adapters(spans))
-            self.load_adapters(self.read_rows, row_adapters(spans, read_only=True))
-        for chunks in self._query_chunks.values():
-            chunks.load(spans, len(tokens))
-        while self._rope_positions < longest:
+    def _load_ropes(self, step: StepTables) -> None:
+        while self._rope_positions < step.longest:
             start, self._rope_positions = self._rope_positions, self._rope_positions + _ROPE_CHUNK
-            for rope, angles in self._rope_tables.items():
-                angles[start : self._rope_positions] = rope.table(start, self._rope_positions)
-        for rope, angles in self._row_ropes.items():
-            angles[: len(tokens)] = rope.at(rope_coordinates(spans))
-        if not self.spec.causal:
-            self.positions[: len(tokens)] = position_rows(spans, self.spec)
-        if self._takes_pictures:
-            self._load_pictures(spans)
-        return len(tokens), len(read)
+            for rope, table in self._ropes_by_position.items():
+                table[start : self._rope_positions] = rope.table(start, self._rope_positions)
+        for rope, table in self._ropes_by_row.items():
+            table[: step.rows] = step.rotations(rope)
 
-    def _load_pictures(self, spans: Sequence[Span]) -> None:
+    def _load_images(self, spans: Sequence[Span]) -> None:
         count = 0
         for first, rows in image_rows(spans):
-            self.picture_indices[count : count + len(rows)] = range(first, first + len(rows))
-            self.pictures[count : count + len(rows), : self.spec.width] = rows
+            self.image_indices[count : count + len(rows)] = range(first, first + len(rows))
+            self.images[count : count + len(rows), : self.spec.width] = rows
             count += len(rows)
-        self.picture_rows.set(count)
+        self.image_rows.set(count)
+
+
+class ExpertRows(RowCount):
+    """A row for each chosen expert of each token, sorted by expert. A kernel sets the count and fills the tables."""
+
+    def __init__(self, tokens: RowCount, experts: int, active: int) -> None:
+        super().__init__(tokens.capacity * active)
+        sizes = [self.capacity] * 3 + [3 * (experts + self.capacity // MAX_GROUP_ROWS), 2 * self.capacity]
+        self._arrays = [np.zeros(size, np.uint32) for size in sizes]
+        chosen, weights, rows, group_table, row_table = map(memory.address, self._arrays)
+        self._fields[:] = RowLayout(0, 0, MAX_GROUP_ROWS, group_table, row_table)
+        self.routing = RoutingTables(chosen, weights, rows, tokens.rows_address, self.layout_address)
+
+
+class KvPool:
+    """The KV pages of one cache group, and the step's page tables.
+
+    A page holds its tokens' KV for each of the group's layers in this stage, one layer after another.
+    """
+
+    def __init__(self, model: Model, layers: range, capacity: Capacity, group: CacheGroup) -> None:
+        self._page_stride = page_bytes(model, group.layers, layers)
+        self.pages = memory.EntryPool(group.pages, self._page_stride)
+        self._tables = memory.allocate(4 * capacity.step_tokens * -(-capacity.context // PAGE)).view(np.int32)
+        self._offsets: dict[int, int] = {}  # within a page, by layer
+        offset = 0
+        stored: set[tuple[int | None, int, int, int | None]] = set()
+        for layer in group.layers:
+            if layer not in layers or not (heads := model.layers[layer].heads):
+                continue
+            shape = heads.kv_count, heads.size, heads.latent_size
+            if heads.kv_layer is None:
+                self._offsets[layer], offset = offset, offset + PAGE * heads.kv_bytes
+                stored.add((layer, *shape))
+            elif (heads.kv_layer, *shape) in stored:
+                self._offsets[layer] = self._offsets[heads.kv_layer]
+            else:
+                raise ValueError(
+                    f"layer {layer} reads layer {heads.kv_layer}'s KV, so both need the same stage, window and shape"
+                )
+
+    def kv_cache(self, layer: int, row_info: int) -> KvCache[int]:
+        base = self.pages.address + self._offsets[layer]
+        return KvCache(base, self._page_stride, memory.address(self._tables), row_info)
+
+    def load(self, tables: PageTables) -> None:
+        self.pages.commit(tables.pages_used)
+        self._tables[: len(tables.pages)] = tables.pages
+
+
+class StateSlots:
+    """A stage's recurrent states, and the table of the slots that each of a step's spans uses."""
+
+    def __init__(self, slots: int, max_spans: int) -> None:
+        self._slots = slots
+        self._table, self._span_count = np.zeros((max_spans, ENTRY_LENGTH), np.int32), np.zeros(1, np.int64)
+        self.span_count_address = memory.address(self._span_count)
+        self._pools: list[memory.EntryPool] = []
+
+    def reserve(self, size: int) -> StatePool[int]:
+        """Add `size` bytes to each slot, for one operator of one layer."""
+        self._pools.append(memory.EntryPool(self._slots, size))
+        return StatePool(self._pools[-1].address, size, memory.address(self._table))
+
+    def parts(self, slot: int) -> list[Bytes]:
+        """A slot's memory, for each operator."""
+        return [pool.entry(slot) for pool in self._pools]
+
+    def load(self, step: StepTables) -> None:
+        if not self._pools:
+            return
+        highest = 0
+        for entry, span, first in zip(self._table, step.spans, step.first_rows, strict=False):
+            assert span.state
+            runs, source = [*span.state.saves], span.state.source
+            if not runs or runs[-1][0] < len(span.tokens):
+                runs.append((len(span.tokens), NO_SLOT))
+            fields = array("i", [first, NO_SLOT if source is None else source, len(runs)])
+            for count, slot in runs:
+                fields.extend((first + count, slot))
+            entry[: len(fields)] = fields
+            highest = max(highest, source or 0, *(slot for _, slot in runs))
+        for pool in self._pools:
+            pool.commit(highest + 1)
+        self._span_count[0] = len(step.spans)

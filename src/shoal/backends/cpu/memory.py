@@ -1,4 +1,4 @@
-"""Aligned memory that takes no room until it is used."""
+"""Aligned memory that takes no physical pages until it is used."""
 
 import ctypes
 import mmap
@@ -25,7 +25,7 @@ _MPOL_DEFAULT, _MPOL_INTERLEAVE = 0, 3
 
 
 def allocate(size: int) -> Bytes:
-    """Zeroed bytes, on huge pages where there are any. They return to the system with the last view of them."""
+    """Zeroed bytes, on huge pages where there are any. They are unmapped when their last view is dropped."""
     alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else mmap.PAGESIZE
     with _as_out_of_memory(size):
         if sys.platform == "win32":
@@ -42,11 +42,11 @@ def allocate(size: int) -> Bytes:
     return whole[start : start + size]
 
 
-class Pool:
-    """Entries of one size, of which a model may only ever use the first few.
+class EntryPool:
+    """Memory for entries of one size, such as KV pages. A model may never use more than the first few.
 
-    Windows sets aside room in memory or in its page file for all that is allocated, used or not. So there a pool is
-    only a range of addresses at first, and it is committed as far as its entries are asked for.
+    Windows commits memory or page file for all that is allocated, used or not. So on Windows a pool starts as a range
+    of reserved addresses, and is committed only as far as its entries are used.
     """
 
     def __init__(self, entries: int, entry_bytes: int) -> None:
@@ -59,7 +59,7 @@ class Pool:
         self.address = address(self._data)
 
     def commit(self, entries: int) -> None:
-        """Before a kernel uses any of the first so many."""
+        """Make the first `entries` entries usable. Call this before a kernel touches them."""
         if sys.platform == "win32" and (needed := entries * self._entry_bytes + mmap.PAGESIZE) > self._committed:
             end = min(needed + _HUGE_PAGE, self._data.size)
             with _as_out_of_memory(end - self._committed):
@@ -74,20 +74,23 @@ class Pool:
         return self.first(index + 1)[index * self._entry_bytes :]
 
 
+Pool = EntryPool  # MOVED
+
+
 @contextmanager
 def _as_out_of_memory(size: int) -> Iterator[None]:
     try:
         yield
     except (OSError, OverflowError):
         raise OutOfMemoryError(
-            f"the system refused {format_bytes(size)} of memory; use a smaller model, or lower --kv-tokens"
+            f"the system refused {format_bytes(size)} of memory; use a smaller model, or lower `kv_tokens`", "kv_tokens"
         ) from None
 
 
 def interleave(region: Bytes, nodes: Sequence[int]) -> bool:
     """Spread untouched pages evenly over NUMA nodes. False if the system refuses, or numactl has set a policy.
 
-    Left alone, a page lies on the node that touched it first, and that node's memory may serve all the threads.
+    By default a page goes to the node that touches it first, so one node's memory could end up serving every thread.
     """
     if not (numbers := _NUMA_SYSCALLS.get(platform.machine())):
         return False

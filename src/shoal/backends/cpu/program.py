@@ -1,36 +1,85 @@
-"""A recorded list of kernel calls, and the memory that they work in."""
+"""A recorded list of kernel calls, and the buffers that they work in."""
 
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.kernels.replay import KernelCall
-from shoal.checkpoints.blocks import Bytes
+from shoal.backends.cpu.formats import BLOCK, blocks_in
+from shoal.backends.cpu.kernels.quantise import RowLayout, row_layout
+from shoal.backends.cpu.threads import KernelCall
+from shoal.checkpoints.blocks import Bytes, Floats
+from shoal.models.primitives import Norm
 
 T = TypeVar("T")
 
 
 class Allocation:
-    """Memory for one intermediate result. It is reused for a later one once nothing refers to this object."""
+    """Memory for one intermediate result. It is reused for a later result once nothing refers to this object."""
 
     def __init__(self, data: Bytes) -> None:
         self.data = data
         self.address = memory.address(data)
 
 
+class RowCount:
+    """A number of rows that changes with each step. Kernels read it as a `RowLayout`, at a fixed address."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._fields = np.zeros(len(RowLayout._fields), np.int64)
+        self.layout_address = self.rows_address = memory.address(self._fields)
+        self.groups_address = self.layout_address + 8 * RowLayout._fields.index("groups")
+
+    def set(self, rows: int) -> None:
+        if rows > self.capacity:
+            raise ValueError(f"a step has {rows} rows, and this stage holds {self.capacity}")
+        self._fields[:] = row_layout(rows)
+
+
+def row_stride(width: int) -> int:
+    return 4 * BLOCK * blocks_in(width) + 64  # the extra cache line spreads a column over the cache's sets
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A range of columns of float32 rows: the array type that the CPU's operators pass to each other.
+
+    A kernel may read a block past the last column, but may find another sequence's NaN there. It may write whole blocks
+    to the rows of a new buffer.
+    """
+
+    allocation: Allocation
+    rows: RowCount
+    stride: int  # bytes
+    width: int
+    first_column: int = 0
+    norm: Norm | None = None  # an RMS norm that is still to be applied, by the kernel that reads the buffer
+
+    @property
+    def address(self) -> int:
+        return self.allocation.address + 4 * self.first_column
+
+    def view(self) -> Floats:
+        whole = self.allocation.data.view(np.float32).reshape(self.rows.capacity, -1)
+        return whole[:, self.first_column : self.first_column + self.width]
+
+
 class Program:
+    """Collects kernel calls, and keeps alive everything that they refer to by address."""
+
     def __init__(self) -> None:
         self._calls: list[KernelCall[int]] = []
         self._kept: list[object] = []
         self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
 
     def allocate(self, size: int) -> Allocation:
-        """Calls run in the order recorded, so no later call reads memory that the recorder has dropped."""
+        """Reuses a dropped allocation if it can. Calls run in the order recorded, so none still needs its contents."""
         free = self._free[size]
         if not free:
             free.append(memory.allocate(size))
@@ -40,16 +89,16 @@ class Program:
         return allocation
 
     def hold(self, item: T) -> T:
-        """Keep an object alive as long as the program, since calls refer to it by raw address."""
+        """Keep an object alive as long as the program, and return it."""
         self._kept.append(item)
         return item
 
     def keep(self, array: NDArray[Any]) -> int:
-        """The address of an array, which is kept alive."""
+        """Keep an array alive as long as the program, and return its address."""
         return memory.address(self.hold(array))
 
     def struct(self, fields: Sequence[int]) -> int:
-        """The address of a struct of int64."""
+        """The address of a new struct of int64."""
         return self.keep(np.array(fields, np.int64))
 
     def call(

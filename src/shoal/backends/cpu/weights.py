@@ -1,4 +1,4 @@
-"""Lays a stage's matrices out in the order that a step reads them, and fills them from the checkpoint."""
+"""Lays out a stage's matrices in the order that a step reads them, and fills them from the checkpoint."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +7,12 @@ from shoal._progress import run_in_threads
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES, Format, blocks_in
 from shoal.backends.cpu.kernels.unpack import MatrixLayout
-from shoal.backends.cpu.repacking.panels import repack
+from shoal.backends.cpu.repacking import repack
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.tensor import Tensor
 
 _PLANE_SKEW = 65536 + 3 * 4096 + 1088
-_CHUNK_WEIGHTS = 1 << 19  # repacked at a time, so that the temporary arrays stay in the cache
+_CHUNK_WEIGHTS = 1 << 19  # this many are repacked at a time, so that the temporary arrays stay in the cache
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,18 @@ def _pair_bytes(tensor: Tensor) -> tuple[int, int]:
     return 2 * blocks * format.plane_bytes, 2 * format.metadata_bytes(blocks)
 
 
-class Weights:
-    """Reserves space at once, for `fill` to write later. Space for tensors that no call uses is never committed."""
+class PackedWeights:
+    """A stage's matrices. Each gets its address when it is first asked for, and `fill` reads them all afterwards.
 
-    def __init__(self, tensors: Iterable[Tensor], beside: "Weights | None" = None) -> None:
-        """A matrix that lies `beside` already is not placed again."""
+    Addresses are reserved for all of `tensors`, but those that are never asked for take no memory.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], shared: "PackedWeights | None" = None) -> None:
+        """Reuses matrices that `shared` already holds, such as an MTP head's embeddings."""
         sizes = [[blocks_in(t.rows) * size for size in _pair_bytes(t)] for t in tensors if len(t.shape) > 1]
         self._regions: list[tuple[Bytes, Bytes]] = []  # kernels refer to them by raw address
         self._add_region(sum(plane for plane, _ in sizes), sum(metadata for _, metadata in sizes))
-        self._placed: dict[tuple[Tensor, ...], Matrix] = dict(beside._placed) if beside else {}
+        self._placed: dict[tuple[Tensor, ...], Matrix] = dict(shared._placed) if shared else {}
         self._unfilled: list[tuple[Tensor, Matrix]] = []
 
     def stacked(self, tensors: Sequence[Tensor]) -> Matrix:
@@ -85,7 +88,7 @@ class Weights:
         self._unfilled.clear()
 
     def _chunks(self) -> Iterator[tuple[Tensor, Matrix, int, int]]:
-        """One at a time, since a 60 GB model has about 200,000."""
+        """The ranges of rows to repack. They are generated lazily, since a 60 GB model has about 200,000."""
         for tensor, matrix in self._unfilled:
             chunk_rows = max(1, _CHUNK_WEIGHTS // (BLOCK * tensor.columns)) * BLOCK
             for start in range(0, tensor.rows, chunk_rows):
@@ -101,7 +104,8 @@ class Weights:
     def _reserve(self, pairs: int, tensors: Sequence[Tensor]) -> list[Matrix]:
         plane_bytes, metadata_bytes = map(sum, zip(*map(_pair_bytes, tensors), strict=True))
         plane_room, metadata_room = self._planes.shape[1] - self._plane_used, self._metadata.size - self._metadata_used
-        if pairs * plane_bytes > plane_room or pairs * metadata_bytes > metadata_room:  # as after padding each head
+        # The first region can be too small when each head of a `head_linear` is padded.
+        if pairs * plane_bytes > plane_room or pairs * metadata_bytes > metadata_room:
             self._add_region(pairs * plane_bytes, pairs * metadata_bytes)
         planes = self._planes[:, self._plane_used :][:, : pairs * plane_bytes].reshape(PLANES, pairs, plane_bytes)
         metadata = self._metadata[self._metadata_used :][: pairs * metadata_bytes].reshape(pairs, metadata_bytes)
@@ -123,3 +127,6 @@ def _fill(tensor: Tensor, matrix: Matrix, start: int, stop: int) -> None:
     planes, metadata = repack(tensor.read(start, stop), matrix.format, pairs * BLOCK // PANEL)
     matrix.planes[:, first : first + pairs] = planes.reshape(PLANES, pairs, -1)
     matrix.metadata[first : first + pairs] = metadata.reshape(pairs, matrix.metadata.shape[1])
+
+
+Weights = PackedWeights  # MOVED

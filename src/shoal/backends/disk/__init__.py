@@ -1,1 +1,1 @@
-"""The prefix cache on disk, below the pages in memory."""
+"""The prefix cache on disk, a tier below the pages in memory."""

@@ -1,4 +1,8 @@
-"""The folder that holds every model's cache files, under one cap. Several servers may use it at once."""
+"""The folder that holds every model's cache files, under one size limit. Several servers may use it at once.
+
+On Linux, files are read and written with O_DIRECT. Copying through the page cache would take a few percent of a busy
+server's time.
+"""
 
 import errno
 import heapq
@@ -6,18 +10,23 @@ import os
 import shutil
 import stat
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
-from shoal.backends.disk.direct_io import open_direct
+from shoal import _host
 from shoal.checkpoints.blocks import Bytes
+
+ALIGNMENT = 4096  # O_DIRECT needs addresses, offsets and lengths to be multiples of this
 
 _LOCK, _UNFINISHED = "lock", "unfinished"
 _LOCK_SECONDS = 10
-_SPARE_BYTES = 1_000_000_000  # of the disk, left to whatever else needs it
+_SPARE_BYTES = 1_000_000_000  # this much of the disk is always left free
+_SPARE_BUFFERS = 2
 
 
 class CacheFolder:
@@ -26,7 +35,7 @@ class CacheFolder:
     def __init__(self, path: Path, cap: int) -> None:
         self.path, self.cap = path, cap
         self._file_lock = FileLock(path / _LOCK, _LOCK_SECONDS, mode=0o600)
-        # Each file's time, size and name when last looked at. Times only rise, so only the oldest need another look.
+        # Each file's time, size and name at its last stat. Times only rise, so only the oldest need another stat.
         self._seen: dict[str, tuple[int, int, str]] = {}
 
     def names(self, prefix: str) -> set[str]:
@@ -36,7 +45,7 @@ class CacheFolder:
             return set()
 
     def write(self, name: str, parts: Sequence[Bytes]) -> None:
-        """Make room, and add a file of aligned buffers unless it is over the cap. Readers check it, so no fsync."""
+        """Add a file of aligned buffers, unless it alone exceeds the cap. Readers verify it, so there is no fsync."""
         if (size := sum(map(len, parts))) > self.cap:
             return
         with self._lock():
@@ -53,7 +62,7 @@ class CacheFolder:
                 unfinished.unlink(missing_ok=True)
 
     def trim(self) -> None:
-        """An earlier server may have had a larger cap."""
+        """Evict files down to the cap. An earlier server may have had a larger one."""
         with self._lock():
             self._evict_down_to(self.cap)
 
@@ -70,18 +79,18 @@ class CacheFolder:
         return self._file_lock
 
     def _evict_down_to(self, size: int) -> None:
-        (self.path / _UNFINISHED).unlink(missing_ok=True)  # its writer held the lock, and so has died
+        (self.path / _UNFINISHED).unlink(missing_ok=True)  # its writer held this lock, so it must have died
         names = set(os.listdir(self.path)) - {_LOCK}  # noqa: PTH208
         for name in self._seen.keys() - names:
             del self._seen[name]
         for name in names - self._seen.keys():
-            self._look_at(name)
+            self._stat(name)
         total = sum(length for _, length, _ in self._seen.values())
         oldest = list(self._seen.values())
         heapq.heapify(oldest)
         while total > size and oldest:
             _, length, name = before = heapq.heappop(oldest)
-            if (now := self._look_at(name)) and now != before:  # it has been used since
+            if (now := self._stat(name)) and now != before:  # it has been used since
                 heapq.heappush(oldest, now)
                 total += now[1]
             elif now:
@@ -89,9 +98,67 @@ class CacheFolder:
                 del self._seen[name]
             total -= length
 
-    def _look_at(self, name: str) -> tuple[int, int, str] | None:
+    def _stat(self, name: str) -> tuple[int, int, str] | None:
         self._seen.pop(name, None)
         with suppress(FileNotFoundError):
             if stat.S_ISREG((status := (self.path / name).stat()).st_mode):
                 self._seen[name] = status.st_mtime_ns, status.st_size, name
         return self._seen.get(name)
+
+
+def cache_folder(cap: int) -> CacheFolder:
+    """This machine's folder, in SHOAL_HOME. The 1 is the version of the format."""
+    return CacheFolder(_host.home() / "prompt-cache" / "1", cap)
+
+
+def padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def aligned(size: int) -> Bytes:
+    whole = np.empty(size + ALIGNMENT, np.uint8)
+    return whole[-whole.ctypes.data % ALIGNMENT :][:size]
+
+
+def aligned_buffers(sizes: Sequence[int], within: Bytes | None = None) -> list[Bytes]:
+    """Buffers of these sizes, each padded with zeros. They are cut end to end from `within`, or from new memory."""
+    whole = aligned(sum(map(padded, sizes))) if within is None else within
+    buffers, start = [], 0
+    for size in sizes:
+        buffers.append(whole[start : (start := start + padded(size))])
+        buffers[-1][size:] = 0
+    return buffers
+
+
+class BufferPool:
+    """Reuses aligned buffers, since faulting in new memory costs more than filling it. It is thread-safe."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Bytes] = deque(maxlen=_SPARE_BUFFERS)
+        self._given_back_at = 0.0
+
+    def take(self, size: int) -> Bytes:
+        """A buffer of at least `size` bytes."""
+        with suppress(IndexError):
+            while len(buffer := self._spare.pop()) < size:
+                pass
+            return buffer
+        return aligned(1 << (size - 1).bit_length())  # round up, so that it suits later sizes; untouched pages are free
+
+    def give_back(self, buffer: Bytes) -> None:
+        self._given_back_at = time.monotonic()
+        self._spare.append(buffer)
+
+    def free(self, idle_seconds: float = 0) -> None:
+        if time.monotonic() >= self._given_back_at + idle_seconds:
+            self._spare.clear()
+
+
+def open_direct(path: str, flags: int) -> int:
+    """An opener for an unbuffered `open`. A file that it creates is private."""
+    try:
+        return os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o600)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a file system without O_DIRECT gives EINVAL
+            raise
+    return os.open(path, flags, 0o600)

@@ -1,4 +1,4 @@
-"""Names all that a cache entry's bytes depend on, besides its tokens."""
+"""A cache's salt: a digest of all that an entry's bytes depend on, besides its tokens."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ import numpy as np
 from xxhash import xxh3_128
 
 from shoal._host import change_time
-from shoal.backends.disk.direct_io import aligned_buffers
-from shoal.backends.disk.folder import CacheFolder
+from shoal.backends.contract import Stage
+from shoal.backends.disk.folder import CacheFolder, aligned_buffers
 from shoal.checkpoints.remote import hub
 from shoal.models.spec import Model
 
@@ -21,9 +21,9 @@ _DIGEST_BYTES = 16
 
 
 def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]:
-    """For each of its files, what changes when that is written to or replaced, even if its times are put back.
+    """A stamp for each of a model's files. It changes if the file is written or replaced, even if its mtime is reset.
 
-    `by_revision` leaves out the hub's files, which a cluster's head may lack. Their paths then stand for them.
+    `by_revision` leaves out the hub's files, which a cluster's head may lack. Their paths name a revision instead.
     """
     paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
     statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_cached_path(path))}
@@ -33,20 +33,25 @@ def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]
     }
 
 
+def arithmetic_of(stage: Stage) -> str | None:
+    """Identifies how a stage computes its entries. None if the stage can't have a disk cache."""
+    return stage.cache_copier.arithmetic if stage.cache_copier else None
+
+
 def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder) -> bytes:
-    """Covers the files' contents, and the model as it was built: its configuration, --quant and the KV format."""
+    """The salt covers the files' contents, and the model as it was built: its configuration, `quant` and `kv_type`."""
     contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
-    model = replace(model, spec=replace(model.spec, tower_refusal=None))  # which may name a path
+    model = replace(model, spec=replace(model.spec, tower_refusal=None))  # that message may contain a path
     return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
 
 
 def part_salt(salt: bytes, part: object) -> bytes:
-    """For one placement of a model, or for one node's part of it."""
+    """The salt for one placement of a model on a cluster, or for one node's part of it."""
     return hashlib.sha256(salt + repr(part).encode()).digest()
 
 
 def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
-    """Kept under the file's stamp, so that only a model's first load reads it twice."""
+    """A digest of a file. It is cached under the file's stamp, so only a model's first load reads the file twice."""
     name = f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.digest"
     with suppress(OSError):
         kept = (folder.path / name).read_bytes()[: 2 * _DIGEST_BYTES]
@@ -65,7 +70,7 @@ def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
 
 
 def _describe(part: Any, contents: dict[Path, bytes]) -> Iterator[object]:
-    """Unlike `repr`, it has whole arrays, no addresses, and files' contents in place of their paths."""
+    """Describe part of a model. Unlike `repr`, it covers whole arrays and files' contents, and has no addresses."""
     if isinstance(part, Path):
         yield contents.get(part, part)
     elif isinstance(part, np.ndarray):

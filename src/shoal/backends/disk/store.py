@@ -1,8 +1,8 @@
 """One model's cache entries on disk, and their index in memory.
 
-A file is `_HEADER` with a `_RECORD` for each entry, and then the entries' bytes in that order, all padded to whole
-blocks. A checksum covers the salt and the entry's pool and key besides its bytes, so no damage to a name or a record
-can pass one entry off as another.
+A file is `_HEADER` with a `_RECORD` for each entry, and then the entries' bytes in that order. Each part is padded to
+`ALIGNMENT`. A checksum covers the salt and the entry's pool and key as well as its bytes, so no damage to a name or a
+record can pass one entry off as another.
 """
 
 import logging
@@ -16,8 +16,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from shoal.backends.contract import CacheEntry
-from shoal.backends.disk.direct_io import aligned_buffers, open_direct, padded
-from shoal.backends.disk.folder import CacheFolder
+from shoal.backends.disk.folder import CacheFolder, aligned_buffers, open_direct, padded
 from shoal.checkpoints.blocks import Bytes
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ class _Location(NamedTuple):
 
 
 class EntryStore:
-    """One thread may read while another writes and scans. `in` touches no file, and suits any thread.
+    """One thread may read while another writes and scans. `in` touches no file, and is safe on any thread.
 
     Entries are written from `aligned_buffers`, and read into them.
     """
@@ -42,18 +41,18 @@ class EntryStore:
     def __init__(
         self, folder: CacheFolder, salt: bytes, on_change: Callable[[Iterable[CacheEntry]], None] = lambda _: None
     ) -> None:
-        """`on_change` is given entries that may have come or gone, on any thread."""
+        """`on_change` is called, on any thread, with entries that may have been added or removed."""
         self._on_change = on_change
         self.folder, self._salt, self._prefix = folder, salt, f"{salt.hex()[:16]}-"
         self._locations: dict[CacheEntry, _Location] = {}
         self._files: dict[str, list[CacheEntry]] = {}
-        self._lock = threading.Lock()  # over changes to the two
+        self._lock = threading.Lock()  # held while either dict changes
 
     def __contains__(self, entry: CacheEntry) -> bool:
         return entry in self._locations
 
     def scan(self) -> None:
-        """Take in the files that any server has added or removed."""
+        """Update the index with the files that any server has added or removed."""
         names = self.folder.names(self._prefix)
         for name in self._files.keys() - names:
             self._forget(name)
@@ -68,18 +67,18 @@ class EntryStore:
                 self._locations |= locations
             self._on_change(locations)
 
-    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], room: Bytes) -> None:
-        """The buffers were cut from `room`. They go in one call, since each call's end interrupts a kernel's thread."""
+    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], buffer: Bytes) -> None:
+        """Write entries that are end to end in `buffer`. One call writes all, since each interrupts a kernel thread."""
         records = [_RECORD.pack(*entry, len(data), self._checksum(entry, data)) for entry, data in entries]
         head = b"".join([_HEADER.pack(_MAGIC, len(records)), *records])
         (block,) = aligned_buffers([len(head)])
         block.data[: len(head)] = head
-        body = room[: sum(len(data) for _, data in entries)]
+        body = buffer[: sum(len(data) for _, data in entries)]
         self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, body])
         self.scan()
 
     def read(self, entry: CacheEntry, data: Bytes) -> bool:
-        """False if it is gone or damaged."""
+        """Read an entry into `data`. Returns False if it is missing or damaged."""
         if not (location := self._locations.get(entry)):
             return False
         try:
@@ -112,7 +111,7 @@ class EntryStore:
         return locations
 
     def _discard(self, name: str, error: Exception) -> None:
-        """Its entries will be computed and saved again. If it can't be removed, no later scan reads it."""
+        """Delete a bad file, whose entries will be computed again. If it can't be deleted, later scans skip it."""
         self._forget(name)
         if not isinstance(error, FileNotFoundError):
             log.warning("dropping %s from the disk cache: %s", name, error)

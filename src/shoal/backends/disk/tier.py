@@ -1,4 +1,4 @@
-"""A stage's `DiskTier`. The stage's thread only copies between its pools and buffers, and two others do the I/O."""
+"""A stage's disk cache. The stage's thread only copies between its pools and buffers, and two others do the I/O."""
 
 import logging
 import threading
@@ -12,8 +12,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from shoal._errors import first_line
-from shoal.backends.contract import CacheEntry, CopyingStage
-from shoal.backends.disk.direct_io import SpareRoom, aligned_buffers, padded
+from shoal.backends.contract import CacheEntry, Stage
+from shoal.backends.disk.folder import BufferPool, aligned_buffers, padded
 from shoal.backends.disk.store import EntryStore
 from shoal.checkpoints.blocks import Bytes
 
@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 _SCAN_SECONDS = 1.0  # how soon another server's entries are seen
 _RETRY_SECONDS = 60.0  # after a write has failed
 _CLOSE_SECONDS = 2.0
-_SPARE_SECONDS = 30.0  # for which unused buffers are kept
+_SPARE_SECONDS = 30.0  # how long unused buffers are kept
 
 
 class _IoThread:
-    """Unlike a thread pool's, it doesn't keep the process from ending when the disk hangs."""
+    """A daemon thread that runs tasks. A `ThreadPoolExecutor` would keep the process from exiting if the disk hung."""
 
     def __init__(self, name: str, when_idle: Callable[[], None] | None = None) -> None:
         self._tasks: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
@@ -53,23 +53,26 @@ class _IoThread:
                 item[0]()
             except Exception:
                 log.exception("the disk cache has met an error")
-            future, item = item[1], None  # the task's buffers go before any more are made
+            future, item = item[1], None  # free the task's buffers before a waiter allocates more
             future.set_result(None)
 
 
 @dataclass(slots=True)
 class _Fetch:
-    room: Bytes
+    buffer: Bytes
     future: Future[None]
     entries: dict[CacheEntry, Bytes]  # those read so far
 
 
 class StageDiskTier:
-    def __init__(self, stage: CopyingStage, store: EntryStore) -> None:
-        self._stage, self._store = stage, store
-        self.capacity, self.entry_bytes = store.folder.cap, stage.entry_bytes
+    """The `DiskTier` of one stage, which must have a `cache_copier`."""
+
+    def __init__(self, stage: Stage, store: EntryStore) -> None:
+        assert stage.cache_copier
+        self._copier, self._store = stage.cache_copier, store
+        self.capacity, self.entry_bytes = store.folder.cap, self._copier.entry_bytes
         self._fetched: deque[_Fetch] = deque()
-        self._spare = SpareRoom()
+        self._buffer_pool = BufferPool()
         self._unwritten: set[CacheEntry] = set()
         self._failed_at: float | None = None
         self.warning: str | None = None  # about the first write that failed
@@ -89,15 +92,15 @@ class StageDiskTier:
         return not (self.is_failing or entry in self._unwritten or entry in self._store)
 
     def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
-        room, copies = self._buffers(list(sources))
+        buffer, copies = self._buffers(list(sources))
         for entry, data in copies:
-            self._stage.copy_out(entry.pool, sources[entry], data)
+            self._copier.copy_out(entry.pool, sources[entry], data)
         self._unwritten.update(sources)
-        return self._writer.submit(partial(self._write, room, copies, prefix))
+        return self._writer.submit(partial(self._write, buffer, copies, prefix))
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
-        (room, buffers), fetched = self._buffers(entries), dict[CacheEntry, Bytes]()
-        self._fetched.append(_Fetch(room, self._reader.submit(partial(self._read, buffers, fetched)), fetched))
+        (buffer, buffers), fetched = self._buffers(entries), dict[CacheEntry, Bytes]()
+        self._fetched.append(_Fetch(buffer, self._reader.submit(partial(self._read, buffers, fetched)), fetched))
         return self._fetched[-1].future
 
     def is_fetched(self, entry: CacheEntry) -> bool:
@@ -106,24 +109,24 @@ class StageDiskTier:
     def load(self, targets: Mapping[CacheEntry, int]) -> None:
         fetch = self._fetched.popleft()
         for entry, index in targets.items():
-            self._stage.copy_in(entry.pool, index, fetch.entries[entry])
-        if fetch.future.done():  # a dropped one may still be filling its room
-            self._spare.give_back(fetch.room)
+            self._copier.copy_in(entry.pool, index, fetch.entries[entry])
+        if fetch.future.done():  # an abandoned fetch may still be filling its buffer
+            self._buffer_pool.give_back(fetch.buffer)
 
     def close(self) -> None:
         wait([self._writer.submit(lambda: None)], _CLOSE_SECONDS)
         self._reader.stop()
         self._writer.stop()
-        self._spare.free()
+        self._buffer_pool.free()
 
     def _idle(self) -> None:
-        self._spare.free(_SPARE_SECONDS)
+        self._buffer_pool.free(_SPARE_SECONDS)
         self._store.scan()
 
     def _buffers(self, entries: Sequence[CacheEntry]) -> tuple[Bytes, list[tuple[CacheEntry, Bytes]]]:
         sizes = [self.entry_bytes[entry.pool] for entry in entries]
-        room = self._spare.take(sum(map(padded, sizes)))
-        return room, list(zip(entries, aligned_buffers(sizes, room), strict=True))
+        buffer = self._buffer_pool.take(sum(map(padded, sizes)))
+        return buffer, list(zip(entries, aligned_buffers(sizes, buffer), strict=True))
 
     def _read(self, buffers: list[tuple[CacheEntry, Bytes]], fetched: dict[CacheEntry, Bytes]) -> None:
         for entry, data in buffers:
@@ -131,11 +134,11 @@ class StageDiskTier:
                 return
             fetched[entry] = data
 
-    def _write(self, room: Bytes, copies: list[tuple[CacheEntry, Bytes]], prefix: Sequence[CacheEntry]) -> None:
+    def _write(self, buffer: Bytes, copies: list[tuple[CacheEntry, Bytes]], prefix: Sequence[CacheEntry]) -> None:
         try:
-            self._store.touch(prefix)  # or making room for its end could evict its start
+            self._store.touch(prefix)  # otherwise making room for its end could evict its start
             if copies:
-                self._store.write(copies, room)
+                self._store.write(copies, buffer)
                 self._store.touch(prefix)
         except OSError as error:
             if self._failed_at is None:
@@ -145,4 +148,4 @@ class StageDiskTier:
             self._failed_at = time.monotonic()
         finally:
             self._unwritten.difference_update([entry for entry, _ in copies])
-            self._spare.give_back(room)
+            self._buffer_pool.give_back(buffer)

@@ -3,13 +3,12 @@
 import openvino as ov
 
 from shoal._errors import RequestError
-from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Stage
-from shoal.backends.openvino.compiled import Device
-from shoal.backends.openvino.prepare import prepare
+from shoal.backends.openvino.graph_cache import Device
+from shoal.backends.openvino.requirements import CAPABILITIES, requirements
 from shoal.backends.openvino.stage import PagedStage, SpanStage
-from shoal.backends.runtime import Runtime
+from shoal.backends.runtime import Requirements, Runtime
 from shoal.models.spec import Model
 
 
@@ -18,26 +17,26 @@ def start(device: str | None, threads: int) -> Runtime:
     devices = sorted({*found, *(name.partition(".")[0] for name in found)})
     if (chosen := (device or ("GPU" if "GPU" in devices else "CPU")).upper()) not in devices:
         raise RequestError(
-            f"OpenVINO has no --device {device!r:.40} here, only {', '.join(devices)}; check its driver", "device"
+            f"OpenVINO has no `device` {device!r:.40} here, only {', '.join(devices)}; check its driver", "device"
         )
-    return _OpenVinoRuntime("openvino", chosen, threads)
+    return OpenVinoRuntime("openvino", chosen, threads)
 
 
-class _OpenVinoRuntime(Runtime):
+class OpenVinoRuntime(Runtime):
+    capabilities = CAPABILITIES
+
     def device_memory(self) -> int | None:
         core = ov.Core()
         if not self.device.startswith("GPU") or "DISCRETE" not in str(core.get_property(self.device, "DEVICE_TYPE")):
             return None
         return int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
 
-    def prepare(self, model: Model) -> Preparation:
-        return prepare(model, self.device)
+    def requirements(self, model: Model) -> Requirements:
+        return requirements(model, self.device)
 
-    def _open(self, model: Model, layers: range, capacity: Capacity, beside: Stage | None) -> Stage:
-        device, is_static = (
-            Device(self.device, self.threads, self.device.startswith("GPU")),
-            self.device.startswith("NPU"),
-        )
+    def _open(self, model: Model, layers: range, capacity: Capacity, shared: Stage | None) -> Stage:
+        device = Device(self.device, self.threads, float16=self.device.startswith("GPU"))
+        is_static = self.device.startswith("NPU")
         if model.spec.causal and not is_static:
             return PagedStage(model, layers, capacity, device)
         return SpanStage(model, layers, capacity, device, is_static=is_static)

@@ -1,9 +1,10 @@
 """OpenVINO's stages. They compile graphs, fill their inputs and hold the KV."""
 
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.common.step_tables import HostTable, StepTables, warm_up
-from shoal.backends.contract import LOGIT_ROWS, Span, rows_read
-from shoal.backends.openvino.compiled import Device, compiled
-from shoal.backends.openvino.graph import PAGE_TABLES, Graph, ropes_of
+from shoal.backends.common.step_tables import HostTable, StepLimits, StepTables, key_rope, warm_up
+from shoal.backends.contract import LOGIT_ROWS, Span, Stage
+from shoal.backends.openvino.graph import PAGE_TABLES, Graph
+from shoal.backends.openvino.graph_cache import Device, compiled
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.fingerprint import stamp
 from shoal.checkpoints.tensor import Tensor
@@ -44,7 +45,7 @@ class _GraphRequest:
         self._names = {name for port in self.model.inputs for name in port.names}
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> Floats:
-        """The next call overwrites the result."""
+        """Run the graph on those of `inputs` that it has. The next call overwrites the result."""
         for name in self._names & inputs.keys():
             self.request.set_tensor(name, ov.Tensor(np.require(inputs[name], requirements="C")))
         self.request.infer(share_outputs=True)
@@ -57,15 +58,16 @@ class _GraphRequest:
         return values
 
 
-class _GraphStage(ABC):
+class _GraphStage(Stage):
     def __init__(
         self, model: Model, layers: range, capacity: Capacity, device: Device, *, is_static: bool = False
     ) -> None:
-        self.layout = capacity.layout(model)
-        self._model, self._layers, self._capacity = model, layers, capacity
+        self._model, self._layers, self._limits = model, layers, StepLimits(model, layers, capacity)
+        self.layout = self._limits.layout
         self._device, self._is_static = device, is_static
         self._heads = {index: heads for index in layers if (heads := model.layers[index].heads)}
-        self._ropes = list(dict.fromkeys(rope for heads in self._heads.values() for rope in ropes_of(heads) if rope))
+        ropes = (rope for heads in self._heads.values() for rope in (heads.rope, key_rope(heads)))
+        self._ropes = list(dict.fromkeys(filter(None, ropes)))
         tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
         self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
         stage_tensors = set(model.tensors(layers))
@@ -77,23 +79,23 @@ class _GraphStage(ABC):
 
     @abstractmethod
     def _allocate_kv(self) -> None:
-        """Allocate the KV cache, or give the one that there is to new graphs."""
+        """Allocate the KV cache. If it exists already, attach it to the newly compiled graphs."""
 
     @abstractmethod
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
-        """`inputs` have a row for each token."""
+        """Run the layers. Each of `inputs` has a row for each token."""
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
-        step = StepTables(spans, hidden, self._model, self._layers, self._capacity, self.layout)
+        step = StepTables(spans, hidden, self._limits)
         x = step.embed(self._embedding, self._model.spec.embedding_scale) if self._embedding else hidden
         inputs: Inputs = {"x": np.asarray(x, np.float32)}
         if self._positions:
-            inputs["positions"] = self._positions.take(step.position_rows)
+            inputs["positions"] = self._positions.take(step.position_rows())
         for rope_index, rope in enumerate(self._ropes):
             inputs[f"cos.{rope_index}"], inputs[f"sin.{rope_index}"] = np.split(step.rotations(rope), 2, axis=1)
         return self._without_overflow(lambda: self._run(step, inputs))
 
-    def logits(self, rows: Floats) -> Floats:
+    def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
         def build() -> Any:
             graph = Graph(self._model.spec, (), paged=False, guarded=self._device.float16)
             return graph.finish(head(graph, self._model, graph.input("x", size, rows.shape[1])))
@@ -108,7 +110,10 @@ class _GraphStage(ABC):
         self._embedding = self._positions = None
 
     def _without_overflow(self, run: Callable[[], Floats]) -> Floats:
-        """Earlier steps were in range, so their KV is good, and running this one again overwrites its own."""
+        """Call `run`, and if float16 overflows, switch to float32 for good and call it again.
+
+        Earlier steps were in range, so their KV is valid. The second run overwrites what the first one stored.
+        """
         try:
             return run()
         except _RangeError:
@@ -155,9 +160,9 @@ class PagedStage(_GraphStage):
                 self._kv_pools[port.any_name] = pool  # the request doesn't keep NumPy's memory alive
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
-        (tables,) = step.groups
-        inputs |= dict(zip(PAGE_TABLES, (step.starts, step.firsts, tables.pages, tables.firsts), strict=True))
-        inputs |= {"read": step.read, "max_context_len": np.array(step.positions.max() + 1, np.int32)}
+        tables = [span.start for span in step.spans], step.first_rows, step.page_tables(0).pages, step.first_entries
+        inputs |= {name: np.asarray(table, np.int32) for name, table in zip(PAGE_TABLES, tables, strict=True)}
+        inputs |= {"read": step.read_indices(), "max_context_len": np.array(step.longest, np.int32)}
         return self._layers_request(paged=True).run(inputs)[: step.result_rows].copy()
 
 
@@ -166,21 +171,21 @@ class SpanStage(_GraphStage):
 
     def _allocate_kv(self) -> None:
         slots = self.layout.groups[0].pages * self.layout.page_size
-        for layer, heads in self._heads.items() if self._model.spec.causal else ():
-            for kind in ("key", "value"):
-                self._kv_pools.setdefault(f"{kind}.{layer}", np.zeros((slots, heads.kv_count, heads.size), np.float16))
+        if self._model.spec.causal:
+            for layer, heads in self._heads.items():
+                for name in (f"key.{layer}", f"value.{layer}"):
+                    self._kv_pools.setdefault(name, np.zeros((slots, heads.kv_count, heads.size), np.float16))
         self._windows = {heads.window or 0 for heads in self._heads.values()}
 
     def _run(self, step: StepTables, inputs: Inputs) -> Floats:
         spec, parts = self._model.spec, []
-        for index in range(len(step.spans)):
-            first, end = step.firsts[index : index + 2].tolist()
+        for first, end in pairwise(step.first_rows):
             max_rows = _STATIC_ROWS[-1] if spec.causal else end - first
             for rows in (slice(start, min(start + max_rows, end)) for start in range(first, end, max_rows)):
                 chunk = {name: values[rows] for name, values in inputs.items()}
-                parts.append(self._decode(step, index, rows, chunk) if spec.causal else self._encode(chunk))
+                parts.append(self._decode(step, rows, chunk) if spec.causal else self._encode(chunk))
         result = np.concatenate(parts)
-        return result[rows_read(step.spans)] if spec.causal and self._layers.stop == spec.layers else result
+        return result[step.read] if self._limits.returns_read_rows else result
 
     def _encode(self, inputs: Inputs) -> Floats:
         count = len(inputs["x"])
@@ -190,12 +195,12 @@ class SpanStage(_GraphStage):
             inputs["mask.0"] = _mask(np.tile(np.arange(size) < count, (size, 1)))
         return self._layers_request(paged=False, rows=size).run(inputs)[:count].copy()
 
-    def _decode(self, step: StepTables, index: int, rows: slice, inputs: Inputs) -> Floats:
+    def _decode(self, step: StepTables, rows: slice, inputs: Inputs) -> Floats:
         count, start = len(inputs["x"]), int(step.positions[rows.start])
         size, past = next(size for size in _STATIC_ROWS if size >= count), _bucket(start, _MIN_PAST)
-        slots = step.groups[0].slots_of(index, np.arange(start, dtype=np.int32))
+        slots = step.page_tables(0).slots(step.row_tables[rows.start], np.arange(start + count, dtype=np.int32))
         inputs = {name: _padded(values, size) for name, values in inputs.items()}
-        inputs |= {f"past_{name}": _padded(pool[slots], past) for name, pool in self._kv_pools.items()}
+        inputs |= {f"past_{name}": _padded(pool[slots[:start]], past) for name, pool in self._kv_pools.items()}
         positions = start + np.arange(size)
         distance = positions[:, None] - np.concatenate([np.arange(past), positions])
         distance[:, start:past] = -1
@@ -204,7 +209,7 @@ class SpanStage(_GraphStage):
         graph_request = self._layers_request(paged=False, rows=size, past=past)
         result = graph_request.run(inputs)[:count].copy()
         for name, pool in self._kv_pools.items():
-            pool[step.groups[0].slots[rows]] = graph_request.output(name)[:count]
+            pool[slots[start:]] = graph_request.output(name)[:count]
         return result
 
 

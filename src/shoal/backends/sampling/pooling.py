@@ -12,7 +12,7 @@ from shoal.models.readouts import Classify, Pool, PoolingMode
 
 
 def read_pooled(stage: Stage, readouts: Sequence[Readout], rows: Floats) -> list[SpanResult]:
-    """`rows` are those of each readout in turn. They are all of one model, and so pool alike."""
+    """A result for each readout. `rows` has each readout's rows in turn. All readouts must pool the same way."""
     pooling = readouts[0].pooling
     assert pooling
     ends = np.cumsum([readout.rows for readout in readouts])

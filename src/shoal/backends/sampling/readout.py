@@ -1,34 +1,24 @@
-"""Turns the last stage's rows into each span's result. Logits exist only a slice at a time."""
+"""Turns the last stage's rows into each span's result. Logits are computed `LOGIT_ROWS` rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
-from typing import cast
 
 import numpy as np
 
-from shoal.backends.contract import (
-    LOGIT_ROWS,
-    AdaptedStage,
-    Logprob,
-    Readout,
-    SamplingStage,
-    Span,
-    SpanResult,
-    Stage,
-    ThreadedStage,
-    row_adapters,
-)
+from shoal.backends.common.step_tables import read_row_adapters
+from shoal.backends.contract import LOGIT_ROWS, DeviceSampler, Logprob, Readout, Span, SpanResult, Stage
 from shoal.backends.sampling.pooling import read_pooled
 from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
 
 _EMPTY_RESULT = SpanResult()
 
-_LogitRow = tuple[Floats, int | None]  # with its token, if the stage's threads have drawn that
+_LogitRow = tuple[Floats, int | None]  # a row's logits, and its token if the stage's threads have drawn it already
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
+    """A result for each span, from the `rows` that the last stage's `forward` returned for them."""
     if any(span.readout and span.readout.hidden_rows for span in spans):
         return _read_with_hidden(stage, sampler, spans, rows)
     pooled = {index: span.readout for index, span in enumerate(spans) if span.readout and span.readout.pooling}
@@ -44,6 +34,7 @@ def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats
 
 
 def _read_with_hidden(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
+    """Read the spans as if they asked for no hidden states, and then add those to the results."""
     plain, read, hidden, end = list[Span](), list[int](), list[Floats | None](), 0
     for span in spans:
         count = span.readout.hidden_rows if span.readout else 0
@@ -58,22 +49,24 @@ def _read_with_hidden(stage: Stage, sampler: Sampler, spans: Sequence[Span], row
 
 
 def _read_tokens(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
-    if not hasattr(stage, "sample"):
+    if not (device := stage.device_sampler):
         return _read_on_host(stage, sampler, spans, rows)
     starts = [0, *accumulate(span.readout.rows if span.readout else 0 for span in spans)]
-    drawn = _draw_on_device(cast(SamplingStage, stage), spans, rows, starts)
+    drawn = _draw_on_device(device, spans, rows, starts)
     left = np.delete(rows, [starts[index] for index in drawn], axis=0)
     others = iter(_read_on_host(stage, sampler, [span for index, span in enumerate(spans) if index not in drawn], left))
     return [SpanResult([drawn[index]]) if index in drawn else next(others) for index in range(len(spans))]
 
 
-def _draw_on_device(stage: SamplingStage, spans: Sequence[Span], rows: Floats, starts: Sequence[int]) -> dict[int, int]:
+def _draw_on_device(
+    device: DeviceSampler, spans: Sequence[Span], rows: Floats, starts: Sequence[int]
+) -> dict[int, int]:
     """The tokens of plain readouts, by the index of their span."""
     plain = [(index, span, span.readout) for index, span in enumerate(spans) if span.readout and span.readout.is_plain]
     drawn: dict[int, int] = {}
     for first in range(0, len(plain), LOGIT_ROWS):
         part = plain[first : first + LOGIT_ROWS]
-        tokens = stage.sample(
+        tokens = device.sample(
             rows[[starts[index] for index, _, _ in part]],
             [readout.params for _, _, readout in part],
             [uniform(readout.seed, readout.choice, span.start + len(span.tokens)) for _, span, readout in part],
@@ -93,7 +86,7 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
             results.append(_read_span(sampler, span, span.readout, own))
         except SamplingError as error:
             results.append(SpanResult(error=str(error)))
-        for _ in own:  # the rows after a rejected draft or an error
+        for _ in own:  # skip the rows after a rejected draft or an error
             pass
     return results
 
@@ -105,12 +98,11 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
             end = span.start + len(span.tokens) + 1
             sampled += [None] * (len(readout.targets) + len(readout.candidates))
             sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
-    adapters = row_adapters(spans, read_only=True) if any(span.adapter is not None for span in spans) else []
+    adapters = read_row_adapters(spans) if any(span.adapter is not None for span in spans) else []
     for start in range(0, len(rows), LOGIT_ROWS):
-        part, own, drawn = rows[start : start + LOGIT_ROWS], adapters[start : start + LOGIT_ROWS], {}
-        logits = cast(AdaptedStage, stage).logits(part, own) if own else stage.logits(part)
-        if hasattr(stage, "run_kernels"):
-            drawn = sampler.sample_rows(cast(ThreadedStage, stage), logits, sampled[start : start + LOGIT_ROWS])
+        part = slice(start, start + LOGIT_ROWS)
+        logits, runner = stage.logits(rows[part], adapters[part]), stage.kernel_runner
+        drawn = sampler.sample_rows(runner, logits, sampled[part]) if runner else {}
         yield from ((row, drawn.get(index)) for index, row in enumerate(logits))
 
 

@@ -1,21 +1,26 @@
-"""Chooses and scores tokens. The order is: penalties, bias, mask, temperature, top-k, top-p, min-p."""
+"""Samples and scores tokens. The order is: penalties, bias, mask, temperature, top-k, top-p, min-p."""
 
+import ctypes
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shoal.backends.contract import Logprob, Readout, ThreadedStage
-from shoal.backends.sampling.draw import ALL_BANNED, NOT_NUMBERS
-from shoal.backends.sampling.drawer import Drawer
-from shoal.backends.sampling.softmax import Softmax
-from shoal.backends.sampling.top_k import TopK
+from shoal.backends.contract import LOGIT_ROWS, KernelRunner, KernelTasks, Logprob, Readout, SamplingParams
+from shoal.backends.jit.compiler import Compiler, Kernel
+from shoal.backends.jit.simd import LANES
+from shoal.backends.jit.target import host_targets
+from shoal.backends.sampling import kernels
+from shoal.backends.sampling.kernels import ALL_BANNED, BUCKET, NOT_NUMBERS, ROW_PARTS, DrawArguments
 from shoal.checkpoints.blocks import Floats
 from shoal.models import maths
 
-SampledRow = tuple[Readout, int]  # a readout that is not processed, and the position of the token to draw
+SampledRow = tuple[Readout, int]  # a readout that isn't `is_processed`, and the position of the token to draw
+Draw = tuple[int, SamplingParams, float]  # the index of a row of logits, how to draw from it, and the quantile
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -23,6 +28,8 @@ _ERRORS = {
     ALL_BANNED: "logit_bias, ignore_eos and the output's constraint together allow no token; relax one",
     NOT_NUMBERS: "the model gave logits that are not numbers; its weights may be damaged",
 }
+_ROW = struct.Struct("=6q4d")  # a `DrawRow`
+_GRAIN_LOGITS = 1024  # the fewest that are worth giving to a thread
 
 
 class SamplingError(Exception):
@@ -30,14 +37,14 @@ class SamplingError(Exception):
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so no batch, preemption or draft can change a sample."""
+    """A number in [0, 1) that depends only on its arguments, so no batch, preemption or draft can change a sample."""
     digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
-        self._drawer, self._softmax, self._top_k = Drawer(vocabulary), Softmax(vocabulary), TopK(vocabulary)
+        self._drawer, self._softmax, self._top_k = Drawer(vocabulary), _Softmax(vocabulary), TopK(vocabulary)
 
     def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
@@ -49,10 +56,10 @@ class Sampler:
             raise SamplingError(_ERRORS[token])
         return token
 
-    def sample_rows(self, stage: ThreadedStage, logits: Floats, rows: Sequence[SampledRow | None]) -> dict[int, int]:
-        """What `sample` would give, by row, on the stage's threads. Rows that are None or would raise are left out."""
+    def sample_rows(self, runner: KernelRunner, logits: Floats, rows: Sequence[SampledRow | None]) -> dict[int, int]:
+        """`sample` for many rows, on a stage's threads. The result omits rows that are None or that would raise."""
         draws = [(index, row[0].params, _quantile(*row)) for index, row in enumerate(rows) if row]
-        tokens = self._drawer.draw(logits, draws, stage.run_kernels) if draws else []
+        tokens = self._drawer.draw(logits, draws, runner) if draws else []
         return {draw[0]: token for draw, token in zip(draws, tokens, strict=True) if token >= 0}
 
     def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
@@ -69,8 +76,7 @@ class Sampler:
 
     def _normaliser(self, logits: Floats) -> float:
         peak = float(logits[_argmax(logits)])
-        self._softmax.compute(logits, peak, 1.0)
-        return peak + maths.log(float(self._softmax.bucket_sums.sum(dtype=np.float64)))
+        return peak + maths.log(self._softmax.total(logits, peak))
 
 
 def _logprobs(logits: Floats, tokens: Sequence[int], normaliser: float) -> list[float]:
@@ -107,3 +113,90 @@ def _processed_logits(logits: Floats, readout: Readout, accepted: Sequence[int])
         )
         np.putmask(logits, allowed == 0, -np.inf)
     return logits
+
+
+class Drawer:
+    """Runs the kernels that draw tokens, and owns their working memory."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary, buckets = vocabulary, -(-vocabulary // BUCKET)
+        self._kernels = [_address(each) for each in (kernels.find_maxima, kernels.sum_weights, kernels.draw_tokens)]
+        # Pages are committed as they are touched, and most rows have few candidates.
+        shapes = [(buckets, np.float64)] * 2 + [(buckets * BUCKET, np.float64), (buckets * BUCKET, np.int32)]
+        self._memory = [np.empty((LOGIT_ROWS, count + LANES), kind) for count, kind in shapes]
+        self._addresses = [[array[row].ctypes.data for array in self._memory] for row in range(LOGIT_ROWS)]
+        self._rows, self._tokens = np.empty(LOGIT_ROWS * _ROW.size, np.uint8), np.empty(LOGIT_ROWS, np.int64)
+        self._arguments = np.array(DrawArguments(self._rows.ctypes.data, vocabulary, self._tokens.ctypes.data))
+        self._address = self._arguments.ctypes.data
+
+    def draw(self, logits: Floats, draws: Sequence[Draw], runner: KernelRunner | None = None) -> list[int]:
+        """A token for each draw, or `NOT_NUMBERS` or `ALL_BANNED`. With no `runner`, it runs on this thread."""
+        if logits.dtype != np.float32 or logits.strides[1] != 4:
+            logits = np.ascontiguousarray(logits, np.float32)
+        if logits.shape[1] != self._vocabulary or not all(0 <= row < len(logits) for row, _, _ in draws):
+            raise ValueError("a draw must name a row of logits, as long as the vocabulary")
+        first, stride, table = logits.ctypes.data, logits.strides[0], self._rows.data
+        for index, (row, params, quantile) in enumerate(draws):
+            top_k = max(0, min(params.top_k, self._vocabulary))
+            settings = 0.0 if top_k == 1 else params.temperature, params.top_p, params.min_p, quantile
+            _ROW.pack_into(table, index * _ROW.size, first + row * stride, *self._addresses[index], top_k, *settings)
+        maxima, sums, tokens = self._kernels
+        parts, grain = len(draws) * ROW_PARTS, -(-_GRAIN_LOGITS * ROW_PARTS // self._vocabulary)
+        calls = [KernelTasks(maxima, self._address, parts, grain), KernelTasks(tokens, self._address, len(draws), 1)]
+        if any(params.temperature and params.top_k <= 0 for _, params, _ in draws):
+            calls.insert(1, KernelTasks(sums, self._address, parts, grain))
+        if runner:
+            runner.run_kernels(calls)
+        else:
+            for call in calls:
+                _callable(call.kernel, 3)(call.arguments, 0, call.tasks)
+        drawn: list[int] = self._tokens[: len(draws)].tolist()
+        return drawn
+
+
+class _Softmax:
+    """The denominator of a row's softmax. NumPy's `exp` alone would cost a tenth of a small model's step."""
+
+    def __init__(self, vocabulary: int) -> None:
+        buckets = -(-vocabulary // BUCKET)
+        self._weights, self._bucket_sums = np.empty(buckets * BUCKET, np.float32), np.empty(buckets, np.float32)
+        self._addresses = [array.ctypes.data for array in (self._weights, self._bucket_sums)]
+        self._scalars = np.empty(2, np.float32)
+        self._scalar_bits = self._scalars.view(np.int32)
+        self._kernel = _callable(_address(kernels.softmax), 5)
+
+    def total(self, logits: Floats, peak: float) -> float:
+        """The sum of exp(logits - peak)."""
+        self._weights[: len(logits)] = logits
+        self._weights[len(logits) :] = -np.inf
+        self._scalars[:] = peak, maths.LOG2_E
+        weights, sums = self._addresses
+        self._kernel(weights, len(self._bucket_sums), *self._scalar_bits.tolist(), sums)
+        return float(self._bucket_sums.sum(dtype=np.float64))
+
+
+class TopK:
+    """Narrows a row of logits to a few candidates that include the top k, which saves sorting the whole row."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._out = np.empty(1 + vocabulary, np.int64)
+        self._address = self._out.ctypes.data
+        self._kernel = _callable(_address(kernels.top_k_candidates), 4)
+
+    def find(self, logits: Floats, count: int) -> NDArray[np.int64]:
+        """Tokens in order of id: the `count` likeliest, those that tie with them, and some others. None is banned."""
+        row = np.ascontiguousarray(logits, np.float32)
+        if row.ndim != 1 or len(row) >= len(self._out):
+            raise ValueError("the logits must be one row, within the vocabulary")
+        self._kernel(row.ctypes.data, len(row), -(-max(1, min(count, len(row))) // LANES), self._address)
+        return self._out[1 : 1 + self._out[0]]
+
+
+def _address(kernel: Kernel) -> int:
+    return Compiler(host_targets()[0]).address(kernel)
+
+
+@cache
+def _callable(address: int, arguments: int) -> Callable[..., None]:
+    """A compiled kernel as a function that keeps the GIL. A call is far shorter than a wait to get the GIL back."""
+    return ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * arguments)(address)

@@ -1,24 +1,38 @@
-"""Products with weights that stay quantised, in Triton: of one matrix, or of each row with its own expert's."""
+"""Matmuls with weights that stay quantised, in Triton: with one matrix, or each row with its own expert's.
+
+GGUF's blocks of 17, 18, 34 or 210 bytes are unaligned, so a GPU could only read them a byte at a time. Here each field
+of the blocks has an array of its own, called a *plane*, and codes are in column order.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
-from shoal.backends.torch import formats
-from shoal.backends.torch.library import TorchLibrary
-from shoal.checkpoints.blocks import FLOAT_FORMATS
+from shoal.backends.common.weight_formats import nibbles_in_order, q4_k_scales, representable
+from shoal.backends.torch.framework import TorchFramework
+from shoal.backends.torch.requirements import TRITON_BITS
+from shoal.checkpoints.blocks import FLOAT_FORMATS, Bytes, block_shape
 from shoal.checkpoints.tensor import Tensor
+from shoal.models.primitives import Linear
+
+Planes = dict[str, NDArray[Any]]
 
 
 def tile_rows(rows: int, experts: int = 1) -> int:
-    return 16 if rows <= 16 * experts else 32 if rows <= 32 * experts else 64
+    """The height of the kernel's tiles, for `rows` rows that are spread over `experts` matrices."""
+    if rows <= 16 * experts:
+        return 16
+    return 32 if rows <= 32 * experts else 64
 
 
 def constants(format: str, outputs: int, inputs: int, rows: int, *, has_tiles: bool) -> dict[str, int | str]:
-    """Few rows wait for memory, so they get narrow tiles, of which there are enough for every multiprocessor."""
-    columns, depth = (16, 256) if rows == 16 else (32, 128) if rows == 32 else (64, 64)
+    """The kernel's constants. A few rows are bound by memory, so their tiles are narrow, to occupy all of the GPU."""
+    columns, depth = {16: (16, 256), 32: (32, 128), 64: (64, 64)}[rows]
     return {
         "FORMAT": format,
         "OUTPUTS": outputs,
@@ -26,26 +40,26 @@ def constants(format: str, outputs: int, inputs: int, rows: int, *, has_tiles: b
         "HAS_TILES": has_tiles,
         "ROWS": rows,
         "COLUMNS": columns,
-        "DEPTH": min(depth, max(32, inputs & -inputs)),  # it divides any whole number of blocks
+        "DEPTH": min(depth, max(32, inputs & -inputs)),  # a power of two that divides a quantised row
     }
 
 
-class Weights:
+class DeviceWeights:
     """Matrices of one format on the device: stacked into one, or one for each of `experts`."""
 
-    def __init__(self, library: TorchLibrary, tensors: Sequence[Tensor], experts: int = 1) -> None:
-        tensors = list(map(formats.representable, tensors))
+    def __init__(self, framework: TorchFramework, tensors: Sequence[Tensor], experts: int = 1) -> None:
+        tensors = [representable(tensor, TRITON_BITS) for tensor in tensors]
         self._outputs, self._inputs = sum(each.rows for each in tensors) // experts, tensors[0].columns
         self._format, self._experts = tensors[0].format, experts
         if self._format in FLOAT_FORMATS:
-            self._format, planes = "floats", {"codes": library.float_matrix(tensors)}
+            self._format, planes = "floats", {"codes": framework.float_matrix(tensors)}
         else:
-            on_host = formats.stacked_planes(tensors)
-            planes = {name: torch.from_numpy(plane).to(library.device) for name, plane in on_host.items()}
+            on_host = stacked_planes(tensors)
+            planes = {name: torch.from_numpy(plane).to(framework.device) for name, plane in on_host.items()}
         self._planes = [planes.get(name, planes["codes"]) for name in ("codes", "scales", "extra", "factors")]
 
     def __call__(self, x: torch.Tensor, tiles: torch.Tensor | None = None) -> torch.Tensor:
-        """Each of `tiles` is an expert, its first row of x, and the end of its rows; it takes `tile_rows` of them."""
+        """x times the weights. With experts, each of `tiles` is (expert, first row, end of the expert's rows)."""
         rows = tile_rows(len(x), self._experts)
         shape = constants(self._format, self._outputs, self._inputs, rows, has_tiles=tiles is not None)
         grid = -(-len(x) // rows) if tiles is None else len(tiles), -(-self._outputs // int(shape["COLUMNS"]))
@@ -106,7 +120,7 @@ def _dequantised(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """[COLUMNS, DEPTH] in float32. They lie within one super-block of 256."""
+    """A tile of [COLUMNS, DEPTH] weights in float32. Each row's are within one super-block of 256."""
     GROUP: tl.constexpr = 16 if FORMAT == "Q6_K" else 32
     scale, block = _fields(scales, line, start, INPUTS, DEPTH, GROUP), line * (INPUTS // 256) + start // 256
     if FORMAT == "Q8_0":
@@ -139,3 +153,67 @@ def _fields(
     """A tile's part of a plane that has one value for `EACH` weights."""
     first = tl.multiple_of(start // EACH, DEPTH // EACH)
     return tl.load(plane + line * (INPUTS // EACH) + first + tl.arange(0, DEPTH // EACH)[None, :])
+
+
+def stacked_planes(tensors: Sequence[Tensor]) -> Planes:
+    """The planes of several matrices, stacked. They must have the same format, one of `TRITON_BITS`."""
+    format = tensors[0].format
+    runs = (run.reshape(-1, block_shape(format)[1]) for tensor in tensors for _, run in tensor.row_chunks())
+    parts = [_planes(blocks, format) for blocks in runs]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _planes(blocks: Bytes, format: str) -> Planes:
+    def halves(fields: Bytes) -> NDArray[np.float16]:
+        return fields.copy().view(np.float16)
+
+    if format == "Q4_0":
+        return {"codes": nibbles_in_order(blocks[:, 2:]), "scales": halves(blocks[:, :2])}
+    if format == "Q8_0":
+        return {"codes": blocks[:, 2:].view(np.int8), "scales": halves(blocks[:, :2])}
+    if format == "MXFP4":
+        return {"codes": nibbles_in_order(blocks[:, 1:]), "scales": blocks[:, :1]}
+    if format == "Q4_K":
+        codes, (scales, minimums) = nibbles_in_order(blocks[:, 16:].reshape(-1, 32)), q4_k_scales(blocks)
+        return {"codes": codes, "scales": scales, "extra": minimums, "factors": halves(blocks[:, :4])}
+    # In Q6_K, byte i of 32 has the top two bits of weights i, i + 32, i + 64 and i + 96.
+    shifts = np.arange(0, 8, 2, dtype=np.uint8)
+    tops = (blocks[:, 128:192].reshape(-1, 1, 32) >> shifts[:, None] & 3).reshape(-1, 4)
+    return {
+        "codes": nibbles_in_order(blocks[:, :128].reshape(-1, 64)),
+        "scales": blocks[:, 192:208].view(np.int8),
+        "extra": tops[:, 0] | tops[:, 1] << 2 | tops[:, 2] << 4 | tops[:, 3] << 6,
+        "factors": halves(blocks[:, 208:]),
+    }
+
+
+class Dispatch:
+    """A row for each chosen expert of each token, sorted by expert and cut into the matmul's tiles.
+
+    It is computed on the device. Nothing is read back, and no shape depends on the choice.
+    """
+
+    def __init__(self, chosen: torch.Tensor, count: int) -> None:
+        self.experts, order = chosen.flatten().sort(stable=True)
+        self.tokens, self.rows = order // chosen.shape[1], order.argsort().reshape(chosen.shape)
+        size = tile_rows(len(order), count)
+        bounds = torch.searchsorted(self.experts, torch.arange(count + 1, device=chosen.device))
+        tiles = (bounds.diff() + size - 1) // size
+        # Make as many tiles as any choice could need. Spare ones start past the last expert's rows, and do nothing.
+        tile, ends = torch.arange(min(len(order), count + len(order) // size), device=chosen.device), tiles.cumsum(0)
+        expert = torch.searchsorted(ends, tile, right=True).clamp(max=count - 1)
+        first = bounds[expert] + (tile - (ends - tiles)[expert]) * size
+        self.tiles = torch.stack([expert, first, bounds[1:][expert]], 1)
+
+
+class ExpertLinears:
+    """One projection of all a layer's experts."""
+
+    def __init__(self, framework: TorchFramework, linears: Sequence[Linear]) -> None:
+        self._weights = DeviceWeights(framework, [linear.weight for linear in linears], len(linears))
+        biases = [linear.bias.dense().ravel() for linear in linears if linear.bias]
+        self._biases = framework.to_device(np.stack(biases)) if biases else None
+
+    def __call__(self, x: torch.Tensor, dispatch: Dispatch) -> torch.Tensor:
+        result = self._weights(x, dispatch.tiles)
+        return result if self._biases is None else result + self._biases[dispatch.experts]

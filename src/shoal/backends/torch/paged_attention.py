@@ -9,19 +9,19 @@ from shoal.backends.common.step_tables import Indices, StepTables
 from shoal.models.mixers import Heads
 
 
-def tiles_of(group: int, most: int, step: StepTables) -> Indices:
-    """For each tile of at most `most` tokens: its first row, its tokens, its first position, and its span's table."""
+def tiles_of(size: int, step: StepTables) -> Indices:
+    """For each tile of at most `size` tokens: its first row, its token count, its first position and its page table."""
     tiles = []
-    for span, first, table in zip(step.spans, step.firsts.tolist(), step.groups[group].firsts.tolist(), strict=False):
+    for span, first, table in zip(step.spans, step.first_rows, step.first_entries, strict=False):
         count = len(span.tokens)
-        tiles += [(first + at, min(most, count - at), span.start + at, table) for at in range(0, count, most)]
+        tiles += [(first + at, min(size, count - at), span.start + at, table) for at in range(0, count, size)]
     return np.array(tiles, np.int32)
 
 
 def constants(heads: Heads, page_size: int) -> dict[str, int]:
-    """A tile has a row for each of `GROUP` query heads of one key head, for a few tokens.
+    """The kernel's constants. For each of a few tokens, a tile has a row for `GROUP` query heads of one KV head.
 
-    A key is its `LEAD` dimensions, which only latent attention has, and then as many as a value has.
+    A key has `LEAD` dimensions, which is 0 except in latent attention, followed by as many as a value has.
     """
     lead, padded, sharing = heads.size - heads.value_size, _padded(heads.value_size), heads.count // heads.kv_count
     rows = 32 if padded <= 256 else 16
@@ -43,7 +43,7 @@ def constants(heads: Heads, page_size: int) -> dict[str, int]:
 
 
 def _padded(size: int) -> int:
-    """`tl.dot` needs a power of two, from 16."""
+    """`tl.dot` needs a power of two, of at least 16."""
     return max(16, 1 << (size - 1).bit_length())
 
 

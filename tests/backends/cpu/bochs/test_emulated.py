@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from shoal.backends.cpu.checks.recorded_bits import RECORDED, computed_bits
-from shoal.backends.cpu.kernels.replay import KernelCall
-from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu.recorded_bits import RECORDED, computed_bits
+from shoal.backends.cpu.threads import KernelCall, ThreadPool
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import LOWERINGS, Target
 from tests.backends.cpu.bochs import machine

@@ -12,10 +12,10 @@ from shoal.backends.contract import Span
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.kernels.attention_tasks import WHOLE, QueryChunk, QueryChunks, partial_slots
 from shoal.backends.cpu.kernels.kv_cache import HeadShape
-from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.recording.recorder import Recorder
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.threads import ThreadPool
+from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.models.mixers import Attention, Heads
 from tests.backends.cpu.kernels.test_attention import as_stored
@@ -30,7 +30,7 @@ def attend(heads, inputs, steps, threads):
     model = one_layer_model(Attention(heads=heads, query=None, key=None, value=None, output=None))
     compiler, program = Compiler(TARGETS[0]), Program()
     batch = Batch(model, range(1), Capacity(2 * PAGES, LENGTH, LENGTH, window_limit=0), threads)
-    ops = Recorder(compiler, program, Weights([]), batch)
+    ops = Recorder(compiler, program, PackedWeights([]), batch)
     buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
     out, calls = ops.attention(*buffers, heads, 0), program.end()
     chunks = batch.query_chunks(HeadShape.of(heads), heads.window, bidirectional_images=False)

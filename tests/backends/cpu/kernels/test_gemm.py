@@ -5,7 +5,7 @@ import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from shoal.backends.cpu.formats import FORMATS, IntegerFormat
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.weights import PackedWeights
 from shoal.models.primitives import Linear, Mlp, Norm
 from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner, assert_close, reference_ops
 
@@ -56,7 +56,7 @@ def test_the_largest_products_do_not_overflow_an_integer_sum(run, make, format):
 @pytest.mark.parametrize("format", [name for name, each in FORMATS.items() if each.bits < 4])
 def test_a_low_bit_format_stays_near_its_stored_size_and_overflows_no_sum(make, format):
     linear, run = make.linear(format, 512, 512), OperatorRunner(TARGETS[0], make)
-    matrix = Weights(make.made).stacked([linear.weight])
+    matrix = PackedWeights(make.made).stacked([linear.weight])
     assert 1 <= matrix.pairs * matrix.pair_bytes / linear.weight.size < 1.11
     largest = np.sign(linear.weight.dense()[:8] + np.float32(1e-30))  # each agrees in sign with a whole row
     run.check(lambda ops, x: ops.linear(x, linear, None), np.float32([[1] * 512, [-1] * 512, *largest]))

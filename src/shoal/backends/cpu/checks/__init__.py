@@ -1,1 +1,1 @@
-"""What `shoal doctor` checks and measures with the kernels."""
+"""MOVED"""

@@ -1,39 +1,4 @@
-"""Measures how fast the threads can read memory, which limits the speed of one request."""
+"""MOVED"""
 
-import ctypes
-import time
-from concurrent.futures import ThreadPoolExecutor
-
-from shoal._host import avoid_efficiency_cores
-from shoal.backends.cpu import memory
-from shoal.backends.jit.code import I32, Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import Simd
-from shoal.backends.jit.target import host_targets
-
-_STREAMS = 4
-_ROUNDS = 10
-
-
-def read_memory(v: Simd, start: Value, size: Value) -> None:
-    total, length = v.variable(v.constant(0, I32, 16)), size // (64 * _STREAMS) * 64
-    for offset in v.range(0, length, 64):
-        for stream in range(_STREAMS):
-            v.prefetch(start + stream * length + offset + 512)
-            total.set(total.get() + v.load(start + stream * length + offset, I32, 16))
-    v.store(start, total.get())
-
-
-def memory_bandwidth(threads: int, size: int = 1 << 30) -> float:
-    """Bytes a second, in the best of several passes over about `size` bytes."""
-    share = size // threads // 4096 * 4096 - 3 * 4096  # not a power of two, or all would compete for a few cache sets
-    data = memory.allocate(share * threads)
-    data[:] = 1
-    read = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(Compiler(host_targets()[0]).address(read_memory))
-    times = []
-    with ThreadPoolExecutor(threads, initializer=avoid_efficiency_cores) as pool:
-        for _ in range(_ROUNDS):
-            began = time.perf_counter()
-            list(pool.map(lambda thread: read(memory.address(data) + thread * share, share), range(threads)))
-            times.append(time.perf_counter() - began)
-    return data.size / min(times)
+from shoal.backends.cpu.bandwidth import memory_bandwidth as memory_bandwidth
+from shoal.backends.cpu.bandwidth import read_memory as read_memory

@@ -1,0 +1,420 @@
+"""The `Ops` of the CPU back end. Each operator records kernel calls for later replay, and computes nothing itself.
+
+A buffer's memory is reused as soon as Python drops the buffer. So an operator must hold on to its inputs until it has
+allocated its results, or the two may share memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shoal.backends.common.sizing import PAGE
+from shoal.backends.common.step_tables import key_rope
+from shoal.backends.cpu import memory
+from shoal.backends.cpu.batch import Batch, ExpertRows
+from shoal.backends.cpu.formats import BLOCK, FORMATS, ActivationFormat, blocks_in
+from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, pointwise, quantise, recurrent, rows
+from shoal.backends.cpu.kernels import experts as moe
+from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
+from shoal.backends.cpu.lora import LoraRecorder
+from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
+from shoal.backends.cpu.weights import Matrix, PackedWeights
+from shoal.backends.jit.compiler import Compiler
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.experts import Experts
+from shoal.models.mixers import DeltaRule, Heads, StateSpace
+from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm
+
+# The least work that is worth giving to another thread: about a microsecond's.
+GRAIN_VALUES = 2 << 10
+_GRAIN_WEIGHT_BYTES = 16 << 10
+
+QuantisedInputs = dict[ActivationFormat, Allocation]
+_Operand = Buffer | float | tuple[float, ...]
+
+
+class Recorder:
+    """An `Ops[Buffer]`. A subclass may use and override whatever is public."""
+
+    def __init__(self, compiler: Compiler, program: Program, weights: PackedWeights, batch: Batch) -> None:
+        self.kernel, self.program, self.batch = compiler.address, program, batch
+        self._weights, self._lora = weights, LoraRecorder(compiler, program)
+
+    # Buffers
+
+    def buffer(self, count: RowCount, width: int) -> Buffer:
+        stride = row_stride(width)
+        return Buffer(self.program.allocate(count.capacity * stride), count, stride, width)
+
+    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        """A plain RMS norm is left pending, so that a matmul can fuse it."""
+        pending = replace(self.materialise(x), norm=norm)
+        return self.materialise(pending) if norm.bias or norm.group else pending
+
+    def materialise(self, x: Buffer) -> Buffer:
+        """The buffer with any pending norm applied."""
+        if not x.norm:
+            return x
+        out, norm, width = self.buffer(x.rows, x.width), x.norm, x.norm.group or x.width
+        kernel = self.kernel(pointwise.normalise, width=width, epsilon=norm.epsilon, centred=norm.bias is not None)
+        vectors = self._norm_weight(norm, x.width), self._vector([norm.bias], [x.width])
+        arguments = pointwise.NormArguments(x.address, x.stride, x.width // width, *vectors, out.address, out.stride)
+        self._call_by_row(kernel, arguments, out, parts=x.width // width)
+        return out
+
+    def columns(self, x: Buffer, first: int, count: int) -> Buffer:
+        if not 0 <= first < first + count <= x.width:
+            raise ValueError(f"columns {first} to {first + count} lie outside a width of {x.width}")
+        x = self.materialise(x)
+        return replace(x, first_column=x.first_column + first, width=count)
+
+    # Copying rows
+
+    def embed(self, table: Tensor, scale: float) -> Buffer:
+        batch, out = self.batch, self.look_up(table, scale)
+        if batch.spec.pictures:
+            source, indices = memory.address(batch.images), memory.address(batch.image_indices)
+            self.scatter_rows(source, batch.images.strides[0], indices, batch.image_rows, out)
+        return out
+
+    def look_up(self, table: Tensor, scale: float) -> Buffer:
+        return self.table_rows(table, memory.address(self.batch.tokens), scale, self.batch.all_rows)
+
+    def positions(self, table: Tensor) -> Buffer:
+        return self.table_rows(table, memory.address(self.batch.position_rows), 1.0, self.batch.all_rows)
+
+    def read_rows(self, x: Buffer) -> Buffer:
+        x, out = self.materialise(x), self.buffer(self.batch.read_rows, x.width)
+        indices = memory.address(self.batch.read_indices)
+        arguments = rows.CopyRowsArguments(indices, x.address, x.stride, blocks_in(x.width), out.address, out.stride)
+        self._call_by_row(self.kernel(rows.copy_rows, scatter=False), arguments, out)
+        return out
+
+    def table_rows(self, table: Tensor, indices: int, scale: float, count: RowCount) -> Buffer:
+        """The scaled rows of a table that the int32 at the address `indices` name."""
+        matrix, out = self._weights.stacked([table]), self.buffer(count, table.columns)
+        arguments = rows.EmbedArguments(indices, self.program.struct(matrix.layout()), out.address, out.stride)
+        kernel = self.kernel(rows.embed, format=matrix.format, scale=scale)
+        self.program.call(kernel, arguments, count=out.rows.rows_address)
+        return out
+
+    def scatter_rows(self, source: int, stride: int, indices: int, count: RowCount, out: Buffer) -> None:
+        """Copy rows to those rows of `out` that the int32 at the address `indices` name."""
+        arguments = rows.CopyRowsArguments(indices, source, stride, blocks_in(out.width), out.address, out.stride)
+        self.program.call(self.kernel(rows.copy_rows, scatter=True), arguments, count=count.rows_address, grain=16)
+
+    # Pointwise operators
+
+    def concatenate(self, x: Buffer, y: Buffer, heads: int) -> Buffer:
+        x, y, out = self.materialise(x), self.materialise(y), self.buffer(x.rows, x.width + y.width)
+        kernel = self.kernel(pointwise.concatenate, heads=heads, widths=(x.width // heads, y.width // heads))
+        self._call_by_row(kernel, self._pointwise_arguments(x, y, out), out, parts=heads)
+        return out
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        return self._pointwise(self.kernel(pointwise.add), x, y)
+
+    def scale(self, x: Buffer, factor: float | Tensor) -> Buffer:
+        value = factor.dense().item() if isinstance(factor, Tensor) else factor
+        return self._pointwise(self.kernel(pointwise.scale), x, value)
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        return self._pointwise(self.kernel(pointwise.soft_cap), x, cap)
+
+    def clip(self, x: Buffer, bounds: Bounds) -> Buffer:
+        return self._pointwise(self.kernel(pointwise.clip), x, bounds.read())
+
+    def gate(self, x: Buffer, gate: Buffer, activation: Activation | None) -> Buffer:
+        kernel = self.kernel(pointwise.gate, activation=activation, one_column=gate.width == 1)
+        return self._pointwise(kernel, x, gate)
+
+    def _pointwise(self, kernel: int, x: Buffer, y: _Operand) -> Buffer:
+        x, y = self.materialise(x), self.materialise(y) if isinstance(y, Buffer) else y
+        out, parts = self.buffer(x.rows, x.width), -(-x.width // pointwise.TASK_COLUMNS)
+        self._call_by_row(kernel, self._pointwise_arguments(x, y, out), out, parts)
+        return out
+
+    def _pointwise_arguments(self, x: Buffer, y: _Operand, out: Buffer) -> pointwise.PointwiseArguments[int]:
+        second = _operand(y, out) if isinstance(y, Buffer) else (self.program.keep(np.array([y], np.float32)), 0)
+        return pointwise.PointwiseArguments(*_operand(x, out), *second, out.address, out.stride, out.width)
+
+    # Matmuls
+
+    def project(self, x: Buffer, linears: Sequence[Linear]) -> Sequence[Buffer]:
+        """One matmul for each weight format. The results are side by side, each starting at a whole block."""
+        by_format: dict[str, list[Linear]] = {}
+        for linear in dict.fromkeys(linears):
+            by_format.setdefault(linear.weight.format, []).append(linear)
+        out = self.buffer(x.rows, sum(BLOCK * blocks_in(linear.weight.rows) for linear in linears))
+        quantised, parts, column = self._quantise(x, linears), dict[Linear, Buffer](), 0
+        for stack in by_format.values():
+            for linear in stack:
+                parts[linear] = replace(out, first_column=column, width=linear.weight.rows)
+                column += BLOCK * blocks_in(linear.weight.rows)
+            self.matmul(stack, quantised, parts[stack[0]], None)
+        return [parts[linear] for linear in linears]
+
+    def linear(self, x: Buffer, linear: Linear, residual: Buffer | None) -> Buffer:
+        out = self.buffer(x.rows, linear.weight.rows)
+        self.matmul([linear], self._quantise(x, [linear]), out, self._materialise_any(residual))
+        return out
+
+    def head_linear(self, x: Buffer, weight: Tensor, heads: int) -> Buffer:
+        x, out, outputs = self.materialise(x), self.buffer(x.rows, weight.rows), weight.rows // heads
+        # Each head's rows must start a pair of panels.
+        parts = [weight.row_slice(head * outputs, outputs) for head in range(heads)] if outputs % BLOCK else [weight]
+        matrix, quantised = self._weights.stacked(parts), self._quantise(x, [Linear(weight)], heads)
+        operands = self._matmul_operands(matrix, [Linear(weight.row_slice(0, outputs))], quantised, x.rows)
+        kernel = self.kernel(matmul.head_linear, heads=heads, outputs=outputs)
+        arguments = matmul.LinearArguments(x.rows.layout_address, operands, matrix.pairs, out.address, out.stride, 0, 0)
+        self._call_by_group(kernel, arguments, x.rows, matrix.pairs, matrix.pair_bytes)
+        return out
+
+    def mlp(self, x: Buffer, mlp: Mlp, residual: Buffer | None) -> Buffer:
+        return self._mlps(x, [mlp], self._materialise_any(residual))
+
+    def experts(self, x: Buffer, logits: Buffer, experts: Experts, residual: Buffer | None) -> Buffer:
+        logits, residual = self.materialise(logits), self._materialise_any(residual)
+        rule, count = experts.routing, len(experts.experts)
+        expert_rows = self.batch.expert_rows(x.rows, count, rule.active)
+        routing = self.program.struct(expert_rows.routing)
+        vectors = (self._vector([tensor], [count]) for tensor in (rule.selection_bias, rule.expert_scales))
+        self.program.call(
+            self.kernel(moe.route, rule=moe.RouterRule.of(rule, count)),
+            moe.RouteArguments(routing, logits.address, logits.stride, *vectors),
+            count=x.rows.rows_address,
+        )
+        sort = self.kernel(moe.sort_by_expert, experts=count, active=rule.active)
+        self.program.call(sort, expert_rows.routing, count=self.program.struct([1]))
+        results = self._mlps(replace(x, rows=expert_rows), experts.experts, None)
+        out, blocks = self.buffer(x.rows, results.width), blocks_in(results.width)
+        self.program.call(
+            self.kernel(moe.combine, active=rule.active),
+            moe.CombineArguments(routing, results.address, blocks, out.address, out.stride, *_operand(residual, out)),
+            count=out.rows.rows_address,
+            tasks_per_count=blocks,
+            grain=GRAIN_VALUES // (BLOCK * rule.active),
+        )
+        return out
+
+    def matmul(
+        self, linears: Sequence[Linear], quantised: QuantisedInputs, out: Buffer, residual: Buffer | None
+    ) -> None:
+        """Write the linears' outputs side by side. For rows sorted by expert, each group takes only its own linear."""
+        matrix = self._weights.stacked([linear.weight for linear in linears])
+        pairs = matrix.pairs // len(linears) if isinstance(out.rows, ExpertRows) else matrix.pairs
+        operands, addend = self._matmul_operands(matrix, linears, quantised, out.rows), _operand(residual, out)
+        arguments = matmul.LinearArguments(out.rows.layout_address, operands, pairs, out.address, out.stride, *addend)
+        self._call_by_group(self.kernel(matmul.linear), arguments, out.rows, pairs, matrix.pair_bytes)
+
+    def _mlps(self, x: Buffer, mlps: Sequence[Mlp], residual: Buffer | None) -> Buffer:
+        """One MLP, or for rows sorted by expert, each group's own."""
+        first, gates, ups = mlps[0], [mlp.gate for mlp in mlps if mlp.gate], [mlp.up for mlp in mlps]
+        stacks = [gates, ups] if gates else [ups]
+        quantised = self._quantise(x, [stack[0] for stack in stacks])
+        matrices = self._weights.interleaved([[linear.weight for linear in stack] for stack in stacks])
+        operands = [self._matmul_operands(*pair, quantised, x.rows) for pair in zip(matrices, stacks, strict=True)]
+        format, blocks = FORMATS[first.down.weight.format].activation_format, blocks_in(first.up.weight.rows)
+        inner = self.program.allocate(x.rows.capacity * blocks * format.block_bytes)
+        kernel = self.kernel(
+            matmul.gate_up, out_format=format, activation=first.activation, gated=bool(gates), clamp=first.clamp
+        )
+        arguments = matmul.GateUpArguments(x.rows.layout_address, operands[0], operands[-1], blocks, inner.address)
+        self._call_by_group(kernel, arguments, x.rows, blocks, len(matrices) * matrices[0].pair_bytes)
+        out = self.buffer(x.rows, first.down.weight.rows)
+        self.matmul([mlp.down for mlp in mlps], {format: inner}, out, residual)
+        return out
+
+    def _quantise(self, x: Buffer, linears: Sequence[Linear], heads: int = 1) -> QuantisedInputs:
+        """Quantise `x`, through any pending norm, once for each activation format that the weights need."""
+        width, weight = x.width // heads, self._norm_weight(x.norm, x.width)
+        epsilon, quantised = x.norm.epsilon if x.norm else None, {}
+        for format in dict.fromkeys(FORMATS[linear.weight.format].activation_format for linear in linears):
+            size = x.rows.capacity * heads * blocks_in(width) * format.block_bytes
+            quantised[format] = out = self.program.allocate(size)
+            kernel = self.kernel(quantise.quantise_rows, format=format, width=width, heads=heads, epsilon=epsilon)
+            arguments = quantise.QuantiseArguments(x.rows.layout_address, x.address, x.stride, weight, out.address)
+            self._call_by_row(kernel, arguments, x, parts=heads)
+        return quantised
+
+    def _matmul_operands(
+        self, matrix: Matrix, linears: Sequence[Linear], quantised: QuantisedInputs, count: RowCount
+    ) -> int:
+        """The address of a `MatmulOperands`. This records any adapters' first product, so the matmul must come next."""
+        kernel = self.kernel(microkernel.multiply_panel_pair, format=matrix.format)
+        format = matrix.format.activation_format
+        bias = self._vector([linear.bias for linear in linears], [linear.weight.rows for linear in linears])
+        layout, pairs = self.program.struct(matrix.layout()), blocks_in(linears[0].weight.rows)
+        activations, lora = quantised[format].address, (0, 0)
+        if any(linear.updates for linear in linears):
+            lora = self._lora.record_shrink(linears, count, self.batch.adapter_tiles(count), format, activations)
+        operands = matmul.MatmulOperands(kernel, layout, activations, format.block_bytes, bias, pairs, *lora)
+        return self.program.struct(operands)
+
+    # Attention
+
+    def attention(self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, layer: int) -> Buffer:
+        """Three calls: one normalises, rotates and stores, one attends, and one merges any split contexts."""
+        query, key, value = self.materialise(query), self._materialise_any(key), self._materialise_any(value)
+        batch, shape = self.batch, kv_cache.HeadShape.of(heads)
+        cache = self.program.struct(batch.kv_cache(layer))
+        self._rope_and_store(query, key, value, heads, cache)
+        out = self.buffer(query.rows, heads.count * heads.value_size)
+        chunks = batch.query_chunks(shape, heads.window, bidirectional_images=heads.bidirectional_pictures)
+        bias, partials = heads.position_bias, self.program.allocate(PARTIAL_BYTES)
+        mask = attention.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
+        sinks = self._vector([heads.sinks], [heads.count])
+        # The kernel reads a page's biases at once, and so may read past the table's end.
+        biases = self.program.keep(np.pad(bias.dense().ravel(), (0, PAGE))) if bias else 0
+        operands = cache, sinks, biases, query.address, query.stride, out.address, out.stride, partials.address
+        for kernel, table in (
+            (self.kernel(attention.attention, heads=shape, mask=mask), chunks.chunks),
+            (self.kernel(attention.merge_partitions, heads=shape), chunks.split_queries),
+        ):
+            count = memory.address(table.count)
+            arguments = attention.AttentionArguments(memory.address(table.entries), count, *operands)
+            self.program.call(kernel, arguments, count=count, tasks_per_count=shape.kv_heads)
+        return out
+
+    def _rope_and_store(
+        self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, cache: int
+    ) -> None:
+        rope, norms = heads.rope, (heads.query_norm, heads.key_norm, heads.value_norm)
+        if any(norm and (norm.bias or norm.group not in (None, heads.size)) for norm in norms):
+            raise ValueError("the cpu back end's attention has only RMS norms of whole heads")
+        if heads.latent_size and heads.value_norm:
+            raise ValueError("latent attention stores no values, so it can have no value norm")
+        if heads.latent_size and heads.kv_type != "f16":
+            raise ValueError("latent attention's cache is always float16")
+        sources = []
+        for x, norm, rotation in zip((query, key, value), norms, (rope, key_rope(heads), None), strict=True):
+            table = self.batch.rope_table(rotation) if rotation else 0
+            source = kv_cache.HeadSource(*_operand(x, query), self._norm_weight(norm, heads.size), table)
+            sources.append(self.program.struct(source))
+        kernel = self.kernel(
+            kv_cache.rope_and_store,
+            heads=kv_cache.HeadShape.of(heads),
+            rotary_dims=2 * len(rope.frequencies) if rope else 0,
+            epsilons=tuple(norm.epsilon if norm else None for norm in norms),
+            stores=key is not None,
+            rope_by_row=bool(rope and rope.axes),
+        )
+        arguments = kv_cache.StoreArguments(query.rows.layout_address, cache, *sources)
+        grain = GRAIN_VALUES // (2 * heads.size * (heads.count // heads.kv_count + 2))
+        self.program.call(kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=grain)
+
+    # Recurrent layers
+
+    def convolve(self, x: Buffer, convolution: Convolution, layer: int) -> Buffer:
+        x, states = self.materialise(x), self.batch.states
+        out, blocks, taps = self.buffer(x.rows, x.width), blocks_in(x.width), convolution.weight.columns
+        weights = np.pad(convolution.weight.dense().reshape(x.width, taps), [(0, -x.width % BLOCK), (0, 0)])
+        arguments = recurrent.ConvolutionArguments(
+            self.program.struct(states.reserve(4 * BLOCK * blocks * (taps - 1))),
+            blocks,
+            self.program.keep(np.ascontiguousarray(weights.reshape(blocks, BLOCK, taps).swapaxes(1, 2))),
+            self._vector([convolution.bias], [x.width]),
+            *_operand(x, out),
+            out.address,
+            out.stride,
+        )
+        biased, activation = bool(convolution.bias), convolution.activation
+        kernel = self.kernel(recurrent.convolve, taps=taps, biased=biased, activation=activation)
+        grain = GRAIN_VALUES // (4 * BLOCK * taps)  # a task is slow for its size, since it reads from main memory
+        self.program.call(kernel, arguments, count=states.span_count_address, tasks_per_count=blocks, grain=grain)
+        return out
+
+    def delta_rule(self, qkv: Buffer, beta: Buffer, step: Buffer, scan: DeltaRule, layer: int) -> Buffer:
+        shape = recurrent.ScanShape(
+            heads=scan.value_heads,
+            key_heads=scan.key_heads,
+            key_size=scan.key_size,
+            value_size=scan.value_size,
+            tiled=scan.tiled,
+            epsilon=scan.epsilon,
+        )
+        return self._scan(shape, scan, qkv, step, beta=beta, skip=None)
+
+    def state_space(self, xbc: Buffer, step: Buffer, scan: StateSpace, layer: int) -> Buffer:
+        shape = recurrent.ScanShape(
+            heads=scan.heads,
+            key_heads=scan.groups,
+            key_size=scan.state_width,
+            value_size=scan.head_size,
+            step_limits=scan.step_limits,
+        )
+        return self._scan(shape, scan, xbc, step, beta=None, skip=scan.skip)
+
+    def _scan(
+        self,
+        shape: recurrent.ScanShape,
+        scan: DeltaRule | StateSpace,
+        x: Buffer,
+        step: Buffer,
+        *,
+        beta: Buffer | None,
+        skip: Tensor | None,
+    ) -> Buffer:
+        states = self.batch.states
+        coefficients, out = self.buffer(x.rows, shape.coefficients), self.buffer(x.rows, shape.heads * shape.value_size)
+        arguments = recurrent.CoefficientArguments(
+            *_operand(x, out),
+            *_operand(step, out),
+            *_operand(beta, out),
+            self._vector([scan.decay_rate], [shape.heads]),
+            self._vector([scan.step_bias], [shape.heads]),
+            *_operand(coefficients, out),
+        )
+        self._call_by_row(self.kernel(recurrent.scan_coefficients, shape=shape), arguments, x)
+        self.program.call(
+            self.kernel(recurrent.scan, shape=shape),
+            recurrent.ScanArguments(
+                self.program.struct(states.reserve(shape.tiles * shape.tile_bytes)),
+                *_operand(x, out),
+                *_operand(coefficients, out),
+                self._vector([skip], [shape.heads]),
+                out.address,
+                out.stride,
+            ),
+            count=states.span_count_address,
+            tasks_per_count=shape.tiles,
+        )
+        return out
+
+    # Helpers
+
+    def _materialise_any(self, x: Buffer | None) -> Buffer | None:
+        return self.materialise(x) if x else None
+
+    def _call_by_row(self, kernel: int, arguments: Sequence[int], x: Buffer, parts: int = 1) -> None:
+        """Record a call with `parts` tasks for each row of `x`."""
+        grain = GRAIN_VALUES * parts // x.width
+        self.program.call(kernel, arguments, count=x.rows.rows_address, tasks_per_count=parts, grain=grain)
+
+    def _call_by_group(self, kernel: int, arguments: Sequence[int], count: RowCount, tasks: int, size: int) -> None:
+        """Record a matmul with `tasks` tasks for each group of rows. Each task reads `size` bytes of weights."""
+        grain = _GRAIN_WEIGHT_BYTES // size
+        self.program.call(kernel, arguments, count=count.groups_address, tasks_per_count=tasks, grain=grain)
+
+    def _vector(self, tensors: Sequence[Tensor | None], sizes: Sequence[int]) -> int:
+        """The address of the tensors' values end to end, each padded to whole blocks; 0 if all are None."""
+        if not any(tensors):
+            return 0
+        parts = [np.zeros(BLOCK * blocks_in(size), np.float32) for size in sizes]
+        for part, tensor, size in zip(parts, tensors, sizes, strict=True):
+            part[:size] = tensor.dense().ravel() if tensor else 0
+        return self.program.keep(np.concatenate(parts))
+
+    def _norm_weight(self, norm: Norm | None, width: int) -> int:
+        """The address of a norm's weight, repeated for each group and padded to whole blocks; 0 for None."""
+        if not norm:
+            return 0
+        return self.program.keep(np.pad(np.resize(norm.weight.dense(), width), (0, -width % BLOCK)))
+
+
+def _operand(x: Buffer | None, out: Buffer) -> tuple[int, int]:
+    """The address and stride of a buffer that has a row for each row of `out`; zeros for None."""
+    if x and (x.rows is not out.rows or x.norm):
+        raise ValueError("buffers that are combined must have the same rows, and no pending norm")
+    return (x.address, x.stride) if x else (0, 0)

@@ -1,1 +1,0 @@
-"""Rearranges a checkpoint's rows into the panels that `formats` describes."""

@@ -1,0 +1,21 @@
+"""The MLX back end runs every model, and keeps quantised weights compressed."""
+
+from shoal.backends.common.weight_formats import affine_bytes, float_bytes, per_head_matrices
+from shoal.backends.runtime import Capabilities, Requirements
+from shoal.checkpoints.tensor import Tensor
+from shoal.models.spec import Model
+
+CAPABILITIES = Capabilities(thread_count=False)
+
+
+def requirements(model: Model, device: str) -> Requirements:
+    width, as_floats = float_bytes(device), per_head_matrices(model)
+    host_table = model.layer_embeddings.table if model.layer_embeddings else None
+
+    def held_bytes(tensor: Tensor) -> int:
+        if tensor in as_floats:
+            return tensor.rows * tensor.columns * width
+        return tensor.size if tensor is host_table or tensor.format == "MXFP4" else affine_bytes(tensor, device)
+
+    weights = sum(map(held_bytes, model.tensors()))
+    return Requirements(weights, kv_scale=width // 2, refusal=CAPABILITIES.refusal(model, "mlx"))
