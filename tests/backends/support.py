@@ -25,7 +25,9 @@ os.environ["TRITON_INTERPRET"] = str(int(not HAS_GPU))  # read when Triton is im
 TOKENS = random.Random(0).choices(range(256), k=210)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, page_size=32, sequences=4)
 BACKENDS = ["cpu", "openvino", "openvino static", "mlx", "torch", "torch with triton"]
-IN_BFLOAT16 = ["mlx bf16", "torch bf16", *["torch with triton bf16"] * HAS_GPU]  # the interpreter has no bfloat16
+IN_BFLOAT16 = ["mlx bf16", "torch bf16"]
+if HAS_GPU:  # Triton's interpreter has no bfloat16
+    IN_BFLOAT16.append("torch with triton bf16")
 
 
 def load(path, quant="none"):
@@ -61,7 +63,7 @@ def _cuda_stage(backend, model, layers, capacity):
         return EagerStage(model, layers, capacity, TorchFramework(*place))
     pytest.importorskip("triton")
     from shoal.backends.torch.cuda import CudaStage, TritonFramework, cuda_capture
-    from tests.backends.cuda.recorded_graph import capture
+    from tests.backends.torch.interpreter import capture
 
     if not model.spec.causal:
         return EagerStage(model, layers, capacity, TritonFramework(*place))

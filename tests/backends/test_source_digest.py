@@ -3,6 +3,7 @@
 import ast
 import shutil
 import sys
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from shoal.backends.jit.target import host_targets
 PACKAGE = Path(shoal.__file__).parent
 
 
+@cache
 def imports_of(path):
     """The files of Shoal and the names of the libraries that a file imports."""
     names = set()
@@ -44,7 +46,7 @@ def dependencies(roots):
 
 
 @pytest.fixture(params=["kernels", "graphs"])
-def cache(request):
+def code_cache(request):
     """A function that gives a cache's name, and the files that generate its contents."""
     if request.param == "kernels":
         simd = PACKAGE / "backends/jit/simd.py"  # every kernel takes a `Simd`
@@ -60,9 +62,12 @@ def cache(request):
 
 
 @pytest.fixture
-def package_copy(tmp_path, monkeypatch):
-    """Digests are of this copy of the package, which a test may edit."""
-    copy = shutil.copytree(PACKAGE, tmp_path / "shoal", ignore=shutil.ignore_patterns("__pycache__"))
+def package_copy(code_cache, tmp_path, monkeypatch):
+    """Digests are of this copy of the files that the cache depends on, which a test may edit."""
+    copy = tmp_path / "shoal"
+    for path in dependencies(code_cache[1])[0]:
+        (copy / path.parent.relative_to(PACKAGE)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy / path.relative_to(PACKAGE))
     monkeypatch.setattr(digests, "_PACKAGE", copy / digests._PACKAGE.relative_to(PACKAGE))
     yield copy
     digests.source_digest.cache_clear()
@@ -73,8 +78,8 @@ def afresh(name):
     return name()
 
 
-def test_an_edit_to_any_file_that_generated_code_depends_on_renames_the_cache(cache, package_copy):
-    name, roots = cache
+def test_an_edit_to_any_file_that_generated_code_depends_on_renames_the_cache(code_cache, package_copy):
+    name, roots = code_cache
     before = afresh(name)
     assert afresh(name) == before
     for path in dependencies(roots)[0]:
@@ -84,8 +89,8 @@ def test_an_edit_to_any_file_that_generated_code_depends_on_renames_the_cache(ca
         before = after
 
 
-def test_a_new_version_of_any_library_that_generated_code_depends_on_renames_the_cache(cache, monkeypatch, request):
-    name, roots = cache
+def test_a_new_version_of_a_library_that_generated_code_uses_renames_the_cache(code_cache, monkeypatch, request):
+    name, roots = code_cache
     request.addfinalizer(digests.source_digest.cache_clear)
     before, installed = afresh(name), digests.version
     for library in dependencies(roots)[1]:

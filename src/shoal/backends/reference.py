@@ -140,8 +140,9 @@ class ReferenceStage(Stage):
     def experts(self, x: Floats, logits: Floats, experts: Experts, residual: Floats | None) -> Floats:
         total = np.zeros_like(x)
         chosen, weights = choose_experts(NUMPY_ROUTING, logits, experts.routing, len(experts.experts), self._dense)
-        for (row, rank), index in np.ndenumerate(chosen):
-            total[row] += weights[row, rank] * self.mlp(x[row], experts.experts[index], None)
+        for index in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == index)
+            total[rows] += weights[rows, ranks, None] * self.mlp(x[rows], experts.experts[index], None)
         return self.add(total, residual)
 
     def attention(self, query: Floats, key: Floats | None, value: Floats | None, heads: Heads, layer: int) -> Floats:
@@ -165,7 +166,7 @@ class ReferenceStage(Stage):
             if key is not None and value is not None:
                 keys[slots[-count:]], values[slots[-count:]] = key[rows], value[rows]
             grouped = query[rows].reshape(count, heads.kv_count, -1, heads.size)
-            scores = np.einsum("thgd,shd->hgts", grouped, keys[slots]) * heads.scale
+            scores = np.einsum("thgd,shd->hgts", grouped, keys[slots], optimize=True) * heads.scale
             distance = positions[-count:, None] - positions
             if bias := heads.position_bias:
                 scores += self._dense(bias)[:, bias.columns // 2 - distance].reshape(scores.shape)
@@ -178,7 +179,7 @@ class ReferenceStage(Stage):
             peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
             weights = np.exp(scores - peak)
             weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peak)
-            attended[rows] = np.einsum("hgts,shd->thgd", weights, values[slots]).reshape(count, -1)
+            attended[rows] = np.einsum("hgts,shd->thgd", weights, values[slots], optimize=True).reshape(count, -1)
         return attended
 
     def convolve(self, x: Floats, convolution: Convolution, layer: int) -> Floats:

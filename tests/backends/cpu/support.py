@@ -1,7 +1,7 @@
 """Runs whole models and single operators on the CPU back end. Needs no download, so these tests also run under qemu."""
 
 import random
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +25,7 @@ TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segm
 # Between them, these take every path of a lowering.
 COVERING_FORMATS = "Q4_0", "Q8_0", "Q5_K", "IQ4_XS", "MXFP4", "BF16", "IQ2_XS"
 # For tests of whole models, where the formats of under 4 bits are quick only as one mixed file.
-MODEL_FORMATS = [pytest.param(name, marks=[pytest.mark.slow] * (each.bits < 4)) for name, each in FORMATS.items()]
+MODEL_FORMATS = [pytest.param(name, marks=pytest.mark.slow if each.bits < 4 else ()) for name, each in FORMATS.items()]
 SPEC = ModelSpec("test", layers=1, width=64, mlp_width=64, heads=1, kv_heads=1, vocabulary=260, context=512)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, window_limit=0)  # with one cache group
 
@@ -90,20 +90,31 @@ class OperatorRunner:
 
     def __call__(self, operator, *inputs, spans=None, spec=SPEC, mixer=None, threads=1):
         """operator(ops, *inputs) as an array. Each input has a row for each token of `spans`."""
-        spans = spans or [Span(0, [0] * len(inputs[0]), [range(40)], None)]
+        with self.recorded(operator, *(x.shape[1] for x in inputs), spec=spec, mixer=mixer, threads=threads) as step:
+            return step(*inputs, spans=spans)
+
+    @contextmanager
+    def recorded(self, operator, *widths, spec=SPEC, mixer=None, threads=1):
+        """Record an operator once for inputs of these widths, and yield a function that runs it on some."""
         program, batch = Program(), Batch(one_layer_model(mixer, spec), range(1), CAPACITY, threads)
         weights = PackedWeights(self.tensors.made)
         ops = Recorder(self.compiler, program, weights, batch)
-        buffers = [ops.buffer(batch.all_rows, x.shape[1]) for x in inputs]
-        result = ops.materialise(operator(ops, *buffers))
+        buffers = [ops.buffer(batch.all_rows, width) for width in widths]
+        result, calls = ops.materialise(operator(ops, *buffers)), program.end()
         weights.fill(threads=1)
-        step = batch.load(spans)
-        for buffer, x in zip(buffers, inputs, strict=True):
-            buffer.allocation.data[:] = 0xFF  # NaN, in the padding that must not count
-            buffer.view()[: step.rows] = x
+
+        def run(*inputs, spans=None):
+            step = batch.load(spans or [Span(0, [0] * len(inputs[0]), [range(40)], None)])
+            # NaN, in the inputs' padding, which must not count, and over the results of an earlier run
+            for buffer in (result, *buffers):
+                buffer.allocation.data[:] = 0xFF
+            for buffer, x in zip(buffers, inputs, strict=True):
+                buffer.view()[: step.rows] = x
+            pool.run(calls)
+            return result.view()[: len(step.read) if result.rows is batch.read_rows else step.rows].copy()
+
         with closing(ThreadPool(self.compiler, threads)) as pool:
-            pool.run(program.end())
-        return result.view()[: len(step.read) if result.rows is batch.read_rows else step.rows].copy()
+            yield run
 
     def check(self, operator, *inputs, tolerance=1e-5):
         """Compare an operator with the reference's."""

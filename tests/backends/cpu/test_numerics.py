@@ -19,7 +19,7 @@ RECORD = "run `python -m tests.expected.make_bits`"
 each_lowering = pytest.mark.parametrize(
     "target",
     [
-        pytest.param(target, id=target.lowering, marks=[pytest.mark.slow] * (target is not TARGETS[0]))
+        pytest.param(target, id=target.lowering, marks=() if target is TARGETS[0] else pytest.mark.slow)
         for target in TARGETS
         if target.fused
     ],

@@ -50,7 +50,7 @@ def test_a_stages_threads_give_what_one_row_at_a_time_gives(threads):
             params = SamplingParams(0.8, bias={int(logits.argmax()): -100.0}, logprobs=2)
         if seed % 13 == 1:
             logits[-1 if seed % 2 else slice(None)] = np.nan if seed % 2 else -np.inf
-        readout = Readout(params, seed, samples=1 + seed % 3, targets=[0] * (seed % 4 == 0))
+        readout = Readout(params, seed, samples=1 + seed % 3, targets=[] if seed % 4 else [0])
         spans += [Span(seed, [int(logits.argmax())] * 4, [], readout), Span(0, [1], [], None)]
         rows += [logits] * readout.rows
     with closing(ThreadPool(Compiler(host_targets()[0]), threads)) as pool:

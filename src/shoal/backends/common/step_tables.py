@@ -121,7 +121,7 @@ def _indices(values: "array[int]") -> Indices:
 
 
 def _checked_maximum(values: Indices, limit: int, name: str) -> int:
-    highest = int(values.view(np.uint32).max(initial=0))  # seen as unsigned, a negative number is too large
+    highest = int(np.maximum.reduce(values.view(np.uint32), initial=0))  # as unsigned, a negative number is too large
     if highest >= limit:
         raise ValueError(f"a {name} lies outside 0 to {limit - 1}")
     return highest

@@ -102,7 +102,8 @@ def test_no_chunking_snapshot_draft_neighbour_or_thread_count_changes_a_bit(mode
         expected = stage.forward([span(0, 100, None)], None)
     with closing(cpu_stage(model, capacity=CAPACITY, threads=3)) as stage:
         for a, b in pairwise([0, 1, 2, 40, 41, 100]):
-            own = span(a, b, 0 if a else None, *[(32 - a, 1)] * (a == 2), (b - a, 2), (b - a, 0))
+            snapshot = [(32 - a, 1)] if a < 32 <= b else []
+            own = span(a, b, 0 if a else None, *snapshot, (b - a, 2), (b - a, 0))
             neighbour = span(0, 5, None, (5, 3), tokens=TOKENS[::-1])
             np.testing.assert_array_equal(stage.forward([neighbour, own], None)[5:], expected[a:b])
         with_drafts = span(32, 40, 1, (1, 4), tokens=[*TOKENS[:33], *[7] * 7])

@@ -1,18 +1,50 @@
-"""Stands in for a CUDA graph on the CPU.
+"""Runs the CUDA path on the CPU: Triton's kernels in its interpreter, and a stand-in for CUDA graphs.
 
-Like one, it refuses to read a value back or to copy one from the host, changes nothing while it records, and replays
-the same operators on the same memory without running any of the Python that called them.
+Like a graph, the stand-in refuses to read a value back or to copy one from the host, changes nothing while it records,
+and replays the same operators on the same memory without running any of the Python that called them.
 """
 
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
 _NEEDS_THE_HOST = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2"}
+
+
+def _skip_redundant_work():
+    """The interpreter spends most of its time on work that has no effect."""
+    builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+    patch_language, find_dtype, patched, dtypes = interpreter._patch_lang, interpreter._get_np_dtype, {}, {}
+    # It repeats all integer arithmetic in 64 bits, for assertions that it drops outside its debug mode.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def patch_once(function):
+        """Each call within a kernel patches all of `triton.language` again. Once for each module and launch will do."""
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def cached_dtype(kind):
+        """It builds a table of all types for each look-up."""
+        if kind.name not in dtypes:
+            dtypes[kind.name] = find_dtype(kind)
+        return dtypes[kind.name]
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, cached_dtype
+
+
+_skip_redundant_work()
 
 
 class _Recorder(TorchDispatchMode):

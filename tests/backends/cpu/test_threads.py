@@ -1,4 +1,4 @@
-"""The pool's claims, sleep and pinning, and where large allocations lie."""
+"""How the pool's threads claim tasks, sleep and are pinned, and the NUMA policy of large allocations."""
 
 import os
 import threading
@@ -49,22 +49,26 @@ def test_every_task_runs_once_and_after_the_call_before(threads):
 
 
 def test_a_sleeping_worker_wakes_and_closes_without_running_python():
-    frames = []
-    threading.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name))
-    try:
-        pool = ThreadPool(Compiler(host_targets()[0]), 2)
-    finally:
-        threading.setprofile(None)
-    mark, seen = (PoolState.FIRST_THREAD + ThreadState.SIZE + ThreadState.SLEEP) // 8, set()
-    for _ in range(3):
-        pool.run_kernels([])
+    frames, mark = [], (PoolState.FIRST_THREAD + ThreadState.SIZE + ThreadState.SLEEP) // 8
+
+    def calls_once_asleep():
         while not pool._state[mark]:
             time.sleep(0.001)
-        seen.add(len(frames))
-    (worker,) = pool._workers
+        return [name for thread, name in frames if thread == worker.ident]
+
+    threading.setprofile(lambda frame, *_: frames.append((threading.get_ident(), frame.f_code.co_name)))
+    try:  # a thread takes up the profiler some time after `start` has returned
+        pool = ThreadPool(Compiler(host_targets()[0]), 2)
+        (worker,) = pool._workers
+        before = calls_once_asleep()
+    finally:
+        threading.setprofile(None)
+    assert "_work" in before
+    for _ in range(2):
+        pool.run_kernels([])
+        assert calls_once_asleep() == before
     pool.close()
     pool.close()
-    assert len(seen) == 1
     assert not worker.is_alive()
 
 

@@ -39,8 +39,9 @@ def test_a_matmul_has_no_error_but_the_rounding_of_its_activations(make, target,
     if isinstance(FORMATS[format], IntegerFormat):
         rounded = rounded_to_int8(x, 95 if format.startswith("IQ2") else 127)
     expected = reference_ops().linear(rounded, linear, None)
-    for count in TOKEN_COUNTS:
-        assert_close(run(lambda ops, x: ops.linear(x, linear, None), x[:count]), expected[:count])
+    with run.recorded(lambda ops, x: ops.linear(x, linear, None), 512) as multiply:
+        for count in TOKEN_COUNTS:
+            assert_close(multiply(x[:count]), expected[:count])
 
 
 @pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0", "MXFP4"])
@@ -123,10 +124,7 @@ def test_a_gated_mlp_matches(run, make, format, width, inner, tolerance):
 def test_a_token_has_the_same_bits_in_a_group_of_any_size_and_width(run, make, width):
     """AMX takes blocks in strips of four, and tokens in tiles that may overlap."""
     linear, x = make.linear("Q4_1", 40, width), make.activations(64, width)
-
-    def multiply(rows):
-        return run(lambda ops, x: ops.linear(x, linear, None), rows)
-
-    in_registers = np.concatenate([multiply(x[first : first + 2]) for first in range(0, 64, 2)])
-    for count in (9, 15, 16, 17, 31, 33, 35, 47, 49, 61, 64):
-        assert np.array_equal(multiply(x[:count]), in_registers[:count])
+    with run.recorded(lambda ops, x: ops.linear(x, linear, None), width) as multiply:
+        in_registers = np.concatenate([multiply(x[first : first + 2]) for first in range(0, 64, 2)])
+        for count in (9, 15, 16, 17, 31, 33, 35, 47, 49, 61, 64):
+            assert np.array_equal(multiply(x[:count]), in_registers[:count])

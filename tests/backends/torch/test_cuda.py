@@ -26,7 +26,7 @@ pytest.importorskip("triton")
 
 from shoal.backends.torch import cuda, matmul, runtime  # noqa: E402
 from shoal.backends.torch.framework import TORCH_ROUTING  # noqa: E402
-from tests.backends.cuda.recorded_graph import capture  # noqa: E402
+from tests.backends.torch.interpreter import capture  # noqa: E402
 
 FRAMEWORK = cuda.TritonFramework(torch.device("cuda" if HAS_GPU else "cpu"), torch.float32)
 
@@ -151,4 +151,4 @@ def test_without_a_c_compiler_it_says_so_and_counts_on_floats(tiny, monkeypatch,
 @pytest.mark.parametrize("which", ["few", pytest.param("all", marks=pytest.mark.slow)])
 def test_the_kernels_compile_for_a_gpu(which, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-m", "tests.backends.cuda.compile_kernels", which], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "tests.backends.torch.compile_kernels", which], env=environment, check=True)
