@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.jit.code import I32
+from shoal.backends.jit.code import I8, I32
 from shoal.backends.jit.lowerings import Avx512Vnni, AvxVnni
 from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.checkpoints.locate import open_checkpoint
@@ -117,8 +117,10 @@ def test_vnni_lowerings_give_the_same_bits_with_the_instruction_emulated(model_i
         integer_tile = 2  # quicker to compile
 
         def by_register(self, name, result, total, unsigned, signed):
-            products = unsigned.to(I32, signed=False) * signed.to(I32)
-            return sum((products.shuffle(range(first, products.lanes, 4)) for first in range(4)), total)
+            for shift in (0, 8, 16, 24):  # each of a lane's four bytes
+                a, b = (x.bitcast(I32) >> shift for x in (unsigned, signed))
+                total += (a & 255) * b.to(I8).to(I32)
+            return total
 
     if host_targets()[0].lowering == "portable":
         pytest.skip("needs float16 conversions in hardware")

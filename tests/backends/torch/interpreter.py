@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.language import block_type
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -20,7 +21,7 @@ _NEEDS_THE_HOST = {"item", "is_nonzero", "_local_scalar_dense", "nonzero", "equa
 def _skip_redundant_work():
     """The interpreter spends most of its time on work that has no effect."""
     builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
-    patch_language, find_dtype, patched, dtypes = interpreter._patch_lang, interpreter._get_np_dtype, {}, {}
+    patch_language, patched = interpreter._patch_lang, {}
     # It repeats all integer arithmetic in 64 bits, for assertions that it drops outside its debug mode.
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
@@ -34,14 +35,23 @@ def _skip_redundant_work():
             patched[function.__module__] = patch_language(function)
         return patched[function.__module__]
 
-    def cached_dtype(kind):
-        """It builds a table of all types for each look-up."""
-        if kind.name not in dtypes:
-            dtypes[kind.name] = find_dtype(kind)
-        return dtypes[kind.name]
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_afresh, patch_once
+    # Every operation derives the same few types again.
+    interpreter._get_np_dtype = _cached_by_name(interpreter._get_np_dtype)
+    block_type.with_element_ty = _cached_by_name(block_type.with_element_ty)
+    block_type.to_ir = _cached_by_name(block_type.to_ir)
 
-    interpreter.GridExecutor.__call__ = launch_afresh
-    interpreter._patch_lang, interpreter._get_np_dtype = patch_once, cached_dtype
+
+def _cached_by_name(function):
+    """Like `functools.cache`, for a function of Triton's types. Not all of those can be hashed."""
+    results = {}
+
+    def cached(*kinds):
+        if (names := tuple(getattr(kind, "name", kind) for kind in kinds)) not in results:
+            results[names] = function(*kinds)
+        return results[names]
+
+    return cached
 
 
 _skip_redundant_work()
@@ -51,6 +61,10 @@ class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.undo = [], []
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing here is compiled, and importing Dynamo takes a second
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         assert operator.overloadpacket.__name__ not in _NEEDS_THE_HOST, operator

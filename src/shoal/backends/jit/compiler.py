@@ -44,7 +44,7 @@ class Compiler:
         with _locks[key]:
             if key not in _loaded:
                 path = self._folder / f"{key[1]}.o"
-                engine = llvm.create_mcjit_compiler(_parse(self.target, ""), _machine(self.target))
+                engine = llvm.create_mcjit_compiler(_parse(self.target, ""), _new_machine(self.target))
                 engine.add_object_file(
                     llvm.ObjectFileRef.from_data(_read_cached(path) or self._build(path, kernel, constants))
                 )
@@ -53,13 +53,11 @@ class Compiler:
         return _loaded[key][0]
 
     def assembly(self, kernel: Kernel, **constants: Hashable) -> str:
-        machine = _machine(self.target)
-        return str(machine.emit_assembly(self._optimised(machine, kernel, constants)))
+        return str(_machine(self.target).emit_assembly(_optimised(self.target, self._emit(kernel, constants))))
 
     def _build(self, path: Path, kernel: Kernel, constants: dict[str, Hashable]) -> bytes:
         _log_once(self.target)
-        machine = _machine(self.target)
-        code: bytes = machine.emit_object(self._optimised(machine, kernel, constants))
+        code = _object_file(self.target, self._emit(kernel, constants))
         # A rename is atomic, so processes that race need no lock. Without a writable home, every start compiles.
         with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,24 +66,33 @@ class Compiler:
             Path(file.name).replace(path)
         return code
 
-    def _optimised(self, machine: Any, kernel: Kernel, constants: dict[str, Hashable]) -> Any:
+    def _emit(self, kernel: Kernel, constants: dict[str, Hashable]) -> str:
+        """Run a kernel's Python function, and return its IR."""
         arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
         simd = LOWERINGS[self.target.lowering][0](
             kernel.__name__, arguments, fused=self.target.fused, prefetch_distance=self.target.prefetch_distance
         )
         kernel(simd, *simd.arguments, **constants)
-        module = _parse(self.target, simd.finish())
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        # Kernels are vectorised and unrolled as written. The full pipeline would also turn loops into calls to
-        # memset, and regroup integer sums in ways that spill registers.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
-        return module
+        return simd.finish()
+
+
+def _object_file(target: Target, ir: str) -> bytes:
+    return bytes(_machine(target).emit_object(_optimised(target, ir)))
+
+
+def _optimised(target: Target, ir: str) -> Any:
+    module, machine = _parse(target, ir), _machine(target)
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as written. The full pipeline would also turn loops into calls to
+    # memset, and regroup integer sums in ways that spill registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    return module
 
 
 @cache
@@ -128,7 +135,13 @@ def _keep_source_order() -> None:
         llvm.set_option("shoal", option)
 
 
+@cache
 def _machine(target: Target) -> Any:
+    """The target machine that compiles. Threads can share it, since llvmlite runs one call into LLVM at a time."""
+    return _new_machine(target)
+
+
+def _new_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
