@@ -30,6 +30,10 @@ if HAS_GPU:  # Triton's interpreter has no bfloat16
     IN_BFLOAT16.append("torch with triton bf16")
 
 
+def needs(name):
+    return pytest.mark.skipif(name not in select.installed_backends(), reason=f"needs the {name} extra")
+
+
 def load(path, quant="none"):
     return build_model(open_checkpoint(path), quant)
 
@@ -40,9 +44,9 @@ def open_stage(backend, model, layers=None):
     if name not in select.installed_backends():
         pytest.skip(f"needs the {name} extra")
     runtime = select.choose(select.ComputeOptions(backend=name, device="cpu", threads=None if name == "mlx" else 1))
-    needs = runtime.requirements(model)
-    capacity = CAPACITY if needs.frees_windows else replace(CAPACITY, window_limit=0)
-    if backend == "openvino static" and not needs.refusal:
+    requirements = runtime.requirements(model)
+    capacity = CAPACITY if requirements.frees_windows else replace(CAPACITY, window_limit=0)
+    if backend == "openvino static" and not requirements.refusal:
         from shoal.backends.openvino.stage import Device, SpanStage
 
         return closing(SpanStage(model, layers, capacity, Device("CPU", 1), is_static=True))

@@ -1,7 +1,6 @@
 """Whole engines on each back end."""
 
 import json
-import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import shoal
-from shoal.backends import select
 from shoal.checkpoints.locate import open_checkpoint
+from tests.backends.support import needs
 from tests.support.expected import FAMILIES, SMOLLM2
 from tests.support.models import write_folder
 from tests.support.pictures import draw, question
@@ -22,10 +21,6 @@ from tests.support.tiny_models import recorded
 from tests.support.tiny_models.families import TOKENS, write_bert, write_family, write_llava
 
 GREEDY = shoal.Sampling(max_tokens=24, temperature=0, ignore_eos=True)
-
-
-def needs(name):
-    return pytest.mark.skipif(name not in select.installed_backends(), reason=f"needs the {name} extra")
 
 
 @pytest.fixture(params=[pytest.param(name, marks=needs(name)) for name in ("openvino", "mlx", "torch")])
@@ -192,61 +187,3 @@ def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
     (folder / "config.json").write_text(json.dumps(config | {"quantization": settings | {"mode": "mxfp4"}}))
     with pytest.raises(shoal.ShoalError, match="quantised as 'mxfp4'"):
         shoal.Engine(folder)
-
-
-def test_auto_says_why_and_a_missing_extra_gives_its_command(monkeypatch):
-    monkeypatch.setattr(select, "installed_backends", lambda: ["cpu"])
-    monkeypatch.setattr(select, "_ACCELERATORS", {})
-    assert select.choose(select.ComputeOptions()).describe().endswith("(auto: no GPU found)")
-    monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cuda", "an NVIDIA GPU", lambda: True)})
-    runtime = select.choose(select.ComputeOptions())
-    assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'.[torch]'" in runtime.reason
-    with pytest.raises(shoal.ShoalError, match=r"pip install '\.\[mlx\]'"):
-        select.choose(select.ComputeOptions(backend="mlx"))
-
-
-@needs("torch")
-def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
-    present = {"openvino": ("TPU", "a TPU", lambda: True), "torch": ("cpu", "a GPU", lambda: True)}
-    monkeypatch.setattr(select, "_ACCELERATORS", present)
-    assert (
-        select.choose(select.ComputeOptions(threads=1)).describe()
-        == "torch on cpu, 1 thread (auto: this machine has a GPU)"
-    )
-
-
-@needs("openvino")
-def test_auto_gives_the_cpu_a_model_that_its_accelerator_refuses(tmp_path, monkeypatch, caplog):
-    folder = recorded.write_safetensors(tmp_path, "lfm2")
-    monkeypatch.setattr(select, "_ACCELERATORS", {"openvino": ("CPU", "an Intel GPU", lambda: True)})
-    with caplog.at_level("INFO"), shoal.Engine(folder) as engine:
-        assert len(engine.generate("a", GREEDY)[0].tokens) == 24
-    assert re.search(r"; cpu .*\(auto: the openvino back end can't run lfm2's short convolutions\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match=r"can't run lfm2's short convolutions; use .*backend.*cpu"):
-        shoal.Engine(folder, backend="openvino")
-
-
-@needs("torch")
-def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cpu", "a GPU", lambda: True)})
-    monkeypatch.setattr("shoal.backends.torch.runtime.TorchRuntime.device_memory", lambda self: 10**8)
-    with caplog.at_level("INFO"), shoal.Engine(tiny) as engine:
-        assert engine._runner.model.card.format == "Q8_0"  # as on any CPU, although torch would have held floats
-    assert re.search(r"; cpu .*\(auto: torch on cpu needs 2\d\d MB, and 100 MB is free\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match=r"100 MB is free; use .*backend.*cpu"):
-        shoal.Engine(tiny, backend="torch", device="cpu")
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"backend": "cpu", "device": "GPU"}, "no `device` 'GPU'"),
-        pytest.param({"backend": "openvino", "device": "TPU"}, "only CPU", marks=needs("openvino")),
-        pytest.param({"backend": "torch", "device": "cuda:9"}, "no `device` 'cuda:9'", marks=needs("torch")),
-        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out .*quant", marks=needs("torch")),
-        pytest.param({"backend": "mlx", "threads": 2}, "leave out `threads`", marks=needs("mlx")),
-    ],
-)
-def test_an_option_that_a_back_end_cannot_honour_is_refused(tiny, given, message):
-    with pytest.raises(shoal.ShoalError, match=message):
-        shoal.Engine(tiny, **given)

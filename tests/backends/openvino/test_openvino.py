@@ -6,12 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shoal.backends import select
 from shoal.backends.contract import ImageRows
 from shoal.models.experts import Experts, TopKRouting
-from tests.backends.support import CAPACITY, assert_close, load, logits, open_stage, reference, row_errors, span
+from tests.backends.support import CAPACITY, assert_close, load, logits, needs, open_stage, reference, row_errors, span
 
-pytestmark = pytest.mark.skipif("openvino" not in select.installed_backends(), reason="needs the openvino extra")
+pytestmark = needs("openvino")
 
 GPT_OSS = {"bias": True, "clamp": 0.7, "activation": "quick_gelu"}
 

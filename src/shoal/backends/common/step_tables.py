@@ -149,7 +149,7 @@ def read_row_adapters(spans: Sequence[Span]) -> list[int | None]:
 
 
 def position_rows(spans: Sequence[Span], spec: ModelSpec) -> list[int]:
-    """Each token's row in a table of learned positions. Tokens of type 1 use the table's second half."""
+    """Each token's row in a table of learned positions. The rows for token type 1 start at `spec.context`."""
     has_types, rows = isinstance(spec.readout, Classify) and spec.readout.has_token_types, list[int]()
     for span in spans:
         end = second = span.start + len(span.tokens)

@@ -32,7 +32,7 @@ RECORDED = {"dense": "06ecacd36b0a4e54", "MoE": "75bfdf51d828db5c", "recurrent":
 
 
 _STEPS = 75, 1, 4, 17, 1  # the tokens in each step, chosen to reach every kind of tile
-VOCABULARY, CONTEXT = 256, 1024
+_VOCABULARY, _CONTEXT = 256, 1024
 _WIDTH, _HEADS, _HEAD_SIZE = 256, 4, 64
 # Where a block has its float16 scales, and values that make its weights about a tenth.
 _SCALES = {"Q4_0": (0, [2e-2]), "Q8_0": (0, [1e-3]), "Q4_K": (0, [4e-4, 3e-3]), "Q6_K": (208, [6e-5])}
@@ -40,9 +40,9 @@ _SCALES = {"Q4_0": (0, [2e-2]), "Q8_0": (0, [1e-3]), "Q4_K": (0, [4e-4, 3e-3]), 
 
 def computed_bits(name: str, target: Target, threads: int) -> str:
     """The digest that this machine computes for one of the models. It should equal `RECORDED[name]`."""
-    model, sampler, digest = SAMPLE_MODELS[name](), Sampler(VOCABULARY), hashlib.sha256()
+    model, sampler, digest = SAMPLE_MODELS[name](), Sampler(_VOCABULARY), hashlib.sha256()
     pages, start = range(pages_for(sum(_STEPS))), 0
-    capacity, tokens = Capacity(len(pages), CONTEXT, max(_STEPS)), hashlib.shake_128().digest(sum(_STEPS))
+    capacity, tokens = Capacity(len(pages), _CONTEXT, max(_STEPS)), hashlib.shake_128().digest(sum(_STEPS))
     with closing(CpuStage(model, range(model.spec.layers), capacity, threads=threads, target=target)) as stage:
         for count in _STEPS:
             readout = Readout(SamplingParams(temperature=0.8, top_p=0.9), samples=min(count, 8), seed=1)
@@ -92,7 +92,7 @@ class _Parts:
 
     def attention(self, **rope_settings: object) -> Attention:
         settings = Config(Path(__file__), {"rope_theta": 5e5, "factor": 4.0} | rope_settings)
-        rope, _ = read_rope(settings, _HEAD_SIZE, CONTEXT // 4, None)
+        rope, _ = read_rope(settings, _HEAD_SIZE, _CONTEXT // 4, None)
         heads = Heads(count=_HEADS, kv_count=2, size=_HEAD_SIZE, scale=inverse_sqrt(_HEAD_SIZE), rope=rope)
         key, value = self.linear(2 * _HEAD_SIZE), self.linear(2 * _HEAD_SIZE)
         return Attention(heads=heads, query=self.linear(), key=key, value=value, output=self.linear())
@@ -104,8 +104,8 @@ class _Parts:
         return Convolution(self.tensor(columns, 4), activation="silu")
 
     def model(self, *layers: tuple[Mixer, FeedForward], head_format: str | None = None) -> Model:
-        spec = ModelSpec("sample", len(layers), _WIDTH, _WIDTH, _HEADS, 2, VOCABULARY, CONTEXT)
-        table = self.tensor(VOCABULARY, _WIDTH, format=head_format or self._format)
+        spec = ModelSpec("sample", len(layers), _WIDTH, _WIDTH, _HEADS, 2, _VOCABULARY, _CONTEXT)
+        table = self.tensor(_VOCABULARY, _WIDTH, format=head_format or self._format)
         built = tuple(
             Layer(mixer_norm=self.norm(), mixer=mixer, mlp_norm=self.norm(), mlp=mlp) for mixer, mlp in layers
         )

@@ -28,6 +28,7 @@ from shoal.models.primitives import Linear, Mlp, Norm
 from shoal.models.shares import Division, ShardedModel, SplitLinear, SplitNorm
 
 T = TypeVar("T")
+
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
 _ONE_THREAD = 1 << 30  # a grain so large that one thread takes the whole call
 

@@ -27,6 +27,7 @@ Rows = slice | NDArray[np.intp]
 
 _LAST = np.int64(-1)  # as an axis
 _AS_STORED = slice(None)
+
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     "sigmoid": lambda x: op.sigmoid(x),
     "relu2": lambda x: op.power(op.relu(x), np.float32(2)),

@@ -25,9 +25,10 @@ Draw = tuple[int, SamplingParams, float]  # the index of a row of logits, how to
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 _ERRORS = {
-    ALL_BANNED: "logit_bias, ignore_eos and the output's constraint together allow no token; relax one",
+    ALL_BANNED: "`logit_bias`, `ignore_eos` and the output's constraint together allow no token; relax one",
     NOT_NUMBERS: "the model gave logits that are not numbers; its weights may be damaged",
 }
+
 _ROW = struct.Struct("=6q4d")  # a `DrawRow`
 _GRAIN_LOGITS = 1024  # the fewest that are worth giving to a thread
 

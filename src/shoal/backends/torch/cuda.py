@@ -30,6 +30,7 @@ from shoal.models.spec import Model
 
 Work = Callable[[], torch.Tensor]
 Capture = Callable[[Work], Work]  # records some work's kernels without running them, and returns their replay
+
 _MAX_GRAPH_SPANS = 256
 
 
