@@ -2,9 +2,7 @@
 
 from playwright.sync_api import expect
 
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+from tests.support.browser import button
 
 
 def send(page, text):

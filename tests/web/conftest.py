@@ -1,5 +1,6 @@
 """Headless Chromium."""
 
+import re
 import shutil
 from urllib.parse import urlsplit
 
@@ -8,14 +9,30 @@ from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
+_FLAGS = ["--disable-quic", "--disable-gpu", "--disable-software-rasterizer"]
+# These start processes that no test uses, for every window: the address bar's two pop-ups, and a spare renderer.
+_UNUSED_FEATURES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess"
 
-@pytest.fixture(scope="module")
+# The page polls every 100 ms instead of every second, so tests wait less and meet more redraws. Its longer timers take
+# away what a test looks for, such as "Copied" or a toast, so they get a minute more.
+_TIMERS = """{
+  const original = setTimeout;
+  setTimeout = (run, ms, ...values) => original(run, ms === 1000 ? 100 : ms > 1000 ? ms + 60_000 : ms, ...values);
+}"""
+
+
+@pytest.fixture(scope="package")
 def browser():
+    """Not for the whole session: Playwright keeps an event loop running on this thread, which breaks `asyncio.run`."""
     if not CHROMIUM:
         pytest.skip("needs Chromium on the PATH")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+        # Chromium reads only the last --disable-features, so ours has to repeat Playwright's.
+        with playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS) as first:
+            command = first.new_browser_cdp_session().send("SystemInfo.getInfo")["commandLine"]
+        disabled = re.findall(r"--disable-features=\S+", command)[-1]
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*_FLAGS, f"{disabled},{_UNUSED_FEATURES}"])
 
 
 @pytest.fixture
@@ -23,6 +40,7 @@ def context(browser):
     """Fails the test on a script error, a Content Security Policy violation or a request to another host."""
     problems = []
     with browser.new_context(viewport={"width": 1200, "height": 720}) as context:
+        context.add_init_script(_TIMERS)
         context.on("weberror", lambda failure: problems.append(failure.error))
         context.on("dialog", problems.append)
         context.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))

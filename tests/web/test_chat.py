@@ -8,8 +8,8 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, check_view, open_view
-from tests.support.chat_view import ask, button, exported, send, texts, wait_for_reply
+from tests.support.browser import MARKUP, button, check_view, open_view
+from tests.support.chat_view import ask, exported, send, texts, wait_for_reply
 from tests.support.pictures import draw, encoded
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.families import write_llava

@@ -5,8 +5,8 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, check_view
-from tests.support.chat_view import ask, button, exported, send, texts, wait_for_reply
+from tests.support.browser import MARKUP, button, check_view
+from tests.support.chat_view import ask, exported, send, texts, wait_for_reply
 from tests.support.pictures import draw, encoded
 
 

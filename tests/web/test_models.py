@@ -9,18 +9,9 @@ from playwright.sync_api import expect
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
 from shoal.engine.hosting.suggestions import SUGGESTIONS
-from tests.support.browser import MARKUP, check_view, open_view
+from tests.support.browser import MARKUP, button, check_view, open_view
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving, wait_until
-
-
-@pytest.fixture(autouse=True)
-def _quick_polls(page):
-    page.add_init_script("const wait = setTimeout; setTimeout = (run, ms) => wait(run, ms === 1000 ? 100 : ms)")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def look_up(page, text):

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from shoal.jobs.sheets.store import created_at
 from shoal.jobs.sheets.task import Task
-from tests.support.browser import MARKUP, check_view, open_view
+from tests.support.browser import MARKUP, button, check_view, open_view
 from tests.support.serving import serving, wait_until
 from tests.support.sheets import ROUTE, survey_in_process, upload, workbook
 
@@ -27,10 +27,6 @@ def served(tiny, prompt_cache, monkeypatch):
     survey_in_process(monkeypatch)
     with serving(tiny, parallel=2) as served:
         yield served
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def choose(chooser, name, content):
