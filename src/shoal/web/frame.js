@@ -6,12 +6,10 @@ import { Engine } from "./engine/view.js";
 import { Jobs } from "./jobs/view.js";
 import { Models } from "./models/view.js";
 import { toasts } from "./shared/actions.js";
-import { giveKey, keyRequest } from "./shared/api.js";
 import { Button, Dialog, Field, Icon } from "./shared/components.js";
 import { counted } from "./shared/format.js";
-import { link, route } from "./shared/route.js";
-import { isOnline, poll, server } from "./shared/server.js";
-import { html, render, useLayoutEffect, useRef, useState } from "./shared/ui.js";
+import { giveKey, isOnline, keyRequest, poll, server } from "./shared/server.js";
+import { html, link, render, route, useLayoutEffect, useRef, useState } from "./shared/ui.js";
 
 const VIEWS = {
   chat: { title: "Chat", icon: "message-square", View: Chat },

@@ -1,7 +1,7 @@
 // The chats as this tab shows them: what is stored, with the changes that aren't stored yet.
 // A change is a function that is applied to whatever is stored by then, so no tab overwrites another's turns.
 
-import { store } from "../shared/store.js";
+import { store } from "../shared/ui.js";
 import * as database from "./database.js";
 import { withMessage } from "./thread.js";
 

@@ -1,9 +1,78 @@
-// Markdown as elements. Marked only splits it into tokens, so HTML in it stays text and no picture is fetched.
-
-import { h, html, useMemo } from "../shared/ui.js";
+import { CopyButton } from "../shared/components.js";
+import { h, html, store, useLayoutEffect, useMemo, useRef } from "../shared/ui.js";
 import { Marked } from "../vendor/marked.js";
-import { Code } from "./code.js";
-import { Maths, mathsExtensions } from "./maths.js";
+
+/** A hook that gives a module's default export, which is fetched when it is first needed. Until then it gives null. */
+function lazy(load) {
+  const library = store(null);
+  let loading;
+  return (isNeeded = true) => {
+    // If the server is gone, the text stays plain.
+    if (isNeeded) loading ??= load().then((module) => library.set(module.default), console.warn);
+    return library.use();
+  };
+}
+
+// TeX in Markdown: how marked finds it, and its MathML.
+
+const DISPLAY = String.raw`\$\$((?:(?!\$\$|\n\n)[^])+)\$\$|\\\[((?:(?!\\\]|\n\n)[^])+)\\\]`;
+// Pandoc's rule keeps prices as text: no space just inside either dollar, and no digit after the second.
+const INLINE = String.raw`\\\((.+?)\\\)|\$(?!\s)((?:\\.|[^\\$\n\x60])+)(?<!\s)\$(?!\w)`;
+
+function extension(level, pattern, opening) {
+  return {
+    name: "maths",
+    level,
+    start: (source) => source.match(opening)?.index,
+    tokenizer(source) {
+      const [raw, dollars, brackets, ...inline] = pattern.exec(source) ?? [];
+      return raw && { type: "maths", raw, text: dollars ?? brackets ?? inline.find(Boolean), isDisplay: Boolean(dollars ?? brackets) };
+    },
+  };
+}
+
+const mathsExtensions = [
+  extension("block", new RegExp(`^ {0,3}(?:${DISPLAY}) *(?=\n|$)`), /(?<=\n) {0,3}(\$\$|\\\[) *\n/),
+  extension("inline", new RegExp(`^(?:${DISPLAY}|${INLINE})`), /\$|\\[[(]/),
+];
+
+const useTemml = lazy(() => {
+  document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href: "web/vendor/temml.css" }));
+  return import("../vendor/temml.js");
+});
+
+/** TeX that Temml can't read is shown as it was written. */
+function Maths({ raw, text, isDisplay }) {
+  const [temml, holder] = [useTemml(), useRef()];
+  useLayoutEffect(() => {
+    holder.current.textContent = raw;
+    try {
+      temml?.render(text, holder.current, { displayMode: isDisplay, throwOnError: true, maxSize: [20, 200] });
+    } catch {
+      holder.current.textContent = raw;
+    }
+    // \label and \ref would make ids and links of the page's own.
+    for (const node of holder.current.querySelectorAll("[id], [href]")) ["id", "href"].forEach((name) => node.removeAttribute(name));
+  }, [temml, raw]);
+  return html`<span ref=${holder} class=${isDisplay ? "maths display" : "maths"} tabindex=${isDisplay ? 0 : undefined} />`;
+}
+
+// A highlighted block of code.
+
+const useHighlighter = lazy(() => import("../vendor/highlight.js"));
+
+function Code({ language, text }) {
+  const highlighter = useHighlighter(Boolean(language));
+  // highlight.js escapes the text, and adds only its own spans.
+  const __html = highlighter?.getLanguage(language) && highlighter.highlight(text, { language }).value;
+  return html`
+    <div class="code">
+      <div class="row quiet"><span>${language}</span><${CopyButton} label="Copy code" text=${text} /></div>
+      <pre tabindex="0">${__html ? html`<code key="marked" dangerouslySetInnerHTML=${{ __html }} />` : html`<code>${text}</code>`}</pre>
+    </div>`;
+}
+
+// Markdown as elements. Marked only splits it into tokens, so HTML in it stays text and no picture is fetched.
 
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 const MAX_DEPTH = 40;

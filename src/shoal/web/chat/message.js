@@ -1,11 +1,9 @@
 // A question or an answer, with what can be done to it.
 
-import { Button, Icon, Notice } from "../shared/components.js";
+import { Button, CopyButton, Icon, Notice } from "../shared/components.js";
 import { counted, duration, figure, number, percent } from "../shared/format.js";
 import { html, useLayoutEffect, useRef, useState } from "../shared/ui.js";
-import { Attachments } from "./attachments.js";
-import { submitOnEnter } from "./composer.js";
-import { CopyButton } from "./copy.js";
+import { Attachments, submitOnEnter } from "./composer.js";
 import { Markdown } from "./markdown.js";
 import { isBlank } from "./thread.js";
 

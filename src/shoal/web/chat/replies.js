@@ -1,7 +1,7 @@
 // Asks for answers. Each goes on whichever chat or view is open, and is stored as it comes.
 
-import { call, events } from "../shared/api.js";
-import { store } from "../shared/store.js";
+import { call, events } from "../shared/server.js";
+import { store } from "../shared/ui.js";
 import { change, find } from "./history.js";
 import { childrenOf, fullText, isBlank, newId, pathTo, withMessage } from "./thread.js";
 

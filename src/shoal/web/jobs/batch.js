@@ -1,9 +1,9 @@
 // A batch of OpenAI-style requests: starting one from a file, and its card in the list of jobs.
 
 import { useAction } from "../shared/actions.js";
-import { call, get, saveAs } from "../shared/api.js";
 import { Badge, Button, Dialog, Notice, Progress, Table } from "../shared/components.js";
 import { counted, number } from "../shared/format.js";
+import { call, get, saveAs } from "../shared/server.js";
 import { html, useEffect, useState } from "../shared/ui.js";
 
 const ENDED = ["completed", "failed", "cancelled"];

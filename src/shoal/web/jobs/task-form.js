@@ -3,11 +3,8 @@
 import { useAction } from "../shared/actions.js";
 import { Button, Field, Notice } from "../shared/components.js";
 import { counted } from "../shared/format.js";
-import { link } from "../shared/route.js";
-import { html, useEffect, useRef, useState } from "../shared/ui.js";
-import { difference, modelNames, taskOf } from "./draft.js";
-import { start } from "./sheet-api.js";
-import { Confirm, isRunning, rowsDone, rowsLeft } from "./status.js";
+import { html, link, useEffect, useRef, useState } from "../shared/ui.js";
+import { Confirm, isRunning, rowsDone, rowsLeft, start } from "./sheet.js";
 
 const TRIAL_ROWS = 10, MAX_TRIAL_ROWS = 1000;
 
@@ -110,4 +107,60 @@ function Prompt({ table, value, onInput }) {
             title=${table.fields[index] ? undefined : "A prompt can't name a column that is repeated, or has a brace or a quotation mark."}>${name}<//>`)}
       </div>
     </div>`;
+}
+
+// The form's values as they are typed, which last as long as the tab, and the task that they make.
+
+const fromTask = (task) => ({
+  model: task?.model ?? "",
+  template: task?.template ?? "",
+  sheet: task?.sheet ?? null,
+  system: task?.system ?? "",
+  hasLabels: !task || task.choices.length > 0,
+  labels: task?.choices.join("\n") ?? "",
+  maxTokens: task?.max_tokens ?? 256,
+  temperature: task?.temperature ?? 0,
+});
+
+/** The models that may write, the loaded ones first. */
+function modelNames({ models, catalog }) {
+  const names = new Set([...models, ...catalog].map((model) => model.name));
+  return [...names].filter((name) => !models.some((model) => model.name === name && model.embeds));
+}
+
+export function useDraft(sheet, state) {
+  const key = `shoal.1.sheet.${sheet.id}`;
+  const [typed, setTyped] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? {});
+  const draft = { ...fromTask(sheet.task), ...typed };
+  draft.model ||= modelNames(state)[0] ?? "";
+  function change(values) {
+    setTyped((now) => {
+      const next = { ...now, ...values };
+      sessionStorage.setItem(key, JSON.stringify(next));
+      return next;
+    });
+  }
+  return [draft, change];
+}
+
+/** A label on each line, or all on one line with commas between them. */
+function labelsOf({ labels }) {
+  const text = labels.trim();
+  return text.split(text.includes("\n") ? "\n" : ",").map((label) => label.trim()).filter(Boolean);
+}
+
+const taskOf = (draft, table) => ({
+  model: draft.model,
+  template: draft.template,
+  sheet: table.sheet,
+  system: draft.system.trim() ? draft.system : null,
+  choices: draft.hasLabels ? labelsOf(draft) : [],
+  max_tokens: draft.hasLabels ? null : Number(draft.maxTokens),
+  temperature: draft.hasLabels ? null : Number(draft.temperature),
+});
+
+/** "same"; "longer" if only the limit on an answer's length is raised, which keeps the answers; or "other". */
+function difference(before, task) {
+  const changed = Object.keys(task).filter((key) => JSON.stringify(task[key]) !== JSON.stringify(before?.[key]));
+  return !changed.length ? "same" : changed.join() === "max_tokens" && task.max_tokens > before.max_tokens ? "longer" : "other";
 }

@@ -1,14 +1,10 @@
 // The models view: downloads under way, the models on the disk, and where to get more.
 
-import { get } from "../shared/api.js";
-import { useAction } from "../shared/actions.js";
-import { Notice, Page } from "../shared/components.js";
-import { bytes, counted } from "../shared/format.js";
-import { html, useEffect, useRef, useState } from "../shared/ui.js";
-import { Downloads } from "./downloads.js";
-import { LookUp, useLookUp } from "./look-up.js";
-import { Stored } from "./stored.js";
-import { Suggestions } from "./suggestions.js";
+import { toast, useAction } from "../shared/actions.js";
+import { Badge, Button, Dialog, Notice, Page, Progress } from "../shared/components.js";
+import { bytes, counted, duration, number, percent } from "../shared/format.js";
+import { call, events, get, refresh } from "../shared/server.js";
+import { html, link, useEffect, useRef, useState } from "../shared/ui.js";
 
 /** /dashboard/models reads files, so it is asked only when the list of models is, or when a download or a node comes or goes. */
 function useOverview({ catalog, downloads, nodes }, isActive) {
@@ -50,3 +46,300 @@ export function Models({ state, isActive }) {
         </section>` : !error && html`<p class="quiet">Reading the models on the disk…</p>`}
     <//>`;
 }
+
+// What the view asks of the server, and the buttons that several of its parts have.
+
+async function command(verb, name) {
+  await call(`dashboard/models/${verb}`, { json: { name } });
+  await refresh();
+}
+
+/** For a button with no place of its own for an error. */
+const tell = (verb, name) => command(verb, name).catch((error) => toast(error.message));
+
+const isUnderWay = (download) => download?.phase === "checking" || download?.phase === "downloading";
+
+/** The model starts to load while the first message is typed. The chat reports a failure when that is sent. */
+const ChatButton = ({ name, kind = "" }) => html`
+  <${Button} kind="small ${kind}" icon="message-square" href=${link("chat", name)} label="Chat with ${name}"
+    onClick=${() => command("load", name).catch(() => {})}>Chat<//>`;
+
+const Fit = ({ fits, isEstimate }) =>
+  html`<${Badge} tone=${fits ? "good" : "warm"}>${fits ? (isEstimate ? "Should fit" : "Fits") : "Too large"}<//>`;
+
+/** The next step for a model of the hub: to download it, to cancel that, or to chat. It is one button until the last, to keep the focus. */
+function GetButton({ name, file, fits, state, overview }) {
+  const stored = file && overview.stored.find((each) => each.file === file);
+  if (stored) return stored.generates ? html`<${ChatButton} name=${stored.name} kind="primary" />` : null;
+  if (!state.allows_downloads) return null;
+  const download = state.downloads.find((each) => each.name === name);
+  if (isUnderWay(download)) {
+    return html`
+      <${Button} kind="small" icon="x" label="Cancel ${name}" onClick=${() => tell("cancel", name)}>
+        Cancel${download.total > 0 && ` at ${percent(download.done / download.total)}`}
+      <//>`;
+  }
+  return html`
+    <${Button} kind="small ${fits ? "primary" : ""}" icon="download" label="Download ${name}" onClick=${() => tell("download", name)}>Download<//>`;
+}
+
+/** Beside the button, since the list of downloads and its reasons may be scrolled out of sight. */
+function Standing({ name, file, fits, isEstimate, state, overview }) {
+  if (file && overview.stored.some((each) => each.file === file)) return html`<${Badge} tone="accent">Downloaded<//>`;
+  if (state.downloads.some((each) => each.name === name && each.phase === "failed")) return html`<${Badge} tone="bad">Failed, see above<//>`;
+  return html`<${Fit} fits=${fits} isEstimate=${isEstimate} />`;
+}
+
+// Downloads that are under way, and those that failed or were cancelled.
+
+const RATE_MS = 10_000; // over which the speed is measured
+
+const Downloads = ({ downloads }) => downloads.length > 0 && html`
+  <section class="stack" id="downloads">
+    <h2>Downloads</h2>
+    <ul class="card rows">${downloads.map((download) => html`<${Download} key=${download.name} download=${download} />`)}</ul>
+  </section>`;
+
+/** Bytes a second, or 0 until that is known. */
+function useRate({ phase, done }) {
+  const samples = useRef([]);
+  const now = performance.now();
+  samples.current = phase === "downloading" ? [...samples.current.filter(({ at }) => now - at < RATE_MS), { at: now, done }] : [];
+  const [first] = samples.current;
+  return first && now - first.at > 500 ? (1000 * (done - first.done)) / (now - first.at) : 0;
+}
+
+function Download({ download }) {
+  const { name, phase, done, total, error, can_cancel } = download;
+  const [rate, isOn] = [useRate(download), isUnderWay(download)];
+  const facts = phase === "checking" ? ["Checking that it can run here"] : [
+    total > 0 && `${bytes(done)} of ${bytes(total)}`,
+    ...(rate > 0 ? [`${bytes(rate)}/s`, `${duration(Math.ceil((total - done) / rate))} left`] : []),
+  ];
+  const [verb, icon, text] = isOn ? ["cancel", "x", "Cancel"] : ["download", "rotate-ccw", phase === "failed" ? "Try again" : "Resume"];
+  return html`
+    <li>
+      <div class="about">
+        <div class="buttons">
+          <h3>${name}</h3>
+          ${!isOn && html`<${Badge} tone=${error ? "bad" : ""}>${error ? "Failed" : "Cancelled"}<//>`}
+        </div>
+        <p class="quiet">${facts.filter(Boolean).join(" · ")}</p>
+      </div>
+      ${can_cancel && html`
+        <div class="buttons">
+          <${Button} kind="small" icon=${icon} label="${text}: ${name}" onClick=${() => tell(verb, name)}>${text}<//>
+          ${!isOn && html`<${Button} kind="small plain" label="Dismiss ${name}" onClick=${() => tell("dismiss", name)}>Dismiss<//>`}
+        </div>`}
+      ${isOn && html`<${Progress} label="Download of ${name}" done=${done} total=${total} />`}
+      <${Notice}>${error}<//>
+    </li>`;
+}
+
+// The models on the server's disk: chat, load, unload and delete.
+
+const SOURCES = { operator: "named when the server started", ollama: "from Ollama" };
+
+function Stored({ state, overview: { stored, unfinished }, onLookUp }) {
+  const isListed = (name) => [...stored, ...state.downloads].some((each) => each.name === name);
+  const models = [...stored, ...state.loading.filter((name) => !isListed(name)).map((name) => ({ name }))];
+  return models.length + unfinished.length > 0 && html`
+    <section class="stack" id="stored">
+      <h2>Your models</h2>
+      <ul class="card rows">
+        ${models.map((model) => html`<${Model} key=${model.name} model=${model} state=${state} />`)}
+        ${unfinished.map((each) => html`<${Unfinished} key="unfinished ${each.name}" ...${each} onLookUp=${onLookUp} />`)}
+      </ul>
+    </section>`;
+}
+
+function Model({ model: { name, source, family, parameters, format, size, generates, can_delete }, state }) {
+  const { run, clear, error, isBusy } = useAction((verb) => command(verb, name));
+  const loaded = state.models.find((each) => each.name === name);
+  const waits = state.unloading.find((each) => each.name === name);
+  const isLoading = !loaded && (isBusy || state.loading.includes(name));
+  useEffect(clear, [Boolean(loaded)]);
+  const [tone, status] = waits ? ["warm", "Unloading"] : loaded ? ["good", "Loaded"] : isLoading ? ["warm", "Loading"] : [];
+  const [verb, text] = waits ? ["load", "Keep loaded"] : loaded ? ["unload", "Unload"] : ["load", "Load"];
+  const facts = [family, parameters, format, size && bytes(size), generates === false && "embeds or reranks", SOURCES[source]];
+  return html`
+    <li>
+      <div class="about">
+        <div class="buttons"><h3>${name}</h3>${status && html`<${Badge} tone=${tone}>${status}<//>`}</div>
+        <p class="quiet">${facts.filter(Boolean).join(" · ")}</p>
+      </div>
+      <div class="buttons">
+        ${generates && html`<${ChatButton} name=${name} kind=${loaded ? "primary" : ""} />`}
+        <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || run(verb)}>${text}<//>
+        ${can_delete && html`
+          <${Delete} name=${name} isLoaded=${Boolean(loaded)} work=${async () => {
+            if (loaded) await command("unload", name);
+            await command("delete", name);
+          }}>
+            ${loaded && "It will be unloaded first. "}This deletes ${name.includes(":") ? "its file" : "its repository's files"} from the
+            Hugging Face cache, which other programs share, and frees ${bytes(size)}. Your chats stay.
+          <//>`}
+      </div>
+      ${waits && html`<${Notice} tone="warm">It unloads when it is idle, and waits for ${waitsFor(waits)}.<//>`}
+      <${Notice}>${error && html`<div class="row">${error}<${Button} kind="small plain" icon="x" label="Dismiss the error" onClick=${clear} /></div>`}<//>
+    </li>`;
+}
+
+const waitsFor = ({ requests, rows }) =>
+  [requests > 0 && counted(requests, "request"), rows > 0 && `${counted(rows, "row")} of a job`].filter(Boolean).join(" and ");
+
+const Unfinished = ({ name, size, onLookUp }) => html`
+  <li>
+    <div class="about">
+      <div class="buttons"><h3>${name}</h3><${Badge}>Unfinished<//></div>
+      <p class="quiet">${bytes(size)} so far · downloading it again goes on from there</p>
+    </div>
+    <div class="buttons">
+      <${Button} kind="small" icon="search" label="Look up ${name}" onClick=${() => onLookUp(name)}>Look up<//>
+      <${Delete} name="the unfinished ${name}" work=${() => command("delete-unfinished", name)}>
+        This frees ${bytes(size)}. The repository's complete models stay.
+      <//>
+    </div>
+  </li>`;
+
+function Delete({ name, isLoaded, work, children }) {
+  const [isOpen, setOpen] = useState(false);
+  const { run, clear, error, isBusy } = useAction(async () => {
+    await work();
+    setOpen(false);
+    toast(`Deleted ${name}.`);
+    document.querySelector("#models-view .page").focus({ preventScroll: true }); // since its row is about to go
+  });
+  useEffect(clear, [isOpen, isLoaded]);
+  const close = () => setOpen(false);
+  return html`
+    <${Button} kind="small plain" icon="trash" label="Delete ${name}" onClick=${() => setOpen(true)} />
+    ${isOpen && html`
+      <${Dialog} title="Delete ${name}?" onClose=${close}>
+        <p>${children}</p>
+        <${Notice}>${error}<//>
+        <div class="buttons">
+          <${Button} kind="danger" icon="trash" aria-disabled=${isBusy} onClick=${() => isBusy || run()}>Delete<//>
+          <${Button} autofocus onClick=${close}>Keep it<//>
+        </div>
+      <//>`}`;
+}
+
+// Any repository of the hub: each of its models' size and fit, read from their headers.
+
+/** An id, from one that was typed or from the address of a repository's page or file. */
+function idOf(text) {
+  const [, path] = text.trim().match(/^(?:https?:\/\/)?(?:www\.)?(?:huggingface|hf)\.co\/([^?#]+)/i) ?? [];
+  if (!path) return text.trim();
+  const [owner, name, ...rest] = path.split("/");
+  const [, file] = rest.at(-1)?.match(/^(.+?)(?:-\d{5}-of-\d{5})?\.gguf$/) ?? [];
+  return [owner, name].filter(Boolean).join("/") + (file ? `:${file}` : "");
+}
+
+function useLookUp() {
+  const [text, setText] = useState("");
+  const [found, setFound] = useState(); // {id, models}, where a model has only its name until its headers are read
+  const [input, request] = [useRef(), useRef()];
+  const action = useAction(async (id) => {
+    request.current?.abort();
+    const { signal } = (request.current = new AbortController());
+    let models = [];
+    setFound({ id, models });
+    try {
+      for await (const event of events(await call("dashboard/models/look-up", { json: { name: id }, signal }))) {
+        models = event.names?.map((name) => ({ name })) ?? models.map((each) => (each.name === event.name ? event : each));
+        setFound({ id, models });
+      }
+    } catch (error) {
+      if (!signal.aborted) setFound(null);
+      throw error;
+    }
+  });
+  return {
+    text, found, input,
+    error: !found && action.error,
+    type(next) {
+      setText(next);
+      action.clear();
+    },
+    show(id) {
+      setText(id);
+      input.current.focus();
+      action.run(id);
+    },
+    close() {
+      request.current.abort();
+      setFound(null);
+      input.current.focus();
+    },
+  };
+}
+
+function LookUp({ text, found, input, error, type, show, close, state, overview }) {
+  function submit(event) {
+    event.preventDefault();
+    show(idOf(text));
+  }
+  return html`
+    <label for="repository-id" class="quiet">Any Hugging Face repository, by name or address</label>
+    <form class="row" onSubmit=${submit}>
+      <input id="repository-id" ref=${input} placeholder="OWNER/NAME"
+        value=${text} onInput=${({ target }) => type(target.value)} required pattern=".*\\S.*" autocapitalize="off" spellcheck=${false} />
+      <${Button} type="submit" icon="search">Look up<//>
+    </form>
+    <${Notice}>${error}<//>
+    ${found && html`<${Repository} ...${found} onClose=${close} state=${state} overview=${overview} />`}`;
+}
+
+function Repository({ id, models, onClose, state, overview }) {
+  const [first, read] = [models.find((each) => each.family), models.filter((each) => each.file).length];
+  const facts = first ? [first.family, first.parameters, `context of ${number(first.context)}`, first.abilities.join(", ")] : [];
+  const progress = !models.length ? "Asking the hub…" : read < models.length && `Read ${read} of ${models.length} headers…`;
+  // Rows keep their places until all are read, so that none moves under the pointer more than once.
+  const rows = progress ? models : models.toSorted((a, b) => (a.size ?? Infinity) - (b.size ?? Infinity));
+  return html`
+    <div class="card" id="repository">
+      <div class="row">
+        <div><h3>${id}</h3><p class="quiet" role="status">${[...facts, progress].filter(Boolean).join(" · ")}</p></div>
+        <${Button} kind="small plain" icon="x" label="Close ${id}" onClick=${onClose} />
+      </div>
+      <ul class="rows">
+        ${rows.map(({ name, file, refusal, size, memory, fits }) => html`
+          <li key=${name}>
+            <div class="about">
+              <strong>${name.split(":")[1] ?? "Safetensors"}</strong>
+              <p class="quiet">${refusal ?? (file ? `${bytes(size)} · needs ${bytes(memory)} of memory` : "Reading…")}</p>
+            </div>
+            ${refusal ? html`<${Badge} tone="bad">Can't run<//>` : file && html`
+              <div class="buttons">
+                <${Standing} ...${{ name, file, fits, state, overview }} isEstimate=${overview.room.nodes > 0} />
+                <${GetButton} ...${{ name, file, fits, state, overview }} />
+              </div>`}
+          </li>`)}
+      </ul>
+    </div>`;
+}
+
+// The catalogue: a few models to start with.
+
+const Suggestions = ({ state, overview, onLookUp }) => html`
+  <ul id="suggestions" aria-label="Suggested models">
+    ${overview.suggestions.map(({ name, title, summary, size, memory, file, fits }) => {
+      const model = { name, file, fits, state, overview };
+      const [repository, tag] = name.split(":");
+      return html`
+        <li key=${name} class="card stack tight">
+          <div class="row"><h3>${title}</h3><${Standing} ...${model} isEstimate /></div>
+          <p>${summary}</p>
+          <p class="quiet">${bytes(size)} to download<br />About ${bytes(memory)} of memory</p>
+          <p class="quiet id">${state.allows_downloads ? name : html`<code>shoal pull ${name}</code>`}</p>
+          <div class="buttons">
+            <${GetButton} ...${model} />
+            ${state.allows_downloads && html`
+              <${Button} kind="small plain" label="${tag ? "Other files" : "Details"} of ${title}" onClick=${() => onLookUp(repository)}>
+                ${tag ? "Other files" : "Details"}
+              <//>`}
+          </div>
+        </li>`;
+    })}
+  </ul>`;

@@ -1,9 +1,7 @@
 // What a user's action tells them: that it is under way, that it failed, or that it can be undone.
 
-import { ConnectionError } from "./api.js";
-import { isOnline } from "./server.js";
-import { store } from "./store.js";
-import { useEffect, useState } from "./ui.js";
+import { ConnectionError, isOnline } from "./server.js";
+import { store, useEffect, useState } from "./ui.js";
 
 const TOAST_MS = 10_000;
 

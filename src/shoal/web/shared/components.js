@@ -1,7 +1,7 @@
 // The parts that every view is built from. components.css styles them.
 
 import icons from "../vendor/lucide.js";
-import { h, html, useId, useLayoutEffect, useRef } from "./ui.js";
+import { h, html, useId, useLayoutEffect, useRef, useState } from "./ui.js";
 
 export const Icon = ({ name }) =>
   html`<svg class="icon" viewBox="0 0 24 24" aria-hidden="true">${icons[name].map(([tag, attributes]) => h(tag, attributes))}</svg>`;
@@ -71,4 +71,26 @@ export function Dialog({ title, onClose, children }) {
         ${children}
       </div>
     </dialog>`;
+}
+
+const CONFIRM_MS = 1500;
+
+async function copy(text) {
+  if (isSecureContext) return navigator.clipboard.writeText(text);
+  // A page that came from another machine over plain HTTP has no `navigator.clipboard`.
+  document.addEventListener("copy", (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  }, { once: true });
+  document.execCommand("copy");
+}
+
+export function CopyButton({ label, text }) {
+  const [isCopied, setCopied] = useState(false);
+  async function click() {
+    await copy(text);
+    setCopied(true);
+    setTimeout(() => setCopied(false), CONFIRM_MS);
+  }
+  return html`<${Button} kind="small plain" icon=${isCopied ? "check" : "copy"} label=${isCopied ? "Copied" : label} onClick=${click} />`;
 }

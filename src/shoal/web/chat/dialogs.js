@@ -2,8 +2,10 @@
 
 import { useAction } from "../shared/actions.js";
 import { Button, Dialog, Field, Notice } from "../shared/components.js";
+import { saveAs } from "../shared/server.js";
 import { html, useState } from "../shared/ui.js";
 import { setDefaultSettings } from "./database.js";
+import { fullText, titleOf } from "./thread.js";
 
 const NUMBERS = {
   temperature: { label: "Temperature", min: 0, max: 100, step: "any" },
@@ -47,5 +49,37 @@ export function Settings({ settings, onSave, onClose }) {
           <${Button} type="submit" kind="primary">Save<//>
         </div>
       </form>
+    <//>`;
+}
+
+// Saves a chat as a file.
+
+function asMarkdown(chat, thread) {
+  const turns = thread.flatMap((message) => [
+    `## ${message.role === "user" ? "You" : (message.model ?? "Assistant")}`,
+    ...(message.pictures ?? []).map((url) => `![Picture](${url})`),
+    message.reasoning?.trim().replace(/^(?=[^])/gm, "> "),
+    fullText(message),
+  ]);
+  const system = chat.settings.system ? ["## System", chat.settings.system] : [];
+  return `${[`# ${titleOf(chat).replace(/\s+/g, " ")}`, ...system, ...turns].filter(Boolean).join("\n\n")}\n`;
+}
+
+export function Export({ chat, thread, onClose }) {
+  function save(text, type, extension) {
+    saveAs(new Blob([text], { type }), `${titleOf(chat).replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim() || "chat"}.${extension}`);
+    onClose();
+  }
+  const asJson = () => JSON.stringify({ version: 2, ...chat, title: titleOf(chat) }, null, 2);
+  return html`
+    <${Dialog} title="Export this chat" onClose=${onClose}>
+      <div class="row">
+        <p>The messages as they are shown, to read.</p>
+        <${Button} icon="download" autofocus onClick=${() => save(asMarkdown(chat, thread), "text/markdown", "md")}>Markdown<//>
+      </div>
+      <div class="row">
+        <p>Every version, with settings and timings.</p>
+        <${Button} icon="download" onClick=${() => save(asJson(), "application/json", "json")}>JSON<//>
+      </div>
     <//>`;
 }
