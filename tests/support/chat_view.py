@@ -14,7 +14,7 @@ def send(page, text):
 def wait_for_reply(page):
     """Until it has ended and is stored."""
     expect(button(page, "Send")).to_be_visible()
-    page.evaluate("async () => (await import('/web/chat/history.js')).saveAgain()")
+    page.evaluate("async () => (await import('/web/chat/history.js')).savePending()")
 
 
 def ask(page, text):

@@ -184,7 +184,7 @@ def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_pa
         button(page, "Save").click()
         notes = (f"{MARKUP}.md", "text/markdown", "café\r\n```".encode("utf-16"))
         attach(page, notes, ("a.pdf", "application/pdf", b"%PDF-1.7"), picture)
-        expect(page.get_by_role("alert")).to_contain_text(["a.pdf is neither plain text", "tiny reads no pictures"])
+        expect(page.get_by_role("alert")).to_contain_text(["a.pdf is neither plain text", "tiny can't read pictures"])
         button(page, "Remove picture 1").click()
         ask(page, "Read")
         expect(page.get_by_role("alert")).to_have_count(0)

@@ -37,7 +37,7 @@ def test_it_plots_prefill_cache_hits_and_drafts_and_scrolls_by_keyboard(page, ti
     script("abc" * 20)
     with serving(tiny) as served:
         page.goto(f"{served.url}/#engine")
-        expect(headline(page, "Cache hits")).to_contain_text("none lately")
+        expect(headline(page, "Cache hits")).to_contain_text("no recent data")
         prompt = [*b"abc" * 11]
         for _ in range(20):
             served.post("/completion", prompt=prompt).raise_for_status()

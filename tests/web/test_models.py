@@ -121,7 +121,7 @@ def test_a_busy_model_says_why_it_waits_and_the_guard_names_its_flag(page, hub, 
             answers = [pool.submit(served.post, "/completion", prompt="a", n_predict=2) for _ in range(2)]
             wait_until(lambda: served.stats.submitted == 2)
             button(page, f"Unload {name}").click()
-            expect(page.locator("#stored .notice")).to_contain_text("waits for 2 requests")
+            expect(page.locator("#stored .notice")).to_contain_text("waiting for 2 requests")
             check_view(page, "models-busy")
             button(page, f"Keep loaded {name}").click()
             expect(page.locator("#stored .badge")).to_have_text("Loaded")

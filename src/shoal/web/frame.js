@@ -1,4 +1,4 @@
-// The frame around the views: navigation, the theme, the server's key, and the notice that the server is gone.
+// The frame around the views: navigation, the theme, the dialog for the API key, toasts and the offline banner.
 
 import { Chat } from "./chat/view.js";
 import { Cluster } from "./cluster/view.js";
@@ -8,7 +8,7 @@ import { Models } from "./models/view.js";
 import { toasts } from "./shared/actions.js";
 import { Button, Dialog, Field, Icon } from "./shared/components.js";
 import { counted } from "./shared/format.js";
-import { giveKey, isOnline, keyRequest, poll, server } from "./shared/server.js";
+import { isOnline, keyRequest, poll, serverState, submitKey } from "./shared/server.js";
 import { html, link, render, route, useLayoutEffect, useRef, useState } from "./shared/ui.js";
 
 const VIEWS = {
@@ -24,13 +24,13 @@ const THEMES = {
   dark: { name: "dark", icon: "moon", next: "" },
 };
 
-/** Every view stays mounted, so that a reply or a half-filled form outlives a look at another. */
+/** Every view stays mounted, so that switching views loses no streaming reply or half-filled form. */
 function Frame() {
-  const [state, online, asking, { view, rest }] = [server.use(), isOnline.use(), keyRequest.use(), route.use()];
-  const home = useRef();
-  if (state) home.current ??= state.catalog.length || state.loading.length ? "chat" : "models";
-  const current = Object.hasOwn(VIEWS, view) ? view : home.current;
-  const isGone = !online && !asking;
+  const [state, online, keyNeeded, { view, param }] = [serverState.use(), isOnline.use(), keyRequest.use(), route.use()];
+  const defaultView = useRef();
+  if (state) defaultView.current ??= state.catalog.length || state.loading.length ? "chat" : "models";
+  const current = Object.hasOwn(VIEWS, view) ? view : defaultView.current;
+  const isOffline = !online && !keyNeeded;
   useLayoutEffect(() => {
     document.title = current ? `${VIEWS[current].title} · Shoal` : "Shoal";
   }, [current]);
@@ -41,27 +41,27 @@ function Frame() {
         ${Object.entries(VIEWS).map(([name, { title, icon }]) => html`
           <a href=${link(name)} aria-current=${name === current ? "page" : undefined}><${Icon} name=${icon} />${title}</a>`)}
       </nav>
-      <${Status} state=${state} isGone=${isGone} />
+      <${Status} state=${state} isOffline=${isOffline} />
       <${Theme} />
     </header>
-    <main class=${isGone ? "stale" : ""}>
-      ${isGone && html`
+    <main class=${isOffline ? "stale" : ""}>
+      ${isOffline && html`
         <div id="offline" role="alert"><${Icon} name="unplug" />The server doesn't answer. This page will reconnect by itself.</div>`}
       ${state && Object.entries(VIEWS).map(([name, { View }]) => html`
         <div key=${name} id="${name}-view" class="view" hidden=${name !== current}>
-          <${View} state=${state} isActive=${name === current} rest=${name === view ? rest : ""} />
+          <${View} state=${state} isActive=${name === current} param=${name === view ? param : ""} />
         </div>`)}
       <${Toasts} />
     </main>
-    ${asking && html`<${KeyDialog} key=${asking.promise} wasWrong=${asking.wasWrong} />`}`;
+    ${keyNeeded && html`<${KeyDialog} key=${keyNeeded.promise} wasWrong=${keyNeeded.wasWrong} />`}`;
 }
 
-function Status({ state, isGone }) {
+function Status({ state, isOffline }) {
   const outage = state?.models.find((model) => model.outage)?.outage;
-  const [tone, text] = isGone ? ["bad", "Offline"]
+  const [tone, text] = isOffline ? ["bad", "Offline"]
     : !state ? ["", "Connecting"]
-    : outage ? ["bad", "A model waits for a node"]
-    : state.loading.length ? ["warm", "Loading a model"]
+    : outage ? ["bad", "A model is waiting for a node"]
+    : state.loading.length ? ["warning", "Loading a model"]
     : [state.models.length ? "good" : "", `${counted(state.models.length, "model")} loaded`];
   return html`<span id="status" class=${tone} role="status" title=${outage}>${text}</span>`;
 }
@@ -92,11 +92,11 @@ const Toasts = () => html`
 function KeyDialog({ wasWrong }) {
   function submit(event) {
     event.preventDefault();
-    giveKey(event.target.key.value.trim());
+    submitKey(event.target.key.value.trim());
   }
   return html`
     <${Dialog} title="Connect to this server">
-      <p class=${wasWrong ? "bad" : "quiet"}>${wasWrong ? "That key is wrong. Try again." : "This server needs its API key."}</p>
+      <p class=${wasWrong ? "bad" : "muted"}>${wasWrong ? "That key is wrong. Try again." : "This server needs its API key."}</p>
       <form class="stack" onSubmit=${submit}>
         <${Field} label="API key"><input name="key" type="password" autocomplete="current-password" required autofocus /><//>
         <${Button} type="submit" kind="primary">Connect<//>

@@ -1,4 +1,4 @@
-// Where a question is written.
+// The form in which a question is written, and the pictures and text files that are attached to it.
 
 import { useAction } from "../shared/actions.js";
 import { Button, Icon, Notice } from "../shared/components.js";
@@ -6,11 +6,11 @@ import { bytes } from "../shared/format.js";
 import { html, useEffect, useRef, useState } from "../shared/ui.js";
 import { isBlank } from "./thread.js";
 
-const BLANK = { text: "", pictures: [], files: [] };
+const EMPTY_DRAFT = { text: "", pictures: [], files: [] };
 
 export const hasKeyboard = () => matchMedia("(hover: hover)").matches;
 
-/** Enter submits, except on a phone, which has no other way to start a line. */
+/** Enter submits the form, except on a phone, where it is the only way to start a new line. */
 export function submitOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || !hasKeyboard()) return;
   event.preventDefault();
@@ -20,21 +20,21 @@ export function submitOnEnter(event) {
 /** Each chat keeps its own draft. Files may be dropped anywhere in `dropZone`. */
 export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
   const [drafts, setDrafts] = useState({});
-  const draft = drafts[chat.id] ?? BLANK;
-  const revise = (fields) => setDrafts((all) => {
-    const latest = all[chat.id] ?? BLANK;
+  const draft = drafts[chat.id] ?? EMPTY_DRAFT;
+  const updateDraft = (fields) => setDrafts((all) => {
+    const latest = all[chat.id] ?? EMPTY_DRAFT;
     return { ...all, [chat.id]: { ...latest, ...fields(latest) } };
   });
-  const [input, chooser] = [useRef(), useRef()];
+  const [input, fileInput] = [useRef(), useRef()];
   const attach = useAction(async (chosen) => {
     const results = await Promise.allSettled(chosen.map(readAttachment));
     for (const { value } of results.filter((result) => result.value)) {
-      revise(({ pictures, files }) => ({ pictures: [...pictures, ...value.pictures], files: [...files, ...value.files] }));
+      updateDraft(({ pictures, files }) => ({ pictures: [...pictures, ...value.pictures], files: [...files, ...value.files] }));
     }
     const refusals = results.flatMap(({ reason }) => reason?.message ?? []);
     if (refusals.length) throw new Error(refusals.join(" "));
   });
-  function receive(event, { files }) {
+  function attachFrom(event, { files }) {
     if (!files.length) return;
     event.preventDefault();
     attach.run([...files]);
@@ -42,35 +42,35 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
   useEffect(() => {
     attach.clear();
     dropZone.current.ondragover = (event) => void (event.dataTransfer.types.includes("Files") && event.preventDefault());
-    dropZone.current.ondrop = (event) => receive(event, event.dataTransfer);
+    dropZone.current.ondrop = (event) => attachFrom(event, event.dataTransfer);
   }, [chat.id]);
 
-  const isUnreadable = draft.pictures.length > 0 && !readsPictures;
-  const canSend = chat.model && !reply && !isBlank(draft) && !isUnreadable && !attach.isBusy;
+  const hasUnreadablePictures = draft.pictures.length > 0 && !readsPictures;
+  const canSend = chat.model && !reply && !isBlank(draft) && !hasUnreadablePictures && !attach.isBusy;
   function submit(event) {
     event.preventDefault();
     if (!canSend) return;
     onSend(draft);
-    revise(() => BLANK);
+    updateDraft(() => EMPTY_DRAFT);
     attach.clear();
   }
   function choose({ target }) {
     attach.run([...target.files]);
     target.value = "";
   }
-  // Cells from a spreadsheet come with a picture of themselves, and their text is what was meant.
-  const paste = (event) => event.clipboardData.types.includes("text/rtf") || receive(event, event.clipboardData);
+  // A spreadsheet copies cells as both rich text and a picture. Paste the text then, and attach nothing.
+  const paste = (event) => event.clipboardData.types.includes("text/rtf") || attachFrom(event, event.clipboardData);
   return html`
     <form id="composer" class="stack tight" onSubmit=${submit}>
       <${Notice}>${attach.error}<//>
-      <${Notice}>${isUnreadable && `${chat.model} reads no pictures. Choose a model that does, or remove them.`}<//>
+      <${Notice}>${hasUnreadablePictures && `${chat.model} can't read pictures. Choose a model that can, or remove them.`}<//>
       <div class="box">
-        <${Attachments} ...${draft} onChange=${(fields) => (revise(() => fields), input.current.focus())} />
+        <${Attachments} ...${draft} onChange=${(fields) => (updateDraft(() => fields), input.current.focus())} />
         <div class="row">
-          <input ref=${chooser} type="file" multiple hidden onChange=${choose} />
-          <${Button} kind="plain" icon="paperclip" label="Attach pictures or text files" onClick=${() => chooser.current.click()} />
+          <input ref=${fileInput} type="file" multiple hidden onChange=${choose} />
+          <${Button} kind="plain" icon="paperclip" label="Attach pictures or text files" onClick=${() => fileInput.current.click()} />
           <textarea ref=${input} rows="1" aria-label="Message" placeholder="Write a message" dir="auto" value=${draft.text}
-            onInput=${({ target: { value } }) => revise(() => ({ text: value }))} onKeyDown=${submitOnEnter} onPaste=${paste} />
+            onInput=${({ target: { value } }) => updateDraft(() => ({ text: value }))} onKeyDown=${submitOnEnter} onPaste=${paste} />
           <${Button} kind="primary" icon=${reply ? "square" : "arrow-up"} label=${reply ? "Stop" : "Send"}
             aria-disabled=${!reply && !canSend} onClick=${reply ? reply.stop : submit} />
         </div>
@@ -78,12 +78,10 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
     </form>`;
 }
 
-// Pictures and text files in a question.
-
-const LONGEST_SIDE = 1536; // pixels; a phone's photograph has far more than a model reads
+const LONGEST_SIDE = 1536; // pixels; larger pictures are scaled down, since models read far fewer than a camera takes
 const MAX_TEXT_BYTES = 4e6; // about a million tokens
 
-/** What a file adds to a question: `{pictures, files}`. */
+/** Reads a file as `{pictures, files}`, to be added to a draft. */
 async function readAttachment(file) {
   if (file.type.startsWith("image/") && file.type !== "image/svg+xml") return { pictures: [await readPicture(file)], files: [] };
   return { pictures: [], files: [{ name: file.name, text: await readText(file) }] };
@@ -113,7 +111,7 @@ async function readText(file) {
   return text.replace(/\r\n?/g, "\n");
 }
 
-/** UTF-16 with its byte order mark, or UTF-8, or else what Windows saves as "ANSI". */
+/** Decodes UTF-16 if there is a byte order mark, and otherwise UTF-8. Falls back to Windows-1252. */
 function decode(content) {
   const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[content.subarray(0, 2).join()] ?? "utf-8";
   try {
@@ -123,18 +121,18 @@ function decode(content) {
   }
 }
 
-/** With `onChange`, which gets the list that changed, each can be removed. */
+/** With `onChange`, each attachment has a Remove button, which calls it with the new `{pictures}` or `{files}`. */
 export function Attachments({ pictures = [], files = [], onChange }) {
   if (!pictures.length && !files.length) return null;
-  const remover = (name, fields) => onChange && html`<${Button} kind="small plain" icon="x" label="Remove ${name}" onClick=${() => onChange(fields)} />`;
+  const removeButton = (name, fields) => onChange && html`<${Button} kind="small plain" icon="x" label="Remove ${name}" onClick=${() => onChange(fields)} />`;
   return html`
     <ul class="attachments" aria-label="Attachments">
       ${pictures.map((src, index) => html`
-        <li><img src=${src} alt="Picture ${index + 1}" />${remover(`picture ${index + 1}`, { pictures: pictures.toSpliced(index, 1) })}</li>`)}
+        <li><img src=${src} alt="Picture ${index + 1}" />${removeButton(`picture ${index + 1}`, { pictures: pictures.toSpliced(index, 1) })}</li>`)}
       ${files.map(({ name, text }, index) => html`
         <li class="file">
-          <${Icon} name="file-text" /><span>${name}</span><small class="quiet">${bytes(text.length)}</small>
-          ${remover(name, { files: files.toSpliced(index, 1) })}
+          <${Icon} name="file-text" /><span>${name}</span><small class="muted">${bytes(text.length)}</small>
+          ${removeButton(name, { files: files.toSpliced(index, 1) })}
         </li>`)}
     </ul>`;
 }

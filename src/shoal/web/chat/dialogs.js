@@ -1,4 +1,4 @@
-// A chat's settings. Each is kept as the text of its field, and is the model's own while that is empty.
+// The dialogs of a chat: Settings and Export.
 
 import { useAction } from "../shared/actions.js";
 import { Button, Dialog, Field, Notice } from "../shared/components.js";
@@ -17,30 +17,31 @@ const NUMBERS = {
 };
 const EFFORTS = { "": "The model's default", none: "Off", low: "Low", medium: "Medium", high: "High" };
 
+/** Each setting is kept as the text of its field. An empty one means the model's default. */
 export function Settings({ settings, onSave, onClose }) {
-  const [first] = useState(settings);
+  const [initial] = useState(settings);
   const save = useAction(({ target }) => {
     const { isDefault, ...chosen } = Object.fromEntries(new FormData(target));
     onSave(chosen);
     try {
       if (isDefault) setDefaultSettings(chosen);
     } catch {
-      throw new Error("This chat has the settings, but new chats won't, since the browser's storage is full. Delete some old chats.");
+      throw new Error("The settings apply to this chat, but can't be saved for new chats: the browser's storage is full. Delete some old chats.");
     }
     onClose();
   });
   return html`
     <${Dialog} title="This chat's settings" onClose=${onClose}>
       <form id="chat-settings" class="stack" onSubmit=${save.run} onInput=${save.clear}>
-        <${Field} label="System message"><textarea name="system" rows="4" defaultValue=${first.system} autofocus /><//>
+        <${Field} label="System message"><textarea name="system" rows="4" defaultValue=${initial.system} autofocus /><//>
         <div class="numbers">
           ${Object.entries(NUMBERS).map(([name, { label, ...limits }]) => html`
-            <${Field} label=${label}><input name=${name} type="number" placeholder="default" defaultValue=${first[name]} ...${limits} /><//>`)}
+            <${Field} label=${label}><input name=${name} type="number" placeholder="default" defaultValue=${initial[name]} ...${limits} /><//>`)}
         </div>
         <${Field} label="Reasoning" hint="For models that think before they answer.">
           <select name="reasoning_effort">
             ${Object.entries(EFFORTS).map(([value, name]) => html`
-              <option value=${value} defaultSelected=${value === first.reasoning_effort}>${name}</option>`)}
+              <option value=${value} defaultSelected=${value === initial.reasoning_effort}>${name}</option>`)}
           </select>
         <//>
         <${Notice}>${save.error}<//>
@@ -51,8 +52,6 @@ export function Settings({ settings, onSave, onClose }) {
       </form>
     <//>`;
 }
-
-// Saves a chat as a file.
 
 function asMarkdown(chat, thread) {
   const turns = thread.flatMap((message) => [
@@ -74,7 +73,7 @@ export function Export({ chat, thread, onClose }) {
   return html`
     <${Dialog} title="Export this chat" onClose=${onClose}>
       <div class="row">
-        <p>The messages as they are shown, to read.</p>
+        <p>The messages as they are shown.</p>
         <${Button} icon="download" autofocus onClick=${() => save(asMarkdown(chat, thread), "text/markdown", "md")}>Markdown<//>
       </div>
       <div class="row">

@@ -1,36 +1,37 @@
-// The chats as this tab shows them: what is stored, with the changes that aren't stored yet.
-// A change is a function that is applied to whatever is stored by then, so no tab overwrites another's turns.
+// The chats as this tab shows them: the database's contents, plus the changes that aren't saved yet.
+// A change is a function, applied to the chat as it is in the database when it is saved. So no tab overwrites another's messages.
 
 import { store } from "../shared/ui.js";
 import * as database from "./database.js";
 import { withMessage } from "./thread.js";
 
-/** The latest first. It is null until they are read. */
+/** Every chat, most recently changed first. Null until the database has been read. */
 export const chats = store(null);
-/** Why storage failed, for as long as it does. */
+/** The database's error while saving fails, and otherwise null. */
 export const storageError = store(null);
 
-const stored = new Map(database.readReleased().map((chat) => [chat.id, chat]));
-const unsaved = new Map(); // by id: {base, changes}. `base` stands in for a chat that isn't in the database.
+const saved = new Map(database.readVersion1().map((chat) => [chat.id, chat]));
+const unsaved = new Map(); // by id: {base, changes}. The changes apply to `base` if the chat isn't in the database.
 const tabs = new BroadcastChannel("shoal.chats"); // carries the id of each chat that changes
 let queue = Promise.resolve();
 
 const applied = (chat, changes) => changes.reduce((revised, revise) => revise(revised), chat);
 
 function publish() {
-  const all = new Map(stored);
-  for (const [id, { base, changes }] of unsaved) all.set(id, applied(stored.get(id) ?? base, changes));
+  const all = new Map(saved);
+  for (const [id, { base, changes }] of unsaved) all.set(id, applied(saved.get(id) ?? base, changes));
   chats.set([...all.values()].sort((a, b) => b.changed - a.changed));
 }
 
-const inTurn = (work) => (queue = queue.then(work).catch(storageError.set).then(publish));
+/** Runs `work` after all earlier database work, and then updates `chats`. */
+const enqueue = (work) => (queue = queue.then(work).catch(storageError.set).then(publish));
 
 async function flush() {
   let failure = null;
   for (const [id, { base, changes }] of [...unsaved]) {
     const batch = [...changes];
     try {
-      stored.set(id, await database.update(id, (chat) => applied(chat ?? base, batch)));
+      saved.set(id, await database.update(id, (chat) => applied(chat ?? base, batch)));
       changes.splice(0, batch.length);
       if (!changes.length) unsaved.delete(id);
       tabs.postMessage(id);
@@ -41,42 +42,43 @@ async function flush() {
   storageError.set(failure);
 }
 
-export const saveAgain = () => inTurn(flush);
+/** Saves every unsaved change. Resolves once that has been tried. */
+export const savePending = () => enqueue(flush);
 
 export const isUnsaved = (id) => unsaved.has(id);
 
-/** Shows `revise(chat)` at once, and stores it. If storing fails, it is tried again with each later change. */
-export function change(chat, revise) {
+/** Shows `revise(chat)` at once, and saves it. If saving fails, each later change tries again. */
+export function changeChat(chat, revise) {
   if (!unsaved.has(chat.id)) unsaved.set(chat.id, { base: chat, changes: [] });
   unsaved.get(chat.id).changes.push(revise);
   publish();
-  return saveAgain();
+  return savePending();
 }
 
-export const amend = (chat, fields) => change(chat, (latest) => ({ ...latest, ...fields }));
+export const setChatFields = (chat, fields) => changeChat(chat, (latest) => ({ ...latest, ...fields }));
 
-export const find = (id) => chats.get().find((chat) => chat.id === id);
+export const findChat = (id) => chats.get().find((chat) => chat.id === id);
 
-/** Resolves to a function that brings the chat back. */
-export async function remove(id) {
+/** Deletes a chat. Resolves to a function that restores it. */
+export async function removeChat(id) {
   let chat;
-  await inTurn(async () => {
-    chat = find(id);
+  await enqueue(async () => {
+    chat = findChat(id);
     await database.remove(id);
-    stored.delete(id);
+    saved.delete(id);
     unsaved.delete(id);
     tabs.postMessage(id);
     await flush();
   });
   // Another tab that had it open may have written in it since.
-  return () => chat && change(chat, (latest) => ({ ...chat, messages: latest.messages.reduce(withMessage, chat.messages) }));
+  return () => chat && changeChat(chat, (latest) => ({ ...chat, messages: latest.messages.reduce(withMessage, chat.messages) }));
 }
 
-tabs.onmessage = ({ data: id }) => inTurn(async () => {
+tabs.onmessage = ({ data: id }) => enqueue(async () => {
   const chat = await database.read(id);
-  if (chat) return stored.set(id, chat);
-  stored.delete(id);
-  if (unsaved.size) await flush(); // there may be room now
+  if (chat) return saved.set(id, chat);
+  saved.delete(id);
+  if (unsaved.size) await flush(); // the other tab's deletion may have made room
 });
 addEventListener("beforeunload", (event) => storageError.get() && unsaved.size && event.preventDefault());
-inTurn(async () => (await database.readAll()).forEach((chat) => stored.set(chat.id, chat)));
+enqueue(async () => (await database.readAll()).forEach((chat) => saved.set(chat.id, chat)));

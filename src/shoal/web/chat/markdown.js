@@ -1,25 +1,27 @@
+// Draws Markdown, with TeX maths and highlighted code. Marked is used only as a tokenizer, so HTML in the source stays text
+// and no picture is fetched.
+
 import { CopyButton } from "../shared/components.js";
 import { h, html, store, useLayoutEffect, useMemo, useRef } from "../shared/ui.js";
 import { Marked } from "../vendor/marked.js";
 
-/** A hook that gives a module's default export, which is fetched when it is first needed. Until then it gives null. */
+/** Makes a hook that imports a module when it is first needed. The hook returns the default export, or null until it loads. */
 function lazy(load) {
   const library = store(null);
   let loading;
   return (isNeeded = true) => {
-    // If the server is gone, the text stays plain.
+    // If the import fails, the code or maths stays plain text.
     if (isNeeded) loading ??= load().then((module) => library.set(module.default), console.warn);
     return library.use();
   };
 }
 
-// TeX in Markdown: how marked finds it, and its MathML.
-
-const DISPLAY = String.raw`\$\$((?:(?!\$\$|\n\n)[^])+)\$\$|\\\[((?:(?!\\\]|\n\n)[^])+)\\\]`;
+const DISPLAY_MATHS = String.raw`\$\$((?:(?!\$\$|\n\n)[^])+)\$\$|\\\[((?:(?!\\\]|\n\n)[^])+)\\\]`;
 // Pandoc's rule keeps prices as text: no space just inside either dollar, and no digit after the second.
-const INLINE = String.raw`\\\((.+?)\\\)|\$(?!\s)((?:\\.|[^\\$\n\x60])+)(?<!\s)\$(?!\w)`;
+const INLINE_MATHS = String.raw`\\\((.+?)\\\)|\$(?!\s)((?:\\.|[^\\$\n\x60])+)(?<!\s)\$(?!\w)`;
 
-function extension(level, pattern, opening) {
+/** A Marked extension that makes a "maths" token of each match of `pattern`. `opening` finds where one may start. */
+function mathsExtension(level, pattern, opening) {
   return {
     name: "maths",
     level,
@@ -32,8 +34,8 @@ function extension(level, pattern, opening) {
 }
 
 const mathsExtensions = [
-  extension("block", new RegExp(`^ {0,3}(?:${DISPLAY}) *(?=\n|$)`), /(?<=\n) {0,3}(\$\$|\\\[) *\n/),
-  extension("inline", new RegExp(`^(?:${DISPLAY}|${INLINE})`), /\$|\\[[(]/),
+  mathsExtension("block", new RegExp(`^ {0,3}(?:${DISPLAY_MATHS}) *(?=\n|$)`), /(?<=\n) {0,3}(\$\$|\\\[) *\n/),
+  mathsExtension("inline", new RegExp(`^(?:${DISPLAY_MATHS}|${INLINE_MATHS})`), /\$|\\[[(]/),
 ];
 
 const useTemml = lazy(() => {
@@ -41,7 +43,7 @@ const useTemml = lazy(() => {
   return import("../vendor/temml.js");
 });
 
-/** TeX that Temml can't read is shown as it was written. */
+/** Draws TeX as MathML. TeX that Temml can't parse is shown as it was written. */
 function Maths({ raw, text, isDisplay }) {
   const [temml, holder] = [useTemml(), useRef()];
   useLayoutEffect(() => {
@@ -51,13 +53,11 @@ function Maths({ raw, text, isDisplay }) {
     } catch {
       holder.current.textContent = raw;
     }
-    // \label and \ref would make ids and links of the page's own.
+    // \label and \ref make ids and links, which could clash with the page's own.
     for (const node of holder.current.querySelectorAll("[id], [href]")) ["id", "href"].forEach((name) => node.removeAttribute(name));
   }, [temml, raw]);
   return html`<span ref=${holder} class=${isDisplay ? "maths display" : "maths"} tabindex=${isDisplay ? 0 : undefined} />`;
 }
-
-// A highlighted block of code.
 
 const useHighlighter = lazy(() => import("../vendor/highlight.js"));
 
@@ -67,12 +67,10 @@ function Code({ language, text }) {
   const __html = highlighter?.getLanguage(language) && highlighter.highlight(text, { language }).value;
   return html`
     <div class="code">
-      <div class="row quiet"><span>${language}</span><${CopyButton} label="Copy code" text=${text} /></div>
+      <div class="row muted"><span>${language}</span><${CopyButton} label="Copy code" text=${text} /></div>
       <pre tabindex="0">${__html ? html`<code key="marked" dangerouslySetInnerHTML=${{ __html }} />` : html`<code>${text}</code>`}</pre>
     </div>`;
 }
-
-// Markdown as elements. Marked only splits it into tokens, so HTML in it stays text and no picture is fetched.
 
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 const MAX_DEPTH = 40;
@@ -87,18 +85,18 @@ function blocks(text) {
   try {
     return marked.lexer(text);
   } catch {
-    return [{ type: "html", block: true, raw: text }]; // nested too deeply
+    return [{ type: "html", block: true, raw: text }]; // the lexer overflowed the stack on deeply nested input
   }
 }
 
-/** As an answer grows, only its last block is drawn again, and any whose link is defined further on. */
-const Block = ({ token }) => useMemo(() => node(token, 0), [token.raw, token.raw.includes("]") && JSON.stringify(token)]);
+/** A block is drawn again only when its source changes, or when a later line defines a reference link that it uses. */
+const Block = ({ token }) => useMemo(() => drawToken(token, 0), [token.raw, token.raw.includes("]") && JSON.stringify(token)]);
 
-const decoded = (text) =>
+const decodeEntities = (text) =>
   text.replace(/&#?\w+;/g, (entity) => new DOMParser().parseFromString(`<body>${entity}`, "text/html").body.textContent);
 
-function node(token, depth) {
-  const inner = ({ tokens }) => tokens.map((each) => node(each, depth + 1));
+function drawToken(token, depth) {
+  const inner = ({ tokens }) => tokens.map((each) => drawToken(each, depth + 1));
   if (depth > MAX_DEPTH) return token.raw;
   if (Object.hasOwn(WRAPPERS, token.type)) return h(WRAPPERS[token.type], null, inner(token));
   switch (token.type) {
@@ -106,7 +104,7 @@ function node(token, depth) {
     case "def":
       return null;
     case "text":
-      return token.tokens ? inner(token) : decoded(token.text);
+      return token.tokens ? inner(token) : decodeEntities(token.text);
     case "escape":
       return token.text;
     case "heading":

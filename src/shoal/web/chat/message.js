@@ -1,7 +1,7 @@
-// A question or an answer, with what can be done to it.
+// A question or an answer, with its buttons.
 
 import { Button, CopyButton, Icon, Notice } from "../shared/components.js";
-import { counted, duration, figure, number, percent } from "../shared/format.js";
+import { counted, decimal, duration, number, percent } from "../shared/format.js";
 import { html, useLayoutEffect, useRef, useState } from "../shared/ui.js";
 import { Attachments, submitOnEnter } from "./composer.js";
 import { Markdown } from "./markdown.js";
@@ -56,39 +56,39 @@ function Editor({ draft, isBusy, onChange, onSubmit, onCancel }) {
     </form>`;
 }
 
-/** `reply` is given while this tab is receiving it. */
+/** `reply` is set while this tab is streaming the answer. */
 export function Answer({ message, versions, reply, isLoading, isBusy, error, onRegenerate }) {
   const { text, reasoning = "", timings } = message;
-  const thought = timings?.thinking >= 1 ? `Thought for ${duration(timings.thinking)}` : "Reasoning";
+  const reasoningTitle = timings?.thinking >= 1 ? `Thought for ${duration(timings.thinking)}` : "Reasoning";
   return html`
     <article class="message assistant" aria-label="Answer" aria-busy=${Boolean(reply)}>
       ${reasoning.trim() && html`
         <details class="reasoning">
-          <summary><${Icon} name="brain" />${reply && !text ? "Thinking…" : thought}<${Icon} name="chevron-down" /></summary>
+          <summary><${Icon} name="brain" />${reply && !text ? "Thinking…" : reasoningTitle}<${Icon} name="chevron-down" /></summary>
           <${Markdown} text=${reasoning} />
         </details>`}
       ${text && html`<div class="text" dir="auto"><${Markdown} text=${text} /></div>`}
-      ${isBlank(message) && !error && html`<p class="awaited">${reply ? waitingFor(reply.progress, isLoading) : "No answer has come."}</p>`}
+      ${isBlank(message) && !error && html`<p class="placeholder">${reply ? waitingText(reply.progress, isLoading) : "No answer was received."}</p>`}
       <${Notice}>${error}<//>
       <div class="actions">
         ${versions}
         ${text && html`<${CopyButton} label="Copy answer" text=${text} />`}
         <${Button} kind="small plain" icon="refresh-cw" aria-disabled=${isBusy} onClick=${isBusy ? undefined : onRegenerate}
           ...${isBlank(message) && !reply ? { children: "Try again" } : { label: "Regenerate" }} />
-        <span class="note quiet">${message.note ?? note(message, !reply)}</span>
+        <span class="note muted">${message.note ?? statistics(message, !reply)}</span>
       </div>
     </article>`;
 }
 
-function waitingFor(progress, isLoading) {
+function waitingText(progress, isLoading) {
   if (progress) return `Reading the prompt: ${percent(progress.processed / progress.total)}`;
   return isLoading ? "Loading the model…" : "Waiting for the first token…";
 }
 
-function note({ model, timings: { speed, tokens, firstToken, cached, prompt } = {}, ending }, hasEnded) {
+function statistics({ model, timings: { speed, tokens, firstToken, cached, prompt } = {}, ending }, hasEnded) {
   return [
     model?.split("/").at(-1),
-    speed && `${figure(speed)} tokens/s`,
+    speed && `${decimal(speed)} tokens/s`,
     tokens && counted(tokens, "token"),
     firstToken && `first in ${duration(firstToken)}`,
     prompt && `${number(cached)} of ${number(prompt)} prompt tokens cached`,
@@ -96,14 +96,14 @@ function note({ model, timings: { speed, tokens, firstToken, cached, prompt } = 
   ].filter(Boolean).join(" · ");
 }
 
-/** Steps between a message and its siblings. */
+/** Arrows that step through a message's versions, which are its siblings in the tree. */
 export function Versions({ siblings, message, onShow }) {
   if (siblings.length < 2) return null;
   const index = siblings.findIndex(({ id }) => id === message.id);
   const step = (icon, label, other) =>
     html`<${Button} kind="small plain" icon=${icon} label=${label} aria-disabled=${!other} onClick=${() => other && onShow(other.id)} />`;
   return html`
-    <span class="versions quiet">
+    <span class="versions muted">
       ${step("chevron-left", "Previous version", siblings[index - 1])}${index + 1}/${siblings.length}
       ${step("chevron-right", "Next version", siblings[index + 1])}
     </span>`;

@@ -1,15 +1,16 @@
-// Asks for answers. Each goes on whichever chat or view is open, and is stored as it comes.
+// Requests answers from the server. A reply is an answer that is still streaming. It continues when the user opens another
+// chat or view, and is saved as it arrives.
 
-import { call, events } from "../shared/server.js";
+import { call, readEvents } from "../shared/server.js";
 import { store } from "../shared/ui.js";
-import { change, find } from "./history.js";
+import { changeChat, findChat } from "./history.js";
 import { childrenOf, fullText, isBlank, newId, pathTo, withMessage } from "./thread.js";
 
 const DRAW_MS = 60, SAVE_MS = 1000;
 
-/** By chat id, the replies under way in this tab: {answer, progress, stop}. */
+/** By chat id, the replies that this tab is receiving: {answer, progress, stop}. */
 export const replies = store({});
-/** By chat id, why its latest reply failed. */
+/** By chat id, the error of the chat's latest reply, if that failed. */
 export const failures = store({});
 
 function setEntry(entries, id, value) {
@@ -19,10 +20,10 @@ function setEntry(entries, id, value) {
 
 export const clearFailure = (id) => setEntry(failures, id, null);
 
-function request({ model, settings: { system, reasoning_effort, ...numbers } }, thread) {
+function requestBody({ model, settings: { system, reasoning_effort, ...numbers } }, thread) {
   const turns = [];
   for (const message of thread.filter((each) => each.role === "user" || each.text)) {
-    // After a question that got no answer, two in a row become one, since many templates insist on taking turns.
+    // An unanswered question is joined to the next one, since many chat templates require the roles to alternate.
     if (turns.at(-1)?.[0].role === message.role) turns.at(-1).push(message);
     else turns.push([message]);
   }
@@ -42,40 +43,40 @@ function request({ model, settings: { system, reasoning_effort, ...numbers } }, 
   };
 }
 
-/** Runs `work` at once, and then at most once in each interval, until `cancel`. */
+/** `schedule` runs `work` as soon as `interval` ms have passed since its last run. `cancel` drops a scheduled run. */
 function throttled(work, interval) {
   let timer, last = -Infinity;
   function run() {
     [timer, last] = [null, performance.now()];
     work();
   }
-  return { ask: () => (timer ??= setTimeout(run, last + interval - performance.now())), cancel: () => clearTimeout(timer) };
+  return { schedule: () => (timer ??= setTimeout(run, last + interval - performance.now())), cancel: () => clearTimeout(timer) };
 }
 
 /** Starts an answer to a question, which may be new to the chat. Returns the answer's id. */
 export function ask(chat, question) {
   const answer = { id: newId(), parent: question.id, role: "assistant", model: chat.model, text: "", reasoning: "", ending: "unfinished" };
   const changed = Date.now();
-  const stored = change(chat, (latest) => {
-    // An earlier try that gave nothing isn't worth keeping as a version.
-    const isVoid = (each) => each.parent === question.id && isBlank(each) && !childrenOf(latest.messages, each.id).length;
-    const messages = [question, answer].reduce(withMessage, latest.messages.filter((each) => !isVoid(each)));
+  const questionSaved = changeChat(chat, (latest) => {
+    // Earlier answers to this question that are empty and have no follow-up are dropped, not kept as versions.
+    const isEmptyAnswer = (each) => each.parent === question.id && isBlank(each) && !childrenOf(latest.messages, each.id).length;
+    const messages = [question, answer].reduce(withMessage, latest.messages.filter((each) => !isEmptyAnswer(each)));
     return { ...latest, model: chat.model, changed, messages };
   });
-  stream(chat.id, request(chat, pathTo(withMessage(chat.messages, question), question.id)), answer, stored);
+  stream(chat.id, requestBody(chat, pathTo(withMessage(chat.messages, question), question.id)), answer, questionSaved);
   return answer.id;
 }
 
-async function stream(id, json, answer, stored) {
+async function stream(id, json, answer, questionSaved) {
   const [controller, began] = [new AbortController(), performance.now()];
   let progress;
   const draw = () => setEntry(replies, id, { answer, progress, stop });
   function save() {
-    const [chat, message] = [find(id), answer];
-    if (chat) change(chat, (latest) => ({ ...latest, messages: withMessage(latest.messages, message) }));
+    const [chat, message] = [findChat(id), answer];
+    if (chat) changeChat(chat, (latest) => ({ ...latest, messages: withMessage(latest.messages, message) }));
   }
   const drawing = throttled(draw, DRAW_MS);
-  const saving = throttled(() => (find(id) ? save() : stop()), SAVE_MS); // another tab may delete the chat
+  const saving = throttled(() => (findChat(id) ? save() : stop()), SAVE_MS); // another tab may delete the chat
   function end(ending) {
     drawing.cancel();
     saving.cancel();
@@ -92,18 +93,18 @@ async function stream(id, json, answer, stored) {
   clearFailure(id);
   draw();
   try {
-    await stored;
+    await questionSaved;
     let reason;
-    for await (const event of events(await call("v1/chat/completions", { json, signal: controller.signal }))) {
+    for await (const event of readEvents(await call("v1/chat/completions", { json, signal: controller.signal }))) {
       if (controller.signal.aborted) break;
       const [{ delta, finish_reason }] = event.choices;
       progress = event.prompt_progress;
       reason ??= finish_reason;
       if (!progress) {
-        answer = extended(answer, delta, event.timings, (performance.now() - began) / 1000);
-        saving.ask();
+        answer = withDelta(answer, delta, event.timings, (performance.now() - began) / 1000);
+        saving.schedule();
       }
-      drawing.ask();
+      drawing.schedule();
     }
     if (!controller.signal.aborted) end(reason);
   } catch (error) {
@@ -113,7 +114,8 @@ async function stream(id, json, answer, stored) {
   }
 }
 
-function extended(answer, { content, reasoning_content }, timings, seconds) {
+/** The answer with one more streamed event in it, which arrived `seconds` after the request began. */
+function withDelta(answer, { content, reasoning_content }, timings, seconds) {
   const firstToken = answer.timings?.firstToken ?? seconds;
   return {
     ...answer,

@@ -3,20 +3,20 @@
 import { toast } from "../shared/actions.js";
 import { Badge, Button, Icon } from "../shared/components.js";
 import { html, useLayoutEffect, useMemo, useRef, useState } from "../shared/ui.js";
-import { amend, isUnsaved, remove, storageError } from "./history.js";
+import { isUnsaved, removeChat, setChatFields, storageError } from "./history.js";
 import { replies } from "./replies.js";
 import { fullText, titleOf } from "./thread.js";
 
 const DAY_MS = 86_400_000;
 const EXCERPT_BEFORE = 20, EXCERPT_AFTER = 80; // characters
 
-function period(changed, midnight) {
+function dateGroup(changed, midnight) {
   if (changed >= midnight) return "Today";
   if (changed >= midnight - DAY_MS) return "Yesterday";
   return changed >= midnight - 7 * DAY_MS ? "Last 7 days" : "Earlier";
 }
 
-/** The chats that have `query` in their title or in any message, with the latest such message and its words around it. */
+/** The chats whose title or messages contain `query`. A match in a message comes with that message's id and an excerpt. */
 function search(chats, query) {
   if (!query) return chats.map((chat) => ({ chat }));
   const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "iu");
@@ -26,30 +26,30 @@ function search(chats, query) {
     if (!message) return [];
     const { index, input } = pattern.exec(fullText(message));
     const start = Math.max(0, index - EXCERPT_BEFORE);
-    return [{ chat, found: message.id, excerpt: (start ? "…" : "") + input.slice(start, index + EXCERPT_AFTER) }];
+    return [{ chat, messageId: message.id, excerpt: (start ? "…" : "") + input.slice(start, index + EXCERPT_AFTER) }];
   });
 }
 
 export function Sidebar({ chats, openId, onOpen, onNew, onClose }) {
   const [query, setQuery] = useState("");
   const [list, failure, midnight] = [useRef(), storageError.use(), new Date().setHours(0, 0, 0, 0)];
-  async function discard(chat) {
+  async function deleteChat(chat) {
     replies.get()[chat.id]?.stop();
     list.current.focus({ preventScroll: true });
-    if (chat.id === openId) onNew({ quietly: true });
-    const restore = await remove(chat.id);
+    if (chat.id === openId) onNew({ keepFocus: true });
+    const restore = await removeChat(chat.id);
     toast(`Deleted “${titleOf(chat)}”`, { label: "Undo", run: () => (restore(), chat.id === openId && onOpen(chat.id)) });
   }
   const entries = useMemo(() => {
-    const groups = Map.groupBy(search(chats, query.trim()), ({ chat }) => period(chat.changed, midnight));
-    if (!groups.size) return html`<p class="quiet">${chats.length ? "No chat has those words." : "Your chats will be listed here."}</p>`;
+    const groups = Map.groupBy(search(chats, query.trim()), ({ chat }) => dateGroup(chat.changed, midnight));
+    if (!groups.size) return html`<p class="muted">${chats.length ? "No chat has those words." : "Your chats will be listed here."}</p>`;
     return [...groups].map(([name, matches]) => html`
       <section key=${name}>
-        <h2 class="quiet">${name}</h2>
+        <h2 class="muted">${name}</h2>
         <ul>
-          ${matches.map(({ chat, found, excerpt }) => html`
+          ${matches.map(({ chat, messageId, excerpt }) => html`
             <${Entry} key=${chat.id} chat=${chat} excerpt=${excerpt} isOpen=${chat.id === openId} isUnsaved=${failure && isUnsaved(chat.id)}
-              onOpen=${() => onOpen(chat.id, found)} onDelete=${() => discard(chat)} />`)}
+              onOpen=${() => onOpen(chat.id, messageId)} onDelete=${() => deleteChat(chat)} />`)}
         </ul>
       </section>`);
   }, [chats, query, openId, failure, midnight]);
@@ -70,16 +70,16 @@ export function Sidebar({ chats, openId, onOpen, onNew, onClose }) {
 function Entry({ chat, excerpt, isOpen, isUnsaved, onOpen, onDelete }) {
   const [isRenaming, setRenaming] = useState(false);
   const [title, item] = [titleOf(chat), useRef()];
-  function finish(name, byKey) {
+  function finish(name, byKeyboard) {
     setRenaming(false);
-    if (name !== title) amend(chat, { title: name });
-    if (byKey) setTimeout(() => item.current?.querySelector("button").focus());
+    if (name !== title) setChatFields(chat, { title: name });
+    if (byKeyboard) setTimeout(() => item.current?.querySelector("button").focus());
   }
   return html`
     <li ref=${item} class=${isOpen ? "open" : ""}>
       ${isRenaming ? html`<${Rename} title=${title} onFinish=${finish} />` : html`
         <button type="button" class="title" aria-current=${isOpen} title=${title} onClick=${onOpen}>
-          <span>${title}</span>${excerpt && html`<small class="quiet">${excerpt}</small>`}
+          <span>${title}</span>${excerpt && html`<small class="muted">${excerpt}</small>`}
         </button>
         ${isUnsaved && html`<${Badge} tone="bad">not saved<//>`}
         <${Button} kind="small plain" icon="pencil" label="Rename ${title}" onClick=${() => setRenaming(true)} />
@@ -93,8 +93,8 @@ function Rename({ title, onFinish }) {
     input.current.focus();
     input.current.select();
   }, []);
-  function finish(name, byKey) {
-    if (!isDone.current) onFinish(name, byKey); // its removal blurs it
+  function finish(name, byKeyboard) {
+    if (!isDone.current) onFinish(name, byKeyboard); // removing the input fires a blur, which would finish a second time
     isDone.current = true;
   }
   function press({ key, isComposing, target }) {

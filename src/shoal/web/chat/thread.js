@@ -1,4 +1,5 @@
 // A chat's messages form a tree: each names its `parent`, and an edit or a regenerated answer is a sibling of the original.
+// A thread is one path down the tree.
 // A question has `text`, `pictures` (data URLs) and `files` ({name, text}). An answer has `text`, `reasoning`, `model`,
 // `timings` and `ending`; one from version 1 has a `note` in place of the last three.
 
@@ -6,7 +7,7 @@ export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}
 
 export const childrenOf = (messages, parent) => messages.filter((message) => message.parent === parent);
 
-/** From the first message to the one with this id. */
+/** The thread from the first message to the one with this id. */
 export function pathTo(messages, id) {
   const byId = new Map(messages.map((message) => [message.id, message]));
   const path = [];
@@ -14,14 +15,14 @@ export function pathTo(messages, id) {
   return path.reverse();
 }
 
-/** The latest thread that passes through this message, or else the latest of all. */
+/** The newest thread that includes the message with this id. If there is no such message, the newest thread of all. */
 export function threadThrough(messages, id) {
-  const within = new Set([id]);
-  for (const message of messages) if (within.has(message.parent)) within.add(message.id);
-  return pathTo(messages, (messages.findLast((message) => within.has(message.id)) ?? messages.at(-1))?.id);
+  const subtree = new Set([id]);
+  for (const message of messages) if (subtree.has(message.parent)) subtree.add(message.id);
+  return pathTo(messages, (messages.findLast((message) => subtree.has(message.id)) ?? messages.at(-1))?.id);
 }
 
-/** With this message added, or in place of its earlier state. */
+/** A copy of `messages` with `message` added, or replacing the one with the same id. */
 export function withMessage(messages, message) {
   const index = messages.findIndex(({ id }) => id === message.id);
   return index < 0 ? [...messages, message] : messages.with(index, message);
@@ -33,7 +34,7 @@ export function titleOf({ title, messages: [first] }) {
   return title || [...first.text.trim().slice(0, 200)].slice(0, 80).join("") || first.files?.[0]?.name || "Picture";
 }
 
-/** A message's text after its files, each in a fence that nothing in it can close. */
+/** A message's attached files and then its text. Each file is in a code fence longer than any run of backticks in it. */
 export function fullText({ text, files = [] }) {
   const quoted = files.map((file) => {
     const fence = (file.text.match(/`{3,}/g) ?? []).reduce((longest, run) => (run.length < longest.length ? longest : `${run}\``), "```");

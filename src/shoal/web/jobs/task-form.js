@@ -1,4 +1,4 @@
-// The prompt, the labels and the model, and the buttons that try them or run them.
+// The form for a sheet job's task: the prompt, the labels and the model. Its buttons try the task on a few rows, or run it on all.
 
 import { useAction } from "../shared/actions.js";
 import { Button, Field, Notice } from "../shared/components.js";
@@ -10,11 +10,11 @@ const TRIAL_ROWS = 10, MAX_TRIAL_ROWS = 1000;
 
 export function TaskForm({ sheet, table, draft, change, state, onChange }) {
   const task = taskOf(draft, table);
-  const changed = difference(sheet.task, task);
-  const [toConfirm, confirm] = useState(null);
+  const changed = compareTasks(sheet.task, task);
+  const [toConfirm, setToConfirm] = useState(null);
   const starting = useAction(async (options) => {
-    confirm(null);
-    if (draft.hasLabels && !task.choices.length) throw new Error("Give two labels or more, or choose a free answer.");
+    setToConfirm(null);
+    if (draft.hasLabels && !task.choices.length) throw new Error("Enter at least two labels, or choose “Free text”.");
     const started = await start(sheet, { task, ...options });
     change({ model: started.task.model });
     onChange(started);
@@ -23,23 +23,23 @@ export function TaskForm({ sheet, table, draft, change, state, onChange }) {
   useEffect(starting.clear, [JSON.stringify(task), sheet.run, modelNames(state).join()]);
 
   const restart = changed === "other" || sheet.status === "failed";
-  const trial = Math.min(TRIAL_ROWS, restart ? table.rows : rowsLeft(sheet));
+  const trialRows = Math.min(TRIAL_ROWS, restart ? table.rows : rowsLeft(sheet));
   const isTrial = sheet.limit !== null && rowsLeft(sheet) > 0;
-  // Each button's text and what it starts, which is null if there is nothing to start.
+  // Each button is [text, options for `start`]. The options are null if there is nothing to run.
   const [first, second] = restart
-    ? [[`Try ${counted(trial, "row")}`, { restart, limit: trial }], [`Run all ${counted(table.rows, "row")}`, { restart }]]
-    : changed === "longer" ? [["Go on with the higher limit", { limit: sheet.limit }]]
-    : isTrial && rowsDone(sheet) + trial <= MAX_TRIAL_ROWS ? [[`Try ${trial} more`, { limit: rowsDone(sheet) + trial }]]
+    ? [[`Try ${counted(trialRows, "row")}`, { restart, limit: trialRows }], [`Run all ${counted(table.rows, "row")}`, { restart }]]
+    : changed === "longer" ? [["Continue with the higher limit", { limit: sheet.limit }]]
+    : isTrial && rowsDone(sheet) + trialRows <= MAX_TRIAL_ROWS ? [[`Try ${trialRows} more`, { limit: rowsDone(sheet) + trialRows }]]
     : [["Try again", null]];
   const isBlocked = isRunning(sheet) || starting.isBusy;
   function submit(event) {
     event.preventDefault();
     const [, options] = event.submitter?.value === "second" ? second : first;
     if (isBlocked || !options) return;
-    if (options.restart && sheet.progress.completed > TRIAL_ROWS) confirm(options);
+    if (options.restart && sheet.progress.completed > TRIAL_ROWS) setToConfirm(options);
     else starting.run(options);
   }
-  const bound = (name) => ({ value: draft[name], onInput: ({ target }) => change({ [name]: target.value }) });
+  const bindTo = (name) => ({ value: draft[name], onInput: ({ target }) => change({ [name]: target.value }) });
   const names = modelNames(state);
   return html`
     <form id="task" class="card stack" aria-label="What to ask" onSubmit=${submit}>
@@ -52,36 +52,36 @@ export function TaskForm({ sheet, table, draft, change, state, onChange }) {
         </div>
       </fieldset>
       ${draft.hasLabels
-        ? html`<${Field} label="Labels" hint="One on each line."><textarea rows="3" required placeholder=${"billing\ntechnical\ndelivery"} ...${bound("labels")} /><//>`
+        ? html`<${Field} label="Labels" hint="One on each line."><textarea rows="3" required placeholder=${"billing\ntechnical\ndelivery"} ...${bindTo("labels")} /><//>`
         : html`
           <div class="pair">
-            <${Field} label="Most tokens"><input type="number" min="1" required ...${bound("maxTokens")} /><//>
-            <${Field} label="Temperature"><input type="number" min="0" max="2" step="any" required ...${bound("temperature")} /><//>
+            <${Field} label="Max tokens"><input type="number" min="1" required ...${bindTo("maxTokens")} /><//>
+            <${Field} label="Temperature"><input type="number" min="0" max="2" step="any" required ...${bindTo("temperature")} /><//>
           </div>`}
       ${draft.model
         ? html`
           <${Field} label="Model">
-            <select ...${bound("model")}>
+            <select ...${bindTo("model")}>
               ${[...new Set([...names, draft.model])].map((name) => html`
                 <option key=${name} value=${name}>${name}${names.includes(name) ? "" : " (not on this server)"}</option>`)}
             </select>
           <//>`
         : html`<${Notice} tone="accent">This server has no model yet. <a href=${link("models")}>Get one</a>, and come back.<//>`}
       <details>
-        <summary class="quiet">System message${task.system ? " (set)" : ""}</summary>
-        <textarea rows="3" aria-label="System message" placeholder="What every row shares, such as what each label means" ...${bound("system")} />
+        <summary class="muted">System message${task.system ? " (set)" : ""}</summary>
+        <textarea rows="3" aria-label="System message" placeholder="What every row shares, such as what each label means" ...${bindTo("system")} />
       </details>
       <${Notice}>${starting.error}<//>
       <div class="buttons">
         <${Button} type="submit" icon="flask-conical" kind=${changed === "same" ? "" : "primary"} aria-disabled=${isBlocked || !first[1]}>${first[0]}<//>
         ${second && html`<${Button} type="submit" value="second" aria-disabled=${isBlocked}>${second[0]}<//>`}
       </div>
-      ${isRunning(sheet) ? changed !== "same" && html`<p class="quiet">Pause the job to use these changes.</p>`
-        : !first[1] ? html`<p class="quiet">Change the prompt, the labels or the model to try again.</p>`
-        : restart && sheet.progress.completed > 0 && html`<p class="quiet">These start again, and replace the answers so far.</p>`}
+      ${isRunning(sheet) ? changed !== "same" && html`<p class="muted">Pause the job to use these changes.</p>`
+        : !first[1] ? html`<p class="muted">Change the prompt, the labels or the model to try again.</p>`
+        : restart && sheet.progress.completed > 0 && html`<p class="muted">Trying or running again replaces the answers so far.</p>`}
     </form>
     ${toConfirm && html`
-      <${Confirm} title="Start again?" action="Replace the answers" onConfirm=${() => starting.run(toConfirm)} onClose=${() => confirm(null)}>
+      <${Confirm} title="Start again?" action="Replace the answers" onConfirm=${() => starting.run(toConfirm)} onClose=${() => setToConfirm(null)}>
         <p>This replaces the ${counted(sheet.progress.completed, "answer")} so far. Download them first if you need them.</p>
       <//>`}`;
 }
@@ -101,7 +101,7 @@ function Prompt({ table, value, onInput }) {
         <textarea ref=${area} rows="4" required placeholder=${example} value=${value} onInput=${({ target }) => onInput(target.value)} />
       <//>
       <div id="columns" class="buttons" role="group" aria-label="Insert a column">
-        <span class="quiet">Insert</span>
+        <span class="muted">Insert</span>
         ${table.columns.map((name, index) => name && html`
           <${Button} key=${index} kind="small" disabled=${!table.fields[index]} onClick=${() => insert(table.fields[index])}
             title=${table.fields[index] ? undefined : "A prompt can't name a column that is repeated, or has a brace or a quotation mark."}>${name}<//>`)}
@@ -109,9 +109,7 @@ function Prompt({ table, value, onInput }) {
     </div>`;
 }
 
-// The form's values as they are typed, which last as long as the tab, and the task that they make.
-
-const fromTask = (task) => ({
+const draftOf = (task) => ({
   model: task?.model ?? "",
   template: task?.template ?? "",
   sheet: task?.sheet ?? null,
@@ -122,20 +120,21 @@ const fromTask = (task) => ({
   temperature: task?.temperature ?? 0,
 });
 
-/** The models that may write, the loaded ones first. */
+/** The names of the server's models, the loaded ones first. Loaded embedding models are left out. */
 function modelNames({ models, catalog }) {
   const names = new Set([...models, ...catalog].map((model) => model.name));
   return [...names].filter((name) => !models.some((model) => model.name === name && model.embeds));
 }
 
+/** Returns `[draft, change]`. The draft is the job's task with the user's edits, which are kept until the tab closes. */
 export function useDraft(sheet, state) {
   const key = `shoal.1.sheet.${sheet.id}`;
-  const [typed, setTyped] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? {});
-  const draft = { ...fromTask(sheet.task), ...typed };
+  const [edits, setEdits] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? {});
+  const draft = { ...draftOf(sheet.task), ...edits };
   draft.model ||= modelNames(state)[0] ?? "";
   function change(values) {
-    setTyped((now) => {
-      const next = { ...now, ...values };
+    setEdits((previous) => {
+      const next = { ...previous, ...values };
       sessionStorage.setItem(key, JSON.stringify(next));
       return next;
     });
@@ -143,7 +142,7 @@ export function useDraft(sheet, state) {
   return [draft, change];
 }
 
-/** A label on each line, or all on one line with commas between them. */
+/** Labels are typed one on each line, or all on one line with commas between them. */
 function labelsOf({ labels }) {
   const text = labels.trim();
   return text.split(text.includes("\n") ? "\n" : ",").map((label) => label.trim()).filter(Boolean);
@@ -159,8 +158,8 @@ const taskOf = (draft, table) => ({
   temperature: draft.hasLabels ? null : Number(draft.temperature),
 });
 
-/** "same"; "longer" if only the limit on an answer's length is raised, which keeps the answers; or "other". */
-function difference(before, task) {
+/** Returns "same", "longer" or "other". "longer" means that only `max_tokens` rose, so the answers so far can be kept. */
+function compareTasks(before, task) {
   const changed = Object.keys(task).filter((key) => JSON.stringify(task[key]) !== JSON.stringify(before?.[key]));
   return !changed.length ? "same" : changed.join() === "max_tokens" && task.max_tokens > before.max_tokens ? "longer" : "other";
 }

@@ -1,19 +1,19 @@
-// The models view: downloads under way, the models on the disk, and where to get more.
+// The models view: downloads, the models on the server's disk, looking up a Hugging Face repository, and suggested models.
 
 import { toast, useAction } from "../shared/actions.js";
 import { Badge, Button, Dialog, Notice, Page, Progress } from "../shared/components.js";
 import { bytes, counted, duration, number, percent } from "../shared/format.js";
-import { call, events, get, refresh } from "../shared/server.js";
+import { call, callJson, readEvents, refresh } from "../shared/server.js";
 import { html, link, useEffect, useRef, useState } from "../shared/ui.js";
 
-/** /dashboard/models reads files, so it is asked only when the list of models is, or when a download or a node comes or goes. */
+/** The body of /dashboard/models. That route reads files, so it is fetched only when the catalog, a download or a node changes. */
 function useOverview({ catalog, downloads, nodes }, isActive) {
   const [overview, setOverview] = useState();
-  const asked = useRef(0);
+  const lastStarted = useRef(0);
   const { run, error } = useAction(async () => {
-    const turn = ++asked.current;
-    const answer = await get("dashboard/models");
-    if (turn === asked.current) setOverview(answer);
+    const serial = ++lastStarted.current;
+    const answer = await callJson("dashboard/models");
+    if (serial === lastStarted.current) setOverview(answer);
   });
   useEffect(() => {
     if (isActive) run();
@@ -26,7 +26,7 @@ export function Models({ state, isActive }) {
   const lookUp = useLookUp();
   const room = overview?.room;
   const memory = room && html`
-    <span id="room" class="quiet" title="Idle models are unloaded to make room.">
+    <span class="muted" title="Idle models are unloaded to make room.">
       ${bytes(room.memory)} of memory for a model on ${room.nodes ? counted(room.nodes, "node") : "this machine"}
     </span>`;
   return html`
@@ -34,7 +34,7 @@ export function Models({ state, isActive }) {
       <${Notice}>${error}<//>
       <${Downloads} downloads=${state.downloads} />
       ${overview ? html`
-        <${Stored} state=${state} overview=${overview} onLookUp=${lookUp.show} />
+        <${StoredModels} state=${state} overview=${overview} onLookUp=${lookUp.show} />
         <section class="stack" id="get-models">
           <h2>${overview.stored.length ? "Get another model" : "Get your first model"}</h2>
           ${state.allows_downloads ? html`<${LookUp} ...${lookUp} state=${state} overview=${overview} />` : html`
@@ -43,56 +43,53 @@ export function Models({ state, isActive }) {
               or run <code>shoal pull</code> with a model's name on its machine.
             <//>`}
           <${Suggestions} state=${state} overview=${overview} onLookUp=${lookUp.show} />
-        </section>` : !error && html`<p class="quiet">Reading the models on the disk…</p>`}
+        </section>` : !error && html`<p class="muted">Reading the models on the disk…</p>`}
     <//>`;
 }
 
-// What the view asks of the server, and the buttons that several of its parts have.
+// Commands to the server, and the buttons and badges that several sections share.
 
 async function command(verb, name) {
   await call(`dashboard/models/${verb}`, { json: { name } });
   await refresh();
 }
 
-/** For a button with no place of its own for an error. */
-const tell = (verb, name) => command(verb, name).catch((error) => toast(error.message));
+/** For a button that has no room for an error message beside it. */
+const commandOrToast = (verb, name) => command(verb, name).catch((error) => toast(error.message));
 
-const isUnderWay = (download) => download?.phase === "checking" || download?.phase === "downloading";
+const isInProgress = (download) => download?.phase === "checking" || download?.phase === "downloading";
 
-/** The model starts to load while the first message is typed. The chat reports a failure when that is sent. */
+/** Opens a chat and starts loading the model. A failure to load is ignored here: the chat reports it with the first message. */
 const ChatButton = ({ name, kind = "" }) => html`
   <${Button} kind="small ${kind}" icon="message-square" href=${link("chat", name)} label="Chat with ${name}"
     onClick=${() => command("load", name).catch(() => {})}>Chat<//>`;
 
-const Fit = ({ fits, isEstimate }) =>
-  html`<${Badge} tone=${fits ? "good" : "warm"}>${fits ? (isEstimate ? "Should fit" : "Fits") : "Too large"}<//>`;
-
-/** The next step for a model of the hub: to download it, to cancel that, or to chat. It is one button until the last, to keep the focus. */
-function GetButton({ name, file, fits, state, overview }) {
+/** Download, Cancel or Chat, for a model on the hub. Download and Cancel are the same element, so that it keeps the focus. */
+function HubModelButton({ name, file, fits, state, overview }) {
   const stored = file && overview.stored.find((each) => each.file === file);
   if (stored) return stored.generates ? html`<${ChatButton} name=${stored.name} kind="primary" />` : null;
   if (!state.allows_downloads) return null;
   const download = state.downloads.find((each) => each.name === name);
-  if (isUnderWay(download)) {
+  if (isInProgress(download)) {
     return html`
-      <${Button} kind="small" icon="x" label="Cancel ${name}" onClick=${() => tell("cancel", name)}>
+      <${Button} kind="small" icon="x" label="Cancel ${name}" onClick=${() => commandOrToast("cancel", name)}>
         Cancel${download.total > 0 && ` at ${percent(download.done / download.total)}`}
       <//>`;
   }
   return html`
-    <${Button} kind="small ${fits ? "primary" : ""}" icon="download" label="Download ${name}" onClick=${() => tell("download", name)}>Download<//>`;
+    <${Button} kind="small ${fits ? "primary" : ""}" icon="download" label="Download ${name}" onClick=${() => commandOrToast("download", name)}>Download<//>`;
 }
 
-/** Beside the button, since the list of downloads and its reasons may be scrolled out of sight. */
-function Standing({ name, file, fits, isEstimate, state, overview }) {
+/** Says whether a model on the hub is downloaded or fits. It also shows a failed download, whose own row may be out of view. */
+function HubModelBadge({ name, file, fits, isEstimate, state, overview }) {
   if (file && overview.stored.some((each) => each.file === file)) return html`<${Badge} tone="accent">Downloaded<//>`;
   if (state.downloads.some((each) => each.name === name && each.phase === "failed")) return html`<${Badge} tone="bad">Failed, see above<//>`;
-  return html`<${Fit} fits=${fits} isEstimate=${isEstimate} />`;
+  return html`<${Badge} tone=${fits ? "good" : "warning"}>${fits ? (isEstimate ? "Should fit" : "Fits") : "Too large"}<//>`;
 }
 
-// Downloads that are under way, and those that failed or were cancelled.
+// Downloads that are in progress, and those that failed or were cancelled.
 
-const RATE_MS = 10_000; // over which the speed is measured
+const RATE_MS = 10_000; // a download's speed is averaged over this long
 
 const Downloads = ({ downloads }) => downloads.length > 0 && html`
   <section class="stack" id="downloads">
@@ -111,27 +108,27 @@ function useRate({ phase, done }) {
 
 function Download({ download }) {
   const { name, phase, done, total, error, can_cancel } = download;
-  const [rate, isOn] = [useRate(download), isUnderWay(download)];
+  const [rate, isRunning] = [useRate(download), isInProgress(download)];
   const facts = phase === "checking" ? ["Checking that it can run here"] : [
     total > 0 && `${bytes(done)} of ${bytes(total)}`,
     ...(rate > 0 ? [`${bytes(rate)}/s`, `${duration(Math.ceil((total - done) / rate))} left`] : []),
   ];
-  const [verb, icon, text] = isOn ? ["cancel", "x", "Cancel"] : ["download", "rotate-ccw", phase === "failed" ? "Try again" : "Resume"];
+  const [verb, icon, text] = isRunning ? ["cancel", "x", "Cancel"] : ["download", "rotate-ccw", phase === "failed" ? "Try again" : "Resume"];
   return html`
     <li>
       <div class="about">
         <div class="buttons">
           <h3>${name}</h3>
-          ${!isOn && html`<${Badge} tone=${error ? "bad" : ""}>${error ? "Failed" : "Cancelled"}<//>`}
+          ${!isRunning && html`<${Badge} tone=${error ? "bad" : ""}>${error ? "Failed" : "Cancelled"}<//>`}
         </div>
-        <p class="quiet">${facts.filter(Boolean).join(" · ")}</p>
+        <p class="muted">${facts.filter(Boolean).join(" · ")}</p>
       </div>
       ${can_cancel && html`
         <div class="buttons">
-          <${Button} kind="small" icon=${icon} label="${text}: ${name}" onClick=${() => tell(verb, name)}>${text}<//>
-          ${!isOn && html`<${Button} kind="small plain" label="Dismiss ${name}" onClick=${() => tell("dismiss", name)}>Dismiss<//>`}
+          <${Button} kind="small" icon=${icon} label="${text}: ${name}" onClick=${() => commandOrToast(verb, name)}>${text}<//>
+          ${!isRunning && html`<${Button} kind="small plain" label="Dismiss ${name}" onClick=${() => commandOrToast("dismiss", name)}>Dismiss<//>`}
         </div>`}
-      ${isOn && html`<${Progress} label="Download of ${name}" done=${done} total=${total} />`}
+      ${isRunning && html`<${Progress} label="Download of ${name}" done=${done} total=${total} />`}
       <${Notice}>${error}<//>
     </li>`;
 }
@@ -140,39 +137,39 @@ function Download({ download }) {
 
 const SOURCES = { operator: "named when the server started", ollama: "from Ollama" };
 
-function Stored({ state, overview: { stored, unfinished }, onLookUp }) {
+function StoredModels({ state, overview: { stored, unfinished }, onLookUp }) {
   const isListed = (name) => [...stored, ...state.downloads].some((each) => each.name === name);
   const models = [...stored, ...state.loading.filter((name) => !isListed(name)).map((name) => ({ name }))];
   return models.length + unfinished.length > 0 && html`
     <section class="stack" id="stored">
       <h2>Your models</h2>
       <ul class="card rows">
-        ${models.map((model) => html`<${Model} key=${model.name} model=${model} state=${state} />`)}
-        ${unfinished.map((each) => html`<${Unfinished} key="unfinished ${each.name}" ...${each} onLookUp=${onLookUp} />`)}
+        ${models.map((model) => html`<${StoredModel} key=${model.name} model=${model} state=${state} />`)}
+        ${unfinished.map((each) => html`<${UnfinishedDownload} key="unfinished ${each.name}" ...${each} onLookUp=${onLookUp} />`)}
       </ul>
     </section>`;
 }
 
-function Model({ model: { name, source, family, parameters, format, size, generates, can_delete }, state }) {
+function StoredModel({ model: { name, source, family, parameters, format, size, generates, can_delete }, state }) {
   const { run, clear, error, isBusy } = useAction((verb) => command(verb, name));
   const loaded = state.models.find((each) => each.name === name);
-  const waits = state.unloading.find((each) => each.name === name);
+  const unloading = state.unloading.find((each) => each.name === name);
   const isLoading = !loaded && (isBusy || state.loading.includes(name));
   useEffect(clear, [Boolean(loaded)]);
-  const [tone, status] = waits ? ["warm", "Unloading"] : loaded ? ["good", "Loaded"] : isLoading ? ["warm", "Loading"] : [];
-  const [verb, text] = waits ? ["load", "Keep loaded"] : loaded ? ["unload", "Unload"] : ["load", "Load"];
+  const [tone, status] = unloading ? ["warning", "Unloading"] : loaded ? ["good", "Loaded"] : isLoading ? ["warning", "Loading"] : [];
+  const [verb, text] = unloading ? ["load", "Keep loaded"] : loaded ? ["unload", "Unload"] : ["load", "Load"];
   const facts = [family, parameters, format, size && bytes(size), generates === false && "embeds or reranks", SOURCES[source]];
   return html`
     <li>
       <div class="about">
         <div class="buttons"><h3>${name}</h3>${status && html`<${Badge} tone=${tone}>${status}<//>`}</div>
-        <p class="quiet">${facts.filter(Boolean).join(" · ")}</p>
+        <p class="muted">${facts.filter(Boolean).join(" · ")}</p>
       </div>
       <div class="buttons">
         ${generates && html`<${ChatButton} name=${name} kind=${loaded ? "primary" : ""} />`}
         <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || run(verb)}>${text}<//>
         ${can_delete && html`
-          <${Delete} name=${name} isLoaded=${Boolean(loaded)} work=${async () => {
+          <${DeleteButton} name=${name} isLoaded=${Boolean(loaded)} work=${async () => {
             if (loaded) await command("unload", name);
             await command("delete", name);
           }}>
@@ -180,35 +177,35 @@ function Model({ model: { name, source, family, parameters, format, size, genera
             Hugging Face cache, which other programs share, and frees ${bytes(size)}. Your chats stay.
           <//>`}
       </div>
-      ${waits && html`<${Notice} tone="warm">It unloads when it is idle, and waits for ${waitsFor(waits)}.<//>`}
+      ${unloading && html`<${Notice} tone="warning">It will unload once it is idle. It is waiting for ${describeWork(unloading)}.<//>`}
       <${Notice}>${error && html`<div class="row">${error}<${Button} kind="small plain" icon="x" label="Dismiss the error" onClick=${clear} /></div>`}<//>
     </li>`;
 }
 
-const waitsFor = ({ requests, rows }) =>
+const describeWork = ({ requests, rows }) =>
   [requests > 0 && counted(requests, "request"), rows > 0 && `${counted(rows, "row")} of a job`].filter(Boolean).join(" and ");
 
-const Unfinished = ({ name, size, onLookUp }) => html`
+const UnfinishedDownload = ({ name, size, onLookUp }) => html`
   <li>
     <div class="about">
       <div class="buttons"><h3>${name}</h3><${Badge}>Unfinished<//></div>
-      <p class="quiet">${bytes(size)} so far · downloading it again goes on from there</p>
+      <p class="muted">${bytes(size)} so far · downloading it again resumes from there</p>
     </div>
     <div class="buttons">
       <${Button} kind="small" icon="search" label="Look up ${name}" onClick=${() => onLookUp(name)}>Look up<//>
-      <${Delete} name="the unfinished ${name}" work=${() => command("delete-unfinished", name)}>
+      <${DeleteButton} name="the unfinished ${name}" work=${() => command("delete-unfinished", name)}>
         This frees ${bytes(size)}. The repository's complete models stay.
       <//>
     </div>
   </li>`;
 
-function Delete({ name, isLoaded, work, children }) {
+function DeleteButton({ name, isLoaded, work, children }) {
   const [isOpen, setOpen] = useState(false);
   const { run, clear, error, isBusy } = useAction(async () => {
     await work();
     setOpen(false);
     toast(`Deleted ${name}.`);
-    document.querySelector("#models-view .page").focus({ preventScroll: true }); // since its row is about to go
+    document.querySelector("#models-view .page").focus({ preventScroll: true }); // the model's row, which has the focus, is about to be removed
   });
   useEffect(clear, [isOpen, isLoaded]);
   const close = () => setOpen(false);
@@ -225,10 +222,10 @@ function Delete({ name, isLoaded, work, children }) {
       <//>`}`;
 }
 
-// Any repository of the hub: each of its models' size and fit, read from their headers.
+// Looking up a repository on the hub. The server reads the headers of its models to tell their sizes and whether they fit.
 
-/** An id, from one that was typed or from the address of a repository's page or file. */
-function idOf(text) {
+/** The model id in `text`, which is either an id or the URL of a repository's page or file. */
+function parseModelId(text) {
   const [, path] = text.trim().match(/^(?:https?:\/\/)?(?:www\.)?(?:huggingface|hf)\.co\/([^?#]+)/i) ?? [];
   if (!path) return text.trim();
   const [owner, name, ...rest] = path.split("/");
@@ -246,7 +243,7 @@ function useLookUp() {
     let models = [];
     setFound({ id, models });
     try {
-      for await (const event of events(await call("dashboard/models/look-up", { json: { name: id }, signal }))) {
+      for await (const event of readEvents(await call("dashboard/models/look-up", { json: { name: id }, signal }))) {
         models = event.names?.map((name) => ({ name })) ?? models.map((each) => (each.name === event.name ? event : each));
         setFound({ id, models });
       }
@@ -278,10 +275,10 @@ function useLookUp() {
 function LookUp({ text, found, input, error, type, show, close, state, overview }) {
   function submit(event) {
     event.preventDefault();
-    show(idOf(text));
+    show(parseModelId(text));
   }
   return html`
-    <label for="repository-id" class="quiet">Any Hugging Face repository, by name or address</label>
+    <label for="repository-id" class="muted">Any Hugging Face repository, by name or address</label>
     <form class="row" onSubmit=${submit}>
       <input id="repository-id" ref=${input} placeholder="OWNER/NAME"
         value=${text} onInput=${({ target }) => type(target.value)} required pattern=".*\\S.*" autocapitalize="off" spellcheck=${false} />
@@ -292,15 +289,15 @@ function LookUp({ text, found, input, error, type, show, close, state, overview 
 }
 
 function Repository({ id, models, onClose, state, overview }) {
-  const [first, read] = [models.find((each) => each.family), models.filter((each) => each.file).length];
+  const [first, readCount] = [models.find((each) => each.family), models.filter((each) => each.file).length];
   const facts = first ? [first.family, first.parameters, `context of ${number(first.context)}`, first.abilities.join(", ")] : [];
-  const progress = !models.length ? "Asking the hub…" : read < models.length && `Read ${read} of ${models.length} headers…`;
-  // Rows keep their places until all are read, so that none moves under the pointer more than once.
+  const progress = !models.length ? "Asking the hub…" : readCount < models.length && `Read ${readCount} of ${models.length} headers…`;
+  // The rows are sorted only after every header is read, so that they move just once.
   const rows = progress ? models : models.toSorted((a, b) => (a.size ?? Infinity) - (b.size ?? Infinity));
   return html`
     <div class="card" id="repository">
       <div class="row">
-        <div><h3>${id}</h3><p class="quiet" role="status">${[...facts, progress].filter(Boolean).join(" · ")}</p></div>
+        <div><h3>${id}</h3><p class="muted" role="status">${[...facts, progress].filter(Boolean).join(" · ")}</p></div>
         <${Button} kind="small plain" icon="x" label="Close ${id}" onClick=${onClose} />
       </div>
       <ul class="rows">
@@ -308,19 +305,19 @@ function Repository({ id, models, onClose, state, overview }) {
           <li key=${name}>
             <div class="about">
               <strong>${name.split(":")[1] ?? "Safetensors"}</strong>
-              <p class="quiet">${refusal ?? (file ? `${bytes(size)} · needs ${bytes(memory)} of memory` : "Reading…")}</p>
+              <p class="muted">${refusal ?? (file ? `${bytes(size)} · needs ${bytes(memory)} of memory` : "Reading…")}</p>
             </div>
             ${refusal ? html`<${Badge} tone="bad">Can't run<//>` : file && html`
               <div class="buttons">
-                <${Standing} ...${{ name, file, fits, state, overview }} isEstimate=${overview.room.nodes > 0} />
-                <${GetButton} ...${{ name, file, fits, state, overview }} />
+                <${HubModelBadge} ...${{ name, file, fits, state, overview }} isEstimate=${overview.room.nodes > 0} />
+                <${HubModelButton} ...${{ name, file, fits, state, overview }} />
               </div>`}
           </li>`)}
       </ul>
     </div>`;
 }
 
-// The catalogue: a few models to start with.
+// A few suggested models to start with.
 
 const Suggestions = ({ state, overview, onLookUp }) => html`
   <ul id="suggestions" aria-label="Suggested models">
@@ -329,12 +326,12 @@ const Suggestions = ({ state, overview, onLookUp }) => html`
       const [repository, tag] = name.split(":");
       return html`
         <li key=${name} class="card stack tight">
-          <div class="row"><h3>${title}</h3><${Standing} ...${model} isEstimate /></div>
+          <div class="row"><h3>${title}</h3><${HubModelBadge} ...${model} isEstimate /></div>
           <p>${summary}</p>
-          <p class="quiet">${bytes(size)} to download<br />About ${bytes(memory)} of memory</p>
-          <p class="quiet id">${state.allows_downloads ? name : html`<code>shoal pull ${name}</code>`}</p>
+          <p class="muted">${bytes(size)} to download<br />About ${bytes(memory)} of memory</p>
+          <p class="muted id">${state.allows_downloads ? name : html`<code>shoal pull ${name}</code>`}</p>
           <div class="buttons">
-            <${GetButton} ...${model} />
+            <${HubModelButton} ...${model} />
             ${state.allows_downloads && html`
               <${Button} kind="small plain" label="${tag ? "Other files" : "Details"} of ${title}" onClick=${() => onLookUp(repository)}>
                 ${tag ? "Other files" : "Details"}

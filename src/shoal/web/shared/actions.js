@@ -1,4 +1,4 @@
-// What a user's action tells them: that it is under way, that it failed, or that it can be undone.
+// Feedback on a user's action: that it is in progress, that it failed, or that it can be undone.
 
 import { ConnectionError, isOnline } from "./server.js";
 import { store, useEffect, useState } from "./ui.js";
@@ -6,12 +6,12 @@ import { store, useEffect, useState } from "./ui.js";
 const TOAST_MS = 10_000;
 
 /**
- * `run` calls `work` with its arguments, and `error` is the message of its latest failure. That clears at the next run,
- * at `clear`, which a form calls when its input changes, and when a server that was gone comes back.
+ * Tracks the async function `work`, which `run` calls with its own arguments. `error` is the message of the latest failure.
+ * The next run clears it, and so does `clear`. A connection error also clears when the server is back online.
  */
 export function useAction(work) {
   const [{ running, failure }, set] = useState({ running: 0, failure: null });
-  const clear = () => set((now) => (now.failure ? { ...now, failure: null } : now));
+  const clear = () => set((previous) => (previous.failure ? { ...previous, failure: null } : previous));
   const online = isOnline.use();
   useEffect(() => {
     if (online && failure instanceof ConnectionError) clear();
@@ -19,14 +19,14 @@ export function useAction(work) {
 
   async function run(...values) {
     if (values[0]?.type === "submit") values[0].preventDefault();
-    set((now) => ({ running: now.running + 1, failure: null }));
+    set((previous) => ({ running: previous.running + 1, failure: null }));
     let failure = null;
     try {
       return await work(...values);
     } catch (error) {
       if (error.name !== "AbortError") failure = error;
     } finally {
-      set((now) => ({ running: now.running - 1, failure }));
+      set((previous) => ({ running: previous.running - 1, failure }));
     }
   }
   return { run, clear, isBusy: running > 0, error: failure?.message };
@@ -34,7 +34,7 @@ export function useAction(work) {
 
 export const toasts = store([]);
 
-/** A passing message. `action` is an optional `{label, run}`, such as Undo. */
+/** Shows a message for a few seconds. `action` is an optional `{label, run}`, such as Undo. */
 export function toast(message, action) {
   const entry = { id: Math.random(), message, action, close: () => toasts.set(toasts.get().filter((each) => each !== entry)) };
   toasts.set([...toasts.get().slice(-2), entry]);

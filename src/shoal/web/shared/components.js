@@ -1,4 +1,4 @@
-// The parts that every view is built from. components.css styles them.
+// The components that the views share. style.css styles them.
 
 import icons from "../vendor/lucide.js";
 import { h, html, useId, useLayoutEffect, useRef, useState } from "./ui.js";
@@ -6,7 +6,7 @@ import { h, html, useId, useLayoutEffect, useRef, useState } from "./ui.js";
 export const Icon = ({ name }) =>
   html`<svg class="icon" viewBox="0 0 24 24" aria-hidden="true">${icons[name].map(([tag, attributes]) => h(tag, attributes))}</svg>`;
 
-/** `kind` is any of primary, plain, danger and small. With no children, `label` names it. With `href` it is a link. */
+/** `kind` is any of primary, plain, danger and small. A button with only an icon needs a `label`. With `href` it is a link. */
 export function Button({ icon, label, kind = "", children, ...rest }) {
   const tag = rest.href ? "a" : "button";
   return html`
@@ -16,10 +16,10 @@ export function Button({ icon, label, kind = "", children, ...rest }) {
     <//>`;
 }
 
-/** `tone` is good, warm, bad, accent, or none. */
+/** `tone` is good, warning, bad, accent, or none. */
 export const Badge = ({ tone = "", children }) => html`<span class="badge ${tone}">${children}</span>`;
 
-/** A message in the flow of the page. With no children it is nothing. */
+/** An inline message. It draws nothing if it has no children. */
 export const Notice = ({ tone = "bad", children }) =>
   children ? html`
     <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}>
@@ -43,7 +43,7 @@ export const Page = ({ title, actions, children }) => html`
     </div>
   </div>`;
 
-/** `rows` are lists of cells. The columns whose indices are in `numeric` are set to the right. */
+/** `rows` are lists of cells. The columns whose indices are in `numeric` are aligned to the right. */
 export function Table({ label, columns, rows, numeric = [] }) {
   const align = (index) => (numeric.includes(index) ? "numeric" : undefined);
   return html`
@@ -55,7 +55,7 @@ export function Table({ label, columns, rows, numeric = [] }) {
     </div>`;
 }
 
-/** Modal for as long as it is drawn. Without `onClose`, it can't be dismissed. */
+/** A modal dialog that is open for as long as it is mounted. Without `onClose`, it can't be dismissed. */
 export function Dialog({ title, onClose, children }) {
   const [dialog, id] = [useRef(), useId()];
   useLayoutEffect(() => {
@@ -73,9 +73,9 @@ export function Dialog({ title, onClose, children }) {
     </dialog>`;
 }
 
-const CONFIRM_MS = 1500;
+const COPIED_MS = 1500; // how long the button says "Copied"
 
-async function copy(text) {
+async function copyToClipboard(text) {
   if (isSecureContext) return navigator.clipboard.writeText(text);
   // A page that came from another machine over plain HTTP has no `navigator.clipboard`.
   document.addEventListener("copy", (event) => {
@@ -88,9 +88,9 @@ async function copy(text) {
 export function CopyButton({ label, text }) {
   const [isCopied, setCopied] = useState(false);
   async function click() {
-    await copy(text);
+    await copyToClipboard(text);
     setCopied(true);
-    setTimeout(() => setCopied(false), CONFIRM_MS);
+    setTimeout(() => setCopied(false), COPIED_MS);
   }
   return html`<${Button} kind="small plain" icon=${isCopied ? "check" : "copy"} label=${isCopied ? "Copied" : label} onClick=${click} />`;
 }

@@ -1,12 +1,13 @@
-// Numbers as people read them.
+// Formats numbers and times for display.
 
 export const number = (value) => Math.round(value).toLocaleString("en");
 
-/** To three figures or so: 0.25, 12.3, 1,204. */
-export const figure = (value) => (value >= 100 ? number(value) : value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : 1 }));
+/** About three significant digits: 0.25, 12.3, 1,204. */
+export const decimal = (value) => (value >= 100 ? number(value) : value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 2 : 1 }));
 
 export const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 
+/** A count with its noun: "1 row", "2,000 rows". */
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export function bytes(size) {
@@ -15,7 +16,9 @@ export function bytes(size) {
 }
 
 export function duration(seconds) {
-  if (seconds < 1) return `${figure(seconds * 1000)} ms`;
-  if (seconds < 100) return `${figure(seconds)} s`;
-  return seconds < 6000 ? `${number(seconds / 60)} min` : `${figure(seconds / 3600)} h`;
+  if (seconds < 1) return `${decimal(seconds * 1000)} ms`;
+  if (seconds < 100) return `${decimal(seconds)} s`;
+  return seconds < 6000 ? `${number(seconds / 60)} min` : `${decimal(seconds / 3600)} h`;
 }
+
+export const dateTime = (unixSeconds) => new Date(unixSeconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });

@@ -1,25 +1,26 @@
-// Calls the server, and asks for its key when it wants one. The key lasts as long as the tab.
+// Talking to the server: requests, the API key, and polling.
 
 import { store, useEffect, useRef, useState } from "./ui.js";
 
 /** The server could not be reached. */
 export class ConnectionError extends Error {}
 
-/** While the server waits for a key: `{wasWrong, promise, resolve}`. */
+/** `{wasWrong, promise, resolve}` while a request waits for the user to enter the API key, and otherwise null. */
 export const keyRequest = store(null);
 
-export function giveKey(key) {
+/** Keeps the API key until the tab closes, and retries the requests that were waiting for it. */
+export function submitKey(key) {
   sessionStorage.setItem("shoal.key", key);
   keyRequest.get().resolve();
   keyRequest.set(null);
 }
 
-/** `fetch`, with a `json` body if one is given. It throws the server's own message. */
+/** `fetch` with the API key, which it asks for after a 401. A `json` option is posted. An error has the server's message. */
 export async function call(path, { json, headers = {}, ...options } = {}) {
   if (json) options = { method: "POST", body: JSON.stringify(json), ...options };
   for (;;) {
     const key = sessionStorage.getItem("shoal.key");
-    // A header holds bytes, and the server compares those of UTF-8.
+    // A header's characters stand for bytes, and the server expects the key in UTF-8.
     if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
     const response = await fetch(path, { ...options, headers }).catch((error) => {
       throw error.name === "AbortError" ? error : new ConnectionError("The server doesn't answer. Try again once it is back.");
@@ -36,17 +37,18 @@ export async function call(path, { json, headers = {}, ...options } = {}) {
   }
 }
 
-export const get = async (path, options) => (await call(path, options)).json();
+/** `call`, for a response in JSON. */
+export const callJson = async (path, options) => (await call(path, options)).json();
 
-/** Has the browser save a blob as a file. */
+/** Downloads a blob as a file. */
 export function saveAs(blob, name) {
   const href = URL.createObjectURL(blob);
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** The values of a stream of server-sent events. */
-export async function* events(response) {
+/** Yields the JSON value of each server-sent event. */
+export async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let piece; !(piece = await reader.read()).done; ) {
@@ -64,44 +66,43 @@ export async function* events(response) {
   throw new Error("the connection ended in the middle of the reply");
 }
 
-// What the server is doing, asked once a second.
-
 const POLL_MS = 1000, HIDDEN_POLL_MS = 10_000, CATALOG_MS = 30_000;
-const SILENCE_MS = 10_000; // after which a server that keeps the connection open counts as gone
+const OFFLINE_MS = 10_000; // a poll that takes longer than this marks the server as offline
 
-/** The body of /dashboard/state, with /api/tags' models as `catalog`. It is null until the first answer. */
-export const server = store(null);
+/** The latest body of /dashboard/state, plus the models of /api/tags as `catalog`. Views get it as `state`. Null at first. */
+export const serverState = store(null);
 export const isOnline = store(true);
 
-// Listing the models reads files, so it is done only now and then, or when the loaded ones change.
+// The server reads files to list its models, so the catalog is fetched only every CATALOG_MS, or when a model loads or unloads.
 let catalog = { models: [], loaded: null, at: 0 };
-let timer, asked = 0, shown = 0;
+let timer, lastStarted = 0, lastApplied = 0; // polls are numbered, since their responses can arrive out of order
 
+/** Updates `serverState` and `isOnline`, and schedules the next poll. */
 export async function poll() {
-  const turn = ++asked;
+  const serial = ++lastStarted;
   clearTimeout(timer);
-  const silence = setTimeout(() => turn === asked && isOnline.set(false), SILENCE_MS);
+  const offlineTimer = setTimeout(() => serial === lastStarted && isOnline.set(false), OFFLINE_MS);
   try {
-    const state = await get("dashboard/state");
+    const state = await callJson("dashboard/state");
     const loaded = state.models.map((model) => model.name).join();
     if (loaded !== catalog.loaded || Date.now() - catalog.at > CATALOG_MS) {
-      catalog = { ...(await get("api/tags")), loaded, at: Date.now() };
+      catalog = { ...(await callJson("api/tags")), loaded, at: Date.now() };
     }
-    if (turn > shown) {
-      shown = turn;
-      server.set({ ...state, catalog: catalog.models });
+    if (serial > lastApplied) {
+      lastApplied = serial;
+      serverState.set({ ...state, catalog: catalog.models });
       if (!isOnline.get()) isOnline.set(true);
     }
   } catch {
     catalog.at = 0;
-    if (turn === asked) isOnline.set(false);
+    if (serial === lastStarted) isOnline.set(false);
   } finally {
-    clearTimeout(silence);
-    if (turn === asked) timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
+    clearTimeout(offlineTimer);
+    if (serial === lastStarted) timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
   }
 }
 
-/** Asks now, for the list of models too. Call it after changing something. */
+/** Polls now, and fetches the catalog too. Call it after changing something on the server. */
 export function refresh() {
   catalog.at = 0;
   return poll();
@@ -109,36 +110,36 @@ export function refresh() {
 
 document.addEventListener("visibilitychange", () => document.hidden || poll());
 
-const IDLE_MS = 5000;
+const IDLE_POLL_MS = 5000;
 
 /**
- * What `load` gives. While the view is active it is asked again with each new `state` if `isMoving(value)`, and otherwise
- * now and then. `set` takes a newer value, such as an action's answer. A new `key` loads at once.
+ * Keeps the result of `load` up to date while `isActive`. It reloads with each new `state` if `isChanging(value)`, and
+ * otherwise every IDLE_POLL_MS. A new `key` reloads at once. `set` supplies a newer value, such as an action's response.
  */
-export function usePolled(load, { key, state, isActive, isMoving }) {
-  const [{ value, error }, show] = useState({});
-  const asked = useRef({ turn: 0, at: 0, isOpen: false }).current;
+export function usePolled(load, { key, state, isActive, isChanging }) {
+  const [{ value, error }, setResult] = useState({});
+  const latest = useRef({ serial: 0, at: 0, isPending: false }).current;
 
   async function reload() {
-    const turn = ++asked.turn;
-    asked.isOpen = true;
+    const serial = ++latest.serial;
+    latest.isPending = true;
     const change = await load().then(
       (value) => ({ value, error: null }),
-      (error) => (error instanceof ConnectionError ? {} : { error: error.message }), // the frame says that
+      (error) => (error instanceof ConnectionError ? {} : { error: error.message }), // the frame reports a lost connection
     );
-    if (turn !== asked.turn) return;
-    Object.assign(asked, { at: Date.now(), isOpen: false });
-    show((now) => ({ ...now, ...change }));
+    if (serial !== latest.serial) return;
+    Object.assign(latest, { at: Date.now(), isPending: false });
+    setResult((previous) => ({ ...previous, ...change }));
   }
   function set(value) {
-    Object.assign(asked, { turn: asked.turn + 1, isOpen: false });
-    show({ value });
+    Object.assign(latest, { serial: latest.serial + 1, isPending: false });
+    setResult({ value });
   }
   useEffect(() => {
     if (isActive) reload();
   }, [key, isActive]);
   useEffect(() => {
-    if (isActive && !asked.isOpen && ((value && isMoving(value)) || Date.now() - asked.at > IDLE_MS)) reload();
+    if (isActive && !latest.isPending && ((value && isChanging(value)) || Date.now() - latest.at > IDLE_POLL_MS)) reload();
   }, [state]);
   return { value, error, reload, set };
 }

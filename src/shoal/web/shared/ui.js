@@ -1,12 +1,13 @@
-// Preact, with htm's templates in place of JSX. A string in a template is only ever text or an attribute's value.
+// Preact with htm's templates in place of JSX, stores for state that components share, and the current route.
 
 import htm from "../vendor/htm.js";
 import { h } from "../vendor/preact.js";
 import { useLayoutEffect, useState } from "../vendor/preact-hooks.js";
 
-export { Fragment, h, render } from "../vendor/preact.js";
+export { h, render } from "../vendor/preact.js";
 export * from "../vendor/preact-hooks.js";
 
+/** A string in a template becomes text or an attribute's value, and is never parsed as HTML. */
 export const html = htm.bind(h);
 
 /** A value that lives outside the components. `use()` reads it, and draws the calling component again when it is set. */
@@ -31,16 +32,16 @@ export function store(value) {
   };
 }
 
-// The address after "#": a view's name, and then whatever that view keeps there.
-
-function read() {
+function readRoute() {
   const [view, ...rest] = location.hash.slice(1).split("/");
-  return { view, rest: new URLSearchParams(`rest=${rest.join("/")}`).get("rest") };
+  // Unlike decodeURIComponent, URLSearchParams doesn't throw on a malformed escape.
+  return { view, param: new URLSearchParams(`param=${rest.join("/")}`).get("param") };
 }
 
-export const route = store(read());
+/** The URL's `#view/param`, as `{view, param}`. The parameter is a model's name in Chat, and a job's id in Jobs. */
+export const route = store(readRoute());
 
-/** A link's `href`, such as `link("chat", modelName)`. */
-export const link = (view, rest) => (rest ? `#${view}/${encodeURIComponent(rest)}` : `#${view}`);
+/** The `href` of a route, such as `link("chat", modelName)`. */
+export const link = (view, param) => (param ? `#${view}/${encodeURIComponent(param)}` : `#${view}`);
 
-addEventListener("hashchange", () => route.set(read()));
+addEventListener("hashchange", () => route.set(readRoute()));
