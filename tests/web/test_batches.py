@@ -24,6 +24,11 @@ def upload(page, name, lines):
     return page.get_by_role("article", name=name)
 
 
+def unload(served):
+    served.post("/api/generate", model="tiny", keep_alive=0).raise_for_status()
+    wait_until(lambda: not served.registry.runners())
+
+
 def downloaded(card, kind):
     with card.page.expect_download() as download:
         card.get_by_role("button", name=f"Download {kind}").click()
@@ -52,6 +57,7 @@ def test_failed_rows_are_explained_and_the_good_ones_are_read_downloaded_and_del
     expect(page.get_by_role("group", name="Errors")).to_contain_text("line 1: model")
     check_view(page, "batch-rows")
     page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_have_count(0)
 
     for each in (card, hopeless):
         each.get_by_role("button", name="Delete").press("Enter")
@@ -61,8 +67,7 @@ def test_failed_rows_are_explained_and_the_good_ones_are_read_downloaded_and_del
 
 
 def test_a_batch_says_what_it_waits_for_and_a_press_on_cancel_outlasts_redraws(page, served, steps):
-    served.post("/api/generate", model="tiny", keep_alive=0).raise_for_status()
-    wait_until(lambda: not served.registry.runners())
+    unload(served)
     with held_loads():
         card = upload(page, "slow.jsonl", [request_line(f"r{n}", max_tokens=1) for n in range(500)])
         expect(card.locator(".badge")).to_have_text("Waiting")
@@ -78,3 +83,21 @@ def test_a_batch_says_what_it_waits_for_and_a_press_on_cancel_outlasts_redraws(p
     expect(card.locator(".badge")).to_have_text("Cancelled")
     steps.resume()
     assert 0 < len(downloaded(card, "results")) < 500
+
+
+def test_a_button_stays_under_the_pointer_while_the_card_above_it_shrinks_and_grows(page, served, steps):
+    delete = upload(page, "below.jsonl", ["{"]).get_by_role("button", name="Delete")
+    expect(delete).to_be_visible()
+    unload(served)
+    with held_loads():
+        above = upload(page, "above.jsonl", [request_line("a", max_tokens=1)])
+        expect(above.locator(".badge")).to_have_text("Waiting")
+        delete.hover()
+        place, heights = delete.bounding_box(), [above.bounding_box()["height"]]
+        steps.hold()
+    for status in ("Running", "Finished"):
+        expect(above.locator(".badge")).to_have_text(status)
+        heights.append(above.bounding_box()["height"])
+        assert delete.bounding_box() == pytest.approx(place, abs=0.1)
+        steps.resume()
+    assert heights[0] > heights[1] < heights[2]

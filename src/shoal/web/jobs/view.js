@@ -4,7 +4,7 @@ import { useAction } from "../shared/actions.js";
 import { Button, Empty, Icon, Notice, Page } from "../shared/components.js";
 import { counted, dateTime } from "../shared/format.js";
 import { callJson, usePolled } from "../shared/server.js";
-import { html, link, useEffect, useRef, useState } from "../shared/ui.js";
+import { html, link, useEffect, useLayoutEffect, useRef, useState } from "../shared/ui.js";
 import { BatchCard, hasEnded, startBatch } from "./batch.js";
 import { SheetPage } from "./sheet-page.js";
 import { DeleteSheet, download, isRunning, PauseOrResume, rowsDone, SHEET_TYPES, SheetNotices, SheetProgress, StatusBadge, upload } from "./sheet.js";
@@ -26,6 +26,29 @@ async function loadPage(before) {
   const lists = await Promise.all(["sheets", "batches"].map((kind) => callJson(`dashboard/${kind}?${query}`)));
   const all = lists.flatMap((list) => list.data).sort((a, b) => b.created_at - a.created_at);
   return { jobs: all.slice(0, PAGE_SIZE), hasMore: all.length > PAGE_SIZE || lists.some((list) => list.has_more) };
+}
+
+/**
+ * Returns a ref for the list of cards. Cards grow and shrink as their jobs run, which moves the cards below them. So when a
+ * redraw moves the button that is under the pointer, this moves it back, until the pointer leaves the list.
+ */
+function useHoveredButtonInPlace() {
+  const ref = useRef();
+  const button = ref.current?.querySelector(".button:hover");
+  const topBefore = button?.getBoundingClientRect().top; // the DOM hasn't been updated yet
+  useLayoutEffect(() => {
+    const list = ref.current, content = list.parentElement, page = list.closest(".page");
+    if (!list.matches(":hover")) list.style.marginTop = content.style.minHeight = "";
+    if (!button?.isConnected) return;
+    // A margin moves the list down. Scrolling moves it up, and for that the page may have to be made taller.
+    const margin = parseFloat(list.style.marginTop || 0) + topBefore - button.getBoundingClientRect().top;
+    const scroll = Math.max(0, Math.ceil(-margin)), scrollTop = page.scrollTop + scroll;
+    list.style.marginTop = `${margin + scroll}px`;
+    if (!scroll) return;
+    content.style.minHeight = `${scrollTop + page.clientHeight}px`;
+    page.scrollTop = scrollTop;
+  });
+  return ref;
 }
 
 function JobList({ state, isActive }) {
@@ -50,6 +73,7 @@ function JobList({ state, isActive }) {
       setCursors([]);
     }
   });
+  const cards = useHoveredButtonInPlace();
   const showOlder = () => hasMore && jobs.at(-1).created_at !== before && setCursors([...cursors, jobs.at(-1).created_at]);
   return html`
     <${Page} title="Jobs">
@@ -59,7 +83,7 @@ function JobList({ state, isActive }) {
         <${Empty} icon="tag" title="No jobs yet">
           <p>Sort tickets, rate reviews or summarise notes: write one prompt, try it on a few rows, and run the rest. A job keeps running when you close this page.</p>
         <//>`}
-      <div id="job-list" class="stack">
+      <div ref=${cards} id="job-list" class="stack">
         ${jobs?.map((job) => (isSheet(job)
           ? html`<${SheetCard} key=${job.id} sheet=${job} onChange=${list.reload} />`
           : html`<${BatchCard} key=${job.id} batch=${job} onChange=${list.reload} />`))}

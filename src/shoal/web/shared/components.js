@@ -62,7 +62,8 @@ export function Dialog({ title, onClose, children }) {
     const [element, opener] = [dialog.current, document.activeElement];
     element.showModal();
     element.querySelector("[autofocus]")?.focus();
-    return () => queueMicrotask(() => opener.focus());
+    // After Escape the browser restores the focus itself and reports the closing later, when the user may have moved on.
+    return () => queueMicrotask(() => document.activeElement === document.body && opener.focus());
   }, []);
   return html`
     <dialog ref=${dialog} aria-labelledby=${id} onClose=${({ target }) => (onClose ? onClose() : target.showModal())}>
