@@ -12,7 +12,7 @@ def send(page, text):
 
 
 def wait_for_reply(page):
-    """Until it has ended and is stored."""
+    """Wait until the reply has ended and is stored."""
     expect(button(page, "Send")).to_be_visible()
     page.evaluate("async () => (await import('/web/chat/history.js')).savePending()")
 
@@ -23,7 +23,7 @@ def ask(page, text):
 
 
 def texts(page):
-    """Of the questions and the answers."""
+    """The texts of the questions and the answers."""
     return page.locator(".message > .text")
 
 

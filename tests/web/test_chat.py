@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-import time
 
 import pytest
 from playwright.sync_api import expect
@@ -14,10 +13,23 @@ from tests.support.pictures import draw, encoded
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.families import write_llava
 
+# Copies each answer's stream, as the page receives it, into `received`.
+RECORD_STREAM = """{
+  const original = fetch;
+  window.received = "";
+  fetch = async (path, options) => {
+    const response = await original(path, options);
+    if (!path.endsWith("/completions")) return response;
+    const copy = new WritableStream({ write: (text) => void (received += text) });
+    response.clone().body.pipeThrough(new TextDecoderStream()).pipeTo(copy).catch(() => {}); // Stop aborts it
+    return response;
+  };
+}"""
+
 
 @pytest.fixture
 def bodies(page):
-    """Of the page's requests for answers."""
+    """The bodies of the page's requests for answers."""
     seen = []
     page.on("request", lambda request: request.url.endswith("/completions") and seen.append(request.post_data_json))
     return seen
@@ -70,7 +82,8 @@ def test_markdown_is_drawn_and_all_else_that_a_model_writes_stays_text(page, con
     expect(answer.locator(".hljs-string")).to_have_text(f"'{MARKUP}'")
     expect(answer.locator("math")).to_have_count(3)
     expect(answer.locator("msup, mfrac")).to_have_text(["x2", "ab"])
-    assert page.evaluate("async () => (await document.fonts.load('1em Temml')).length") == 1
+    # The font's stylesheet may arrive after the script that drew the maths.
+    wait_until(lambda: page.evaluate("async () => (await document.fonts.load('1em Temml')).length") == 1)
     for kept in (MARKUP, "<script>alert(1)</script>", "[bad](javascript:alert(1))", "From $5 to $10", r"$\nosuch$"):
         expect(answer).to_contain_text(kept)
     expect(page.locator("#chat :is(img, script)")).to_have_count(0)
@@ -126,16 +139,19 @@ def test_editing_and_regenerating_keep_every_version(page, tiny_server, script, 
 
 def test_stop_cancels_a_reply_and_keeps_what_came_between_keep_alives(page, tiny_server, steps, script, monkeypatch):
     monkeypatch.setattr("shoal.api.keep_alive.INTERVAL_SECONDS", 0.005)
-    script("a" * 900)
-    steps.check = lambda spans: time.sleep(0.02)
+    script("abcdefgh" + "z" * 900)
     steps.hold()
+    page.add_init_script(RECORD_STREAM)
     page.goto(tiny_server.url)
     send(page, "Go")
     steps.permits.release(3)
-    expect(texts(page).last).to_contain_text("aa")
+    expect(texts(page).last).to_contain_text("ab")
+    page.wait_for_function(r'() => /"content":"a.*\n\n:/s.test(received)')  # a keep-alive after the first token
+    steps.permits.release(3)
+    expect(texts(page).last).to_contain_text("abcde")
     button(page, "Stop").click()
     expect(page.locator(".note")).to_contain_text("stopped")
-    expect(texts(page).last).to_contain_text("aa")
+    expect(texts(page).last).to_contain_text("abcde")
     wait_until(lambda: steps.permits.release() or not tiny_server.stats.running, pause=0.1)
     assert tiny_server.stats.recent[-1].outcome == "cancelled"
 

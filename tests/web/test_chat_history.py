@@ -24,8 +24,9 @@ def test_two_tabs_that_write_in_one_chat_at_once_lose_nothing(page, context, tin
     other.goto(tiny_server.url)
     expect(texts(other)).to_have_count(2)
     steps.hold()
-    send(page, "Left")
-    send(other, "Right")
+    for tab, question in ((page, "Left"), (other, "Right")):
+        with tab.expect_request("**/completions"):  # by then the question is stored, so Left is the first version
+            send(tab, question)
     steps.resume()
     for tab, question in ((page, "Left"), (other, "Right")):
         wait_for_reply(tab)

@@ -44,7 +44,9 @@ def test_it_plots_prefill_cache_hits_and_drafts_and_scrolls_by_keyboard(page, ti
         stats = served.stats
         assert (stats.prefilled_tokens, stats.cached_tokens) == (33 + 19, 19 * 32)
         expect(headline(page, "Cache hits")).to_have_text("92% of prompt tokens")
-        expect(headline(page, "Drafts")).to_have_text(f"{stats.accepted_drafts / stats.drafted_tokens:.0%} accepted")
+        # How many are drafted depends on the steps' times, so the share can be any number. JavaScript rounds halves up.
+        accepted = int(100 * (stats.accepted_drafts / stats.drafted_tokens) + 0.5)
+        expect(headline(page, "Drafts")).to_have_text(f"{accepted}% accepted")
         expect(page.locator(".plot", has_text="Prefill")).to_contain_text("peak")
         expect(page.locator(".timeline").nth(1).locator("i")).to_have_count(3)
         check_view(page, "engine")

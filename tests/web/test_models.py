@@ -39,9 +39,11 @@ def test_a_suggested_model_is_downloaded_used_and_deleted(page, hub, tiny, monke
         button(page, f"Delete {name}").click()
         expect(button(page, "Keep it")).to_be_focused()
         page.keyboard.press("Enter")
+        expect(button(page, f"Delete {name}")).to_be_focused()
         assert cache.find_cached(name)
         button(page, f"Delete {name}").click()
         button(page, "Delete").click()
+        expect(page.locator(".toast")).to_have_text(f"Deleted {name}.")  # a poll can drop its row before the files go
         expect(page.locator("#stored")).to_have_count(0)
         assert not list(hub.cache.glob("models--*")) and not served.registry.runners()
 
@@ -88,6 +90,7 @@ def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hu
         gate.set()
         wait_until(lambda: all(thread.name != "shoal-pull" for thread in threading.enumerate()))
         assert not cache.find_cached("team/m")
+        expect(page.locator("#stored .badge")).to_have_text("Unfinished")  # its row moves what is below it
         button(page, "Close team/m").click()
         button(page, "Look up team/m").click()
         button(page, "Delete the unfinished team/m").click()
@@ -99,6 +102,7 @@ def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hu
         expect(page.get_by_role("alert")).to_contain_text("damaged")
         page.reload()
         expect(page.get_by_role("alert")).to_contain_text("damaged")
+        expect(page.locator("#suggestions")).to_be_visible()
         check_view(page, "models-failed")
         hub.damage = lambda data: data
         button(page, "Try again: team/m").click()

@@ -3,16 +3,15 @@
 import csv
 import io
 import json
+import shutil
 import time
 
 import pytest
 from playwright.sync_api import expect
 
-from shoal.jobs.sheets.store import created_at
-from shoal.jobs.sheets.task import Task
-from tests.support.browser import MARKUP, button, check_view, open_view
+from tests.support.browser import MARKUP, button, check_view, open_view, wait_for_redraw
 from tests.support.serving import serving, wait_until
-from tests.support.sheets import ROUTE, survey_in_process, upload, workbook
+from tests.support.sheets import ROUTE, ended, record, start, survey_in_process, upload, workbook
 
 DROP = """([name, text]) => {
   const dataTransfer = new DataTransfer();
@@ -63,8 +62,7 @@ def test_a_sheet_is_tried_run_paused_mended_and_downloaded(page, served, steps):
     pause = button(page, "Pause")
     pause.hover()
     page.mouse.down()
-    with page.expect_response(lambda response: ROUTE in response.url):  # a redraw in the middle of the click
-        pass
+    wait_for_redraw(page, ROUTE)  # in the middle of the click
     page.mouse.up()
     expect(results.get_by_role("status")).to_have_text("Paused")
     expect(results.locator("tbody tr")).to_have_count(10)
@@ -122,18 +120,22 @@ def test_a_workbooks_sheet_gets_free_answers_and_every_row_failing_is_said(page,
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(page, served):
-    ids = [upload(served, "a\nb\n", f"{n}.csv").json()["id"] for n in range(10)]
-    jobs = served.server._app.state.sheets
-    jobs.store.update(ids[9], lambda _: {"status": "running", "task": Task("gone", "{a}")})
-    jobs.resume()
+def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(page, served, tiny, tmp_path):
+    ids = [upload(served, "a\nb\nc\n", f"{n}.csv").json()["id"] for n in range(10)]
+    task = {"model": "gone", "template": "{a}", "max_tokens": 1}
+    with serving(shutil.copytree(tiny, tmp_path / "gone")) as other:  # it shares its jobs with `served`
+        start(other, ids[9], task, limit=1).raise_for_status()
+        ended(other, ids[9])
+    start(served, ids[9], task).raise_for_status()
     page.goto(f"{served.url}/#jobs")
     cards = page.locator("#job-list > *")
     expect(cards.first).to_contain_text("This job is waiting: it needs gone")
     line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1}}
-    wait_until(lambda: int(time.time()) > created_at(ids[9]))  # a batch's time is in whole seconds
+    created_at = record(served, ids[9])["created_at"]
+    wait_until(lambda: int(time.time()) > created_at)  # a batch's time is in whole seconds
     page.evaluate(DROP, ["requests.jsonl", json.dumps(line)])
     expect(cards.locator("h2")).to_have_text(["requests.jsonl", *(f"{n}.csv" for n in range(9, 0, -1))])
+    expect(cards.first.locator(".badge")).to_have_text("Finished")
     check_view(page, "jobs")
     place = button(page, "Pause").bounding_box()
     button(page, "Pause").click()
@@ -145,4 +147,5 @@ def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(pa
         button(page, f"Delete {name}").click()
         page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(cards.locator("h2")).to_have_text(["requests.jsonl", *(f"{n}.csv" for n in range(8, 0, -1))])
-    assert jobs.store.ids() == ids[8:0:-1]
+    assert [job["id"] for job in served.http.get(ROUTE).json()["data"]] == ids[8:0:-1]
+    wait_until(lambda: sorted(path.name for path in tmp_path.rglob("sheet_*") if path.is_dir()) == ids[1:9])
