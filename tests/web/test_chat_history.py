@@ -31,6 +31,7 @@ def test_two_tabs_that_write_in_one_chat_at_once_lose_nothing(page, context, tin
     for tab, question in ((page, "Left"), (other, "Right")):
         wait_for_reply(tab)
         expect(texts(tab)).to_have_text(["Start", "ok", question, "ok"])
+    page.bring_to_front()  # a tab behind another draws about once a second, and each click waits for two frames
     button(page, "Next version").click()
     expect(texts(page)).to_have_text(["Start", "ok", "Right", "ok"])
     ask(other, "Again")
