@@ -9,7 +9,13 @@ from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
-_FLAGS = ["--disable-quic", "--disable-gpu", "--disable-software-rasterizer"]
+_FLAGS = [
+    "--disable-quic",
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--renderer-process-limit=1",  # with the next flag, every tab shares one renderer
+    "--disable-site-isolation-trials",
+]
 # These start processes that no test uses, for every window: the address bar's two pop-ups, and a spare renderer.
 _UNUSED_FEATURES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess"
 
@@ -35,21 +41,43 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*_FLAGS, f"{disabled},{_UNUSED_FEATURES}"])
 
 
-@pytest.fixture
-def context(browser):
-    """Fails the test on a script error, a Content Security Policy violation or a request to another host."""
-    problems = []
+@pytest.fixture(scope="package")
+def _shared_context(browser):
+    """Its first tab stays open, which keeps the renderer and its compiled code from one test to the next."""
     with browser.new_context(viewport={"width": 1200, "height": 720}) as context:
         context.add_init_script(_TIMERS)
-        context.on("weberror", lambda failure: problems.append(failure.error))
-        context.on("dialog", problems.append)
-        context.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-        context.on(
-            "request",
-            lambda request: urlsplit(request.url).hostname not in ("127.0.0.1", None) and problems.append(request),
-        )
+        context.new_page()
         yield context
+
+
+@pytest.fixture
+def context(_shared_context):
+    """A browser profile with nothing stored. A test's tabs, storage and permissions are gone after it.
+
+    Fails the test on a script error, a Content Security Policy violation or a request to another host.
+    """
+    context, problems, hosts = _shared_context, [], set()
+    listeners = {
+        "weberror": lambda failure: problems.append(failure.error),
+        "dialog": problems.append,
+        "console": lambda message: "Content Security" in message.text and problems.append(message.text),
+        "request": lambda request: hosts.add(urlsplit(request.url).netloc),
+    }
+    for event, listener in listeners.items():
+        context.on(event, listener)
+    yield context
+    first_tab, *tabs = context.pages
+    for tab in tabs:
+        tab.close()
+    for event, listener in listeners.items():
+        context.remove_listener(event, listener)
+    context.clear_permissions()
+    devtools = context.new_cdp_session(first_tab)
+    for host in filter(None, hosts):
+        devtools.send("Storage.clearDataForOrigin", {"origin": f"http://{host}", "storageTypes": "all"})
+    devtools.detach()
     assert not problems
+    assert {host.partition(":")[0] for host in hosts} <= {"127.0.0.1", ""}
 
 
 @pytest.fixture
