@@ -2,9 +2,7 @@
 
 from playwright.sync_api import expect
 
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+from tests.support.browser import button
 
 
 def send(page, text):
@@ -14,9 +12,9 @@ def send(page, text):
 
 
 def wait_for_reply(page):
-    """Until it has ended and is stored."""
+    """Wait until the reply has ended and is stored."""
     expect(button(page, "Send")).to_be_visible()
-    page.evaluate("async () => (await import('/web/chat/history.js')).saveAgain()")
+    page.evaluate("async () => (await import('/web/chat/history.js')).savePending()")
 
 
 def ask(page, text):
@@ -25,7 +23,7 @@ def ask(page, text):
 
 
 def texts(page):
-    """Of the questions and the answers."""
+    """The texts of the questions and the answers."""
     return page.locator(".message > .text")
 
 

@@ -5,8 +5,8 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, check_view
-from tests.support.chat_view import ask, button, exported, send, texts, wait_for_reply
+from tests.support.browser import MARKUP, button, check_view
+from tests.support.chat_view import ask, exported, send, texts, wait_for_reply
 from tests.support.pictures import draw, encoded
 
 
@@ -24,12 +24,14 @@ def test_two_tabs_that_write_in_one_chat_at_once_lose_nothing(page, context, tin
     other.goto(tiny_server.url)
     expect(texts(other)).to_have_count(2)
     steps.hold()
-    send(page, "Left")
-    send(other, "Right")
+    for tab, question in ((page, "Left"), (other, "Right")):
+        with tab.expect_request("**/completions"):  # by then the question is stored, so Left is the first version
+            send(tab, question)
     steps.resume()
     for tab, question in ((page, "Left"), (other, "Right")):
         wait_for_reply(tab)
         expect(texts(tab)).to_have_text(["Start", "ok", question, "ok"])
+    page.bring_to_front()  # a tab behind another draws about once a second, and each click waits for two frames
     button(page, "Next version").click()
     expect(texts(page)).to_have_text(["Start", "ok", "Right", "ok"])
     ask(other, "Again")

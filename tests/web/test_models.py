@@ -9,18 +9,9 @@ from playwright.sync_api import expect
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
 from shoal.engine.hosting.suggestions import SUGGESTIONS
-from tests.support.browser import MARKUP, check_view, open_view
+from tests.support.browser import MARKUP, button, check_view, open_view
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving, wait_until
-
-
-@pytest.fixture(autouse=True)
-def _quick_polls(page):
-    page.add_init_script("const wait = setTimeout; setTimeout = (run, ms) => wait(run, ms === 1000 ? 100 : ms)")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def look_up(page, text):
@@ -48,9 +39,11 @@ def test_a_suggested_model_is_downloaded_used_and_deleted(page, hub, tiny, monke
         button(page, f"Delete {name}").click()
         expect(button(page, "Keep it")).to_be_focused()
         page.keyboard.press("Enter")
+        expect(button(page, f"Delete {name}")).to_be_focused()
         assert cache.find_cached(name)
         button(page, f"Delete {name}").click()
         button(page, "Delete").click()
+        expect(page.locator(".toast")).to_have_text(f"Deleted {name}.")  # a poll can drop its row before the files go
         expect(page.locator("#stored")).to_have_count(0)
         assert not list(hub.cache.glob("models--*")) and not served.registry.runners()
 
@@ -97,6 +90,7 @@ def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hu
         gate.set()
         wait_until(lambda: all(thread.name != "shoal-pull" for thread in threading.enumerate()))
         assert not cache.find_cached("team/m")
+        expect(page.locator("#stored .badge")).to_have_text("Unfinished")  # its row moves what is below it
         button(page, "Close team/m").click()
         button(page, "Look up team/m").click()
         button(page, "Delete the unfinished team/m").click()
@@ -108,6 +102,7 @@ def test_a_download_is_cancelled_and_a_failure_stays_until_it_is_mended(page, hu
         expect(page.get_by_role("alert")).to_contain_text("damaged")
         page.reload()
         expect(page.get_by_role("alert")).to_contain_text("damaged")
+        expect(page.locator("#suggestions")).to_be_visible()
         check_view(page, "models-failed")
         hub.damage = lambda data: data
         button(page, "Try again: team/m").click()
@@ -130,7 +125,7 @@ def test_a_busy_model_says_why_it_waits_and_the_guard_names_its_flag(page, hub, 
             answers = [pool.submit(served.post, "/completion", prompt="a", n_predict=2) for _ in range(2)]
             wait_until(lambda: served.stats.submitted == 2)
             button(page, f"Unload {name}").click()
-            expect(page.locator("#stored .notice")).to_contain_text("waits for 2 requests")
+            expect(page.locator("#stored .notice")).to_contain_text("waiting for 2 requests")
             check_view(page, "models-busy")
             button(page, f"Keep loaded {name}").click()
             expect(page.locator("#stored .badge")).to_have_text("Loaded")

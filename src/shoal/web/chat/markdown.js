@@ -1,9 +1,76 @@
-// Markdown as elements. Marked only splits it into tokens, so HTML in it stays text and no picture is fetched.
+// Draws Markdown, with TeX maths and highlighted code. Marked is used only as a tokenizer, so HTML in the source stays text
+// and no picture is fetched.
 
-import { h, html, useMemo } from "../shared/ui.js";
+import { CopyButton } from "../shared/components.js";
+import { h, html, store, useLayoutEffect, useMemo, useRef } from "../shared/ui.js";
 import { Marked } from "../vendor/marked.js";
-import { Code } from "./code.js";
-import { Maths, mathsExtensions } from "./maths.js";
+
+/** Makes a hook that imports a module when it is first needed. The hook returns the default export, or null until it loads. */
+function lazy(load) {
+  const library = store(null);
+  let loading;
+  return (isNeeded = true) => {
+    // If the import fails, the code or maths stays plain text.
+    if (isNeeded) loading ??= load().then((module) => library.set(module.default), console.warn);
+    return library.use();
+  };
+}
+
+const DISPLAY_MATHS = String.raw`\$\$((?:(?!\$\$|\n\n)[^])+)\$\$|\\\[((?:(?!\\\]|\n\n)[^])+)\\\]`;
+// Pandoc's rule keeps prices as text: no space just inside either dollar, and no digit after the second.
+const INLINE_MATHS = String.raw`\\\((.+?)\\\)|\$(?!\s)((?:\\.|[^\\$\n\x60])+)(?<!\s)\$(?!\w)`;
+
+/** A Marked extension that makes a "maths" token of each match of `pattern`. `opening` finds where one may start. */
+function mathsExtension(level, pattern, opening) {
+  return {
+    name: "maths",
+    level,
+    start: (source) => source.match(opening)?.index,
+    tokenizer(source) {
+      const [raw, dollars, brackets, ...inline] = pattern.exec(source) ?? [];
+      return raw && { type: "maths", raw, text: dollars ?? brackets ?? inline.find(Boolean), isDisplay: Boolean(dollars ?? brackets) };
+    },
+  };
+}
+
+const mathsExtensions = [
+  mathsExtension("block", new RegExp(`^ {0,3}(?:${DISPLAY_MATHS}) *(?=\n|$)`), /(?<=\n) {0,3}(\$\$|\\\[) *\n/),
+  mathsExtension("inline", new RegExp(`^(?:${DISPLAY_MATHS}|${INLINE_MATHS})`), /\$|\\[[(]/),
+];
+
+const useTemml = lazy(() => {
+  document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href: "web/vendor/temml.css" }));
+  return import("../vendor/temml.js");
+});
+
+/** Draws TeX as MathML. TeX that Temml can't parse is shown as it was written. */
+function Maths({ raw, text, isDisplay }) {
+  const [temml, holder] = [useTemml(), useRef()];
+  useLayoutEffect(() => {
+    holder.current.textContent = raw;
+    try {
+      temml?.render(text, holder.current, { displayMode: isDisplay, throwOnError: true, maxSize: [20, 200] });
+    } catch {
+      holder.current.textContent = raw;
+    }
+    // \label and \ref make ids and links, which could clash with the page's own.
+    for (const node of holder.current.querySelectorAll("[id], [href]")) ["id", "href"].forEach((name) => node.removeAttribute(name));
+  }, [temml, raw]);
+  return html`<span ref=${holder} class=${isDisplay ? "maths display" : "maths"} tabindex=${isDisplay ? 0 : undefined} />`;
+}
+
+const useHighlighter = lazy(() => import("../vendor/highlight.js"));
+
+function Code({ language, text }) {
+  const highlighter = useHighlighter(Boolean(language));
+  // highlight.js escapes the text, and adds only its own spans.
+  const __html = highlighter?.getLanguage(language) && highlighter.highlight(text, { language }).value;
+  return html`
+    <div class="code">
+      <div class="row muted"><span>${language}</span><${CopyButton} label="Copy code" text=${text} /></div>
+      <pre tabindex="0">${__html ? html`<code key="marked" dangerouslySetInnerHTML=${{ __html }} />` : html`<code>${text}</code>`}</pre>
+    </div>`;
+}
 
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 const MAX_DEPTH = 40;
@@ -18,18 +85,18 @@ function blocks(text) {
   try {
     return marked.lexer(text);
   } catch {
-    return [{ type: "html", block: true, raw: text }]; // nested too deeply
+    return [{ type: "html", block: true, raw: text }]; // the lexer overflowed the stack on deeply nested input
   }
 }
 
-/** As an answer grows, only its last block is drawn again, and any whose link is defined further on. */
-const Block = ({ token }) => useMemo(() => node(token, 0), [token.raw, token.raw.includes("]") && JSON.stringify(token)]);
+/** A block is drawn again only when its source changes, or when a later line defines a reference link that it uses. */
+const Block = ({ token }) => useMemo(() => drawToken(token, 0), [token.raw, token.raw.includes("]") && JSON.stringify(token)]);
 
-const decoded = (text) =>
+const decodeEntities = (text) =>
   text.replace(/&#?\w+;/g, (entity) => new DOMParser().parseFromString(`<body>${entity}`, "text/html").body.textContent);
 
-function node(token, depth) {
-  const inner = ({ tokens }) => tokens.map((each) => node(each, depth + 1));
+function drawToken(token, depth) {
+  const inner = ({ tokens }) => tokens.map((each) => drawToken(each, depth + 1));
   if (depth > MAX_DEPTH) return token.raw;
   if (Object.hasOwn(WRAPPERS, token.type)) return h(WRAPPERS[token.type], null, inner(token));
   switch (token.type) {
@@ -37,7 +104,7 @@ function node(token, depth) {
     case "def":
       return null;
     case "text":
-      return token.tokens ? inner(token) : decoded(token.text);
+      return token.tokens ? inner(token) : decodeEntities(token.text);
     case "escape":
       return token.text;
     case "heading":

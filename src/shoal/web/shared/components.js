@@ -1,12 +1,12 @@
-// The parts that every view is built from. components.css styles them.
+// The components that the views share. style.css styles them.
 
 import icons from "../vendor/lucide.js";
-import { h, html, useId, useLayoutEffect, useRef } from "./ui.js";
+import { h, html, useId, useLayoutEffect, useRef, useState } from "./ui.js";
 
 export const Icon = ({ name }) =>
   html`<svg class="icon" viewBox="0 0 24 24" aria-hidden="true">${icons[name].map(([tag, attributes]) => h(tag, attributes))}</svg>`;
 
-/** `kind` is any of primary, plain, danger and small. With no children, `label` names it. With `href` it is a link. */
+/** `kind` is any of primary, plain, danger and small. A button with only an icon needs a `label`. With `href` it is a link. */
 export function Button({ icon, label, kind = "", children, ...rest }) {
   const tag = rest.href ? "a" : "button";
   return html`
@@ -16,10 +16,10 @@ export function Button({ icon, label, kind = "", children, ...rest }) {
     <//>`;
 }
 
-/** `tone` is good, warm, bad, accent, or none. */
+/** `tone` is good, warning, bad, accent, or none. */
 export const Badge = ({ tone = "", children }) => html`<span class="badge ${tone}">${children}</span>`;
 
-/** A message in the flow of the page. With no children it is nothing. */
+/** An inline message. It draws nothing if it has no children. */
 export const Notice = ({ tone = "bad", children }) =>
   children ? html`
     <div class="notice ${tone}" role=${tone === "bad" ? "alert" : "status"}>
@@ -43,7 +43,7 @@ export const Page = ({ title, actions, children }) => html`
     </div>
   </div>`;
 
-/** `rows` are lists of cells. The columns whose indices are in `numeric` are set to the right. */
+/** `rows` are lists of cells. The columns whose indices are in `numeric` are aligned to the right. */
 export function Table({ label, columns, rows, numeric = [] }) {
   const align = (index) => (numeric.includes(index) ? "numeric" : undefined);
   return html`
@@ -55,14 +55,15 @@ export function Table({ label, columns, rows, numeric = [] }) {
     </div>`;
 }
 
-/** Modal for as long as it is drawn. Without `onClose`, it can't be dismissed. */
+/** A modal dialog that is open for as long as it is mounted. Without `onClose`, it can't be dismissed. */
 export function Dialog({ title, onClose, children }) {
   const [dialog, id] = [useRef(), useId()];
   useLayoutEffect(() => {
     const [element, opener] = [dialog.current, document.activeElement];
     element.showModal();
     element.querySelector("[autofocus]")?.focus();
-    return () => queueMicrotask(() => opener.focus());
+    // After Escape the browser restores the focus itself and reports the closing later, when the user may have moved on.
+    return () => queueMicrotask(() => document.activeElement === document.body && opener.focus());
   }, []);
   return html`
     <dialog ref=${dialog} aria-labelledby=${id} onClose=${({ target }) => (onClose ? onClose() : target.showModal())}>
@@ -71,4 +72,26 @@ export function Dialog({ title, onClose, children }) {
         ${children}
       </div>
     </dialog>`;
+}
+
+const COPIED_MS = 1500; // how long the button says "Copied"
+
+async function copyToClipboard(text) {
+  if (isSecureContext) return navigator.clipboard.writeText(text);
+  // A page that came from another machine over plain HTTP has no `navigator.clipboard`.
+  document.addEventListener("copy", (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  }, { once: true });
+  document.execCommand("copy");
+}
+
+export function CopyButton({ label, text }) {
+  const [isCopied, setCopied] = useState(false);
+  async function click() {
+    await copyToClipboard(text);
+    setCopied(true);
+    setTimeout(() => setCopied(false), COPIED_MS);
+  }
+  return html`<${Button} kind="small plain" icon=${isCopied ? "check" : "copy"} label=${isCopied ? "Copied" : label} onClick=${click} />`;
 }
