@@ -14,8 +14,9 @@ import shoal
 from benchmarks.support.files import gguf_file
 from shoal._host import usable_cores
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import LOGIT_ROWS, Readout, SamplingParams, Span, Stage
-from shoal.backends.cpu.stage import CpuStage, with_cpu_formats
+from shoal.backends.contract import LOGIT_ROWS, SampleReadout, SamplingParams, Span, Stage
+from shoal.backends.cpu.requirements import with_cpu_formats
+from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -25,7 +26,7 @@ CAPACITY = Capacity(pages=32, context=512, step_tokens=512, window_limit=0)
 
 
 def shoal_logits(stage: Stage, tokens: list[int]) -> np.ndarray:
-    rows = stage.forward([Span(0, tokens, [range(32)], Readout(SamplingParams(), samples=len(tokens)))], None)
+    rows = stage.forward([Span(0, tokens, [range(32)], SampleReadout(SamplingParams(), samples=len(tokens)))], None)
     return np.concatenate([stage.logits(rows[at : at + LOGIT_ROWS]).copy() for at in range(0, len(rows), LOGIT_ROWS)])
 
 

@@ -16,17 +16,17 @@ import numpy as np
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import Span
 from shoal.backends.cpu import memory
+from shoal.backends.cpu.bandwidth import read_memory
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.checks.bandwidth import read_memory
-from shoal.backends.cpu.pool import ThreadPool
 from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.recording.recorder import Recorder
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.threads import ThreadPool
+from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import LANES, Simd
 from shoal.backends.jit.target import host_targets
-from shoal.models.mixers import Attention, Heads
+from shoal.models.parts import Attention, Heads
 from shoal.models.spec import Layer, Model, ModelSpec
 
 SHAPES = {
@@ -58,7 +58,7 @@ class FilledCache:
         model = Model(spec=spec, embedding=None, layers=(layer,) * count)
         self._context, self._program, self._pool = context, Program(), ThreadPool(compiler, 1)
         self._batch = Batch(model, range(count), Capacity(pages_for(context), context, _FILL_TOKENS), 1)
-        ops = Recorder(compiler, self._program, Weights([]), self._batch)
+        ops = Recorder(compiler, self._program, PackedWeights([]), self._batch)
         widths = (heads.count * heads.size, *[heads.kv_count * heads.size] * 2)
         self._inputs = query, key, value = [ops.buffer(self._batch.all_rows, width) for width in widths]
         for buffer in self._inputs:

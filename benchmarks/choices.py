@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 from benchmarks.support.files import FOLDER, gguf_file
-from shoal.text.chat.history.messages import normalised
+from shoal.text.chat.messages import normalise_message
 from shoal.text.chat.questions import Question
 
 LABELS = ["positive", "negative"]
@@ -54,8 +54,8 @@ def job(model: Path, source: Path, name: str, flags: list[str]) -> tuple[float, 
 
 def schema_flags(schema: object) -> list[str]:
     """With the prompt that `--choices` makes."""
-    (message,) = Question(LABELS).asked_of([{"role": "user", "content": TEMPLATE}])
-    template = normalised(message, 0, {})["content"]
+    (message,) = Question(LABELS).added_to([{"role": "user", "content": TEMPLATE}])
+    template = normalise_message(message, 0, {})["content"]
     return ["--template", template, "--json-schema", json.dumps(schema), "--temperature", "0"]
 
 

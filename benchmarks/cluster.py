@@ -22,8 +22,8 @@ from benchmarks.support.files import gguf_file
 from shoal._errors import OutOfMemoryError
 from shoal._host import format_bytes, format_link
 from shoal.backends.common.sizing import Sizing
-from shoal.cluster.control.planning.costs import Link, Network, Speed
-from shoal.cluster.control.planning.planner import Offer, Planner
+from shoal.cluster.control.costs import Link, Network, NodeSpeed
+from shoal.cluster.control.planner import Offer, Planner
 from tests.support.network import Host, Lab, wait_for_stages
 from tests.support.outlines import dense_70b, moe_120b
 from tests.support.serving import wait_until
@@ -156,7 +156,7 @@ def speed(options: argparse.Namespace) -> None:
 
 
 def predict() -> None:
-    machine = Offer("cpu", "cpu", 60 * 10**9, Speed(1200e9, 60e9))
+    machine = Offer("cpu", "cpu", 60 * 10**9, NodeSpeed(1200e9, 60e9))
     links = {"1 Gbit": Link(100e-6, 0.94e9 / 8), "10 Gbit": Link(30e-6, 9.4e9 / 8)}
     described = ", and ".join(format_link(link.delay, link.bandwidth) for link in links.values())
     print(

@@ -17,9 +17,9 @@ from benchmarks.support.ik import IkLlamaCpp
 from shoal._host import usable_cores
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.bench import measure
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
+from shoal.engine.runner import Runner
 from shoal.models.build import build_model
+from shoal.options import LoadOptions
 
 Speeds = dict[str, float]
 Side = Callable[[int, int, int], Speeds]  # as in llama-batched-bench: `pl` sequences read `pp` tokens and generate `tg`

@@ -13,7 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 import shoal
-from shoal.text.constraints.grammar import Constraint, GrammarCompiler
+from shoal.text.constraints.constraint import Constraint
+from shoal.text.constraints.matcher import GrammarCompiler
 from tests.support.chats.grammars import SIZE
 from tests.support.models import END, write_tokenizer
 

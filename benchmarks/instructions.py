@@ -7,7 +7,7 @@ import re
 from unittest.mock import patch
 
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.cpu.kernels.gemm.microkernel import multiply_panel_pair
+from shoal.backends.cpu.kernels.microkernel import multiply_panel_pair
 from shoal.backends.jit import compiler
 from shoal.backends.jit.target import Target, targets_for
 

@@ -21,8 +21,10 @@ from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from shoal import Tokenizer
 from shoal._host import usable_cores
-from shoal.jobs.file_job import open_job
-from shoal.jobs.request_body import JobSettings
+from shoal.jobs.job import open_file_job
+from shoal.jobs.run import send_rows
+from shoal.jobs.store import PendingRow, RowResult
+from shoal.options import JobOptions
 from tests.support.models import SMOL, write_folder
 from tests.support.serving import serving, wait_until
 
@@ -88,22 +90,18 @@ def scale(folder: Path) -> None:
         print(f"{count:,} rows: {seconds:.0f} s, peak memory {peak / 1e6:.0f} MB", flush=True)
 
 
-class Echo:
+def echo(row: PendingRow) -> Future:
     """Stands in for the model, and answers at once with the prompt."""
-
-    def send(self, url: str, body: dict) -> Future:
-        (future := Future()).set_result((200, {"choices": [{"message": body["messages"][0], "finish_reason": "stop"}]}))
-        return future
-
-    def concurrency(self) -> int:
-        return 64
+    choice = {"message": json.loads(row.body)["messages"][0], "finish_reason": "stop"}
+    (future := Future()).set_result(RowResult(row.line, row.source, 200, {"choices": [choice]}))
+    return future
 
 
 def parquet_job(source: Path, output: Path) -> int:
     """This process's peak memory. `ru_maxrss` would start from the parent's, which has held the whole table."""
-    with open_job(source, output, "Classify: {review}", JobSettings()) as job:
-        for _ in job.run(Echo(), "echo"):
-            pass
+    with open_file_job(source, output, JobOptions(template="Classify: {review}")) as job:
+        for group in send_rows(job.store, echo, lambda: 64):
+            job.add_results(group)
         job.write()
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
 

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.checks.bandwidth import memory_bandwidth
+from shoal.backends.cpu.bandwidth import memory_bandwidth
 from shoal.backends.jit.code import I8, I16, I32, Value
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import Simd

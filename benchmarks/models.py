@@ -20,11 +20,11 @@ from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from benchmarks.support.timing import interleaved_medians, timed
 from shoal import Engine, Sampling
-from shoal.api.dialects.embeddings import Embeddings
 from shoal.engine.bench import measure
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.results import join
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions
+from shoal.service.dialects.embeddings import Embeddings
 from tests.support.models import MINILM, SMOLVLM
 from tests.support.pictures import draw, question
 from tests.support.tiny_models.families import write_family

@@ -11,7 +11,7 @@ from benchmarks.support.files import gguf_file
 from benchmarks.support.server import serve
 from shoal._host import usable_cores
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.stage import CpuStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -21,7 +21,7 @@ BATCH, ROUNDS = 16, 9
 
 def forward_seconds(stage: CpuStage, steps: int) -> float:
     """Seconds for the steps that the server will run: one token of prompt, then decodes."""
-    readout, began = Readout(SamplingParams()), time.perf_counter()
+    readout, began = SampleReadout(SamplingParams()), time.perf_counter()
     for position in range(steps):
         spans = [Span(position, [1000 + row], [range(16 * row, 16 * row + 16)], readout) for row in range(BATCH)]
         stage.logits(stage.forward(spans, None))

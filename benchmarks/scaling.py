@@ -18,8 +18,7 @@ import numpy as np
 
 from benchmarks.support.files import gguf_file
 from shoal import Engine, Sampling
-from shoal.backends.cpu.kernels.replay import KernelCall
-from shoal.backends.cpu.pool import ThreadPool
+from shoal.backends.cpu.threads import KernelCall, ThreadPool
 from shoal.backends.jit import compiler
 from shoal.backends.local import LocalExecutor
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from shoal.text.chat.formats.markers import common_prefix
+from shoal.text.chat.markers import common_prefix
 from shoal.text.chat.template import _compile
 from shoal.text.chat.tools import Tool
 from shoal.text.tokenizers.detokenizer import first_match

@@ -20,10 +20,11 @@ import transformers
 from PIL import Image
 
 from benchmarks.support.arguments import selected
-from shoal.backends.select import ComputeOptions, choose
+from shoal.backends.select import choose
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
-from shoal.text.pictures.picture import Picture
+from shoal.options import ComputeOptions
+from shoal.text.picture import Picture
 from tests.support.pictures import encoded
 from tests.support.tiny_models.grid_towers import manifest, noise
 from tests.support.tiny_models.recorded import PUBLISHED

@@ -1,7 +1,12 @@
+import gc
 import os
 import random
 import secrets
 from pathlib import Path
+
+os.environ.setdefault(
+    "OPENBLAS_NUM_THREADS", "1"
+)  # before NumPy loads: its idle threads spin, and take the other workers' cores
 
 import hypothesis
 import pytest
@@ -12,6 +17,16 @@ from tests.support.platforms import hide_refused_socket_options
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 hide_refused_socket_options()
+
+
+def pytest_collection_finish():
+    """Full collections would walk every test module and library, again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -158,4 +173,12 @@ def prompt_cache(tmp_path, monkeypatch):
     (kernels := Path(os.environ["SHOAL_HOME"]) / "kernels").mkdir(exist_ok=True)
     (home / "kernels").symlink_to(kernels)
     monkeypatch.setenv("SHOAL_HOME", str(home))
+    monkeypatch.setattr("shoal.engine.loop._FLUSH_SECONDS", 60)  # on a busy machine, a closing model would drop saves
+    monkeypatch.setattr("shoal.backends.disk.tier._CLOSE_SECONDS", 60)
     return home / "prompt-cache" / "1"
+
+
+@pytest.fixture
+def home(prompt_cache):
+    """A SHOAL_HOME of the test's own."""
+    return prompt_cache.parents[1]

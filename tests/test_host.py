@@ -84,7 +84,7 @@ def test_a_model_too_large_for_ulimit_gets_the_usual_message_before_its_tokenize
     os.truncate(weights, weights.stat().st_size + (1 << 30))
     script = f"""
 import os, psutil, resource, shoal.library.engine
-shoal.engine.hosting.loading.read_vocabulary = lambda _: os.abort()
+shoal.engine.load.read_vocabulary = lambda _: os.abort()
 resource.setrlimit(resource.RLIMIT_{kind}, (psutil.Process().memory_info().{used} + (300 << 20),) * 2)
 for model in {[str(folder), str(gguf)]!r}:
     try:

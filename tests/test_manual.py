@@ -38,7 +38,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import shoal
-from shoal.cli import app
+from shoal.cli import build_app
 from tests.support.adapters import write_adapter, write_gguf_adapter
 from tests.support.models import END, MINILM, SMOL, SMOLVLM, write_folder, write_gguf
 from tests.support.platforms import needs_posix
@@ -48,7 +48,7 @@ from tests.support.tiny_models.fixed_towers import add_tokens, write_tower_model
 from tests.support.tiny_models.ollama_store import add_model
 from tests.support.tiny_models.retrieval import write_retriever
 
-CLI = typer.main.get_command(app)
+CLI = typer.main.get_command(build_app())
 CHECKOUT = Path(__file__).parents[1]
 ROOT = Path(os.environ.get("SHOAL_TEST_MANUAL") or CHECKOUT).resolve()  # conftest.py clears the variable later
 ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -17,7 +17,7 @@ from shoal.backends.cpu import memory
 from shoal.backends.jit import compiler
 from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.remote import hub
-from shoal.cluster.data.paths import make_paths_portable
+from shoal.cluster.data.transfer import make_paths_portable
 
 
 def test_this_machine_is_read():
@@ -72,7 +72,7 @@ if sys.platform == "win32":
         return struct.unpack_from("<32xI", information)[0] == 0x1000
 
     def test_a_pool_is_committed_only_as_far_as_it_is_used():
-        pool = memory.Pool(1 << 20, 1 << 20)
+        pool = memory.EntryPool(1 << 20, 1 << 20)
         start = pool.address
         assert not is_committed(start)
         pool.entry(9)[:] = 1
@@ -80,7 +80,7 @@ if sys.platform == "win32":
         del pool
         assert not is_committed(start)
         with pytest.raises(OutOfMemoryError):
-            memory.Pool(1 << 40, 1 << 20)
+            memory.EntryPool(1 << 40, 1 << 20)
 
     def test_only_the_cores_of_the_highest_class_count():
         assert windows.fastest_cores(b"".join(struct.pack("<IIBB38x", 0, 48, 0, each) for each in (0, 1, 1, 0, 0))) == 2

@@ -8,7 +8,7 @@ import numpy as np
 
 import shoal
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -37,5 +37,5 @@ def _measure(source: Path) -> dict[str, np.ndarray]:
     tokens = [token for name in _TOPICS for token in encode(" ".join(topics[name].split()))[: _TOKENS // len(_TOPICS)]]
     layout = Capacity(pages=32, context=_TOKENS, step_tokens=_TOKENS, window_limit=0).layout(model)
     with closing(Watched(model, range(model.spec.layers), layout)) as stage:
-        stage.forward([Span(0, tokens, [range(32)], Readout(SamplingParams(), samples=len(tokens)))], None)
+        stage.forward([Span(0, tokens, [range(32)], SampleReadout(SamplingParams(), samples=len(tokens)))], None)
     return squares

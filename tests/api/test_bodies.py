@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from shoal.api import bodies
-from shoal.engine.requests import prompts
+from shoal.engine import request
+from shoal.service import bodies
 from tests.support.serving import wait_until
 
 LONG = "many a word " * 100_000
@@ -67,14 +67,14 @@ def test_tokenising_and_counting_go_beyond_the_context_up_to_a_limit(tiny_server
 
 
 def test_a_requests_prompts_have_a_limit_in_all(tiny_server, monkeypatch):
-    monkeypatch.setattr(prompts, "MAX_REQUEST_TOKENS", 12)
+    monkeypatch.setattr(request, "MAX_REQUEST_TOKENS", 12)
     assert tiny_server.post("/v1/completions", prompt=["abc"] * 2, n=2, max_tokens=1).status_code == 200
     assert "over 12 tokens in all" in tiny_server.post("/v1/completions", prompt=["abc"] * 3, n=2).text
 
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(tiny_server, monkeypatch):
     monkeypatch.setattr(bodies, "BUDGET_BYTES", 2_000_000)
-    budget = tiny_server.server._app.state.bodies
+    budget = tiny_server.server._app.state.service.bodies
     with tiny_server.connect() as other:
         other.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2000000\r\n\r\n" + LONG.encode())
         wait_until(lambda: budget.held == len(LONG))

@@ -9,10 +9,9 @@ import pytest
 from shoal._errors import RequestError
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
-from shoal.engine.hosting import shelf
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.registry import Registry
-from shoal.engine.hosting.room import Room
+from shoal.options import LoadOptions
+from shoal.service.registry import Registry
+from shoal.service.stored_models import Room, delete_unfinished
 from tests.support.models import write_folder, write_gguf
 from tests.support.platforms import needs_posix
 from tests.support.serving import serving, wait_until
@@ -118,7 +117,7 @@ def test_an_unfinished_models_shards_are_deleted_and_a_whole_model_stays(hub, ti
     last.unlink()
     before = sum(blob.stat().st_size for blob in hub.cache.glob("*/blobs/*"))
     with pytest.raises(RequestError, match="started with team/m's files"):
-        shelf.delete_unfinished(Registry([str(last.parent)], LoadOptions()), "team/m")
+        delete_unfinished(Registry([str(last.parent)], LoadOptions()), "team/m")
     with serving(allow_downloads=True) as served:
         (left,) = served.http.get("/dashboard/models").json()["unfinished"]
         ask(served, "delete-unfinished", "team/m").raise_for_status()

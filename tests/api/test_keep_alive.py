@@ -5,8 +5,8 @@ import ollama
 import openai
 import pytest
 
-from shoal.api import keep_alive
-from shoal.engine.hosting.registry import Registry
+from shoal.api import responses
+from shoal.service.registry import Registry
 from tests.support.serving import serving
 
 USER = [{"role": "user", "content": "a"}]
@@ -48,14 +48,14 @@ CLIENTS = [_anthropic, _responses, _chat, _completions, _ollama_chat, _ollama_ge
 @pytest.fixture
 def pings(monkeypatch):
     """A semaphore that each keep-alive releases. They come every few milliseconds."""
-    written, write = threading.Semaphore(0), keep_alive.KeepAlive._write
+    written, write = threading.Semaphore(0), responses.KeepAlive._write
 
     async def counted(self, body):
         await write(self, body)
         written.release()
 
-    monkeypatch.setattr(keep_alive, "INTERVAL_SECONDS", 0.005)
-    monkeypatch.setattr(keep_alive.KeepAlive, "_write", counted)
+    monkeypatch.setattr(responses, "INTERVAL_SECONDS", 0.005)
+    monkeypatch.setattr(responses.KeepAlive, "_write", counted)
     return written
 
 

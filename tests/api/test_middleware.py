@@ -4,9 +4,9 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.api import middleware
 from shoal.api.access import Access
-from shoal.engine.requests import mailbox
+from shoal.engine import results
+from shoal.service import bodies
 from tests.support.serving import serving, wait_until
 
 USER = [{"role": "user", "content": "a"}]
@@ -70,7 +70,7 @@ def test_json_is_read_whatever_its_content_type(tiny_server):
 
 
 def test_a_body_over_the_limit_is_a_413_declared_or_not(tiny_server, monkeypatch):
-    monkeypatch.setattr(middleware, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1000)
     for content in (b" " * 2000, iter([b" " * 600] * 2)):
         assert tiny_server.http.post(COMPLETE, content=content).status_code == 413
 
@@ -87,7 +87,7 @@ def test_a_full_queue_is_a_429_with_retry_after(tiny, steps):
 
 
 def test_a_client_that_stops_reading_is_paused_and_holds_up_nobody(tiny, monkeypatch):
-    monkeypatch.setattr(mailbox, "MAX_UNREAD_CHUNKS", 64)
+    monkeypatch.setattr(results, "MAX_UNREAD_CHUNKS", 64)
     body = '{"prompt": "a", "n": 128, "max_tokens": 1000, "ignore_eos": true, "stream": true, "logprobs": 20}'
     with serving(tiny, parallel=4) as served, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

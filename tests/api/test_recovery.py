@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from shoal.engine.hosting import loading
 from shoal.engine.scheduling.scheduler import Scheduler
+from shoal.service import registry
 from tests.support.serving import serving, wait_until
 
 
@@ -12,10 +12,10 @@ def test_when_a_models_thread_dies_its_requests_fail_health_says_so_and_it_loads
     def die(*_):
         raise kind("bang")
 
-    body, may_load, load = {"prompt": "a", "n_predict": 5, "seed": 1}, threading.Event(), loading.load
+    body, may_load, load = {"prompt": "a", "n_predict": 5, "seed": 1}, threading.Event(), registry.load
     with serving(tiny) as served:
         before = served.post("/completion", **body).json()["content"]
-        monkeypatch.setattr(loading, "load", lambda *arguments: may_load.wait(60) and load(*arguments))
+        monkeypatch.setattr(registry, "load", lambda *arguments: may_load.wait(60) and load(*arguments))
         with monkeypatch.context() as broken:
             broken.setattr(Scheduler, "complete", lambda *_: broken.setattr(Scheduler, "plan", die))
             failed = served.post("/completion", **body)

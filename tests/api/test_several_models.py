@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shoal.checkpoints.locate import locate
-from shoal.engine.hosting import loading
-from shoal.engine.stepper import Stepper
+from shoal.engine.loop import StepLoop
+from shoal.service import registry
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until
 
@@ -21,14 +21,14 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """The names that have been loaded. A name in `blockers` waits for its event first."""
-    names, load = type("Loads", (list,), {"blockers": {}})(), loading.load
+    names, load = type("Loads", (list,), {"blockers": {}})(), registry.load
 
-    def watched(path, name, *rest):
-        names.append(name)
+    def watched(plan):
+        names.append(name := plan.name)
         assert name not in names.blockers or names.blockers[name].wait(60)
-        return load(path, name, *rest)
+        return load(plan)
 
-    monkeypatch.setattr(loading, "load", watched)
+    monkeypatch.setattr(registry, "load", watched)
     return names
 
 
@@ -99,7 +99,7 @@ def test_a_model_whose_thread_crashes_fails_its_requests_and_loads_again(tiny, m
     with serving(tiny) as served:
         expected = ask(served, None).json()["tokens"]
         with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "collect", lambda *_: 1 / 0)
+            patch.setattr(StepLoop, "_collect", lambda *_: 1 / 0)
             assert "crashed" in ask(served, None).text
         assert ask(served, None).json()["tokens"] == expected
 

@@ -3,16 +3,16 @@ import logging
 
 import pytest
 
-from shoal.api import streaming
-from shoal.engine.requests.mailbox import Mailbox
+from shoal.api import responses
+from shoal.engine.results import Mailbox
 from tests.support.serving import serving, wait_until
 
 USER = [{"role": "user", "content": "a"}]
 
 
 def test_an_event_is_one_line_of_ascii_with_line_feeds():
-    assert streaming.data_event({"a": "\r\n\u2028"}) == b'data: {"a":"\\r\\n\\u2028"}\n\n'
-    assert streaming.named_event({"type": "ping"}) == b'event: ping\ndata: {"type":"ping"}\n\n'
+    assert responses.data_event({"a": "\r\n\u2028"}) == b'data: {"a":"\\r\\n\\u2028"}\n\n'
+    assert responses.named_event({"type": "ping"}) == b'event: ping\ndata: {"type":"ping"}\n\n'
 
 
 @pytest.mark.parametrize(

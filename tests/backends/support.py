@@ -11,11 +11,12 @@ import pytest
 
 from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.eager.stage import EagerStage
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
+from shoal.options import ComputeOptions
 
 HAS_GPU = (
     select._has_nvidia_gpu() and "torch" in select.installed_backends() and import_module("torch").cuda.is_available()
@@ -43,11 +44,12 @@ def open_stage(backend, model, layers=None):
     name, layers = backend.split()[0], layers or range(model.spec.layers)
     if name not in select.installed_backends():
         pytest.skip(f"needs the {name} extra")
-    runtime = select.choose(select.ComputeOptions(backend=name, device="cpu", threads=None if name == "mlx" else 1))
+    runtime = select.choose(ComputeOptions(backend=name, device="cpu", threads=None if name == "mlx" else 1))
     requirements = runtime.requirements(model)
     capacity = CAPACITY if requirements.frees_windows else replace(CAPACITY, window_limit=0)
     if backend == "openvino static" and not requirements.refusal:
-        from shoal.backends.openvino.stage import Device, SpanStage
+        from shoal.backends.openvino.graph_cache import Device
+        from shoal.backends.openvino.stage import SpanStage
 
         return closing(SpanStage(model, layers, capacity, Device("CPU", 1), is_static=True))
     if backend.startswith("torch "):
@@ -82,7 +84,9 @@ def span(start, stop, pages=range(7), tokens=TOKENS, groups=1):
     """Every row is read. A recurrent state stays in slot 0."""
     count = stop - start
     state = StateUse(0 if start else None, [(count, 0)])
-    return Span(start, tokens[start:stop], [pages] * groups, Readout(SamplingParams(), samples=count), state=state)
+    return Span(
+        start, tokens[start:stop], [pages] * groups, SampleReadout(SamplingParams(), samples=count), state=state
+    )
 
 
 def logits(stage, spans, hidden=None):

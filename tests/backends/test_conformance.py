@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 
 from shoal._errors import CheckpointError
-from shoal.backends.contract import ImageRows, Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import ImageRows, SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.eager import attention
 from shoal.backends.sampling.readout import read_out
 from shoal.checkpoints.tensor import constant
-from shoal.models.experts import experts_of
 from shoal.models.forward import input_width
-from shoal.models.mixers import Attention
+from shoal.models.parts import Attention, experts_of
 from tests.backends.support import (
     BACKENDS,
     IN_BFLOAT16,
@@ -331,7 +330,7 @@ def test_nothing_out_of_range_reaches_a_kernel(backend, llama):
             Span(0, [1], [[0], [0]], None),
             Span(0, [], [[0]], None),
             Span(0, [1] * 321, [[0] * 40], None),
-            Span(0, [1], [[0]], Readout(SamplingParams(), samples=2)),
+            Span(0, [1], [[0]], SampleReadout(SamplingParams(), samples=2)),
         ]:
             with pytest.raises(ValueError, match=r"outside|rows"):
                 stage.forward([bad], None)
@@ -351,7 +350,7 @@ def test_no_state_out_of_range_reaches_a_kernel(backend, family):
 
 def test_a_stage_with_smaller_pages_than_its_pipeline_still_samples_on_its_device(llama, monkeypatch):
     monkeypatch.setattr(CpuStage, "device_sampler", SimpleNamespace(sample=lambda rows, *_: [7] * len(rows)))
-    spans = [Span(0, TOKENS[:40], [[3, 1]], Readout(SamplingParams()))]
+    spans = [Span(0, TOKENS[:40], [[3, 1]], SampleReadout(SamplingParams()))]
     with open_stage("cpu", llama) as stage:
         assert not isinstance(stage, CpuStage)
         assert read_out(stage, None, spans, stage.forward(spans, None))[0].tokens == [7]

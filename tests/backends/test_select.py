@@ -6,6 +6,7 @@ import pytest
 
 import shoal
 from shoal.backends import select
+from shoal.options import ComputeOptions
 from tests.backends.support import needs
 from tests.support.tiny_models import recorded
 
@@ -15,12 +16,12 @@ GREEDY = shoal.Sampling(max_tokens=24, temperature=0, ignore_eos=True)
 def test_auto_says_why_and_a_missing_extra_gives_its_command(monkeypatch):
     monkeypatch.setattr(select, "installed_backends", lambda: ["cpu"])
     monkeypatch.setattr(select, "_ACCELERATORS", {})
-    assert select.choose(select.ComputeOptions()).describe().endswith("(auto: no GPU found)")
+    assert select.choose(ComputeOptions()).describe().endswith("(auto: no GPU found)")
     monkeypatch.setattr(select, "_ACCELERATORS", {"torch": ("cuda", "an NVIDIA GPU", lambda: True)})
-    runtime = select.choose(select.ComputeOptions())
+    runtime = select.choose(ComputeOptions())
     assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'.[torch]'" in runtime.reason
     with pytest.raises(shoal.ShoalError, match=r"pip install '\.\[mlx\]'"):
-        select.choose(select.ComputeOptions(backend="mlx"))
+        select.choose(ComputeOptions(backend="mlx"))
 
 
 @needs("torch")
@@ -28,8 +29,7 @@ def test_auto_takes_the_first_accelerator_that_works(monkeypatch):
     present = {"openvino": ("TPU", "a TPU", lambda: True), "torch": ("cpu", "a GPU", lambda: True)}
     monkeypatch.setattr(select, "_ACCELERATORS", present)
     assert (
-        select.choose(select.ComputeOptions(threads=1)).describe()
-        == "torch on cpu, 1 thread (auto: this machine has a GPU)"
+        select.choose(ComputeOptions(threads=1)).describe() == "torch on cpu, 1 thread (auto: this machine has a GPU)"
     )
 
 
@@ -40,7 +40,7 @@ def test_auto_gives_the_cpu_a_model_that_its_accelerator_refuses(tmp_path, monke
     with caplog.at_level("INFO"), shoal.Engine(folder) as engine:
         assert len(engine.generate("a", GREEDY)[0].tokens) == 24
     assert re.search(r"; cpu .*\(auto: the openvino back end can't run lfm2's short convolutions\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match=r"can't run lfm2's short convolutions; use .*backend.*cpu"):
+    with pytest.raises(shoal.ShoalError, match=r"can't run lfm2's short convolutions; use `backend='cpu'`"):
         shoal.Engine(folder, backend="openvino")
 
 
@@ -51,7 +51,7 @@ def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monk
     with caplog.at_level("INFO"), shoal.Engine(tiny) as engine:
         assert engine._runner.model.card.format == "Q8_0"  # as on any CPU, although torch would have held floats
     assert re.search(r"; cpu .*\(auto: torch on cpu needs 2\d\d MB, and 100 MB is free\)", caplog.text)
-    with pytest.raises(shoal.ShoalError, match=r"100 MB is free; use .*backend.*cpu"):
+    with pytest.raises(shoal.ShoalError, match=r"100 MB is free; use `backend='cpu'`"):
         shoal.Engine(tiny, backend="torch", device="cpu")
 
 
@@ -61,7 +61,7 @@ def test_auto_gives_the_cpu_a_model_that_its_device_has_no_memory_for(tiny, monk
         ({"backend": "cpu", "device": "GPU"}, "no `device` 'GPU'"),
         pytest.param({"backend": "openvino", "device": "TPU"}, "only CPU", marks=needs("openvino")),
         pytest.param({"backend": "torch", "device": "cuda:9"}, "no `device` 'cuda:9'", marks=needs("torch")),
-        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out .*quant", marks=needs("torch")),
+        pytest.param({"backend": "torch", "device": "cpu", "quant": "q4_0"}, "out `quant`", marks=needs("torch")),
         pytest.param({"backend": "mlx", "threads": 2}, "leave out `threads`", marks=needs("mlx")),
     ],
 )
@@ -74,5 +74,5 @@ def test_an_option_that_a_back_end_cannot_honour_is_refused(tiny, given, message
 def test_a_runtime_has_the_capabilities_that_a_cluster_plans_with(name):
     assert select.capabilities(name).tensor_split == (name == "cpu")
     if name in select.installed_backends():
-        runtime = select.choose(select.ComputeOptions(backend=name, device="cpu"))
+        runtime = select.choose(ComputeOptions(backend=name, device="cpu"))
         assert runtime.capabilities == select.capabilities(name)

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 
 import shoal
+from shoal.catalog.listing import downloaded_cards
 from shoal.checkpoints import gguf_file
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.remote import hub as cache
 from shoal.cli.models import pull
-from shoal.engine.hosting import catalog
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.jobs.identity import changed_keys, model_identity
+from shoal.jobs.job import changed_keys, model_identity
 from shoal.models.build import build_model
+from shoal.options import LoadOptions
 from tests.support.pictures import draw, question
 from tests.support.tiny_models.fixed_towers import write_mmproj, write_tower_gguf, write_tower_model
 
@@ -57,7 +57,7 @@ def test_the_first_file_that_suits_is_taken(folders, tmp_path):
     path = write_tower_gguf(tmp_path, folders["gemma3"])
     write_mmproj(tmp_path / "mmproj-m-Q8_0.gguf", folders["idefics3"])
     (tmp_path / "mmproj-m-F16.gguf").write_bytes(b"GGUF")
-    assert spec_of(path).pictures and spec_of(tmp_path).pictures and not spec_of(path).tower_refusal
+    assert spec_of(path).pictures and spec_of(tmp_path).pictures and not spec_of(path).vision_refusal
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_first_file_that_suits_is_taken(folders, tmp_path):
 def test_a_file_that_does_not_suit_is_passed_over(folders, tmp_path, text, tower, changes, reason):
     path = write_tower_gguf(tmp_path, folders[text])
     write_mmproj(tmp_path / "mmproj-m-F32.gguf", folders[tower], **changes)
-    assert not spec_of(path).pictures and reason in spec_of(path).tower_refusal
+    assert not spec_of(path).pictures and reason in spec_of(path).vision_refusal
 
 
 def test_with_a_damaged_file_the_model_warns_answers_text_and_tells_a_picture_why_not(folders, tmp_path, caplog):
@@ -94,11 +94,11 @@ def test_one_file_is_downloaded_with_a_model_or_later_and_goes_with_the_last_mod
     tower = (tmp_path / "files/mmproj-m-F32.gguf").read_bytes()
     files = hub.repositories["team/model"] = {"m-Q8_0.gguf": model, "Q4_0/m-Q4_0.gguf": model + b"\0"}
     pull(["team/model:Q8_0"])
-    assert not catalog.downloaded()["team/model:Q8_0"].spec.pictures
+    assert not downloaded_cards()["team/model:Q8_0"].spec.pictures
     files |= {"mmproj-F32.gguf": tower + b"\0", "mmproj-F16.gguf": tower}
     pull(["team/model:Q8_0", "team/model:Q4_0"])
     assert [file for file, _ in hub.sent] == ["m-Q8_0.gguf", "mmproj-F16.gguf", "Q4_0/m-Q4_0.gguf"]
-    assert catalog.downloaded()["team/model:Q8_0"].spec.pictures
+    assert downloaded_cards()["team/model:Q8_0"].spec.pictures
     kept = cache.find_cached("team/model:Q8_0").with_name("mmproj-F16.gguf")
     cache.remove("team/model:Q8_0")
     assert spec_of(cache.find_cached("team/model:Q4_0")).pictures
@@ -114,6 +114,8 @@ def test_a_job_may_gain_an_mmproj_file_but_not_change_or_lose_it(folders, tmp_pa
     second = model_identity(path, options)
     tower.unlink()
     without = model_identity(path, options)
-    assert list(without) == ["the model", "--backend", "--quant", "--ctx-size", "--chat-template"]  # as first released
+    assert (
+        changed_keys({"model": without["model"], "backend": "cpu"}, without) == []
+    )  # all that the first release stored
     assert changed_keys(without, first) == []
-    assert changed_keys(first, second) == changed_keys(first, without) == ["the mmproj file"]
+    assert changed_keys(first, second) == changed_keys(first, without) == ["mmproj"]

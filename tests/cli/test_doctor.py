@@ -4,7 +4,7 @@ import pytest
 
 from shoal._errors import ShoalError
 from shoal.backends import select
-from shoal.backends.cpu.checks import sample_models
+from shoal.backends.cpu import recorded_bits
 from shoal.backends.jit.target import host_targets
 from shoal.cli.doctor import doctor
 
@@ -25,8 +25,8 @@ def test_it_describes_the_machine_and_finds_the_recorded_bits(capsys):
 
 
 def test_a_difference_in_one_last_bit_is_an_error_that_names_the_model(capsys, monkeypatch):
-    exact = sample_models.negative_exp
-    monkeypatch.setattr(sample_models, "negative_exp", lambda x: (exact(x).view("i4") + 1).view("f4"))
+    exact = recorded_bits.negative_exp
+    monkeypatch.setattr(recorded_bits, "negative_exp", lambda x: (exact(x).view("i4") + 1).view("f4"))
     with pytest.raises(ShoalError, match="keep it out of clusters"):
-        doctor()
+        doctor(threads=None)
     assert "dense matches, MoE matches, recurrent DIFFERS" in capsys.readouterr().out

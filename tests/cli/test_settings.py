@@ -11,15 +11,12 @@ import typer
 
 import shoal
 from shoal.api.server import HttpServer
-from shoal.cli import app, serve
-from shoal.engine.hosting.durations import idle_seconds
+from shoal.cli import build_app, serve
+from shoal.options import parse_duration
+from tests.support.commands import invoke
 from tests.support.serving import wait_until
 
-COMMAND = typer.main.get_command(app)
-
-
-def run(*arguments):
-    COMMAND.main([*map(str, arguments)], standalone_mode=False)
+COMMAND = typer.main.get_command(build_app())
 
 
 @pytest.fixture
@@ -34,7 +31,7 @@ def configure(tmp_path, monkeypatch):
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         with monkeypatch.context() as patch:
             patch.setattr(HttpServer, "run", lambda server: servers.append(server))
-            run("serve", "--config", path, *arguments)
+            invoke("serve", "--config", path, *arguments)
         return servers[-1]
 
     yield configure
@@ -75,14 +72,13 @@ def test_every_flag_has_a_key_and_a_variable(configure, monkeypatch):
     for flag in COMMAND.commands["serve"].params:
         if flag.name not in ("config", "models"):
             key = flag.opts[0].removeprefix("--")
-            assert key.replace("-", "_") == flag.name
             with pytest.raises(shoal.ShoalError, match=f"^{key} in .*shoal.toml must be"):
                 configure(f"{key} = 2020-01-01")
     for name, value in {"MODELS": "o/a, o/b", "DRAFTS": "0", "ALLOW_ORIGIN": "http://a,http://b"}.items():
         monkeypatch.setenv(f"SHOAL_{name}", value)
     server = configure("")
     assert [(name, model.options.drafts) for name, model in models(server).items()] == [("o/a", False), ("o/b", False)]
-    assert server._app.state.access.origins == ["http://a", "http://b"]
+    assert server._app.user_middleware[0].kwargs["allow_origins"] == ["http://a", "http://b"]
 
 
 def test_a_bad_or_misspelt_variable_is_named(configure, monkeypatch, caplog):
@@ -90,7 +86,7 @@ def test_a_bad_or_misspelt_variable_is_named(configure, monkeypatch, caplog):
     configure("")
     assert "SHOAL_APIKEY is not a setting; did you mean SHOAL_API_KEY?" in caplog.text
     monkeypatch.setenv("SHOAL_PARALLEL", "many")
-    with pytest.raises(shoal.ShoalError, match="SHOAL_PARALLEL is not valid"):
+    with pytest.raises(shoal.ShoalError, match="SHOAL_PARALLEL is 'many'; it should be a valid integer"):
         configure("")
 
 
@@ -123,26 +119,26 @@ def test_models_on_the_command_line_come_first_and_keep_their_tables(configure):
         ("[models.a]\ntemprature = 1", r"\[models.a\] of .* did you mean temperature"),
         ('port = "80"', "port in .* must be a whole number"),
         ("parallel = true", "must be a whole number"),
-        ("port = 70000", "port in .* is not valid"),
-        ('quant = "q9"', "quant in .* is not valid.*q8_0"),
+        ("port = 70000", "port in .* is 70000; it should be less than or equal to 65535"),
+        ('quant = "q9"', "quant in .* is 'q9'.*q8_0"),
         ("ctx-size = 1\nctx_size = 2", "twice"),
         ("temperature = 0", "move it into"),
         ("[models.a]\nport = 1", "move it above"),
         ("[models.a]\ntop-p = 2", r"\[models.a\] .* top_p is 2"),
-        ("[models.a]\nparallel = 0", r"\[models.a\] .*parallel is 0"),
+        ("[models.a]\nparallel = 0", r"parallel in \[models.a\] .* is 0"),
         ("[models.Qwen2.5-7B]", 'needs quotes .*"Qwen2.5-7B"'),
         ('[models]\na = "o/a"', "must be a table"),
         ('draft = "C:\\Users\\m.gguf"', "line 1.*single quotes"),
         ('draft = "C:\\models\\m.gguf"', "line 1.*single quotes"),
         ('draft = "C:\\temp\\new.gguf"', "single quotes"),
-        ('idle-timeout = "soon"', "idle-timeout is 'soon'"),
+        ('idle-timeout = "soon"', "idle-timeout in .* is 'soon'"),
         ('alias = "x=o/c"', "for no model"),
         ('[models.a]\nalias = "B"\n[models.b]', "already names b"),
         ("cluster = true\n[models.a]\nthreads = 1", "threads can't differ by model on a cluster"),
         ('[api-keys]\nann = "SECRET"\nbob = "SECRET"', "ann and bob have the same"),
         ('api-keys = ["SECRET=="]', "entry 1"),
         ('[api-keys]\nann = ""', "entry 1"),
-        ('[api-keys]\nann = ["SECRET"]', "ann of api-keys .* must be text"),
+        ('[api-keys]\nann = ["SECRET"]', "api-keys in .* must be text .* ann's is not"),
         ("api-key = SECRET", "not valid TOML"),
     ],
 )
@@ -155,7 +151,7 @@ def test_a_mistake_in_the_file_is_named_and_no_key_is_printed(configure, text, m
 def test_durations_are_read_as_ollama_reads_them():
     right = {"1h30m": 5400, "1.5s": 1.5, "250ms": 0.25, "90": 90, 90: 90, "0s": 0, "-0": 0, "1h30": None, "": None}
     right |= dict.fromkeys((-1, "-1", "-1m", 1e300), math.inf)
-    assert {each: idle_seconds(each) for each in right} == right
+    assert {each: parse_duration(each) for each in right} == right
 
 
 def test_each_model_answers_to_its_aliases_with_its_own_defaults(configure, tiny, tmp_path):
@@ -189,15 +185,14 @@ def test_each_model_answers_to_its_aliases_with_its_own_defaults(configure, tiny
         assert (settings["n_ctx"], settings["params"]["top_k"], settings["params"]["n_predict"]) == (64, 7, 9)
 
 
-def test_an_idle_model_unloads_and_ps_says_when(configure, tiny, capsys):
+def test_an_idle_model_unloads_and_ps_says_when(configure, tiny):
     server = configure('idle-timeout = "1h"', tiny, "--alias", "x", "--api-key", "k")
     with running(server) as http:
         http.headers["x-api-key"] = "k"
 
         def ps(**fields):
             assert http.post("/api/generate", json={"model": "x", **fields}).json()["done_reason"] == "load"
-            run("ps", "--port", http.base_url.port, "--api-key", "k")
-            return capsys.readouterr().out.splitlines()[1].split()
+            return invoke("ps", "--port", http.base_url.port, "--api-key", "k").stdout.splitlines()[1].split()
 
         assert ps(keep_alive=-1)[-4:] == ["0", "0", "never", "x"]
         assert ps(keep_alive="junk")[-2] == "never"

@@ -2,18 +2,17 @@ import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
 import shoal
 from shoal.checkpoints.locate import locate
 from shoal.checkpoints.remote import hub as cache
-from shoal.cli import app
 from tests.support.chats.chat_formats import TEMPLATES
+from tests.support.commands import invoke
 from tests.support.models import write_folder, write_gguf
 
 
 def show(*arguments):
-    return CliRunner().invoke(app, ["show", *map(str, arguments), "--backend", "cpu"], catch_exceptions=False).stdout
+    return invoke("show", *arguments, "--backend", "cpu").stdout
 
 
 def rows(text):

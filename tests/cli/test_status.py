@@ -1,13 +1,13 @@
 from pydantic_core import to_jsonable_python
 
-from shoal.cli import status
+from shoal.cli import monitor
 from shoal.cluster.status import ClusterStatus, LinkStatus, NodeStatus, PlacementStatus, Prediction, StageStatus
 
 
 def drawn(monkeypatch, capsys, cluster):
     monkeypatch.setenv("COLUMNS", "160")
-    monkeypatch.setattr(status, "read_objects", lambda *_: iter([cluster]))
-    status.status()
+    monkeypatch.setattr(monitor, "_read_objects", lambda *_: iter([cluster]))
+    monitor.status()
     return " ".join(capsys.readouterr().out.split())
 
 

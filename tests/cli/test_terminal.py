@@ -16,8 +16,8 @@ import pytest
 from rich.console import Console
 
 import shoal
-from shoal.cli.terminal import editor, markdown
-from shoal.cli.terminal.attachments import Attachments
+from shoal.cli import chat as chat_module
+from shoal.cli.prompts import Attachments
 from tests.cli.test_commands import GREEDY, SHOAL, reply, run  # noqa: F401
 
 COLUMNS = 100
@@ -129,14 +129,14 @@ def test_a_paste_during_an_answer_is_one_turn(smol):
 def test_a_history_of_version_1_is_recalled(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).parents[1] / "expected/stored/chat-history", tmp_path / "chat-history")
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path))
-    assert list(editor._saved_history().load_history_strings()) == ["An old\nquestion."]
+    assert list(chat_module._saved_history().load_history_strings()) == ["An old\nquestion."]
 
 
 def shown(text, monkeypatch, rows=6):
     """The bytes that are written for an answer that comes a character at a time, and the lines that they leave."""
-    monkeypatch.setattr(markdown, "_DRAWING_SHARE", float("inf"))
+    monkeypatch.setattr(chat_module, "_DRAWING_SHARE", float("inf"))
     console = Console(file=io.StringIO(), force_terminal=True, width=40, height=rows, _environ={"TERM": "xterm"})
-    assert markdown.show_markdown((shoal.Chunk(0, each, [], None) for each in text), console) == text
+    assert chat_module.show_markdown((shoal.Chunk(0, each, [], None) for each in text), console) == text
     screen = pyte.HistoryScreen(40, rows, history=1000)
     pyte.Stream(screen).feed(console.file.getvalue().replace("\n", "\r\n"))
     above = ["".join(line[column].data for column in range(40)) for line in screen.history.top]

@@ -12,10 +12,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import shoal
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions
 from tests.support.adapters import LINEARS, SMOL_ADAPTERS, SMOL_TOKENS, write_adapter, write_gguf_adapter
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving
@@ -91,7 +91,7 @@ def test_a_hybrid_model_a_draft_model_adapters_a_schema_and_a_disk_hit_compose(t
         LoadOptions(ctx_size=768, threads=1, drafts=False, adapters=adapters),
     )
     requests = [
-        Request(
+        GenerateRequest(
             [prompt],
             shoal.Sampling(max_tokens=16, seed=rng.randrange(99), top_logprobs=2, json_schema=schema),
             streamed=False,
@@ -102,7 +102,7 @@ def test_a_hybrid_model_a_draft_model_adapters_a_schema_and_a_disk_hit_compose(t
     with closing(Runner.local(base, plain)) as runner:
         alone = [join(runner.submit(replace(each, reuses_prefixes=False)).mailbox.take())[0] for each in requests]
     for is_restart in (False, True):
-        with closing(Runner.local(base, replace(plain, drafts=True, draft=base, disk_cache=10**8))) as runner:
+        with closing(Runner.local(base, plain.replace(drafts=True, draft=base, disk_cache=10**8))) as runner:
             results = [join(handle.mailbox.take())[0] for handle in [runner.submit(each) for each in requests]]
         assert [each.logprobs for each in results] == [each.logprobs for each in alone]
         assert [each.usage.cached_tokens > 500 for each in results] == [is_restart] * 3

@@ -9,13 +9,13 @@ import pytest
 
 import shoal
 from shoal.backends.select import installed_backends
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
 from shoal.engine.scheduling import offload
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Budget
+from shoal.options import LoadOptions
 from tests.support.adapters import write_adapter
 from tests.support.local_cluster import LocalCluster, pipeline, tensor
 from tests.support.models import END
@@ -62,12 +62,12 @@ def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lo
     monkeypatch.setattr(offload, "_SAVE_TOKENS", 32)
     adapters = {str(n): write_adapter(tmp_path / str(n), folder, seed=n, modules=ADAPTED) for n in range(2)}
     base = LoadOptions(ctx_size=CONTEXT, kv_type="q8_0" if kind == "windowed" else "f16", adapters=adapters)
-    with closing(Runner.local(folder, replace(base, threads=1, parallel=1, drafts=False))) as alone:
+    with closing(Runner.local(folder, base.replace(threads=1, parallel=1, drafts=False))) as alone:
         for seed in seeds:
             rng = random.Random(f"{kind} {seed}")
             system = [*rng.choices(range(256), k=rng.randint(40, 300)), END]
             requests = [
-                Request(
+                GenerateRequest(
                     [[*system, *rng.choices(range(256), k=rng.randint(1, 300))]],
                     replace(rng.choice(SAMPLINGS), seed=seed),
                     streamed=False,
@@ -79,11 +79,13 @@ def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lo
             for request, answer in zip(requests[:], expected[:], strict=True):  # each chat's next turn
                 prompt, sampling = [*request.prompts[0], *answer[0][0], 10, 11], replace(PLAIN, seed=seed)
                 requests.append(
-                    Request([prompt], sampling, streamed=False, priority=-rng.randrange(2), adapter=request.adapter)
+                    GenerateRequest(
+                        [prompt], sampling, streamed=False, priority=-rng.randrange(2), adapter=request.adapter
+                    )
                 )
                 expected.append(outcome(alone.submit(replace(requests[-1], reuses_prefixes=False))))
-            options = replace(base, threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]), disk_cache=10**8)
-            options = replace(options, draft=folder if seed % 2 else None)  # or else any MTP head drafts
+            options = base.replace(threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]), disk_cache=10**8)
+            options = options.replace(draft=folder if seed % 2 else None)  # or else any MTP head drafts
             with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:
                 patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(20, 256), 256))
                 cluster.chains[0].steps_left = rng.randint(5, 40)
@@ -117,8 +119,8 @@ def test_an_8_bit_kv_takes_about_half_the_memory_and_is_refused_where_there_is_n
 
     (text, size), (plain_text, plain_size) = scored("q8_0"), scored("f16")
     assert text == plain_text and "Paris" in text and size < 0.56 * plain_size
-    with pytest.raises(shoal.ShoalError, match="leave out --kv-type"):
+    with pytest.raises(shoal.ShoalError, match="leave out `kv_type`"):
         shoal.Engine(write_safetensors(tmp_path, CASES["latent"]), kv_type="q8_0")
     if "mlx" in installed_backends():
-        with pytest.raises(shoal.ShoalError, match="mlx back end has no --kv-type q8_0"):
+        with pytest.raises(shoal.ShoalError, match="mlx back end has no `kv_type='q8_0'`"):
             shoal.Engine(smol, kv_type="q8_0", backend="mlx")

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal import Sampling
-from shoal.engine.requests import mailbox
+from shoal.engine import results
 from shoal.engine.scheduling.pacing import Pacer
 from tests.backends.cpu.support import MODEL_FORMATS
 from tests.support.models import END, write_folder, write_gguf
@@ -115,7 +115,7 @@ def test_leaving_a_stream_cancels_it_within_a_step(engine, steps):
 
 
 def test_a_reader_that_falls_behind_pauses_only_its_own_request(engine, monkeypatch):
-    monkeypatch.setattr(mailbox, "MAX_UNREAD_CHUNKS", 8)
+    monkeypatch.setattr(results, "MAX_UNREAD_CHUNKS", 8)
     sampling = replace(EXACT, n=4, max_tokens=100)
     stream = engine.stream("a", sampling)
     expected = engine.generate("a", sampling)

@@ -6,20 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-import shoal
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal import Sampling
+from shoal.engine.request import GenerateRequest, ScoreRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.scheduler import Budget
-from shoal.text.chat.labels import Label
+from shoal.options import LoadOptions
+from shoal.text.chat.questions import Label
 from tests.engine.test_combinations import ADAPTED, CASES, CONTEXT, drawn_cluster
 from tests.support.adapters import write_adapter
 from tests.support.models import END
 from tests.support.tiny_models.recorded import write_safetensors
-
-NOTHING = shoal.Sampling(max_tokens=0)
 
 
 def scored(handle):
@@ -29,7 +27,9 @@ def scored(handle):
 def one_by_one(runner, request):
     (prompt,), (labels,) = request.prompts, request.labels
     whole = [[*prompt, *label.tokens, END] for label in labels]
-    plain = replace(request, prompts=whole, labels=(), sampling=replace(NOTHING, prompt_logprobs=True))
+    plain = GenerateRequest(
+        whole, Sampling(max_tokens=0, prompt_logprobs=True), streamed=False, adapter=request.adapter
+    )
     results = join(runner.submit(plain).mailbox.take())
     return [sum(each.logprob for each in result.prompt_logprobs[len(prompt) - 1 :]) for result in results]
 
@@ -40,7 +40,7 @@ def drawn_request(rng, system):
     prompt = prompt[: len(prompt) // 16 * 16] if rng.random() < 0.5 else prompt
     long = rng.choices(range(256), k=rng.randint(4, 150))
     labels = [Label(each, [END]) for each in rng.sample([long, long[:1], long[:3], [long[0], 7], [9]], 5)]
-    return Request([prompt], NOTHING, streamed=False, labels=[labels], adapter=rng.choice([None, "a"]))
+    return ScoreRequest([prompt], labels=[labels], adapter=rng.choice([None, "a"]))
 
 
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 12), marks=pytest.mark.slow)], ids=["few", "many"])
@@ -74,5 +74,5 @@ def test_a_prompt_is_computed_once_and_its_start_is_shared(kind, tmp_path, steps
         runner.loaded.result()
         steps.seen.clear()
         for row in range(3):
-            scored(runner.submit(Request([[*system, *[row] * 13]], NOTHING, streamed=False, labels=[labels])))
+            scored(runner.submit(ScoreRequest([[*system, *[row] * 13]], labels=[labels])))
     assert sum(len(span.tokens) for spans in steps.seen for span in spans) == len(system) + 3 * (13 + 6)

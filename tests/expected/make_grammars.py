@@ -14,7 +14,8 @@ from pathlib import Path
 import llama_cpp
 
 import shoal
-from shoal.text.constraints.grammar import Constraint, GrammarCompiler
+from shoal.text.constraints.constraint import Constraint
+from shoal.text.constraints.matcher import GrammarCompiler
 from tests.support.chats.grammars import GRAMMARS, SIZE, allowed, random_grammar, verdict, walk
 from tests.support.models import END, write_folder, write_gguf
 

@@ -6,13 +6,12 @@ The release runs on the tiny model, and is killed as it goes to store its second
 import os
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
+from tests.expected.make_released_home import dump
 from tests.support.models import write_folder
 
 FOLDER = Path(__file__).parent / "stored/released-job"
@@ -46,12 +45,7 @@ def main(release):
         FOLDER.mkdir(exist_ok=True)
         for file in ("in.csv", "out.jsonl"):
             shutil.copy(work / file, FOLDER)
-        with closing(sqlite3.connect(work / "out.jsonl.job")) as sql:
-            pragmas = [
-                f"PRAGMA {each} = {sql.execute(f'PRAGMA {each}').fetchone()[0]};"
-                for each in ("application_id", "user_version")
-            ]
-            (FOLDER / "job.sql").write_text("\n".join([*pragmas, *sql.iterdump(), ""]))
+        (FOLDER / "job.sql").write_text(dump(work / "out.jsonl.job"))
 
 
 if __name__ == "__main__":

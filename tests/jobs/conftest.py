@@ -1,9 +1,8 @@
 import signal
 
 import pytest
-from typer.testing import CliRunner
 
-from shoal.cli import app
+from tests.support.commands import invoke
 
 
 @pytest.fixture
@@ -14,8 +13,7 @@ def batch(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("shoal.cli.batch.tune_interpreter", lambda: None)
 
     def run(*arguments, model=tiny):
-        words = ["batch", *map(str, (model, *arguments))]
-        result = CliRunner().invoke(app, words, catch_exceptions=False, env={"COLUMNS": "200"})
+        result = invoke("batch", model, *arguments, env={"COLUMNS": "200"})
         run.printed = " ".join(result.output.split())
         return result.exit_code
 

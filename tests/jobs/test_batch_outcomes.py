@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.jobs import batches
-from shoal.jobs.storage.job_store import JobStore
+from shoal.jobs.server import supervisor, table
+from shoal.jobs.store import JobStore
 from tests.support.batches import ended, held_loads, listed, request_line, start
 from tests.support.serving import serving, wait_until
 
@@ -34,7 +34,7 @@ def served(server, home):
         server.post(f"/v1/batches/{batch.id}/cancel")
         wait_until(lambda id=batch.id: server.http.delete(f"/dashboard/batches/{id}").is_success, pause=0.05)
     assert server.openai.files.list().data == []
-    assert not list(home.glob("batches/*/*"))
+    assert {path.name for path in home.glob("jobs/**/*")} <= {"files", "jobs.sqlite"}
 
 
 @pytest.fixture(scope="module")
@@ -133,16 +133,16 @@ def test_a_batch_says_that_its_model_is_loading_and_can_be_cancelled_meanwhile(s
 
 
 def test_a_batch_says_that_it_waits_behind_others_or_for_a_node(served, steps, monkeypatch):
-    monkeypatch.setattr(batches, "_MAX_RUNNING", 2)
+    monkeypatch.setattr(supervisor, "_MAX_RUNNING", 2)
     steps.hold()
     first, _, last = (start(served, "{", *GOOD) for _ in range(3))
-    waits_for(served, last, "2 earlier batches are running")
+    waits_for(served, last, "2 earlier jobs are running")
     wait_until(lambda: listed(served, first)["causes"], pause=0.05)
     assert listed(served, first)["waiting"] is None
     refusal = served.http.delete(f"/dashboard/batches/{first}")
     assert refusal.status_code == 400 and "cancel it first" in refusal.text
     with monkeypatch.context() as patch:
-        patch.setattr("shoal.engine.hosting.runner.Runner.outage", "a node has left")
+        patch.setattr("shoal.engine.runner.Runner.outage", "a node has left")
         assert listed(served, first)["waiting"] == "a node has left"
     steps.resume()
     assert ended(served, last)["request_counts"]["completed"] == 3
@@ -153,7 +153,7 @@ def test_deleting_a_batch_wakes_one_that_waits_for_disk_space(served, monkeypatc
         raise OSError(28, "No space left on device")
 
     old = ended(served, start(served, *GOOD))["id"]
-    monkeypatch.setattr(batches, "_POLL_SECONDS", 600)
+    monkeypatch.setattr(supervisor, "_POLL_SECONDS", 600)
     with monkeypatch.context() as patch:
         patch.setattr(JobStore, "save_results", full)
         new = start(served, *GOOD)
@@ -163,7 +163,7 @@ def test_deleting_a_batch_wakes_one_that_waits_for_disk_space(served, monkeypatc
 
 
 def test_pages_lose_no_batch_of_the_same_second(served, monkeypatch):
-    monkeypatch.setattr(batches, "time", SimpleNamespace(time=lambda: 1_800_000_000.5))
+    monkeypatch.setattr(table, "time", SimpleNamespace(time=lambda: 1_800_000_000.5))
     ids, found, page = [start(served) for _ in range(5)], [], {"has_more": True}
     while page["has_more"]:
         before = {"before": found[-1]["created_at"]} if found else {}

@@ -4,7 +4,7 @@ import subprocess
 import openai
 import pytest
 
-from shoal.api.dialects.openai import batches
+from shoal.api import batches
 from tests.support.serving import serving, wait_until
 
 
@@ -95,7 +95,7 @@ def test_bad_uploads_and_batches_are_named(tiny, monkeypatch):
         assert [each.id for each in client.batches.list(limit=1)] == [batch.id, failed.id]
         for call in (client.files.content, client.files.delete, client.batches.retrieve, client.batches.cancel):
             with pytest.raises(openai.NotFoundError):
-                call("shelf.sqlite")
+                call("jobs.sqlite")
         with pytest.raises(openai.BadRequestError, match="only for batches"):
             client.files.create(file=("a", b"a"), purpose="fine-tune")
         assert served.post("/v1/files", a=1).status_code == 400

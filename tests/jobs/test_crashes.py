@@ -2,29 +2,24 @@ import json
 from concurrent.futures import Future
 from contextlib import closing
 
-from shoal.jobs import runner
-from shoal.jobs.formats.jsonl import read_requests
-from shoal.jobs.request_body import JobSettings
-from shoal.jobs.storage.job_store import JobStore
+from shoal.jobs.formats.records import read_requests
+from shoal.jobs.run import send_rows
+from shoal.jobs.store import JobStore, RowResult
 
 
 class Killed(BaseException):
     """Has the job's file as a killed process would have left it."""
 
 
-class Sender:
-    def __init__(self, path, kills):
-        self.path, self.kills = path, kills
-
-    def concurrency(self):
-        return 8
-
-    def send(self, url, body):
-        if self.kills(body["prompt"]):
-            raise Killed(self.path.read_bytes())
+def sender(path, kills):
+    def send(row):
+        if kills(json.loads(row.body)["prompt"]):
+            raise Killed(path.read_bytes())
         future = Future()
-        future.set_result((200, {}))
+        future.set_result(RowResult(row.line, row.source, 200, {}))
         return future
+
+    return send
 
 
 def new_job(folder, rows):
@@ -39,7 +34,7 @@ def failed_lines(path, kills):
     """Runs the job. None if it is killed."""
     try:
         with closing(JobStore(path)) as store:
-            for group in runner.run(store, Sender(path, kills), "model", JobSettings()):
+            for group in send_rows(store, sender(path, kills), lambda: 8):
                 store.save_results(group)
             assert not list(store.pending())
             return {each.line: each.body["error"]["message"] for each in store.results() if each.status != 200}

@@ -12,9 +12,9 @@ import openpyxl
 import pytest
 
 import shoal
-from shoal.engine.hosting import loading
-from shoal.jobs.formats.rows import JobError
-from shoal.jobs.storage.job_store import JobStore
+from shoal._errors import ShoalError
+from shoal.jobs.store import JobStore
+from shoal.service import registry
 from tests.support.models import write_folder
 from tests.support.platforms import KILLED
 from tests.support.serving import wait_until
@@ -91,9 +91,9 @@ def test_an_answer_cut_off_inside_its_schema_is_an_error(batch, tmp_path):
 def test_a_bad_input_is_refused_before_the_model_loads_and_leaves_no_files(batch, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(request, "aba")))
     (tmp_path / "in.csv").write_text("a,b\n1,2\n")
-    with pytest.raises(JobError, match="lines 1 and 3 both have the custom_id 'a'"):
+    with pytest.raises(ShoalError, match="lines 1 and 3 both have the custom_id 'a'"):
         batch("in.jsonl", "-o", "out.jsonl", model="absent.gguf")
-    with pytest.raises(JobError, match="no such column"):
+    with pytest.raises(ShoalError, match="no such column"):
         batch("in.csv", "-o", "out.csv", "--template", "{c}", model="absent.gguf")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "in.jsonl"]
 
@@ -108,7 +108,7 @@ def test_changes_are_named_and_no_other_file_is_overwritten(batch, tmp_path, mon
 
     def refused(message, *flags):
         before = output.read_bytes()
-        with pytest.raises(JobError, match=message):
+        with pytest.raises(ShoalError, match=message):
             run(*flags)
         assert output.read_bytes() == before
 
@@ -117,7 +117,7 @@ def test_changes_are_named_and_no_other_file_is_overwritten(batch, tmp_path, mon
     output.unlink()
     assert run() == 0
     first = output.read_bytes()
-    monkeypatch.setattr(loading, "load", None)
+    monkeypatch.setattr(registry, "load", None)
     assert run("--threads", 1) == 0 and output.read_bytes() == first
     refused("--temperature changed .* was not given", "--temperature", 0)
     refused("--quant changed", "--quant", "none")
@@ -132,7 +132,7 @@ def test_changes_are_named_and_no_other_file_is_overwritten(batch, tmp_path, mon
     source.write_text("a\nc\n")
     refused("the input changed")
     with closing(sqlite3.connect(tmp_path / f"{name}.job")) as sql:
-        sql.execute("PRAGMA user_version = 2")
+        sql.execute("PRAGMA user_version = 3")
     refused("upgrade Shoal")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.jobs.storage.job_store import RowResult
+from shoal.jobs.store import RowResult
 from shoal.jobs.summary import column_reader, summarise
 
 CHOICES = ["no", "not sure, really", "yes"]
@@ -71,7 +71,8 @@ def test_the_accuracy_and_the_confusion_table_count_rows_with_a_known_answer():
         (["--choices", "a,,b"], "is empty"),
         (["--choices", "a,b, a"], "'a' twice"),
         (["--choices", "a\nb"], "one line"),
-        (["--choices", "a,b", "--temperature", 0, "--json-schema", "{}"], "leave out --json-schema and --temperature"),
+        (["--choices", "a,b", "--json-schema", "{}"], "samples nothing; leave out --json-schema"),
+        (["--choices", "a,b", "--temperature", 0, "--seed", 1], "leave out --temperature and --seed"),
         (["--truth-column", "known"], "add those"),
         (["--choices", "a,b", "--truth-column", "label"], "no such column; its columns are 'prompt', 'known'"),
     ],

@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from shoal.api.access import Access
-from shoal.jobs.sheets import survey
+from shoal.jobs.server import survey
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until
 from tests.support.sheets import ROUTE, ended, record, start, survey_in_process, upload, workbook
@@ -17,11 +17,6 @@ from tests.support.sheets import ROUTE, ended, record, start, survey_in_process,
 CSV = "n;=text\n" + "".join(f"{n};{'' if n == 3 else f'=row {n} é'}\n" for n in range(1, 9))
 LABELS = {"template": "Rate {=text}", "choices": ["=yes", "no"], "system": "Be brief"}
 LABEL_FLAGS = "--template", "Rate {=text}", "--choices", "=yes,no", "--system", "Be brief"
-
-
-@pytest.fixture
-def home(prompt_cache):
-    return prompt_cache.parents[1]
 
 
 @pytest.fixture
@@ -111,7 +106,7 @@ def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp
         wait_until(lambda: len(steps.seen) > seen)
         assert "pause it" in refusal(served.http.get(f"{ROUTE}/{id}/output.csv"))
         served.server.stop()
-        wait_until(lambda: not served.server._app.state.sheets._runs[id].is_alive())
+        wait_until(lambda: id not in served.server._app.state.supervisor._workers)
         steps.resume()
     with serving(write_folder(tmp_path / "other")) as served:
         wait_until(lambda: record(served, id)["waiting"])
@@ -124,7 +119,7 @@ def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp
         batch("in.csv", "-o", "out.csv", *LABEL_FLAGS)
         assert output(served, id) == Path("out.csv").read_bytes()
         served.http.delete(f"{ROUTE}/{id}").raise_for_status()
-    assert {path.name for path in (home / "sheets/1").iterdir()} <= {"records.lock"}
+    assert {path.name for path in home.glob("jobs/**/*")} == {"files", "jobs.sqlite"}
 
 
 def test_a_task_that_cant_run_is_refused_in_the_pages_words(served, tiny, monkeypatch):
@@ -150,9 +145,9 @@ def test_an_upload_that_is_refused_leaves_nothing(served, home, monkeypatch):
     assert "not a CSV, TSV or xlsx" in refusal(upload(served, CSV, "a.png"))
     monkeypatch.setattr(survey, "MAX_MEMORY", 100 << 20)
     assert "can't be read within 100 MB of memory" in refusal(upload(served, b"a,b\n" + b"," * 20_000_000))
-    monkeypatch.setattr("shoal.api.dashboard.sheets.MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("shoal.api.dashboard.jobs.MAX_SHEET_BYTES", 10)
     assert "split it" in refusal(upload(served, CSV), 413)
-    assert not list((home / "sheets/1").iterdir())
+    assert [path.name for path in home.glob("jobs/**/*")] == ["files"]
 
 
 @pytest.mark.parametrize(

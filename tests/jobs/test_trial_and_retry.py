@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.jobs.formats.rows import JobError
 from tests.support.models import write_folder
 from tests.support.platforms import KILLED
 from tests.support.serving import wait_until
@@ -42,9 +41,9 @@ def test_a_restart_takes_the_new_prompt_and_keeps_the_earlier_job_whole(batch, s
     script("first")
     assert batch("in.csv", "-o", output, "--template", "One {a}", "--limit", 2) == 0
     trial, files = output.read_bytes(), set(Path().iterdir())
-    with pytest.raises(JobError, match=r"--template changed .* add --restart"):
+    with pytest.raises(ShoalError, match=r"--template changed .* use --restart"):
         batch("in.csv", "-o", output, "--template", "Two {a}")
-    with pytest.raises(JobError, match="no such column"):
+    with pytest.raises(ShoalError, match="no such column"):
         batch("in.csv", "-o", output, "--template", "Two {typo}", "--restart")
     assert output.read_bytes() == trial and set(Path().iterdir()) == files
     script("second")
@@ -66,13 +65,13 @@ def test_a_retry_runs_only_the_failed_rows_and_allows_only_what_they_need(batch,
         return batch("in.csv", "-o", "out.csv", *flags)
 
     def refused(message, *arguments):
-        with pytest.raises(JobError, match=message):
+        with pytest.raises(ShoalError, match=message):
             run(*arguments)
 
     rows, retry = f"a,1\n,2\n{'x' * 300},3\n", ("--retry-failed", "--ctx-size", 512)
     script("first")
     assert run(rows, "--ctx-size", 128) == 3 and "--retry-failed" in batch.printed
-    refused("--ctx-size changed .* add --retry-failed", rows, "--ctx-size", 512)
+    refused("--ctx-size changed .* use --retry-failed", rows, "--ctx-size", 512)
     refused("^--temperature changed", rows, *retry, "--temperature", 0, "--max-tokens", 50)
     refused("^--quant changed", rows, *retry, "--quant", "none")
     refused("line 2 has already used", rows, *retry, "--max-tokens", 2)

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 import shoal
-from shoal.library import slices
+from shoal.library import arguments
 from tests.support.chats.scripted_chat import hermes_call
 from tests.support.serving import serving
 from tests.support.tiny_models.retrieval import QUERY, TEXTS, record, write_retriever
@@ -35,7 +35,7 @@ def count(fish: bool) -> int:
 
 
 def test_choices_have_the_servers_probabilities(engine, tiny_server, monkeypatch):
-    monkeypatch.setattr(slices, "_SIZE", 2)
+    monkeypatch.setattr(arguments, "_SLICE_ITEMS", 2)
     labels, texts = ["a", "ab", "c d"], ["one", "two", "three"]
     decisions = engine.choose(pandas.Series(texts), labels)
     question = {"type": "choice", "instructions": "", "choices": [{"value": label} for label in labels]}
@@ -90,14 +90,15 @@ def test_a_replys_parts_are_split_and_go_back_as_a_message(engine, script):
     function = {"name": "count", "arguments": '{"fish": true}'}
     calls = [{"id": reply.tool_calls[0].id, "type": "function", "function": function}]
     assert reply.message == {"role": "assistant", "content": "Wait.", "reasoning_content": "Hm.", "tool_calls": calls}
-    assert engine.chat(ASK).text == text
+    no_tools = engine.chat(ASK)
+    assert (no_tools.reasoning, no_tools.text, no_tools.tool_calls) == ("Hm.", text.partition("</think>")[2], [])
     script('<tool_call>\n{"name": "count", "arguments": {"fi')
     cut = engine.chat(ASK, tools=[{"name": "count"}])
     assert not cut.tool_calls and '{"fi' in cut.text
 
 
 def test_embeddings_are_the_servers(tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "_SIZE", 3)
+    monkeypatch.setattr(arguments, "_SLICE_ITEMS", 3)
     folder = write_retriever(tmp_path, "bert")
     with shoal.Engine(folder, threads=1) as engine, serving(folder, threads=1) as served:
         for options in ({}, {"input_type": "query", "dimensions": 8}):
@@ -115,7 +116,7 @@ def test_embeddings_are_the_servers(tmp_path, monkeypatch):
 
 
 def test_reranking_matches_sentence_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(slices, "_SIZE", 3)
+    monkeypatch.setattr(arguments, "_SLICE_ITEMS", 3)
     wanted = sorted(enumerate(record("bert_reranker")["scores"][: len(TEXTS)]), key=lambda pair: -pair[1])
     with shoal.Engine(write_retriever(tmp_path, "bert_reranker"), threads=1) as engine:
         np.testing.assert_allclose(engine.rerank(QUERY, TEXTS), wanted, atol=5e-4)

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 import shoal
-from shoal.jobs.file_job import FileJob
+from shoal.jobs.job import Job
 from tests.support.adapters import write_adapter
 from tests.support.tiny_models.retrieval import TEXTS, write_retriever
 
@@ -44,17 +44,18 @@ def test_a_dataframe_keeps_its_index_and_types_and_a_bad_row_fails_alone(engine,
 
 
 def test_an_interrupted_job_resumes_without_asking_again(engine, tmp_path, monkeypatch, steps):
-    rows, run = [f"fish {number}" for number in range(6)], FileJob.run
+    rows, add_results = [f"fish {number}" for number in range(6)], Job.add_results
     sampling = replace(
         SHORT, logit_bias={97: -math.inf, 98: 2}, stop_token_ids=[99], repetition_penalty=2, repetition_window=3
     )
 
-    def interrupted(job, sender, model, limit):
-        yield from run(job, sender, model, 2)
-        raise KeyboardInterrupt
+    def interrupted(job, results):
+        add_results(job, results[: 2 - job.counts().completed])
+        if job.counts().completed == 2:
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(FileJob, "run", interrupted)
+        patch.setattr(Job, "add_results", interrupted)
         engine.batch(rows, tmp_path / "out.jsonl", sampling=sampling)
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
     answered = engine.batch(iter(rows), tmp_path / "out.jsonl", sampling=sampling)
@@ -96,8 +97,8 @@ def test_closing_the_engine_ends_its_job_and_fails_no_row(tiny, tmp_path, steps)
     ("words", "options"),
     [
         ("leave out n", {"sampling": shoal.Sampling(n=2)}),
-        ("limit must be", {"limit": 0}),
-        ("template must be text", {"template": 1}),
+        ("`limit` is 0", {"limit": 0}),
+        ("`template` is 1; it should be a valid string", {"template": 1}),
         ("no adapter named 'x'", {"adapter": "x"}),
     ],
 )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shoal._errors import CheckpointError
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import PoolReadout, Span
 from shoal.backends.sampling.pooling import read_pooled
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.spec import Sample
@@ -55,17 +55,14 @@ def test_a_reranker_matches_transformers_whatever_quant_says(case, kind, tmp_pat
 def test_each_back_end_matches_the_reference_or_refuses_by_name(case, backend, tmp_path):
     model = load(write_retriever(tmp_path, case))
     spec, tokens = model.spec, [token % 60 for token in TOKENS]
-    readouts = [
-        Readout(SamplingParams(), samples=1 if spec.causal else size, pooling=spec.readout, second_text=5)
-        for size in (9, 150)
-    ]
+    readouts = [PoolReadout(spec.readout, size if spec.outputs_every_row else 1, second_text=5) for size in (9, 150)]
     pages = [[9]], [range(5)]
     spans = [Span(0, tokens[:size], *rest) for size, *rest in zip((9, 150), pages, readouts, strict=True)]
     refusal = {"mpnet": "relative position bias", "embedding_gemma": "two-sided windows"}.get(case)
     if backend == "openvino" and refusal:
-        from shoal.backends.openvino.prepare import prepare
+        from shoal.backends.openvino.requirements import requirements
 
-        assert refusal in prepare(model, "CPU").refusal
+        assert refusal in requirements(model, "CPU").refusal
         return
 
     def run(stage):

@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from shoal.engine.hosting.registry import Registry
+from shoal.service.registry import Registry
 from tests.support.serving import wait_until
 
 

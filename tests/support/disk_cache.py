@@ -3,9 +3,9 @@
 import random
 
 import shoal
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.options import LoadOptions
 
 OPTIONS = LoadOptions(ctx_size=768, threads=1, parallel=4, disk_cache=10**8)
 SAMPLING = shoal.Sampling(max_tokens=20, temperature=1.0, seed=1, ignore_eos=True, logprobs=True, top_logprobs=3)
@@ -17,5 +17,5 @@ def prompt(seed, length=600):
 
 def run(runner, tokens, **fields):
     """What must be the same, and how many tokens were cached."""
-    (result,) = join(runner.submit(Request([tokens], SAMPLING, streamed=False, **fields)).mailbox.take())
+    (result,) = join(runner.submit(GenerateRequest([tokens], SAMPLING, streamed=False, **fields)).mailbox.take())
     return (result.tokens, result.logprobs), result.usage.cached_tokens

@@ -34,11 +34,11 @@ from shoal.checkpoints.gguf_file import open_gguf
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.jobs.formats.inputs import read_input
 from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout
-from shoal.jobs.storage.job_store import JobStore, RowResult
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.store import JobStore, RowResult
 from shoal.models.build import build_model
-from shoal.text.chat.formats.detection import detect_format
-from shoal.text.chat.replies import Reply, ReplyFormat, ReplyParser
+from shoal.options import JobOptions
+from shoal.text.chat.detection import detect_format
+from shoal.text.chat.replies import ParsedReply, ReplyFormat, ReplyParser
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support.chats.chat_formats import END_OF_TURN, TEMPLATES
 from tests.support.models import write_folder
@@ -225,7 +225,7 @@ def batch_files(root):
     book.save(root / "book.xlsx")
     with zipfile.ZipFile(root / "book.xlsx") as archive:
         parts = {name: archive.read(name) for name in archive.namelist()}
-    template, store = PromptTemplate("{id} {prompt}"), JobStore(Path(":memory:"))
+    template, store = JobOptions(template="{id} {prompt}"), JobStore(Path(":memory:"))
 
     def prompts(path):
         return [row.body["messages"][0]["content"] for row in read_input(path, template).rows if not row.error]
@@ -238,7 +238,7 @@ def batch_files(root):
         (path := root / "rows.jsonl").write_bytes(json.dumps(record).encode(encoding))
         assert prompts(path) == ["1 é"]
         path.write_bytes(json.dumps(request).encode(encoding))
-        assert [(row.id, row.url, row.body) for row in read_input(path, None).rows] == [
+        assert [(row.id, row.url, row.body) for row in read_input(path, JobOptions()).rows] == [
             ("a", "/v1/completions", {"prompt": "a"})
         ]
 
@@ -254,7 +254,7 @@ def batch_files(root):
             text = "\n".join(json.dumps(mutated_json(rng, sample)) for _ in range(3))
             text = text if path.suffix == ".jsonl" else table
             path.write_bytes(mutated_bytes(rng, text.encode(rng.choice(["utf-8", "utf-8", "utf-16", "cp1252"]))))
-        chosen = rng.choice([None, template])
+        chosen = rng.choice([JobOptions(), template])
         store.reset(read_input(path, chosen), {})
         layout = OutputLayout(store.metadata())
         results = [RowResult.rejected(row, row.error or "a") for row in store.pending()]
@@ -264,7 +264,7 @@ def batch_files(root):
         assert sorted(each.line for each in results) == [row.line for row in rows]
         if all(row.error for row in rows):
             return REFUSED
-        return CONFIRMED if _count_confirmed(rows, path, chosen) else ACCEPTED
+        return CONFIRMED if _count_confirmed(rows, path, chosen.template) else ACCEPTED
 
     return case
 
@@ -274,7 +274,7 @@ def replies(_):
     syntaxes = [detect_format(template, end_tokens=END_OF_TURN) for template in TEMPLATES.values()]
 
     def parse(format, pieces):
-        parser, reply = ReplyParser(format), Reply()
+        parser, reply = ReplyParser(format), ParsedReply()
         for number, piece in enumerate(pieces, 1):
             reply.add(parser.feed(piece, last=number == len(pieces)))
         return reply

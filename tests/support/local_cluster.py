@@ -7,15 +7,16 @@ from dataclasses import replace
 from functools import partial
 
 from shoal.backends import select
-from shoal.checkpoints.locate import open_checkpoint
-from shoal.cluster.data.channel import Credentials, Endpoint
+from shoal.catalog.downloads import ModelFiles
+from shoal.cluster.data.channel import ChannelEndpoint, Credentials
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
-from shoal.cluster.data.transfer import ModelFiles
-from shoal.engine.hosting import loading
-from shoal.engine.hosting.runner import Runner
-from shoal.models.shares import Shard
+from shoal.cluster.data.transfer import SourceFiles
+from shoal.engine.load import load
+from shoal.engine.plan import plan_load
+from shoal.engine.runner import Runner
+from shoal.models.sharding import Shard
 from tests.support.serving import wait_until
 
 _CREDENTIALS = Credentials(b"a key for these tests only")
@@ -35,7 +36,7 @@ class LocalChain(ChainExecutor):
     steps_left = float("inf")  # before its last stage is killed
 
     def __init__(self, model, parts, capacity, runtime, on_change):
-        endpoints, files = [Endpoint("127.0.0.1", _CREDENTIALS) for _ in parts], ModelFiles.of("tiny", model)
+        endpoints, files = [ChannelEndpoint("127.0.0.1", _CREDENTIALS) for _ in parts], SourceFiles.of("tiny", model)
         route = Route(next(_chain_ids), [each.address for each in endpoints], is_tensor=parts[0][1] is not None)
         super().__init__(route, capacity.layout(model), 1.0, on_change)
         self.workers = [
@@ -75,11 +76,9 @@ class LocalCluster:
 
     @contextmanager
     def running(self, path, options):
-        runtime = select.choose(replace(options, backend=self._backend))
-        place = loading.place_on_cluster(options, partial(self._deploy, runtime))
-        with closing(
-            Runner("tiny", options, partial(loading.load, open_checkpoint(path), "tiny", options, place))
-        ) as runner:
+        self._runtime = select.choose(options.replace(backend=self._backend))
+        plan = plan_load("tiny", ModelFiles(path), options, on_cluster=True)
+        with closing(Runner("tiny", partial(load, plan, self))) as runner:
             runner.loaded.result()
             yield runner
 
@@ -94,9 +93,9 @@ class LocalCluster:
         for chain in self.chains:
             chain.close()
 
-    def _deploy(self, runtime, model, sizing):
+    def deploy(self, name, model, sizing):
         capacity = replace(sizing.fit([]), **self._resize)
-        self.chains = [LocalChain(model, split(model), capacity, runtime, self._notify) for split in self._splits]
+        self.chains = [LocalChain(model, split(model), capacity, self._runtime, self._notify) for split in self._splits]
         return self, capacity, "here"
 
     def _notify(self):

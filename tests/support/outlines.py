@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from shoal.checkpoints.tensor import FileTensor
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.parts import Attention, Experts, Heads, Linear, Mlp, TopKRouting
 from shoal.models.spec import Layer, Model, ModelSpec
 
 

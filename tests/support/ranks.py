@@ -7,8 +7,7 @@ import numpy as np
 
 from shoal.backends.contract import Stage
 from shoal.backends.cpu.runtime import start
-from shoal.models.sharding import shard_model
-from shoal.models.shares import Shard
+from shoal.models.sharding import Shard, shard_model
 
 
 class ThreadCollective:

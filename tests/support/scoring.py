@@ -3,7 +3,7 @@
 import numpy as np
 
 import shoal
-from shoal.backends.contract import CacheGroup, CacheLayout, Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import CacheGroup, CacheLayout, SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -18,7 +18,7 @@ def reference_logprobs(model):
     """In float32 throughout."""
     layers = range(model.spec.layers)
     stage = ReferenceStage(model, layers, CacheLayout(len(TOKENS), (CacheGroup(tuple(layers), None, 1),), 1))
-    span = Span(0, TOKENS, [[0]], Readout(SamplingParams(), samples=len(TOKENS)), state=StateUse(None, ()))
+    span = Span(0, TOKENS, [[0]], SampleReadout(SamplingParams(), samples=len(TOKENS)), state=StateUse(None, ()))
     return token_logprobs(stage.logits(stage.forward([span], None)))
 
 
@@ -32,6 +32,6 @@ def reference_hidden(model, tokens, given=None):
     """Each token's row after the final norm, and its logits."""
     layers = range(model.spec.layers)
     stage = ReferenceStage(model, layers, CacheLayout(len(tokens), (CacheGroup(tuple(layers), None, 1),), 1))
-    span = Span(0, tokens, [[0]], Readout(SamplingParams(), samples=len(tokens)), state=StateUse(None, ()))
+    span = Span(0, tokens, [[0]], SampleReadout(SamplingParams(), samples=len(tokens)), state=StateUse(None, ()))
     rows = stage.forward([span], given)
     return stage.norm(rows, model.final_norm), stage.logits(rows)

@@ -7,10 +7,9 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 from shoal.backends.contract import CacheGroup, CacheLayout, Logprob, SamplingParams, SpanResult, check_span
-from shoal.engine.loop import StepLoop
-from shoal.engine.requests.choice import Choice, OutputRules
-from shoal.engine.requests.mailbox import Mailbox
-from shoal.engine.requests.request import RequestHandle
+from shoal.engine.choices import Generation, OutputRules
+from shoal.engine.loop import RequestHandle, StepLoop
+from shoal.engine.results import Mailbox
 from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
@@ -101,19 +100,21 @@ class Harness:
             observe=lambda *_, **__: None,
         )
         self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else Drafter(), parallel)
-        self.loop.router.set_executors([self.executor], None)
-        self.scheduler = self.loop.router.replicas[0].scheduler
+        self.loop.set_executors([self.executor], None)
+        self.scheduler = self.loop.replicas[0].scheduler
 
     def add(self, prompts, limit, priority=0, scored=False, branches=(), unsplit=()):
         group, rules = (
             SequenceGroup(priority),
-            OutputRules(SamplingParams(), VOCABULARY, (), frozenset(), None, None, False),
+            OutputRules(SamplingParams(), VOCABULARY),
         )
         sequences = [
             Sequence(group, array("i", prompt), 0 if scored else None, likely_branches=branches, unsplit=unsplit)
             for prompt in prompts
         ]
-        choices = [Choice(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)]
+        choices = [
+            Generation(index, each, rules, seed=0, number=0, limit=limit) for index, each in enumerate(sequences)
+        ]
         handle = RequestHandle(group, choices, Mailbox(streamed=False, on_drained=None), None, Trace(0))
         self.loop.stats.submitted += len(handle.choices)
         self.loop.add(handle)

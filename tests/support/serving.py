@@ -1,18 +1,27 @@
 """Real servers on loopback."""
 
+import asyncio
 import socket
+import ssl
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import httpx
 import openai
+import uvicorn.server
 
 from shoal.api.access import Access
 from shoal.api.server import HttpServer
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.registry import Registry
+from shoal.options import LoadOptions
+from shoal.service.registry import Registry
+
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # which saves each client from loading the certificate authorities
+
+# uvicorn looks for a stop every 0.1 s, and then sleeps as long again. Hundreds of servers stop in a run.
+uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 
 
 def wait_until(condition, seconds=60, pause=0.005):
@@ -57,8 +66,13 @@ def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=10
     try:
         wait_until(lambda: not wait or server.started.is_set() or not thread.is_alive(), 300)
         with (
-            httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http,
-            openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client,
+            httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=_NO_TLS) as http,
+            openai.OpenAI(
+                base_url=f"{server.url}/v1",
+                api_key="none",
+                max_retries=0,
+                http_client=openai.DefaultHttpxClient(verify=_NO_TLS),
+            ) as client,
         ):
             yield RunningServer(server, server.url, registry, http, client)
     finally:

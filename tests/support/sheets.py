@@ -4,7 +4,7 @@ import io
 
 import openpyxl
 
-from shoal.jobs.sheets import survey
+from shoal.jobs.server import survey
 from tests.support.serving import wait_until
 
 ROUTE = "/dashboard/sheets"
@@ -12,7 +12,7 @@ ROUTE = "/dashboard/sheets"
 
 def survey_in_process(monkeypatch):
     """Saves starting a process for each upload."""
-    monkeypatch.setattr("shoal.jobs.sheets.jobs.survey", survey._tables)
+    monkeypatch.setattr("shoal.jobs.server.sheets.survey", survey._tables)
 
 
 def upload(served, content, name="in.csv"):

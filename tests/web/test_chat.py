@@ -138,7 +138,7 @@ def test_editing_and_regenerating_keep_every_version(page, tiny_server, script, 
 
 
 def test_stop_cancels_a_reply_and_keeps_what_came_between_keep_alives(page, tiny_server, steps, script, monkeypatch):
-    monkeypatch.setattr("shoal.api.keep_alive.INTERVAL_SECONDS", 0.005)
+    monkeypatch.setattr("shoal.api.responses.INTERVAL_SECONDS", 0.005)
     script("abcdefgh" + "z" * 900)
     steps.hold()
     page.add_init_script(RECORD_STREAM)

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect
 
+from shoal.catalog.suggestions import SUGGESTIONS
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
-from shoal.engine.hosting.suggestions import SUGGESTIONS
 from tests.support.browser import MARKUP, button, check_view, open_view
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving, wait_until

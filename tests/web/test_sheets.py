@@ -4,14 +4,13 @@ import csv
 import io
 import json
 import shutil
-import time
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP, button, check_view, open_view, wait_for_redraw
 from tests.support.serving import serving, wait_until
-from tests.support.sheets import ROUTE, ended, record, start, survey_in_process, upload, workbook
+from tests.support.sheets import ROUTE, ended, start, survey_in_process, upload, workbook
 
 DROP = """([name, text]) => {
   const dataTransfer = new DataTransfer();
@@ -131,8 +130,6 @@ def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(pa
     cards = page.locator("#job-list > *")
     expect(cards.first).to_contain_text("This job is waiting: it needs gone")
     line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 1}}
-    created_at = record(served, ids[9])["created_at"]
-    wait_until(lambda: int(time.time()) > created_at)  # a batch's time is in whole seconds
     page.evaluate(DROP, ["requests.jsonl", json.dumps(line)])
     expect(cards.locator("h2")).to_have_text(["requests.jsonl", *(f"{n}.csv" for n in range(9, 0, -1))])
     expect(cards.first.locator(".badge")).to_have_text("Finished")
@@ -148,4 +145,4 @@ def test_jobs_of_both_kinds_are_paged_and_deleted_and_one_that_waits_says_why(pa
         page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(cards.locator("h2")).to_have_text(["requests.jsonl", *(f"{n}.csv" for n in range(8, 0, -1))])
     assert [job["id"] for job in served.http.get(ROUTE).json()["data"]] == ids[8:0:-1]
-    wait_until(lambda: sorted(path.name for path in tmp_path.rglob("sheet_*") if path.is_dir()) == ids[1:9])
+    wait_until(lambda: sorted(path.name for path in tmp_path.rglob("sheet_*") if path.is_dir()) == sorted(ids[1:9]))

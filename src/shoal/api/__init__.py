@@ -1,1 +1,1 @@
-"""HTTP. Each dialect only translates, to one request type and from one chunk stream."""
+"""HTTP: the server, its routes to the service and to jobs, and the dashboard's."""

@@ -1,40 +1,36 @@
-"""Puts the dialects together as one application."""
+"""Puts the service's endpoints, the jobs' routes and the dashboard's together as one application."""
 
+import asyncio
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import ShoalError
-from shoal.api import cluster, monitoring
+from shoal.api import batches, monitoring
 from shoal.api.access import Access
-from shoal.api.bodies import BodyBudget
-from shoal.api.dashboard import batches as dashboard_batches
-from shoal.api.dashboard import files as dashboard_files
-from shoal.api.dashboard import models as dashboard_models
-from shoal.api.dashboard import sheets as dashboard_sheets
-from shoal.api.dashboard import state as dashboard_state
-from shoal.api.dialects import embeddings, rerank
-from shoal.api.dialects.anthropic import messages
-from shoal.api.dialects.llamacpp import completion, properties, tokens
-from shoal.api.dialects.ollama import generate as ollama_generate
-from shoal.api.dialects.ollama import models as ollama_models
-from shoal.api.dialects.openai import batches, chat, completions, decisions, models
-from shoal.api.dialects.openai.responses import routes as responses
-from shoal.api.errors import as_api_error
-from shoal.api.key_usage import KeyUsage
-from shoal.api.middleware import RequestMiddleware
-from shoal.engine.hosting.registry import Registry
+from shoal.api.dashboard import jobs, models, page
+from shoal.api.middleware import CallDep, RegistryDep, RequestMiddleware, new_router, watch_for_disconnect
+from shoal.api.responses import JsonResponse, error_response, stream_response
+from shoal.jobs.server.supervisor import Supervisor
+from shoal.service.call import Call, EventStream, Service
+from shoal.service.endpoints import ENDPOINTS
+from shoal.service.errors import ErrorReply, error_reply, invalid_fields
+from shoal.service.registry import Registry
+
+_INJECTED: dict[Any, Any] = {Call: CallDep, Registry: RegistryDep}
 
 
 def create_app(
     registry: Registry, access: Access, started: threading.Event, is_draining: Callable[[], bool]
 ) -> FastAPI:
-    """`started` is set once the models that the operator named have loaded."""
+    """`started` is set once the models that the server was started with have loaded."""
     app = FastAPI(
         title="Shoal",
         version=version("shoal"),
@@ -43,40 +39,56 @@ def create_app(
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.access, app.state.key_usage = access, KeyUsage()
-    app.state.bodies = BodyBudget()
-    app.state.registry, app.state.started, app.state.is_draining = registry, started, is_draining
-    for module in (
-        chat,
-        completions,
-        responses,
-        decisions,
-        models,
-        completion,
-        tokens,
-        properties,
-        messages,
-        ollama_generate,
-        ollama_models,
-        monitoring,
-        cluster,
-        embeddings,
-        rerank,
-        batches,
-        dashboard_batches,
-        dashboard_files,
-        dashboard_sheets,
-        dashboard_models,
-        dashboard_state,
-    ):
-        app.include_router(module.router)
+    service = Service(registry, access.image_hosts)
+    app.state.registry, app.state.service, app.state.supervisor = registry, service, Supervisor(registry, service)
+    app.state.started, app.state.is_draining = started, is_draining
+    for router in (_endpoints, *(each.router for each in (monitoring, batches, page, jobs, models))):
+        app.include_router(router)
     for kind in (ShoalError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(RequestMiddleware, access=access, usage=app.state.key_usage)
+    app.add_middleware(RequestMiddleware, access=access, service=service)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 
+def _route(handler: Callable[..., Any]) -> Callable[..., Awaitable[Response]]:
+    """An endpoint's handler as a route. FastAPI reads its parameters from the signature."""
+    is_async = inspect.iscoroutinefunction(handler)
+
+    async def route(http: Request, **arguments: Any) -> Response:
+        if "body" in arguments:
+            watch_for_disconnect(http)
+        answer = await (handler(**arguments) if is_async else asyncio.to_thread(handler, **arguments))
+        return stream_response(answer, http.scope["path"]) if isinstance(answer, EventStream) else JsonResponse(answer)
+
+    own = inspect.Parameter("http", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
+    parameters = [
+        each.replace(annotation=_INJECTED.get(each.annotation, each.annotation))
+        for each in inspect.signature(handler).parameters.values()
+    ]
+    route.__name__, route.__doc__ = handler.__name__, handler.__doc__
+    route.__signature__ = inspect.Signature([own, *parameters])  # type: ignore[attr-defined]
+    return route
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response(request.scope["path"])
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        reply = ErrorReply(error.status_code, f"{error.detail}; /openapi.json lists the routes")
+        return error_response(reply, path, error.headers)
+    if isinstance(error, RequestValidationError):  # each location starts with "query" or "path"
+        error = invalid_fields([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
+    return error_response(error_reply(error), path)
+
+
+def _endpoint_router() -> APIRouter:
+    router = new_router()
+    for endpoint in ENDPOINTS:
+        route = _route(endpoint.handler)
+        for path in (endpoint.path, *endpoint.aliases):
+            router.add_api_route(path, route, methods=[endpoint.method], include_in_schema=path == endpoint.path)
+    return router
+
+
+_endpoints = _endpoint_router()

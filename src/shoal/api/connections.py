@@ -4,7 +4,8 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from shoal.api.errors import ApiError
+from shoal.api.responses import error_response
+from shoal.service.errors import ErrorReply
 
 STALL_SECONDS = 30.0
 
@@ -50,7 +51,7 @@ class TimedConnection(HttpToolsProtocol):
 
     def _drop_if_incomplete(self) -> None:
         if self._awaits_body():
-            self._drop(ApiError(503, "the server is shutting down; send the request again"))
+            self._drop(ErrorReply(503, "the server is shutting down; send the request again"))
 
     def _awaits_body(self) -> bool:
         return bool(self.cycle and self.cycle.more_body and not self.cycle.response_complete and not self.pipeline)
@@ -68,11 +69,11 @@ class TimedConnection(HttpToolsProtocol):
         if not self._is_stalled():
             self._drop_at = self.loop.time() + STALL_SECONDS
         elif self.loop.time() >= self._drop_at:
-            self._drop(ApiError(408, f"the body stopped arriving for {STALL_SECONDS:.0f} s; send the request again"))
+            self._drop(ErrorReply(408, f"the body stopped arriving for {STALL_SECONDS:.0f} s; send the request again"))
 
-    def _drop(self, error: ApiError) -> None:
+    def _drop(self, error: ErrorReply) -> None:
         if self._awaits_body() and not self.cycle.response_started and not self.transport.is_closing():
-            response = error.response(self.cycle.scope["path"])
+            response = error_response(error, self.cycle.scope["path"])
             headers = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
             self.transport.write(
                 b"HTTP/1.1 %d \r\n%bconnection: close\r\n\r\n" % (error.status, headers) + response.body

@@ -1,6 +1,8 @@
-"""/health and /metrics"""
+"""/health, /metrics, /cluster and /cluster/events"""
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import asdict
 from itertools import accumulate
 
 from fastapi import Request
@@ -9,10 +11,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse, Response
 
-from shoal.api.errors import ApiError
-from shoal.api.service import ServiceDep, new_router
-from shoal.api.streaming import JsonResponse
-from shoal.engine.hosting.runner import Runner
+from shoal._errors import UnavailableError
+from shoal.api.middleware import RegistryDep, new_router, watch_for_disconnect
+from shoal.api.responses import JsonResponse, stream_response
+from shoal.cluster.status import ClusterStatus
+from shoal.engine.runner import Runner
+from shoal.service.call import Event, EventStream, TokenCounts
+from shoal.service.topology import cluster_status
 
 router = new_router()
 
@@ -37,6 +42,12 @@ _COUNTERS = {
     "preemptions": ("preemptions", "Sequences preempted"),
     "failed_steps": ("failed_steps", "Steps that raised an error"),
 }
+_KEY_COUNTERS = {  # by field of `TokenCounts`
+    "requests": "Requests that ran on a model",
+    "prompt_tokens": "Prompt tokens, cached or not",
+    "cached_tokens": "Prompt tokens found in the cache",
+    "generated_tokens": "Tokens generated",
+}
 _HISTOGRAMS = {
     "batch_size": ("batch_size", "Sequences in a step"),
     "time_to_first_token_seconds": ("first_token_seconds", "From submission to a sequence's first token"),
@@ -48,24 +59,43 @@ _HISTOGRAMS = {
 @router.get("/v1/health", include_in_schema=False)
 async def health(http: Request) -> Response:
     if not http.app.state.started.is_set():
-        raise ApiError(503, "Loading model")
+        raise UnavailableError("Loading model")
     if http.app.state.registry.recovering:
-        raise ApiError(503, "A model has crashed, and is loading again")
+        raise UnavailableError("A model has crashed, and is loading again")
     for runner in http.app.state.registry.runners():
         if runner.outage:  # this route needs no API key, so it doesn't disclose the reason
-            raise ApiError(503, "A model is waiting for a node to come back")
+            raise UnavailableError("A model is waiting for a node to come back")
     return JsonResponse({"status": "ok"})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(http: Request, service: ServiceDep) -> Response:
-    text = generate_latest(_Metrics(service.registry.runners())) + generate_latest(http.app.state.key_usage.metrics)
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
+async def metrics(http: Request, registry: RegistryDep) -> Response:
+    collector = _Metrics(registry.runners(), http.app.state.service.usage.copy())
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/cluster", response_model=ClusterStatus)
+def cluster(registry: RegistryDep) -> Response:
+    """The live nodes with the head first, the links between them, and why each model is split as it is."""
+    return JsonResponse(cluster_status(registry))
+
+
+@router.get("/cluster/events", response_class=Response)
+async def cluster_events(http: Request, registry: RegistryDep) -> Response:
+    """The body of /cluster as a server-sent event, twice a second."""
+    disconnected = watch_for_disconnect(http)
+
+    async def events() -> AsyncIterator[list[Event]]:
+        while not disconnected.done() and not http.app.state.is_draining():
+            yield [asdict(await asyncio.to_thread(cluster_status, registry))]
+            await asyncio.wait([disconnected], timeout=0.5)
+
+    return stream_response(EventStream(events()), http.scope["path"])
 
 
 class _Metrics(Collector):
-    def __init__(self, runners: list[Runner]) -> None:
-        self._runners = runners
+    def __init__(self, runners: list[Runner], usage: Mapping[tuple[str, str], TokenCounts]) -> None:
+        self._runners, self._usage = runners, usage
 
     def collect(self) -> Iterator[Metric]:
         for name, (description, read) in _GAUGES.items():
@@ -85,3 +115,8 @@ class _Metrics(Collector):
                 buckets = zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts), strict=True)
                 family.add_metric([runner.name], list(buckets), histogram.total)
             yield family
+        for name, description in _KEY_COUNTERS.items():
+            counter = CounterMetricFamily(f"shoal_key_{name}", description, labels=["key", "model"])
+            for labels, counts in self._usage.items():
+                counter.add_metric(labels, getattr(counts, name))
+            yield counter

@@ -8,7 +8,6 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import partial
 
 import uvicorn
 
@@ -16,10 +15,8 @@ from shoal._errors import ShoalError
 from shoal.api.access import Access
 from shoal.api.app import create_app
 from shoal.api.connections import TimedConnection
-from shoal.api.in_process import InProcessSender
-from shoal.engine.hosting.registry import Registry
-from shoal.jobs.batches import Batches
-from shoal.jobs.sheets.jobs import SheetJobs
+from shoal.jobs.server.supervisor import Supervisor
+from shoal.service.registry import Registry
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +33,7 @@ class HttpServer:
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         if not access.keys and not ipaddress.ip_address(address).is_loopback:
-            log.warning("anyone who can reach %s can use this server; set --api-key or SHOAL_API_KEY", self.url)
+            log.warning("anyone who can reach %s can use this server; set `api_key` or SHOAL_API_KEY", self.url)
         self.started = threading.Event()
         self._failure: Exception | None = None
         self._app = create_app(registry, access, self.started, lambda: self._uvicorn.should_exit)
@@ -69,19 +66,13 @@ class HttpServer:
         self._uvicorn.should_exit = True
 
     async def _serve(self) -> None:
-        loop = asyncio.get_running_loop()
-        loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
-        sender_for = partial(InProcessSender, self._app, self._registry, loop)
-        batches = self._app.state.batches = Batches(self._registry, sender_for)
-        sheets = self._app.state.sheets = SheetJobs(self._registry, sender_for)
-        await asyncio.to_thread(sheets.resume)
-        jobs = asyncio.create_task(asyncio.to_thread(batches.serve))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "shoal-http"))
+        supervisor: Supervisor = self._app.state.supervisor
+        await asyncio.to_thread(supervisor.start)
         try:
             await self._uvicorn.serve([self._socket])
         finally:
-            batches.stop()
-            await asyncio.to_thread(sheets.stop)
-            await jobs
+            await asyncio.to_thread(supervisor.stop)
 
     def _load_served(self) -> None:
         try:
@@ -103,10 +94,10 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise ShoalError(
-                f"port {port} on {host} is already in use; stop what uses it, or choose another --port"
+                f"port {port} on {host} is already in use; stop what uses it, or choose another `port`", "port"
             ) from None
         reason = getattr(error, "strerror", None) or error
-        raise ShoalError(f"can't listen on {host} port {port} ({reason}); check --host and --port") from None
+        raise ShoalError(f"can't listen on {host} port {port} ({reason}); check `host` and `port`") from None
     # Accepted connections inherit this. asyncio sets it only where the socket's proto is IPPROTO_TCP, and here it is 0.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.readouts import Classify, Pool
+from shoal.models.spec import Classify, PooledEmbedding
 
 LOGIT_ROWS = 64  # the most rows whose logits exist at once
 MAX_SAVES = 6  # the most times that one span may save its recurrent state
@@ -83,8 +83,8 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
-class Readout:
-    """What to do with a span's last rows: score `targets`, then sample `samples` rows. It needs no other state.
+class SampleReadout:
+    """Score `targets` on a span's last rows, and then sample `samples` rows. It needs no other state.
 
     With several samples, the span ends in `samples - 1` drafts, and sampling stops after the first that differs.
     """
@@ -97,27 +97,47 @@ class Readout:
     history: Sequence[int] = ()  # for penalties: every token before the first sample
     prompt_length: int = 0  # how much of `history` is prompt
     masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
-    pooling: Pool | Classify | None = None  # the rows, as many as `samples`, become one embedding or score instead
     position_offset: int = 0  # added to a position for its random number, where a draft model skips the first tokens
-    second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
     hidden_rows: int = 0  # the result also has the last layer's rows for so many of the span's last tokens
-    candidates: Sequence[Sequence[int]] = ()  # in place of `targets` and `samples`: for each row, tokens to score
 
     @property
     def rows(self) -> int:
         """How many of the span's last rows it reads."""
-        return max(len(self.targets) + len(self.candidates) + self.samples, self.hidden_rows)
+        return max(len(self.targets) + self.samples, self.hidden_rows)
 
     @property
     def is_plain(self) -> bool:
         """Whether it samples one token from the unchanged logits, and reports nothing else."""
-        does_more = self.targets or self.is_processed or self.pooling
+        does_more = self.targets or self.is_processed
         return self.samples == 1 and not does_more and self.params.logprobs is None
 
     @property
     def is_processed(self) -> bool:
         """Whether a penalty, a bias or a mask changes the logits before sampling."""
         return bool(self.params.needs_history or self.params.bias or self.masks)
+
+
+@dataclass(frozen=True, slots=True)
+class ScoreReadout:
+    """Give the log probabilities of some tokens at each of a span's last rows."""
+
+    candidates: Sequence[Sequence[int]]  # for each row
+
+    @property
+    def rows(self) -> int:
+        return len(self.candidates)
+
+
+@dataclass(frozen=True, slots=True)
+class PoolReadout:
+    """Make one embedding, or a reranker's score, of a span's last `rows`."""
+
+    pooling: PooledEmbedding | Classify
+    rows: int
+    second_text: int = 0  # in a cross-encoder's pair, the position from which tokens have type 1; 0 if none do
+
+
+SpanReadout = SampleReadout | ScoreReadout | PoolReadout
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +169,7 @@ class Span:
     tokens: Sequence[int]  # a prompt chunk, one token, or one token and its drafts
     # For each cache group, the pages that cover [0, start + len(tokens)). Any before its `first_page` are gone.
     pages: Sequence[Sequence[int]]
-    readout: Readout | None  # None only fills the cache
+    readout: SpanReadout | None  # None only fills the cache
     images: Sequence[ImageRows] = ()
     state: StateUse | None = None  # in a model with recurrent layers
     # [tokens, (time, down, across)] for a RoPE with `axes`. None gives each token its own position on all three.
@@ -388,6 +408,3 @@ class Executors(Protocol):
 class ClusterExecutors(Executors, Protocol):
     def reserve_on_head(self, size: int) -> bool:
         """Set aside `size` bytes of the head node's memory, which no stage may then use. False if it has too few."""
-
-
-CopyingStage = Stage  # MOVED

@@ -66,9 +66,6 @@ class Runtime(ABC):
     @abstractmethod
     def requirements(self, model: Model) -> Requirements: ...
 
-    def prepare(self, model: Model) -> Requirements:  # RENAMED
-        return self.requirements(model)
-
     @property
     def holds_floats(self) -> bool:
         """Whether it would turn quantised weights back into floats."""

@@ -4,29 +4,21 @@ import platform
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 from shoal import _host
 from shoal._errors import RequestError, first_line
+from shoal._literals import Backend
 from shoal.backends.runtime import Capabilities, Requirements, Runtime
 from shoal.models.spec import Model
+from shoal.options import ComputeOptions
 
-Backend = Literal["auto", "cpu", "openvino", "mlx", "torch"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ComputeOptions:
-    """The user's `backend`, `device` and `threads` for one machine."""
-
-    backend: Backend = "auto"
-    device: str | None = None
-    threads: int | None = None
 
 
 def _has_nvidia_gpu() -> bool:
@@ -82,9 +74,6 @@ def requirements(backend: str, device: str, model: Model) -> Requirements:
     """`Runtime.requirements`, for a back end that need not be installed here."""
     needs: Requirements = import_module(f"shoal.backends.{backend}.requirements").requirements(model, device)
     return needs
-
-
-prepare = requirements  # MOVED
 
 
 def _backend_for(device: str) -> str:

@@ -7,11 +7,8 @@ from shoal.backends import select
 from shoal.backends.common.sizing import CacheCost, Sizing
 from shoal.backends.cpu.formats import BLOCK, FORMATS, blocks_in
 from shoal.backends.cpu.requirements import held_bytes
-from shoal.models.experts import DenseAndExperts, Experts, FeedForward, experts_of
-from shoal.models.mixers import Mamba2
-from shoal.models.primitives import Linear, Mlp
-from shoal.models.sharding import shard_model
-from shoal.models.shares import Shard, ShardedModel, SplitLinear, SplitNorm
+from shoal.models.parts import DenseAndExperts, Experts, FeedForward, Linear, Mamba2, Mlp, experts_of
+from shoal.models.sharding import Shard, ShardedModel, SplitLinear, SplitNorm, shard_model
 from shoal.models.spec import Layer, Model, tensors_in
 
 

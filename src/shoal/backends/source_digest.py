@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from shoal.checkpoints.fingerprint import digest
+from shoal.checkpoints.checkpoint import files_digest
 
 _PACKAGE = Path(__file__).parents[1]
 # These supply constants, and read and convert the weights that a graph holds.
@@ -18,4 +18,4 @@ def source_digest(compiler: str) -> str:
     It covers the whole package, because generated code takes helpers and constants from several sub-packages.
     """
     files = sorted(path for path in _PACKAGE.rglob("*") if path.is_file() and path.parent.name != "__pycache__")
-    return " ".join([digest(files), *map(version, (compiler, *_DEPENDENCIES))])
+    return " ".join([files_digest(files), *map(version, (compiler, *_DEPENDENCIES))])

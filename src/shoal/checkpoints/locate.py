@@ -1,7 +1,6 @@
 """Finds a model by the name or path that the user gave, downloads it if need be, and opens its checkpoint."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,18 +12,14 @@ from shoal.checkpoints.ollama.layout import from_ollama_layout
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.remote.hub_client import is_in_cache
 
-# Vets a model before its weights are downloaded. It is given a checkpoint whose tensors' headers were read from the
-# hub, and raises to stop the download.
-Check = Callable[[Checkpoint], object]
 
-
-def locate(model: str | os.PathLike[str], *, weights: bool = True, check: Check | None = None) -> Path:
+def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
     """The folder, GGUF file or Ollama manifest of a model.
 
-    A model that is on this disk needs no network. Any other goes through `download`, with `weights` and `check`.
+    A model that is on this disk needs no network. Any other goes through `download`.
     """
     name = os.fspath(model)
-    return find_local(name) or download(name, weights=weights, check=check)
+    return find_local(name) or download(name, weights=weights)
 
 
 def find_local(name: str) -> Path | None:
@@ -53,15 +48,13 @@ def downloaded_models() -> dict[str, Path]:
     return cached | {name: path for name, path in store.models().items() if name not in cached}
 
 
-def download(name: str, *, weights: bool = True, check: Check | None = None) -> Path:
-    """Download the newest revision of a Hugging Face id. `check` vets its configuration and headers first.
+def download(name: str, *, weights: bool = True) -> Path:
+    """Download the newest revision of a Hugging Face id.
 
-    With `weights=False`, safetensors are neither checked nor fetched, so that a node can fetch only its own shards.
+    With `weights=False`, safetensors are left on the hub.
     """
     path = hub.resolve(name)
     if weights or not path.is_dir():
-        if check:
-            check(open_checkpoint(path, partial=True))
         hub.download_weights(path)
     return path
 

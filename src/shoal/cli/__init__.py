@@ -1,46 +1,68 @@
-"""The `shoal` command."""
+"""The `shoal` command. Each subcommand's module is imported only when it is run, so that the others start sooner."""
 
 import errno
+import gc
 import logging
 import os
 import sys
-from importlib.metadata import version
+from collections.abc import Collection, Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from shoal._errors import ShoalError
-from shoal.cli import batch, bench, doctor, join, models, ps, run, serve, show, status
+from shoal._errors import ShoalError, spell_settings
 
-app = typer.Typer(
-    help="""Runs open language models for many requests at once.
+# name: (its module and function, its line in the help)
+_COMMANDS = {
+    "run": ("run:run", "Answer prompts, or chat."),
+    "serve": ("serve:serve", "Serve the OpenAI, Anthropic, Ollama and llama.cpp APIs."),
+    "batch": ("batch:batch", "Answer every row of a file."),
+    "join": ("join:join", "Add this machine to a cluster."),
+    "status": ("monitor:status", "Draw a server's nodes and their layers."),
+    "ps": ("monitor:ps", "List the models that a server has loaded."),
+    "bench": ("bench:bench", "Measure prefill and decode speed."),
+    "show": ("show:show", "Say what a model can do, and whether it fits here."),
+    "pull": ("models:pull", "Download models, or bring them up to date."),
+    "list": ("models:list_models", "List the downloaded models."),
+    "rm": ("models:rm", "Delete downloaded models."),
+    "doctor": ("doctor:doctor", "Describe this machine, and check its arithmetic."),
+}
+_HELP = """Runs open language models for many requests at once.
 
-    \b
-    shoal run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
-    shoal serve HuggingFaceTB/SmolLM2-135M-Instruct
-    shoal batch --help
-    """,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (run.run, serve.serve, batch.batch, join.join, status.status, bench.bench, models.pull, models.rm):
-    app.command()(_command)
-app.command()(show.show)
-app.command()(ps.ps)
-app.command()(doctor.doctor)
-app.command("list")(models.list_models)
+\b
+shoal run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+shoal serve HuggingFaceTB/SmolLM2-135M-Instruct
+shoal batch --help
+"""
+
+
+def build_app(runnable: Collection[str] = _COMMANDS) -> typer.Typer:
+    """The commands that are not `runnable` are only listed in the help."""
+    app = typer.Typer(
+        help=_HELP,
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, (target, summary) in _COMMANDS.items():
+        module, _, function = target.partition(":")
+        command = getattr(import_module(f"shoal.cli.{module}"), function) if name in runnable else lambda: None
+        app.command(name, short_help=summary)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"shoal {version('shoal')}")
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
@@ -49,9 +71,17 @@ def _options(
     pass
 
 
+def with_flags(text: str) -> str:
+    """Spell the settings that a message mentions as flags."""
+    from shoal.options import COMMAND_FLAGS
+
+    return spell_settings(text, COMMAND_FLAGS)
+
+
 class _LogFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return record.message if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {record.message}"
+        message = with_flags(record.message)
+        return message if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {message}"
 
 
 def main() -> None:
@@ -63,11 +93,27 @@ def main() -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("shoal").setLevel(logging.INFO)
     try:
-        app(prog_name="shoal")
+        build_app([word for word in sys.argv[1:] if not word.startswith("-")][:1])(prog_name="shoal")
     except (ShoalError, OSError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-        message = "out of memory; use a smaller model, or raise this process's limit" if is_memory else error
+        message = (
+            "out of memory; use a smaller model, or raise this process's limit" if is_memory else with_flags(str(error))
+        )
         print(f"error: {message}", file=sys.stderr, flush=True)
         # Exit without joining threads, which may be in the middle of a download or a load.
         sys.stdout.flush()
         os._exit(1)
+
+
+def tune_interpreter() -> None:
+    """Keep the GIL and the garbage collector from delaying a model's steps."""
+    # A model's thread needs the GIL between steps, and shouldn't wait 5 ms for a thread that renders a template.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()  # full collections would otherwise walk every imported module, and stall the streams
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Plain columns, which a script can cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

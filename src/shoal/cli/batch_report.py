@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from shoal.jobs.file_job import FileJob
 from shoal.jobs.formats.outputs import error_message
-from shoal.jobs.storage.job_store import RowResult
+from shoal.jobs.formats.rows import PromptTemplate, matching_columns
+from shoal.jobs.job import Job
+from shoal.jobs.store import RowResult
 from shoal.jobs.summary import ColumnReader, LabelSummary, column_reader, summarise
 
 _SHOWN_ROWS = 50
@@ -21,14 +22,14 @@ _SHOWN_COLUMNS = 2  # of the input
 _MAX_MATRIX_LABELS = 8  # with more, the confusion table lists pairs
 
 
-def report(job: FileJob, output: Path, limit: int | None, truth: ColumnReader | None) -> None:
+def report(job: Job, output: Path, truth: ColumnReader | None) -> None:
     """Tables go to standard output, and the rest to standard error."""
     tables, notes = Console(), Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
-    counts = job.store.counts()
+    counts, limit = job.store.counts(), job.options.limit
     if limit is not None:
         tables.print(_trial_table(job, min(limit, _SHOWN_ROWS), truth))
-    if job.settings.choices and counts.completed:
-        _print_labels(tables, summarise(job.store.results(), job.settings.choices, truth), has_truth=bool(truth))
+    if job.options.choices and counts.completed:
+        _print_labels(tables, summarise(job.store.results(), job.options.choices, truth), has_truth=bool(truth))
     notes.print(f"wrote {output}: {counts.completed:,} rows succeeded, {counts.failed:,} failed")
     if counts.failed:
         first = next(filter(None, map(error_message, job.store.results())))
@@ -45,9 +46,9 @@ def report(job: FileJob, output: Path, limit: int | None, truth: ColumnReader | 
         notes.print(f"{counts.pending:,} of {counts.total:,} rows are left{estimate}; leave out --limit to go on")
 
 
-def _trial_table(job: FileJob, rows: int, truth: ColumnReader | None) -> Table:
+def _trial_table(job: Job, rows: int, truth: ColumnReader | None) -> Table:
     metadata, layout = job.store.metadata(), job.layout()
-    inputs = {name: column_reader(metadata, name, "--template") for name in job.prompt_columns()[-_SHOWN_COLUMNS:]}
+    inputs = {name: column_reader(metadata, name, "--template") for name in _prompt_columns(job)[-_SHOWN_COLUMNS:]}
 
     def cells(result: RowResult) -> list[str]:
         answer, *_ = layout.added(result).values()
@@ -58,13 +59,26 @@ def _trial_table(job: FileJob, rows: int, truth: ColumnReader | None) -> Table:
             output = f"cut off: {output}"
         elif isinstance(answer, list):
             output = f"{len(answer):,} numbers: {', '.join(f'{value:.3f}' for value in answer[:4])}, ..."
-        elif job.settings.choices:
+        elif job.options.choices:
             confidence = f"{result.body['answers'][0]['confidence']:.2f}"
         row = [str(result.line), *(read(result) for read in inputs.values()), output]
-        return row + [confidence] * bool(job.settings.choices) + ([truth(result)] if truth else [])
+        return row + ([confidence] if job.options.choices else []) + ([truth(result)] if truth else [])
 
-    header = ["line", *inputs, "output", *["confidence"] * bool(job.settings.choices), *["known"] * bool(truth)]
+    header = [
+        "line",
+        *inputs,
+        "output",
+        *(["confidence"] if job.options.choices else []),
+        *(["known"] if truth else []),
+    ]
     return _table(header, map(cells, islice(job.store.results(), rows)))
+
+
+def _prompt_columns(job: Job) -> list[str]:
+    """The names of the input's columns that tell its rows' prompts apart."""
+    template, columns = job.options.template, job.store.metadata()["columns"]
+    fields = ["custom_id", "messages", "prompt"] if template is None else PromptTemplate(template).fields
+    return [each for each in (job.options.image_column, *fields) if each and len(matching_columns(each, columns)) == 1]
 
 
 def _print_labels(console: Console, summary: LabelSummary, *, has_truth: bool) -> None:

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from shoal._errors import RequestError
-from shoal.cli import flags
+from shoal.cli.flags import Flags, ModelArgument, with_option_flags
 from shoal.engine.bench import measure
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions, ModelOptions
 
 _COLUMNS = {
     "pp": "PP",
@@ -26,19 +26,15 @@ _COLUMNS = {
 }
 
 
+@with_option_flags
 def bench(
-    model: flags.Model,
+    loading: Annotated[ModelOptions, Flags(["backend", "device", "quant", "threads", "ctx_size", "kv_tokens"])],
+    model: ModelArgument,
     pp: Annotated[str, Option(help="Prompt tokens for each request; commas give several.")] = "128",
     tg: Annotated[str, Option(help="Tokens to generate for each request; commas give several.")] = "32",
     pl: Annotated[str, Option(help="Requests at once; commas give several.")] = "1,2,4,16",
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each row.")] = False,
-    backend: flags.Backend = "auto",
-    device: flags.Device = None,
-    quant: flags.Quant = None,
-    threads: flags.Threads = None,
-    ctx_size: flags.CtxSize = None,
     parallel: Annotated[int | None, Option(help="Requests in a batch.  [default: the largest --pl]")] = None,
-    kv_tokens: flags.KvTokens = None,
 ) -> None:
     """Measure prefill and decode speed, in the columns of llama.cpp's batched benchmark. Drafts are off.
 
@@ -54,16 +50,7 @@ def bench(
     largest = max(batch for _, _, batch in rows)
     if parallel is not None and parallel < largest:
         raise RequestError(f"--pl {largest} is above --parallel {parallel}; lower the first or raise the second")
-    options = LoadOptions(
-        backend=backend,
-        device=device,
-        quant=quant,
-        threads=threads,
-        ctx_size=ctx_size,
-        parallel=parallel or largest,
-        kv_tokens=kv_tokens,
-        drafts=False,
-    )
+    options = LoadOptions.taken_from(loading, parallel=parallel or largest, drafts=False)
     with closing(Runner.local(model, options)) as runner:
         loaded = runner.model
         needed = max(batch * (prompt + steps + 2 * loaded.page_size) for prompt, steps, batch in rows)
@@ -71,9 +58,8 @@ def bench(
             raise RequestError(
                 f"these rows need {needed:,} tokens of KV and the pool has {loaded.kv_tokens:,}; raise --kv-tokens"
             )
-        measure(
-            runner, min(32, loaded.ctx_size // 2), 0, 1
-        )  # the first step commits memory, and calibrates the step budget
+        # The first step commits memory, and calibrates the step budget.
+        measure(runner, min(32, loaded.ctx_size // 2), 0, 1)
         if not as_json:
             print("|" + "|".join(f"{title:>10} " for title in _COLUMNS.values()) + "|")
             print("|" + "|".join("-" * 11 for _ in _COLUMNS) + "|")

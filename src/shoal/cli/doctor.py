@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import version
+from typing import Annotated
 
 import psutil
 
@@ -9,18 +10,20 @@ from shoal import _host
 from shoal._errors import RequestError, ShoalError
 from shoal._host import format_bytes
 from shoal.backends import select
-from shoal.backends.cpu.checks import recorded_bits
-from shoal.backends.cpu.checks.bandwidth import memory_bandwidth
-from shoal.backends.cpu.numerics import NUMERICS_VERSION
+from shoal.backends.cpu import NUMERICS_VERSION, recorded_bits
+from shoal.backends.cpu.bandwidth import memory_bandwidth
 from shoal.backends.jit.target import host_targets
-from shoal.cli import flags
+from shoal.cli import with_flags
+from shoal.cli.flags import Flags, with_option_flags
+from shoal.options import ComputeOptions
 
 _MIN_MEASURED, _MAX_MEASURED = 128 << 20, 1 << 30  # bytes
 
 
-def doctor(threads: flags.Threads = None) -> None:
+@with_option_flags
+def doctor(options: Annotated[ComputeOptions, Flags(["threads"])]) -> None:
     """Describe this machine, and check that it computes the same bits as every other. It needs no model."""
-    target, free, threads = host_targets()[0], _host.free_memory(), threads or _host.usable_cores()
+    target, free, threads = host_targets()[0], _host.free_memory(), options.threads or _host.usable_cores()
     _say("Shoal", f"{version('shoal')}, on Python {platform.python_version()} and {platform.platform(terse=True)}")
     _say("Processor", f"{_host.processor_name()} ({target.cpu}, {platform.machine()})")
     _say("Kernels", target.lowering)
@@ -31,7 +34,7 @@ def doctor(threads: flags.Threads = None) -> None:
     else:
         _say("Bandwidth", f"{format_bytes(memory_bandwidth(threads, size))}/s")
     for name in select.BACKENDS:
-        _say(f"Back end {name}", _availability(select.ComputeOptions(backend=name)))
+        _say(f"Back end {name}", _availability(ComputeOptions(backend=name)))
     if not target.fused:
         _say("Same bits", "not promised, since this processor has no fused multiply-add")
         return
@@ -46,11 +49,11 @@ def doctor(threads: flags.Threads = None) -> None:
         )
 
 
-def _availability(options: select.ComputeOptions) -> str:
+def _availability(options: ComputeOptions) -> str:
     try:
-        return select.choose(options).describe()
+        return with_flags(select.choose(options).describe())
     except RequestError as error:
-        return str(error)
+        return with_flags(str(error))
 
 
 def _say(label: str, value: str) -> None:

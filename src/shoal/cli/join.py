@@ -9,20 +9,18 @@ from typer import Argument
 
 from shoal._errors import RequestError
 from shoal.backends import select
-from shoal.cli import flags
-from shoal.cluster import secret
+from shoal.cli.flags import Flags, with_option_flags
 from shoal.cluster.control.bootstrap import ray_process
-from shoal.cluster.control.bootstrap.handshake import DEFAULT_PORT, Address
-from shoal.engine.hosting.loading import LoadOptions
+from shoal.cluster.control.bootstrap.handshake import read_token
+from shoal.cluster.data.channel import Address
+from shoal.options import DEFAULT_CLUSTER_PORT, ComputeOptions, MemberOptions
 
 
+@with_option_flags
 def join(
+    member: Annotated[MemberOptions, Flags()],
+    compute: Annotated[ComputeOptions, Flags()],
     head: Annotated[str | None, Argument(metavar="[HOST:PORT]", help="[default: found by multicast DNS]")] = None,
-    memory: flags.Memory = None,
-    cluster_tls: flags.Tls = None,
-    backend: flags.Backend = "auto",
-    device: flags.Device = None,
-    threads: flags.Threads = None,
 ) -> None:
     """Add this machine to a cluster. SHOAL_CLUSTER_TOKEN must hold the head's token.
 
@@ -31,20 +29,18 @@ def join(
     shoal join 192.168.1.20:7380 --memory 8GB
     """
     ray_process.require_extra()
-    from shoal.cluster.control.worker import run_worker
+    from shoal.cluster.control.start import run_worker
 
-    options = ray_process.NodeOptions.of(
-        LoadOptions(backend=backend, device=device, threads=threads), flags.parse_size(memory)
-    )
+    options = ray_process.NodeOptions.taken_from(compute, memory=member.memory)
     select.choose(options)
     address = None if head is None else _address(head)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with suppress(KeyboardInterrupt):
-        run_worker(address, secret.read_token(create=False), cluster_tls, options)
+        run_worker(address, read_token(create=False), member.cluster_tls, options)
 
 
 def _address(text: str) -> Address:
     host, colon, port = text.partition(":")
     if not host or (colon and not (port.isdecimal() and 0 < int(port) < 65536)):
         raise RequestError(f"{text!r} is not HOST:PORT; copy the line that the head printed")
-    return host, int(port or DEFAULT_PORT)
+    return host, int(port or DEFAULT_CLUSTER_PORT)

@@ -3,20 +3,17 @@
 import logging
 import sys
 from datetime import datetime
-from functools import partial
 from typing import Annotated
 
 from typer import Argument
 
 from shoal._errors import ModelNotFoundError, OutOfMemoryError
 from shoal._host import format_bytes
-from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.locate import download
+from shoal.catalog.downloads import ModelFiles
+from shoal.catalog.listing import describe_model, downloaded_cards
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
-from shoal.cli.table import print_table
-from shoal.engine.hosting import catalog
-from shoal.engine.hosting.loading import LoadOptions, check_locally
+from shoal.cli import print_table
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +26,20 @@ def pull(models: Names) -> None:
     \b
     shoal pull HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    from shoal.engine.plan import plan_load  # which `list` and `rm` don't need
+    from shoal.options import LoadOptions
+    from shoal.text.tokenizers.tokenizer import read_vocabulary
+
     for name in models:
-        _refuse_ollamas(name, "pull")
-        card = catalog.describe(download(name, check=partial(_check, name)))
+        _refuse_ollama_model(name, "pull")
+        # The CPU back end runs whatever any can. Memory stops no download, which may be for a cluster or a GPU.
+        plan = plan_load(name, files := ModelFiles.newest(name), LoadOptions(backend="cpu"))
+        read_vocabulary(plan.checkpoint)
+        try:
+            plan.check_fits()
+        except OutOfMemoryError as error:
+            log.warning("%s won't load on this machine alone: %s", name, error)
+        card = describe_model(files.download().path)
         print(f"{name} is ready: {card.parameter_size} parameters, {format_bytes(card.size)}", file=sys.stderr)
 
 
@@ -43,7 +51,7 @@ def list_models() -> None:
     """
     rows = [
         (name, card.parameter_size, card.format, format_bytes(card.size), f"{datetime.fromtimestamp(card.modified):%F}")
-        for name, card in catalog.downloaded().items()
+        for name, card in downloaded_cards().items()
     ]
     if not rows:
         print("no models are downloaded; fetch one with `shoal pull`", file=sys.stderr)
@@ -58,21 +66,13 @@ def rm(models: Names) -> None:
     shoal rm HuggingFaceTB/SmolLM2-135M-Instruct
     """
     for name in models:
-        _refuse_ollamas(name, "rm")
+        _refuse_ollama_model(name, "rm")
         hub.remove(name)
         print(f"deleted {name}", file=sys.stderr)
 
 
-def _check(name: str, checkpoint: Checkpoint) -> None:
-    """The CPU back end runs whatever any can. Memory stops no download, which may be for a cluster or a GPU."""
-    try:
-        check_locally(name, LoadOptions(backend="cpu"))(checkpoint)
-    except OutOfMemoryError as error:
-        log.warning("%s won't load on this machine alone: %s", name, error)
-
-
-def _refuse_ollamas(name: str, command: str) -> None:
+def _refuse_ollama_model(name: str, command: str) -> None:
     if not hub.MODEL_ID.fullmatch(name) and (store.find(name) or ("/" not in name and ":" in name)):
         raise ModelNotFoundError(
-            f"{name!r} is a name of Ollama's, whose store Shoal only reads; use `ollama {command}`"
+            f"{name!r} is an Ollama model. Shoal doesn't change Ollama's store; use `ollama {command}`"
         )

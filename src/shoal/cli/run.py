@@ -1,31 +1,25 @@
 """shoal run"""
 
 import sys
-from dataclasses import asdict
 from functools import partial
-from inspect import signature
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from shoal._errors import RequestError, ShoalError
-from shoal.cli import flags
-from shoal.cli.flag_groups import with_flag_groups
-from shoal.cli.terminal.answers import Speed, print_answers
-from shoal.cli.terminal.attachments import Attachments
-from shoal.engine.hosting.adapter_loading import only_adapter
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.requests.options import Sampling
-from shoal.engine.requests.request import check_purpose
+from shoal.cli.flags import Flags, ModelArgument, decode_input, only_adapter, with_option_flags
+from shoal.cli.prompts import Attachments, SpeedMeter, print_answers
+from shoal.engine.request import check_purpose
 from shoal.library.engine import Engine, Prompt
+from shoal.options import LoadOptions, ModelOptions, Sampling
 
 
-@with_flag_groups(sampling=flags.sampling, options=flags.loading)
+@with_option_flags
 def run(
-    sampling: Sampling,
-    options: LoadOptions,
-    model: flags.Model,
+    sampling: Annotated[Sampling, Flags()],
+    options: Annotated[ModelOptions, Flags()],
+    model: ModelArgument,
     prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="`-` is standard input.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     image: Annotated[list[Path] | None, Option(help="A picture for each prompt to ask about. Repeatable.")] = None,
@@ -44,7 +38,7 @@ def run(
     git diff | shoal run model.gguf "Write a commit message." --attach -
     shoal run HuggingFaceTB/SmolVLM-256M-Instruct "What is this?" --image photo.jpg
     """
-    adapter, files = only_adapter(options.adapters, "run"), attach or []
+    adapter, files = only_adapter(LoadOptions.taken_from(options), "run"), attach or []
     texts = prompts or ([] if sys.stdin.isatty() else ["-"])
     if "-" in files and (not texts or "-" in texts):
         raise RequestError("--attach - takes standard input, so give the prompt as an argument")
@@ -54,14 +48,11 @@ def run(
         raise RequestError("--raw needs a prompt, and can't be used with --system, --image or --chat-template")
     attachments = Attachments(files, image or ())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    # The other options are a server's alone.
-    loading = {name: value for name, value in asdict(options).items() if name in signature(Engine).parameters}
-    with Engine(model, **loading) as engine:
+    with Engine(model, **options.given()) as engine:
         stream = partial(engine.stream, sampling=sampling, adapter=adapter)
         if not texts:
             # prompt_toolkit and Rich are slow to import, and only a chat needs them.
-            from shoal.cli.terminal.chat import Chat
-            from shoal.cli.terminal.editor import Editor
+            from shoal.cli.chat import Chat, Editor
 
             check_purpose(engine._runner.model, "generate")
             return Chat(stream, Editor(saves_history=not no_history), system, attachments).run()
@@ -71,13 +62,13 @@ def run(
         batch: list[Prompt] = [
             attachments.plain(text) if plain else [*opening, attachments.message(text)] for text in texts
         ]
-        speed = Speed(stream(batch))
+        speed = SpeedMeter(stream(batch))
         print_answers(speed, len(batch))
         print(speed, file=sys.stderr)
 
 
 def _read_input() -> str:
-    text = flags.decode_input(sys.stdin.buffer.read(), "standard input")
+    text = decode_input(sys.stdin.buffer.read(), "standard input")
     if not text.strip():
         raise ShoalError("standard input is empty; give a prompt, or run in a terminal to chat")
     return text.removesuffix("\n").removesuffix("\r")

@@ -1,28 +1,26 @@
 """shoal show"""
 
+from typing import Annotated
+
 from shoal._errors import CheckpointError, ShoalError
 from shoal._host import format_bytes
-from shoal.cli import flags
-from shoal.cli.table import print_table
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.preview import Preview, previews, variants
-from shoal.engine.loaded_model import format_parameters
+from shoal.catalog.downloads import model_variants
+from shoal.catalog.listing import format_parameters
+from shoal.cli import print_table, with_flags
+from shoal.cli.flags import Flags, ModelArgument, with_option_flags
+from shoal.engine.preview import Preview, previews
+from shoal.options import LoadOptions, ModelOptions
 
 
-def show(
-    model: flags.Model,
-    backend: flags.Backend = "auto",
-    device: flags.Device = None,
-    quant: flags.Quant = None,
-    ctx_size: flags.CtxSize = None,
-) -> None:
+@with_option_flags
+def show(loading: Annotated[ModelOptions, Flags()], model: ModelArgument) -> None:
     """Say what a model can do, and whether it fits here with these flags. It downloads headers, and no weights.
 
     \b
     shoal show HuggingFaceTB/SmolLM2-1.7B-Instruct
     shoal show OWNER/NAME-GGUF --ctx-size 32768
     """
-    options, paths = LoadOptions(backend=backend, device=device, quant=quant, ctx_size=ctx_size), variants(model)
+    options, paths = LoadOptions.taken_from(loading), model_variants(model)
     results = dict(zip(paths, previews(list(paths.values()), options), strict=True))
     runnable = {name: each for name, each in results.items() if isinstance(each, Preview)}
     refused = {name: each for name, each in results.items() if isinstance(each, ShoalError)}
@@ -30,11 +28,11 @@ def show(
         raise next(iter(refused.values()))
     if len(results) == 1:
         ((name, only),) = runnable.items()
-        print_table([("model", name), *_facts(only), *_needs(only)])
+        print_table([("model", name), *_facts(only), *_needs(only), *_plan(only)])
     elif runnable:
         _print_repository(model, runnable)
     for name, error in refused.items():
-        print(f"{name} can't run: {str(error).replace(str(paths[name]), 'it')}")
+        print(f"{name} can't run: {with_flags(str(error)).replace(str(paths[name]), 'it')}")
     if not runnable:
         raise CheckpointError(f"none of the files of {model} can run; use another repository")
 
@@ -43,7 +41,7 @@ def _print_repository(repository: str, files: dict[str, Preview]) -> None:
     """Some repositories hold several models, and then each has its own table."""
     models: dict[tuple[tuple[str, str], ...], list[tuple[str, ...]]] = {}
     for name, each in sorted(files.items(), key=lambda item: item[1].size):
-        size = format_bytes(each.size) + ", downloaded" * each.is_downloaded
+        size = format_bytes(each.size) + (", downloaded" if each.is_downloaded else "")
         fits = f"yes, {each.context:,} tokens" if each.context else "no"
         row = name.removeprefix(repository), _formats(each, 3), size, format_bytes(each.least[1]), fits
         models.setdefault(tuple(_facts(each)), []).append(row)
@@ -62,7 +60,7 @@ def _facts(preview: Preview) -> list[tuple[str, str]]:
         ("parameters", format_parameters(preview.parameters)),
         ("context", f"{spec.context:,} tokens"),
         ("can do", ", ".join(preview.abilities)),
-        *([("no pictures", spec.tower_refusal)] if spec.tower_refusal else []),
+        *([("no pictures", with_flags(spec.vision_refusal))] if spec.vision_refusal else []),
     ]
 
 
@@ -79,7 +77,15 @@ def _needs(preview: Preview) -> list[tuple[str, str]]:
     ]
 
 
+def _plan(preview: Preview) -> list[tuple[str, str]]:
+    """What a load would put where. The KV cache takes its memory only as it fills."""
+    if not preview.context:
+        return []
+    lines = [f"{format_bytes(size):>8}  {part}, on {preview.runtime}" for part, size in preview.parts.items()]
+    return [("" if number else "plan", line) for number, line in enumerate(lines)]
+
+
 def _formats(preview: Preview, most: int | None) -> str:
-    """By their share of the bytes, leaving out the norms' few."""
+    """The formats by their share of the bytes, without the small share that norms have."""
     shares = [(format, size / preview.size) for format, size in preview.formats[:most]]
     return ", ".join(f"{format} {share:.0%}" for format, share in shares if share >= 0.005)

@@ -98,6 +98,3 @@ def local_node_status(
         activity=busy[0] if busy else "idle",
         stages=stages,
     )
-
-
-this_machine = local_node_status  # MOVED

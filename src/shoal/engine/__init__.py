@@ -1,1 +1,1 @@
-"""Continuous batching: the scheduler, its pages, and the thread that owns each model."""
+"""Runs one model: plans its load, loads it, schedules its requests and steps them."""

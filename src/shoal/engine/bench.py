@@ -4,13 +4,13 @@ import random
 import time
 
 from shoal._errors import RequestError
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.options import Sampling
-from shoal.engine.requests.request import Request
+from shoal.engine.request import GenerateRequest
+from shoal.engine.runner import Runner
+from shoal.options import Sampling
 
 
 def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:
-    """`pl` requests, each with `pp` random prompt tokens and `tg` decode steps, under that benchmark's field names.
+    """Time `pl` requests, each with `pp` random prompt tokens and `tg` decode steps. The names are llama.cpp's.
 
     The two phases are timed apart, or early requests would decode while late ones are still being read. The prompts
     run once to fill the cache and then again, and the second run is timed from when every request is decoding.
@@ -18,7 +18,7 @@ def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:
     size = runner.model.card.spec.vocabulary
     prompts = [[random.randrange(size) for _ in range(pp)] for _ in range(pl)]
     began = time.perf_counter()
-    runner.submit(Request(prompts, Sampling(max_tokens=1), streamed=False)).mailbox.take()
+    runner.submit(GenerateRequest(prompts, Sampling(max_tokens=1), streamed=False)).mailbox.take()
     t_pp, t_tg = time.perf_counter() - began, _decode_seconds(runner, prompts, tg) if tg else 0.0
     return {
         "pp": pp,
@@ -35,7 +35,7 @@ def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:
 
 
 def _decode_seconds(runner: Runner, prompts: list[list[int]], steps: int) -> float:
-    handle = runner.submit(Request(prompts, Sampling(ignore_eos=True)))
+    handle = runner.submit(GenerateRequest(prompts, Sampling(ignore_eos=True)))
     started: set[int] = set()
     # Each choice's own clock, on the model's thread: (tokens, seconds) when the last of them got its first token.
     marks: dict[int, tuple[int, float]] = {}
@@ -50,4 +50,6 @@ def _decode_seconds(runner: Runner, prompts: list[list[int]], steps: int) -> flo
                         return usage.completion_seconds - seconds
     finally:
         handle.cancel()
-    raise RequestError("the context ended before the benchmark did; lower --pp or --tg, or raise --ctx-size")
+    raise RequestError(
+        "the context ended before the benchmark did; use fewer prompt or answer tokens, or raise `ctx_size`"
+    )

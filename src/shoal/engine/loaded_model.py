@@ -1,6 +1,5 @@
 """The facts about a model that requests are checked against, and that any thread may read."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,38 +7,11 @@ from typing import Any
 
 from shoal._errors import RequestError
 from shoal.backends.common.sizing import WORKING_BYTES
-from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.models.spec import Model, ModelSpec
-from shoal.text.constraints.grammar import GrammarCompiler
+from shoal.catalog.listing import ModelCard
+from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
-OWN_ADAPTER = ""  # the name of one that is part of the model, as in Ollama
-
-
-def format_parameters(count: int) -> str:
-    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    spec: ModelSpec
-    container: str  # safetensors or gguf
-    format: str  # of most weights
-    parameters: int
-    size: int  # bytes of weights
-    modified: float
-
-    @property
-    def parameter_size(self) -> str:
-        return format_parameters(self.parameters)
-
-    @staticmethod
-    def of(model: Model, checkpoint: Checkpoint) -> "ModelCard":
-        weights: Counter[str] = Counter()
-        for tensor in model.tensors():
-            weights[tensor.format] += tensor.rows * tensor.columns
-        format, modified = weights.most_common(1)[0][0], checkpoint.path.stat().st_mtime
-        return ModelCard(model.spec, checkpoint.kind, format, model.parameters, model.size, modified)
+OWN_ADAPTER = ""  # the name of an adapter that is part of the model, as Ollama has them
 
 
 @dataclass(frozen=True)
@@ -59,7 +31,7 @@ class LoadedModel:
     adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
 
     def find_adapter(self, name: str | None) -> tuple[int | None, bytes]:
-        """Its index and its digest."""
+        """Returns the adapter's index and its digest."""
         if name is None and OWN_ADAPTER not in self.adapters:
             return None, b""
         name = OWN_ADAPTER if name is None else name
@@ -70,9 +42,9 @@ class LoadedModel:
 
     @property
     def max_bytes(self) -> int:
-        """The memory that it takes with every page in use."""
+        """The memory that the model takes with every page in use."""
         return self.weight_bytes + WORKING_BYTES + self.cache_bytes([entries for entries, _ in self.pools])
 
     def cache_bytes(self, entries: Sequence[int]) -> int:
-        """Of so many entries of each pool."""
+        """The memory of this many entries from each pool."""
         return sum(count * size for count, (_, size) in zip(entries, self.pools, strict=False))

@@ -1,86 +1,137 @@
-"""The step loop. One thread runs it; other threads only post to its inbox."""
+"""The step loop, which takes a model's requests from their arrival to their last chunk.
 
-from collections.abc import Callable
+One thread runs it. Other threads only post to its inbox, and read each request's mailbox.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Items
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from queue import SimpleQueue
 
-from shoal._errors import ShoalError
+from shoal._errors import ShoalError, UnavailableError, first_line
+from shoal.backends.contract import Executor, ExecutorLostError, Span, SpanResult
 from shoal.backends.tower import VisionTower
-from shoal.engine.active_requests import ActiveRequests
-from shoal.engine.image_encoder import ImageEncoder
-from shoal.engine.requests.request import RequestHandle
-from shoal.engine.router import Router
-from shoal.engine.scheduling.drafts import Drafter
+from shoal.engine.choices import Choice
+from shoal.engine.pictures import ImageEncoder
+from shoal.engine.results import Chunk, Mailbox, PrefillProgress, Usage
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice
 from shoal.engine.scheduling.pacing import Pacer
-from shoal.engine.stats import Stats
-from shoal.engine.stepper import Stepper
+from shoal.engine.scheduling.replicas import EXPECTED_ANSWER_TOKENS, PendingStep, Replica, assign_replica
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
+from shoal.engine.stats import Stats, Trace
 
-_FLUSH_SECONDS = 3.0
+log = logging.getLogger(__name__)
+
+_FLUSH_SECONDS = 3.0  # for the disk cache's last writes
+
+
+@dataclass(eq=False)
+class RequestHandle:
+    """A submitted request. The reader uses `mailbox` and `cancel`; all else belongs to the model's thread."""
+
+    group: SequenceGroup  # its settings are copied to the groups in `replicas`
+    choices: list[Choice]
+    mailbox: Mailbox
+    cancel: Callable[[], None]
+    trace: Trace
+    unfinished: int = 0  # choices
+    reported: dict[int, int] | None = None  # if it reports progress: the latest `processed` of each choice
+    replicas: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices form a group on each replica
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.choices
+
+    def set_paused(self, paused: bool) -> None:
+        for group in (self.group, *self.replicas):
+            group.paused = paused
 
 
 class StepLoop:
-    """The `Router` gives a request to a scheduler, and then the `Stepper` runs it to its end."""
-
     def __init__(
         self, new_pacer: Callable[[], Pacer], tower: VisionTower | None, drafter: Drafter, parallel: int
     ) -> None:
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._requests = ActiveRequests(self.stats)
-        self.router = Router(self._requests, new_pacer, parallel)
-        self._images = ImageEncoder(tower, self._requests) if tower else None
-        self._stepper = Stepper(
-            self._requests,
-            self.stats,
-            drafter,
-            on_launch=self._update_stats,
-            on_result=self._wake_up,
-            on_lost=self.router.remove_replica,
-        )
+        self.replicas: list[Replica] = []
+        self.outage: str | None = None  # the reason, while no replica can be started
+        self._new_pacer, self._drafter, self._parallel = new_pacer, drafter, parallel
+        self._images = ImageEncoder(tower) if tower else None
+        self._choices: dict[Sequence, tuple[RequestHandle, Choice]] = {}  # of unfinished sequences
+        self._unrouted: list[Sequence] = []  # those that have no replica yet
+        self._to_wake: set[Mailbox] = set()
         self._received, self._stopping = 0, False
 
     def run(self) -> None:
-        """Until `stop` is run. With nothing to do it sleeps on the inbox."""
+        """Run steps until `stop` is called. With nothing to do, sleep on the inbox."""
         while not self._stopping:
             if not self.step():
-                for replica in () if self._requests.choices else self.router.replicas:
-                    replica.scheduler.check_no_leaks()
+                if not self._choices:
+                    for replica in self.replicas:
+                        replica.scheduler.check_no_leaks()
                 self.inbox.get()()
             while not self.inbox.empty():
                 self.inbox.get()()
-        for scheduler in (replica.scheduler for replica in self.router.replicas):
+        for scheduler in (replica.scheduler for replica in self.replicas):
             if scheduler.offloader:
                 scheduler.offloader.flush(scheduler.running, _FLUSH_SECONDS)
 
     def step(self) -> bool:
-        """On each replica, collect a step that has ended, or launch one. False if there was nothing to do."""
-        replicas, progressed, collected = self.router.replicas, False, False
-        # A finished step goes first, or its tokens would wait for the tower.
-        if self._images and not any(replica.has_result for replica in replicas):
-            self._images.advance()
-        self.router.route()
-        for replica in replicas[:]:
+        """On each replica, collect a step that has ended, or launch one. Returns False if there was nothing to do."""
+        progressed = collected = False
+        # A finished step goes first, or its tokens would wait for the vision tower.
+        if not any(replica.has_result for replica in self.replicas):
+            self._encode_pictures()
+        self._route()
+        for replica in self.replicas[:]:
             if replica.has_result:
-                self._stepper.collect(replica)
+                self._collect(replica)
                 progressed = collected = True
             elif replica.can_launch():
-                progressed |= self._stepper.launch(replica)
+                progressed |= self._launch(replica)
             if (offloader := replica.scheduler.offloader) and not replica.has_result:
                 progressed |= offloader.advance(self._wake_up)
-        schedulers = [replica.scheduler for replica in replicas]
-        has_pictures = self._images is not None and self._images.take_from(schedulers)
+        has_pictures = self._queue_pictures()
         self._update_stats()
-        if has_pictures or not collected:  # otherwise the next launch does it, or the next call, which follows at once
-            self._requests.wake_readers()
+        if has_pictures or not collected:  # after a collect, the launch that follows at once wakes them
+            self._wake_readers()
         return progressed or has_pictures
+
+    # Other threads post these calls to the inbox.
 
     def add(self, handle: RequestHandle) -> None:
         self._received += len(handle.choices)
-        self._requests.add(handle)
-        self.router.add(handle)
+        handle.unfinished = len(handle.choices)
+        self.stats.active[handle.trace] = None
+        self._choices |= {choice.sequence: (handle, choice) for choice in handle.choices}
+        self._unrouted += [choice.sequence for choice in handle.choices]
 
-    def cancel(self, handle: RequestHandle) -> None:
-        self._requests.end(handle)
+    def end(self, handle: RequestHandle, error: ShoalError | None = None) -> None:
+        """Finish, cancel or fail a request. A second call does nothing."""
+        if handle.has_ended:
+            return
+        for group, replica in handle.replicas.items():
+            replica.scheduler.cancel(group)
+        for choice in handle.choices:
+            self._forget(handle, choice.sequence)
+        handle.choices, handle.replicas = [], {}
+        self.stats.retire(handle.trace, "failed" if error else "cancelled" if handle.unfinished else "done")
+        handle.mailbox.end(error)
+        self._to_wake.add(handle.mailbox)
+
+    def set_executors(self, executors: Items[Executor], error: ShoalError | None) -> None:
+        """Run on these executors from now on. Sequences on any other start again from their tokens."""
+        for replica in [replica for replica in self.replicas if replica.executor not in executors]:
+            self._remove_replica(replica)
+        known = [replica.executor for replica in self.replicas]
+        self.replicas += [Replica(each, self._new_pacer(), self._parallel) for each in executors if each not in known]
+        self.replicas.sort(key=lambda replica: executors.index(replica.executor))  # ties in routing go to the first
+        self.outage = str(error) if error else None
 
     def stop(self) -> None:
         self._stopping = True
@@ -90,11 +141,218 @@ class StepLoop:
         while not self.inbox.empty():
             with suppress(Exception):
                 self.inbox.get()()
-        self._requests.abort_all(error)
+        for handle in {handle for handle, _ in self._choices.values()}:
+            handle.mailbox.end(error)
+            self._to_wake.add(handle.mailbox)
+        self._wake_readers()
+
+    # The parts of a step, in order.
+
+    def _encode_pictures(self) -> None:
+        """Run about one layer of the vision tower, for the most urgent sequence that waits for it."""
+        if self._images and self._images.tasks:
+            sequence = min(self._images.tasks, key=lambda sequence: sequence.group.priority)
+            try:
+                self._images.advance(sequence)
+            except Exception as error:
+                self._fail(self._choices[sequence][0], error)
+
+    def _route(self) -> None:
+        """Give each new sequence to a replica's scheduler. With no replica they wait, unless there is an outage."""
+        self._unrouted = [sequence for sequence in self._unrouted if sequence in self._choices]
+        if not self.replicas:
+            if self.outage:
+                for handle in {self._choices[sequence][0] for sequence in self._unrouted}:
+                    self.end(handle, UnavailableError(self.outage))
+            return
+        assigned: dict[tuple[RequestHandle, Replica], list[Sequence]] = {}
+        for sequence in self._unrouted:
+            handle, choice = self._choices[sequence]
+            replica = assign_replica(self.replicas, sequence, choice.remaining)
+            assigned.setdefault((handle, replica), []).append(sequence)
+        self._unrouted.clear()
+        for (handle, replica), sequences in assigned.items():
+            group = replace(handle.group, waiting=deque())
+            for sequence in sequences:
+                sequence.group = group
+            handle.replicas[group] = replica
+            replica.scheduler.add(group, sequences)
+        for (handle, replica), sequences in assigned.items():
+            pool = replica.kv_tokens
+            if not handle.has_ended and not all(self._choices[each][1].fit_within(pool) for each in sequences):
+                cause = f"the nodes that are left hold {pool:,} tokens, too few for this request"
+                self.end(handle, UnavailableError(f"{cause}; shorten it, or bring a node back"))
+
+    def _launch(self, replica: Replica) -> bool:
+        """Plan a step and submit it. Returns False if the scheduler has nothing to run."""
+        began, scheduler = time.perf_counter(), replica.scheduler
+        budget = replica.pacer.budget(sum(each.generated > 0 and not each.group.paused for each in scheduler.running))
+        if not (plan := scheduler.plan(budget)):
+            return False
+        running = max(self.stats.running, len(scheduler.running))
+        drafts: Mapping[Sequence, Draft] = {}
+        if price := _draft_price(replica.pacer, plan, running):
+            self._wake_readers()  # a draft model's steps must not delay them
+            drafts = self._drafter.propose([each.sequence for each in plan], price)
+            began = time.perf_counter()  # a draft model's time is no part of the step's
+        spans: dict[Sequence, Span] = {}
+        for scheduled in plan:
+            if scheduled.is_current:  # a failure in this loop may have ended its request
+                sequence = scheduled.sequence
+                handle, choice = self._choices[sequence]
+                choice.began, handle.trace.began = choice.began or began, handle.trace.began or began
+                try:
+                    tokens = choice.usable_drafts(drafts[sequence].tokens) if sequence in drafts else []
+                    if tokens:
+                        tokens = tokens[: scheduler.reserve_drafts(sequence, len(tokens))]
+                    spans[sequence] = self._drafter.annotate(sequence, choice.span(scheduled, tokens), running)
+                except Exception as error:
+                    self._fail(handle, error)
+        if not (plan := [each for each in plan if each.is_current]):
+            return True
+        batch = [spans[each.sequence] for each in plan]
+        token_count = sum(len(span.tokens) for span in batch)
+        cost = sum(budget.cost_of(span.start, len(span.tokens)) for span in batch)
+        self.stats.batch_size.observe(len(batch))
+        self.stats.drafted_tokens += token_count - sum(each.count for each in plan)
+        self._update_stats()  # on one machine, `submit` returns only when the step has run
+        # Readers woken now work beside the kernels. Any sooner, they would take the GIL from the planning above.
+        self._wake_readers()
+        future = replica.executor.submit(batch)
+        replica.in_flight.append(PendingStep(plan, batch, drafts, token_count, cost, began, future))
+        if not future.done():
+            future.add_done_callback(lambda _: self._wake_up())
+        return True
+
+    def _collect(self, replica: Replica) -> None:
+        """Take in the results of the replica's oldest step, which must have ended."""
+        step = replica.in_flight.popleft()
+        if error := step.future.exception():
+            return self._recover(replica, step, error)
+        now = time.perf_counter()
+        seconds, replica.last_step_end = now - max(step.began, replica.last_step_end), now
+        replica.pacer.observe(seconds, step.cost, spans=len(step.plan), tokens=step.tokens, drafted=bool(step.drafts))
+        self.stats.steps, self.stats.step_seconds = self.stats.steps + 1, seconds
+        for scheduled, span, result in zip(step.plan, step.spans, step.future.result(), strict=True):
+            if scheduled.is_current:
+                handle, _ = self._choices[scheduled.sequence]
+                try:
+                    if result.hidden is not None:
+                        self._drafter.read_hidden(scheduled.sequence, span, result)
+                    self._advance(replica, scheduled, step.drafts.get(scheduled.sequence), result, now)
+                except Exception as error:
+                    self._fail(handle, error)
+
+    def _advance(
+        self, replica: Replica, scheduled: ScheduledSpan, draft: Draft | None, result: SpanResult, now: float
+    ) -> None:
+        """Apply one span's result to its choice and its scheduler, and send the reader any chunk."""
+        if result.error:
+            raise ShoalError(result.error)
+        handle, choice = self._choices[scheduled.sequence]
+        previous_token_at = choice.last_token_at
+        if not previous_token_at:
+            self.stats.prefilled_tokens += scheduled.count
+            self._report_progress(scheduled, now)
+        chunk = choice.advance(scheduled, result, now)
+        tokens = list(chunk.tokens) if chunk else []
+        replica.scheduler.complete(scheduled, tokens)
+        if chunk is None:
+            return
+        if draft:
+            draft.observe(tokens)
+        if not previous_token_at:  # its prompt is done
+            replica.set_backlog(scheduled.sequence, min(choice.remaining, EXPECTED_ANSWER_TOKENS))
+        self.stats.record_chunk(handle.trace, chunk, previous_token_at, now)
+        self._deliver(scheduled.sequence, chunk)
+
+    def _report_progress(self, scheduled: ScheduledSpan, now: float) -> None:
+        """Report the cached prefix, and then each span of the prompt. A span that is computed again is left out."""
+        handle, choice = self._choices[scheduled.sequence]
+        if handle.reported is None:
+            return
+        for processed, at in ((scheduled.start, choice.began), (scheduled.start + scheduled.count, now)):
+            if processed > handle.reported.get(choice.index, -1):
+                handle.reported[choice.index] = processed
+                usage = Usage(choice.prompt_length, scheduled.sequence.cached or 0, 0, at - choice.began, 0.0)
+                self._deliver(scheduled.sequence, PrefillProgress(choice.index, "", (), usage, processed=processed))
+
+    def _deliver(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Hand a chunk to the request's reader, and pause the request if that reader has fallen behind."""
+        handle, _ = self._choices[sequence]
+        if handle.mailbox.put(chunk):
+            handle.set_paused(True)
+        self._to_wake.add(handle.mailbox)
+        if chunk.finish_reason:
+            handle.replicas[sequence.group].scheduler.finish(sequence)
+            self._forget(handle, sequence)
+            handle.unfinished -= 1
+            if not handle.unfinished:
+                self.end(handle)
+
+    def _queue_pictures(self) -> bool:
+        """Queue the pictures that the schedulers have asked for. Returns whether any wait to be encoded."""
+        if not self._images:
+            return False
+        for scheduler in (replica.scheduler for replica in self.replicas):
+            for sequence, start in scheduler.unencoded.items():
+                if sequence in self._choices and (pictures := self._choices[sequence][1].pictures):
+                    self._images.add(sequence, pictures, start)
+            scheduler.unencoded.clear()
+        return bool(self._images.tasks)
 
     def _update_stats(self) -> None:
-        schedulers = [replica.scheduler for replica in self.router.replicas]
-        self.stats.update(schedulers, received=self._received, unscheduled=self.router.unrouted)
+        schedulers = [replica.scheduler for replica in self.replicas]
+        self.stats.update(schedulers, received=self._received, unscheduled=len(self._unrouted))
+
+    def _wake_readers(self) -> None:
+        if self._to_wake:
+            Mailbox.wake(self._to_wake)
+            self._to_wake.clear()
 
     def _wake_up(self) -> None:
+        """End the loop's sleep on its inbox. Any thread may call this."""
         self.inbox.put(lambda: None)
+
+    # Failures and clean-up.
+
+    def _recover(self, replica: Replica, step: PendingStep, error: BaseException) -> None:
+        if isinstance(error, ExecutorLostError):
+            return self._remove_replica(replica)
+        log.error("a step failed; its requests start again from their tokens", exc_info=error)
+        self.stats.failed_steps += 1
+        replica.in_flight.clear()
+        for handle in {self._choices[sequence][0] for sequence in replica.scheduler.restart(step.plan)}:
+            self.end(handle, ShoalError(f"the model failed on this request: {first_line(error)}"))
+
+    def _remove_replica(self, replica: Replica) -> None:
+        """Drop a replica. Its sequences are routed again at the next step."""
+        self.replicas.remove(replica)
+        orphans = [each for each, (handle, _) in self._choices.items() if handle.replicas.get(each.group) is replica]
+        for sequence in orphans:
+            if self._choices[sequence][0].replicas.pop(sequence.group, None):
+                replica.scheduler.cancel(sequence.group)
+        self._unrouted += orphans
+
+    def _fail(self, handle: RequestHandle, error: Exception) -> None:
+        """End a request with any exception. One that Shoal didn't raise on purpose is logged too."""
+        if not isinstance(error, ShoalError):
+            log.error("a request failed", exc_info=error)
+        self.end(handle, error if isinstance(error, ShoalError) else ShoalError(first_line(error)))
+
+    def _forget(self, handle: RequestHandle, sequence: Sequence) -> None:
+        self._choices.pop(sequence, None)
+        if self._images:
+            self._images.tasks.pop(sequence, None)
+        if replica := handle.replicas.get(sequence.group):
+            replica.set_backlog(sequence, 0)
+
+
+def _draft_price(pacer: Pacer, plan: Items[ScheduledSpan], running: int) -> DraftPrice | None:
+    """What drafts would cost in this step. None if it has prompt tokens, or if no draft could save time."""
+    if not all(each.sequence.generated and not each.sequence.uncomputed for each in plan):
+        return None
+    # Besides its last token, a decode has any accepted drafts that a recurrent state has yet to take in.
+    if sum(each.count - 1 for each in plan) > MAX_STEP_DRAFTS or (threshold := pacer.draft_threshold(len(plan))) >= 1:
+        return None
+    return DraftPrice(threshold, pacer.decode_seconds(len(plan)), partial(pacer.verifying_seconds, len(plan)), running)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shoal.backends.common.sizing import PAGE
-from shoal.engine.requests.results import Chunk
+from shoal.engine.results import Chunk
 from shoal.engine.scheduling.scheduler import Scheduler
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -61,7 +61,7 @@ class Stats:
     accepted_drafts: int = 0
     failed_steps: int = 0
     steps: int = 0
-    step_seconds: float = 0.0  # of the latest
+    step_seconds: float = 0.0  # of the latest step
     batch_size: Histogram = field(default_factory=lambda: Histogram(_SIZES))
     first_token_seconds: Histogram = field(default_factory=Histogram)
     gap_seconds: Histogram = field(default_factory=Histogram)  # inter-token latency
@@ -91,7 +91,7 @@ class Stats:
         self.accepted_drafts += max(len(chunk.tokens) - 1, 0)
 
     def update(self, schedulers: Sequence[Scheduler], *, received: int, unscheduled: int) -> None:
-        """The model's thread has `received` that many sequences in all, and `unscheduled` wait for a replica."""
+        """`received` counts all sequences that the model's thread has seen, and `unscheduled` those with no replica."""
         self.running = sum(len(each.running) for each in schedulers)
         self.dequeued = received - unscheduled - sum(each.waiting for each in schedulers)
         self.pages_held = sum(each.cache.pools[0].held * each.page_size // PAGE for each in schedulers)

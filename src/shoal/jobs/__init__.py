@@ -1,1 +1,1 @@
-"""Batch jobs: input readers, the durable store, and the runner."""
+"""Jobs, which answer many rows and survive a crash: `shoal batch`, `Engine.batch`, and those that a server runs."""

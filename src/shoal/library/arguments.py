@@ -1,10 +1,22 @@
-"""Takes lists as programs have them, such as a generator, an array or a pandas column, and refuses the rest."""
+"""Checks and converts what programs pass: lists of any kind, chats, Pydantic classes and functions as tools."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from shoal._errors import RequestError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from shoal._errors import RequestError, first_line
+from shoal.service.bodies import validated
+from shoal.service.dialects.fields import MAX_TOOLS, Body, FailFastList, Function
+from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.questions import Messages
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+_SLICE_ITEMS = 1024  # many batches' worth, so the last and partly filled one costs little
 
 
 def as_list(
@@ -31,7 +43,7 @@ def is_chat(value: Any) -> bool:
 
 
 def chats(prompts: Any) -> tuple[list[Messages], bool]:
-    """Text becomes a user's message. Also gives whether this was one prompt, and no list of them."""
+    """Text becomes a user's message. Also returns whether there was one prompt, as opposed to a list."""
     rule = "prompts must be text, a list of chat messages, or a list of those"
     items = prompts if isinstance(prompts, str) else as_list(prompts, rule, "prompts")
     is_one = isinstance(items, str) or is_chat(items)
@@ -40,3 +52,68 @@ def chats(prompts: Any) -> tuple[list[Messages], bool]:
         if not (isinstance(item, str) or is_chat(item)):
             raise RequestError(f"prompts[{index}] is {item!r:.40}; give text or a list of chat messages", "prompts")
     return [[{"role": "user", "content": item}] if isinstance(item, str) else item for item in each], is_one
+
+
+class _ClosedObjects(GenerateJsonSchema):
+    """A class drops keys that it doesn't declare, so the model should spend no tokens on them."""
+
+    def model_schema(self, schema: Any) -> JsonSchemaValue:
+        generated = super().model_schema(schema)
+        if "properties" in generated:
+            generated.setdefault("additionalProperties", False)
+        return generated
+
+
+def json_schema(schema: Any) -> dict[str, Any]:
+    """The JSON schema of a Pydantic class, or of a function's arguments."""
+    try:
+        return TypeAdapter(schema).json_schema(schema_generator=_ClosedObjects)
+    except PydanticUserError as error:
+        raise RequestError(f"{schema.__name__} has no JSON schema ({first_line(error)}); use JSON's types") from None
+
+
+def class_schema(schema: Any) -> dict[str, Any]:
+    if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+        raise RequestError("schema must be a Pydantic class; a JSON schema goes in Sampling(json_schema=...)", "schema")
+    return json_schema(schema)
+
+
+class _Tools(Body):
+    tools: FailFastList[Function]
+    tool_choice: str
+
+
+def with_tools(conversation: Conversation, tools: Any, choice: str) -> Conversation:
+    if not isinstance(tools, Sequence) or isinstance(tools, str) or len(tools) > MAX_TOOLS:
+        raise RequestError(f"tools must be a list of up to {MAX_TOOLS} functions or dictionaries", "tools")
+    body = validated({"tools": list(map(_function, tools)), "tool_choice": choice}, _Tools)
+    offered = replace(conversation, tools=[function.tool() for function in body.tools])
+    match choice:
+        case "auto" | "none" | "required" as mode:
+            return replace(offered, tool_choice=mode)
+    return replace(offered, tool_choice="required", named_tool=choice)
+
+
+def _function(tool: Any) -> Any:
+    if isinstance(tool, Mapping):
+        return dict(tool.get("function", tool))
+    if not (inspect.isroutine(tool) or inspect.isclass(tool)):
+        raise RequestError("each of tools must be a function, a Pydantic class or a dictionary", "tools")
+    parameters = json_schema(tool)
+    if parameters.get("type") == "array":  # how Pydantic describes positional arguments
+        raise RequestError(f"the tool {tool.__name__} must take its arguments by name", "tools")
+    description = inspect.cleandoc(tool.__doc__ or "") or None
+    return {"name": tool.__name__, "description": description, "parameters": parameters, "strict": True}
+
+
+def in_slices(answer: Callable[[list[Item]], list[Answer]], items: list[Item]) -> list[Answer]:
+    """Answer a list of any length, through requests of a bounded size."""
+    answers: list[Answer] = []
+    for start in range(0, len(items), _SLICE_ITEMS):
+        try:
+            answers += answer(items[start : start + _SLICE_ITEMS])
+        except RequestError as error:
+            if not start:
+                raise
+            raise RequestError(f"counting from item {start:,}: {error}", error.setting) from None
+    return answers

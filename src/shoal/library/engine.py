@@ -1,50 +1,77 @@
 """A loaded model, and all that a program can ask of it."""
 
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import BaseModel, Field
 
 from shoal._errors import RequestError, ShoalError
-from shoal.backends.select import Backend
 from shoal.checkpoints.blocks import Floats
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.decisions import decision_request, probabilities
-from shoal.engine.requests.options import Sampling
-from shoal.engine.requests.prompts import chat_request
-from shoal.engine.requests.request import Request, sampling_constraint
-from shoal.engine.requests.results import Result, join
+from shoal.engine.prompts import chat_request, decision_request, probabilities
+from shoal.engine.request import GenerateRequest, Request, sampling_constraint
+from shoal.engine.results import Result, join
+from shoal.engine.runner import Runner
 from shoal.library import arguments
-from shoal.library.replies import Decision, Parsed, Reply, to_decision, to_object, to_reply
-from shoal.library.slices import in_slices
-from shoal.library.stream import Stream
-from shoal.models.build import Quant
-from shoal.models.mixers import KvType
+from shoal.library.replies import Decision, Parsed, Reply, Stream, to_decision, to_object, to_reply
+from shoal.options import LoadOptions, ModelOptions, Sampling
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.questions import Messages, Question
-from shoal.text.constraints.grammar import Constraint
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
+from shoal.text.constraints.constraint import Constraint
 
 Prompt = str | Sequence[int] | Messages
 Tool = Callable[..., Any] | Mapping[str, Any]
 
 
 class _DataFrame(Protocol):
-    """pandas', which Shoal never imports."""
+    """A DataFrame of pandas, which Shoal never imports."""
 
     @property
     def itertuples(self) -> Any: ...
 
 
 Frame = TypeVar("Frame", bound=_DataFrame)
+Arguments = ParamSpec("Arguments")
+
+
+class _JobKeywords(TypedDict, total=False):
+    """The `JobOptions` that `Engine.batch` takes as keywords, for type checkers."""
+
+    template: str | None
+    system: str | None
+    choices: Sequence[str]
+    image_column: str | None
+    limit: int | None
+    restart: bool
+    retry_failed: bool
+
+
+class _EngineArguments(ModelOptions):
+    model: str | os.PathLike[str] = Field(kw_only=False)
+
+
+def _with_signature_of(
+    schema: Callable[Arguments, Any],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, Arguments], None]]:
+    """Show a schema's fields as a constructor's keywords, to type checkers and to `help`."""
+
+    def decorate(init: Any) -> Any:
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation)
+            for name, field in ModelOptions.model_fields.items()
+        ]
+        signature = inspect.signature(init)
+        init.__signature__ = signature.replace(parameters=[*list(signature.parameters.values())[:-1], *keywords])
+        return init
+
+    return decorate
 
 
 class Engine:
@@ -55,37 +82,9 @@ class Engine:
     `adapters` are LoRAs by name, and a request picks one with `adapter`.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        backend: Backend = "auto",
-        device: str | None = None,
-        quant: Quant | None = None,
-        threads: int | None = None,
-        ctx_size: int | None = None,
-        parallel: int = LoadOptions.parallel,
-        kv_tokens: int | None = None,
-        kv_type: KvType = "f16",
-        drafts: bool = True,
-        draft: str | os.PathLike[str] | None = None,
-        chat_template: str | None = None,
-        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
-    ) -> None:
-        self._options = LoadOptions(
-            backend=backend,
-            device=device,
-            quant=quant,
-            threads=threads,
-            ctx_size=ctx_size,
-            parallel=parallel,
-            kv_tokens=kv_tokens,
-            kv_type=kv_type,
-            drafts=drafts,
-            draft=draft,
-            chat_template=chat_template,
-            adapters={} if adapters is None else adapters,
-        )
+    @_with_signature_of(_EngineArguments)
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._options = LoadOptions.taken_from(ModelOptions(**options))
         self._runner = Runner.local(model, self._options)
         weakref.finalize(self, self._runner.close, wait=False).atexit = False
         self._runner.loaded.result()
@@ -111,7 +110,7 @@ class Engine:
         priority: int = 0,
         adapter: str | None = None,
     ) -> Reply:
-        """The reply to a conversation.
+        """The reply to a conversation, with its reasoning and its tool calls apart from its text.
 
         A tool is a function, a Pydantic class, or a dictionary in OpenAI's form. Shoal never runs one.
         `tool_choice` is "auto", "none", "required" or a tool's name.
@@ -121,11 +120,7 @@ class Engine:
             raise RequestError("chat gives one reply; pass the messages to generate for n above 1", "n")
         if not arguments.is_chat(messages):
             raise RequestError('messages must be a list such as [{"role": "user", "content": "Hello"}]', "messages")
-        if not tools and tool_choice in ("auto", "none"):
-            return to_reply(self.generate(messages, sampling, priority=priority, adapter=adapter)[0])
-        from shoal.library.bodies import with_tools
-
-        conversation = with_tools(Conversation(messages), tools, tool_choice)
+        conversation = arguments.with_tools(Conversation(messages), tools or (), tool_choice)
         return self._replies(replace(base, constraint=sampling_constraint(base.sampling)), [conversation])[0]
 
     def stream(
@@ -174,13 +169,11 @@ class Engine:
 
         An answer that is cut off, or that the class refuses, raises. In a list, its error takes its place.
         """
-        from shoal.library.bodies import class_schema
-
         base, (chats, is_one) = self._base(sampling, priority, adapter), arguments.chats(prompts)
         if base.sampling.n != 1 or sampling_constraint(base.sampling):
             raise RequestError("parse gives one answer, in its schema; leave out n, json_schema, regex and grammar")
-        base = replace(base, constraint=Constraint.from_schema(class_schema(schema), "schema"))
-        replies = in_slices(partial(self._replies, base), [Conversation(chat) for chat in chats])
+        base = replace(base, constraint=Constraint.from_schema(arguments.class_schema(schema), "schema"))
+        replies = arguments.in_slices(partial(self._replies, base), [Conversation(chat) for chat in chats])
         objects = [to_object(reply, schema) for reply in replies]
         if is_one and isinstance(objects[0], ShoalError):
             raise objects[0]
@@ -210,7 +203,7 @@ class Engine:
             results = run(decision_request(self._runner.model, ((chat, question) for chat in some)))
             return [to_decision(question.labels, probabilities(result)) for result in results]
 
-        decisions = in_slices(decide, chats)
+        decisions = arguments.in_slices(decide, chats)
         return decisions[0] if is_one else decisions
 
     def embed(
@@ -255,17 +248,11 @@ class Engine:
         rows: Frame,
         output: str | os.PathLike[str],
         *,
-        template: str | None = None,
-        system: str | None = None,
         sampling: Sampling | None = None,
-        schema: "type[BaseModel] | None" = None,
-        choices: Sequence[str] = (),
-        image_column: str | None = None,
-        limit: int | None = None,
-        restart: bool = False,
-        retry_failed: bool = False,
+        schema: type[BaseModel] | None = None,
         adapter: str | None = None,
         progress: bool = True,
+        **options: Unpack[_JobKeywords],
     ) -> Frame: ...
 
     @overload
@@ -274,17 +261,11 @@ class Engine:
         rows: Iterable[Any],
         output: str | os.PathLike[str],
         *,
-        template: str | None = None,
-        system: str | None = None,
         sampling: Sampling | None = None,
-        schema: "type[BaseModel] | None" = None,
-        choices: Sequence[str] = (),
-        image_column: str | None = None,
-        limit: int | None = None,
-        restart: bool = False,
-        retry_failed: bool = False,
+        schema: type[BaseModel] | None = None,
         adapter: str | None = None,
         progress: bool = True,
+        **options: Unpack[_JobKeywords],
     ) -> list[dict[str, Any]]: ...
 
     def batch(
@@ -292,47 +273,22 @@ class Engine:
         rows: Any,
         output: str | os.PathLike[str],
         *,
-        template: str | None = None,
-        system: str | None = None,
         sampling: Sampling | None = None,
-        schema: "type[BaseModel] | None" = None,
-        choices: Sequence[str] = (),
-        image_column: str | None = None,
-        limit: int | None = None,
-        restart: bool = False,
-        retry_failed: bool = False,
+        schema: type[BaseModel] | None = None,
         adapter: str | None = None,
         progress: bool = True,
+        **options: Unpack[_JobKeywords],
     ) -> Any:
         """`shoal batch` over strings, dictionaries or a DataFrame. The same call resumes after any interruption.
 
-        Writes `output`, and gives back the rows with its columns added. A row that failed has its cause in `error`.
+        Writes `output`, and returns the rows with its columns added. A row that failed has its cause in `error`.
         """
-        from shoal.jobs.file_job import open_job
-        from shoal.jobs.formats.inputs import ReadOptions
-        from shoal.jobs.formats.memory import MemoryRows
-        from shoal.library import job
+        from shoal.library.job import answer_rows, job_options
 
         self._runner.check_open()
-        for name, text in {"template": template, "system": system, "image_column": image_column}.items():
-            if not isinstance(text, str | None):
-                raise RequestError(f"{name} must be text", name)
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise RequestError("limit must be an integer of 1 or more", "limit")
-        sampling, choices = self._base(sampling, 0, adapter).sampling, arguments.texts(choices, "choices")
-        rows = list(rows) if isinstance(rows, Iterator) else rows  # they are read twice
-        settings, source = job.job_settings(system, sampling, schema, choices), MemoryRows(rows)
-        with open_job(
-            source,
-            Path(output).expanduser(),
-            template,
-            settings,
-            reading=ReadOptions(image_column=image_column),
-            restart=restart,
-            retry_failed=retry_failed,
-        ) as opened:
-            job.run(opened, self._runner, self._options, adapter, limit, progress=progress)
-            return job.answered_rows(opened, rows, limit)
+        checked = job_options(self._base(sampling, 0, adapter).sampling, schema, options)
+        path = Path(output).expanduser()
+        return answer_rows(self._runner, self._options, adapter, rows, path, checked, progress=progress)
 
     def close(self) -> None:
         """Fail the requests that are still running, and free the model."""
@@ -344,14 +300,14 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _base(self, sampling: Sampling | None, priority: int, adapter: str | None) -> Request:
+    def _base(self, sampling: Sampling | None, priority: int, adapter: str | None) -> GenerateRequest:
         """A request's settings, with no prompts yet."""
         self._runner.check_process()  # before tokenising, whose locks may have been held at the fork
         if not isinstance(sampling, Sampling | None):
             raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
         if type(priority) is not int:
             raise RequestError("priority must be an integer; lower goes first", "priority")
-        return Request([], sampling or Sampling(), streamed=False, priority=priority, adapter=adapter)
+        return GenerateRequest([], sampling or Sampling(), streamed=False, priority=priority, adapter=adapter)
 
     def _start(self, request: Request) -> Stream:
         return Stream(self._runner.submit(request), self._runner, self)
@@ -361,12 +317,12 @@ class Engine:
         self._base(None, priority, adapter)
         return lambda request: join(self._start(replace(request, priority=priority, adapter=adapter)))
 
-    def _replies(self, base: Request, conversations: list[Conversation]) -> list[Reply]:
-        """Each is a request of its own, since a reply's grammar and format depend on its conversation."""
+    def _replies(self, base: GenerateRequest, conversations: list[Conversation]) -> list[Reply]:
+        """Each conversation is a request of its own, since a reply's grammar and format depend on its conversation."""
         requests = [chat_request(self._runner.model, conversation, base) for conversation in conversations]
         with ExitStack() as running:
-            streams = [(running.enter_context(closing(self._start(request))), format) for request, format in requests]
-            return [to_reply(join(stream)[0], format) for stream, format in streams]
+            streams = [running.enter_context(closing(self._start(request))) for request in requests]
+            return [to_reply(join(stream)[0], each.reply) for stream, each in zip(streams, requests, strict=True)]
 
     def _submit(
         self, prompts: Any, sampling: Sampling | None, priority: int, adapter: str | None, *, streamed: bool
@@ -384,13 +340,13 @@ class Engine:
         )
         return self._start(request)
 
-    def _request(self, prompt: Any, base: Request) -> Request:
+    def _request(self, prompt: Any, base: GenerateRequest) -> GenerateRequest:
         """The request for one prompt, with the settings of `base`."""
         model = self._runner.model
         if isinstance(prompt, str):
             return replace(base, prompts=[model.vocabulary.encode_within(prompt, model.ctx_size)], pictures=[()])
         items = arguments.as_list(prompt)
         if items and isinstance(items[0], Mapping):
-            return chat_request(model, Conversation(items), base)[0]
+            return chat_request(model, Conversation(items), base)
         tokens = [int(token) if isinstance(token, Integral) else token for token in items]
         return replace(base, prompts=[tokens], pictures=[()])

@@ -1,18 +1,66 @@
-"""What `chat`, `parse` and `choose` make of the model's results."""
+"""What an `Engine` returns: streams, replies, objects and decisions."""
 
 import json
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from shoal._errors import ShoalError
-from shoal.engine.requests.results import Result
+from shoal.engine.loop import RequestHandle
+from shoal.engine.results import Chunk, Result
+from shoal.engine.runner import Runner
 from shoal.text.chat import replies
 
-if TYPE_CHECKING:
-    from pydantic import BaseModel
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
-Parsed = TypeVar("Parsed", bound="BaseModel")
+
+class Stream:
+    """Chunks as they are generated, for `for` or `async for`. Leaving the loop, or dropping the stream, cancels it."""
+
+    def __init__(self, handle: RequestHandle, runner: Runner, owner: object) -> None:
+        self._runner = runner
+        self._owner = owner  # keeps the engine alive, since it closes when it is garbage-collected
+        self._mailbox = handle.mailbox
+        self._pending: deque[Chunk] = deque()
+        self._cancel = weakref.finalize(self, handle.cancel)
+
+    def close(self) -> None:
+        """Cancel the request. Safe from any thread."""
+        self._cancel()
+
+    def __next__(self) -> Chunk:
+        if not self._pending:
+            self._runner.check_process()
+            self._pending.extend(self._mailbox.take())
+        if not self._pending:
+            raise StopIteration
+        return self._pending.popleft()
+
+    async def __anext__(self) -> Chunk:
+        if not self._pending:
+            self._runner.check_process()
+            self._pending.extend(await self._mailbox.take_async())
+        if not self._pending:
+            raise StopAsyncIteration
+        return self._pending.popleft()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        try:
+            while chunk := next(self, None):
+                yield chunk
+        finally:
+            self.close()
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            while chunk := await anext(self, None):
+                yield chunk
+        finally:
+            self.close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +72,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Reply(Result):
-    """The assistant's turn. Where tools were offered, `text` has neither the calls nor the reasoning."""
+    """The assistant's turn. Its `text` has neither the calls nor the reasoning."""
 
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
@@ -60,12 +108,10 @@ def to_decision(choices: Sequence[str], probabilities: Sequence[float]) -> Decis
     return Decision(best, by_choice[best], by_choice)
 
 
-def to_reply(result: Result, format: replies.ReplyFormat | None = None) -> Reply:
-    """With no format, the text stays whole. So does a call that is cut off or malformed, as text."""
+def to_reply(result: Result, format: replies.ReplyFormat) -> Reply:
+    """Split a result into reasoning, text and tool calls. A call that is cut off or malformed stays in the text."""
     values = {each.name: getattr(result, each.name) for each in fields(result)}
-    if format is None:
-        return Reply(**values)
-    parts, calls = replies.Reply(), []
+    parts, calls = replies.ParsedReply(), []
     parts.add(replies.ReplyParser(format).feed(result.text, last=True))
     for call in parts.calls:
         if (arguments := call.parsed()) is None:
@@ -76,8 +122,6 @@ def to_reply(result: Result, format: replies.ReplyFormat | None = None) -> Reply
 
 
 def to_object(reply: Reply, schema: type[Parsed]) -> Parsed | ShoalError:
-    from pydantic import ValidationError  # slow to import
-
     try:
         return schema.model_validate_json(reply.text)
     except ValidationError as error:

@@ -1,28 +1,28 @@
-"""Embeddings and reranking, by the routes' own rules. This is slow to import."""
+"""Embeddings and reranking, by the same rules as the server's endpoints. This is slow to import."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shoal.api.dialects.embeddings import Embed, embedding_request
-from shoal.api.dialects.rerank import Rerank
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.requests.request import Request, check_purpose
-from shoal.engine.requests.results import Result
-from shoal.library.bodies import validated
-from shoal.library.slices import in_slices
-from shoal.models.readouts import Pool
+from shoal.engine.request import Request, check_purpose
+from shoal.engine.results import Result
+from shoal.library.arguments import in_slices
+from shoal.models.spec import PooledEmbedding
+from shoal.service.bodies import validated
+from shoal.service.dialects.embeddings import Embed, embedding_request
+from shoal.service.dialects.rerank import Rerank
 
 Run = Callable[[Request], list[Result]]
 
 
 def embed(model: LoadedModel, run: Run, texts: list[str], **fields: Any) -> Floats:
-    """(texts, dimensions)"""
+    """Returns [texts, dimensions]."""
     check_purpose(model, "embed")
-    body, pool = validated(Embed, **fields), model.card.spec.readout
-    assert isinstance(pool, Pool)
+    body, pool = validated(fields, Embed), model.card.spec.readout
+    assert isinstance(pool, PooledEmbedding)
     body.check(pool)
 
     def vectors(some: list[str]) -> list[Floats]:
@@ -33,7 +33,7 @@ def embed(model: LoadedModel, run: Run, texts: list[str], **fields: Any) -> Floa
 
 def rerank(model: LoadedModel, run: Run, documents: list[str], **fields: Any) -> list[tuple[int, float]]:
     check_purpose(model, "rerank")
-    body = validated(Rerank, **fields)
+    body = validated(fields, Rerank)
 
     def scores(some: list[str]) -> list[float]:
         return list(map(Rerank.score, run(body.model_copy(update={"texts": some}).build(model))))

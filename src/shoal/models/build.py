@@ -3,9 +3,9 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from shoal._errors import CheckpointError
+from shoal._literals import Quant
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.gguf_file import open_gguf
 from shoal.checkpoints.remote.hub_client import is_in_cache
@@ -22,7 +22,6 @@ from shoal.models.vision.reading import Mmproj
 
 log = logging.getLogger(__name__)
 
-Quant = Literal["q8_0", "q4_0", "none"]
 
 _IN_GGUF = {each: name for name, family in FAMILIES.items() for each in (family.gguf, *family.gguf_aliases) if each}
 # The model_type of each multimodal checkpoint, and the family of its text model if its text_config names none.

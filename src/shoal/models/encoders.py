@@ -194,6 +194,8 @@ class _EncoderReader:
             vocabulary=config.count("vocab_size"),
             context=self._context,
             causal=False,
+            outputs_every_row=True,
+            has_fixed_context=True,
             post_norm=True,
         )
         types, classifies = self._types(), f"{names.classifier}.weight" in tensors

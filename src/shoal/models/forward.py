@@ -119,7 +119,7 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
     for index in layers:
         layer = model.layers[index]
         # Past the last mixer, no row affects another.
-        is_last = index == spec.layers - 1 and spec.causal
+        is_last = index == spec.layers - 1 and not spec.outputs_every_row
         keep: Callable[[Array], Array] = ops.read_rows if is_last else lambda rows: rows
         if layer.mixer:
             mixed = _mix(ops, _normed(ops, x, layer.mixer_norm), layer.mixer, index)
@@ -136,7 +136,7 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         if layer.output_scale:
             x = ops.scale(x, layer.output_scale)
     if layers.stop == spec.layers:
-        return x if spec.causal else _normed(ops, x, model.final_norm)
+        return _normed(ops, x, model.final_norm) if spec.outputs_every_row else x
     if model.layer_embeddings and layer_inputs is not None:
         size = model.layer_embeddings.size
         return ops.concatenate(x, ops.columns(layer_inputs, len(layers) * size, (spec.layers - layers.stop) * size), 1)
@@ -147,7 +147,7 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     """Turn the last layer's rows into logits, an embedding, or a vision tower's rows for the prompt."""
     assert model.head
     spec = model.spec
-    rows = _normed(ops, rows, model.final_norm if spec.causal else None)
+    rows = _normed(ops, rows, None if spec.outputs_every_row else model.final_norm)
     if model.merger:
         rows = _normed(ops, rows, model.merger.norm)
         if model.merger.linear:

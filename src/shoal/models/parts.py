@@ -10,13 +10,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shoal._literals import KvType
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
-KvType = Literal["f16", "q8_0"]
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build
         window = CheckpointConfig.of(checkpoint).count("sliding_window", 4096)
         settings = {"use_bidirectional_attention": False, "sliding_window": window // 2 + 1}
     model = _headless(checkpoint, tensors, build, **settings)
-    return replace(model, spec=replace(model.spec, architecture=GGUF_EMBEDDING_GEMMA, causal=False))
+    return replace(model, spec=replace(model.spec, architecture=GGUF_EMBEDDING_GEMMA).as_encoder())
 
 
 def _rerank_template(checkpoint: Checkpoint) -> str:
@@ -140,7 +140,7 @@ def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> 
         raise CheckpointError(
             f"{checkpoint.path} is a decoder with {pool.mode} pooling, and Shoal pools a decoder only by its last token"
         )
-    head = DenseHead(tuple(layers)) if layers or model.spec.causal else None
+    head = DenseHead(tuple(layers)) if layers or not model.spec.outputs_every_row else None
     pool = replace(pool, dimensions=layers[-1].linear.weight.rows if layers else width, has_head=head is not None)
     return replace(model, spec=replace(model.spec, readout=pool), head=head)
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
+from shoal._literals import KvType
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import (
     Activation,
     Attention,
     FeedForward,
     Heads,
-    KvType,
     LatentAttention,
     Linear,
     Mixer,
@@ -143,12 +143,22 @@ class ModelSpec:
     residual_scale: float = 1.0  # multiplies each branch before it is added to the residual stream
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
-    causal: bool = True  # the mask. If not, a span is a whole sequence, and a row sees later ones too
+    causal: bool = True  # the mask. If False, a row sees later ones too, so a sequence is neither chunked nor cached
+    outputs_every_row: bool = False  # the last stage returns all rows, normed, and not only those that are read
+    has_fixed_context: bool = False  # it has no positions beyond `context`
     post_norm: bool = False  # a layer's `after` norms apply to the sum with the residual, not to the branch
     readout: Sample | PooledEmbedding | Classify = field(default_factory=Sample)
     pictures: PictureSpec | None = None
     unsplit_tokens: int = 0  # the most tokens in a picture, if they see each other and so must share a step
-    tower_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
+    vision_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
+
+    @property
+    def max_context(self) -> int | None:
+        """The longest sequence that it can run at all, or None if there is no such limit."""
+        return self.context if self.has_fixed_context else None
+
+    def as_encoder(self) -> "ModelSpec":
+        return replace(self, causal=False, outputs_every_row=True, has_fixed_context=True)
 
     @property
     def generates(self) -> bool:
@@ -287,7 +297,7 @@ class Model:
 
     def text_only(self, reason: str) -> "Model":
         """The model without its vision tower. A request with a picture is told the `reason`."""
-        spec = replace(self.spec, pictures=None, unsplit_tokens=0, tower_refusal=reason)
+        spec = replace(self.spec, pictures=None, unsplit_tokens=0, vision_refusal=reason)
         return replace(self, spec=spec, vision=None)
 
     def with_kv_type(self, kv_type: KvType) -> "Model":

@@ -72,6 +72,3 @@ class DecoderPairs:
 def truncate_keeping_end(tokens: list[int], length: int, end: list[int]) -> list[int]:
     """Truncate `tokens` to `length`, keeping their closing tokens `end`."""
     return [*tokens[: max(0, length - len(end))], *end]
-
-
-cut = truncate_keeping_end  # MOVED

@@ -6,8 +6,7 @@ import pytest
 
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.text.infill import Infill
-from shoal.text.tokenizers.folder_vocabulary import read_folder_vocabulary
-from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.tokenizer import read_folder_vocabulary, read_vocabulary
 from tests.support.models import add_tokenizer, write_folder, write_tokenizer
 from tests.support.serving import serving
 

@@ -11,9 +11,9 @@ import pytest
 from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from shoal.api.dialects.openai.responses import store
-from shoal.api.dialects.openai.tools import CustomInput
-from shoal.api.in_process import without_server
+from shoal.service.dialects.openai import response_store as store
+from shoal.service.dialects.openai.tools import CustomInput
+from tests.support.batches import ended, start
 from tests.support.chats.scripted_chat import hermes_call
 
 READ = {"type": "function", "name": "read", "parameters": {"properties": {"path": {"type": "string"}}}}
@@ -112,9 +112,12 @@ def test_an_answer_is_given_when_it_cannot_be_stored(responses, database, caplog
 
 
 def test_a_job_s_rows_are_not_stored(agent_server, model, database):
-    with without_server(agent_server.registry) as sender:
-        status, response = sender.send("/v1/responses", {"input": "a"}).result()
-    assert (status, response["store"], database.exists()) == (200, False, False)
+    batch = ended(
+        agent_server,
+        start(agent_server, json.dumps({"custom_id": "a", "url": "/v1/responses", "body": {"input": "a"}})),
+    )
+    response = json.loads(agent_server.openai.files.content(batch["output_file_id"]).text)["response"]
+    assert (response["status_code"], response["body"]["store"], database.exists()) == (200, False, False)
 
 
 def test_a_store_of_version_1_opens(responses, model, database):

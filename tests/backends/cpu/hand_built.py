@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from shoal.models.experts import DenseAndExperts, Experts, TopKRouting
-from shoal.models.mixers import Attention, Heads, LatentAttention
-from shoal.models.primitives import Rope
+from shoal.models.parts import Attention, DenseAndExperts, Experts, Heads, LatentAttention, Rope, TopKRouting
 from shoal.models.spec import Layer, LayerEmbeddings, LayerInput, Model
 from tests.backends.cpu.support import SPEC
 

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from shoal.checkpoints.tensor import FileTensor
-from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.parts import Linear, Mlp, Norm
 from tests.support.models import random_blocks
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.program import Program
@@ -48,7 +48,7 @@ def cpu_stage(model, layers=None, threads=2, capacity=CAPACITY, **options):
 
 
 def span(tokens, start, stop, pages):
-    return Span(start, tokens[start:stop], [pages], Readout(SamplingParams(), samples=stop - start))
+    return Span(start, tokens[start:stop], [pages], SampleReadout(SamplingParams(), samples=stop - start))
 
 
 def logits(stage, spans, hidden=None):

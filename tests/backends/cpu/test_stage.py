@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -60,7 +60,7 @@ def test_attention_holds_for_any_grouping_and_head_size(tmp_path, heads, kv_head
         Span(0, [1], [[0], [0]], None),
         Span(0, [], [[0]], None),
         Span(0, [1] * 321, [[0] * 40], None),
-        Span(0, [1], [[0]], Readout(SamplingParams(), samples=2)),
+        Span(0, [1], [[0]], SampleReadout(SamplingParams(), samples=2)),
     ],
 )
 def test_nothing_out_of_range_reaches_a_kernel(model_in, bad):

@@ -7,15 +7,25 @@ from unittest.mock import Mock
 import pytest
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.cpu import stage as cpu_stage
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import FileTensor, constant
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.mixers import Attention, DeltaRule, GatedDelta, Heads
-from shoal.models.primitives import Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.parts import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    GatedDelta,
+    Heads,
+    Linear,
+    Mlp,
+    Norm,
+    Rope,
+    TopKRouting,
+)
 from shoal.models.spec import Layer, Model
 from tests.backends.cpu.support import SPEC
 
@@ -79,7 +89,7 @@ def test_each_kernel_that_reads_weights_or_a_cache_has_work_for_32_threads(monke
     spec = replace(SPEC, layers=1, width=WIDTH, vocabulary=49152, context=CONTEXT)
     model = Model(spec=spec, embedding=head.weight, layers=(layer,), final_norm=norm(), head=head)
     stage = cpu_stage.CpuStage(model, range(1), Capacity(pages=256, context=CONTEXT, step_tokens=16), threads=THREADS)
-    span = Span(CONTEXT - 1, [0], [range(256)], Readout(SamplingParams()), state=StateUse(0, []))
+    span = Span(CONTEXT - 1, [0], [range(256)], SampleReadout(SamplingParams()), state=StateUse(0, []))
     stage.logits(stage.forward([span] * batch, None))
     if shape is qwen3_30b_a3b:  # the worst routing: all tokens choose the same experts
         rows = stage._batch.expert_rows(stage._batch.read_rows, 128, 8)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.common.sizing import Sizing
-from shoal.backends.contract import ImageRows, Readout, SamplingParams, StateUse
+from shoal.backends.contract import ImageRows, PoolReadout, StateUse
 from shoal.backends.cpu.requirements import held_bytes
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
@@ -16,7 +16,7 @@ from shoal.backends.shard_costs import shard_costs
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.lora import LowRank
 from shoal.models.build import build_model
-from shoal.models.primitives import Linear
+from shoal.models.parts import Linear
 from shoal.models.spec import PictureSpec
 from tests.backends.cpu import hand_built
 from tests.backends.cpu.support import CAPACITY, TOKENS, cpu_stage, logits, span
@@ -96,7 +96,7 @@ def test_every_other_family_keeps_its_bits_with_quantised_weights_and_kv(tmp_pat
 @pytest.mark.parametrize("case", sorted(path.stem for path in RECORDS.glob("*.json")))
 def test_embedders_and_rerankers_keep_their_bits(tmp_path, case):
     model = build_model(open_checkpoint(write_retriever(tmp_path, case)))
-    readout = Readout(SamplingParams(), samples=20, pooling=model.spec.readout)
+    readout = PoolReadout(model.spec.readout, 20)
     spans = [replace(span([token % model.spec.vocabulary for token in TOKENS], 0, 20, range(2)), readout=readout)]
     results = []
     for stage in (cpu_stage(model), SplitStage(model, (1, 2), CAPACITY)):

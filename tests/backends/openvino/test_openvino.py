@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import ImageRows
-from shoal.models.experts import Experts, TopKRouting
+from shoal.models.parts import Experts, TopKRouting
 from tests.backends.support import CAPACITY, assert_close, load, logits, needs, open_stage, reference, row_errors, span
 
 pytestmark = needs("openvino")
@@ -39,7 +39,8 @@ def test_experts_match_and_only_the_chosen_ones_are_computed(tiny, make, format,
 @pytest.mark.parametrize("is_read", [True, False])
 def test_a_step_that_leaves_float16s_range_is_run_again_in_float32_on_the_same_kv(tiny, caplog, is_read):
     """The CPU computes in float32 all along, but the guard sees the same values as it would on a GPU."""
-    from shoal.backends.openvino.stage import Device, PagedStage
+    from shoal.backends.openvino.graph_cache import Device
+    from shoal.backends.openvino.stage import PagedStage
 
     model, huge = load(tiny), [ImageRows(1, np.linspace(-1e5, 1e5, 64, dtype=np.float32)[None])]
     second = replace(span(9, 12), images=huge, **{} if is_read else {"readout": None})

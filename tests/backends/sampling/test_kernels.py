@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.target import host_targets
@@ -37,7 +37,7 @@ def test_a_draw_gives_the_token_that_sorting_the_row_gives(size):
     rng, sampler = np.random.default_rng(size), Sampler(size)
     for seed in range(300):
         logits, params = random_case(rng, size)
-        token = sampler.sample(logits, Readout(params, seed), 5, [])
+        token = sampler.sample(logits, SampleReadout(params, seed), 5, [])
         assert token == by_sorting(logits, params, uniform(seed, 0, 5)), (seed, params)
 
 
@@ -50,7 +50,7 @@ def test_a_stages_threads_give_what_one_row_at_a_time_gives(threads):
             params = SamplingParams(0.8, bias={int(logits.argmax()): -100.0}, logprobs=2)
         if seed % 13 == 1:
             logits[-1 if seed % 2 else slice(None)] = np.nan if seed % 2 else -np.inf
-        readout = Readout(params, seed, samples=1 + seed % 3, targets=[] if seed % 4 else [0])
+        readout = SampleReadout(params, seed, samples=1 + seed % 3, targets=[] if seed % 4 else [0])
         spans += [Span(seed, [int(logits.argmax())] * 4, [], readout), Span(0, [1], [], None)]
         rows += [logits] * readout.rows
     with closing(ThreadPool(Compiler(host_targets()[0]), threads)) as pool:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.backends.contract import Readout, SamplingParams
+from shoal.backends.contract import SampleReadout, SamplingParams
 from shoal.backends.sampling.sampler import Drawer, Sampler, SamplingError, TopK
 
 
@@ -21,7 +21,7 @@ def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
 
 
 def choose(logits, history=(), prompt_length=0, masks=(), **params):
-    readout = Readout(SamplingParams(**params), history=history, prompt_length=prompt_length, masks=masks)
+    readout = SampleReadout(SamplingParams(**params), history=history, prompt_length=prompt_length, masks=masks)
     return Sampler(len(logits)).sample(np.array(logits, np.float32), readout, 0, [])
 
 
@@ -32,7 +32,7 @@ def choose(logits, history=(), prompt_length=0, masks=(), **params):
 @pytest.mark.parametrize("temperature", [0.6, 1.5])
 def test_tokens_come_as_often_as_they_should(options, temperature):
     logits = np.random.default_rng(0).normal(0, 3, 3000).astype(np.float32)
-    sampler, readout, draws = Sampler(3000), Readout(SamplingParams(temperature, **options), seed=7), 6000
+    sampler, readout, draws = Sampler(3000), SampleReadout(SamplingParams(temperature, **options), seed=7), 6000
     counts = np.bincount([sampler.sample(logits, readout, position, []) for position in range(draws)], minlength=3000)
     expected = plain_distribution(logits, temperature, **options)
     assert not counts[expected == 0].any()

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from shoal.backends.torch import matmul, paged_attention
 from shoal.checkpoints.tensor import constant
-from shoal.models.mixers import Heads
+from shoal.models.parts import Heads
 
 HEADS = [
     Heads(count=32, kv_count=8, size=128, scale=1, window=128, sinks=constant(0, 32)),

@@ -13,11 +13,12 @@ import pytest
 import shoal
 from shoal.backends import select
 from shoal.backends.common.routing import NUMPY_ROUTING, choose_experts
-from shoal.backends.contract import Readout, SamplingParams, StateUse
+from shoal.backends.contract import SampleReadout, SamplingParams, StateUse
 from shoal.backends.sampling.sampler import Sampler, uniform
 from shoal.backends.torch.requirements import TRITON_BITS
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import TopKRouting
+from shoal.models.parts import TopKRouting
+from shoal.options import ComputeOptions
 from tests.backends.support import HAS_GPU, TOKENS, assert_close, load, logits, open_stage, reference, span
 from tests.support.tiny_models import recorded
 
@@ -107,7 +108,7 @@ def test_tokens_drawn_on_the_device_are_those_of_the_host():
     choices = [0, 0.3, 1, 2], [0, 0, 1, 5, 5000], [1, 1, 0, 0.5, 0.9], [0, 0, 0.1]
     params = [SamplingParams(*(each[rng.integers(len(each))] for each in choices)) for _ in range(300)]
     rows = rng.normal(0, 2, (300, 1000)).astype(np.float32)
-    expected = [sampler.sample(rows[n], Readout(params[n], seed=n), 7, []) for n in range(300)]
+    expected = [sampler.sample(rows[n], SampleReadout(params[n], seed=n), 7, []) for n in range(300)]
     rows[0, 5], expected[0] = np.nan, -1
     assert cuda.draw(FRAMEWORK.to_device(rows), params, [uniform(n, 0, 7) for n in range(300)]) == expected
 
@@ -143,7 +144,7 @@ def test_without_a_c_compiler_it_says_so_and_counts_on_floats(tiny, monkeypatch,
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(cuda.TritonFramework, "try_kernel", fail)
     monkeypatch.setattr(runtime, "_triton_runs", runtime._triton_runs.__wrapped__)
-    chosen, model = select.choose(select.ComputeOptions(device="cuda")), load(tiny, "q4_0")
+    chosen, model = select.choose(ComputeOptions(device="cuda")), load(tiny, "q4_0")
     assert "Triton can't run (Failed to find C compiler" in caplog.text and "without Triton" in chosen.describe()
     assert chosen.holds_floats and chosen.requirements(model).weights == 2 * model.parameters
 

@@ -71,7 +71,7 @@ def test_qwen3_5(case, source, tmp_path):
     heads = [0 if layer in recurrent else value(path, "*.attention.head_count_kv") for layer in layers]
     keys = {"*.attention.head_count_kv": heads, "*.attention.recurrent_layers": None}
     checkpoint = check_same(path, tmp_path, keys=keys, names={"ssm_dt.bias": "ssm_dt"})
-    assert "Ollama's own layout" in build_model(checkpoint).spec.tower_refusal
+    assert "Ollama's own layout" in build_model(checkpoint).spec.vision_refusal
     with pytest.raises(shoal.ShoalError, match="value heads"):
         open_checkpoint(rewritten(path, tmp_path / "old.gguf", keys={"*.ssm.v_head_reordered": False}))
 

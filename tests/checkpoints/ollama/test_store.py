@@ -6,9 +6,9 @@ import shoal
 from shoal.checkpoints.locate import locate, open_checkpoint
 from shoal.checkpoints.ollama import store as stores
 from shoal.cli.models import list_models, pull, rm
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.registry import Registry
-from shoal.jobs.identity import model_identity
+from shoal.jobs.job import model_identity
+from shoal.options import LoadOptions
+from shoal.service.registry import Registry
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support.models import write_gguf
@@ -127,7 +127,7 @@ def test_the_modelfiles_template_serves_a_file_that_has_none(store, model, tmp_p
     assert prompt("m", HI) == "<s>" * adds_bos + "[Q] Hi [A]"
     for template in ("{{ .Prompt }}", "{{ unheardOf .Prompt }}"):
         add_model(store, "m/latest", model=bare, template=template)
-        with pytest.raises(shoal.ShoalError, match="--chat-template"):
+        with pytest.raises(shoal.ShoalError, match="`chat_template`"):
             prompt("m", HI)
 
 

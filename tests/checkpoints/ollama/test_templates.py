@@ -4,9 +4,9 @@ import pytest
 
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.ollama.templates import to_jinja
+from shoal.text.chat.capabilities import can_think
 from shoal.text.chat.conversation import Conversation
-from shoal.text.chat.efforts import can_think
-from shoal.text.chat.formats.detection import detect_format
+from shoal.text.chat.detection import detect_format
 from shoal.text.chat.template import render_source
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from tests.support.tiny_models import recorded

@@ -16,6 +16,7 @@ from shoal.checkpoints import gguf_file
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.remote import hub as cache
 from shoal.cli.models import pull
+from shoal.options import ComputeOptions
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving
 from tests.support.tiny_models.families import FAMILIES, write_family, write_family_gguf
@@ -117,9 +118,9 @@ def test_too_little_memory_stops_all_but_pull(hub, published, monkeypatch, caplo
 
 
 def test_a_back_end_that_cant_run_it_is_refused_unless_auto_can_fall_back(hub, published, monkeypatch):
-    class Accelerator(type(select.choose(select.ComputeOptions(backend="cpu")))):
-        def prepare(self, model):
-            return replace(super().prepare(model), refusal="this device can't run llama")
+    class Accelerator(type(select.choose(ComputeOptions(backend="cpu")))):
+        def requirements(self, model):
+            return replace(super().requirements(model), refusal="this device can't run llama")
 
     monkeypatch.setattr(select, "choose", lambda _: Accelerator("cpu", "cpu", 1))
     check_refused(hub, "this device can't run llama")

@@ -10,8 +10,7 @@ from shoal._errors import CheckpointError, OutOfMemoryError
 from shoal.backends.common.sizing import WORKING_BYTES, Sizing, page_bytes, state_bytes
 from shoal.cluster.control.costs import Link, Network, NodeSpeed
 from shoal.cluster.control.planner import Offer, Planner
-from shoal.models.sharding import shard_model
-from shoal.models.shares import Shard
+from shoal.models.sharding import Shard, shard_model
 from tests.backends.support import load
 from tests.support.outlines import dense_2b
 from tests.support.tiny_models.recorded import write_safetensors

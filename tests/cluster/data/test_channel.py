@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.cluster.data.channel import MAX_HANDSHAKES, Connection, Credentials, Endpoint, LinkError, connect
+from shoal.cluster.data.channel import MAX_HANDSHAKES, ChannelEndpoint, Connection, Credentials, LinkError, connect
 from tests.support.certificates import tls_files
 
 KEY = b"the cluster's key"
@@ -23,7 +23,7 @@ def credentials(request, tmp_path):
 
 @pytest.fixture
 def endpoint(credentials):
-    with closing(Endpoint("127.0.0.1", credentials)) as endpoint:
+    with closing(ChannelEndpoint("127.0.0.1", credentials)) as endpoint:
         yield endpoint
 
 

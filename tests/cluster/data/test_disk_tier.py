@@ -3,16 +3,15 @@
 import errno
 import threading
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 
 import shoal
 from shoal.backends.disk.store import EntryStore
 from shoal.cluster.data import disk_tier
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
 from shoal.engine.scheduling import offload
 from tests.support.disk_cache import OPTIONS, SAMPLING, prompt, run
 from tests.support.local_cluster import LocalCluster, pipeline, tensor
@@ -38,7 +37,7 @@ def cold(plain):
 
 
 def alone(model):
-    with closing(Runner.local(model, replace(OPTIONS, disk_cache=0))) as runner:
+    with closing(Runner.local(model, OPTIONS.replace(disk_cache=0))) as runner:
         return run(runner, prompt(0))[0]
 
 
@@ -108,7 +107,7 @@ def test_a_node_that_is_lost_during_a_read_leaves_the_request_to_another_replica
     reading, released, cluster = threading.Event(), threading.Event(), LocalCluster(pipeline(), pipeline(1))
     monkeypatch.setattr(EntryStore, "read", lambda *_: reading.set() or not released.wait(60))
     with cluster.running(plain, OPTIONS) as runner:
-        handle = runner.submit(Request([prompt(0)], SAMPLING, streamed=False))
+        handle = runner.submit(GenerateRequest([prompt(0)], SAMPLING, streamed=False))
         wait_until(reading.is_set)
         cluster.chains[1].kill()
         (result,) = join(handle.mailbox.take())
@@ -124,6 +123,6 @@ def test_a_node_on_another_back_end_refuses_a_size_and_otherwise_runs_without(pl
         cluster.running(plain, OPTIONS),
     ):
         pass
-    with cluster.running(plain, replace(OPTIONS, disk_cache="auto")) as runner:
+    with cluster.running(plain, OPTIONS.replace(disk_cache="auto")) as runner:
         assert run(runner, prompt(0))[1] == 0
     assert not files_by_node(prompt_cache)

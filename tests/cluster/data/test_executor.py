@@ -9,16 +9,17 @@ import pytest
 from shoal._errors import ShoalError
 from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import ExecutorLostError, Readout, SamplingParams, Span
+from shoal.backends.contract import ExecutorLostError, SampleReadout, SamplingParams, Span
 from shoal.backends.local import LocalExecutor
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
+from shoal.options import ComputeOptions
 from tests.support.local_cluster import LocalChain, pipeline, tensor
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
 
 CAPACITY = Capacity(4, 64, 16)
-READOUT = Readout(SamplingParams(temperature=1, logprobs=3), seed=1)
+READOUT = SampleReadout(SamplingParams(temperature=1, logprobs=3), seed=1)
 STEPS = [[Span(0, [5, 6, 7], [[0]], READOUT)], [Span(3, [8], [[0]], READOUT), Span(0, [9, 4], [[1]], None)]]
 
 
@@ -29,7 +30,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runtime():
-    return select.choose(select.ComputeOptions(backend="cpu", threads=1))
+    return select.choose(ComputeOptions(backend="cpu", threads=1))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from shoal._errors import ShoalError
-from shoal.cluster.data.channel import Credentials, Endpoint, FrameSender, LinkError, frame_of, wait
+from shoal.cluster.data.channel import ChannelEndpoint, Credentials, FrameSender, LinkError, frame_of, wait
 from shoal.cluster.data.mesh import Mesh
 from tests.support.certificates import tls_files
 from tests.support.platforms import needs_posix
@@ -23,7 +23,7 @@ LARGE = 12 << 20  # more than two sockets' buffers hold
 @pytest.fixture(params=["plain", "tls"])
 def pair(request, tmp_path):
     credentials = Credentials(b"key", tls_files(tmp_path) if request.param == "tls" else None)
-    with closing(Endpoint("127.0.0.1", credentials)) as endpoint:
+    with closing(ChannelEndpoint("127.0.0.1", credentials)) as endpoint:
         yield lambda: (endpoint.connect(endpoint.address, "test"), endpoint.accept("test"))
 
 

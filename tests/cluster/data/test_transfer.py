@@ -9,11 +9,10 @@ from shoal.checkpoints.excerpt import Excerpt
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.lora import open_lora
 from shoal.cluster.data import transfer
-from shoal.cluster.data.transfer import ModelFiles, Transfer
+from shoal.cluster.data.transfer import SourceFiles, Transfer
 from shoal.models.adapters import with_adapters
 from shoal.models.build import build_model
-from shoal.models.sharding import shard_model
-from shoal.models.shares import Shard
+from shoal.models.sharding import Shard, shard_model
 from tests.support.adapters import write_adapter
 from tests.support.models import write_gguf
 from tests.support.tiny_models import recorded
@@ -43,7 +42,7 @@ def fetch(tiny, tmp_path, monkeypatch):
 
     def run(head):
         model = build_model(open_checkpoint(path))
-        job = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None)
+        job = Transfer(model, layers, SourceFiles.of("tiny", model), lambda size: None)
         for copy, original in zip(job.run(head).tensors(layers), model.tensors(layers), strict=True):
             assert next(copy.file_tensors()).path.is_relative_to(tmp_path / "home")
             np.testing.assert_array_equal(copy.dense(), original.dense())
@@ -75,14 +74,14 @@ def test_a_corrupt_chunk_is_fetched_again_and_never_kept(fetch):
 def test_an_embedders_dense_layers_stay_apart_though_their_files_have_one_name_and_size(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_HOME", str(tmp_path / "home"))
     model, layers = build_model(open_checkpoint(write_retriever(tmp_path, "embedding_gemma"))), range(5, 6)
-    copied = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None).run(FakeHead())
+    copied = Transfer(model, layers, SourceFiles.of("tiny", model), lambda size: None).run(FakeHead())
     for copy, original in zip(copied.last_tensors(), model.last_tensors(), strict=True):
         np.testing.assert_array_equal(copy.dense(), original.dense())
 
 
 def test_a_file_that_is_replaced_or_deleted_is_no_longer_served(fetch, tmp_path):
     model = build_model(open_checkpoint(fetch.path))
-    files, tensor = ModelFiles.of("tiny", model), transfer.stored_tensors(model)[0]
+    files, tensor = SourceFiles.of("tiny", model), transfer.stored_tensors(model)[0]
     original = fetch.path.rename(tmp_path / "original")
     with pytest.raises(CheckpointError, match="can't be read"):
         files.check()
@@ -100,7 +99,7 @@ def test_adapters_of_one_shape_stay_apart_and_a_retrained_one_is_fetched_without
     def fetched_bytes():
         model = with_adapters(build_model(checkpoint), checkpoint, {each.name: open_lora(each) for each in folders})
         head, layers = FakeHead(), range(1, 2)
-        copied = Transfer(model, layers, ModelFiles.of("tiny", model), lambda size: None).run(head)
+        copied = Transfer(model, layers, SourceFiles.of("tiny", model), lambda size: None).run(head)
         for copy, original in zip(copied.tensors(layers), model.tensors(layers), strict=True):
             np.testing.assert_array_equal(copy.dense(), original.dense())
         return head.sent
@@ -114,7 +113,7 @@ def test_adapters_of_one_shape_stay_apart_and_a_retrained_one_is_fetched_without
 def fetch_shard(model, rank, shares, head):
     """Checks every tensor of the copy, and gives the bytes that the transfer counted."""
     shard, layers = shard_model(model, Shard(rank, shares)), range(model.spec.layers)
-    job = Transfer(shard, layers, ModelFiles.of("tiny", model), lambda size: None)
+    job = Transfer(shard, layers, SourceFiles.of("tiny", model), lambda size: None)
     for copy, original in zip(job.run(head).tensors(layers), shard.tensors(layers), strict=True):
         assert all("layers" in stored.path.parts for stored in copy.file_tensors())
         np.testing.assert_array_equal(copy.read_all(), original.read_all())
@@ -157,6 +156,6 @@ def test_a_ranks_rows_resume_are_kept_and_give_way_to_those_of_a_new_share(fetch
 
 def test_a_rank_takes_its_rows_from_whole_tensors_that_its_node_already_has(fetch):
     model, head = build_model(open_checkpoint(fetch.path)), FakeHead()
-    Transfer(model, range(model.spec.layers), ModelFiles.of("tiny", model), lambda size: None).run(FakeHead())
+    Transfer(model, range(model.spec.layers), SourceFiles.of("tiny", model), lambda size: None).run(FakeHead())
     fetch_shard(model, 0, (1, 1), head)
     assert head.sent == 0

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.engine.requests.results import join
+from shoal.engine.results import join
 from tests.support.scripted import Harness, expected
 
 each_kind = pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_windows_slide_under_sharing_preemption_drafts_and_failures(
             prompts, limit = [prompt] * rng.randint(1, 3), rng.randint(0, 50)
             live.append((harness.add(prompts, limit, rng.choice([0, 1]), branches=(300, len(prompt))), prompts, limit))
         elif rng.random() < 0.05 and live:
-            harness.loop.cancel(live.pop(rng.randrange(len(live)))[0])
+            harness.loop.end(live.pop(rng.randrange(len(live)))[0])
         harness.tick(fail=turn == seed % 80)
     harness.drain()
     for handle, prompts, limit in live:

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 import shoal
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.requests.request import Request
+from shoal.engine.request import GenerateRequest
 from shoal.engine.scheduling import draft_model, drafts
 from shoal.engine.scheduling.pacing import Pacer
+from shoal.options import LoadOptions
 from tests.support.local_cluster import LocalCluster, pipeline
 from tests.support.models import write_folder
 from tests.support.serving import wait_until
@@ -52,16 +52,16 @@ def test_a_wrong_draft_model_changes_no_bit_past_its_own_context(tiny, tmp_path,
 def test_it_rests_while_a_pipelines_steps_have_more_sequences_between_them_than_it_has_slots(tiny):
     options, short = LoadOptions(threads=1, ctx_size=768, draft=tiny), replace(SAMPLED, max_tokens=20)
     with LocalCluster(pipeline(1)).running(tiny, options) as runner:
-        crowd = runner.submit(Request([[n] for n in range(12)], replace(SAMPLED, max_tokens=700)))
+        crowd = runner.submit(GenerateRequest([[n] for n in range(12)], replace(SAMPLED, max_tokens=700)))
         wait_until(lambda: runner.stats.generated_tokens > 120)
         assert not runner.stats.drafted_tokens
         crowd.cancel()
-        runner.submit(Request([[7]], short, streamed=False)).mailbox.take()
+        runner.submit(GenerateRequest([[7]], short, streamed=False)).mailbox.take()
         assert runner.stats.accepted_drafts > 10
 
 
 def test_a_draft_model_that_does_not_fit_is_refused_by_name(tiny, smol):
-    with pytest.raises(shoal.ShoalError, match=r"--draft .*tiny has another vocabulary"):
+    with pytest.raises(shoal.ShoalError, match=r"`draft` .*tiny has another vocabulary"):
         shoal.Engine(smol, draft=tiny)
-    with pytest.raises(shoal.ShoalError, match="can't go with --no-drafts"):
+    with pytest.raises(shoal.ShoalError, match="can't be used with `drafts=False`"):
         shoal.Engine(tiny, draft=tiny, drafts=False)

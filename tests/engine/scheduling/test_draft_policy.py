@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.engine.scheduling.draft_policy import Acceptance, least_chance
+from shoal.engine.scheduling.draft_model import Acceptance, least_chance
 from shoal.engine.scheduling.drafts import DraftPrice
 from shoal.engine.scheduling.pacing import Pacer
 from tests.support.scoring import load

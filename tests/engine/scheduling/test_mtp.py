@@ -7,14 +7,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import shoal
+from shoal.catalog.downloads import ModelFiles
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine.hosting import draft_loading
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
-from shoal.engine.scheduling import draft_model, drafts, mtp
+from shoal.engine.plan import plan_load
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.scheduling import draft_model, drafts
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.build import build_model
+from shoal.options import LoadOptions
 from tests.support.local_cluster import LocalCluster, pipeline, tensor
 from tests.support.scoring import reference_hidden
 from tests.support.tiny_models.recorded import TOKENS, write_gguf, write_safetensors
@@ -89,8 +90,7 @@ def test_the_engine_gives_the_head_the_right_states(tmp_path, monkeypatch, case)
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "glm4_moe_lite", "nemotron_h_latent"])
 def test_its_drafts_change_no_bit_through_preemption_and_prefix_hits(tmp_path, monkeypatch, case):
     monkeypatch.setattr(draft_model, "CONTEXT", 64)
-    for module in (draft_model, mtp):
-        monkeypatch.setattr(module, "KEPT", 32)
+    monkeypatch.setattr(draft_model, "KEPT", 32)
     path, prompts = write_gguf(tmp_path / "m.gguf", case), [TOKENS[:70], [*TOKENS[:64], 1], [7], TOKENS[100:140]]
     samplings = [FEW, replace(FEW, temperature=0, prompt_logprobs=True), replace(FEW, n=3, max_tokens=20)]
     results, stats, size = run(path, prompts, samplings, kv_tokens=256)
@@ -106,17 +106,18 @@ def test_on_a_cluster_it_drafts_as_it_does_on_one_machine_if_the_head_has_room(t
     expected, local, _ = run(path, [TOKENS[:70]], [FEW])
     for memory, accepted in ((10**9, local.accepted_drafts), (1000, 0)):
         with LocalCluster(split, head_memory=memory).running(path, options) as runner:
-            results = join(runner.submit(Request([TOKENS[:70]], FEW, streamed=False)).mailbox.take())
+            results = join(runner.submit(GenerateRequest([TOKENS[:70]], FEW, streamed=False)).mailbox.take())
         assert [(each.tokens, each.logprobs) for each in results] == expected
         assert runner.stats.accepted_drafts == accepted
     assert local.accepted_drafts > 10 and "the cluster's head can't spare" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["has no tensor mtp.pre_fc_norm_embedding", "is spare"])
+@pytest.mark.parametrize("fault", ["has no tensor mtp.pre_fc_norm_embedding", "that the KV cache may use"])
 def test_a_head_that_cannot_be_used_is_left_out(tmp_path, monkeypatch, caplog, fault):
     file = write_safetensors(tmp_path, "qwen3_next") / "model.safetensors"
-    if fault == "is spare":
-        monkeypatch.setattr(draft_loading, "all_free_memory", lambda needed: needed - 1)
+    if fault == "that the KV cache may use":
+        least = plan_load("m", ModelFiles(tmp_path), LoadOptions(ctx_size=256)).least_bytes
+        monkeypatch.setattr("shoal._host.free_memory", lambda: least + 1000)
     else:
         save_file({name: each for name, each in load_file(file).items() if "norm_embedding" not in name}, file)
     ((tokens, _),), stats, _ = run(tmp_path, [[7]], [FEW])

@@ -6,19 +6,21 @@ import random
 import shutil
 import threading
 from contextlib import closing
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 import shoal
+from shoal.backends import select
 from shoal.backends.disk.folder import CacheFolder
 from shoal.backends.disk.store import EntryStore
+from shoal.backends.runtime import Capabilities
 from shoal.backends.tower import VisionTower
-from shoal.engine.hosting.disk_cache import disk_cache_bytes
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.catalog.downloads import ModelFiles
+from shoal.engine.plan import plan_load
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions
 from tests.support.disk_cache import OPTIONS, SAMPLING, prompt, run
 from tests.support.models import write_folder
 from tests.support.pictures import question
@@ -28,7 +30,7 @@ from tests.support.tiny_models.recorded import write_safetensors
 
 
 def started(model, **options):
-    return closing(Runner.local(model, replace(OPTIONS, **options)))
+    return closing(Runner.local(model, OPTIONS.replace(**options)))
 
 
 def once(model, tokens, **options):
@@ -68,9 +70,9 @@ def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, prompt
         cold = []
         for seed in range(3):  # a tiny model can outrun the disk, and evict a page before it is saved
             cold.append(run(runner, prompt(seed))[0])
-            disk = runner._loop.router.replicas[0].executor.disk
+            disk = runner._loop.replicas[0].executor.disk
             wait_until(lambda disk=disk, seed=seed: len(disk._store._locations) == (seed + 1) * (619 // 16))
-        handles = [runner.submit(Request([prompt(seed % 3)], SAMPLING, streamed=False)) for seed in range(6)]
+        handles = [runner.submit(GenerateRequest([prompt(seed % 3)], SAMPLING, streamed=False)) for seed in range(6)]
         results = [join(each.mailbox.take())[0] for each in handles]
     assert [(each.tokens, each.logprobs) for each in results] == cold * 2
     assert [each.usage.cached_tokens for each in results] == [592] * 6
@@ -132,7 +134,7 @@ def test_a_hung_disk_holds_up_only_the_request_that_reads_it(plain, prompt_cache
     monkeypatch.setattr(EntryStore, "write", lambda *_: free.wait())
     with started(plain, kv_tokens=768) as runner:
         try:
-            cancelled = runner.submit(Request([prompt(0)], SAMPLING, streamed=False))
+            cancelled = runner.submit(GenerateRequest([prompt(0)], SAMPLING, streamed=False))
             assert reading.wait(60)
             assert [len(run(runner, prompt(seed))[0][0]) for seed in (1, 2, 3)] == [20] * 3
             cancelled.cancel()
@@ -148,18 +150,22 @@ def test_two_models_share_a_folder_under_its_cap_and_keep_a_long_prompts_start(p
         cold, _ = run(first, prompt(0))
         first.close()
         second.loaded.result()
-        store = second._loop.router.replicas[0].executor.disk._store
+        store = second._loop.replicas[0].executor.disk._store
         wait_until(lambda: store._files.keys() == {path.name for path in prompt_cache.glob("*.kv")})
         answer, cached = run(second, prompt(0))
     assert answer == cold and 400 < cached < 592
     assert sum(path.stat().st_size for path in prompt_cache.iterdir()) <= cap
 
 
-def test_another_back_end_skips_the_default_and_refuses_a_size():
-    runtime = SimpleNamespace(name="mlx")
-    assert disk_cache_bytes("auto", runtime) == disk_cache_bytes(0, runtime) == 0
-    with pytest.raises(shoal.ShoalError, match="the mlx back end has no disk cache"):
-        disk_cache_bytes(10**9, runtime)
+def test_another_back_end_skips_the_default_and_refuses_a_size(tiny, monkeypatch):
+    def disk_bytes(size):
+        return plan_load("tiny", ModelFiles(tiny), LoadOptions(disk_cache=size)).disk_cache_bytes
+
+    assert disk_bytes("auto") == 4 * 10**9
+    monkeypatch.setattr(type(select.choose(LoadOptions())), "capabilities", Capabilities())
+    assert disk_bytes("auto") == disk_bytes(0) == 0
+    with pytest.raises(shoal.ShoalError, match="back end has no disk cache"):
+        disk_bytes(10**9)
 
 
 @pytest.mark.slow
@@ -172,7 +178,9 @@ def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, 
     for cap in (10**8, 10**8, 10**6, 10**5, 10**8):
         with started(model, disk_cache=cap, kv_tokens=rng.choice([768, 1600]), parallel=rng.choice([1, 3])) as runner:
             chosen = rng.choices(range(len(prompts)), k=10)
-            requests = [Request([prompts[i]], SAMPLING, streamed=False, priority=-rng.randrange(2)) for i in chosen]
+            requests = [
+                GenerateRequest([prompts[i]], SAMPLING, streamed=False, priority=-rng.randrange(2)) for i in chosen
+            ]
             for index, handle in zip(chosen, [*map(runner.submit, requests)], strict=True):
                 if rng.random() < 0.2:
                     handle.cancel()

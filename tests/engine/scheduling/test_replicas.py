@@ -11,12 +11,13 @@ from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import ExecutorLostError
 from shoal.backends.local import LocalExecutor
-from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine.hosting import loading
-from shoal.engine.hosting.loading import LoadOptions
-from shoal.engine.hosting.runner import Runner
-from shoal.engine.requests.request import Request
-from shoal.engine.requests.results import join
+from shoal.catalog.downloads import ModelFiles
+from shoal.engine.load import load
+from shoal.engine.plan import plan_load
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import join
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions
 from tests.support.serving import wait_until
 from tests.support.tiny_models.families import write_family
 
@@ -40,11 +41,11 @@ class ScriptedCluster:
     def __init__(self, folder):
         options = LoadOptions(threads=1, drafts=False)
         self.runner = Runner(
-            "tiny", options, lambda: loading.load(open_checkpoint(folder), "tiny", options, self.place)
+            "tiny", lambda: load(plan_load("tiny", ModelFiles(folder), options, on_cluster=True), self)
         )
         self.runner.loaded.result()
 
-    def place(self, model, sizing, runtime):
+    def deploy(self, name, model, sizing):
         def replica(pages):
             return CountingExecutor(
                 select.choose(LoadOptions(threads=1)).open(model, range(2), Capacity(pages, 1024, 288, sequences=8)),
@@ -63,7 +64,7 @@ class ScriptedCluster:
             replica.close()
 
     def start(self, prompts):
-        return self.runner.submit(Request(prompts, SAMPLING, streamed=False)).mailbox
+        return self.runner.submit(GenerateRequest(prompts, SAMPLING, streamed=False)).mailbox
 
     def run(self, prompts):
         return join(self.start(prompts).take())

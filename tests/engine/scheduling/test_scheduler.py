@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shoal import ShoalError
 from shoal.backends.contract import Logprob
-from shoal.engine.requests.results import join
+from shoal.engine.results import join
 from shoal.engine.scheduling.drafts import find_match
 from tests.support.scripted import POISON, Harness, expected
 
@@ -38,7 +38,7 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(
             prompts, limit, scored = rng.choices(prompts, k=rng.randint(1, 4)), rng.randint(0, 20), rng.random() < 0.2
             live.append((harness.add(prompts, limit, rng.choice([0, 0, 1]), scored), prompts, limit, scored))
         elif action < 0.23 and live:
-            harness.loop.cancel(live.pop(rng.randrange(len(live)))[0])
+            harness.loop.end(live.pop(rng.randrange(len(live)))[0])
         elif action < 0.3 and live:
             handle = rng.choice(live)[0]
             handle.set_paused(not handle.group.paused)

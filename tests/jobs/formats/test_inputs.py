@@ -5,9 +5,9 @@ import json
 import openpyxl
 import pytest
 
-from shoal.jobs.formats.inputs import ReadOptions, read_input
-from shoal.jobs.formats.rows import JobError
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.formats.inputs import read_input
+from shoal.jobs.formats.rows import JobError, PromptTemplate
+from shoal.options import JobOptions
 
 CLEAN = 'id,Review text,stars\n007,"Très bon, ""vraiment""",1.50\n8,"two\nlines — €5",\n'
 PROMPTS = ['007 Très bon, "vraiment" 1.50', "8 two\nlines — €5 "]
@@ -18,7 +18,7 @@ def read(tmp_path, name, content, template=TEMPLATE, **options):
     """Each row's prompt, or its line and error."""
     if content is not None:
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    rows = read_input(tmp_path / name, template and PromptTemplate(template), ReadOptions(**options)).rows
+    rows = read_input(tmp_path / name, JobOptions(template=template, **options)).rows
     return [(row.line, row.error) if row.error else row.body["messages"][0]["content"] for row in rows]
 
 
@@ -105,7 +105,7 @@ def test_a_workbooks_values_are_those_that_its_author_saw(tmp_path):
             "{id} {text}",
             r"\{text\}, and the input has no such column; its columns are 'id', 'Review text'",
         ),
-        ("a.csv", CLEAN, None, "give --template"),
+        ("a.csv", CLEAN, None, "give `template`"),
         ("a.csv", "Text,TEXT\na,b\n", "{text}", "could mean 'Text' .column 1. and 'TEXT'"),
         ("a.csv", CLEAN, "nothing", "names no column"),
         ("a.csv", "", "{a}", "no rows"),
@@ -135,8 +135,8 @@ def test_a_sheet_is_chosen_by_its_name_or_its_place(tmp_path):
     book.save(tmp_path / "a.xlsx")
     found = [read(tmp_path, "a.xlsx", None, None, sheet=name) for name in ("q1_Sales", "2", "1", "Hidden")]
     assert found == [["Q1 sales"], ["Q1 sales"], ["1"], ["Hidden"]]
-    for sheet, message in (None, "choose one with --sheet"), ("4", "'Q1 sales', '1'"), ("Sheet", "columns are 'Notes'"):
+    for sheet, message in (None, "choose one with `sheet`"), ("4", "'Q1 sales', '1'"), ("Sheet", "columns are 'Notes'"):
         with pytest.raises(JobError, match=message):
             read(tmp_path, "a.xlsx", None, None, sheet=sheet)
-    with pytest.raises(JobError, match="--sheet is for an xlsx workbook"):
+    with pytest.raises(JobError, match="`sheet` is for an xlsx workbook"):
         read(tmp_path, "a.csv", CLEAN, sheet="1")

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from shoal.jobs.formats.inputs import read_input, source_digest
-from shoal.jobs.formats.memory import MemoryRows
 from shoal.jobs.formats.outputs import OutputLayout, check_output_name
+from shoal.jobs.formats.records import MemoryRows
 from shoal.jobs.formats.rows import JobError
-from shoal.jobs.storage.job_store import RowResult
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.store import RowResult
+from shoal.options import JobOptions
 
 NOON = 1_769_947_200  # 2026-02-01 12:00 UTC
 # A column's type, a value, and that value in a prompt
@@ -61,19 +61,19 @@ def typed(tmp_path):
 
 
 def prompts(source, template=None):
-    rows = read_input(source, template and PromptTemplate(template)).rows
+    rows = read_input(source, JobOptions(template=template)).rows
     return [(row.line, row.error) if row.error else row.body["messages"][0]["content"] for row in rows]
 
 
 def echoed(source, suffix, *, lines=None, schema=None, before_writing=lambda: None):
     """The output of a job whose model repeats each prompt."""
-    input, results = read_input(source, None), []
+    input, results = read_input(source, JobOptions()), []
     for row in input.rows:
         if row.error:
             results.append(RowResult.rejected(row, row.error))
         elif lines is None or row.line in lines:
             results.append(RowResult(row.line, row.source, 200, {"choices": [{"message": row.body["messages"][0]}]}))
-    metadata = {"kind": input.kind, "columns": input.columns, "given": {"the input": source_digest(source)}}
+    metadata = {"kind": input.kind, "columns": input.columns, "given": {"input": source_digest(source)}}
     layout, file = OutputLayout(metadata, schema), io.BytesIO()
     before_writing()
     if suffix == ".jsonl":
@@ -121,7 +121,7 @@ def test_parquets_values_are_readable_in_the_other_outputs(typed):
 def test_a_value_that_is_not_text_fails_its_row_alone(tmp_path):
     raw = pa.array([b"ok", b"\xff\xd8"])
     pq.write_table(pa.table({"raw": raw, "text": raw.view(pa.string())}), tmp_path / "in.parquet")
-    for field, cause in ("{raw}", "--image-column"), ("{text}", "not text"):
+    for field, cause in ("{raw}", "`image_column`"), ("{text}", "not text"):
         good, (line, error) = prompts(tmp_path / "in.parquet", field)
         assert (good, line) == ("ok", 2) and cause in error
 
@@ -165,7 +165,7 @@ def test_a_csv_stays_text_and_a_workbook_keeps_its_numbers_and_dates(tmp_path):
 
 def test_what_cannot_be_read_or_written_is_named(typed, tmp_path, monkeypatch):
     with pytest.raises(JobError, match="no such column; its columns are 'prompt', 'small'"):
-        read_input(typed, PromptTemplate("{review}"))
+        read_input(typed, JobOptions(template="{review}"))
     (tmp_path / "cut").write_bytes(typed.read_bytes()[:-100])
     with pytest.raises(JobError, match="can't be read as Parquet"):
         prompts(tmp_path / "cut")
@@ -175,7 +175,7 @@ def test_what_cannot_be_read_or_written_is_named(typed, tmp_path, monkeypatch):
     pq.write_table(pa.table({"prompt": pa.array([0], pa.timestamp("ms", "Mars/Olympus"))}), tmp_path / "zone")
     with pytest.raises(JobError, match="the column 'prompt' can't be read"):
         prompts(tmp_path / "zone")
-    monkeypatch.setattr("shoal.jobs.formats.parquet.find_spec", lambda _: None)
+    monkeypatch.setattr("shoal.jobs.formats.inputs.find_spec", lambda _: None)
     for use in (prompts, check_output_name):
         with pytest.raises(JobError, match=r"pip install '\.\[parquet\]'"):
             use(typed)

@@ -8,17 +8,16 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from shoal.jobs.formats.inputs import ReadOptions, picture_folder, read_input
-from shoal.jobs.formats.memory import MemoryRows
-from shoal.jobs.formats.pictures import attach_picture
-from shoal.jobs.formats.rows import JobError
-from shoal.jobs.template import PromptTemplate
+from shoal.jobs.formats.inputs import picture_folder, read_input
+from shoal.jobs.formats.records import MemoryRows
+from shoal.jobs.formats.rows import JobError, attach_picture
+from shoal.options import JobOptions
 
 
 def sent(source, template="Describe it.", image_column="photo"):
     """Each row's picture and text, or its error."""
     found = []
-    for row in read_input(source, template and PromptTemplate(template), ReadOptions(image_column=image_column)).rows:
+    for row in read_input(source, JobOptions(template=template, image_column=image_column)).rows:
         try:
             if row.error:
                 raise JobError(row.error)
@@ -81,13 +80,13 @@ def test_a_picture_may_be_in_the_row_itself(tmp_path, photo):
 @pytest.mark.parametrize(("name", "text"), [("a.csv", "prompt,file\na,b.png"), ("a.jsonl", '{"prompt": 1, "file": 2}')])
 def test_a_missing_column_of_pictures_is_named(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    with pytest.raises(JobError, match=r"--image-column is 'photo'.* 'prompt', 'file'"):
+    with pytest.raises(JobError, match=r"`image_column` is 'photo'.* 'prompt', 'file'"):
         sent(tmp_path / name)
 
 
 def test_paths_that_are_sent_as_text_get_one_warning(tmp_path, caplog):
     review = "It came broken and/or bent, as you can see in the attached photo.png"
     (tmp_path / "a.tsv").write_text(f"review\tphoto\n{review}\t\nok\tshots/IMG 1.JPG\nok\tb.png\n")
-    assert all(row.body for row in read_input(tmp_path / "a.tsv", PromptTemplate("{review} {photo}")).rows)
+    assert all(row.body for row in read_input(tmp_path / "a.tsv", JobOptions(template="{review} {photo}")).rows)
     (warning,) = caplog.messages
-    assert "line 3" in warning and "--image-column 'photo'" in warning
+    assert "line 3" in warning and "'photo' as `image_column`" in warning

@@ -56,5 +56,5 @@ def test_a_chat_template_can_be_overridden(tiny):
     with shoal.Engine(tiny, chat_template="{{ messages[0].content | upper }}!") as engine:
         result = engine.chat([{"role": "user", "content": "ab"}], shoal.Sampling(max_tokens=0, prompt_logprobs=True))
     assert bytes(each.token for each in result.prompt_logprobs) == b"B!"
-    with pytest.raises(shoal.ShoalError, match="--chat-template is not valid Jinja"):
+    with pytest.raises(shoal.ShoalError, match="`chat_template` is not valid Jinja"):
         shoal.Engine(tiny, chat_template="{% if")

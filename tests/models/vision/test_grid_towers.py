@@ -15,9 +15,10 @@ from shoal.backends.contract import CacheGroup, CacheLayout
 from shoal.backends.reference import ReferenceStage
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.locate import open_checkpoint
-from shoal.engine import image_encoder
+from shoal.engine import pictures as image_encoder
 from shoal.models.build import build_model
-from shoal.text.pictures.picture import Picture
+from shoal.options import ComputeOptions
+from shoal.text.picture import Picture
 from tests.models.support import load_published
 from tests.support.pictures import encoded, question
 from tests.support.scoring import load
@@ -77,7 +78,7 @@ def test_a_model_gives_transformers_logprobs_with_pictures_of_several_shapes(fol
 def test_a_tower_with_eight_bit_weights_stays_close_whatever_the_threads(folder, case):
     model, found = build_model(open_checkpoint(folder(case)), "q8_0"), []
     for threads in (1, 2):
-        with closing(select.choose(select.ComputeOptions(backend="cpu", threads=threads)).open_tower(model)) as tower:
+        with closing(select.choose(ComputeOptions(backend="cpu", threads=threads)).open_tower(model)) as tower:
             found.append(diagonal(tower, model.spec.pictures))
     expected = manifest(case)["diagonal"]
     assert found[0] == found[1]
@@ -98,7 +99,7 @@ def test_other_back_ends_give_transformers_logprobs(folder, backend, case):
 @pytest.mark.parametrize("case", CASES)
 def test_an_mmproj_file_gives_what_the_safetensors_give(folder, case, tmp_path):
     original, model = load(folder(case)), load(write_ggufs(tmp_path, folder(case), case))
-    assert model.spec.tower_refusal is None
+    assert model.spec.vision_refusal is None
     wanted = original.spec.pictures
     limits = {key: getattr(wanted, key) for key in ("min_rows", "max_rows", "low_detail_rows")}  # in no mmproj file
     assert_rows_match(model, case, **limits)
@@ -114,7 +115,7 @@ def test_a_published_tower_loads_with_no_weight_read(tmp_path):
     settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": size}
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     model = load_published(PUBLISHED / "Qwen3.5-27B.json", "q8_0", folder=tmp_path)
-    assert model.spec.tower_refusal is None
+    assert model.spec.vision_refusal is None
     assert model.spec.pictures.max_rows == 1024
 
 
@@ -141,7 +142,7 @@ def test_a_tower_that_cannot_run_leaves_the_text_model_and_says_why(tmp_path, ca
     changed = config | {"vision_config": config["vision_config"] | change}
     (write_model(tmp_path, case) / "config.json").write_text(json.dumps(changed))
     model = load(tmp_path)
-    assert model.vision is None and reason in model.spec.tower_refusal
+    assert model.vision is None and reason in model.spec.vision_refusal
 
 
 @pytest.mark.parametrize("case", ["qwen3_5", "gemma4_moe"])

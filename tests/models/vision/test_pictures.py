@@ -10,7 +10,7 @@ from PIL import Image
 
 import shoal
 from shoal.api.access import Access
-from shoal.text.pictures.decoding import decode
+from shoal.text.picture import decode
 from tests.support.expected import FAMILIES
 from tests.support.models import SMOLVLM
 from tests.support.pictures import as_base64, draw, encoded, question

@@ -8,9 +8,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import shoal
-from shoal._errors import OutOfMemoryError
 from shoal.backends import select
-from shoal.engine.hosting import loading
+from shoal.catalog.downloads import ModelFiles
+from shoal.engine.plan import plan_load
+from shoal.options import LoadOptions
 from tests.support.expected import FAMILIES
 from tests.support.models import CHATML
 from tests.support.pictures import draw, question
@@ -102,14 +103,10 @@ def test_gemma_3_runs_as_text_without_its_picture_settings(tmp_path):
 def test_gemma_3_runs_as_text_on_openvino(gemma):
     if "openvino" not in select.installed_backends():
         pytest.skip("needs the openvino extra")
-    check_text_alone(gemma, "bidirectional attention.*--backend cpu", backend="openvino", device="CPU")
+    check_text_alone(gemma, "bidirectional attention.*`backend='cpu'`", backend="openvino", device="CPU")
 
 
 def test_gemma_3_runs_as_text_where_its_tower_does_not_fit(gemma, monkeypatch):
-    def fit(name, model, *others, original=loading.fit):
-        if model.vision:
-            raise OutOfMemoryError("too large")
-        return original(name, model, *others)
-
-    monkeypatch.setattr(loading, "fit", fit)
+    with_tower = plan_load("gemma", ModelFiles(gemma), LoadOptions()).least_bytes
+    monkeypatch.setattr("shoal._host.free_memory", lambda: with_tower - 1)
     check_text_alone(gemma, "no memory for its vision tower")

@@ -4,9 +4,8 @@ import itertools
 import json
 from dataclasses import dataclass, replace
 
-from shoal.api.middleware import RequestContext
-from shoal.api.service import Service
 from shoal.backends.sampling.sampler import Sampler
+from shoal.service.call import Call, TokenCounts
 
 
 def hermes_call(name, arguments):
@@ -17,15 +16,15 @@ def hermes_call(name, arguments):
 class Turn:
     prompt: str
     reply: str
-    context: RequestContext | None = None
+    counts: TokenCounts
 
     @property
     def prompt_tokens(self):
-        return self.context.prompt_tokens
+        return self.counts.prompt_tokens
 
     @property
     def cached_tokens(self):
-        return self.context.cached_tokens
+        return self.counts.cached_tokens
 
 
 class ScriptedChat:
@@ -33,22 +32,16 @@ class ScriptedChat:
 
     def __init__(self, monkeypatch):
         self.reply, self.turns = "Yes.", []
-        scripts, seeds, generate = {}, itertools.count(), Service.generate
+        scripts, seeds, submit = {}, itertools.count(), Call._submit
 
-        async def scripted_generate(service, lease, build):
-            turn = Turn("", "")
-
-            def scripted_build(model):
-                request, vocabulary, seed = build(model), model.vocabulary, next(seeds)
-                turn.prompt = b"".join(map(vocabulary.piece, request.prompts[0])).decode()
-                turn.reply = self.reply(turn.prompt) if callable(self.reply) else self.reply
-                scripts[seed] = [*vocabulary.encode(turn.reply, add_special=False), max(vocabulary.end_tokens)]
-                return replace(request, sampling=replace(request.sampling, seed=seed))
-
-            generation = await generate(service, lease, scripted_build)
-            turn.context = generation.context
-            self.turns.append(turn)
-            return generation
+        def scripted_submit(call, lease, request):
+            vocabulary, seed = lease.runner.model.vocabulary, next(seeds)
+            prompt = b"".join(map(vocabulary.piece, request.prompts[0])).decode()
+            reply = self.reply(prompt) if callable(self.reply) else self.reply
+            scripts[seed] = [*vocabulary.encode(reply, add_special=False), max(vocabulary.end_tokens)]
+            running = submit(call, lease, replace(request, sampling=replace(request.sampling, seed=seed)))
+            self.turns.append(Turn(prompt, reply, running.counts))
+            return running
 
         starts, real_sample = {}, Sampler.sample
 
@@ -57,7 +50,7 @@ class ScriptedChat:
             logits[script[min(position - starts.setdefault(readout.seed, position), len(script) - 1)]] += 1000
             return real_sample(sampler, logits, readout, position, accepted)
 
-        monkeypatch.setattr(Service, "generate", scripted_generate)
+        monkeypatch.setattr(Call, "_submit", scripted_submit)
         monkeypatch.setattr(Sampler, "sample", sample)
         monkeypatch.setattr(Sampler, "sample_rows", lambda *_: {})
 

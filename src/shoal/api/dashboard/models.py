@@ -10,38 +10,45 @@ from pydantic import Field
 from starlette.concurrency import iterate_in_threadpool
 from starlette.responses import Response
 
-from shoal._errors import RequestError, ShoalError
-from shoal.api.dialects.fields import Body
-from shoal.api.service import ServiceDep, new_router
-from shoal.api.streaming import DONE, JsonResponse, data_event, event_stream
+from shoal._errors import RequestError, ShoalError, spell_settings
+from shoal.api.middleware import CallDep, RegistryDep, new_router
+from shoal.api.responses import JsonResponse, stream_response
+from shoal.catalog.listing import format_parameters, hub_file
+from shoal.catalog.suggestions import SUGGESTIONS, Suggestion
 from shoal.checkpoints.remote import hub
-from shoal.engine.hosting import shelf
-from shoal.engine.hosting.preview import Preview, previews
-from shoal.engine.hosting.registry import Registry
-from shoal.engine.hosting.room import Room
-from shoal.engine.hosting.suggestions import SUGGESTIONS, Suggestion
-from shoal.engine.loaded_model import format_parameters
+from shoal.engine.preview import Preview, previews
+from shoal.options import SERVER_FLAGS
+from shoal.service.call import Event, EventStream
+from shoal.service.dialects.fields import Body
+from shoal.service.registry import Registry
+from shoal.service.stored_models import (
+    Room,
+    StoredModel,
+    delete_model,
+    delete_unfinished,
+    stored_models,
+    unfinished_downloads,
+)
 
-router = new_router()
+router = new_router(prefix="/dashboard/models", include_in_schema=False)
 
 
 class Named(Body):
     name: str = Field(min_length=1, max_length=1000)
 
 
-def _check_guard(registry: Registry) -> None:
+def _check_downloads_allowed(registry: Registry) -> None:
     if not registry.allow_downloads:
-        raise RequestError("this server doesn't download or delete models; start it with --allow-downloads")
+        raise RequestError("this server doesn't download or delete models; start it with `allow_downloads`")
 
 
-@router.get("/dashboard/models", include_in_schema=False)
-def overview(service: ServiceDep) -> Response:
+@router.get("")
+def overview(registry: RegistryDep) -> Response:
     """Uses no network."""
-    registry = service.registry
-    room, left = Room.of(registry), shelf.unfinished(registry) if registry.allow_downloads else {}
+    room, left = Room.of(registry), unfinished_downloads(registry) if registry.allow_downloads else {}
     return JsonResponse(
         {
-            "stored": [_stored(model) for model in shelf.stored_models(registry)],
+            "stored": [_stored(model) for model in stored_models(registry)],
             "unfinished": [{"name": name, "size": size} for name, size in left.items()],
             "suggestions": [_suggested(each, registry, room) for each in SUGGESTIONS],
             "room": room,
@@ -49,66 +56,66 @@ def overview(service: ServiceDep) -> Response:
     )
 
 
-@router.post("/dashboard/models/look-up", include_in_schema=False)
-async def look_up(body: Named, service: ServiceDep) -> Response:
+@router.post("/look-up")
+async def look_up(body: Named, registry: RegistryDep) -> Response:
     """Events: the names of a repository's models, and then each one's facts as its headers arrive."""
-    registry = service.registry
-    _check_guard(registry)
+    _check_downloads_allowed(registry)
     paths = await asyncio.to_thread(hub.resolve_all, body.name)
 
-    def events() -> Iterator[bytes]:
+    def events() -> Iterator[list[Event]]:
         room = Room.of(registry)
-        yield data_event({"names": list(paths)})
+        yield [{"names": list(paths)}]
         results = previews(list(paths.values()), registry.names.options(body.name))
         for (name, path), result in zip(paths.items(), results, strict=True):
             facts = _refusal(result, name) if isinstance(result, ShoalError) else _facts(result, room)
-            yield data_event({"name": name, "file": shelf.hub_file(path), **facts})
-        yield DONE
+            yield [{"name": name, "file": hub_file(path), **facts}]
 
-    return event_stream(iterate_in_threadpool(events()), lambda error: data_event(service.error_body(error)))
-
-
-@router.post("/dashboard/models/download", include_in_schema=False)
-def download(body: Named, service: ServiceDep) -> None:
-    _check_guard(service.registry)
-    service.registry.pull(body.name)
+    return stream_response(
+        EventStream(iterate_in_threadpool(events()), ends_with_done=True), "/dashboard/models/look-up"
+    )
 
 
-@router.post("/dashboard/models/cancel", include_in_schema=False)
-def cancel(body: Named, service: ServiceDep) -> None:
-    service.registry.pulls.cancel(body.name)
+@router.post("/download")
+def download(body: Named, registry: RegistryDep) -> None:
+    _check_downloads_allowed(registry)
+    registry.pull(body.name)
 
 
-@router.post("/dashboard/models/dismiss", include_in_schema=False)
-def dismiss(body: Named, service: ServiceDep) -> None:
-    service.registry.pulls.dismiss(body.name)
+@router.post("/cancel")
+def cancel(body: Named, registry: RegistryDep) -> None:
+    registry.pulls.cancel(body.name)
 
 
-@router.post("/dashboard/models/load", include_in_schema=False)
-async def load(body: Named, service: ServiceDep) -> None:
-    service.registry.set_unloading(body.name, False)
-    if body.name not in (runner.name for runner in service.registry.runners()):  # whose queue may be full
-        await service.load(body.name)
+@router.post("/dismiss")
+def dismiss(body: Named, registry: RegistryDep) -> None:
+    registry.pulls.dismiss(body.name)
 
 
-@router.post("/dashboard/models/unload", include_in_schema=False)
-def unload(body: Named, service: ServiceDep) -> None:
-    service.registry.set_unloading(body.name, True)
+@router.post("/load")
+async def load(body: Named, registry: RegistryDep, call: CallDep) -> None:
+    registry.set_unloading(body.name, False)
+    if body.name not in (runner.name for runner in registry.runners()):  # whose queue may be full
+        await call.load(body.name)
 
 
-@router.post("/dashboard/models/delete", include_in_schema=False)
-def delete(body: Named, service: ServiceDep) -> None:
-    _check_guard(service.registry)
-    shelf.delete(service.registry, body.name)
+@router.post("/unload")
+def unload(body: Named, registry: RegistryDep) -> None:
+    registry.set_unloading(body.name, True)
 
 
-@router.post("/dashboard/models/delete-unfinished", include_in_schema=False)
-def delete_unfinished(body: Named, service: ServiceDep) -> None:
-    _check_guard(service.registry)
-    shelf.delete_unfinished(service.registry, body.name)
+@router.post("/delete")
+def delete(body: Named, registry: RegistryDep) -> None:
+    _check_downloads_allowed(registry)
+    delete_model(registry, body.name)
 
 
-def _stored(model: shelf.StoredModel) -> dict[str, Any]:
+@router.post("/delete-unfinished")
+def delete_partial_download(body: Named, registry: RegistryDep) -> None:
+    _check_downloads_allowed(registry)
+    delete_unfinished(registry, body.name)
+
+
+def _stored(model: StoredModel) -> dict[str, Any]:
     card = model.card
     return {
         "name": model.name,
@@ -127,11 +134,11 @@ def _suggested(suggestion: Suggestion, registry: Registry, room: Room) -> dict[s
     memory, path = suggestion.memory(registry.options.quant, as_floats=room.holds_floats), None
     with suppress(ShoalError):
         path = hub.find_cached(suggestion.name)
-    return asdict(suggestion) | {"file": path and shelf.hub_file(path), "memory": memory, "fits": room.holds(memory)}
+    return asdict(suggestion) | {"file": path and hub_file(path), "memory": memory, "fits": room.holds(memory)}
 
 
 def _refusal(error: ShoalError, name: str) -> dict[str, Any]:
-    return {"refusal": hub.with_short_paths(str(error), name)}
+    return {"refusal": spell_settings(hub.with_short_paths(str(error), name), SERVER_FLAGS)}
 
 
 def _facts(preview: Preview, room: Room) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import TopKRouting
+from shoal.models.parts import TopKRouting
 
 Array = Any  # a framework's own, with the operators +, * and /
 

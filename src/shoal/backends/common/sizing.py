@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.backends.contract import SEGMENT, WINDOW_LOOKAHEAD, CacheGroup, CacheLayout
-from shoal.models.mixers import state_size
+from shoal.models.parts import state_size
 from shoal.models.spec import Model
 
 PAGE = 16  # tokens

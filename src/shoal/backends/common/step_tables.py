@@ -11,15 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Span, Stage, StateUse, check_span
+from shoal.backends.contract import PoolReadout, Span, Stage, StateUse, check_span
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import head_width, input_width
-from shoal.models.mixers import Heads
-from shoal.models.primitives import Rope
-from shoal.models.readouts import Classify
-from shoal.models.spec import Model, ModelSpec
+from shoal.models.parts import Heads, Rope
+from shoal.models.spec import Classify, Model, ModelSpec
 
 Indices = NDArray[np.int32]
 
@@ -32,9 +30,9 @@ class StepLimits:
         self.layout = capacity.layout(model)
         self.step_tokens = capacity.step_tokens
         # An encoder has a table of positions.
-        self.context = capacity.context if spec.causal else min(capacity.context, spec.context)
+        self.context = min(capacity.context, spec.max_context or capacity.context)
         self.input_width = input_width(model, layers)
-        self.returns_read_rows = spec.causal and layers.stop == spec.layers
+        self.returns_read_rows = not spec.outputs_every_row and layers.stop == spec.layers
         # The cache groups that have a layer in this stage
         self.groups = [index for index, group in enumerate(self.layout.groups) if set(group.layers) & set(layers)]
 
@@ -153,7 +151,7 @@ def position_rows(spans: Sequence[Span], spec: ModelSpec) -> list[int]:
     has_types, rows = isinstance(spec.readout, Classify) and spec.readout.has_token_types, list[int]()
     for span in spans:
         end = second = span.start + len(span.tokens)
-        if has_types and span.readout and span.start < span.readout.second_text < end:
+        if has_types and isinstance(span.readout, PoolReadout) and span.start < span.readout.second_text < end:
             second = span.readout.second_text
         rows += [*range(span.start, second), *range(spec.context + second, spec.context + end)]
     return rows

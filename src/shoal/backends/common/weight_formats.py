@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Bytes, Floats, block_shape
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.mixers import LatentAttention
+from shoal.models.parts import LatentAttention
 from shoal.models.spec import Model
 
 GROUP = 32

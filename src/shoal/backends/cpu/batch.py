@@ -29,7 +29,7 @@ from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePoo
 from shoal.backends.cpu.lora import AdapterTiles
 from shoal.backends.cpu.program import RowCount
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.primitives import Rope
+from shoal.models.parts import Rope
 from shoal.models.spec import Model
 
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time

@@ -23,8 +23,8 @@ from shoal.backends.jit.code import F32, I8, I32, Value, Variable
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import LANES, Simd
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Linear
-from shoal.models.shares import SplitLowRank
+from shoal.models.parts import Linear
+from shoal.models.sharding import SplitLowRank
 
 T = TypeVar("T")
 

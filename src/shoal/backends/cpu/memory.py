@@ -74,9 +74,6 @@ class EntryPool:
         return self.first(index + 1)[index * self._entry_bytes :]
 
 
-Pool = EntryPool  # MOVED
-
-
 @contextmanager
 def _as_out_of_memory(size: int) -> Iterator[None]:
     try:

@@ -14,7 +14,7 @@ from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.quantise import RowLayout, row_layout
 from shoal.backends.cpu.threads import KernelCall
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.primitives import Norm
+from shoal.models.parts import Norm
 
 T = TypeVar("T")
 

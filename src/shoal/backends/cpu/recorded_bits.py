@@ -12,19 +12,32 @@ from pathlib import Path
 import numpy as np
 
 from shoal.backends.common.sizing import Capacity, pages_for
-from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.jit.target import Target
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints import blocks
 from shoal.checkpoints.tensor import FileTensor, Tensor
+from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.building.recurrent import negative_exp
-from shoal.models.experts import Experts, FeedForward, TopKRouting
+from shoal.models.building.rope import read_rope
 from shoal.models.maths import inverse_sqrt
-from shoal.models.metadata import Config
-from shoal.models.mixers import Attention, DeltaRule, GatedDelta, Heads, Mamba2, Mixer, StateSpace
-from shoal.models.primitives import Convolution, Linear, Mlp, Norm
-from shoal.models.rope import read_rope
+from shoal.models.parts import (
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    FeedForward,
+    GatedDelta,
+    Heads,
+    Linear,
+    Mamba2,
+    Mixer,
+    Mlp,
+    Norm,
+    StateSpace,
+    TopKRouting,
+)
 from shoal.models.spec import Layer, Model, ModelSpec
 
 # `python -m tests.expected.make_bits` prints these digests.
@@ -45,7 +58,7 @@ def computed_bits(name: str, target: Target, threads: int) -> str:
     capacity, tokens = Capacity(len(pages), _CONTEXT, max(_STEPS)), hashlib.shake_128().digest(sum(_STEPS))
     with closing(CpuStage(model, range(model.spec.layers), capacity, threads=threads, target=target)) as stage:
         for count in _STEPS:
-            readout = Readout(SamplingParams(temperature=0.8, top_p=0.9), samples=min(count, 8), seed=1)
+            readout = SampleReadout(SamplingParams(temperature=0.8, top_p=0.9), samples=min(count, 8), seed=1)
             state = StateUse(0 if start else None, [(count, 0)])
             span = Span(start, list(tokens[start : start + count]), [pages], readout, state=state)
             for position, logits in enumerate(stage.logits(stage.forward([span], None)), start):
@@ -91,7 +104,7 @@ class _Parts:
         return Mlp(self.linear(), self.linear(), self.linear(), "silu")
 
     def attention(self, **rope_settings: object) -> Attention:
-        settings = Config(Path(__file__), {"rope_theta": 5e5, "factor": 4.0} | rope_settings)
+        settings = CheckpointConfig(Path(__file__), {"rope_theta": 5e5, "factor": 4.0} | rope_settings)
         rope, _ = read_rope(settings, _HEAD_SIZE, _CONTEXT // 4, None)
         heads = Heads(count=_HEADS, kv_count=2, size=_HEAD_SIZE, scale=inverse_sqrt(_HEAD_SIZE), rope=rope)
         key, value = self.linear(2 * _HEAD_SIZE), self.linear(2 * _HEAD_SIZE)

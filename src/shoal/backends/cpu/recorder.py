@@ -22,9 +22,7 @@ from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, ro
 from shoal.backends.cpu.weights import Matrix, PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import Experts
-from shoal.models.mixers import DeltaRule, Heads, StateSpace
-from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm
+from shoal.models.parts import Activation, Bounds, Convolution, DeltaRule, Experts, Heads, Linear, Mlp, Norm, StateSpace
 
 # The least work that is worth giving to another thread: about a microsecond's.
 GRAIN_VALUES = 2 << 10

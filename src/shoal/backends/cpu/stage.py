@@ -8,7 +8,6 @@ from shoal.backends.cpu import NUMERICS_VERSION
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.program import Program, RowCount
 from shoal.backends.cpu.recorder import Recorder
-from shoal.backends.cpu.requirements import with_cpu_formats as with_cpu_formats  # MOVED
 from shoal.backends.cpu.tensor_split import Exchange, ShardRecorder
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
@@ -17,7 +16,7 @@ from shoal.backends.jit.target import Target, host_targets
 from shoal.backends.source_digest import source_digest
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.forward import forward, head, head_width, input_width
-from shoal.models.shares import ShardedModel
+from shoal.models.sharding import ShardedModel
 from shoal.models.spec import Model
 
 

@@ -23,9 +23,8 @@ from shoal.backends.jit.code import I32, Value
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import LANES, Simd
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import Experts
-from shoal.models.primitives import Linear, Mlp, Norm
-from shoal.models.shares import Division, ShardedModel, SplitLinear, SplitNorm
+from shoal.models.parts import Experts, Linear, Mlp, Norm
+from shoal.models.sharding import Division, ShardedModel, SplitLinear, SplitNorm
 
 T = TypeVar("T")
 

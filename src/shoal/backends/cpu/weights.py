@@ -127,6 +127,3 @@ def _fill(tensor: Tensor, matrix: Matrix, start: int, stop: int) -> None:
     planes, metadata = repack(tensor.read(start, stop), matrix.format, pairs * BLOCK // PANEL)
     matrix.planes[:, first : first + pairs] = planes.reshape(PLANES, pairs, -1)
     matrix.metadata[first : first + pairs] = metadata.reshape(pairs, matrix.metadata.shape[1])
-
-
-Weights = PackedWeights  # MOVED

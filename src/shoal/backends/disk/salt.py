@@ -26,7 +26,7 @@ def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]
     `by_revision` leaves out the hub's files, which a cluster's head may lack. Their paths name a revision instead.
     """
     paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
-    statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_cached_path(path))}
+    statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_snapshot_file(path))}
     return {
         path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, change_time(path)))
         for path, each in statuses.items()
@@ -41,7 +41,7 @@ def arithmetic_of(stage: Stage) -> str | None:
 def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder) -> bytes:
     """The salt covers the files' contents, and the model as it was built: its configuration, `quant` and `kv_type`."""
     contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
-    model = replace(model, spec=replace(model.spec, tower_refusal=None))  # that message may contain a path
+    model = replace(model, spec=replace(model.spec, vision_refusal=None))  # that message may contain a path
     return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
 
 

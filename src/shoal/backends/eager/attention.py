@@ -9,7 +9,7 @@ from shoal.backends.common.step_tables import Indices, StepTables, visible_ends
 from shoal.backends.contract import CacheLayout
 from shoal.backends.eager.framework import Array, Framework, RowPool, StepInputs, ToDevice
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.mixers import Heads
+from shoal.models.parts import Heads
 
 _MAX_SCORES = 1 << 27  # in one call, since a framework that has no fused kernel for a shape holds them all in memory
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shoal.backends.common.step_tables import StepTables
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 
 T = TypeVar("T")
 Array = Any  # the framework's own

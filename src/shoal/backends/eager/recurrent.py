@@ -12,8 +12,7 @@ import numpy as np
 from shoal.backends.common.step_tables import StepTables
 from shoal.backends.contract import CacheLayout, StateUse
 from shoal.backends.eager.framework import Array, Framework, RowPool, StepInputs, ToDevice
-from shoal.models.mixers import DeltaRule, StateSpace
-from shoal.models.primitives import Convolution
+from shoal.models.parts import Convolution, DeltaRule, StateSpace
 
 _CHUNK = 64  # the most tokens that a scan takes at once
 _SHORT_SPAN = 8  # a token and its drafts

@@ -15,10 +15,20 @@ from shoal.backends.eager.framework import Array, Framework, StepInputs, ToDevic
 from shoal.backends.eager.recurrent import Recurrences
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import Experts
 from shoal.models.forward import forward, head
-from shoal.models.mixers import DeltaRule, Heads, StateSpace
-from shoal.models.primitives import Activation, Bounds, Convolution, Linear, Mlp, Norm, Rope
+from shoal.models.parts import (
+    Activation,
+    Bounds,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Heads,
+    Linear,
+    Mlp,
+    Norm,
+    Rope,
+    StateSpace,
+)
 from shoal.models.spec import Model
 
 

@@ -23,7 +23,7 @@ from shoal.backends.mlx.requirements import CAPABILITIES, requirements
 from shoal.backends.runtime import Requirements, Runtime
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats, block_shape
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 from shoal.models.spec import Model
 
 _ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {

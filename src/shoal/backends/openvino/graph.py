@@ -15,9 +15,7 @@ from shoal.backends.common.step_tables import key_rope
 from shoal.backends.common.weight_formats import GROUP, stack_affine
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.experts import Experts
-from shoal.models.mixers import Heads
-from shoal.models.primitives import Activation, Bounds, Linear, Mlp, Norm, Rope
+from shoal.models.parts import Activation, Bounds, Experts, Heads, Linear, Mlp, Norm, Rope
 from shoal.models.spec import ModelSpec
 
 PAGE_TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")

@@ -19,7 +19,7 @@ from shoal import _host
 from shoal._errors import CheckpointError, first_line
 from shoal.backends.openvino.graph import restore_head_shapes
 from shoal.backends.source_digest import source_digest
-from shoal.checkpoints.fingerprint import digest
+from shoal.checkpoints.checkpoint import files_digest
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _is_intact(folder: Path) -> bool:
     """Whether the stored graph matches its digest. Also marks the graph as used now."""
     try:
         os.utime(folder)
-        return (folder / "digest").read_bytes() == digest(folder / name for name in _FILES).encode()
+        return (folder / "digest").read_bytes() == files_digest(folder / name for name in _FILES).encode()
     except OSError:
         return False
 
@@ -115,7 +115,7 @@ def _save(graph: Any, folder: Path) -> bool:
         for name in _FILES:  # another process may have the old one mapped
             (folder / name).unlink(missing_ok=True)
         ov.save_model(graph, folder / _FILES[0], compress_to_fp16=False)
-        (folder / "digest").write_text(digest(folder / name for name in _FILES))
+        (folder / "digest").write_text(files_digest(folder / name for name in _FILES))
     except (OSError, RuntimeError) as error:
         (folder / _FILES[1]).unlink(missing_ok=True)
         log.warning("can't keep a graph in %s (%s), so the next start builds it again", folder, first_line(error))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.weight_formats import affine_bytes
 from shoal.backends.runtime import Capabilities, Requirements
-from shoal.models.mixers import GatedDelta, LatentAttention, Mamba2, ShortConv
+from shoal.models.parts import GatedDelta, LatentAttention, Mamba2, ShortConv
 from shoal.models.spec import Model
 
 CAPABILITIES = Capabilities()

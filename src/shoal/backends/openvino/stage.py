@@ -17,7 +17,7 @@ from shoal.backends.contract import LOGIT_ROWS, Span, Stage
 from shoal.backends.openvino.graph import PAGE_TABLES, Graph
 from shoal.backends.openvino.graph_cache import Device, compiled
 from shoal.checkpoints.blocks import Floats
-from shoal.checkpoints.fingerprint import stamp
+from shoal.checkpoints.checkpoint import tensor_stamp
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.forward import forward, head, input_width
 from shoal.models.spec import Model
@@ -71,7 +71,7 @@ class _GraphStage(Stage):
         tables = [model.embedding, model.positions] if layers.start == 0 else [None, None]
         self._embedding, self._positions = (HostTable(each) if isinstance(each, Tensor) else None for each in tables)
         stage_tensors = set(model.tensors(layers))
-        self._description = repr((layers, model.map(lambda each: stamp(each) if each in stage_tensors else "")))  # type: ignore[arg-type,return-value]
+        self._description = repr((layers, model.map(lambda each: tensor_stamp(each) if each in stage_tensors else "")))  # type: ignore[arg-type,return-value]
         self._requests: dict[tuple[object, ...], _GraphRequest] = {}
         self._kv_pools: dict[str, Any] = {}
         self._allocate_kv()

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.backends.contract import LOGIT_ROWS, Readout, SpanResult, Stage
+from shoal.backends.contract import LOGIT_ROWS, PoolReadout, SpanResult, Stage
 from shoal.checkpoints.blocks import Floats
 from shoal.models import maths
-from shoal.models.readouts import Classify, Pool, PoolingMode
+from shoal.models.spec import Classify, PooledEmbedding, PoolingMode
 
 
-def read_pooled(stage: Stage, readouts: Sequence[Readout], rows: Floats) -> list[SpanResult]:
+def read_pooled(stage: Stage, readouts: Sequence[PoolReadout], rows: Floats) -> list[SpanResult]:
     """A result for each readout. `rows` has each readout's rows in turn. All readouts must pool the same way."""
     pooling = readouts[0].pooling
-    assert pooling
     ends = np.cumsum([readout.rows for readout in readouts])
     vectors = np.array([_pooled(own, pooling.mode) for own in np.split(rows, ends[:-1])], np.float32)
     results: list[SpanResult] = []
@@ -31,7 +30,7 @@ def _pooled(rows: Floats, mode: PoolingMode) -> Floats:
     return np.asarray(rows.mean(axis=0, dtype=np.float64) if mode == "mean" else rows.max(axis=0))
 
 
-def _result(vector: Floats, pooling: Pool | Classify) -> SpanResult:
+def _result(vector: Floats, pooling: PooledEmbedding | Classify) -> SpanResult:
     if not np.isfinite(vector).all():
         return SpanResult(error="the model gave an embedding that is not numbers; its weights may be damaged")
     if isinstance(pooling, Classify):

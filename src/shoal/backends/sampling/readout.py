@@ -7,7 +7,17 @@ from itertools import accumulate, islice
 import numpy as np
 
 from shoal.backends.common.step_tables import read_row_adapters
-from shoal.backends.contract import LOGIT_ROWS, DeviceSampler, Logprob, Readout, Span, SpanResult, Stage
+from shoal.backends.contract import (
+    LOGIT_ROWS,
+    DeviceSampler,
+    Logprob,
+    PoolReadout,
+    SampleReadout,
+    ScoreReadout,
+    Span,
+    SpanResult,
+    Stage,
+)
 from shoal.backends.sampling.pooling import read_pooled
 from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError, uniform
 from shoal.checkpoints.blocks import Floats
@@ -19,9 +29,9 @@ _LogitRow = tuple[Floats, int | None]  # a row's logits, and its token if the st
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
     """A result for each span, from the `rows` that the last stage's `forward` returned for them."""
-    if any(span.readout and span.readout.hidden_rows for span in spans):
+    if any(isinstance(span.readout, SampleReadout) and span.readout.hidden_rows for span in spans):
         return _read_with_hidden(stage, sampler, spans, rows)
-    pooled = {index: span.readout for index, span in enumerate(spans) if span.readout and span.readout.pooling}
+    pooled = {index: span.readout for index, span in enumerate(spans) if isinstance(span.readout, PoolReadout)}
     if not pooled:
         return _read_tokens(stage, sampler, spans, rows)
     # A decoder's step may also hold unfinished prompts, and sequences that write text.
@@ -37,9 +47,10 @@ def _read_with_hidden(stage: Stage, sampler: Sampler, spans: Sequence[Span], row
     """Read the spans as if they asked for no hidden states, and then add those to the results."""
     plain, read, hidden, end = list[Span](), list[int](), list[Floats | None](), 0
     for span in spans:
-        count = span.readout.hidden_rows if span.readout else 0
-        if span.readout:
-            end, own = end + span.readout.rows, replace(span.readout, hidden_rows=0)
+        count = span.readout.hidden_rows if isinstance(span.readout, SampleReadout) else 0
+        if own := span.readout:
+            end += own.rows
+            own = replace(own, hidden_rows=0) if isinstance(own, SampleReadout) else own
             read += range(end - own.rows, end)
             span = replace(span, readout=own if own.rows else None)
         plain.append(span)
@@ -62,7 +73,11 @@ def _draw_on_device(
     device: DeviceSampler, spans: Sequence[Span], rows: Floats, starts: Sequence[int]
 ) -> dict[int, int]:
     """The tokens of plain readouts, by the index of their span."""
-    plain = [(index, span, span.readout) for index, span in enumerate(spans) if span.readout and span.readout.is_plain]
+    plain = [
+        (index, span, span.readout)
+        for index, span in enumerate(spans)
+        if isinstance(span.readout, SampleReadout) and span.readout.is_plain
+    ]
     drawn: dict[int, int] = {}
     for first in range(0, len(plain), LOGIT_ROWS):
         part = plain[first : first + LOGIT_ROWS]
@@ -83,7 +98,12 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
             continue
         own = islice(logits, span.readout.rows)
         try:
-            results.append(_read_span(sampler, span, span.readout, own))
+            if isinstance(span.readout, SampleReadout):
+                results.append(_sample_span(sampler, span, span.readout, own))
+            else:
+                assert isinstance(span.readout, ScoreReadout)
+                logprobs = [sampler.logprobs(next(own)[0], each) for each in span.readout.candidates]
+                results.append(SpanResult(candidate_logprobs=logprobs))
         except SamplingError as error:
             results.append(SpanResult(error=str(error)))
         for _ in own:  # skip the rows after a rejected draft or an error
@@ -94,10 +114,12 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
 def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> Iterator[_LogitRow]:
     sampled: list[SampledRow | None] = []
     for span in spans:
-        if readout := span.readout:
+        if isinstance(readout := span.readout, SampleReadout):
             end = span.start + len(span.tokens) + 1
-            sampled += [None] * (len(readout.targets) + len(readout.candidates))
+            sampled += [None] * len(readout.targets)
             sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
+        elif readout:
+            sampled += [None] * readout.rows
     adapters = read_row_adapters(spans) if any(span.adapter is not None for span in spans) else []
     for start in range(0, len(rows), LOGIT_ROWS):
         part = slice(start, start + LOGIT_ROWS)
@@ -106,9 +128,7 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
         yield from ((row, drawn.get(index)) for index, row in enumerate(logits))
 
 
-def _read_span(sampler: Sampler, span: Span, readout: Readout, logits: Iterator[_LogitRow]) -> SpanResult:
-    if readout.candidates:
-        return SpanResult(candidate_logprobs=[sampler.logprobs(next(logits)[0], each) for each in readout.candidates])
+def _sample_span(sampler: Sampler, span: Span, readout: SampleReadout, logits: Iterator[_LogitRow]) -> SpanResult:
     alternatives = readout.params.logprobs
     scores = [sampler.score(next(logits)[0], target, alternatives or 0) for target in readout.targets]
     tokens: list[int] = []

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.contract import LOGIT_ROWS, KernelRunner, KernelTasks, Logprob, Readout, SamplingParams
+from shoal.backends.contract import LOGIT_ROWS, KernelRunner, KernelTasks, Logprob, SampleReadout, SamplingParams
 from shoal.backends.jit.compiler import Compiler, Kernel
 from shoal.backends.jit.simd import LANES
 from shoal.backends.jit.target import host_targets
@@ -19,7 +19,7 @@ from shoal.backends.sampling.kernels import ALL_BANNED, BUCKET, NOT_NUMBERS, ROW
 from shoal.checkpoints.blocks import Floats
 from shoal.models import maths
 
-SampledRow = tuple[Readout, int]  # a readout that isn't `is_processed`, and the position of the token to draw
+SampledRow = tuple[SampleReadout, int]  # a readout that isn't `is_processed`, and the position of the token to draw
 Draw = tuple[int, SamplingParams, float]  # the index of a row of logits, how to draw from it, and the quantile
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -47,7 +47,7 @@ class Sampler:
     def __init__(self, vocabulary: int) -> None:
         self._drawer, self._softmax, self._top_k = Drawer(vocabulary), _Softmax(vocabulary), TopK(vocabulary)
 
-    def sample(self, logits: Floats, readout: Readout, position: int, accepted: Sequence[int]) -> int:
+    def sample(self, logits: Floats, readout: SampleReadout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
         if readout.is_processed:
             _argmax(logits)  # a mask must not hide broken logits
@@ -84,7 +84,7 @@ def _logprobs(logits: Floats, tokens: Sequence[int], normaliser: float) -> list[
     return [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[list(tokens)].tolist()]
 
 
-def _quantile(readout: Readout, position: int) -> float:
+def _quantile(readout: SampleReadout, position: int) -> float:
     return uniform(readout.seed, readout.choice, position + readout.position_offset)
 
 
@@ -95,7 +95,7 @@ def _argmax(logits: Floats) -> int:
     return best
 
 
-def _processed_logits(logits: Floats, readout: Readout, accepted: Sequence[int]) -> Floats:
+def _processed_logits(logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> Floats:
     params, logits = readout.params, logits.copy()
     if params.needs_history:
         history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])

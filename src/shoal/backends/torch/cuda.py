@@ -23,9 +23,8 @@ from shoal.backends.torch.framework import TORCH_ROUTING, TorchFramework
 from shoal.backends.torch.matmul import DeviceWeights, Dispatch, ExpertLinears
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Floats
 from shoal.checkpoints.tensor import Tensor, constant
-from shoal.models.experts import Experts
 from shoal.models.forward import head
-from shoal.models.mixers import Heads
+from shoal.models.parts import Experts, Heads
 from shoal.models.spec import Model
 
 Work = Callable[[], torch.Tensor]

@@ -15,7 +15,7 @@ from shoal.backends.common.routing import RoutingOps
 from shoal.backends.eager.framework import Array, Framework, Matmul, RowPool
 from shoal.checkpoints.blocks import Floats, dequantise
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "sigmoid": torch.sigmoid,

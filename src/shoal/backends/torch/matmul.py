@@ -18,7 +18,7 @@ from shoal.backends.torch.framework import TorchFramework
 from shoal.backends.torch.requirements import TRITON_BITS
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Bytes, block_shape
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.primitives import Linear
+from shoal.models.parts import Linear
 
 Planes = dict[str, NDArray[Any]]
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from shoal.backends.common.step_tables import Indices, StepTables
-from shoal.models.mixers import Heads
+from shoal.models.parts import Heads
 
 
 def tiles_of(size: int, step: StepTables) -> Indices:

@@ -160,7 +160,7 @@ def remove(name: str) -> None:
         _delete_files([*own, *(set(gguf_file.find_mmproj(path)) - in_use)])
 
 
-def remove_only(name: str) -> None:
+def remove_model(name: str) -> None:
     """Like `remove`, but a name with no tag deletes only the safetensors if the repository has GGUF models too."""
     if (path := find_cached(name)) and path.is_dir() and _has_gguf_models(name):
         _delete_files(model_files(path))
@@ -169,7 +169,7 @@ def remove_only(name: str) -> None:
 
 
 def files_removed_with(name: str) -> list[Path]:
-    """The files that `remove_only` would delete: a model's weights, or everything if the whole repository would go."""
+    """The files that `remove_model` would delete: a model's weights, or everything if the whole repository would go."""
     repository, tag = _parse_id(name)
     if (path := find_cached(name)) and (tag or (path.is_dir() and _has_gguf_models(name))):
         return model_files(path)
@@ -279,7 +279,7 @@ def download_weights(path: Path) -> None:
         main_ref.write_text(revision)
 
 
-def is_cached_path(path: Path) -> bool:
+def is_snapshot_file(path: Path) -> bool:
     """Whether a path names a file directly inside a snapshot folder, in this machine's hub cache or another's."""
     return len(path.parts) > 3 and path.parts[-3] == "snapshots" and path.parts[-4].startswith("models--")
 
@@ -291,7 +291,7 @@ def in_this_cache(path: Path) -> Path:
 
 def ensure_downloaded(path: Path) -> Path:
     """If `path` names a file in the cache that is missing, download just that file."""
-    if not path.exists() and is_cached_path(path):
+    if not path.exists() and is_snapshot_file(path):
         downloads.fetch([path])
     return path
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
 from shoal.backends.contract import steps_in_flight
-from shoal.models.experts import experts_of
+from shoal.models.parts import experts_of
 from shoal.models.spec import Model
 
 _STEP_SECONDS = 5e-4  # to schedule a step and hand its tokens on

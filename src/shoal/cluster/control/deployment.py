@@ -22,9 +22,9 @@ from shoal.cluster.data.channel import LinkError
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.route import Route
 from shoal.cluster.data.stage_worker import Assignment
-from shoal.cluster.data.transfer import ModelFiles, WeightsChangedError
+from shoal.cluster.data.transfer import SourceFiles, WeightsChangedError
 from shoal.cluster.status import PlacementStatus
-from shoal.models.shares import Shard
+from shoal.models.sharding import Shard
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ class Deployment:
 
     def __init__(
         self,
-        files: ModelFiles,
+        files: SourceFiles,
         model: Model,
         sizing: Sizing,
         planner: Planner,

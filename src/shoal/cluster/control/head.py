@@ -18,7 +18,7 @@ from shoal.cluster.control.membership import REPORT_SECONDS, LinkSurvey, Member
 from shoal.cluster.control.node import LiveChains
 from shoal.cluster.control.planner import Planner
 from shoal.cluster.data.channel import Credentials
-from shoal.cluster.data.transfer import ModelFiles, make_paths_portable
+from shoal.cluster.data.transfer import SourceFiles, make_paths_portable
 from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
 
@@ -73,7 +73,7 @@ class Head:
 
     def deploy(self, name: str, model: Model, sizing: Sizing) -> tuple[ClusterExecutors, Capacity, str]:
         """Block until `min_nodes` have joined and the model is loaded. The string describes the placement."""
-        files = ModelFiles.of(name, model)
+        files = SourceFiles.of(name, model)
         if not self._has_min_nodes.wait(0) and self._min_nodes > 1:
             log.info("waiting for %d nodes, this one included", self._min_nodes)
         self._has_min_nodes.wait()

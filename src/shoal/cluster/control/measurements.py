@@ -10,14 +10,13 @@ import numpy as np
 
 from shoal._host import usable_cores
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import FileTensor
 from shoal.cluster.control.costs import Link, NodeSpeed
 from shoal.cluster.data.channel import Connection, frame_of
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.parts import Attention, Heads, Linear, Mlp
 from shoal.models.spec import Layer, Model, ModelSpec
 
 _TIMING_SECONDS = 0.4  # for each timing
@@ -46,7 +45,7 @@ def measure_speed(runtime: Runtime, memory: int) -> NodeSpeed:
     """
     small = _zero_model(1024, 1)
     size = min(_UNCACHED_BYTES, memory)
-    large = _zero_model(2048, max(1, size // runtime.prepare(_zero_model(2048, 1)).weights))
+    large = _zero_model(2048, max(1, size // runtime.requirements(_zero_model(2048, 1)).weights))
     # Multiplying is timed twice, since a busy neighbour on the same core can halve its rate for a second or so.
     before, reading, after = (_fastest_step(runtime, *each) for each in ((small, _BATCH), (large, 1), (small, _BATCH)))
     return NodeSpeed(small.parameters * _BATCH / min(before, after), large.size / reading)
@@ -66,7 +65,7 @@ def _zero_model(width: int, layers: int) -> Model:
 
 def _fastest_step(runtime: Runtime, model: Model, tokens: int) -> float:
     """The seconds of the fastest of several steps, which is the one that other programs disturbed least."""
-    spans, times = [Span(0, [0] * tokens, [[0]], Readout(SamplingParams(), samples=tokens))], list[float]()
+    spans, times = [Span(0, [0] * tokens, [[0]], SampleReadout(SamplingParams(), samples=tokens))], list[float]()
     cores = min(runtime.threads, usable_cores())
     with closing(runtime.open(model, range(model.spec.layers), Capacity(2, 32, _BATCH, page_size=32))) as stage:
         stage.forward(spans, None)  # compiles the kernels

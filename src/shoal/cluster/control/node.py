@@ -23,10 +23,10 @@ from shoal.cluster.control.costs import Link
 from shoal.cluster.control.measurements import answer_probe, measure_link, measure_speed
 from shoal.cluster.control.planner import Offer
 from shoal.cluster.data import transfer
-from shoal.cluster.data.channel import Address, Credentials, Endpoint
+from shoal.cluster.data.channel import Address, ChannelEndpoint, Credentials
 from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
-from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, ModelFiles, make_paths_portable
+from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, SourceFiles, make_paths_portable
 from shoal.cluster.status import NodeStatus, local_node_status
 
 ActorHandle = Any  # Ray's handle to a `NodeActor`
@@ -79,7 +79,7 @@ class NodeActor:
         return handshake.versions()
 
     def start(self, channel_key: bytes) -> None:
-        self._endpoint = Endpoint(self._address, Credentials(channel_key, tls_files()))
+        self._endpoint = ChannelEndpoint(self._address, Credentials(channel_key, tls_files()))
         self._endpoint.serve("probe", answer_probe)
         self._runtime = select.choose(self._options)
         self._runtimes = {self._runtime.name: self._runtime}
@@ -160,7 +160,7 @@ class NodeActor:
 class _HeadFiles:
     """A `TensorSource` that calls the head's actor. `read` starts the head hashing too, so `digest` must follow it."""
 
-    def __init__(self, head: ActorHandle, files: ModelFiles) -> None:
+    def __init__(self, head: ActorHandle, files: SourceFiles) -> None:
         self._head, self._identities = head, files.identities
         self._digests: dict[Excerpt, Any] = {}
 

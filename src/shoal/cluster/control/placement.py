@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Literal
 
 from shoal._errors import OutOfMemoryError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import WORKING_BYTES, CacheCost
 from shoal.backends.shard_costs import ShardCosts
-
-Split = Literal["auto", "pipeline", "replicas", "tensor"]
 
 _LARGEST_SHARE = 100
 _ATTEMPTS = 12  # heads and blocks are never divided, so a smaller share may need just as much memory

@@ -8,16 +8,16 @@ from statistics import geometric_mean
 
 from shoal._errors import CheckpointError, OutOfMemoryError, ShoalError
 from shoal._host import format_link
+from shoal._literals import Split
 from shoal.backends import select
-from shoal.backends.common.preparation import Preparation
 from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing
+from shoal.backends.runtime import Requirements
 from shoal.backends.shard_costs import shard_costs, shard_refusal
 from shoal.cluster.control.costs import CostModel, Gathers, Network, NodeSpeed, Rates, Work
 from shoal.cluster.control.placement import (
     ChainPlan,
     Footprint,
     NodeResources,
-    Split,
     StagePlan,
     place_pipeline,
     place_replicas,
@@ -96,7 +96,7 @@ class Planner:
     def __init__(self, model: Model, sizing: Sizing, split: Split, *, load_only: bool = False) -> None:
         """With `load_only`, `auto` maximises throughput under load, and ignores the speed of a single request."""
         self._model, self._sizing, self._split, self._load_only = model, sizing, split, load_only
-        self._support_by_backend = cache(partial(select.prepare, model=model))
+        self._support_by_backend = cache(partial(select.requirements, model=model))
         self._shard_refusal = cache(partial(shard_refusal, model))
         self._shard_costs = cache(partial(shard_costs, model, sizing=sizing))
         footprint, self._layers = _footprint_of(model, sizing), range(model.spec.layers)
@@ -160,7 +160,7 @@ class Planner:
         able = {node: own for node in nodes if (own := [each for each in offers[node] if not refusal(each)])}
         if nodes and not able:
             last = offers[nodes[0]][-1]
-            if last.backend == "cpu":
+            if select.capabilities(last.backend).tensor_split:
                 raise CheckpointError(f"{refusal(last)}; use another `split`", "split")
             raise CheckpointError(f"{refusal(last)}; use `backend='cpu'` on a node", "backend")
         place = self._tensor_group if split == "tensor" and len(able) > 1 else partial(self._by_layers, split)
@@ -238,7 +238,7 @@ class Planner:
     def _footprint(self, offers: Sequence[Offer]) -> Footprint:
         return self._footprints[all(self._support(offer).frees_windows for offer in offers)]
 
-    def _support(self, offer: Offer) -> Preparation:
+    def _support(self, offer: Offer) -> Requirements:
         return self._support_by_backend(offer.backend, offer.device)
 
     def _memory_scale(self, offer: Offer) -> float:

@@ -7,17 +7,14 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shoal._errors import ClusterError
 from shoal.backends import select
-from shoal.backends.select import ComputeOptions
 from shoal.cluster.control.bootstrap import discovery, ray_process
 from shoal.cluster.control.bootstrap.handshake import (
-    DEFAULT_PORT,
     TOKEN_VARIABLE,
     HandshakeServer,
     UnreachableError,
@@ -28,9 +25,9 @@ from shoal.cluster.control.bootstrap.handshake import (
     versions,
 )
 from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
-from shoal.cluster.control.placement import Split
 from shoal.cluster.control.planner import Planner
 from shoal.cluster.data.channel import Address
+from shoal.options import DEFAULT_CLUSTER_PORT, ClusterOptions, ComputeOptions
 
 if TYPE_CHECKING:
     from shoal.cluster.control.head import Head
@@ -42,16 +39,6 @@ _DISCOVERY_SECONDS = 1.5
 _MAX_MISSED_HEARTBEATS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClusterOptions:
-    port: int
-    min_nodes: int
-    split: Split
-    tls: Path | None
-    ray_address: str | None  # of a cluster that is already running
-    memory: int | None
-
-
 @contextmanager
 def started_head(
     options: ClusterOptions, host: str, compute: ComputeOptions, *, load_only: bool = False
@@ -61,11 +48,11 @@ def started_head(
     With `load_only`, the `auto` split maximises throughput under load, and ignores the speed of a single request.
     """
     ray_process.require_extra()
-    node = NodeOptions.of(compute, options.memory)
+    node = NodeOptions.taken_from(compute, memory=options.memory)
     select.choose(node)  # a missing back end is reported here, not by a node that never starts
     token, address = read_token(create=not options.ray_address), discovery.own_address(host)
     loopback = discovery.is_loopback(address)
-    ray_process.configure(token, options.tls, loopback=loopback and not options.ray_address)
+    ray_process.configure(token, options.cluster_tls, loopback=loopback and not options.ray_address)
     from shoal.cluster.control.head import Head  # imports Ray, which must be configured first
 
     settings = node, partial(Planner, split=options.split, load_only=load_only), options.min_nodes
@@ -73,13 +60,13 @@ def started_head(
         if options.ray_address:
             yield stack.enter_context(closing(Head(options.ray_address, *settings)))
             return
-        listener = stack.enter_context(closing(HandshakeServer((address, options.port), token)))
+        listener = stack.enter_context(closing(HandshakeServer((address, options.cluster_port), token)))
         daemon = stack.enter_context(closing(RayDaemon(address, None, node)))
         head = Head(daemon.ray_address, *settings, _node_ip_address=address, _temp_dir=daemon.folder)
         stack.callback(head.close)
-        listener.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.tls is not None))
+        listener.open(Welcome(secrets.token_hex(8), daemon.ray_address, versions(), options.cluster_tls is not None))
         command = f"shoal join {address}:{listener.port}"
-        _log_join_command(f"{command} --cluster-tls FOLDER" if options.tls else command, token, loopback)
+        _log_join_command(f"{command} --cluster-tls FOLDER" if options.cluster_tls else command, token, loopback)
         if not loopback:
             stack.enter_context(discovery.announced((address, listener.port)))
         yield head
@@ -141,7 +128,7 @@ def _find_head(address: Address | None, token: str) -> tuple[Address, Welcome, s
                 return head, *greet_head(head, token)
             except ClusterError as error:
                 failures.append(error)
-    local = "127.0.0.1", DEFAULT_PORT  # a head on loopback doesn't announce itself
+    local = "127.0.0.1", DEFAULT_CLUSTER_PORT  # a head on loopback doesn't announce itself
     try:
         return local, *greet_head(local, token)
     except UnreachableError:

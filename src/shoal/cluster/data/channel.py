@@ -312,7 +312,7 @@ class Credentials:
 
 
 def connect(address: Address, name: str, credentials: Credentials, timeout: float = SILENCE_SECONDS) -> Connection:
-    """Dial an `Endpoint`, without waiting for its `accept`. It retries, as a flooded listener may drop a handshake."""
+    """Dial an endpoint, without waiting for its `accept`. It retries, as a flooded listener may drop a handshake."""
     deadline = time.monotonic() + timeout
     while True:
         connection = credentials.dialled(socket.create_connection(address, timeout), address[0])
@@ -327,7 +327,7 @@ def connect(address: Address, name: str, credentials: Credentials, timeout: floa
             return connection
 
 
-class Endpoint:
+class ChannelEndpoint:
     """Listens for named connections on a free port of one address. Its methods are thread-safe, and raise `OSError`."""
 
     def __init__(self, host: str, credentials: Credentials) -> None:

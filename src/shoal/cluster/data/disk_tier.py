@@ -15,12 +15,11 @@ from functools import partial
 from typing import cast
 
 from shoal._errors import ShoalError
-from shoal.backends.contract import CacheEntry, ClusterExecutors, CopyingStage, Executor, ExecutorLostError, Watcher
-from shoal.backends.disk.folder import CacheFolder
-from shoal.backends.disk.salt import part_salt
+from shoal.backends.contract import CacheEntry, ClusterExecutors, Executor, ExecutorLostError, Stage, Watcher
+from shoal.backends.disk.folder import CacheFolder, cache_folder
+from shoal.backends.disk.salt import arithmetic_of, part_salt
 from shoal.backends.disk.store import EntryStore
 from shoal.backends.disk.tier import StageDiskTier
-from shoal.backends.offloading import arithmetic_of, cache_folder
 from shoal.cluster.data.executor import ChainExecutor
 from shoal.cluster.data.stage_worker import StageWorker
 
@@ -44,7 +43,7 @@ class DiskReport:
 
 
 class NodeDiskTier(StageDiskTier):
-    def __init__(self, stage: CopyingStage, folder: CacheFolder, salt: bytes) -> None:
+    def __init__(self, stage: Stage, folder: CacheFolder, salt: bytes) -> None:
         self._changed: deque[CacheEntry] = deque()
         self._writes: deque[Future[None]] = deque()
         self._reads: deque[tuple[Sequence[CacheEntry], Future[None]]] = deque()
@@ -82,7 +81,7 @@ def _node_arithmetic(worker: StageWorker) -> str | None:
 
 def _node_open(salt: bytes, cap: int, worker: StageWorker) -> DiskReport:
     own = part_salt(salt, (worker.assignment.layers, worker.assignment.shard))
-    worker.disk = NodeDiskTier(cast(CopyingStage, worker.stage), cache_folder(cap), own)
+    worker.disk = NodeDiskTier(worker.stage, cache_folder(cap), own)
     return _node_report(worker)
 
 

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from shoal._errors import ShoalError
-from shoal.backends.collective import GatherAttempt
+from shoal.backends.contract import GatherAttempt
 from shoal.backends.jit.code import I8, I64, Value
 from shoal.backends.jit.compiler import Compiler
 from shoal.backends.jit.simd import Simd
@@ -28,7 +28,7 @@ _IDLE_ROUNDS = 2000  # the compiled gather gives up after this many polls with n
 
 
 class Mesh:
-    """A `CompiledCollective` that keeps its ranks in step, even if one fails between two gathers.
+    """A `Collective` that keeps its ranks in step, even if one fails between two gathers.
 
     Each rank sends an end frame after every step. A gather that receives one fails, and `end_step` discards parts
     until it has every rank's end frame.

@@ -16,9 +16,9 @@ from shoal.backends.contract import Span
 from shoal.checkpoints.blocks import Floats
 from shoal.cluster.data.channel import (
     Address,
+    ChannelEndpoint,
     Connection,
     Credentials,
-    Endpoint,
     FrameSender,
     LinkError,
     connect,
@@ -87,7 +87,7 @@ class Route:
 class StageLinks:
     """One stage's connections. In errors, a connection to the head has the stage's own position as its peer."""
 
-    def __init__(self, route: Route, position: int, endpoint: Endpoint) -> None:
+    def __init__(self, route: Route, position: int, endpoint: ChannelEndpoint) -> None:
         """Blocks until the head and the other stages have connected too, or raises `LinkError`."""
         self.position, count = position, len(route.addresses)
         self._all: list[tuple[int, Connection]] = []

@@ -15,10 +15,9 @@ from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
 from shoal.cluster.data.channel import LinkError, frame_of
 from shoal.cluster.data.route import Command, StageCrash, StageLinks, StageReply, Step, pack, unpack
-from shoal.cluster.data.transfer import ModelFiles, TensorSource, Transfer
+from shoal.cluster.data.transfer import SourceFiles, TensorSource, Transfer
 from shoal.cluster.status import Activity, StageStatus
-from shoal.models.sharding import shard_model
-from shoal.models.shares import Shard
+from shoal.models.sharding import Shard, shard_model
 from shoal.models.spec import Model
 
 _RECENT_SECONDS = 1.0  # a stage counts as computing for this long after a step
@@ -35,7 +34,7 @@ class Assignment:
     layers: range
     backend: str  # of one of the node's offers
     capacity: Capacity
-    files: ModelFiles
+    files: SourceFiles
     shard: Shard | None = None  # in a tensor group
 
     @property

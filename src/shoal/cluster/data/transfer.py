@@ -22,7 +22,7 @@ from shoal.checkpoints.excerpt import Excerpt, excerpts_for
 from shoal.checkpoints.lora import is_lora_tensor
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor, Tensor
-from shoal.models.shares import ShardedModel
+from shoal.models.sharding import ShardedModel
 from shoal.models.spec import Model
 
 CHUNK_BYTES = 4 << 20
@@ -70,7 +70,7 @@ class TensorSource(Protocol):
 
 
 @dataclass(frozen=True)
-class ModelFiles:
+class SourceFiles:
     """Identifies a model's weight files, and says which of them a node downloads from the hub."""
 
     name: str
@@ -79,12 +79,12 @@ class ModelFiles:
     from_hub: frozenset[Path] = frozenset()  # files that the head neither has nor needs
 
     @staticmethod
-    def of(name: str, model: Model) -> "ModelFiles":
+    def of(name: str, model: Model) -> "SourceFiles":
         """Record the identity of the model's files as they are now."""
         paths = sorted({tensor.path for tensor in stored_tensors(model)})
-        own = {path: FileIdentity.of(path) for path in paths if not hub.is_cached_path(path)}
+        own = {path: FileIdentity.of(path) for path in paths if not hub.is_snapshot_file(path)}
         adapters = {tensor.path for tensor in stored_tensors(model) if is_lora_tensor(tensor)}
-        return ModelFiles(name, _version([path for path in paths if path not in adapters], own), own)
+        return SourceFiles(name, _version([path for path in paths if path not in adapters], own), own)
 
     def folder_of(self, tensor: FileTensor) -> Path:
         """MODEL/VERSION. Each adapter has its own, so that similar ones don't clash and a new one keeps the base."""
@@ -92,7 +92,7 @@ class ModelFiles:
             return Path(_short_hash((self.name, str(tensor.path))), _version([tensor.path], self.identities))
         return Path(_short_hash(self.name), self.version)
 
-    def with_head_layers(self, model: Model, head_layers: range | None) -> "ModelFiles":
+    def with_head_layers(self, model: Model, head_layers: range | None) -> "SourceFiles":
         """A copy with `from_hub` set, for a placement in which the head needs `head_layers`."""
         needed = {tensor.path for tensor in stored_tensors(model, head_layers)} if head_layers else set()
         others = {tensor.path for tensor in stored_tensors(model)} - needed - self.identities.keys()
@@ -131,7 +131,7 @@ def digest(excerpt: Excerpt, identity: FileIdentity | None = None) -> str:
 class Transfer:
     """One stage's fetch. Other threads may read its progress and set `cancelled`."""
 
-    def __init__(self, model: Model, layers: range, files: ModelFiles, on_bytes: Callable[[int], None]) -> None:
+    def __init__(self, model: Model, layers: range, files: SourceFiles, on_bytes: Callable[[int], None]) -> None:
         self._model, self._files, self._on_bytes = model, files, on_bytes
         if isinstance(model, ShardedModel):
             self._excerpts, self._rank_folder = excerpts_for(model.tensors(layers)), f"rank-{model.shard.rank}"

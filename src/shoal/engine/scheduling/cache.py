@@ -1,19 +1,101 @@
 """Gives sequences their KV pages and recurrent states, and finds the cached prefixes that they can start from.
 
-Full attention can resume from any page boundary. Windows and recurrent layers can resume only from a *checkpoint*: a
-boundary for which the window's pages, and a snapshot of the state, were kept. A sequence leaves one where it is told
-that other prompts may part from it, and one at its latest boundary. Boundaries are counted in pages.
+Full attention can resume from any page boundary. Windows and recurrent layers can resume only from a *resume point*:
+a boundary for which the window's pages, and a snapshot of the state, were kept. A sequence leaves one where other
+prompts are likely to diverge from it, and one at its latest boundary. Boundaries are counted in pages.
 """
 
 from array import array
-from collections.abc import Collection
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
 
 from shoal.backends.common.sizing import window_tokens
 from shoal.backends.contract import MAX_SAVES, CacheEntry, CacheLayout, StateUse
-from shoal.engine.scheduling.pages import PagePool
 from shoal.engine.scheduling.sequence import Sequence
 
 _GONE = -1  # in a page table, before the window
+
+
+class PagePool:
+    """A page is held by sequences, cached (indexed, with no holder), or free. State slots are pooled alike."""
+
+    def __init__(self, pages: int) -> None:
+        self.size = pages
+        self.touched = 0  # pages from here on were never used, so their memory isn't committed
+        self._free: list[int] = []
+        self._references: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._by_key: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._references)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def get(self, key: bytes) -> int:
+        return self._by_key[key]
+
+    def is_referenced(self, page: int) -> bool:
+        return page in self._references
+
+    def share(self, page: int) -> int:
+        self._cached.pop(page, None)
+        self._references[page] = self._references.get(page, 0) + 1
+        return page
+
+    def allocate(self) -> int:
+        """Take a page to write to, evicting a cached one if need be. One must be available."""
+        if self._free:
+            page = self._free.pop()
+        elif self.touched < self.size:
+            page, self.touched = self.touched, self.touched + 1
+        else:
+            page = self._cached.popitem(last=False)[0]
+            del self._by_key[self._key_of.pop(page)]
+        self._references[page] = 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Add a full page to the prefix cache, in place of an unused one with its key. One that is in use stays."""
+        self.evict(key)
+        if key not in self._by_key:
+            self._by_key[key], self._key_of[page] = page, key
+
+    def evict(self, key: bytes) -> None:
+        """Free the page with this key, if it is cached and nobody holds it."""
+        if (page := self._by_key.get(key)) is not None and page in self._cached:
+            del self._cached[page], self._by_key[key], self._key_of[page]
+            self._free.append(page)
+
+    def release(self, pages: "array[int] | list[int]") -> None:
+        # Last first, so that the start of a prefix, which more requests share, is evicted last.
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if not self._references[page]:
+                del self._references[page]
+                if page in self._key_of:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+
+    def forget(self) -> None:
+        """Empty the index, when what the pages hold can't be trusted."""
+        self._free += self._cached
+        self._cached.clear()
+        self._by_key.clear()
+        self._key_of.clear()
+
+    def check(self, held: Iterable[int]) -> None:
+        """Raise unless exactly these pages are held and every other is accounted for."""
+        if set(held) != self._references.keys() or len(self._free) + len(self._cached) + self.held != self.touched:
+            raise AssertionError("KV pages have leaked")
 
 
 class CacheAllocator:
@@ -24,7 +106,7 @@ class CacheAllocator:
         self.states = PagePool(layout.state_slots)  # a snapshot has the key of the page that ends at its boundary
         self.is_recurrent, self._state_slots = layout.state_slots > 0, layout.state_slots
         self._windows = range(1, len(layout.groups))
-        self.needs_checkpoints = self.is_recurrent or bool(self._windows)
+        self.needs_resume_points = self.is_recurrent or bool(self._windows)
         self._max_held = [
             min(group.pages, (window_tokens(group.window) + depth * group.lookahead) // self.page_size)
             if group.window
@@ -34,21 +116,21 @@ class CacheAllocator:
         self._rolling: set[bytes] = set()  # keys of snapshots that their sequences' next ones will replace
 
     def match(self, sequence: Sequence, limit: int) -> tuple[int, int]:
-        """How many of its first `limit` pages the first group has cached, and from how many it can resume."""
+        """Of a sequence's first `limit` pages: how many are cached, and after how many it can resume."""
         matched = 0
         while matched < limit and self.pools[0].find(sequence.key(matched, self.page_size)) is not None:
             matched += 1
         return matched, next((end for end in range(matched, 0, -1) if self._can_resume(sequence, end)), 0)
 
-    def checkpoint_entries(self, sequence: Sequence, boundary: int) -> list[CacheEntry]:
-        """What it takes to resume at a boundary, besides the first group's pages."""
+    def resume_entries(self, sequence: Sequence, boundary: int) -> list[CacheEntry]:
+        """The cache entries that resuming at a boundary needs, besides the first group's pages."""
         entries = [CacheEntry(len(self.pools), sequence.keys[boundary - 1])] if self.is_recurrent else []
         for group in self._windows:
             entries += [CacheEntry(group, key) for key in sequence.keys[self._first_page(group, boundary) : boundary]]
         return entries
 
     def can_admit(self, sequence: Sequence, hit: int, running: int) -> bool:
-        """With a spare page for each running sequence, or the new one would be preempted at once."""
+        """Whether a sequence fits, with a page to spare for each running one, so that it isn't preempted at once."""
         for group, pool in enumerate(self.pools):
             first = self._first_page(group, hit)
             shared = sum(pool.is_referenced(pool.get(key)) for key in sequence.keys[first:hit])
@@ -57,14 +139,14 @@ class CacheAllocator:
         return not self.is_recurrent or self.states.available >= _own_slots(sequence) + (hit > 0)
 
     def admit(self, sequence: Sequence, hit: int) -> None:
-        """Start it from its first `hit` pages, which `can_admit` has allowed."""
+        """Start a sequence from its first `hit` pages, which `can_admit` has allowed."""
         sequence.first_pages = [self._first_page(group, hit) for group in range(len(self.pools))]
         for pool, first in zip(self.pools, sequence.first_pages, strict=True):
             shared = [pool.share(pool.get(key)) for key in sequence.keys[first:hit]]
             sequence.pages.append(array("i", [_GONE] * first + shared))
         self.grow(sequence, len(sequence.tokens))
         sequence.published, sequence.computed = hit, hit * self.page_size
-        sequence.checkpoints = {position // self.page_size for position in sequence.likely_branches}
+        sequence.resume_points = {position // self.page_size for position in sequence.likely_branches}
         if self.is_recurrent:
             if hit:
                 sequence.source_slot = self.states.share(self.states.get(sequence.keys[hit - 1]))
@@ -88,11 +170,11 @@ class CacheAllocator:
         return min(map(len, sequence.pages)) * self.page_size
 
     def use_state(self, sequence: Sequence, start: int, count: int) -> StateUse | None:
-        """The slots for its next span, with a snapshot at each checkpoint that the span passes while slots last."""
+        """The slots for its next span, with a snapshot at each resume point that it passes, while slots last."""
         if sequence.state_slot is None:
             return None
         first, latest = start // self.page_size + 1, sequence.cacheable(start + count) // self.page_size
-        wanted = sorted(each for each in sequence.checkpoints if first <= each < latest)[
+        wanted = sorted(each for each in sequence.resume_points if first <= each < latest)[
             : MAX_SAVES - 1 - _own_slots(sequence)
         ]
         saves = []
@@ -112,18 +194,18 @@ class CacheAllocator:
         return StateUse(source, [*saves, (count, sequence.state_slot)])
 
     def settle(self, sequence: Sequence, tokens: int) -> None:
-        """Its first `tokens` are computed: offer their full pages and snapshots to others, and slide its windows."""
+        """Publish the full pages and snapshots of a sequence's first `tokens`, now computed, and slide its windows."""
         self._release_source(sequence)
         boundary = sequence.cacheable(tokens) // self.page_size
         if boundary <= sequence.published:
             return
         for index in range(sequence.published, boundary):
             self.pools[0].publish(sequence.pages[0][index], sequence.key(index, self.page_size))
-            is_checkpoint = index + 1 in sequence.checkpoints
-            if is_checkpoint:
+            is_resume_point = index + 1 in sequence.resume_points
+            if is_resume_point:
                 self._publish_windows(sequence, index + 1)
             if (slot := sequence.snapshots.pop(index + 1, None)) is not None:
-                self._publish_snapshot(sequence, slot, sequence.keys[index], is_checkpoint=is_checkpoint)
+                self._publish_snapshot(sequence, slot, sequence.keys[index], is_resume_point=is_resume_point)
         sequence.published = boundary
         for group in self._windows:
             table, old, new = sequence.pages[group], sequence.first_pages[group], self._first_page(group, boundary)
@@ -131,7 +213,7 @@ class CacheAllocator:
             table[old:new], sequence.first_pages[group] = array("i", [_GONE] * (new - old)), new
 
     def release(self, sequence: Sequence) -> None:
-        """Take back all that it holds. What it has settled stays cached."""
+        """Take back a sequence's pages and slots. Those that it has published stay cached."""
         self._publish_windows(sequence, sequence.published)
         for pool, table, first in zip(self.pools, sequence.pages, sequence.first_pages, strict=True):
             pool.release(table[first:])
@@ -174,12 +256,12 @@ class CacheAllocator:
             for index in range(self._first_page(group, boundary), boundary):
                 self.pools[group].publish(sequence.pages[group][index], sequence.keys[index])
 
-    def _publish_snapshot(self, sequence: Sequence, slot: int, key: bytes, *, is_checkpoint: bool) -> None:
+    def _publish_snapshot(self, sequence: Sequence, slot: int, key: bytes, *, is_resume_point: bool) -> None:
         self._evict_rolling(sequence)
         is_new = self.states.find(key) is None
         self.states.publish(slot, key)
         self.states.release([slot])
-        sequence.rolling_key = key if is_new and not is_checkpoint else b""
+        sequence.rolling_key = key if is_new and not is_resume_point else b""
         if sequence.rolling_key:
             self._rolling.add(key)
         else:

@@ -1,7 +1,8 @@
-"""Drafts from a small model with the same vocabulary.
+"""Drafts from a small model with the same vocabulary, or from the target's own multi-token prediction (MTP) head.
 
-It samples with the request's own seed at the same position, so where its probabilities are near the target's it draws
-the same token. It reads only a sequence's last tokens, which bounds its memory and the cost of catching up.
+A draft model samples with the request's own seed at the same position, so where its probabilities are near the target's
+it draws the same token. It reads only a sequence's last tokens, which bounds its memory and the cost of catching up.
+How far it drafts follows from the acceptance rates and step times that have been measured.
 """
 
 import math
@@ -13,18 +14,59 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from shoal.backends.contract import Executor, Readout, Span, SpanResult, StateUse
-from shoal.engine.scheduling.draft_policy import Acceptance, least_chance
+import numpy as np
+
+from shoal.backends.contract import Executor, SampleReadout, SamplingParams, Span, SpanResult, StateUse
+from shoal.backends.local import LocalExecutor
+from shoal.checkpoints.blocks import Floats
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice, NgramDrafter
 from shoal.engine.scheduling.sequence import Sequence
+from shoal.models.parts import Norm
 
-SLOTS = 8  # sequences that it drafts for at once; a larger batch has little time to spare
+_BUCKETS = 10
+_SHARE_WEIGHT, _RATE_WEIGHT = 0.02, 0.03  # of one token in the moving averages
+SLOTS = 8  # sequences that a draft model serves at once; a larger batch has little time to spare
 CONTEXT = 1024
 STEP_TOKENS = 256
-KEPT = 384  # the tokens that it reads of a long prompt, and again each time that its context is full
-
+KEPT = 384  # tokens that a draft model reads of a long prompt, and again each time that its context is full
 _MOST_DRAFTS = 6
-_TRIAL_STEPS = 64  # after so many without drafts it tries one sequence, since only drafting shows whether that pays
+_TRIAL_STEPS = 64  # after so many steps without drafts, one sequence is tried, to measure whether drafting pays
+
+
+class Acceptance:
+    """The chance that the target draws a drafted token, by the probability that the drafter gave it."""
+
+    def __init__(self) -> None:
+        self._rates = [0.3 + 0.07 * bucket for bucket in range(_BUCKETS)]
+        self._counts = [4] * _BUCKETS  # the first guess weighs as much as so many tokens
+        self._shares = [1 / _BUCKETS] * _BUCKETS
+
+    def chance(self, probability: float) -> float:
+        return self._rates[_bucket(probability)]
+
+    def expected_gain(self, worth: float, cost: float) -> float:
+        """Seconds that the next drafted token should save. It saves `worth` if accepted, and `cost` is to verify it."""
+        return sum(share * max(0, rate * worth - cost) for share, rate in zip(self._shares, self._rates, strict=True))
+
+    def observe(self, probability: float, *, accepted: bool) -> None:
+        bucket = _bucket(probability)
+        self._counts[bucket] += 1
+        self._rates[bucket] += max(_RATE_WEIGHT, 1 / self._counts[bucket]) * (accepted - self._rates[bucket])
+        self._shares = [share + _SHARE_WEIGHT * ((index == bucket) - share) for index, share in enumerate(self._shares)]
+
+
+def least_chance(chances: Items[float], worth: float, price: DraftPrice) -> float:
+    """The cut-off for verifying drafts that saves the most time. It is above 1 if no draft should be verified."""
+    best, least, saved = 0.0, 2.0, 0.0
+    for count, chance in enumerate(sorted(chances, reverse=True), 1):
+        saved += chance * worth
+        if (gain := saved - price.verifying_seconds(count)) > best:
+            best, least = gain, chance
+    return least
+
+
+def _bucket(probability: float) -> int:
+    return min(int(probability * _BUCKETS), _BUCKETS - 1)
 
 
 @dataclass(eq=False)
@@ -36,7 +78,7 @@ class _Slot:
     offset: int = 0  # the owner's position that is position 0 here
     computed: int = 0  # the owner's tokens before this position are in the cache
     guesses: list[int] = field(default_factory=list)  # drafts after those, whose KV is in the cache too
-    readout: Readout | None = None  # the owner's, adapted to the draft model
+    readout: SampleReadout | None = None  # the owner's, adapted to the draft model
 
 
 @dataclass(eq=False)
@@ -56,7 +98,7 @@ class ModelDrafter(Drafter):
     _keeps_guesses = True  # the KV of a draft is that of the same token once it is accepted
 
     def __init__(self, executor: Executor, vocabulary: int) -> None:
-        """`executor` keeps every page, and runs a step before `submit` returns. Both models have `vocabulary` ids."""
+        """`executor` must run each step before `submit` returns. Both models know the first `vocabulary` ids."""
         self._executor, self._vocabulary = executor, vocabulary
         self._ngrams = NgramDrafter()
         self._slots = [_Slot(number) for number in range(SLOTS)]  # the least recently used first
@@ -108,7 +150,7 @@ class ModelDrafter(Drafter):
         return self._sampled if sequence.sampling and sequence.sampling.params.temperature else self._greedy
 
     def _first_readable(self, sequence: Sequence) -> int:
-        """The earliest position from which it can read a sequence."""
+        """The earliest position of a sequence that the draft model can start from."""
         return 0
 
     def _run(self, proposals: Items[Proposal], spans: Items[Span]) -> Future[list[SpanResult]]:
@@ -132,7 +174,7 @@ class ModelDrafter(Drafter):
         return slot
 
     def _extend(self, proposals: list[Proposal]) -> list[Proposal]:
-        """One step of the draft model. Gives the proposals that it has made one token longer."""
+        """Run one step of the draft model, and return the proposals that grew by a token."""
         spans = [self._span(each, STEP_TOKENS // len(proposals)) for each in proposals]
         began, extended = time.perf_counter(), []
         step = self._run(proposals, spans)
@@ -152,7 +194,7 @@ class ModelDrafter(Drafter):
         return extended
 
     def _span(self, proposal: Proposal, most: int) -> Span:
-        """The sequence's new tokens, or after those the latest draft. A recurrent state takes drafts in a copy."""
+        """A span of the sequence's new tokens, or else of its latest draft. Drafts advance a copy of any state."""
         slot, known = proposal.slot, proposal.sequence.tokens
         settled, copy = 2 * slot.number, 2 * slot.number + 1
         if proposal.tokens:
@@ -174,7 +216,7 @@ class ModelDrafter(Drafter):
             state=state,
         )
 
-    def _adapted(self, sequence: Sequence, offset: int) -> Readout | None:
+    def _adapted(self, sequence: Sequence, offset: int) -> SampleReadout | None:
         if not sequence.sampling:
             return None
         params = sequence.sampling.params
@@ -186,7 +228,7 @@ class ModelDrafter(Drafter):
             position_offset=offset,
         )
 
-    def _readout(self, proposal: Proposal) -> Readout | None:
+    def _readout(self, proposal: Proposal) -> SampleReadout | None:
         readout = proposal.slot.readout
         if not (readout and readout.params.needs_history):
             return readout
@@ -198,3 +240,89 @@ class ModelDrafter(Drafter):
             self._acceptance(proposal.sequence).observe(probability, accepted=drafted == token)
             if drafted != token:
                 break
+
+
+class _HiddenStates:
+    """A ring with the target's last rows for one sequence: those of the positions from `first` up to `end`."""
+
+    def __init__(self, width: int) -> None:
+        self._rows = np.zeros((KEPT, width), np.float32)
+        self.first = self.end = 0
+
+    def write(self, start: int, rows: Floats) -> None:
+        first, self.end = self.first if self.first <= start <= self.end else start, start + len(rows)
+        self.first = max(first, self.end - KEPT)
+        self._rows[np.arange(start, self.end) % KEPT] = rows
+
+    def read(self, start: int, count: int) -> Floats:
+        return self._rows[np.arange(start, start + count) % KEPT]
+
+
+class _HostNorm:
+    """Applies a final norm on the host. A stage returns rows before that norm, and the head expects them after it."""
+
+    def __init__(self, norm: Norm) -> None:
+        self._weight, self._epsilon = norm.weight.dense().ravel(), norm.epsilon
+
+    def __call__(self, rows: Floats) -> Floats:
+        with np.errstate(all="ignore"):  # the sampler reports a damaged model
+            scale = (np.square(rows).mean(axis=1, keepdims=True) + self._epsilon) ** -0.5
+            return np.asarray(rows * scale * self._weight, np.float32)
+
+
+class MtpDrafter(ModelDrafter):
+    """The head reads each token together with the target's hidden state at the position before it.
+
+    For each further draft, the head's own output stands in for that state.
+    """
+
+    _keeps_guesses = False  # an accepted draft is read again, with the target's own state
+
+    def __init__(self, head: LocalExecutor, vocabulary: int, target_norm: Norm, head_norm: Norm) -> None:
+        super().__init__(head, vocabulary)
+        self._head, self._target_norm, self._head_norm = head, _HostNorm(target_norm), _HostNorm(head_norm)
+        self._states: dict[Sequence, _HiddenStates] = {}  # the least recently written first
+        self._outputs: dict[int, Floats] = {}  # the head's latest row, by slot
+
+    def annotate(self, sequence: Sequence, span: Span, running: int) -> Span:
+        """Asks for the hidden states of a sequence's last tokens, unless the batch is too large for drafts."""
+        count = min(len(span.tokens), span.start + len(span.tokens) - (len(sequence.tokens) - KEPT), KEPT)
+        return _with_hidden_rows(span, count) if count > 0 and running <= SLOTS and sequence.sampling else span
+
+    def read_hidden(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
+        samples = span.readout.samples if isinstance(span.readout, SampleReadout) else 0
+        rejected = samples - len(result.tokens) if result.tokens else 0
+        if (rows := result.hidden) is not None and len(rows) > rejected:
+            start = span.start + len(span.tokens) - len(rows)
+            self._states_of(sequence, rows.shape[1]).write(start, rows[: len(rows) - rejected])
+
+    def _states_of(self, sequence: Sequence, width: int) -> _HiddenStates:
+        states = self._states.pop(sequence) if sequence in self._states else _HiddenStates(width)
+        self._states[sequence] = states
+        if len(self._states) > SLOTS:  # one that has stopped running goes before one that has not
+            del self._states[min(self._states, key=lambda each: each.admission > 0)]
+        return states
+
+    def _first_readable(self, sequence: Sequence) -> int:
+        states, length = self._states.get(sequence), len(sequence.tokens)
+        return states.first + 1 if states and states.end == length - 1 else length
+
+    def _run(self, proposals: Items[Proposal], spans: Items[Span]) -> Future[list[SpanResult]]:
+        hidden = [
+            self._head_norm(self._outputs[each.slot.number])
+            if each.tokens
+            else self._target_norm(
+                self._states[each.sequence].read(each.slot.offset + span.start - 1, len(span.tokens))
+            )
+            for each, span in zip(proposals, spans, strict=True)
+        ]
+        step = self._head.submit([_with_hidden_rows(span, 1) for span in spans], np.concatenate(hidden))
+        results = zip(proposals, () if step.exception() else step.result(), strict=False)
+        self._outputs = {each.slot.number: result.hidden for each, result in results if result.hidden is not None}
+        return step
+
+
+def _with_hidden_rows(span: Span, count: int) -> Span:
+    readout = span.readout or SampleReadout(SamplingParams(), samples=0)
+    assert isinstance(readout, SampleReadout)
+    return replace(span, readout=replace(readout, hidden_rows=count))

@@ -20,30 +20,30 @@ _LOOKBACK = 32768  # tokens
 @dataclass(frozen=True, slots=True)
 class Draft:
     tokens: list[int]  # the step may verify fewer
-    observe: Callable[[list[int]], None]  # is given the tokens that the model really generated
+    observe: Callable[[list[int]], None]  # called with the tokens that the model really generated
 
 
 @dataclass(frozen=True, slots=True)
 class DraftPrice:
     threshold: float  # the chance of acceptance from which a token is worth verifying
     step_seconds: float  # of the step without drafts
-    verifying_seconds: Callable[[int], float]  # that so many drafts add to it
-    running: int  # the model's sequences, with those in a cluster's other steps and replicas
+    verifying_seconds: Callable[[int], float]  # the time that a number of drafts adds to the step
+    running: int  # the model's running sequences, counting those in a cluster's other steps and replicas
 
 
 class Drafter:
-    """This one never drafts."""
+    """The interface of all drafters. This base class proposes nothing."""
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
-        """For a step of decodes."""
+        """Propose drafts for some of the sequences in a decode step."""
         return {}
 
     def annotate(self, sequence: Sequence, span: Span, running: int) -> Span:
-        """Each of the target's spans goes through here, for a drafter that asks for its hidden states."""
+        """Called for each of the target's spans, so that a drafter can ask for its hidden states."""
         return span
 
     def read_hidden(self, sequence: Sequence, span: Span, result: SpanResult) -> None:
-        """Is given each result that has some."""
+        """Called for each result that has hidden states."""
 
 
 @dataclass(frozen=True, slots=True)

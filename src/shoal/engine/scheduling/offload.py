@@ -14,78 +14,78 @@ from shoal.backends.contract import CacheEntry, DiskTier
 from shoal.engine.scheduling.cache import CacheAllocator
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 
-MIN_PROMPT_TOKENS = 512  # a shorter prompt is soon computed, and not worth the disk's wear
-_SAVE_TOKENS = 256  # a running sequence is saved in runs of so many
+MIN_PROMPT_TOKENS = 512  # a shorter prompt is quick to compute, and not worth the wear on the disk
+_SAVE_TOKENS = 256  # a running sequence is saved this many tokens at a time
 _MIN_LOAD_TOKENS = 64
 _BATCH_BYTES = 64 << 20
 _BATCH_ENTRIES = 4096
 _MAX_WRITES = 2  # batches on their way to the disk
 _MAX_FETCHES = 2  # so that one batch is read while another is copied
 _MAX_BACKLOG = 64  # prefixes that wait to be saved
-_MAX_LOADS = 2  # for one admission. It takes a second if the first met a bad entry, or was evicted before its use.
+_MAX_LOADS = 2  # for one admission: a second is needed if the first met a bad entry, or its pages were evicted
 
 
 @dataclass(slots=True)
 class _Load:
     sequence: Sequence
-    entries: list[CacheEntry]  # all that it needs, in memory or not
-    position: int = 0  # those before it have been asked for
+    entries: list[CacheEntry]  # all that the sequence needs, in memory or not
+    position: int = 0  # the entries before this one have been fetched
     fetches: deque[tuple[list[CacheEntry], Future[None]]] = field(default_factory=deque)
 
 
 class Offloader:
     def __init__(self, cache: CacheAllocator, disk: DiskTier) -> None:
-        self.hit_tokens = self.saved_bytes = 0  # since they were last taken
+        self.hit_tokens = self.saved_bytes = 0  # since `Stats` last collected them
         self._cache, self._disk, self._pools = cache, disk, [*cache.pools, cache.states]
         # The end of a longer prefix could only be saved by evicting its start.
         self._max_pages = disk.capacity * 3 // 4 // max(1, disk.entry_bytes[0])
-        # Each has a prefix's entries, and those of them that have yet to get their one turn.
+        # Each item is a prefix's entries, and those of them that are still to be saved.
         self._backlog: deque[tuple[list[CacheEntry], list[CacheEntry]]] = deque(maxlen=_MAX_BACKLOG)
         self._writes: deque[Future[None]] = deque()
-        # One at a time, each when there is room to admit it, or they would evict each other's pages.
+        # Loads run one at a time, once there is room to admit the sequence, or they would evict each other's pages.
         self._loading: _Load | None = None
-        self._parked: set[Sequence] = set()  # they ask again when that one has ended
+        self._parked: set[Sequence] = set()  # sequences that wait for the current load to end
 
     def offer(self, sequence: Sequence, *, is_leaving: bool = False) -> None:
-        """Queue what a running sequence has settled, if it is time. One that is leaving has a checkpoint at its end."""
+        """Queue a running sequence's new pages for saving. One that is leaving gets a resume point at its end."""
         size, end = self._cache.page_size, min(sequence.published, self._max_pages)
         is_long = len(sequence.tokens) - sequence.generated >= MIN_PROMPT_TOKENS
         if not (is_long and sequence.group.reuses_prefixes and sequence.group.priority <= 0):
             return
-        checkpoints = {each for each in sequence.checkpoints if sequence.offered < each <= end}
+        resume_points = {each for each in sequence.resume_points if sequence.offered < each <= end}
         if is_leaving:
-            checkpoints.add(end)
-        elif not (checkpoints or (end - sequence.offered) * size >= _SAVE_TOKENS):
+            resume_points.add(end)
+        elif not (resume_points or (end - sequence.offered) * size >= _SAVE_TOKENS):
             return
         entries = [CacheEntry(0, key) for key in sequence.keys[:end]]
-        for boundary in sorted(checkpoints):
-            entries += self._cache.checkpoint_entries(sequence, boundary) if boundary * size >= _SAVE_TOKENS else []
+        for boundary in sorted(resume_points):
+            entries += self._cache.resume_entries(sequence, boundary) if boundary * size >= _SAVE_TOKENS else []
         sequence.offered = end
         self._backlog.append((entries, entries))
 
     @property
     def blocks_admission(self) -> bool:
-        """Others may overtake a first load. A second is left its room, or a full pool would never see a disk hit."""
+        """Others may be admitted during a first load, but not a second, or a full pool would never get a disk hit."""
         return self._loading is not None and self._loading.sequence.disk_loads > 1
 
     def is_loading(self, sequence: Sequence) -> bool:
         return self._loading is not None and (sequence is self._loading.sequence or sequence in self._parked)
 
     def begin_load(self, sequence: Sequence, hit: int) -> bool:
-        """True if the disk has more of it than the `hit` pages in memory. It then waits while `is_loading`."""
+        """Start a load if the disk has more of the prefix than the `hit` pages in memory, and return whether it did."""
         size, known = self._cache.page_size, 0
         limit = sequence.reusable_pages(size) if sequence.disk_loads < _MAX_LOADS else 0
         while known < limit and self._is_known(CacheEntry(0, sequence.key(known, size))):
             known += 1
         ends = range(known, hit + _MIN_LOAD_TOKENS // size - 1, -1)
         if ends and known < limit and known * size not in sequence.likely_branches:
-            sequence.likely_branches += (known * size,)  # where it parts from a saved prompt, and so may the next
+            sequence.likely_branches += (known * size,)  # it diverges from a saved prompt here, and so may the next
         for end in ends:
-            if all(map(self._is_known, checkpoint := self._cache.checkpoint_entries(sequence, end))):
+            if all(map(self._is_known, entries := self._cache.resume_entries(sequence, end))):
                 if self._loading:
                     self._parked.add(sequence)
                     return True
-                self._loading = _Load(sequence, [*(CacheEntry(0, key) for key in sequence.keys[:end]), *checkpoint])
+                self._loading = _Load(sequence, [*(CacheEntry(0, key) for key in sequence.keys[:end]), *entries])
                 sequence.memory_hit = sequence.memory_hit if sequence.disk_loads else hit
                 sequence.disk_loads += 1
                 return True
@@ -101,7 +101,7 @@ class Offloader:
             self._end_load(self._loading)
 
     def advance(self, wake: Callable[[], None]) -> bool:
-        """Call it between steps. True if it did something; otherwise `wake` is called once there is more to do."""
+        """Do the copies that are due between two steps. If it returns False, `wake` is called when more are due."""
         saved = self._save(wake)  # first, since a load evicts pages
         return self._load(wake) or saved
 
@@ -177,7 +177,7 @@ class Offloader:
         return len(targets) == len(missing)
 
     def _batch(self, entries: Iterable[CacheEntry]) -> list[CacheEntry]:
-        """The first of them: as many as may be copied at once, and at least one."""
+        """The first entries: as many as may be copied at once, and at least one."""
         batch, room = list[CacheEntry](), min(_BATCH_BYTES, self._disk.capacity // 8)
         for entry in entries:
             room -= self._disk.entry_bytes[entry.pool]

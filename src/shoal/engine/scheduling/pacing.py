@@ -1,23 +1,23 @@
 """Learns what steps cost, to size them by time and to tell when drafts pay. It never changes an output."""
 
 from shoal.engine.scheduling.scheduler import Budget
-from shoal.models.mixers import state_size
+from shoal.models.parts import state_size
 from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # the target for a step while others wait on it for their next token
 _PREFILL_SECONDS = 0.4  # the target while only a new request or a cancellation could be waiting
 _EFFICIENT_TOKENS = 64  # from which unpacking the weights is a small part of a step
-_LONGEST_SECONDS = 1.2  # that a step of prompts alone may take to reach that many
+_LONGEST_SECONDS = 1.2  # a prefill-only step may take this long to reach `_EFFICIENT_TOKENS`
 _MIN_CHUNK = 8
 _MIN_MEASURED_TOKENS = 16  # smaller steps are bound by memory, and say little of what a token costs
 _ATTENTION_PENALTY = 3  # the cost of a float multiply-add over an integer one's
 _DRAFT_MARGIN = 1.5  # a draft's row also pays for the head and the sampler
 _REMEMBERED_STEPS = 256  # a size of step that has not run for so long is guessed again, and so gets another try
-_RECOMPUTED_SHARE = 0.7  # of drafts are accepted, which a recurrent model then computes again
+_RECOMPUTED_SHARE = 0.7  # the share of drafts that are accepted, which a recurrent model computes again
 
 
 def max_prompt_tokens(spec: ModelSpec) -> int:
-    """In one step."""
+    """The most prompt tokens in one step."""
     return 256 if spec.causal else max(spec.context, 512)
 
 
@@ -30,7 +30,7 @@ class _DecodeTimes:
         self._steps = 0
 
     def seconds(self, drafts: int, token_seconds: float = 0.0) -> float:
-        """A size that has not run is guessed low: the step waits on memory, which hides some of the arithmetic."""
+        """A count that has not been measured gets a low guess, since waiting on memory hides some arithmetic."""
         below = max(each for each in self._seconds if each <= drafts)
         return self._seconds[below] + (drafts - below) * token_seconds / 2
 
@@ -49,7 +49,7 @@ class _DecodeTimes:
 
 class Pacer:
     def __init__(self, model: Model, threads: int, min_tokens: int = _MIN_MEASURED_TOKENS) -> None:
-        """A step may always have `min_tokens` of prompts, however long they take."""
+        """A step may always have `min_tokens` prompt tokens, however long they take."""
         spec, self._min_tokens = model.spec, min_tokens
         self._unchunked, self._tokens = not spec.causal, max_prompt_tokens(spec)
         attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
@@ -77,7 +77,7 @@ class Pacer:
         return times.seconds(0) if times else self._token_seconds * decodes
 
     def verifying_seconds(self, decodes: int, drafts: int) -> float:
-        """What so many drafts add to a step."""
+        """The time that this many drafts add to a step."""
         rows = round(drafts * (1 + _RECOMPUTED_SHARE * self._is_recurrent))
         if not (times := self._decode_times.get(decodes)):
             return rows * self._token_seconds

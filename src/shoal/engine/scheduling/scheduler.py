@@ -30,7 +30,7 @@ class Budget:
 
 
 class Scheduler:
-    """Every sequence that it is given must fit in the pool alone."""
+    """Each sequence must fit in the KV pool by itself."""
 
     def __init__(self, layout: CacheLayout, parallel: int, depth: int = 1, disk: DiskTier | None = None) -> None:
         self.cache = CacheAllocator(layout, depth)
@@ -91,7 +91,7 @@ class Scheduler:
         return plan
 
     def reserve_drafts(self, sequence: Sequence, drafts: int) -> int:
-        """Pages for as many drafts as fit without preempting anyone."""
+        """Allocate pages for as many drafts as fit without preemption, and return that number."""
         self.cache.grow(sequence, len(sequence.tokens) + drafts)
         return min(drafts, self.cache.reach(sequence) - len(sequence.tokens))
 
@@ -124,14 +124,14 @@ class Scheduler:
         self.cache.check(self.running)
 
     def _computable(self, sequence: Sequence) -> int:
-        """A window has pages for only the next part of a long prompt."""
+        """Tokens that a sequence can compute now. A sliding window has pages for only part of a long prompt."""
         end = min(len(sequence.tokens), self.cache.reach(sequence))
         if sequence.unsplit and (picture := sequence.unsplit_at(end)):
             end = picture.start
         return end - sequence.computed
 
     def _chunks(self, sequences: list[Sequence], budget: Budget) -> dict[Sequence, int]:
-        """The shortest prompts may spend half of the budget, so a newcomer isn't stuck; the oldest have the rest."""
+        """Divide the budget: up to half for the shortest prompts, so they aren't stuck, and the rest by age."""
         counts: dict[Sequence, int] = {}
         cost, tokens = budget.cost, budget.tokens
         shortest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.uncomputed))
@@ -188,12 +188,12 @@ class Scheduler:
         if shared > hit and self._is_being_computed(last := sequence.keys[shared - 1], sequence):
             owner = self._claims[last]
             if owner.computed < shared * self.page_size:
-                owner.checkpoints.add(shared)
-            if shared in owner.checkpoints or not self.cache.needs_checkpoints:
+                owner.resume_points.add(shared)
+            if shared in owner.resume_points or not self.cache.needs_resume_points:
                 sequence.blocked_on = last
                 return None
         if hit * self.page_size < sequence.unencoded_end:
-            if not self._begins_load(sequence, hit):  # which may spare the tower its work
+            if not self._begins_load(sequence, hit):  # a hit on the disk may make encoding unnecessary
                 self.unencoded[sequence] = hit * self.page_size
             return None
         return shared, hit
@@ -224,7 +224,7 @@ class Scheduler:
         self.cache.admit(sequence, hit)
         if self.offloader:
             self.offloader.admitted(sequence, hit)
-        sequence.checkpoints.add(shared)  # where it parts from an earlier prompt, and so may the next
+        sequence.resume_points.add(shared)  # it diverges from an earlier prompt here, and so may the next
         sequence.admission = next(self._numbers)
         if sequence.cached is None:
             sequence.cached = sequence.computed

@@ -1,11 +1,11 @@
 """What the scheduler knows of a request and of each of its choices."""
 
+import hashlib
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
-from shoal.backends.contract import Readout, StateUse
-from shoal.engine.scheduling.pages import page_key
+from shoal.backends.contract import SampleReadout, StateUse
 
 
 @dataclass(eq=False, slots=True)
@@ -42,23 +42,23 @@ class Sequence:
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
     unencoded_end: int = 0  # it can't start before this position, since a picture there has no embeddings yet
     unsplit: tuple[range, ...] = ()  # positions of pictures whose tokens see each other, so no span may end inside
-    likely_branches: tuple[int, ...] = ()  # positions at which later prompts may well part from this one
-    checkpoints: set[int] = field(default_factory=set)  # the page boundaries at which it leaves one
+    likely_branches: tuple[int, ...] = ()  # positions at which later prompts are likely to diverge from this one
+    resume_points: set[int] = field(default_factory=set)  # page boundaries at which it saves its windows and state
     state_slot: int | None = None  # its own recurrent state
     source_slot: int | None = None  # the snapshot that it resumes from, until its first span has ended
     snapshots: dict[int, int] = field(default_factory=dict)  # slots that spans in flight save to, by page boundary
-    sampling: Readout | None = None  # its settings and seed, for a draft model to draw with
+    sampling: SampleReadout | None = None  # its settings and seed, for a draft model to draw with
     rolling_key: bytes = b""  # of its latest snapshot, if its next one is to replace that
     offered: int = 0  # how many of its pages have been offered to the disk tier
-    disk_loads: int = 0  # begun for its next admission
-    memory_hit: int = 0  # the pages that it could start from before those
+    disk_loads: int = 0  # loads from the disk that were begun for its next admission
+    memory_hit: int = 0  # pages that it could start from without those loads
     # If it scores labels, its prompt's length. The tokens from there on are one label after another, and never cached.
     label_start: int | None = None
     prompt_slot: int | None = None  # the recurrent state at `label_start`
 
     @property
     def uncomputed(self) -> int:
-        """At most 0 while its sampling span is in flight."""
+        """Tokens that are left to compute. It is 0 or less while the span that samples is in flight."""
         return len(self.tokens) - self.computed
 
     def key(self, index: int, page_size: int) -> bytes:
@@ -77,7 +77,7 @@ class Sequence:
         return first_read // page_size if self.group.reuses_prefixes else 0
 
     def cacheable(self, tokens: int) -> int:
-        """How many of its first `tokens` are there to stay."""
+        """How many of its first `tokens` may go into the prefix cache. A label's may not."""
         return tokens if self.label_start is None else min(tokens, self.label_start)
 
     def unsplit_at(self, end: int) -> range | None:
@@ -110,3 +110,8 @@ class ScheduledSpan:
     def is_current(self) -> bool:
         """False once the sequence has ended or been preempted."""
         return self.admission == self.sequence.admission
+
+
+def page_key(previous: bytes, tokens: "array[int]") -> bytes:
+    """A page's key in the prefix cache. It hashes the previous page's key too, so equal keys mean equal prefixes."""
+    return hashlib.blake2b(previous + tokens.tobytes(), digest_size=20).digest()

@@ -1,18 +1,15 @@
 """Chooses the reader for an input file."""
 
-from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from shoal.checkpoints.fingerprint import digest
-from shoal.jobs.formats import parquet
-from shoal.jobs.formats.delimited import read_delimited, read_lines
-from shoal.jobs.formats.jsonl import read_jsonl
-from shoal.jobs.formats.memory import MemoryRows
-from shoal.jobs.formats.prompts import RowPrompts
-from shoal.jobs.formats.rows import JobError, JobInput
+from shoal.checkpoints.checkpoint import files_digest
+from shoal.jobs.formats.records import MemoryRows, read_jsonl
+from shoal.jobs.formats.rows import JobError, JobInput, PromptTemplate, RowPrompts
+from shoal.jobs.formats.tables import read_delimited, read_lines
 from shoal.jobs.formats.text_files import file_encoding, open_text
-from shoal.jobs.template import PromptTemplate
+from shoal.options import JobOptions
 
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file",
@@ -24,19 +21,8 @@ _PARQUET = b"PAR1"
 Source = Path | MemoryRows
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    sheet: str | None = None
-    image_column: str | None = None
-
-    def flags(self) -> dict[str, str]:
-        """Those that are given, under their names on the command line."""
-        given = {"--sheet": self.sheet, "--image-column": self.image_column}
-        return {flag: value for flag, value in given.items() if value is not None}
-
-
 def source_digest(source: Source) -> str:
-    return digest([source]) if isinstance(source, Path) else source.digest()
+    return files_digest([source]) if isinstance(source, Path) else source.digest()
 
 
 def picture_folder(source: Source) -> Path:
@@ -44,19 +30,20 @@ def picture_folder(source: Source) -> Path:
     return source.absolute().parent if isinstance(source, Path) else Path.cwd()
 
 
-def file_kind(path: Path) -> Literal["workbook", "parquet", "text"]:
+def file_kind(path: Path, formats: str = "xlsx, CSV or JSONL") -> Literal["workbook", "parquet", "text"]:
+    """`formats` are those to suggest for a file of another kind."""
     with path.open("rb") as file:
         start = file.read(4)
     for magic, kind in _UNSUPPORTED_FORMATS.items():
         if start.startswith(magic):
-            raise JobError(f"{path} is {kind}; save it as xlsx, CSV or JSONL")
+            raise JobError(f"{path} is {kind}; save it as {formats}")
     if start == _PARQUET:
         return "parquet"
     return "workbook" if start == b"PK\x03\x04" or path.suffix.lower() in (".xlsx", ".xlsm") else "text"
 
 
-def read_input(source: Source, template: PromptTemplate | None, options: ReadOptions | None = None) -> JobInput:
-    options = options or ReadOptions()
+def read_input(source: Source, options: JobOptions) -> JobInput:
+    template = None if options.template is None else PromptTemplate(options.template)
     prompts, kind, suffix = RowPrompts(template, options.image_column), "", ""
     if isinstance(source, Path):
         kind, suffix = file_kind(source), source.suffix.lower()
@@ -65,12 +52,12 @@ def read_input(source: Source, template: PromptTemplate | None, options: ReadOpt
 
             return read_workbook(source, prompts, options.sheet)
     if options.sheet is not None:
-        raise JobError("--sheet is for an xlsx workbook, and the input is not one; leave it out")
+        raise JobError("`sheet` is for an xlsx workbook, and the input is not one; leave it out")
     if isinstance(source, MemoryRows):
         return source.read(prompts)
     if kind == "parquet":
-        parquet.check_installed()
-        from shoal.jobs.formats.parquet.reading import read_parquet
+        check_parquet_installed()
+        from shoal.jobs.formats.parquet import read_parquet
 
         return read_parquet(source, prompts)
     return _read_text(source, suffix, prompts)
@@ -88,3 +75,8 @@ def _read_text(path: Path, suffix: str, prompts: RowPrompts) -> JobInput:
     if len(prompts.fields) > 1 or (prompts.has_template and "\t" in head.partition("\n")[0]):
         return read_delimited(path, encoding, prompts)
     return read_lines(path, encoding, prompts)
+
+
+def check_parquet_installed() -> None:
+    if not find_spec("pyarrow"):
+        raise JobError("Parquet needs pyarrow; run `pip install '.[parquet]'` in Shoal's folder")

@@ -11,14 +11,12 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from shoal.jobs.formats import parquet
-from shoal.jobs.formats.inputs import Source, source_digest
+from shoal.jobs.formats.inputs import Source, check_parquet_installed, source_digest
 from shoal.jobs.formats.records import field_texts
-from shoal.jobs.formats.rows import Cell, JobError
+from shoal.jobs.formats.rows import Cell, JobError, normalise_name
 from shoal.jobs.formats.tables import parse_cells
 from shoal.jobs.formats.text_files import replace_invalid
-from shoal.jobs.storage.job_store import RowResult
-from shoal.jobs.template import normalise_name
+from shoal.jobs.store import RowResult
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +30,7 @@ def check_output_name(output: Path) -> None:
     if (suffix := output.suffix.lower()) in (".xls", ".ods"):
         raise JobError(f"Shoal writes no {suffix}; end the output's name in .jsonl, .csv, .tsv, .xlsx or .parquet")
     if suffix == ".parquet":
-        parquet.check_installed()
+        check_parquet_installed()
 
 
 class OutputLayout:
@@ -40,14 +38,14 @@ class OutputLayout:
 
     def __init__(self, metadata: Mapping[str, Any], schema: Mapping[str, Any] | None = None) -> None:
         self._kind, self._columns, self._task = metadata["kind"], metadata["columns"], metadata.get("task")
-        self._input_digest = metadata.get("given", {}).get("the input")
+        self._input_digest = metadata.get("given", {}).get("input")
         properties = (schema or {}).get("properties")
         self._fields: dict[str, Any] = properties if isinstance(properties, dict) else {}
-        # Each added column's name and its type in Parquet. The first to be listed of two namesakes keeps its name.
+        # Each added column's name and its type in Parquet. Where two have the same name, the first keeps it.
         wanted = [
             ("output", "vector" if self._task == "embed" else "string"),
             ("error", "string"),
-            *[("confidence", "number")] * (self._task == "choose"),
+            *([("confidence", "number")] if self._task == "choose" else []),
             *((name, _declared_type(field)) for name, field in self._fields.items()),
             ("cut_off", "boolean"),
         ]
@@ -59,7 +57,7 @@ class OutputLayout:
             return name
 
         output, error, *details, cut_off = [(name, unused_name(name), kind) for name, kind in wanted]
-        added = [output, *details, error, *[cut_off] * bool(metadata.get("has_cut_off"))]
+        added = [output, *details, error, *([cut_off] if metadata.get("has_cut_off") else [])]
         self._added_types, self._cut_off = {name: kind for _, name, kind in added}, cut_off[1]
         self._added_columns = [name for _, name, _ in (output, *details, error)]
         self.renamed = [(asked, name) for asked, name, _ in added if asked != name]
@@ -88,7 +86,9 @@ class OutputLayout:
             source = json.dumps({name: cell.text for name, cell in cells}, ensure_ascii=False)
         # Splice into the record's original text, so that its numbers stay as they were written.
         opening = source[:-1].rstrip()
-        return _encode_line(opening + ", " * (opening != "{") + json.dumps(self.added(result), ensure_ascii=False)[1:])
+        return _encode_line(
+            opening + ("" if opening == "{" else ", ") + json.dumps(self.added(result), ensure_ascii=False)[1:]
+        )
 
     def write_table(
         self, file: IO[bytes], suffix: str, results: Callable[[], Iterable[RowResult]], source: Source
@@ -112,7 +112,7 @@ class OutputLayout:
 
     def _write_parquet(self, file: IO[bytes], results: Callable[[], Iterable[RowResult]], source: Source) -> None:
         """The store has a typed input's values only as JSON, so their columns are copied from the input itself."""
-        from shoal.jobs.formats.parquet.writing import Row, original_table, write_parquet
+        from shoal.jobs.formats.parquet import Row, original_table, write_parquet
 
         original = None
         if self._kind == "typed" and isinstance(source, Path) and not self._is_unchanged(source):
@@ -188,7 +188,7 @@ def _batch_line(result: RowResult) -> dict[str, Any]:
 
 
 def answer_text(body: Mapping[str, Any]) -> str | None:
-    """The answer in any route's response. Anything but a single string is returned as JSON."""
+    """The answer in any endpoint's response. Anything but a single string is returned as JSON."""
     if "data" in body:
         answers = [each["embedding"] for each in body["data"]]
     elif "answers" in body:

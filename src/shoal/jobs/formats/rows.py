@@ -1,15 +1,41 @@
-"""The types that the readers return."""
+"""An input's rows, and the prompt that each one makes from a template, its values and any picture."""
 
+import json
+import logging
+import re
+import stat
+import unicodedata
+from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from shoal._errors import ShoalError
+from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged
+from shoal.text.picture_source import MAX_BYTES, data_url
+
+log = logging.getLogger(__name__)
+
+# requests: OpenAI's batch lines. records: any other JSON objects. A text file is a table of one column.
+# typed: the rows of Parquet or from Python, stored as records are.
+InputKind = Literal["requests", "records", "table", "typed"]
+# A field has no quote in it, so a template can show JSON as it is.
+_FIELD = r"\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"
+# With more spaces than this, it is likelier to be a sentence that ends in a file's name.
+_PICTURE_PATH = re.compile(r"\S+(?: \S+){0,7}\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic)", re.IGNORECASE)
+_MAX_PATH_CHARS = 500
+PICTURE_KEY = (
+    "picture"  # in a stored request: a path as it was typed, or a data URL; a file is read when the row is sent
+)
+_REQUEST_FIELD = re.compile(r"^(messages|input)\[\d+\]\.content\[0\]\S*")
 
 
 class JobError(ShoalError):
     """A job can't start or go on. What it has done so far is kept."""
+
+    code = "job_error"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +69,6 @@ class InputRow:
     label: str | None = None  # its `id` column, used only to warn of repeats
 
 
-# requests: OpenAI's batch lines. records: any other JSON objects. A text file is a table of one column.
-# typed: the rows of Parquet or from Python, stored as records are.
-InputKind = Literal["requests", "records", "table", "typed"]
-
-
 @dataclass(frozen=True)
 class JobInput:
     kind: InputKind
@@ -58,3 +79,136 @@ class JobInput:
 def check_unique(columns: Sequence[str]) -> None:
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
         raise JobError(f"the input has two columns named {repeated[0]!r:.60}; rename one")
+
+
+def normalise_name(name: str) -> str:
+    """A column's name without its letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def matching_columns(field: str, columns: Sequence[str]) -> list[int]:
+    """The columns that a field may mean: those with exactly its name, or else those that match once normalised."""
+    exact = [index for index, name in enumerate(columns) if name == field]
+    return exact or [index for index, name in enumerate(columns) if normalise_name(name) == normalise_name(field)]
+
+
+def find_column(field: str, columns: Sequence[str]) -> int:
+    found = matching_columns(field, columns)
+    if len(found) > 1:
+        names = " and ".join(f"{columns[index]!r:.60} (column {index + 1})" for index in found[:3])
+        raise JobError(f"{{{field}}} could mean {names}; rename one")
+    if not found:
+        raise missing_column_error(field, columns)
+    return found[0]
+
+
+def listed_names(names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names[:30] if name) or "none"
+
+
+def missing_column_error(field: str | None, columns: Sequence[str]) -> JobError:
+    """`field` is None when there is no template, and so the missing column is `prompt`."""
+    names = listed_names(columns)
+    if field is None:
+        return JobError(
+            f'no column is named prompt, so give `template`, as in "Classify: {{review}}"; the columns are {names}'
+        )
+    return JobError(f"`template` has {{{field}}}, and the input has no such column; its columns are {names}")
+
+
+class PromptTemplate:
+    """`{name}` is a column's value. In a template with `{{`, each doubled brace stands for one."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._pattern = re.compile(rf"\{{\{{|\}}\}}|{_FIELD}" if "{{" in text else _FIELD)
+        self.uses = Counter(match[1] for match in self._pattern.finditer(text) if match[1])
+        self.fields = list(self.uses)
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        return self._pattern.sub(lambda match: values[match[1]] if match[1] else match[0][0], self._text)
+
+
+class RowPrompts:
+    """Makes each row's chat request from the template, or else its column `prompt`, and any picture."""
+
+    def __init__(self, template: PromptTemplate | None, image_column: str | None = None) -> None:
+        if image_column is not None and not image_column.strip():
+            raise JobError("`image_column` is empty; give the name of the column that has the pictures")
+        if template and not template.fields and not image_column:
+            raise JobError("`template` names no column, so every row would be the same; add one, as in {review}")
+        self.has_template, self.image_column = template is not None, image_column
+        self._template = template or PromptTemplate("{prompt}")
+        self.text_fields = self._template.fields
+        self.fields = list(dict.fromkeys([*self.text_fields, *filter(None, [image_column])]))
+        self._unwarned = [] if image_column else list(self.text_fields)
+
+    def missing_error(self, field: str, columns: Sequence[str]) -> JobError:
+        if field not in self.text_fields:
+            return JobError(
+                f"`image_column` is {field!r}, and there is no such column; the columns are {listed_names(columns)}"
+            )
+        return missing_column_error(field if self.has_template else None, columns)
+
+    def with_request(self, row: InputRow, values: Mapping[str, str]) -> InputRow:
+        """The row with its request, or with an error if it can't have one. `values` has each of `fields`."""
+        prompt, picture = self._template.fill(values), self.image_column and values[self.image_column].strip()
+        error = row.error
+        if picture == "":
+            error = error or f"it has no picture in {self.image_column}"
+        if not any(value.strip() for value in values.values()):
+            error = error or f"it has nothing in {', '.join(values)}"
+        if is_damaged(prompt + (picture or "")):
+            error = error or DAMAGED_MESSAGE
+        if error:
+            return replace(row, error=error)
+        self._warn_of_paths(row.line, values)
+        body = {"messages": [{"role": "user", "content": prompt}]}
+        return replace(row, body={**body, PICTURE_KEY: picture} if picture else body)
+
+    def _warn_of_paths(self, line: int, values: Mapping[str, str]) -> None:
+        for field in self._unwarned:
+            if len(value := values[field].strip()) <= _MAX_PATH_CHARS and _PICTURE_PATH.fullmatch(value):
+                self._unwarned = [each for each in self._unwarned if each != field]
+                log.warning(
+                    "line %d has %.80r in {%s}, and the model gets only that text; "
+                    "to show it the picture, give %r as `image_column`",
+                    *(line, value, field, field),
+                )
+
+
+def picture_url(data: bytes) -> str:
+    return data_url(b64encode(data).decode())
+
+
+def attach_picture(body: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The request with its picture before its prompt. This reads local files, so it is not for a client's request."""
+    body = dict(body)
+    name, (message,) = body.pop(PICTURE_KEY), body["messages"]
+    url = name if name.startswith("data:") else picture_url(_read(name, folder))
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": message["content"]}]
+    return body | {"messages": [message | {"content": parts}]}
+
+
+def name_picture(message: str, stored_body: str) -> str:
+    """An endpoint's error, with the picture's path in place of its field in a request that the user never saw."""
+    name = json.loads(stored_body)[PICTURE_KEY]
+    subject = "its picture" if name.startswith("data:") else f"its picture {name!r:.200}"
+    return _REQUEST_FIELD.sub(lambda _: subject, message)
+
+
+def _read(name: str, folder: Path) -> bytes:
+    if name.lower().startswith(("http://", "https://")):
+        raise JobError(f"its picture {name!r:.200} is a URL; download it, and give its path")
+    try:
+        if not (path := folder / name).exists():
+            path = folder / Path(name.strip('"').replace("\\", "/")).expanduser()  # as Windows and shells write it
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise JobError(f"its picture {name!r:.200} is not a file; give the path of a PNG, JPEG or WebP")
+        if status.st_size > MAX_BYTES:
+            raise JobError(f"its picture {name!r:.200} is over {MAX_BYTES >> 20} MiB; scale it down")
+        return path.read_bytes()
+    except (OSError, ValueError, RuntimeError) as error:  # the last two are for a NUL and for an unknown ~user
+        cause = getattr(error, "strerror", None) or error
+        raise JobError(f"its picture {name!r:.200} can't be read ({cause}); paths start from {folder}") from None

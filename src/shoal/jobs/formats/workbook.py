@@ -19,10 +19,8 @@ from openpyxl.utils.escape import unescape
 
 from shoal._errors import first_line
 from shoal.jobs.formats import tables
-from shoal.jobs.formats.prompts import RowPrompts
-from shoal.jobs.formats.rows import Cell, JobError, JobInput, TableLine
+from shoal.jobs.formats.rows import Cell, JobError, JobInput, RowPrompts, TableLine, listed_names, matching_columns
 from shoal.jobs.formats.text_files import replace_invalid
-from shoal.jobs.template import listed_names, matching_columns
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +43,13 @@ def read_workbook(path: Path, prompts: RowPrompts, sheet: str | None) -> JobInpu
         raise tables.no_header_error((_lines(path, title) for title in titles), prompts)
     if len(headers) > 1:
         both = " and ".join(f"{title!r}" for title in list(headers)[:2])
-        raise JobError(f"the sheets {both} both have the columns; choose one with --sheet")
+        raise JobError(f"the sheets {both} both have the columns; choose one with `sheet`")
     ((title, header),) = headers.items()
     return tables.read_table(header, _lines(path, title), prompts, is_strict=False)
 
 
 def guess_headers(path: Path) -> dict[str, list[str]]:
-    """Of each visible sheet, by its name."""
+    """The column names of each visible sheet, by the sheet's name."""
     with _open_workbook(path) as (book, _):
         titles = [each.title for each in book.worksheets if each.sheet_state == "visible"]
     return {title: tables.guess_header(_lines(path, title)) for title in titles}
@@ -88,12 +86,12 @@ def cell_value(cell: Cell) -> Any:
 
 
 def _find_sheet(name: str, titles: list[str], visible: list[str]) -> str:
-    """By its name, or else by its position among the visible tabs, from 1."""
+    """Find a sheet by its name, or else by its position among the visible tabs, from 1."""
     if len(found := matching_columns(name, titles)) == 1:
         return titles[found[0]]
     if name.isdecimal() and 1 <= int(name) <= len(visible):
         return visible[int(name) - 1]
-    raise JobError(f"--sheet is {name!r:.60}; give one of the workbook's sheets, which are {listed_names(titles)}")
+    raise JobError(f"`sheet` is {name!r:.60}; give one of the workbook's sheets, which are {listed_names(titles)}")
 
 
 @contextmanager

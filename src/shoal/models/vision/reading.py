@@ -172,7 +172,7 @@ class VisionReader:
     def spec(self, patches: int) -> ModelSpec:
         sizes = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
         layers, width, inner, heads = map(self.config.count, sizes)
-        return ModelSpec("vision", layers, width, inner, heads, heads, 1, patches, causal=False)
+        return ModelSpec("vision", layers, width, inner, heads, heads, 1, patches).as_encoder()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,7 +106,7 @@ class Conversation:
             )
         if pictures and not config.accepts_images:
             advice = "send text alone, or use one such as SmolVLM, which as a GGUF file needs its mmproj file beside it"
-            reason = f", since {config.tower_refusal}" if config.tower_refusal else f"; {advice}"
+            reason = f", since {config.vision_refusal}" if config.vision_refusal else f"; {advice}"
             raise RequestError(f"this model reads no pictures{reason}", next(iter(pictures)))
         if len(pictures) > MAX_PICTURES:
             raise RequestError(f"messages has {len(pictures)} pictures; send up to {MAX_PICTURES}", "messages")

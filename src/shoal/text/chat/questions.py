@@ -47,7 +47,7 @@ class Question:
         if count > 1:
             raise RequestError(f"the choice {label!r:.80} is given {count} times; give each once", "choices")
 
-    def asked_of(self, messages: Messages) -> list[Mapping[str, Any]]:
+    def added_to(self, messages: Messages) -> list[Mapping[str, Any]]:
         """The messages with the question added.
 
         The question goes before a single short text, so that a job's rows share its KV cache. Otherwise it goes last,

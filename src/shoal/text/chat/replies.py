@@ -218,6 +218,3 @@ class ReplyParser:
 
 def _discard(text: str) -> None:
     pass
-
-
-Reply = ParsedReply  # MOVED

@@ -47,7 +47,7 @@ class TokenizerConfig:
     suppressed: frozenset[int] = frozenset()  # never generated, such as Gemma 4's picture and audio markers
     accepts_images: bool = False  # messages may contain pictures
     picture_marker: str = ""  # stands for a picture in a rendered chat
-    tower_refusal: str | None = None  # why the model's vision tower can't be used
+    vision_refusal: str | None = None  # why the model's vision tower can't be used
     preset: ChatPreset = field(default_factory=ChatPreset)
 
 
@@ -96,9 +96,9 @@ class Vocabulary:
         return tokens_within(partial(self.encode, add_special=add_special, parse_special=parse_special), text, limit)
 
     @property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def surrounding_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens, such as BOS and EOS, that `add_special` puts before and after a text."""
-        return self._hf.frame
+        return self._hf.surrounding_tokens
 
     @property
     def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
@@ -174,7 +174,7 @@ class _HfTokenizer:
                 self._prefixed[prefix, names] = self._with_prefix(prefix, names)
         copy, own_ids = self._prefixed[prefix, names]
         ids = copy.encode(text, add_special=False, parse_special=True)
-        before, after = self.frame if add_special else ([], [])
+        before, after = self.surrounding_tokens if add_special else ([], [])
         return [*before, *(own for token in ids for own in own_ids.get(token, (token,))), *after]
 
     def _with_prefix(self, prefix: str, names: Collection[str]) -> tuple["_HfTokenizer", dict[int, list[int]]]:
@@ -192,14 +192,14 @@ class _HfTokenizer:
         return copy, merged | {i: [own_ids[token.content.removeprefix(prefix)]] for i, token in copy.added.items()}
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def surrounding_tokens(self) -> tuple[list[int], list[int]]:
         bare, framed = (self.encode("a", add_special=adds, parse_special=True) for adds in (False, True))
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
 
     @cached_property
     def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
-        (before, after), bare = self.frame, self.encode("a", add_special=False, parse_special=True)
+        (before, after), bare = self.surrounding_tokens, self.encode("a", add_special=False, parse_special=True)
         framed: list[int] = self.tokenizer.encode_batch([("a", "a")])[0].ids
         return before, framed[len(before) + len(bare) : len(framed) - len(bare) - len(after)], after
 

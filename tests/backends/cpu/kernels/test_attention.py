@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import Span
-from shoal.models.mixers import Attention, Heads
-from shoal.models.primitives import Norm, Rope
+from shoal.models.parts import Attention, Heads, Norm, Rope
 from tests.backends.cpu.support import SPEC, assert_close, reference_ops
 
 HEADS, KV_HEADS, HEAD_SIZE = 6, 2, 24
@@ -62,7 +61,7 @@ def test_attention_over_scattered_pages_matches(run, make, kind):
         return ops.attention(*parts, attention, layer=0)
 
     spec, mixer = (
-        replace(SPEC, causal=causal),
+        SPEC if causal else SPEC.as_encoder(),
         Attention(heads=attention, query=None, key=None, value=None, output=None),
     )
     expected = [

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from shoal.models.experts import Experts, TopKRouting
-from shoal.models.primitives import Linear, Mlp
+from shoal.models.parts import Experts, Linear, Mlp, TopKRouting
 from tests.backends.cpu.support import assert_close, reference_ops
 
 ROUTERS = {

@@ -6,7 +6,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from shoal.backends.cpu.formats import FORMATS, IntegerFormat
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.models.primitives import Linear, Mlp, Norm
+from shoal.models.parts import Linear, Mlp, Norm
 from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner, assert_close, reference_ops
 
 # Every tile size that stays in registers, tiles with each remainder, and several groups of rows.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shoal.models.primitives import Norm
+from shoal.models.parts import Norm
 from tests.backends.cpu.support import reference_ops
 
 

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import Readout, SamplingParams, Span, StateUse
+from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.reference import ReferenceStage
-from shoal.models.mixers import DeltaRule, GatedDelta, Mamba2, ShortConv, StateSpace
-from shoal.models.primitives import Convolution, Norm
+from shoal.models.parts import Convolution, DeltaRule, GatedDelta, Mamba2, Norm, ShortConv, StateSpace
 from shoal.models.spec import Layer, Model
 from tests.backends.cpu.support import SPEC, TARGETS, TOKENS, assert_close, cpu_stage
 
@@ -85,7 +84,7 @@ def model(request, make):
 
 
 def span(start, stop, source, *saves, tokens=TOKENS):
-    readout = Readout(SamplingParams(), samples=stop - start)
+    readout = SampleReadout(SamplingParams(), samples=stop - start)
     return Span(start, tokens[start:stop], [range(16)], readout, state=StateUse(source, saves))
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shoal.backends.contract import ImageRows, Readout, SamplingParams, Span
+from shoal.backends.contract import ImageRows, SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.formats import FORMATS
 from tests.backends.cpu.support import SPEC, assert_close
 
@@ -25,7 +25,7 @@ def test_image_rows_replace_their_tokens_embeddings(run, make):
 
 
 def test_only_the_rows_of_readouts_are_gathered(run, make):
-    readouts = Readout(SamplingParams()), None, Readout(SamplingParams(), samples=2)
+    readouts = SampleReadout(SamplingParams()), None, SampleReadout(SamplingParams(), samples=2)
     spans, x = [Span(0, [0] * 4, [[page]], readout) for page, readout in enumerate(readouts)], make.activations(12, 50)
     np.testing.assert_array_equal(run(lambda ops, x: ops.read_rows(x), x, spans=spans), x[[3, 10, 11]])
 

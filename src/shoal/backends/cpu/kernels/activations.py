@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
 from shoal.models import maths
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 
 # Abramowitz and Stegun's 7.1.26, highest power first: erfc(z) = t P(t) exp(-z**2) within 1.5e-7, t = 1 / (1 + pz).
 _ERFC, _ERFC_P = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592), 0.3275911

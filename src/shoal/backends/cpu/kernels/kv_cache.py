@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.jit.code import F32, I8, I32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
-from shoal.models.mixers import Heads
+from shoal.models.parts import Heads
 
 T = TypeVar("T")
 

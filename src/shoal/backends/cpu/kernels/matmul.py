@@ -9,7 +9,7 @@ from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowGroup, RowLay
 from shoal.backends.cpu.kernels.unpack import MatrixLayout, Panel
 from shoal.backends.jit.code import Value
 from shoal.backends.jit.simd import Simd
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.jit.code import F32, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
 from shoal.models import maths
-from shoal.models.primitives import Activation
+from shoal.models.parts import Activation
 
 T = TypeVar("T")
 

@@ -26,11 +26,10 @@ from typing import Any
 
 from shoal import _host
 from shoal._errors import ClusterError
-from shoal.backends.cpu.numerics import NUMERICS_VERSION
+from shoal.backends.cpu import NUMERICS_VERSION
 from shoal.cluster.data.channel import Address
 
 TOKEN_VARIABLE = "SHOAL_CLUSTER_TOKEN"
-DEFAULT_PORT = 7380
 
 _MIN_CHARS = 16
 _PROTOCOL = 1
@@ -186,6 +185,3 @@ def _receive(stream: io.BufferedIOBase) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise ValueError(message)
     return message
-
-
-from shoal.cluster.data.channel import Address as Address  # MOVED

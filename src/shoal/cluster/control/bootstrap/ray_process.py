@@ -4,28 +4,20 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
 
 from shoal._errors import ClusterError, first_line
-from shoal.backends.select import ComputeOptions
 from shoal.cluster.data.channel import TlsFiles
+from shoal.options import ComputeOptions
 
 NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
 
 _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key", "RAY_TLS_CA_CERT": "ca.crt"}
 
 
-@dataclass(frozen=True, kw_only=True)
 class NodeOptions(ComputeOptions):
     memory: int | None = None  # the most bytes that models may take on this node
-
-    @staticmethod
-    def of(compute: ComputeOptions, memory: int | None) -> "NodeOptions":
-        return NodeOptions(
-            **{field.name: getattr(compute, field.name) for field in fields(ComputeOptions)}, memory=memory
-        )
 
 
 def require_extra() -> None:
@@ -69,7 +61,7 @@ class RayDaemon:
             [sys.executable, "-P", Path(__file__).with_name("daemon.py"), address, head or ""],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {NODE_VARIABLE: json.dumps(asdict(options))},
+            env=os.environ | {NODE_VARIABLE: options.model_dump_json()},
             start_new_session=True,
         )
         assert self._process.stdout

@@ -1,1 +1,0 @@
-"""One module or package for each HTTP API. A dialect only translates to and from the engine's request."""

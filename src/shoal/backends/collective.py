@@ -1,4 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.contract import Collective as Collective
-from shoal.backends.contract import GatherAttempt as GatherAttempt

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.runtime import Requirements as Preparation

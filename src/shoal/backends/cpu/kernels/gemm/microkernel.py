@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.cpu.kernels.microkernel import multiply_panel_pair as multiply_panel_pair

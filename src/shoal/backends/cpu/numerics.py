@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.cpu import NUMERICS_VERSION as NUMERICS_VERSION

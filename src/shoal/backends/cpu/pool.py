@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.cpu.threads import ThreadPool as ThreadPool

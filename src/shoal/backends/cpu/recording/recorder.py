@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.cpu.recorder import Recorder as Recorder

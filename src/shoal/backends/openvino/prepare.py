@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.backends.openvino.requirements import requirements as prepare

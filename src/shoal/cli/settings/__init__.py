@@ -1,1 +1,0 @@
-"""The settings of `shoal serve`, from its flags, SHOAL_* variables and shoal.toml."""

@@ -1,1 +1,0 @@
-"""What `shoal run` reads and shows."""

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.cluster.control.placement import Split as Split

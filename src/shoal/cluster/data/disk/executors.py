@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.cluster.data.disk_tier import DiskCachedExecutors as WithDiskTiers

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.cluster.control.bootstrap.handshake import read_token as read_token

@@ -1,1 +1,0 @@
-"""Loading and unloading models, and the thread that owns each."""

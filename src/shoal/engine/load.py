@@ -1,0 +1,279 @@
+"""Carries out a `LoadPlan`: downloads a model, and puts its weights on this machine or on a cluster."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from shoal._errors import OutOfMemoryError, RequestError, first_line
+from shoal._host import format_bytes
+from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
+from shoal.backends.contract import ClusterExecutors, Executors
+from shoal.backends.disk.folder import CacheFolder, cache_folder
+from shoal.backends.disk.salt import arithmetic_of, cache_salt, weight_stamps
+from shoal.backends.disk.store import EntryStore
+from shoal.backends.disk.tier import StageDiskTier
+from shoal.backends.local import LocalExecutor
+from shoal.backends.tower import VisionTower
+from shoal.catalog.downloads import ModelFiles
+from shoal.catalog.listing import ModelCard
+from shoal.checkpoints.blocks import FLOAT_FORMATS
+from shoal.checkpoints.checkpoint import Checkpoint, read_json
+from shoal.checkpoints.lora import lora_digest
+from shoal.checkpoints.remote import hub
+from shoal.checkpoints.tensor import reading_progress
+from shoal.cluster.data.disk_tier import DiskCachedExecutors
+from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.plan import DRAFT_CAPACITY, DraftPlan, LoadPlan, adapter_paths, plan_draft, plan_load
+from shoal.engine.scheduling.draft_model import ModelDrafter, MtpDrafter
+from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.scheduling.pacing import Pacer
+from shoal.models.spec import Model
+from shoal.options import LoadOptions, checked_number
+from shoal.text.constraints.matcher import GrammarCompiler
+from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from shoal.cluster.control.head import Head
+
+log = logging.getLogger(__name__)
+
+_COMPARED_TOKENS = 4096  # of a draft model's vocabulary and its target's
+
+
+@dataclass(frozen=True)
+class ModelResources:
+    """What the model's own thread holds."""
+
+    model: LoadedModel
+    executors: Executors
+    new_pacer: Callable[[], Pacer]
+    tower: VisionTower | None
+    drafter: Drafter
+    close: Callable[[], None]
+
+
+def download_model(
+    name: str,
+    files: ModelFiles,
+    options: LoadOptions,
+    *,
+    memory: int | None = None,
+    on_cluster: bool = False,
+    whole: bool = False,
+) -> ModelFiles:
+    """Download any weights that are missing, unless the model's headers show that it couldn't load.
+
+    A cluster's nodes download their own safetensors shards, so those are left on the hub, unless `whole` is set.
+    """
+    if files.is_complete or (on_cluster and files.path.is_dir() and not whole):
+        return files
+    plan = plan_load(name, files, options, memory=memory, on_cluster=on_cluster)
+    plan.check_fits()
+    read_vocabulary(plan.checkpoint)
+    return files.download()
+
+
+def load_alone(name: str, source: str | os.PathLike[str], options: LoadOptions) -> ModelResources:
+    """Download and load a model that may use all of this machine's free memory."""
+    return load(plan_load(name, download_model(name, ModelFiles.find(source), options), options))
+
+
+def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
+    plan.check_fits()
+    began, model, runtime = time.perf_counter(), plan.model, plan.runtime
+    _log_warnings(plan)
+    adapters = adapter_paths(plan.checkpoint, plan.options)
+    digests = {name: bytes.fromhex(lora_digest(path)) for name, path in adapters.items()}
+    sampling_defaults = _sampling_defaults(plan.checkpoint) | dict(plan.options.sampling_defaults)
+
+    with ThreadPoolExecutor(1, "shoal-vocabulary") as pool, ExitStack() as opened:
+        # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
+        reading = pool.submit(read_vocabulary, plan.checkpoint)
+        if plan.draft:
+            plan = replace(plan, draft=_checked_draft(plan, plan.draft, reading.result()))
+        if cluster:
+            reading.result()  # a bad tokenizer is refused before any node downloads a shard
+            executors, capacity, where = _place_on_cluster(plan, cluster)
+        else:
+            executors, capacity, where = _place_locally(plan)
+        opened.callback(executors.close)
+        vocabulary = _configured(reading.result(), plan)
+        if tower := runtime.open_tower(model):
+            opened.callback(tower.close)
+        drafter, draft_bytes = _open_drafter(plan, executors, opened)
+        card = ModelCard.of(model, plan.checkpoint)
+        loaded = LoadedModel(
+            path=plan.checkpoint.path,
+            card=card,
+            vocabulary=vocabulary,
+            grammars=GrammarCompiler(vocabulary, model.spec.vocabulary),
+            sampling_defaults=sampling_defaults,
+            page_size=PAGE,
+            pools=pool_sizes(model, capacity, plan.needs.kv_scale),
+            weight_bytes=plan.needs.weights + draft_bytes,
+            ctx_size=capacity.context,
+            kv_tokens=capacity.pages * PAGE,
+            parallel=plan.options.parallel,
+            threads=runtime.threads,
+            adapters=digests,
+        )
+        close = opened.pop_all().close
+
+    is_quantised_here = plan.checkpoint.takes_quant and card.format not in FLOAT_FORMATS
+    weights = f"{card.format} (quantised at load; see `quant`)" if is_quantised_here else card.format
+    facts = [
+        f"loaded {plan.name} in {time.perf_counter() - began:.1f} s: {weights}, {format_bytes(model.size)}",
+        where,
+        f"context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
+        *(["its MTP head drafts"] if isinstance(drafter, MtpDrafter) else []),
+    ]
+    log.info("%s", "; ".join(facts))
+    new_pacer = partial(Pacer, model, runtime.threads, runtime.full_step)
+    return ModelResources(loaded, executors, new_pacer, tower, drafter, close)
+
+
+def _log_warnings(plan: LoadPlan) -> None:
+    name, spec, ctx_size = plan.name, plan.model.spec, plan.options.ctx_size or 0
+    if spec.max_context and ctx_size > spec.max_context:
+        log.warning("%s reads at most %s tokens, so that is its context whatever `ctx_size` says", name, spec.context)
+    elif ctx_size > spec.context:
+        log.warning(
+            "`ctx_size` is above the %s tokens that %s was trained on; answers past that degrade", spec.context, name
+        )
+    if unused := ", ".join(plan.checkpoint.preset.unused):
+        log.warning("%s takes no default for %s from its Modelfile; set that in each request", name, unused)
+    if spec.vision_refusal:
+        log.warning("%s runs as text alone, since %s", name, spec.vision_refusal)
+    if plan.mtp_head and not plan.uses_mtp_head:
+        size = format_bytes(plan.mtp_head.size)
+        log.warning("the MTP head is left out, since it needs %s that the KV cache may use", size)
+
+
+def _place_locally(plan: LoadPlan) -> tuple[Executors, Capacity, str]:
+    """Returns the executors, their capacity, and where they are, for the log."""
+    assert plan.capacity
+    model, layers, disk = plan.model, range(plan.model.spec.layers), None
+    stamps = weight_stamps(model) if plan.disk_cache_bytes else {}
+    with reading_progress(f"loading {plan.name}", model.tensors(layers)):
+        stage = plan.runtime.open(model, layers, plan.capacity)
+    if plan.disk_cache_bytes and (arithmetic := arithmetic_of(stage)):
+        folder = cache_folder(plan.disk_cache_bytes)
+        if salt := _disk_cache_salt(model, stamps, arithmetic, folder):
+            disk = StageDiskTier(stage, EntryStore(folder, salt))
+    return LocalExecutor(stage, model.spec.vocabulary, disk), plan.capacity, plan.runtime.describe()
+
+
+def _place_on_cluster(plan: LoadPlan, cluster: "Head") -> tuple[Executors, Capacity, str]:
+    model, size = plan.model, plan.disk_cache_bytes
+    if model.vision:  # the vision tower stays in this process
+        for tensor in stored_tensors(model.vision):
+            hub.ensure_downloaded(tensor.path)
+    stamps = weight_stamps(model, by_revision=True) if size else {}
+    chains, capacity, where = cluster.deploy(plan.name, model, plan.sizing)
+    if not (size and (salt := _disk_cache_salt(model, stamps, "cluster", cache_folder(size), by_revision=True))):
+        return chains, capacity, where
+    is_demanded = plan.options.disk_cache != "auto"
+    cached = DiskCachedExecutors(chains, salt, size, is_demanded=is_demanded)
+    if is_demanded and cached.lacks_tier:
+        cached.close()
+        raise RequestError(
+            "only the cpu back end has a disk cache; leave out `disk_cache`, or use `backend='cpu'` on every node",
+            "disk_cache",
+        )
+    return cached, capacity, where
+
+
+def _disk_cache_salt(
+    model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder, *, by_revision: bool = False
+) -> bytes | None:
+    """None if the model gets no disk cache. `stamps` are from before the weights were read."""
+    if not model.spec.causal:  # an encoder reuses no prefixes
+        return None
+    with suppress(OSError):
+        salt = cache_salt(model, stamps, arithmetic, folder)
+        if weight_stamps(model, by_revision=by_revision) == stamps:
+            return salt
+    log.warning("the model's files changed while it loaded, so it runs without the disk cache")
+    return None
+
+
+def _configured(vocabulary: Vocabulary, plan: LoadPlan) -> Vocabulary:
+    """Tell the vocabulary whether the model reads pictures, and which chat template to use."""
+    spec = plan.model.spec
+    vocabulary = vocabulary.with_config(vision_refusal=spec.vision_refusal)
+    if spec.pictures:
+        marker = spec.pictures.marker or vocabulary.piece(spec.pictures.token).decode()
+        vocabulary = vocabulary.with_config(accepts_images=True, picture_marker=marker)
+    if plan.options.chat_template is not None:
+        vocabulary = vocabulary.with_config(templates={"default": plan.options.chat_template})
+    return vocabulary
+
+
+def _checked_draft(plan: LoadPlan, draft: DraftPlan, vocabulary: Vocabulary) -> DraftPlan:
+    """Download the draft model, if it has its target's vocabulary."""
+    assert draft.files
+    own = read_vocabulary(draft.files.open())
+    # Models of one family may differ in a few added tokens.
+    smaller, larger = sorted((own.size, vocabulary.size))
+    compared = range(0, smaller, max(1, smaller // _COMPARED_TOKENS))
+    if smaller < 0.95 * larger or sum(own.piece(i) != vocabulary.piece(i) for i in compared) > len(compared) // 20:
+        raise RequestError(
+            f"`draft` {plan.options.draft} has another vocabulary than its target; "
+            "use a smaller model of the same family",
+            "draft",
+        )
+    return draft if draft.files.is_complete else plan_draft(draft.files.download(), plan.runtime, plan.options)
+
+
+def _open_drafter(plan: LoadPlan, executors: Executors, opened: ExitStack) -> tuple[Drafter, int]:
+    """Returns the drafter, and the bytes that it takes."""
+    target = plan.model
+
+    def open_executor(model: Model) -> LocalExecutor:
+        capacity = replace(DRAFT_CAPACITY, page_size=plan.runtime.requirements(model).page_size or PAGE)
+        shared = executors.stage if isinstance(executors, LocalExecutor) else None
+        stage = plan.runtime.open(model, range(model.spec.layers), capacity, shared)
+        return opened.enter_context(closing(LocalExecutor(stage, model.spec.vocabulary)))
+
+    if draft := plan.draft:
+        vocabulary = min(draft.model.spec.vocabulary, target.spec.vocabulary)
+        return ModelDrafter(open_executor(draft.model), vocabulary), draft.size
+    if (head := plan.mtp_head) and plan.uses_mtp_head:
+        assert target.final_norm and head.model.final_norm
+        try:
+            if plan.on_cluster and not cast(ClusterExecutors, executors).reserve_on_head(head.size):
+                raise OutOfMemoryError(f"it needs {format_bytes(head.size)}, which the cluster's head can't spare")
+            for tensor in [*stored_tensors(head.model), *target.final_norm.weight.file_tensors()]:
+                hub.ensure_downloaded(tensor.path)
+            executor = open_executor(head.model)
+        except Exception as error:  # the model runs without it
+            log.warning("the MTP head is left out, since %s", first_line(error))
+        else:
+            vocabulary = head.model.spec.vocabulary
+            return MtpDrafter(executor, vocabulary, target.final_norm, head.model.final_norm), head.size
+    return NgramDrafter() if plan.options.drafts else Drafter(), 0
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's own sampling defaults, without any that is out of range."""
+    names = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+    names["repetition_penalty"] = "penalty_repeat"
+    if checkpoint.kind == "gguf":
+        stored = {name: checkpoint.metadata.get(f"general.sampling.{key}") for name, key in names.items()}
+    else:
+        stored = read_json(checkpoint.path / "generation_config.json", required=False)
+    defaults = {}
+    for name in names:
+        with suppress(RequestError):
+            if (value := checked_number(name, stored.get(name))) is not None:
+                defaults[name] = value
+    return defaults

@@ -1,0 +1,248 @@
+"""Plans a model's load from its headers: the back end, the parts to load, and the memory that each gets."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from shoal import _host
+from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
+from shoal._host import format_bytes
+from shoal.backends import select
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing, pages_for, pool_sizes
+from shoal.backends.cpu.requirements import with_cpu_formats
+from shoal.backends.runtime import Requirements, Runtime
+from shoal.catalog.downloads import ModelFiles
+from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.lora import locate_lora, open_lora
+from shoal.engine.loaded_model import OWN_ADAPTER
+from shoal.engine.scheduling.draft_model import CONTEXT, KEPT, SLOTS, STEP_TOKENS
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
+from shoal.engine.scheduling.pacing import max_prompt_tokens
+from shoal.models.adapters import with_adapters
+from shoal.models.build import build_model
+from shoal.models.spec import Model
+from shoal.options import LoadOptions
+from shoal.text.chat.template import check_template
+
+DRAFT_CAPACITY = Capacity(SLOTS * pages_for(CONTEXT), CONTEXT, STEP_TOKENS, sequences=SLOTS, window_limit=0)
+_DEFAULT_DISK_CACHE = 4_000_000_000  # bytes
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """A draft model, or the target's own MTP head. It runs in this process, on a cluster too."""
+
+    model: Model
+    size: int  # bytes of weights and cache
+    files: ModelFiles | None = None  # None for an MTP head
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """What a load puts where, and in how much memory. Making one reads no weights."""
+
+    name: str
+    options: LoadOptions
+    checkpoint: Checkpoint
+    runtime: Runtime  # this process's
+    model: Model  # with its adapters, and its vision tower unless that was dropped
+    draft: DraftPlan | None
+    mtp_head: DraftPlan | None
+    on_cluster: bool  # if so, the cluster's planner places the model's layers, and chooses the capacity
+    free: int = 0  # bytes, in the host's memory or the device's
+    capacity: Capacity | None = None  # None if the model doesn't fit
+
+    @cached_property
+    def needs(self) -> Requirements:
+        return self.runtime.requirements(self.model)
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        spec, options = self.model.spec, self.options
+        ctx_size = options.ctx_size and min(options.ctx_size, spec.max_context or options.ctx_size)
+        step_tokens = options.parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
+        on_host = self.draft.size if self.draft and self.runtime.device_memory() is None else 0
+        return Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens, on_host)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All the memory that it needs but the KV cache."""
+        return self.needs.weights + WORKING_BYTES + (self.draft.size if self.draft else 0)
+
+    @property
+    def least_bytes(self) -> int:
+        return self.bytes_with(self.sizing.least_tokens)
+
+    def bytes_with(self, tokens: int) -> int:
+        """The memory that it needs to run one sequence of this length."""
+        return self.fixed_bytes + self._cache_cost.total(pages_for(tokens), 1)
+
+    @property
+    def disk_cache_bytes(self) -> int:
+        """On a cluster, this is each node's."""
+        if self.options.disk_cache != "auto":
+            return self.options.disk_cache
+        return _DEFAULT_DISK_CACHE if self.on_cluster or self.runtime.capabilities.disk_cache else 0
+
+    @property
+    def uses_mtp_head(self) -> bool:
+        """The head gets only memory that the target's KV cache will never need."""
+        if not self.mtp_head:
+            return False
+        return self.on_cluster or self.fixed_bytes + self._full_cache_bytes + self.mtp_head.size <= self.free
+
+    def parts(self) -> dict[str, int]:
+        """The bytes that each part takes at most, under the name that users see."""
+        parts = {"weights": self.needs.weights, "working memory": WORKING_BYTES}
+        if self.capacity:
+            parts[f"KV cache of {self.capacity.pages * PAGE:,} tokens"] = self._full_cache_bytes
+        drafters = {"draft model": self.draft, "MTP head": self.mtp_head if self.uses_mtp_head else None}
+        return parts | {name: each.size for name, each in drafters.items() if each}
+
+    def fitted(self, host_memory: int) -> "LoadPlan":
+        """Size the KV cache for this much free memory. A model that fits only without its vision tower loses it."""
+        on_device = self.runtime.device_memory()
+        free = host_memory if on_device is None else on_device
+        if self.least_bytes > free:
+            # An accelerator that `auto` chose gives way to the CPU before the model loses its vision tower.
+            if self.model.vision and not self.runtime.can_fall_back:
+                text_only = self.without_vision().fitted(host_memory)
+                if text_only.capacity:
+                    return text_only
+            return replace(self, free=free, capacity=None)
+        stages = [(self._cache_cost, free - self.fixed_bytes)]
+        page_size, frees_windows = self.needs.page_size or PAGE, self.needs.frees_windows
+        capacity = self.sizing.fit(stages, page_size=page_size, frees_windows=frees_windows)
+        return replace(self, free=free, capacity=capacity)
+
+    def without_vision(self) -> "LoadPlan":
+        assert self.model.vision
+        reason = f"there is no memory for its vision tower's {format_bytes(self.model.vision.size)}"
+        return replace(self, model=self.model.text_only(reason))
+
+    def check_fits(self) -> None:
+        if self.on_cluster or self.capacity:
+            return
+        least = self.without_vision() if self.model.vision else self
+        weights, cache = least.fixed_bytes - WORKING_BYTES, least.least_bytes - least.fixed_bytes
+        is_cpu = self.runtime.capabilities.computes_on_own_threads
+        advice = "use smaller weights (Q4_0)" if is_cpu else "use `backend='cpu'` or a smaller model"
+        raise OutOfMemoryError(
+            f"{self.name} needs {format_bytes(least.least_bytes)} ({format_bytes(weights)} of weights, "
+            f"{format_bytes(cache)} of KV) and {format_bytes(self.free)} is free; "
+            f"{advice}, or lower `ctx_size` and `kv_tokens`"
+        )
+
+    @property
+    def _full_cache_bytes(self) -> int:
+        return _cache_bytes(self.model, self.capacity, self.needs.kv_scale) if self.capacity else 0
+
+    @cached_property
+    def _cache_cost(self) -> CacheCost:
+        layers, needs = range(self.model.spec.layers), self.needs
+        return self.sizing.cost(self.model, layers, kv_scale=needs.kv_scale, frees_windows=needs.frees_windows)
+
+
+def plan_load(
+    name: str, files: ModelFiles, options: LoadOptions, *, memory: int | None = None, on_cluster: bool = False
+) -> LoadPlan:
+    """Plan a load within `memory` bytes of the host, by default those that are free.
+
+    Raises if the model can't run with these options. A model that only lacks memory gets a plan with no capacity.
+    """
+    if options.chat_template is not None:
+        check_template(options.chat_template)
+    checkpoint, host_memory = files.open(), _host.free_memory() if memory is None else memory
+    draft_files = None if options.draft is None else ModelFiles.find(options.draft)
+
+    def plan_on(runtime: Runtime) -> LoadPlan:
+        wants_mtp = options.drafts and not draft_files and runtime.capabilities.mtp
+        model = _build(runtime, checkpoint, options, mtp=wants_mtp)
+        mtp_head, model = _plan_mtp_head(model, runtime, on_cluster), replace(model, mtp=None)
+        draft = plan_draft(draft_files, runtime, options) if draft_files else None
+        plan = LoadPlan(name, options, checkpoint, runtime, model, draft, mtp_head, on_cluster)
+        return plan if on_cluster or _refusal(plan) else plan.fitted(host_memory)
+
+    plan = plan_on(select.choose(options))
+    if plan.runtime.can_fall_back and (reason := _refusal(plan) or _shortage(plan)):
+        plan = plan_on(select.fall_back(options, reason))
+
+    if refusal := _refusal(plan):
+        raise CheckpointError(f"{refusal}; use `backend='cpu'`")
+    if plan.disk_cache_bytes and not (on_cluster or plan.runtime.capabilities.disk_cache):
+        raise RequestError(
+            f"the {plan.runtime.name} back end has no disk cache; leave out `disk_cache`, or use `backend='cpu'`",
+            "disk_cache",
+        )
+    if plan.draft and not (plan.draft.model.spec.generates and plan.model.spec.generates):
+        raise RequestError(
+            f"`draft` {options.draft} and its target must both be models that write text; leave it out", "draft"
+        )
+    return plan
+
+
+def plan_draft(files: ModelFiles, runtime: Runtime, options: LoadOptions) -> DraftPlan:
+    model = _build(runtime, files.open(), options.replace(adapters={})).text_only("it only drafts")
+    needs = runtime.requirements(model)
+    return DraftPlan(model, needs.weights + _cache_bytes(model, DRAFT_CAPACITY, needs.kv_scale), files)
+
+
+def adapter_paths(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Path]:
+    if checkpoint.adapter_file and options.adapters:
+        raise RequestError(
+            "this Ollama model has an adapter of its own; use its base model with `adapters`", "adapters"
+        )
+    if checkpoint.adapter_file:
+        return {OWN_ADAPTER: checkpoint.adapter_file}
+    return {name: locate_lora(source) for name, source in options.adapters.items()}
+
+
+def _build(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mtp: bool = False) -> Model:
+    quant = options.quant
+    if runtime.holds_floats:
+        if quant not in (None, "none"):
+            raise RequestError(
+                f"the {runtime.name} back end holds floats here; leave out `quant`, or use `backend='cpu'`", "quant"
+            )
+        quant = "none"
+    model = with_cpu_formats(build_model(checkpoint, quant, options.ctx_size, mtp=mtp))
+    adapters = {name: open_lora(path) for name, path in adapter_paths(checkpoint, options).items()}
+    model = with_adapters(model, checkpoint, adapters)
+    if options.kv_type != "f16" and model.spec.generates:
+        if any(layer.heads and layer.heads.latent_size for layer in model.layers):
+            raise RequestError(
+                f"{model.spec.architecture}'s latent KV is compressed already; leave out `kv_type`", "kv_type"
+            )
+        model = model.with_kv_type(options.kv_type)
+    if model.vision and (refusal := runtime.requirements(model).refusal or runtime.requirements(model.vision).refusal):
+        return model.text_only(f"{refusal}; use `backend='cpu'` for pictures")
+    return model
+
+
+def _plan_mtp_head(model: Model, runtime: Runtime, on_cluster: bool) -> DraftPlan | None:
+    head = model.mtp
+    if not (head and head.final_norm and model.final_norm and model.spec.generates):
+        return None
+    if on_cluster:
+        weights = runtime.requirements(head).weights
+    else:  # it shares its target's embedding and output matrices
+        weights = runtime.requirements(model).weights - runtime.requirements(replace(model, mtp=None)).weights
+    hidden_states = SLOTS * KEPT * model.spec.width * 4
+    return DraftPlan(head, weights + _cache_bytes(head, DRAFT_CAPACITY, 1) + hidden_states)
+
+
+def _refusal(plan: LoadPlan) -> str | None:
+    """Why this process's back end can't run the parts that it would get."""
+    for_draft = plan.runtime.requirements(plan.draft.model).refusal if plan.draft else None
+    return for_draft if plan.on_cluster else plan.needs.refusal or for_draft
+
+
+def _shortage(plan: LoadPlan) -> str | None:
+    if plan.on_cluster or plan.capacity:
+        return None
+    where = f"{plan.runtime.name} on {plan.runtime.device}"
+    return f"{where} needs {format_bytes(plan.least_bytes)}, and {format_bytes(plan.free)} is free"
+
+
+def _cache_bytes(model: Model, capacity: Capacity, kv_scale: int) -> int:
+    return sum(entries * size for entries, size in pool_sizes(model, capacity, kv_scale))

@@ -1,0 +1,105 @@
+"""What a model is and whether it would run here, from its headers, which may still be on the hub."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal._errors import ShoalError
+from shoal.catalog.downloads import ModelFiles
+from shoal.engine.plan import LoadPlan, plan_load
+from shoal.models.spec import Classify, ModelSpec, PooledEmbedding
+from shoal.options import LoadOptions
+from shoal.text.chat.capabilities import can_think, capabilities_of
+from shoal.text.chat.reply_plan import chat_format
+from shoal.text.infill import can_infill
+from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.vocabulary import Vocabulary
+
+_PARALLEL_FILES = 3  # a parsed header with a large vocabulary takes 100 MB
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A summary of a `LoadPlan`, which doesn't keep the model's headers in memory."""
+
+    spec: ModelSpec
+    parameters: int
+    formats: list[tuple[str, int]]  # each with its bytes in the files, the largest first
+    abilities: list[str]
+    is_downloaded: bool
+    runtime: str  # the back end and its device
+    is_on_device: bool  # on an accelerator
+    free: int  # bytes
+    least: tuple[int, int]  # (tokens, bytes) at the shortest context that it would run with
+    whole: tuple[int, int]  # (tokens, bytes) with one request of the whole context
+    context: int | None  # that it would get; None if it doesn't fit
+    parts: dict[str, int]  # see `LoadPlan.parts`
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.formats)
+
+
+def previews(paths: list[Path], options: LoadOptions) -> Iterator[Preview | ShoalError]:
+    """For each of one repository's models, its preview or the reason why it can't run."""
+    vocabularies: dict[int, Vocabulary] = {}  # its files mostly share one, which takes seconds to compile
+
+    def preview(path: Path) -> Preview | ShoalError:
+        try:
+            return _preview(plan_load("it", ModelFiles(path, is_complete=False), options), vocabularies)
+        except ShoalError as error:
+            return error.with_traceback(None)
+
+    yield from map(preview, paths[:1])
+    pool = ThreadPoolExecutor(_PARALLEL_FILES)
+    try:
+        yield from pool.map(preview, paths[1:])
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:
+    model, runtime, least_tokens = plan.model, plan.runtime, plan.sizing.least_tokens
+    key = hash(repr([item for item in plan.checkpoint.metadata.items() if item[0].startswith("tokenizer.")]))
+    if key not in vocabularies:
+        vocabularies[key] = read_vocabulary(plan.checkpoint)
+    stored = {each for tensor in model.tensors() for each in tensor.file_tensors()}
+    formats: Counter[str] = Counter()
+    for tensor in stored:
+        formats[tensor.format] += tensor.size
+    whole_tokens = max(least_tokens, plan.sizing.max_context)
+    is_on_device = not runtime.capabilities.computes_on_own_threads
+    return Preview(
+        spec=model.spec,
+        parameters=model.parameters,
+        formats=formats.most_common(),
+        abilities=_abilities(model.spec, vocabularies[key], plan.options.chat_template),
+        is_downloaded=all(path.is_file() for path in {tensor.path for tensor in stored}),
+        runtime=f"{runtime.name} on {runtime.device}" if is_on_device else runtime.name,
+        is_on_device=is_on_device,
+        free=plan.free,
+        least=(least_tokens, plan.least_bytes),
+        whole=(whole_tokens, plan.bytes_with(whole_tokens)),
+        context=plan.capacity.context if plan.capacity else None,
+        parts=plan.parts(),
+    )
+
+
+def _abilities(spec: ModelSpec, vocabulary: Vocabulary, template: str | None) -> list[str]:
+    """`tools` means that the model's own template has them. Any chat model can be told about tools in its prompt."""
+    templates = vocabulary.config.templates
+    chat = (template or templates.get("default", "")) if spec.generates else ""
+    with_tools = chat and (template or templates.get("tool_use", chat))
+    can = {
+        "completion": spec.generates,
+        "chat": chat,
+        "tools": with_tools and capabilities_of(with_tools, reads_pictures=bool(spec.pictures)).tools,
+        "reasoning": chat and (can_think(chat) or chat_format(vocabulary, chat).reasoning),
+        "pictures": spec.pictures,
+        "infill": spec.generates and can_infill(vocabulary),
+        "embeddings": isinstance(spec.readout, PooledEmbedding),
+        "reranking": isinstance(spec.readout, Classify),
+    }
+    return [name for name, has in can.items() if has]

@@ -1,0 +1,139 @@
+"""Turns conversations into requests: to generate a reply, or to score the labels that answer a question."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+
+from shoal._errors import ContextError, RequestError
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.request import GenerateRequest, ScoreRequest, check_purpose, packed
+from shoal.engine.results import Chunk
+from shoal.models import maths
+from shoal.options import Sampling
+from shoal.text.chat.conversation import ChatPrompt, Conversation
+from shoal.text.chat.questions import Label, Messages, Question, prompt_up_to_label, tokenise_labels
+from shoal.text.picture import Picture
+from shoal.text.picture_source import PictureSource
+from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS
+
+
+def chat_request(
+    model: LoadedModel,
+    conversation: Conversation,
+    base: GenerateRequest,
+    image_hosts: Collection[str] = (),
+    *,
+    limit: int | None = None,
+) -> GenerateRequest:
+    """The request for a conversation's reply.
+
+    `base` gives the settings. Its prompts, if any, are tokens that go before the conversation's, and its constraint
+    applies to a reply that is not a tool call. Tokenising stops soon after `limit` tokens, by default the context's.
+    """
+    check_purpose(model, "generate")
+    prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
+    tokens, pictures = encode_chat(prompt, model, image_hosts, limit or model.ctx_size)
+    return replace(
+        base,
+        prompts=[list(chain(*base.prompts, tokens))],
+        pictures=[pictures],
+        constraint=prompt.constraint,
+        reply=prompt.reply,
+        starts_text=not conversation.continues,
+    )
+
+
+def decision_request(
+    model: LoadedModel, asked: Iterable[tuple[Messages, Question]], image_hosts: Collection[str] = ()
+) -> ScoreRequest:
+    """A request with a prompt for each question. `probabilities` reads each one's result."""
+    check_purpose(model, "generate")
+    vocabulary, labels, pictures = model.vocabulary, list[list[Label]](), list[list[Picture]]()
+    known: dict[PictureSource, Picture] = {}
+
+    def prompts() -> Iterator[list[int]]:
+        for messages, question in asked:
+            prompt = prompt_up_to_label(vocabulary, question.added_to(messages))
+            tokens, own_pictures = encode_chat(prompt, model, image_hosts, model.ctx_size, known)
+            tokens[-1:], own_labels = tokenise_labels(vocabulary, prompt, question.labels)
+            pictures.append(own_pictures)
+            labels.append(own_labels)
+            if (length := len(tokens) + max(len(label.tokens) for label in own_labels)) > model.ctx_size:
+                raise ContextError(length, model.ctx_size)
+            yield tokens
+
+    return ScoreRequest(packed(prompts(), "input"), labels, pictures=pictures)
+
+
+def probabilities(result: Chunk) -> list[float]:
+    """For each label, the chance that the model names it, given that it names one of them."""
+    total = maths.log_sum_exp(result._label_logprobs)
+    return [maths.exp(logprob - total) for logprob in result._label_logprobs]
+
+
+def encode_chat(
+    prompt: ChatPrompt,
+    model: LoadedModel,
+    image_hosts: Collection[str],
+    limit: int,
+    known: dict[PictureSource, Picture] | None = None,
+) -> tuple[list[int], list[Picture]]:
+    """A prompt's tokens and pictures. It decodes and may fetch pictures, so keep it off the model's thread.
+
+    `known` caches the decoded pictures, for prompts that have the same ones.
+    """
+    known = {} if known is None else known
+    spec, vocabulary = model.card.spec.pictures, model.vocabulary
+    if not (spec and prompt.pictures):
+        return prompt.tokens(vocabulary, limit), []
+    token, pictures = vocabulary.piece(spec.token).decode(), list[Picture]()
+    first, *rest = prompt.escaped_text.split(spec.marker or token)
+    if len(rest) != len(prompt.pictures):
+        raise RequestError(
+            f"the chat template shows {len(rest)} of the {len(prompt.pictures)} pictures; "
+            "put pictures in the user's messages",
+            "messages",
+        )
+    for field, source in prompt.pictures.items():
+        if source not in known:
+            known[source] = Picture.read(source.read(image_hosts, field), spec, field, low_detail=source.low_detail)
+        pictures.append(known[source])
+        if (rows := sum(picture.rows for picture in pictures)) > model.ctx_size:
+            raise ContextError(rows, model.ctx_size)
+    text = first + "".join(picture.placeholder(token) + after for picture, after in zip(pictures, rest, strict=True))
+    return replace(prompt, escaped_text=text).tokens(vocabulary, limit), pictures
+
+
+def count_tokens(model: LoadedModel, conversation: Conversation, image_hosts: Collection[str]) -> int:
+    """The count is an estimate if it is above both the context and `MAX_COUNTED_TOKENS`."""
+    limit = max(model.ctx_size, MAX_COUNTED_TOKENS)
+    try:
+        request = chat_request(model, conversation, GenerateRequest([], Sampling()), image_hosts, limit=limit)
+    except ContextError as error:
+        return error.prompt_tokens
+    return len(request.prompts[0])
+
+
+def truncated(conversation: Conversation, limit: int, count: Callable[[Conversation], int]) -> Conversation:
+    """Drop a conversation's oldest turns, until it has at most `limit` tokens if that is possible.
+
+    System messages, the user's latest message and the last turn stay, and a call is never separated from its result.
+    """
+    total = count(conversation)
+    if total <= limit:
+        return conversation
+    messages = conversation.messages
+    roles = [message["role"] for message in messages]
+    question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+    cuts = [index for index, role in enumerate(roles) if role == ("user" if index <= question else "assistant")]
+
+    def from_cut(cut: int) -> Conversation:
+        kept = (i for i, role in enumerate(roles) if i >= cut or i == question or role in ("system", "developer"))
+        return replace(conversation, messages=[messages[index] for index in kept])
+
+    # What is dropped grows in steps of a quarter of the limit, so that the turns between two steps share a prefix.
+    step = max(limit // 4, 1)
+    target = total + (limit - total) // step * step
+    first = bisect_left(cuts, True, key=lambda cut: count(from_cut(cut)) <= target)
+    return from_cut(cuts[min(first, len(cuts) - 1)]) if cuts else conversation

@@ -1,1 +1,0 @@
-"""A request, from its options and prompts to the chunks that its reader takes."""

@@ -1,0 +1,227 @@
+"""The dashboard's sheets: jobs over an uploaded CSV or workbook, which can be tried, paused and mended."""
+
+import json
+import math
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+from shoal._errors import DiskError, RequestError
+from shoal._storage import atomic_write
+from shoal.jobs.formats.outputs import OutputLayout
+from shoal.jobs.formats.rows import JobError, PromptTemplate, RowPrompts, find_column, listed_names
+from shoal.jobs.server.supervisor import Supervisor, in_page_words
+from shoal.jobs.server.survey import Table, shortened, survey
+from shoal.jobs.server.table import JobRecord, JobTable
+from shoal.jobs.store import JobStore, RowResult, Selection, open_store
+from shoal.jobs.summary import Progress
+from shoal.options import JobOptions
+from shoal.service.call import Caller
+
+_STORED_SUFFIXES = dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), ".csv") | dict.fromkeys((".xlsx", ".xlsm"), ".xlsx")
+# Each row's prompt is stored whole, so a template must not multiply the input's size.
+_MAX_COLUMN_USES = 8
+_MAX_TEMPLATE_CHARS = 1 << 30  # over all rows
+_SHOWN_CHARS = 2000
+
+
+def add_sheet(jobs: Supervisor, caller: Caller, name: str, content: IO[bytes]) -> JobRecord:
+    """`name` is the upload's own, and is never part of a path."""
+    with _surveyed(jobs.table, name, content) as (upload, tables):
+        id, details = f"sheet_{secrets.token_hex(12)}", {"name": name, "suffix": upload.suffix}
+        sheet = JobRecord(id, "sheet", caller.key_name, "draft", progress=Progress(tables[0].rows), details=details)
+        try:
+            (jobs.table.folder / id).mkdir()
+            _set_input(jobs.table, sheet, upload, tables)
+            return jobs.table.add(sheet)
+        except (OSError, DiskError):
+            jobs.table.delete_folder(id)
+            raise
+
+
+def replace_file(jobs: Supervisor, id: str, name: str, content: IO[bytes]) -> JobRecord:
+    """Take a file whose failed rows have been put right. The next run reads it, and retries them."""
+    with _surveyed(jobs.table, name, content) as (upload, tables), _at_rest(jobs.table, id) as sheet:
+        if upload.suffix != sheet.details["suffix"]:
+            raise RequestError(f"this job's file is {sheet.details['suffix']}; save the mended one as that too")
+        if sheet.model:
+            _check_options(sheet.options, tables)
+        _set_input(jobs.table, sheet, upload, tables)
+        details, options = sheet.details | {"name": name}, sheet.options.replace(retry_failed=True)
+        return jobs.table.update(sheet, lambda now: replace(now, details=details, options=options))
+
+
+def start_sheet(
+    jobs: Supervisor, caller: Caller, id: str, model: str, values: Mapping[str, Any], *, restart: bool
+) -> JobRecord:
+    """Answer the rows that are left, with these `JobOptions`. Only `restart` drops the answers so far."""
+    with _at_rest(jobs.table, id) as sheet:
+        tables = sheet_tables(jobs.table, sheet)
+        with _as_request_errors(_input_path(jobs.table, sheet), sheet.details["name"]):
+            options = JobOptions(**values)
+            _check_options(options, tables)
+        if model != sheet.model:  # a job may wait for the model that it has
+            model = jobs.registry.resolve(model)
+        progress, before = sheet.progress, sheet.options
+        if not restart and model == sheet.model and _continues(options, before):
+            has_new_limit = options.sampling != before.sampling
+            options = options.replace(retry_failed=options.retry_failed or before.retry_failed or has_new_limit)
+        elif restart or not progress.completed:
+            jobs.table.store_path(id).unlink(missing_ok=True)
+            options = options.replace(retry_failed=False)
+            progress = Progress(next(table.rows for table in tables if table.sheet == options.sheet))
+        else:
+            raise RequestError("this job's answers are to another prompt or model; start again to replace them")
+        changes = {"owner": caller.key_name, "model": model, "options": options, "progress": progress, "error": None}
+        sheet = jobs.table.update(sheet, lambda now: now.moved_to("running", run=now.run + 1, **changes))
+    jobs.wake()
+    return sheet
+
+
+def pause_sheet(jobs: Supervisor, id: str) -> JobRecord:
+    return jobs.table.update(jobs.table.get("sheet", id), lambda now: now.moved_to("paused") if now.is_active else now)
+
+
+def sheet_object(jobs: Supervisor, sheet: JobRecord) -> dict[str, Any]:
+    """A sheet as the dashboard reads it. A trial is `done` with rows left."""
+    options = sheet.options
+    task = {name: getattr(options, name) for name in ("template", "sheet", "system", "choices")}
+    task |= {name: options.sampling.get(name) for name in ("max_tokens", "temperature")}
+    return {
+        "id": sheet.id,
+        **sheet.details,
+        "status": sheet.status,
+        "task": sheet.model and {"model": sheet.model, **task},
+        "run": sheet.run,
+        "limit": options.limit,
+        "retry_failed": options.retry_failed,
+        "progress": asdict(sheet.progress),
+        "error": sheet.error,
+        "created_at": sheet.created,
+        "waiting": jobs.waiting(sheet),
+    }
+
+
+def sheet_tables(table: JobTable, sheet: JobRecord) -> list[Table]:
+    return Table.load(json.loads((table.folder / sheet.id / "tables.json").read_bytes()))
+
+
+def answer_page(
+    table: JobTable, id: str, which: Selection, label: str | None, offset: int, limit: int
+) -> dict[str, Any]:
+    """A page of answers. Each row has its cells in the columns that the prompt uses."""
+    with _answers(table, id) as (store, _):
+        metadata = store.metadata()
+        layout, columns = OutputLayout(metadata), metadata["columns"]
+        indexes = [find_column(field, columns) for field in PromptTemplate(metadata["given"]["template"]).fields]
+        count, results = store.select(which, label, offset, limit)
+
+    def row(result: RowResult) -> dict[str, Any]:
+        cells, (output, *details) = layout.cells(result), layout.added(result).values()
+        return {
+            "line": result.line,
+            "cells": [shortened(cells[index].text, _SHOWN_CHARS) for index in indexes],
+            "output": output and shortened(output, _SHOWN_CHARS),
+            "confidence": details[0] if metadata.get("task") == "choose" else None,
+            "error": None if result.status == 200 else result.body["error"]["message"],
+            "cut_off": result.is_cut_off,
+        }
+
+    return {"columns": [columns[index] for index in indexes], "count": count, "rows": [row(each) for each in results]}
+
+
+def export_answers(table: JobTable, id: str, suffix: str) -> IO[bytes]:
+    """A temporary file with what `shoal batch` writes to an output with that suffix. The caller closes it."""
+    with _answers(table, id) as (store, source), ExitStack() as on_error:
+        file = on_error.enter_context(tempfile.TemporaryFile(dir=source.parent))
+        OutputLayout(store.metadata() | {"has_cut_off": store.count_cut_off() > 0}).write_table(
+            file, suffix, store.results, source
+        )
+        file.seek(0)
+        on_error.pop_all()
+    return file
+
+
+@contextmanager
+def _answers(table: JobTable, id: str) -> Iterator[tuple[JobStore, Path]]:
+    """A sheet's store, and its input."""
+    with _at_rest(table, id, "pause it, or wait for its end") as sheet:
+        path = table.store_path(id)
+        if not (sheet.progress.completed + sheet.progress.failed and path.exists()):
+            raise RequestError("this job has no answers yet; run some rows first")
+        with open_store(path) as store:
+            yield store, _input_path(table, sheet)
+
+
+@contextmanager
+def _at_rest(table: JobTable, id: str, advice: str = "pause it first") -> Iterator[JobRecord]:
+    def checked(sheet: JobRecord) -> JobRecord:
+        if sheet.is_active:
+            raise RequestError(f"this job is running; {advice}")
+        return sheet
+
+    with table.locked(checked(table.get("sheet", id))) as sheet:
+        yield checked(sheet)
+
+
+@contextmanager
+def _surveyed(table: JobTable, name: str, content: IO[bytes]) -> Iterator[tuple[Path, list[Table]]]:
+    """An upload as a file, with its tables. The file is deleted unless `_set_input` takes it."""
+    if not (suffix := _STORED_SUFFIXES.get(PurePosixPath(name).suffix.lower())):
+        raise RequestError(f"{name} is not a CSV, TSV or xlsx file; save it as one of those")
+    table.create_folders()
+    upload = table.folder / f"upload_{secrets.token_hex(8)}{suffix}"
+    try:
+        with atomic_write(upload) as file:
+            shutil.copyfileobj(content, file)
+        with _as_request_errors(upload, name):
+            yield upload, survey(upload)
+    finally:
+        upload.unlink(missing_ok=True)
+
+
+def _set_input(table: JobTable, sheet: JobRecord, upload: Path, tables: list[Table]) -> None:
+    with atomic_write(table.folder / sheet.id / "tables.json") as file:
+        file.write(json.dumps([asdict(each) for each in tables]).encode())
+    upload.replace(_input_path(table, sheet))
+
+
+def _input_path(table: JobTable, sheet: JobRecord) -> Path:
+    return cast(Path, table.input_path(sheet))
+
+
+@contextmanager
+def _as_request_errors(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (JobError, RequestError) as error:
+        raise RequestError(in_page_words(error, path, name)) from None
+
+
+def _check_options(options: JobOptions, tables: Sequence[Table]) -> None:
+    """Raise if no job could start."""
+    if not (table := next((each for each in tables if each.sheet == options.sheet), None)):
+        sheets = listed_names([each.sheet or "" for each in tables])
+        raise JobError(f"choose one of the file's sheets, which are {sheets}")
+    text = options.template or ""
+    template = PromptTemplate(text)
+    columns = [find_column(name, table.columns) for name in RowPrompts(template).fields]
+    if template.uses.total() > _MAX_COLUMN_USES * len(set(columns)):
+        raise JobError(f"`template` has a column more than {_MAX_COLUMN_USES} times; take some out")
+    if len(text) * table.rows > _MAX_TEMPLATE_CHARS:
+        raise JobError("`template` is too long for so many rows; move what they share to `system`")
+
+
+def _continues(options: JobOptions, before: JobOptions) -> bool:
+    """Whether the answers to `before` stand: only the limit on their length may differ, and only upwards."""
+
+    def question(each: JobOptions) -> object:
+        return each.template, each.sheet, each.system, each.choices, each.sampling.get("temperature")
+
+    is_raised = options.sampling.get("max_tokens", math.inf) >= before.sampling.get("max_tokens", math.inf)
+    return is_raised and question(options) == question(before)

@@ -1,1 +1,0 @@
-"""Where jobs and batches are kept, so that a crash loses nothing."""

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.models.building.metadata import CheckpointConfig as Config

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.models.building.rope import read_rope as read_rope

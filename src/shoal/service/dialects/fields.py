@@ -1,0 +1,328 @@
+"""Request fields that several dialects share, and their translation to the engine's request."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
+
+from shoal._errors import ContextError, RequestError
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.request import GenerateRequest, check_count, packed
+from shoal.options import MAX_CHOICES, Sampling
+from shoal.text.chat.tools import Tool
+from shoal.text.constraints.constraint import Constraint
+from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
+
+T = TypeVar("T")
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
+Schema = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/ -]{1,128}$")]
+_ID_OR_TEXT = {"anyOf": [{"type": "string"}, {"type": "integer"}]}
+_ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": _ID_OR_TEXT}]
+# Checked by `tokenise`: a union of lists would report an error for each of a million items.
+Prompts = Annotated[Any, WithJsonSchema({"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]})]
+MAX_TOOLS = 512
+_MAX_BIAS_CHARACTERS = 1 << 18
+ANY_OBJECT: Schema = {"type": "object"}
+# By llama.cpp's letter: the sampler's names, and the settings of `Sampling` that switch it off.
+_SAMPLERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "e": (("penalties",), {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}),
+    "t": (("temperature", "temp"), {"temperature": 1.0}),
+    "k": (("topk",), {"top_k": 0}),
+    "p": (("topp", "nucleus"), {"top_p": 1.0}),
+    "m": (("minp",), {"min_p": 0.0}),
+}
+
+
+def _whole_as_int(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 40 as 40.0."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) <= 2**53 else value
+
+
+class Body(BaseModel):
+    """A request's JSON. `null` means the default, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    # Fields that Shoal doesn't support, each with the values that are accepted because they have no effect.
+    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_reject_unsupported(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
+        for name in cls.neutral_values.keys() & values.keys():
+            if values[name] not in cls.neutral_values[name]:
+                raise RequestError(f"{name} is not supported with that value; leave it out", name)
+        return values
+
+
+class SamplerFields(Body):
+    """Sampler settings under the names that llama.cpp, Ollama and vLLM give them."""
+
+    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
+        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
+        **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "min_tokens"), (0,)),
+        **dict.fromkeys(("n_indent", "top_a"), (0,)),
+        "top_n_sigma": (0, -1),
+        "adaptive_target": (-1,),
+        **dict.fromkeys(
+            ("use_beam_search", "include_stop_str_in_output", "grammar_lazy", "post_sampling_probs"), (False,)
+        ),
+        **dict.fromkeys(("lora", "bad_words", "grammar_triggers", "response_fields", "image_data"), ([],)),
+        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"), ()),
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice", "structured_outputs"), ()),
+        "min_keep": (0, 1),
+        "skip_special_tokens": (True,),
+    }
+
+    temperature: float | None = None
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None  # -1 is random
+    stop: str | FailFastList[str] = []
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    repeat_last_n: int | None = Field(default=None, ge=-1)
+    samplers: str | FailFastList[str] | None = None
+
+    def sampling(self, **more: Any) -> Sampling:
+        window = 64 if self.repeat_last_n is None and self.repeat_penalty is not None else self.repeat_last_n
+        sampling = Sampling(
+            temperature=self.temperature,
+            top_k=0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,
+            stop=self.stop,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
+            repetition_window=None if window == -1 else window,
+            **more,
+        )
+        return sampling if self.samplers is None else replace(sampling, **unlisted_samplers_off(self.samplers))
+
+
+class NamedSchema(Body):
+    schema_: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(default=None, alias="schema")
+
+    def constraint(self, field: str) -> Constraint | None:
+        schema = self.json_schema.schema_ if self.json_schema else self.schema_
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"{field} has the type json_schema but no schema; add one", field)
+        return None if self.type == "text" else Constraint.from_schema(ANY_OBJECT if schema is None else schema, field)
+
+
+class CompletionFields(SamplerFields):
+    """What OpenAI's and llama.cpp's generating routes share."""
+
+    model: str | None = None
+    stream: bool = False
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(default=None, ge=-1)  # -1 is no limit
+    n_predict: int | None = Field(default=None, ge=-2)
+    logit_bias: (
+        dict[str, StrictBool | float] | FailFastList[Annotated[list[Any], Field(min_length=2, max_length=2)]]
+    ) = []
+    stop_token_ids: FailFastList[int] = []
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    return_progress: bool = False
+    timings_per_token: bool = False
+    priority: int = 0
+    response_format: ResponseFormat | None = None
+    json_schema: Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    def request(
+        self, model: LoadedModel, prompts: Sequence[Sequence[int]], *, max_tokens: int | None = None, **more: Any
+    ) -> GenerateRequest:
+        """`max_tokens` applies when the body sets no limit."""
+        limit = next((value for value in (self.n_predict, self.max_tokens, max_tokens) if value is not None), -1)
+        sampling = self.sampling(
+            max_tokens=None if limit < 0 else limit,
+            n=self.n,
+            logit_bias=self._bias(model.vocabulary),
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            **more,
+        )
+        return GenerateRequest(
+            prompts,
+            sampling,
+            streamed=self.stream,
+            priority=self.priority,
+            reuses_prefixes=self.cache_prompt,
+            constraint=self._constraint(),
+            reports_progress=self.return_progress,
+        )
+
+    def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
+        """A key that is not a token id is text, whose tokens all get the bias. `false` bans the token."""
+        bias, characters = {}, 0
+        for key, value in self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias:
+            if isinstance(self.logit_bias, dict) and key.removeprefix("-").isdecimal() and len(key) < 20:
+                key = int(key)
+            if type(key) not in (int, str) or not (value is False or type(value) in (int, float)):
+                raise RequestError("logit_bias takes token ids or text, each with a number or false", "logit_bias")
+            if isinstance(key, str) and (characters := characters + len(key)) > _MAX_BIAS_CHARACTERS:
+                raise RequestError(
+                    f"logit_bias has over {_MAX_BIAS_CHARACTERS:,} characters of text; use token ids", "logit_bias"
+                )
+            for token in vocabulary.encode(key, add_special=False) if isinstance(key, str) else [key]:
+                bias[token] = -math.inf if value is False else value
+        return bias
+
+    def _constraint(self) -> Constraint | None:
+        candidates = (
+            self.response_format and self.response_format.constraint("response_format"),
+            self.json_schema is not None and Constraint.from_schema(self.json_schema, "json_schema"),
+            self.regex is not None and Constraint.from_regex(self.regex, "regex"),
+            self.grammar and Constraint.from_gbnf(self.grammar, "grammar"),
+        )
+        given = [candidate for candidate in candidates if isinstance(candidate, Constraint)]
+        if len(given) > 1:
+            raise RequestError(
+                f"{given[0].field} and {given[1].field} can't be used together; keep one", given[1].field
+            )
+        return given[0] if given else None
+
+
+class Function(Body):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str | None, detail: str = "auto") -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def split_prompts(prompt: Any) -> list[Any]:
+    """A list with a bare id in it is one prompt; any other list is many."""
+    is_many = isinstance(prompt, list) and bool(prompt) and all(isinstance(item, str | list | dict) for item in prompt)
+    return prompt if is_many else [prompt]
+
+
+def unwrap_prompt(prompt: Any) -> Any:
+    """llama.cpp also takes a prompt's text as `{"prompt_string": ...}`."""
+    if not isinstance(prompt, dict) or "prompt_string" not in prompt:
+        return prompt
+    if prompt.get("multimodal_data"):
+        raise RequestError("multimodal_data is not supported; send pictures in a chat's messages", "multimodal_data")
+    return prompt["prompt_string"]
+
+
+def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> Sequence[Sequence[int]]:
+    """Each prompt is text, or ids and texts mixed. BOS is added only before text."""
+    check_count(len(prompts), n)
+    return packed((_tokens(model, unwrap_prompt(prompt), field) for prompt in prompts), field, n)
+
+
+def _tokens(model: LoadedModel, prompt: Any, field: str) -> list[int]:
+    if not isinstance(prompt, str | list):
+        raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
+    tokens: list[int] = []
+    parts, context = [prompt] if isinstance(prompt, str) else prompt, model.ctx_size
+    for index, part in enumerate(parts):
+        if not isinstance(part, str):
+            tokens.append(part)
+        elif len(tokens) > context:
+            raise ContextError(len(tokens) * len(parts) // index, context, is_estimate=True)
+        else:
+            tokens += model.vocabulary.encode_within(part, context, add_special=index == 0)
+    if len(tokens) > context:
+        raise ContextError(len(tokens), context)
+    check_tokens(tokens, model.card.spec.vocabulary, field)
+    return tokens
+
+
+def unlisted_samplers_off(samplers: str | Sequence[str] | None) -> dict[str, Any]:
+    """The settings that switch off each sampler that llama.cpp's `samplers` leaves out. The order stays Shoal's.
+
+    `samplers` is names, or a string of letters. It may list one that Shoal lacks, since only its own field turns it on.
+    """
+    if samplers is None:
+        return {}
+    listed = set(samplers) if isinstance(samplers, str) else {re.sub("[-_]", "", name.lower()) for name in samplers}
+    unlisted = [off for letter, (names, off) in _SAMPLERS.items() if listed.isdisjoint((letter, *names))]
+    return {name: value for off in unlisted for name, value in off.items()}
+
+
+class Thinking(Body):
+    """Anthropic's form of a request for reasoning."""
+
+    type: str = "adaptive"
+    budget_tokens: int | None = None
+
+    def think(self, effort: str | None) -> bool | str | None:
+        """`Conversation.think`, given the effort that the request has beside this."""
+        if self.type == "disabled" or effort == "none":
+            return False
+        return effort or (True if self.type == "enabled" else None)
+
+
+class Reasoning(Body):
+    """OpenAI's form, with OpenRouter's `enabled` and `max_tokens`."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | None = None
+
+
+class ReasoningFields(Body):
+    """Every way to ask for more or less reasoning. All are hints, so any value is accepted."""
+
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: str | None = None
+    thinking: Thinking = Thinking()
+    reasoning_budget_tokens: int | None = None  # llama.cpp's, as is the next
+    thinking_budget_tokens: int | None = None
+    thinking_token_budget: int | None = None  # vLLM's
+
+    def think(self) -> bool | str | None:
+        think = self.thinking.think(self.reasoning_effort or self.reasoning.effort)
+        return self.reasoning.enabled if think is None or self.reasoning.enabled is False else think
+
+    def thinking_budget(self) -> int | None:
+        return first_budget(
+            self.reasoning_budget_tokens,
+            self.thinking_budget_tokens,
+            self.thinking_token_budget,
+            self.thinking.budget_tokens,
+            self.reasoning.max_tokens,
+        )
+
+
+def first_budget(*budgets: int | None) -> int | None:
+    """A negative budget means no limit."""
+    return next((budget for budget in budgets if budget is not None and budget >= 0), None)

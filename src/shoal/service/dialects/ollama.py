@@ -1,0 +1,324 @@
+"""Ollama's API: chatting, generating, and the lists of models. Its embeddings are in `embeddings`."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, ClassVar, Literal
+
+from pydantic import AliasChoices, Field
+
+from shoal._errors import RequestError
+from shoal.catalog.listing import ModelCard, describe_model
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.request import GenerateRequest
+from shoal.engine.results import Chunk
+from shoal.engine.runner import Runner
+from shoal.models.spec import PooledEmbedding
+from shoal.options import MAX_LOGPROBS, parse_duration
+from shoal.service.call import Call, Event, EventStream, RunningRequest
+from shoal.service.dialects.fields import (
+    ANY_OBJECT,
+    MAX_TOOLS,
+    Body,
+    FailFastList,
+    FunctionTool,
+    SamplerFields,
+    Schema,
+    image_part,
+    text_part,
+)
+from shoal.service.dialects.openai.chat import Message
+from shoal.service.dialects.shapes import as_entries
+from shoal.service.registry import Lease, Registry
+from shoal.text.chat.capabilities import can_think
+from shoal.text.chat.conversation import Conversation
+from shoal.text.chat.replies import ParsedReply
+from shoal.text.constraints.constraint import Constraint
+from shoal.text.infill import Infill, can_infill
+from shoal.text.picture_source import data_url
+from shoal.text.tokenizers.tokenizer import read_vocabulary
+from shoal.text.tokenizers.vocabulary import check_tokens
+
+Fields = dict[str, Any]
+# Clients compare this with the Ollama release that brought a feature, so it is Ollama's number and not Shoal's.
+_OLLAMA_VERSION = "0.13.0"
+_NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # for a model with no idle timeout
+
+
+class OllamaOptions(SamplerFields):
+    num_predict: int = -1  # below 0 is no limit
+
+
+class ModelFields(Body):
+    model: str | None = None
+    options: OllamaOptions = OllamaOptions()
+    keep_alive: float | str | None = None
+    priority: int = 0
+
+    @property
+    def idle_timeout(self) -> float | None:
+        """`keep_alive` in seconds. It is a hint, so a malformed one is passed over."""
+        return None if self.keep_alive is None else parse_duration(self.keep_alive)
+
+    async def load(self, call: Call, registry: Registry) -> Lease:
+        lease = await call.load(self.model)
+        if (seconds := self.idle_timeout) is not None:
+            registry.set_idle_timeout(lease.runner.name, seconds)
+        return lease
+
+
+class OllamaFields(ModelFields):
+    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {"template": ("",)}
+
+    stream: bool = True
+    format: Literal["", "json"] | Schema = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+
+    def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> GenerateRequest:
+        limit = None if self.options.num_predict < 0 else self.options.num_predict
+        sampling = self.options.sampling(max_tokens=limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs)
+        schema = ANY_OBJECT if self.format == "json" else self.format
+        constraint = None if isinstance(schema, str) else Constraint.from_schema(schema, "format")
+        return GenerateRequest(prompts, sampling, streamed=self.stream, priority=self.priority, constraint=constraint)
+
+
+def _content(text: str, images: Sequence[str]) -> str | list[Fields]:
+    return [*(image_part(data_url(image)) for image in images), text_part(text)] if images else text
+
+
+class OllamaMessage(Message):
+    content: str = ""
+    images: FailFastList[str] = Field(default=[])
+    name: str | None = Field(default=None, validation_alias="tool_name")
+    reasoning_content: str | None = Field(default=None, validation_alias="thinking")
+
+
+class OllamaChat(OllamaFields):
+    messages: FailFastList[OllamaMessage] = Field(default=[])
+    tools: FailFastList[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+
+    def build(self, model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
+        last = self.messages[-1]
+        conversation = Conversation(
+            [m.model_dump(exclude={"images"}) | {"content": _content(m.content, m.images)} for m in self.messages],
+            [tool.function.tool() for tool in self.tools],
+            continues=last.role == "assistant" and not last.tool_calls,
+            think=self.think,
+        )
+        return conversation, self.request(model, [])
+
+
+class OllamaGenerate(OllamaFields):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    images: FailFastList[str] = Field(default=[])
+    raw: bool = False
+    context: FailFastList[int] = Field(default=[])
+
+    def build_chat(self, model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        question = {"role": "user", "content": _content(self.prompt, self.images)}
+        conversation = Conversation([*messages, question], think=self.think)
+        return conversation, self.request(model, [self._context(model)])
+
+    def build_raw(self, model: LoadedModel) -> GenerateRequest:
+        if name := next((name for name in ("system", "images") if getattr(self, name)), None):
+            raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
+        tokens = model.vocabulary.encode_within(self.prompt, model.ctx_size, add_special=not self.context)
+        return self.request(model, [self._context(model) + tokens])
+
+    def build_infill(self, model: LoadedModel) -> GenerateRequest:
+        if name := next((name for name in ("raw", "system", "images", "context") if getattr(self, name)), None):
+            raise RequestError(f"suffix and {name} can't be used together; keep one", "suffix")
+        layout = Infill(model.vocabulary, "suffix")
+        return self.request(model, [layout.prompt(self.prompt, self.suffix, model.ctx_size)]).stopping_at(
+            layout.stop_tokens
+        )
+
+    def _context(self, model: LoadedModel) -> list[int]:
+        check_tokens(self.context, model.card.spec.vocabulary, "context")
+        return self.context
+
+
+async def chat(body: OllamaChat, call: Call, registry: Registry) -> Any:
+    def fields(reply: ParsedReply) -> Fields:
+        message: Fields = {"role": "assistant", "content": reply.content}
+        for index, tool_call in enumerate(reply.calls):
+            if (values := tool_call.parsed()) is None:  # a call with made-up arguments would be worse than none
+                message["content"] += tool_call.as_text()
+            else:
+                function = {"index": index, "name": tool_call.name, "arguments": values}
+                message.setdefault("tool_calls", []).append({"id": tool_call.id, "function": function})
+        return {"message": message | ({"thinking": reply.reasoning} if reply.reasoning else {})}
+
+    responder = _Responder(body, fields)
+    lease = await responder.load(call, registry)
+    return (
+        await responder.respond(await call.start_chat(lease, body.build))
+        if body.messages
+        else responder.load_only_response(lease)
+    )
+
+
+async def generate(body: OllamaGenerate, call: Call, registry: Registry) -> Any:
+    def fields(reply: ParsedReply) -> Fields:
+        return {"response": reply.content} | ({"thinking": reply.reasoning} if reply.reasoning else {})
+
+    responder = _Responder(body, fields, with_context=not body.raw)
+    lease = await responder.load(call, registry)
+    if body.suffix:
+        return await responder.respond(await call.start(lease, body.build_infill))
+    if not body.prompt and not body.images:
+        return responder.load_only_response(lease)
+    if body.raw or not lease.runner.model.vocabulary.config.templates:
+        return await responder.respond(await call.start(lease, body.build_raw))
+    return await responder.respond(await call.start_chat(lease, body.build_chat))
+
+
+class _Responder:
+    """Times and writes the response of /api/chat or /api/generate. `fields` gives the keys in which they differ."""
+
+    def __init__(
+        self, body: OllamaFields, fields: Callable[[ParsedReply], Fields], *, with_context: bool = False
+    ) -> None:
+        self._body, self._fields, self._with_context = body, fields, with_context
+        self._started_at = self._loaded = time.perf_counter_ns()
+        self._reply = ParsedReply()  # its text is sent as it comes, and its calls when they are whole
+        self._tokens: list[int] = []
+
+    async def load(self, call: Call, registry: Registry) -> Lease:
+        lease = await self._body.load(call, registry)
+        self._loaded = time.perf_counter_ns()
+        return lease
+
+    def load_only_response(self, lease: Lease) -> Any:
+        reason = "unload" if self._body.idle_timeout == 0 else "load"
+        return self._line(lease.name, ParsedReply()) | {"done": True, "done_reason": reason}
+
+    async def respond(self, running: RunningRequest[GenerateRequest]) -> Any:
+        def progress(chunk: Chunk) -> Fields:
+            self._reply.add(running.parse(chunk).events)
+            self._tokens += chunk.tokens
+            ready = ParsedReply(
+                self._reply.content, self._reply.reasoning, self._reply.calls if chunk.finish_reason else []
+            )
+            self._reply.content = self._reply.reasoning = ""
+            logprobs = {"logprobs": as_entries(running.model.vocabulary, chunk.logprobs)} if chunk.logprobs else {}
+            return self._line(running.name, ready) | logprobs
+
+        def events(chunk: Chunk) -> Iterator[Event]:
+            yield (progress(chunk))
+            if chunk.finish_reason:
+                yield (self._line(running.name, ParsedReply()) | self._final_fields(running, chunk))
+
+        if not self._body.stream:
+            return await running.answer(lambda results: progress(results[0]) | self._final_fields(running, results[0]))
+        return EventStream(running.events(events), "lines")
+
+    def _line(self, name: str, reply: ParsedReply) -> Fields:
+        return {"model": name, "created_at": datetime.now(UTC), **self._fields(reply), "done": False}
+
+    def _final_fields(self, running: RunningRequest[GenerateRequest], last: Chunk) -> Fields:
+        return {
+            "done": True,
+            "done_reason": last.finish_reason,
+            **({"context": [*running.request.prompts[0], *self._tokens]} if self._with_context else {}),
+            "total_duration": time.perf_counter_ns() - self._started_at,
+            "load_duration": self._loaded - self._started_at,
+            "prompt_eval_count": last.usage.prompt_tokens,
+            "prompt_eval_duration": int(last.usage.prompt_seconds * 1e9),
+            "eval_count": last.usage.completion_tokens,
+            # Clients divide by it.
+            "eval_duration": max(1, int(last.usage.completion_seconds * 1e9)),
+        }
+
+
+class Show(Body):
+    model: str | None = Field(default=None, validation_alias=AliasChoices("model", "name"))
+
+
+async def version() -> dict[str, str]:
+    return {"version": _OLLAMA_VERSION}
+
+
+def tags(registry: Registry) -> dict[str, Any]:
+    return {"models": [_model(name, card) for name, card in registry.cards().items()]}
+
+
+async def ps(registry: Registry) -> dict[str, Any]:
+    return {"models": [_loaded_model(registry, runner) for runner in registry.runners()]}
+
+
+def show(body: Show, registry: Registry) -> dict[str, Any]:
+    name = registry.resolve(body.model)
+    path = registry.names.downloaded_path(name)
+    card, template = describe_model(path), registry.names.options(name).chat_template
+    vocabulary = read_vocabulary(open_checkpoint(path))
+    template = template or vocabulary.config.templates.get("default", "")
+    spec = card.spec
+    shape = {
+        "context_length": spec.context,
+        "embedding_length": spec.width,
+        "block_count": spec.layers,
+        "feed_forward_length": spec.mlp_width,
+        "attention.head_count": spec.heads,
+        "attention.head_count_kv": spec.kv_heads,
+        "vocab_size": spec.vocabulary,
+    }
+    general = {"general.architecture": spec.architecture, "general.parameter_count": card.parameters}
+    capabilities = {"completion": spec.generates, "tools": template, "thinking": can_think(template)}
+    capabilities |= {"vision": bool(spec.pictures), "embedding": isinstance(spec.readout, PooledEmbedding)}
+    capabilities["insert"] = spec.generates and can_infill(vocabulary)
+    return {
+        "modelfile": "",
+        "parameters": "",
+        "template": template,
+        "details": _details(card),
+        "model_info": general | {f"{spec.architecture}.{key}": value for key, value in shape.items()},
+        "capabilities": [name for name, has in capabilities.items() if has],
+        "modified_at": datetime.fromtimestamp(card.modified, UTC),
+    }
+
+
+def _model(name: str, card: ModelCard) -> dict[str, Any]:
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": datetime.fromtimestamp(card.modified, UTC),
+        "size": card.size,
+        # It tells models and their revisions apart; it is not a checksum of the weights.
+        "digest": hashlib.sha256(f"{name} {card.modified}".encode()).hexdigest(),
+        "details": _details(card),
+    }
+
+
+def _loaded_model(registry: Registry, runner: Runner) -> dict[str, Any]:
+    model, stats, left = runner.model, runner.stats, registry.seconds_left(runner.name)
+    return _model(runner.name, model.card) | {
+        "expires_at": _NEVER if left == math.inf else datetime.now(UTC) + timedelta(seconds=left),
+        "size_vram": 0,
+        "context_length": model.ctx_size,
+        # The rest are Shoal's own, for `shoal ps`.
+        "aliases": [alias for alias, name in registry.names.aliases.items() if name == runner.name],
+        "memory": model.weight_bytes + model.cache_bytes(stats.touched),
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "expires_in": None if left == math.inf else left,
+    }
+
+
+def _details(card: ModelCard) -> dict[str, Any]:
+    return {
+        "parent_model": "",
+        "format": card.container,
+        "family": card.spec.architecture,
+        "families": [card.spec.architecture],
+        "parameter_size": card.parameter_size,
+        "quantization_level": card.format,
+    }

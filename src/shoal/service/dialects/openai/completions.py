@@ -1,0 +1,138 @@
+"""/v1/completions, and the response around the choices of any completion, which chats share."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import Field
+
+from shoal._errors import RequestError
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.request import GenerateRequest, check_count, packed
+from shoal.engine.results import Chunk, PrefillProgress, Result
+from shoal.options import MAX_LOGPROBS
+from shoal.service.call import Call, Event, EventStream, RunningRequest, new_id
+from shoal.service.dialects.fields import Body, CompletionFields, Prompts, split_prompts, tokenise
+from shoal.service.dialects.shapes import LegacyLogprobs, progress_fields, timings
+from shoal.text.infill import Infill
+
+_FINGERPRINT = f"shoal-{version('shoal')}"
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAiFields(CompletionFields):
+    stream_options: StreamOptions = StreamOptions()
+    verbose: bool = False  # llama.cpp's: adds the prompt as the model read it
+
+
+async def completion_response(
+    running: RunningRequest[GenerateRequest],
+    body: OpenAiFields,
+    *,
+    prefix: str,
+    kind: str,
+    choices: Callable[[Chunk], list[dict[str, Any]]],
+) -> Any:
+    """`choices` gives one choice for a whole result, and one for each event of a streamed chunk."""
+    common = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": running.name}
+    common["system_fingerprint"] = _FINGERPRINT
+    latest: Chunk | None = None
+
+    def unstreamed(results: list[Result]) -> dict[str, Any]:
+        all_choices = [choice for result in results for choice in choices(result)]
+        fields = {"choices": all_choices, "usage": _usage(running), "timings": timings(results[0])}
+        return common | fields | _verbose(running, body, results[0])
+
+    def translate(chunk: Chunk) -> Iterator[Event]:
+        nonlocal latest
+        latest, progress = chunk, progress_fields(chunk)
+        listed = choices(chunk) or ([_empty_choice(chunk, kind)] if progress else [])
+        for choice in listed:
+            event: dict[str, Any] = {**common, "choices": [choice], **progress}
+            if body.stream_options.continuous_usage_stats:
+                event["usage"] = _usage(running)
+            if choice["finish_reason"] or (body.timings_per_token and choice is listed[-1]):
+                event["timings"] = timings(chunk)
+            yield (event | _verbose(running, body, chunk) if choice["finish_reason"] else event)
+
+    async def events() -> AsyncIterator[list[Event]]:
+        async for ready in running.events(translate):
+            yield ready
+        if latest and body.stream_options.include_usage:
+            yield [common | {"choices": [], "usage": _usage(running), "timings": timings(latest)}]
+
+    if not body.stream:
+        return await running.answer(unstreamed)
+    return EventStream(events(), ends_with_done=True)
+
+
+def _empty_choice(chunk: Chunk, kind: str) -> dict[str, Any]:
+    nothing: dict[str, Any] = {"text": ""} if kind == "text_completion" else {"delta": {}}
+    return {"index": chunk.index, **nothing, "logprobs": None, "finish_reason": None}
+
+
+def _verbose(running: RunningRequest[GenerateRequest], body: OpenAiFields, chunk: Chunk) -> dict[str, Any]:
+    prompt = running.request.prompts[chunk.index // body.n]
+    return {"__verbose": {"prompt": running.model.vocabulary.decode(prompt)}} if body.verbose else {}
+
+
+def _usage(running: RunningRequest[GenerateRequest]) -> dict[str, Any]:
+    counts = running.counts
+    return {
+        "prompt_tokens": counts.prompt_tokens,
+        "completion_tokens": counts.generated_tokens,
+        "total_tokens": counts.prompt_tokens + counts.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+    }
+
+
+class Completion(OpenAiFields):
+    prompt: Prompts
+    suffix: str = ""
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    best_of: int | None = None
+
+
+async def complete(body: Completion, call: Call) -> Any:
+    if body.best_of not in (None, 1, body.n):
+        raise RequestError("best_of above n is not supported; ask for n choices with logprobs and pick one", "best_of")
+    prompts, scored = split_prompts(body.prompt), body.logprobs is not None
+    if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise RequestError("suffix needs a prompt of text, and no echo", "suffix")
+
+    def build(model: LoadedModel) -> GenerateRequest:
+        options = {"logprobs": scored, "top_logprobs": body.logprobs or 0, "prompt_logprobs": scored and body.echo}
+        if not body.suffix:
+            return body.request(model, tokenise(model, prompts, body.n), max_tokens=16, **options)
+        check_count(len(prompts), body.n)
+        layout = Infill(model.vocabulary, "suffix")
+        tokens = packed((layout.prompt(prompt, body.suffix, model.ctx_size) for prompt in prompts), "prompt", body.n)
+        return body.request(model, tokens, max_tokens=16, **options).stopping_at(layout.stop_tokens)
+
+    running = await call.start(await call.load(body.model), build)
+    vocabulary, started = running.model.vocabulary, dict[int, LegacyLogprobs]()
+
+    def choices(chunk: Chunk) -> list[dict[str, Any]]:
+        if isinstance(chunk, PrefillProgress):
+            return []
+        text, columns = chunk.text, None
+        if chunk.index not in started:
+            started[chunk.index] = LegacyLogprobs(vocabulary)
+            if body.echo:
+                prompt, tokens = prompts[chunk.index // body.n], running.request.prompts[chunk.index // body.n]
+                echoed = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
+                columns = started[chunk.index].columns(chunk.prompt_logprobs, tokens[0]) if scored else None
+                text, started[chunk.index].offset = echoed + text, len(echoed)
+        if scored:
+            generated = started[chunk.index].columns(chunk.logprobs)
+            columns = {name: columns[name] + values for name, values in generated.items()} if columns else generated
+        choice = {"index": chunk.index, "text": text, "logprobs": columns, "finish_reason": chunk.finish_reason}
+        return [choice] if text or columns or chunk.finish_reason else []
+
+    return await completion_response(running, body, prefix="cmpl-", kind="text_completion", choices=choices)

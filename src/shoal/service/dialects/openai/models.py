@@ -1,0 +1,21 @@
+"""/v1/models"""
+
+from typing import Any
+
+from shoal.catalog.listing import ModelCard, describe_model
+from shoal.service.registry import Registry
+
+
+def list_models(registry: Registry) -> dict[str, Any]:
+    return {"object": "list", "data": [_model(registry, *item) for item in registry.cards().items()]}
+
+
+def get_model(name: str, registry: Registry) -> dict[str, Any]:
+    name = registry.resolve(name)
+    return _model(registry, name, describe_model(registry.names.downloaded_path(name)))
+
+
+def _model(registry: Registry, name: str, card: ModelCard) -> dict[str, Any]:
+    real_name = (registry.names.aliases | registry.names.adapters).get(name, name)
+    context = next((each.model.ctx_size for each in registry.runners() if each.name == real_name), card.spec.context)
+    return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}

@@ -1,0 +1,106 @@
+"""Cohere's and Jina's /v1/rerank, under llama.cpp's spellings too, which also take Text Embeddings Inference's form"""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import AliasChoices, Field, WithJsonSchema
+
+from shoal._errors import RequestError
+from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.request import MAX_SEQUENCES, PoolRequest, check_purpose, packed
+from shoal.engine.results import Result
+from shoal.models.spec import DEFAULT_INSTRUCTION, Classify
+from shoal.service.call import Call
+from shoal.service.dialects.fields import Body, FailFastList
+from shoal.text.retrieval import DecoderPairs, EncoderPairs
+
+_TEXT = {"type": "string"}
+Document = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, {"type": "object", "properties": {"text": _TEXT}}]})]
+
+
+class Rerank(Body):
+    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "rank_fields": (["text"],),
+        "max_chunks_per_doc": (1,),
+        "truncation_direction": ("right", "Right"),
+        **dict.fromkeys(("raw_scores", "return_embeddings"), (False,)),
+    }
+
+    model: str | None = None
+    query: str
+    documents: FailFastList[Document] | None = None
+    texts: FailFastList[str] | None = None  # in place of `documents`, and answered with a bare list
+    top_n: int | None = Field(None, ge=1, validation_alias=AliasChoices("top_n", "top_k"))
+    return_documents: bool = Field(False, validation_alias=AliasChoices("return_documents", "return_text"))
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    truncation: bool = Field(True, validation_alias=AliasChoices("truncation", "truncate"))
+    instruction: str | None = None
+    priority: int = 0
+
+    def build(self, model: LoadedModel) -> PoolRequest:
+        check_purpose(model, "rerank")
+        texts, pairs = self._texts(), self._pairs(model)
+        second_texts: list[int] = []
+
+        def tokens(index: int, text: str) -> list[int]:
+            prompt = pairs.prompt(text, self.max_tokens_per_doc)
+            if prompt.is_cut and not self.truncation:
+                raise RequestError(
+                    f"the query and document {index} pass the {model.ctx_size:,} tokens that this model reads; "
+                    "split the document, or allow truncation",
+                    "documents",
+                )
+            second_texts.append(prompt.second_text)
+            return prompt.tokens
+
+        return PoolRequest(
+            packed((tokens(index, text) for index, text in enumerate(texts)), "documents"),
+            "rerank",
+            second_texts,
+            priority=self.priority,
+        )
+
+    @staticmethod
+    def score(result: Result) -> float:
+        return float(np.frombuffer(result._embedding or b"", "<f4")[0])
+
+    def response_body(self, name: str, results: list[Result]) -> Any:
+        scores = list(map(self.score, results))
+        best, texts = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n], self._texts()
+        if self.documents is None:
+            return [
+                {"index": i, "score": scores[i]} | ({"text": texts[i]} if self.return_documents else {}) for i in best
+            ]
+        tokens = sum(result.usage.prompt_tokens for result in results)
+        ranked: list[dict[str, Any]] = [{"index": index, "relevance_score": scores[index]} for index in best]
+        for each in ranked if self.return_documents else ():
+            each["document"] = {"text": texts[each["index"]]}
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": name, "results": ranked, "usage": usage}
+
+    def _texts(self) -> list[str]:
+        given = self.texts if self.documents is None else self.documents
+        if not given or len(given) > MAX_SEQUENCES:
+            raise RequestError(f"documents must be a list of 1 to {MAX_SEQUENCES:,} texts", "documents")
+        texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in given]
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise RequestError(f'documents[{index}] must be a text, or an object with "text"', "documents")
+        return texts
+
+    def _pairs(self, model: LoadedModel) -> EncoderPairs | DecoderPairs:
+        readout = model.card.spec.readout
+        template = readout.template if isinstance(readout, Classify) else None
+        if self.instruction and "{instruction}" not in (template or ""):
+            raise RequestError("this model takes no instruction; leave it out, or put it in the query", "instruction")
+        if template is None:
+            return EncoderPairs(model.vocabulary, self.query, model.ctx_size)
+        instruction = self.instruction or DEFAULT_INSTRUCTION
+        return DecoderPairs(model.vocabulary, template, self.query, instruction, model.ctx_size)
+
+
+async def rerank(body: Rerank, call: Call) -> Any:
+    running = await call.start(await call.load(body.model), body.build)
+    return await running.answer(lambda results: body.response_body(running.name, results))

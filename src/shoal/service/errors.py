@@ -1,0 +1,90 @@
+"""Errors as API clients read them: a status, and a body in each dialect's shape."""
+
+import errno
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal._errors import CheckpointError, ContextError, RequestError, ShoalError, Spelling, spell_settings
+from shoal.options import SERVER_FLAGS
+
+CLIENT_CLOSED_REQUEST = 499
+
+_STATUSES = {  # by the error's code; any other `RequestError` is a 400, and all else a 500
+    "invalid_model": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "too_large": 413,
+    "busy": 429,
+    "cancelled": CLIENT_CLOSED_REQUEST,
+    "out_of_memory": 503,
+    "unavailable": 503,
+    "disk_error": 507,
+}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+    507: "server_error",
+}
+
+_ANTHROPIC_TYPES = {500: "api_error", 503: "overloaded_error", 507: "api_error"}
+
+
+@dataclass(frozen=True)
+class ErrorReply:
+    status: int
+    message: str
+    param: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def body(self, path: str) -> dict[str, Any]:
+        """The endpoint's path decides which dialect's shape it gets."""
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = self.message.encode(errors="replace").decode()
+        if path.startswith("/api/"):
+            return {"error": message}
+        if path.startswith("/v1/messages"):
+            return {"type": "error", "error": {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": message}}
+        return {"error": {"code": self.status, "message": message, "type": kind, "param": self.param, **self.extra}}
+
+
+def error_reply(error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorReply:
+    """An error that Shoal didn't raise on purpose may hold anything, so its message stays in the server's log."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ErrorReply(507, "the server's disk is full; delete some files, or free space there, and send this again")
+    if not isinstance(error, ShoalError):
+        return ErrorReply(500, "the server failed; its log says why")
+    status = _STATUSES.get(error.code, 400 if isinstance(error, RequestError) else 500)
+    message = spell_settings(str(error), spelling)
+    if isinstance(error, ContextError):
+        sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
+        # Coding agents compact their history when they read Anthropic's wording.
+        too_long = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx_size - 1} maximum"
+        return ErrorReply(status, f"{too_long}. The {message}", error.setting, sizes)
+    if isinstance(error, CheckpointError):
+        return ErrorReply(status, message, "model")
+    return ErrorReply(status, message, error.setting if isinstance(error, RequestError) else None)
+
+
+def invalid_fields(problems: Sequence[Mapping[str, Any]]) -> RequestError:
+    """The most specific of the problems that pydantic found, as one error."""
+    # A union reports a problem for each of its branches. The deepest one is the most specific.
+    problem = max(problems[:32], key=lambda problem: len(problem["loc"]))
+    # Pydantic puts branch names such as `str` or `list[Message]` in the location. They are not field names.
+    parts = [part for part in problem["loc"] if isinstance(part, int) or _is_field(part)]
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).removeprefix(".")[:200]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return RequestError(str(cause), ".".join(filter(None, (name, cause.setting))))
+    message = "is required" if problem["type"] == "missing" else f"is invalid: {problem['msg'][:300]}"
+    return RequestError(f"{name or 'the body'} {message}", name or None)
+
+
+def _is_field(name: str) -> bool:
+    return "[" not in name and not name[:1].isupper() and name not in ("str", "int", "float", "bool")

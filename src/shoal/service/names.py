@@ -1,0 +1,121 @@
+"""Which model a name means, and the settings that it runs with."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal._errors import ModelNotFoundError, RequestError, ShoalError
+from shoal.checkpoints.locate import find_downloaded, served_name
+from shoal.checkpoints.ollama import store
+from shoal.checkpoints.remote import hub
+from shoal.options import LoadOptions
+
+# Clients that must name some model send these.
+_PLACEHOLDER_NAMES = ("gpt-", "claude-", "davinci-", "text-davinci-", "text-embedding-")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A model that the server was started with."""
+
+    name: str
+    source: str  # a path or an id
+    options: LoadOptions
+    aliases: Sequence[str] = ()
+    preload: bool = True  # or else it loads on its first request
+    idle_timeout: float | None = None  # seconds; None is the server's
+
+
+def for_later_models(options: LoadOptions) -> LoadOptions:
+    """A server's options, without those that fit only its first model."""
+    return options.replace(draft=None, adapters={})
+
+
+class ModelNames:
+    """Resolves names to the served models, of which the first is the default, and then to any that is downloaded."""
+
+    def __init__(self, models: Sequence[str | ServedModel], options: LoadOptions, allow_downloads: bool) -> None:
+        self.served: dict[str, ServedModel] = {}
+        self._allow_downloads = allow_downloads
+        for model in models:
+            if isinstance(model, str):
+                model = ServedModel(served_name(model), model, for_later_models(options) if self.served else options)
+            if (other := self.served.setdefault(model.name, model).source) != model.source:
+                raise ShoalError(f"{other} and {model.source} would both be served as {model.name}; rename one")
+        self._other_options = for_later_models(options) if self.served else options
+        self.aliases: dict[str, str] = {}
+        for model in self.served.values():
+            for alias in map(_without_latest, model.aliases):
+                if not alias.strip():
+                    raise ShoalError(f"an alias of {model.name} is empty; give it a name")
+                taken = _in_any_case(alias, [*self.served, *self.aliases])
+                if taken and (owner := self.aliases.get(taken, taken)) != model.name:
+                    raise ShoalError(f"the alias {alias} of {model.name} already names {owner}; choose another")
+                if not taken:
+                    self.aliases[alias] = model.name
+        if options.adapters and not self.served:
+            raise ShoalError("`adapters` applies to the first model that is named; name one", "adapters")
+        self.adapters: dict[str, str] = {}  # each LoRA adapter's model
+        for model in self.served.values():
+            for name in model.options.adapters:
+                if _find_adapter(name, [*self.served, *self.aliases, *self.adapters]):
+                    raise ShoalError(f"an adapter is named {name}, as a model or another adapter is; rename it")
+                self.adapters[name] = model.name
+
+    def options(self, name: str) -> LoadOptions:
+        return self.served[name].options if name in self.served else self._other_options
+
+    def resolve(self, name: str | None, loaded: Collection[str]) -> str:
+        """The model or adapter that a request's name means. The name is never treated as a path. Reads files."""
+        if adapter := _find_adapter(name or "", self.adapters):
+            return adapter
+        if name and (name in self.served or name in loaded):
+            return name
+        name = _without_latest(name or "")
+        if known := _in_any_case(name, [*self.served, *self.aliases, *loaded]):
+            return self.aliases.get(known, known)
+        manifest = store.find(name)  # gpt-oss is a real name there
+        is_placeholder = name.startswith(_PLACEHOLDER_NAMES) and "/" not in name and not manifest
+        if self.served and (name in ("", "default") or is_placeholder):
+            return next(iter(self.served))
+        if not name:
+            raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
+        # One model has several spellings, and must not load twice.
+        is_id = hub.MODEL_ID.fullmatch(name)
+        if is_id and (same := next((m for m in self.served.values() if m.source.casefold() == name.casefold()), None)):
+            return same.name
+        if is_id and (cached := name if hub.is_cached_as(name) else _in_any_case(name, list(hub.cached_models()))):
+            return cached
+        if manifest:
+            return next(
+                (m.name for m in self.served.values() if store.find(m.source) == manifest), store.name_of(manifest)
+            )
+        if is_id and self._allow_downloads:
+            return name
+        served = f"it serves {', '.join(self.served)}" if self.served else "see /v1/models"
+        raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+
+    def downloaded_path(self, name: str) -> Path:
+        """The files of a resolved model, or of an adapter's model. Never downloads them."""
+        name = self.adapters.get(name, name)
+        source = self.served[name].source if name in self.served else name
+        if name in self.served and (path := Path(source).expanduser()).exists():
+            return path
+        if cached := find_downloaded(source):
+            return cached
+        raise ModelNotFoundError(f"model {name} is not downloaded; fetch it with `shoal pull`")
+
+
+def _find_adapter(name: str, known: Iterable[str]) -> str | None:
+    """In any letter case, and with or without Ollama's tag."""
+    wanted = _without_latest(name).casefold()
+    return next((each for each in known if _without_latest(each).casefold() == wanted), None)
+
+
+def _without_latest(name: str) -> str:
+    return re.sub(r"(?i):latest$", "", name)
+
+
+def _in_any_case(name: str, names: Sequence[str]) -> str | None:
+    return name if name in names else next((each for each in names if each.casefold() == name.casefold()), None)

@@ -1,0 +1,331 @@
+"""The models of one server: which names exist, which are loaded, and which is unloaded when memory is short."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Protocol
+
+from shoal import _host
+from shoal._errors import (
+    BusyError,
+    ModelNotFoundError,
+    OutOfMemoryError,
+    ShoalError,
+    first_line,
+)
+from shoal.backends import select
+from shoal.backends.runtime import Runtime
+from shoal.catalog.downloads import ModelFiles, Pulls
+from shoal.catalog.listing import ModelCard, describe_model, downloaded_cards
+from shoal.checkpoints.locate import find_downloaded
+from shoal.engine.load import ModelResources, download_model, load
+from shoal.engine.plan import LoadPlan, plan_load
+from shoal.engine.runner import Runner
+from shoal.options import LoadOptions, ServerOptions
+from shoal.service.names import ModelNames, ServedModel
+
+if TYPE_CHECKING:
+    from shoal.cluster.control.head import Head
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING_CHOICES = 65536
+_RELOAD_SECONDS = 0.5
+_IDLE_CHECK_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _HostedModel:
+    idle_timeout: float  # seconds
+    runner: Runner = field(init=False)
+    users: int = 0  # open leases
+    background: int = 0  # users that are jobs, which don't count against `max_queue`
+    used_at: float = field(default_factory=time.monotonic)
+    reserved: int = 0  # bytes promised to it while it loads
+    is_unloading: bool = False  # once it has no users
+
+    def seconds_left(self) -> float:
+        return self.idle_timeout if self.users else max(0, self.used_at + self.idle_timeout - time.monotonic())
+
+    def uncommitted_bytes(self) -> int:
+        """Memory that it may yet touch, which the system still counts as free."""
+        if not self.runner.is_ready:
+            return self.reserved
+        model = self.runner.model
+        return sum(entries * size for entries, size in model.pools) - model.cache_bytes(self.runner.stats.touched)
+
+
+@dataclass(frozen=True)
+class Lease:
+    """Keeps a model loaded until it is closed."""
+
+    runner: Runner
+    adapter: str | None
+    close: Callable[[], None] = lambda: None
+
+    @property
+    def name(self) -> str:
+        """The name that was asked for: the adapter's, or else the model's."""
+        return self.adapter or self.runner.name
+
+
+class Models(Protocol):
+    """Where a service gets its models: from a `Registry`, or from the one that an `Engine` has loaded."""
+
+    def resolve(self, name: str | None) -> str: ...
+
+    def lease(self, name: str, *, is_background: bool = False) -> Lease: ...
+
+    def options_of(self, name: str) -> LoadOptions:
+        """The options that a resolved model runs with."""
+
+    def concurrency(self, name: str) -> int:
+        """How many requests in flight keep the batch of each of a model's replicas full."""
+
+
+class Registry:
+    """Loads models as they are leased, and unloads them when they are idle or their memory is needed.
+
+    The lock guards only the table. Nothing is read, loaded or waited for under it.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[str | ServedModel],
+        options: LoadOptions,
+        *,
+        allow_downloads: bool = False,
+        max_queue: int = ServerOptions.model_fields["max_queue"].default,
+        idle_timeout: float = math.inf,
+    ) -> None:
+        self.cluster: Head | None = None  # None runs models in this process; set before the first lease
+        self.names = ModelNames(models, options, allow_downloads)
+        self._idle_timeout = idle_timeout
+        self._idle_watcher: threading.Thread | None = None
+        self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
+        self._entries: dict[str, _HostedModel] = {}
+        self.pulls = Pulls()
+        self.recovering: set[Runner] = set()  # crashed, and not replaced yet
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+
+    @property
+    def served(self) -> list[str]:
+        """The models that the server was started with."""
+        return list(self.names.served)
+
+    def runners(self) -> list[Runner]:
+        """The runners of the models that are loaded."""
+        return [entry.runner for entry in list(self._entries.values()) if entry.runner.is_ready]
+
+    def loading(self) -> list[str]:
+        return [name for name, entry in list(self._entries.items()) if not entry.runner.loaded.done()]
+
+    def cards(self) -> dict[str, ModelCard]:
+        """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
+        cards = {} if self.served else downloaded_cards()
+        for name in self.served:
+            with suppress(ShoalError, OSError):
+                cards[name] = describe_model(self.names.downloaded_path(name))
+        cards |= {runner.name: runner.model.card for runner in self.runners()}
+        return cards | {
+            alias: cards[name] for alias, name in (self.names.aliases | self.names.adapters).items() if name in cards
+        }
+
+    def resolve(self, name: str | None) -> str:
+        return self.names.resolve(name, list(self._entries))
+
+    def options_of(self, name: str) -> LoadOptions:
+        return self.names.options(self.names.adapters.get(name, name))
+
+    def concurrency(self, name: str) -> int:
+        nodes = len(self.cluster.nodes()) if self.cluster else 1
+        return self.options_of(name).parallel * (max(nodes, 1) + 1)
+
+    def is_downloaded(self, name: str) -> bool:
+        try:
+            return bool(self.names.downloaded_path(name))
+        except ModelNotFoundError:
+            return False
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        """The back end that the server's options choose. Looking for devices is too slow for every poll."""
+        return select.choose(self.options)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any loaded model has users, and so may give its memory back later."""
+        return any(entry.users and entry.runner.is_ready for entry in list(self._entries.values()))
+
+    def seconds_left(self, name: str) -> float:
+        """Seconds until a model unloads, if no more requests come. The count starts when its last request ends."""
+        entry = self._entries.get(name)
+        return entry.seconds_left() if entry else 0
+
+    def set_idle_timeout(self, name: str, seconds: float) -> None:
+        """The timeout holds until the model unloads, or it is set again."""
+        if entry := self._entries.get(name):
+            entry.idle_timeout = seconds
+
+    def lease(self, name: str, *, is_background: bool = False) -> Lease:
+        """Keep a resolved model loaded. If it is neither loaded nor loading, its load starts now."""
+        name, adapter = (self.names.adapters[name], name) if name in self.names.adapters else (name, None)
+        options = self.names.options(name)
+        with self._lock:
+            entry = self._entries.get(name)
+            if entry is None or entry.runner.ended:
+                own = self.names.served[name].idle_timeout if name in self.names.served else None
+                entry = _HostedModel(self._idle_timeout if own is None else own)
+                entry.runner = Runner(name, partial(self._load, name, entry), partial(self._recover, entry))
+                self._entries[name] = entry
+            is_full = entry.users - entry.background >= options.parallel + self._max_queue
+            if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
+                raise BusyError(f"the queue for {name} is full; try again shortly, or raise `max_queue`")
+            entry.users, entry.background = entry.users + 1, entry.background + is_background
+            return Lease(entry.runner, adapter, partial(self._release, entry, is_background))
+
+    def set_unloading(self, name: str, is_unloading: bool) -> None:
+        """Unload a model as soon as no request uses it, or cancel that."""
+        with self._lock:
+            entry = self._entries.get(self.names.adapters.get(name, name))
+            if not entry:
+                return
+            entry.is_unloading = is_unloading
+            if is_unloading and not entry.users:
+                self._drop(entry)
+
+    def unloading(self) -> dict[str, tuple[int, int]]:
+        """The models that wait to unload, each with its open requests and its open rows of batch jobs."""
+        entries = list(self._entries.items())
+        return {name: (each.users - each.background, each.background) for name, each in entries if each.is_unloading}
+
+    def available_memory(self, loading: _HostedModel | None = None) -> int:
+        """The bytes of this machine that a further model could get, once the idle ones had made room."""
+        free = _host.free_memory()
+        with self._lock:
+            free = max(0, free - self._promised_to_others(loading))
+            return free + sum(entry.runner.model.max_bytes for entry in self._idle())
+
+    def pull(self, name: str) -> None:
+        """Start to download all of a model, unless its headers show that it couldn't load."""
+        self.pulls.start(name, lambda: self._download(name, ModelFiles.newest(name), whole=True))
+
+    def close(self) -> None:
+        self._closed.set()
+        self.pulls.close()
+        for entry in list(self._entries.values()):
+            entry.runner.close(wait=entry.runner.is_ready)
+
+    def _recover(self, entry: _HostedModel) -> None:
+        def reload() -> None:
+            entry.runner.close()  # waits for its memory
+            pause = _RELOAD_SECONDS
+            while not self._closed.wait(pause):
+                try:
+                    with closing(self.lease(entry.runner.name, is_background=True)) as lease:
+                        lease.runner.loaded.result()
+                    break
+                except Exception as error:
+                    log.error("%s can't load again, and will be tried again: %s", entry.runner.name, first_line(error))
+                    pause = min(4 * pause, 60)
+            self.recovering.discard(entry.runner)
+
+        self.recovering.add(entry.runner)
+        threading.Thread(target=reload, name="shoal-reload", daemon=True).start()
+
+    def _load(self, name: str, entry: _HostedModel) -> ModelResources:
+        """Runs on the model's thread. Idle models stay until the download ends, since it may take hours or fail."""
+        if name in self.names.served:
+            files = self._download(name, ModelFiles.find(self.names.served[name].source))
+        elif self.allow_downloads and not find_downloaded(name):  # a request's name is an id, and never a path
+            files = self.pulls.start(name, lambda: self._download(name, ModelFiles.newest(name))).result()
+        else:
+            files = ModelFiles(self.names.downloaded_path(name))
+        options, memory = self.names.options(name), self.available_memory(entry)
+        plan = plan_load(name, files, options, memory=memory, on_cluster=bool(self.cluster))
+        if self.cluster:
+            return self._load_on_cluster(plan)
+        plan.check_fits()
+        if plan.runtime.device_memory() is None:
+            plan = plan.fitted(self._make_room(entry, plan.least_bytes))
+        return load(plan)
+
+    def _download(self, name: str, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
+        options, memory = self.names.options(name), self.available_memory()
+        return download_model(name, files, options, memory=memory, on_cluster=bool(self.cluster), whole=whole)
+
+    def _load_on_cluster(self, plan: LoadPlan) -> ModelResources:
+        """Only the cluster's planner knows what fits, so each refusal unloads a model or drops the vision tower."""
+        while True:
+            try:
+                return load(plan, self.cluster)
+            except OutOfMemoryError:
+                with self._lock:
+                    if idle := self._idle():
+                        self._drop(idle[0])
+                if idle:
+                    _await_unloading(idle[0])
+                elif plan.model.vision:
+                    plan = plan.without_vision()
+                else:
+                    raise
+
+    def _idle(self) -> list[_HostedModel]:
+        """The loaded models with no users, least recently used first."""
+        idle = [entry for entry in self._entries.values() if not entry.users and entry.runner.is_ready]
+        return sorted(idle, key=lambda entry: entry.used_at)
+
+    def _release(self, entry: _HostedModel, is_background: bool) -> None:
+        with self._lock:
+            entry.users, entry.used_at = entry.users - 1, time.monotonic()
+            entry.background -= is_background
+            is_unwanted = entry.is_unloading or entry.idle_timeout == 0 or entry.runner.ended
+            if is_unwanted and not entry.users:
+                self._drop(entry)
+            elif entry.idle_timeout < math.inf and not self._idle_watcher:
+                self._idle_watcher = threading.Thread(target=self._unload_expired, name="shoal-idle", daemon=True)
+                self._idle_watcher.start()
+
+    def _unload_expired(self) -> None:
+        while not self._closed.wait(_IDLE_CHECK_SECONDS):
+            with self._lock:
+                expired = [entry for entry in self._idle() if not entry.seconds_left()]
+                for entry in expired:
+                    self._drop(entry)
+            for entry in expired:
+                log.info("unloading %s, which has been idle for %g s", entry.runner.name, entry.idle_timeout)
+
+    def _drop(self, entry: _HostedModel) -> None:
+        if self._entries.get(entry.runner.name) is entry:
+            del self._entries[entry.runner.name]
+        entry.runner.close(wait=False)
+
+    def _promised_to_others(self, own: _HostedModel | None) -> int:
+        """Bytes that other models may yet touch, which the system counts as free. Call it under the lock."""
+        return sum(
+            each.uncommitted_bytes() for each in self._entries.values() if each is not own and not each.runner.ended
+        )
+
+    def _make_room(self, loading: _HostedModel, needed: int) -> int:
+        """Unload idle models until `needed` bytes are free, reserve those for `loading`, and return what is free."""
+        while True:
+            free = _host.free_memory()
+            with self._lock:
+                free = max(0, free - self._promised_to_others(loading))
+                idle = self._idle()
+                if free >= needed or not idle or free + sum(entry.runner.model.max_bytes for entry in idle) < needed:
+                    loading.reserved = needed
+                    return free
+                self._drop(idle[0])
+            _await_unloading(idle[0])
+
+
+def _await_unloading(entry: _HostedModel) -> None:
+    log.info("unloading %s to make room", entry.runner.name)
+    entry.runner.close()

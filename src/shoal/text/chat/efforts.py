@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.text.chat.capabilities import can_think as can_think

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.text.chat.detection import detect_format as detect_format

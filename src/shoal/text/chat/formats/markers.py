@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.text.chat.markers import common_prefix as common_prefix

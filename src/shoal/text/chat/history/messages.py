@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.text.chat.messages import normalise_message as normalised

@@ -1,3 +1,0 @@
-"""MOVED"""
-
-from shoal.text.picture import decode as decode
