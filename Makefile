@@ -11,8 +11,9 @@ run: .venv/has-base
 serve: .venv/has-base
 	$(BIN)/shoal serve $(MODEL)
 
+# Without bytecode files, each of the tests' subprocesses would compile Shoal again.
 test: .venv/has-test
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
