@@ -22,7 +22,7 @@ tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which starts a 
 
 
 class ByteProgress:
-    """Any thread may advance it."""
+    """The progress of a download or a load. Any thread may advance it."""
 
     def __init__(self, label: str, total: int, done: int = 0, *, bar: bool = True) -> None:
         self.label, self.total, self.done = label, total, done

@@ -18,7 +18,7 @@ class Suggestion:
     cache: float  # bytes, for 1,024 tokens
 
     def memory(self, quant: Quant | None, *, as_floats: bool) -> int:
-        """An estimate of the least that it runs in. Only its headers give the true figure."""
+        """Estimate the least memory that the model runs in. Only its headers give the true figure."""
         if as_floats:
             weights = self.parameters * _BYTES_PER_WEIGHT["none"]
         elif ":" in self.name:  # a GGUF file, which stays as it is

@@ -181,8 +181,8 @@ class CacheAllocator:
         if first <= latest and sequence.generated:
             # A prompt keeps its last snapshot until the next is done, in case it is cancelled. An answer needn't.
             self._evict_rolling(sequence)
-        for boundary in [*wanted, latest] if first <= latest else ():
-            if self.states.available:
+        for boundary in [*wanted, latest]:
+            if first <= boundary and self.states.available:
                 slot = sequence.snapshots[boundary] = self.states.allocate()
                 saves.append((boundary * self.page_size - start, slot))
         resumes = sequence.source_slot is not None and start == sequence.published * self.page_size

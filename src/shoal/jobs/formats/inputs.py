@@ -26,7 +26,7 @@ def source_digest(source: Source) -> str:
 
 
 def picture_folder(source: Source) -> Path:
-    """Where relative paths start."""
+    """The folder from which the relative paths of the rows' pictures start."""
     return source.absolute().parent if isinstance(source, Path) else Path.cwd()
 
 

@@ -122,7 +122,7 @@ def _with_request(row: InputRow, record: Record, texts: dict[str, str], prompts:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold. Bytes become base64, and NaN null."""
+    """Convert a value to one that JSON can hold. Bytes become base64, and NaN null."""
     match value:
         case None | str() | int():
             return value

@@ -31,7 +31,7 @@ _BAD_QUOTES = 'a quoted value is not closed properly; write each " inside one as
 
 
 def cell_texts(line: TableLine) -> list[str]:
-    """Stripped, and without trailing empty cells."""
+    """A line's texts, stripped, and without trailing empty cells."""
     found = [replace_invalid(cell.text).strip() for cell in line.cells]
     while found and not found[-1]:
         found.pop()
@@ -131,7 +131,7 @@ def guess_delimited_header(path: Path, encoding: str) -> list[str]:
 
 
 def read_lines(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
-    """One column, under the name that the template gives it."""
+    """Read a text file as one column, under the name that the template gives it."""
 
     def lines() -> Iterator[TableLine]:
         with open_text(path, encoding) as file:

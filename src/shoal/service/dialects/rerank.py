@@ -75,8 +75,8 @@ class Rerank(Body):
             ]
         tokens = sum(result.usage.prompt_tokens for result in results)
         ranked: list[dict[str, Any]] = [{"index": index, "relevance_score": scores[index]} for index in best]
-        for each in ranked if self.return_documents else ():
-            each["document"] = {"text": texts[each["index"]]}
+        if self.return_documents:
+            ranked = [each | {"document": {"text": texts[each["index"]]}} for each in ranked]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": name, "results": ranked, "usage": usage}
 

@@ -70,7 +70,7 @@ def token_name(vocabulary: Vocabulary, token: int) -> str:
 
 
 def as_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
-    """The shape of chat completions, which llama.cpp and Ollama use too."""
+    """Log probabilities in the shape of chat completions, which llama.cpp and Ollama use too."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
         name, piece = token_name(vocabulary, token), vocabulary.piece(token)
@@ -129,7 +129,7 @@ def _rates(name: str, tokens: int, seconds: float) -> dict[str, float]:
 
 
 def progress_fields(chunk: Chunk) -> dict[str, Any]:
-    """Empty, unless the chunk reports a prefill's progress."""
+    """llama-server's `prompt_progress` field. It is empty unless the chunk reports a prefill's progress."""
     if not isinstance(chunk, PrefillProgress):
         return {}
     usage = chunk.usage

@@ -80,7 +80,7 @@ def delete(id: str) -> None:
 
 
 def input_items(id: str) -> list[Item]:
-    """With those of the responses before it, as far back as they are stored."""
+    """A response's input items, after all the items of the earlier responses that are still stored."""
     with _opened() as sql:
         _row(sql, id)
         chain, _ = _chain(sql, id)
@@ -88,7 +88,7 @@ def input_items(id: str) -> list[Item]:
 
 
 def history(id: str, max_bytes: int) -> list[Item]:
-    """Every item of the conversation that ends with this response, whose age starts again."""
+    """Every item of the conversation that ends with this response. Reading it postpones its expiry."""
     with _opened() as sql:
         chain, missing = _chain(sql, id)
         if missing is not None:

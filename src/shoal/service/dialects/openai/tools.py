@@ -182,7 +182,7 @@ class Toolbox:
 
 
 def qualified_name(name: str, namespace: str | None) -> str:
-    """Joined by underscores, as some models write a call as Python or take only identifiers."""
+    """A namespace and a name are joined by underscores, since some models accept only identifiers."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
