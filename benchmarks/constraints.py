@@ -15,7 +15,7 @@ from pathlib import Path
 import shoal
 from shoal.text.constraints.constraint import Constraint
 from shoal.text.constraints.matcher import GrammarCompiler
-from tests.support.chats.grammars import SIZE
+from tests.support.chats.grammars import SIZE, count_valid
 from tests.support.models import END, write_tokenizer
 
 
@@ -34,7 +34,7 @@ def masks(source):
         matcher, seconds = compiler.compile(Constraint.from_gbnf(grammar, name)), []
         for token in vocabulary.encode(text, add_special=False):
             began = time.process_time()
-            matcher.masks([])
+            matcher.compute_mask()
             seconds.append(time.process_time() - began)
             matcher.accept(token)
         print(f"{statistics.mean(seconds) * 1e3:.2f} ms a token: {name}")
@@ -56,7 +56,7 @@ def schemas(folder):
         counts["schemas taken"] += 1
         for example in case.get("tests", []):
             tokens = [*json.dumps(example["data"], ensure_ascii=False).encode(), END]
-            outcome = "accepted" if matcher.count_valid(tokens) == len(tokens) else "rejected"
+            outcome = "accepted" if count_valid(matcher, tokens) == len(tokens) else "rejected"
             counts[f"{'valid' if example['valid'] else 'invalid'} examples {outcome}"] += 1
     print(*(f"{count} {name}" for name, count in sorted(counts.items())), sep="\n")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from shoal.text.chat.markers import common_prefix
-from shoal.text.chat.template import _compile
+from shoal.text.chat.template_worker import _compile
 from shoal.text.chat.tools import Tool
 from shoal.text.tokenizers.detokenizer import first_match
 from tests.support.chats.chat_formats import FormatBench
@@ -37,7 +37,7 @@ def written_calls(bench: FormatBench, calls: list) -> tuple[str, str] | None:
     """The prompt, and the text after it in which the template writes the calls. None if it doesn't."""
 
     def render(*replies: dict) -> str:
-        return _compile(bench.source)(
+        return _compile(bench.source).render(
             {**bench.vocabulary.config.special_tokens, "enable_thinking": True},
             messages=[QUESTION, *replies],
             tools=[tool.for_template() for tool in TOOLS],

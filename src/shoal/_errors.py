@@ -74,9 +74,13 @@ class ContextError(RequestError):
 
 
 class BusyError(ShoalError):
-    """The queue is full; the same request may succeed later."""
+    """A queue is full, or an API key has reached a limit. The same request may succeed after `retry_seconds`."""
 
     code = "busy"
+
+    def __init__(self, message: str, retry_seconds: int = 1) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
 
 
 class UnavailableError(ShoalError):

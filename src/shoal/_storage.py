@@ -4,7 +4,7 @@ import os
 import sqlite3
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -61,6 +61,14 @@ def connect(
                 sql.execute(f"PRAGMA user_version = {latest}")
         on_error.pop_all()
     return sql
+
+
+def view_owned(connection: sqlite3.Connection, views: Mapping[str, str], owns: Callable[[str], bool]) -> None:
+    """Give a connection a view of each table, by the view's name, with only the rows whose `owner` passes `owns`."""
+    connection.create_function("owns", 1, owns, deterministic=True)
+    connection.execute("PRAGMA temp_store = MEMORY")  # so that it works on a full disk
+    for view, table in views.items():
+        connection.execute(f"CREATE TEMP VIEW {view} AS SELECT * FROM {table} WHERE owns(owner)")
 
 
 def delete(connection: sqlite3.Connection, statement: str, values: Sequence[object]) -> None:

@@ -60,7 +60,10 @@ class Flag:
     metavar: str | None = None
     name: str | None = None  # where it differs from the field's
     # How the text is read, where the field's type doesn't say. Paths in shoal.toml are relative to that file.
-    form: Literal["text", "path", "model", "text_or_file", "json_or_file", "csv", "pairs", "named_models"] | None = None
+    form: (
+        Literal["text", "path", "model", "text_or_file", "json_or_file", "csv", "pairs", "limits", "named_models"]
+        | None
+    ) = None
     is_secret: bool = False  # its value is kept out of error messages
 
 
@@ -272,13 +275,22 @@ class ServerOptions(ClusterOptions, ModelOptions):
     port: Annotated[int, Field(ge=0, le=65535), Flag("0 picks a free one.")] = 8080
     api_key: Annotated[str | None, Flag("The key that clients must send.", is_secret=True)] = None
     api_keys: Annotated[
-        list[str], Flag("A key whose use is counted under its name.", "NAME=KEY", form="pairs", is_secret=True)
+        list[str], Flag("A key that is a user of its own.", "NAME=KEY", form="pairs", is_secret=True)
     ] = []
-    allow_downloads: Annotated[bool, Flag("Let requests download and delete models.")] = False
+    admin_keys: Annotated[list[str], Flag("A key that may manage models, and see others' use.", "NAME")] = []
+    key_max_requests: Annotated[
+        list[str], Flag("Requests in flight for each key, or for one.", "[NAME=]N", form="limits")
+    ] = []
+    key_tokens_per_minute: Annotated[
+        list[str], Flag("Tokens a minute for each key, or for one.", "[NAME=]N", form="limits")
+    ] = []
+    share_cache: Annotated[bool, Flag("Keys share cached prompts, and so can tell what others have sent.")] = False
+    allow_downloads: Annotated[bool, Flag("Let admins download and delete models.")] = False
     allow_origin: Annotated[list[str], Flag("Let pages from this origin call.")] = []
     allow_host: Annotated[list[str], Flag("Answer to this DNS name too.")] = []
     allow_image_host: Annotated[list[str], Flag("Fetch pictures from this host.", "HOST[:PORT]")] = []
-    max_queue: Annotated[int, Field(ge=0), Flag("Requests that may wait for each model.")] = 1024
+    max_queue: Annotated[int, Field(ge=0), Flag("Requests of each key that may wait for each model.")] = 1024
+    log_format: Annotated[Literal["text", "json"], Flag("json makes each line of the log an object.")] = "text"
     disk_cache: Annotated[
         int | None,
         BeforeValidator(_size_or_zero),

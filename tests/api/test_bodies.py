@@ -6,6 +6,7 @@ import pytest
 
 from shoal.engine import request
 from shoal.service import bodies
+from shoal.service.callers import Caller
 from tests.support.serving import wait_until
 
 LONG = "many a word " * 100_000
@@ -74,7 +75,7 @@ def test_a_requests_prompts_have_a_limit_in_all(tiny_server, monkeypatch):
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(tiny_server, monkeypatch):
     monkeypatch.setattr(bodies, "BUDGET_BYTES", 2_000_000)
-    budget = tiny_server.server._app.state.service.bodies
+    budget = tiny_server.server._app.state.service.account_of(Caller()).bodies
     with tiny_server.connect() as other:
         other.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2000000\r\n\r\n" + LONG.encode())
         wait_until(lambda: budget.held == len(LONG))

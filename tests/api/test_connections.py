@@ -49,7 +49,7 @@ def test_a_trickle_and_endless_headers_are_dropped(tiny_server, impatient, start
 def test_a_slow_answer_is_not_the_clients_fault(tiny, impatient, monkeypatch):
     with serving(tiny) as served:
         resolve = served.registry.resolve
-        monkeypatch.setattr(served.registry, "resolve", lambda name: time.sleep(0.6) or resolve(name))
+        monkeypatch.setattr(served.registry, "resolve", lambda *given: time.sleep(0.6) or resolve(*given))
         assert served.post("/tokenize", content="a").status_code == 200
 
 

@@ -4,7 +4,6 @@ import socket
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.api.access import Access
 from shoal.engine import results
 from shoal.service import bodies
 from tests.support.serving import serving, wait_until
@@ -107,7 +106,7 @@ def test_a_client_that_stops_reading_is_paused_and_holds_up_nobody(tiny, monkeyp
 
 
 def test_the_key_is_needed_everywhere_but_health(tiny):
-    with serving(tiny, access=Access("sesame")) as served:
+    with serving(tiny, access={"api_key": "sesame"}) as served:
 
         def status(path, **headers):
             return served.http.get(path, headers=headers).status_code
@@ -130,7 +129,7 @@ def test_pages_of_other_origins_are_refused_unless_allowed(tiny, tiny_server):
         {"Host": "site.example", "Origin": "http://site.example"},
     ):
         assert status(tiny_server, **headers) == 403
-    with serving(tiny, access=Access(origins=["https://site.example"], hosts=["llm.example"])) as served:
+    with serving(tiny, access={"allow_origin": ["https://site.example"], "allow_host": ["llm.example"]}) as served:
         assert status(served, Origin="https://site.example", Host="llm.example") == 200
         asking = {"Origin": "https://site.example", "Access-Control-Request-Method": "POST"}
         assert (

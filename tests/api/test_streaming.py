@@ -58,7 +58,7 @@ def test_a_stream_whose_client_disconnects_is_logged_as_cancelled(tiny, steps, c
         wait_until(lambda: path in caplog.text)
         steps.resume()
     (line,) = (record.getMessage() for record in caplog.records if record.name == "shoal.requests")
-    assert line.startswith(f"POST {path} 200") and line.endswith("generated=0 cancelled")
+    assert line.startswith(f"POST {path} 200") and line.endswith("generated=0 outcome=cancelled")
 
 
 def test_a_stream_in_progress_finishes_when_the_server_stops(tiny, steps, script):

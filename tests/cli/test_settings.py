@@ -218,7 +218,7 @@ def test_each_keys_use_is_counted_under_its_name(configure, tiny, caplog, monkey
         request = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
         batch = http.post("/v1/batches", json=request).json()
         wait_until(lambda: http.get(f"/v1/batches/{batch['id']}").json()["status"] == "completed", pause=0.05)
-        metrics = http.get("/metrics").text
+        metrics = http.get("/metrics", headers={"authorization": "Bearer SECRET0"}).text
     for name, requests in {"default": 1, "ann": 2, "bob": 1}.items():
         for counter, each in {"requests": 1, "prompt_tokens": 3, "generated_tokens": 2}.items():
             assert f'shoal_key_{counter}_total{{key="{name}",model="{tiny.name}"}} {requests * each}.0' in metrics

@@ -100,7 +100,7 @@ def test_a_hybrid_model_a_draft_model_adapters_a_schema_and_a_disk_hit_compose(t
         for name in (None, "a", "b")
     ]
     with closing(Runner.local(base, plain)) as runner:
-        alone = [join(runner.submit(replace(each, reuses_prefixes=False)).mailbox.take())[0] for each in requests]
+        alone = [join(runner.submit(replace(each, uses_cache=False)).mailbox.take())[0] for each in requests]
     for is_restart in (False, True):
         with closing(Runner.local(base, plain.replace(drafts=True, draft=base, disk_cache=10**8))) as runner:
             results = [join(handle.mailbox.take())[0] for handle in [runner.submit(each) for each in requests]]

@@ -75,7 +75,7 @@ def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lo
                 )
                 for _ in range(4)
             ]
-            expected = [outcome(alone.submit(replace(each, reuses_prefixes=False))) for each in requests]
+            expected = [outcome(alone.submit(replace(each, uses_cache=False))) for each in requests]
             for request, answer in zip(requests[:], expected[:], strict=True):  # each chat's next turn
                 prompt, sampling = [*request.prompts[0], *answer[0][0], 10, 11], replace(PLAIN, seed=seed)
                 requests.append(
@@ -83,7 +83,7 @@ def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lo
                         [prompt], sampling, streamed=False, priority=-rng.randrange(2), adapter=request.adapter
                     )
                 )
-                expected.append(outcome(alone.submit(replace(requests[-1], reuses_prefixes=False))))
+                expected.append(outcome(alone.submit(replace(requests[-1], uses_cache=False))))
             options = base.replace(threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]), disk_cache=10**8)
             options = options.replace(draft=folder if seed % 2 else None)  # or else any MTP head drafts
             with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:

@@ -8,7 +8,6 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from shoal.api.access import Access
 from shoal.jobs.server import survey
 from tests.support.models import write_folder
 from tests.support.serving import serving, wait_until
@@ -94,7 +93,7 @@ def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, 
 
 def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp_path, steps, batch, monkeypatch):
     survey_in_process(monkeypatch)
-    with serving(tiny, parallel=2, access=Access(named_keys={"ann": "key"})) as served:
+    with serving(tiny, parallel=2, access={"api_keys": ["ann=key"]}) as served:
         assert upload(served, CSV).status_code == 401
         served.http.headers["x-api-key"] = "key"
         id = upload(served, CSV).json()["id"]

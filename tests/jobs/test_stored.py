@@ -13,6 +13,7 @@ import pytest
 import shoal
 from shoal.jobs.server.migration import migrate_jobs
 from shoal.jobs.server.table import JobTable
+from shoal.service.callers import Caller
 from tests.expected.make_released_job import FLAGS
 from tests.support import sheets
 from tests.support.batches import ended
@@ -98,7 +99,7 @@ def test_a_home_of_2ccb9b2_opens_whole_even_if_moving_it_is_interrupted(tiny, ho
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(shutil, "move", move_until_killed)
-            migrate_jobs(JobTable())
+            migrate_jobs(JobTable(Caller()))
 
     with serving(tiny) as served:
         draft, sheet = served.http.get(sheets.ROUTE).json()["data"]
@@ -133,7 +134,7 @@ def test_a_job_that_an_older_server_is_running_is_left_until_the_next_start(home
     (store,) = restore_home(home).glob("batches/jobs/batch_*")
     with closing(sqlite3.connect(store)) as running:
         running.execute("BEGIN EXCLUSIVE")
-        migrate_jobs(table := JobTable())
+        migrate_jobs(table := JobTable(Caller()))
     assert store.exists() and len(table.newest("batch", 9)) == 1 and f"{store.name} can't be moved" in caplog.text
     migrate_jobs(table)
     assert len(table.newest("batch", 9)) == 2 and not (home / "batches").exists()

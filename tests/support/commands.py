@@ -3,7 +3,8 @@
 from typer.testing import CliRunner
 
 import shoal
-from shoal.cli import build_app, with_flags
+from shoal.cli import build_app
+from shoal.cli.logs import with_flags
 
 
 def invoke(*arguments, **options):

@@ -15,7 +15,7 @@ import uvicorn.server
 
 from shoal.api.access import Access
 from shoal.api.server import HttpServer
-from shoal.options import LoadOptions
+from shoal.options import LoadOptions, ServerOptions
 from shoal.service.registry import Registry
 
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # which saves each client from loading the certificate authorities
@@ -58,9 +58,10 @@ class RunningServer:
 
 @contextmanager
 def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, port=0, **options):
+    """`access` has `ServerOptions`, such as `api_keys`."""
     sources = [str(model) for model in models]
     registry = Registry(sources, LoadOptions(**options), allow_downloads=allow_downloads, max_queue=max_queue)
-    server = HttpServer(registry, access or Access(), "127.0.0.1", port)
+    server = HttpServer(registry, Access(ServerOptions(**access or {})), "127.0.0.1", port)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

@@ -12,7 +12,7 @@ ROUTE = "/dashboard/sheets"
 
 def survey_in_process(monkeypatch):
     """Saves starting a process for each upload."""
-    monkeypatch.setattr("shoal.jobs.server.sheets.survey", survey._tables)
+    monkeypatch.setattr("shoal.jobs.server.sheets.survey", lambda path, _: survey._tables(path))
 
 
 def upload(served, content, name="in.csv"):

@@ -2,13 +2,12 @@
 
 from playwright.sync_api import expect
 
-from shoal.api.access import Access
 from tests.support.browser import check_view, open_view
 from tests.support.serving import serving
 
 
 def test_it_asks_for_the_key_until_it_is_right(page, tiny):
-    with serving(tiny, access=Access("sécret")) as served:
+    with serving(tiny, access={"api_key": "sécret"}) as served:
         assert "default-src 'none'" in page.goto(served.url).headers["content-security-policy"]
         expect(page.get_by_role("dialog")).to_contain_text("needs its API key")
         check_view(page, "key")

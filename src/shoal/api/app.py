@@ -1,9 +1,10 @@
 """Puts the service's endpoints, the jobs' routes and the dashboard's together as one application."""
 
-import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -12,16 +13,17 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from shoal._errors import ShoalError
+from shoal._errors import RequestError, ShoalError
 from shoal.api import batches, monitoring
 from shoal.api.access import Access
 from shoal.api.dashboard import jobs, models, page
 from shoal.api.middleware import CallDep, RegistryDep, RequestMiddleware, new_router, watch_for_disconnect
+from shoal.api.request_log import REQUEST_ID
 from shoal.api.responses import JsonResponse, error_response, stream_response
 from shoal.jobs.server.supervisor import Supervisor
 from shoal.service.call import Call, EventStream, Service
 from shoal.service.endpoints import ENDPOINTS
-from shoal.service.errors import ErrorReply, error_reply, invalid_fields
+from shoal.service.errors import invalid_fields
 from shoal.service.registry import Registry
 
 _INJECTED: dict[Any, Any] = {Call: CallDep, Registry: RegistryDep}
@@ -40,7 +42,8 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     service = Service(registry, access.image_hosts)
-    app.state.registry, app.state.service, app.state.supervisor = registry, service, Supervisor(registry, service)
+    app.state.registry, app.state.service = registry, service
+    app.state.supervisor = Supervisor(registry, service, access.keys.caller_named)
     app.state.started, app.state.is_draining = started, is_draining
     for router in (_endpoints, *(each.router for each in (monitoring, batches, page, jobs, models))):
         app.include_router(router)
@@ -48,7 +51,13 @@ def create_app(
         app.add_exception_handler(kind, _error_response)
     app.add_middleware(RequestMiddleware, access=access, service=service)
     if access.origins:
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID, "retry-after"],
+        )
     return app
 
 
@@ -59,8 +68,10 @@ def _route(handler: Callable[..., Any]) -> Callable[..., Awaitable[Response]]:
     async def route(http: Request, **arguments: Any) -> Response:
         if "body" in arguments:
             watch_for_disconnect(http)
-        answer = await (handler(**arguments) if is_async else asyncio.to_thread(handler, **arguments))
-        return stream_response(answer, http.scope["path"]) if isinstance(answer, EventStream) else JsonResponse(answer)
+        answer = await (
+            handler(**arguments) if is_async else http.scope["shoal.call"].body.run(partial(handler, **arguments))
+        )
+        return stream_response(answer, http) if isinstance(answer, EventStream) else JsonResponse(answer)
 
     own = inspect.Parameter("http", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
     parameters = [
@@ -73,13 +84,13 @@ def _route(handler: Callable[..., Any]) -> Callable[..., Awaitable[Response]]:
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    path, call = request.scope["path"], request.scope["shoal.call"]
     if isinstance(error, HTTPException):
-        reply = ErrorReply(error.status_code, f"{error.detail}; /openapi.json lists the routes")
-        return error_response(reply, path, error.headers)
+        reply = call.fail(RequestError(f"{error.detail}; /openapi.json lists the routes", code="no_such_route"))
+        return error_response(replace(reply, status=error.status_code), path, error.headers)
     if isinstance(error, RequestValidationError):  # each location starts with "query" or "path"
         error = invalid_fields([{**problem, "loc": problem["loc"][1:]} for problem in error.errors()])
-    return error_response(error_reply(error), path)
+    return error_response(call.fail(error), path)
 
 
 def _endpoint_router() -> APIRouter:

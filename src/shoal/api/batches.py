@@ -8,16 +8,15 @@ from pathlib import PureWindowsPath
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Query, Request
-from pydantic import Field
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import FileResponse, Response
 
 from shoal._errors import RequestError, ShoalError
-from shoal.api.middleware import CallDep, SupervisorDep, limited_body, new_router
+from shoal.api.middleware import JobsDep, limited_body, new_router
 from shoal.jobs.formats.text_files import replace_invalid
 from shoal.jobs.server import batches
-from shoal.service.dialects.fields import Body
+from shoal.service.dialects.fields import Body, Metadata
 
 router = new_router()
 
@@ -33,11 +32,11 @@ class NewBatch(Body):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/decisions", "/v1/embeddings", "/v1/responses"]
     completion_window: Literal["24h"] = "24h"  # a batch that takes longer goes on
-    metadata: dict[str, Annotated[str, Field(max_length=512)]] | None = Field(default=None, max_length=16)
+    metadata: Metadata | None = None
 
 
 @router.post("/v1/files", openapi_extra={"requestBody": {"required": True, "content": _UPLOAD}})
-async def upload(http: Request, jobs: SupervisorDep, call: CallDep) -> dict[str, Any]:
+async def upload(http: Request, jobs: JobsDep) -> dict[str, Any]:
     hint = "send multipart/form-data with a file, and batch as its purpose"
     try:
         pieces = limited_body(http, MAX_FILE_BYTES + (64 << 10))
@@ -53,14 +52,14 @@ async def upload(http: Request, jobs: SupervisorDep, call: CallDep) -> dict[str,
             raise RequestError("files stay until they are deleted; leave out expires_after", "expires_after")
         name = PureWindowsPath(replace_invalid(file.filename or "")).name[:255] or "input.jsonl"  # either kind of slash
         content = iter(partial(file.file.read, 1 << 20), b"")
-        return await asyncio.to_thread(jobs.table.write_file, call.caller.key_name, name, "batch", content)
+        return await asyncio.to_thread(jobs.table.write_file, jobs.caller.key_name, name, "batch", content)
     finally:
         await form.close()
 
 
 @router.get("/v1/files")
 def list_files(
-    jobs: SupervisorDep,
+    jobs: JobsDep,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
@@ -70,12 +69,12 @@ def list_files(
 
 
 @router.get("/v1/files/{id}")
-def get_file(id: str, jobs: SupervisorDep) -> dict[str, Any]:
+def get_file(id: str, jobs: JobsDep) -> dict[str, Any]:
     return jobs.table.get_file(id)
 
 
 @router.get("/v1/files/{id}/content", response_class=Response)
-def file_content(id: str, jobs: SupervisorDep) -> Response:
+def file_content(id: str, jobs: JobsDep) -> Response:
     file, headers = jobs.table.get_file(id), {"X-Content-Type-Options": "nosniff"}
     return FileResponse(
         jobs.table.content_path(id), 200, headers, "application/octet-stream", filename=file["filename"]
@@ -83,35 +82,33 @@ def file_content(id: str, jobs: SupervisorDep) -> Response:
 
 
 @router.delete("/v1/files/{id}")
-def delete_file(id: str, jobs: SupervisorDep) -> dict[str, Any]:
+def delete_file(id: str, jobs: JobsDep) -> dict[str, Any]:
     jobs.table.delete_file(id)
-    jobs.wake()
+    jobs.supervisor.wake()
     return {"id": id, "object": "file", "deleted": True}
 
 
 @router.post("/v1/batches")
-def create_batch(body: NewBatch, jobs: SupervisorDep, call: CallDep) -> dict[str, Any]:
-    batch = batches.create_batch(
-        jobs, call.caller, body.input_file_id, body.endpoint, body.completion_window, body.metadata
-    )
+def create_batch(body: NewBatch, jobs: JobsDep) -> dict[str, Any]:
+    batch = batches.create_batch(jobs, body.input_file_id, body.endpoint, body.completion_window, body.metadata)
     return batches.batch_object(jobs, batch)
 
 
 @router.get("/v1/batches")
 def list_batches(
-    jobs: SupervisorDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    jobs: JobsDep, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> dict[str, Any]:
     before = math.inf if after is None else jobs.table.get("batch", after).created
     return _page([batches.batch_object(jobs, each) for each in jobs.table.newest("batch", limit + 1, before)], limit)
 
 
 @router.get("/v1/batches/{id}")
-def get_batch(id: str, jobs: SupervisorDep) -> dict[str, Any]:
+def get_batch(id: str, jobs: JobsDep) -> dict[str, Any]:
     return batches.batch_object(jobs, jobs.table.get("batch", id))
 
 
 @router.post("/v1/batches/{id}/cancel")
-def cancel_batch(id: str, jobs: SupervisorDep) -> dict[str, Any]:
+def cancel_batch(id: str, jobs: JobsDep) -> dict[str, Any]:
     return batches.batch_object(jobs, batches.cancel_batch(jobs, id))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import ExitStack, closing
 from typing import Annotated, Any
@@ -15,17 +14,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal._errors import ShoalError
 from shoal.api.access import Access
+from shoal.api.request_log import REQUEST_ID, LogEntry
 from shoal.api.responses import JsonResponse, KeepAlive, error_response
-from shoal.jobs.server.supervisor import Supervisor
+from shoal.jobs.server.supervisor import CallerJobs
 from shoal.service import bodies
 from shoal.service.bodies import check_size
 from shoal.service.call import Call, Service
 from shoal.service.errors import error_reply
 from shoal.service.registry import Registry
 
-log = logging.getLogger("shoal.requests")
-
-_POLLED_PATHS = ("/health", "/v1/health", "/metrics", "/cluster")
+log = logging.getLogger(__name__)
 
 
 class RequestMiddleware:
@@ -37,40 +35,33 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started_at, path, status, call = time.perf_counter(), scope["path"], 0, None
-        keep_alive = scope["shoal.keep_alive"] = KeepAlive(path, send)
+        path, headers, call, refusal = scope["path"], Headers(scope=scope), None, None
+        entry = LogEntry(scope["method"], path, headers.get(REQUEST_ID))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], (REQUEST_ID.encode(), entry.id.encode())]}
+            await send(message)
+
+        keep_alive = scope["shoal.keep_alive"] = KeepAlive(path, send_with_id)
 
         async def record_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            entry.status = message.get("status", entry.status)
             await keep_alive.send(message)
 
         try:
-            call = scope["shoal.call"] = Call(self._service, self._access.check(path, Headers(scope=scope)))
+            call = scope["shoal.call"] = Call(self._service, self._access.check(scope["method"], path, headers))
             with closing(call), ExitStack() as scope["shoal.cleanup"]:
                 scope["shoal.cleanup"].callback(keep_alive.stop)
                 await self._app(scope, receive, record_status)
         except Exception as error:
             if not isinstance(error, ShoalError):
-                log.exception("a request to %a failed", path[:200])
-            if not status:
-                await error_response(error_reply(error), path)(scope, receive, record_status)
+                log.exception("the request %s failed", entry.id)
+            reply, refusal = call.fail(error) if call else error_reply(error), error
+            if not entry.status:
+                await error_response(reply, path)(scope, receive, record_status)
         finally:
-            self._log(scope["method"], path, status, time.perf_counter() - started_at, call)
-
-    def _log(self, method: str, path: str, status: int, seconds: float, call: Call | None) -> None:
-        """The line never holds the request's text."""
-        words = [method, ascii(path[:200])[1:-1], str(status), f"{seconds:.3f}s"]
-        if call and call.caller.key_name and self._access.named_keys:
-            words.append(f"key={call.caller.key_name}")
-        if call and (running := call.running):
-            counts = running.counts
-            words.append(f"model={running.name} prompt={counts.prompt_tokens} cached={counts.cached_tokens}")
-            words.append(f"generated={counts.generated_tokens}")
-            if running.outcome != "done":  # which a stream's status of 200 can't show
-                words.append(running.outcome)
-        is_polled = path in _POLLED_PATHS or (method == "GET" and path.startswith(("/web/", "/dashboard/")))
-        log.log(logging.DEBUG if is_polled else logging.INFO, "%s", " ".join(words))
+            entry.write(call, call.error if call else refusal)
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:
@@ -149,10 +140,10 @@ async def _registry(request: Request) -> Any:
     return request.app.state.registry
 
 
-async def _supervisor(request: Request) -> Any:
-    return request.app.state.supervisor
+async def _jobs(request: Request) -> CallerJobs:
+    return CallerJobs(request.app.state.supervisor, request.scope["shoal.call"].caller)
 
 
 CallDep = Annotated[Call, Depends(_call)]
 RegistryDep = Annotated[Registry, Depends(_registry)]
-SupervisorDep = Annotated[Supervisor, Depends(_supervisor)]
+JobsDep = Annotated[CallerJobs, Depends(_jobs)]

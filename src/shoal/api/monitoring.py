@@ -12,11 +12,12 @@ from prometheus_client.registry import Collector
 from starlette.responses import PlainTextResponse, Response
 
 from shoal._errors import UnavailableError
-from shoal.api.middleware import RegistryDep, new_router, watch_for_disconnect
+from shoal.api.middleware import CallDep, RegistryDep, new_router, watch_for_disconnect
 from shoal.api.responses import JsonResponse, stream_response
 from shoal.cluster.status import ClusterStatus
 from shoal.engine.runner import Runner
-from shoal.service.call import Event, EventStream, TokenCounts
+from shoal.service.call import Event, EventStream
+from shoal.service.callers import TokenCounts
 from shoal.service.topology import cluster_status
 
 router = new_router()
@@ -69,8 +70,15 @@ async def health(http: Request) -> Response:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(http: Request, registry: RegistryDep) -> Response:
-    collector = _Metrics(registry.runners(), http.app.state.service.usage.copy())
+async def metrics(http: Request, call: CallDep, registry: RegistryDep) -> Response:
+    """The models' totals, and each key's use. A key that is not an admin gets only its own."""
+    usage = {
+        (name, model): counts
+        for name, account in http.app.state.service.accounts.copy().items()
+        if name and call.caller.may_see_use_of(name)
+        for model, counts in account.usage.copy().items()
+    }
+    collector = _Metrics(registry.runners(), usage)
     return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
@@ -90,7 +98,7 @@ async def cluster_events(http: Request, registry: RegistryDep) -> Response:
             yield [asdict(await asyncio.to_thread(cluster_status, registry))]
             await asyncio.wait([disconnected], timeout=0.5)
 
-    return stream_response(EventStream(events()), http.scope["path"])
+    return stream_response(EventStream(events()), http)
 
 
 class _Metrics(Collector):

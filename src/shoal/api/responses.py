@@ -9,12 +9,13 @@ from typing import Any
 
 from fastapi.sse import KEEPALIVE_COMMENT, EventSourceResponse, format_sse_event
 from pydantic_core import from_json, to_json
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Send
 
 from shoal._errors import ShoalError
 from shoal.service.call import Event, EventStream
-from shoal.service.errors import ErrorReply, error_reply
+from shoal.service.errors import ErrorReply
 
 DONE = format_sse_event(data_str="[DONE]")
 HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -48,12 +49,12 @@ _ENCODERS: dict[str, Callable[[Event], bytes]] = {"data": data_event, "named": n
 
 
 def error_response(reply: ErrorReply, path: str, headers: Mapping[str, str] | None = None) -> Response:
-    retry = {"Retry-After": "1"} if reply.status in (429, 503) else {}
+    retry = {"Retry-After": str(reply.retry_seconds)} if reply.status in (429, 503) else {}
     challenge = {"WWW-Authenticate": "Bearer"} if reply.status == 401 else {}
     return JsonResponse(reply.body(path), reply.status, {**retry, **challenge, **(headers or {})})
 
 
-def stream_response(stream: EventStream, path: str) -> Response:
+def stream_response(stream: EventStream, http: Request) -> Response:
     """Events that are ready together go out in one write.
 
     FastAPI's generator routes would write each event alone, and send a 200 before the request has been checked.
@@ -73,8 +74,8 @@ def stream_response(stream: EventStream, path: str) -> Response:
             if stream.ends_with_done:
                 yield DONE
         except ShoalError as error:  # the status has been sent by now, so the error becomes the last event
-            reply = error_reply(error)
-            yield encode(stream.failure(reply) if stream.failure else reply.body(path))
+            reply = http.scope["shoal.call"].fail(error)
+            yield encode(stream.failure(reply) if stream.failure else reply.body(http.scope["path"]))
 
     if stream.framing == "lines":
         return StreamingResponse(pieces(), headers=HEADERS, media_type=JSON_LINES)

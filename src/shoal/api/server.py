@@ -21,7 +21,7 @@ from shoal.service.registry import Registry
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 300
-_WORKERS = 64  # for tokenising and the like; enough that a few huge requests hold up no others
+_WORKERS = 64  # for storage and large answers; enough that a few slow requests hold up no others
 
 
 class HttpServer:
@@ -32,8 +32,14 @@ class HttpServer:
         self._socket = _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        if not access.keys and not ipaddress.ip_address(address).is_loopback:
-            log.warning("anyone who can reach %s can use this server; set `api_key` or SHOAL_API_KEY", self.url)
+        if not ipaddress.ip_address(address).is_loopback:
+            try:
+                access.keys.open_to_network()
+            except ShoalError:
+                self._socket.close()
+                raise
+            if not access.keys.is_required:
+                log.warning("anyone who can reach %s can use this server; set `api_key` or SHOAL_API_KEY", self.url)
         self.started = threading.Event()
         self._failure: Exception | None = None
         self._app = create_app(registry, access, self.started, lambda: self._uvicorn.should_exit)

@@ -352,10 +352,11 @@ class DiskTier(Protocol):
     def wants(self, entry: CacheEntry) -> bool:
         """False if the entry is saved or being saved, or the disk can't be written."""
 
-    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
+    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], owner: str) -> Future[None]:
         """Save entries from these pages or slots. The future resolves when the write ends.
 
-        It also marks `prefix` as used, so that the start of the prefix is evicted last.
+        It also marks `prefix` as used, so that the start of the prefix is evicted last. The entries count against the
+        share of `owner`, which is an API key's name or empty.
         """
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:

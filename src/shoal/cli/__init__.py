@@ -11,7 +11,10 @@ from typing import Annotated
 
 import typer
 
-from shoal._errors import ShoalError, spell_settings
+from shoal._errors import ShoalError
+from shoal.cli.logs import start_logging
+
+log = logging.getLogger(__name__)
 
 # name: (its module and function, its line in the help)
 _COMMANDS = {
@@ -71,35 +74,16 @@ def _options(
     pass
 
 
-def with_flags(text: str) -> str:
-    """Spell the settings that a message mentions as flags."""
-    from shoal.options import COMMAND_FLAGS
-
-    return spell_settings(text, COMMAND_FLAGS)
-
-
-class _LogFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        message = with_flags(record.message)
-        return message if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {message}"
-
-
 def main() -> None:
     if sys.platform == "win32":  # where output to a file or a pipe would be in a code page that lacks most characters
         for stream in sys.stdout, sys.stderr:
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormatter())
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger("shoal").setLevel(logging.INFO)
+    start_logging()
     try:
         build_app([word for word in sys.argv[1:] if not word.startswith("-")][:1])(prog_name="shoal")
     except (ShoalError, OSError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-        message = (
-            "out of memory; use a smaller model, or raise this process's limit" if is_memory else with_flags(str(error))
-        )
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        log.error("%s", "out of memory; use a smaller model, or raise this process's limit" if is_memory else error)
         # Exit without joining threads, which may be in the middle of a download or a load.
         sys.stdout.flush()
         os._exit(1)

@@ -28,7 +28,8 @@ from shoal.options import (
     Sampling,
     changed_sampling,
 )
-from shoal.service.call import Caller, Service
+from shoal.service.call import Service
+from shoal.service.callers import Caller
 from shoal.service.registry import Registry
 
 _SOME_FAILED, _INTERRUPTED = 3, 130

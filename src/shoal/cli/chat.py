@@ -22,7 +22,7 @@ from rich.syntax import Syntax
 
 from shoal import _host
 from shoal._errors import ContextError, RequestError
-from shoal.cli import with_flags
+from shoal.cli.logs import with_flags
 from shoal.cli.prompts import Attachments, SpeedMeter, print_answers, without_controls
 from shoal.engine.results import Chunk
 from shoal.library.replies import Stream

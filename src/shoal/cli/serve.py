@@ -11,7 +11,8 @@ from shoal.api.access import Access
 from shoal.api.server import HttpServer
 from shoal.cli import tune_interpreter
 from shoal.cli.flags import Flags, with_option_flags
-from shoal.cli.settings import load_options, read_settings
+from shoal.cli.logs import log_as_server
+from shoal.cli.settings import KeyFile, load_options, read_settings
 from shoal.cluster.control.start import started_head
 from shoal.options import ServerOptions
 from shoal.service.registry import Registry
@@ -32,8 +33,10 @@ def serve(
     shoal serve --config shoal.toml
     shoal serve big.gguf --cluster --host 0.0.0.0 --api-key KEY --min-nodes 3
     """
+    key_file, server = KeyFile(flags, config), None
     options, models = read_settings(flags, config)
-    access = Access.of(options)
+    log_as_server(options.log_format, lambda: server is not None and server.started.is_set())
+    access = Access(options, key_file.read_changes)
     registry = Registry(
         models,
         load_options(options),

@@ -8,6 +8,7 @@ import math
 import os
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,6 +18,7 @@ from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from shoal._errors import RequestError, ShoalError
+from shoal.api.keys import KEY_SETTINGS
 from shoal.checkpoints.locate import served_name
 from shoal.cli.flags import decode_input, from_text, model_source, text_type
 from shoal.options import (
@@ -42,6 +44,7 @@ _KEYS = {
     flag.name or name: name for name, flag in flags_of(ServerOptions).items()
 }  # each field, by its key in the file
 _SAMPLING_KEYS = (*SAMPLING_DEFAULTS, "max_tokens")
+_ALL_KEYS = (*_KEYS, *_SAMPLING_KEYS, "model", "preload")
 _FIRST_MODEL_ONLY = ("draft", "adapters")  # where they are set outside a model's table
 _OTHER_VARIABLES = ("SHOAL_HOME", "SHOAL_CLUSTER_TOKEN", "SHOAL_CONFIG")
 _TOML_TYPES = {bool: "true or false", int: "a whole number", str: "text in quotes"}
@@ -71,6 +74,8 @@ class _Variables(BaseSettings, ServerOptions):
             if (text := texts.get(_variable(name))) is not None:
                 is_list = text_type(ServerOptions, name) == list[str]
                 value = [each.strip() for each in text.split(",") if each.strip()] if is_list else text
+                if not value and name in KEY_SETTINGS:
+                    raise RequestError(f"{_variable(name)} is blank; give it a value, or unset it")
                 values[_variable(name)] = from_text(ServerOptions, name, value)
         return values
 
@@ -131,6 +136,30 @@ def read_settings(flags: ServerOptions, path: Path | None) -> tuple[ServerOption
     return server, models
 
 
+class KeyFile:
+    """Watches a settings file for changes to the API keys. No fault in its other settings holds those up."""
+
+    def __init__(self, flags: ServerOptions, path: Path | None) -> None:
+        """Make it before the settings are read, so that no change is missed."""
+        self._path = path.expanduser().absolute() if path and path.expanduser().is_file() else None  # not a pipe
+        self._flags, self._content = flags, self._read()
+
+    def read_changes(self) -> ServerOptions | None:
+        """The settings of keys, if the file has changed since the last call. A bad version raises only once."""
+        if not self._path or (content := self._read()) == self._content:
+            return None
+        self._content = content
+        document = {key.replace("-", "_"): value for key, value in _read_toml(self._path).items()}
+        table = {name: value for name, value in document.items() if name in KEY_SETTINGS}
+        given = _options(ServerOptions, table, str(self._path), self._path.parent).given()
+        return ServerOptions(**given | _Variables().given() | self._flags.given())
+
+    def _read(self) -> bytes | None:
+        with suppress(OSError):
+            return self._path.read_bytes() if self._path else None
+        return None
+
+
 def load_options(options: ServerOptions) -> LoadOptions:
     return LoadOptions.taken_from(options, disk_cache="auto" if options.disk_cache is None else options.disk_cache)
 
@@ -166,16 +195,20 @@ def _read_variables() -> dict[str, Any]:
         raise RequestError(f"{_variable(str(error.setting))} {error.problem}") from None
 
 
-def _read_file(path: Path) -> tuple[dict[str, Any], list[_ModelTable]]:
-    """The options at the top of the file, and its models' tables."""
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        document = tomllib.loads(decode_input(path.read_bytes(), str(path)))
+        return tomllib.loads(decode_input(path.read_bytes(), str(path)))
     except OSError as error:
         raise RequestError(f"--config names {path}, which can't be read ({error.strerror})") from None
     except tomllib.TOMLDecodeError as error:
         is_escape = any(word in str(error) for word in ("Unescaped", "hex value", "Escaped"))
         advice = "; write a Windows path in single quotes, or with /" if is_escape else ""
         raise RequestError(f"{path} is not valid TOML: {error}{advice}") from None
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], list[_ModelTable]]:
+    """The options at the top of the file, and its models' tables."""
+    document = _read_toml(path)
     for key in document:
         if key.replace("-", "_") in (*_SAMPLING_KEYS, "preload"):
             raise RequestError(f"{key} in {path} is a setting of one model; move it into a [models.NAME] table")
@@ -234,6 +267,14 @@ def _as_typed(schema: type, name: str, value: Any) -> Any:
         return str(value)
     if kind != list[str]:
         return checked(value, kind)
+    # A line that is added at the end of the file lands in its last table.
+    names = value if isinstance(value, dict) and form in ("pairs", "limits") else ()
+    if misplaced := next((key for key in names if key.lower().replace("-", "_") in _ALL_KEYS), None):
+        advice = "move that line above the first table, or rename the key"
+        raise OptionError(name, f"has {misplaced}, which is the name of a setting; {advice}")
+    if form == "limits":
+        pairs = value.items() if isinstance(value, dict) else [("*", value)]
+        return [f"{key}={checked(item, int)}" for key, item in pairs]
     if isinstance(value, dict) and form in ("pairs", "named_models"):
         if wrong := [key for key, item in value.items() if not isinstance(item, str)]:
             raise OptionError(name, f"must be text in quotes for each name, and {wrong[0]}'s is not")

@@ -6,8 +6,9 @@ from shoal._errors import CheckpointError, ShoalError
 from shoal._host import format_bytes
 from shoal.catalog.downloads import model_variants
 from shoal.catalog.listing import format_parameters
-from shoal.cli import print_table, with_flags
+from shoal.cli import print_table
 from shoal.cli.flags import Flags, ModelArgument, with_option_flags
+from shoal.cli.logs import with_flags
 from shoal.engine.preview import Preview, previews
 from shoal.options import LoadOptions, ModelOptions
 

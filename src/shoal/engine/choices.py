@@ -1,5 +1,6 @@
 """A request's choices, one for each sequence that it runs. Each kind of request has its own kind of choice."""
 
+import hashlib
 import math
 import secrets
 from abc import ABC, abstractmethod
@@ -58,6 +59,7 @@ class Choice(ABC):
         self.prompt_length = len(sequence.tokens)
         self.began = self.first_token_at = self.last_token_at = 0.0
         self.pictures: PromptPictures | None = None
+        self.matcher: Matcher | None = None  # its place in its grammar, once it has a token
 
     @property
     def remaining(self) -> int:
@@ -72,7 +74,7 @@ class Choice(ABC):
         return []
 
     @abstractmethod
-    def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span: ...
+    def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span: ...
 
     @abstractmethod
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
@@ -115,7 +117,6 @@ class Generation(Choice):
         self._limit = limit  # tokens to generate
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text, kept=rules.marker_tokens)
         self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
-        self._matcher: Matcher | None = None
         self._lines = _LineCutter(rules.line_limits) if rules.line_limits else None
         self._scores: list[Logprob] = []
         self._plain = sequence.sampling = SampleReadout(rules.params, seed, number)
@@ -131,21 +132,19 @@ class Generation(Choice):
         return True
 
     def usable_drafts(self, drafts: list[int]) -> list[int]:
-        """Cut the drafts before one that would end the answer, pass the thinking budget or break the grammar."""
+        """Cut the drafts before one that would end the answer or pass the thinking budget."""
         drafts = drafts[: max(0, self.remaining - 1)]
         if self._reasoning and (left := self._reasoning.tokens_left) is not None:
             drafts = drafts[: max(0, left - 1)]
-        drafts = drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
-        matcher = self._grammar()
-        return drafts[: matcher.count_valid(drafts)] if matcher and drafts else drafts
+        return drafts[: next((i for i, token in enumerate(drafts) if token in self._rules.stop_tokens), None)]
 
-    def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
+    def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Items[bytes] = ()
-        if samples and (matcher := self._grammar()):
-            masks = matcher.masks(drafts)
-            drafts = drafts[: len(masks) - 1]
+        if samples and (matcher := self.matcher or rules.matcher):
+            assert matcher.mask
+            masks = [matcher.mask, *draft_masks[: len(drafts)]]
         if samples and self._reasoning and (forced := self._forced_token(self._reasoning)) is not None:
             masks = [(1 << forced).to_bytes(rules.vocabulary.size // 8 + 1, "little")]
         targets: Items[int] = ()
@@ -185,9 +184,10 @@ class Generation(Choice):
                 break
             piece = self._split(self._reasoning, self._text.decode(token)) if self._reasoning else self._text.add(token)
             text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
-            if self._matcher:
-                self._matcher.accept(token)
-            if self._text.matched or (self._matcher and self._matcher.complete):
+            if rules.matcher:
+                self.matcher = self.matcher or rules.matcher.copy()
+                self.matcher.accept(token)
+            if self._text.matched or (self.matcher and self.matcher.complete):
                 reason = "stop"
             elif sequence.generated + taken >= self._limit or (self._lines and self._lines.has_cut):
                 reason = "length"
@@ -213,11 +213,6 @@ class Generation(Choice):
         token = None if self._text.is_inside_character else reasoning.forced_token()
         is_banned = token is not None and self._rules.params.bias.get(token) == -np.inf
         return None if is_banned else token
-
-    def _grammar(self) -> Matcher | None:
-        if self._rules.matcher and not self._matcher:
-            self._matcher = self._rules.matcher.copy()
-        return self._matcher
 
 
 class _LineCutter:
@@ -261,7 +256,7 @@ class LabelScorer(Choice):
     def fit_within(self, tokens: int) -> bool:
         return self.prompt_length + max(len(label.tokens) for label in self._labels) <= tokens
 
-    def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
+    def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
         rows = range(max(scheduled.start, self._next_row), scheduled.start + scheduled.count)
         return self._span(scheduled, ScoreReadout([self._candidates(row) for row in rows]) if rows else None)
 
@@ -297,7 +292,7 @@ class Pooler(Choice):
         super().__init__(index, sequence)
         self._readout = readout
 
-    def span(self, scheduled: ScheduledSpan, drafts: list[int]) -> Span:
+    def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
         return self._span(scheduled, self._readout if self._ends_prompt(scheduled) else None)
 
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
@@ -322,8 +317,9 @@ def make_choices(request: Request, model: LoadedModel) -> tuple[SequenceGroup, l
             raise ContextError(len(prompt), model.ctx_size)
         check_tokens(prompt, spec.vocabulary, "prompt")
 
-    group = SequenceGroup(request.priority, request.reuses_prefixes and spec.causal)
-    group.adapter, group.salt = model.find_adapter(request.adapter)
+    group = SequenceGroup(request.priority, request.sender, request.uses_cache, spec.causal)
+    group.adapter, adapter_digest = model.find_adapter(request.adapter)
+    group.salt = _cache_salt(request, adapter_digest)
     prompts = [array("i", prompt) for prompt in request.prompts]
     choices: list[Choice]
     if isinstance(request, GenerateRequest):
@@ -343,6 +339,14 @@ def make_choices(request: Request, model: LoadedModel) -> tuple[SequenceGroup, l
             if placed:
                 placed.attach(choice.sequence, keep_whole=spec.unsplit_tokens > 0)
     return group, choices
+
+
+def _cache_salt(request: Request, adapter_digest: bytes) -> bytes:
+    if not request.uses_cache:
+        return secrets.token_bytes(32)
+    return hashlib.sha256(
+        repr((adapter_digest, request.sender.cache_owner, request.sender.cache_salt)).encode()
+    ).digest()
 
 
 def _generations(

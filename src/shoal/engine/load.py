@@ -37,6 +37,7 @@ from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.spec import Model
 from shoal.options import LoadOptions, checked_number
+from shoal.text.chat import template_pool
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -98,6 +99,8 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
     with ThreadPoolExecutor(1, "shoal-vocabulary") as pool, ExitStack() as opened:
         # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
         reading = pool.submit(read_vocabulary, plan.checkpoint)
+        if model.spec.generates:
+            template_pool.start_worker()
         if plan.draft:
             plan = replace(plan, draft=_checked_draft(plan, plan.draft, reading.result()))
         if cluster:

@@ -17,11 +17,13 @@ from shoal._errors import ShoalError, UnavailableError, first_line
 from shoal.backends.contract import Executor, ExecutorLostError, Span, SpanResult
 from shoal.backends.tower import VisionTower
 from shoal.engine.choices import Choice
+from shoal.engine.masks import MaskWorkers
 from shoal.engine.pictures import ImageEncoder
 from shoal.engine.results import Chunk, Mailbox, PrefillProgress, Usage
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.engine.scheduling.replicas import EXPECTED_ANSWER_TOKENS, PendingStep, Replica, assign_replica
+from shoal.engine.scheduling.scheduler import step_order
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 from shoal.engine.stats import Stats, Trace
 
@@ -62,6 +64,7 @@ class StepLoop:
         self.outage: str | None = None  # the reason, while no replica can be started
         self._new_pacer, self._drafter, self._parallel = new_pacer, drafter, parallel
         self._images = ImageEncoder(tower) if tower else None
+        self._masks = MaskWorkers(self._wake_up)
         self._choices: dict[Sequence, tuple[RequestHandle, Choice]] = {}  # of unfinished sequences
         self._unrouted: list[Sequence] = []  # those that have no replica yet
         self._to_wake: set[Mailbox] = set()
@@ -138,6 +141,7 @@ class StepLoop:
 
     def abort(self, error: ShoalError) -> None:
         """Fail every request, without trusting the schedulers' state. The loop must not run again."""
+        self._masks.close()
         while not self.inbox.empty():
             with suppress(Exception):
                 self.inbox.get()()
@@ -151,7 +155,7 @@ class StepLoop:
     def _encode_pictures(self) -> None:
         """Run about one layer of the vision tower, for the most urgent sequence that waits for it."""
         if self._images and self._images.tasks:
-            sequence = min(self._images.tasks, key=lambda sequence: sequence.group.priority)
+            sequence = min(self._images.tasks, key=step_order)
             try:
                 self._images.advance(sequence)
             except Exception as error:
@@ -185,6 +189,9 @@ class StepLoop:
 
     def _launch(self, replica: Replica) -> bool:
         """Plan a step and submit it. Returns False if the scheduler has nothing to run."""
+        for sequence, failure in self._masks.advance(self.stats.step_seconds).items():
+            if sequence in self._choices:
+                self._fail(self._choices[sequence][0], failure)
         began, scheduler = time.perf_counter(), replica.scheduler
         budget = replica.pacer.budget(sum(each.generated > 0 and not each.group.paused for each in scheduler.running))
         if not (plan := scheduler.plan(budget)):
@@ -196,16 +203,17 @@ class StepLoop:
             drafts = self._drafter.propose([each.sequence for each in plan], price)
             began = time.perf_counter()  # a draft model's time is no part of the step's
         spans: dict[Sequence, Span] = {}
+        usable, masks = self._usable_drafts(drafts)
         for scheduled in plan:
             if scheduled.is_current:  # a failure in this loop may have ended its request
                 sequence = scheduled.sequence
                 handle, choice = self._choices[sequence]
                 choice.began, handle.trace.began = choice.began or began, handle.trace.began or began
                 try:
-                    tokens = choice.usable_drafts(drafts[sequence].tokens) if sequence in drafts else []
-                    if tokens:
+                    if tokens := usable.get(sequence, []):
                         tokens = tokens[: scheduler.reserve_drafts(sequence, len(tokens))]
-                    spans[sequence] = self._drafter.annotate(sequence, choice.span(scheduled, tokens), running)
+                    span = choice.span(scheduled, tokens, masks.get(sequence, []))
+                    spans[sequence] = self._drafter.annotate(sequence, span, running)
                 except Exception as error:
                     self._fail(handle, error)
         if not (plan := [each for each in plan if each.is_current]):
@@ -223,6 +231,18 @@ class StepLoop:
         if not future.done():
             future.add_done_callback(lambda _: self._wake_up())
         return True
+
+    def _usable_drafts(
+        self, drafts: Mapping[Sequence, Draft]
+    ) -> tuple[dict[Sequence, list[int]], dict[Sequence, list[bytes]]]:
+        """The drafts that a step may verify, and for a sequence with a grammar, the mask after each."""
+        choices = {sequence: self._choices[sequence][1] for sequence in drafts}
+        usable = {sequence: choice.usable_drafts(drafts[sequence].tokens) for sequence, choice in choices.items()}
+        constrained = {
+            each: (matcher, usable[each]) for each in usable if usable[each] and (matcher := choices[each].matcher)
+        }
+        masks = self._masks.draft_masks(constrained) if constrained else {}
+        return usable | {each: usable[each][: len(masks.get(each, ()))] for each in constrained}, masks
 
     def _collect(self, replica: Replica) -> None:
         """Take in the results of the replica's oldest step, which must have ended."""
@@ -264,6 +284,8 @@ class StepLoop:
         if not previous_token_at:  # its prompt is done
             replica.set_backlog(scheduled.sequence, min(choice.remaining, EXPECTED_ANSWER_TOKENS))
         self.stats.record_chunk(handle.trace, chunk, previous_token_at, now)
+        if choice.matcher and not chunk.finish_reason:
+            self._masks.add(scheduled.sequence, choice.matcher)
         self._deliver(scheduled.sequence, chunk)
 
     def _report_progress(self, scheduled: ScheduledSpan, now: float) -> None:
@@ -334,7 +356,7 @@ class StepLoop:
                 replica.scheduler.cancel(sequence.group)
         self._unrouted += orphans
 
-    def _fail(self, handle: RequestHandle, error: Exception) -> None:
+    def _fail(self, handle: RequestHandle, error: BaseException) -> None:
         """End a request with any exception. One that Shoal didn't raise on purpose is logged too."""
         if not isinstance(error, ShoalError):
             log.error("a request failed", exc_info=error)
@@ -342,6 +364,7 @@ class StepLoop:
 
     def _forget(self, handle: RequestHandle, sequence: Sequence) -> None:
         self._choices.pop(sequence, None)
+        self._masks.cancel(sequence)
         if self._images:
             self._images.tasks.pop(sequence, None)
         if replica := handle.replicas.get(sequence.group):

@@ -121,11 +121,12 @@ class ImageEncoder:
     def _encode(self, sequence: Sequence, pictures: PromptPictures, start: int) -> Iterator[None]:
         for each in pictures.placed:
             if each.rows is None and start < each.end:
-                each.rows = yield from self._rows(each.picture)
+                each.rows = yield from self._rows(each.picture, sequence.group.salt)
         sequence.unencoded_end = pictures.unencoded_end
 
-    def _rows(self, picture: Picture) -> Generator[None, None, Floats]:
-        if (rows := self._recent.pop(picture.digest, None)) is None:
+    def _rows(self, picture: Picture, salt: bytes) -> Generator[None, None, Floats]:
+        """The prefix cache's salt applies here too, or a quick answer would show that another key sent the picture."""
+        if (rows := self._recent.pop(salt + picture.digest, None)) is None:
             tiles = []
             for tile in picture.tiles():
                 if tile is None:
@@ -133,7 +134,7 @@ class ImageEncoder:
                 else:
                     tiles.append((yield from self._tower.encode(tile)))
             rows = np.concatenate(tiles)
-        self._recent[picture.digest] = rows
+        self._recent[salt + picture.digest] = rows
         while sum(each.nbytes for each in self._recent.values()) > _CACHE_BYTES:
             self._recent.popitem(last=False)
         return rows

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from shoal._errors import RequestError
 from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.scheduling.fairness import Sender
 from shoal.models.spec import Classify, PooledEmbedding
 from shoal.options import SAMPLING_DEFAULTS, Sampling
 from shoal.text.chat.questions import Label
@@ -38,7 +39,8 @@ class Request:
     pictures: Sequence[Sequence[Picture]] = ()  # of each prompt, if any has some
     priority: int = 0  # lower goes first
     adapter: str | None = None
-    reuses_prefixes: bool = True
+    sender: Sender = field(default_factory=Sender)
+    uses_cache: bool = True  # if not, it reads nothing from the prefix cache, and leaves nothing there for others
 
     @property
     def n(self) -> int:

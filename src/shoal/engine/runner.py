@@ -94,7 +94,7 @@ class Runner:
             if outage := loop.outage:
                 raise UnavailableError(outage)
             mailbox = Mailbox(streamed=streamed, on_drained=lambda: loop.inbox.put(partial(handle.set_paused, False)))
-            trace = Trace(sum(map(len, request.prompts)))
+            trace = Trace(sum(map(len, request.prompts)), request.sender.key_name)
             handle: RequestHandle = RequestHandle(
                 group, choices, mailbox, lambda: loop.inbox.put(partial(loop.end, handle)), trace
             )

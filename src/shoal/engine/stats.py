@@ -31,6 +31,7 @@ class Trace:
     """A request's times on `perf_counter`, each 0 until it is reached. It has none of the request's text."""
 
     prompt_tokens: int
+    key_name: str = ""
     number: int = field(default_factory=itertools.count(1).__next__)
     submitted: float = field(default_factory=time.perf_counter)
     began: float = 0.0

@@ -27,10 +27,10 @@ from shoal.jobs.formats.rows import JobError, attach_picture, name_picture
 from shoal.jobs.job import Job, model_identity
 from shoal.jobs.store import JobStore, PendingRow, RowResult
 from shoal.options import mentions
-from shoal.service.call import Call, Caller, JobRow, Service
+from shoal.service.call import Call, JobRow, Service
+from shoal.service.callers import Caller
 from shoal.service.dialects.openai.decisions import ChatToLabel, label_chat
 from shoal.service.endpoints import ENDPOINTS
-from shoal.service.errors import error_reply
 
 log = logging.getLogger(__name__)
 
@@ -199,13 +199,14 @@ class _RowSender:
     ) -> RowResult:
         failures = 0
         while True:
+            call = Call(self._service, self._caller, JobRow(self._options, self._seed + row.line))
             try:
-                with closing(Call(self._service, self._caller, JobRow(self._options, self._seed + row.line))) as call:
+                with closing(call):
                     return self._succeeded(row, await handler(await call.body.read(bytearray(body), body_type), call))
             except Exception as error:
                 if not isinstance(error, ShoalError):
                     log.exception("line %d of a job failed", row.line)
-                reply = error_reply(error, self._spelling)
+                reply = call.fail(error, self._spelling)
             failures += reply.status == 500
             if reply.status not in (429, 500, 503) or failures == _ATTEMPTS:
                 if self._pictures:

@@ -17,7 +17,8 @@ from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import JobUpdate, run_job
 from shoal.library.arguments import class_schema, texts
 from shoal.options import JobOptions, LoadOptions, Sampling, changed_sampling
-from shoal.service.call import Caller, Service
+from shoal.service.call import Service
+from shoal.service.callers import Caller
 from shoal.service.registry import Lease
 
 _UNUSED = ("n", "logprobs", "top_logprobs", "prompt_logprobs")
@@ -31,13 +32,16 @@ class _OneModel:
     options: LoadOptions
     adapter: str | None
 
-    def resolve(self, name: str | None) -> str:
+    def resolve(self, name: str | None, caller: Caller) -> str:
         return self.runner.name
 
-    def lease(self, name: str, *, is_background: bool = False) -> Lease:
+    def lease(self, name: str, key_name: str = "", *, is_background: bool = False) -> Lease:
         if self.runner.ended:
             raise UnavailableError(f"{name} has been closed")
         return Lease(self.runner, self.adapter)
+
+    def without_paths(self, message: str) -> str:
+        return message
 
     def options_of(self, name: str) -> LoadOptions:
         return self.options.replace(

@@ -26,7 +26,7 @@ def embed(model: LoadedModel, run: Run, texts: list[str], **fields: Any) -> Floa
     body.check(pool)
 
     def vectors(some: list[str]) -> list[Floats]:
-        return list(map(body.vector, run(embedding_request(model, some, body, 0, truncate=body.truncate))))
+        return list(map(body.vector, run(embedding_request(model, some, body, truncate=body.truncate))))
 
     return np.array(in_slices(vectors, texts), np.float32).reshape(len(texts), body.dimensions or pool.dimensions)
 

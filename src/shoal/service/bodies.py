@@ -27,15 +27,17 @@ _SMALL_BYTES = 1 << 20  # a body that takes less memory than this is never refus
 _VALUE_BYTES, _STRUCTURE_BYTES = 64, 320  # about what each takes once it is parsed and validated
 _SCAN_BYTES = 1 << 20
 _INLINE_PARSE_BYTES = 64 << 10  # a larger body is parsed on a worker thread
+_WORKERS = 64  # enough that a few slow requests, as with pictures to fetch, hold up no others
 
 
 class BodyBudget:
-    """The memory that a server's large requests hold, and the thread that parses and tokenises them in turn."""
+    """The memory that one key's large requests hold, and the threads that parse and tokenise its requests."""
 
     def __init__(self) -> None:
         self.held = 0
         self.lock = threading.Lock()
-        self.worker = ThreadPoolExecutor(1, "shoal-large")
+        self.workers = ThreadPoolExecutor(_WORKERS, "shoal-prepare")
+        self.large_worker = ThreadPoolExecutor(1, "shoal-large")
 
 
 class BodyShare:
@@ -48,13 +50,14 @@ class BodyShare:
         size = min(size, BUDGET_BYTES) if size > _SMALL_BYTES else 0
         with self._budget.lock:
             if self._budget.held - self._held + size > BUDGET_BYTES:
-                raise BusyError("the server holds as many large requests as it can; try again in a moment")
+                raise BusyError("the server holds as many large requests of yours as it can; try again in a moment")
             self._budget.held += size - self._held
             self._held = size
 
     async def run(self, work: Callable[[], T]) -> T:
         """Do slow work on a worker thread. Rendering and tokenising copy a body's text, so large ones take turns."""
-        return await asyncio.get_running_loop().run_in_executor(self._budget.worker if self._held else None, work)
+        executor = self._budget.large_worker if self._held else self._budget.workers
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     async def read(self, data: bytearray, body_type: type[BodyType]) -> BodyType:
         """Parse and validate a body, and count it against the budget. `data` is emptied."""
@@ -111,9 +114,9 @@ def parse(body: bytearray) -> dict[str, Any]:
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         reason = "it nests more than 200 levels deep" if "recursion" in str(error) else first_line(error)
-        raise RequestError(f"the body is not JSON that this server reads: {reason}") from None
+        raise RequestError(f"the body is not JSON that this server reads: {reason}", code="invalid_json") from None
     if not isinstance(value, dict):
-        raise RequestError("the body must be a JSON object")
+        raise RequestError("the body must be a JSON object", code="invalid_json")
     return value
 
 

@@ -6,19 +6,21 @@ same functions. Anything slow runs on a worker thread, never on the event loop.
 
 import asyncio
 import secrets
-import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
-from typing import Any, Generic, Literal, TypeVar, cast
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
-from shoal._errors import ShoalError
+from shoal._errors import ShoalError, Spelling
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.prompts import chat_request
 from shoal.engine.request import GenerateRequest, Request, sampling_constraint
 from shoal.engine.results import Chunk, Result, join
-from shoal.options import JobOptions
-from shoal.service.bodies import BodyBudget, BodyShare
-from shoal.service.errors import ErrorReply
+from shoal.engine.scheduling.fairness import Sender
+from shoal.options import SERVER_FLAGS, JobOptions
+from shoal.service.bodies import BodyShare
+from shoal.service.callers import Account, Caller, Ticket, TokenCounts
+from shoal.service.errors import ErrorReply, error_reply
 from shoal.service.registry import Lease, Models
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ReplyEvent, ReplyParser
@@ -32,9 +34,16 @@ _JOB_PRIORITY = 1 << 62  # lower goes first, so jobs yield to interactive reques
 _INLINE_CHUNKS = 64  # more are turned into events on a worker thread
 
 
-@dataclass(frozen=True)
-class Caller:
-    key_name: str = ""  # empty on a server that has no API keys
+class Scheduling(Protocol):
+    """The fields of a body that say which model runs it, when, and with which cache."""
+
+    model: str | None
+    priority: int
+    cache_prompt: bool
+    cache_salt: str
+
+    @property
+    def user_name(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -43,14 +52,6 @@ class JobRow:
 
     options: JobOptions
     seed: int  # for a request that has none
-
-
-@dataclass
-class TokenCounts:
-    requests: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    generated_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,17 +71,10 @@ class Service:
     def __init__(self, models: Models, image_hosts: Collection[str] = ()) -> None:
         """`image_hosts` are where pictures may be fetched from, as HOST or HOST:PORT in lower case."""
         self.models, self.image_hosts = models, image_hosts
-        self.bodies = BodyBudget()
-        self.usage: dict[tuple[str, str], TokenCounts] = {}  # by key name and model; it outlives a model's unloading
-        self._usage_lock = threading.Lock()
+        self.accounts: dict[str, Account] = {}  # by key name
 
-    def add_usage(self, caller: Caller, model: str, counts: TokenCounts) -> None:
-        """A server with no keys counts nothing."""
-        if caller.key_name:
-            with self._usage_lock:
-                before = self.usage.get((caller.key_name, model), TokenCounts())
-                sums = (old + new for old, new in zip(astuple(before), astuple(counts), strict=True))
-                self.usage[caller.key_name, model] = TokenCounts(*sums)
+    def account_of(self, caller: Caller) -> Account:
+        return self.accounts.get(caller.key_name) or self.accounts.setdefault(caller.key_name, Account())
 
 
 class Call:
@@ -88,9 +82,11 @@ class Call:
 
     def __init__(self, service: Service, caller: Caller, job: JobRow | None = None) -> None:
         self.caller, self.job, self.image_hosts = caller, job, service.image_hosts
-        self.body = BodyShare(service.bodies)
+        self._service, self._account, self._ticket = service, service.account_of(caller), Ticket(is_job=bool(job))
+        self.body = BodyShare(self._account.bodies)
         self.running: RunningRequest[Any] | None = None
-        self._service = service
+        self.error: Exception | None = None  # that it failed with
+        self._scheduling: Scheduling | None = None
         self._leases: list[Lease] = []
         self._is_cancelled = False
 
@@ -101,13 +97,25 @@ class Call:
 
     async def load(self, name: str | None) -> Lease:
         """Lease a model until the call ends, and wait for it to load."""
-        models = self._service.models
-        lease = models.lease(await asyncio.to_thread(models.resolve, name), is_background=bool(self.job))
-        self._leases.append(lease)
+        models, caller = self._service.models, self.caller
+        if not caller.may_load:
+            raise ShoalError(
+                "this route loads a model, and another site's page may have sent the request; "
+                "send it from a program such as curl, or start the server with `api_key`",
+                code="forbidden",
+            )
+        self._account.open(self._ticket, caller)
+        name = await self.body.run(partial(models.resolve, name, caller))
+        self._leases.append(lease := models.lease(name, caller.key_name, is_background=bool(self.job)))
         if not lease.runner.loaded.done():
             await asyncio.wrap_future(lease.runner.loaded)
         lease.runner.loaded.result()
         return lease
+
+    async def load_for(self, body: Scheduling) -> Lease:
+        """Lease the model of a request that will run. This must come before `start` or `start_chat`."""
+        self._scheduling = body
+        return await self.load(body.model)
 
     async def start(self, lease: Lease, build: Callable[[LoadedModel], AnyRequest]) -> "RunningRequest[AnyRequest]":
         """Submit the request that `build` makes, which it does on a worker thread."""
@@ -132,20 +140,38 @@ class Call:
         if self.running and not was_cancelled:
             self.running.handle.cancel()
 
+    def fail(self, error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorReply:
+        """Keep an error for the log, and return what the caller may read of it."""
+        self.error, reply = error, error_reply(error, spelling)
+        return replace(reply, message=self._service.models.without_paths(reply.message))
+
     def close(self) -> None:
         self.cancel()
         for lease in self._leases:
             lease.close()
+        self._account.close(self._ticket, self.caller)
         self.body.resize(0)
-        if self.running:
-            self._service.add_usage(self.caller, self.running.name, self.running.counts)
+        if running := self.running:
+            running.counts.generated_tokens = running.handle.trace.generated_tokens  # read by the client or not
+            self._account.add_usage(running.name, running.counts)
 
     def _submit(self, lease: Lease, request: AnyRequest) -> "RunningRequest[AnyRequest]":
-        request = replace(request, adapter=lease.adapter, priority=_JOB_PRIORITY if self.job else request.priority)
-        running = self.running = RunningRequest(lease, request)
+        tokens, choices = sum(map(len, request.prompts)), len(request.prompts) * request.n
+        self._account.reserve(self._ticket, self.caller, tokens, choices)
+        running = self.running = RunningRequest(lease, self._scheduled(replace(request, adapter=lease.adapter)))
+        self._ticket.trace = running.handle.trace
         if self._is_cancelled:  # while the request was being built
             running.handle.cancel()
         return running
+
+    def _scheduled(self, request: AnyRequest) -> AnyRequest:
+        """Only an admin goes ahead of other keys. Any other's negative priority orders that key's own requests."""
+        body, caller = self._scheduling, self.caller
+        assert body
+        asked = _JOB_PRIORITY if self.job else body.priority
+        priority = asked if caller.is_admin else max(asked, 0)
+        sender = Sender(caller.key_name, body.user_name, asked - priority, caller.cache_owner, body.cache_salt)
+        return replace(request, priority=priority, sender=sender, uses_cache=body.cache_prompt)
 
     def _with_job_options(self, request: AnyRequest) -> AnyRequest:
         """A job's options override those of its rows."""

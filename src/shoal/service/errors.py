@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal._errors import CheckpointError, ContextError, RequestError, ShoalError, Spelling, spell_settings
+from shoal._errors import BusyError, CheckpointError, ContextError, RequestError, ShoalError, Spelling, spell_settings
 from shoal.options import SERVER_FLAGS
 
 CLIENT_CLOSED_REQUEST = 499
@@ -43,6 +43,7 @@ class ErrorReply:
     message: str
     param: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
+    retry_seconds: int = 1  # for a 429 or a 503
 
     def body(self, path: str) -> dict[str, Any]:
         """The endpoint's path decides which dialect's shape it gets."""
@@ -68,6 +69,8 @@ def error_reply(error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorRep
         # Coding agents compact their history when they read Anthropic's wording.
         too_long = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx_size - 1} maximum"
         return ErrorReply(status, f"{too_long}. The {message}", error.setting, sizes)
+    if isinstance(error, BusyError):
+        return ErrorReply(status, message, retry_seconds=error.retry_seconds)
     if isinstance(error, CheckpointError):
         return ErrorReply(status, message, "model")
     return ErrorReply(status, message, error.setting if isinstance(error, RequestError) else None)

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from shoal._errors import ModelNotFoundError, RequestError, ShoalError
+from shoal._host import home
 from shoal.checkpoints.locate import find_downloaded, served_name
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
@@ -95,6 +97,25 @@ class ModelNames:
             return name
         served = f"it serves {', '.join(self.served)}" if self.served else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+
+    def without_paths(self, message: str) -> str:
+        """Cut each of the server's paths in a message down to its last part."""
+        return self._folders.sub("", message)
+
+    @cached_property
+    def _folders(self) -> re.Pattern[str]:
+        """Matches a path up to its last separator. Only a folder that is known here may be relative or have spaces."""
+        named = [
+            Path(source)
+            for model in self.served.values()
+            for source in (model.source, model.options.draft, *model.options.adapters.values())
+            if source and (Path(source).expanduser().exists() or Path(source).is_absolute())
+        ]
+        known = [home(), Path.home(), hub.cache_folder(), *store.stores(), *(path.parent for path in named)]
+        known += Path("/").glob("*")
+        forms = {str(form) for path in known for form in (path, path.expanduser().resolve()) if form.name}
+        starts = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
+        return re.compile(rf"(?<![\w/\\.#-])(?:{starts}|[A-Z]:)[/\\](?:[^\s/\\]+[/\\])*")
 
     def downloaded_path(self, name: str) -> Path:
         """The files of a resolved model, or of an adapter's model. Never downloads them."""

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from shoal._errors import (
     OutOfMemoryError,
     ShoalError,
     first_line,
+    spell_settings,
 )
 from shoal.backends import select
 from shoal.backends.runtime import Runtime
@@ -26,7 +28,8 @@ from shoal.checkpoints.locate import find_downloaded
 from shoal.engine.load import ModelResources, download_model, load
 from shoal.engine.plan import LoadPlan, plan_load
 from shoal.engine.runner import Runner
-from shoal.options import LoadOptions, ServerOptions
+from shoal.options import SERVER_FLAGS, LoadOptions, ServerOptions
+from shoal.service.callers import Caller
 from shoal.service.names import ModelNames, ServedModel
 
 if TYPE_CHECKING:
@@ -34,7 +37,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING_CHOICES = 65536
 _RELOAD_SECONDS = 0.5
 _IDLE_CHECK_SECONDS = 0.5
 
@@ -44,7 +46,7 @@ class _HostedModel:
     idle_timeout: float  # seconds
     runner: Runner = field(init=False)
     users: int = 0  # open leases
-    background: int = 0  # users that are jobs, which don't count against `max_queue`
+    requests: Counter[str] = field(default_factory=Counter)  # the users that are not jobs, by key name
     used_at: float = field(default_factory=time.monotonic)
     reserved: int = 0  # bytes promised to it while it loads
     is_unloading: bool = False  # once it has no users
@@ -77,9 +79,12 @@ class Lease:
 class Models(Protocol):
     """Where a service gets its models: from a `Registry`, or from the one that an `Engine` has loaded."""
 
-    def resolve(self, name: str | None) -> str: ...
+    def resolve(self, name: str | None, caller: Caller) -> str: ...
 
-    def lease(self, name: str, *, is_background: bool = False) -> Lease: ...
+    def lease(self, name: str, key_name: str = "", *, is_background: bool = False) -> Lease: ...
+
+    def without_paths(self, message: str) -> str:
+        """A message as a caller may read it."""
 
     def options_of(self, name: str) -> LoadOptions:
         """The options that a resolved model runs with."""
@@ -137,8 +142,18 @@ class Registry:
             alias: cards[name] for alias, name in (self.names.aliases | self.names.adapters).items() if name in cards
         }
 
-    def resolve(self, name: str | None) -> str:
-        return self.names.resolve(name, list(self._entries))
+    def resolve(self, name: str | None, caller: Caller) -> str:
+        name = self.names.resolve(name, known := list(self._entries))
+        if not (caller.is_admin or name in (*known, *self.served, *self.names.adapters) or self.is_downloaded(name)):
+            caller.check_admin("download a model")
+        return name
+
+    def without_paths(self, message: str) -> str:
+        return self.names.without_paths(message)
+
+    def for_client(self, message: str) -> str:
+        """A message that a client gets as part of an answer, and not as an error."""
+        return self.without_paths(spell_settings(message, SERVER_FLAGS))
 
     def options_of(self, name: str) -> LoadOptions:
         return self.names.options(self.names.adapters.get(name, name))
@@ -173,8 +188,11 @@ class Registry:
         if entry := self._entries.get(name):
             entry.idle_timeout = seconds
 
-    def lease(self, name: str, *, is_background: bool = False) -> Lease:
-        """Keep a resolved model loaded. If it is neither loaded nor loading, its load starts now."""
+    def lease(self, name: str, key_name: str = "", *, is_background: bool = False) -> Lease:
+        """Keep a resolved model loaded. If it is neither loaded nor loading, its load starts now.
+
+        Each key has a queue of its own. Work in the background is in none.
+        """
         name, adapter = (self.names.adapters[name], name) if name in self.names.adapters else (name, None)
         options = self.names.options(name)
         with self._lock:
@@ -184,11 +202,11 @@ class Registry:
                 entry = _HostedModel(self._idle_timeout if own is None else own)
                 entry.runner = Runner(name, partial(self._load, name, entry), partial(self._recover, entry))
                 self._entries[name] = entry
-            is_full = entry.users - entry.background >= options.parallel + self._max_queue
-            if (is_full and not is_background) or entry.runner.stats.waiting > _MAX_WAITING_CHOICES:
+            if entry.requests[key_name] >= options.parallel + self._max_queue and not is_background:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise `max_queue`")
-            entry.users, entry.background = entry.users + 1, entry.background + is_background
-            return Lease(entry.runner, adapter, partial(self._release, entry, is_background))
+            entry.users += 1
+            entry.requests[key_name] += not is_background
+            return Lease(entry.runner, adapter, partial(self._release, entry, key_name, is_background))
 
     def set_unloading(self, name: str, is_unloading: bool) -> None:
         """Unload a model as soon as no request uses it, or cancel that."""
@@ -202,8 +220,12 @@ class Registry:
 
     def unloading(self) -> dict[str, tuple[int, int]]:
         """The models that wait to unload, each with its open requests and its open rows of batch jobs."""
-        entries = list(self._entries.items())
-        return {name: (each.users - each.background, each.background) for name, each in entries if each.is_unloading}
+        with self._lock:
+            return {
+                name: (each.requests.total(), each.users - each.requests.total())
+                for name, each in self._entries.items()
+                if each.is_unloading
+            }
 
     def available_memory(self, loading: _HostedModel | None = None) -> int:
         """The bytes of this machine that a further model could get, once the idle ones had made room."""
@@ -281,10 +303,10 @@ class Registry:
         idle = [entry for entry in self._entries.values() if not entry.users and entry.runner.is_ready]
         return sorted(idle, key=lambda entry: entry.used_at)
 
-    def _release(self, entry: _HostedModel, is_background: bool) -> None:
+    def _release(self, entry: _HostedModel, key_name: str, is_background: bool) -> None:
         with self._lock:
             entry.users, entry.used_at = entry.users - 1, time.monotonic()
-            entry.background -= is_background
+            entry.requests[key_name] -= not is_background
             is_unwanted = entry.is_unloading or entry.idle_timeout == 0 or entry.runner.ended
             if is_unwanted and not entry.users:
                 self._drop(entry)

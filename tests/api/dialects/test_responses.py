@@ -93,7 +93,7 @@ def test_the_store_is_bounded_in_size_and_age_and_keeps_what_is_in_use(responses
     monkeypatch.setattr(store, "MAX_BYTES", 200_000)
     used, unused = responses.create(input="a"), responses.create(input="b")
     for _ in range(8):
-        latest = responses.create(input="c", previous_response_id=used.id, metadata={"padding": "x" * 40_000})
+        latest = responses.create(input="c", previous_response_id=used.id, text={"padding": "x" * 40_000})
     assert database.stat().st_size < 250_000 and responses.retrieve(used.id) and responses.retrieve(latest.id)
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(unused.id)

@@ -8,6 +8,7 @@ from shoal.checkpoints.ollama import store as stores
 from shoal.cli.models import list_models, pull, rm
 from shoal.jobs.job import model_identity
 from shoal.options import LoadOptions
+from shoal.service.callers import Caller
 from shoal.service.registry import Registry
 from shoal.text.chat.conversation import Conversation
 from shoal.text.tokenizers.tokenizer import read_vocabulary
@@ -94,7 +95,7 @@ def test_a_server_lists_it_and_loads_it_once_under_any_spelling(store, hub, mode
 def test_a_stored_name_is_never_taken_for_a_clients_placeholder(store, model):
     add_model(store, "gpt-oss/20b", model=model)
     registry = Registry([str(model)], LoadOptions())
-    assert [registry.resolve(name) for name in ("gpt-oss:20b", "gpt-4")] == ["gpt-oss:20b", "m"]
+    assert [registry.resolve(name, Caller()) for name in ("gpt-oss:20b", "gpt-4")] == ["gpt-oss:20b", "m"]
 
 
 def test_the_system_prompt_and_messages_open_a_chat(store, model):

@@ -62,7 +62,7 @@ def test_after_a_restart_a_prompt_and_its_next_turn_hit_with_the_same_bits(famil
         wait_until(lambda: runner.stats.disk_hit_tokens == 592)
     with started(model, kv_type=kv_type) as runner:
         warm = run(runner, turn)
-        assert warm == (run(runner, turn, reuses_prefixes=False)[0], 608)
+        assert warm == (run(runner, turn, uses_cache=False)[0], 608)
 
 
 def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, prompt_cache):
@@ -81,7 +81,7 @@ def test_an_evicted_prompt_comes_back_for_several_requests_at_once(plain, prompt
 def test_short_prompts_uncached_requests_and_background_work_write_nothing(plain, prompt_cache):
     with started(plain) as runner:
         run(runner, prompt(0, 511))
-        run(runner, prompt(1), reuses_prefixes=False)
+        run(runner, prompt(1), uses_cache=False)
         run(runner, prompt(2), priority=1)
     assert not list(prompt_cache.glob("*.kv"))
 
@@ -122,7 +122,7 @@ def test_a_full_disk_is_logged_once_and_changes_no_answer(plain, prompt_cache, m
     monkeypatch.setattr(CacheFolder, "write", full)
     monkeypatch.setattr("shoal.backends.disk.tier._RETRY_SECONDS", 0)
     with started(plain) as runner:
-        assert run(runner, prompt(0))[0] == run(runner, prompt(0), reuses_prefixes=False)[0]
+        assert run(runner, prompt(0))[0] == run(runner, prompt(0), uses_cache=False)[0]
         run(runner, prompt(1))
     assert caplog.text.count("No space left on device") == 1
 
@@ -174,7 +174,7 @@ def test_small_pools_small_caps_cancels_and_deleted_files_change_no_bit(family, 
     model, rng, hits = write_safetensors(tmp_path, family), random.Random(family), 0
     prompts = [[*prompt(seed % 2, rng.randint(300, 520)), *prompt(seed + 2, 220)] for seed in range(5)]
     with started(model, disk_cache=0) as runner:
-        expected = [run(runner, each, reuses_prefixes=False)[0] for each in prompts]
+        expected = [run(runner, each, uses_cache=False)[0] for each in prompts]
     for cap in (10**8, 10**8, 10**6, 10**5, 10**8):
         with started(model, disk_cache=cap, kv_tokens=rng.choice([768, 1600]), parallel=rng.choice([1, 3])) as runner:
             chosen = rng.choices(range(len(prompts)), k=10)

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import shoal
-from shoal.api.access import Access
 from shoal.text.picture import decode
 from tests.support.expected import FAMILIES
 from tests.support.models import SMOLVLM
@@ -169,7 +168,7 @@ def test_pictures_are_fetched_from_allowed_hosts_alone_even_through_a_redirect(l
         for server in (allowed, other):
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         host = f"127.0.0.1:{allowed.server_port}"
-        with serving(llava, access=Access(image_hosts=[host])) as served:
+        with serving(llava, access={"allow_image_host": [host]}) as served:
             assert ask(served, f"http://{host}/").json()["choices"] == ask(served, draw("page")).json()["choices"]
             for url in (f"http://{host}/away", f"http://{host}@127.0.0.1:{other.server_port}/"):
                 assert ask(served, url).status_code == 400

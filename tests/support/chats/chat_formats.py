@@ -11,6 +11,7 @@ from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
+from tests.support.chats.grammars import count_valid
 from tests.support.models import _tokenizer
 
 END_OF_TURN = frozenset({"<|im_end|>"})
@@ -133,4 +134,4 @@ class FormatBench:
 
     def accepts(self, plan, text):
         tokens = [*self.vocabulary.encode(text, add_special=False), min(self.vocabulary.end_tokens)]
-        return self._grammars.compile(plan.constraint).count_valid(tokens) == len(tokens)
+        return count_valid(self._grammars.compile(plan.constraint), tokens) == len(tokens)

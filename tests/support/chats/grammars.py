@@ -52,7 +52,7 @@ def random_grammar(rng):
 
 
 def allowed(matcher):
-    mask = int.from_bytes(matcher.masks([])[0], "little")
+    mask = int.from_bytes(matcher.compute_mask(), "little")
     return [token for token in [*range(1, 256), END] if mask >> token & 1]
 
 
@@ -61,7 +61,7 @@ def verdict(matcher, text):
     matcher = matcher.copy()
     for index, character in enumerate(text):
         for byte in character.encode():
-            if not matcher.masks([])[0][byte // 8] >> byte % 8 & 1:
+            if not matcher.compute_mask()[byte // 8] >> byte % 8 & 1:
                 return index
             matcher.accept(byte)
     return "accepted" if END in allowed(matcher) else "unfinished"
@@ -78,3 +78,8 @@ def walk(matcher, rng, steps):
         matcher.accept(token)
         written.append(token)
     return bytes(written)
+
+
+def count_valid(matcher, tokens):
+    """How many of the first tokens the grammar accepts."""
+    return matcher._matcher.validate_tokens(list(tokens))

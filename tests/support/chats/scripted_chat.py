@@ -5,7 +5,8 @@ import json
 from dataclasses import dataclass, replace
 
 from shoal.backends.sampling.sampler import Sampler
-from shoal.service.call import Call, TokenCounts
+from shoal.service.call import Call
+from shoal.service.callers import TokenCounts
 
 
 def hermes_call(name, arguments):

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from shoal.text.constraints.constraint import Constraint
+from tests.support.chats.grammars import count_valid
 from tests.support.models import END
 
 # Among them an Arabic-Indic digit, a full-width one, and an outlined one that Python 3.13 doesn't know.
@@ -13,7 +14,7 @@ CHARACTERS = ["7", "a", "_", "-", "é", "\u0663", "\uff13", "\U0001ccf3"]
 def accepted(grammars):
     def accepted(constraint, form="{}"):
         texts = {each: [*form.format(each).encode(), END] for each in CHARACTERS}
-        return [each for each, text in texts.items() if grammars.compile(constraint).count_valid(text) == len(text)]
+        return [each for each, text in texts.items() if count_valid(grammars.compile(constraint), text) == len(text)]
 
     return accepted
 

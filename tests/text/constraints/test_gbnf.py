@@ -9,7 +9,7 @@ from shoal.text.chat.reply_plan import ReplyOptions, plan_reply
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints import gbnf
 from shoal.text.constraints.constraint import Constraint
-from tests.support.chats.grammars import GRAMMARS, allowed, verdict
+from tests.support.chats.grammars import GRAMMARS, allowed, count_valid, verdict
 from tests.support.models import END
 
 RECORDED = json.loads((Path(__file__).parents[2] / "expected" / "grammars.json").read_text())
@@ -52,13 +52,13 @@ def test_free_text_stays_one_lexeme_where_nothing_overlaps_it():
     ids=["long recursion", "deep brackets", "long chain in lark", "beyond llama.cpp", "lark"],
 )
 def test_unusual_grammars_run(compiled, grammar, text):
-    assert compiled(grammar).count_valid([*text.encode(), END]) == len(text) + 1
+    assert count_valid(compiled(grammar), [*text.encode(), END]) == len(text) + 1
 
 
 def test_a_token_is_matched_by_its_name(compiled):
     matcher = compiled('root ::= <s> (!<s>)* <s> "a"')
-    assert matcher.count_valid([258, 256, 97, 258, 97, END]) == 6
-    assert matcher.count_valid(list(b"<s>")) == 0
+    assert count_valid(matcher, [258, 256, 97, 258, 97, END]) == 6
+    assert count_valid(matcher, list(b"<s>")) == 0
     matcher.accept(258)
     assert END not in allowed(matcher)
 

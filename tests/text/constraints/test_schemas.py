@@ -135,10 +135,10 @@ def test_the_digits_of_a_number_come_to_an_end(compiled, schema, start, favourit
         matcher.accept(byte)
     written = []
     while digits := [each for each in favourites if each in allowed(matcher)]:
-        drafted = matcher.masks(digits[:1])[1]
+        drafted = matcher.copy().draft_masks(digits[:1], 60)[0]
         matcher.accept(digits[0])
         written.append(digits[0])
-        assert drafted == matcher.masks([])[0] and len(written) < 25
+        assert drafted == matcher.compute_mask() and len(written) < 25
     assert {END, ord("]")} & set(allowed(matcher))
 
 

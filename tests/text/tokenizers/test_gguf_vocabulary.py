@@ -111,7 +111,7 @@ def test_a_grammar_accepts_a_texts_tokens_and_no_id_that_only_pads_the_embedding
     vocabulary = trimmed_tokenizer(tmp_path, recorded, changes)._vocabulary
     matcher = GrammarCompiler(vocabulary, vocabulary.size + 64).compile(Constraint.from_regex("Hello .{2}!", "regex"))
     for token in vocabulary.encode("Hello 我🦙!", add_special=False):
-        allowed = int.from_bytes(matcher.masks([])[0], "little")
+        allowed = int.from_bytes(matcher.compute_mask(), "little")
         assert allowed >> token & 1 and not allowed >> vocabulary.size
         matcher.accept(token)
     assert matcher.complete
@@ -122,6 +122,6 @@ def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a
     bos, word = vocabulary.encode("Hello")
     assert (bos, Detokenizer(vocabulary).add(word)) == (1, " Hello")
     assert Detokenizer(vocabulary, starts_text=True).add(word) == "Hello"
-    mask = GrammarCompiler(vocabulary, vocabulary.size).compile(Constraint.from_regex("Hello", "regex")).masks([])[0]
+    mask = GrammarCompiler(vocabulary, vocabulary.size).compile(Constraint.from_regex("Hello", "regex")).compute_mask()
     allowed = {vocabulary.piece(token) for token in range(vocabulary.size) if mask[token // 8] >> token % 8 & 1}
     assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)

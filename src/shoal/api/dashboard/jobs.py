@@ -16,13 +16,14 @@ from pydantic import ConfigDict, Field
 from starlette.responses import Response, StreamingResponse
 
 from shoal._errors import RequestError
-from shoal.api.middleware import CallDep, SupervisorDep, limited_body, new_router
+from shoal.api.middleware import JobsDep, limited_body, new_router
 from shoal.jobs.formats.outputs import answer_text
 from shoal.jobs.server import batches, sheets
-from shoal.jobs.server.supervisor import Supervisor
+from shoal.jobs.server.supervisor import CallerJobs
 from shoal.jobs.server.survey import shortened
 from shoal.jobs.server.table import JobRecord
 from shoal.jobs.store import Selection
+from shoal.service.call import Call
 from shoal.service.dialects.fields import Body
 
 router = new_router(prefix="/dashboard", include_in_schema=False)
@@ -63,58 +64,56 @@ class UploadedFile(Body):
 
 
 @router.get("/sheets")
-def list_sheets(
-    jobs: SupervisorDep, limit: Annotated[int, Query(ge=1, le=100)] = 20, before: float = math.inf
-) -> Response:
+def list_sheets(jobs: JobsDep, limit: Annotated[int, Query(ge=1, le=100)] = 20, before: float = math.inf) -> Response:
     """Newest first. No two jobs have the same `created_at`, so the last one's is the next page's `before`."""
     found = jobs.table.newest("sheet", limit + 1, before)
     return _json({"data": [sheets.sheet_object(jobs, each) for each in found[:limit]], "has_more": len(found) > limit})
 
 
 @router.post("/sheets")
-async def upload(name: FileName, http: Request, jobs: SupervisorDep, call: CallDep) -> Response:
-    return await _receive(http, jobs, name, partial(sheets.add_sheet, jobs, call.caller))
+async def upload(name: FileName, http: Request, jobs: JobsDep) -> Response:
+    return await _receive(http, jobs, name, partial(sheets.add_sheet, jobs))
 
 
 @router.get("/sheets/{id}")
-def get_sheet(id: str, jobs: SupervisorDep) -> Response:
+def get_sheet(id: str, jobs: JobsDep) -> Response:
     return _json(sheets.sheet_object(jobs, jobs.table.get("sheet", id)))
 
 
 @router.delete("/sheets/{id}")
-def delete_sheet(id: str, jobs: SupervisorDep) -> Response:
-    jobs.delete(jobs.table.get("sheet", id))
+def delete_sheet(id: str, jobs: JobsDep) -> Response:
+    jobs.supervisor.delete(jobs.table.get("sheet", id))
     return _json({"id": id, "deleted": True})
 
 
 @router.get("/sheets/{id}/tables")
-def tables(id: str, jobs: SupervisorDep) -> Response:
+def tables(id: str, jobs: JobsDep) -> Response:
     return _json({"data": [asdict(table) for table in sheets.sheet_tables(jobs.table, jobs.table.get("sheet", id))]})
 
 
 @router.put("/sheets/{id}/file")
-async def replace_file(id: str, name: FileName, http: Request, jobs: SupervisorDep) -> Response:
+async def replace_file(id: str, name: FileName, http: Request, jobs: JobsDep) -> Response:
     return await _receive(http, jobs, name, partial(sheets.replace_file, jobs, id))
 
 
 @router.post("/sheets/{id}/start")
-def start(id: str, body: SheetStart, jobs: SupervisorDep, call: CallDep) -> Response:
+def start(id: str, body: SheetStart, jobs: JobsDep) -> Response:
     sampling = body.task.model_dump(include={"max_tokens", "temperature"}, exclude_none=True)
     options = body.task.model_dump(include={"template", "sheet", "system", "choices"})
     options |= {"sampling": sampling, "limit": body.limit, "retry_failed": body.retry_failed}
-    sheet = sheets.start_sheet(jobs, call.caller, id, body.task.model, options, restart=body.restart)
+    sheet = sheets.start_sheet(jobs, id, body.task.model, options, restart=body.restart)
     return _json(sheets.sheet_object(jobs, sheet))
 
 
 @router.post("/sheets/{id}/pause")
-def pause(id: str, jobs: SupervisorDep) -> Response:
+def pause(id: str, jobs: JobsDep) -> Response:
     return _json(sheets.sheet_object(jobs, sheets.pause_sheet(jobs, id)))
 
 
 @router.get("/sheets/{id}/rows")
 def rows(
     id: str,
-    jobs: SupervisorDep,
+    jobs: JobsDep,
     which: Selection = "all",
     label: str | None = None,
     offset: Annotated[int, Query(ge=0, le=1 << 32)] = 0,
@@ -124,7 +123,7 @@ def rows(
 
 
 @router.get("/sheets/{id}/output.{format}")
-def output(id: str, format: Literal["csv", "xlsx"], jobs: SupervisorDep) -> Response:
+def output(id: str, format: Literal["csv", "xlsx"], jobs: JobsDep) -> Response:
     """The page names the download, so no header holds the upload's name."""
     file = sheets.export_answers(jobs.table, id, f".{format}")
 
@@ -137,21 +136,21 @@ def output(id: str, format: Literal["csv", "xlsx"], jobs: SupervisorDep) -> Resp
 
 
 @router.get("/batches")
-def list_batches(jobs: SupervisorDep, limit: Annotated[int, Query(ge=1)] = 20, before: float = math.inf) -> Response:
+def list_batches(jobs: JobsDep, limit: Annotated[int, Query(ge=1)] = 20, before: float = math.inf) -> Response:
     """Paged as the sheets are."""
     found = jobs.table.newest("batch", limit + 1, before)
     return _json({"data": [_batch(jobs, each) for each in found[:limit]], "has_more": len(found) > limit})
 
 
 @router.post("/batches")
-def start_batch(body: UploadedFile, jobs: SupervisorDep, call: CallDep) -> Response:
+def start_batch(body: UploadedFile, jobs: JobsDep) -> Response:
     """The batch is named after its file, and takes its endpoint from the rows."""
     metadata = {"name": jobs.table.get_file(body.input_file_id)["filename"]}
-    return _json(_batch(jobs, batches.create_batch(jobs, call.caller, body.input_file_id, None, "24h", metadata)))
+    return _json(_batch(jobs, batches.create_batch(jobs, body.input_file_id, None, "24h", metadata)))
 
 
 @router.get("/batches/{id}/rows")
-def first_rows(id: str, jobs: SupervisorDep) -> Response:
+def first_rows(id: str, jobs: JobsDep) -> Response:
     def row(line: dict[str, Any]) -> dict[str, Any]:
         text = line["error"]["message"] if line["error"] else answer_text(line["response"]["body"]) or ""
         return {"id": line["custom_id"], "text": shortened(text, _PREVIEW_CHARACTERS)}
@@ -162,12 +161,12 @@ def first_rows(id: str, jobs: SupervisorDep) -> Response:
 
 
 @router.delete("/batches/{id}")
-def delete_batch(id: str, jobs: SupervisorDep) -> Response:
+def delete_batch(id: str, jobs: JobsDep) -> Response:
     batches.delete_batch(jobs, id)
     return Response(status_code=204)
 
 
-def _batch(jobs: Supervisor, batch: JobRecord) -> dict[str, Any]:
+def _batch(jobs: CallerJobs, batch: JobRecord) -> dict[str, Any]:
     return batches.batch_object(jobs, batch) | {
         "created_at": batch.created,
         "causes": [asdict(cause) for cause in batch.progress.causes],
@@ -175,7 +174,7 @@ def _batch(jobs: Supervisor, batch: JobRecord) -> dict[str, Any]:
     }
 
 
-async def _receive(http: Request, jobs: Supervisor, name: str, take: Callable[[str, IO[bytes]], JobRecord]) -> Response:
+async def _receive(http: Request, jobs: CallerJobs, name: str, take: Callable[[str, IO[bytes]], JobRecord]) -> Response:
     """The request's body is the file itself."""
     with TemporaryFile() as file:
         try:
@@ -186,7 +185,8 @@ async def _receive(http: Request, jobs: Supervisor, name: str, take: Callable[[s
             raise RequestError(f"the file is over {limit}; split it, or use `shoal batch`", code=error.code) from None
         file.seek(0)
         name = PureWindowsPath(name).name  # either kind of slash
-        return await asyncio.to_thread(lambda: _json(sheets.sheet_object(jobs, take(name, file))))
+        call: Call = http.scope["shoal.call"]
+        return await call.body.run(lambda: _json(sheets.sheet_object(jobs, take(name, file))))
 
 
 def _json(value: Any) -> Response:

@@ -2,18 +2,19 @@
 
 import heapq
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
-from shoal._errors import NotFoundError, spell_settings
-from shoal.api.middleware import RegistryDep, new_router
+from shoal._errors import NotFoundError
+from shoal.api.middleware import CallDep, RegistryDep, new_router
 from shoal.api.responses import JsonResponse
 from shoal.engine.runner import Runner
-from shoal.options import SERVER_FLAGS
+from shoal.service.callers import Caller
+from shoal.service.registry import Registry
 from shoal.service.topology import cluster_status
 
 router = new_router(include_in_schema=False)
@@ -55,8 +56,8 @@ def file(name: str) -> Response:
 
 
 @router.get("/dashboard/state")
-def state(registry: RegistryDep) -> Response:
-    cluster = cluster_status(registry)
+def state(call: CallDep, registry: RegistryDep) -> Response:
+    cluster, is_admin = cluster_status(registry), call.caller.is_admin
     values = {
         "nodes": cluster.nodes,
         "links": cluster.links,
@@ -66,26 +67,37 @@ def state(registry: RegistryDep) -> Response:
             {"name": name, "requests": requests, "rows": rows}
             for name, (requests, rows) in registry.unloading().items()
         ],
-        "downloads": registry.pulls.statuses(),
-        "allows_downloads": registry.allow_downloads,
-        "models": [_model(runner) for runner in registry.runners()],
+        "downloads": [
+            replace(
+                each, error=each.error and registry.without_paths(each.error), can_cancel=each.can_cancel and is_admin
+            )
+            for each in registry.pulls.statuses()
+            if is_admin or each.phase in ("checking", "downloading")
+        ],
+        "allows_downloads": registry.allow_downloads and is_admin,
+        "is_admin": is_admin,
+        "models": [_model(runner, registry, call.caller) for runner in registry.runners()],
         "now": time.perf_counter(),
     }
     return JsonResponse(values)
 
 
-def _model(runner: Runner) -> dict[str, Any]:
+def _model(runner: Runner, registry: Registry, caller: Caller) -> dict[str, Any]:
     stats, model = runner.stats, runner.model
+    active, recent = (
+        [trace for trace in list(each) if caller.may_see_use_of(trace.key_name)]
+        for each in (stats.active, stats.recent)
+    )
     # Running requests first, then those that have waited longest, then the most recently finished.
-    active = heapq.nsmallest(_MAX_REQUESTS, list(stats.active), key=lambda trace: (not trace.began, trace.number))
-    traces = dict.fromkeys([*active, *list(stats.recent)[::-1]][:_MAX_REQUESTS])
+    active = heapq.nsmallest(_MAX_REQUESTS, active, key=lambda trace: (not trace.began, trace.number))
+    traces = dict.fromkeys([*active, *recent[::-1]][:_MAX_REQUESTS])
     return {
         "name": runner.name,
         "format": model.card.format,
         "accepts_images": model.card.spec.pictures is not None,
         "embeds": not model.card.spec.generates,
         "loaded_at": stats.since,
-        "outage": runner.outage and spell_settings(runner.outage, SERVER_FLAGS),
+        "outage": runner.outage and registry.for_client(runner.outage),
         "running": stats.running,
         "waiting": stats.waiting,
         "parallel": model.parallel,

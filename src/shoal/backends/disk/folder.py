@@ -10,13 +10,14 @@ import os
 import shutil
 import stat
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
+from xxhash import xxh3_64_hexdigest
 
 from shoal import _host
 from shoal.checkpoints.blocks import Bytes
@@ -27,10 +28,15 @@ _LOCK, _UNFINISHED = "lock", "unfinished"
 _LOCK_SECONDS = 10
 _SPARE_BYTES = 1_000_000_000  # this much of the disk is always left free
 _SPARE_BUFFERS = 2
+_CLAIM_SECONDS = 7 * 86400  # a file that has not been used for so long is in no key's share
 
 
 class CacheFolder:
-    """Files appear whole and never change. A file's modification time is when it was last used."""
+    """Files appear whole and never change. A file's modification time is when it was last used.
+
+    A file's name may end in @ and a tag of the API key that it belongs to. Room for such a file comes from the key that
+    has the most, so one that is within an equal share of the cap loses nothing to another.
+    """
 
     def __init__(self, path: Path, cap: int) -> None:
         self.path, self.cap = path, cap
@@ -44,12 +50,13 @@ class CacheFolder:
         except OSError:
             return set()
 
-    def write(self, name: str, parts: Sequence[Bytes]) -> None:
+    def write(self, name: str, parts: Sequence[Bytes], owner: str = "") -> None:
         """Add a file of aligned buffers, unless it alone exceeds the cap. Readers verify it, so there is no fsync."""
         if (size := sum(map(len, parts))) > self.cap:
             return
+        tag = xxh3_64_hexdigest(owner.encode()) if owner else ""
         with self._lock():
-            self._evict_down_to(self.cap - size)
+            self._make_room(size, tag)
             if shutil.disk_usage(self.path).free < size + _SPARE_BYTES:
                 raise OSError(errno.ENOSPC, "the disk has under 1 GB free")
             unfinished = self.path / _UNFINISHED
@@ -57,14 +64,14 @@ class CacheFolder:
                 with open(unfinished, "wb", buffering=0, opener=open_direct) as file:
                     if any(file.write(part.data) != len(part) for part in parts):
                         raise OSError(errno.ENOSPC, "a write was cut short")
-                unfinished.replace(self.path / name)
+                unfinished.replace(self.path / (f"{name}@{tag}" if tag else name))
             finally:
                 unfinished.unlink(missing_ok=True)
 
     def trim(self) -> None:
         """Evict files down to the cap. An earlier server may have had a larger one."""
         with self._lock():
-            self._evict_down_to(self.cap)
+            self._make_room(0, "")
 
     def touch(self, names: Iterable[str]) -> None:
         """Mark files as used, so that the first of them is evicted last."""
@@ -78,25 +85,34 @@ class CacheFolder:
         self.path.mkdir(0o700, exist_ok=True)
         return self._file_lock
 
-    def _evict_down_to(self, size: int) -> None:
+    def _make_room(self, size: int, tag: str) -> None:
+        """Evict until a file of this size fits. For a file with no tag, the least recently used of all go first."""
         (self.path / _UNFINISHED).unlink(missing_ok=True)  # its writer held this lock, so it must have died
         names = set(os.listdir(self.path)) - {_LOCK}  # noqa: PTH208
         for name in self._seen.keys() - names:
             del self._seen[name]
         for name in names - self._seen.keys():
             self._stat(name)
-        total = sum(length for _, length, _ in self._seen.values())
-        oldest = list(self._seen.values())
-        heapq.heapify(oldest)
-        while total > size and oldest:
-            _, length, name = before = heapq.heappop(oldest)
+        files, held = defaultdict[str, list[tuple[int, int, str]]](list), Counter({tag: size})
+        expired = time.time_ns() - _CLAIM_SECONDS * 10**9
+
+        def add(used: int, length: int, name: str) -> None:
+            owner = name.partition("@")[2] if tag and used > expired else ""
+            heapq.heappush(files[owner], (used, length, name))
+            held[owner] += length
+
+        for file in self._seen.values():
+            add(*file)
+        while held.total() > self.cap and (owners := [owner for owner in files if files[owner]]):
+            largest = max(owners, key=lambda owner: (owner != "", held[owner]))
+            owner = min({largest, ""} & {*owners}, key=lambda owner: files[owner][0])
+            _, length, name = before = heapq.heappop(files[owner])
+            held[owner] -= length
             if (now := self._stat(name)) and now != before:  # it has been used since
-                heapq.heappush(oldest, now)
-                total += now[1]
+                add(*now)
             elif now:
                 (self.path / name).unlink(missing_ok=True)
                 del self._seen[name]
-            total -= length
 
     def _stat(self, name: str) -> tuple[int, int, str] | None:
         self._seen.pop(name, None)

@@ -67,14 +67,14 @@ class EntryStore:
                 self._locations |= locations
             self._on_change(locations)
 
-    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], buffer: Bytes) -> None:
+    def write(self, entries: Sequence[tuple[CacheEntry, Bytes]], buffer: Bytes, owner: str = "") -> None:
         """Write entries that are end to end in `buffer`. One call writes all, since each interrupts a kernel thread."""
         records = [_RECORD.pack(*entry, len(data), self._checksum(entry, data)) for entry, data in entries]
         head = b"".join([_HEADER.pack(_MAGIC, len(records)), *records])
         (block,) = aligned_buffers([len(head)])
         block.data[: len(head)] = head
         body = buffer[: sum(len(data) for _, data in entries)]
-        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, body])
+        self.folder.write(f"{self._prefix}{uuid.uuid4().hex}.kv", [block, body], owner)
         self.scan()
 
     def read(self, entry: CacheEntry, data: Bytes) -> bool:

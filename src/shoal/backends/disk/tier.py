@@ -91,12 +91,12 @@ class StageDiskTier:
     def wants(self, entry: CacheEntry) -> bool:
         return not (self.is_failing or entry in self._unwritten or entry in self._store)
 
-    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
+    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], owner: str) -> Future[None]:
         buffer, copies = self._buffers(list(sources))
         for entry, data in copies:
             self._copier.copy_out(entry.pool, sources[entry], data)
         self._unwritten.update(sources)
-        return self._writer.submit(partial(self._write, buffer, copies, prefix))
+        return self._writer.submit(partial(self._write, buffer, copies, prefix, owner))
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
         (buffer, buffers), fetched = self._buffers(entries), dict[CacheEntry, Bytes]()
@@ -134,11 +134,13 @@ class StageDiskTier:
                 return
             fetched[entry] = data
 
-    def _write(self, buffer: Bytes, copies: list[tuple[CacheEntry, Bytes]], prefix: Sequence[CacheEntry]) -> None:
+    def _write(
+        self, buffer: Bytes, copies: list[tuple[CacheEntry, Bytes]], prefix: Sequence[CacheEntry], owner: str
+    ) -> None:
         try:
             self._store.touch(prefix)  # otherwise making room for its end could evict its start
             if copies:
-                self._store.write(copies, buffer)
+                self._store.write(copies, buffer, owner)
                 self._store.touch(prefix)
         except OSError as error:
             if self._failed_at is None:

@@ -32,7 +32,7 @@ _SAMPLING = {"temperature": "temp", "repeat_penalty": "penalty_repeat"} | {k: k 
 _RUNNER_OPTIONS = {"num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "use_mlock"}
 
 
-def _stores() -> list[Path]:
+def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'"):
         return [Path(chosen).expanduser()]
     return [Path("~/.ollama/models").expanduser(), _SERVICE_STORE]
@@ -43,7 +43,7 @@ def find(name: str) -> Path | None:
     if not (match := _NAME.fullmatch(name)):
         return None
     parts = match["host"] or _HOST, match["namespace"] or _NAMESPACE, match["model"], match["tag"] or _TAG
-    for store in _stores():
+    for store in stores():
         paths = [store / "manifests"]
         for part in parts:
             paths = [child for path in paths for child in _children(path) if child.name.lower() == part.lower()]
@@ -55,7 +55,7 @@ def find(name: str) -> Path | None:
 def models() -> dict[str, Path]:
     """Each manifest, by the name that `ollama list` gives it."""
     found: dict[str, Path] = {}
-    for store in _stores():
+    for store in stores():
         paths = [store / "manifests"]
         for _ in range(4):
             paths = [child for path in paths for child in _children(path)]

@@ -52,12 +52,12 @@ def _parse_id(name: str) -> tuple[str, str | None]:
     return match["repository"], match["tag"]
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     return Path(client().constants.HF_HUB_CACHE)
 
 
 def _repository_folder(repository: str) -> Path:
-    return _cache_folder() / f"models--{repository.replace('/', '--')}"
+    return cache_folder() / f"models--{repository.replace('/', '--')}"
 
 
 def with_short_paths(message: str, name: str) -> str:
@@ -118,15 +118,15 @@ def find_cached(name: str) -> Path | None:
 def is_cached_as(name: str) -> bool:
     """Whether a model is downloaded under a name in this exact letter case. Windows and macOS ignore a path's case."""
     wanted = _repository_folder(repository_of(name)).name
-    return bool(find_cached(name)) and any(folder.name == wanted for folder in _cache_folder().iterdir())
+    return bool(find_cached(name)) and any(folder.name == wanted for folder in cache_folder().iterdir())
 
 
 def cached_models() -> dict[str, Path]:
     """Every completely downloaded model, by the name that loads it."""
-    if not _cache_folder().is_dir():
+    if not cache_folder().is_dir():
         return {}
     models = {}
-    repositories = [repo for repo in client().scan_cache_dir(_cache_folder()).repos if repo.repo_type == "model"]
+    repositories = [repo for repo in client().scan_cache_dir(cache_folder()).repos if repo.repo_type == "model"]
     for repo in sorted(repositories, key=lambda repo: repo.repo_path):
         files = [file.file_name for revision in repo.revisions for file in revision.files]
         tags = sorted({_tag(file) for file in _gguf_models(files)})
@@ -183,7 +183,7 @@ def _has_gguf_models(repository: str) -> bool:
 def unfinished() -> dict[str, list[Path]]:
     """The files that interrupted downloads left, by repository: partial blobs, and the shards of incomplete models."""
     left: dict[str, list[Path]] = {}
-    for partial in sorted(_cache_folder().glob(f"models--*/blobs/*{downloads.PARTIAL_SUFFIX}")):
+    for partial in sorted(cache_folder().glob(f"models--*/blobs/*{downloads.PARTIAL_SUFFIX}")):
         left.setdefault(partial.parents[1].name.removeprefix("models--").replace("--", "/"), []).append(partial)
     for repository, files in left.items():
         for snapshot in _snapshots(repository):
@@ -203,7 +203,7 @@ def remove_unfinished(repository: str) -> None:
 def _delete_files(paths: Iterable[Path]) -> None:
     """Delete files of the cache's snapshots, and those of their blobs that no other file uses."""
     links = {path.parent.resolve() / path.name for path in paths}
-    cache = client().scan_cache_dir(_cache_folder())
+    cache = client().scan_cache_dir(cache_folder())
     files = [
         file
         for repo in cache.repos
@@ -286,7 +286,7 @@ def is_snapshot_file(path: Path) -> bool:
 
 def in_this_cache(path: Path) -> Path:
     """Translate the path of a file in another machine's hub cache to this machine's cache."""
-    return Path(_cache_folder(), *path.parts[-4:])
+    return Path(cache_folder(), *path.parts[-4:])
 
 
 def ensure_downloaded(path: Path) -> Path:

@@ -50,9 +50,10 @@ class NodeDiskTier(StageDiskTier):
         self._saves = self._loads = 0
         super().__init__(stage, EntryStore(folder, salt, on_change=self._changed.extend))
 
-    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
+    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], owner: str) -> Future[None]:
         """The head sends every entry that any node lacks, so this skips those that this node has."""
-        self._writes.append(super().save({each: at for each, at in sources.items() if self.wants(each)}, prefix))
+        wanted = {each: at for each, at in sources.items() if self.wants(each)}
+        self._writes.append(super().save(wanted, prefix, owner))
         return self._writes[-1]
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:
@@ -89,8 +90,10 @@ def _node_report(worker: StageWorker) -> DiskReport:
     return _tier(worker).report()
 
 
-def _node_save(sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], worker: StageWorker) -> None:
-    _tier(worker).save(sources, prefix)
+def _node_save(
+    sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], owner: str, worker: StageWorker
+) -> None:
+    _tier(worker).save(sources, prefix, owner)
 
 
 def _node_fetch(entries: Sequence[CacheEntry], worker: StageWorker) -> None:
@@ -142,10 +145,10 @@ class ChainDiskTier:
     def wants(self, entry: CacheEntry) -> bool:
         return not (self._is_failing or entry in self._unwritten or self.holds(entry))
 
-    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry]) -> Future[None]:
+    def save(self, sources: Mapping[CacheEntry, int], prefix: Sequence[CacheEntry], owner: str) -> Future[None]:
         self._unwritten.update(sources)
         self._saves.append(save := _Operation(list(sources)))
-        self._send(partial(_node_save, sources, prefix))
+        self._send(partial(_node_save, sources, prefix, owner))
         return save.future
 
     def fetch(self, entries: Sequence[CacheEntry]) -> Future[None]:

@@ -39,8 +39,8 @@ class Offloader:
         self._cache, self._disk, self._pools = cache, disk, [*cache.pools, cache.states]
         # The end of a longer prefix could only be saved by evicting its start.
         self._max_pages = disk.capacity * 3 // 4 // max(1, disk.entry_bytes[0])
-        # Each item is a prefix's entries, and those of them that are still to be saved.
-        self._backlog: deque[tuple[list[CacheEntry], list[CacheEntry]]] = deque(maxlen=_MAX_BACKLOG)
+        # Each item is a prefix's owner, its entries, and those of them that are still to be saved.
+        self._backlog: deque[tuple[str, list[CacheEntry], list[CacheEntry]]] = deque(maxlen=_MAX_BACKLOG)
         self._writes: deque[Future[None]] = deque()
         # Loads run one at a time, once there is room to admit the sequence, or they would evict each other's pages.
         self._loading: _Load | None = None
@@ -48,9 +48,9 @@ class Offloader:
 
     def offer(self, sequence: Sequence, *, is_leaving: bool = False) -> None:
         """Queue a running sequence's new pages for saving. One that is leaving gets a resume point at its end."""
-        size, end = self._cache.page_size, min(sequence.published, self._max_pages)
+        group, size, end = sequence.group, self._cache.page_size, min(sequence.published, self._max_pages)
         is_long = len(sequence.tokens) - sequence.generated >= MIN_PROMPT_TOKENS
-        if not (is_long and sequence.group.reuses_prefixes and sequence.group.priority <= 0):
+        if not (is_long and group.reuses_prefixes and group.is_causal and group.priority <= 0):
             return
         resume_points = {each for each in sequence.resume_points if sequence.offered < each <= end}
         if is_leaving:
@@ -61,7 +61,7 @@ class Offloader:
         for boundary in sorted(resume_points):
             entries += self._cache.resume_entries(sequence, boundary) if boundary * size >= _SAVE_TOKENS else []
         sequence.offered = end
-        self._backlog.append((entries, entries))
+        self._backlog.append((group.sender.cache_owner, entries, entries))
 
     @property
     def blocks_admission(self) -> bool:
@@ -122,8 +122,9 @@ class Offloader:
         # Several short runs share a file, so that a busy server's backlog doesn't grow by more than it shrinks.
         unsaved: dict[CacheEntry, int] = {}
         prefixes: list[CacheEntry] = []
-        while self._backlog and len(self._batch(unsaved)) == len(unsaved):
-            prefix, rest = self._backlog.popleft()
+        owner = self._backlog[0][0]
+        while self._backlog and self._backlog[0][0] == owner and len(self._batch(unsaved)) == len(unsaved):
+            _, prefix, rest = self._backlog.popleft()
             prefixes += prefix
             for entry in filter(self._disk.wants, rest):
                 if (index := self._find(entry)) is not None:
@@ -131,9 +132,9 @@ class Offloader:
                 elif entry.pool == 0:
                     break  # nothing past a gap could be used
         if len(batch := self._batch(unsaved)) < len(unsaved):
-            self._backlog.appendleft((prefix, list(unsaved)[len(batch) :]))
+            self._backlog.appendleft((owner, prefix, list(unsaved)[len(batch) :]))
         self.saved_bytes += sum(self._disk.entry_bytes[entry.pool] for entry in batch)
-        self._writes.append(self._disk.save({entry: unsaved[entry] for entry in batch}, prefixes))
+        self._writes.append(self._disk.save({entry: unsaved[entry] for entry in batch}, prefixes, owner))
         self._writes[-1].add_done_callback(lambda _: wake())
         return True
 

@@ -63,9 +63,10 @@ class Replica:
 def assign_replica(replicas: Items[Replica], sequence: Sequence, remaining: int) -> Replica:
     """Choose the replica that should finish a sequence soonest, by its backlog and the prefixes that it has."""
     length, answer = len(sequence.tokens), min(remaining, EXPECTED_ANSWER_TOKENS)
+    salt = sequence.group.salt
     # Prefixes of 16, 24, 32, 48 ... tokens: few enough to hash for every prompt, and close enough for an estimate.
     sizes = [size << power for power in range(length.bit_length()) for size in (16, 24) if size << power < length]
-    hashes = {size: hash(sequence.tokens[:size].tobytes()) for size in sizes} if len(replicas) > 1 else {}
+    hashes = {size: hash(salt + sequence.tokens[:size].tobytes()) for size in sizes} if len(replicas) > 1 else {}
 
     def cost(replica: Replica) -> int:
         known = (size for size, key in hashes.items() if key in replica.prefixes or replica.has_saved(sequence, size))

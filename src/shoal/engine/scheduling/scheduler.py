@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shoal.backends.contract import CacheLayout, DiskTier
 from shoal.engine.scheduling.cache import CacheAllocator
+from shoal.engine.scheduling.fairness import Shares
 from shoal.engine.scheduling.offload import Offloader
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
@@ -44,9 +45,12 @@ class Scheduler:
         self._groups: dict[SequenceGroup, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
         self._numbers = itertools.count(1)
+        self._shares = Shares()
 
     def add(self, group: SequenceGroup, sequences: Iterable[Sequence]) -> None:
         group.arrival = next(self._numbers)
+        group.key_share = self._shares.find(group.priority, group.sender.key_name)
+        group.user_share = self._shares.find(group.priority, group.sender.key_name, group.sender.user)
         group.waiting.extend(sequences)
         self.waiting += len(group.waiting)
         self._groups[group] = None
@@ -67,7 +71,7 @@ class Scheduler:
         if self.offloader:
             self.offloader.offer(sequence, is_leaving=True)
         self.cache.release(sequence)
-        sequence.group.running -= 1
+        sequence.group.add_running(-1)
         sequence.admission = 0
 
     def plan(self, budget: Budget) -> list[ScheduledSpan]:
@@ -77,7 +81,7 @@ class Scheduler:
                 self._preempt(max(self.running, key=_preemption_order))
         self._admit()
         active = [sequence for sequence in self.running if not sequence.group.paused]
-        ready = [sequence for sequence in active if self._computable(sequence) > 0]
+        ready = [sequence for sequence in active if self._computable(sequence) > 0 and not sequence.awaits_mask]
         # After a failed step its sequences go one at a time, so that the one at fault fails alone.
         ready = next(([sequence] for sequence in ready if sequence.failures), ready)
         share = -(-sum(sequence.uncomputed <= 1 for sequence in active) // self.depth)
@@ -88,6 +92,9 @@ class Scheduler:
             state = self.cache.use_state(sequence, sequence.computed, count)
             plan.append(ScheduledSpan(sequence, sequence.admission, sequence.computed, count, state))
             sequence.computed += count
+            self._shares.charge(sequence.group.key_share, count)
+            self._shares.charge(sequence.group.user_share, count)
+        self._shares.decay(sum(counts.values()))
         return plan
 
     def reserve_drafts(self, sequence: Sequence, drafts: int) -> int:
@@ -131,11 +138,16 @@ class Scheduler:
         return end - sequence.computed
 
     def _chunks(self, sequences: list[Sequence], budget: Budget) -> dict[Sequence, int]:
-        """Divide the budget: up to half for the shortest prompts, so they aren't stuck, and the rest by age."""
+        """Divide the budget: up to half for the shortest prompts, so they aren't stuck, and the rest by age.
+
+        Before either, the key that has had the fewest tokens lately goes first.
+        """
         counts: dict[Sequence, int] = {}
         cost, tokens = budget.cost, budget.tokens
-        shortest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.uncomputed))
-        oldest = sorted(sequences, key=lambda sequence: (sequence.group.priority, sequence.admission))
+        shortest = sorted(
+            sequences, key=lambda each: (*step_order(each), each.group.user_share.tokens, each.uncomputed)
+        )
+        oldest = sorted(sequences, key=lambda each: (*step_order(each), each.admission))
         for order, reserved in ((shortest, budget.cost / 2), (oldest, 0.0)):
             for sequence in order:
                 if tokens <= 0 or (cost - reserved < 1 and counts):
@@ -156,7 +168,7 @@ class Scheduler:
     def _admit(self) -> None:
         candidates = [group for group in self._groups if not group.paused]
         while candidates and not (self.offloader and self.offloader.blocks_admission):
-            group = min(candidates, key=lambda group: (group.priority, group.running, group.arrival))
+            group = min(candidates, key=_admission_order)
             if len(self.running) >= self._parallel and not self._victim(group):
                 return
             # Looking a little way past blocked choices keeps the batch full without scanning a long queue.
@@ -203,7 +215,7 @@ class Scheduler:
 
     def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:
         owner = self._claims.get(key) if key else None
-        return owner is not None and not owner.group.paused and owner.group.priority <= waiter.group.priority
+        return owner is not None and not owner.group.paused and _urgency(owner.group) <= _urgency(waiter.group)
 
     def _make_room(self, sequence: Sequence, hit: int) -> bool:
         while len(self.running) >= self._parallel or not self.cache.can_admit(sequence, hit, len(self.running)):
@@ -213,11 +225,15 @@ class Scheduler:
         return True
 
     def _victim(self, newcomer: SequenceGroup) -> Sequence | None:
-        """A running sequence that should give way: paused, less urgent, or of a request with more than its share."""
+        """A running sequence that should give way: paused, less urgent, or of a key or request over its share."""
         victim = max(self.running, key=_preemption_order, default=None)
         if victim is None or victim.group.paused:
             return victim
-        outranked = (victim.group.priority, victim.group.running) > (newcomer.priority, newcomer.running + 1)
+        other = victim.group
+        if other.key_share is newcomer.key_share:
+            outranked = (other.sender.priority, other.running) > (newcomer.sender.priority, newcomer.running + 1)
+        else:
+            outranked = (other.priority, other.key_share.running) > (newcomer.priority, newcomer.key_share.running + 1)
         return victim if outranked else None
 
     def _start(self, sequence: Sequence, shared: int, hit: int) -> None:
@@ -231,7 +247,7 @@ class Scheduler:
         for index in range(hit, sequence.cacheable(len(sequence.tokens)) // self.page_size):
             self._claims[sequence.key(index, self.page_size)] = sequence
         sequence.group.waiting.remove(sequence)
-        sequence.group.running += 1
+        sequence.group.add_running(1)
         self.waiting -= 1
         self.running.append(sequence)
 
@@ -248,5 +264,23 @@ class Scheduler:
                 del self._claims[key]
 
 
-def _preemption_order(sequence: Sequence) -> tuple[bool, int, int, int]:
-    return sequence.group.paused, sequence.group.priority, sequence.group.running, sequence.admission
+def step_order(sequence: Sequence) -> tuple[int, float, int]:
+    """Who gets work done first, where a step can't do everyone's."""
+    return sequence.group.priority, sequence.group.key_share.tokens, sequence.group.sender.priority
+
+
+def _urgency(group: SequenceGroup) -> tuple[int, int]:
+    return group.priority, group.sender.priority
+
+
+def _admission_order(group: SequenceGroup) -> tuple[float, ...]:
+    """The key with the fewest slots goes first, and then its user with the fewest. Recent tokens break the ties."""
+    key, user = group.key_share, group.user_share
+    own = group.sender.priority, user.running, user.tokens, group.running, group.arrival
+    return group.priority, key.running, key.tokens, *own
+
+
+def _preemption_order(sequence: Sequence) -> tuple[int, ...]:
+    group = sequence.group
+    own = group.sender.priority, group.running, sequence.admission
+    return group.paused, group.priority, group.key_share.running, *own

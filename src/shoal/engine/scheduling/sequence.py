@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from shoal.backends.contract import SampleReadout, StateUse
+from shoal.engine.scheduling.fairness import Sender, Share
 
 
 @dataclass(eq=False, slots=True)
@@ -13,13 +14,22 @@ class SequenceGroup:
     """The sequences of one request."""
 
     priority: int = 0  # lower goes first
-    reuses_prefixes: bool = True
+    sender: Sender = field(default_factory=Sender)
+    reuses_prefixes: bool = True  # of other requests; after a preemption, a sequence reuses its own pages anyway
+    is_causal: bool = True  # an encoder's keys and values depend on later tokens too, so none are ever reused
     paused: bool = False  # while its reader has too many unread chunks
     arrival: int = 0  # its place in the queue
     running: int = 0
     waiting: "deque[Sequence]" = field(default_factory=deque)
     adapter: int | None = None  # as in `Span`
-    salt: bytes = b""  # of its prefix keys: its adapter's digest
+    salt: bytes = b""  # of its prefix keys: sequences with different salts share no pages
+    key_share: Share = field(default_factory=Share)  # its scheduler sets these two
+    user_share: Share = field(default_factory=Share)
+
+    def add_running(self, count: int) -> None:
+        self.running += count
+        self.key_share.running += count
+        self.user_share.running += count
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +62,7 @@ class Sequence:
     offered: int = 0  # how many of its pages have been offered to the disk tier
     disk_loads: int = 0  # loads from the disk that were begun for its next admission
     memory_hit: int = 0  # pages that it could start from without those loads
+    awaits_mask: bool = False  # its grammar's next token mask is being computed
     # If it scores labels, its prompt's length. The tokens from there on are one label after another, and never cached.
     label_start: int | None = None
     prompt_slot: int | None = None  # the recurrent state at `label_start`
@@ -74,7 +85,8 @@ class Sequence:
         """How many of its pages may come from the prefix cache: those before the first token whose logits it needs."""
         first_read = len(self.tokens) - 1 if self.next_unscored is None else self.next_unscored
         first_read = first_read if self.label_start is None else self.label_start - 1
-        return first_read // page_size if self.group.reuses_prefixes else 0
+        may_reuse = self.group.is_causal and (self.group.reuses_prefixes or self.cached is not None)
+        return first_read // page_size if may_reuse else 0
 
     def cacheable(self, tokens: int) -> int:
         """How many of its first `tokens` may go into the prefix cache. A label's may not."""

@@ -10,17 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from shoal._errors import ModelNotFoundError, NotFoundError, RequestError, ShoalError, spell_settings
+from shoal._errors import NotFoundError, RequestError, ShoalError
 from shoal.jobs.formats.records import BATCH_ENDPOINTS, read_requests
 from shoal.jobs.formats.rows import InputRow, JobInput
 from shoal.jobs.formats.text_files import file_encoding
-from shoal.jobs.server.supervisor import Supervisor
+from shoal.jobs.server.supervisor import CallerJobs
 from shoal.jobs.server.table import JobRecord, JobTable
 from shoal.jobs.store import open_store
 from shoal.jobs.summary import Progress
-from shoal.options import SERVER_FLAGS
-from shoal.service.call import Caller
-from shoal.service.registry import Registry
 
 ResultKind = Literal["output", "error"]
 
@@ -31,19 +28,21 @@ _TIMES = {"in_progress": "started", "completed": "done"} | {
 
 
 def create_batch(
-    jobs: Supervisor, caller: Caller, file_id: str, endpoint: str | None, window: str, metadata: dict[str, str] | None
+    jobs: CallerJobs, file_id: str, endpoint: str | None, window: str, metadata: dict[str, str] | None
 ) -> JobRecord:
     """The rows are checked and copied now, so the file may be deleted at once. They may choose the `endpoint`."""
     if jobs.table.get_file(file_id)["purpose"] != "batch":
         raise RequestError(f"{file_id} holds results; upload requests with the purpose batch", "input_file_id")
     details = {"endpoint": endpoint or BATCH_ENDPOINTS[0], "input_file_id": file_id, "completion_window": window}
     more = {"metadata": metadata, "output_file_id": None, "error_file_id": None}
-    batch = JobRecord(f"batch_{secrets.token_hex(12)}", "batch", caller.key_name, "running", details=details | more)
+    batch = JobRecord(
+        f"batch_{secrets.token_hex(12)}", "batch", jobs.caller.key_name, "running", details=details | more
+    )
     path = jobs.table.store_path(batch.id)
     try:
         path.parent.mkdir()
         with open_store(path) as store:
-            rows = _BatchRows(jobs.table.content_path(file_id), endpoint, jobs.registry)
+            rows = _BatchRows(jobs.table.content_path(file_id), endpoint, jobs)
             batch = replace(batch, model=rows.model, details=batch.details | {"endpoint": rows.endpoint})
             store.reset(rows.checked(), {"seed": secrets.randbits(48)})
             total = store.counts().total
@@ -52,24 +51,24 @@ def create_batch(
                 raise rows.model_error
     except ShoalError as error:
         jobs.table.delete_folder(batch.id)
-        batch = batch.moved_to("failed", error=spell_settings(str(error), SERVER_FLAGS))
+        batch = batch.moved_to("failed", error=jobs.supervisor.registry.for_client(str(error)))
     batch = jobs.table.add(batch)
-    jobs.wake()
+    jobs.supervisor.wake()
     return batch
 
 
-def cancel_batch(jobs: Supervisor, id: str) -> JobRecord:
+def cancel_batch(jobs: CallerJobs, id: str) -> JobRecord:
     def cancelling(batch: JobRecord) -> JobRecord:
         if batch.status in ("done", "failed"):
             raise RequestError(f"{id} has already {_openai_status(batch)}, so there is nothing to cancel")
         return batch.moved_to("cancelling") if batch.status == "running" else batch
 
     batch = jobs.table.update(jobs.table.get("batch", id), cancelling)
-    jobs.wake()
+    jobs.supervisor.wake()
     return batch
 
 
-def delete_batch(jobs: Supervisor, id: str) -> None:
+def delete_batch(jobs: CallerJobs, id: str) -> None:
     """Its files go too, except for an input that another batch has."""
     if (batch := jobs.table.get("batch", id)).is_active:
         raise RequestError(f"{id} has not ended; cancel it first")
@@ -78,10 +77,10 @@ def delete_batch(jobs: Supervisor, id: str) -> None:
         if file_id := batch.details[f"{kind}_file_id"]:
             with suppress(NotFoundError):
                 jobs.table.delete_file(file_id)
-    jobs.delete(batch)
+    jobs.supervisor.delete(batch)
 
 
-def batch_object(jobs: Supervisor, batch: JobRecord) -> dict[str, Any]:
+def batch_object(jobs: CallerJobs, batch: JobRecord) -> dict[str, Any]:
     """A batch as OpenAI's API returns it, with `waiting`, which says why an unfinished one is not running."""
     progress = batch.progress
     return {
@@ -94,7 +93,7 @@ def batch_object(jobs: Supervisor, batch: JobRecord) -> dict[str, Any]:
         "model": batch.model,
         "errors": batch.error and {"object": "list", "data": [{"code": "invalid_batch", "message": batch.error}]},
         **{f"{name}_at": batch.times.get(own) for name, own in _TIMES.items()},
-        "waiting": jobs.waiting(batch),
+        "waiting": jobs.supervisor.waiting(batch),
     }
 
 
@@ -122,8 +121,9 @@ class _BatchRows:
     With no `endpoint` given, it is the one that most rows have.
     """
 
-    def __init__(self, path: Path, endpoint: str | None, registry: Registry) -> None:
-        self._path, self._encoding, self._registry = path, file_encoding(path), registry
+    def __init__(self, path: Path, endpoint: str | None, jobs: CallerJobs) -> None:
+        self._path, self._encoding = path, file_encoding(path)
+        self._registry, self._caller = jobs.supervisor.registry, jobs.caller
         self._resolve = cache(self._model_or_error)
         urls = Counter([] if endpoint else (row.url for row in self._read().rows if not row.error))
         self.endpoint = endpoint or max(urls, key=urls.__getitem__, default=BATCH_ENDPOINTS[0])
@@ -140,8 +140,8 @@ class _BatchRows:
 
     def _model_or_error(self, name: str | None) -> str | ShoalError:
         try:
-            return self._registry.resolve(name)
-        except (ModelNotFoundError, RequestError) as error:
+            return self._registry.resolve(name, self._caller)
+        except ShoalError as error:
             return error
 
     def _choose_model(self) -> str | None:

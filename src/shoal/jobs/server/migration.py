@@ -2,6 +2,9 @@
 
 A job's files move first, then its record is added, and only then is the old record deleted. Each step can be repeated,
 so a crash loses nothing. A job that can't move, as while an older server runs it, is tried again at the next start.
+
+Those releases recorded a key only for a sheet that had been started and a batch that had not ended. Such a job goes to
+its key, with its files. All else has no owner, and so is the admins'.
 """
 
 import json
@@ -122,6 +125,8 @@ def _migrate_batch(table: JobTable, folder: Path, number: int, old: dict[str, An
         times={name: old[f"{theirs}_at"] for name, theirs in _BATCH_TIMES.items() if old[f"{theirs}_at"]},
         details={name: old[name] for name in _BATCH_DETAILS},
     )
+    for file_id in filter(None, (old[f"{kind}_file_id"] for kind in ("input", "output", "error"))):
+        table.claim_file(file_id, owner)
     table.add(record)
 
 

@@ -15,13 +15,12 @@ from shoal._errors import DiskError, RequestError
 from shoal._storage import atomic_write
 from shoal.jobs.formats.outputs import OutputLayout
 from shoal.jobs.formats.rows import JobError, PromptTemplate, RowPrompts, find_column, listed_names
-from shoal.jobs.server.supervisor import Supervisor, in_page_words
+from shoal.jobs.server.supervisor import CallerJobs, in_page_words
 from shoal.jobs.server.survey import Table, shortened, survey
 from shoal.jobs.server.table import JobRecord, JobTable
 from shoal.jobs.store import JobStore, RowResult, Selection, open_store
 from shoal.jobs.summary import Progress
 from shoal.options import JobOptions
-from shoal.service.call import Caller
 
 _STORED_SUFFIXES = dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), ".csv") | dict.fromkeys((".xlsx", ".xlsm"), ".xlsx")
 # Each row's prompt is stored whole, so a template must not multiply the input's size.
@@ -30,11 +29,13 @@ _MAX_TEMPLATE_CHARS = 1 << 30  # over all rows
 _SHOWN_CHARS = 2000
 
 
-def add_sheet(jobs: Supervisor, caller: Caller, name: str, content: IO[bytes]) -> JobRecord:
+def add_sheet(jobs: CallerJobs, name: str, content: IO[bytes]) -> JobRecord:
     """`name` is the upload's own, and is never part of a path."""
     with _surveyed(jobs.table, name, content) as (upload, tables):
         id, details = f"sheet_{secrets.token_hex(12)}", {"name": name, "suffix": upload.suffix}
-        sheet = JobRecord(id, "sheet", caller.key_name, "draft", progress=Progress(tables[0].rows), details=details)
+        sheet = JobRecord(
+            id, "sheet", jobs.caller.key_name, "draft", progress=Progress(tables[0].rows), details=details
+        )
         try:
             (jobs.table.folder / id).mkdir()
             _set_input(jobs.table, sheet, upload, tables)
@@ -44,7 +45,7 @@ def add_sheet(jobs: Supervisor, caller: Caller, name: str, content: IO[bytes]) -
             raise
 
 
-def replace_file(jobs: Supervisor, id: str, name: str, content: IO[bytes]) -> JobRecord:
+def replace_file(jobs: CallerJobs, id: str, name: str, content: IO[bytes]) -> JobRecord:
     """Take a file whose failed rows have been put right. The next run reads it, and retries them."""
     with _surveyed(jobs.table, name, content) as (upload, tables), _at_rest(jobs.table, id) as sheet:
         if upload.suffix != sheet.details["suffix"]:
@@ -56,9 +57,7 @@ def replace_file(jobs: Supervisor, id: str, name: str, content: IO[bytes]) -> Jo
         return jobs.table.update(sheet, lambda now: replace(now, details=details, options=options))
 
 
-def start_sheet(
-    jobs: Supervisor, caller: Caller, id: str, model: str, values: Mapping[str, Any], *, restart: bool
-) -> JobRecord:
+def start_sheet(jobs: CallerJobs, id: str, model: str, values: Mapping[str, Any], *, restart: bool) -> JobRecord:
     """Answer the rows that are left, with these `JobOptions`. Only `restart` drops the answers so far."""
     with _at_rest(jobs.table, id) as sheet:
         tables = sheet_tables(jobs.table, sheet)
@@ -66,7 +65,7 @@ def start_sheet(
             options = JobOptions(**values)
             _check_options(options, tables)
         if model != sheet.model:  # a job may wait for the model that it has
-            model = jobs.registry.resolve(model)
+            model = jobs.supervisor.registry.resolve(model, jobs.caller)
         progress, before = sheet.progress, sheet.options
         if not restart and model == sheet.model and _continues(options, before):
             has_new_limit = options.sampling != before.sampling
@@ -77,17 +76,17 @@ def start_sheet(
             progress = Progress(next(table.rows for table in tables if table.sheet == options.sheet))
         else:
             raise RequestError("this job's answers are to another prompt or model; start again to replace them")
-        changes = {"owner": caller.key_name, "model": model, "options": options, "progress": progress, "error": None}
+        changes = {"model": model, "options": options, "progress": progress, "error": None}
         sheet = jobs.table.update(sheet, lambda now: now.moved_to("running", run=now.run + 1, **changes))
-    jobs.wake()
+    jobs.supervisor.wake()
     return sheet
 
 
-def pause_sheet(jobs: Supervisor, id: str) -> JobRecord:
+def pause_sheet(jobs: CallerJobs, id: str) -> JobRecord:
     return jobs.table.update(jobs.table.get("sheet", id), lambda now: now.moved_to("paused") if now.is_active else now)
 
 
-def sheet_object(jobs: Supervisor, sheet: JobRecord) -> dict[str, Any]:
+def sheet_object(jobs: CallerJobs, sheet: JobRecord) -> dict[str, Any]:
     """A sheet as the dashboard reads it. A trial is `done` with rows left."""
     options = sheet.options
     task = {name: getattr(options, name) for name in ("template", "sheet", "system", "choices")}
@@ -103,7 +102,7 @@ def sheet_object(jobs: Supervisor, sheet: JobRecord) -> dict[str, Any]:
         "progress": asdict(sheet.progress),
         "error": sheet.error,
         "created_at": sheet.created,
-        "waiting": jobs.waiting(sheet),
+        "waiting": jobs.supervisor.waiting(sheet),
     }
 
 
@@ -180,7 +179,7 @@ def _surveyed(table: JobTable, name: str, content: IO[bytes]) -> Iterator[tuple[
         with atomic_write(upload) as file:
             shutil.copyfileobj(content, file)
         with _as_request_errors(upload, name):
-            yield upload, survey(upload)
+            yield upload, survey(upload, table.caller.key_name)
     finally:
         upload.unlink(missing_ok=True)
 

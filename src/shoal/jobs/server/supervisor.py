@@ -4,14 +4,15 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from shoal._errors import (
     BusyError,
     DiskError,
-    ModelNotFoundError,
     NotFoundError,
     OutOfMemoryError,
     ShoalError,
@@ -29,12 +30,13 @@ from shoal.jobs.server.table import JobRecord, JobTable
 from shoal.jobs.store import RowResult, open_store
 from shoal.jobs.summary import Progress, ProgressCounter
 from shoal.options import SERVER_FLAGS
-from shoal.service.call import Caller, Service
+from shoal.service.call import Service
+from shoal.service.callers import Caller
 from shoal.service.registry import Registry
 
 log = logging.getLogger(__name__)
 
-_MAX_RUNNING = 4  # besides trials, which someone is waiting for
+_MAX_RUNNING = 4  # for each key, besides trials, which someone is waiting for
 _POLL_SECONDS = 2  # how often to look for jobs that another server has added or released
 _LOCK_SECONDS = 0.5
 _LONGEST_BACK_OFF = 60  # seconds before a job that has stopped, as on a full disk, is tried again
@@ -59,9 +61,15 @@ class _BackOff:
     until: float
 
 
+class _RevokedError(Exception):
+    """A running job's key is revoked. The job goes on if a key of that name is added again."""
+
+
 class Supervisor:
-    def __init__(self, registry: Registry, service: Service) -> None:
-        self.table, self.registry, self._service = JobTable(), registry, service
+    def __init__(self, registry: Registry, service: Service, find_caller: Callable[[str], Caller | None]) -> None:
+        """`find_caller` takes a job's owner, and returns None if that key is revoked. Its jobs then wait."""
+        self.registry, self._service, self._find_caller = registry, service, find_caller
+        self._table = JobTable(Caller())  # every key's
         self._workers: dict[str, tuple[JobRecord, threading.Thread]] = {}
         self._back_offs: dict[tuple[str, int], _BackOff] = {}  # by job and run
         self._deleting: set[str] = set()
@@ -69,7 +77,7 @@ class Supervisor:
         self._thread = threading.Thread(target=self._serve, name="shoal-jobs", daemon=True)
 
     def start(self) -> None:
-        migrate_jobs(self.table)
+        migrate_jobs(self._table)
         self._thread.start()
 
     def stop(self) -> None:
@@ -90,8 +98,8 @@ class Supervisor:
         self._deleting.add(record.id)
         try:
             with suppress(DiskError):  # another server may be running it
-                self.table.update(record, lambda now: now.moved_to("paused") if now.is_active else now)
-            self.table.delete(record)
+                self._table.update(record, lambda now: now.moved_to("paused") if now.is_active else now)
+            self._table.delete(record)
         finally:
             self._deleting.discard(record.id)
         self.wake()
@@ -110,12 +118,12 @@ class Supervisor:
         if model in self.registry.loading():
             return f"{model} is {'loading' if self.registry.is_downloaded(model) else 'downloading'}"
         outage = next((runner.outage for runner in self.registry.runners() if runner.name == model), None)
-        return outage and spell_settings(outage, SERVER_FLAGS)
+        return outage and self.registry.for_client(outage)
 
     def _serve(self) -> None:
         while not self._is_stopping:
             try:
-                for record in self.table.active():
+                for record in self._table.active():
                     if self._can_start(record):
                         worker = threading.Thread(target=self._work, args=[record], name="shoal-job", daemon=True)
                         self._workers[record.id] = record, worker
@@ -136,17 +144,19 @@ class Supervisor:
         return record.status == "cancelling" or (self._has_model(record) and self._has_place(record))
 
     def _has_place(self, record: JobRecord) -> bool:
-        running = sum(_takes_a_place(each) for each, _ in list(self._workers.values()))
+        running = sum(_takes_a_place(each) and each.owner == record.owner for each, _ in list(self._workers.values()))
         return running < _MAX_RUNNING or not _takes_a_place(record)
 
     def _has_model(self, record: JobRecord) -> bool:
-        with suppress(ModelNotFoundError):
-            return not record.model or self.registry.resolve(record.model) == record.model
+        """Whether the job's owner may run its model."""
+        with suppress(ShoalError):
+            if caller := self._find_caller(record.owner):
+                return not record.model or self.registry.resolve(record.model, caller) == record.model
         return False
 
     def _work(self, record: JobRecord) -> None:
         try:
-            with self.table.locked(record, _LOCK_SECONDS) as record:
+            with self._table.locked(record, _LOCK_SECONDS) as record:
                 if record.is_active:  # another server may have ended it meanwhile
                     self._run_to_end(record)
             self._back_offs.pop((record.id, record.run), None)
@@ -164,6 +174,8 @@ class Supervisor:
         try:
             if record.status == "running":
                 self._run(record)
+        except _RevokedError:
+            return
         except Exception as error:
             # Memory comes free when another model's users are done, and otherwise never.
             is_short_of_memory = isinstance(error, OutOfMemoryError) and self.registry.is_in_use
@@ -172,7 +184,7 @@ class Supervisor:
             ):
                 raise
             failure = self._message(record, error)
-        current = self.table.get(record.kind, record.id)
+        current = self._table.get(record.kind, record.id)
         if self._is_stopping or record.id in self._deleting or not (current.is_active and current.run == record.run):
             return
         results = self._publish_results(current) if record.kind == "batch" else current
@@ -185,41 +197,47 @@ class Supervisor:
                 return now.moved_to("cancelled")
             return now.moved_to("failed", error=failure) if failure else now.moved_to("done")
 
-        self.table.update(record, ended)
+        self._table.update(record, ended)
         if record.kind == "batch":  # its results are in files now
-            self.table.delete_folder(record.id)
+            self._table.delete_folder(record.id)
 
     def _run(self, record: JobRecord) -> None:
         """Returns when the rows are answered, the job is paused, cancelled or deleted, or the server stops."""
-        path = self.table.store_path(record.id)
+        path = self._table.store_path(record.id)
         path.parent.mkdir(exist_ok=True)
-        with open_job(path, self.table.input_path(record), record.options) as job:
+        with open_job(path, self._table.input_path(record), record.options) as job:
             if not record.model:  # every row is invalid
                 return job.add_results([RowResult.rejected(row, row.error or "") for row in job.store.pending()])
-            counter = None
-            with closing(run_job(job, self._service, record.model, Caller(record.owner), _spelling(record))) as updates:
+            counter, caller = None, self._caller_of(record)
+            with closing(run_job(job, self._service, record.model, caller, _spelling(record))) as updates:
                 for update in updates:
                     if update.runner and not counter:
                         if record.kind == "sheet":
                             check_purpose(update.runner.model, "generate")
                         counter = ProgressCounter(job.store, record.options.choices, job.seconds_left())
-                        self.table.update(record, _started)
+                        self._table.update(record, _started)
                     if counter and update.results:
                         counter.add(update.results)
                         self._back_offs.pop((record.id, record.run), None)
                     if not self._record_progress(record, counter.progress if counter else None):
                         return
+                    self._caller_of(record)
+
+    def _caller_of(self, record: JobRecord) -> Caller:
+        if caller := self._find_caller(record.owner):
+            return caller
+        raise _RevokedError
 
     def _record_progress(self, record: JobRecord, progress: Progress | None) -> bool:
         """Returns whether the run should go on. No other can begin meanwhile, since this one has the job's lock."""
         if record.id in self._deleting:
             return False
-        now = self.table.update(record, lambda now: replace(now, progress=progress or now.progress))
+        now = self._table.update(record, lambda now: replace(now, progress=progress or now.progress))
         return now.status == "running" and not self._is_stopping
 
     def _publish_results(self, batch: JobRecord) -> JobRecord:
         """Write a batch's output file and error file, and return its record with their ids and its final counts."""
-        files, path = {}, self.table.store_path(batch.id)
+        files, path = {}, self._table.store_path(batch.id)
         if not path.exists():
             return batch
         with open_store(path) as store:
@@ -231,7 +249,7 @@ class Supervisor:
                             layout.line(each) for each in store.results() if (each.status == 200) == (kind == "output")
                         )
                         name, id = f"{batch.id}_{kind}.jsonl", f"file-{batch.id.removeprefix('batch_')}-{kind}"
-                        files[f"{kind}_file_id"] = self.table.write_file(batch.owner, name, "batch_output", lines, id)[
+                        files[f"{kind}_file_id"] = self._table.write_file(batch.owner, name, "batch_output", lines, id)[
                             "id"
                         ]
                 return replace(batch, progress=progress, details=batch.details | files)
@@ -251,14 +269,26 @@ class Supervisor:
         if not isinstance(error, ShoalError):
             log.error("%s failed", record.id, exc_info=error)
             return "the server failed; its log says why"
-        if path := self.table.input_path(record):
-            return in_page_words(error, path, record.details["name"])
+        if path := self._table.input_path(record):
+            return self.registry.without_paths(in_page_words(error, path, record.details["name"]))
         text = (
             f"{error.cause}; send the rows that are left as a new batch"
             if isinstance(error, JobChangedError)
             else str(error)
         )
-        return spell_settings(text, SERVER_FLAGS)
+        return self.registry.for_client(text)
+
+
+@dataclass(frozen=True)
+class CallerJobs:
+    """One caller's access to a server's jobs."""
+
+    supervisor: Supervisor
+    caller: Caller
+
+    @cached_property
+    def table(self) -> JobTable:
+        return JobTable(self.caller)
 
 
 def in_page_words(error: ShoalError, path: Path, name: str) -> str:

@@ -24,7 +24,7 @@ _MAX_SECONDS = 300
 _MAX_SHEETS, _MAX_ROWS, _MAX_COLUMNS, _MAX_NAME_CHARS = 100, 500_000, 500, 1000
 _MAX_STORED_CHARS = 256 << 20
 _FIRST_ROWS, _SHOWN_CHARS = 5, 200
-_TURN = threading.Lock()
+_TURNS: dict[str, threading.Lock] = {}  # each API key has one file read at a time
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,12 @@ class Table:
         return [Table(**each) for each in values]
 
 
-def survey(path: Path) -> list[Table]:
+def survey(path: Path, key_name: str = "") -> list[Table]:
     command = [sys.executable, "-P", "-m", __name__, str(path)]
-    with _TURN, subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as reader:
+    with (
+        _TURNS.setdefault(key_name, threading.Lock()),
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as reader,
+    ):
         deadline, output = time.monotonic() + _MAX_SECONDS, None
         while output is None:
             with suppress(psutil.NoSuchProcess):

@@ -22,10 +22,12 @@ from shoal._errors import BusyError, NotFoundError
 from shoal._storage import atomic_write
 from shoal.jobs.summary import Cause, Progress
 from shoal.options import JobOptions
+from shoal.service.callers import Caller
 
 _SCHEMA = """
 CREATE TABLE jobs (
-    id TEXT PRIMARY KEY, kind TEXT NOT NULL, created REAL NOT NULL, status TEXT NOT NULL, record TEXT NOT NULL
+    id TEXT PRIMARY KEY, owner TEXT NOT NULL, kind TEXT NOT NULL, created REAL NOT NULL, status TEXT NOT NULL,
+    record TEXT NOT NULL
 );
 CREATE INDEX jobs_by_age ON jobs (created);
 CREATE INDEX jobs_by_status ON jobs (status);
@@ -45,7 +47,7 @@ FileObject = dict[str, Any]  # as OpenAI's API returns it
 class JobRecord:
     id: str
     kind: Kind
-    owner: str  # the name of the API key that its rows are counted under
+    owner: str  # the name of the API key that made it
     status: Status
     created: float = field(default_factory=lambda: time.time())  # no two jobs have the same
     model: str | None = None
@@ -76,10 +78,13 @@ class JobRecord:
 
 
 class JobTable:
-    """Thread-safe. Nothing is created before the first upload."""
+    """One caller's jobs and files. Another's is treated as one that doesn't exist.
 
-    def __init__(self) -> None:
-        self.folder = _host.home() / "jobs"
+    It is thread-safe, and creates nothing before the first upload.
+    """
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller, self.folder = caller, _host.home() / "jobs"
         self._path = self.folder / "jobs.sqlite"
 
     def create_folders(self) -> None:
@@ -98,35 +103,35 @@ class JobTable:
         with self._transaction() as sql:
             while sql.execute("SELECT 1 FROM jobs WHERE created = ?", [record.created]).fetchone():
                 record = replace(record, created=record.created + 1e-6)
-            values = record.id, record.kind, record.created, record.status, record.to_json()
-            sql.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?)", values)
+            values = record.id, record.owner, record.kind, record.created, record.status, record.to_json()
+            sql.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", values)
         return record
 
     def get(self, kind: Kind, id: str) -> JobRecord:
-        if found := self._select("SELECT record FROM jobs WHERE kind = ? AND id = ?", [kind, id]):
+        if found := self._select("SELECT record FROM own_jobs WHERE kind = ? AND id = ?", [kind, id]):
             return JobRecord.from_json(found[0])
         raise _no_such_job(kind, id)
 
     def update(self, record: JobRecord, change: Callable[[JobRecord], JobRecord]) -> JobRecord:
         """Replace a job's record by what `change` makes of its current state, in one transaction."""
         with self._transaction() as sql:
-            if not (found := sql.execute("SELECT record FROM jobs WHERE id = ?", [record.id]).fetchone()):
+            if not (found := sql.execute("SELECT record FROM own_jobs WHERE id = ?", [record.id]).fetchone()):
                 raise _no_such_job(record.kind, record.id)
             if (new := change(old := JobRecord.from_json(found[0]))) != old:
                 sql.execute("UPDATE jobs SET status = ?, record = ? WHERE id = ?", [new.status, new.to_json(), new.id])
         return new
 
     def newest(self, kind: Kind, limit: int, before: float = math.inf) -> list[JobRecord]:
-        query = "SELECT record FROM jobs WHERE kind = ? AND created < ? ORDER BY created DESC LIMIT ?"
+        query = "SELECT record FROM own_jobs WHERE kind = ? AND created < ? ORDER BY created DESC LIMIT ?"
         return list(map(JobRecord.from_json, self._select(query, [kind, before, min(limit, _MAX_INTEGER)])))
 
     def active(self) -> list[JobRecord]:
         """Oldest first."""
-        query = "SELECT record FROM jobs WHERE status IN ('running', 'cancelling') ORDER BY created"
+        query = "SELECT record FROM own_jobs WHERE status IN ('running', 'cancelling') ORDER BY created"
         return list(map(JobRecord.from_json, self._select(query, [])))
 
     def count_with_input(self, file_id: str) -> int:
-        query = "SELECT id FROM jobs WHERE json_extract(record, '$.details.input_file_id') = ?"
+        query = "SELECT id FROM own_jobs WHERE json_extract(record, '$.details.input_file_id') = ?"
         return len(self._select(query, [file_id]))
 
     @contextmanager
@@ -169,8 +174,13 @@ class JobTable:
             sql.execute("REPLACE INTO files (id, owner, value) VALUES (?, ?, ?)", [file["id"], owner, json.dumps(file)])
         return file
 
+    def claim_file(self, id: str, owner: str) -> None:
+        """Give a file that has no owner to this one."""
+        with self._transaction() as sql:
+            sql.execute("UPDATE files SET owner = ? WHERE id = ? AND owner = ''", [owner, id])
+
     def get_file(self, id: str) -> FileObject:
-        if found := self._select("SELECT value FROM files WHERE id = ?", [id]):
+        if found := self._select("SELECT value FROM own_files WHERE id = ?", [id]):
             return dict(json.loads(found[0]))
         raise NotFoundError(f"no file has the id {id!r:.80}; list them to see which exist")
 
@@ -184,7 +194,10 @@ class JobTable:
             values.append(purpose)
         order = f"ORDER BY number {'ASC' if oldest_first else 'DESC'} LIMIT {limit:d}"
         return list(
-            map(json.loads, self._select(f"SELECT value FROM files WHERE {' AND '.join(conditions)} {order}", values))
+            map(
+                json.loads,
+                self._select(f"SELECT value FROM own_files WHERE {' AND '.join(conditions)} {order}", values),
+            )
         )
 
     def delete_file(self, id: str) -> None:
@@ -206,6 +219,7 @@ class JobTable:
             closing(_storage.connect(self._path, b"ShJs", _SCHEMA, exclusive=False)) as sql,
             sql,
         ):
+            _storage.view_owned(sql, {"own_jobs": "jobs", "own_files": "files"}, self.caller.owns)
             sql.execute("BEGIN IMMEDIATE")
             yield sql
 

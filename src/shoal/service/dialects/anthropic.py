@@ -19,6 +19,7 @@ from shoal.service.dialects.fields import (
     FailFastList,
     ResponseFormat,
     SamplerFields,
+    SchedulingFields,
     Schema,
     Thinking,
     ToolName,
@@ -234,20 +235,17 @@ class CountTokens(Body):
         )
 
 
-class MessagesRequest(SamplerFields, CountTokens):
+class MessagesRequest(SamplerFields, CountTokens, SchedulingFields):
     max_tokens: int = Field(ge=0)
     stop_sequences: FailFastList[str] = Field(default=[], max_length=MAX_STOPS)
     stream: bool = False
     output_format: ResponseFormat | None = None
-    priority: int = 0
 
     def build(self, _: LoadedModel) -> tuple[Conversation, GenerateRequest]:
         self.stop = self.stop_sequences or self.stop
         constraint = (self.output_format or self.output_config.format).constraint("output_config.format")
         sampling = self.sampling(max_tokens=self.max_tokens)
-        return self.conversation(), GenerateRequest(
-            [], sampling, streamed=self.stream, priority=self.priority, constraint=constraint
-        )
+        return self.conversation(), GenerateRequest([], sampling, streamed=self.stream, constraint=constraint)
 
 
 async def count_input_tokens(body: CountTokens, call: Call) -> Any:
@@ -257,7 +255,7 @@ async def count_input_tokens(body: CountTokens, call: Call) -> Any:
 
 
 async def create_message(body: MessagesRequest, call: Call) -> Any:
-    running = await call.start_chat(await call.load(body.model), body.build)
+    running = await call.start_chat(await call.load_for(body), body.build)
     common = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": running.name}
     blocks, started = ReplyBlocks(), False
 

@@ -16,7 +16,7 @@ from shoal.engine.request import PoolRequest, check_count, check_purpose, packed
 from shoal.engine.results import Result
 from shoal.models.spec import PooledEmbedding
 from shoal.service.call import Call
-from shoal.service.dialects.fields import Body, FailFastList, Prompts, split_prompts, unwrap_prompt
+from shoal.service.dialects.fields import FailFastList, Prompts, SchedulingFields, split_prompts, unwrap_prompt
 from shoal.service.dialects.ollama import ModelFields
 from shoal.service.registry import Registry
 from shoal.text.retrieval import truncate_keeping_end
@@ -29,7 +29,7 @@ _INPUT_TYPES = {
 }
 
 
-class _VectorFields(Body):
+class _VectorFields(SchedulingFields):
     """Which of the model's prompts goes before each text, and how much of each embedding comes back."""
 
     dimensions: int | None = None
@@ -60,13 +60,11 @@ class _VectorFields(Body):
 
 
 class Embeddings(_VectorFields):
-    model: str | None = None
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
-    priority: int = 0
 
     def build(self, model: LoadedModel) -> PoolRequest:
-        return embedding_request(model, split_prompts(self.input), self, self.priority, truncate=False)
+        return embedding_request(model, split_prompts(self.input), self, truncate=False)
 
     def response_body(self, name: str, results: list[Result]) -> dict[str, Any]:
         def encode(result: Result) -> Any:
@@ -84,7 +82,7 @@ class Embeddings(_VectorFields):
 
 
 async def embeddings(body: Embeddings, call: Call) -> Any:
-    running = await call.start(await call.load(body.model), body.build)
+    running = await call.start(await call.load_for(body), body.build)
     return await running.answer(lambda results: body.response_body(running.name, results))
 
 
@@ -99,7 +97,7 @@ async def native_embeddings(body: NativeEmbeddings, call: Call) -> Any:
         """`embedding` has a row for each token where llama-server does no pooling, and else one, of length 1."""
         return {"index": result.index, "embedding": [unit_length(body.vector(result)).tolist()]}
 
-    running = await call.start(await call.load(body.model), body.build)
+    running = await call.start(await call.load_for(body), body.build)
     return await running.answer(lambda results: [item(result) for result in results])
 
 
@@ -111,9 +109,7 @@ async def older_embed(body: OlderEmbed, call: Call, registry: Registry) -> Any:
     lease = await body.load(call, registry)
     if not body.prompt:
         return {"embedding": []}
-    running = await call.start(
-        lease, lambda model: embedding_request(model, [body.prompt], body, body.priority, truncate=True)
-    )
+    running = await call.start(lease, lambda model: embedding_request(model, [body.prompt], body, truncate=True))
     return await running.answer(lambda results: {"embedding": body.vector(results[0]).tolist()})
 
 
@@ -136,7 +132,7 @@ async def embed(body: Embed, call: Call, registry: Registry) -> Any:
         }
 
     def build(model: LoadedModel) -> PoolRequest:
-        return embedding_request(model, texts, body, body.priority, truncate=body.truncate)
+        return embedding_request(model, texts, body, truncate=body.truncate)
 
     return await (await call.start(lease, build)).answer(response_body) if body.input else (response_body([]))
 
@@ -155,7 +151,7 @@ def _pool(model: LoadedModel) -> PooledEmbedding:
 
 
 def embedding_request(
-    model: LoadedModel, inputs: Sequence[Any], fields: _VectorFields, priority: int, *, truncate: bool
+    model: LoadedModel, inputs: Sequence[Any], fields: _VectorFields, *, truncate: bool
 ) -> PoolRequest:
     pool, (before, after) = _pool(model), model.vocabulary.surrounding_tokens
     check_count(len(inputs), 1)
@@ -183,7 +179,7 @@ def embedding_request(
         return ids if len(ids) <= context else truncate_keeping_end(ids, context, after)
 
     prompts = packed((tokens(number, _unwrap(item)) for number, item in enumerate(inputs)), "input")
-    return PoolRequest(prompts, "embed", priority=priority)
+    return PoolRequest(prompts, "embed")
 
 
 def _too_long(number: int, tokens: str, context: int) -> RequestError:

@@ -24,6 +24,10 @@ _ID_OR_TEXT = {"anyOf": [{"type": "string"}, {"type": "integer"}]}
 _ONE_PROMPT = [{"type": "string"}, {"type": "array", "items": _ID_OR_TEXT}]
 # Checked by `tokenise`: a union of lists would report an error for each of a million items.
 Prompts = Annotated[Any, WithJsonSchema({"anyOf": [*_ONE_PROMPT, {"type": "array", "items": {"anyOf": _ONE_PROMPT}}]})]
+# OpenAI's limits on what it stores with a response or a batch.
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
 MAX_TOOLS = 512
 _MAX_BIAS_CHARACTERS = 1 << 18
 ANY_OBJECT: Schema = {"type": "object"}
@@ -60,6 +64,24 @@ class Body(BaseModel):
             if values[name] not in cls.neutral_values[name]:
                 raise RequestError(f"{name} is not supported with that value; leave it out", name)
         return values
+
+
+class SchedulingFields(Body):
+    """What every request that runs on a model takes. `Call.load_for` applies them."""
+
+    model: str | None = None
+    priority: int = 0
+    cache_prompt: bool = True
+    cache_salt: str = Field(default="", max_length=1024)
+    # Who sent it, where several people share a key. These are hints, so any value is accepted.
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None  # Anthropic's has `user_id`
+
+    @property
+    def user_name(self) -> str:
+        names = self.safety_identifier, self.user, isinstance(self.metadata, dict) and self.metadata.get("user_id")
+        return str(next((name for name in names if name and isinstance(name, str | int)), ""))[:256]
 
 
 class SamplerFields(Body):
@@ -128,10 +150,9 @@ class ResponseFormat(Body):
         return None if self.type == "text" else Constraint.from_schema(ANY_OBJECT if schema is None else schema, field)
 
 
-class CompletionFields(SamplerFields):
+class CompletionFields(SamplerFields, SchedulingFields):
     """What OpenAI's and llama.cpp's generating routes share."""
 
-    model: str | None = None
     stream: bool = False
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=-1)  # -1 is no limit
@@ -141,10 +162,8 @@ class CompletionFields(SamplerFields):
     ) = []
     stop_token_ids: FailFastList[int] = []
     ignore_eos: bool = False
-    cache_prompt: bool = True
     return_progress: bool = False
     timings_per_token: bool = False
-    priority: int = 0
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = None
     regex: str | None = None
@@ -167,8 +186,6 @@ class CompletionFields(SamplerFields):
             prompts,
             sampling,
             streamed=self.stream,
-            priority=self.priority,
-            reuses_prefixes=self.cache_prompt,
             constraint=self._constraint(),
             reports_progress=self.return_progress,
         )

@@ -62,7 +62,7 @@ async def complete(body: NativeCompletion, call: Call) -> Any:
         raise RequestError("send either prompt or prompts", "prompt")
     if body.prompts == []:
         raise RequestError("prompts is empty; send at least one", "prompts")
-    running = await call.start(await call.load(body.model), body.build)
+    running = await call.start(await call.load_for(body), body.build)
     if body.prompts and not body.stream:
         return await running.answer(lambda results: {"results": [result.text for result in results]})
     return await _CompletionWriter(body, running).respond()
@@ -95,7 +95,7 @@ async def infill(body: InfillRequest, call: Call) -> Any:
         truncated = prompt.truncated
         return replace(request, prompts=[prompt.tokens]).stopping_at(layout.stop_tokens)
 
-    running = await call.start(await call.load(body.model), build)
+    running = await call.start(await call.load_for(body), build)
     return await _CompletionWriter(body, running, truncated=truncated).respond()
 
 

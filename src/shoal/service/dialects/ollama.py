@@ -26,6 +26,7 @@ from shoal.service.dialects.fields import (
     FailFastList,
     FunctionTool,
     SamplerFields,
+    SchedulingFields,
     Schema,
     image_part,
     text_part,
@@ -52,20 +53,18 @@ class OllamaOptions(SamplerFields):
     num_predict: int = -1  # below 0 is no limit
 
 
-class ModelFields(Body):
-    model: str | None = None
+class ModelFields(SchedulingFields):
     options: OllamaOptions = OllamaOptions()
     keep_alive: float | str | None = None
-    priority: int = 0
 
     @property
     def idle_timeout(self) -> float | None:
-        """`keep_alive` in seconds. It is a hint, so a malformed one is passed over."""
+        """`keep_alive` in seconds. It is a hint, so it is passed over if it is malformed or not an admin's."""
         return None if self.keep_alive is None else parse_duration(self.keep_alive)
 
     async def load(self, call: Call, registry: Registry) -> Lease:
-        lease = await call.load(self.model)
-        if (seconds := self.idle_timeout) is not None:
+        lease = await call.load_for(self)
+        if call.caller.is_admin and (seconds := self.idle_timeout) is not None:
             registry.set_idle_timeout(lease.runner.name, seconds)
         return lease
 
@@ -84,7 +83,7 @@ class OllamaFields(ModelFields):
         sampling = self.options.sampling(max_tokens=limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs)
         schema = ANY_OBJECT if self.format == "json" else self.format
         constraint = None if isinstance(schema, str) else Constraint.from_schema(schema, "format")
-        return GenerateRequest(prompts, sampling, streamed=self.stream, priority=self.priority, constraint=constraint)
+        return GenerateRequest(prompts, sampling, streamed=self.stream, constraint=constraint)
 
 
 def _content(text: str, images: Sequence[str]) -> str | list[Fields]:
@@ -158,7 +157,7 @@ async def chat(body: OllamaChat, call: Call, registry: Registry) -> Any:
         return {"message": message | ({"thinking": reply.reasoning} if reply.reasoning else {})}
 
     responder = _Responder(body, fields)
-    lease = await responder.load(call, registry)
+    lease = await responder.load(call, registry, has_prompt=bool(body.messages))
     return (
         await responder.respond(await call.start_chat(lease, body.build))
         if body.messages
@@ -171,7 +170,7 @@ async def generate(body: OllamaGenerate, call: Call, registry: Registry) -> Any:
         return {"response": reply.content} | ({"thinking": reply.reasoning} if reply.reasoning else {})
 
     responder = _Responder(body, fields, with_context=not body.raw)
-    lease = await responder.load(call, registry)
+    lease = await responder.load(call, registry, has_prompt=bool(body.prompt or body.images or body.suffix))
     if body.suffix:
         return await responder.respond(await call.start(lease, body.build_infill))
     if not body.prompt and not body.images:
@@ -192,7 +191,9 @@ class _Responder:
         self._reply = ParsedReply()  # its text is sent as it comes, and its calls when they are whole
         self._tokens: list[int] = []
 
-    async def load(self, call: Call, registry: Registry) -> Lease:
+    async def load(self, call: Call, registry: Registry, *, has_prompt: bool) -> Lease:
+        if self._body.idle_timeout == 0 and not has_prompt:
+            call.caller.check_admin("unload a model")
         lease = await self._body.load(call, registry)
         self._loaded = time.perf_counter_ns()
         return lease
@@ -255,8 +256,8 @@ async def ps(registry: Registry) -> dict[str, Any]:
     return {"models": [_loaded_model(registry, runner) for runner in registry.runners()]}
 
 
-def show(body: Show, registry: Registry) -> dict[str, Any]:
-    name = registry.resolve(body.model)
+def show(body: Show, call: Call, registry: Registry) -> dict[str, Any]:
+    name = registry.resolve(body.model, call.caller)
     path = registry.names.downloaded_path(name)
     card, template = describe_model(path), registry.names.options(name).chat_template
     vocabulary = read_vocabulary(open_checkpoint(path))

@@ -13,14 +13,14 @@ from shoal.engine.request import MAX_SEQUENCES, PoolRequest, check_purpose, pack
 from shoal.engine.results import Result
 from shoal.models.spec import DEFAULT_INSTRUCTION, Classify
 from shoal.service.call import Call
-from shoal.service.dialects.fields import Body, FailFastList
+from shoal.service.dialects.fields import FailFastList, SchedulingFields
 from shoal.text.retrieval import DecoderPairs, EncoderPairs
 
 _TEXT = {"type": "string"}
 Document = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, {"type": "object", "properties": {"text": _TEXT}}]})]
 
 
-class Rerank(Body):
+class Rerank(SchedulingFields):
     neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
         "rank_fields": (["text"],),
         "max_chunks_per_doc": (1,),
@@ -28,7 +28,6 @@ class Rerank(Body):
         **dict.fromkeys(("raw_scores", "return_embeddings"), (False,)),
     }
 
-    model: str | None = None
     query: str
     documents: FailFastList[Document] | None = None
     texts: FailFastList[str] | None = None  # in place of `documents`, and answered with a bare list
@@ -37,7 +36,6 @@ class Rerank(Body):
     max_tokens_per_doc: int | None = Field(None, ge=1)
     truncation: bool = Field(True, validation_alias=AliasChoices("truncation", "truncate"))
     instruction: str | None = None
-    priority: int = 0
 
     def build(self, model: LoadedModel) -> PoolRequest:
         check_purpose(model, "rerank")
@@ -59,7 +57,6 @@ class Rerank(Body):
             packed((tokens(index, text) for index, text in enumerate(texts)), "documents"),
             "rerank",
             second_texts,
-            priority=self.priority,
         )
 
     @staticmethod
@@ -102,5 +99,5 @@ class Rerank(Body):
 
 
 async def rerank(body: Rerank, call: Call) -> Any:
-    running = await call.start(await call.load(body.model), body.build)
+    running = await call.start(await call.load_for(body), body.build)
     return await running.answer(lambda results: body.response_body(running.name, results))

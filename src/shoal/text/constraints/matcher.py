@@ -2,7 +2,10 @@
 
 import re
 import threading
+import time
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +20,9 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 # Matches JSON's whitespace. Its group has what to keep: a string, even unfinished, or a final space after `,` or `:`.
 _STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*(?:"|\\?\Z)|(?<=[,:]) (?=\s*\Z))|\s', re.DOTALL)
+
+# A sequence's masks may take this long on average, and so much more in a burst. JSON's take about 0.1 ms.
+_TOKEN_SECONDS, _SPARE_SECONDS = 0.05, 2.0
 
 _TAIL_BYTES = 96  # of the answer's end that a matcher keeps, which is enough for the longest number
 
@@ -55,16 +61,24 @@ def _bitmask(members: "np.typing.NDArray[np.bool_]") -> int:
 
 
 class Matcher:
-    """One sequence's state in a grammar."""
+    """One sequence's state in a grammar. Only one thread may use it at a time.
+
+    An ambiguous grammar's work can grow with the cube of the answer's length, so its time is limited.
+    """
 
     def __init__(
         self, matcher: llguidance.LLMatcher, field: str, vocabulary: Vocabulary, digits: _DigitLimit | None, tail: bytes
     ) -> None:
         self._matcher, self._field, self._vocabulary, self._digits = matcher, field, vocabulary, digits
         self._tail = tail[-_TAIL_BYTES:]
+        self.mask: bytes | None = None  # of the tokens that may come next, once `compute_mask` has run
+        self.mask_seconds = 0.0  # that the latest took
+        self._spare_seconds = _SPARE_SECONDS
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._field, self._vocabulary, self._digits, self._tail)
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     @property
     def complete(self) -> bool:
@@ -72,39 +86,50 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> None:
-        self._consume(token)
-        self._check()
-
-    def count_valid(self, drafts: Sequence[int]) -> int:
-        """How many of the leading draft tokens the grammar accepts."""
-        return self._matcher.validate_tokens(list(drafts))
-
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """The bitmask of allowed tokens for the next position, and for the one after each draft token."""
-        masks = [self._mask()]
-        self._check()
-        if not drafts:
-            return masks
-        ahead = self.copy()
-        for token in drafts:
-            ahead._consume(token)
-            masks.append(ahead._mask())
-            if ahead._matcher.is_error():
-                return masks[:-1]
-        return masks
-
-    def _consume(self, token: int) -> None:
+        """This holds the GIL, for a small part of the time that the mask took."""
         self._matcher.consume_token(token)
-        self._tail = (self._tail + self._vocabulary.piece(token))[-_TAIL_BYTES:]
+        self._tail, self.mask = (self._tail + self._vocabulary.piece(token))[-_TAIL_BYTES:], None
+        self._check()
 
-    def _mask(self) -> bytes:
+    def compute_mask(self) -> bytes:
+        """This releases the GIL, and may take seconds."""
+        began = time.thread_time()
         mask = self._matcher.compute_bitmask()
-        return self._digits.apply(mask, self._tail) if self._digits else mask
+        self.mask_seconds = time.thread_time() - began
+        self._spare_seconds = min(self._spare_seconds + _TOKEN_SECONDS, _SPARE_SECONDS) - self.mask_seconds
+        if self._spare_seconds < 0:
+            raise _too_slow(self._field)
+        self._check()
+        self.mask = self._digits.apply(mask, self._tail) if self._digits else mask
+        return self.mask
+
+    def draft_masks(self, drafts: Sequence[int], seconds: float) -> list[bytes]:
+        """Advance through draft tokens, and return the mask after each, up to one that is not allowed or takes long."""
+        masks, deadline = [], time.thread_time() + seconds
+        with suppress(RequestError):
+            for token in drafts:
+                if not (self.mask and allows(self.mask, token)) or time.thread_time() > deadline:
+                    break
+                self.accept(token)
+                masks.append(self.compute_mask())
+        return masks
 
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = _explain(self._matcher.get_error())
             raise RequestError(f"{self._field} can't be enforced on this answer: {reason}; simplify it", self._field)
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return token >> 3 < len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def _too_slow(field: str) -> RequestError:
+    return RequestError(
+        f"{field} is too slow to follow, as an ambiguous grammar is; write it so that a text has only one reading",
+        field,
+        code="slow_grammar",
+    )
 
 
 class GrammarCompiler:
@@ -133,12 +158,14 @@ class GrammarCompiler:
         is_json = "%json {" in grammar
         written: str | None = ""
         if constraint.prefix:
-            written = _consume_prefill(constraint.prefix, matcher, tokenizer, self._vocabulary, is_json=is_json)
+            matcher, written = _after_prefill(constraint, matcher, tokenizer, self._vocabulary, is_json=is_json)
         if written is None:
             raise RequestError(
                 f"the prefilled answer starts as {field} asks, and then breaks it; correct it or leave it out", field
             )
-        return Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
+        compiled = Matcher(matcher, field, self._vocabulary, digits if is_json else None, written.encode())
+        compiled.compute_mask()
+        return compiled
 
     def _build_index(self, field: str) -> tuple[llguidance.LLTokenizer, _DigitLimit]:
         vocabulary = self._vocabulary
@@ -165,18 +192,29 @@ class _TokenSource(SimpleNamespace):
         return self._vocabulary.encode(text, add_special=False, parse_special=False)
 
 
-def _consume_prefill(
-    prefill: str,
+def _after_prefill(
+    constraint: Constraint,
     matcher: llguidance.LLMatcher,
     tokenizer: llguidance.LLTokenizer,
     vocabulary: Vocabulary,
     *,
     is_json: bool,
-) -> str | None:
-    """Advance `matcher` past the start of an answer that the caller wrote, and return the text that it consumed.
+) -> tuple[llguidance.LLMatcher, str | None]:
+    """A matcher that is past the start of an answer that the caller wrote, and the text that it consumed.
 
-    Returns None if the prefill starts as the grammar demands and then breaks it.
+    The text is None if the prefill starts as the grammar demands and then breaks it.
     """
+    prefill, deadline = constraint.prefix, time.thread_time() + _SPARE_SECONDS
+
+    def after(tokens: list[int]) -> llguidance.LLMatcher | None:
+        ahead = matcher.deep_copy()
+        for token in tokens:  # one at a time, since llguidance holds the GIL
+            if not ahead.try_consume_tokens([token]):
+                return None
+            if time.thread_time() > deadline:
+                raise _too_slow(constraint.field)
+        return ahead
+
     texts = [prefill, prefill.lstrip()]
     if is_json:  # unlike the model, a prefill may use any whitespace
         texts.append(_STRING_OR_SPACE.sub(lambda found: found[1] or "", prefill))
@@ -186,12 +224,11 @@ def _consume_prefill(
     if b"".join(map(vocabulary.piece, encoded)) == prefill.encode():
         spellings.append((prefill, encoded))
     for text, tokens in spellings:
-        if matcher.validate_tokens(tokens) == len(tokens):
-            matcher.consume_tokens(tokens)
-            return text
+        if advanced := after(tokens):
+            return advanced, text
     # After a lead-in such as "Here it is:", the constrained text has yet to start.
     first = tokenizer.greedy_tokenize(prefill.lstrip()[:1])
-    return None if matcher.validate_tokens(first) == len(first) else ""
+    return matcher, None if after(first) else ""
 
 
 def _explain(message: str) -> str:

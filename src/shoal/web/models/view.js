@@ -37,7 +37,8 @@ export function Models({ state, isActive }) {
         <${StoredModels} state=${state} overview=${overview} onLookUp=${lookUp.show} />
         <section class="stack" id="get-models">
           <h2>${overview.stored.length ? "Get another model" : "Get your first model"}</h2>
-          ${state.allows_downloads ? html`<${LookUp} ...${lookUp} state=${state} overview=${overview} />` : html`
+          ${state.allows_downloads ? html`<${LookUp} ...${lookUp} state=${state} overview=${overview} />` : !state.is_admin ? html`
+            <p class="muted">Only an admin's key may download, unload and delete models.</p>` : html`
             <${Notice} tone="accent">
               Downloads are off. Start the server with <code>--allow-downloads</code> to download and delete models here,
               or run <code>shoal pull</code> with a model's name on its machine.
@@ -167,7 +168,8 @@ function StoredModel({ model: { name, source, family, parameters, format, size, 
       </div>
       <div class="buttons">
         ${generates && html`<${ChatButton} name=${name} kind=${loaded ? "primary" : ""} />`}
-        <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || run(verb)}>${text}<//>
+        ${(state.is_admin || !(loaded || unloading)) && html`
+          <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || run(verb)}>${text}<//>`}
         ${can_delete && html`
           <${DeleteButton} name=${name} isLoaded=${Boolean(loaded)} work=${async () => {
             if (loaded) await command("unload", name);

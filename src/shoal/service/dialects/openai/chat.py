@@ -113,7 +113,7 @@ async def chat(body: ChatCompletion, call: Call) -> Any:
     def build(model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
         return body.conversation(), body.request(model, [], logprobs=body.logprobs, top_logprobs=body.top_logprobs)
 
-    running = await call.start_chat(await call.load(body.model), build)
+    running = await call.start_chat(await call.load_for(body), build)
     writers: dict[int, _DeltaWriter] = {}  # for each choice that has started
 
     def choice(chunk: Chunk, key: str, value: dict[str, Any], reason: str | None, *, scored: bool) -> dict[str, Any]:

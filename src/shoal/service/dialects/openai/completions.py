@@ -115,7 +115,7 @@ async def complete(body: Completion, call: Call) -> Any:
         tokens = packed((layout.prompt(prompt, body.suffix, model.ctx_size) for prompt in prompts), "prompt", body.n)
         return body.request(model, tokens, max_tokens=16, **options).stopping_at(layout.stop_tokens)
 
-    running = await call.start(await call.load(body.model), build)
+    running = await call.start(await call.load_for(body), build)
     vocabulary, started = running.model.vocabulary, dict[int, LegacyLogprobs]()
 
     def choices(chunk: Chunk) -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -13,7 +12,7 @@ from shoal.engine.prompts import decision_request, probabilities
 from shoal.engine.request import ScoreRequest
 from shoal.engine.results import Result
 from shoal.service.call import Call
-from shoal.service.dialects.fields import Body, FailFastList
+from shoal.service.dialects.fields import Body, FailFastList, SchedulingFields
 from shoal.service.dialects.openai.chat import Message
 from shoal.service.dialects.openai.response_input import InputContentPart, InputItem, as_content, as_messages
 from shoal.text.chat.questions import Messages, Question
@@ -96,16 +95,14 @@ class DecisionQuestion(Body):
         return answer | {"confidence": max(chances), "probabilities": listed}
 
 
-class DecisionRequest(Body):
+class DecisionRequest(SchedulingFields):
     neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {"stream": (False,)}
 
-    model: str | None = None
     input: str | FailFastList[Item]
     questions: FailFastList[DecisionQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS)
-    priority: int = 0
 
     def build(self, model: LoadedModel, image_hosts: Collection[str]) -> ScoreRequest:
-        return _score_request(model, as_messages(self._items()), self.questions, image_hosts, self.priority)
+        return _score_request(model, as_messages(self._items()), self.questions, image_hosts)
 
     def _items(self) -> list[Item]:
         if isinstance(self.input, str):
@@ -123,15 +120,14 @@ class DecisionRequest(Body):
 
 
 async def create_decision(body: DecisionRequest, call: Call) -> Any:
-    lease = await call.load(body.model)
+    lease = await call.load_for(body)
     running = await call.start(lease, lambda model: body.build(model, call.image_hosts))
     return await running.answer(lambda results: _response_body(running.name, body.questions, results))
 
 
-class ChatToLabel(Body):
+class ChatToLabel(SchedulingFields):
     """A job's row, whose own prompt asks the question that the job's choices answer."""
 
-    model: str
     messages: FailFastList[Message] = Field(min_length=1)
 
 
@@ -143,7 +139,7 @@ async def label_chat(body: ChatToLabel, call: Call) -> Any:
     messages = [message.model_dump() for message in body.messages]
     if call.job_system is not None:
         messages.insert(0, {"role": "system", "content": call.job_system})
-    lease = await call.load(body.model)
+    lease = await call.load_for(body)
     running = await call.start(lease, lambda model: _score_request(model, messages, questions, call.image_hosts))
     return await running.answer(lambda results: _response_body(running.name, questions, results))
 
@@ -153,10 +149,8 @@ def _score_request(
     messages: Messages,
     questions: Sequence[DecisionQuestion],
     image_hosts: Collection[str],
-    priority: int = 0,
 ) -> ScoreRequest:
-    request = decision_request(model, ((messages, each.question()) for each in questions), image_hosts)
-    return replace(request, priority=priority)
+    return decision_request(model, ((messages, each.question()) for each in questions), image_hosts)
 
 
 def _response_body(name: str, questions: Sequence[DecisionQuestion], results: list[Result]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shoal.catalog.listing import ModelCard, describe_model
+from shoal.service.call import Call
 from shoal.service.registry import Registry
 
 
@@ -10,8 +11,8 @@ def list_models(registry: Registry) -> dict[str, Any]:
     return {"object": "list", "data": [_model(registry, *item) for item in registry.cards().items()]}
 
 
-def get_model(name: str, registry: Registry) -> dict[str, Any]:
-    name = registry.resolve(name)
+def get_model(name: str, call: Call, registry: Registry) -> dict[str, Any]:
+    name = registry.resolve(name, call.caller)
     return _model(registry, name, describe_model(registry.names.downloaded_path(name)))
 
 

@@ -1,6 +1,6 @@
 """The body of a request to /v1/responses: its input items, and the conversation that they make."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
@@ -12,20 +12,22 @@ from shoal.engine.prompts import count_tokens, truncated
 from shoal.engine.request import GenerateRequest
 from shoal.options import JobOptions
 from shoal.service.bodies import MAX_BODY_BYTES
-from shoal.service.call import new_id
+from shoal.service.call import Call, new_id
 from shoal.service.dialects.fields import (
     MAX_TOOLS,
     Body,
     FailFastList,
+    Metadata,
     Reasoning,
     ReasoningFields,
     ResponseFormat,
     SamplerFields,
+    SchedulingFields,
     image_part,
     text_part,
 )
-from shoal.service.dialects.openai import response_store as store
 from shoal.service.dialects.openai.chat import Detail
+from shoal.service.dialects.openai.response_store import ResponseStore
 from shoal.service.dialects.openai.tools import (
     TOOL_SEARCH,
     FlatTool,
@@ -147,7 +149,7 @@ class TextOptions(Body):
     format: ResponseFormat = ResponseFormat(type="text")
 
 
-class ResponsesRequest(SamplerFields, ReasoningFields):
+class ResponsesRequest(SamplerFields, ReasoningFields, SchedulingFields):
     neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
         **SamplerFields.neutral_values,
         **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
@@ -155,7 +157,6 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
         "top_logprobs": (0,),
     }
 
-    model: str | None = None
     input: str | FailFastList[InputItem] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -168,13 +169,13 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     include: FailFastList[str] = Field(default=[])
-    metadata: dict[str, str] = Field(default={})
+    metadata: Metadata = Field(default={})
     chat_template_kwargs: dict[str, Any] = Field(default={})
-    priority: int = 0
     return_progress: bool = False
     timings_per_token: bool = False
 
     _as_sent: dict[str, Any] = PrivateAttr(default={})
+    _earlier_items: list[InputItem] = PrivateAttr(default=[])
 
     @model_validator(mode="wrap")
     @classmethod
@@ -203,25 +204,30 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
         names |= {"previous_response_id", "truncation"}
         return self.model_dump(include=names) | {"tools": [], "tool_choice": "auto"} | self._as_sent
 
-    # These may read the store, so their first use is on a worker thread.
-    @cached_property
-    def new_items(self) -> list[InputItem]:
-        """The input, with each reference replaced by its item."""
-        items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
-        ids = [item.id for item in items if item.type == "item_reference"]
-        found = iter(store.referenced(ids, MAX_BODY_BYTES) if ids else ())
-        return [InputItem.model_validate(next(found)) if item.type == "item_reference" else item for item in items]
+    def _read_stored(self, store: ResponseStore) -> None:
+        """Replace each reference in the input by its item, and fetch the conversation that the input continues."""
+        ids = [item.id for item in self.new_items if item.type == "item_reference"]
+        found = map(InputItem.model_validate, store.referenced(ids, MAX_BODY_BYTES) if ids else ())
+        self.input = [next(found) if item.type == "item_reference" else item for item in self.new_items]
+        if self.previous_response_id:
+            earlier = store.history(self.previous_response_id, MAX_BODY_BYTES)
+            self._earlier_items = list(map(InputItem.model_validate, earlier))
 
-    @cached_property
+    @property
+    def new_items(self) -> list[InputItem]:
+        return [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
+
+    @property
     def all_items(self) -> list[InputItem]:
-        earlier = store.history(self.previous_response_id, MAX_BODY_BYTES) if self.previous_response_id else []
-        return [*map(InputItem.model_validate, earlier), *self.new_items]
+        return [*self._earlier_items, *self.new_items]
 
     @cached_property
     def toolbox(self) -> Toolbox:
         return Toolbox([*self.tools, *(tool for item in self.all_items for tool in item.tools)])
 
-    def conversation(self, model: LoadedModel, image_hosts: Collection[str]) -> Conversation:
+    def conversation(self, model: LoadedModel, call: Call) -> Conversation:
+        """It may read the store, so call it on a worker thread."""
+        self._read_stored(ResponseStore(call.caller))
         if not (messages := as_messages(self.all_items)) and not self.instructions:
             raise RequestError("input is empty; send text or a message", "input")
         for item in self.all_items:  # a configuration_update holds until the next
@@ -237,7 +243,8 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
         if self.truncation == "disabled":
             return conversation
         answer = min(self.max_output_tokens or model.ctx_size // 8, model.ctx_size // 2)
-        return truncated(conversation, model.ctx_size - answer, partial(count_tokens, model, image_hosts=image_hosts))
+        count = partial(count_tokens, model, image_hosts=call.image_hosts)
+        return truncated(conversation, model.ctx_size - answer, count)
 
     def request(self) -> GenerateRequest:
         sampling = self.sampling(max_tokens=self.max_output_tokens)
@@ -246,7 +253,6 @@ class ResponsesRequest(SamplerFields, ReasoningFields):
             [],
             sampling,
             streamed=self.stream,
-            priority=self.priority,
             constraint=constraint,
             reports_progress=self.stream,
         )

@@ -14,8 +14,8 @@ from shoal.engine.prompts import count_tokens
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk
 from shoal.service.call import Call, Event, EventStream, RunningRequest, new_id
-from shoal.service.dialects.openai import response_store as store
 from shoal.service.dialects.openai.response_input import ID_PREFIXES, ResponsesRequest
+from shoal.service.dialects.openai.response_store import ResponseStore
 from shoal.service.dialects.openai.tools import CustomInput
 from shoal.service.dialects.shapes import ReplyBlock, ReplyBlocks, progress_fields, timings
 from shoal.service.errors import ErrorReply
@@ -37,9 +37,9 @@ _CALL_TYPES = {"function": "function_call", "custom": "custom_tool_call", "tool_
 async def create_response(body: ResponsesRequest, call: Call) -> Any:
     if call.job:
         body.adopt(call.job.options)
-    lease = await call.load(body.model)
-    running = await call.start_chat(lease, lambda model: (body.conversation(model, call.image_hosts), body.request()))
-    writer = ResponseWriter(body, running)
+    lease = await call.load_for(body)
+    running = await call.start_chat(lease, lambda model: (body.conversation(model, call), body.request()))
+    writer = ResponseWriter(body, running, ResponseStore(call.caller))
     if not body.stream:
         return await running.answer(lambda results: writer.unstreamed(results[0]))
 
@@ -54,29 +54,30 @@ async def create_response(body: ResponsesRequest, call: Call) -> Any:
 
 async def count_input_tokens(body: ResponsesRequest, call: Call) -> Any:
     model, hosts = (await call.load(body.model)).runner.model, call.image_hosts
-    count = await call.body.run(lambda: count_tokens(model, body.conversation(model, hosts), hosts))
+    count = await call.body.run(lambda: count_tokens(model, body.conversation(model, call), hosts))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
-def retrieve_response(id: str, stream: bool = False) -> Any:
+def retrieve_response(id: str, call: Call, stream: bool = False) -> Any:
     if stream:
         raise RequestError("stream is not supported for a stored response; leave it out", "stream")
-    return store.retrieve(id)
+    return ResponseStore(call.caller).retrieve(id)
 
 
-def delete_response(id: str) -> dict[str, Any]:
-    store.delete(id)
+def delete_response(id: str, call: Call) -> dict[str, Any]:
+    ResponseStore(call.caller).delete(id)
     return {"id": id, "object": "response", "deleted": True}
 
 
 def list_input_items(
     id: str,
+    call: Call,
     after: str | None = None,
     limit: Annotated[int, Field(ge=1, le=100)] = 20,
     order: Literal["asc", "desc"] = "desc",
 ) -> Any:
     # An item that was sent twice is listed once, as paging by its id would never end.
-    by_id = {item["id"]: item for item in store.input_items(id)}
+    by_id = {item["id"]: item for item in ResponseStore(call.caller).input_items(id)}
     ids = list(by_id if order == "asc" else reversed(by_id))
     if after is not None and after not in by_id:
         raise RequestError("after is not the id of one of this response's input items; use last_id", "after")
@@ -87,8 +88,8 @@ def list_input_items(
 
 
 class ResponseWriter:
-    def __init__(self, body: ResponsesRequest, running: RunningRequest[GenerateRequest]) -> None:
-        self._body, self._running = body, running
+    def __init__(self, body: ResponsesRequest, running: RunningRequest[GenerateRequest], store: ResponseStore) -> None:
+        self._body, self._running, self._store = body, running, store
         self._blocks, self._numbers, self._custom = ReplyBlocks(), itertools.count(), CustomInput()
         self._last: Chunk
         self._reported_at = time.monotonic()
@@ -177,7 +178,7 @@ class ResponseWriter:
         }
         if response["store"]:
             try:
-                store.save(response, [item.listed() for item in self._body.new_items])
+                self._store.save(response, [item.listed() for item in self._body.new_items])
             except (ShoalError, OSError) as error:  # the answer is worth having without it
                 log.warning("a response was not stored: %s", error)
                 response["store"] = False
