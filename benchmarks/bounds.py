@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -62,14 +62,32 @@ def peak_memory(server: ServerProcess) -> int:
     return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 
-def measure(name: str, model: str, act: Callable[[str], object]) -> None:
-    with serve(model, "--ctx-size", 8192) as server:
+@contextmanager
+def workers_memory(server: ServerProcess) -> Iterator[list[int]]:
+    """Samples of what the processes that render chat templates hold together."""
+    samples, stop = [0], threading.Event()
+
+    def sample() -> None:
+        while not stop.wait(0.01):
+            with suppress(psutil.Error):
+                samples.append(sum(each.memory_info().rss for each in server.process.children()))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(sample)
+        try:
+            yield samples
+        finally:
+            stop.set()
+
+
+def measure(name: str, model: str, act: Callable[[str], object], *flags: str) -> None:
+    with serve(model, "--ctx-size", 8192, *flags) as server:
         server.process.rlimit(psutil.RLIMIT_DATA, (server.process.memory_info().data + CAP_BYTES,) * 2)
-        with other_stream(server.url) as arrivals:
+        with other_stream(server.url) as arrivals, workers_memory(server) as workers:
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
             before, began = peak_memory(server), time.monotonic()
             outcome = act(server.url)
-            seconds, growth = time.monotonic() - began, peak_memory(server) - before
+            seconds, growth = time.monotonic() - began, peak_memory(server) - before + max(workers)
         pause = max(later - earlier for earlier, later in pairwise(sorted(arrivals)))
         print(f"{name:44} pause {pause:5.2f} s, growth {growth / 1e6:5.0f} MB, {seconds:5.1f} s: {outcome}", flush=True)
         for fault in server.faults():
@@ -121,6 +139,24 @@ def messages() -> None:
     measure("eight bodies of many small parts", TEXT, at_once(*[(CHAT, body) for body in parts * 2]))
 
 
+def grammars() -> None:
+    body = {
+        "prompt": "Once",
+        "grammar": "root ::= s\ns ::= s s | [a-z] | [a-z] s | s [a-z ]",
+        "logit_bias": {"2": False},
+    }
+    measure("an ambiguous grammar", TEXT, at_once(("/completion", body)))
+    measure("sixteen of them", TEXT, at_once(*[("/completion", body)] * 16))
+
+
+def templates() -> None:
+    loops = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
+    for name, source in (("4 GB", "{{ 'a' * messages[0].content | int }}"), ("two loops", loops)):
+        template = "{% if messages[0].content | int %}" + source + "{% endif %}{{ messages[0].content }}"
+        requests = at_once(*[(CHAT, chat("4000000000"))] * 4)
+        measure(f"four chats with a template of {name}", TEXT, requests, "--chat-template", template)
+
+
 def connections() -> None:
     def stall(url: str, sent: bytes) -> socket.socket:
         connection = socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=120)
@@ -146,5 +182,5 @@ def connections() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, pictures, prompts, messages, connections):
+    for benchmark in selected(__doc__, pictures, prompts, messages, grammars, templates, connections):
         benchmark()

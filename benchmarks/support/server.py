@@ -22,7 +22,7 @@ class ServerProcess:
 
     def faults(self) -> list[str]:
         """The errors and 5xx answers in its log."""
-        return re.findall(r"^(?:error:|Traceback|\w+ /\S* 5\d\d ).*", self.log.read_text(), re.MULTILINE)
+        return re.findall(r"^(?:\S+ )?(?:error:|Traceback|\w+ /\S* 5\d\d ).*", self.log.read_text(), re.MULTILINE)
 
 
 @contextmanager

@@ -137,6 +137,27 @@ def test_pages_of_other_origins_are_refused_unless_allowed(tiny, tiny_server):
         )
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Sec-Fetch-Site": "same-site", "Referer": "http://127.0.0.1:1/"}, 403),
+        ({"Referer": "https://site.example/page"}, 403),
+        ({"User-Agent": "Mozilla/5.0"}, 403),  # all that is left, from a page with no referrer to a LAN's address
+        ({"User-Agent": "Mozilla/5.0", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"User-Agent": "Mozilla/5.0", "Sec-Fetch-Site": "none"}, 200),
+        ({"Sec-Fetch-Site": "cross-site", "Referer": "https://allowed.example/page"}, 200),
+    ],
+)
+def test_no_get_from_another_site_loads_a_model(tiny, headers, status):
+    with serving(tiny, access={"allow_origin": ["https://allowed.example"]}) as served:
+        served.post("/dashboard/models/unload", name="tiny")
+        for path in ("/props", "/slots", "/tokenizer_info"):
+            assert served.http.get(f"{path}?model=tiny", headers=headers).status_code == status
+        assert bool(served.registry.runners() or served.registry.loading()) == (status == 200)
+        assert served.http.get("/", headers=headers).status_code == 200  # a link to the dashboard
+
+
 def test_metrics_and_one_log_line_count_a_request_without_its_text(tiny, caplog):
     with serving(tiny) as served, caplog.at_level(logging.INFO, "shoal.requests"):
         for _ in range(2):

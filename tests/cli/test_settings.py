@@ -1,55 +1,18 @@
 import json
 import math
 import shutil
-import signal
-import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
-import httpx
 import pytest
 import typer
 
 import shoal
-from shoal.api.server import HttpServer
 from shoal.cli import build_app, serve
 from shoal.options import parse_duration
-from tests.support.commands import invoke
+from tests.support.commands import invoke, running
 from tests.support.serving import wait_until
 
 COMMAND = typer.main.get_command(build_app())
-
-
-@pytest.fixture
-def configure(tmp_path, monkeypatch):
-    """Runs `shoal serve` with this file, as far as a server that is ready to run."""
-    servers, path = [], tmp_path / "shoal.toml"
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(serve, "tune_interpreter", lambda: None)
-    monkeypatch.setenv("SHOAL_PORT", "0")
-
-    def configure(text, *arguments):
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        with monkeypatch.context() as patch:
-            patch.setattr(HttpServer, "run", lambda server: servers.append(server))
-            invoke("serve", "--config", path, *arguments)
-        return servers[-1]
-
-    yield configure
-    for server in servers:
-        server._socket.close()
-
-
-@contextmanager
-def running(server):
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    try:
-        wait_until(lambda: server.started.is_set() or not thread.is_alive())
-        with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http:
-            yield http
-    finally:
-        server.stop()
-        thread.join()
 
 
 def models(server):

@@ -11,6 +11,7 @@ from shoal.engine.choices import Generation, OutputRules
 from shoal.engine.loop import RequestHandle, StepLoop
 from shoal.engine.results import Mailbox
 from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.scheduling.fairness import Sender
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.engine.stats import Trace
@@ -103,9 +104,9 @@ class Harness:
         self.loop.set_executors([self.executor], None)
         self.scheduler = self.loop.replicas[0].scheduler
 
-    def add(self, prompts, limit, priority=0, scored=False, branches=(), unsplit=()):
+    def add(self, prompts, limit, priority=0, scored=False, branches=(), unsplit=(), key="", user="", rank=0):
         group, rules = (
-            SequenceGroup(priority),
+            SequenceGroup(priority, Sender(key, user, rank)),
             OutputRules(SamplingParams(), VOCABULARY),
         )
         sequences = [

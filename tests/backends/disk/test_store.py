@@ -3,6 +3,8 @@ import os
 import random
 import shutil
 import stat
+import uuid
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -111,3 +113,20 @@ def test_a_file_system_without_direct_io_works_too(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "open", refusing)
     EntryStore(CacheFolder(tmp_path, 100_000), SALT).write(list(ENTRIES.items()), ROOM)
     assert readable(tmp_path) == list(ENTRIES)
+
+
+def test_a_key_within_its_share_loses_nothing_to_another(tmp_path):
+    folder, block = CacheFolder(tmp_path, 10 * ALIGNMENT), aligned_buffers([ALIGNMENT])
+
+    def held_after(owner, count):
+        for _ in range(count):
+            folder.write(f"{owner or 'nobody'}-{uuid.uuid4().hex}", block, owner)
+        return Counter(path.name.partition("-")[0] for path in tmp_path.glob("*-*"))
+
+    held_after("", 3), held_after("ann", 3)
+    assert held_after("bob", 30) == {"ann": 3, "bob": 7}
+    assert held_after("ann", 30) == {"ann": 5, "bob": 5}
+    for path in tmp_path.glob("bob-*"):  # he left long ago
+        os.utime(path, (0, 0))
+    folder = CacheFolder(tmp_path, 10 * ALIGNMENT)
+    assert held_after("ann", 5) == {"ann": 10}

@@ -36,7 +36,8 @@ def test_every_request_gets_its_own_tokens_whatever_happens_around_it(
                 rng.choice(stems)[: rng.randrange(25)] + rng.choices(range(3), k=rng.randint(1, 4)) for _ in "ab"
             ]
             prompts, limit, scored = rng.choices(prompts, k=rng.randint(1, 4)), rng.randint(0, 20), rng.random() < 0.2
-            live.append((harness.add(prompts, limit, rng.choice([0, 0, 1]), scored), prompts, limit, scored))
+            sender = {"key": rng.choice("aab"), "user": rng.choice("uv"), "rank": rng.choice([0, 0, -1])}
+            live.append((harness.add(prompts, limit, rng.choice([0, 0, 1]), scored, **sender), prompts, limit, scored))
         elif action < 0.23 and live:
             harness.loop.end(live.pop(rng.randrange(len(live)))[0])
         elif action < 0.3 and live:
