@@ -8,6 +8,7 @@ import base64
 import io
 import json
 import socket
+import statistics
 import threading
 import time
 from collections import Counter
@@ -63,14 +64,14 @@ def peak_memory(server: ServerProcess) -> int:
 
 
 @contextmanager
-def workers_memory(server: ServerProcess) -> Iterator[list[int]]:
-    """Samples of what the processes that render chat templates hold together."""
-    samples, stop = [0], threading.Event()
+def total_memory(server: ServerProcess) -> Iterator[list[int]]:
+    """Samples of what the server and its workers for chat templates hold together."""
+    samples, stop = list[int](), threading.Event()
 
     def sample() -> None:
-        while not stop.wait(0.01):
+        while not (samples and stop.wait(0.01)):
             with suppress(psutil.Error):
-                samples.append(sum(each.memory_info().rss for each in server.process.children()))
+                samples.append(sum(each.memory_info().rss for each in (server.process, *server.process.children())))
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(sample)
@@ -83,13 +84,14 @@ def workers_memory(server: ServerProcess) -> Iterator[list[int]]:
 def measure(name: str, model: str, act: Callable[[str], object], *flags: str) -> None:
     with serve(model, "--ctx-size", 8192, *flags) as server:
         server.process.rlimit(psutil.RLIMIT_DATA, (server.process.memory_info().data + CAP_BYTES,) * 2)
-        with other_stream(server.url) as arrivals, workers_memory(server) as workers:
+        with other_stream(server.url) as arrivals, total_memory(server) as totals:
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
             before, began = peak_memory(server), time.monotonic()
             outcome = act(server.url)
-            seconds, growth = time.monotonic() - began, peak_memory(server) - before + max(workers)
-        pause = max(later - earlier for earlier, later in pairwise(sorted(arrivals)))
-        print(f"{name:44} pause {pause:5.2f} s, growth {growth / 1e6:5.0f} MB, {seconds:5.1f} s: {outcome}", flush=True)
+            seconds, growth = time.monotonic() - began, max(peak_memory(server) - before, max(totals) - totals[0])
+        gaps = [later - earlier for earlier, later in pairwise(sorted(arrivals))]
+        pauses = f"pause {max(gaps):5.2f} s (mean {statistics.mean(gaps):.3f})"
+        print(f"{name:44} {pauses}, growth {growth / 1e6:5.0f} MB, {seconds:5.1f} s: {outcome}", flush=True)
         for fault in server.faults():
             print(f"  {fault}")
 

@@ -300,7 +300,11 @@ class Reader:
         if "model_providers" in settings:  # Codex's
             return
         Path("shoal.toml").write_text(text)
-        expected = [name for key, table in settings["models"].items() for name in (key, *table.get("alias", ()))]
+        expected = [
+            name
+            for key, table in (settings["models"] if isinstance(settings["models"], dict) else {}).items()
+            for name in (key, *table.get("alias", ()))
+        ]
         served = self.serve(["serve", "--config", "shoal.toml"], next(iter(settings["api-keys"].values())))
         assert served >= set(expected) and httpx.get(f"http://{self.address}/props", trust_env=False).status_code == 401
 

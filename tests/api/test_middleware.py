@@ -151,11 +151,11 @@ def test_pages_of_other_origins_are_refused_unless_allowed(tiny, tiny_server):
 )
 def test_no_get_from_another_site_loads_a_model(tiny, headers, status):
     with serving(tiny, access={"allow_origin": ["https://allowed.example"]}) as served:
+        assert all(served.http.get(path, headers=headers).is_success for path in ("/", "/v1/models", "/props"))
         served.post("/dashboard/models/unload", name="tiny")
         for path in ("/props", "/slots", "/tokenizer_info"):
             assert served.http.get(f"{path}?model=tiny", headers=headers).status_code == status
         assert bool(served.registry.runners() or served.registry.loading()) == (status == 200)
-        assert served.http.get("/", headers=headers).status_code == 200  # a link to the dashboard
 
 
 def test_metrics_and_one_log_line_count_a_request_without_its_text(tiny, caplog):

@@ -2,8 +2,10 @@
 
 from playwright.sync_api import expect
 
+from tests.support import batches
 from tests.support.browser import check_view, open_view
 from tests.support.serving import serving
+from tests.support.team import team
 
 
 def test_it_asks_for_the_key_until_it_is_right(page, tiny):
@@ -52,3 +54,17 @@ def test_a_chosen_theme_outlives_a_reload(page, tiny_server):
         page.get_by_role("button", name=f"Theme: {name}").press("Enter")
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+def test_a_key_that_is_no_admin_sees_only_its_own_jobs_and_cant_unload(page, tiny, home):
+    with team(tiny) as (ann, bob, _):
+        for served, name in ((ann, "anns.jsonl"), (bob, "bobs.jsonl")):
+            batches.start(served, batches.request_line("1", max_tokens=1), name=name)
+        page.goto(f"{ann.url}/#jobs")
+        page.get_by_label("API key").fill("bob-key")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("bobs.jsonl")).to_be_visible()
+        expect(page.get_by_text("anns.jsonl")).to_have_count(0)
+        open_view(page, "Models")
+        expect(page.get_by_text("Only an admin's key may")).to_be_visible()
+        expect(page.get_by_role("button", name="Unload")).to_have_count(0)

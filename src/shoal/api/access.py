@@ -34,12 +34,14 @@ class Access:
                 f"the Host {host!r:.100} is not this server's; start it with `allow_host` or `api_key`",
                 code="forbidden",
             )
-        if origin is not None:
-            self._check_origin(origin, host)
+        if origin is not None and not self._is_allowed_origin(origin, host):
+            raise ShoalError(
+                f"pages from {origin!r:.100} may not call this server; start it with `allow_origin`", code="forbidden"
+            )
         if path in _PUBLIC_PATHS or path.startswith("/web/"):
             return _VISITOR
         if not needs_key:
-            return self._without_origin(headers) if origin is None and method in ("GET", "HEAD") else Caller()
+            return Caller(may_load=origin is not None or method != "GET" or not self._may_be_cross_site(headers))
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for offered in (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if caller := self.keys.authenticate(offered.encode("latin-1")):
@@ -49,26 +51,21 @@ class Access:
             code="unauthorized",
         )
 
-    def _without_origin(self, headers: Headers) -> Caller:
-        """The caller of a GET that has no Origin, as a page sends through a link or an image.
+    def _may_be_cross_site(self, headers: Headers) -> bool:
+        """For a GET that has no Origin, as a page sends through a link or an image.
 
         Browsers send Sec-Fetch-Site only to localhost and over HTTPS, and a page can turn Referer off. Where both are
-        missing, a browser's request may be anyone's, so it can read but can't load a model.
+        missing, a browser's request may be any page's.
         """
-        site, referer = headers.get("sec-fetch-site"), headers.get("referer")
+        site, agent = headers.get("sec-fetch-site"), headers.get("user-agent", "")
         if site in ("same-origin", "none"):
-            return Caller()
-        if site or referer:
-            self._check_origin("/".join(referer.split("/")[:3]) if referer else "another site", headers.get("host", ""))
-            return Caller()
-        agent = headers.get("user-agent", "")
-        return Caller(may_load=not agent.startswith("Mozilla/") or "PowerShell" in agent)
+            return False
+        if referer := headers.get("referer"):
+            return not self._is_allowed_origin("/".join(referer.split("/")[:3]), headers.get("host", ""))
+        return bool(site) or (agent.startswith("Mozilla/") and "PowerShell" not in agent)
 
-    def _check_origin(self, origin: str, host: str) -> None:
-        if not origin.endswith(f"://{host}") and not {origin, "*"} & set(self.origins):
-            raise ShoalError(
-                f"pages from {origin!r:.100} may not call this server; start it with `allow_origin`", code="forbidden"
-            )
+    def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        return origin.partition("://")[2] == host or bool({origin, "*"} & set(self.origins))
 
     def _is_allowed_host(self, host: str) -> bool:
         try:

@@ -20,7 +20,7 @@ from shoal.jobs.server.supervisor import CallerJobs
 from shoal.service import bodies
 from shoal.service.bodies import check_size
 from shoal.service.call import Call, Service
-from shoal.service.errors import error_reply
+from shoal.service.errors import error_reply, logged_cause
 from shoal.service.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        path, headers, call, refusal = scope["path"], Headers(scope=scope), None, None
+        path, headers, call = scope["path"], Headers(scope=scope), None
         entry = LogEntry(scope["method"], path, headers.get(REQUEST_ID))
 
         async def send_with_id(message: Message) -> None:
@@ -57,11 +57,11 @@ class RequestMiddleware:
         except Exception as error:
             if not isinstance(error, ShoalError):
                 log.exception("the request %s failed", entry.id)
-            reply, refusal = call.fail(error) if call else error_reply(error), error
+            reply, entry.refusal = call.fail(error) if call else error_reply(error), logged_cause(error)
             if not entry.status:
                 await error_response(reply, path)(scope, receive, record_status)
         finally:
-            entry.write(call, call.error if call else refusal)
+            entry.write(call)
 
 
 async def limited_body(request: Request, limit: int) -> AsyncGenerator[bytes]:

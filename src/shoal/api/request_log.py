@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 
-from shoal._errors import ContextError, ModelNotFoundError, NotFoundError, RequestError, ShoalError
 from shoal.service.call import Call
 
 log = logging.getLogger("shoal.requests")
@@ -19,9 +18,10 @@ class LogEntry:
         """The client's own id is used if it is one plain word, which can't forge a line or a header."""
         self.id = offered_id if offered_id and re.fullmatch(r"[!-~]{1,200}", offered_id) else secrets.token_hex(8)
         self.status = 0  # until the response starts
+        self.refusal: dict[str, str] = {}  # why it has no call
         self._method, self._path, self._started_at = method, path, time.perf_counter()
 
-    def write(self, call: Call | None, error: Exception | None) -> None:
+    def write(self, call: Call | None) -> None:
         """The record's `fields` has each part of the line by name."""
         seconds, path = time.perf_counter() - self._started_at, ascii(self._path[:200])[1:-1].replace(" ", "%20")
         details: dict[str, str | int] = {"id": self.id}
@@ -33,21 +33,11 @@ class LogEntry:
             details |= {"generated": counts.generated_tokens}
             if running.outcome != "done":  # which a stream's status of 200 can't show
                 details["outcome"] = running.outcome
-        details |= _cause(error) if error else {}
+        details |= (cause := call.cause if call else self.refusal)
         words = " ".join(
             f"{name}={value!r}" if name == "cause" else f"{name}={value}" for name, value in details.items()
         )
         fields = {"method": self._method, "path": path, "status": self.status, "seconds": round(seconds, 3), **details}
         is_polled = path in _POLLED_PATHS or (self._method == "GET" and path.startswith(("/web/", "/dashboard/")))
-        level = logging.DEBUG if is_polled and (not error or self.status == 503) else logging.INFO
+        level = logging.DEBUG if is_polled and (not cause or self.status == 503) else logging.INFO
         log.log(level, "%s %s %d %.3fs %s", self._method, path, self.status, seconds, words, extra={"fields": fields})
-
-
-def _cause(error: Exception) -> dict[str, str]:
-    """A message about what the client sent may quote it, so such an error gives only its code and the field."""
-    if not isinstance(error, ShoalError):
-        return {"error": type(error).__name__}
-    if isinstance(error, RequestError | NotFoundError | ModelNotFoundError) and not isinstance(error, ContextError):
-        field = re.match(r"\w+", error.setting or "")  # what follows may be a name that the client chose
-        return {"error": error.code} | ({"field": field[0]} if field else {})
-    return {"error": error.code, "cause": str(error)}

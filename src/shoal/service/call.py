@@ -20,7 +20,7 @@ from shoal.engine.scheduling.fairness import Sender
 from shoal.options import SERVER_FLAGS, JobOptions
 from shoal.service.bodies import BodyShare
 from shoal.service.callers import Account, Caller, Ticket, TokenCounts
-from shoal.service.errors import ErrorReply, error_reply
+from shoal.service.errors import ErrorReply, error_reply, logged_cause
 from shoal.service.registry import Lease, Models
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ReplyEvent, ReplyParser
@@ -85,7 +85,7 @@ class Call:
         self._service, self._account, self._ticket = service, service.account_of(caller), Ticket(is_job=bool(job))
         self.body = BodyShare(self._account.bodies)
         self.running: RunningRequest[Any] | None = None
-        self.error: Exception | None = None  # that it failed with
+        self.cause: dict[str, str] = {}  # of its failure, for the log
         self._scheduling: Scheduling | None = None
         self._leases: list[Lease] = []
         self._is_cancelled = False
@@ -100,7 +100,7 @@ class Call:
         models, caller = self._service.models, self.caller
         if not caller.may_load:
             raise ShoalError(
-                "this route loads a model, and another site's page may have sent the request; "
+                "this would load a model, and another site's page may have sent the request; "
                 "send it from a program such as curl, or start the server with `api_key`",
                 code="forbidden",
             )
@@ -141,8 +141,8 @@ class Call:
             self.running.handle.cancel()
 
     def fail(self, error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorReply:
-        """Keep an error for the log, and return what the caller may read of it."""
-        self.error, reply = error, error_reply(error, spelling)
+        """Note an error for the log, and return what the caller may read of it."""
+        self.cause, reply = logged_cause(error), error_reply(error, spelling)
         return replace(reply, message=self._service.models.without_paths(reply.message))
 
     def close(self) -> None:

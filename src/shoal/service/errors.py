@@ -1,11 +1,22 @@
 """Errors as API clients read them: a status, and a body in each dialect's shape."""
 
 import errno
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal._errors import BusyError, CheckpointError, ContextError, RequestError, ShoalError, Spelling, spell_settings
+from shoal._errors import (
+    BusyError,
+    CheckpointError,
+    ContextError,
+    ModelNotFoundError,
+    NotFoundError,
+    RequestError,
+    ShoalError,
+    Spelling,
+    spell_settings,
+)
 from shoal.options import SERVER_FLAGS
 
 CLIENT_CLOSED_REQUEST = 499
@@ -74,6 +85,16 @@ def error_reply(error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorRep
     if isinstance(error, CheckpointError):
         return ErrorReply(status, message, "model")
     return ErrorReply(status, message, error.setting if isinstance(error, RequestError) else None)
+
+
+def logged_cause(error: Exception) -> dict[str, str]:
+    """A message about what the client sent may quote it, so such an error gives only its code and the field."""
+    if not isinstance(error, ShoalError):
+        return {"error": type(error).__name__}
+    if isinstance(error, RequestError | NotFoundError | ModelNotFoundError) and not isinstance(error, ContextError):
+        field = re.match(r"\w+", error.setting or "")  # what follows may be a name that the client chose
+        return {"error": error.code} | ({"field": field[0]} if field else {})
+    return {"error": error.code, "cause": str(error)}
 
 
 def invalid_fields(problems: Sequence[Mapping[str, Any]]) -> RequestError:

@@ -14,12 +14,14 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.prompts import count_tokens
 from shoal.engine.request import GenerateRequest, LineLimits, sampling_value
 from shoal.engine.results import Chunk, Result
+from shoal.engine.runner import Runner
 from shoal.options import MAX_CHOICES, MAX_LOGPROBS, SAMPLING_DEFAULTS
 from shoal.service.bodies import MAX_BODY_BYTES
 from shoal.service.call import Call, Event, EventStream, RunningRequest
 from shoal.service.dialects.fields import Body, CompletionFields, FailFastList, Prompts, split_prompts, tokenise
 from shoal.service.dialects.openai.chat import ChatFields
 from shoal.service.dialects.shapes import as_entries, progress_fields, timings
+from shoal.service.registry import Registry
 from shoal.text.infill import Infill
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, check_tokens
 
@@ -239,12 +241,12 @@ async def count_input_tokens(body: ChatFields, call: Call) -> Any:
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
-async def tokenizer_info(call: Call, model: str | None = None) -> dict[str, Any]:
-    return _tokenizer_fields((await call.load(model)).runner.model)
+async def tokenizer_info(call: Call, registry: Registry, model: str | None = None) -> dict[str, Any]:
+    return _tokenizer_fields((await _runner(call, registry, model)).model)
 
 
-async def props(call: Call, model: str | None = None) -> dict[str, Any]:
-    runner = (await call.load(model)).runner
+async def props(call: Call, registry: Registry, model: str | None = None) -> dict[str, Any]:
+    runner = await _runner(call, registry, model)
     loaded = runner.model
     params = SAMPLING_DEFAULTS | dict(loaded.sampling_defaults) | {"seed": -1}
     params["n_predict"] = params.pop("max_tokens", -1)
@@ -258,10 +260,19 @@ async def props(call: Call, model: str | None = None) -> dict[str, Any]:
     }
 
 
-async def slots(call: Call, model: str | None = None) -> list[dict[str, Any]]:
-    runner = (await call.load(model)).runner
+async def slots(call: Call, registry: Registry, model: str | None = None) -> list[dict[str, Any]]:
+    runner = await _runner(call, registry, model)
     busy, loaded = runner.stats.running, runner.model
     return [{"id": slot, "n_ctx": loaded.ctx_size, "is_processing": slot < busy} for slot in range(loaded.parallel)]
+
+
+async def _runner(call: Call, registry: Registry, model: str | None) -> Runner:
+    """A GET that another site may have sent can read about a loaded model. It neither loads one nor keeps it loaded."""
+    if not call.caller.may_load:
+        name = await call.body.run(lambda: registry.resolve(model, call.caller))
+        if loaded := next((runner for runner in registry.runners() if runner.name == name), None):
+            return loaded
+    return (await call.load(model)).runner
 
 
 def _tokenizer_fields(model: LoadedModel) -> dict[str, Any]:

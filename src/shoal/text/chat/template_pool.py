@@ -36,13 +36,13 @@ class TemplateLimitError(CheckpointError):
 
 class _Limits(NamedTuple):
     seconds: float  # of the processor's time
-    memory: int
-    characters: int
+    memory: int  # bytes of growth
+    output: int  # bytes
 
     @staticmethod
     def of(task: bytes) -> "_Limits":
-        """Real templates need under a tenth of each, for the smallest chat and the largest."""
-        return _Limits(2 + len(task) / 100_000, (128 << 20) + 24 * len(task), (4 << 20) + 8 * len(task))
+        """They grow with the chat, and are many times what a real template needs."""
+        return _Limits(2 + len(task) / 100_000, (64 << 20) + 24 * len(task), (4 << 20) + 8 * len(task))
 
 
 class _Worker:
@@ -59,9 +59,10 @@ class _Worker:
         limits = self._limits = _Limits.of(task)
         self._changed.set()
         try:
-            pickle.dump((task, limits.characters, limits.seconds), self._tasks)
+            pickle.dump((task, limits.output, limits.seconds), self._tasks)
             self._tasks.flush()
-            return cast(tuple[bool, str], pickle.load(self._answers))
+            is_rendered, text = pickle.load(self._answers)
+            return is_rendered, text.decode(errors="surrogatepass")
         except (EOFError, OSError, pickle.UnpicklingError):
             raise TemplateLimitError from None
         finally:
@@ -78,12 +79,12 @@ class _Worker:
         with suppress(psutil.Error):
             while self._changed.wait() and self.process.returncode is None:
                 self._changed.clear()
-                limits, began = self._limits, None
+                limits, first = self._limits, None
                 time.sleep(_CHECK_SECONDS)
                 while limits and self._limits is limits:
-                    seconds, memory = _resources_of(self.process.pid)
-                    began = seconds if began is None else began
-                    if seconds - began > limits.seconds or memory > limits.memory:
+                    seconds, memory = now = _resources_of(self.process.pid)
+                    first = first or now
+                    if seconds - first[0] > limits.seconds or memory - first[1] > limits.memory:
                         self.process.kill()
                     time.sleep(_CHECK_SECONDS)
 

@@ -1,6 +1,6 @@
 """A program that renders chat templates as transformers does, in Jinja's sandbox. `template_pool` runs it.
 
-It reads pickled tasks from standard input, and answers each with (whether it succeeded, its text or its error).
+It reads pickled tasks from standard input, and answers each with whether it succeeded, and its text or error as UTF-8.
 It imports nothing of Shoal's, so that it starts quickly.
 """
 
@@ -8,6 +8,7 @@ import json
 import pickle
 import signal
 import sys
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -52,30 +53,29 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(task: bytes, max_characters: int) -> tuple[bool, str]:
+def _answer(task: bytes, max_bytes: int, seconds: float) -> tuple[bool, bytearray]:
+    if sys.platform != "win32":  # in case its parent, which enforces the limit, has died
+        signal.setitimer(signal.ITIMER_PROF, 2 * seconds)
+    text = bytearray()  # as a string, one emoji would make it four times as large
     try:
         source, variables = pickle.loads(task)
         template = _compile(source)
-        text = "" if variables is None else template.render(variables)
+        for piece in () if variables is None else template.generate(variables):
+            text += piece.encode(errors="surrogatepass")
+            if len(text) > max_bytes:
+                sys.exit(1)
     except Exception as error:  # a template is a program, and can fail in any way
-        return False, str(error)[:1000] or type(error).__name__
-    if len(text) > max_characters:
-        sys.exit(1)
+        return False, bytearray((str(error)[:1000] or type(error).__name__).encode(errors="replace"))
     return True, text
 
 
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # its parent may have requests to finish first
         signal.signal(number, signal.SIG_IGN)
-    while True:
-        try:
-            task, max_characters, seconds = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        if sys.platform != "win32":  # in case its parent, which enforces the limit, has died
-            signal.setitimer(signal.ITIMER_PROF, 2 * seconds)
-        pickle.dump(_answer(task, max_characters), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ function Timeline({ request, now, span }) {
   const percentAt = (time) => 100 * Math.max(0, 1 - (now - time) / span);
   return html`
     <div class="timeline" title=${summary}>
-      <span>#${request.number} · ${number(request.prompt_tokens)} → ${number(request.generated_tokens)} ${request.outcome !== "done" && request.outcome}</span>
+      <span>#${request.number} · ${number(request.prompt_tokens)} → ${number(request.generated_tokens)} ${request.outcome !== "done" && request.outcome} ${request.key_name}</span>
       <div class="track" role="img" aria-label=${summary}>
         ${phases.filter(({ to }) => to > now - span).map(({ phase, from, to }) =>
           html`<i class=${phase} style=${{ left: `${percentAt(from)}%`, width: `${percentAt(to) - percentAt(from)}%` }} />`)}
