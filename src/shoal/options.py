@@ -203,6 +203,7 @@ class ModelOptions(ComputeOptions):
     chat_template: Annotated[
         str | None, Flag("Jinja, or a file of it, in place of the model's own.", "TEXT|FILE", form="text_or_file")
     ] = None
+    truncate_inputs: Annotated[bool, Flag("Cut a text that is too long to embed, and don't refuse it.")] = False
     adapters: Annotated[
         Mapping[str, str | os.PathLike[str]] | None,
         PlainValidator(_adapters),
@@ -393,14 +394,15 @@ class Sampling:
     stop: Annotated[str | Sequence[str], Flag("End an answer before this text.")] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: Annotated[bool, Flag("Go on past the model's end token.")] = False
-    logprobs: bool = False
+    logprobs: bool | int | None = False  # as in vLLM, a number turns it on and sets `top_logprobs`
     top_logprobs: Annotated[int, Range(Integral, 0, MAX_LOGPROBS)] = 0
-    prompt_logprobs: bool = False
+    prompt_logprobs: bool | int | None = False  # likewise
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None  # GBNF
 
     def __post_init__(self) -> None:
+        self._take_vllm_forms()
         for name in _RANGES:
             object.__setattr__(self, name, checked_number(name, getattr(self, name)))
         stops = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
@@ -422,6 +424,21 @@ class Sampling:
         object.__setattr__(self, "stop", tuple(stop for stop in stops if stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+
+    def _take_vllm_forms(self) -> None:
+        if isinstance(self.top_k, Integral) and self.top_k == -1:
+            object.__setattr__(self, "top_k", 0)
+        if not isinstance(self.ignore_eos, bool):
+            raise RequestError(f"ignore_eos is {self.ignore_eos!r:.40}; use True or False", "ignore_eos")
+        for name in ("logprobs", "prompt_logprobs"):
+            count: Any = getattr(self, name)
+            if not isinstance(count, bool | None):
+                if not (isinstance(count, Integral) and 0 <= int(count) <= MAX_LOGPROBS):
+                    raise RequestError(f"{name} is {count!r:.40}; use True, or a count from 0 to {MAX_LOGPROBS}", name)
+                if count and self.top_logprobs not in (0, count):
+                    raise RequestError(f"{name} and another field ask for different counts of tokens; give one", name)
+                object.__setattr__(self, "top_logprobs", count or self.top_logprobs)
+            object.__setattr__(self, name, count is not None and count is not False)
 
 
 # name: (its range, whether it may be None)

@@ -142,3 +142,13 @@ def test_reranking_matches_sentence_transformers(tmp_path, monkeypatch):
 def test_bad_arguments_are_refused_by_name(engine, words, call):
     with pytest.raises(shoal.ShoalError, match=words):
         call(engine)
+
+
+@pytest.mark.parametrize(("given", "count"), [(5, 5), (0, 0), (True, 0), (None, None), (False, None)])
+def test_sampling_takes_vllms_forms(tiny, given, count):
+    with shoal.Engine(tiny) as engine:
+        (result,) = engine.generate("a", shoal.Sampling(logprobs=given, top_k=-1, max_tokens=1))
+    assert [len(each.top) for each in result.logprobs] == ([] if count is None else [count])
+    for wrong in ({"logprobs": 21}, {"logprobs": "5"}, {"logprobs": 2, "top_logprobs": 3}, {"ignore_eos": "no"}):
+        with pytest.raises(shoal.ShoalError, match=next(iter(wrong))):
+            shoal.Sampling(**wrong)
