@@ -14,7 +14,6 @@ import numpy as np
 
 from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import (
-    Logprob,
     PoolReadout,
     SampleReadout,
     SamplingParams,
@@ -118,7 +117,6 @@ class Generation(Choice):
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text, kept=rules.marker_tokens)
         self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
         self._lines = _LineCutter(rules.line_limits) if rules.line_limits else None
-        self._scores: list[Logprob] = []
         self._plain = sequence.sampling = SampleReadout(rules.params, seed, number)
 
     @property
@@ -171,7 +169,7 @@ class Generation(Choice):
         """The chunk has only the tokens up to a stop."""
         sequence, rules = self.sequence, self._rules
         if sequence.next_unscored is not None:
-            self._scores += result.scores
+            sequence.scores += result.scores
             sequence.next_unscored += len(result.scores)
         if scheduled.start + scheduled.count < len(sequence.tokens):
             return None
@@ -196,7 +194,7 @@ class Generation(Choice):
         self.first_token_at, self.last_token_at = self.first_token_at or now, now
         seconds = self.first_token_at - self.began, now - self.first_token_at
         usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
-        scores, self._scores, sequence.next_unscored = self._scores, [], None
+        scores, sequence.next_unscored = sequence.scores[:], None
         text += self._split(self._reasoning, "", last=True) if reason and self._reasoning else ""
         text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]

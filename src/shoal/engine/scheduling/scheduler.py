@@ -8,6 +8,7 @@ from shoal.backends.contract import CacheLayout, DiskTier
 from shoal.engine.scheduling.cache import CacheAllocator
 from shoal.engine.scheduling.fairness import Shares
 from shoal.engine.scheduling.offload import Offloader
+from shoal.engine.scheduling.scores import ScoreCache
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 
 _MAX_ATTEMPTS = 3
@@ -45,7 +46,7 @@ class Scheduler:
         self._groups: dict[SequenceGroup, None] = {}  # those with waiting sequences
         self._claims: dict[bytes, Sequence] = {}  # keys of pages that running sequences have yet to compute
         self._numbers = itertools.count(1)
-        self._shares = Shares()
+        self._shares, self._scores = Shares(), ScoreCache(layout.page_size)
 
     def add(self, group: SequenceGroup, sequences: Iterable[Sequence]) -> None:
         group.arrival = next(self._numbers)
@@ -110,6 +111,10 @@ class Scheduler:
             sequence.failures = 0
             # A recurrent state is kept from before the drafts, so the next span takes the accepted ones again.
             settled = sequence.computed = settled if self.cache.is_recurrent else len(sequence.tokens) - 1
+        if sequence.scores:
+            self._scores.keep(sequence, scheduled.start)
+            if sequence.next_unscored is None:
+                sequence.scores = []
         published = sequence.published
         self.cache.settle(sequence, settled)
         self._unclaim(sequence, sequence.keys[published : sequence.published])
@@ -122,6 +127,7 @@ class Scheduler:
         for sequence in self.running[::-1]:
             self._preempt(sequence)
         self.cache.forget()
+        self._scores = ScoreCache(self.page_size)
         for sequence in suspects:
             sequence.failures += 1
         return [sequence for sequence in suspects if sequence.failures >= _MAX_ATTEMPTS]
@@ -192,8 +198,11 @@ class Scheduler:
         is_loading = self.offloader and self.offloader.is_loading(sequence)
         if is_loading or self._is_being_computed(sequence.blocked_on, sequence):
             return None
+        self._scores.give(sequence)
         limit = sequence.reusable_pages(self.page_size)
         matched, hit = self.cache.match(sequence, limit)
+        while self._is_being_scored(limit, sequence):
+            limit += 1
         shared = matched
         while shared < limit and self._is_being_computed(sequence.key(shared, self.page_size), sequence):
             shared += 1
@@ -216,6 +225,12 @@ class Scheduler:
     def _is_being_computed(self, key: bytes | None, waiter: Sequence) -> bool:
         owner = self._claims.get(key) if key else None
         return owner is not None and not owner.group.paused and _urgency(owner.group) <= _urgency(waiter.group)
+
+    def _is_being_scored(self, page: int, waiter: Sequence) -> bool:
+        """Whether a running sequence is about to compute the scores that a waiting one needs from a page's rows."""
+        key = self._scores.key(waiter, page)
+        owner = self._claims.get(key[0]) if key else None
+        return owner is not None and self._scores.key(owner, page) == key
 
     def _make_room(self, sequence: Sequence, hit: int) -> bool:
         while len(self.running) >= self._parallel or not self.cache.can_admit(sequence, hit, len(self.running)):

@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
-from shoal.backends.contract import SampleReadout, StateUse
+from shoal.backends.contract import Logprob, SampleReadout, StateUse
 from shoal.engine.scheduling.fairness import Sender, Share
 
 
@@ -39,6 +39,7 @@ class Sequence:
     group: SequenceGroup
     tokens: "array[int]"  # may be shared with other choices until the first is added
     next_unscored: int | None = None  # for prompt logprobs: the first position whose logits are still needed
+    scores: list[Logprob] = field(default_factory=list)  # of the prompt's tokens after the first, until it is done
     computed: int = 0
     pages: "list[array[int]]" = field(default_factory=list)  # a table for each cache group
     first_pages: list[int] = field(default_factory=list)  # where each table starts, once its window has slid
