@@ -1,8 +1,9 @@
 """The threads that run a stage's kernels. They replay a recorded list of kernel calls, without the GIL.
 
 Each thread gets a *run* of a call's tasks and works through it from the front, so that it uses what it prefetches. When
-its run is done, it steals from the ends of the others. The thread that finishes a call's last task publishes the next
-call. There is no barrier, so a thread that is descheduled delays only the tasks that it has claimed.
+its run is done, it steals from the ends of a few others, and from the rest only if the call drags on. So the cache
+lines that a short call moves between cores grow only as the threads do. The thread that finishes a call's last task
+publishes the next call. There is no barrier, so a thread that is descheduled delays only the tasks that it has claimed.
 
 A run is one word of memory, and claiming tasks is one compare-and-swap of that word. A run that isn't empty can only
 belong to the current call. So a thread reads the call after its claim, and a late thread can't disturb a later step.
@@ -32,6 +33,8 @@ T = TypeVar("T")
 
 _SPINS = 64  # a waiting thread spins this many times before it starts to yield its core
 _IDLE_YIELDS = 4000  # then a worker sleeps. That is a millisecond or two, longer than Python takes between steps.
+_NEIGHBOURS = 3  # the runs that a thread looks at as soon as its own is done
+_PATIENCE = _SPINS + 32  # how long it then waits before it looks at the others: some tens of microseconds
 _CLAIM_SHARE = 4  # a claim takes a quarter of what is left of a run, so the last are short and threads end together
 _LINE = 128  # Apple's cache line, and the pair of lines that Intel fetches together
 _BEGUN = 1 << 31  # set in a run once its owner has claimed some of it
@@ -93,16 +96,17 @@ def replay(v: Simd, state: Value, thread: Value, calls: Value) -> None:
             seen.set(published)
             searched.set(v.constant(1))
             waited.set(v.constant(0))
-        done, is_searching = finished.get(), searched.get() < threads
+        reach = threads.where(waited.get() >= _PATIENCE, threads.at_most(1 + _NEIGHBOURS))
+        done, is_searching = finished.get(), searched.get() < reach
         with v.when(done > 0):
             finished.set(v.constant(0))
             with v.when(v.fetch_add(state + PoolState.UNFINISHED, 0 - done).equals(done)):
                 to_publish.set(v.load(state + PoolState.CALL) + 8 * len(KernelCall._fields))
         with v.when(done.equals(0) & is_searching):
-            other = _thread_state(state, (thread + searched.get()) % threads)
+            other = _thread_state(state, (thread + _victim_distance(searched.get(), threads)) % threads)
             with v.when(_work_on(v, state, other, finished, is_theft=True)):
                 searched.set(searched.get() + 1)
-        with v.when(done.equals(0) & (searched.get() >= threads)):
+        with v.when(done.equals(0) & (searched.get() >= reach)):
             idle = v.load_acquire(state + PoolState.RUNNING).equals(0)
             break_if(idle & (is_caller | (v.load_acquire(own + ThreadState.SLEEP) >= _CLOSED)))
             waited.set(waited.get() + 1)
@@ -124,6 +128,15 @@ def stop(v: Simd, state: Value) -> None:
 
 def _thread_state(state: Value, thread: Value) -> Value:
     return state + PoolState.FIRST_THREAD + thread * ThreadState.SIZE
+
+
+def _victim_distance(number: Value, threads: Value) -> Value:
+    """How far after a thread lies the `number`th, from 1, whose run it looks at.
+
+    The third is halfway round, since slow runs lie side by side: a chip's slower cores, or a batch's longer prompts.
+    """
+    half = (threads // 2).at_least(_NEIGHBOURS)
+    return half.where(number.equals(_NEIGHBOURS), number.coerce(_NEIGHBOURS).where(number.equals(half), number))
 
 
 def _work_on(v: Simd, state: Value, owner: Value, finished: Variable, *, is_theft: bool) -> Value:
