@@ -40,21 +40,11 @@ def mean_kl(references: list[np.ndarray], candidates: list[np.ndarray]) -> float
     return float(np.concatenate(by_token).mean())
 
 
-def compare_kv_types(names: list[str], texts: list[list[int]]) -> None:
-    for name in names:
-        model, logits = build_model(open_checkpoint(gguf_file(name))), []
-        for each in (model, model.with_kv_type("q8_0")):
-            with closing(CpuStage(each, range(model.spec.layers), CAPACITY, threads=usable_cores())) as stage:
-                logits.append([shoal_logits(stage, text) for text in texts])
-        print(f"{name}, q8_0 KV from f16: {mean_kl([*map(log_softmax, logits[0])], logits[1]):.3g}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", default=FORMATS)
     parser.add_argument("--size", default="135M", choices=["135M", "1.7B"])
     parser.add_argument("--passages", type=int, default=4, choices=range(1, 5))
-    parser.add_argument("--kv", action="store_true", help="compare a q8_0 KV with f16, on each format, in Shoal alone")
     options = parser.parse_args()
     from benchmarks.support.peer import LlamaCpp  # after --help, which needs no llama.cpp
 
@@ -62,8 +52,6 @@ def main() -> None:
     encode = shoal.Tokenizer.load(source).encode
     texts = [encode(" ".join(topics[name].split()))[:512] for name in ("objects", "execmodel", "exceptions", "import")]
     texts = texts[: options.passages]
-    if options.kv:
-        return compare_kv_types([f"{options.size}-{format}" for format in options.formats], texts)
     model = build_model(open_checkpoint(source))
     layers = range(model.spec.layers)
     with closing(ReferenceStage(model, layers, CAPACITY.layout(model))) as reference:

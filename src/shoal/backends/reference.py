@@ -50,6 +50,8 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
 class ReferenceStage(Stage):
     """A stage that is also its own `Ops`."""
 
+    attends_read_rows = False
+
     def __init__(self, model: Model, layers: range, layout: CacheLayout) -> None:
         self.layout = layout
         self._model = model

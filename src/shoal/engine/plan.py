@@ -20,6 +20,7 @@ from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import max_prompt_tokens
 from shoal.models.adapters import with_adapters
 from shoal.models.build import build_model
+from shoal.models.kv_precision import with_8_bit_kv
 from shoal.models.spec import Model
 from shoal.options import LoadOptions
 from shoal.text.chat.template import check_template
@@ -213,7 +214,7 @@ def _build(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mt
             raise RequestError(
                 f"{model.spec.architecture}'s latent KV is compressed already; leave out `kv_type`", "kv_type"
             )
-        model = model.with_kv_type(options.kv_type)
+        model = with_8_bit_kv(model)
     if model.vision and (refusal := runtime.requirements(model).refusal or runtime.requirements(model.vision).refusal):
         return model.text_only(f"{refusal}; use `backend='cpu'` for pictures")
     return model

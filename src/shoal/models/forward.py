@@ -31,7 +31,7 @@ from shoal.models.parts import (
     StateSpace,
 )
 from shoal.models.sharding import SplitLinear
-from shoal.models.spec import DenseHead, LayerEmbeddings, LayerInput, Model
+from shoal.models.spec import DenseHead, Layer, LayerEmbeddings, LayerInput, Model
 
 Array = TypeVar("Array")
 
@@ -41,6 +41,8 @@ class Ops(Protocol[Array]):
 
     A result is a new array. Only `attention` may overwrite its inputs.
     """
+
+    attends_read_rows: bool  # `attention` takes queries from `read_rows`, with keys and values for every row
 
     def embed(self, table: Tensor, scale: float) -> Array:
         """Each token's row of the table, scaled. A picture's placeholder gets the vision tower's row instead."""
@@ -116,22 +118,27 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         return ops.add(x, _scaled(ops, _normed(ops, branch(None), after), spec.residual_scale))
 
     x, layer_inputs = _inputs(ops, model, layers, given)
+    last = _last_for_every_row(model, layers, ops.attends_read_rows)
     for index in layers:
         layer = model.layers[index]
-        # Past the last mixer, no row affects another.
-        is_last = index == spec.layers - 1 and not spec.outputs_every_row
-        keep: Callable[[Array], Array] = ops.read_rows if is_last else lambda rows: rows
+        kept = ops.read_rows(x) if index == last else x
+        if index == last and layer_inputs is not None:
+            layer_inputs = ops.read_rows(layer_inputs)
         if layer.mixer:
-            mixed = _mix(ops, _normed(ops, x, layer.mixer_norm), layer.mixer, index)
-            x = with_residual(keep(x), partial(_linear, ops, keep(mixed), layer.mixer.output), layer.after_mixer)
-        else:
-            x = keep(x)
+            normed, narrows = _normed(ops, x, layer.mixer_norm), index == last
+            if narrows and layer.heads and ops.attends_read_rows:
+                mixed = _mix(ops, normed, _normed(ops, kept, layer.mixer_norm), layer.mixer, index)
+            else:
+                mixed = _mix(ops, normed, normed, layer.mixer, index)
+                mixed = ops.read_rows(mixed) if narrows else mixed
+            kept = with_residual(kept, partial(_linear, ops, mixed, layer.mixer.output), layer.after_mixer)
+        x = kept
         if layer.mlp:
             branch = partial(_feed_forward, ops, _normed(ops, x, layer.mlp_norm), layer.mlp)
             x = with_residual(x, branch, layer.after_mlp)
         if layer.input and layer_inputs is not None:
             size = layer.input.gate.weight.rows
-            own = keep(ops.columns(layer_inputs, (index - layers.start) * size, size))
+            own = ops.columns(layer_inputs, (index - layers.start) * size, size)
             x = with_residual(x, partial(_layer_input, ops, x, own, layer.input), layer.input.norm)
         if layer.output_scale:
             x = ops.scale(x, layer.output_scale)
@@ -187,6 +194,21 @@ def head_width(model: Model) -> int | None:
     return model.head.weight.columns if model.head else None
 
 
+def _last_for_every_row(model: Model, layers: range, attends_read_rows: bool) -> int | None:
+    """The layer after whose mixer only the rows that are read matter, or None if the stage must return every row.
+
+    That is the last layer that stores KV or a recurrent state. Those after it read another's KV, or have no mixer.
+    """
+    if model.spec.outputs_every_row or layers.stop < model.spec.layers:
+        return None
+
+    def needs_every_row(layer: Layer) -> bool:
+        shares_kv = layer.heads is not None and layer.heads.kv_layer is not None
+        return layer.mixer is not None and not (shares_kv and attends_read_rows)
+
+    return max((index for index in layers if needs_every_row(model.layers[index])), default=layers.start)
+
+
 def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> tuple[Array, Array | None]:
     """The hidden state for the first of `layers`, and any per-layer inputs from that layer on."""
     spec, per_layer = model.spec, model.layer_embeddings
@@ -224,16 +246,15 @@ def _layer_input(ops: Ops[Array], x: Array, own: Array, part: LayerInput, residu
     return ops.linear(ops.gate(own, ops.linear(x, part.gate, None), part.activation), part.output, residual)
 
 
-def _mix(ops: Ops[Array], x: Array, mixer: Mixer, layer: int) -> Array:
-    """Run a mixer up to, but not including, its output projection."""
+def _mix(ops: Ops[Array], x: Array, asking: Array, mixer: Mixer, layer: int) -> Array:
+    """Run a mixer up to, but not including, its output projection. `asking` has those rows of x that need a query."""
     match mixer:
         case Attention():
-            linears = list(dict.fromkeys(filter(None, [mixer.query, mixer.key, mixer.value, mixer.gate])))
-            of: dict[Linear | None, Array] = dict(zip(linears, _project(ops, x, linears), strict=True))
+            of = _project_for_attention(ops, asking, [mixer.query, mixer.gate], x, [mixer.key, mixer.value])
             attended = ops.attention(of[mixer.query], of.get(mixer.key), of.get(mixer.value), mixer.heads, layer)
             return ops.gate(attended, of[mixer.gate], "sigmoid") if mixer.gate else attended
         case LatentAttention():
-            return _latent_attention(ops, x, mixer, layer)
+            return _latent_attention(ops, x, asking, mixer, layer)
         case ShortConv():
             inner, before, after = ops.project(x, [mixer.input, mixer.input_gate, mixer.output_gate])
             return ops.gate(ops.convolve(ops.gate(inner, before, None), mixer.convolution, layer), after, None)
@@ -247,17 +268,28 @@ def _mix(ops: Ops[Array], x: Array, mixer: Mixer, layer: int) -> Array:
             return ops.norm(ops.gate(scanned, gate, "silu"), mixer.norm)
 
 
-def _latent_attention(ops: Ops[Array], x: Array, mixer: LatentAttention, layer: int) -> Array:
-    count = mixer.heads.count
+def _latent_attention(ops: Ops[Array], x: Array, asking: Array, mixer: LatentAttention, layer: int) -> Array:
+    count, queries = mixer.heads.count, [mixer.query, mixer.query_rope]
+    first = [mixer.query_down[0]] if mixer.query_down else queries
+    of = _project_for_attention(ops, asking, first, x, [mixer.latent, mixer.key_rope])
     if mixer.query_down:
-        low_rank, latent, key_rope = ops.project(x, [mixer.query_down[0], mixer.latent, mixer.key_rope])
-        query, query_rope = ops.project(ops.norm(low_rank, mixer.query_down[1]), [mixer.query, mixer.query_rope])
+        query, query_rope = ops.project(ops.norm(of[mixer.query_down[0]], mixer.query_down[1]), queries)
     else:
-        linears = [mixer.query, mixer.query_rope, mixer.latent, mixer.key_rope]
-        query, query_rope, latent, key_rope = ops.project(x, linears)
+        query, query_rope = of[mixer.query], of[mixer.query_rope]
     query = ops.concatenate(query_rope, ops.head_linear(query, mixer.key_up, count), count)
-    key = ops.concatenate(key_rope, ops.norm(latent, mixer.latent_norm), 1)
+    key = ops.concatenate(of[mixer.key_rope], ops.norm(of[mixer.latent], mixer.latent_norm), 1)
     return ops.head_linear(ops.attention(query, key, None, mixer.heads, layer), mixer.value_up, count)
+
+
+def _project_for_attention(
+    ops: Ops[Array], asking: Array, queries: Sequence[Linear | None], x: Array, keys: Sequence[Linear | None]
+) -> dict[Linear | None, Array]:
+    """The result of each linear: `queries` of `asking`, and `keys` of `x`. They go together if those are the same."""
+    results: dict[Linear | None, Array] = {}
+    for rows, given in [(x, [*queries, *keys])] if asking is x else [(asking, queries), (x, keys)]:
+        if linears := list(dict.fromkeys(filter(None, given))):
+            results |= zip(linears, _project(ops, rows, linears), strict=True)
+    return results
 
 
 def _feed_forward(ops: Ops[Array], x: Array, part: FeedForward, residual: Array | None) -> Array:

@@ -124,7 +124,7 @@ class Heads:
     sinks: Tensor | None = None  # for each head, a score that joins the softmax and has no value
     kv_layer: int | None = None  # the earlier layer whose cache it reads, if it stores none of its own
     latent_size: int | None = None  # MLA: only keys are stored, and a key's last `latent_size` values are its value
-    kv_type: KvType = "f16"  # q8_0 is int8, with a float32 scale for each token's key and value in each head
+    kv_type: KvType = "f16"  # 16 or 8 bits for each number in the cache
 
     @property
     def value_size(self) -> int:
@@ -135,8 +135,8 @@ class Heads:
         """The bytes of KV cache that the layer stores for each token."""
         if self.kv_layer is not None:
             return 0
-        vectors = self.kv_count if self.latent_size else 2 * self.kv_count
-        return vectors * (2 * self.size if self.kv_type == "f16" else self.size + 4)
+        numbers = -(-self.size // 4) * 4 * (1 if self.latent_size else 2)
+        return self.kv_count * (numbers * (2 if self.kv_type == "f16" else 1) + 4)  # with two scales of 2 bytes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
-from shoal._literals import KvType
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import (
     Activation,
@@ -299,14 +298,6 @@ class Model:
         """The model without its vision tower. A request with a picture is told the `reason`."""
         spec = replace(self.spec, pictures=None, unsplit_tokens=0, vision_refusal=reason)
         return replace(self, spec=spec, vision=None)
-
-    def with_kv_type(self, kv_type: KvType) -> "Model":
-        def changed(layer: Layer) -> Layer:
-            if not isinstance(layer.mixer, Attention | LatentAttention):
-                return layer
-            return replace(layer, mixer=replace(layer.mixer, heads=replace(layer.mixer.heads, kv_type=kv_type)))
-
-        return replace(self, layers=tuple(map(changed, self.layers)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":
         """The model with each tensor changed. Tied tensors stay tied."""

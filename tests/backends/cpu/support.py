@@ -65,7 +65,8 @@ def one_step_logits(stage, tokens=TOKENS):
 def assert_close(actual, expected, tolerance=1e-5):
     """By each row's relative error. The default allows only for float32 rounding."""
     assert actual.shape == expected.shape
-    assert (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < tolerance
+    error = (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+    assert error < tolerance, error
 
 
 def reference_stage(model):

@@ -1,15 +1,18 @@
-"""How many threads each kernel of a decode step can keep busy, at published shapes. Nothing is compiled or run."""
+"""How much work a step's kernels get: enough for many threads at published shapes, and none that nobody reads."""
 
 import ctypes
+from contextlib import closing
 from dataclasses import replace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.cpu import stage as cpu_stage
 from shoal.backends.cpu.program import Program
+from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.weights import PackedWeights
 from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import FileTensor, constant
@@ -27,7 +30,8 @@ from shoal.models.parts import (
     TopKRouting,
 )
 from shoal.models.spec import Layer, Model
-from tests.backends.cpu.support import SPEC
+from tests.backends.cpu import hand_built
+from tests.backends.cpu.support import CAPACITY, SPEC, TOKENS, span
 
 WIDTH, CONTEXT, THREADS = 2048, 4096, 32
 # These pass once over a few thousand values of a token, in less time than it takes to share them out.
@@ -103,3 +107,20 @@ def test_each_kernel_that_reads_weights_or_a_cache_has_work_for_32_threads(monke
     # The router's 128 outputs are four pairs of panels.
     assert short == ([("linear", 4), ("sort_by_expert", 1)] if shape is qwen3_30b_a3b else [])
     assert [(name, count) for name, count in counts if name in BY_TOKEN and 0 < count < batch] == []
+
+
+def test_layers_that_share_a_cache_compute_only_the_rows_that_are_read(make, monkeypatch):
+    counts, attention = [], Recorder.attention
+
+    def recording(ops, query, key, *rest):
+        counts.append([x and x.rows for x in (query, key)])
+        return attention(ops, query, key, *rest)
+
+    monkeypatch.setattr(Recorder, "attention", recording)
+    model = hand_built.shared_kv(make)
+    with closing(cpu_stage.CpuStage(model, range(5), CAPACITY, threads=1)) as stage:
+        every_row = stage.forward([span(TOKENS, 0, 150, range(10))], None)
+        last = stage.forward([replace(span(TOKENS, 0, 150, range(10)), readout=SampleReadout(SamplingParams()))], None)
+        rows = [[each and ctypes.c_int64.from_address(each.rows_address).value for each in pair] for pair in counts]
+    assert rows == [[150, 150], [150, 150], [1, 150], [1, None], [1, None]]
+    assert np.array_equal(last, every_row[-1:])

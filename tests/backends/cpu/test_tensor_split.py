@@ -16,6 +16,7 @@ from shoal.backends.shard_costs import shard_costs
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.lora import LowRank
 from shoal.models.build import build_model
+from shoal.models.kv_precision import with_8_bit_kv
 from shoal.models.parts import Linear
 from shoal.models.spec import PictureSpec
 from tests.backends.cpu import hand_built
@@ -89,7 +90,7 @@ def test_every_recorded_family_keeps_its_bits(tmp_path, case, layout):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_other_family_keeps_its_bits_with_quantised_weights_and_kv(tmp_path, name):
     model = build_model(open_checkpoint(write_family(tmp_path, name)), "q8_0")
-    assert_same_bits(model.with_kv_type("q8_0"), (1, 1), (1, 3, 2))
+    assert_same_bits(with_8_bit_kv(model), (1, 1), (1, 3, 2))
 
 
 @pytest.mark.slow

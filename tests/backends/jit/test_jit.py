@@ -57,24 +57,15 @@ def widen(v, source, result, count):
         v.store(result + index * 4, v.load_f16(source + index * 2))
 
 
-def narrow(v, source, result, count):
-    for index in v.range(0, count, 16):
-        v.store(result + index * 2, v.to_half(v.load_f32(source + index * 4)))
-
-
 def power(v, source, result, count):
     for index in v.range(0, count, 16):
         v.store(result + index * 4, v.exp2(v.load_f32(source + index * 4)))
 
 
 @pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)
-def test_float16_conversions_are_exact(target):
+def test_float16_widens_exactly(target):
     halves = np.arange(65536, dtype=np.uint16).view(np.float16)
     np.testing.assert_array_equal(apply(target, widen, halves, np.float32), halves.astype(np.float32))
-    finite = np.sort(halves[np.isfinite(halves)].astype(np.float32))
-    ties = (finite + np.append(finite[1:], finite[-1])) / 2
-    values = np.concatenate([finite, ties, np.nextafter(ties, 0), np.full(16, np.nan)], dtype=np.float32)
-    np.testing.assert_array_equal(apply(target, narrow, values, np.float16), values.astype(np.float16))
 
 
 @pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)

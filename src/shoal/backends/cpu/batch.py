@@ -21,7 +21,7 @@ from shoal.backends.common.step_tables import (
 from shoal.backends.contract import CacheGroup, Span
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
-from shoal.backends.cpu.kernels.attention_tasks import QueryChunks
+from shoal.backends.cpu.kernels.attention_tasks import QueryChunks, query_families
 from shoal.backends.cpu.kernels.experts import RoutingTables
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
 from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout
@@ -29,7 +29,7 @@ from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePoo
 from shoal.backends.cpu.lora import AdapterTiles
 from shoal.backends.cpu.program import RowCount
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.parts import Rope
+from shoal.models.parts import Heads, Rope
 from shoal.models.spec import Model
 
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time
@@ -46,15 +46,16 @@ class Batch:
 
         self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
         self.tokens, self.read_indices, self.position_rows = np.zeros((3, rows), np.int32)
-        self._row_info = np.zeros((rows, 2), np.int32)  # `KvCache.row_info`
+        self._row_info = {each: np.zeros((rows, 2), np.int32) for each in (self.all_rows, self.read_rows)}  # `KvCache`
         self.expert_rows = cache(ExpertRows)  # layers of the same shape share one
 
         self.pools = {i: KvPool(model, layers, capacity, self.layout.groups[i]) for i in self._limits.groups}
         self.states = StateSlots(self.layout.state_slots, rows)
-        self._query_chunks: dict[tuple[HeadShape, int | None, bool], QueryChunks] = {}
+        # By the rows that have queries and whether pictures are bidirectional, and then by the heads and the window.
+        self._query_chunks: dict[tuple[RowCount, bool], dict[tuple[HeadShape, int | None], QueryChunks]] = {}
 
         self._ropes_by_position: dict[Rope, Floats] = {}
-        self._ropes_by_row: dict[Rope, Floats] = {}
+        self._ropes_by_row: dict[tuple[Rope, bool], Floats] = {}  # True for the rows that are read
         self._rope_positions = 0  # how far the tables by position are filled
 
         self._adapters, self._adapter_tiles = len(model.adapters), dict[RowCount, AdapterTiles]()
@@ -70,31 +71,26 @@ class Batch:
             if pool.pages.size == others.pages.size:
                 pool.pages = others.pages
 
-    def kv_cache(self, layer: int) -> KvCache[int]:
+    def kv_cache(self, layer: int, rows: RowCount) -> KvCache[int]:
         """The pages that a layer reads, which may be another layer's."""
-        return self.pools[self.layout.group_of(layer)].kv_cache(layer, memory.address(self._row_info))
+        return self.pools[self.layout.group_of(layer)].kv_cache(layer, memory.address(self._row_info[rows]))
 
-    def rope_table(self, rope: Rope) -> int:
+    def rope_table(self, rope: Rope, rows: RowCount) -> int:
         """The address of a table of cosines and sines. It is indexed by position, or by row if the RoPE has axes."""
         if rope.axes:
             shape = self.all_rows.capacity, 2, len(rope.frequencies)
-            return memory.address(self._ropes_by_row.setdefault(rope, np.zeros(shape, np.float32)))
+            key = rope, rows is self.read_rows
+            return memory.address(self._ropes_by_row.setdefault(key, np.zeros(shape, np.float32)))
         if rope not in self._ropes_by_position:
             table = memory.allocate(8 * (self._limits.context + _ROPE_CHUNK) * len(rope.frequencies))
             self._ropes_by_position[rope] = table.view(np.float32).reshape(-1, 2, len(rope.frequencies))
         return memory.address(self._ropes_by_position[rope])
 
-    def query_chunks(self, heads: HeadShape, window: int | None, *, bidirectional_images: bool) -> QueryChunks:
-        if (key := (heads, window, bidirectional_images)) not in self._query_chunks:
-            self._query_chunks[key] = QueryChunks(
-                heads,
-                self.all_rows.capacity,
-                self._threads,
-                window=window,
-                causal=self.spec.causal,
-                bidirectional_images=bidirectional_images,
-            )
-        return self._query_chunks[key]
+    def query_chunks(self, heads: Heads, rows: RowCount) -> QueryChunks:
+        shape, tables = HeadShape.of(heads), self._query_chunks.setdefault((rows, heads.bidirectional_pictures), {})
+        if (shape, heads.window) not in tables:
+            tables[shape, heads.window] = QueryChunks(shape, rows.capacity, self._threads, heads.window)
+        return tables[shape, heads.window]
 
     def adapter_tiles(self, rows: RowCount) -> AdapterTiles:
         return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity, self._adapters))
@@ -113,12 +109,13 @@ class Batch:
         self.read_rows.set(len(step.read))
         self.tokens[:rows] = step.tokens
         self.read_indices[: len(step.read)] = step.read
-        self._row_info[:rows, 0], self._row_info[:rows, 1] = step.positions, step.row_tables
+        info = self._row_info[self.all_rows]
+        info[:rows, 0], info[:rows, 1] = step.positions, step.row_tables
+        self._row_info[self.read_rows][: len(step.read)] = info[self.read_indices[: len(step.read)]]
         for group, pool in self.pools.items():
             pool.load(step.page_tables(group))
         self.states.load(step)
-        for chunks in self._query_chunks.values():
-            chunks.load(spans, rows)
+        self._load_queries(spans)
         self._load_ropes(step)
         if self._adapters:
             self.load_adapters(self.all_rows, row_adapters(spans))
@@ -133,13 +130,24 @@ class Batch:
         if tiles := self._adapter_tiles.get(rows):
             tiles.load(adapters)
 
+    def _load_queries(self, spans: Sequence[Span]) -> None:
+        for (rows, bidirectional), tables in self._query_chunks.items():
+            if rows is self.all_rows:
+                counts = [len(span.tokens) for span in spans]
+            else:
+                counts = [span.readout.rows if span.readout else 0 for span in spans]
+            families = query_families(spans, counts, causal=self.spec.causal, bidirectional_images=bidirectional)
+            for chunks in tables.values():
+                chunks.load(families)
+
     def _load_ropes(self, step: StepTables) -> None:
         while self._rope_positions < step.longest:
             start, self._rope_positions = self._rope_positions, self._rope_positions + _ROPE_CHUNK
             for rope, table in self._ropes_by_position.items():
                 table[start : self._rope_positions] = rope.table(start, self._rope_positions)
-        for rope, table in self._ropes_by_row.items():
-            table[: step.rows] = step.rotations(rope)
+        for (rope, is_read), table in self._ropes_by_row.items():
+            rotations = step.rotations(rope)[step.read if is_read else slice(None)]
+            table[: len(rotations)] = rotations
 
     def _load_images(self, spans: Sequence[Span]) -> None:
         count = 0

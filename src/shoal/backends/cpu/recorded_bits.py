@@ -41,7 +41,7 @@ from shoal.models.parts import (
 from shoal.models.spec import Layer, Model, ModelSpec
 
 # `python -m tests.expected.make_bits` prints these digests.
-RECORDED = {"dense": "06ecacd36b0a4e54", "MoE": "75bfdf51d828db5c", "recurrent": "fb7f30f4145a00bd"}
+RECORDED = {"dense": "44f47fdbf663c831", "MoE": "182da46c93c29d1e", "recurrent": "fb7f30f4145a00bd"}
 
 
 _STEPS = 75, 1, 4, 17, 1  # the tokens in each step, chosen to reach every kind of tile

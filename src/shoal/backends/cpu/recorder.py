@@ -35,6 +35,8 @@ _Operand = Buffer | float | tuple[float, ...]
 class Recorder:
     """An `Ops[Buffer]`. A subclass may use and override whatever is public."""
 
+    attends_read_rows = True
+
     def __init__(self, compiler: Compiler, program: Program, weights: PackedWeights, batch: Batch) -> None:
         self.kernel, self.program, self.batch = compiler.address, program, batch
         self._weights, self._lora = weights, LoraRecorder(compiler, program)
@@ -256,16 +258,19 @@ class Recorder:
         """Three calls: one normalises, rotates and stores, one attends, and one merges any split contexts."""
         query, key, value = self.materialise(query), self._materialise_any(key), self._materialise_any(value)
         batch, shape = self.batch, kv_cache.HeadShape.of(heads)
-        cache = self.program.struct(batch.kv_cache(layer))
-        self._rope_and_store(query, key, value, heads, cache)
+        if key and key.rows is not query.rows:
+            self._rope_and_store((None, key, value), key.rows, heads, layer)
+            key = value = None
+        self._rope_and_store((query, key, value), query.rows, heads, layer)
         out = self.buffer(query.rows, heads.count * heads.value_size)
-        chunks = batch.query_chunks(shape, heads.window, bidirectional_images=heads.bidirectional_pictures)
+        chunks = batch.query_chunks(heads, query.rows)
         bias, partials = heads.position_bias, self.program.allocate(PARTIAL_BYTES)
         mask = attention.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
         sinks = self._vector([heads.sinks], [heads.count])
         # The kernel reads a page's biases at once, and so may read past the table's end.
         biases = self.program.keep(np.pad(bias.dense().ravel(), (0, PAGE))) if bias else 0
-        operands = cache, sinks, biases, query.address, query.stride, out.address, out.stride, partials.address
+        order, cache = memory.address(chunks.order), self.program.struct(batch.kv_cache(layer, query.rows))
+        operands = order, cache, sinks, biases, query.address, query.stride, out.address, out.stride, partials.address
         for kernel, table in (
             (self.kernel(attention.attention, heads=shape, mask=mask), chunks.chunks),
             (self.kernel(attention.merge_partitions, heads=shape), chunks.split_queries),
@@ -275,32 +280,31 @@ class Recorder:
             self.program.call(kernel, arguments, count=count, tasks_per_count=shape.kv_heads)
         return out
 
-    def _rope_and_store(
-        self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, cache: int
-    ) -> None:
+    def _rope_and_store(self, inputs: Sequence[Buffer | None], count: RowCount, heads: Heads, layer: int) -> None:
+        """`inputs` are the queries, keys and values, for the same rows."""
         rope, norms = heads.rope, (heads.query_norm, heads.key_norm, heads.value_norm)
         if any(norm and (norm.bias or norm.group not in (None, heads.size)) for norm in norms):
             raise ValueError("the cpu back end's attention has only RMS norms of whole heads")
         if heads.latent_size and heads.value_norm:
             raise ValueError("latent attention stores no values, so it can have no value norm")
         if heads.latent_size and heads.kv_type != "f16":
-            raise ValueError("latent attention's cache is always float16")
+            raise ValueError("latent attention's cache always has 16 bits")
         sources = []
-        for x, norm, rotation in zip((query, key, value), norms, (rope, key_rope(heads), None), strict=True):
-            table = self.batch.rope_table(rotation) if rotation else 0
-            source = kv_cache.HeadSource(*_operand(x, query), self._norm_weight(norm, heads.size), table)
+        for x, norm, rotation in zip(inputs, norms, (rope, key_rope(heads), None), strict=True):
+            table = self.batch.rope_table(rotation, count) if rotation else 0
+            source = kv_cache.HeadSource(*_operand(x, x) if x else (0, 0), self._norm_weight(norm, heads.size), table)
             sources.append(self.program.struct(source))
         kernel = self.kernel(
             kv_cache.rope_and_store,
             heads=kv_cache.HeadShape.of(heads),
             rotary_dims=2 * len(rope.frequencies) if rope else 0,
             epsilons=tuple(norm.epsilon if norm else None for norm in norms),
-            stores=key is not None,
             rope_by_row=bool(rope and rope.axes),
         )
-        arguments = kv_cache.StoreArguments(query.rows.layout_address, cache, *sources)
+        cache = self.program.struct(self.batch.kv_cache(layer, count))
+        arguments = kv_cache.StoreArguments(count.layout_address, cache, *sources)
         grain = GRAIN_VALUES // (2 * heads.size * (heads.count // heads.kv_count + 2))
-        self.program.call(kernel, arguments, count=query.rows.rows_address, tasks_per_count=heads.kv_count, grain=grain)
+        self.program.call(kernel, arguments, count=count.rows_address, tasks_per_count=heads.kv_count, grain=grain)
 
     # Recurrent layers
 

@@ -35,6 +35,8 @@ from shoal.models.spec import Model
 class EagerStage(Stage):
     """A stage that is also its own `Ops`. It returns only NumPy arrays, so no other thread calls the framework."""
 
+    attends_read_rows = False
+
     def __init__(
         self,
         model: Model,

@@ -11,7 +11,7 @@ from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
 
 class Avx2(NativeSimd):
     register_bytes = 32
-    float_tile, integer_tile = 6, 4
+    float_tile, integer_tile, pair_tile, quad_tile = 6, 4, 6, 4
 
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
@@ -34,6 +34,23 @@ class Avx2(NativeSimd):
             for token, pairs in enumerate(sums):
                 totals[token] += self.by_register("llvm.x86.avx2.pmadd.wd", I32, pairs, ones)
         return totals
+
+    def dot_quads(self, total: Value, quads: Value, factors: Value, *, signed: bool) -> Value:
+        unsigned, others = factors.splat(LANES).bitcast(I8), quads
+        if signed:
+            others = self.by_register("llvm.x86.avx2.psign.b", I8, unsigned, quads)
+            unsigned = (0 - quads).where(quads < 0, quads)
+        pairs = self.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, others)
+        return total + self.by_register("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.coerce(1))
+
+    def no_pairs(self) -> Value:
+        return self.constant(0, I32, LANES)
+
+    def dot_pairs(self, total: Value, pairs: Value, factors: Value) -> Value:
+        return total + self.by_register("llvm.x86.avx2.pmadd.wd", I32, pairs, factors.splat(LANES).bitcast(I16))
+
+    def pair_sums(self, total: Value) -> Value:
+        return total
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx2.pshuf.b", table, indices)
@@ -59,24 +76,34 @@ class Avx2(NativeSimd):
 
 class AvxVnni(Avx2):
     offsets_signed_weights = True  # vpdpbusd needs unsigned ones
+    quad_tile = 6
 
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
     ) -> list[Value]:
         rows = quads[0]().lanes // 4
         totals = [start.splat(rows) for start in starts]
-        name = f"llvm.x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for index, load_quad in enumerate(quads):
             weights = load_quad() ^ -128 if max_product is None else load_quad()
             for token, address in enumerate(tokens):
                 values = self.broadcast_quad(address + 4 * index, rows)
-                totals[token] = self.by_register(name, I32, totals[token], weights, values)
+                totals[token] = self._vnni("vpdpbusd", totals[token], weights, values)
         return totals
+
+    def dot_quads(self, total: Value, quads: Value, factors: Value, *, signed: bool) -> Value:
+        values = factors.splat(LANES).bitcast(I8)
+        return self._vnni("vpdpbusd", total, *((quads ^ -128, values) if signed else (values, quads)))
+
+    def dot_pairs(self, total: Value, pairs: Value, factors: Value) -> Value:
+        return self._vnni("vpdpwssd", total, pairs, factors.splat(LANES).bitcast(I16))
+
+    def _vnni(self, instruction: str, total: Value, a: Value, b: Value) -> Value:
+        return self.by_register(f"llvm.x86.avx512.{instruction}.{8 * self.register_bytes}", I32, total, a, b)
 
 
 class Avx512Vnni(AvxVnni):
     register_bytes = 64
-    float_tile = 12
+    float_tile, pair_tile, quad_tile = 12, 24, 24
     takes_panel_pairs = True
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
@@ -123,7 +150,7 @@ class Neon(NativeSimd):
     """AArch64 with the dot-product extension."""
 
     register_bytes = 16
-    float_tile, integer_tile = 6, 4
+    float_tile, integer_tile, pair_tile, quad_tile = 6, 4, 3, 6
     has_byte_shifts = True
 
     def dot_products(
@@ -137,10 +164,11 @@ class Neon(NativeSimd):
                 weights = quads[first + lane]()
                 for token, values in enumerate(activations):
                     quad = values.shuffle([lane] * LANES).bitcast(I8)
-                    totals[token] = self.by_register(
-                        "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, totals[token], weights, quad
-                    )
+                    totals[token] = self.dot(totals[token], weights, quad)
         return totals
+
+    def dot(self, total: Value, weights: Value, values: Value) -> Value:
+        return self.by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, weights, values)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.aarch64.neon.tbl1.v16i8", table, indices)

@@ -17,6 +17,7 @@ ROUNDING_MAGIC = 1.5 * 2**23  # adding it leaves the nearest integer in the low 
 ROUNDING_MAGIC_BITS = 0x4B400000
 # 2**x on [-0.5, 0.5], highest power first; relative error under 3e-7.
 _EXP2 = (1.3266971800e-3, 9.6754599363e-3, 5.5507425219e-2, 2.4022121727e-1, 6.9314694405e-1, 1.0)
+_ROUGH_EXP2 = (5.5171668530e-2, 2.4261112511e-1, 6.9326096773e-1, 9.9992805719e-1)  # under 8e-5
 
 
 def vector_slices(count: int) -> Iterator[tuple[int, int]]:
@@ -25,23 +26,20 @@ def vector_slices(count: int) -> Iterator[tuple[int, int]]:
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose 16 vectors of 16 int16. All shuffles but the last are 128-bit ones, which every processor has."""
-    zips = [
-        [half + first + lane + other for half in (0, 8) for lane in range(4) for other in (0, LANES)]
-        for first in (0, 4)
-    ]
-    top, bottom = rows[:8], rows[8:]
-    for _ in range(3):
-        top, bottom = (
-            [part[row].shuffle(lanes, part[row + 4]) for row in range(4) for lanes in zips] for part in (top, bottom)
-        )
-    halves = [[*range(first, first + 8), *range(LANES + first, LANES + first + 8)] for first in (0, 8)]
-    return [a.shuffle(lanes, b) for lanes in halves for a, b in zip(top, bottom, strict=True)]
+    """Transpose a square of vectors, whose side is a power of two."""
+    side, result = len(rows), list(rows)
+    for bit in (1 << level for level in range(side.bit_length() - 1)):
+        for row in (row for row in range(side) if not row & bit):
+            a, b = result[row], result[row | bit]
+            result[row] = a.shuffle([side + (lane ^ bit) if lane & bit else lane for lane in range(side)], b)
+            result[row | bit] = a.shuffle([side + lane if lane & bit else lane | bit for lane in range(side)], b)
+    return result
 
 
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
+    pair_tile = quad_tile = 2  # sums of `dot_pairs`, and of `dot_quads`, that can accumulate in registers
     has_byte_shifts = False
     offsets_signed_weights = False  # `dot_products` adds 128 to signed weights
     takes_panel_pairs = False  # `dot_products` also takes 32 rows, so that each activation load serves two panels
@@ -82,6 +80,25 @@ class Simd(Code):
         a, b, c, d = (products.shuffle(range(first, 4 * LANES, 4)) for first in range(4))
         return total + (a + b) + (c + d)
 
+    def dot_quads(self, total: Value, quads: Value, factors: Value, *, signed: bool) -> Value:
+        """Add to each lane the products of its four signed bytes in `quads` with those of the int32 `factors`.
+
+        Unless `signed`, the factors are from 0 to 127. If it is, `offsets_signed_weights` applies to `quads`.
+        """
+        return self.dot(total, quads, factors.splat(LANES).bitcast(I8))
+
+    def no_pairs(self) -> Value:
+        """What `dot_pairs` starts from."""
+        return self.constant(0, I32, 2 * LANES)
+
+    def dot_pairs(self, total: Value, pairs: Value, factors: Value) -> Value:
+        """Add to each lane the products of its two int16 in `pairs` with those of the int32 `factors`."""
+        return total + pairs.to(I32) * factors.splat(LANES).bitcast(I16).to(I32)
+
+    def pair_sums(self, total: Value) -> Value:
+        """The 16 int32 that a result of `dot_pairs` stands for."""
+        return total.shuffle(range(0, 2 * LANES, 2)) + total.shuffle(range(1, 2 * LANES, 2))
+
     def broadcast_quad(self, address: Value, rows: int = LANES) -> Value:
         """Four int8 activations, repeated for each weight row."""
         return self.load(address, I32).splat(rows).bitcast(I8)
@@ -109,14 +126,6 @@ class Simd(Code):
         normal = (magnitude << 13) + (112 << 23)
         finite = normal.where(magnitude >= 0x400, (magnitude.to(F32) * 2.0**-24).bitcast(I32))
         return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bitcast(F32)
-
-    def to_half(self, x: Value) -> Value:
-        """Round float32 to float16 bits. Each value must be NaN or within float16's range."""
-        magnitude = x.bitcast(I32) & 0x7FFFFFFF
-        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
-        subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(I32) - 0x3F000000
-        half = normal.where(magnitude >= 113 << 23, subnormal).where(magnitude <= 0x7F800000, 0x7E00)
-        return (half | x.bitcast(I32) >> 16 & 0x8000).to(I16)
 
     def pause(self) -> None:
         """Tell the processor that this thread is spinning."""
@@ -159,14 +168,22 @@ class Simd(Code):
         """The nearest int32 to a float below 2**22."""
         return (x + ROUNDING_MAGIC).bitcast(I32) - ROUNDING_MAGIC_BITS
 
-    def exp2(self, x: Value) -> Value:
-        """2**x for x in [-125, 126]; exactly 1 at 0."""
+    def exp2(self, x: Value, *, rough: bool = False) -> Value:
+        """2**x for x in [-125, 126]. It is exactly 1 at 0, unless it is `rough`, and right to only 13 bits."""
+        highest, *others = _ROUGH_EXP2 if rough else _EXP2
         shifted = x + ROUNDING_MAGIC
         fraction = x - (shifted - ROUNDING_MAGIC)
-        power = x.coerce(_EXP2[0])
-        for coefficient in _EXP2[1:]:
+        power = x.coerce(highest)
+        for coefficient in others:
             power = self.fma(power, fraction, coefficient)
-        return power * ((shifted.bitcast(I32) << 23) + (127 << 23)).bitcast(F32)
+        return power * self.power_of_two(shifted)
+
+    def power_of_two(self, shifted: Value) -> Value:
+        """2**n, given ROUNDING_MAGIC + n for a whole number n in [-126, 127]."""
+        return ((shifted.bitcast(I32) << 23) + (127 << 23)).bitcast(F32)
+
+    def sum_of_integers(self, x: Value) -> Value:
+        return self.intrinsic(f"llvm.vector.reduce.add.v{x.lanes}i32", I32, x)
 
     def reduce(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce the lanes to a scalar, always by the same tree."""
@@ -182,9 +199,6 @@ class NativeSimd(Simd):
 
     def from_half(self, bits: Value) -> Value:
         return bits.bitcast(F16).to(F32)
-
-    def to_half(self, x: Value) -> Value:
-        return x.to(F16).bitcast(I16)
 
     def by_register(self, name: str, result: Type, *arguments: Value) -> Value:
         """Apply an intrinsic to vectors one register at a time, and join the results, whose elements are `result`."""

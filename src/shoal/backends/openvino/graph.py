@@ -44,6 +44,8 @@ class Graph:
     is false if a value has reached the end of float16's range.
     """
 
+    attends_read_rows = False
+
     def __init__(
         self, spec: ModelSpec, ropes: Sequence[Rope], *, paged: bool, guarded: bool, rows: int = -1, past: int = -1
     ) -> None:

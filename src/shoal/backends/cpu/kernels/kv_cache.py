@@ -1,23 +1,44 @@
 """The KV cache's layout, and the kernel that applies RoPE to a step's queries and keys and stores its keys and values.
 
-For each layer and KV head, a page has its 16 tokens' keys as [dimension][token] and then their values as
-[token][dimension], in float16. Either way a vector's lanes are outputs, so attention has no sum across lanes. Latent
-attention stores only the keys. In q8_0 they are int8, and the keys and the values are each followed by their 16 scales.
+Keys and values are integer *codes* of 16 bits, or of 8 in q8_0, with a scale for each token and head. A dot-product
+instruction multiplies the two or four codes in each 4-byte lane, and each lane is an output, so attention has no sum
+across lanes. For each layer and KV head, a page has these for its 16 tokens:
+
+    scales   of the keys and then of the values, as the upper halves of float32
+    keys     as [pair or quad of dimensions][token][dimension]
+    values   as [pair or quad of tokens][dimension][token]
+
+Latent attention stores no values. Its keys' RoPE part has the keys' scale, and their latent has the values'.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.jit.code import F32, I8, I32, Value
+from shoal.backends.jit.code import F32, I8, I16, I32, Type, Value
 from shoal.backends.jit.simd import LANES, Simd, vector_slices
 from shoal.models.parts import Heads
 
 T = TypeVar("T")
 
 assert PAGE == LANES
-_LARGEST_HALF = 65504.0
+SCALE_BYTES = 2 * PAGE  # of a page's keys, or of its values
+KEYS = 2 * SCALE_BYTES  # where they start
+
+# No dot product of two vectors this long exceeds int32. Limiting the length, and not each code, lets a head with a
+# few very large dimensions use all 16 bits.
+_LONGEST = 46_000.0
+
+
+class Part(NamedTuple):
+    """Dimensions of a head that share a scale."""
+
+    first: int
+    size: int
+    largest: int  # code
+    limits_length: bool = True  # to `_LONGEST`
 
 
 @dataclass(frozen=True)
@@ -39,22 +60,41 @@ class HeadShape:
         return self.latent_size or self.size
 
     @property
-    def item_bytes(self) -> int:
-        return 1 if self.quantised else 2
+    def code(self) -> Type:
+        return I8 if self.quantised else I16
 
     @property
-    def code_bytes(self) -> int:
-        """The part of `key_bytes` that comes before any scales."""
-        return PAGE * self.size * self.item_bytes
+    def item_bytes(self) -> int:
+        return self.code.width // 8
 
-    def load(self, v: Simd, address: Value, lanes: int = LANES) -> Value:
-        """Stored keys or values as float32, without their scales."""
-        return v.load(address, I8, lanes).to(F32) if self.quantised else v.load_f16(address, lanes)
+    @property
+    def per_lane(self) -> int:
+        """How many codes a lane holds."""
+        return 4 // self.item_bytes
+
+    @property
+    def stored_size(self) -> int:
+        return -(-self.size // 4) * 4
 
     @property
     def key_bytes(self) -> int:
         """The bytes of one head's keys in one page. Its values, if stored, take as many."""
-        return self.code_bytes + (4 * PAGE if self.quantised else 0)
+        return PAGE * self.stored_size * self.item_bytes
+
+    @property
+    def largest_value(self) -> int:
+        """The largest code of a value."""
+        return 127 if self.quantised else 4095
+
+    @property
+    def query_parts(self) -> list[Part]:
+        edges = [0, self.size - self.latent_size, self.size] if self.latent_size else [0, self.size]
+        return [Part(a, b - a, 127 if self.quantised else 32767) for a, b in pairwise(edges)]
+
+    @property
+    def key_parts(self) -> list[Part]:
+        first, *latent = self.query_parts
+        return [first, *(part._replace(largest=self.largest_value) for part in latent)]
 
 
 class KvCache(NamedTuple, Generic[T]):
@@ -67,9 +107,32 @@ class KvCache(NamedTuple, Generic[T]):
 
 
 def head_address(v: Simd, cache: KvCache[Value], heads: HeadShape, head: Value, entry: Value) -> Value:
-    """Where a head's keys start in the page that an entry of `page_tables` names."""
-    head_bytes = heads.key_bytes * (1 if heads.latent_size else 2)
+    """Where a head starts in the page that an entry of `page_tables` names."""
+    head_bytes = KEYS + heads.key_bytes * (1 if heads.latent_size else 2)
     return cache.base + v.load_index(cache.page_tables, entry) * cache.page_stride + head * head_bytes
+
+
+def load_scales(v: Simd, page: Value, which: int) -> Value:
+    """The 16 scales of a head's keys if `which` is 0, or of its values if it is 1."""
+    return (v.load(page + which * SCALE_BYTES, I16, PAGE).to(I32, signed=False) << 16).bitcast(F32)
+
+
+def encode(v: Simd, heads: HeadShape, floats: Value, part: Part) -> tuple[Value, Iterator[tuple[Value, Value]]]:
+    """Quantise a part of the head at `floats`. Returns its scale, and its codes as (first dimension, vector)."""
+    largest, squares = v.constant(0, I32, LANES), v.zeros()
+    for start, lanes in vector_slices(part.size):
+        x = _padded(v, v.load_f32(floats + 4 * (part.first + start), lanes))
+        # As integers NaN is the largest magnitude, so it reaches the scale.
+        largest, squares = largest.at_least(x.bitcast(I32) & 0x7FFFFFFF), v.fma(x, x, squares)
+    scale = v.reduce(largest, Value.at_least).bitcast(F32) * (1 / part.largest)
+    if part.limits_length and not heads.quantised:
+        scale = scale.at_least(v.sqrt(v.reduce(squares, Value.__add__)) * (1 / _LONGEST))
+    scale = ((scale * (1 + 2.0**-7)).bitcast(I32) & 0x7FFF0000).bitcast(F32)  # rounded up to fit 16 bits
+    factor = (1.0 / scale).where(scale > 1e-30, 0.0)
+    return scale, (
+        (part.first + at, v.round_to_int(v.load_f32(floats + 4 * (part.first + at), lanes) * factor).to(heads.code))
+        for at, lanes in v.slices(part.size)
+    )
 
 
 class HeadSource(NamedTuple, Generic[T]):
@@ -98,65 +161,57 @@ def rope_and_store(
     heads: HeadShape,
     rotary_dims: int,
     epsilons: tuple[float | None, ...],
-    stores: bool,
     rope_by_row: bool = False,
 ) -> None:
     """A task is one KV head of one row, with its query heads. RoPE rotates each head's first `rotary_dims`.
 
-    `epsilons` has the RMS norm's epsilon, or None, for the queries, the keys and the values. Without `stores` there are
-    only queries. With `rope_by_row`, the RoPE tables are indexed by the step's rows and not by position.
+    `epsilons` has the RMS norm's epsilon, or None, for the queries, the keys and the values. Either the queries' rows
+    or the keys' may be 0. With `rope_by_row`, the RoPE tables are indexed by the step's rows and not by position.
     """
     arguments = v.load_struct(address, StoreArguments)
     cache, rows = v.load_struct(arguments.cache, KvCache), v.load(arguments.row_layout)
     queries, keys, values = (
         v.load_struct(at, HeadSource) for at in (arguments.queries, arguments.keys, arguments.values)
     )
+    floats, item = v.scratch(4 * heads.size), heads.item_bytes
+
+    def encoded(part: Part, scale_at: Value) -> Iterator[tuple[Value, Value]]:
+        scale, vectors = encode(v, heads, floats, part)
+        v.store(scale_at, (scale.bitcast(I32) >> 16).to(I16))
+        return vectors
+
     for task in v.range(first, last):
         head, row = task // rows, task % rows
         position, table_start = v.load_index(cache.row_info, 2 * row), v.load_index(cache.row_info, 2 * row + 1)
         entry = row if rope_by_row else position
-        for index in v.range(head * heads.group, (head + 1) * heads.group):
+        for index in v.range(head * heads.group, ((head + 1) * heads.group).where(queries.rows.differs(0), 0)):
             query = _HeadReader(v, queries, row, index, heads.size, epsilons[0])
-            for start, x in query.rotated(entry, rotary_dims, rotary_dims if epsilons[0] is None else heads.size):
-                v.store(query.address + 4 * start, x)
-        if not stores:
-            continue
-        page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
-        key = _HeadReader(v, keys, row, head, heads.size, epsilons[1])
-        item, scale_offset = heads.item_bytes, heads.code_bytes + 4 * slot
-        for start, codes in _encoded(v, heads, key.rotated(entry, rotary_dims, heads.size), page + scale_offset):
-            column = page + item * slot + item * PAGE * start
-            for lane in range(codes.lanes):
-                v.store(column + item * PAGE * lane, codes.lane(lane))
-        if not heads.latent_size:
-            value, base = _HeadReader(v, values, row, head, heads.size, epsilons[2]), page + heads.key_bytes
-            for start, codes in _encoded(v, heads, value.rotated(entry, 0, heads.size), base + scale_offset):
-                v.store(base + slot * (item * heads.size) + item * start, codes)
+            query.write(query.address, entry, rotary_dims, rotary_dims if epsilons[0] is None else heads.size)
+        with v.when(keys.rows.differs(0)):
+            page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
+            _HeadReader(v, keys, row, head, heads.size, epsilons[1]).write(floats, entry, rotary_dims, heads.size)
+            for which, part in enumerate(heads.key_parts):
+                for start, codes in encoded(part, page + which * SCALE_BYTES + 2 * slot):
+                    words = _padded(v, codes).bitcast(I32)
+                    for lane in range(-(-codes.lanes // heads.per_lane)):
+                        v.store(page + 4 * slot + start * (item * PAGE) + (KEYS + 4 * PAGE * lane), words.lane(lane))
+            if not heads.latent_size:
+                _HeadReader(v, values, row, head, heads.size, epsilons[2]).write(floats, entry, 0, heads.size)
+                at = page + slot // heads.per_lane * (4 * heads.stored_size) + slot % heads.per_lane * item
+                whole = Part(0, heads.size, heads.largest_value, limits_length=False)
+                for start, codes in encoded(whole, page + SCALE_BYTES + 2 * slot):
+                    # One code at a time, since another thread may be storing the token that shares its lane.
+                    for lane in range(codes.lanes):
+                        v.store(at + 4 * start + (KEYS + heads.key_bytes + 4 * lane), codes.lane(lane))
 
 
-def _encoded(
-    v: Simd, heads: HeadShape, vectors: Iterator[tuple[Value, Value]], scale: Value
-) -> Iterator[tuple[Value, Value]]:
-    """A key's or a value's vectors as they are stored. In q8_0 it also stores their scale at the address `scale`."""
-    if not heads.quantised:
-        yield from ((start, _to_float16(v, x)) for start, x in vectors)
-        return
-    floats = v.scratch(4 * (heads.size + LANES))
-    v.store(floats + 4 * heads.size, v.zeros())
-    for start, x in vectors:
-        v.store(floats + 4 * start, x)
-    largest = v.constant(0, I32, LANES)  # as integers NaN is the largest magnitude, so it reaches the scale
-    for offset in range(0, 4 * heads.size, 4 * LANES):
-        largest = largest.at_least(v.load(floats + offset, I32, LANES) & 0x7FFFFFFF)
-    absmax = v.reduce(largest, Value.at_least).bitcast(F32)
-    v.store(scale, absmax * (1 / 127))
-    factor = (127.0 / absmax).where(absmax > 1e-30, 0.0)
-    for start, lanes in v.slices(heads.size):
-        yield start, v.round_to_int(v.load_f32(floats + 4 * start, lanes) * factor).to(I8)
+def _padded(v: Simd, x: Value) -> Value:
+    """A vector of 16 lanes, with zeros after those of `x`."""
+    return x.shuffle([min(lane, x.lanes) for lane in range(LANES)], x.coerce(0))
 
 
 class _HeadReader:
-    """Reads one head of one row through any RMS norm. It never writes to the row, since a key may also be the value."""
+    """Reads one head of one row through any RMS norm."""
 
     def __init__(
         self, v: Simd, source: HeadSource[Value], row: Value, head: Value, size: int, epsilon: float | None
@@ -167,27 +222,23 @@ class _HeadReader:
         if epsilon is not None:
             squares = v.zeros()
             for start, lanes in vector_slices(size):
-                x = v.load_f32(self.address + 4 * start, lanes)
-                x = x.shuffle([min(lane, lanes) for lane in range(LANES)], v.zeros(lanes))
+                x = _padded(v, v.load_f32(self.address + 4 * start, lanes))
                 squares = v.fma(x, x, squares)
             self._inverse_rms = 1.0 / v.sqrt(v.reduce(squares, Value.__add__) / float(size) + epsilon)
 
-    def rotated(self, entry: Value, rotary_dims: int, size: int) -> Iterator[tuple[Value, Value]]:
-        """The first `size` dimensions after RoPE, as (first dimension, vector). Each may be written back at once."""
+    def write(self, out: Value, entry: Value, rotary_dims: int, size: int) -> None:
+        """Write the first `size` dimensions, after RoPE, to `out`, which may be the head itself."""
         v, half, angles = self._v, rotary_dims // 2, self._source.rope_table + entry * (4 * rotary_dims)
         for start, lanes in v.slices(half):
             x, y = self._load(start, lanes), self._load(half + start, lanes)
             cos, sin = v.load_f32(angles + 4 * start, lanes), v.load_f32(angles + 4 * (half + start), lanes)
-            yield from [(start, x * cos - y * sin), (half + start, y * cos + x * sin)]
+            v.store(out + 4 * start, x * cos - y * sin)
+            v.store(out + 4 * (half + start), y * cos + x * sin)
         for start, lanes in v.slices(size - rotary_dims):
-            yield rotary_dims + start, self._load(rotary_dims + start, lanes)
+            v.store(out + 4 * (rotary_dims + start), self._load(rotary_dims + start, lanes))
 
     def _load(self, start: Value, lanes: int) -> Value:
         x = self._v.load_f32(self.address + 4 * start, lanes)
         if self._inverse_rms is None:
             return x
         return x * self._inverse_rms * self._v.load_f32(self._source.norm_weight + 4 * start, lanes)
-
-
-def _to_float16(v: Simd, x: Value) -> Value:
-    return v.to_half(x.at_least(-_LARGEST_HALF).at_most(_LARGEST_HALF))
