@@ -47,7 +47,8 @@ UNENFORCEABLE = {"type": "json_schema", "json_schema": {"name": "a", "schema": {
 def test_a_bad_request_gets_a_400_that_names_the_field(tiny_server, path, body, field):
     response = tiny_server.post(path, **body)
     error = response.json()["error"]
-    assert (response.status_code, error["code"], error["param"]) == (400, 400, field)
+    code = "invalid_request" if path.startswith("/v1/") else 400
+    assert (response.status_code, error["code"], error["param"]) == (400, code, field)
     assert field in error["message"]
 
 

@@ -152,7 +152,7 @@ class KeepAlive:
         if self._media_type == JSON_LINES:
             return json_line(body)
         if self._path.endswith("/responses"):  # Codex reads `response.error`, and OpenAI's library raises for `error`
-            error = {"code": body["error"]["type"], "message": body["error"]["message"]}
+            error = {"code": body["error"]["code"] or body["error"]["type"], "message": body["error"]["message"]}
             failed = {"object": "response", "status": "failed", "output": [], "error": error}
             return named_event({"type": "response.failed", "sequence_number": 0, "response": failed, **body})
         return named_event(body) if self._path == "/v1/messages" else data_event(body)

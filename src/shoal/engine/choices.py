@@ -182,7 +182,7 @@ class Generation(Choice):
             if token in rules.stop_tokens:
                 reason = "stop"
                 break
-            piece = self._split(self._reasoning, self._text.decode(token)) if self._reasoning else self._text.add(token)
+            piece = self._add_before_answer(self._reasoning, token) if self._reasoning else self._text.add(token)
             text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
             if rules.matcher:
                 self.matcher = self.matcher or rules.matcher.copy()
@@ -201,6 +201,11 @@ class Generation(Choice):
         text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores)
+
+    def _add_before_answer(self, reasoning: ReasoningTracker, token: int) -> str:
+        """Add a token while the answer has no text yet. A special token outside the reasoning may still be a stop."""
+        text = self._split(reasoning, self._text.decode(token))
+        return text + self._text.add_hidden(token) if self._text.hides(token) and not reasoning.is_inside else text
 
     def _split(self, reasoning: ReasoningTracker, text: str, *, last: bool = False) -> str:
         """Return the text that is ready to send. Stop strings apply only to what follows the reasoning."""

@@ -128,6 +128,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             parallel=plan.options.parallel,
             threads=runtime.threads,
             adapters=digests,
+            truncate_inputs=plan.options.truncate_inputs,
         )
         close = opened.pop_all().close
 

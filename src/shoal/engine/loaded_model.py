@@ -29,6 +29,7 @@ class LoadedModel:
     parallel: int
     threads: int
     adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
+    truncate_inputs: bool = False  # whether a text that is too long to embed is cut, where a request doesn't say
 
     def find_adapter(self, name: str | None) -> tuple[int | None, bytes]:
         """Returns the adapter's index and its digest."""

@@ -34,6 +34,9 @@ def chat_request(
     check_purpose(model, "generate")
     prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
     tokens, pictures = encode_chat(prompt, model, image_hosts, limit or model.ctx_size)
+    # Where BOS comes again in the chat, it marks each turn, as SmolLM2's <|im_start|> does.
+    if any(base.prompts) and tokens[:1] == [model.vocabulary.bos] and tokens.count(tokens[0]) == 1:
+        del tokens[0]
     return replace(
         base,
         prompts=[list(chain(*base.prompts, tokens))],
@@ -113,6 +116,11 @@ def count_tokens(model: LoadedModel, conversation: Conversation, image_hosts: Co
     except ContextError as error:
         return error.prompt_tokens
     return len(request.prompts[0])
+
+
+def prompt_room(model: LoadedModel, max_tokens: int | None) -> int:
+    """The tokens that a truncated prompt may keep, so that the answer has room too."""
+    return model.ctx_size - min(max_tokens or model.ctx_size // 8, model.ctx_size // 2)
 
 
 def truncated(conversation: Conversation, limit: int, count: Callable[[Conversation], int]) -> Conversation:

@@ -213,7 +213,7 @@ class Engine:
         input_type: str | None = None,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         priority: int = 0,
         adapter: str | None = None,
     ) -> Floats:
@@ -344,7 +344,7 @@ class Engine:
         """The request for one prompt, with the settings of `base`."""
         model = self._runner.model
         if isinstance(prompt, str):
-            return replace(base, prompts=[model.vocabulary.encode_within(prompt, model.ctx_size)], pictures=[()])
+            return replace(base, prompts=[model.vocabulary.encode_prompt(prompt, model.ctx_size)], pictures=[()])
         items = arguments.as_list(prompt)
         if items and isinstance(items[0], Mapping):
             return chat_request(model, Conversation(items), base)

@@ -45,8 +45,9 @@ def build_model(
     """Build a model, checking the checkpoint against its family. No weights are read.
 
     A language model's float safetensors are quantised to Q8_0 unless `quant` says otherwise. An embedder or a reranker
-    keeps its weights as they are stored. `ctx_size` matters only to a model that has other RoPE frequencies for long
-    contexts. With `mtp`, the model comes with any multi-token prediction head that can be read.
+    keeps its weights as they are stored. `ctx_size` raises such a model's length, and picks the RoPE frequencies of a
+    model that has others for long contexts. With `mtp`, the model comes with any multi-token prediction head that can
+    be read.
     """
     try:
         model = _read(checkpoint, ctx_size, vision=True, mtp=mtp)
@@ -87,9 +88,9 @@ def _read(checkpoint: Checkpoint, ctx_size: int | None, *, vision: bool, mtp: bo
 
     kind = _supported(checkpoint, checkpoint.metadata.get(key), names)
     if kind in (*ENCODERS, *GGUF_ENCODERS):
-        model = build_encoder(checkpoint, kind, tensors)
+        model = build_encoder(checkpoint, kind, tensors, ctx_size)
     else:
-        model = build_decoder(checkpoint, kind, tensors, language_model)
+        model = build_decoder(checkpoint, kind, tensors, language_model, ctx_size)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")
     return model
 

@@ -15,7 +15,7 @@ from shoal.models.building.builder import linear_rows
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.building.rope import read_rope
 from shoal.models.parts import Attention, Heads, Linear, Mlp, Norm
-from shoal.models.retrieval import as_embedder, read_classifier, trained_length
+from shoal.models.retrieval import as_embedder, read_classifier, text_length
 from shoal.models.spec import Dense, DenseHead, Layer, Model, ModelSpec
 
 
@@ -96,8 +96,8 @@ _GGUF_KEYS = {
 _BUCKETS = 32  # MPNet's buckets of relative positions: 16 for each direction
 
 
-def build_encoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> Model:
-    return _EncoderReader(checkpoint, kind, tensors).model()
+def build_encoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, ctx_size: int | None) -> Model:
+    return _EncoderReader(checkpoint, kind, tensors, ctx_size).model()
 
 
 def _read_config(checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> tuple[CheckpointConfig, _EncoderNames]:
@@ -172,14 +172,14 @@ def _bias_by_distance(context: int, buckets: Floats) -> Floats:
 
 
 class _EncoderReader:
-    def __init__(self, checkpoint: Checkpoint, kind: str, tensors: TensorLoader) -> None:
+    def __init__(self, checkpoint: Checkpoint, kind: str, tensors: TensorLoader, ctx_size: int | None) -> None:
         self._checkpoint, self._kind, self._tensors = checkpoint, kind, tensors
         self._config, self._names = config, names = _read_config(checkpoint, kind, tensors)
         self._width, self._inner = config.count("hidden_size"), config.count("intermediate_size")
         self._root = tensors.prefix(f"{names.words}.weight", "")
         self._first = config.count("first_position", least=0)
         self._positions = config.count("max_position_embeddings", 512, least=self._first + 1)
-        self._context = trained_length(checkpoint, self._positions - self._first)
+        self._context = text_length(checkpoint, self._positions - self._first, ctx_size)
 
     def model(self) -> Model:
         config, names, tensors, root = self._config, self._names, self._tensors, self._root

@@ -36,17 +36,19 @@ _TANH, _IDENTITY = "torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.
 Build = Callable[[Checkpoint], Model]
 
 
-def build_decoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, build: Build) -> Model:
+def build_decoder(
+    checkpoint: Checkpoint, kind: str, tensors: TensorLoader, build: Build, ctx_size: int | None
+) -> Model:
     """Build a language model with `build`, and make it an embedder or a reranker if the checkpoint is one."""
     is_gguf, config = checkpoint.kind == "gguf", CheckpointConfig.of(checkpoint)
     if kind == GGUF_EMBEDDING_GEMMA or (kind == "gemma3_text" and config.get("use_bidirectional_attention")):
-        return as_embedder(_embedding_gemma(checkpoint, tensors, build), checkpoint, tensors)
+        return as_embedder(_embedding_gemma(checkpoint, tensors, build, ctx_size), checkpoint, tensors)
     if _has_pooling(checkpoint):
         config.require("is_causal", True)
-        return as_embedder(_headless(checkpoint, tensors, build), checkpoint, tensors)
+        return as_embedder(_headless(checkpoint, tensors, build, ctx_size), checkpoint, tensors)
     name = "cls.output" if is_gguf else "score"
     if kind == "qwen3" and f"{name}.weight" in tensors:
-        model = _headless(checkpoint, tensors, build)
+        model = _headless(checkpoint, tensors, build, ctx_size)
         readout, last = read_classifier(checkpoint, tensors, name, model.spec.width, "lasttoken")
         spec = replace(model.spec, readout=replace(readout, template=_rerank_template(checkpoint)))
         return replace(model, spec=spec, head=DenseHead((Dense(last),)))
@@ -58,14 +60,17 @@ def build_decoder(checkpoint: Checkpoint, kind: str, tensors: TensorLoader, buil
     return model
 
 
-def _headless(checkpoint: Checkpoint, tensors: TensorLoader, build: Build, **settings: Any) -> Model:
+def _headless(
+    checkpoint: Checkpoint, tensors: TensorLoader, build: Build, ctx_size: int | None, **settings: Any
+) -> Model:
     """Build a language model with no LM head, whether or not the checkpoint has one. `settings` override its config."""
     tensors.skip("output.weight", "lm_head.")
     model = build(replace(checkpoint, metadata={**checkpoint.metadata, "tie_word_embeddings": True, **settings}))
-    return replace(model, spec=replace(model.spec, context=trained_length(checkpoint, model.spec.context)), head=None)
+    context = text_length(checkpoint, model.spec.context, ctx_size)
+    return replace(model, spec=replace(model.spec, context=context), head=None)
 
 
-def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build) -> Model:
+def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build, ctx_size: int | None) -> Model:
     """Gemma 3 with no causal mask. The checkpoint's window covers both sides, and `Heads.window` covers one."""
     if checkpoint.kind == "gguf":
         keys = gguf_keys(checkpoint)
@@ -75,7 +80,7 @@ def _embedding_gemma(checkpoint: Checkpoint, tensors: TensorLoader, build: Build
     else:
         window = CheckpointConfig.of(checkpoint).count("sliding_window", 4096)
         settings = {"use_bidirectional_attention": False, "sliding_window": window // 2 + 1}
-    model = _headless(checkpoint, tensors, build, **settings)
+    model = _headless(checkpoint, tensors, build, ctx_size, **settings)
     return replace(model, spec=replace(model.spec, architecture=GGUF_EMBEDDING_GEMMA).as_encoder())
 
 
@@ -120,13 +125,14 @@ def _has_pooling(checkpoint: Checkpoint) -> bool:
     return "Pooling" in _module_types(_modules(checkpoint.path))
 
 
-def trained_length(checkpoint: Checkpoint, positions: int) -> int:
-    """The most tokens that sentence-transformers would read of a text, for a model with this many positions."""
+def text_length(checkpoint: Checkpoint, positions: int, ctx_size: int | None) -> int:
+    """The most tokens that sentence-transformers would read of a text. `ctx_size` raises that, up to `positions`."""
     if checkpoint.kind == "gguf":
         return positions
     longest = read_json(checkpoint.path / "tokenizer_config.json", required=False).get("model_max_length")
     longest = longest if type(longest) is int and 0 < longest < positions else positions
-    return min(positions, _settings(checkpoint.path, "sentence_bert_config").count("max_seq_length", longest))
+    trained = _settings(checkpoint.path, "sentence_bert_config").count("max_seq_length", longest)
+    return min(positions, max(trained, ctx_size or 0))
 
 
 def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> Model:

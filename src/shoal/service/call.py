@@ -190,6 +190,7 @@ class ParsedChunk:
     chunk: Chunk
     events: list[ReplyEvent]
     has_tool_calls: bool  # whether the reply has a tool call so far
+    consumed: int  # the characters of the reply that are parsed so far
 
 
 class RunningRequest(Generic[AnyRequest]):
@@ -211,7 +212,8 @@ class RunningRequest(Generic[AnyRequest]):
     def parse(self: "RunningRequest[GenerateRequest]", chunk: Chunk) -> ParsedChunk:
         if not (parser := self._parsers.get(chunk.index)):
             parser = self._parsers[chunk.index] = ReplyParser(self.request.reply)
-        return ParsedChunk(chunk, parser.feed(chunk.text, last=chunk.finish_reason is not None), parser.calls > 0)
+        events = parser.feed(chunk.text, last=chunk.finish_reason is not None)
+        return ParsedChunk(chunk, events, parser.calls > 0, parser.consumed)
 
     async def events(self, translate: Callable[[Chunk], Iterable[Event]]) -> AsyncIterator[list[Event]]:
         """Translate the chunks as they arrive, all that are ready at a time."""

@@ -3,7 +3,7 @@
 import errno
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal._errors import (
@@ -46,6 +46,8 @@ _TYPES = {
 }
 
 _ANTHROPIC_TYPES = {500: "api_error", 503: "overloaded_error", 507: "api_error"}
+# An error's `code` is a name on OpenAI's routes, with or without /v1, and the status on llama-server's own.
+_OPENAI_PATHS = ("/v1/", "/chat/", "/responses", "/decisions", "/models")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class ErrorReply:
     param: str | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     retry_seconds: int = 1  # for a 429 or a 503
+    code: str | None = None  # that of the `ShoalError`
 
     def body(self, path: str) -> dict[str, Any]:
         """The endpoint's path decides which dialect's shape it gets."""
@@ -64,7 +67,8 @@ class ErrorReply:
             return {"error": message}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": {"type": _ANTHROPIC_TYPES.get(self.status, kind), "message": message}}
-        return {"error": {"code": self.status, "message": message, "type": kind, "param": self.param, **self.extra}}
+        code = self.code if path.startswith(_OPENAI_PATHS) else self.status
+        return {"error": {"code": code, "message": message, "type": kind, "param": self.param, **self.extra}}
 
 
 def error_reply(error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorReply:
@@ -74,17 +78,17 @@ def error_reply(error: Exception, spelling: Spelling = SERVER_FLAGS) -> ErrorRep
     if not isinstance(error, ShoalError):
         return ErrorReply(500, "the server failed; its log says why")
     status = _STATUSES.get(error.code, 400 if isinstance(error, RequestError) else 500)
-    message = spell_settings(str(error), spelling)
+    reply = ErrorReply(status, spell_settings(str(error), spelling), code=error.code)
     if isinstance(error, ContextError):
         sizes = {"type": "exceed_context_size_error", "n_prompt_tokens": error.prompt_tokens, "n_ctx": error.ctx_size}
         # Coding agents compact their history when they read Anthropic's wording.
         too_long = f"prompt is too long: {error.prompt_tokens} tokens > {error.ctx_size - 1} maximum"
-        return ErrorReply(status, f"{too_long}. The {message}", error.setting, sizes)
+        return replace(reply, message=f"{too_long}. The {reply.message}", param=error.setting, extra=sizes)
     if isinstance(error, BusyError):
-        return ErrorReply(status, message, retry_seconds=error.retry_seconds)
+        return replace(reply, retry_seconds=error.retry_seconds)
     if isinstance(error, CheckpointError):
-        return ErrorReply(status, message, "model")
-    return ErrorReply(status, message, error.setting if isinstance(error, RequestError) else None)
+        return replace(reply, param="model")
+    return replace(reply, param=error.setting if isinstance(error, RequestError) else None)
 
 
 def logged_cause(error: Exception) -> dict[str, str]:

@@ -20,7 +20,7 @@ from shoal.models.spec import PictureSpec
 T = TypeVar("T")
 Size = tuple[int, int]  # width and height
 
-_FORMATS = ("PNG", "JPEG", "WEBP")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP")
 _MAX_PIXELS = 64_000_000
 _MAX_ASPECT_RATIO = 100  # the longer side over the shorter
 _SMALL_PIXELS = 4_000_000  # larger pictures are decoded one at a time
@@ -49,7 +49,9 @@ class Picture:
             raise RequestError(f"{field} {error}", field) from None
         except Exception:  # Pillow's decoders raise many kinds
             raise RequestError(
-                f"{field} is damaged, or is not PNG, JPEG or WebP; save it again in one of those formats", field
+                f"{field} is damaged, or is not PNG, JPEG, WebP, GIF, AVIF or BMP; "
+                "save it again in one of those formats",
+                field,
             ) from None
         if low_detail:
             spec = replace(spec, style="whole" if spec.style == "tiles" else spec.style, max_rows=spec.low_detail_rows)
@@ -173,7 +175,7 @@ def _decoder_pool(process: int, threads: int) -> ThreadPoolExecutor:
 
 
 def decode(data: bytes) -> Image.Image:
-    """The picture as RGB, rotated by its EXIF orientation, with a white background behind any transparency."""
+    """The first frame as RGB, rotated by its EXIF orientation, with a white background behind any transparency."""
     image = _open_header(data)
     if image.format == "WEBP":
         image = image.copy()  # frees the two canvases that WebP's decoder keeps

@@ -12,7 +12,8 @@ from shoal.text.tokenizers.vocabulary import Vocabulary, first_tokens
 @dataclass(frozen=True, slots=True)
 class PairPrompt:
     tokens: list[int]
-    is_cut: bool  # it was truncated to fit the context
+    overflows: bool  # it was truncated to fit the context
+    is_cut: bool  # it was truncated, to fit the context or the document's own limit
     second_text: int = 0  # the index of the document's first token, from which the token type is 1
 
 
@@ -28,13 +29,15 @@ class EncoderPairs:
 
     def prompt(self, document: str, limit: int | None) -> PairPrompt:
         """The longer of the two texts is truncated first, as in transformers. `limit` is the document's own."""
-        document_tokens, room = first_tokens(self._encode, document, self._room)[:limit], self._room
+        whole, room = first_tokens(self._encode, document, self._room), self._room
+        document_tokens = whole[:limit]
         half = (room + 1) // 2 if len(self._query) > len(document_tokens) else room // 2
         query = self._query[: max(room - len(document_tokens), half)]
         before, between, after = self._vocabulary.pair_frame
         first = [*before, *query, *between]
-        is_cut = len(self._query) + len(document_tokens) > room
-        return PairPrompt([*first, *document_tokens[: room - len(query)], *after], is_cut, len(first))
+        overflows = len(self._query) + len(document_tokens) > room
+        tokens = [*first, *document_tokens[: room - len(query)], *after]
+        return PairPrompt(tokens, overflows, overflows or len(document_tokens) < len(whole), len(first))
 
     def _encode(self, text: str) -> list[int]:
         return self._control.encode(self._control.escape(text), add_special=False)
@@ -61,8 +64,9 @@ class DecoderPairs:
         tokens = first_tokens(self._encode, document, self._context)
         wanted = min(len(tokens), self._fixed + limit) if limit else len(tokens)
         length = min(wanted, self._context)
+        is_cut = length < len(tokens)
         return PairPrompt(
-            tokens if length == len(tokens) else truncate_keeping_end(tokens, length, self._end), wanted > length
+            truncate_keeping_end(tokens, length, self._end) if is_cut else tokens, wanted > length, is_cut
         )
 
     def _encode(self, document: str) -> list[int]:

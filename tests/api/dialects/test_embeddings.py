@@ -2,8 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import ollama
+import openai
 import pytest
 
+import shoal
 from tests.support.expected import FAMILIES
 from tests.support.models import MINILM
 from tests.support.serving import serving
@@ -104,3 +106,86 @@ def test_a_decoders_long_text_is_cut_before_its_end_token(tmp_path):
     with serving(write_retriever(tmp_path, "qwen3_embedding"), ctx_size=64, threads=1) as served:
         assert np.array_equal(served.post("/api/embed", input="a" * 99).json()["embeddings"], embed(served, "a" * 63))
         assert "which end with" in served.post("/v1/embeddings", input=[[1, 2]]).text
+
+
+def test_ollama_s_embed_has_length_1_whatever_the_model_s_modules(tmp_path):
+    folder = write_bert(tmp_path, "cls_token", False)
+    with serving(folder, threads=1) as served:
+        (own,), client = embed(served, "hello"), ollama.Client(served.url)
+        assert np.linalg.norm(own) > 2 and np.array_equal(client.embeddings("default", "hello").embedding, own)
+        for size in (None, 8):
+            unit = [own[:size] / np.linalg.norm(own[:size])]
+            np.testing.assert_allclose(client.embed("default", "hello", dimensions=size).embeddings, unit, atol=1e-6)
+        for fields in ({"normalize": True}, {"use_activation": True}, {"embd_normalize": 2}):
+            assert np.linalg.norm(embed(served, "hello", extra_body=fields)) == pytest.approx(1)
+        assert np.array_equal(
+            served.post("/embeddings", content="hello", embd_normalize=-1).json()[0]["embedding"], [own]
+        )
+    with shoal.Engine(folder, threads=1) as engine:
+        assert np.array_equal(engine.embed("hello"), own)
+
+
+def test_a_model_that_normalises_refuses_to_leave_it_out(minilm):
+    assert minilm.post("/v1/embeddings", input="a", normalize=False).json()["error"]["param"] == "normalize"
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate": True}, "a " * 200 + "b " * 54),
+        ({"truncation": True}, "a " * 200 + "b " * 54),
+        ({"truncate": "END"}, "a " * 200 + "b " * 54),
+        ({"truncate_prompt_tokens": -1}, "a " * 200 + "b " * 54),
+        ({"truncate_prompt_tokens": 999}, "a " * 200 + "b " * 54),
+        ({"truncate_prompt_tokens": 12}, "a " * 10),
+        ({"truncate_prompt_tokens": 12, "truncation_side": "left"}, "b " * 10),
+        ({"truncate": "START"}, "a " * 154 + "b " * 100),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_each_way_to_ask_for_truncation_is_honoured_and_marked(minilm, fields, kept):
+    texts, expected = ["a " * 200 + "b " * 100, "c"], embed(minilm, [kept, "c"])
+    data = minilm.post("/v1/embeddings", input=texts, **fields).json()["data"]
+    assert np.array_equal([each["embedding"] for each in data], expected)
+    assert [each.get("truncated") for each in data] == [True, None]
+    assert np.array_equal(minilm.post("/api/embed", input=texts, **fields).json()["embeddings"], expected)
+    assert minilm.post("/embeddings", content=texts, **fields).json()[0]["truncated"]
+
+
+def test_a_text_that_loses_its_start_keeps_the_model_s_prompt(tmp_path):
+    with serving(write_retriever(tmp_path, "qwen3_embedding"), threads=1) as served:
+        short = served.post("/v1/embeddings", input="b" * 9, prompt_name="query").json()
+        fields = {"truncate_prompt_tokens": short["usage"]["prompt_tokens"], "truncation_side": "left"}
+        cut = served.post("/v1/embeddings", input="a" * 9 + "b" * 9, prompt_name="query", **fields).json()
+    assert cut["data"][0]["embedding"] == short["data"][0]["embedding"]
+
+
+def test_a_refusal_names_the_field_and_the_setting_that_truncate(minilm):
+    with pytest.raises(openai.BadRequestError, match=r"set truncate to true .* --truncate-inputs") as refusal:
+        embed(minilm, "a " * 300)
+    assert refusal.value.code == "context_length_exceeded"
+    error = minilm.post("/v1/embeddings", input="a", truncate_prompt_tokens=2).json()["error"]
+    assert error["param"] == "truncate_prompt_tokens"
+
+
+def test_truncate_inputs_cuts_unless_the_request_says_not_to(tmp_path):
+    folder, options = write_retriever(tmp_path, "qwen3_embedding"), {"ctx_size": 64, "threads": 1}
+    with serving(folder, truncate_inputs=True, **options) as served:
+        assert np.array_equal(expected := embed(served, "a" * 63), embed(served, "a" * 99))
+        assert served.post("/v1/embeddings", input="a" * 99, truncate=False).status_code == 400
+    with shoal.Engine(folder, truncate_inputs=True, **options) as engine:
+        assert np.array_equal(engine.embed(["a" * 99]), expected)
+        with pytest.raises(shoal.ShoalError, match="truncate_inputs=True"):
+            engine.embed("a" * 99, truncate=False)
+
+
+@pytest.mark.parametrize("case", ["bert", "xlm_roberta", "mpnet", "nomic_bert", "embedding_gemma"])
+def test_ctx_size_raises_an_embedder_s_length_up_to_its_positions(tmp_path, case):
+    folder = write_retriever(tmp_path, case)
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
+    with shoal.Engine(folder, threads=1) as engine, pytest.raises(shoal.ShoalError, match="reads 16;"):
+        engine.embed(TEXTS)
+    with shoal.Engine(folder, ctx_size=100_000, threads=1) as engine:
+        np.testing.assert_allclose(engine.embed(TEXTS), record(case)["embeddings"], atol=0.004)
+        with pytest.raises(shoal.ShoalError, match=r"reads [\d,]{3,5};"):
+            engine.embed("a b " * 9000)

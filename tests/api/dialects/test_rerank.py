@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import shoal
 from tests.support.serving import serving
 from tests.support.tiny_models.retrieval import QUERY, TEXTS, record, write_retriever
 
@@ -57,13 +58,33 @@ def test_a_document_is_cut_to_the_context_or_to_max_tokens_per_doc(bert, qwen):
         256,
         640,
     )
-    assert (
-        rerank(bert, documents=["a b c d"], max_tokens_per_doc=2)["results"]
-        == rerank(bert, documents=["a b"])["results"]
-    )
+    (cut,) = rerank(bert, documents=["a b c d"], max_tokens_per_doc=2)["results"]
+    assert cut == rerank(bert, documents=["a b"])["results"][0] | {"truncated": True}
     assert (
         tokens(qwen, "a" * 999, max_tokens_per_doc=9) == tokens(qwen, "") - 1 + 9
     )  # its space counts as the document's
+
+
+def test_the_reply_marks_each_document_that_was_cut(bert, qwen):
+    documents = ["a", "a " * 999]
+    for served in (bert, qwen):
+        cohere, tei = rerank(served, documents=documents)["results"], rerank(served, documents=None, texts=documents)
+        limited = rerank(served, documents=["a", "a " * 20], max_tokens_per_doc=5, truncation=False)["results"]
+        for results in (cohere, tei, limited):
+            assert {each["index"]: each.get("truncated") for each in results} == {0: None, 1: True}
+
+
+def test_truncate_prompt_tokens_limits_each_pair(bert):
+    assert [tokens(bert, "a " * 999, truncate_prompt_tokens=limit) for limit in (40, -1, 999)] == [40, 256, 256]
+    assert rerank(bert, truncate_prompt_tokens=3)["error"]["param"] == "truncate_prompt_tokens"
+
+
+def test_python_warns_of_a_cut(tmp_path, caplog):
+    with shoal.Engine(write_retriever(tmp_path, "bert_reranker"), threads=1) as engine:
+        engine.rerank(QUERY, ["a"])
+        assert "were cut" not in caplog.text
+        engine.rerank(QUERY, ["a", "a " * 999])
+    assert "1 of 2 documents were cut" in caplog.text
 
 
 def test_text_that_spells_a_control_token_or_a_field_stays_text(bert, qwen):

@@ -229,9 +229,9 @@ def test_tools_that_the_client_s_search_finds_can_be_called(responses, model):
         ({"tools": [NESTED], "tool_choice": {"type": "custom", "name": "patch"}}, "tool_choice"),
         ({"tools": [FILES, READ | {"name": "files__read"}]}, "tools"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
-        ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "input[0].type"),
+        ({"input": [{"type": "compaction_trigger"}]}, "input[0].type"),
     ],
 )
 def test_a_demand_that_cannot_be_met_is_refused_by_name(agent_server, body, field):
     error = agent_server.post("/v1/responses", **{"input": "a"} | body).json()["error"]
-    assert (error["code"], error["param"]) == (400, field)
+    assert (error["code"], error["param"]) == ("invalid_request", field)

@@ -109,7 +109,13 @@ def _variants():
     clear = np.array(image.convert("RGBA"))
     clear[(clear == 255).all(axis=2)] = 0
     grey = image.convert("L")
+    palette = image.quantize(4)
     return {
+        "GIF": (encoded(palette, "GIF"), palette.convert("RGB")),
+        "animated GIF": (encoded(palette, "GIF", save_all=True, append_images=[grey]), palette.convert("RGB")),
+        "GIF with alpha": (encoded(Image.fromarray(clear), "GIF"), image),
+        "AVIF": (encoded(image, "AVIF", quality=100, subsampling="4:4:4"), image),
+        "BMP": (encoded(image, "BMP"), image),
         "WebP": (encoded(image, "WEBP", lossless=True), image),
         "turned JPEG": (encoded(image.rotate(90, expand=True), "JPEG", exif=exif, quality=95), image),
         "CMYK": (encoded(image.convert("CMYK"), "JPEG", quality=95), image),
@@ -131,7 +137,7 @@ def test_pictures_are_seen_as_a_viewer_shows_them(name):
     [
         (encoded(draw("page"))[:900], "is damaged"),
         (encoded(draw("page"), "JPEG")[:2000], "is damaged"),
-        (encoded(draw("page"), "BMP"), "not PNG, JPEG or WebP"),
+        (encoded(draw("page"), "TIFF"), "not PNG, JPEG, WebP, GIF, AVIF or BMP"),
         (encoded(Image.new("1", (9000, 9000))), "64 million pixels"),
         (encoded(Image.new("1", (2, 9000))), "crop it"),
         ("data:image/png;base64,@@", "not valid base64"),
@@ -142,7 +148,9 @@ def test_pictures_are_seen_as_a_viewer_shows_them(name):
 )
 def test_a_picture_that_cannot_be_read_is_a_400_that_names_it(served, image, message):
     error = ask(served, image).json()["error"]
-    assert (error["code"], error["param"], message in error["message"]) == (400, "messages[0].content[0]", True)
+    assert (error["code"], error["param"]) == ("invalid_request", "messages[0].content[0]") and message in error[
+        "message"
+    ]
 
 
 def test_a_text_model_refuses_pictures_and_a_stray_marker_is_plain_text(served, tiny_server):

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -11,8 +12,8 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.prompts import count_tokens
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk, Result
-from shoal.options import MAX_STOPS
 from shoal.service.call import Call, EventStream, ParsedChunk, new_id
+from shoal.service.dialects.demands import CHAT_PROMPT, CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import (
     MAX_TOOLS,
     Body,
@@ -27,6 +28,7 @@ from shoal.service.dialects.fields import (
     image_part,
     text_part,
 )
+from shoal.service.dialects.hosted_tools import as_text
 from shoal.service.dialects.shapes import ReplyBlock, ReplyBlocks
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
@@ -34,6 +36,8 @@ from shoal.text.picture_source import data_url
 
 # Claude Code's first system block. It is not for the model, and it changes, so no prefix after it would be reused.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*")
+# Blocks that hold nothing for a model.
+_PASSED_OVER = ("redacted_thinking", "container_upload", "mcp_tool_listing", "fallback")
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -54,6 +58,8 @@ class BlockSource(Body):
 
 
 class ContentBlock(Body):
+    neutral_values: ClassVar[NeutralValues] = {"transformations": ({}, {"oversized_image": "downsize"})}
+
     type: Literal["text", "image", "document", "search_result", "tool_reference"]
     text: str = ""
     source: BlockSource | str | None = None  # a search result's is its address
@@ -61,6 +67,21 @@ class ContentBlock(Body):
     context: str = ""
     content: str | FailFastList["ContentBlock"] = ""
     tool_name: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hosted_as_plain(cls, given: Any) -> Any:
+        """The blocks of tools that Anthropic runs become those of a client's tool."""
+        match given:
+            case {"type": "server_tool_use" | "mcp_tool_use"}:
+                return given | {"type": "tool_use"}
+            case {"type": "mcp_tool_result"}:
+                return given | {"type": "tool_result"}
+            case {"type": str(kind), "content": content} if kind.endswith("_tool_result"):
+                return given | {"type": "tool_result", "content": as_text(content)}
+            case {"type": "browser_state"}:
+                return text_part(as_text(given))
+        return given
 
     def parts(self) -> list[dict[str, Any]]:
         if self.type == "text":
@@ -117,6 +138,10 @@ class InputBlock(ContentBlock):
         "tool_result",
         "tool_addition",
         "tool_removal",
+        "compaction",
+        "container_upload",
+        "mcp_tool_listing",
+        "fallback",
     ]
     thinking: str = ""
     id: str = ""
@@ -125,12 +150,14 @@ class InputBlock(ContentBlock):
     tool_use_id: str = ""
     is_error: bool = False
     tool: ChangedTool = ChangedTool()
+    tool_changes: FailFastList["InputBlock"] = Field(default=[])  # of the turns that a compaction replaces
 
     def parts(self) -> list[dict[str, Any]]:
         if self.type in ("tool_addition", "tool_removal"):
             state = "now" if self.type == "tool_addition" else "no longer"
             return [text_part(f"The tool {(self.tool.definition or self.tool).name} is {state} available.")]
-        return [] if self.type in ("thinking", "redacted_thinking", "tool_use", "tool_result") else super().parts()
+        is_part = self.type not in ("thinking", "tool_use", "tool_result", "compaction", *_PASSED_OVER)
+        return super().parts() if is_part else []
 
 
 class Effort(Body):
@@ -143,37 +170,61 @@ class InputMessage(Body):
     output_config: Effort = Effort()  # holds from this message on
     clear_at: Literal["next_user_message", "never"] = "never"
 
+    @property
+    def blocks(self) -> list[InputBlock]:
+        return [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+
     def openai_messages(self) -> Iterator[dict[str, Any]]:
-        blocks = [InputBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            content = _parts(result.content)
-            if result.is_error:
-                opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
-                content.insert(0, text_part(f"Error: {opening}"))
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        if len(results) < len(blocks) or (not blocks and self.role != "system"):
-            calls = [block for block in blocks if block.type == "tool_use"]
-            yield {
-                "role": self.role,
-                "content": [part for block in blocks for part in block.parts()],
-                "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
-                "tool_calls": [
-                    {"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls
-                ],
-            }
+        """A user's results go before the user's text. Those of a hosted tool are in the assistant's turn, in order."""
+        blocks = self.blocks
+        if not blocks and self.role != "system":
+            yield self._message([])
+        if self.role != "assistant":
+            blocks = sorted(blocks, key=lambda block: block.type != "tool_result")
+        for are_results, group in groupby(blocks, lambda block: block.type == "tool_result"):
+            run = list(group)
+            yield from map(_result_message, run) if are_results else [self._message(run)]
+
+    def _message(self, blocks: list[InputBlock]) -> dict[str, Any]:
+        calls = [block for block in blocks if block.type == "tool_use"]
+        return {
+            "role": self.role,
+            "content": [part for block in blocks for part in block.parts()],
+            "reasoning_content": "\n".join(block.thinking for block in blocks if block.type == "thinking") or None,
+            "tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls],
+        }
+
+
+def _result_message(result: InputBlock) -> dict[str, Any]:
+    content = _parts(result.content)
+    if result.is_error:
+        opening = content.pop(0)["text"] if content and content[0]["type"] == "text" else ""
+        content.insert(0, text_part(f"Error: {opening}"))
+    return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 
 def shown_messages(messages: list[InputMessage]) -> list[dict[str, Any]]:
+    messages = _from_last_summary(messages)
     last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
     shown = (message for index, message in enumerate(messages) if message.clear_at == "never" or index >= last_user)
     return [each for message in shown for each in message.openai_messages()]
 
 
+def _from_last_summary(messages: list[InputMessage]) -> list[InputMessage]:
+    """A compaction's summary replaces all that comes before it. One that failed has none, and changes nothing."""
+    for index, message in reversed(list(enumerate(messages))):
+        for at, block in reversed(list(enumerate(message.blocks))):
+            if block.type == "compaction" and isinstance(block.content, str) and block.content:
+                summary = InputMessage(role="user", content=f"A summary of the conversation so far:\n{block.content}")
+                rest = message.model_copy(update={"content": message.blocks[at + 1 :]})
+                return [summary, *([rest] if rest.content else []), *messages[index + 1 :]]
+    return messages
+
+
 def current_tools(tools: list[ToolDefinition], messages: list[InputMessage]) -> list[ToolDefinition]:
     """The request's tools, after its messages' additions and removals."""
     defined, removed = {tool.name: tool for tool in tools}, set[str]()
-    for block in (block for message in messages if isinstance(message.content, list) for block in message.content):
+    for block in (block for message in messages for each in message.blocks for block in (*each.tool_changes, each)):
         name = (block.tool.definition or block.tool).name
         if block.type == "tool_removal":
             removed.add(name)
@@ -203,6 +254,8 @@ class OutputConfig(Effort):
 
 
 class CountTokens(Body):
+    neutral_values: ClassVar[NeutralValues] = {**CHAT_PROMPT, "thread": ()}
+
     model: str | None = None
     messages: FailFastList[InputMessage] = Field(min_length=1)
     system: str | FailFastList[TextBlock] = ""
@@ -236,16 +289,15 @@ class CountTokens(Body):
 
 
 class MessagesRequest(SamplerFields, CountTokens, SchedulingFields):
+    neutral_values: ClassVar[NeutralValues] = {**CHAT_REPLY, "thread": (), "compaction": ()}
+
     max_tokens: int = Field(ge=0)
-    stop_sequences: FailFastList[str] = Field(default=[], max_length=MAX_STOPS)
     stream: bool = False
     output_format: ResponseFormat | None = None
 
-    def build(self, _: LoadedModel) -> tuple[Conversation, GenerateRequest]:
-        self.stop = self.stop_sequences or self.stop
+    def build(self, model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
         constraint = (self.output_format or self.output_config.format).constraint("output_config.format")
-        sampling = self.sampling(max_tokens=self.max_tokens)
-        return self.conversation(), GenerateRequest([], sampling, streamed=self.stream, constraint=constraint)
+        return self.conversation(), self.generation(model, [], streamed=self.stream, constraint=constraint)
 
 
 async def count_input_tokens(body: CountTokens, call: Call) -> Any:
@@ -264,7 +316,7 @@ async def create_message(body: MessagesRequest, call: Call) -> Any:
         return {
             **common,
             "content": [_block(block) for block in ReplyBlocks.of(parsed)],
-            **_final_fields(parsed),
+            **_final_fields(parsed, running.request),
             "usage": _usage(parsed.chunk),
         }
 
@@ -284,7 +336,7 @@ async def create_message(body: MessagesRequest, call: Call) -> Any:
             else:
                 yield {"type": "content_block_stop", "index": block.index}
         if chunk.finish_reason:
-            yield {"type": "message_delta", "delta": _final_fields(parsed), "usage": _usage(chunk)}
+            yield {"type": "message_delta", "delta": _final_fields(parsed, running.request), "usage": _usage(chunk)}
             yield {"type": "message_stop"}
 
     if not body.stream:
@@ -303,13 +355,13 @@ def _block(block: ReplyBlock) -> dict[str, Any]:
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": values}
 
 
-def _final_fields(parsed: ParsedChunk) -> dict[str, Any]:
+def _final_fields(parsed: ParsedChunk, request: GenerateRequest) -> dict[str, Any]:
     chunk = parsed.chunk
     reason = "stop_sequence" if chunk.stop_match else "tool_use" if parsed.has_tool_calls else "end_turn"
-    return {
-        "stop_reason": "max_tokens" if chunk.finish_reason == "length" else reason,
-        "stop_sequence": chunk.stop_match,
-    }
+    if chunk.finish_reason == "length":
+        is_at_limit = chunk.usage.completion_tokens == request.sampling.max_tokens
+        reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
+    return {"stop_reason": reason, "stop_sequence": chunk.stop_match}
 
 
 def _usage(chunk: Chunk) -> dict[str, int]:

@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, WithJsonSchema, model_validator
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import GenerateRequest, check_count, packed
-from shoal.options import MAX_CHOICES, Sampling
+from shoal.options import MAX_CHOICES, MAX_STOPS, Sampling
+from shoal.service.dialects.demands import GENERATION, NeutralValues
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.constraint import Constraint
 from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
@@ -51,8 +53,8 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
-    # Fields that Shoal doesn't support, each with the values that are accepted because they have no effect.
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    # Demands, each with the values that have no effect. Any other value is refused, unless the class has that field.
+    neutral_values: ClassVar[NeutralValues] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -60,10 +62,19 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             return given
         values = {name: _whole_as_int(value) for name, value in given.items() if value is not None}
-        for name in cls.neutral_values.keys() & values.keys():
-            if values[name] not in cls.neutral_values[name]:
-                raise RequestError(f"{name} is not supported with that value; leave it out", name)
+        for name in values:
+            if name in cls.neutral_values and values[name] not in cls.neutral_values[name] and name not in taken(cls):
+                raise RequestError(f"{name} is not supported with that value on this route; leave it out", name)
         return values
+
+
+@cache
+def taken(body: type[Body]) -> frozenset[str]:
+    """The names under which a body takes its fields."""
+    aliases = (each.validation_alias or name for name, each in body.model_fields.items())
+    return frozenset(
+        str(name) for each in aliases for name in (each.choices if isinstance(each, AliasChoices) else [each])
+    )
 
 
 class SchedulingFields(Body):
@@ -84,56 +95,6 @@ class SchedulingFields(Body):
         return str(next((name for name in names if name and isinstance(name, str | int)), ""))[:256]
 
 
-class SamplerFields(Body):
-    """Sampler settings under the names that llama.cpp, Ollama and vLLM give them."""
-
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
-        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "length_penalty"), (1,)),
-        **dict.fromkeys(("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "min_tokens"), (0,)),
-        **dict.fromkeys(("n_indent", "top_a"), (0,)),
-        "top_n_sigma": (0, -1),
-        "adaptive_target": (-1,),
-        **dict.fromkeys(
-            ("use_beam_search", "include_stop_str_in_output", "grammar_lazy", "post_sampling_probs"), (False,)
-        ),
-        **dict.fromkeys(("lora", "bad_words", "grammar_triggers", "response_fields", "image_data"), ([],)),
-        **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "prompt_logprobs"), ()),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_grammar", "guided_choice", "structured_outputs"), ()),
-        "min_keep": (0, 1),
-        "skip_special_tokens": (True,),
-    }
-
-    temperature: float | None = None
-    top_k: int | None = Field(default=None, ge=-1)
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None  # -1 is random
-    stop: str | FailFastList[str] = []
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    repeat_last_n: int | None = Field(default=None, ge=-1)
-    samplers: str | FailFastList[str] | None = None
-
-    def sampling(self, **more: Any) -> Sampling:
-        window = 64 if self.repeat_last_n is None and self.repeat_penalty is not None else self.repeat_last_n
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            seed=None if self.seed == -1 else self.seed,
-            stop=self.stop,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
-            repetition_window=None if window == -1 else window,
-            **more,
-        )
-        return sampling if self.samplers is None else replace(sampling, **unlisted_samplers_off(self.samplers))
-
-
 class NamedSchema(Body):
     schema_: Schema = Field(alias="schema")
 
@@ -150,45 +111,77 @@ class ResponseFormat(Body):
         return None if self.type == "text" else Constraint.from_schema(ANY_OBJECT if schema is None else schema, field)
 
 
-class CompletionFields(SamplerFields, SchedulingFields):
-    """What OpenAI's and llama.cpp's generating routes share."""
+class SamplerFields(Body):
+    """What every route that generates takes, under the names that any of the dialects give it."""
 
-    stream: bool = False
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(default=None, ge=-1)  # -1 is no limit
-    n_predict: int | None = Field(default=None, ge=-2)
+    neutral_values: ClassVar[NeutralValues] = GENERATION
+
+    temperature: float | None = None
+    top_k: int | None = Field(default=None, ge=-1)
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None  # -1 is random
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    repeat_last_n: int | None = Field(default=None, ge=-1)
+    samplers: str | FailFastList[str] | None = None
     logit_bias: (
         dict[str, StrictBool | float] | FailFastList[Annotated[list[Any], Field(min_length=2, max_length=2)]]
     ) = []
+    # The first of these that is set limits the answer. A negative one is no limit.
+    n_predict: int | None = Field(default=None, ge=-2)
+    num_predict: int | None = None
+    max_output_tokens: int | None = Field(default=None, ge=0)
+    max_completion_tokens: int | None = Field(default=None, ge=0)
+    max_tokens: int | None = Field(default=None, ge=-1)
+    stop: str | FailFastList[str] = []
+    stop_sequences: FailFastList[str] = Field(default=[], max_length=MAX_STOPS)
     stop_token_ids: FailFastList[int] = []
     ignore_eos: bool = False
-    return_progress: bool = False
-    timings_per_token: bool = False
     response_format: ResponseFormat | None = None
     json_schema: Schema | None = None
     regex: str | None = None
     grammar: str | None = None
 
-    def request(
-        self, model: LoadedModel, prompts: Sequence[Sequence[int]], *, max_tokens: int | None = None, **more: Any
+    def token_limit(self, default: int | None = None) -> int | None:
+        limits = self.n_predict, self.num_predict, self.max_output_tokens, self.max_completion_tokens, self.max_tokens
+        limit = next((limit for limit in limits if limit is not None), default)
+        return None if limit is None or limit < 0 else limit
+
+    def generation(
+        self,
+        model: LoadedModel,
+        prompts: Sequence[Sequence[int]],
+        *,
+        streamed: bool,
+        constraint: Constraint | None = None,
+        max_tokens: int | None = None,
+        **more: Any,
     ) -> GenerateRequest:
-        """`max_tokens` applies when the body sets no limit."""
-        limit = next((value for value in (self.n_predict, self.max_tokens, max_tokens) if value is not None), -1)
-        sampling = self.sampling(
-            max_tokens=None if limit < 0 else limit,
-            n=self.n,
+        """`constraint` is from the dialect's own field, `max_tokens` is a default, and `more` goes to `Sampling`."""
+        window = 64 if self.repeat_last_n is None and self.repeat_penalty is not None else self.repeat_last_n
+        sampling = Sampling(
+            max_tokens=self.token_limit(max_tokens),
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repeat_penalty or self.repetition_penalty,
+            repetition_window=None if window == -1 else window,
             logit_bias=self._bias(model.vocabulary),
+            stop=[*self.stop_sequences, *([self.stop] if isinstance(self.stop, str) else self.stop)],
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             **more,
         )
-        return GenerateRequest(
-            prompts,
-            sampling,
-            streamed=self.stream,
-            constraint=self._constraint(),
-            reports_progress=self.return_progress,
-        )
+        if self.samplers is not None:
+            sampling = replace(sampling, **unlisted_samplers_off(self.samplers))
+        return GenerateRequest(prompts, sampling, streamed=streamed, constraint=self._constraint(constraint))
 
     def _bias(self, vocabulary: Vocabulary) -> dict[int, float]:
         """A key that is not a token id is text, whose tokens all get the bias. `false` bans the token."""
@@ -206,8 +199,9 @@ class CompletionFields(SamplerFields, SchedulingFields):
                 bias[token] = -math.inf if value is False else value
         return bias
 
-    def _constraint(self) -> Constraint | None:
+    def _constraint(self, own: Constraint | None) -> Constraint | None:
         candidates = (
+            own,
             self.response_format and self.response_format.constraint("response_format"),
             self.json_schema is not None and Constraint.from_schema(self.json_schema, "json_schema"),
             self.regex is not None and Constraint.from_regex(self.regex, "regex"),
@@ -221,6 +215,19 @@ class CompletionFields(SamplerFields, SchedulingFields):
         return given[0] if given else None
 
 
+class CompletionFields(SamplerFields, SchedulingFields):
+    """What OpenAI's and llama.cpp's generating routes share."""
+
+    stream: bool = False
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n_cmpl", "n"))
+    return_progress: bool = False
+    timings_per_token: bool = False
+
+    def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]], **more: Any) -> GenerateRequest:
+        request = self.generation(model, prompts, streamed=self.stream, n=self.n, **more)
+        return replace(request, reports_progress=self.return_progress)
+
+
 class Function(Body):
     name: ToolName
     description: str | None = None
@@ -229,11 +236,6 @@ class Function(Body):
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)
-
-
-class FunctionTool(Body):
-    type: Literal["function"] = "function"
-    function: Function
 
 
 def text_part(text: str) -> dict[str, Any]:
@@ -259,13 +261,15 @@ def unwrap_prompt(prompt: Any) -> Any:
     return prompt["prompt_string"]
 
 
-def tokenise(model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt") -> Sequence[Sequence[int]]:
+def tokenise(
+    model: LoadedModel, prompts: Sequence[Any], n: int, field: str = "prompt", *, add_special: bool = True
+) -> Sequence[Sequence[int]]:
     """Each prompt is text, or ids and texts mixed. BOS is added only before text."""
     check_count(len(prompts), n)
-    return packed((_tokens(model, unwrap_prompt(prompt), field) for prompt in prompts), field, n)
+    return packed((_tokens(model, unwrap_prompt(prompt), field, add_special) for prompt in prompts), field, n)
 
 
-def _tokens(model: LoadedModel, prompt: Any, field: str) -> list[int]:
+def _tokens(model: LoadedModel, prompt: Any, field: str, add_special: bool) -> list[int]:
     if not isinstance(prompt, str | list):
         raise RequestError(f"{field} must be text, a list of token ids, or a list of either", field)
     tokens: list[int] = []
@@ -275,21 +279,21 @@ def _tokens(model: LoadedModel, prompt: Any, field: str) -> list[int]:
             tokens.append(part)
         elif len(tokens) > context:
             raise ContextError(len(tokens) * len(parts) // index, context, is_estimate=True)
+        elif add_special and index == 0:
+            tokens += model.vocabulary.encode_prompt(part, context)
         else:
-            tokens += model.vocabulary.encode_within(part, context, add_special=index == 0)
+            tokens += model.vocabulary.encode_within(part, context, add_special=False)
     if len(tokens) > context:
         raise ContextError(len(tokens), context)
     check_tokens(tokens, model.card.spec.vocabulary, field)
     return tokens
 
 
-def unlisted_samplers_off(samplers: str | Sequence[str] | None) -> dict[str, Any]:
+def unlisted_samplers_off(samplers: str | Sequence[str]) -> dict[str, Any]:
     """The settings that switch off each sampler that llama.cpp's `samplers` leaves out. The order stays Shoal's.
 
     `samplers` is names, or a string of letters. It may list one that Shoal lacks, since only its own field turns it on.
     """
-    if samplers is None:
-        return {}
     listed = set(samplers) if isinstance(samplers, str) else {re.sub("[-_]", "", name.lower()) for name in samplers}
     unlisted = [off for letter, (names, off) in _SAMPLERS.items() if listed.isdisjoint((letter, *names))]
     return {name: value for off in unlisted for name, value in off.items()}

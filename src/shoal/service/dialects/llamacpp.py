@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -15,12 +15,13 @@ from shoal.engine.prompts import count_tokens
 from shoal.engine.request import GenerateRequest, LineLimits, sampling_value
 from shoal.engine.results import Chunk, Result
 from shoal.engine.runner import Runner
-from shoal.options import MAX_CHOICES, MAX_LOGPROBS, SAMPLING_DEFAULTS
+from shoal.options import MAX_LOGPROBS, SAMPLING_DEFAULTS
 from shoal.service.bodies import MAX_BODY_BYTES
 from shoal.service.call import Call, Event, EventStream, RunningRequest
 from shoal.service.dialects.fields import Body, CompletionFields, FailFastList, Prompts, split_prompts, tokenise
+from shoal.service.dialects.logprobs import as_entry
 from shoal.service.dialects.openai.chat import ChatFields
-from shoal.service.dialects.shapes import as_entries, progress_fields, timings
+from shoal.service.dialects.shapes import progress_fields, timings
 from shoal.service.registry import Registry
 from shoal.text.infill import Infill
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, check_tokens
@@ -31,20 +32,15 @@ _SAMPLERS_OFF |= dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multip
 
 
 class NativeFields(CompletionFields):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
-        name: values
-        for name, values in CompletionFields.neutral_values.items()
-        if name not in ("n_indent", "response_fields")
-    }
-
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     n_probs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    logprobs: Literal[False] | Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0  # another name for `n_probs`
     n_indent: int = Field(default=0, ge=0)
     t_max_predict_ms: float = 0  # 0 or less is no limit
     return_tokens: bool = True
     response_fields: FailFastList[str] = Field(default=[], max_length=256)
 
     def native_request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> GenerateRequest:
+        self.n_probs = self.n_probs or int(self.logprobs)
         limits = LineLimits(self.n_indent, self.t_max_predict_ms / 1e3 if self.t_max_predict_ms > 0 else math.inf)
         request = self.request(model, prompts, top_logprobs=self.n_probs)
         return replace(request, line_limits=None if limits == LineLimits() else limits)
@@ -53,10 +49,12 @@ class NativeFields(CompletionFields):
 class NativeCompletion(NativeFields):
     prompt: Prompts = None
     prompts: list[Prompts] | None = None
+    add_special_tokens: bool = True
 
     def build(self, model: LoadedModel) -> GenerateRequest:
         field = "prompts" if self.prompts else "prompt"
-        return self.native_request(model, tokenise(model, self.prompts or split_prompts(self.prompt), self.n, field))
+        prompts = self.prompts or split_prompts(self.prompt)
+        return self.native_request(model, tokenise(model, prompts, self.n, field, add_special=self.add_special_tokens))
 
 
 async def complete(body: NativeCompletion, call: Call) -> Any:
@@ -128,7 +126,8 @@ class _CompletionWriter:
         fields = {"index": chunk.index, "content": chunk.text, "tokens": chunk.tokens, "stop": False, "id_slot": -1}
         fields |= {"tokens_predicted": chunk.usage.completion_tokens, "tokens_evaluated": chunk.usage.prompt_tokens}
         if self._body.n_probs:
-            fields["completion_probabilities"] = as_entries(self._running.model.vocabulary, chunk.logprobs)
+            vocabulary = self._running.model.vocabulary
+            fields["completion_probabilities"] = [as_entry(vocabulary, each) for each in chunk.logprobs]
         return fields
 
     def _final(self, chunk: Chunk) -> dict[str, Any]:
@@ -183,6 +182,7 @@ class Tokenize(Body):
     add_special: bool = Field(default=False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
     with_pieces: bool = False
+    return_token_strs: bool = False  # vLLM's
 
 
 async def tokenize(body: Tokenize, call: Call) -> Any:
@@ -208,7 +208,8 @@ async def tokenize(body: Tokenize, call: Call) -> Any:
         if len(tokens) > limit:
             raise too_long
         listed = [with_piece(token) for token in tokens] if body.with_pieces else tokens
-        return {"tokens": listed, "count": len(tokens), "max_model_len": model.ctx_size}
+        names = {"token_strs": list(map(model.vocabulary.stored_name, tokens))} if body.return_token_strs else {}
+        return {"tokens": listed, "count": len(tokens), "max_model_len": model.ctx_size} | names
 
     return await call.body.run(respond)
 

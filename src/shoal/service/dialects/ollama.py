@@ -3,36 +3,40 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, ClassVar, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from shoal._errors import RequestError
 from shoal.catalog.listing import ModelCard, describe_model
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.prompts import count_tokens, prompt_room, truncated
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk
 from shoal.engine.runner import Runner
 from shoal.models.spec import PooledEmbedding
 from shoal.options import MAX_LOGPROBS, parse_duration
 from shoal.service.call import Call, Event, EventStream, RunningRequest
+from shoal.service.dialects.demands import CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import (
     ANY_OBJECT,
     MAX_TOOLS,
     Body,
     FailFastList,
-    FunctionTool,
     SamplerFields,
     SchedulingFields,
     Schema,
     image_part,
     text_part,
+    tokenise,
 )
+from shoal.service.dialects.logprobs import ContentLogprobs
 from shoal.service.dialects.openai.chat import Message
-from shoal.service.dialects.shapes import as_entries
+from shoal.service.dialects.openai.tools import ChatTool, Toolbox, ToolChoice
 from shoal.service.registry import Lease, Registry
 from shoal.text.chat.capabilities import can_think
 from shoal.text.chat.conversation import Conversation
@@ -49,12 +53,7 @@ _OLLAMA_VERSION = "0.13.0"
 _NEVER = datetime(2318, 1, 1, tzinfo=UTC)  # for a model with no idle timeout
 
 
-class OllamaOptions(SamplerFields):
-    num_predict: int = -1  # below 0 is no limit
-
-
 class ModelFields(SchedulingFields):
-    options: OllamaOptions = OllamaOptions()
     keep_alive: float | str | None = None
 
     @property
@@ -69,21 +68,34 @@ class ModelFields(SchedulingFields):
         return lease
 
 
-class OllamaFields(ModelFields):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {"template": ("",)}
+class OllamaFields(SamplerFields, ModelFields):
+    neutral_values: ClassVar[NeutralValues] = {
+        **CHAT_REPLY,
+        **dict.fromkeys(("width", "height", "steps"), (0,)),  # of a picture to generate
+        "_debug_render_only": (False,),
+    }
 
+    options: SamplerFields = SamplerFields()
     stream: bool = True
+    truncate: bool = False  # Ollama's default is true, and it drops turns without a sign
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     format: Literal["", "json"] | Schema = ""
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
+    @model_validator(mode="after")
+    def _adopt_options(self) -> Self:
+        """Ollama has the sampler's fields in `options`, and some clients put them beside it."""
+        for name in self.options.model_fields_set:
+            setattr(self, name, getattr(self.options, name))
+        return self
+
     def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]]) -> GenerateRequest:
-        limit = None if self.options.num_predict < 0 else self.options.num_predict
-        sampling = self.options.sampling(max_tokens=limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs)
         schema = ANY_OBJECT if self.format == "json" else self.format
         constraint = None if isinstance(schema, str) else Constraint.from_schema(schema, "format")
-        return GenerateRequest(prompts, sampling, streamed=self.stream, constraint=constraint)
+        scores: Fields = {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+        return self.generation(model, prompts, streamed=self.stream, constraint=constraint, **scores)
 
 
 def _content(text: str, images: Sequence[str]) -> str | list[Fields]:
@@ -99,16 +111,23 @@ class OllamaMessage(Message):
 
 class OllamaChat(OllamaFields):
     messages: FailFastList[OllamaMessage] = Field(default=[])
-    tools: FailFastList[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: FailFastList[ChatTool] = Field(default=[], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
-    def build(self, model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
+    def build(self, model: LoadedModel, image_hosts: Collection[str]) -> tuple[Conversation, GenerateRequest]:
         last = self.messages[-1]
         conversation = Conversation(
             [m.model_dump(exclude={"images"}) | {"content": _content(m.content, m.images)} for m in self.messages],
-            [tool.function.tool() for tool in self.tools],
+            parallel_calls=self.parallel_tool_calls,
             continues=last.role == "assistant" and not last.tool_calls,
             think=self.think,
+            variables=self.chat_template_kwargs,
         )
+        conversation = Toolbox(self.tools).offer(conversation, self.tool_choice)
+        if self.truncate:
+            count = partial(count_tokens, model, image_hosts=image_hosts)
+            conversation = truncated(conversation, prompt_room(model, self.token_limit()), count)
         return conversation, self.request(model, [])
 
 
@@ -120,17 +139,18 @@ class OllamaGenerate(OllamaFields):
     raw: bool = False
     context: FailFastList[int] = Field(default=[])
 
-    def build_chat(self, model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
+    def build_chat(self, model: LoadedModel, image_hosts: Collection[str]) -> tuple[Conversation, GenerateRequest]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         question = {"role": "user", "content": _content(self.prompt, self.images)}
-        conversation = Conversation([*messages, question], think=self.think)
-        return conversation, self.request(model, [self._context(model)])
+        conversation = Conversation([*messages, question], think=self.think, variables=self.chat_template_kwargs)
+        length = count_tokens(model, conversation, image_hosts) if self.truncate else 0
+        return conversation, self.request(model, [self._context(model, length)])
 
     def build_raw(self, model: LoadedModel) -> GenerateRequest:
         if name := next((name for name in ("system", "images") if getattr(self, name)), None):
             raise RequestError(f"{name} needs the chat template, which raw leaves out; drop one of them", name)
-        tokens = model.vocabulary.encode_within(self.prompt, model.ctx_size, add_special=not self.context)
-        return self.request(model, [self._context(model) + tokens])
+        (tokens,) = tokenise(model, [self.prompt], 1, add_special=not self.context)
+        return self.request(model, [[*self._context(model, len(tokens)), *tokens]])
 
     def build_infill(self, model: LoadedModel) -> GenerateRequest:
         if name := next((name for name in ("raw", "system", "images", "context") if getattr(self, name)), None):
@@ -140,9 +160,14 @@ class OllamaGenerate(OllamaFields):
             layout.stop_tokens
         )
 
-    def _context(self, model: LoadedModel) -> list[int]:
+    def _context(self, model: LoadedModel, prompt_length: int) -> list[int]:
+        """The tokens of the earlier turns. With `truncate`, the oldest go but for BOS, to make room for the prompt."""
         check_tokens(self.context, model.card.spec.vocabulary, "context")
-        return self.context
+        excess = len(self.context) + prompt_length - prompt_room(model, self.token_limit())
+        if not self.truncate or excess <= 0:
+            return self.context
+        kept = int(self.context[:1] == [model.vocabulary.bos])
+        return self.context[:kept] + self.context[kept + excess :]
 
 
 async def chat(body: OllamaChat, call: Call, registry: Registry) -> Any:
@@ -158,11 +183,9 @@ async def chat(body: OllamaChat, call: Call, registry: Registry) -> Any:
 
     responder = _Responder(body, fields)
     lease = await responder.load(call, registry, has_prompt=bool(body.messages))
-    return (
-        await responder.respond(await call.start_chat(lease, body.build))
-        if body.messages
-        else responder.load_only_response(lease)
-    )
+    if not body.messages:
+        return responder.load_only_response(lease)
+    return await responder.respond(await call.start_chat(lease, partial(body.build, image_hosts=call.image_hosts)))
 
 
 async def generate(body: OllamaGenerate, call: Call, registry: Registry) -> Any:
@@ -177,7 +200,7 @@ async def generate(body: OllamaGenerate, call: Call, registry: Registry) -> Any:
         return responder.load_only_response(lease)
     if body.raw or not lease.runner.model.vocabulary.config.templates:
         return await responder.respond(await call.start(lease, body.build_raw))
-    return await responder.respond(await call.start_chat(lease, body.build_chat))
+    return await responder.respond(await call.start_chat(lease, partial(body.build_chat, image_hosts=call.image_hosts)))
 
 
 class _Responder:
@@ -203,15 +226,18 @@ class _Responder:
         return self._line(lease.name, ParsedReply()) | {"done": True, "done_reason": reason}
 
     async def respond(self, running: RunningRequest[GenerateRequest]) -> Any:
+        logprobs = ContentLogprobs(running.model.vocabulary, running.request)
+
         def progress(chunk: Chunk) -> Fields:
-            self._reply.add(running.parse(chunk).events)
+            parsed = running.parse(chunk)
+            self._reply.add(parsed.events)
             self._tokens += chunk.tokens
             ready = ParsedReply(
                 self._reply.content, self._reply.reasoning, self._reply.calls if chunk.finish_reason else []
             )
             self._reply.content = self._reply.reasoning = ""
-            logprobs = {"logprobs": as_entries(running.model.vocabulary, chunk.logprobs)} if chunk.logprobs else {}
-            return self._line(running.name, ready) | logprobs
+            entries = logprobs.add(parsed)
+            return self._line(running.name, ready) | ({"logprobs": entries} if entries else {})
 
         def events(chunk: Chunk) -> Iterator[Event]:
             yield (progress(chunk))

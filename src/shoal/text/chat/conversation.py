@@ -99,7 +99,12 @@ class Conversation:
 
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
-        messages = [normalise_message(message, index, pictures) for index, message in enumerate(self.messages)]
+        # A text model gets a note for each picture before the last turn, so that a chat can change models.
+        first_seen = 0 if config.accepts_images else self._last_turn()
+        messages = [
+            normalise_message(message, index, pictures if index >= first_seen else None)
+            for index, message in enumerate(self.messages)
+        ]
         if (count := sum(1 + len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
             raise RequestError(
                 f"the chat has {count:,} messages and tool calls; send up to {MAX_MESSAGES:,}", "messages"
@@ -113,3 +118,9 @@ class Conversation:
         if not messages or (self.continues and len(messages) == 1):
             raise RequestError("messages is empty; send at least one from the user", "messages")
         return messages, pictures
+
+    def _last_turn(self) -> int:
+        """The index of the first message that the assistant has not answered."""
+        history = self.messages[:-1] if self.continues else self.messages
+        answers = (i for i, each in enumerate(history) if isinstance(each, Mapping) and each.get("role") == "assistant")
+        return max(answers, default=-1) + 1

@@ -14,17 +14,19 @@ Message = dict[str, Any]  # a role and text for content; perhaps tool_calls, too
 
 _ROLES = ("system", "user", "assistant", "tool")
 _PICTURE_PLACEHOLDER = "\udc00"  # an unpaired surrogate, so no valid text contains it
+_PICTURE_NOTE = "[A picture was here, which this model can't see.]"
 
 
-def normalise_message(message: Any, index: int, pictures: dict[str, PictureSource]) -> Message:
+def normalise_message(message: Any, index: int, pictures: dict[str, PictureSource] | None) -> Message:
     """The message as templates expect it: text for content, and objects for the arguments of calls.
 
-    Its pictures are added to `pictures`.
+    Its pictures are added to `pictures`. If that is None, each becomes a note that a picture was there.
     """
     location = f"messages[{index}]"
     if not isinstance(message, Mapping):
         raise RequestError(f"{location} must be an object with a role and content", location)
-    role = "system" if message.get("role") == "developer" else message.get("role")
+    message = _in_current_form(message)
+    role = message.get("role")
     if role not in _ROLES:
         raise RequestError(f"{location}.role is {role!r:.40}; use one of {', '.join(_ROLES)}", f"{location}.role")
     content = message.get("content")
@@ -88,6 +90,19 @@ def with_content_parts(message: Message) -> Message:
     }
 
 
+def _in_current_form(message: Mapping[str, Any]) -> Message:
+    """Rewrite OpenAI's other ways to say the same: two more roles, a refusal, and a call in the older form."""
+    fields = dict(message)
+    refusal, call = fields.pop("refusal", None), fields.pop("function_call", None)
+    if fields.get("role") in ("developer", "function"):
+        fields["role"] = "system" if fields["role"] == "developer" else "tool"
+    if refusal and not fields.get("content"):
+        fields["content"] = refusal
+    if call and not fields.get("tool_calls"):
+        fields["tool_calls"] = [{"function": call}]
+    return fields
+
+
 def _joined_parts(parts: list[str]) -> str:
     """A line break separates two texts, but not a text and a picture."""
     pieces = parts[:1]
@@ -96,14 +111,16 @@ def _joined_parts(parts: list[str]) -> str:
     return "".join(pieces)
 
 
-def _part_text(part: Any, location: str, pictures: dict[str, PictureSource]) -> str:
+def _part_text(part: Any, location: str, pictures: dict[str, PictureSource] | None) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind == "text" and isinstance(part.get("text"), str):
-        return str(part["text"])
+    if kind in ("text", "refusal") and isinstance(part.get(kind), str):
+        return str(part[kind])
     image = part.get("image_url") if kind == "image_url" else None
     image = image if isinstance(image, Mapping) else {"url": image}
     if not isinstance(image.get("url"), str):
         raise RequestError(f"{location} must be a text part with its text, or an image_url part with a url", location)
+    if pictures is None:
+        return _PICTURE_NOTE
     pictures[location] = PictureSource(image["url"], image.get("detail") == "low")
     return _PICTURE_PLACEHOLDER
 

@@ -23,7 +23,7 @@ class ReasoningTracker:
         self._rules, self._vocabulary = rules, vocabulary
         self._cursor = Cursor()
         self._held = ""  # text that `add` has not returned yet; it ends with the cursor's text
-        self._is_inside, self._has_closed, self._spent = rules.is_open, False, 0
+        self.is_inside, self._has_closed, self._spent = rules.is_open, False, 0
         self._closing = rules.format.before_end + rules.format.end
         self._tail = ""  # the reasoning's last characters, which may be the start of `_closing`
         self.in_answer = False
@@ -31,13 +31,13 @@ class ReasoningTracker:
 
     def add(self, text: str, *, last: bool = False) -> tuple[str, str]:
         """Take one token's text. Returns the text now known to precede the answer, and the text known to be in it."""
-        if self._is_inside:
+        if self.is_inside:
             self._spent += 1
         self._held += text
         self._cursor.text += text
         self._cursor.ended = last
         next(self._steps, None)
-        known = len(self._held) - (0 if self._is_inside else len(self._cursor.text))
+        known = len(self._held) - (0 if self.is_inside else len(self._cursor.text))
         before, self._held = self._held[:known], self._held[known:]
         if not self.in_answer:
             return before, ""
@@ -52,7 +52,7 @@ class ReasoningTracker:
 
     def forced_token(self) -> int | None:
         """The next token of the end marker, once the budget is spent."""
-        if not self._is_inside or self.tokens_left != 0:
+        if not self.is_inside or self.tokens_left != 0:
             return None
         begun = self._tail[partial_match_start(self._tail, [self._closing, self._rules.format.end]) :]
         rest = (self._closing if self._closing.startswith(begun) else self._rules.format.end)[len(begun) :]
@@ -66,15 +66,15 @@ class ReasoningTracker:
 
     def _follow(self) -> Parsing[None]:
         cursor, start, end = self._cursor, self._rules.format.start, self._rules.format.end
-        if not self._is_inside:
+        if not self.is_inside:
             yield from cursor.next_visible()
             spaces = cursor.text[: len(cursor.text) - len(cursor.text.lstrip())]
-            self._is_inside = yield from cursor.skip_exactly(spaces + start)
-        if self._is_inside:
+            self.is_inside = yield from cursor.skip_exactly(spaces + start)
+        if self.is_inside:
             while end not in (text := self._tail + cursor.take(len(cursor.text))):
                 self._tail = text[-len(self._closing) :]
                 yield
-            cursor.text, self._is_inside, self._has_closed = text.partition(end)[2], False, True
+            cursor.text, self.is_inside, self._has_closed = text.partition(end)[2], False, True
             yield from cursor.skip_spaces()
         yield from cursor.skip(MarkerSet(self._rules.content_starts))
         self.in_answer = True

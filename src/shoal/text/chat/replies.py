@@ -34,6 +34,7 @@ class ReplyFormat:
 class TextDelta:
     kind: Literal["content", "reasoning", "arguments"]  # arguments belong to the latest call
     text: str
+    end: int = field(default=0, compare=False)  # of content or reasoning: where it ends in the reply as generated
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +95,19 @@ class ReplyParser:
 
     def __init__(self, format: ReplyFormat) -> None:
         self.calls = 0
+        self._received = 0  # characters
         self._format = format
         self._cursor = Cursor()
         self._events: list[ReplyEvent] = []
         self._parse = self._reply()
 
+    @property
+    def consumed(self) -> int:
+        """The characters of the reply that are parsed. No later content comes from them."""
+        return self._received - len(self._cursor.text)
+
     def feed(self, text: str, *, last: bool = False) -> list[ReplyEvent]:
+        self._received += len(text)
         self._cursor.text += text
         self._cursor.ended = last
         next(self._parse, None)
@@ -213,7 +221,7 @@ class ReplyParser:
 
     def _emit(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
         if text:
-            self._events.append(TextDelta(kind, text))
+            self._events.append(TextDelta(kind, text, self.consumed))
 
 
 def _discard(text: str) -> None:

@@ -44,6 +44,7 @@ class Detokenizer:
         self._decoder = _Utf8Decoder(errors="replace")
         self._strip_space = starts_text and vocabulary.strips_first_space
         self._held = ""
+        self._unshown: set[int] = set()  # the positions in `_held` of special tokens' names
         self.matched: str | None = None  # the stop string that ended the text
 
     @property
@@ -51,10 +52,21 @@ class Detokenizer:
         return bool(self._decoder.getstate()[0])
 
     def add(self, token: int) -> str:
-        return self.until_stop(self.decode(token))
+        return self.add_hidden(token) if self.hides(token) else self.until_stop(self.decode(token))
+
+    def hides(self, token: int) -> bool:
+        return token in self._vocabulary.hidden and token not in self._kept
+
+    def add_hidden(self, token: int) -> str:
+        """Add a special token that the text leaves out. A stop string that has its whole name still matches it."""
+        name = self._vocabulary.piece(token).decode()
+        if not any(name in stop for stop in self._stops):
+            return ""
+        self._unshown.update(range(len(self._held), len(self._held) + len(name)))
+        return self.until_stop(name)
 
     def decode(self, token: int) -> str:
-        if token in self._vocabulary.hidden and token not in self._kept:
+        if self.hides(token):
             return ""
         text = self._decoder.decode(self._vocabulary.piece(token))
         if self._strip_space:
@@ -65,15 +77,20 @@ class Detokenizer:
         """The part of `text` that is safe to emit. A possible start of a stop string is held back."""
         if not self._stops:
             return text
-        text = self._held + text
-        if found := first_match(text, self._stops):
-            self._held, self.matched = "", found[1]
-            return text[: found[0]]
-        safe_end = partial_match_start(text, self._stops)
-        self._held = text[safe_end:]
-        return text[:safe_end]
+        self._held += text
+        if found := first_match(self._held, self._stops):
+            text, self._held, self.matched = self._release(found[0]), "", found[1]
+            return text
+        return self._release(partial_match_start(self._held, self._stops))
 
     def finish(self) -> str:
         """Return the text that was held back. An incomplete UTF-8 character at the end is dropped."""
-        held, self._held = self._held, ""
-        return held
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        """Take the first `count` held characters, less any special token's name."""
+        text, self._held = self._held[:count], self._held[count:]
+        if self._unshown:
+            text = "".join(character for at, character in enumerate(text) if at not in self._unshown)
+            self._unshown = {at - count for at in self._unshown if at >= count}
+        return text

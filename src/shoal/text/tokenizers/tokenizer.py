@@ -21,8 +21,8 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     vocabulary = read_gguf_vocabulary(checkpoint)
     templates = vocabulary.config.templates
     if "default" not in templates:
-        bos = vocabulary.token_id(vocabulary.config.special_tokens.get("bos_token", ""))
-        if source := template_for(checkpoint, adds_bos=vocabulary.encode("")[:1] == [bos]):
+        adds_bos = vocabulary.encode("")[:1] == [vocabulary.bos]
+        if source := template_for(checkpoint, adds_bos=adds_bos):
             templates = {"default": source}
     return vocabulary.with_config(preset=checkpoint.preset, templates=templates)
 

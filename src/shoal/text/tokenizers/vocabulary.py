@@ -95,6 +95,11 @@ class Vocabulary:
         """Like `encode`, but raises `ContextError` for a very long text that has far more than `limit` tokens."""
         return tokens_within(partial(self.encode, add_special=add_special, parse_special=parse_special), text, limit)
 
+    def encode_prompt(self, text: str, limit: int) -> list[int]:
+        """Like `encode_within`, but a text that spells BOS at its start, as a rendered chat does, gets no second."""
+        tokens, before = self.encode_within(text, limit), self.surrounding_tokens[0]
+        return tokens[len(before) :] if tokens[: 2 * len(before)] == before * 2 else tokens
+
     @property
     def surrounding_tokens(self) -> tuple[list[int], list[int]]:
         """The tokens, such as BOS and EOS, that `add_special` puts before and after a text."""
@@ -108,6 +113,14 @@ class Vocabulary:
     def token_id(self, name: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(name)
         return token
+
+    def stored_name(self, token: int) -> str:
+        """A token as the tokenizer's file spells it, such as "Ġfish"."""
+        return str(self._added[token].content) if token in self._added else self._tokenizer.id_to_token(token) or ""
+
+    @property
+    def bos(self) -> int | None:
+        return self.token_id(self.config.special_tokens.get("bos_token", ""))
 
     def encode_prefixed(self, text: str, prefix: str, names: frozenset[str], *, add_special: bool) -> list[int]:
         """Encode `text`, where each added token in `names` counts as that token only directly after `prefix`."""
@@ -125,9 +138,9 @@ class Vocabulary:
         return text.removeprefix(" ") if self.strips_first_space else text
 
     def _read_piece(self, token: int) -> bytes:
+        name = self.stored_name(token)
         if token in self._added:
-            return str(self._added[token].content).encode()
-        name: str = self._tokenizer.id_to_token(token) or ""
+            return name.encode()
         if self._word_pieces:
             if name.startswith("##"):
                 return name[2:].encode()

@@ -1,6 +1,7 @@
 """/v1/chat/completions"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -11,24 +12,24 @@ from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk
 from shoal.options import MAX_LOGPROBS
 from shoal.service.call import Call, ParsedChunk
+from shoal.service.dialects.demands import CHAT_PROMPT, CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import MAX_TOOLS, Body, FailFastList, ReasoningFields
+from shoal.service.dialects.logprobs import ContentLogprobs, Entry
 from shoal.service.dialects.openai.completions import OpenAiFields, completion_response
 from shoal.service.dialects.openai.tools import ChatTool, CustomInput, Toolbox, ToolChoice, custom_arguments
-from shoal.service.dialects.shapes import as_entries
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.replies import ParsedReply, ToolCallStart
-
-Detail = Literal["auto", "low", "high", "original"]
 
 
 class ImageUrl(Body):
     url: str
-    detail: Detail = "auto"
+    detail: str = "auto"  # a hint; only "low" has an effect
 
 
 class ChatContentPart(Body):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "image_url", "refusal"]
     text: str | None = None
+    refusal: str | None = None
     image_url: ImageUrl | str | None = None
 
 
@@ -51,16 +52,20 @@ class MessageToolCall(Body):
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | FailFastList[ChatContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: FailFastList[MessageToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: CalledFunction | None = None
 
 
 class ChatFields(ReasoningFields):
     """The fields that determine the prompt."""
+
+    neutral_values: ClassVar[NeutralValues] = CHAT_PROMPT
 
     model: str | None = None
     messages: FailFastList[Message] = Field(min_length=1)
@@ -68,6 +73,7 @@ class ChatFields(ReasoningFields):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default={})
+    documents: FailFastList[dict[str, Any]] = Field(default=[])  # vLLM's, for a template that shows them
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -83,30 +89,20 @@ class ChatFields(ReasoningFields):
             generation_prompt=self.add_generation_prompt,
             think=self.think(),
             thinking_budget=self.thinking_budget(),
-            variables=self.chat_template_kwargs,
+            variables=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
         )
         return self.toolbox.offer(conversation, self.tool_choice)
 
 
 class ChatCompletion(ChatFields, OpenAiFields):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
-        **OpenAiFields.neutral_values,
-        **dict.fromkeys(("audio", "moderation", "chat_template"), ()),
-        "echo": (False,),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "best_of": (1,),
-    }
+    neutral_values: ClassVar[NeutralValues] = CHAT_REPLY
 
-    max_completion_tokens: int | None = Field(default=None, ge=0)
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
 
 async def chat(body: ChatCompletion, call: Call) -> Any:
-    if body.max_completion_tokens is not None:
-        body.max_tokens = body.max_completion_tokens
     if call.job_system is not None:
         body.messages.insert(0, Message(role="system", content=call.job_system))
 
@@ -115,27 +111,34 @@ async def chat(body: ChatCompletion, call: Call) -> Any:
 
     running = await call.start_chat(await call.load_for(body), build)
     writers: dict[int, _DeltaWriter] = {}  # for each choice that has started
+    logprobs = defaultdict[int, ContentLogprobs](lambda: ContentLogprobs(running.model.vocabulary, running.request))
 
-    def choice(chunk: Chunk, key: str, value: dict[str, Any], reason: str | None, *, scored: bool) -> dict[str, Any]:
-        logprobs = None
-        if scored and (body.logprobs or body.top_logprobs):
-            logprobs = {"content": as_entries(running.model.vocabulary, chunk.logprobs)}
-        return {"index": chunk.index, key: value, "logprobs": logprobs, "finish_reason": reason}
+    def parse(chunk: Chunk) -> tuple[ParsedChunk, list[Entry] | None]:
+        parsed = running.parse(chunk)
+        if not body.include_reasoning:
+            parsed.events = [e for e in parsed.events if isinstance(e, ToolCallStart) or e.kind != "reasoning"]
+        return parsed, logprobs[chunk.index].add(parsed) if body.logprobs or body.top_logprobs else None
+
+    def choice(
+        chunk: Chunk, key: str, value: dict[str, Any], reason: str | None = None, entries: list[Entry] | None = None
+    ) -> dict[str, Any]:
+        scores = None if entries is None else {"content": entries}
+        return {"index": chunk.index, key: value, "logprobs": scores, "finish_reason": reason}
 
     def unstreamed(chunk: Chunk) -> list[dict[str, Any]]:
-        parsed = running.parse(chunk)
-        return [choice(chunk, "message", _message(parsed, body.toolbox), _finish_reason(parsed), scored=True)]
+        parsed, entries = parse(chunk)
+        return [choice(chunk, "message", _message(parsed, body.toolbox), _finish_reason(parsed), entries)]
 
     def streamed(chunk: Chunk) -> list[dict[str, Any]]:
-        parsed, choices = running.parse(chunk), []
+        (parsed, entries), choices = parse(chunk), []
         if chunk.index not in writers:
             writers[chunk.index] = _DeltaWriter(body.toolbox)
-            choices.append(choice(chunk, "delta", {"role": "assistant", "content": ""}, None, scored=False))
+            choices.append(choice(chunk, "delta", {"role": "assistant", "content": ""}))
         deltas = list(writers[chunk.index].deltas(parsed))
-        for number, delta in enumerate(deltas or ([{}] if chunk.logprobs else [])):
-            choices.append(choice(chunk, "delta", delta, None, scored=number == 0))
+        for number, delta in enumerate(deltas or ([{}] if entries else [])):
+            choices.append(choice(chunk, "delta", delta, entries=entries if number == 0 else None))
         if chunk.finish_reason:
-            choices.append(choice(chunk, "delta", {}, _finish_reason(parsed), scored=False))
+            choices.append(choice(chunk, "delta", {}, _finish_reason(parsed)))
         return choices
 
     kind, choices = ("chat.completion.chunk", streamed) if body.stream else ("chat.completion", unstreamed)

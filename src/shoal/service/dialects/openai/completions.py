@@ -13,8 +13,9 @@ from shoal.engine.request import GenerateRequest, check_count, packed
 from shoal.engine.results import Chunk, PrefillProgress, Result
 from shoal.options import MAX_LOGPROBS
 from shoal.service.call import Call, Event, EventStream, RunningRequest, new_id
-from shoal.service.dialects.fields import Body, CompletionFields, Prompts, split_prompts, tokenise
-from shoal.service.dialects.shapes import LegacyLogprobs, progress_fields, timings
+from shoal.service.dialects.fields import Body, CompletionFields, Prompts, split_prompts, tokenise, unwrap_prompt
+from shoal.service.dialects.logprobs import LegacyLogprobs
+from shoal.service.dialects.shapes import progress_fields, timings
 from shoal.text.infill import Infill
 
 _FINGERPRINT = f"shoal-{version('shoal')}"
@@ -97,6 +98,7 @@ class Completion(OpenAiFields):
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = None
+    add_special_tokens: bool = True
 
 
 async def complete(body: Completion, call: Call) -> Any:
@@ -109,7 +111,8 @@ async def complete(body: Completion, call: Call) -> Any:
     def build(model: LoadedModel) -> GenerateRequest:
         options = {"logprobs": scored, "top_logprobs": body.logprobs or 0, "prompt_logprobs": scored and body.echo}
         if not body.suffix:
-            return body.request(model, tokenise(model, prompts, body.n), max_tokens=16, **options)
+            tokens = tokenise(model, prompts, body.n, add_special=body.add_special_tokens)
+            return body.request(model, tokens, max_tokens=16, **options)
         check_count(len(prompts), body.n)
         layout = Infill(model.vocabulary, "suffix")
         tokens = packed((layout.prompt(prompt, body.suffix, model.ctx_size) for prompt in prompts), "prompt", body.n)
@@ -123,14 +126,16 @@ async def complete(body: Completion, call: Call) -> Any:
             return []
         text, columns = chunk.text, None
         if chunk.index not in started:
-            started[chunk.index] = LegacyLogprobs(vocabulary)
+            number = chunk.index // body.n
+            prompt, tokens = unwrap_prompt(prompts[number]), running.request.prompts[number]
+            if not isinstance(prompt, str):
+                prompt = vocabulary.decode(tokens) if body.echo or scored else ""
+            started[chunk.index] = LegacyLogprobs(vocabulary, prompt)
             if body.echo:
-                prompt, tokens = prompts[chunk.index // body.n], running.request.prompts[chunk.index // body.n]
-                echoed = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
-                columns = started[chunk.index].columns(chunk.prompt_logprobs, tokens[0]) if scored else None
-                text, started[chunk.index].offset = echoed + text, len(echoed)
+                text = prompt + text
+                columns = started[chunk.index].of_prompt(tokens, chunk.prompt_logprobs) if scored else None
         if scored:
-            generated = started[chunk.index].columns(chunk.logprobs)
+            generated = started[chunk.index].of_completion(chunk.logprobs)
             columns = {name: columns[name] + values for name, values in generated.items()} if columns else generated
         choice = {"index": chunk.index, "text": text, "logprobs": columns, "finish_reason": chunk.finish_reason}
         return [choice] if text or columns or chunk.finish_reason else []

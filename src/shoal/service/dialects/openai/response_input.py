@@ -1,18 +1,29 @@
 """The body of a request to /v1/responses: its input items, and the conversation that they make."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import (
+    ConfigDict,
+    Discriminator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    Tag,
+    TypeAdapter,
+    model_validator,
+)
 
 from shoal._errors import RequestError
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.prompts import count_tokens, truncated
+from shoal.engine.prompts import count_tokens, prompt_room, truncated
 from shoal.engine.request import GenerateRequest
 from shoal.options import JobOptions
-from shoal.service.bodies import MAX_BODY_BYTES
+from shoal.service.bodies import MAX_BODY_BYTES, validated
 from shoal.service.call import Call, new_id
+from shoal.service.dialects.demands import CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import (
     MAX_TOOLS,
     Body,
@@ -26,7 +37,7 @@ from shoal.service.dialects.fields import (
     image_part,
     text_part,
 )
-from shoal.service.dialects.openai.chat import Detail
+from shoal.service.dialects.hosted_tools import HOSTED_ITEMS, plain_items
 from shoal.service.dialects.openai.response_store import ResponseStore
 from shoal.service.dialects.openai.tools import (
     TOOL_SEARCH,
@@ -50,17 +61,17 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 class InputContentPart(Body):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {"file_id": ()}
+    neutral_values: ClassVar[NeutralValues] = {"file_id": ()}
 
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image"]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
-    detail: Detail = "auto"
+    detail: str = "auto"
 
 
 class InputItem(Body):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {"text": ()}  # of a configuration_update
+    neutral_values: ClassVar[NeutralValues] = {"text": ()}  # of a configuration_update
 
     type: Literal[
         "message",
@@ -104,6 +115,39 @@ class InputItem(Body):
                 parts = [{"type": "output_text", "text": _text(self.content), "annotations": []}]
             item |= {"role": self.role, "content": parts}
         return item
+
+
+class HostedItem(Body):
+    """What one of OpenAI's own tools or features left in a history. It is stored as it was sent."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    id: str = ""
+    _plain: list[InputItem] = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _translate(self) -> "HostedItem":
+        self._plain = [validated(each, InputItem) for each in plain_items(self.model_dump())]
+        return self
+
+    @property
+    def plain(self) -> list[InputItem]:
+        return self._plain
+
+    def listed(self) -> dict[str, Any]:
+        return self.model_dump() | {"id": self.id or new_id("item_")}
+
+
+def _item_class(item: Any) -> str:
+    kind = item.get("type") if isinstance(item, dict) else getattr(item, "type", None)
+    return "HostedItem" if kind in HOSTED_ITEMS else "InputItem"
+
+
+AnyItem = Annotated[
+    Annotated[InputItem, Tag("InputItem")] | Annotated[HostedItem, Tag("HostedItem")], Discriminator(_item_class)
+]
+_read_item = TypeAdapter[InputItem | HostedItem](AnyItem).validate_python
 
 
 def as_messages(items: Iterable[InputItem]) -> list[dict[str, Any]]:
@@ -150,19 +194,17 @@ class TextOptions(Body):
 
 
 class ResponsesRequest(SamplerFields, ReasoningFields, SchedulingFields):
-    neutral_values: ClassVar[Mapping[str, Sequence[Any]]] = {
-        **SamplerFields.neutral_values,
-        **dict.fromkeys(("conversation", "prompt", "moderation"), ()),
-        "background": (False,),
-        "top_logprobs": (0,),
+    neutral_values: ClassVar[NeutralValues] = {
+        **CHAT_REPLY,
+        **dict.fromkeys(("conversation", "prompt", "previous_input_messages"), ()),
+        **dict.fromkeys(("background", "enable_response_messages"), (False,)),
     }
 
-    input: str | FailFastList[InputItem] = Field(default=[])
+    input: str | FailFastList[AnyItem] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None  # on by default, except for a batch job's rows
     truncation: Literal["auto", "disabled"] = "disabled"
-    max_output_tokens: int | None = Field(default=None, ge=0)
     stream: bool = False
     tools: FailFastList[FlatTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = "auto"
@@ -175,7 +217,7 @@ class ResponsesRequest(SamplerFields, ReasoningFields, SchedulingFields):
     timings_per_token: bool = False
 
     _as_sent: dict[str, Any] = PrivateAttr(default={})
-    _earlier_items: list[InputItem] = PrivateAttr(default=[])
+    _earlier_items: list[InputItem | HostedItem] = PrivateAttr(default=[])
 
     @model_validator(mode="wrap")
     @classmethod
@@ -207,19 +249,20 @@ class ResponsesRequest(SamplerFields, ReasoningFields, SchedulingFields):
     def _read_stored(self, store: ResponseStore) -> None:
         """Replace each reference in the input by its item, and fetch the conversation that the input continues."""
         ids = [item.id for item in self.new_items if item.type == "item_reference"]
-        found = map(InputItem.model_validate, store.referenced(ids, MAX_BODY_BYTES) if ids else ())
+        found = map(_read_item, store.referenced(ids, MAX_BODY_BYTES) if ids else ())
         self.input = [next(found) if item.type == "item_reference" else item for item in self.new_items]
         if self.previous_response_id:
             earlier = store.history(self.previous_response_id, MAX_BODY_BYTES)
-            self._earlier_items = list(map(InputItem.model_validate, earlier))
+            self._earlier_items = list(map(_read_item, earlier))
 
     @property
-    def new_items(self) -> list[InputItem]:
+    def new_items(self) -> list[InputItem | HostedItem]:
         return [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
 
     @property
     def all_items(self) -> list[InputItem]:
-        return [*self._earlier_items, *self.new_items]
+        items = [*self._earlier_items, *self.new_items]
+        return [each for item in items for each in (item.plain if isinstance(item, HostedItem) else [item])]
 
     @cached_property
     def toolbox(self) -> Toolbox:
@@ -242,17 +285,11 @@ class ResponsesRequest(SamplerFields, ReasoningFields, SchedulingFields):
         conversation = self.toolbox.offer(conversation, self.tool_choice)
         if self.truncation == "disabled":
             return conversation
-        answer = min(self.max_output_tokens or model.ctx_size // 8, model.ctx_size // 2)
         count = partial(count_tokens, model, image_hosts=call.image_hosts)
-        return truncated(conversation, model.ctx_size - answer, count)
+        return truncated(conversation, prompt_room(model, self.token_limit()), count)
 
-    def request(self) -> GenerateRequest:
-        sampling = self.sampling(max_tokens=self.max_output_tokens)
-        constraint = self.text.format.constraint("text.format")
-        return GenerateRequest(
-            [],
-            sampling,
-            streamed=self.stream,
-            constraint=constraint,
-            reports_progress=self.stream,
+    def request(self, model: LoadedModel) -> GenerateRequest:
+        request = self.generation(
+            model, [], streamed=self.stream, constraint=self.text.format.constraint("text.format")
         )
+        return replace(request, reports_progress=self.stream)

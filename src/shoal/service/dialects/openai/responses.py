@@ -38,7 +38,7 @@ async def create_response(body: ResponsesRequest, call: Call) -> Any:
     if call.job:
         body.adopt(call.job.options)
     lease = await call.load_for(body)
-    running = await call.start_chat(lease, lambda model: (body.conversation(model, call), body.request()))
+    running = await call.start_chat(lease, lambda model: (body.conversation(model, call), body.request(model)))
     writer = ResponseWriter(body, running, ResponseStore(call.caller))
     if not body.stream:
         return await running.answer(lambda results: writer.unstreamed(results[0]))
