@@ -1,3 +1,4 @@
+import json
 import threading
 
 import anthropic
@@ -85,6 +86,11 @@ def test_each_client_reads_through_keep_alives_before_and_between_tokens(
 def test_each_client_raises_an_error_that_comes_after_a_keep_alive(tiny_server, slow_start, ask):
     with pytest.raises((anthropic.APIError, openai.APIError, ollama.ResponseError), match="top_p"):
         ask(tiny_server, top_p=7)
+
+
+def test_a_response_that_fails_after_a_keep_alive_has_the_error_s_code(tiny_server, slow_start):
+    failed = tiny_server.post("/v1/responses", input="a" * 2000, stream=True).text.split("data: ")[-1]
+    assert json.loads(failed)["response"]["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(

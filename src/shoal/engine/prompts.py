@@ -32,7 +32,7 @@ def chat_request(
     applies to a reply that is not a tool call. Tokenising stops soon after `limit` tokens, by default the context's.
     """
     check_purpose(model, "generate")
-    prompt = replace(conversation, content_constraint=base.constraint).prompt(model.vocabulary)
+    prompt = replace(conversation, content_constraint=base.constraint, notes_old_pictures=True).prompt(model.vocabulary)
     tokens, pictures = encode_chat(prompt, model, image_hosts, limit or model.ctx_size)
     # Where BOS comes again in the chat, it marks each turn, as SmolLM2's <|im_start|> does.
     if any(base.prompts) and tokens[:1] == [model.vocabulary.bos] and tokens.count(tokens[0]) == 1:

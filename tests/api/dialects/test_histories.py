@@ -188,9 +188,27 @@ def _ollama_chat(served, *later):
 
 @pytest.mark.parametrize("ask", [_chat, _response, _message, _ollama_chat])
 def test_a_text_model_gets_a_note_for_an_earlier_picture_and_refuses_one_in_the_last_turn(tiny_server, model, ask):
-    ask(tiny_server, ANSWERS, ASKS)
-    assert f"user\n{NOTE}" in model.prompt
+    for later in ([ANSWERS, ASKS], [ASKS]):
+        ask(tiny_server, *later)
+        assert f"user\n{NOTE}" in model.prompt
     # Anthropic and Ollama take a last message from the assistant as the start of the reply.
-    for later in ([], [ASKS], *([[ANSWERS]] if ask in (_message, _ollama_chat) else [])):
+    for later in ([], *([[ANSWERS]] if ask in (_message, _ollama_chat) else [])):
         with pytest.raises((openai.APIError, anthropic.APIError, ollama.ResponseError), match="reads no pictures"):
             ask(tiny_server, *later)
+
+
+def test_a_tool_s_picture_is_refused_until_the_user_writes_again(agent_server, model):
+    call = {"type": "function_call", "call_id": "1", "name": "look", "arguments": "{}"}
+    result = {
+        "type": "function_call_output",
+        "call_id": "1",
+        "output": [{"type": "input_image", "image_url": data_url(PICTURE)}],
+    }
+    assert "reads no pictures" in agent_server.post("/v1/responses", input=[ASKS, call, result]).text
+    assert agent_server.post("/v1/responses", input=[ASKS, call, result, ASKS]).is_success and NOTE in model.prompt
+
+
+def test_no_label_is_chosen_for_a_picture_that_the_model_cannot_see(tiny_server):
+    shows = ASKS | {"content": [{"type": "input_image", "image_url": data_url(PICTURE)}]}
+    questions = [{"type": "predicate", "instructions": "A cat?"}]
+    assert "reads no pictures" in tiny_server.post("/v1/decisions", input=[shows, ASKS], questions=questions).text

@@ -233,7 +233,11 @@ async def detokenize(body: Detokenize, call: Call) -> Any:
 
 async def apply_template(body: ChatFields, call: Call) -> Any:
     vocabulary = (await call.load(body.model)).runner.model.vocabulary
-    return await call.body.run(lambda: ({"prompt": body.conversation().prompt(vocabulary).text}))
+
+    def render() -> dict[str, str]:
+        return {"prompt": replace(body.conversation(), notes_old_pictures=True).prompt(vocabulary).text}
+
+    return await call.body.run(render)
 
 
 async def count_input_tokens(body: ChatFields, call: Call) -> Any:

@@ -61,6 +61,7 @@ class Conversation:
     think: bool | str | None = None  # off, on, or an effort; None leaves it to the template
     thinking_budget: int | None = None  # the most tokens of reasoning; a hint, like `think`
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    notes_old_pictures: bool = False  # a text model gets a note for a picture before the last turn, and not an error
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         config = vocabulary.config
@@ -99,8 +100,7 @@ class Conversation:
 
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
-        # A text model gets a note for each picture before the last turn, so that a chat can change models.
-        first_seen = 0 if config.accepts_images else self._last_turn()
+        first_seen = self._last_turn() if self.notes_old_pictures and not config.accepts_images else 0
         messages = [
             normalise_message(message, index, pictures if index >= first_seen else None)
             for index, message in enumerate(self.messages)
@@ -120,7 +120,13 @@ class Conversation:
         return messages, pictures
 
     def _last_turn(self) -> int:
-        """The index of the first message that the assistant has not answered."""
+        """The index of the user's last message, or of the tools' results that the assistant has yet to answer.
+
+        Clients keep a message that was refused, and send the next one right after it. So each is a turn of its own.
+        """
         history = self.messages[:-1] if self.continues else self.messages
-        answers = (i for i, each in enumerate(history) if isinstance(each, Mapping) and each.get("role") == "assistant")
-        return max(answers, default=-1) + 1
+        roles = [message.get("role") if isinstance(message, Mapping) else None for message in history]
+        starts = (
+            at + 1 if role == "assistant" else at for at, role in enumerate(roles) if role in ("user", "assistant")
+        )
+        return max(starts, default=0)
