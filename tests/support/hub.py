@@ -41,7 +41,8 @@ class _HubHandler(BaseHTTPRequestHandler):
             token = {"accessToken": "token", "exp": 2**40, "casUrl": self.server.xet_url}
             return self._send(200, json.dumps(token).encode(), {})
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
-        name = "/".join(parts[:2])
+        asked = "/".join(parts[:2])  # the real hub redirects any letter case to the repository's own
+        name = next((each for each in self.server.repositories if each.casefold() == asked.casefold()), asked)
         files, file = self.server.repositories.get(name), "/".join(parts[4:])
         if files is None or (file and file not in files):
             return self._send(404, b"{}", {"X-Error-Code": "RepoNotFound" if files is None else "EntryNotFound"})

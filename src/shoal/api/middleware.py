@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -50,7 +51,10 @@ class RequestMiddleware:
             await keep_alive.send(message)
 
         try:
-            call = scope["shoal.call"] = Call(self._service, self._access.check(scope["method"], path, headers))
+            caller = self._access.check(scope["method"], path, headers)
+            if headers.get("shoal-download") == "never":
+                caller = replace(caller, may_download=False)
+            call = scope["shoal.call"] = Call(self._service, caller)
             with closing(call), ExitStack() as scope["shoal.cleanup"]:
                 scope["shoal.cleanup"].callback(keep_alive.stop)
                 await self._app(scope, receive, record_status)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from shoal._errors import CheckpointError, ShoalError, first_line, spell_settings
+from shoal.catalog.damage import damaged_files
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.locate import find_local, open_checkpoint
 from shoal.checkpoints.remote import downloads, hub
@@ -36,8 +37,16 @@ class ModelFiles:
 
     @staticmethod
     def newest(name: str) -> "ModelFiles":
-        """The newest revision of a Hugging Face id. Only its small files are downloaded."""
-        return ModelFiles(hub.resolve(name), is_complete=False)
+        """The newest revision of a Hugging Face id. Only its small files are downloaded.
+
+        Its damaged files are deleted, so that they are fetched again.
+        """
+        path = hub.resolve(name)
+        if damaged := damaged_files(path):
+            log.warning("checking %s, since these files can't be read: %s", name, ", ".join(f.name for f in damaged))
+            hub.discard(damaged)
+            path = hub.resolve(name)
+        return ModelFiles(path, is_complete=False)
 
     def open(self) -> Checkpoint:
         return open_checkpoint(self.path, partial=not self.is_complete)
@@ -108,6 +117,9 @@ class Pulls:
                 threading.Thread(target=self._run, args=(name, pull, download), name="shoal-pull", daemon=True).start()
             return self._pulls[name].files
 
+    def running(self) -> list[str]:
+        return [name for name, pull in list(self._pulls.items()) if not pull.files.done()]
+
     def cancel(self, name: str) -> None:
         """Requests that wait for it fail at once. What has arrived stays on the disk, for the next attempt."""
         with self._lock:
@@ -160,6 +172,7 @@ class Pulls:
 
 def _is_downloaded(name: str) -> bool:
     try:
-        return hub.find_cached(name) is not None
-    except (ShoalError, OSError):  # a damaged index, or a folder that is being deleted
+        path = hub.find_cached(name)
+        return path is not None and not damaged_files(path)
+    except OSError:  # a folder that is being deleted
         return False

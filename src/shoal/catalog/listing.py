@@ -11,6 +11,7 @@ from shoal._errors import ShoalError
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.gguf_file import find_mmproj
 from shoal.checkpoints.locate import downloaded_models, open_checkpoint
+from shoal.checkpoints.remote import hub
 from shoal.checkpoints.remote.hub_client import hub_location, is_in_cache
 from shoal.models.build import build_model
 from shoal.models.spec import Model, ModelSpec
@@ -75,8 +76,10 @@ def _card_if_runnable(path: Path, _key: Hashable) -> ModelCard | None:
 
 
 def _version(path: Path) -> Hashable:
-    """Changes when the model is rewritten, or gains or loses an mmproj file."""
-    return path.stat().st_mtime_ns, find_mmproj(path)
+    """Changes when any of the model's files is rewritten, or it gains or loses an mmproj file."""
+    files = sorted(path.iterdir()) if path.is_dir() else hub.model_files(path)
+    statuses = [path.stat(), *(file.stat() for file in files if file.is_file())]
+    return *((status.st_size, status.st_mtime_ns) for status in statuses), find_mmproj(path)
 
 
 def hub_file(path: Path) -> str | None:

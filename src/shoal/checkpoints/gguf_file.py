@@ -36,6 +36,10 @@ _MMPROJ_PRECISIONS = ("q8_0", "f16", "bf16", "f32")
 _GENERIC_WORD = re.compile(r"mmproj|model|gguf|ud|(i?q|tq)\d\w*|(b?f|fp)(16|32)|mxfp4\w*")
 
 
+class UnsupportedGgufError(CheckpointError):
+    """A GGUF file has a version or a type that Shoal doesn't read. Other programs may, so it is not damaged."""
+
+
 def is_model(name: str) -> bool:
     """Whether a file's name is that of a GGUF model, or of a part of one."""
     return name.endswith(".gguf") and not (_COMPANION.search(name) or _IMATRIX.fullmatch(name))
@@ -75,6 +79,11 @@ def open_parts(paths: Sequence[Path]) -> Checkpoint:
     for part in paths[1:]:
         tensors |= _read_file(part)[1]
     return Checkpoint("gguf", paths[0], metadata, tensors)
+
+
+def check_file(path: Path) -> None:
+    """Raise unless a file on this disk, which may be one part of a model, has all that its header describes."""
+    _HeaderReader(path, path.stat().st_size).read()
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -123,7 +132,9 @@ class _HeaderReader:
     def _parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         version = self._scalar("I")
         if version not in (2, 3):
-            raise CheckpointError(f"{self._path} is GGUF version {version}; Shoal reads little-endian versions 2 and 3")
+            raise UnsupportedGgufError(
+                f"{self._path} is GGUF version {version}; Shoal reads little-endian versions 2 and 3"
+            )
         tensor_count, key_count = self._count(), self._count()
         metadata = {self._string(): self._value(self._scalar("I")) for _ in range(key_count)}
         entries = [self._tensor_entry() for _ in range(tensor_count)]
@@ -147,7 +158,9 @@ class _HeaderReader:
         shape = tuple(reversed([self._scalar("Q") for _ in range(rank)]))
         number = self._scalar("I")
         if number not in gguf.GGML_QUANT_SIZES:
-            raise CheckpointError(f"{self._path} stores {name} in unknown type {number}; use a Q4_K_M or Q8_0 file")
+            raise UnsupportedGgufError(
+                f"{self._path} stores {name} in unknown type {number}; use a Q4_K_M or Q8_0 file"
+            )
         format = gguf.GGMLQuantizationType(number).name
         if shape[-1] % blocks.block_shape(format)[0]:
             raise ValueError(shape)

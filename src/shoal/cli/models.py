@@ -9,6 +9,7 @@ from typer import Argument
 
 from shoal._errors import ModelNotFoundError, OutOfMemoryError
 from shoal._host import format_bytes
+from shoal.catalog.damage import damaged_models
 from shoal.catalog.downloads import ModelFiles
 from shoal.catalog.listing import describe_model, downloaded_cards
 from shoal.checkpoints.ollama import store
@@ -49,9 +50,12 @@ def list_models() -> None:
     \b
     shoal list
     """
+    cards = downloaded_cards()
+    for name in damaged_models(cards):
+        log.warning("%s is damaged; fetch it again with `shoal pull`, or delete it with `shoal rm`", name)
     rows = [
         (name, card.parameter_size, card.format, format_bytes(card.size), f"{datetime.fromtimestamp(card.modified):%F}")
-        for name, card in downloaded_cards().items()
+        for name, card in cards.items()
     ]
     if not rows:
         print("no models are downloaded; fetch one with `shoal pull`", file=sys.stderr)

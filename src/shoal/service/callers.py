@@ -24,6 +24,7 @@ class Caller:
     max_requests: int | None = None  # in flight
     tokens_per_minute: int | None = None
     may_load: bool = True  # False for a GET that another site's page may have sent
+    may_download: bool = True  # False for a request of the dashboard, until its user agrees
 
     @property
     def cache_owner(self) -> str:

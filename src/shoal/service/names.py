@@ -1,7 +1,8 @@
 """Which model a name means, and the settings that it runs with."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from shoal._host import home
 from shoal.checkpoints.locate import find_downloaded, served_name
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
+from shoal.checkpoints.remote.hub_client import hub_location
 from shoal.options import LoadOptions
 
 # Clients that must name some model send these.
@@ -40,6 +42,7 @@ class ModelNames:
     def __init__(self, models: Sequence[str | ServedModel], options: LoadOptions, allow_downloads: bool) -> None:
         self.served: dict[str, ServedModel] = {}
         self._allow_downloads = allow_downloads
+        self._files: dict[str, Path | None] = {}  # by name, as `note_file` last found them
         for model in models:
             if isinstance(model, str):
                 model = ServedModel(served_name(model), model, for_later_models(options) if self.served else options)
@@ -87,8 +90,8 @@ class ModelNames:
         is_id = hub.MODEL_ID.fullmatch(name)
         if is_id and (same := next((m for m in self.served.values() if m.source.casefold() == name.casefold()), None)):
             return same.name
-        if is_id and (cached := name if hub.is_cached_as(name) else _in_any_case(name, list(hub.cached_models()))):
-            return cached
+        if is_id and (cached := hub.find_cached(name)):
+            return hub_location(cached)[0] + name.removeprefix(is_id["repository"])  # in the cache's letter case
         if manifest:
             return next(
                 (m.name for m in self.served.values() if store.find(m.source) == manifest), store.name_of(manifest)
@@ -97,6 +100,33 @@ class ModelNames:
             return name
         served = f"it serves {', '.join(self.served)}" if self.served else "see /v1/models"
         raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+
+    def note_file(self, name: str, loaded: Mapping[str, Path], *, may_ask_hub: bool) -> None:
+        """Find the file of a resolved name, and of the names that may share it, for `same_model`. Reads files.
+
+        Only the hub knows whether two names that are not downloaded, such as NAME and NAME:Q4_K_M, mean one file.
+        """
+        self._files.setdefault(name, None)
+        repository = hub.repository_key(name)
+        sources = {each: each for each in list(self._files) if hub.repository_key(each) == repository}
+        sources |= {model.name: model.source for model in self.served.values()}
+        paths = {each: loaded[each] for each in sources if each in loaded}
+        for each in sources.keys() - paths.keys():
+            with suppress(ShoalError, OSError):
+                paths[each] = self.downloaded_path(each)
+        absent = {
+            each: id for each, id in sources.items() if each not in paths and hub.repository_key(id) == repository
+        }
+        if may_ask_hub and name in absent and len(absent) > 1:
+            with suppress(ShoalError):  # the download will report it
+                on_hub = hub.paths_on_hub(list(absent.values()))
+                paths |= {each: on_hub[id] for each, id in absent.items() if id in on_hub}
+        self._files |= {each: path.resolve() for each, path in paths.items()}
+
+    def same_model(self, name: str, others: Iterable[str]) -> str:
+        """The first of `others` that means the same file as `name`, or else `name`. Reads no files."""
+        file = self._files.get(name)
+        return next((each for each in others if file and self._files.get(each) == file), name)
 
     def without_paths(self, message: str) -> str:
         """Cut each of the server's paths in a message down to its last part."""

@@ -5,10 +5,12 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from shoal import _host
@@ -16,6 +18,7 @@ from shoal._errors import (
     BusyError,
     ModelNotFoundError,
     OutOfMemoryError,
+    RequestError,
     ShoalError,
     first_line,
     spell_settings,
@@ -25,6 +28,7 @@ from shoal.backends.runtime import Runtime
 from shoal.catalog.downloads import ModelFiles, Pulls
 from shoal.catalog.listing import ModelCard, describe_model, downloaded_cards
 from shoal.checkpoints.locate import find_downloaded
+from shoal.checkpoints.remote import hub
 from shoal.engine.load import ModelResources, download_model, load
 from shoal.engine.plan import LoadPlan, plan_load
 from shoal.engine.runner import Runner
@@ -115,6 +119,8 @@ class Registry:
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
         self._entries: dict[str, _HostedModel] = {}
         self.pulls = Pulls()
+        self._to_download: set[str] = set()  # the absent models that a caller who may download has asked for
+        self._deleting = threading.Lock()  # held while files are deleted; a load or a download starts only after that
         self.recovering: set[Runner] = set()  # crashed, and not replaced yet
         self._closed = threading.Event()
         self._lock = threading.Lock()
@@ -144,8 +150,14 @@ class Registry:
 
     def resolve(self, name: str | None, caller: Caller) -> str:
         name = self.names.resolve(name, known := list(self._entries))
-        if not (caller.is_admin or name in (*known, *self.served, *self.names.adapters) or self.is_downloaded(name)):
+        if name in (*known, *self.served, *self.names.adapters):
+            return name
+        if not self.is_downloaded(name):
+            if not (self.allow_downloads and caller.may_download):
+                raise ModelNotFoundError(f"{name} is not on this server; download it, or choose another model")
             caller.check_admin("download a model")
+            self._to_download.add(name)
+        self._note_file(name)
         return name
 
     def without_paths(self, message: str) -> str:
@@ -156,7 +168,7 @@ class Registry:
         return self.without_paths(spell_settings(message, SERVER_FLAGS))
 
     def options_of(self, name: str) -> LoadOptions:
-        return self.names.options(self.names.adapters.get(name, name))
+        return self.names.options(self._hosted_name(name))
 
     def concurrency(self, name: str) -> int:
         nodes = len(self.cluster.nodes()) if self.cluster else 1
@@ -193,9 +205,10 @@ class Registry:
 
         Each key has a queue of its own. Work in the background is in none.
         """
-        name, adapter = (self.names.adapters[name], name) if name in self.names.adapters else (name, None)
-        options = self.names.options(name)
+        adapter = name if name in self.names.adapters else None
         with self._lock:
+            name = self._hosted_name(name)
+            options = self.names.options(name)
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
                 own = self.names.served[name].idle_timeout if name in self.names.served else None
@@ -211,7 +224,7 @@ class Registry:
     def set_unloading(self, name: str, is_unloading: bool) -> None:
         """Unload a model as soon as no request uses it, or cancel that."""
         with self._lock:
-            entry = self._entries.get(self.names.adapters.get(name, name))
+            entry = self._entries.get(self._hosted_name(name))
             if not entry:
                 return
             entry.is_unloading = is_unloading
@@ -236,13 +249,71 @@ class Registry:
 
     def pull(self, name: str) -> None:
         """Start to download all of a model, unless its headers show that it couldn't load."""
-        self.pulls.start(name, lambda: self._download(name, ModelFiles.newest(name), whole=True))
+        hub.repository_of(name)
+        self._note_file(name)
+        self._start_pull(name, whole=True)
+
+    def busy_repositories(self) -> set[str | None]:
+        """The `repository_key` of each model that is downloading or loading."""
+        # A download comes before its load, so in this order none is missed as it moves on.
+        pulling = [pull.name for pull in self.pulls.statuses() if pull.phase in ("checking", "downloading")]
+        served = self.names.served
+        loading = [served[name].source if name in served else name for name in self.loading()]
+        return set(map(hub.repository_key, pulling + loading))
+
+    @contextmanager
+    def deleting(self, repository: str, is_affected: Callable[[Path], bool]) -> Iterator[None]:
+        """Unload the models whose paths are affected, and hold back loads and downloads while the caller deletes.
+
+        Raises, and changes nothing, if one of those models is in use, or the repository is downloading or loading.
+        """
+        key = hub.repository_key(repository)
+        with self._deleting:
+            if key in self.busy_repositories():
+                raise RequestError(
+                    f"a model of {repository} is downloading or loading; wait for it, or cancel it", "name"
+                )
+            ready = [entry for entry in list(self._entries.values()) if entry.runner.is_ready]
+            affected = [entry for entry in ready if is_affected(entry.runner.model.path)]
+            with self._lock:
+                if used := next((entry for entry in affected if entry.users), None):
+                    raise RequestError(f"{used.runner.name} is still answering; delete it when it has finished", "name")
+                for entry in affected:
+                    self._drop(entry)
+            for entry in affected:
+                entry.runner.close()  # waits until its files are closed
+            self._to_download -= {name for name in list(self._to_download) if hub.repository_key(name) == key}
+            yield
 
     def close(self) -> None:
         self._closed.set()
         self.pulls.close()
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
+
+    def _note_file(self, name: str) -> None:
+        loaded = {runner.name: runner.model.path for runner in self.runners()}
+        self.names.note_file(name, loaded, may_ask_hub=self.allow_downloads)
+
+    def _hosted_name(self, name: str) -> str:
+        """The name under which a resolved model, or an adapter's, is loaded. One file has several, and loads once."""
+        name = self.names.adapters.get(name, name)
+        hosted = [*self.names.served, *list(self._entries)]
+        return name if name in hosted else self.names.same_model(name, hosted)
+
+    def _start_pull(self, name: str, *, whole: bool = False) -> Future[ModelFiles]:
+        def download() -> ModelFiles:
+            self._await_deletion()
+            return self._download(name, ModelFiles.newest(name), whole=whole)
+
+        return self.pulls.start(self.names.same_model(name, self.pulls.running()), download)
+
+    def _await_deletion(self) -> None:
+        """A load or a download starts with this, so a deletion either sees that it is listed, or has ended."""
+        with self._lock:  # `lease` holds it until the load is listed
+            pass
+        with self._deleting:
+            pass
 
     def _recover(self, entry: _HostedModel) -> None:
         def reload() -> None:
@@ -263,10 +334,11 @@ class Registry:
 
     def _load(self, name: str, entry: _HostedModel) -> ModelResources:
         """Runs on the model's thread. Idle models stay until the download ends, since it may take hours or fail."""
+        self._await_deletion()
         if name in self.names.served:
             files = self._download(name, ModelFiles.find(self.names.served[name].source))
-        elif self.allow_downloads and not find_downloaded(name):  # a request's name is an id, and never a path
-            files = self.pulls.start(name, lambda: self._download(name, ModelFiles.newest(name))).result()
+        elif name in self._to_download and not find_downloaded(name):  # a request's name is an id, and never a path
+            files = self._start_pull(name).result()
         else:
             files = ModelFiles(self.names.downloaded_path(name))
         options, memory = self.names.options(name), self.available_memory(entry)

@@ -1,7 +1,7 @@
 """The models that a server has on its disk, which of them may be deleted, and whether another would fit."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Literal
 
 from shoal._errors import DiskError, ModelNotFoundError, RequestError, ShoalError
 from shoal.backends.common.sizing import WORKING_BYTES
+from shoal.catalog.damage import damaged_models
 from shoal.catalog.listing import ModelCard, describe_model, downloaded_cards, hub_file
 from shoal.checkpoints.locate import find_local
 from shoal.checkpoints.ollama import store
@@ -27,6 +28,13 @@ class StoredModel:
     can_delete: bool
 
 
+@dataclass(frozen=True)
+class DamagedModel:
+    name: str
+    files: list[str]  # the names of those that are damaged
+    size: int  # bytes that deleting it would free
+
+
 def stored_models(registry: Registry) -> list[StoredModel]:
     """The served and loaded models come first. Others are listed if none is served, or if downloads are allowed."""
     cards = downloaded_cards() if registry.allow_downloads or not registry.served else {}
@@ -35,71 +43,75 @@ def stored_models(registry: Registry) -> list[StoredModel]:
     for name in dict.fromkeys([*registry.served, *(each for each in loaded if each not in cards), *cards]):
         with suppress(ShoalError, OSError):
             path = loaded[name].path if name in loaded else registry.names.downloaded_path(name)
-            card, file = cards.get(name) or describe_model(path), hub_file(path)
+            card = cards.get(name) or describe_model(path)
+            file = hub_file(path)
             if name in registry.served:
                 models.append(StoredModel(name, "operator", file, card, card.size, can_delete=False))
             elif store.is_manifest(path):
                 models.append(StoredModel(name, "ollama", file, card, card.size, can_delete=False))
             elif name in loaded or all(each.file != file for each in models):
                 size = sum(part.stat().st_size for part in hub.model_files(path))
-                can_delete = registry.allow_downloads and name in cards and not _would_delete_any(name, named)
+                listed = _listed_name(name)
+                can_delete = registry.allow_downloads and bool(listed and not _would_delete_any(listed, named))
                 models.append(StoredModel(name, "cache", file, card, size, can_delete))
+    return models
+
+
+def damaged_downloads(registry: Registry) -> list[DamagedModel]:
+    """The damaged models in the hub's cache, except those that are being fetched again."""
+    busy, models = registry.busy_repositories(), []
+    # A cluster's node downloads only its own shards.
+    for name, files in damaged_models(downloaded_cards(), needs_all_parts=not registry.cluster).items():
+        with suppress(OSError):
+            if hub.repository_key(name) not in busy:
+                size = sum(file.stat().st_size for file in hub.files_removed_with(name) if file.is_file())
+                models.append(DamagedModel(name, [file.name for file in files], size))
     return models
 
 
 def unfinished_downloads(registry: Registry) -> dict[str, int]:
     """The bytes that interrupted downloads have left, by repository."""
-    busy, sizes = _busy_repositories(registry), {}
+    busy, sizes = registry.busy_repositories(), {}
     for repository, files in hub.unfinished().items():
         with suppress(OSError):
-            if repository not in busy:
+            if hub.repository_key(repository) not in busy:
                 sizes[repository] = sum(file.stat().st_size for file in files)
     return sizes
 
 
 def delete_model(registry: Registry, name: str) -> None:
-    """Delete one model from the hub's cache."""
-    if name not in hub.cached_models():
+    """Delete one model from the hub's cache, and unload it if it is idle. A refusal changes nothing."""
+    listed = _listed_name(name)
+    if not listed:
         raise ModelNotFoundError(f"{name!r:.200} is not a model in the Hugging Face cache; only those can be deleted")
-    if _would_delete_any(name, _real_files(_served_paths(registry))):
-        raise RequestError(f"the server was started with {name}'s files; stop it, and use `shoal rm`", "name")
-    if name in registry.unloading():
-        raise RequestError(f"{name} is still answering, and unloads when it has finished; delete it then", "name")
-    if _would_delete_any(name, _real_files(runner.model.path for runner in registry.runners())):
-        raise RequestError(f"{name} is loaded; unload it first", "name")
-    _refuse_if_busy(registry, hub.repository_of(name))
-    try:
-        hub.remove_model(name)
-    except OSError as error:
-        raise DiskError(f"can't delete {name} ({error.strerror}); check the cache's permissions") from None
+    _delete(registry, listed, hub.files_removed_with(listed), hub.remove_model)
 
 
 def delete_unfinished(registry: Registry, repository: str) -> None:
-    _refuse_if_busy(registry, repository)
-    files = {file.resolve() for file in hub.unfinished().get(repository, ())}
-    if files & _real_files(_served_paths(registry)):
-        raise RequestError(f"the server was started with {repository}'s files; stop it, and use `shoal rm`", "name")
-    if files & _real_files(each.model.path for each in registry.runners()):
-        raise RequestError(f"a model of {repository} is loaded; unload it first", "name")  # a node has only its shards
-    try:
-        hub.remove_unfinished(repository)
-    except OSError as error:
-        raise DiskError(f"can't delete from {repository} ({error.strerror}); check the cache's permissions") from None
+    """A loaded model may be among the files, since a cluster's node has only its own shards."""
+    _delete(registry, repository, hub.unfinished().get(repository, []), hub.remove_unfinished)
     for pull in registry.pulls.statuses():
-        if pull.name.partition(":")[0] == repository:
+        if hub.repository_key(pull.name) == hub.repository_key(repository):
             registry.pulls.dismiss(pull.name)
 
 
-def _refuse_if_busy(registry: Registry, repository: str) -> None:
-    if repository in _busy_repositories(registry):
-        raise RequestError(f"a model of {repository} is downloading or loading; wait for it, or cancel it", "name")
+def _delete(registry: Registry, name: str, files: Collection[Path], remove: Callable[[str], None]) -> None:
+    real_files = {file.resolve() for file in files}
+    if real_files & _real_files(_served_paths(registry)):
+        raise RequestError(f"the server was started with {name}'s files; stop it, and use `shoal rm`", "name")
+    if not all(os.access(file.parent, os.W_OK) for file in files if file.exists()):
+        raise DiskError(f"can't delete {name}, whose folder is read-only; check the cache's permissions")
+    with registry.deleting(hub.repository_of(name), lambda path: bool(real_files & _real_files([path]))):
+        try:
+            remove(name)
+        except OSError as error:
+            raise DiskError(f"can't delete {name} ({error.strerror}); check the cache's permissions") from None
 
 
-def _busy_repositories(registry: Registry) -> set[str]:
-    pulling = [pull.name for pull in registry.pulls.statuses() if pull.phase in ("checking", "downloading")]
-    served = registry.names.served
-    loading = [served[name].source if name in served else name for name in registry.loading()]
-    return {match["repository"] for name in pulling + loading if (match := hub.MODEL_ID.match(name))}
+def _listed_name(name: str) -> str | None:
+    """The name that deletes only that model. A GGUF model may be loaded under the name of its whole repository."""
+    path = hub.find_stored(name) if hub.MODEL_ID.fullmatch(name) else None
+    return hub.name_of(path) if path else None
 
 
 def _served_paths(registry: Registry) -> Iterator[Path]:

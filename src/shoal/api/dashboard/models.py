@@ -24,6 +24,7 @@ from shoal.service.registry import Registry
 from shoal.service.stored_models import (
     Room,
     StoredModel,
+    damaged_downloads,
     delete_model,
     delete_unfinished,
     stored_models,
@@ -48,11 +49,14 @@ def overview(call: CallDep, registry: RegistryDep) -> Response:
     """Uses no network."""
     room, is_admin = Room.of(registry), call.caller.is_admin
     left = unfinished_downloads(registry) if registry.allow_downloads and is_admin else {}
+    damaged = damaged_downloads(registry) if registry.allow_downloads or not registry.served else []
+    # A model whose tokenizer is damaged has a card too. It is listed as whole only while it is loaded.
+    unusable = {model.name for model in damaged} - {runner.name for runner in registry.runners()}
+    stored = [model for model in stored_models(registry) if model.name not in unusable]
     return JsonResponse(
         {
-            "stored": [
-                _stored(model) | {"can_delete": model.can_delete and is_admin} for model in stored_models(registry)
-            ],
+            "stored": [_stored(model) | {"can_delete": model.can_delete and is_admin} for model in stored],
+            "damaged": damaged,
             "unfinished": [{"name": name, "size": size} for name, size in left.items()],
             "suggestions": [_suggested(each, registry, room) for each in SUGGESTIONS],
             "room": room,

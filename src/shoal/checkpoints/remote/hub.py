@@ -1,5 +1,7 @@
 """Models on the Hugging Face hub, kept in its standard cache so that other tools share them."""
 
+import hashlib
+import os
 import re
 import shutil
 from collections.abc import Iterable, Sequence
@@ -9,7 +11,14 @@ from pathlib import Path
 from shoal._errors import CheckpointError, ModelNotFoundError
 from shoal.checkpoints import gguf_file, safetensors_folder
 from shoal.checkpoints.remote import downloads
-from shoal.checkpoints.remote.hub_client import client, hub_location, listings, snapshot_of, translate_errors
+from shoal.checkpoints.remote.hub_client import (
+    client,
+    hub_location,
+    is_in_cache,
+    listings,
+    snapshot_of,
+    translate_errors,
+)
 
 MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
 
@@ -56,25 +65,46 @@ def cache_folder() -> Path:
     return Path(client().constants.HF_HUB_CACHE)
 
 
-def _repository_folder(repository: str) -> Path:
-    return cache_folder() / f"models--{repository.replace('/', '--')}"
+def repository_key(name: str) -> str | None:
+    """What all names in one repository have in common, since the hub ignores letter case. None if it is no id."""
+    match = MODEL_ID.match(name)
+    return match["repository"].casefold() if match else None
+
+
+def _folder_name(repository: str) -> str:
+    return f"models--{repository.replace('/', '--')}"
+
+
+def _repository_folders(repository: str) -> list[Path]:
+    """A repository's folders in the cache, this spelling first. Other tools make one for each letter case typed."""
+    wanted = _folder_name(repository)
+    folders = [folder for folder in cache_folder().glob("models--*") if folder.name.casefold() == wanted.casefold()]
+    return sorted(folders, key=lambda folder: (folder.name != wanted, folder.name))
 
 
 def with_short_paths(message: str, name: str) -> str:
     """Shorten a message about a model, by replacing its snapshot folder's path with its repository's name."""
     repository = repository_of(name)
-    return re.sub(re.escape(str(_repository_folder(repository) / "snapshots")) + r"[/\\]\w+", repository, message)
+    snapshots = cache_folder() / _folder_name(repository) / "snapshots"
+    return re.sub(re.escape(str(snapshots)) + r"[/\\]\w+", repository, message, flags=re.IGNORECASE)
 
 
 def _snapshots(repository: str) -> list[Path]:
     """The folders of a repository's cached revisions: the one that `main` names, then the others, newest first."""
-    folder = _repository_folder(repository)
-    main = (folder / "refs/main").read_text().strip() if (folder / "refs/main").is_file() else None
-    return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
+    snapshots = []
+    for folder in _repository_folders(repository):
+        main = (folder / "refs/main").read_text().strip() if (folder / "refs/main").is_file() else None
+        snapshots += sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != main, -path.stat().st_mtime))
+    return snapshots
+
+
+def _snapshot_files(folder: Path) -> list[Path]:
+    """The files of all revisions in a repository's folder, including links whose blobs are gone."""
+    return [Path(parent, name) for parent, _, names in os.walk(folder / "snapshots") for name in names]
 
 
 def _gguf_names(snapshot: Path) -> list[str]:
-    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf") if path.is_file()]
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf") if not path.is_dir()]
 
 
 def _tag(file: str) -> str:
@@ -99,41 +129,79 @@ def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
     return models[0] if len(models) == 1 and not tag else None
 
 
+def _tag_among(files: Sequence[str], file: str) -> str:
+    """The shortest tag that picks `file` out of `files`."""
+    return _tag(file) if _choose_gguf(files, _tag(file)) == file else gguf_file.stem(file.rpartition("/")[2])
+
+
 def find_cached(name: str) -> Path | None:
-    """The folder or GGUF file of a completely downloaded model. Uses no network.
+    """The folder or GGUF file of a completely downloaded model, in any letter case. Uses no network.
 
     A server calls this for each request, so it reads one repository's folder and does not scan the cache.
     """
     repository, tag = _parse_id(name)
     for snapshot in _snapshots(repository):
-        needed = ["config.json", "tokenizer.json", *safetensors_folder.weight_files(snapshot)]
-        if not tag and all((snapshot / file).is_file() for file in needed):
-            return snapshot
-        first = _choose_gguf(_gguf_names(snapshot), tag)
-        if first and all((snapshot / file).is_file() for file in gguf_file.part_names(first)):
+        if not tag and _has_all(snapshot, ["config.json", "tokenizer.json"]):
+            with suppress(CheckpointError):  # a damaged index
+                if _has_all(snapshot, safetensors_folder.weight_files(snapshot)):
+                    return snapshot
+        first = _choose_gguf([file for file in _gguf_names(snapshot) if (snapshot / file).is_file()], tag)
+        if first and _has_all(snapshot, gguf_file.part_names(first)):
             return snapshot / first
     return None
 
 
-def is_cached_as(name: str) -> bool:
-    """Whether a model is downloaded under a name in this exact letter case. Windows and macOS ignore a path's case."""
-    wanted = _repository_folder(repository_of(name)).name
-    return bool(find_cached(name)) and any(folder.name == wanted for folder in cache_folder().iterdir())
+def _has_all(snapshot: Path, files: Iterable[str]) -> bool:
+    return all((snapshot / file).is_file() for file in files)
+
+
+def find_stored(name: str) -> Path | None:
+    """Like `find_cached`, but the model may lack some of its files. With no tag, its safetensors come first."""
+    repository, tag = _parse_id(name)
+    whole = find_cached(name)
+    if whole and (tag or whole.is_dir()):
+        return whole
+    for snapshot in _snapshots(repository):
+        has_config = all(os.path.lexists(snapshot / file) for file in ("config.json", "tokenizer.json"))
+        if not tag and has_config and any(snapshot.glob("*.safetensors")):
+            return snapshot
+        if tag and (first := _choose_gguf(_gguf_names(snapshot), tag)):
+            return snapshot / first
+    return whole
+
+
+def name_of(path: Path) -> str:
+    """The name that means only this folder or GGUF file of the cache."""
+    repository, _, file = hub_location(path)
+    files = [each for snapshot in _snapshots(repository) for each in _gguf_names(snapshot)]
+    return f"{repository}:{_tag_among(files, file)}" if file else repository
+
+
+def stored_paths() -> dict[str, Path]:
+    """Every model that has weights in the cache, whole or not, by the name that loads it.
+
+    huggingface_hub's `scan_cache_dir` would leave out all of a repository for one broken link.
+    """
+    models: dict[str, Path] = {}
+    for folder in sorted(cache_folder().glob("models--*")):
+        repository = folder.name.removeprefix("models--").replace("--", "/")
+        files = [file for snapshot in folder.glob("snapshots/*") for file in _gguf_names(snapshot)]
+        tags = sorted({_tag_among(files, file) for file in _gguf_models(files)})
+        for name in [repository, *(f"{repository}:{tag}" for tag in tags)]:
+            with suppress(CheckpointError, OSError):  # not an id, or a folder that is being deleted
+                path = find_stored(name)
+                if path and path.is_relative_to(folder) and (name != repository or path.is_dir()):
+                    models[name] = path
+    return models
 
 
 def cached_models() -> dict[str, Path]:
     """Every completely downloaded model, by the name that loads it."""
-    if not cache_folder().is_dir():
-        return {}
     models = {}
-    repositories = [repo for repo in client().scan_cache_dir(cache_folder()).repos if repo.repo_type == "model"]
-    for repo in sorted(repositories, key=lambda repo: repo.repo_path):
-        files = [file.file_name for revision in repo.revisions for file in revision.files]
-        tags = sorted({_tag(file) for file in _gguf_models(files)})
-        for name in [repo.repo_id, *(f"{repo.repo_id}:{tag}" for tag in tags)]:
-            with suppress(CheckpointError):
-                if (path := find_cached(name)) and (name != repo.repo_id or path.is_dir()):
-                    models[name] = path
+    for name, path in stored_paths().items():
+        with suppress(OSError):
+            if find_cached(name) == path:
+                models[name] = path
     return models
 
 
@@ -147,23 +215,23 @@ def model_files(path: Path) -> list[Path]:
 def remove(name: str) -> None:
     """Delete a repository from the cache, or only one GGUF model of it when the name has a tag."""
     repository, tag = _parse_id(name)
-    folder = _repository_folder(repository)
-    if not folder.is_dir() or (tag and not find_cached(name)):
+    folders, path = _repository_folders(repository), find_stored(name)
+    if not folders or (tag and not path):
         raise ModelNotFoundError(f"{name} is not downloaded; `shoal list` shows the models that are")
-    if not tag:
-        _delete_files(path for path in folder.glob("snapshots/**/*") if path.is_file())
-        shutil.rmtree(folder, ignore_errors=True)
-    elif path := find_cached(name):
+    if tag and path:
         own = model_files(path)
-        others = [file for file in folder.glob("snapshots/**/*.gguf") if gguf_file.is_model(file.name)]
+        others = [file for folder in folders for file in _snapshot_files(folder) if gguf_file.is_model(file.name)]
         in_use = {each for file in others if file not in own for each in gguf_file.find_mmproj(file)}
-        _delete_files([*own, *(set(gguf_file.find_mmproj(path)) - in_use)])
+        return _delete_files([*own, *(set(gguf_file.find_mmproj(path)) - in_use)])
+    for folder in folders:
+        _delete_files(_snapshot_files(folder))
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_model(name: str) -> None:
     """Like `remove`, but a name with no tag deletes only the safetensors if the repository has GGUF models too."""
-    if (path := find_cached(name)) and path.is_dir() and _has_gguf_models(name):
-        _delete_files(model_files(path))
+    if (path := find_stored(name)) and path.is_dir() and _has_gguf_models(name):
+        _delete_files(files_removed_with(name))
     else:
         remove(name)
 
@@ -171,9 +239,12 @@ def remove_model(name: str) -> None:
 def files_removed_with(name: str) -> list[Path]:
     """The files that `remove_model` would delete: a model's weights, or everything if the whole repository would go."""
     repository, tag = _parse_id(name)
-    if (path := find_cached(name)) and (tag or (path.is_dir() and _has_gguf_models(name))):
+    path = find_stored(name)
+    if path and tag:
         return model_files(path)
-    return list(_repository_folder(repository).glob("snapshots/**/*"))
+    if path and path.is_dir() and _has_gguf_models(name):
+        return list(path.glob("*.safetensors*"))  # without reading its index, which may be damaged
+    return [file for folder in _repository_folders(repository) for file in _snapshot_files(folder)]
 
 
 def _has_gguf_models(repository: str) -> bool:
@@ -200,21 +271,38 @@ def remove_unfinished(repository: str) -> None:
     _delete_files(unfinished().get(repository, []))
 
 
-def _delete_files(paths: Iterable[Path]) -> None:
-    """Delete files of the cache's snapshots, and those of their blobs that no other file uses."""
-    links = {path.parent.resolve() / path.name for path in paths}
-    cache = client().scan_cache_dir(cache_folder())
-    files = [
-        file
-        for repo in cache.repos
-        for revision in repo.revisions
-        for file in revision.files
-        # A link that someone made by hand may point at their own file, which must stay.
-        if file.file_path in links and file.blob_path.is_relative_to(repo.repo_path)
-    ]
-    cache.delete_files(*files).execute()
-    for link in links:
-        link.unlink(missing_ok=True)
+def discard(paths: Iterable[Path]) -> None:
+    """Delete files that seem damaged, with their blobs, so that a download fetches them again.
+
+    One that still has the SHA-256 that its blob is named by stays: it is as the hub sent it, and may suit other tools.
+    """
+    _delete_files((path for path in paths if not _has_its_digest(path)), keeps_shared=False)
+
+
+def _has_its_digest(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == _target(path).name
+
+
+def _delete_files(paths: Iterable[Path], *, keeps_shared: bool = True) -> None:
+    """Delete files of the cache, and those of their blobs that no other file uses."""
+    files = frozenset(paths)
+    folders = {snapshot_of(file).parents[1] for file in files if is_in_cache(file)}
+    # A link that someone made by hand may point at their own file, which must stay.
+    blobs = {blob for blob in map(_target, files) if blob.parent.parent in folders}
+    if keeps_shared:
+        blobs -= {_target(file) for folder in folders for file in _snapshot_files(folder) if file not in files}
+    nothing = frozenset[Path]()
+    client().DeleteCacheStrategy(
+        0, frozenset(blobs - files), nothing, nothing, nothing, files=files, cache_dir=cache_folder()
+    ).execute()
+
+
+def _target(file: Path) -> Path:
+    """Follows only one link, since a repository's blob may be a link into a store that repositories share."""
+    return Path(os.path.normpath(file.parent / file.readlink())) if file.is_symlink() else file
 
 
 def resolve(name: str) -> Path:
@@ -227,6 +315,17 @@ def resolve(name: str) -> Path:
         return _resolve(repository, tag, *_list_files(repository))
 
 
+def paths_on_hub(names: Sequence[str]) -> dict[str, Path]:
+    """What `resolve` would return for those of one repository's names that exist. It downloads nothing."""
+    repository, paths = repository_of(names[0]), {}
+    with translate_errors(repository, repository):
+        snapshot, files = _list_files(repository)
+    for name in names:
+        with suppress(ModelNotFoundError):
+            paths[name] = _choose(*_parse_id(name), snapshot, files)
+    return paths
+
+
 def resolve_all(name: str) -> dict[str, Path]:
     """Like `resolve`, but a GGUF repository with no tag gives all of its models. The keys are names that load them."""
     repository, tag = _parse_id(name)
@@ -234,11 +333,7 @@ def resolve_all(name: str) -> dict[str, Path]:
         snapshot, files = _list_files(repository)
         if tag or _has_safetensors(files) or not (models := _gguf_models(files)):
             return {name: _resolve(repository, tag, snapshot, files)}
-
-    def tag_of(file: str) -> str:
-        return _tag(file) if _choose_gguf(files, _tag(file)) == file else gguf_file.stem(file.rpartition("/")[2])
-
-    tags = {tag_of(file): file for file in models if _choose_gguf(files, tag_of(file)) == file}
+    tags = {tag: file for file in models if _choose_gguf(files, tag := _tag_among(files, file)) == file}
     return {f"{repository}:{tag}": snapshot / file for tag, file in tags.items()}
 
 
@@ -274,7 +369,7 @@ def download_weights(path: Path) -> None:
     # refs/main moves last, so that the previous revision stays in use until this one is complete.
     repository, revision, _ = hub_location(path)
     with translate_errors(repository, repository):
-        main_ref = _repository_folder(repository) / "refs/main"
+        main_ref = cache_folder() / _folder_name(repository) / "refs/main"
         main_ref.parent.mkdir(exist_ok=True)
         main_ref.write_text(revision)
 
@@ -300,7 +395,11 @@ def _list_files(repository: str) -> tuple[Path, list[str]]:
     """The snapshot folder of the newest revision, and the names of its files on the hub."""
     info = client().HfApi().model_info(repository, timeout=30)
     files = [sibling.rfilename for sibling in info.siblings or []]
-    snapshot = _repository_folder(repository) / "snapshots" / str(info.sha)
+    # Every letter case of the name shares one folder: the one that has most already, or else the hub's own spelling.
+    spelling = info.id if info.id.casefold() == repository.casefold() else repository
+    new = cache_folder() / _folder_name(spelling)
+    folder = max(_repository_folders(repository), key=lambda each: len(_snapshot_files(each)), default=new)
+    snapshot = folder / "snapshots" / str(info.sha)
     listings[snapshot] = files
     return snapshot, files
 
@@ -310,12 +409,18 @@ def _has_safetensors(files: Sequence[str]) -> bool:
 
 
 def _resolve(repository: str, tag: str | None, snapshot: Path, files: Sequence[str]) -> Path:
-    if not tag and _has_safetensors(files):
+    path = _choose(repository, tag, snapshot, files)
+    if path == snapshot:
         # Beside a single file of weights, an index may be left over and name shards that aren't there.
         stale = safetensors_folder.INDEX if safetensors_folder.SINGLE in files else None
         for file in CONFIG_FILES:
             if file in files and file != stale:
-                client().hf_hub_download(repository, file, revision=snapshot.name)
+                client().hf_hub_download(hub_location(snapshot)[0], file, revision=snapshot.name)
+    return path
+
+
+def _choose(repository: str, tag: str | None, snapshot: Path, files: Sequence[str]) -> Path:
+    if not tag and _has_safetensors(files):
         return snapshot
     if first := _choose_gguf(files, tag):
         return snapshot / first
