@@ -18,6 +18,23 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
 
+def double_click(target, wait):
+    """Calls `wait` between the clicks, so that the second one meets whatever the first has put in that place."""
+    target.click()
+    wait()
+    target.page.mouse.down(click_count=2)
+    target.page.mouse.up(click_count=2)
+
+
+def hold_enter(target, wait):
+    """Holds Enter down on a button until `wait` returns and the key has repeated."""
+    target.focus()
+    target.page.keyboard.down("Enter")
+    wait()
+    target.page.keyboard.down("Enter")
+    target.page.keyboard.up("Enter")
+
+
 def open_view(page, title):
     page.get_by_role("navigation", name="Views").get_by_role("link", name=title).click()
 

@@ -4,6 +4,12 @@ from playwright.sync_api import expect
 
 from tests.support.browser import button
 
+_STORE = """async (records) => {
+  const { update } = await import("/web/chat/database.js");
+  await Promise.all(records.map((record) => update(record.id, () => record)));
+  sessionStorage.clear();
+}"""
+
 
 def send(page, text):
     page.get_by_label("Message", exact=True).fill(text)
@@ -20,6 +26,37 @@ def wait_for_reply(page):
 def ask(page, text):
     send(page, text)
     wait_for_reply(page)
+
+
+def attach(page, *files):
+    """Each file is its name, its type and its bytes."""
+    page.locator("#composer [type=file]").set_input_files(
+        [{"name": name, "mimeType": kind, "buffer": content} for name, kind, content in files]
+    )
+    expect(page.locator("#composer .attachments")).to_be_visible()
+
+
+def store_chats(page, chats):
+    """Store chats as version 2 does, newest first, and open the page afresh.
+
+    Each is a list of questions and answers in turn, and each of those is a text or a message's fields.
+    """
+    records = [
+        {
+            "id": f"chat-{number}",
+            "changed": 10**12 - number,
+            "settings": {},
+            "messages": [
+                {"id": f"{at}", "parent": f"{at - 1}" if at else None, "role": "assistant" if at % 2 else "user"}
+                | (message if isinstance(message, dict) else {"text": message})
+                for at, message in enumerate(chat)
+            ],
+        }
+        for number, chat in enumerate(chats)
+    ]
+    expect(page.locator("#composer")).to_be_visible()
+    page.evaluate(_STORE, records)
+    page.reload()
 
 
 def texts(page):

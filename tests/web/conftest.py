@@ -83,3 +83,11 @@ def context(_shared_context):
 @pytest.fixture
 def page(context):
     return context.new_page()
+
+
+@pytest.fixture
+def bodies(page):
+    """The bodies of the page's requests for answers."""
+    seen = []
+    page.on("request", lambda request: request.url.endswith("/completions") and seen.append(request.post_data_json))
+    return seen

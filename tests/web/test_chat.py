@@ -4,11 +4,11 @@ import json
 import re
 import threading
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, button, check_view, open_view
-from tests.support.chat_view import ask, exported, send, texts, wait_for_reply
+from shoal.checkpoints.locate import download
+from tests.support.browser import MARKUP, button, check_view, double_click, hold_enter, open_view
+from tests.support.chat_view import ask, attach, exported, send, store_chats, texts, wait_for_reply
 from tests.support.pictures import draw, encoded
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.families import write_llava
@@ -25,20 +25,6 @@ RECORD_STREAM = """{
     return response;
   };
 }"""
-
-
-@pytest.fixture
-def bodies(page):
-    """The bodies of the page's requests for answers."""
-    seen = []
-    page.on("request", lambda request: request.url.endswith("/completions") and seen.append(request.post_data_json))
-    return seen
-
-
-def attach(page, *files):
-    page.locator("#composer [type=file]").set_input_files(
-        [{"name": name, "mimeType": kind, "buffer": content} for name, kind, content in files]
-    )
 
 
 def test_a_real_model_answers_with_its_speed_and_cached_tokens(page, smol_server):
@@ -188,6 +174,122 @@ def test_a_refused_question_stays_and_its_error_clears(page, tiny_server, script
     page.keyboard.press("Enter")
     expect(texts(page)).to_have_text(["short", "ok"])
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_refused_question_is_left_out_of_later_ones_and_a_stopped_one_is_not(
+    page, tiny_server, script, steps, bodies
+):
+    script("ok")
+    page.goto(tiny_server.url)
+    attach(page, ("long.txt", "text/plain", b"long " * 2000))
+    ask(page, "Sum it up")
+    expect(page.get_by_role("alert")).to_contain_text("Later questions are sent without this one")
+    steps.hold()
+    with page.expect_request("**/completions"):
+        send(page, "Hello")
+    button(page, "Stop").click()
+    steps.resume()
+    ask(page, "Again")
+    expect(texts(page).last).to_have_text("ok")
+    assert bodies[-1]["messages"] == [{"role": "user", "content": "Hello\n\nAgain"}]
+    check_view(page, "chat-refused")
+
+
+def test_an_error_stays_with_its_version_also_after_a_reload(page, tiny_server, script):
+    script("ok")
+    page.goto(tiny_server.url)
+    ask(page, "long " * 2000)
+    button(page, "Edit").click()
+    page.get_by_label("Edited question").fill("short")
+    page.keyboard.press("Enter")
+    expect(texts(page)).to_have_text(["short", "ok"])
+    wait_for_reply(page)
+    page.route("**/completions", lambda route: route.abort())
+    button(page, "Regenerate").click()
+    expect(page.get_by_role("alert")).to_contain_text("The server didn't answer")
+    wait_for_reply(page)
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("The server didn't answer")
+    button(page, "Previous version").last.click()
+    expect(texts(page)).to_have_text(["short", "ok"])
+    expect(page.get_by_role("alert")).to_have_count(0)
+    button(page, "Previous version").first.click()
+    expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
+
+
+def test_a_double_click_or_a_held_key_on_send_sends_once_and_stops_nothing(page, tiny_server, script, steps, bodies):
+    script("ok")
+    page.goto(tiny_server.url)
+    for question, twice in (("Click", double_click), ("Hold", hold_enter)):
+        steps.hold()
+        page.get_by_label("Message", exact=True).fill(question)
+        twice(button(page, "Send"), lambda: expect(button(page, "Stop")).to_be_visible())
+        steps.resume()
+        expect(page.locator(".message").last).to_contain_text("ok")
+        wait_for_reply(page)
+    assert len(bodies) == 2 and "stopped" not in page.locator("#messages").inner_text()
+
+
+def test_escape_stops_a_regenerated_answer_wherever_the_focus_is(page, tiny_server, script, steps):
+    script("ok")
+    page.goto(tiny_server.url)
+    ask(page, "Go")
+    steps.hold()
+    button(page, "Regenerate").press("Enter")
+    expect(button(page, "Stop")).to_be_visible()
+    expect(button(page, "Regenerate")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.locator(".note")).to_contain_text("stopped")
+    page.keyboard.press("Enter")
+    expect(button(page, "Stop")).to_be_visible()
+    page.get_by_role("button", name="Theme").focus()
+    page.keyboard.press("Escape")
+    expect(button(page, "Send")).to_be_visible()
+
+
+def test_ranges_and_sums_are_shown_as_written(page, tiny_server, script):
+    plain = ["5~10 and 20~30", "about ~5 or ~10~", "5~~10 and 20~~30", "2*3 and 4*5", "a*b*c", "2**10 and (1+2)**4"]
+    script("\n\n".join([*plain, "~~gone~~ *it* **1**st 是**粗**的"]))
+    page.goto(tiny_server.url)
+    ask(page, "Go")
+    expect(texts(page).last.locator("p")).to_have_text([*plain, "gone it 1st 是粗的"])
+    expect(texts(page).last.locator("del, em, strong")).to_have_text(["gone", "it", "1", "粗"])
+
+
+def test_an_export_closes_open_blocks_marks_cuts_and_keeps_html_as_text(page, tiny_server):
+    page.goto(tiny_server.url)
+    cut = {"text": "Use `<b>`:\n\n````html\n<b>\n```", "ending": "length"}
+    failed = {"text": "", "ending": "failed", "error": {"message": "too long"}}
+    store_chats(page, [["Code?", cut, f"<!-- {MARKUP}\n~~~\nopen", failed, "Last", "Whole"]])
+    assert exported(page, "Markdown")[1].split("\n\n## ")[2:] == [
+        "Assistant\n\nUse `<b>`:\n\n````html\n<b>\n```\n````\n\n*[Answer cut off at the limit]*",
+        f"You\n\n\\<!-- \\{MARKUP}\n~~~\nopen\n~~~",
+        "Assistant\n\n*[Answer failed: too long]*",
+        "You\n\nLast",
+        "Assistant\n\nWhole\n",
+    ]
+
+
+def test_a_deleted_model_is_downloaded_only_when_the_user_agrees(page, hub, tiny, script):
+    script("ok")
+    hub.add_folder("team/m", tiny)
+    download("team/m")
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        ask(page, "First")
+        served.post("/dashboard/models/unload", name="team/m").raise_for_status()
+        expect(page.locator("#status")).to_have_text("0 models loaded")
+        served.post("/dashboard/models/delete", name="team/m").raise_for_status()  # which the page doesn't notice
+        hub.sent.clear()
+        ask(page, "Second")
+        expect(page.get_by_role("alert")).to_contain_text("team/m is not on this server")
+        button(page, "Try again").click()
+        wait_for_reply(page)
+        expect(button(page, "Download it and ask again")).to_be_visible()
+        check_view(page, "chat-model-deleted")
+        assert not hub.sent
+        button(page, "Download it and ask again").click()
+        expect(texts(page)).to_have_text(["First", "ok", "Second", "ok"])
 
 
 def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_path, bodies):

@@ -5,8 +5,8 @@ import json
 
 from playwright.sync_api import expect
 
-from tests.support.browser import MARKUP, button, check_view
-from tests.support.chat_view import ask, exported, send, texts, wait_for_reply
+from tests.support.browser import MARKUP, button, check_view, double_click
+from tests.support.chat_view import ask, exported, send, store_chats, texts, wait_for_reply
 from tests.support.pictures import draw, encoded
 
 
@@ -92,6 +92,55 @@ def test_chats_are_renamed_searched_deleted_and_brought_back(page, tiny_server, 
     page.set_viewport_size({"width": 390, "height": 780})
     button(page, "Chats").click()
     check_view(page, "chat-list")
+
+
+def test_a_double_click_on_a_bin_deletes_one_chat(page, tiny_server):
+    page.goto(tiny_server.url)
+    store_chats(page, [[name, "ok"] for name in "ABC"])
+    double_click(button(page, "Delete A"), lambda: expect(titles(page)).to_have_text(["B", "C"]))
+    wait_for_reply(page)
+    page.reload()
+    expect(titles(page)).to_have_text(["B", "C"])
+
+
+def test_the_focus_starts_in_the_message_box_and_the_list_of_40_chats_is_few_tab_stops(page, tiny_server):
+    page.goto(tiny_server.url)
+    store_chats(page, [[f"Chat {number}", "ok"] for number in range(40)])
+    box = page.get_by_label("Message", exact=True)
+    expect(box).to_be_focused()
+    page.get_by_label("Search chats").focus()
+    for key in ("Tab", "ArrowDown", "ArrowDown", "ArrowUp"):
+        page.keyboard.press(key)
+    expect(button(page, "Chat 1")).to_be_focused()
+    for _ in range(3):  # past its Rename and its Delete
+        page.keyboard.press("Tab")
+    expect(page.locator("#chat").get_by_label("Model", exact=True)).to_be_focused()
+    button(page, "Chat 1").press("Enter")
+    expect(texts(page)).to_have_text(["Chat 1", "ok"])
+    expect(box).to_be_focused()
+
+
+def test_a_search_takes_words_in_any_order_and_opens_at_the_match(page, tiny_server):
+    filler = "Nothing here.\n\n" * 60
+    page.goto(tiny_server.url)
+    store_chats(
+        page,
+        [
+            ["Only one", "A herring."],
+            ["Apart", "A herring.", "Is it red?", "No."],
+            ["Fish", f"{filler}The red and salty herring.\n\n{filler}", "More?", filler],
+        ],
+    )
+    page.get_by_label("Search chats").fill(" HERRING  red")
+    expect(titles(page)).to_have_text(["Apart", "Fish"])
+    for _ in range(2):
+        titles(page).last.click()
+        expect(page.locator("#messages").get_by_text("salty")).to_be_in_viewport()
+        assert page.evaluate("[...CSS.highlights.get('match')].map(String)") == ["red", "herring"]
+        button(page, "Go to the end").click()
+        expect(page.locator(".note").last).to_be_in_viewport()
+    titles(page).last.click()
+    check_view(page, "chat-search")
 
 
 def test_what_release_44874a4_stored_opens_whole_and_goes_on(page, tiny_server, script):

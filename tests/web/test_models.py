@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from shoal.catalog.suggestions import SUGGESTIONS
 from shoal.checkpoints.locate import download
 from shoal.checkpoints.remote import hub as cache
-from tests.support.browser import MARKUP, button, check_view, open_view
+from tests.support.browser import MARKUP, button, check_view, double_click, open_view, wait_for_redraw
 from tests.support.models import write_folder, write_gguf
 from tests.support.serving import serving, wait_until
 
@@ -137,6 +137,73 @@ def test_a_busy_model_says_why_it_waits_and_the_guard_names_its_flag(page, hub, 
         expect(page.locator("#status")).to_have_text("0 models loaded")
         expect(page.locator("#stored :is(.badge, .notice)")).to_have_count(0)
     assert not hub.sent and not hub.ranges
+
+
+def test_a_double_click_on_unload_unloads(page, tiny):
+    with serving(tiny) as served:
+        commands = []
+        page.on("request", lambda request: request.method == "POST" and commands.append(request.url.rpartition("/")[2]))
+        page.goto(f"{served.url}/#models")
+        is_idle = expect(button(page, "Load tiny"))
+        double_click(button(page, "Unload tiny"), lambda: is_idle.to_have_attribute("aria-disabled", "false"))
+        wait_for_redraw(page)
+        assert (commands, served.registry.runners()) == (["unload"], [])
+
+
+def test_a_model_that_is_kept_after_a_refused_deletion_stays_loaded(page, hub, tiny, steps):
+    hub.add_folder("team/m", tiny)
+    download("team/m")
+    with serving(allow_downloads=True) as served, ThreadPoolExecutor(1) as pool:
+        steps.hold()
+        try:
+            answer = pool.submit(served.post, "/completion", model="team/m", prompt="a", n_predict=2)
+            page.goto(f"{served.url}/#models")
+            expect(page.locator("#stored .badge")).to_have_text("Loaded")
+            wait_until(lambda: steps.seen)
+            button(page, "Delete team/m").click()
+            button(page, "Delete").click()
+            expect(page.get_by_role("dialog")).to_contain_text("still answering")
+            button(page, "Keep it").click()
+        finally:
+            steps.resume()
+        answer.result().raise_for_status()
+        wait_for_redraw(page)
+        expect(page.locator("#stored .badge")).to_have_text("Loaded")
+        assert not served.registry.unloading()
+
+
+def test_a_damaged_model_is_fetched_again_or_deleted(page, hub, tiny):
+    for name in ("team/a", "team/b"):
+        hub.add_folder(name, tiny)
+        (download(name) / "model.safetensors").write_bytes(b"cut")
+    with serving(allow_downloads=True) as served:
+        page.goto(f"{served.url}/#models")
+        expect(page.locator("#stored .badge")).to_have_text(["Damaged"] * 2)
+        check_view(page, "models-damaged")
+        button(page, "Download team/a again").click()
+        button(page, "Load team/a").click()
+        expect(page.locator("#stored .badge")).to_have_text(["Loaded", "Damaged"])
+        button(page, "Delete team/b").click()
+        button(page, "Delete").click()
+        expect(page.locator("#stored h3")).to_have_text(["team/a"])
+        wait_until(lambda: [folder.name for folder in hub.cache.glob("models--*")] == ["models--team--a"])
+
+
+def test_one_file_is_one_row_under_any_name(page, hub, tiny, tmp_path):
+    hub.repositories["team/m"] = {"m-Q8_0.gguf": write_gguf(tmp_path / "m.gguf", tiny, "Q8_0").read_bytes()}
+    with serving(allow_downloads=True) as served:
+        page.goto(served.url)
+        look_up(page, "TEAM/M")
+        button(page, "Download TEAM/M:Q8_0").click()
+        expect(page.locator("#repository .badge")).to_have_text("Downloaded")
+        for name in ("team/m", "team/m:q8_0"):
+            served.post("/api/generate", model=name).raise_for_status()
+        expect(page.locator("#stored .badge")).to_have_text(["Loaded"])
+        expect(page.locator("#stored h3")).to_have_text(["team/m"])
+        expect(page.locator("#status")).to_have_text("1 model loaded")
+        look_up(page, "team/m")
+        expect(page.locator("#repository .badge")).to_have_text("Downloaded")
+        assert hub.sent == [("m-Q8_0.gguf", 0)]
 
 
 def test_the_error_of_a_load_clears_when_the_model_loads(page, hub, tiny, monkeypatch):

@@ -5,7 +5,7 @@ import { Cluster } from "./cluster/view.js";
 import { Engine } from "./engine/view.js";
 import { Jobs } from "./jobs/view.js";
 import { Models } from "./models/view.js";
-import { toasts } from "./shared/actions.js";
+import { ignoreRepeatedClicks, toasts } from "./shared/actions.js";
 import { Button, Dialog, Field, Icon } from "./shared/components.js";
 import { counted } from "./shared/format.js";
 import { isOnline, keyRequest, poll, serverState, submitKey } from "./shared/server.js";
@@ -76,7 +76,7 @@ function Theme() {
     setTheme(next);
     localStorage.setItem("shoal.theme", next);
   }
-  return html`<${Button} kind="plain" icon=${icon} label="Theme: ${name}" onClick=${change} />`;
+  return html`<${Button} kind="plain" icon=${icon} label="Theme: ${name}" data-repeats onClick=${change} />`;
 }
 
 const Toasts = () => html`
@@ -104,5 +104,6 @@ function KeyDialog({ wasWrong }) {
     <//>`;
 }
 
+ignoreRepeatedClicks();
 render(html`<${Frame} />`, document.querySelector("#app"));
 poll();

@@ -97,6 +97,7 @@ def _model(runner: Runner, registry: Registry, caller: Caller) -> dict[str, Any]
         "accepts_images": model.card.spec.pictures is not None,
         "embeds": not model.card.spec.generates,
         "loaded_at": stats.since,
+        "age": time.time() - stats.since,
         "outage": runner.outage and registry.for_client(runner.outage),
         "running": stats.running,
         "waiting": stats.waiting,

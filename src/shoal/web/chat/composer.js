@@ -3,10 +3,9 @@
 import { useAction } from "../shared/actions.js";
 import { Button, Icon, Notice } from "../shared/components.js";
 import { bytes } from "../shared/format.js";
-import { html, useEffect, useRef, useState } from "../shared/ui.js";
+import { html, useEffect, useRef } from "../shared/ui.js";
+import { changePlace, EMPTY_DRAFT, placeOf, saveTab } from "./tab.js";
 import { isBlank } from "./thread.js";
-
-const EMPTY_DRAFT = { text: "", pictures: [], files: [] };
 
 export const hasKeyboard = () => matchMedia("(hover: hover)").matches;
 
@@ -19,18 +18,15 @@ export function submitOnEnter(event) {
 
 /** Each chat keeps its own draft. Files may be dropped anywhere in `dropZone`. */
 export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
-  const [drafts, setDrafts] = useState({});
-  const draft = drafts[chat.id] ?? EMPTY_DRAFT;
-  const updateDraft = (fields) => setDrafts((all) => {
-    const latest = all[chat.id] ?? EMPTY_DRAFT;
-    return { ...all, [chat.id]: { ...latest, ...fields(latest) } };
-  });
+  const { draft } = placeOf(chat.id);
+  const updateDraft = (fields) => changePlace(chat.id, (place) => ({ draft: { ...place.draft, ...fields(place.draft) } }));
   const [input, fileInput] = [useRef(), useRef()];
   const attach = useAction(async (chosen) => {
     const results = await Promise.allSettled(chosen.map(readAttachment));
     for (const { value } of results.filter((result) => result.value)) {
       updateDraft(({ pictures, files }) => ({ pictures: [...pictures, ...value.pictures], files: [...files, ...value.files] }));
     }
+    await saveTab();
     const refusals = results.flatMap(({ reason }) => reason?.message ?? []);
     if (refusals.length) throw new Error(refusals.join(" "));
   });
@@ -49,10 +45,11 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
   const canSend = chat.model && !reply && !isBlank(draft) && !hasUnreadablePictures && !attach.isBusy;
   function submit(event) {
     event.preventDefault();
-    if (!canSend) return;
+    if (!canSend || placeOf(chat.id).draft !== draft) return; // a second submit may come before the redraw
     onSend(draft);
     updateDraft(() => EMPTY_DRAFT);
     attach.clear();
+    if (hasKeyboard()) input.current.focus();
   }
   function choose({ target }) {
     attach.run([...target.files]);

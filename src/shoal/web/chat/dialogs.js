@@ -5,7 +5,8 @@ import { Button, Dialog, Field, Notice } from "../shared/components.js";
 import { saveAs } from "../shared/server.js";
 import { html, useState } from "../shared/ui.js";
 import { setDefaultSettings } from "./database.js";
-import { fullText, titleOf } from "./thread.js";
+import { selfContained } from "./markdown.js";
+import { cutOf, fullText, titleOf } from "./thread.js";
 
 const NUMBERS = {
   temperature: { label: "Temperature", min: 0, max: 100, step: "any" },
@@ -53,15 +54,18 @@ export function Settings({ settings, onSave, onClose }) {
     <//>`;
 }
 
+const oneLine = (text) => text.replace(/\s+/g, " ");
+
 function asMarkdown(chat, thread) {
   const turns = thread.flatMap((message) => [
     `## ${message.role === "user" ? "You" : (message.model ?? "Assistant")}`,
     ...(message.pictures ?? []).map((url) => `![Picture](${url})`),
-    message.reasoning?.trim().replace(/^(?=[^])/gm, "> "),
-    fullText(message),
+    selfContained(message.reasoning?.trim() ?? "").replace(/^(?=[^])/gm, "> "),
+    selfContained(fullText(message)),
+    cutOf(message) && selfContained(`*[Answer ${cutOf(message)}${message.error ? `: ${oneLine(message.error.message)}` : ""}]*`),
   ]);
-  const system = chat.settings.system ? ["## System", chat.settings.system] : [];
-  return `${[`# ${titleOf(chat).replace(/\s+/g, " ")}`, ...system, ...turns].filter(Boolean).join("\n\n")}\n`;
+  const system = chat.settings.system ? ["## System", selfContained(chat.settings.system)] : [];
+  return `${[selfContained(`# ${oneLine(titleOf(chat))}`), ...system, ...turns].filter(Boolean).join("\n\n")}\n`;
 }
 
 export function Export({ chat, thread, onClose }) {

@@ -11,16 +11,16 @@ export const chats = store(null);
 export const storageError = store(null);
 
 const saved = new Map(database.readVersion1().map((chat) => [chat.id, chat]));
-const unsaved = new Map(); // by id: {base, changes}. The changes apply to `base` if the chat isn't in the database.
+const unsaved = new Map(); // by id: {base, changes}. If the chat isn't in the database, they apply to `base`, if any.
 const tabs = new BroadcastChannel("shoal.chats"); // carries the id of each chat that changes
 let queue = Promise.resolve();
 
-const applied = (chat, changes) => changes.reduce((revised, revise) => revise(revised), chat);
+const applied = (chat, changes) => chat && changes.reduce((revised, revise) => revise(revised), chat);
 
 function publish() {
   const all = new Map(saved);
   for (const [id, { base, changes }] of unsaved) all.set(id, applied(saved.get(id) ?? base, changes));
-  chats.set([...all.values()].sort((a, b) => b.changed - a.changed));
+  chats.set([...all.values()].filter(Boolean).sort((a, b) => b.changed - a.changed));
 }
 
 /** Runs `work` after all earlier database work, and then updates `chats`. */
@@ -28,11 +28,13 @@ const enqueue = (work) => (queue = queue.then(work).catch(storageError.set).then
 
 async function flush() {
   let failure = null;
-  for (const [id, { base, changes }] of [...unsaved]) {
+  for (const [id, entry] of [...unsaved]) {
+    const { base, changes } = entry;
     const batch = [...changes];
     try {
       saved.set(id, await database.update(id, (chat) => applied(chat ?? base, batch)));
       changes.splice(0, batch.length);
+      if (entry.base === base) entry.base = undefined;
       if (!changes.length) unsaved.delete(id);
       tabs.postMessage(id);
     } catch (error) {
@@ -47,15 +49,20 @@ export const savePending = () => enqueue(flush);
 
 export const isUnsaved = (id) => unsaved.has(id);
 
-/** Shows `revise(chat)` at once, and saves it. If saving fails, each later change tries again. */
-export function changeChat(chat, revise) {
-  if (!unsaved.has(chat.id)) unsaved.set(chat.id, { base: chat, changes: [] });
-  unsaved.get(chat.id).changes.push(revise);
+/**
+ * Shows `revise(chat)` at once, and saves it. If saving fails, each later change tries again.
+ * A change to a chat that isn't stored, as after another tab has deleted it, applies to `base`. With no `base` it is dropped.
+ */
+export function changeChat(id, revise, base) {
+  if (!unsaved.has(id)) unsaved.set(id, { changes: [] });
+  const entry = unsaved.get(id);
+  entry.base ??= base;
+  entry.changes.push(revise);
   publish();
   return savePending();
 }
 
-export const setChatFields = (chat, fields) => changeChat(chat, (latest) => ({ ...latest, ...fields }));
+export const setChatFields = ({ id }, fields) => changeChat(id, (latest) => ({ ...latest, ...fields }));
 
 export const findChat = (id) => chats.get().find((chat) => chat.id === id);
 
@@ -71,7 +78,7 @@ export async function removeChat(id) {
     await flush();
   });
   // Another tab that had it open may have written in it since.
-  return () => chat && changeChat(chat, (latest) => ({ ...chat, messages: latest.messages.reduce(withMessage, chat.messages) }));
+  return () => chat && changeChat(id, (latest) => ({ ...chat, messages: latest.messages.reduce(withMessage, chat.messages) }), chat);
 }
 
 tabs.onmessage = ({ data: id }) => enqueue(async () => {

@@ -75,15 +75,42 @@ function Code({ language, text }) {
 const WRAPPERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 const MAX_DEPTH = 40;
 
-const marked = new Marked({ breaks: true, extensions: mathsExtensions });
+// Marks that Markdown would take away from ranges and sums, such as 5~10 and 2*3. To Marked, false means its own rule, and
+// undefined means that there is no such token here.
+const isInFormula = (source, before) => /[\da-z)]/i.test(before) && /^[*~]+[\da-z(]/i.test(source);
+const tokenizer = {
+  del: (source, _, before = "") => (source.startsWith("~~") && !isInFormula(source, before) ? false : undefined),
+  emStrong: (source, _, before = "") => (isInFormula(source, before) ? undefined : false),
+};
+
+const marked = new Marked({ breaks: true, extensions: mathsExtensions, tokenizer });
+
+const withoutHtml = new Marked({ extensions: mathsExtensions, tokenizer: { html() {}, tag() {} } });
+const escapeTags = (text) => text.replace(/\\.|<(?=[a-z/!?])/gi, (match) => (match === "<" ? "\\<" : match));
+
+/** `text` as a part of a larger Markdown file. Its HTML stays text, as on this page, and a code block that it leaves open is closed. */
+export function selfContained(text) {
+  const tokens = blocks(`${text}\n\n# next`, withoutHtml);
+  const fence = tokens.at(-1).type === "code" && tokens.at(-1).raw.match(/`{3,}|~{3,}/)[0];
+  let [done, rest] = ["", text];
+  withoutHtml.walkTokens(tokens, ({ type, raw }) => {
+    // Line by line, since a nested token's source lacks the marks and the indentation of its quote or list.
+    for (const line of ["code", "codespan", "maths"].includes(type) ? raw.split("\n").map((each) => each.trim()) : []) {
+      const start = rest.indexOf(line);
+      if (start >= 0) [done, rest] = [done + escapeTags(rest.slice(0, start)) + line, rest.slice(start + line.length)];
+    }
+  });
+  const escaped = done + escapeTags(rest);
+  return fence ? `${escaped.replace(/\n$/, "")}\n${fence}` : escaped;
+}
 
 export function Markdown({ text }) {
   return useMemo(() => html`<div class="markdown">${blocks(text).map((token) => html`<${Block} token=${token} />`)}</div>`, [text]);
 }
 
-function blocks(text) {
+function blocks(text, parser = marked) {
   try {
-    return marked.lexer(text);
+    return parser.lexer(text);
   } catch {
     return [{ type: "html", block: true, raw: text }]; // the lexer overflowed the stack on deeply nested input
   }

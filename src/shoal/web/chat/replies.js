@@ -1,29 +1,27 @@
 // Requests answers from the server. A reply is an answer that is still streaming. It continues when the user opens another
 // chat or view, and is saved as it arrives.
 
-import { call, readEvents } from "../shared/server.js";
+import { call, ConnectionError, readEvents, refresh } from "../shared/server.js";
 import { store } from "../shared/ui.js";
-import { changeChat, findChat } from "./history.js";
-import { childrenOf, fullText, isBlank, newId, pathTo, withMessage } from "./thread.js";
+import { changeChat, chats, findChat } from "./history.js";
+import { childrenOf, fullText, isBlank, newId, pathTo, wasRefused, withMessage } from "./thread.js";
 
 const DRAW_MS = 60, SAVE_MS = 1000;
 
 /** By chat id, the replies that this tab is receiving: {answer, progress, stop}. */
 export const replies = store({});
-/** By chat id, the error of the chat's latest reply, if that failed. */
-export const failures = store({});
 
-function setEntry(entries, id, value) {
-  const { [id]: _, ...others } = entries.get();
-  entries.set(value ? { ...others, [id]: value } : others);
+function setReply(id, reply) {
+  const { [id]: _, ...others } = replies.get();
+  replies.set(reply ? { ...others, [id]: reply } : others);
 }
-
-export const clearFailure = (id) => setEntry(failures, id, null);
 
 function requestBody({ model, settings: { system, reasoning_effort, ...numbers } }, thread) {
   const turns = [];
-  for (const message of thread.filter((each) => each.role === "user" || each.text)) {
-    // An unanswered question is joined to the next one, since many chat templates require the roles to alternate.
+  for (const message of thread) {
+    if (wasRefused(message)) turns.pop();
+    if (message.role !== "user" && !message.text) continue;
+    // A question that was stopped before its answer joins the next one, since many chat templates need the roles to alternate.
     if (turns.at(-1)?.[0].role === message.role) turns.at(-1).push(message);
     else turns.push([message]);
   }
@@ -53,49 +51,53 @@ function throttled(work, interval) {
   return { schedule: () => (timer ??= setTimeout(run, last + interval - performance.now())), cancel: () => clearTimeout(timer) };
 }
 
-/** Starts an answer to a question, which may be new to the chat. Returns the answer's id. */
-export function ask(chat, question) {
+/** Starts an answer to a question, which may be new to the chat. Returns the ids of the answer's thread. */
+export function ask(chat, question, { mayDownload = false } = {}) {
   const answer = { id: newId(), parent: question.id, role: "assistant", model: chat.model, text: "", reasoning: "", ending: "unfinished" };
   const changed = Date.now();
-  const questionSaved = changeChat(chat, (latest) => {
+  const questionSaved = changeChat(chat.id, (latest) => {
     // Earlier answers to this question that are empty and have no follow-up are dropped, not kept as versions.
     const isEmptyAnswer = (each) => each.parent === question.id && isBlank(each) && !childrenOf(latest.messages, each.id).length;
     const messages = [question, answer].reduce(withMessage, latest.messages.filter((each) => !isEmptyAnswer(each)));
     return { ...latest, model: chat.model, changed, messages };
-  });
-  stream(chat.id, requestBody(chat, pathTo(withMessage(chat.messages, question), question.id)), answer, questionSaved);
-  return answer.id;
+  }, chat);
+  const thread = pathTo(withMessage(chat.messages, question), question.id);
+  stream(chat.id, { json: requestBody(chat, thread), mayDownload }, answer, questionSaved);
+  return [...thread, answer].map(({ id }) => id);
 }
 
-async function stream(id, json, answer, questionSaved) {
+async function stream(id, request, answer, questionSaved) {
   const [controller, began] = [new AbortController(), performance.now()];
   let progress;
-  const draw = () => setEntry(replies, id, { answer, progress, stop });
+  const draw = () => setReply(id, { answer, progress, stop });
   function save() {
-    const [chat, message] = [findChat(id), answer];
-    if (chat) changeChat(chat, (latest) => ({ ...latest, messages: withMessage(latest.messages, message) }));
+    const message = answer;
+    // If the chat was deleted and begun again, the question is gone.
+    const hasQuestion = ({ messages }) => messages.some((each) => each.id === message.parent);
+    changeChat(id, (latest) => (hasQuestion(latest) ? { ...latest, messages: withMessage(latest.messages, message) } : latest));
   }
-  const drawing = throttled(draw, DRAW_MS);
-  const saving = throttled(() => (findChat(id) ? save() : stop()), SAVE_MS); // another tab may delete the chat
-  function end(ending) {
+  const [drawing, saving] = [throttled(draw, DRAW_MS), throttled(save, SAVE_MS)];
+  const stopWatching = chats.subscribe(() => findChat(id) || stop()); // another tab may delete the chat
+  function end(ending, error) {
     drawing.cancel();
     saving.cancel();
+    stopWatching();
     removeEventListener("beforeunload", save);
-    answer = { ...answer, ending };
+    answer = { ...answer, ending, ...(error && { error }) };
     save();
-    setEntry(replies, id, null);
+    setReply(id, null);
   }
   function stop() {
+    if (replies.get()[id]?.stop !== stop) return; // it has ended already
     controller.abort();
     end("stopped");
   }
   addEventListener("beforeunload", save);
-  clearFailure(id);
   draw();
   try {
     await questionSaved;
     let reason;
-    for await (const event of readEvents(await call("v1/chat/completions", { json, signal: controller.signal }))) {
+    for await (const event of readEvents(await call("v1/chat/completions", { ...request, signal: controller.signal }))) {
       if (controller.signal.aborted) break;
       const [{ delta, finish_reason }] = event.choices;
       progress = event.prompt_progress;
@@ -109,8 +111,8 @@ async function stream(id, json, answer, questionSaved) {
     if (!controller.signal.aborted) end(reason);
   } catch (error) {
     if (controller.signal.aborted) return;
-    setEntry(failures, id, error);
-    end("failed");
+    if (error.type === "not_found_error") refresh(); // the page's list of models is out of date
+    end("failed", { message: error instanceof ConnectionError ? "The server didn't answer." : error.message, type: error.type });
   }
 }
 

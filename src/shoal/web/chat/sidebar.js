@@ -5,10 +5,11 @@ import { Badge, Button, Icon } from "../shared/components.js";
 import { html, useLayoutEffect, useMemo, useRef, useState } from "../shared/ui.js";
 import { isUnsaved, removeChat, setChatFields, storageError } from "./history.js";
 import { replies } from "./replies.js";
-import { fullText, titleOf } from "./thread.js";
+import { search } from "./search.js";
+import { removePlace } from "./tab.js";
+import { titleOf } from "./thread.js";
 
 const DAY_MS = 86_400_000;
-const EXCERPT_BEFORE = 20, EXCERPT_AFTER = 80; // characters
 
 function dateGroup(changed, midnight) {
   if (changed >= midnight) return "Today";
@@ -16,43 +17,46 @@ function dateGroup(changed, midnight) {
   return changed >= midnight - 7 * DAY_MS ? "Last 7 days" : "Earlier";
 }
 
-/** The chats whose title or messages contain `query`. A match in a message comes with that message's id and an excerpt. */
-function search(chats, query) {
-  if (!query) return chats.map((chat) => ({ chat }));
-  const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "iu");
-  return chats.flatMap((chat) => {
-    if (pattern.test(titleOf(chat))) return [{ chat }];
-    const message = chat.messages.findLast((each) => pattern.test(fullText(each)));
-    if (!message) return [];
-    const { index, input } = pattern.exec(fullText(message));
-    const start = Math.max(0, index - EXCERPT_BEFORE);
-    return [{ chat, messageId: message.id, excerpt: (start ? "…" : "") + input.slice(start, index + EXCERPT_AFTER) }];
-  });
-}
-
+/** Tab reaches one chat of the list, and the arrow keys move to the others. */
 export function Sidebar({ chats, openId, onOpen, onNew, onClose }) {
   const [query, setQuery] = useState("");
+  const [focusedId, setFocusedId] = useState();
   const [list, failure, midnight] = [useRef(), storageError.use(), new Date().setHours(0, 0, 0, 0)];
   async function deleteChat(chat) {
     replies.get()[chat.id]?.stop();
     list.current.focus({ preventScroll: true });
     if (chat.id === openId) onNew({ keepFocus: true });
-    const restore = await removeChat(chat.id);
-    toast(`Deleted “${titleOf(chat)}”`, { label: "Undo", run: () => (restore(), chat.id === openId && onOpen(chat.id)) });
+    const restoreChat = await removeChat(chat.id);
+    const restorePlace = removePlace(chat.id);
+    function undo() {
+      restoreChat();
+      restorePlace();
+      if (chat.id === openId) onOpen(chat.id);
+    }
+    toast(`Deleted “${titleOf(chat)}”`, { label: "Undo", run: undo });
   }
+  function moveFocus(event) {
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (!step || event.target.matches("input")) return;
+    event.preventDefault();
+    const items = [...list.current.querySelectorAll("li")];
+    items[items.indexOf(event.target.closest("li")) + step]?.querySelector(".title").focus();
+  }
+  const found = useMemo(() => search(chats, query), [chats, query]);
   const entries = useMemo(() => {
-    const groups = Map.groupBy(search(chats, query.trim()), ({ chat }) => dateGroup(chat.changed, midnight));
-    if (!groups.size) return html`<p class="muted">${chats.length ? "No chat has those words." : "Your chats will be listed here."}</p>`;
-    return [...groups].map(([name, matches]) => html`
+    if (!found.length) return html`<p class="muted">${chats.length ? "No chat has those words." : "Your chats will be listed here."}</p>`;
+    const tabbedId = [focusedId, openId].find((id) => found.some(({ chat }) => chat.id === id)) ?? found[0].chat.id;
+    return [...Map.groupBy(found, ({ chat }) => dateGroup(chat.changed, midnight))].map(([name, matches]) => html`
       <section key=${name}>
         <h2 class="muted">${name}</h2>
         <ul>
-          ${matches.map(({ chat, messageId, excerpt }) => html`
-            <${Entry} key=${chat.id} chat=${chat} excerpt=${excerpt} isOpen=${chat.id === openId} isUnsaved=${failure && isUnsaved(chat.id)}
-              onOpen=${() => onOpen(chat.id, messageId)} onDelete=${() => deleteChat(chat)} />`)}
+          ${matches.map(({ chat, match }) => html`
+            <${Entry} key=${chat.id} chat=${chat} excerpt=${match?.excerpt} isOpen=${chat.id === openId} isUnsaved=${failure && isUnsaved(chat.id)}
+              tabindex=${chat.id === tabbedId ? 0 : -1} onFocus=${() => setFocusedId(chat.id)}
+              onOpen=${() => onOpen(chat.id, match)} onDelete=${() => deleteChat(chat)} />`)}
         </ul>
       </section>`);
-  }, [chats, query, openId, failure, midnight]);
+  }, [found, openId, focusedId, failure, midnight]);
   return html`
     <aside aria-label="Chats">
       <div class="row">
@@ -63,11 +67,11 @@ export function Sidebar({ chats, openId, onOpen, onNew, onClose }) {
         <${Icon} name="search" />
         <input type="search" aria-label="Search chats" placeholder="Search" value=${query} onInput=${({ target }) => setQuery(target.value)} />
       </label>
-      <div ref=${list} id="chats" tabindex="-1">${entries}</div>
+      <div ref=${list} id="chats" tabindex="-1" onKeyDown=${moveFocus}>${entries}</div>
     </aside>`;
 }
 
-function Entry({ chat, excerpt, isOpen, isUnsaved, onOpen, onDelete }) {
+function Entry({ chat, excerpt, isOpen, isUnsaved, tabindex, onFocus, onOpen, onDelete }) {
   const [isRenaming, setRenaming] = useState(false);
   const [title, item] = [titleOf(chat), useRef()];
   function finish(name, byKeyboard) {
@@ -76,14 +80,14 @@ function Entry({ chat, excerpt, isOpen, isUnsaved, onOpen, onDelete }) {
     if (byKeyboard) setTimeout(() => item.current?.querySelector("button").focus());
   }
   return html`
-    <li ref=${item} class=${isOpen ? "open" : ""}>
+    <li ref=${item} class=${isOpen ? "open" : ""} onFocusIn=${onFocus}>
       ${isRenaming ? html`<${Rename} title=${title} onFinish=${finish} />` : html`
-        <button type="button" class="title" aria-current=${isOpen} title=${title} onClick=${onOpen}>
+        <button type="button" class="title" aria-current=${isOpen} title=${title} tabindex=${tabindex} onClick=${onOpen}>
           <span>${title}</span>${excerpt && html`<small class="muted">${excerpt}</small>`}
         </button>
         ${isUnsaved && html`<${Badge} tone="bad">not saved<//>`}
-        <${Button} kind="small plain" icon="pencil" label="Rename ${title}" onClick=${() => setRenaming(true)} />
-        <${Button} kind="small plain" icon="trash" label="Delete ${title}" onClick=${onDelete} />`}
+        <${Button} kind="small plain" icon="pencil" label="Rename ${title}" tabindex=${tabindex} onClick=${() => setRenaming(true)} />
+        <${Button} kind="small plain" icon="trash" label="Delete ${title}" tabindex=${tabindex} onClick=${onDelete} />`}
     </li>`;
 }
 

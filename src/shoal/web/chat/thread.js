@@ -1,7 +1,8 @@
 // A chat's messages form a tree: each names its `parent`, and an edit or a regenerated answer is a sibling of the original.
 // A thread is one path down the tree.
 // A question has `text`, `pictures` (data URLs) and `files` ({name, text}). An answer has `text`, `reasoning`, `model`,
-// `timings` and `ending`; one from version 1 has a `note` in place of the last three.
+// `timings` and `ending`; one from version 1 has a `note` in place of the last three. One that failed has an `error`, which
+// is {message, type}.
 
 export const newId = () => `${Date.now()}-${Math.random().toString(36).slice(2)}`;
 
@@ -15,12 +16,21 @@ export function pathTo(messages, id) {
   return path.reverse();
 }
 
-/** The newest thread that includes the message with this id. If there is no such message, the newest thread of all. */
-export function threadThrough(messages, id) {
-  const subtree = new Set([id]);
+/** The newest thread that goes furthest along `branch`, which has the ids of a path. Another tab may have removed some. */
+export function threadAlong(messages, branch) {
+  const known = new Set(messages.map(({ id }) => id));
+  const subtree = new Set([branch.findLast((id) => known.has(id))]);
   for (const message of messages) if (subtree.has(message.parent)) subtree.add(message.id);
   return pathTo(messages, (messages.findLast((message) => subtree.has(message.id)) ?? messages.at(-1))?.id);
 }
+
+const ENDINGS = { length: "cut off at the limit", stopped: "stopped", failed: "failed", unfinished: "unfinished" };
+
+/** Why an answer is not whole, if it isn't. */
+export const cutOf = ({ ending, note }) => ENDINGS[ending] ?? Object.values(ENDINGS).find((each) => note?.endsWith(each));
+
+/** Whether an answer failed before it had any text. Later requests leave out its question, which may be what was refused. */
+export const wasRefused = ({ ending, text }) => ending === "failed" && !text;
 
 /** A copy of `messages` with `message` added, or replacing the one with the same id. */
 export function withMessage(messages, message) {

@@ -1,18 +1,17 @@
 // The chat view: the list of chats, and the conversation of the open one.
 
 import { Button, Empty, Notice } from "../shared/components.js";
-import { ConnectionError, isOnline } from "../shared/server.js";
 import { html, link, useEffect, useLayoutEffect, useRef, useState } from "../shared/ui.js";
 import { Composer, hasKeyboard } from "./composer.js";
 import { defaultSettings } from "./database.js";
 import { Export, Settings } from "./dialogs.js";
-import { chats, savePending, setChatFields, storageError } from "./history.js";
+import { chats, findChat, savePending, setChatFields, storageError } from "./history.js";
 import { Answer, Question, Versions } from "./message.js";
-import { ask, clearFailure, failures, replies } from "./replies.js";
+import { ask, replies } from "./replies.js";
+import { rangesIn } from "./search.js";
 import { Sidebar } from "./sidebar.js";
-import { childrenOf, newId, threadThrough, titleOf, withMessage } from "./thread.js";
-
-const SELECTION_KEY = "shoal.place.1"; // in sessionStorage, so that a reload returns to the same chat and thread
+import { changePlace, draftError, openChat, placeOf, saveTab, tab } from "./tab.js";
+import { childrenOf, isBlank, newId, threadAlong, titleOf, withMessage } from "./thread.js";
 
 /** The names of the models that generate text, the loaded ones first. */
 function chatModels({ models, catalog }) {
@@ -22,38 +21,50 @@ function chatModels({ models, catalog }) {
 }
 
 export function Chat(props) {
-  const all = chats.use();
-  return all && html`<${Chats} ...${props} all=${all} />`;
+  const [all, own] = [chats.use(), tab.use()];
+  useLayoutEffect(() => {
+    if (all && own && !own.openId) openChat(all[0]?.id ?? newId());
+  });
+  return all && own?.openId && html`<${Chats} ...${props} all=${all} openId=${own.openId} />`;
 }
 
-function Chats({ state, param, all }) {
-  // `id` is the open chat's, and `shown` is the id of a message in the thread to show. A chat with no message isn't saved yet,
-  // so its `model` and `settings` are here too.
-  const [selection, setSelection] = useState(() => JSON.parse(sessionStorage.getItem(SELECTION_KEY)) ?? { id: all[0]?.id ?? newId() });
+/** The id of a chat that has a draft or settings in this tab, but isn't stored, so that the list doesn't have it. */
+const unsentChatId = () =>
+  Object.entries(tab.get().places).find(([id, { draft, settings, branch }]) => !findChat(id) && (!isBlank(draft) || (settings && !branch.length)))?.[0];
+
+function Chats({ state, isActive, param, all, openId }) {
   const [isListShown, setListShown] = useState(false); // a phone shows either the list or the conversation
+  const [match, setMatch] = useState(); // of the search that opened the chat
   const [root, latestModel] = [useRef(), useRef()];
-  const modelNames = chatModels(state);
-  const saved = all.find(({ id }) => id === selection.id);
-  const base = saved ?? { id: selection.id, model: selection.model, settings: selection.settings ?? defaultSettings(), messages: [] };
+  const [modelNames, place] = [chatModels(state), placeOf(openId)];
+  const saved = all.find(({ id }) => id === openId);
+  const base = saved ?? { id: openId, model: place.model, settings: place.settings ?? defaultSettings(), messages: [] };
   const chat = { ...base, model: base.model ?? modelNames[0] };
   latestModel.current = modelNames.includes(chat.model) ? chat.model : undefined;
 
-  const focusSoon = (selector) => requestAnimationFrame(() => root.current.querySelector(selector).focus());
+  const focus = (selector) => root.current.querySelector(selector).focus();
+  const focusMessageBox = () => hasKeyboard() && focus("#composer textarea");
+  useFocusFallback(root, focusMessageBox);
   function showList(isShown) {
     setListShown(isShown);
-    focusSoon(isShown ? "aside button" : ".bar button");
+    requestAnimationFrame(() => focus(isShown ? "aside button" : ".bar button"));
   }
-  function openChat(id, shown) {
-    setSelection((previous) => (previous.id === id && !shown ? previous : { id, shown }));
-    setListShown(false);
-  }
-  function newChat({ model = latestModel.current, keepFocus = false } = {}) {
-    setSelection({ id: newId(), model });
+  function open(id, found, keepFocus = false) {
+    if (found && !placeOf(id).branch.includes(found.id)) changePlace(id, () => ({ branch: [found.id] }));
+    openChat(id);
+    setMatch(found && { ...found }); // a new object, so that a second click scrolls to it again
     if (keepFocus) return;
     setListShown(false);
-    if (hasKeyboard()) focusSoon("#composer textarea");
+    focusMessageBox();
   }
-  useLayoutEffect(() => sessionStorage.setItem(SELECTION_KEY, JSON.stringify(selection)), [selection]);
+  function newChat({ model, keepFocus } = {}) {
+    const id = unsentChatId() ?? newId();
+    changePlace(id, (unsent) => ({ model: model ?? unsent.model ?? latestModel.current }));
+    open(id, undefined, keepFocus);
+  }
+  useLayoutEffect(() => {
+    if (isActive) focusMessageBox();
+  }, [isActive]);
   useLayoutEffect(() => {
     if (!param) return;
     newChat({ model: param });
@@ -61,59 +72,95 @@ function Chats({ state, param, all }) {
   }, [param]);
   return html`
     <div ref=${root} id="chat" class=${isListShown ? "list-shown" : ""}>
-      <${Sidebar} chats=${all} openId=${chat.id} onOpen=${openChat} onNew=${newChat} onClose=${() => showList(false)} />
-      <${Conversation} state=${state} modelNames=${modelNames} chat=${chat} shown=${selection.shown} onShowList=${() => showList(true)}
-        onShow=${(shown) => setSelection({ id: chat.id, shown })}
-        onChangeFields=${(fields) => (saved ? setChatFields(saved, fields) : setSelection({ ...selection, ...fields }))} />
+      <${Sidebar} chats=${all} openId=${chat.id} onOpen=${open} onNew=${newChat} onClose=${() => showList(false)} />
+      <${Conversation} state=${state} isActive=${isActive} modelNames=${modelNames} chat=${chat} place=${place} match=${match}
+        onShowList=${() => showList(true)} onAsk=${() => setMatch(undefined)}
+        onChangeFields=${(fields) => (saved ? setChatFields(saved, fields) : changePlace(chat.id, () => fields))} />
     </div>`;
 }
 
-/** The open chat's model, thread and composer. It shows the newest thread that includes the message with the id `shown`. */
-function Conversation({ state, modelNames, chat, shown, onShow, onChangeFields, onShowList }) {
-  const [reply, failure, online] = [replies.use()[chat.id], failures.use()[chat.id], isOnline.use()];
+/** Calls `fallback` when a redraw inside `root` removes or hides the element that has the focus. */
+function useFocusFallback(root, fallback) {
+  useLayoutEffect(() => {
+    let focused;
+    root.current.addEventListener("focusin", ({ target }) => (focused = target));
+    function check() {
+      if (document.activeElement === document.body && focused && !focused.checkVisibility()) fallback();
+    }
+    const observer = new MutationObserver(() => requestAnimationFrame(check)); // by then a dialog has given its focus back
+    observer.observe(root.current, { childList: true, subtree: true, attributeFilter: ["class"] });
+    return () => observer.disconnect();
+  }, []);
+}
+
+/** Keeps the tab on the thread that it shows, whatever other tabs add. An edit whose question is deleted joins the draft. */
+function useOwnPlace(chat, place, thread) {
+  const branch = thread.map(({ id }) => id);
+  useLayoutEffect(() => {
+    if (branch.length && branch.join() !== place.branch.join()) changePlace(chat.id, () => ({ branch }));
+    const edits = Object.values(place.edits).filter(Boolean);
+    if (thread.length || !edits.length) return;
+    const drafts = [place.draft, ...edits];
+    const all = (field) => drafts.flatMap((draft) => draft[field] ?? []);
+    changePlace(chat.id, () => ({ edits: {}, draft: { text: all("text").filter(Boolean).join("\n\n"), pictures: all("pictures"), files: all("files") } }));
+  });
+}
+
+/** The open chat's model, thread and composer. */
+function Conversation({ state, isActive, modelNames, chat, place, match, onAsk, onChangeFields, onShowList }) {
+  const reply = replies.use()[chat.id];
   const [dialog, setDialog] = useState(null);
   const [sentCount, setSentCount] = useState(0);
   const section = useRef();
   useEffect(() => {
-    if (online && failure instanceof ConnectionError) clearFailure(chat.id);
-  }, [online]);
+    if (!isActive) return;
+    // In a dialog, or in the field that searches or renames, Escape has another meaning.
+    const stop = ({ key, isComposing, target }) => key === "Escape" && !isComposing && !target.closest("dialog, input") && replies.get()[chat.id]?.stop();
+    addEventListener("keydown", stop);
+    return () => removeEventListener("keydown", stop);
+  }, [isActive, chat.id]);
 
   const messages = reply ? withMessage(chat.messages, reply.answer) : chat.messages;
-  const thread = threadThrough(messages, shown);
+  const thread = threadAlong(messages, place.branch);
+  useOwnPlace(chat, place, thread);
   const loaded = state.models.find(({ name }) => name === chat.model);
-  function requestAnswer(question) {
-    onShow(ask(chat, question));
+  function requestAnswer(question, options) {
+    if (replies.get()[chat.id]) return;
+    const branch = ask(chat, question, options);
+    changePlace(chat.id, () => ({ branch }));
     setSentCount(sentCount + 1);
+    onAsk();
   }
   const sendDraft = (draft, parent) => requestAnswer({ id: newId(), parent, role: "user", ...draft });
-  function changeFields(fields) {
-    clearFailure(chat.id);
-    onChangeFields(fields);
-  }
+  const showVersion = (id) => changePlace(chat.id, () => ({ branch: [id] }));
+  const setEdit = (id, draft) => changePlace(chat.id, ({ edits }) => ({ edits: { ...edits, [id]: draft } }));
   // Versions of a message share a key, so that the focus stays on the button that steps between them.
   const elements = thread.map((message, index) => {
-    const versions = html`<${Versions} siblings=${childrenOf(messages, message.parent)} message=${message} onShow=${onShow} />`;
+    const versions = html`<${Versions} siblings=${childrenOf(messages, message.parent)} message=${message} onShow=${showVersion} />`;
     const common = { key: `${chat.id} ${message.parent}`, message, versions, isBusy: Boolean(reply) };
-    if (message.role === "user") return html`<${Question} ...${common} onEdit=${(draft) => sendDraft(draft, message.parent)} />`;
-    return html`
-      <${Answer} ...${common} reply=${reply?.answer === message && reply} isLoading=${!loaded && state.loading.length > 0}
-        error=${message === messages.at(-1) && failure?.message} onRegenerate=${() => requestAnswer(thread[index - 1])} />`;
+    return message.role === "user"
+      ? html`
+        <${Question} ...${common} draft=${place.edits[message.id]} setDraft=${(draft) => setEdit(message.id, draft)}
+          onEdit=${(draft) => sendDraft(draft, message.parent)} />`
+      : html`
+        <${Answer} ...${common} reply=${reply?.answer === message && reply} model=${chat.model} state=${state}
+          onRegenerate=${(options) => requestAnswer(thread[index - 1], options)} />`;
   });
   const close = () => setDialog(null);
   return html`
-    <section ref=${section} id="conversation" aria-label="Conversation" onKeyDown=${({ key }) => key === "Escape" && !dialog && reply?.stop()}>
+    <section ref=${section} id="conversation" aria-label="Conversation">
       <div class="bar">
         <h1 class="visually-hidden">${thread.length ? titleOf(chat) : "New chat"}</h1>
         <${Button} kind="plain narrow-only" icon="panel-left" label="Chats" onClick=${onShowList} />
         ${chat.model && html`
-          <select aria-label="Model" value=${chat.model} onChange=${({ target }) => changeFields({ model: target.value })}>
+          <select aria-label="Model" value=${chat.model} onChange=${({ target }) => onChangeFields({ model: target.value })}>
             ${[...new Set([...modelNames, chat.model])].map((name) => html`<option key=${name} value=${name}>${name}</option>`)}
           </select>`}
         <span class="gap" />
         <${Button} kind="plain" icon="download" label="Export" disabled=${!thread.length} onClick=${() => setDialog("export")} />
         <${Button} kind="plain" icon="sliders-horizontal" label="Settings" onClick=${() => setDialog("settings")} />
       </div>
-      <${Scroller} resetKey="${chat.id} ${sentCount}">
+      <${Scroller} resetKey="${chat.id} ${sentCount}" match=${match}>
         ${chat.settings.system && html`<p class="system muted"><strong>System</strong> ${chat.settings.system}</p>`}
         ${thread.length ? elements : html`<${Welcome} model=${chat.model} />`}
       <//>
@@ -122,7 +169,7 @@ function Conversation({ state, modelNames, chat, shown, onShow, onChangeFields, 
         <${Composer} chat=${chat} readsPictures=${loaded?.accepts_images ?? true} reply=${reply} dropZone=${section}
           onSend=${(draft) => sendDraft(draft, thread.at(-1)?.id ?? null)} />
       </div>
-      ${dialog === "settings" && html`<${Settings} settings=${chat.settings} onSave=${(settings) => changeFields({ settings })} onClose=${close} />`}
+      ${dialog === "settings" && html`<${Settings} settings=${chat.settings} onSave=${(settings) => onChangeFields({ settings })} onClose=${close} />`}
       ${dialog === "export" && thread.length > 0 && html`<${Export} chat=${{ ...chat, messages }} thread=${thread} onClose=${close} />`}
     </section>`;
 }
@@ -139,7 +186,8 @@ const Welcome = ({ model }) => model
     <//>`;
 
 function StorageNotice() {
-  const error = storageError.use();
+  const [ofChats, ofDrafts] = [storageError.use(), draftError.use()];
+  const error = ofChats ?? ofDrafts;
   if (!error) return null;
   const [cause, remedy] = error.name === "QuotaExceededError"
     ? ["is full", "Delete some chats to make room"]
@@ -147,16 +195,19 @@ function StorageNotice() {
   return html`
     <${Notice}>
       <div class="row wrap">
-        <p>The browser's storage ${cause}, so new messages last only until this tab closes. ${remedy}, or export what you need.</p>
-        <${Button} kind="small" onClick=${savePending}>Save again<//>
+        <p>The browser's storage ${cause}, so ${ofChats ? "new messages last" : "your draft lasts"} only until this page closes or reloads. ${remedy}, or export what you need.</p>
+        <${Button} kind="small" onClick=${() => (savePending(), saveTab())}>Save again<//>
       </div>
     <//>`;
 }
 
 const NEAR_END = 40; // pixels
 
-/** Keeps the end of a growing thread in view until the user scrolls up. A new `resetKey` scrolls to the end again. */
-function Scroller({ resetKey, children }) {
+/**
+ * Keeps the end of a growing thread in view until the user scrolls up. A new `resetKey` scrolls to the end again, and a new
+ * `match` of a search to its words.
+ */
+function Scroller({ resetKey, match, children }) {
   const [box, isFollowing, lastTop] = [useRef(), useRef(true), useRef(0)];
   const [isAway, setAway] = useState(false);
   const distanceToEnd = () => box.current.scrollHeight - box.current.scrollTop - box.current.clientHeight;
@@ -187,6 +238,18 @@ function Scroller({ resetKey, children }) {
     return () => observer.disconnect();
   }, []);
   useLayoutEffect(follow, [resetKey]);
+  useLayoutEffect(() => {
+    const message = match && box.current.querySelector(`[data-id="${CSS.escape(match.id)}"]`);
+    if (!message) return;
+    const text = message.querySelector(":scope > .text");
+    const ranges = text ? rangesIn(text, match.patterns) : []; // none if the words are in an attached file
+    isFollowing.current = false;
+    const { top, height } = box.current.getBoundingClientRect();
+    box.current.scrollTop += (ranges[0] ?? message).getBoundingClientRect().top - top - height / 3;
+    keepAtEnd();
+    CSS.highlights?.set("match", new Highlight(...ranges));
+    return () => CSS.highlights?.delete("match");
+  }, [match]);
   return html`
     <div class="scroller">
       <div ref=${box} id="messages" role="log" aria-label="Messages" tabindex="0" onScroll=${scrolled} onClick=${clicked}>

@@ -1,7 +1,7 @@
-// The engine view: plots of a model's last minute, and a timeline for each request.
+// The engine view: a model's totals, plots of its last minute, and a timeline for each request.
 
 import { Button, Empty, Notice, Page } from "../shared/components.js";
-import { decimal, duration, number, percent } from "../shared/format.js";
+import { counted, decimal, duration, number, percent } from "../shared/format.js";
 import { html, link, useLayoutEffect, useRef, useState } from "../shared/ui.js";
 import uPlot from "../vendor/uplot.js";
 
@@ -9,24 +9,25 @@ import uPlot from "../vendor/uplot.js";
 const gauge = (key) => (_, sample) => sample[key];
 
 // `read(from, to)` gives a plot's value for the time between two samples. The headline is the latest value, or with
-// `overMinute` the value for the whole minute. The vertical axis reaches at least `top`.
+// `sinceLoad` the value of the model's totals, which are those of /metrics. The vertical axis reaches at least `top`.
 const metricsOf = (model) => [
   { title: "Decode", read: ratio("generated_tokens", "now"), format: decimal, unit: "tokens/s" },
   { title: "Prefill", read: ratio("prefilled_tokens", "now"), format: decimal, unit: "tokens/s", tone: "warning" },
   { title: "Batch", read: gauge("running"), format: number, unit: `of ${number(model.parallel)}`, top: model.parallel },
   { title: "Queue", read: gauge("waiting"), format: number, unit: "waiting" },
-  { title: "First token", read: ratio("first_token_seconds", "first_tokens"), format: duration, unit: "on average", tone: "warning", overMinute: true },
-  { title: "Cache hits", read: ratio("cached_tokens", "prompt_tokens"), format: percent, unit: "of prompt tokens", top: 1, tone: "good", overMinute: true },
-  { title: "Drafts", read: ratio("accepted_drafts", "drafted_tokens"), format: percent, unit: "accepted", top: 1, tone: "good", overMinute: true },
+  { title: "First token", read: ratio("first_token_seconds", "first_tokens"), format: duration, unit: "on average", tone: "warning", sinceLoad: true },
+  { title: "Cache hits", read: share("cached_tokens", "prompt_tokens"), format: percent, unit: "of prompt tokens", top: 1, tone: "good", sinceLoad: true },
+  { title: "Drafts", read: share("accepted_drafts", "drafted_tokens"), format: percent, unit: "accepted", top: 1, tone: "good", sinceLoad: true },
   { title: "KV in use", read: gauge("kv_used"), format: number, unit: `of ${number(model.kv_tokens)}` },
 ];
 
 export function Engine({ state, isActive }) {
   const [chosen, choose] = useState();
-  recordSamples(state);
-  if (!isActive) return null;
   const { models, now } = state;
-  const model = models.find((each) => each.name === chosen) ?? models[0];
+  recordSamples(state);
+  const busiest = useBusiest(models);
+  if (!isActive) return null;
+  const model = models.find((each) => each.name === chosen) ?? busiest;
   if (!model) {
     return html`
       <${Page} title="Engine">
@@ -43,20 +44,35 @@ export function Engine({ state, isActive }) {
   return html`
     <${Page} title="Engine" actions=${chooser}>
       <${Notice}>${model.outage}<//>
+      <p id="totals" class="muted">
+        Since it loaded, ${duration(Math.ceil(model.age))} ago: ${counted(model.prompt_tokens, "prompt token")} and ${number(model.generated_tokens)} generated.
+        First token, Cache hits and Drafts cover that time too.
+      </p>
       <div id="plots">${metricsOf(model).map((metric) => html`<${Metric} ...${metric} samples=${samplesByModel.get(model.name)} now=${now} />`)}</div>
       <${Timelines} requests=${model.requests} now=${now} />
     <//>`;
 }
 
-function Metric({ title, read, format, unit, top = 0, tone = "accent", overMinute, samples, now }) {
+/** The model that has requests now, or else had the latest. One that is shown stays for as long as it is busy. */
+function useBusiest(models) {
+  const shown = useRef();
+  const isBusy = ({ running, waiting }) => running + waiting > 0;
+  const lastUse = ({ requests }) => Math.max(0, ...requests.map(({ submitted, ended }) => ended || submitted));
+  const busy = models.filter(isBusy);
+  const model = busy.find(({ name }) => name === shown.current) ?? busy[0] ?? models.toSorted((a, b) => lastUse(b) - lastUse(a))[0];
+  shown.current = model?.name;
+  return model;
+}
+
+function Metric({ title, read, format, unit, top = 0, tone = "accent", sinceLoad, samples, now }) {
   const values = samples.map((sample, index) => read(samples[index - 1] ?? sample, sample));
-  const headline = overMinute ? read(samples[0], samples.at(-1)) : values.at(-1);
+  const headline = sinceLoad ? read(atLoad(samples.at(-1)), samples.at(-1)) : values.at(-1);
   const peak = Math.max(0, ...values);
   return html`
     <figure class="plot card">
       <figcaption>
         <span class="muted">${title}</span>
-        <strong>${headline === null ? "–" : format(headline)} <span class="muted">${headline === null && overMinute ? "no recent data" : unit}</span></strong>
+        <strong>${headline === null ? "–" : format(headline)} <span class="muted">${headline === null && sinceLoad ? "none yet" : unit}</span></strong>
       </figcaption>
       <div class=${tone}><${Plot} ages=${samples.map((sample) => now - sample.now)} values=${values} top=${Math.max(peak, top) || 1} /></div>
       <div class="row muted"><span>${HISTORY_SECONDS} s</span>${peak > 0 && html`<span>peak ${format(peak)}</span>`}</div>
@@ -67,18 +83,34 @@ const HISTORY_SECONDS = 60;
 
 const samplesByModel = new Map(); // by model name: its counters at each poll, oldest first
 
-/** Adds a sample for each model, unless this state was recorded before. A model that was reloaded loses its older samples. */
+/** The sample that a model would have given as it loaded, when each of its counts was 0. */
+const atLoad = (sample) =>
+  ({ ...Object.fromEntries(Object.keys(sample).map((key) => [key, 0])), loaded_at: sample.loaded_at, now: sample.now - sample.age });
+
+/**
+ * Adds a sample for each model, unless this state was recorded before. A model that was reloaded loses its older samples.
+ * One that has just loaded starts from zero, since the requests that loaded it ran before the first poll saw it.
+ */
 function recordSamples({ models, now }) {
   for (const name of samplesByModel.keys()) if (!models.some((model) => model.name === name)) samplesByModel.delete(name);
   for (const { requests, ...model } of models) {
-    const kept = (samplesByModel.get(model.name) ?? []).filter((each) => each.loaded_at === model.loaded_at && now - each.now < HISTORY_SECONDS + 2);
-    if (!kept.length || now > kept.at(-1).now) samplesByModel.set(model.name, [...kept, { ...model, now }]);
+    const sample = { ...model, now };
+    const earlier = (samplesByModel.get(model.name) ?? []).filter((each) => each.loaded_at === model.loaded_at);
+    if (earlier.at(-1)?.now >= now) continue;
+    const kept = (earlier.length ? earlier : [atLoad(sample)]).filter((each) => now - each.now < HISTORY_SECONDS + 2);
+    samplesByModel.set(model.name, [...kept, sample]);
   }
 }
 
 /** Makes a `read` that divides one counter's growth by another's. It gives null if the denominator didn't grow. */
 const ratio = (numerator, denominator) => (from, to) =>
   (to[denominator] > from[denominator] ? (to[numerator] - from[numerator]) / (to[denominator] - from[denominator]) : null);
+
+/** A `ratio` of a part to its whole. A poll during a step sees its drafts, and only the next poll those that were accepted. */
+const share = (part, whole) => (from, to) => {
+  const value = ratio(part, whole)(from, to);
+  return value && Math.min(value, 1);
+};
 
 const PLOT_HEIGHT = 76;
 

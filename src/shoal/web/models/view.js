@@ -58,6 +58,11 @@ async function command(verb, name) {
 /** For a button that has no room for an error message beside it. */
 const commandOrToast = (verb, name) => command(verb, name).catch((error) => toast(error.message));
 
+/** The hub ignores letter case, in a repository's name and in a tag. */
+const isSame = (a, b) => a?.toLowerCase() === b?.toLowerCase();
+
+const downloadOf = (name, { downloads }) => downloads.find((each) => isSame(each.name, name));
+
 const isInProgress = (download) => download?.phase === "checking" || download?.phase === "downloading";
 
 /** Opens a chat and starts loading the model. A failure to load is ignored here: the chat reports it with the first message. */
@@ -67,13 +72,13 @@ const ChatButton = ({ name, kind = "" }) => html`
 
 /** Download, Cancel or Chat, for a model on the hub. Download and Cancel are the same element, so that it keeps the focus. */
 function HubModelButton({ name, file, fits, state, overview }) {
-  const stored = file && overview.stored.find((each) => each.file === file);
+  const stored = file && overview.stored.find((each) => isSame(each.file, file));
   if (stored) return stored.generates ? html`<${ChatButton} name=${stored.name} kind="primary" />` : null;
   if (!state.allows_downloads) return null;
-  const download = state.downloads.find((each) => each.name === name);
+  const download = downloadOf(name, state);
   if (isInProgress(download)) {
     return html`
-      <${Button} kind="small" icon="x" label="Cancel ${name}" onClick=${() => commandOrToast("cancel", name)}>
+      <${Button} kind="small" icon="x" label="Cancel ${name}" onClick=${() => commandOrToast("cancel", download.name)}>
         Cancel${download.total > 0 && ` at ${percent(download.done / download.total)}`}
       <//>`;
   }
@@ -83,8 +88,8 @@ function HubModelButton({ name, file, fits, state, overview }) {
 
 /** Says whether a model on the hub is downloaded or fits. It also shows a failed download, whose own row may be out of view. */
 function HubModelBadge({ name, file, fits, isEstimate, state, overview }) {
-  if (file && overview.stored.some((each) => each.file === file)) return html`<${Badge} tone="accent">Downloaded<//>`;
-  if (state.downloads.some((each) => each.name === name && each.phase === "failed")) return html`<${Badge} tone="bad">Failed, see above<//>`;
+  if (file && overview.stored.some((each) => isSame(each.file, file))) return html`<${Badge} tone="accent">Downloaded<//>`;
+  if (downloadOf(name, state)?.phase === "failed") return html`<${Badge} tone="bad">Failed, see above<//>`;
   return html`<${Badge} tone=${fits ? "good" : "warning"}>${fits ? (isEstimate ? "Should fit" : "Fits") : "Too large"}<//>`;
 }
 
@@ -138,14 +143,15 @@ function Download({ download }) {
 
 const SOURCES = { operator: "named when the server started", ollama: "from Ollama" };
 
-function StoredModels({ state, overview: { stored, unfinished }, onLookUp }) {
+function StoredModels({ state, overview: { stored, damaged, unfinished }, onLookUp }) {
   const isListed = (name) => [...stored, ...state.downloads].some((each) => each.name === name);
   const models = [...stored, ...state.loading.filter((name) => !isListed(name)).map((name) => ({ name }))];
-  return models.length + unfinished.length > 0 && html`
+  return models.length + damaged.length + unfinished.length > 0 && html`
     <section class="stack" id="stored">
       <h2>Your models</h2>
       <ul class="card rows">
         ${models.map((model) => html`<${StoredModel} key=${model.name} model=${model} state=${state} />`)}
+        ${damaged.map((each) => html`<${DamagedModel} key="damaged ${each.name}" ...${each} state=${state} />`)}
         ${unfinished.map((each) => html`<${UnfinishedDownload} key="unfinished ${each.name}" ...${each} onLookUp=${onLookUp} />`)}
       </ul>
     </section>`;
@@ -169,14 +175,10 @@ function StoredModel({ model: { name, source, family, parameters, format, size, 
       <div class="buttons">
         ${generates && html`<${ChatButton} name=${name} kind=${loaded ? "primary" : ""} />`}
         ${(state.is_admin || !(loaded || unloading)) && html`
-          <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || run(verb)}>${text}<//>`}
+          <${Button} kind="small" icon="power" label="${text} ${name}" aria-disabled=${isLoading} onClick=${() => isLoading || isBusy || run(verb)}>${text}<//>`}
         ${can_delete && html`
-          <${DeleteButton} name=${name} isLoaded=${Boolean(loaded)} work=${async () => {
-            if (loaded) await command("unload", name);
-            await command("delete", name);
-          }}>
-            ${loaded && "It will be unloaded first. "}This deletes ${name.includes(":") ? "its file" : "its repository's files"} from the
-            Hugging Face cache, which other programs share, and frees ${bytes(size)}. Your chats stay.
+          <${DeleteButton} name=${name} work=${() => command("delete", name)}>
+            ${loaded && "It will be unloaded first. "}${describeDeletion(name, size)}
           <//>`}
       </div>
       ${unloading && html`<${Notice} tone="warning">It will unload once it is idle. It is waiting for ${describeWork(unloading)}.<//>`}
@@ -186,6 +188,25 @@ function StoredModel({ model: { name, source, family, parameters, format, size, 
 
 const describeWork = ({ requests, rows }) =>
   [requests > 0 && counted(requests, "request"), rows > 0 && `${counted(rows, "row")} of a job`].filter(Boolean).join(" and ");
+
+const describeDeletion = (name, size) => `This deletes ${name.includes(":") ? "its file" : "its repository's files"} from the
+  Hugging Face cache, which other programs share, and frees ${bytes(size)}. Your chats stay.`;
+
+const DamagedModel = ({ name, files, size, state }) => html`
+  <li>
+    <div class="about">
+      <div class="buttons"><h3>${name}</h3><${Badge} tone="bad">Damaged<//></div>
+      <p class="muted">
+        Can't read ${files.join(", ")}.
+        ${!state.allows_downloads && html` Fetch it again with <code>shoal pull</code>, or delete it with <code>shoal rm</code>.`}
+      </p>
+    </div>
+    ${state.allows_downloads && html`
+      <div class="buttons">
+        <${Button} kind="small" icon="download" label="Download ${name} again" onClick=${() => commandOrToast("download", name)}>Download again<//>
+        <${DeleteButton} name=${name} work=${() => command("delete", name)}>${describeDeletion(name, size)}<//>
+      </div>`}
+  </li>`;
 
 const UnfinishedDownload = ({ name, size, onLookUp }) => html`
   <li>
@@ -201,7 +222,7 @@ const UnfinishedDownload = ({ name, size, onLookUp }) => html`
     </div>
   </li>`;
 
-function DeleteButton({ name, isLoaded, work, children }) {
+function DeleteButton({ name, work, children }) {
   const [isOpen, setOpen] = useState(false);
   const { run, clear, error, isBusy } = useAction(async () => {
     await work();
@@ -209,7 +230,7 @@ function DeleteButton({ name, isLoaded, work, children }) {
     toast(`Deleted ${name}.`);
     document.querySelector("#models-view .page").focus({ preventScroll: true }); // the model's row, which has the focus, is about to be removed
   });
-  useEffect(clear, [isOpen, isLoaded]);
+  useEffect(clear, [isOpen]);
   const close = () => setOpen(false);
   return html`
     <${Button} kind="small plain" icon="trash" label="Delete ${name}" onClick=${() => setOpen(true)} />

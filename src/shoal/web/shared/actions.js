@@ -32,6 +32,20 @@ export function useAction(work) {
   return { run, clear, isBusy: running > 0, error: failure?.message };
 }
 
+/**
+ * Makes a double click, or an Enter key that is held down, one action anywhere on the page. By its second click, another
+ * button may be in the same place: Stop for Send, or the next row's Delete. A button with `data-repeats` takes every click.
+ */
+export function ignoreRepeatedClicks() {
+  function ignore(event) {
+    if (!event.target.closest("button, a")?.matches(":not([data-repeats])")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  for (const type of ["mousedown", "click"]) addEventListener(type, (event) => event.detail > 1 && ignore(event), true);
+  addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && ignore(event), true);
+}
+
 export const toasts = store([]);
 
 /** Shows a message for a few seconds. `action` is an optional `{label, run}`, such as Undo. */

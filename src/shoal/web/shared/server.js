@@ -15,9 +15,16 @@ export function submitKey(key) {
   keyRequest.set(null);
 }
 
-/** `fetch` with the API key, which it asks for after a 401. A `json` option is posted. An error has the server's message. */
-export async function call(path, { json, headers = {}, ...options } = {}) {
+/** The `error` of the server's answer as an Error, with its `type`, such as "not_found_error". */
+const asError = (error) => Object.assign(new Error(error.message ?? error), { type: error.type });
+
+/**
+ * `fetch` with the API key, which it asks for after a 401. A `json` option is posted. An error has the server's message.
+ * Naming a model that the server lacks is an error, unless `mayDownload` is set.
+ */
+export async function call(path, { json, headers = {}, mayDownload = false, ...options } = {}) {
   if (json) options = { method: "POST", body: JSON.stringify(json), ...options };
+  if (!mayDownload) headers["Shoal-Download"] = "never";
   for (;;) {
     const key = sessionStorage.getItem("shoal.key");
     // A header's characters stand for bytes, and the server expects the key in UTF-8.
@@ -28,7 +35,7 @@ export async function call(path, { json, headers = {}, ...options } = {}) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const { error } = await response.json().catch(() => ({}));
-      throw new Error(error?.message ?? error ?? `the server answered ${response.status}`);
+      throw asError(error ?? `the server answered ${response.status}`);
     }
     if (key === sessionStorage.getItem("shoal.key")) {
       if (!keyRequest.get()) keyRequest.set({ wasWrong: Boolean(key), ...Promise.withResolvers() });
@@ -59,7 +66,7 @@ export async function* readEvents(response) {
       const data = part.slice("data: ".length);
       if (data === "[DONE]") return;
       const value = JSON.parse(data);
-      if (value.error) throw new Error(value.error.message);
+      if (value.error) throw asError(value.error);
       yield value;
     }
   }

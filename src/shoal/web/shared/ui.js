@@ -19,6 +19,11 @@ export function store(value) {
       value = next;
       listeners.forEach((listener) => listener({}));
     },
+    /** Calls `listener` after each `set`. Returns a function that ends this. */
+    subscribe(listener) {
+      listeners.add(listener);
+      return () => listeners.delete(listener);
+    },
     use() {
       const [, redraw] = useState();
       const drawn = value;
