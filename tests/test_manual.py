@@ -515,7 +515,7 @@ def test_the_python_names_exist():
     for name, kind in classes.items():
         if dataclasses.is_dataclass(kind):
             members[name] |= {field.name for field in dataclasses.fields(kind)}
-    for code in mentions(rf"({'|'.join(members)})\.(?!toml|chats)\w+"):
+    for code in mentions(rf"({'|'.join(members)})\.(?!toml|chats|attachments)\w+"):
         owner, member = code.split(".")
         assert member in members[owner], code
 

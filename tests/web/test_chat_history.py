@@ -139,7 +139,11 @@ def test_a_search_takes_words_in_any_order_and_opens_at_the_match(page, tiny_ser
         assert page.evaluate("[...CSS.highlights.get('match')].map(String)") == ["red", "herring"]
         button(page, "Go to the end").click()
         expect(page.locator(".note").last).to_be_in_viewport()
+    page.set_viewport_size({"width": 390, "height": 780})
+    button(page, "Chats").click()
     titles(page).last.click()
+    expect(page.locator("#messages").get_by_text("salty")).to_be_in_viewport()
+    expect(page.get_by_label("Message", exact=True)).to_be_focused()
     check_view(page, "chat-search")
 
 

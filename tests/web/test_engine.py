@@ -44,7 +44,7 @@ def test_it_has_the_figures_of_metrics_for_the_busy_model_from_its_first_request
         expect(chooser).to_have_value("tiny")
         held = []
         page.route("**/dashboard/state", lambda route: held.append(route))  # so that no poll comes between the requests
-        page.wait_for_event("request")
+        wait_until(lambda: page.title() and held)  # Playwright calls the handler only during a call of its own
         for _ in range(3):
             served.post("/completion", model="other", prompt=[*b"abc" * 11]).raise_for_status()
         page.unroute_all()

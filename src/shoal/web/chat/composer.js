@@ -4,7 +4,7 @@ import { useAction } from "../shared/actions.js";
 import { Button, Icon, Notice } from "../shared/components.js";
 import { bytes } from "../shared/format.js";
 import { html, useEffect, useRef } from "../shared/ui.js";
-import { changePlace, EMPTY_DRAFT, placeOf, saveTab } from "./tab.js";
+import { changePlace, EMPTY_DRAFT, placeOf } from "./tab.js";
 import { isBlank } from "./thread.js";
 
 export const hasKeyboard = () => matchMedia("(hover: hover)").matches;
@@ -26,7 +26,6 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
     for (const { value } of results.filter((result) => result.value)) {
       updateDraft(({ pictures, files }) => ({ pictures: [...pictures, ...value.pictures], files: [...files, ...value.files] }));
     }
-    await saveTab();
     const refusals = results.flatMap(({ reason }) => reason?.message ?? []);
     if (refusals.length) throw new Error(refusals.join(" "));
   });

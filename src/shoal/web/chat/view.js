@@ -85,7 +85,8 @@ function useFocusFallback(root, fallback) {
     let focused;
     root.current.addEventListener("focusin", ({ target }) => (focused = target));
     function check() {
-      if (document.activeElement === document.body && focused && !focused.checkVisibility()) fallback();
+      // An element that was hidden keeps the focus for a moment.
+      if (focused?.checkVisibility() === false && [document.body, focused].includes(document.activeElement)) fallback();
     }
     const observer = new MutationObserver(() => requestAnimationFrame(check)); // by then a dialog has given its focus back
     observer.observe(root.current, { childList: true, subtree: true, attributeFilter: ["class"] });
