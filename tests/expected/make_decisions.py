@@ -21,27 +21,27 @@ def choice(instructions, labels):
 
 MOODS, TOPICS = ["good", "good enough", "not good", "not sure", "so-so?"], ["food", "café service", "sport"]
 LEVELS = [{"label": "low", "description": "no complaint"}, {"label": "medium"}, {"label": "high"}]
-ASK = "Choose one of these labels for the text"
+ASK = "Answer with one of:"
 # (input, question, labels, the user's message)
 CASES = [
     (
         REVIEW,
         choice("How was it?", MOODS),
         MOODS,
-        f'How was it?\n{ASK} below: "good", "good enough", "not good", "not sure", "so-so?"\n\n{REVIEW}',
+        f'How was it?\n\n{REVIEW}\n\nHow was it?\n{ASK} "good", "good enough", "not good", "not sure", "so-so?"',
     ),
-    (REVIEW, choice("", TOPICS), TOPICS, f'{ASK} below: "food", "café service", "sport"\n\n{REVIEW}'),
+    (REVIEW, choice("", TOPICS), TOPICS, f'{REVIEW}\n\n{ASK} "café service", "food", "sport"'),
     (
         REVIEW,
         {"type": "score", "instructions": "How angry?", "levels": LEVELS},
         ["low", "medium", "high"],
-        f'How angry?\n{ASK} below:\n"low": no complaint\n"medium"\n"high"\n\n{REVIEW}',
+        f'How angry?\n\n{REVIEW}\n\nHow angry?\n{ASK}\n"low": no complaint\n"medium"\n"high"',
     ),
     (
         DIARY,
         {"type": "predicate", "instructions": "Did it rain?"},
         ["Yes", "No"],
-        f'{DIARY}\n\nDid it rain?\n{ASK} above: "Yes", "No"',
+        f'{DIARY}\n\nDid it rain?\n{ASK} "Yes", "No"',
     ),
 ]
 
@@ -58,11 +58,17 @@ def label_logprob(model, tokenizer, pieces, prompt, label):
 def main():
     model, tokenizer, cases = load(SMOL), transformers.PreTrainedTokenizerFast.from_pretrained(SMOL), []
     pieces = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
-    for input, question, labels, message in CASES:
+
+    def chances(message, labels):
         chat = [{"role": "user", "content": message}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + "Label:"
-        scores = torch.stack([label_logprob(model, tokenizer, pieces, prompt, label) for label in labels])
-        cases.append({"input": input, "question": question, "probabilities": scores.softmax(0).tolist()})
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + "The answer is"
+        return torch.stack([label_logprob(model, tokenizer, pieces, prompt, label) for label in labels]).softmax(0)
+
+    for input, question, labels, message in CASES:
+        scores = chances(message, labels)
+        if question["type"] == "choice":
+            scores /= chances(message.replace(input, "[the text is hidden]"), labels) + 0.1 / len(labels)
+        cases.append({"input": input, "question": question, "probabilities": (scores / scores.sum()).tolist()})
     write("decisions.json", {"cases": cases})
 
 

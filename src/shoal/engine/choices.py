@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ from shoal.backends.contract import (
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.pictures import PromptPictures
 from shoal.engine.request import (
+    Baseline,
     GenerateRequest,
     LineLimits,
     PoolRequest,
@@ -49,10 +51,13 @@ from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
 
 # A template may open the reply with a few tokens, such as <think>, that it leaves out once the reply is history.
 _GENERATION_PROMPT_TOKENS = 8
+_KEPT_BASELINES = 1024
 
 
 class Choice(ABC):
     """Builds its sequence's span for each step, and turns the span's result into a chunk."""
+
+    is_internal = False  # its chunk doesn't go to the request's reader
 
     def __init__(self, index: int, sequence: Sequence) -> None:
         self.index, self.sequence = index, sequence
@@ -251,9 +256,9 @@ class LabelScorer(Choice):
     The prompt's last row scores every label's first token, and a label's own rows score its other tokens and its end.
     """
 
-    def __init__(self, index: int, sequence: Sequence, labels: Items[Label]) -> None:
+    def __init__(self, index: int, sequence: Sequence, labels: Items[Label], baseline: Items[float] = ()) -> None:
         super().__init__(index, sequence)
-        self._labels, self._current = labels, 0
+        self._labels, self._current, self._baseline = labels, 0, baseline
         self._logprobs: list[float] = []  # of each label, as far as it is scored
         self._next_row = self.prompt_length - 1  # the first position whose logits are still needed
         sequence.label_start, sequence.tokens = self.prompt_length, sequence.tokens + array("i", labels[0].tokens)
@@ -282,12 +287,34 @@ class LabelScorer(Choice):
             sequence.computed = self._next_row = self.prompt_length
             sequence.failures = 0
             return None
-        return Chunk(self.index, "", (), self._prompt_usage(now), "stop", _label_logprobs=self._logprobs)
+        usage, scores = self._prompt_usage(now), self._logprobs
+        return Chunk(self.index, "", (), usage, "stop", _label_logprobs=scores, _baseline_logprobs=self._baseline)
 
     def _candidates(self, row: int) -> Items[int]:
         if row < self.prompt_length:
             return [label.tokens[0] for label in self._labels]
         return self.sequence.tokens[row + 1 : row + 2] or self._labels[self._current].ends
+
+
+class _BaselineScorer(LabelScorer):
+    """Fills in `scores` for the choices that have this baseline, and keeps them in `known` for later requests."""
+
+    is_internal = True
+
+    def __init__(
+        self, index: int, sequence: Sequence, labels: Items[Label], known: dict[bytes, list[float]], key: bytes
+    ) -> None:
+        super().__init__(index, sequence, labels)
+        self.scores: list[float] = []
+        self._known, self._key = known, key
+
+    def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
+        if chunk := super().advance(scheduled, result, now):
+            self.scores += chunk._label_logprobs
+            self._known[self._key] = self.scores
+            if len(self._known) > _KEPT_BASELINES:
+                del self._known[next(iter(self._known))]
+        return chunk
 
 
 class Pooler(Choice):
@@ -330,7 +357,7 @@ def make_choices(request: Request, model: LoadedModel) -> tuple[SequenceGroup, l
     if isinstance(request, GenerateRequest):
         choices = list(_generations(request, model, group, prompts))
     elif isinstance(request, ScoreRequest):
-        choices = [LabelScorer(i, Sequence(group, tokens), request.labels[i]) for i, tokens in enumerate(prompts)]
+        choices = list(_label_scorers(request, model, group, prompts))
     else:
         assert isinstance(request, PoolRequest)
         choices = list(_poolers(request, spec, group, prompts))
@@ -396,6 +423,26 @@ def _output_rules(request: GenerateRequest, model: LoadedModel) -> OutputRules:
         reasoning=reasoning if tracks_reasoning else None,
         marker_tokens=request.reply.marker_tokens,
     )
+
+
+def _label_scorers(
+    request: ScoreRequest, model: LoadedModel, group: SequenceGroup, prompts: "list[array[int]]"
+) -> list[LabelScorer]:
+    """One for each prompt, and then one for each baseline whose scores aren't known."""
+    internal: list[LabelScorer] = []
+    scores: dict[Baseline | None, Items[float]] = {None: ()}
+    for baseline in dict.fromkeys(filter(None, request.baselines)):
+        key = hashlib.sha256(group.salt + baseline.prompt.tobytes() + repr(baseline.labels).encode()).digest()
+        if (known := model.baselines.get(key)) is None:
+            sequence, index = Sequence(group, baseline.prompt), len(prompts) + len(internal)
+            internal.append(scorer := _BaselineScorer(index, sequence, baseline.labels, model.baselines, key))
+            known = scorer.scores
+        scores[baseline] = known
+    given = zip_longest(prompts, request.labels, request.baselines)
+    own = [
+        LabelScorer(i, Sequence(group, tokens), labels, scores[each]) for i, (tokens, labels, each) in enumerate(given)
+    ]
+    return own + internal
 
 
 def _poolers(

@@ -30,6 +30,7 @@ class LoadedModel:
     threads: int
     adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
     truncate_inputs: bool = False  # whether a text that is too long to embed is cut, where a request doesn't say
+    baselines: dict[bytes, list[float]] = field(default_factory=dict)  # the scores of recent `Baseline`s, by digest
 
     def find_adapter(self, name: str | None) -> tuple[int | None, bytes]:
         """Returns the adapter's index and its digest."""

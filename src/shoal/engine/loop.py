@@ -301,8 +301,8 @@ class StepLoop:
 
     def _deliver(self, sequence: Sequence, chunk: Chunk) -> None:
         """Hand a chunk to the request's reader, and pause the request if that reader has fallen behind."""
-        handle, _ = self._choices[sequence]
-        if handle.mailbox.put(chunk):
+        handle, choice = self._choices[sequence]
+        if not choice.is_internal and handle.mailbox.put(chunk):
             handle.set_paused(True)
         self._to_wake.add(handle.mailbox)
         if chunk.finish_reason:

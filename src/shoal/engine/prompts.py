@@ -1,13 +1,14 @@
 """Turns conversations into requests: to generate a reply, or to score the labels that answer a question."""
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.request import GenerateRequest, ScoreRequest, check_purpose, packed
+from shoal.engine.request import Baseline, GenerateRequest, ScoreRequest, check_purpose, packed
 from shoal.engine.results import Chunk
 from shoal.models import maths
 from shoal.options import Sampling
@@ -16,6 +17,10 @@ from shoal.text.chat.questions import Label, Messages, Question, prompt_up_to_la
 from shoal.text.picture import Picture
 from shoal.text.picture_source import PictureSource
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS
+
+# This share of an even chance is added to each label's in a baseline. Otherwise a model that is sure of "other" for a
+# hidden text could hardly ever choose it.
+_BASELINE_FLOOR = 0.1
 
 
 def chat_request(
@@ -52,27 +57,49 @@ def decision_request(
 ) -> ScoreRequest:
     """A request with a prompt for each question. `probabilities` reads each one's result."""
     check_purpose(model, "generate")
-    vocabulary, labels, pictures = model.vocabulary, list[list[Label]](), list[list[Picture]]()
+    vocabulary, labels, pictures = model.vocabulary, list[Sequence[Label]](), list[list[Picture]]()
     known: dict[PictureSource, Picture] = {}
+    baselines: list[Baseline | None] = []
+
+    def encode(chat: Messages, question: Question) -> tuple[list[int], tuple[Label, ...], list[Picture]]:
+        prompt = prompt_up_to_label(vocabulary, chat)
+        tokens, own_pictures = encode_chat(prompt, model, image_hosts, model.ctx_size, known)
+        tokens[-1:], own_labels = tokenise_labels(vocabulary, prompt, question.labels)
+        if (length := len(tokens) + max(len(label.tokens) for label in own_labels)) > model.ctx_size:
+            raise ContextError(length, model.ctx_size)
+        return tokens, tuple(own_labels), own_pictures
 
     def prompts() -> Iterator[list[int]]:
+        previous = baseline = None  # a job's rows have the same one
         for messages, question in asked:
-            prompt = prompt_up_to_label(vocabulary, question.added_to(messages))
-            tokens, own_pictures = encode_chat(prompt, model, image_hosts, model.ctx_size, known)
-            tokens[-1:], own_labels = tokenise_labels(vocabulary, prompt, question.labels)
+            chat, hidden = question.added_to(messages)
+            tokens, own_labels, own_pictures = encode(chat, question)
+            if (hidden, question) != previous:
+                previous, baseline = (hidden, question), None
+                if hidden:
+                    baseline_tokens, baseline_labels, _ = encode(hidden, question)
+                    baseline = Baseline(array("i", baseline_tokens), baseline_labels)
             pictures.append(own_pictures)
             labels.append(own_labels)
-            if (length := len(tokens) + max(len(label.tokens) for label in own_labels)) > model.ctx_size:
-                raise ContextError(length, model.ctx_size)
+            baselines.append(baseline)
             yield tokens
 
-    return ScoreRequest(packed(prompts(), "input"), labels, pictures=pictures)
+    return ScoreRequest(packed(prompts(), "input"), labels, baselines=baselines, pictures=pictures)
 
 
 def probabilities(result: Chunk) -> list[float]:
-    """For each label, the chance that the model names it, given that it names one of them."""
-    total = maths.log_sum_exp(result._label_logprobs)
-    return [maths.exp(logprob - total) for logprob in result._label_logprobs]
+    """For each label, the chance that the model names it, over its chance in any baseline. They sum to 1."""
+    scores = list(result._label_logprobs)
+    if result._baseline_logprobs:
+        floor = _BASELINE_FLOOR / len(scores)
+        priors = _normalised(result._baseline_logprobs)
+        scores = [score - maths.log(prior + floor) for score, prior in zip(scores, priors, strict=True)]
+    return _normalised(scores)
+
+
+def _normalised(logprobs: Sequence[float]) -> list[float]:
+    total = maths.log_sum_exp(sorted(logprobs))  # sorted, so that the labels' order changes no bit
+    return [maths.exp(logprob - total) for logprob in logprobs]
 
 
 def encode_chat(

@@ -69,11 +69,21 @@ class GenerateRequest(Request):
         return replace(self, sampling=replace(self.sampling, stop_token_ids=[*self.sampling.stop_token_ids, *more]))
 
 
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A question's prompt with its input hidden. Its scores are kept, so that a job's rows compute them once."""
+
+    prompt: "array[int]"
+    labels: Sequence[Label]
+
+
 @dataclass(frozen=True)
 class ScoreRequest(Request):
     """Scores each label as the whole reply to its prompt."""
 
     labels: Sequence[Sequence[Label]]  # for each prompt
+    _: KW_ONLY
+    baselines: Sequence[Baseline | None] = ()  # of each prompt, if any has one
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Chunk:
     prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk: of each prompt token but the first
     _embedding: bytes | None = field(default=None, repr=False)  # from an encoder, as little-endian float32
     _label_logprobs: Sequence[float] = field(default=(), repr=False)  # of each label, with its end
+    _baseline_logprobs: Sequence[float] = field(default=(), repr=False)  # the same in any baseline, once all have ended
 
 
 @dataclass(frozen=True, slots=True)

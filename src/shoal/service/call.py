@@ -52,6 +52,7 @@ class JobRow:
 
     options: JobOptions
     seed: int  # for a request that has none
+    question_version: int  # of the prompt that asks for a label
 
 
 @dataclass(frozen=True)

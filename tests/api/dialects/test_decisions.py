@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import permutations
 from pathlib import Path
 
 import openai
@@ -66,10 +67,27 @@ def test_values_that_look_alike_stay_apart(tiny, values):
     assert len(set(chances(answer))) == len(values)
 
 
-def test_rows_share_a_question_and_questions_share_a_long_input(tiny_server):
-    question = choice("x", "y", instructions="Think hard. " * 10)
-    usages = [decide(tiny_server, row, question).usage for row in ("One.", "Two.")]
-    assert usages[1].input_tokens - usages[1].input_tokens_details.cached_tokens < 48
+def test_the_order_of_the_choices_changes_no_bit(tiny_server):
+    answers = [decide(tiny_server, "Rain.", choice(*order)).answers[0] for order in permutations(["b", "a c", "a"])]
+    assert len({frozenset((each.value, each.probability) for each in answer.probabilities) for answer in answers}) == 1
+
+
+def test_a_questions_baseline_is_computed_once_for_each_salt(tiny, steps):
+    def computed(row, **extra):
+        steps.seen.clear()
+        served.post("/v1/decisions", input=row, questions=[choice("x", "y")], **extra).raise_for_status()
+        return b"hidden" in bytes(token % 256 for step in steps.seen for span in step for token in span.tokens)
+
+    with serving(tiny, threads=1) as served:
+        assert [computed("One."), computed("Two."), computed("Two.", cache_salt="mine")] == [True, False, True]
+
+
+def test_rows_share_a_long_question_and_questions_share_a_long_input(tiny, tiny_server):
+    with serving(tiny, ctx_size=2560, threads=1) as served:
+        for long in (choice("x", "y", instructions="Think hard. " * 90), choice("x" * 600, "y" * 600)):
+            usages = [decide(served, row, long).usage for row in ("One.", "Two.")]
+            assert usages[1].input_tokens - usages[1].input_tokens_details.cached_tokens < 110
+    question = choice("x", "y")
     chat = [{"role": "user", "content": "Rain. " * 50}, {"role": "assistant", "content": "So?"}]
     assert decide(tiny_server, chat, PREDICATE, SCORE, question).usage.input_tokens_details.cached_tokens >= 600
 

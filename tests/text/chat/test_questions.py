@@ -7,7 +7,7 @@ from shoal.text.chat.questions import Label, prompt_up_to_label, tokenise_labels
 from shoal.text.tokenizers.vocabulary import TokenizerConfig, Vocabulary
 from tests.support.chats.chat_formats import TEMPLATES, FormatBench
 
-CHAT = [{"role": "user", "content": "Well?"}]
+CHAT = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "Label:"}]
 SPACED = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
 
 

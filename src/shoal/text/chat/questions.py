@@ -1,10 +1,11 @@
 """A question with a fixed set of labels for answers: the prompt that asks it, and the tokens that score each label."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile, zip_longest
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from shoal._errors import RequestError
@@ -14,13 +15,13 @@ from shoal.text.tokenizers.vocabulary import Vocabulary
 
 _MAX_LABELS = 255
 _MAX_LABEL_LENGTH = 1024
-_SHORT_INPUT = 1000  # characters
+_SHORT = 1000  # characters
 
 Messages = Sequence[Mapping[str, Any]]
 Parts = list[dict[str, Any]]
 
-# Without this prefill, a small model tries to write a sentence, and its scores then favour the first label.
-_ANSWER_START = "Label:"
+PROMPT_VERSION = 2  # a job that is half done keeps the version that it began with
+_HIDDEN_INPUT = "[the text is hidden]"
 _TAIL_CHARACTERS = 128  # only this much of a prompt's end affects how a label is tokenised
 
 _tokens_with_quotes: WeakKeyDictionary[Vocabulary, list[int]] = WeakKeyDictionary()
@@ -31,7 +32,8 @@ class Question:
     labels: Sequence[str]
     instructions: str | Parts = ""  # a message's content
     descriptions: Sequence[str] = ()  # of the labels, where they have one
-    follows_input: bool = False  # put the question after the input, even if that is short
+    kind: Literal["choice", "predicate", "score"] = "choice"  # only a choice's labels have no order of their own
+    version: int = PROMPT_VERSION
 
     def __post_init__(self) -> None:
         labels = self.labels
@@ -47,31 +49,58 @@ class Question:
         if count > 1:
             raise RequestError(f"the choice {label!r:.80} is given {count} times; give each once", "choices")
 
-    def added_to(self, messages: Messages) -> list[Mapping[str, Any]]:
-        """The messages with the question added.
+    def added_to(self, messages: Messages) -> tuple[Messages, Messages | None]:
+        """The messages with the question and the start of its answer, and a *baseline*: the same with the input hidden.
 
-        The question goes before a single short text, so that a job's rows share its KV cache. Otherwise it goes last,
-        so that several questions share the input's KV cache, and the question is next to the answer.
+        A label's score in the baseline comes from its spelling and its place in the list. Only a choice has one.
         """
-        before, after = self._content("below"), self._content("above")
-        if not messages or messages[-1].get("role") != "user":
-            return [*messages, {"role": "user", "content": after}]
-        *earlier, last = messages
+        ends_with_user = bool(messages) and messages[-1].get("role") == "user"
+        *earlier, last = messages if ends_with_user else [*messages, {"role": "user"}]
+        system = [message for message in earlier if message.get("role") in ("system", "developer")]
         given = _parts(last.get("content"))
-        is_alone = all(message.get("role") in ("system", "developer") for message in earlier)
-        if is_alone and not self.follows_input and _length(given) <= max(_SHORT_INPUT, _length(before)):
-            return [*earlier, {**last, "content": [*before, _text(""), *given]}]
-        return [*earlier, {**last, "content": [*given, _text(""), *after]}]
+        is_alone = ends_with_user and len(system) == len(earlier) and self.kind != "predicate"
+        arrange = self._around if self.version > 1 else self._around_in_version_1
+        before, after = arrange(_length(given) if is_alone else math.inf)
+        # Without the start of an answer, a small model tries to write a sentence.
+        answer = {"role": "assistant", "content": "The answer is" if self.version > 1 else "Label:"}
 
-    def _listing(self, place: str) -> str:
-        ask = f"Choose one of these labels for the text {place}:"
-        if not any(self.descriptions):
-            return f"{ask} {', '.join(map(to_json, self.labels))}"
-        pairs = zip_longest(map(to_json, self.labels), self.descriptions)
-        return "\n".join([ask, *(f"{label}: {description}" if description else label for label, description in pairs)])
+        def chat(history: Messages, parts: Parts) -> Messages:
+            content = [part for each in (before, parts, after) if each for part in (_text(""), *each)][1:]
+            return [*history, {**last, "content": content}, answer]
 
-    def _content(self, place: str) -> Parts:
-        return [*_parts(self.instructions), *_parts(self._listing(place))]
+        is_text = all(_length(_parts(each)) < math.inf for each in (after, *(m.get("content") for m in system)))
+        has_baseline = self.kind == "choice" and self.version > 1 and is_text
+        return chat(earlier, given), chat(system, [_text(_HIDDEN_INPUT)]) if has_baseline else None
+
+    def _around(self, input_length: float) -> tuple[Parts, Parts]:
+        """What goes before an input and after it.
+
+        A model reads a text better if it knows the question, and answers better if the question and the labels come
+        last. But questions share a long input's KV cache only if it is first, and rows share a long question's.
+        """
+        question, labels = _parts(self.instructions), [_text(self._listing("Answer with one of:"))]
+        length = _length([*question, *labels])
+        if input_length > max(_SHORT, length) or length == math.inf:
+            return [], [*question, *labels]
+        if length <= _SHORT:
+            return question, [*question, *labels]
+        if _length(labels) <= _SHORT:
+            return question, labels
+        return [*question, *labels], [_text("Answer with one of the labels above.")]
+
+    def _around_in_version_1(self, input_length: float) -> tuple[Parts, Parts]:
+        below, above = (
+            [*_parts(self.instructions), _text(self._listing(f"Choose one of these labels for the text {place}:"))]
+            for place in ("below", "above")
+        )
+        return (below, []) if input_length < math.inf and input_length <= max(_SHORT, _length(below)) else ([], above)
+
+    def _listing(self, ask: str) -> str:
+        pairs = list(zip_longest(self.labels, self.descriptions))
+        if self.kind == "choice" and self.version > 1:
+            pairs.sort()  # so that the order in which they were given changes nothing
+        lines = [f"{to_json(label)}: {description}" if description else to_json(label) for label, description in pairs]
+        return "\n".join([ask, *lines]) if any(self.descriptions) else f"{ask} {', '.join(lines)}"
 
 
 def _text(text: str) -> dict[str, Any]:
@@ -87,7 +116,7 @@ def _parts(content: Any) -> list[Any]:
 def _length(parts: list[Any]) -> float:
     """The length in characters. A picture counts as longer than any text."""
     texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
-    return sum(len(text) if isinstance(text, str) else float("inf") for text in texts)
+    return sum(len(text) if isinstance(text, str) else math.inf for text in texts)
 
 
 @dataclass(frozen=True)
@@ -97,15 +126,15 @@ class Label:
 
 
 def prompt_up_to_label(vocabulary: Vocabulary, messages: Messages) -> ChatPrompt:
-    """The prompt, followed by the start of an answer that has no reasoning."""
-    reply = {"role": "assistant", "content": _ANSWER_START}
-    prompt = Conversation([*messages, reply], continues=True, think=False).prompt(vocabulary)
-    text = prompt.escaped_text.removesuffix(_ANSWER_START)
+    """The prompt for messages that end with the start of an answer. That answer has no reasoning."""
+    reply, start = messages[-1], messages[-1]["content"]
+    prompt = Conversation(messages, continues=True, think=False).prompt(vocabulary)
+    text = prompt.escaped_text.removesuffix(start)
     if not text[-1:].isspace():  # as in "Assistant:", where the space comes with the reply
         past = Conversation([{"role": "user", "content": "?"}, reply], generation_prompt=False).prompt(vocabulary)
-        if f"{text[-1:]} {_ANSWER_START}" in past.text:
+        if f"{text[-1:]} {start}" in past.text:
             text += " "
-    return replace(prompt, escaped_text=text + _ANSWER_START)
+    return replace(prompt, escaped_text=text + start)
 
 
 def tokenise_labels(vocabulary: Vocabulary, prompt: ChatPrompt, labels: Sequence[str]) -> tuple[list[int], list[Label]]:

@@ -1,7 +1,8 @@
 """/v1/decisions"""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -15,7 +16,7 @@ from shoal.service.call import Call
 from shoal.service.dialects.fields import Body, FailFastList, SchedulingFields
 from shoal.service.dialects.openai.chat import Message
 from shoal.service.dialects.openai.response_input import InputContentPart, InputItem, as_content, as_messages
-from shoal.text.chat.questions import Messages, Question
+from shoal.text.chat.questions import PROMPT_VERSION, Messages, Question
 
 MAX_QUESTIONS = 400
 
@@ -69,11 +70,10 @@ class DecisionQuestion(Body):
     def question(self) -> Question:
         instructions = as_content(self.instructions)
         if self.type == "predicate":
-            # These labels mean nothing apart from the question, which a small model loses if the input comes between.
-            return Question(["Yes", "No"], instructions, follows_input=True)
+            return Question(["Yes", "No"], instructions, kind="predicate")
         if self.type == "score":
-            levels = self.levels
-            return Question([level.label for level in levels], instructions, [level.description for level in levels])
+            descriptions = [level.description for level in self.levels]
+            return Question([level.label for level in self.levels], instructions, descriptions, "score")
         values = [choice.value for choice in self.choices]
         # As JSON, a blank text can be seen, and "true" differs from true.
         booleans = [json.dumps(value) for value in values if isinstance(value, bool)]
@@ -101,8 +101,8 @@ class DecisionRequest(SchedulingFields):
     input: str | FailFastList[Item]
     questions: FailFastList[DecisionQuestion] = Field(min_length=1, max_length=MAX_QUESTIONS)
 
-    def build(self, model: LoadedModel, image_hosts: Collection[str]) -> ScoreRequest:
-        return _score_request(model, as_messages(self._items()), self.questions, image_hosts)
+    def build(self, model: LoadedModel, call: Call) -> ScoreRequest:
+        return _score_request(model, as_messages(self._items()), self.questions, call)
 
     def _items(self) -> list[Item]:
         if isinstance(self.input, str):
@@ -121,7 +121,7 @@ class DecisionRequest(SchedulingFields):
 
 async def create_decision(body: DecisionRequest, call: Call) -> Any:
     lease = await call.load_for(body)
-    running = await call.start(lease, lambda model: body.build(model, call.image_hosts))
+    running = await call.start(lease, lambda model: body.build(model, call))
     return await running.answer(lambda results: _response_body(running.name, body.questions, results))
 
 
@@ -140,17 +140,16 @@ async def label_chat(body: ChatToLabel, call: Call) -> Any:
     if call.job_system is not None:
         messages.insert(0, {"role": "system", "content": call.job_system})
     lease = await call.load_for(body)
-    running = await call.start(lease, lambda model: _score_request(model, messages, questions, call.image_hosts))
+    running = await call.start(lease, lambda model: _score_request(model, messages, questions, call))
     return await running.answer(lambda results: _response_body(running.name, questions, results))
 
 
 def _score_request(
-    model: LoadedModel,
-    messages: Messages,
-    questions: Sequence[DecisionQuestion],
-    image_hosts: Collection[str],
+    model: LoadedModel, messages: Messages, questions: Sequence[DecisionQuestion], call: Call
 ) -> ScoreRequest:
-    return decision_request(model, ((messages, each.question()) for each in questions), image_hosts)
+    version = call.job.question_version if call.job else PROMPT_VERSION
+    asked = ((messages, replace(each.question(), version=version)) for each in questions)
+    return decision_request(model, asked, call.image_hosts)
 
 
 def _response_body(name: str, questions: Sequence[DecisionQuestion], results: list[Result]) -> dict[str, Any]:
