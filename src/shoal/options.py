@@ -4,6 +4,7 @@ The command line's flags, the SHOAL_* variables, the keys of shoal.toml and the 
 classes. A field becomes a flag if its annotation has a `Flag`.
 """
 
+import codecs
 import inspect
 import math
 import os
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import durationpy
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -299,11 +301,30 @@ class ServerOptions(ClusterOptions, ModelOptions):
     ] = None
 
 
+SEPARATOR_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "bar": "|"}
+
+
+def _separator(value: str) -> str:
+    separator = SEPARATOR_NAMES.get(value.lower(), "\t" if value == r"\t" else value)
+    if separator != "none" and (len(separator) != 1 or separator in '"\r\n\0'):
+        raise ValueError(f"give {', '.join(SEPARATOR_NAMES)}, another single character, or none for one column")
+    return separator
+
+
+def _encoding(value: str) -> str:
+    """Python's own name for it. Codecs such as base64 and idna are not encodings of text files."""
+    try:
+        b"\xff".decode(value, "replace")
+        return codecs.lookup(value).name
+    except (LookupError, ValueError):
+        raise ValueError("give an encoding such as utf-8, windows-1252, windows-1251, gbk or shift-jis") from None
+
+
 class JobOptions(Options):
     """What a job asks of each row, and which rows it runs."""
 
     template: Annotated[str | None, Flag("The prompt, with {column} for a value; or a file of it.")] = None
-    system: Annotated[str | None, Flag("A system message for every row.")] = None
+    system: Annotated[str | None, Flag("A system message for every row; or a file of it.")] = None
     json_schema: Annotated[
         dict[str, Any] | None, Flag("A JSON schema for every answer, or a file of it.", form="json_or_file")
     ] = None
@@ -312,6 +333,17 @@ class JobOptions(Options):
     ] = []
     image_column: Annotated[str | None, Flag("A column of pictures' paths, relative to the input file.", "NAME")] = None
     sheet: Annotated[str | None, Flag("The workbook's sheet to read.", "NAME")] = None
+    header_row: Annotated[
+        int | None, Field(ge=0, le=1 << 31), Flag("The line that has the columns' names, or 0 if none has.", "N")
+    ] = None
+    separator: Annotated[
+        Annotated[str, AfterValidator(_separator)] | None,
+        Flag("Between a text file's columns: comma, semicolon, tab, bar, a character, or none.", "NAME", form="text"),
+    ] = None
+    encoding: Annotated[
+        Annotated[str, AfterValidator(_encoding)] | None,
+        Flag("A text file's encoding, such as utf-8, windows-1251 or gbk.", "NAME", form="text"),
+    ] = None
     limit: Annotated[
         int | None, Field(ge=1), Flag("A trial: answer the first N rows, show them, and time them.", "N")
     ] = None

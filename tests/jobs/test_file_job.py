@@ -1,3 +1,4 @@
+import codecs
 import csv
 import json
 import os
@@ -41,7 +42,7 @@ def test_a_table_comes_back_with_its_columns_and_the_schemas(batch, tiny, tmp_pa
         chat = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Rate café"}]
         text = engine.chat(chat, shoal.Sampling(seed=5, json_schema=schema)).text
     label, stars = json.loads(text).values()
-    header, *rows = csv.reader((tmp_path / "out.csv").read_text("utf-8").splitlines())
+    header, *rows = csv.reader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
     assert header == ["id", "Review", "output", "output_2", "label", "stars", "error"]
     assert rows[0] == ["1", "café", "'=1+1", text, f"'{label}", str(stars), ""]
     assert rows[1:] == [["2", "", "-5", "", "", "", "line 4: it has nothing in review"], ["3", "'@x", *rows[2][2:]]]
@@ -132,8 +133,83 @@ def test_changes_are_named_and_no_other_file_is_overwritten(batch, tmp_path, mon
     source.write_text("a\nc\n")
     refused("the input changed")
     with closing(sqlite3.connect(tmp_path / f"{name}.job")) as sql:
-        sql.execute("PRAGMA user_version = 3")
+        sql.execute("PRAGMA user_version = 4")
     refused("upgrade Shoal")
+
+
+def test_the_reading_is_shown_and_can_be_corrected_and_every_line_is_accounted_for(batch, tmp_path):
+    text = 'Отчёт\n\nid;text\n1;"Хороший\nчайник"\n;\nid;text\n2;Сломался быстро\n'  # noqa: RUF001
+    (tmp_path / "in.csv").write_bytes(text.encode("cp1251"))
+    command = "in.csv", "-o", "out.jsonl", "--template", "{text}", *SHORT
+    assert batch(*command) == 0
+    assert "the header on line 3, the separator semicolon, the encoding cp1251, as in 'Отчёт'" in batch.printed
+    counts = (
+        "2 rows, 1 continuing a quoted value (first in the row on line 4), 2 of header, 2 above the header, 1 empty"
+    )
+    assert f"the input has 8 lines: {counts}" in batch.printed
+    assert [row["text"] for row in lines(tmp_path / "out.jsonl")] == ["Хороший\nчайник", "Сломался быстро"]  # noqa: RUF001
+    with pytest.raises(ShoalError, match="--encoding changed"):
+        batch(*command, "--encoding", "koi8-r")
+    assert batch(*command, "--encoding", "koi8-r", "--separator", "semicolon", "--header-row", 7, "--restart") == 0
+    assert [row["text"] for row in lines(tmp_path / "out.jsonl")] == ["яКНЛЮКЯЪ АШЯРПН"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_csv_has_a_byte_order_mark_unless_its_input_was_plain_utf8(batch, tmp_path, encoding):
+    (tmp_path / "in.csv").write_bytes("prompt\ncafé\n".encode(encoding))
+    assert batch("in.csv", "-o", "out.csv", *SHORT) == 0
+    start = (b"" if encoding == "utf-8" else codecs.BOM_UTF8) + b"prompt,output"
+    assert (tmp_path / "out.csv").read_bytes().startswith(start)
+
+
+def test_a_last_line_with_no_line_break_is_repaired_if_it_was_torn_and_kept_if_it_was_edited(batch, tmp_path):
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    output = tmp_path / "out.jsonl"
+    assert batch("in.txt", "-o", output, *SHORT) == 0
+    whole = output.read_bytes()
+    for torn in (whole[:-1], whole[:-9], whole[:-9] + b"\0" * 9, whole + b"\0"):
+        output.write_bytes(torn)
+        assert batch("in.txt", "-o", output, *SHORT) == 0 and output.read_bytes() == whole
+    for edited in (whole[:-1].replace(b'"b"', b'"mine"'), whole[:-1] + b" # check", whole + b'{"note": '):
+        output.write_bytes(edited)
+        with pytest.raises(ShoalError, match="did not write"):
+            batch("in.txt", "-o", output, *SHORT)
+        assert output.read_bytes() == edited
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such modes")
+@pytest.mark.parametrize(("name", "mode"), [("out.jsonl", 0o600), ("out.xlsx", 0o400), ("out.csv", 0o640)])
+def test_no_file_of_a_job_is_more_readable_than_its_input(batch, tmp_path, steps, name, mode):
+    (folder := tmp_path / "private").mkdir()
+    (source := folder / "in.txt").write_text("a\n")
+    source.chmod(mode)
+    modes = {}
+
+    def look(_=None):
+        modes.update((path.name, path.stat().st_mode & 0o777) for path in folder.glob("out*"))
+
+    steps.check = look  # while the job runs, when its journal is there too
+    assert (
+        batch(source, "-o", folder / name, *SHORT)
+        == batch(source, "-o", folder / name, "--max-tokens", 1, "--restart")
+        == 0
+    )
+    look()
+    assert {name, f"{name}.job", f"{name}.job-journal", name.replace(".", ".old-1.") + ".job"} <= modes.keys()
+    assert all(each & 0o600 == 0o600 and not each & 0o077 & ~(mode | mode >> 1) for each in modes.values()), modes
+
+
+def test_a_system_message_may_be_a_file_as_a_template_may(batch, tmp_path):
+    def answer(name, system):
+        assert batch("in.txt", "-o", name, "--system", system, "--temperature", 0, *SHORT) == 0
+        with closing(JobStore(tmp_path / f"{name}.job")) as store:
+            return store.metadata()["given"]["system"], lines(tmp_path / name)
+
+    (tmp_path / "in.txt").write_text("a\n")
+    (tmp_path / "notes.txt").write_bytes(b"Be brief. Cite example.com\r\n")
+    assert answer("1.jsonl", "notes.txt") == answer("2.jsonl", "Be brief. Cite example.com")
+    with pytest.raises(ShoalError, match=r"--system names 'absent.txt', which can't be read"):
+        answer("3.jsonl", "absent.txt")
 
 
 def test_rows_that_share_a_prefix_run_together(batch, tmp_path, steps):

@@ -1,5 +1,7 @@
 """Jobs over sheets that are uploaded to a server."""
 
+import codecs
+import csv
 import io
 import shutil
 import zipfile
@@ -25,7 +27,14 @@ def served(tiny, home):
 
 
 def output(served, id, suffix="csv"):
-    return served.http.get(f"{ROUTE}/{id}/output.{suffix}").raise_for_status().content
+    """Without the byte order mark, which every CSV must have."""
+    content = served.http.get(f"{ROUTE}/{id}/output.{suffix}").raise_for_status().content
+    assert content.startswith(codecs.BOM_UTF8) == (suffix == "csv")
+    return content.removeprefix(codecs.BOM_UTF8)
+
+
+def output_rows(served, id):
+    return list(csv.DictReader(io.StringIO(output(served, id).decode(), newline="")))
 
 
 def parts(xlsx):
@@ -45,7 +54,10 @@ def test_a_trial_and_then_the_rest_give_the_commands_files(served, batch):
     start(served, id, LABELS, limit=2).raise_for_status()
     progress = (trial := ended(served, id))["progress"]
     assert (progress["total"], progress["completed"]) == (8, 2) and progress["seconds_left"] > 0, trial
+    errors = [row["error"] for row in output_rows(served, id)]
+    assert errors == ["", "", *(f"line {line}: it has not been answered yet" for line in range(4, 10))]
     assert "start again" in refusal(start(served, id, LABELS | {"template": "{n}"}))
+    assert "start again" in refusal(start(served, id, LABELS | {"encoding": "cp1252"}))
     start(served, id, LABELS)
     progress = ended(served, id)["progress"]
     assert (progress["completed"], progress["failed"], sum(progress["labels"].values())) == (7, 1, 7)
@@ -67,28 +79,75 @@ def test_a_trial_and_then_the_rest_give_the_commands_files(served, batch):
         assert lines(label=label) == [row[0].row for row in rows if row[2].value == label]
 
 
-def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, batch, monkeypatch):
+def test_a_higher_limit_and_a_mended_file_give_what_one_clean_run_gives(served, home, batch, monkeypatch):
     def book(*texts):
         return workbook(Notes=[["text"], ["other"]], Data=[["Title"], ["n", "text"], *enumerate(texts)])
 
     def replace(content):
-        served.http.put(f"{ROUTE}/{id}/file", params={"name": "mended.xlsx"}, content=content).raise_for_status()
+        return served.http.put(f"{ROUTE}/{id}/file", params={"name": "mended.xlsx"}, content=content)
+
+    def state():
+        files = {path.name: path.read_bytes() for path in home.glob("jobs/**/*.*") if path.suffix in (".xlsx", ".json")}
+        return record(served, id), output(served, id), files
 
     survey_in_process(monkeypatch)
     id = upload(served, book("a", None, "c"), "in.xlsx").json()["id"]
     task = {"template": "{text}", "sheet": "Data", "temperature": 0, "max_tokens": 2}
     start(served, id, task)
     assert ended(served, id)["progress"]["cut_off"] == 2
-    before = output(served, id)
-    replace(book("changed", "b", "c"))
-    start(served, id, task)
-    assert ended(served, id)["error"].startswith("line 3 of the input has changed") and output(served, id) == before
+    before = state()
+    for content, message in [
+        (book("changed", "b", "c"), "line 3 of the input has changed"),
+        (book("a", "b"), "line 5 of the input has changed"),
+        (workbook(Data=[["Title"], ["n", "other"], [0, "a"]]), "no such column"),
+        (workbook(Other=[["text"], ["a"]]), "choose one of the file's sheets"),
+        (b"PK\x03\x04", "mended.xlsx is not a valid xlsx"),
+    ]:
+        assert message in refusal(replace(content)) and state() == before
     Path("in.xlsx").write_bytes(book("a", "b", "c"))
-    replace(Path("in.xlsx").read_bytes())
+    replace(Path("in.xlsx").read_bytes()).raise_for_status()
     start(served, id, task | {"max_tokens": 5})
     assert ended(served, id)["progress"]["completed"] == 3
     batch("in.xlsx", "-o", "out.csv", "--template", "{text}", "--sheet", "Data", "--temperature", 0, "--max-tokens", 5)
     assert output(served, id) == Path("out.csv").read_bytes()
+
+
+def test_the_job_reads_what_the_preview_showed_and_the_reading_can_be_corrected(served, monkeypatch):
+    def preview(**reading):
+        return served.post(f"{ROUTE}/{id}/preview", **reading)
+
+    def customers(**task):
+        start(served, id, {"template": "{Customer}", "max_tokens": 1} | task, restart=True).raise_for_status()
+        ended(served, id)
+        return [row["cells"][0] for row in served.http.get(f"{ROUTE}/{id}/rows").json()["rows"]]
+
+    survey_in_process(monkeypatch)
+    rows = [["Customer", "All"], ["ID", "Customer", "Comment"], [1, "Ann", "Good"], [2, "Bob", "Bad"]]
+    id = upload(served, workbook(Data=rows), "in.xlsx").json()["id"]
+    (table,) = preview().json()["data"]
+    assert (table["columns"], table["lines"]) == (rows[1], "4 lines: 2 rows, 1 of header, 1 above the header")
+    assert customers(sheet="Data") == ["Ann", "Bob"] and record(served, id)["task"]["header_row"] == 2
+    assert preview(sheet="Data", header_row=1).json()["data"][0]["columns"] == ["Customer", "All", ""]
+    assert customers(sheet="Data", header_row=1) == ["ID", "1", "2"]
+    assert "the header line is 9, and that line is empty" in refusal(preview(sheet="Data", header_row=9))
+    assert "the encoding is for a text file" in refusal(preview(sheet="Data", encoding="gbk"))
+
+    id = upload(served, "Customer:Town\nZoë:Gent\n:Brno\n".encode("mac-roman")).json()["id"]
+    assert "give an encoding such as" in refusal(preview(encoding="base64"))
+    assert customers(separator=":", encoding="mac-roman") == ["Zoë", ""]
+    served.http.put(f"{ROUTE}/{id}/file?name=a.csv", content="Customer:Town\nZoë:Gent\nJo:Brno\n".encode("mac-roman"))
+    start(served, id, record(served, id)["task"]).raise_for_status()
+    assert ended(served, id)["progress"]["completed"] == 2
+
+
+def test_a_mended_file_may_be_saved_in_another_encoding(served):
+    id = upload(served, "n;text\n1;café\n2;\n".encode("cp1252")).json()["id"]
+    start(served, id, {"template": "{text}", "max_tokens": 1})
+    assert ended(served, id)["task"]["encoding"] == "cp1252"
+    mended = served.http.put(f"{ROUTE}/{id}/file?name=a.csv", content="n,text\n1,café\n2,thé\n").json()
+    start(served, id, mended["task"]).raise_for_status()
+    assert ended(served, id)["progress"]["completed"] == 2
+    assert [row["text"] for row in output_rows(served, id)] == ["café", "thé"]
 
 
 def test_after_a_restart_it_waits_for_its_model_and_then_goes_on(tiny, home, tmp_path, steps, batch, monkeypatch):
@@ -161,7 +220,7 @@ def test_an_upload_that_is_refused_leaves_nothing(served, home, monkeypatch):
 )
 def test_the_header_is_found_with_no_template(tmp_path, text, columns, fields, first_row):
     (tmp_path / "in.csv").write_text(text)
-    (table,) = survey._tables(tmp_path / "in.csv")
+    (table,) = survey._previews(tmp_path / "in.csv", {})
     assert (table.columns, table.fields, table.first_rows[0]) == (columns, fields, first_row)
 
 

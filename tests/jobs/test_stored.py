@@ -107,8 +107,18 @@ def test_a_home_of_2ccb9b2_opens_whole_even_if_moving_it_is_interrupted(tiny, ho
         sheet = sheets.ended(served, sheet["id"])
         assert (sheet["status"], sheet["progress"]["completed"], sheet["progress"]["failed"]) == ("done", 3, 1)
         assert (sheet["task"]["system"], sheet["task"]["max_tokens"]) == ("Be brief", 3)
-        assert served.http.get(f"{sheets.ROUTE}/{sheet['id']}/output.csv").text.startswith("n,text,output,error")
+        assert served.http.get(f"{sheets.ROUTE}/{sheet['id']}/output.csv").text.startswith("\ufeffn,text,output,error")
         (kept,) = answers_in(STORED / f"released-home/sheets/1/{sheet['id']}/output.csv.job.sql")
+        assert kept.encode() in (home / "jobs" / sheet["id"] / "rows.job").read_bytes()
+
+        for each, columns in (sheet, ["n", "text"]), (draft, ["text"]):
+            (preview,) = served.http.get(f"{sheets.ROUTE}/{each['id']}/tables").json()["data"]
+            assert (preview["columns"], preview["reading"]["header_row"]) == (columns, 1)
+        # As the page does it: with a mended file, and the job's own task, which has no reading.
+        mended = "n,text\n1,early\n2,late\n3,now\n4,late too\n"
+        served.http.put(f"{sheets.ROUTE}/{sheet['id']}/file?name=ann.csv", content=mended).raise_for_status()
+        sheets.start(served, sheet["id"], sheet["task"]).raise_for_status()
+        assert sheets.ended(served, sheet["id"])["progress"]["completed"] == 4
         assert kept.encode() in (home / "jobs" / sheet["id"] / "rows.job").read_bytes()
 
         half, old = served.http.get("/dashboard/batches").json()["data"]
@@ -126,7 +136,7 @@ def test_a_home_of_2ccb9b2_opens_whole_even_if_moving_it_is_interrupted(tiny, ho
         assert [file.filename for file in files] == ["unused.jsonl", "ended.jsonl", "half.jsonl"]
         assert served.openai.files.content(files[0].id).text == "{}"
         metrics = served.http.get("/metrics").text
-    assert 'shoal_key_requests_total{key="ann",model="tiny"} 2' in metrics and 'key="bob",model="tiny"} 1' in metrics
+    assert 'shoal_key_requests_total{key="ann",model="tiny"} 3' in metrics and 'key="bob",model="tiny"} 1' in metrics
     assert not (home / "batches").exists() and not (home / "sheets").exists()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from shoal._errors import ShoalError
+from shoal.jobs.job import Job
 from tests.support.models import write_folder
 from tests.support.platforms import KILLED
 from tests.support.serving import wait_until
@@ -111,6 +112,30 @@ def test_an_answer_that_is_cut_off_is_marked_and_a_higher_limit_finishes_it(batc
     assert table("out.csv") == [
         dict(zip(header, row, strict=True)) for row in (["a", '"', ""], ["b", "a long answer", ""])
     ]
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+def test_a_cut_off_answer_stays_until_the_one_that_finishes_it_is_stored(batch, script, monkeypatch, output):
+    def interrupt(job, results):
+        add_results(job, results[:1])
+        if results:
+            raise KeyboardInterrupt
+
+    def answers():
+        return re.findall("a long answer|a lo", Path(output).read_text("utf-8"))
+
+    Path("in.txt").write_text("a\nb\nc\n")
+    script("a long answer")
+    assert batch("in.txt", "-o", output, "--max-tokens", 4) == 0
+    add_results = Job.add_results
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "add_results", interrupt)
+        assert batch("in.txt", "-o", output, "--max-tokens", 40, "--retry-failed") == 130
+    assert answers() == ["a lo"] * 3
+    with pytest.raises(ShoalError, match="--system changed"):
+        batch("in.txt", "-o", output, "--max-tokens", 40, "--system", "Other")
+    assert batch("in.txt", "-o", output, "--max-tokens", 40) == 0 and "1 of 3 rows are done" in batch.printed
+    assert answers() == ["a long answer"] * 3
 
 
 def test_a_trial_a_kill_a_resume_and_a_retry_give_the_file_of_one_clean_run(batch, tiny):

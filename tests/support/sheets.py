@@ -12,7 +12,7 @@ ROUTE = "/dashboard/sheets"
 
 def survey_in_process(monkeypatch):
     """Saves starting a process for each upload."""
-    monkeypatch.setattr("shoal.jobs.server.sheets.survey", lambda path, _: survey._tables(path))
+    monkeypatch.setattr("shoal.jobs.server.sheets.survey", lambda path, _, reading: survey._previews(path, reading))
 
 
 def upload(served, content, name="in.csv"):

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +12,10 @@ from shoal._errors import RequestError
 from shoal.catalog.downloads import ModelFiles
 from shoal.cli import tune_interpreter
 from shoal.cli.batch_report import report
-from shoal.cli.flags import Flags, ModelArgument, only_adapter, text_or_file, with_option_flags
+from shoal.cli.flags import Flags, ModelArgument, only_adapter, prompt_or_file, with_option_flags
 from shoal.cluster.control.start import started_head
 from shoal.engine.load import download_model
+from shoal.jobs.formats.reading import describe_reading
 from shoal.jobs.job import Job, open_file_job
 from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import run_job
@@ -58,29 +59,35 @@ def batch(
     shoal batch model.gguf reviews.csv -o labelled.csv --template "Review: {review}" --choices good,bad --limit 20
     shoal batch model.gguf requests.jsonl -o results.jsonl
     """
-    options, template = LoadOptions.taken_from(model_options), job_options.template
+    options = LoadOptions.taken_from(model_options)
     adapter = only_adapter(options, "batch")
     cluster.check_cluster()
     if host and not cluster.cluster:
         raise RequestError("--host applies to a cluster; add --cluster, or leave it out")
     if truth_column is not None and not job_options.choices:
         raise RequestError("--truth-column checks the labels of --choices; add those, or leave it out")
-    if template is not None and _names_a_file(template, has_pictures=job_options.image_column is not None):
-        template = text_or_file("template", template).replace("\r\n", "\n").removesuffix("\n")
-    job_options = job_options.replace(template=template, sampling=changed_sampling(sampling))
+    job_options = job_options.replace(
+        # Only a question about a picture may have no {column}.
+        template=prompt_or_file("template", job_options.template, may_be_prose=job_options.image_column is not None),
+        system=prompt_or_file("system", job_options.system),
+        sampling=changed_sampling(sampling),
+    )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with open_file_job(input, output, job_options) as job, ExitStack() as stack:
-            if not job_options.retry_failed:  # before any download; a retry's input may have new columns
+            if not job_options.retry_failed:  # before any download; a retry reads its input again later
+                _show_reading(job)
                 _known_answers(job, truth_column)
             files = download_model(model, ModelFiles.find(model), options, on_cluster=cluster.cluster)
             registry = stack.enter_context(closing(Registry([model], options)))
             name = adapter or registry.served[0]
             updates = run_job(job, Service(registry), name, Caller(), COMMAND_FLAGS, model_path=files.path)
             next(updates)  # it has checked the model, and has not loaded it
+            if job_options.retry_failed:
+                _show_reading(job)
             truth, counts = _known_answers(job, truth_column), job.counts()
-            if done := counts.completed + counts.failed:
+            if done := counts.total - counts.pending:
                 print(f"{done:,} of {counts.total:,} rows are done already", file=sys.stderr)
             if counts.pending and cluster.cluster:
                 registry.cluster = stack.enter_context(
@@ -101,10 +108,6 @@ def _known_answers(job: Job, column: str | None) -> ColumnReader | None:
     return None if column is None else column_reader(job.store.metadata(), column, "--truth-column")
 
 
-def _names_a_file(template: str, *, has_pictures: bool) -> bool:
-    """Only a question about a picture may have no {column}, and its full stops are no file's suffix."""
-    if "{" in template or not Path(template).suffix:
-        return False
-    with suppress(OSError, RuntimeError):  # too long for a name, or an unknown ~user
-        return not has_pictures or " " not in template or Path(template).expanduser().is_file()
-    return False
+def _show_reading(job: Job) -> None:
+    if reading := describe_reading(job.store.metadata()):
+        print(reading, file=sys.stderr)

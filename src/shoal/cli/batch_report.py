@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shoal.jobs.formats.outputs import error_message
+from shoal.jobs.formats.reading import describe_lines
 from shoal.jobs.formats.rows import PromptTemplate, matching_columns
 from shoal.jobs.job import Job
 from shoal.jobs.store import RowResult
@@ -30,6 +31,8 @@ def report(job: Job, output: Path, truth: ColumnReader | None) -> None:
         tables.print(_trial_table(job, min(limit, _SHOWN_ROWS), truth))
     if job.options.choices and counts.completed:
         _print_labels(tables, summarise(job.store.results(), job.options.choices, truth), has_truth=bool(truth))
+    if lines := describe_lines(job.store.metadata()):
+        notes.print(lines)
     notes.print(f"wrote {output}: {counts.completed:,} rows succeeded, {counts.failed:,} failed")
     if counts.failed:
         first = next(filter(None, map(error_message, job.store.results())))

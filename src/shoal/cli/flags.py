@@ -4,6 +4,7 @@ import csv
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -163,6 +164,16 @@ def text_or_file(option: str, value: str, folder: Path | None = None) -> str:
         raise OptionError(
             option, f"names {value!r}, which can't be read ({error.strerror}); give a file or the text"
         ) from None
+
+
+def prompt_or_file(option: str, value: str | None, *, may_be_prose: bool = True) -> str | None:
+    """A value with a suffix and no brace names a file. Prose has full stops too, so one with spaces must exist."""
+    if value is None or "{" in value or len(Path(value).suffix) < 2:
+        return value
+    is_file = not (may_be_prose and len(value.split()) > 1) and Path(value).suffix.isascii()
+    with suppress(OSError, RuntimeError):  # too long for a name, or an unknown ~user
+        is_file = Path(value).expanduser().is_file() or is_file
+    return text_or_file(option, value).replace("\r\n", "\n").removesuffix("\n") if is_file else value
 
 
 def _json_object(option: str, text: str) -> dict[str, Any]:

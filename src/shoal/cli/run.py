@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from shoal._errors import RequestError, ShoalError
-from shoal.cli.flags import Flags, ModelArgument, decode_input, only_adapter, with_option_flags
+from shoal.cli.flags import Flags, ModelArgument, decode_input, only_adapter, prompt_or_file, with_option_flags
 from shoal.cli.prompts import Attachments, SpeedMeter, print_answers
 from shoal.engine.request import check_purpose
 from shoal.library.engine import Engine, Prompt
@@ -21,7 +21,7 @@ def run(
     options: Annotated[ModelOptions, Flags()],
     model: ModelArgument,
     prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="`-` is standard input.")] = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: Annotated[str | None, Option(help="A system message; or a file of it.")] = None,
     image: Annotated[list[Path] | None, Option(help="A picture for each prompt to ask about. Repeatable.")] = None,
     attach: Annotated[
         list[str] | None,
@@ -46,7 +46,7 @@ def run(
     texts = [piped if text == "-" else text for text in texts]
     if raw and (system is not None or image or options.chat_template or not texts):
         raise RequestError("--raw needs a prompt, and can't be used with --system, --image or --chat-template")
-    attachments = Attachments(files, image or ())
+    system, attachments = prompt_or_file("system", system), Attachments(files, image or ())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with Engine(model, **options.given()) as engine:
         stream = partial(engine.stream, sampling=sampling, adapter=adapter)

@@ -7,14 +7,13 @@ import json
 import logging
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from shoal._errors import RequestError, ShoalError, first_line
-from shoal._storage import atomic_write
 from shoal.backends import select
 from shoal.checkpoints.checkpoint import files_digest
 from shoal.checkpoints.gguf_file import find_mmproj
@@ -23,8 +22,10 @@ from shoal.checkpoints.remote import hub
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import check_purpose
 from shoal.jobs.formats.inputs import Source, read_input, source_digest
-from shoal.jobs.formats.outputs import TABLE_SUFFIXES, OutputLayout, check_output_name
+from shoal.jobs.formats.outputs import OutputLayout, check_output_name
+from shoal.jobs.formats.reading import READING_OPTIONS
 from shoal.jobs.formats.rows import JobError, JobInput
+from shoal.jobs.output_file import OutputFile, create_like
 from shoal.jobs.store import JobStore, RowCounts, RowResult, open_store
 from shoal.models.spec import PooledEmbedding
 from shoal.options import JobOptions, LoadOptions, mentions
@@ -34,7 +35,9 @@ log = logging.getLogger(__name__)
 
 # The limits that a retry may change, and the fields of an answer's `usage` that each one bounds.
 _LIMITS = {"max_tokens": ("completion_tokens", "output_tokens"), "ctx_size": ("total_tokens",)}
-_RETRY_MAY_CHANGE = {"input", *_LIMITS}
+# A retry may also change the input and how it is read, so long as the answered rows stay as they were.
+_INPUT_KEYS = ("input", "header_row", "separator", "encoding")
+_RETRY_MAY_CHANGE = {*_INPUT_KEYS, *_LIMITS}
 # What a job depends on that is not a setting.
 _DESCRIPTIONS = {
     "input": "the input",
@@ -83,10 +86,12 @@ def open_file_job(source: Source, output: Path, options: JobOptions) -> Iterator
     if output.exists() and not (output.is_file() and (path.exists() or not output.stat().st_size)):
         raise JobError(f"{output} exists and is not this job's output; choose another, or move it away")
     check_output_name(output)
+    with suppress(OSError):  # opening the store says why it can't be written
+        create_like(path, source)
     with open_store(path) as store:
         is_new = not store.metadata()
         try:
-            yield Job(store, source, options, _OutputFile(output, store))
+            yield Job(store, source, options, OutputFile(output, store, source))
         except OSError as error:
             raise JobError(
                 f"can't use {error.filename or output} ({error.strerror or error}); fix that and run this again"
@@ -104,9 +109,7 @@ class Job:
     rows pending too.
     """
 
-    def __init__(
-        self, store: JobStore, source: Source | None, options: JobOptions, output: "_OutputFile | None"
-    ) -> None:
+    def __init__(self, store: JobStore, source: Source | None, options: JobOptions, output: OutputFile | None) -> None:
         self.store, self.source, self.options, self._output = store, source, options, output
         self._new_limits: dict[str, Any] = {}  # a retry's metadata, stored only once the model has loaded under it
         self._given = {} if source is None else _input_identity(source, options)
@@ -132,7 +135,7 @@ class Job:
         if self._output:
             self._output.check()
         if self.options.retry_failed:
-            self._mend()
+            self.mend()
         if "model" not in self._new_limits:
             self.store.set_metadata({"model": model})
         if self._new_limits and not self.store.counts().pending and not self.store.count_cut_off():
@@ -141,8 +144,7 @@ class Job:
     def counts(self) -> RowCounts:
         """Of the rows within the option `limit`. The cut-off rows that a retry will run again count as pending."""
         counts = self.store.counts(self.options.limit)
-        again = self.store.count_cut_off(self.options.limit) if self._new_limits else 0
-        return replace(counts, completed=counts.completed - again)
+        return replace(counts, to_finish=self.store.count_cut_off(self.options.limit)) if self._new_limits else counts
 
     def layout(self) -> OutputLayout:
         return OutputLayout(self.store.metadata(), self.options.json_schema)
@@ -163,7 +165,7 @@ class Job:
         if options.json_schema is not None:
             model.grammars.compile(Constraint.from_schema(options.json_schema, "`json_schema`"))
         if self._new_limits:
-            self.store.drop_cut_off(self._new_limits)
+            self.store.finish_cut_off(self._new_limits)
             self._new_limits = {}
         if self._output and not self._output.is_table:
             self.write()  # repairs a partly written last line, and adds results that were stored but not yet written
@@ -182,9 +184,9 @@ class Job:
 
     def write(self) -> None:
         """Write every row that has a result to the output, if there is one, in the input's order."""
-        if self._output and self.source is not None:
+        if self._output:
             self.store.set_metadata({"has_cut_off": self.store.count_cut_off() > 0})
-            self._output.write(self.layout(), self.source)
+            self._output.write(self.layout())
 
     def _read(self) -> JobInput:
         if self.source is None:
@@ -220,11 +222,12 @@ class Job:
                 _check_limit(limit, before.get(limit), now.get(limit), self.store.results())
                 self._new_limits[name] = now
 
-    def _mend(self) -> None:
+    def mend(self) -> None:
         """Read the input again, since a failed row or a file that it names may have been put right."""
-        given = self.store.metadata()["given"]
-        if self.store.counts().failed or given["input"] != self._given["input"]:
-            self.store.mend(self._read(), {"given": given | {"input": self._given["input"]}})
+        before = self.store.metadata()["given"]
+        now = before | {key: self._given[key] for key in _INPUT_KEYS}
+        if self.store.counts().failed or changed_keys(before, now):
+            self.store.mend(self._read(), {"given": now})
 
     def _restart(self) -> None:
         """Start again. The job so far is kept under another name, where it can be resumed."""
@@ -233,6 +236,7 @@ class Job:
         names = (output.with_stem(f"{output.stem}.old-{number}") for number in count(1))
         old = next(name for name in names if not (name.exists() or _store_path(name).exists()))
         try:
+            create_like(_store_path(old), self.store.path)
             self.store.copy_to(_store_path(old))
             self._reset()
         except (ShoalError, OSError):
@@ -245,7 +249,7 @@ class Job:
 
 def _input_identity(source: Source, options: JobOptions) -> dict[str, Any]:
     """The input and the options that a job's answers depend on, as they are after a round trip through JSON."""
-    reading = {"template": options.template, "sheet": options.sheet, "image_column": options.image_column}
+    reading = {name: getattr(options, name) for name in ("template", "image_column", *READING_OPTIONS)}
     values: dict[str, Any] = {"input": source_digest(source)} | reading | options.request_options()
     if "seed" in values:  # a negative seed stands for the same 64 bits unsigned
         values["seed"] %= 2**64
@@ -304,53 +308,3 @@ def _check_limit(name: str, before: int | None, now: int | None, results: Iterab
 
 def _store_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.job")
-
-
-class _OutputFile:
-    """Writes a job's output from its store, and never over anything that the job didn't write."""
-
-    def __init__(self, path: Path, store: JobStore) -> None:
-        self.path, self._store, self._suffix = path, store, path.suffix.lower()
-        self.is_table = self._suffix in TABLE_SUFFIXES
-
-    def add(self, results: Sequence[RowResult], layout: OutputLayout) -> None:
-        """Store the results, and then append them to the output, unless that is a table."""
-        lines = [] if self.is_table else [layout.line(result) for result in results]
-        self._store.save_results(results, lines)
-        if lines:
-            with self.path.open("ab") as file:
-                file.writelines(lines)
-
-    def write(self, layout: OutputLayout, source: Source) -> None:
-        with atomic_write(self.path) as file:
-            if self.is_table:
-                layout.write_table(file, self._suffix, self._store.results, source)
-                file.flush()
-                self._store.save_results((), [files_digest([Path(file.name)]).encode()])
-            else:  # a line may differ from the one that was appended, as after a retry with a mended input
-                self._store.save_results((), _as_written(file, map(layout.line, self._store.results())))
-            self.check()
-
-    def check(self) -> None:
-        """Raise if the output holds anything that this job didn't write, since replacing it would lose that."""
-        if not (self.path.exists() and self.path.stat().st_size):
-            return
-        if self.is_table:
-            is_ours = self._store.has_written(files_digest([self.path]).encode())
-        else:
-            with self.path.open("rb") as file:
-                is_ours = all(
-                    self._store.has_written(line) or not line.strip() or _is_partial_line(line) for line in file
-                )
-        if not is_ours:
-            raise JobError(f"{self.path} has contents that this job did not write; move it away, and run this again")
-
-
-def _is_partial_line(line: bytes) -> bool:
-    return not line.endswith(b"\n") and line.startswith((b"{", b"\0"))
-
-
-def _as_written(file: IO[bytes], lines: Iterable[bytes]) -> Iterator[bytes]:
-    for line in lines:
-        file.write(line)
-        yield line

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,8 @@ from shoal.jobs.formats.rows import JobError, JobInput
 
 log = logging.getLogger(__name__)
 
-# `written` has digests of what this job has put into its output file.
+# `written` has digests of what this job has put into its output file. `to_finish` has the lines whose cut-off answers
+# are to run again under a higher limit. Each of those keeps its result until the new one replaces it.
 _SCHEMA = """
 CREATE TABLE metadata (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE rows (
@@ -27,6 +28,7 @@ CREATE TABLE rows (
 );
 CREATE INDEX rows_by_prefix ON rows (prefix_key);
 CREATE TABLE results (line INTEGER PRIMARY KEY, status INTEGER NOT NULL, body TEXT NOT NULL);
+CREATE TABLE to_finish (line INTEGER PRIMARY KEY);
 CREATE TABLE written (digest BLOB PRIMARY KEY) WITHOUT ROWID
 """
 _ROWS_PER_QUERY = 256  # rows read at a time
@@ -35,6 +37,7 @@ _EVERY_LINE = (1 << 63) - 1
 _IS_CUT_OFF = """
 status = 200 AND (instr(results.body, '"finish_reason": "length"') OR instr(results.body, '"status": "incomplete"'))
 """
+_UNANSWERED = {"error": {"message": "it has not been answered yet", "type": "unanswered"}}
 _LABEL = "json_extract(results.body, '$.answers[0].choice')"
 _CONFIDENCE = "json_extract(results.body, '$.answers[0].confidence')"
 
@@ -50,7 +53,7 @@ _SELECTIONS: dict[Selection, tuple[str, str]] = {  # the condition and the order
 
 @dataclass(frozen=True, slots=True)
 class PendingRow:
-    """A stored `InputRow` that has no result yet."""
+    """A stored `InputRow` that has no result yet, or whose cut-off answer is to be finished."""
 
     line: int
     source: str
@@ -82,18 +85,19 @@ class RowCounts:
     total: int
     completed: int
     failed: int
+    to_finish: int = 0  # of the completed rows, those that are cut off and will run again
 
     @property
     def pending(self) -> int:
-        return self.total - self.completed - self.failed
+        return self.total - self.completed - self.failed + self.to_finish
 
 
 class JobStore:
-    """Locked by one process at a time. Each change is on the disk before its method rerows_by_prefix."""
+    """Locked by one process at a time. Each change is on the disk before its method returns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._sql = _storage.connect(path, b"ShJb", _SCHEMA, [_to_version_2], exclusive=True)
+        self._sql = _storage.connect(path, b"ShJb", _SCHEMA, [_to_version_2, _to_version_3], exclusive=True)
 
     def delete(self) -> None:
         """While it is still locked, except on Windows, which deletes no file that anyone has open."""
@@ -115,7 +119,7 @@ class JobStore:
     def reset(self, input: JobInput, metadata: Mapping[str, Any]) -> None:
         """Replace the job's rows and metadata, and drop its results. If reading the input raises, nothing changes."""
         with self._sql:
-            for table in ("metadata", "rows", "results"):
+            for table in ("metadata", "rows", "results", "to_finish"):
                 self._sql.execute(f"DELETE FROM {table}")
             self._add_rows(input, metadata)
         repeated = (
@@ -141,11 +145,14 @@ class JobStore:
                 )
             self._sql.execute("DROP TABLE answered")
 
-    def drop_cut_off(self, metadata: Mapping[str, Any]) -> None:
+    def finish_cut_off(self, metadata: Mapping[str, Any]) -> None:
         """Make the cut-off rows pending, and in the same transaction record the limits that they will run under."""
         with self._sql:
-            self._sql.execute(f"DELETE FROM results WHERE {_IS_CUT_OFF}")
+            self._sql.execute(f"INSERT OR IGNORE INTO to_finish SELECT line FROM results WHERE {_IS_CUT_OFF}")
             self._set_metadata(metadata)
+
+    def lines_to_finish(self) -> set[int]:
+        return {line for (line,) in self._sql.execute("SELECT line FROM to_finish")}
 
     def copy_to(self, path: Path) -> None:
         with _storage.translate_errors(path), closing(sqlite3.connect(path)) as copy:
@@ -154,7 +161,8 @@ class JobStore:
     def counts(self, limit: int | None = None) -> RowCounts:
         """Here and in the methods below, `limit` selects that many rows from the start of the input."""
         query = """
-            SELECT (SELECT count(*) FROM rows WHERE line <= :last), total(status = 200), total(status != 200)
+            SELECT (SELECT count(*) FROM rows WHERE line <= :last), total(status = 200), total(status != 200),
+                (SELECT count(*) FROM to_finish WHERE line <= :last)
             FROM results WHERE line <= :last
         """
         return RowCounts(*map(int, self._sql.execute(query, {"last": self._last_line(limit)}).fetchone()))
@@ -164,10 +172,11 @@ class JobStore:
         return int(self._sql.execute(query, [self._last_line(limit)]).fetchone()[0])
 
     def pending(self, limit: int | None = None) -> Iterator[PendingRow]:
-        """Rows with no result, ordered so that those with a shared prefix are adjacent and hit the prefix cache."""
+        """The rows to run, ordered so that those with a shared prefix are adjacent and hit the prefix cache."""
         query = f"""
             SELECT prefix_key, line, source, url, body, error FROM rows INDEXED BY rows_by_prefix
-            WHERE {{}} AND line <= {self._last_line(limit):d} AND line NOT IN (SELECT line FROM results)
+            WHERE {{}} AND line <= {self._last_line(limit):d}
+                AND (line NOT IN (SELECT line FROM results) OR line IN (SELECT line FROM to_finish))
             ORDER BY prefix_key, line LIMIT {_ROWS_PER_QUERY}
         """
         rows = self._sql.execute(query.format("1")).fetchall()
@@ -182,7 +191,8 @@ class JobStore:
         """`written` is what the caller is about to put into the output file, for `has_written` to recognise."""
         with self._sql:
             values = [(each.line, each.status, json.dumps(each.body)) for each in results]
-            self._sql.executemany("INSERT INTO results VALUES (?, ?, ?)", values)
+            self._sql.executemany("REPLACE INTO results VALUES (?, ?, ?)", values)
+            self._sql.executemany("DELETE FROM to_finish WHERE line = ?", [each[:1] for each in values])
             self._sql.executemany(
                 "INSERT OR IGNORE INTO written VALUES (?)", ((_output_digest(each),) for each in written)
             )
@@ -192,11 +202,13 @@ class JobStore:
             self._sql.execute("SELECT 1 FROM written WHERE digest = ?", [_output_digest(data)]).fetchone() is not None
         )
 
-    def results(self) -> Iterator[RowResult]:
-        """In the input's order."""
-        query = "SELECT line, source, status, results.body FROM results JOIN rows USING (line) ORDER BY line"
+    def results(self, *, with_unanswered: bool = False) -> Iterator[RowResult]:
+        """In the input's order. `with_unanswered` adds each row that has no result, as a failure that says so."""
+        tables = "rows LEFT JOIN results" if with_unanswered else "results JOIN rows"
+        query = f"SELECT line, source, status, results.body FROM {tables} USING (line) ORDER BY line"
         return (
-            RowResult(line, source, status, json.loads(body)) for line, source, status, body in self._sql.execute(query)
+            RowResult(line, source, status or 0, json.loads(body) if body else _UNANSWERED)
+            for line, source, status, body in self._sql.execute(query)
         )
 
     def select(self, which: Selection, label: str | None, offset: int, limit: int) -> tuple[int, list[RowResult]]:
@@ -226,7 +238,8 @@ class JobStore:
                 ) from None
         if not self.counts().total:
             raise JobError("the input has no rows; check that it is the right file")
-        self._set_metadata({**metadata, "kind": input.kind, "columns": input.columns})
+        read = {"reading": asdict(input.reading), "lines": asdict(input.lines)} if input.reading and input.lines else {}
+        self._set_metadata({**metadata, "kind": input.kind, "columns": input.columns, **read})
 
     def _set_metadata(self, metadata: Mapping[str, Any]) -> None:
         self._sql.executemany(
@@ -274,6 +287,10 @@ def _to_version_2(sql: sqlite3.Connection) -> None:
         if bias := values.get("logit_bias"):
             values["logit_bias"] = {token: -math.inf if by is False else by for token, by in bias.items()}
         sql.execute("UPDATE metadata SET value = ? WHERE name = ?", [json.dumps(values), name])
+
+
+def _to_version_3(sql: sqlite3.Connection) -> None:
+    sql.execute("CREATE TABLE to_finish (line INTEGER PRIMARY KEY)")
 
 
 @contextmanager

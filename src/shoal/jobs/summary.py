@@ -52,6 +52,7 @@ class Progress:
     completed: int = 0
     failed: int = 0
     cut_off: int = 0
+    to_finish: int = 0  # the cut-off answers that will run again under a higher limit
     labels: dict[str, int] = field(default_factory=dict)  # the rows that got each choice
     causes: list[Cause] = field(default_factory=list)  # the most common
     seconds_left: float | None = None  # for all the rows that are left
@@ -71,19 +72,21 @@ class ProgressCounter:
             causes=self._causes.most_common(),
             seconds_left=seconds_left,
         )
-        self._started_at, self._answered = time.perf_counter(), 0
+        self._started_at, self._answered, self._to_finish = time.perf_counter(), 0, store.lines_to_finish()
 
     def add(self, results: Sequence[RowResult]) -> None:
         self._count(results)
         before, answered = self.progress, sum(result.status == 200 for result in results)
         self._answered += answered
-        left = before.total - before.completed - before.failed - len(results)
+        replaced = sum(result.line in self._to_finish for result in results)
+        left = before.total - before.completed - before.failed + before.to_finish - len(results)
         seconds = time.perf_counter() - self._started_at
         self.progress = Progress(
             total=before.total,
-            completed=before.completed + answered,
+            completed=before.completed + answered - replaced,
             failed=before.failed + len(results) - answered,
-            cut_off=before.cut_off + sum(result.is_cut_off for result in results),
+            cut_off=before.cut_off + sum(result.is_cut_off for result in results) - replaced,
+            to_finish=before.to_finish - replaced,
             labels=dict(self._labels),
             causes=self._causes.most_common(),
             seconds_left=left * seconds / self._answered if self._answered else before.seconds_left,

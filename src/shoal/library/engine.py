@@ -48,6 +48,10 @@ class _JobKeywords(TypedDict, total=False):
     system: str | None
     choices: Sequence[str]
     image_column: str | None
+    sheet: str | None
+    header_row: int | None
+    separator: str | None
+    encoding: str | None
     limit: int | None
     restart: bool
     retry_failed: bool
@@ -258,7 +262,7 @@ class Engine:
     @overload
     def batch(
         self,
-        rows: Iterable[Any],
+        rows: Iterable[Any] | os.PathLike[str],
         output: str | os.PathLike[str],
         *,
         sampling: Sampling | None = None,
@@ -279,7 +283,7 @@ class Engine:
         progress: bool = True,
         **options: Unpack[_JobKeywords],
     ) -> Any:
-        """`shoal batch` over strings, dictionaries or a DataFrame. The same call resumes after any interruption.
+        """`shoal batch` over a file, strings, dictionaries or a DataFrame. The same call resumes it if it stops.
 
         Writes `output`, and returns the rows with its columns added. A row that failed has its cause in `error`.
         """

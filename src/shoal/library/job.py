@@ -1,6 +1,8 @@
-"""`shoal batch`'s job, over rows in memory and a model that is loaded already. This is slow to import."""
+"""`shoal batch`'s job, over a file or rows in memory, and a model that is loaded already. This is slow to import."""
 
 import json
+import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,6 +13,7 @@ from typing import Any
 
 from shoal._errors import RequestError, UnavailableError
 from shoal.engine.runner import Runner
+from shoal.jobs.formats.reading import describe_lines, describe_reading
 from shoal.jobs.formats.records import MemoryRows
 from shoal.jobs.job import Job, open_file_job
 from shoal.jobs.progress_bar import show_progress
@@ -79,12 +82,16 @@ def answer_rows(
     if adapter is not None and adapter not in loaded_with.adapters:
         raise RequestError(f"this engine has no adapter named {adapter!r:.80}; give it in `adapters`", "adapter")
     rows = list(rows) if isinstance(rows, Iterator) else rows  # they are read twice
+    source = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else MemoryRows(rows)
     service = Service(_OneModel(runner, loaded_with, adapter))
     with (
-        open_file_job(MemoryRows(rows), output, options) as job,
+        open_file_job(source, output, options) as job,
         closing(run_job(job, service, runner.name, Caller(), lambda *_: None, model_path=runner.model.path)) as updates,
     ):
+        next(updates)  # a retry has read its input again by now
         if progress:
+            for note in filter(None, (each(job.store.metadata()) for each in (describe_reading, describe_lines))):
+                print(note, file=sys.stderr)
             show_progress(job, _while_open(updates, runner))
         else:
             deque(_while_open(updates, runner), maxlen=0)
@@ -101,6 +108,8 @@ def _while_open(updates: Iterable[JobUpdate], runner: Runner) -> Iterator[JobUpd
 def _answered_rows(job: Job, rows: Any) -> Any:
     """The caller's own rows with the job's columns: a pandas DataFrame for one, and dictionaries for anything else."""
     layout, results = job.layout(), islice(job.store.results(), job.options.limit)
+    if isinstance(job.source, Path):
+        return [json.loads(layout.line(result)) for result in results]
     if hasattr(rows, "itertuples"):
         added = list(map(layout.added, results))
         frame = rows.iloc[: len(added)].copy()

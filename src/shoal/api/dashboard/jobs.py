@@ -38,12 +38,20 @@ FileName = Annotated[str, Query(min_length=1, max_length=255)]
 Text = Annotated[str, Field(max_length=50_000)]
 
 
-class TaskBody(Body):
+class ReadingBody(Body):
+    """How to read the file. What is left out is as the upload's preview has it."""
+
     model_config = ConfigDict(extra="forbid")
 
+    sheet: str | None = Field(default=None, max_length=255)
+    header_row: int | None = None
+    separator: str | None = Field(default=None, max_length=20)
+    encoding: str | None = Field(default=None, max_length=50)
+
+
+class TaskBody(ReadingBody):
     model: str = Field(max_length=500)
     template: Text
-    sheet: str | None = None
     system: Text | None = None
     choices: list[Annotated[str, Field(max_length=500)]] = Field(default_factory=list)
     max_tokens: int | None = Field(default=None, ge=1, le=1 << 24)
@@ -88,7 +96,14 @@ def delete_sheet(id: str, jobs: JobsDep) -> Response:
 
 @router.get("/sheets/{id}/tables")
 def tables(id: str, jobs: JobsDep) -> Response:
-    return _json({"data": [asdict(table) for table in sheets.sheet_tables(jobs.table, jobs.table.get("sheet", id))]})
+    return preview(id, ReadingBody(), jobs)
+
+
+@router.post("/sheets/{id}/preview")
+def preview(id: str, body: ReadingBody, jobs: JobsDep) -> Response:
+    """The file under another reading. Nothing is stored: a reading becomes the job's as part of its task."""
+    previews = sheets.sheet_previews(jobs.table, jobs.table.get("sheet", id), body.model_dump())
+    return _json({"data": [asdict(each) for each in previews]})
 
 
 @router.put("/sheets/{id}/file")
@@ -99,7 +114,7 @@ async def replace_file(id: str, name: FileName, http: Request, jobs: JobsDep) ->
 @router.post("/sheets/{id}/start")
 def start(id: str, body: SheetStart, jobs: JobsDep) -> Response:
     sampling = body.task.model_dump(include={"max_tokens", "temperature"}, exclude_none=True)
-    options = body.task.model_dump(include={"template", "sheet", "system", "choices"})
+    options = body.task.model_dump(exclude={"model", "max_tokens", "temperature"})
     options |= {"sampling": sampling, "limit": body.limit, "retry_failed": body.retry_failed}
     sheet = sheets.start_sheet(jobs, id, body.task.model, options, restart=body.restart)
     return _json(sheets.sheet_object(jobs, sheet))
@@ -169,6 +184,7 @@ def delete_batch(id: str, jobs: JobsDep) -> Response:
 def _batch(jobs: CallerJobs, batch: JobRecord) -> dict[str, Any]:
     return batches.batch_object(jobs, batch) | {
         "created_at": batch.created,
+        "cut_off": batch.progress.cut_off,
         "causes": [asdict(cause) for cause in batch.progress.causes],
         "files": [kind for kind in _RESULT_KINDS if batches.result_path(jobs.table, batch, kind)],
     }

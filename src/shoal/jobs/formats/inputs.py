@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from shoal.checkpoints.checkpoint import files_digest
+from shoal.jobs.formats.delimited import find_delimited, prompt_lines
+from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.records import MemoryRows, read_jsonl
 from shoal.jobs.formats.rows import JobError, JobInput, PromptTemplate, RowPrompts
-from shoal.jobs.formats.tables import read_delimited, read_lines
-from shoal.jobs.formats.text_files import file_encoding, open_text
+from shoal.jobs.formats.tables import Table
+from shoal.jobs.formats.text_files import declared_encoding, file_encoding, open_text, text_sample
 from shoal.options import JobOptions
 
 _UNSUPPORTED_FORMATS = {
@@ -17,6 +19,12 @@ _UNSUPPORTED_FORMATS = {
     b"%PDF": "a PDF",
 }
 _PARQUET = b"PAR1"
+_APPLIES_TO = {
+    "sheet": "an xlsx workbook",
+    "header_row": "a CSV, TSV or xlsx file",
+    "separator": "a CSV or TSV file",
+    "encoding": "a text file",
+}
 
 Source = Path | MemoryRows
 
@@ -44,37 +52,64 @@ def file_kind(path: Path, formats: str = "xlsx, CSV or JSONL") -> Literal["workb
 
 def read_input(source: Source, options: JobOptions) -> JobInput:
     template = None if options.template is None else PromptTemplate(options.template)
-    prompts, kind, suffix = RowPrompts(template, options.image_column), "", ""
-    if isinstance(source, Path):
-        kind, suffix = file_kind(source), source.suffix.lower()
-        if kind == "workbook":
-            from shoal.jobs.formats.workbook import read_workbook  # openpyxl takes a while to import
-
-            return read_workbook(source, prompts, options.sheet)
-    if options.sheet is not None:
-        raise JobError("`sheet` is for an xlsx workbook, and the input is not one; leave it out")
+    prompts = RowPrompts(template, options.image_column)
     if isinstance(source, MemoryRows):
+        _allow_only(options)
         return source.read(prompts)
-    if kind == "parquet":
-        check_parquet_installed()
-        from shoal.jobs.formats.parquet import read_parquet
+    match file_kind(source):
+        case "parquet":
+            _allow_only(options)
+            check_parquet_installed()
+            from shoal.jobs.formats.parquet import read_parquet
 
-        return read_parquet(source, prompts)
-    return _read_text(source, suffix, prompts)
+            return read_parquet(source, prompts)
+        case "text" if source.suffix.lower() not in (".csv", ".tsv", ".tab"):
+            return _read_text(source, options, prompts)
+    return find_table(source, options, prompts).read(prompts)
 
 
-def _read_text(path: Path, suffix: str, prompts: RowPrompts) -> JobInput:
-    encoding = file_encoding(path)
-    with open_text(path, encoding) as text:
+def find_table(path: Path, options: JobOptions, prompts: RowPrompts | None) -> Table:
+    """The table in a CSV, TSV or xlsx file, for a job or for a preview, which has no `prompts` yet."""
+    if file_kind(path) != "workbook":
+        return find_delimited(path, _text_reading(path, options), prompts)
+    from shoal.jobs.formats.workbook import find_worksheet  # openpyxl takes a while to import
+
+    _allow_only(options, "sheet", "header_row")
+    return find_worksheet(path, Reading(options.sheet, options.header_row), prompts)
+
+
+def _read_text(path: Path, options: JobOptions, prompts: RowPrompts) -> JobInput:
+    reading = _text_reading(path, options)
+    with open_text(path, reading.encoding) as text:
         head = text.read(4096).lstrip()
-    if suffix in (".csv", ".tsv", ".tab"):
-        return read_delimited(path, encoding, prompts)
-    if suffix in (".jsonl", ".ndjson", ".json") or head.startswith('{"'):
-        return read_jsonl(path, encoding, prompts)
-    # Excel saves tab-separated text as .txt.
-    if len(prompts.fields) > 1 or (prompts.has_template and "\t" in head.partition("\n")[0]):
-        return read_delimited(path, encoding, prompts)
-    return read_lines(path, encoding, prompts)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or head.startswith('{"'):
+        _allow_only(options, "encoding")
+        return read_jsonl(path, reading, prompts)
+    has_tabs = prompts.has_template and "\t" in head.partition("\n")[0]  # Excel saves tab-separated text as .txt
+    if options.header_row or options.separator or len(prompts.fields) > 1 or has_tabs:
+        return find_delimited(path, reading, prompts).read(prompts)
+    return prompt_lines(path, reading, prompts.fields[0]).read(prompts)
+
+
+def _text_reading(path: Path, options: JobOptions) -> Reading:
+    """What the user has said about a text file, with its encoding."""
+    _allow_only(options, "header_row", "separator", "encoding")
+    with path.open("rb") as file:
+        declared, given = declared_encoding(file.read(4)), options.encoding
+    if declared and given and not given.startswith(declared.removesuffix("-sig")):
+        raise JobError(
+            f"`encoding` is {given}, and the file's byte order mark says {declared}; leave it out", "encoding"
+        )
+    if not declared and given in ("utf-16", "utf-32"):
+        given += "-le"  # as Windows writes it
+    encoding = declared or given or file_encoding(path)
+    return Reading(None, options.header_row, options.separator, encoding, text_sample(path, encoding))
+
+
+def _allow_only(options: JobOptions, *names: str) -> None:
+    for name, inputs in _APPLIES_TO.items():
+        if name not in names and getattr(options, name) is not None:
+            raise JobError(f"`{name}` is for {inputs}, and the input is not one; leave it out", name)
 
 
 def check_parquet_installed() -> None:

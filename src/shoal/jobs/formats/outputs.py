@@ -39,6 +39,8 @@ class OutputLayout:
     def __init__(self, metadata: Mapping[str, Any], schema: Mapping[str, Any] | None = None) -> None:
         self._kind, self._columns, self._task = metadata["kind"], metadata["columns"], metadata.get("task")
         self._input_digest = metadata.get("given", {}).get("input")
+        # Excel reads a CSV as UTF-8 only if it has a byte order mark. An input in plain UTF-8 did without one.
+        self.has_bom = metadata.get("reading", {}).get("encoding") not in (None, "utf-8", "ascii")
         properties = (schema or {}).get("properties")
         self._fields: dict[str, Any] = properties if isinstance(properties, dict) else {}
         # Each added column's name and its type in Parquet. Where two have the same name, the first keeps it.
@@ -100,7 +102,7 @@ class OutputLayout:
             from shoal.jobs.formats.workbook import write_workbook
 
             return write_workbook(file, self._table(results()))
-        text = io.TextIOWrapper(file, "utf-8", newline="")
+        text = io.TextIOWrapper(file, "utf-8-sig" if self.has_bom else "utf-8", newline="")
         writer = csv.writer(text, delimiter="\t" if suffix == ".tsv" else ",")
         writer.writerows([_escape_formula(cell) for cell in cells] for cells in self._table(results()))
         text.detach()

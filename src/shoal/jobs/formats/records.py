@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from shoal.jobs.formats.headers import HEADER_SEARCH_LINES
+from shoal.jobs.formats.reading import LineCounts, Reading
 from shoal.jobs.formats.rows import (
     InputRow,
     JobError,
@@ -28,7 +30,6 @@ from shoal.jobs.formats.rows import (
     matching_columns,
     picture_url,
 )
-from shoal.jobs.formats.tables import HEADER_SEARCH_LINES
 from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, open_text, replace_invalid
 
 _MAX_COLUMNS = 2000
@@ -141,8 +142,8 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
-def read_jsonl(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
-    first = list(islice(_records(path, encoding), HEADER_SEARCH_LINES))
+def read_jsonl(path: Path, reading: Reading, prompts: RowPrompts) -> JobInput:
+    first = list(islice(_records(path, reading, LineCounts()), HEADER_SEARCH_LINES))
     valid = [record.values for record in first if not record.error]
     if first and (not valid or first[0].text in ("{", "[")):
         raise JobError(
@@ -151,21 +152,26 @@ def read_jsonl(path: Path, encoding: str, prompts: RowPrompts) -> JobInput:
         )
     if not any(isinstance(values.get("body"), dict) and values.keys() & {"custom_id", "url"} for values in valid):
         columns: list[str] = []
-        return JobInput("records", columns, record_rows(_records(path, encoding), prompts, columns))
+        records = _records(path, reading, counts := LineCounts())
+        return JobInput("records", columns, record_rows(records, prompts, columns), reading, counts)
     if prompts.has_template or prompts.image_column:
         option = "template" if prompts.has_template else "image_column"
         raise JobError(f"OpenAI's batch lines hold whole requests; leave out `{option}`", option)
-    return read_requests(path, encoding)
+    return read_requests(path, reading)
 
 
-def read_requests(path: Path, encoding: str) -> JobInput:
-    return JobInput("requests", ["custom_id"], map(_request_row, _records(path, encoding)))
+def read_requests(path: Path, reading: Reading) -> JobInput:
+    records = _records(path, reading, counts := LineCounts())
+    return JobInput("requests", ["custom_id"], map(_request_row, records), reading, counts)
 
 
-def _records(path: Path, encoding: str) -> Iterator[Record]:
-    with open_text(path, encoding) as file:
+def _records(path: Path, reading: Reading, counts: LineCounts) -> Iterator[Record]:
+    with open_text(path, reading.encoding) as file:
         for number, line in enumerate(file, 1):
-            if text := line.strip().strip("\ufeff\x1a"):
+            if not (text := line.strip().strip("\ufeff\x1a")):
+                counts.empty += 1
+            else:
+                counts.rows += 1
                 try:
                     yield Record(number, text, _parse(text))
                 except (ValueError, RecursionError) as cause:

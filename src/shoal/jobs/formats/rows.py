@@ -9,11 +9,13 @@ from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from shoal._errors import ShoalError
-from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged
+from shoal.jobs.formats.reading import LineCounts, Reading
+from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, replace_invalid
 from shoal.text.picture_source import MAX_BYTES, data_url
 
 log = logging.getLogger(__name__)
@@ -47,13 +49,30 @@ class Cell:
     format: str = "General"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TableLine:
     """One line of a table as it was read: a title, the header or data."""
 
     number: int
     cells: Sequence[Cell]
     error: str | None = None
+    span: int = 1  # the lines of the file that it takes, since a quoted value may have line breaks
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """Stripped, and without trailing empty cells."""
+        found = [replace_invalid(cell.text).strip() for cell in self.cells]
+        while found and not found[-1]:
+            found.pop()
+        return found
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(map(normalise_name, self.texts))
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.texts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +93,8 @@ class JobInput:
     kind: InputKind
     columns: list[str]  # for JSONL records, complete only once `rows` is exhausted
     rows: Iterator[InputRow]
+    reading: Reading | None = None  # this and `lines` are for text files and workbooks
+    lines: LineCounts | None = None
 
 
 def check_unique(columns: Sequence[str]) -> None:

@@ -5,21 +5,26 @@ import logging
 import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles.numbers import is_date_format, is_timedelta_format
+from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, to_excel
 from openpyxl.utils.escape import unescape
 
 from shoal._errors import first_line
-from shoal.jobs.formats import tables
-from shoal.jobs.formats.rows import Cell, JobError, JobInput, RowPrompts, TableLine, listed_names, matching_columns
+from shoal.jobs.formats import headers
+from shoal.jobs.formats.reading import Reading
+from shoal.jobs.formats.rows import Cell, JobError, RowPrompts, TableLine, listed_names, matching_columns
+from shoal.jobs.formats.tables import Table
 from shoal.jobs.formats.text_files import replace_invalid
 
 log = logging.getLogger(__name__)
@@ -29,30 +34,40 @@ _MAX_CELL_CHARS = 32_767
 _MAX_BYTES = 1 << 30  # unpacked
 _NUMBER_FORMAT = re.compile(r"(?P<before>[^#0?]*)(?P<whole>[#,0]*0)(?:\.(?P<decimals>0+))?(?P<after>[^#0?eE/]*)")
 _UNWRITABLE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_MERGED = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
+_STRICT_NAMESPACE = b"http://purl.oclc.org/ooxml/spreadsheetml/main"
 _NO_VALUE = "a formula has no saved value; open the workbook in a spreadsheet program and save it again"
 
 
-def read_workbook(path: Path, prompts: RowPrompts, sheet: str | None) -> JobInput:
+def find_worksheet(path: Path, given: Reading, prompts: RowPrompts | None) -> Table:
     """The sheet that is asked for, or else the one visible sheet that has the template's columns."""
-    with _open_workbook(path) as (book, _):
-        states = {each.title: each.sheet_state for each in book.worksheets}
-    visible = [title for title, state in states.items() if state == "visible"]
-    titles = visible if sheet is None else [_find_sheet(sheet, list(states), visible)]
-    headers = {title: header for title in titles if (header := tables.find_header(_lines(path, title), prompts))}
-    if not headers:
-        raise tables.no_header_error((_lines(path, title) for title in titles), prompts)
-    if len(headers) > 1:
-        both = " and ".join(f"{title!r}" for title in list(headers)[:2])
+    every, visible = sheet_titles(path)
+    titles = visible if given.sheet is None else [_find_sheet(given.sheet, every, visible)]
+    first = {title: headers.first_lines(_lines(path, title, given.header_row)) for title in titles}
+    found = {
+        title: each for title in titles if (each := headers.choose_header(first[title], given.header_row, prompts))
+    }
+    if not found:
+        raise headers.no_header_error(first.values(), given.header_row, prompts)
+    if len(found) > 1:
+        both = " and ".join(f"{title!r}" for title in list(found)[:2])
         raise JobError(f"the sheets {both} both have the columns; choose one with `sheet`")
-    ((title, header),) = headers.items()
-    return tables.read_table(header, _lines(path, title), prompts, is_strict=False)
+    ((title, header),) = found.items()
+    return Table(Reading(title), header, _lines(path, title, header.number))
 
 
-def guess_headers(path: Path) -> dict[str, list[str]]:
-    """The column names of each visible sheet, by the sheet's name."""
+def visible_tables(path: Path, titles: Sequence[str]) -> Iterator[Table]:
+    """The table of each of these sheets that isn't empty."""
+    for title in titles:
+        if header := headers.choose_header(headers.first_lines(_lines(path, title, None)), None, None):
+            yield Table(Reading(title), header, _lines(path, title, header.number))
+
+
+def sheet_titles(path: Path) -> tuple[list[str], list[str]]:
+    """Every sheet's name, and those of the visible ones."""
     with _open_workbook(path) as (book, _):
-        titles = [each.title for each in book.worksheets if each.sheet_state == "visible"]
-    return {title: tables.guess_header(_lines(path, title)) for title in titles}
+        sheets = book.worksheets
+    return [each.title for each in sheets], [each.title for each in sheets if each.sheet_state == "visible"]
 
 
 def write_workbook(file: IO[bytes], rows: Iterable[Sequence[Cell]]) -> None:
@@ -102,6 +117,9 @@ def _open_workbook(path: Path) -> Iterator[tuple[Any, Any]]:
             with zipfile.ZipFile(path) as archive:
                 if sum(entry.file_size for entry in archive.infolist()) > _MAX_BYTES:
                     raise JobError(f"{path} unpacks to more than 1 GB; save it as CSV")
+                parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+                if any(_STRICT_NAMESPACE in part for part in parts):  # openpyxl would find no sheet in it
+                    raise JobError(f"{path} is a Strict Open XML workbook; save it as an Excel Workbook (xlsx) or CSV")
             warnings.filterwarnings("ignore", module="openpyxl")  # about the styles and extensions that it drops
             values, formulas = (
                 stack.enter_context(
@@ -118,19 +136,54 @@ def _open_workbook(path: Path) -> Iterator[tuple[Any, Any]]:
         ) from None
 
 
-def _lines(path: Path, title: str) -> Iterator[TableLine]:
+def _lines(path: Path, title: str, start: int | None) -> Iterator[TableLine]:
+    """The sheet's rows from the one numbered `start`."""
     with _open_workbook(path) as books:
         for book in books:
             book[title].reset_dimensions()  # some programs write a wrong size
         both = zip(range(1, _MAX_ROWS + 1), *(book[title].iter_rows() for book in books), strict=False)
-        for number, values, formulas in both:
-            pairs = zip(values, formulas, strict=True)
-            lacks_value = any(
-                each.value is None and each.data_type == "n" and formula.data_type == "f" for each, formula in pairs
-            )
-            yield TableLine(
-                number, [_cell(each.value, each.number_format) for each in values], _NO_VALUE if lacks_value else None
-            )
+        lines = _with_merged((_line(*each) for each in both), _merged_ranges(books[0][title]))
+        yield from islice(lines, (start or 1) - 1, None)
+
+
+def _line(number: int, values: Sequence[Any], formulas: Sequence[Any]) -> TableLine:
+    pairs = zip(values, formulas, strict=True)
+    lacks_value = any(
+        each.value is None and each.data_type == "n" and formula.data_type == "f" for each, formula in pairs
+    )
+    cells = [_cell(each.value, each.number_format) for each in values]
+    return TableLine(number, cells, _NO_VALUE if lacks_value else None)
+
+
+def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:
+    """The last row of each merged cell, by its first row and the index of its first column.
+
+    openpyxl gives these only if it loads the whole sheet into memory, so they are taken from the sheet's XML.
+    """
+    ranges: dict[int, dict[int, int]] = defaultdict(dict)
+    with sheet._get_source() as file:
+        rest = b""
+        while chunk := file.read(1 << 20):
+            for column, first, last in _MERGED.findall(rest + chunk):
+                ranges[int(first)][column_index_from_string(column.decode()) - 1] = int(last)
+            rest = chunk[-200:]
+    return ranges
+
+
+def _with_merged(lines: Iterable[TableLine], ranges: dict[int, dict[int, int]]) -> Iterator[TableLine]:
+    """Gives a merged cell's value to each row that it covers. A row with no value of its own stays empty."""
+    covering: dict[int, tuple[TableLine, int]] = {}  # by column: the line with the value, and the last row
+    for line in lines:
+        covering = {column: each for column, each in covering.items() if each[1] >= line.number}
+        if covering and line.filled:
+            cells, error = [*line.cells, *[Cell("")] * (max(covering) + 1 - len(line.cells))], line.error
+            for column, (first, _) in covering.items():
+                cells[column] = first.cells[column]
+                error = error or (None if cells[column].text else first.error)
+            line = TableLine(line.number, cells, error)
+        starting = ranges.get(line.number, {})
+        covering |= {column: (line, last) for column, last in starting.items() if column < len(line.cells)}
+        yield line
 
 
 def _cell(value: Any, format: str | None) -> Cell:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shoal._errors import NotFoundError, RequestError, ShoalError
+from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.records import BATCH_ENDPOINTS, read_requests
 from shoal.jobs.formats.rows import InputRow, JobInput
 from shoal.jobs.formats.text_files import file_encoding
@@ -136,7 +137,7 @@ class _BatchRows:
         return replace(input, rows=self._check(input.rows))
 
     def _read(self) -> JobInput:
-        return read_requests(self._path, self._encoding)
+        return read_requests(self._path, Reading(encoding=self._encoding))
 
     def _model_or_error(self, name: str | None) -> str | ShoalError:
         try:

@@ -1,47 +1,54 @@
-"""Finds the tables in an upload. A small file can unpack to any size, so a process with limits reads it."""
+"""Previews the tables in an upload. A small file can unpack to any size, so a process with limits reads it."""
 
 import json
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from shoal._errors import RequestError
-from shoal.jobs.formats.inputs import file_kind, read_input
+from shoal.jobs.formats.inputs import file_kind, find_table
+from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.rows import JobError, PromptTemplate, matching_columns
-from shoal.jobs.formats.tables import guess_delimited_header, parse_cells
-from shoal.jobs.formats.text_files import file_encoding
+from shoal.jobs.formats.tables import Table
+from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, replace_invalid
 from shoal.options import JobOptions
 
 MAX_MEMORY = 400 << 20
 _MAX_SECONDS = 300
 _MAX_SHEETS, _MAX_ROWS, _MAX_COLUMNS, _MAX_NAME_CHARS = 100, 500_000, 500, 1000
 _MAX_STORED_CHARS = 256 << 20
+_CELL_OVERHEAD = 4  # the characters of JSON around each stored cell
 _FIRST_ROWS, _SHOWN_CHARS = 5, 200
 _TURNS: dict[str, threading.Lock] = {}  # each API key has one file read at a time
 
 
 @dataclass(frozen=True)
-class Table:
-    sheet: str | None  # its name in a workbook
+class Preview:
+    reading: Reading
     columns: list[str]
     fields: list[str | None]  # what a template calls each column; None if it can't name it
     first_rows: list[list[str]]
     rows: int
+    lines: str  # what became of each line of the file
+    faults: int  # rows that can't be read
+    first_fault: str | None
 
     @staticmethod
-    def load(values: list[dict[str, Any]]) -> list["Table"]:
-        return [Table(**each) for each in values]
+    def load(values: list[dict[str, Any]]) -> list["Preview"]:
+        return [replace(Preview(**each), reading=Reading(**each["reading"])) for each in values]
 
 
-def survey(path: Path, key_name: str = "") -> list[Table]:
-    command = [sys.executable, "-P", "-m", __name__, str(path)]
+def survey(path: Path, key_name: str, reading: Mapping[str, Any]) -> list[Preview]:
+    """`reading` has any of the options of a `Reading`. With a sheet, or for a text file, there is one preview."""
+    command = [sys.executable, "-P", "-m", __name__, str(path), json.dumps(reading)]
     with (
         _TURNS.setdefault(key_name, threading.Lock()),
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as reader,
@@ -59,47 +66,46 @@ def survey(path: Path, key_name: str = "") -> list[Table]:
     found = json.loads(output)
     if isinstance(found, str):
         raise RequestError(found)
-    return Table.load(found)
+    return Preview.load(found)
 
 
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}…"
 
 
-def _tables(path: Path) -> list[Table]:
-    headers: dict[Any, list[str]]
-    match file_kind(path, "CSV or xlsx"):
-        case "parquet":
-            raise JobError(f"{path} is Parquet; save it as CSV or xlsx, or use `shoal batch`")
-        case "workbook":
-            from shoal.jobs.formats.workbook import guess_headers
+def _previews(path: Path, reading: Mapping[str, Any]) -> list[Preview]:
+    options, kind = JobOptions(**reading), file_kind(path, "CSV or xlsx")
+    if kind == "parquet":
+        raise JobError(f"{path} is Parquet; save it as CSV or xlsx, or use `shoal batch`")
+    if kind == "workbook" and not any(each is not None for each in reading.values()):
+        from shoal.jobs.formats.workbook import sheet_titles, visible_tables
 
-            headers = guess_headers(path)
-        case "text":
-            headers = {None: guess_delimited_header(path, file_encoding(path))}
-    _check(len(headers), _MAX_SHEETS, "sheets")
-    tables = [table for sheet, names in headers.items() if (table := _table(path, sheet, names))]
-    if not tables:
-        raise JobError(f"{path} has no rows under a line of column names; check that it is the right file")
-    return tables
+        _, titles = sheet_titles(path)
+        _check(len(titles), _MAX_SHEETS, "sheets")
+        tables = visible_tables(path, titles)
+    else:
+        tables = iter([find_table(path, options, None)])
+    if not (previews := [each for each in map(_preview, tables) if each.rows]):
+        raise JobError(f"{path} has no rows under its header; check that it is the right file, and the right header")
+    return previews
 
 
-def _table(path: Path, sheet: str | None, names: list[str]) -> Table | None:
-    """Read a table as a job would, with a template that names every column."""
-    _check(len(names), _MAX_COLUMNS, "columns")
-    _check(max(map(len, names), default=0), _MAX_NAME_CHARS, "characters in a column's name")
-    if not (template := "".join(f"{{{field}}}" for field in _fields(names) if field)):
-        return None
-    input = read_input(path, JobOptions(template=template, sheet=sheet))
-    first_rows, count, size = [], 0, 0
-    for count, row in enumerate(input.rows, 1):
-        size += len(row.source)
+def _preview(table: Table) -> Preview:
+    _check(len(table.columns), _MAX_COLUMNS, "columns")
+    _check(max(map(len, table.columns), default=0), _MAX_NAME_CHARS, "characters in a column's name")
+    first_rows, size, faults, first_fault = [], 0, 0, None
+    for count, line in enumerate(table.rows(), 1):
+        texts = [cell.text for cell in line.cells]
+        size += sum(len(text) + _CELL_OVERHEAD for text in texts)
         _check(count, _MAX_ROWS, "rows")
-        _check(len(input.columns), _MAX_COLUMNS, "columns")
+        _check(len(table.columns), _MAX_COLUMNS, "columns")
         _check(size, _MAX_STORED_CHARS, "characters")
         if count <= _FIRST_ROWS:
-            first_rows.append([shortened(cell.text, _SHOWN_CHARS) for cell in parse_cells(row.source)])
-    return Table(sheet, input.columns, _fields(input.columns), first_rows, count) if count else None
+            first_rows.append([shortened(replace_invalid(text), _SHOWN_CHARS) for text in texts])
+        if error := line.error or (is_damaged("".join(texts)) and DAMAGED_MESSAGE):
+            faults, first_fault = faults + 1, first_fault or f"line {line.number}: {error}"
+    columns, counts = table.columns, table.counts
+    return Preview(table.reading, columns, _fields(columns), first_rows, counts.rows, str(counts), faults, first_fault)
 
 
 def _fields(columns: list[str]) -> list[str | None]:
@@ -121,6 +127,6 @@ def _check(count: int, limit: int, things: str) -> None:
 
 if __name__ == "__main__":
     try:
-        print(json.dumps([asdict(table) for table in _tables(Path(sys.argv[1]))]))
+        print(json.dumps([asdict(each) for each in _previews(Path(sys.argv[1]), json.loads(sys.argv[2]))]))
     except JobError as error:
         print(json.dumps(str(error)))

@@ -5,6 +5,7 @@ import { Badge, Button, Dialog, Notice, Progress, Table } from "../shared/compon
 import { counted, dateTime, number } from "../shared/format.js";
 import { call, callJson, saveAs } from "../shared/server.js";
 import { html, useEffect, useState } from "../shared/ui.js";
+import { Counts, describeEnd, shortfallInName } from "./sheet.js";
 
 const FILE_LABELS = { output: "results", error: "errors" };
 
@@ -22,6 +23,7 @@ export async function startBatch(file) {
 /** `batch` is an entry of /dashboard/batches. `onChange` is called after the batch is cancelled or deleted. */
 export function BatchCard({ batch, onChange }) {
   const { id, status, model, created_at, errors, waiting, files, request_counts: { total, completed, failed } } = batch;
+  const counts = { total, completed, failed, cut_off: batch.cut_off };
   const name = batch.metadata?.name || id;
   const [rows, setRows] = useState(null);
   const [isDeleting, setDeleting] = useState(false);
@@ -35,7 +37,7 @@ export function BatchCard({ batch, onChange }) {
   }
   async function download(kind) {
     const response = await call(`v1/files/${batch[`${kind}_file_id`]}/content`);
-    saveAs(await response.blob(), `${name.replace(/\.\w+$/, "")}-${FILE_LABELS[kind]}.jsonl`);
+    saveAs(await response.blob(), `${name.replace(/\.\w+$/, "")}-${FILE_LABELS[kind]}${kind === "output" ? shortfallInName(counts) : ""}.jsonl`);
   }
   const preview = async () => setRows(await callJson(`dashboard/batches/${id}/rows`));
 
@@ -50,7 +52,7 @@ export function BatchCard({ batch, onChange }) {
         <div class="stack tight">
           <${Progress} label="Rows done" done=${completed + failed} total=${total} />
           <div class="row">
-            <p>${number(completed)} of ${counted(total, "row")} answered${failed > 0 && html`<span class="bad">, ${number(failed)} failed</span>`}</p>
+            <${Counts} ...${counts} />
             ${!hasEnded(batch) && html`<${Button} kind="small" icon="x" disabled=${status === "cancelling"} onClick=${() => action.run(cancel)}>Cancel<//>`}
           </div>
         </div>`}
@@ -73,10 +75,9 @@ export function BatchCard({ batch, onChange }) {
 }
 
 /** The tone and text of the batch's badge. OpenAI's "completed" means only that no row is left, and "in_progress" may be waiting. */
-function describeStatus({ status, waiting, request_counts: { completed, failed } }) {
+function describeStatus({ status, waiting, request_counts, cut_off }) {
   if (status === "failed") return ["bad", "Failed"];
-  if (status === "completed" && !completed) return ["bad", "Every row failed"];
-  if (status === "completed") return failed ? ["warning", "Finished with failures"] : ["good", "Finished"];
+  if (status === "completed") return describeEnd({ ...request_counts, cut_off });
   if (status === "cancelled") return ["", "Cancelled"];
   if (status === "cancelling") return ["", "Cancelling"];
   return waiting ? ["warning", "Waiting"] : ["accent", status === "validating" ? "Starting" : "Running"];

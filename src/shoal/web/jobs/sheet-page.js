@@ -5,8 +5,10 @@ import { Badge, Button, Empty, Notice, Page, Table } from "../shared/components.
 import { counted, number, percent } from "../shared/format.js";
 import { callJson, usePolled } from "../shared/server.js";
 import { html, link, useEffect, useLayoutEffect, useRef, useState } from "../shared/ui.js";
-import { DeleteSheet, download, isRunning, PauseOrResume, replaceFile, rowsDone, rowsLeft, SHEET_TYPES, SheetNotices, sheetPath, SheetProgress, start, StatusBadge } from "./sheet.js";
-import { TaskForm, useDraft } from "./task-form.js";
+import { ENCODINGS, FirstRows, SEPARATORS, usePreview } from "./preview.js";
+import { DeleteSheet, download, isRunning, PauseOrResume, replaceFile, rowsDone, rowsLeft, SHEET_TYPES, SheetNotices, sheetPath, SheetProgress, start, StatusBadge, WhichTask } from "./sheet.js";
+import { startDraft, TaskForm } from "./task-form.js";
+import { changesTo, storedDraft, useDraft } from "./task.js";
 
 export function SheetPage({ id, state, isActive }) {
   const cache = useRef({}); // the file's tables, one for each worksheet, which change only between runs
@@ -40,44 +42,65 @@ export function SheetPage({ id, state, isActive }) {
 }
 
 function Workspace({ sheet, tables, state, onChange }) {
-  const [draft, change] = useDraft(sheet, state);
-  const table = tables.find((each) => each.sheet === draft.sheet) ?? tables[0];
+  const form = useDraft(sheet, state, tables[0].reading.sheet);
+  const preview = usePreview(sheet, tables, form.draft);
   return html`
     <div id="sheet">
-      <${FirstRows} tables=${tables} table=${table} hasStarted=${Boolean(sheet.task)} onWorksheet=${(name) => change({ sheet: name })} />
-      <${TaskForm} sheet=${sheet} table=${table} draft=${draft} change=${change} state=${state} onChange=${onChange} />
-      <${Results} sheet=${sheet} onChange=${onChange} />
+      <${FirstRows} sheet=${sheet} tables=${tables} preview=${preview} draft=${form.draft} change=${form.change} />
+      <${TaskForm} sheet=${sheet} preview=${preview} form=${form} state=${state} onChange=${onChange} />
+      <${Results} sheet=${sheet} form=${form} onChange=${onChange} />
     </div>`;
 }
 
-function FirstRows({ tables, table, hasStarted, onWorksheet }) {
-  const [isOpen, setOpen] = useState(!hasStarted);
-  useEffect(() => setOpen(!hasStarted), [hasStarted]);
+/** The task that made the results, whatever the form shows now. */
+function TaskUsed({ task, changes }) {
+  const reading = [
+    task.sheet, task.header_row !== null && (task.header_row ? `header on line ${task.header_row}` : "no header"),
+    SEPARATORS[task.separator] ?? task.separator, ENCODINGS[task.encoding] ?? task.encoding,
+  ];
+  const facts = [
+    ["Prompt", task.template],
+    ["System message", task.system],
+    ["Labels", task.choices.join(" · ")],
+    ["Max tokens", task.max_tokens],
+    ["Temperature", task.temperature],
+    ["Model", task.model],
+    ["File", reading.filter(Boolean).join(" · ")],
+  ].filter(([, value]) => value !== null && value !== "");
   return html`
-    <details id="first-rows" class="card" open=${isOpen} onToggle=${({ target }) => setOpen(target.open)}>
-      <summary>
-        <strong>${table.sheet ?? "Your sheet"}</strong> <span class="muted">${counted(table.rows, "row")}, ${counted(table.columns.length, "column")}</span>
-      </summary>
-      <div class="stack">
-        ${tables.length > 1 && html`
-          <div class="buttons" role="group" aria-label="Sheet">
-            ${tables.map((each) => html`
-              <${Button} key=${each.sheet} kind="small" aria-pressed=${each === table} onClick=${() => onWorksheet(each.sheet)}>${each.sheet}<//>`)}
-          </div>`}
-        <${Table} label="First rows" columns=${table.columns.map((name) => name || "(no name)")} rows=${table.first_rows} />
-      </div>
-    </details>`;
+    <dl id="task-used" tabindex="0" aria-label="The task of these results">
+      ${facts.map(([name, value]) => html`<dt key=${name} class="muted">${name}</dt><dd>${value}</dd>`)}
+    </dl>
+    <${Notice} tone="accent">${changes.kind !== "same" && `These results don't use your changes to ${changes.names}.`}<//>`;
+}
+
+/** What a download would lack, in words. Empty if every row has its whole answer. */
+function shortfall(sheet) {
+  const { total, cut_off } = sheet.progress, unanswered = total - rowsDone(sheet);
+  return [
+    unanswered > 0 && `This job is partial: ${counted(unanswered, "row")} of ${number(total)} not answered yet. A download marks them in its error column.`,
+    cut_off > 0 && `${counted(cut_off, "answer")} cut off by the length limit. A download marks them in its cut_off column.`,
+  ].filter(Boolean).join(" ");
 }
 
 const PAGE_SIZE = 20;
 
 /** The job's progress, each label's share of the answers, and the answered rows. */
-function Results({ sheet, onChange }) {
+function Results({ sheet, form, onChange }) {
   const action = useAction(async (work) => {
     const changed = await work();
     if (changed) onChange(changed);
   });
   useEffect(action.clear, [sheet.run]);
+  const changes = changesTo(sheet, form.draft);
+  const [toAsk, setToAsk] = useState(null); // a run that waits for the user's choice, as `{options, prepare}`
+  // `prepare` does whatever must come before the run, and resolves to the job.
+  const runUnchanged = ({ options, prepare }) => action.run(async () => start(await prepare(), options));
+  const runChanged = ({ options, prepare }) => action.run(async () => {
+    const prepared = await prepare(); // a corrected file may be read in another way
+    return startDraft(prepared, { ...form, draft: storedDraft(prepared) }, changes.kind === "longer" ? options : { restart: true, limit: options.limit });
+  });
+  const resume = (options, prepare = () => sheet) => (changes.kind === "same" ? runUnchanged : setToAsk)({ options, prepare });
   const [label, setLabel] = useState(null);
   const { labels, completed } = sheet.progress;
   const chosenLabel = label !== null && Object.hasOwn(labels, label) ? label : null;
@@ -95,13 +118,18 @@ function Results({ sheet, onChange }) {
       <div class="row"><h2>Results</h2><span role="status"><${StatusBadge} sheet=${sheet} /></span></div>
       <${SheetProgress} sheet=${sheet} />
       <div class="buttons">
-        <${PauseOrResume} kind="primary" sheet=${sheet} runAction=${action.run} />
+        <${PauseOrResume} kind="primary" sheet=${sheet} runAction=${action.run} onResume=${resume} />
         ${canBrowse && [sheet.suffix, sheet.suffix === ".csv" ? ".xlsx" : ".csv"].map((suffix, index) => html`
           <${Button} key=${suffix} icon="download" kind=${index || rowsLeft(sheet) ? "" : "primary"} aria-disabled=${action.isBusy}
             onClick=${() => action.isBusy || action.run(() => download(sheet, suffix))}>Download ${suffix === ".csv" ? "CSV" : "xlsx"}<//>`)}
       </div>
       <${SheetNotices} sheet=${sheet} />
       <${Notice}>${action.error}<//>
+      <${Notice} tone="warning">${canBrowse && shortfall(sheet)}<//>
+      <${TaskUsed} task=${sheet.task} changes=${changes} />
+      ${toAsk && html`
+        <${WhichTask} sheet=${sheet} changes=${changes} action=${changes.kind === "longer" ? "Continue with my changes" : "Start again with my changes"}
+          onChanged=${() => runChanged(toAsk)} onUnchanged=${() => runUnchanged(toAsk)} onClose=${() => setToAsk(null)} />`}
       ${completed > 0 && sheet.task.choices.length > 0 && html`
         <div id="shares" role="group" aria-label="Show one label">
           ${sheet.task.choices.map((name) => html`
@@ -112,12 +140,12 @@ function Results({ sheet, onChange }) {
             </button>`)}
         </div>`}
       ${canBrowse
-        ? html`<${Rows} sheet=${sheet} label=${chosenLabel} runAction=${action.run} />`
+        ? html`<${Rows} sheet=${sheet} label=${chosenLabel} resume=${resume} />`
         : isRunning(sheet) && !sheet.limit && html`<p class="muted">The job keeps running if you close this page. Pause it to look through the rows so far.</p>`}
     </section>`;
 }
 
-function Rows({ sheet, label, runAction }) {
+function Rows({ sheet, label, resume }) {
   const { completed, failed, cut_off } = sheet.progress;
   const hasLabels = sheet.task.choices.length > 0;
   const filters = [
@@ -141,7 +169,7 @@ function Rows({ sheet, label, runAction }) {
     const request = new AbortController();
     loading.run(request.signal);
     return () => request.abort();
-  }, [which, onlyLabel, offset, sheet.run, completed, failed]);
+  }, [which, onlyLabel, offset, sheet.run, completed, failed, cut_off, sheet.progress.to_finish]);
 
   const answer = (row) => (row.error ? html`<span class="bad">${row.error}</span>`
     : hasLabels ? html`<span class="label">${row.output}</span>`
@@ -159,11 +187,13 @@ function Rows({ sheet, label, runAction }) {
     </div>
     ${which === "doubtful" && html`<p class="muted">Confidence shows which rows to check first. It is not the probability that a label is right.</p>`}
     ${which === "cut_off" && html`<p class="muted">To finish these, raise “Max tokens”. The other answers are kept.</p>`}
-    ${which === "failed" && html`<${Retry} sheet=${sheet} runAction=${runAction} />`}
+    ${which === "failed" && html`<${Retry} sheet=${sheet} resume=${resume} />`}
     <${Notice}>${loading.error}<//>
     ${page && html`
-      <${Table} label="Answers" columns=${["Line", ...page.columns, ...resultColumns]}
-        rows=${page.rows.map(cells)} numeric=${[0, page.columns.length + 2]} />
+      <div class=${resultColumns.includes("Confidence") ? "labelled" : undefined}>
+        <${Table} label="Answers" columns=${["Line", ...page.columns, ...resultColumns]}
+          rows=${page.rows.map(cells)} numeric=${[0, page.columns.length + 2]} />
+      </div>
       ${page.count === 0 && html`<p class="muted">No row has this label.</p>`}
       ${page.count > PAGE_SIZE && html`
         <nav class="row" aria-label="Pages of rows">
@@ -174,18 +204,18 @@ function Rows({ sheet, label, runAction }) {
         </nav>`}`}`;
 }
 
-function Retry({ sheet, runAction }) {
+function Retry({ sheet, resume }) {
   const input = useRef();
-  const retry = () => start(sheet, { limit: rowsLeft(sheet) ? sheet.limit : null, retry_failed: true });
+  const options = { limit: rowsLeft(sheet) ? sheet.limit : null, retry_failed: true };
   function choose({ target }) {
     const [file] = target.files;
-    if (file) runAction(() => replaceFile(sheet, file).then(retry));
+    if (file) resume(options, () => replaceFile(sheet, file));
     target.value = "";
   }
   return html`
     <p class="muted">If a row is at fault, correct it in your file and upload the file again. The answers so far are kept if every row stays on its line.</p>
     <div class="buttons">
-      <${Button} kind="small" icon="rotate-ccw" onClick=${() => runAction(retry)}>Retry the failed rows<//>
+      <${Button} kind="small" icon="rotate-ccw" onClick=${() => resume(options)}>Retry the failed rows<//>
       <${Button} kind="small" icon="upload" onClick=${() => input.current.click()}>Upload a corrected file<//>
       <input ref=${input} type="file" hidden accept=${SHEET_TYPES} onChange=${choose} />
     </div>`;

@@ -23,13 +23,19 @@ export const start = ({ id, task }, options) => callJson(`${sheetPath(id)}/start
 const pause = ({ id }) => callJson(`${sheetPath(id)}/pause`, { method: "POST" });
 const remove = ({ id }) => call(sheetPath(id), { method: "DELETE" });
 
-export async function download({ id, name, task }, suffix) {
+export async function download(sheet, suffix) {
+  const { id, name, task, progress } = sheet;
   const blob = await (await call(`${sheetPath(id)}/output${suffix}`)).blob();
-  saveAs(blob, `${name.replace(/\.[^.]*$/, "")}-${task.choices.length ? "labelled" : "answered"}${suffix}`);
+  saveAs(blob, `${name.replace(/\.[^.]*$/, "")}-${task.choices.length ? "labelled" : "answered"}${shortfallInName(progress)}${suffix}`);
 }
 
+/** For the name of a download, so that one with missing or cut-off answers says so. */
+export const shortfallInName = ({ total, completed, cut_off }) =>
+  `${completed < total ? `-${completed}-of-${total}-rows` : ""}${cut_off ? `-${cut_off}-cut-off` : ""}`;
+
 export const rowsDone = ({ progress }) => progress.completed + progress.failed;
-export const rowsLeft = (sheet) => sheet.progress.total - rowsDone(sheet);
+/** Rows that are still to run. A cut-off answer that a higher limit will finish is both done and left. */
+export const rowsLeft = (sheet) => sheet.progress.total - rowsDone(sheet) + sheet.progress.to_finish;
 export const isRunning = (sheet) => sheet.status === "running";
 
 /** The tone and text of the job's badge. A job with a `limit` is a trial of its first rows. */
@@ -39,9 +45,21 @@ function describeStatus(sheet) {
   if (status === "failed") return ["bad", "Stopped"];
   if (status === "running") return waiting ? ["warning", "Waiting"] : ["accent", limit ? "Trying" : "Running"];
   if (rowsLeft(sheet)) return status === "paused" ? ["warning", "Paused"] : ["accent", "Tried"];
-  if (!progress.completed) return ["bad", "Every row failed"];
-  return progress.failed ? ["warning", "Finished with failures"] : ["good", "Finished"];
+  return describeEnd(progress);
 }
+
+/** The badge of a job of either kind that has no rows left. */
+export function describeEnd({ completed, failed, cut_off }) {
+  if (!completed) return ["bad", "Every row failed"];
+  if (failed) return ["warning", "Finished with failures"];
+  return cut_off ? ["warning", "Finished with cut-off answers"] : ["good", "Finished"];
+}
+
+export const Counts = ({ total, completed, failed, cut_off, to_finish }) => html`
+  <p class="counts">
+    ${number(completed)} of ${counted(total, "row")} answered${cut_off > 0 && `, ${number(cut_off)} cut off`}${to_finish > 0 && ` (${number(to_finish)} still to finish)`}
+    ${failed > 0 && html`<span class="bad">, ${number(failed)} failed</span>`}
+  </p>`;
 
 export function StatusBadge({ sheet }) {
   const [tone, text] = describeStatus(sheet);
@@ -49,13 +67,13 @@ export function StatusBadge({ sheet }) {
 }
 
 export function SheetProgress({ sheet }) {
-  const { total, completed, failed, seconds_left } = sheet.progress;
+  const { total, seconds_left } = sheet.progress;
   const time = seconds_left !== null && rowsLeft(sheet) > 0 && duration(Math.max(1, Math.round(seconds_left)));
   return html`
     <div class="stack tight">
-      <${Progress} label="Rows done" done=${rowsDone(sheet)} total=${total} />
+      <${Progress} label="Rows done" done=${total - rowsLeft(sheet)} total=${total} />
       <div class="row wrap progress-text">
-        <p class="counts">${number(completed)} of ${counted(total, "row")} answered${failed > 0 && html`<span class="bad">, ${number(failed)} failed</span>`}</p>
+        <${Counts} ...${sheet.progress} />
         ${time ? html`<p class="muted">The rest ${isRunning(sheet) && !sheet.limit ? "will" : "would"} take about ${time}</p>`
           : rowsLeft(sheet) > 0 && html`<p class="muted">No estimate yet</p>`}
       </div>
@@ -67,14 +85,30 @@ export const SheetNotices = ({ sheet }) => html`
   <${Notice} tone="warning">${sheet.waiting && `This job is waiting: ${sheet.waiting}.`}<//>
   <${Notice}>${sheet.error}<//>`;
 
-/** One button for both, so that it keeps the focus. It ignores a double click's second click. `runAction` runs its request. */
-export function PauseOrResume({ sheet, runAction, kind = "" }) {
+/**
+ * One button for both, so that it keeps the focus. It ignores a double click's second click.
+ * `runAction` runs the request that pauses, and `onResume` gets the options for `start`.
+ */
+export function PauseOrResume({ sheet, runAction, onResume, kind = "" }) {
   if (!isRunning(sheet) && (!sheet.task || !rowsLeft(sheet))) return null;
-  const [icon, text, work] = isRunning(sheet) ? ["pause", "Pause", () => pause(sheet)]
-    : sheet.status === "done" ? ["play", `Run the other ${counted(rowsLeft(sheet), "row")}`, () => start(sheet)]
-    : ["play", "Resume", () => start(sheet, { limit: sheet.limit })];
-  return html`<${Button} icon=${icon} kind=${isRunning(sheet) ? kind.replace("primary", "") : kind} onClick=${({ detail }) => detail < 2 && runAction(work)}>${text}<//>`;
+  const [icon, text, act] = isRunning(sheet) ? ["pause", "Pause", () => runAction(() => pause(sheet))]
+    : sheet.status === "done" ? ["play", `Run the other ${counted(rowsLeft(sheet), "row")}`, () => onResume({})]
+    : ["play", "Resume", () => onResume({ limit: sheet.limit })];
+  return html`<${Button} icon=${icon} kind=${isRunning(sheet) ? kind.replace("primary", "") : kind} onClick=${({ detail }) => detail < 2 && act()}>${text}<//>`;
 }
+
+/** Asks what to run when the form differs from the job's task. `changes` is from `changesTo`, and `action` names `onChanged`. */
+export const WhichTask = ({ sheet, changes, action, onChanged, onUnchanged, onClose }) => html`
+  <${Dialog} title="Use your changes?" onClose=${onClose}>
+    <p>You have changed ${changes.names} since this job last ran.</p>
+    <p>${changes.kind === "longer" ? "With your changes, the answers so far are kept, and any that are cut off are finished."
+      : `With your changes, the job starts again, which replaces the ${counted(sheet.progress.completed, "answer")} so far.`}</p>
+    <div class="buttons">
+      <${Button} kind="primary" onClick=${() => (onClose(), onChanged())}>${action}<//>
+      <${Button} onClick=${() => (onClose(), onUnchanged())}>Continue without them<//>
+      <${Button} autofocus onClick=${onClose}>Cancel<//>
+    </div>
+  <//>`;
 
 export const Confirm = ({ title, action, onConfirm, onClose, children }) => html`
   <${Dialog} title=${title} onClose=${onClose}>

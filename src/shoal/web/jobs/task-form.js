@@ -4,34 +4,42 @@ import { useAction } from "../shared/actions.js";
 import { Button, Field, Notice } from "../shared/components.js";
 import { counted } from "../shared/format.js";
 import { html, link, useEffect, useRef, useState } from "../shared/ui.js";
-import { Confirm, isRunning, rowsDone, rowsLeft, start } from "./sheet.js";
+import { Confirm, isRunning, rowsDone, start } from "./sheet.js";
+import { changesTo, modelNames, taskOf } from "./task.js";
 
 const TRIAL_ROWS = 10, MAX_TRIAL_ROWS = 1000;
 
-export function TaskForm({ sheet, table, draft, change, state, onChange }) {
-  const task = taskOf(draft, table);
-  const changed = compareTasks(sheet.task, task);
+/** Starts the job on the draft as its task, and returns the job. */
+export async function startDraft(sheet, { draft, settle }, options) {
+  const task = taskOf(draft);
+  if (draft.hasLabels && !task.choices.length) throw new Error("Enter at least two labels, or choose “Free text”.");
+  const started = await start(sheet, { task, ...options });
+  settle(draft);
+  return started;
+}
+
+export function TaskForm({ sheet, preview, form, state, onChange }) {
+  const [{ table }, { draft, change }] = [preview, form];
+  const task = taskOf(draft);
+  const changed = changesTo(sheet, draft).kind;
   const [toConfirm, setToConfirm] = useState(null);
   const starting = useAction(async (options) => {
     setToConfirm(null);
-    if (draft.hasLabels && !task.choices.length) throw new Error("Enter at least two labels, or choose “Free text”.");
-    const started = await start(sheet, { task, ...options });
-    change({ model: started.task.model });
-    onChange(started);
-    document.querySelector("#results h2").scrollIntoView({ block: "nearest" });
+    onChange(await startDraft(sheet, form, options));
+    document.querySelector("#results h2")?.scrollIntoView({ block: "nearest" });
   });
   useEffect(starting.clear, [JSON.stringify(task), sheet.run, modelNames(state).join()]);
 
   const restart = changed === "other" || sheet.status === "failed";
-  const trialRows = Math.min(TRIAL_ROWS, restart ? table.rows : rowsLeft(sheet));
-  const isTrial = sheet.limit !== null && rowsLeft(sheet) > 0;
+  const trialRows = Math.min(TRIAL_ROWS, restart ? table.rows : sheet.progress.total - rowsDone(sheet));
+  const isTrial = sheet.limit !== null && trialRows > 0;
   // Each button is [text, options for `start`]. The options are null if there is nothing to run.
   const [first, second] = restart
     ? [[`Try ${counted(trialRows, "row")}`, { restart, limit: trialRows }], [`Run all ${counted(table.rows, "row")}`, { restart }]]
     : changed === "longer" ? [["Continue with the higher limit", { limit: sheet.limit }]]
     : isTrial && rowsDone(sheet) + trialRows <= MAX_TRIAL_ROWS ? [[`Try ${trialRows} more`, { limit: rowsDone(sheet) + trialRows }]]
     : [["Try again", null]];
-  const isBlocked = isRunning(sheet) || starting.isBusy;
+  const isBlocked = isRunning(sheet) || starting.isBusy || !preview.isCurrent;
   function submit(event) {
     event.preventDefault();
     const [, options] = event.submitter?.value === "second" ? second : first;
@@ -94,7 +102,7 @@ function Prompt({ table, value, onInput }) {
     area.current.focus();
     onInput(area.current.value);
   }
-  const example = `Which team should handle this?\n{${table.fields.findLast(Boolean)}}`;
+  const example = `Which team should handle this?\n{${table.fields.findLast(Boolean) ?? "column"}}`;
   return html`
     <div class="stack tight">
       <${Field} label="Prompt">
@@ -107,59 +115,4 @@ function Prompt({ table, value, onInput }) {
             title=${table.fields[index] ? undefined : "A prompt can't name a column that is repeated, or has a brace or a quotation mark."}>${name}<//>`)}
       </div>
     </div>`;
-}
-
-const draftOf = (task) => ({
-  model: task?.model ?? "",
-  template: task?.template ?? "",
-  sheet: task?.sheet ?? null,
-  system: task?.system ?? "",
-  hasLabels: !task || task.choices.length > 0,
-  labels: task?.choices.join("\n") ?? "",
-  maxTokens: task?.max_tokens ?? 256,
-  temperature: task?.temperature ?? 0,
-});
-
-/** The names of the server's models, the loaded ones first. Loaded embedding models are left out. */
-function modelNames({ models, catalog }) {
-  const names = new Set([...models, ...catalog].map((model) => model.name));
-  return [...names].filter((name) => !models.some((model) => model.name === name && model.embeds));
-}
-
-/** Returns `[draft, change]`. The draft is the job's task with the user's edits, which are kept until the tab closes. */
-export function useDraft(sheet, state) {
-  const key = `shoal.1.sheet.${sheet.id}`;
-  const [edits, setEdits] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? {});
-  const draft = { ...draftOf(sheet.task), ...edits };
-  draft.model ||= modelNames(state)[0] ?? "";
-  function change(values) {
-    setEdits((previous) => {
-      const next = { ...previous, ...values };
-      sessionStorage.setItem(key, JSON.stringify(next));
-      return next;
-    });
-  }
-  return [draft, change];
-}
-
-/** Labels are typed one on each line, or all on one line with commas between them. */
-function labelsOf({ labels }) {
-  const text = labels.trim();
-  return text.split(text.includes("\n") ? "\n" : ",").map((label) => label.trim()).filter(Boolean);
-}
-
-const taskOf = (draft, table) => ({
-  model: draft.model,
-  template: draft.template,
-  sheet: table.sheet,
-  system: draft.system.trim() ? draft.system : null,
-  choices: draft.hasLabels ? labelsOf(draft) : [],
-  max_tokens: draft.hasLabels ? null : Number(draft.maxTokens),
-  temperature: draft.hasLabels ? null : Number(draft.temperature),
-});
-
-/** Returns "same", "longer" or "other". "longer" means that only `max_tokens` rose, so the answers so far can be kept. */
-function compareTasks(before, task) {
-  const changed = Object.keys(task).filter((key) => JSON.stringify(task[key]) !== JSON.stringify(before?.[key]));
-  return !changed.length ? "same" : changed.join() === "max_tokens" && task.max_tokens > before.max_tokens ? "longer" : "other";
 }

@@ -7,7 +7,8 @@ import { callJson, usePolled } from "../shared/server.js";
 import { html, link, useEffect, useLayoutEffect, useRef, useState } from "../shared/ui.js";
 import { BatchCard, hasEnded, startBatch } from "./batch.js";
 import { SheetPage } from "./sheet-page.js";
-import { DeleteSheet, download, isRunning, PauseOrResume, rowsDone, SHEET_TYPES, SheetNotices, SheetProgress, StatusBadge, upload } from "./sheet.js";
+import { DeleteSheet, download, isRunning, PauseOrResume, rowsDone, SHEET_TYPES, SheetNotices, SheetProgress, start, StatusBadge, upload, WhichTask } from "./sheet.js";
+import { changesTo } from "./task.js";
 
 export function Jobs({ state, isActive, param }) {
   const id = useRef("");
@@ -131,6 +132,8 @@ function SheetCard({ sheet, onChange }) {
     await work();
     await onChange();
   });
+  const [toAsk, setToAsk] = useState(null); // the options of a run that waits for the user's choice
+  const resume = (options) => action.run(() => start(sheet, options));
   return html`
     <article class="card stack sheet-card">
       <div>
@@ -141,7 +144,8 @@ function SheetCard({ sheet, onChange }) {
       <div class="row">
         <div class="buttons">
           <${Button} kind="small" href=${link("jobs", sheet.id)}>${sheet.task ? "Open" : "Write the prompt"}<//>
-          <${PauseOrResume} kind="small" sheet=${sheet} runAction=${action.run} />
+          <${PauseOrResume} kind="small" sheet=${sheet} runAction=${action.run}
+            onResume=${(options) => (changesTo(sheet).kind === "same" ? resume : setToAsk)(options)} />
           ${!isRunning(sheet) && rowsDone(sheet) > 0 && html`
             <${Button} kind="small" icon="download" onClick=${() => action.run(() => download(sheet, sheet.suffix))}>Download<//>`}
         </div>
@@ -149,5 +153,8 @@ function SheetCard({ sheet, onChange }) {
       </div>
       <${SheetNotices} sheet=${sheet} />
       <${Notice}>${action.error}<//>
+      ${toAsk && html`
+        <${WhichTask} sheet=${sheet} changes=${changesTo(sheet)} action="Review my changes" onClose=${() => setToAsk(null)}
+          onChanged=${() => (location.hash = link("jobs", sheet.id))} onUnchanged=${() => resume(toAsk)} />`}
     </article>`;
 }
