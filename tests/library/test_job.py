@@ -26,6 +26,17 @@ def reply(engine, text, sampling=SHORT, **more):
     return engine.chat([{"role": "user", "content": text}], sampling, **more).text
 
 
+def test_a_file_is_read_as_the_keywords_say_and_its_reading_is_shown(engine, tmp_path, capsys):
+    (tmp_path / "in.csv").write_bytes("text:note\ntext:n\nZoë:1\n".encode("mac-roman"))
+    options = {"template": "{text}", "header_row": 2, "separator": ":", "encoding": "mac-roman", "sampling": SHORT}
+    rows = engine.batch(str(tmp_path / "in.csv"), tmp_path / "out.csv", **options)
+    assert rows == [{"text": "Zoë", "n": "1", "output": reply(engine, "Zoë"), "error": None}]
+    shown = capsys.readouterr().err
+    assert "the encoding mac-roman, as in 'Zoë:1'" in shown and "3 lines: 1 row, 1 of header, 1 above" in shown
+    with pytest.raises(shoal.ShoalError, match="`header_row` is for a CSV"):
+        engine.batch(["a"], tmp_path / "other.csv", header_row=1)
+
+
 def test_a_dataframe_keeps_its_index_and_types_and_a_bad_row_fails_alone(engine, tmp_path, capsys):
     dates = pandas.to_datetime(["2020-01-02"] * 3)
     frame = pandas.DataFrame({"text": ["a", "b" * 999, "c"], "day": dates, 7: 1, "output": 0.5}, index=["x", "y", "x"])

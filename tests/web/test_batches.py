@@ -35,6 +35,16 @@ def downloaded(card, kind):
     return [json.loads(line)["custom_id"] for line in download.value.path().read_text().splitlines()]
 
 
+def test_a_batch_with_cut_off_answers_says_so_and_so_does_its_download(page, served, script):
+    script("a long answer")
+    card = upload(page, "short.jsonl", [request_line("a", max_tokens=2), request_line("b", max_tokens=50)])
+    expect(card.locator(".badge")).to_have_text("Finished with cut-off answers")
+    expect(card.locator(".counts")).to_have_text("2 of 2 rows answered, 1 cut off")
+    with page.expect_download() as download:
+        card.get_by_role("button", name="Download results").click()
+    assert download.value.suggested_filename == "short-results-1-cut-off.jsonl"
+
+
 def test_failed_rows_are_explained_and_the_good_ones_are_read_downloaded_and_deleted(page, served, script):
     script(MARKUP)
     hopeless = upload(page, "hopeless.jsonl", ["{", "{", request_line(None)])
