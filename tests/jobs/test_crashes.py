@@ -2,6 +2,7 @@ import json
 from concurrent.futures import Future
 from contextlib import closing
 
+from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.records import read_requests
 from shoal.jobs.run import send_rows
 from shoal.jobs.store import JobStore, RowResult
@@ -26,7 +27,7 @@ def new_job(folder, rows):
     lines = [json.dumps({"url": "/v1/completions", "custom_id": str(n), "body": {"prompt": n}}) for n in range(rows)]
     (folder / "in.jsonl").write_text("\n".join(lines))
     with closing(JobStore(folder / "job")) as store:
-        store.reset(read_requests(folder / "in.jsonl", "utf-8"), {"seed": 0})
+        store.reset(read_requests(folder / "in.jsonl", Reading(encoding="utf-8")), {"seed": 0})
     return folder / "job"
 
 

@@ -30,7 +30,7 @@ def test_a_file_is_read_as_the_keywords_say_and_its_reading_is_shown(engine, tmp
     (tmp_path / "in.csv").write_bytes("text:note\ntext:n\nZoë:1\n".encode("mac-roman"))
     options = {"template": "{text}", "header_row": 2, "separator": ":", "encoding": "mac-roman", "sampling": SHORT}
     rows = engine.batch(str(tmp_path / "in.csv"), tmp_path / "out.csv", **options)
-    assert rows == [{"text": "Zoë", "n": "1", "output": reply(engine, "Zoë"), "error": None}]
+    assert rows == [{"text": "Zoë", "n": "1", "output": reply(engine, "Zoë"), "error": None, "cut_off": True}]
     shown = capsys.readouterr().err
     assert "the encoding mac-roman, as in 'Zoë:1'" in shown and "3 lines: 1 row, 1 of header, 1 above" in shown
     with pytest.raises(shoal.ShoalError, match="`header_row` is for a CSV"):

@@ -105,7 +105,7 @@ def test_a_button_stays_under_the_pointer_while_the_card_above_it_shrinks_and_gr
         delete.hover()
         place, heights = delete.bounding_box(), [above.bounding_box()["height"]]
         steps.hold()
-    for status in ("Running", "Finished"):
+    for status in ("Running", "Finished with cut-off answers"):
         expect(above.locator(".badge")).to_have_text(status)
         heights.append(above.bounding_box()["height"])
         assert delete.bounding_box() == pytest.approx(place, abs=0.1)

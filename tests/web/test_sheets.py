@@ -161,7 +161,7 @@ def test_the_header_is_found_under_titles_and_the_job_reads_what_the_preview_sho
 
 
 def test_the_header_line_separator_and_encoding_are_shown_and_can_be_corrected(page, served):
-    results = open_sheet(page, served, "in.csv", "Отчёт\nid;text\n1;Хороший чайник\n2;Сломался\n".encode("cp1251"))  # noqa: RUF001
+    results = open_sheet(page, served, "in.csv", "Отчёт\nid;text\n1;Хороший чайник\n2;Сломался\n".encode("cp1251"))
     header, separator, encoding = (page.get_by_label(name) for name in ("Header line", "Separator", "Encoding"))
     for field, value in (header, "2"), (separator, ";"), (encoding, "cp1251"):
         expect(field).to_have_value(value)

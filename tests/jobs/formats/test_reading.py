@@ -54,7 +54,9 @@ def test_a_stray_quote_in_a_title_does_not_swallow_the_header(save):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize("value", ["Hi,\nthanks, Bob", "one\ntwo\nthree", "if a:\n\treturn", "{\n a: 1,\n b: 2;\n}"])
+@pytest.mark.parametrize(
+    "value", ["Hi,\nthanks, Bob", "one\ntwo\nthree", "if a:\n\tb(1,2)\n\tc", "{\n a: 1,\n b: 2;\n}"]
+)
 def test_a_quoted_value_keeps_its_line_breaks(save, separator, value):
     for lines in (f'id§comment\n1§"{value}"\n2§b\n', f'comment§a§b\n"{value}"§1§2\nb§3§4\n'):
         assert prompts(save(lines.replace("§", separator))) == [value, "b"]
@@ -84,6 +86,8 @@ WORDS = [row[1:] for row in TABLE]
         ([["Feedback"], ["Exported by:", "Jo"], []], WORDS),
         ([["Customer feedback"]], [row[2:] for row in TABLE]),
         ([["Feedback"], []], [row[2:] for row in TABLE]),
+        ([["sep=;"]], [row[2:] for row in TABLE]),
+        ([["```csv"]], [row[2:] for row in TABLE]),
         ([], [["ID", "Customer", "Comment", None], *([*row, "seen"] for row in TABLE[1:])]),
         ([], [["Customer", "Comment", None], *([*row, "seen"] for row in WORDS[1:])]),
         ([["Who", None, "What"]], TABLE),
@@ -120,6 +124,18 @@ def test_of_two_plausible_readings_neither_is_picked(save, text, message, option
     with pytest.raises(JobError, match=message):
         prompts(save(text))
     assert prompts(save(text), **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("who,comment\nAnn,Good\nBob,a, b, c\nCy,Bad\nDi,Loud\n", ["Good", 3, "Bad", "Loud"]),
+        (",comment\nAnn,Good\nBob,Bad\n", ["Good", "Bad"]),
+        ("id,,comment\nA1,x,Good\nA2,y,Bad\n", ["Good", "Bad"]),
+    ],
+)
+def test_a_row_that_is_fuller_than_the_header_is_still_a_row(save, text, expected):
+    assert previewed(save(text))[0] == 1 and prompts(save(text)) == expected
 
 
 def test_a_header_may_be_far_down_or_absent(save):

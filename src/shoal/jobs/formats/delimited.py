@@ -1,12 +1,12 @@
 """Reads tables that are text: CSV, TSV, and a prompt on each line. Finds the separator, and catches stray quotes."""
 
 import csv
-import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 
 from shoal.jobs.formats import headers
 from shoal.jobs.formats.reading import Reading
@@ -40,18 +40,19 @@ class _Split:
     def fit(self) -> tuple[bool, int, int]:
         """Higher for a likelier separator: whether it makes a table, how many lines it splits, and into how many."""
         width, body = len(self.header.cells), self.body
-        alike = sum(1 < len(line.cells) <= width for line in body)
-        if width == 1:
+        split_alike = [line for line in body if 1 < len(line.cells) <= width]
+        alike, covered = len(split_alike), 1 + sum(line.span for line in split_alike if not line.error)
+        if width == 1 or (self.header.error and self.header is not self.lines[0]):
             return False, 0, 0
         if self.header is self.lines[0]:
-            return not _is_spaced(self.header) or 2 * alike >= len(body), alike + 1, width
+            return not _is_spaced(self.header) or 2 * alike >= len(body), covered, width
         if not self.header.number:
             is_table = all(len(line.cells) == width for line in body)
         elif _is_spaced(self.header):  # sentences have commas too, but seldom the same number of them
             is_table = width > 2 and {len(line.cells) for line in body} == {width}
         else:
             is_table = 2 * alike >= len(body) > 0 and not self.header.texts[0][:1].isdigit()
-        return is_table, alike + 1, width
+        return is_table, covered, width
 
 
 def find_delimited(path: Path, given: Reading, prompts: RowPrompts | None) -> Table:
@@ -81,12 +82,12 @@ def prompt_lines(path: Path, given: Reading, name: str) -> Table:
 def _splits(path: Path, given: Reading) -> list[_Split]:
     """The likeliest first. One column comes after the separators that make a table, and before the others."""
     start, splits = given.header_row or 1, []
-    with open_text(path, given.encoding) as file:
-        texts = list(islice(file, start - 1, start + headers.HEADER_SEARCH_LINES))
     for separator in [given.separator] if given.separator else [*_SEPARATORS, _ONE_COLUMN]:
-        widths = Counter(text.count(separator) + 1 for text in texts if separator in text)
-        width = max(widths, key=widths.__getitem__, default=1)
-        lines = headers.first_lines(_lines(path, replace(given, separator=separator), start, width))
+        reading = replace(given, separator=separator)
+        # Stray quotes are told by the table's width, so the usual width is measured first.
+        widths = (len(line.cells) for line in reversed(headers.first_lines(_lines(path, reading, start, 1))))
+        width = mode([each for each in widths if each > 1] or [2])
+        lines = headers.first_lines(_lines(path, reading, start, width))
         if header := headers.choose_header(lines, given.header_row, None):
             splits.append(_Split(separator, lines, header))
     return sorted(splits, key=lambda each: (each.fit[0], each.separator == _ONE_COLUMN, each.fit), reverse=True)
@@ -140,7 +141,7 @@ def _lines(path: Path, reading: Reading, start: int, width: int, *, skip_spaces:
         while True:
             try:
                 for values in csv.reader(text_lines(), delimiter=separator, strict=True, skipinitialspace=skip_spaces):
-                    if len(consumed) > 1 and _are_rows(consumed, len(values), separator, width, skip_spaces):
+                    if len(consumed) > 1 and _joins_rows(values, separator, width, skip_spaces):
                         error = _STRAY_QUOTES.format(number, number + len(consumed) - 1)
                         yield from (unquoted(each, text, error) for each, text in enumerate(consumed, number))
                     else:
@@ -155,15 +156,24 @@ def _lines(path: Path, reading: Reading, start: int, width: int, *, skip_spaces:
                 number += 1
 
 
-def _are_rows(texts: Sequence[str], values: int, separator: str, width: int, is_spaced: bool) -> bool:
-    """Whether lines that quotes have joined into one row of so many `values` are rows of the table by themselves."""
-    # A comma before a space is prose, and so is one at a line's end, unless the line has others.
-    prose = re.compile(rf"{separator} |^[^{separator}]*{separator}$") if separator in ",;" and not is_spaced else None
+def _joins_rows(values: Sequence[str], separator: str, width: int, is_spaced: bool) -> bool:
+    """Whether the lines of a quoted value would be rows of the table, if its quotes were text."""
 
-    def is_full(text: str) -> bool:
-        text = text.lstrip("\t")  # an indent
-        return text.count(separator) - (len(prose.findall(text)) if prose else 0) >= width - 1
+    def separators(text: str) -> int:
+        """A comma before a space is prose, and so is a line's only one at its end. A tab may be an indent."""
+        count = text.lstrip("\t").count(separator)
+        if separator not in ",;" or is_spaced:
+            return count
+        return count - text.count(f"{separator} ") - (count == 1 and text.endswith(separator))
 
-    later = [is_full(text) for text in texts[1:] if text.strip()]
-    is_mostly_rows = width > 1 and 2 * sum(later) >= len(later) > 0
-    return is_mostly_rows and (is_full(texts[0]) or sum(later) > 1 or values < width)
+    for index, value in enumerate(values):
+        if "\n" in value and width > 1:
+            first, *middle, last = value.split("\n")
+            between = [separators(text) >= width - 1 for text in middle if text.strip()]
+            starts_as_row = index + separators(first) >= width - 1
+            ends_as_row = separators(last) + len(values) - index >= width
+            # Either end may be a title or a note, but then the lines between, or the count of values, must tell.
+            signs = starts_as_row + ends_as_row + min(sum(between), 2) + (len(values) < width)
+            if signs >= (2 if starts_as_row and ends_as_row else 3) and 2 * sum(between) >= len(between):
+                return True
+    return False

@@ -6,13 +6,18 @@ correct it. Where the two point to different lines that could each be the header
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 
 from shoal.jobs.formats.rows import Cell, JobError, RowPrompts, TableLine, matching_columns, normalise_name
 
 HEADER_SEARCH_LINES = 50
 _MAX_NOTES = 4  # more lines than this, each as full as a header under them, are a table of their own
 _NUMBER = re.compile(r"[^\w]*\d[\d\W]*")  # or a date, a time or an amount
+_DIRECTIVE = re.compile(r"sep=.?|```\w*")
+_USUAL_NAME = re.compile(
+    r"(answer|body|comment|content|description|feedback|message|name|note|prompt|question|review|sentence|text)s?|\w+_\w+",
+    re.IGNORECASE,
+)
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{2,4}|\b\d{1,2},? (\w+ )?20\d\d\b")
 
 
@@ -43,13 +48,14 @@ def has_fields(line: TableLine, prompts: RowPrompts | None) -> bool:
 
 def guess_header(lines: Sequence[TableLine]) -> TableLine:
     """The first line, unless a later one shows it to be a title or a note."""
+    after_gaps = {line.number for above, line in pairwise(lines) if line.number > above.number + above.span}
     lines = [line for line in lines if not _is_note(line)] or lines
     if all(line.filled == 1 for line in lines):
-        return _one_column_header(lines)
+        return _one_column_header(lines, after_gaps)
     best = 0
     for index, line in enumerate(lines[1:], 1):
         has_rows_above = any(each.filled >= line.filled for each in lines[best + 1 : index])
-        if not has_rows_above and _is_above(lines[best], line, lines[index + 1 :]):
+        if not has_rows_above and _is_above(lines[best], line, lines[index + 1 :], line.number in after_gaps):
             best = index
     return lines[best]
 
@@ -108,47 +114,50 @@ def _named_header(
 
 
 def _is_note(line: TableLine) -> bool:
-    """A comment, or a label and its value, such as `Exported by:, Ann`."""
+    """A comment, Excel's `sep=;`, Markdown's fence, or a label and its value, such as `Exported by:, Ann`."""
     first, *others = filter(None, line.texts)
+    if _DIRECTIVE.fullmatch(first) and not others:
+        return True
     if first.startswith("# ") and all(cell.text[:1] in ("", " ") for cell in line.cells[1:]):
         return True
     return first.endswith(":") and len(others) == 1 and not others[0].endswith(":")
 
 
-def _is_above(line: TableLine, later: TableLine, below: Sequence[TableLine]) -> bool:
-    """Whether `later` is a likelier header than `line`. A header may lack the names of its first and last columns."""
+def _is_above(line: TableLine, later: TableLine, below: Sequence[TableLine], is_apart: bool) -> bool:
+    """Whether `later`, which `is_apart` if an empty line is before it, is a likelier header than `line`."""
     if later.filled < max(line.filled, 2) or later.names == line.names:
         return False
-    is_apart = later.number > line.number + line.span
+    is_usual_width = 2 * sum(len(each.cells) >= len(later.texts) for each in below) >= len(below) > 0
+    if not (is_usual_width or (is_names(later) and below and (is_apart or line.filled == 1) and later.filled > 2)):
+        return False  # a row with a remark beside it, or with a separator in a value
     if line.filled == 1:
-        return later.filled > 2 or is_apart or is_names(later) or len(line.cells) == 1
-    if not is_names(later):
+        lacks_one_name = len(line.cells) == len(later.texts) == 2 and not is_apart
+        return not lacks_one_name or (bool(line.texts[0]) and _could_head(later, below))
+    if not _could_head(later, below):
         return False
     if any(map(_DATE.search, line.texts)):
         return True
     if later.filled == line.filled:
         if line.texts[0] and not later.texts[0] and below and all(each.texts[0] for each in below):
             return True  # only the header leaves the first column empty, as pandas does
-        return (is_apart or not is_names(line)) and heads_numbers(later, below)
+        return (is_apart or not (is_names(line) or any(map(_has_digit, later.texts)))) and heads_numbers(later, below)
     is_sparse = "" in line.texts[1:] or 2 * line.filled <= later.filled
     shares_a_name = bool(set(line.names) & set(later.names) - {""})
     return is_apart or is_sparse or shares_a_name or not is_names(line) or heads_numbers(later, below)
 
 
-def _one_column_header(lines: Sequence[TableLine]) -> TableLine:
-    """Titles end at the only empty line near the top, or else at a one-word name that stands over sentences."""
-    top = lines[: _MAX_NOTES + 2]
-    after_gaps = [line for above, line in pairwise(top) if line.number > above.number + above.span]
-    is_word = [len("".join(line.texts).split()) == 1 for line in lines]
-    if is_word[0] and not lines[0].texts[-1].startswith("sep="):
-        return top[1] if after_gaps == top[1:2] and len(lines) > 2 and is_word[1] else lines[0]
-    if len(after_gaps) == 1 and after_gaps[0] is not lines[-1] and after_gaps[0] in top[1:4]:
-        return after_gaps[0]
-    for index, line in enumerate(top[:3]):
-        rest = is_word[index + 1 :]
-        if is_word[index] and is_names(line) and 2 * sum(rest) < len(rest) and not lines[0].texts[-1].endswith("?"):
-            return line
-    return lines[0]
+def _could_head(line: TableLine, below: Sequence[TableLine]) -> bool:
+    """Codes such as A17 are names only beside a plain name that stands over numbers."""
+    return is_names(line) and (not any(map(_has_digit, line.texts)) or heads_numbers(line, below))
+
+
+def _one_column_header(lines: Sequence[TableLine], after_gaps: set[int]) -> TableLine:
+    """Every line has the same shape, so only the words and an empty line can tell a title from the header."""
+    candidates = lines[:-1][:_MAX_NOTES]
+    set_apart = [line for line in candidates[1:2] if after_gaps == {line.number}]
+    usual = (line for line in (*set_apart, *candidates) if _USUAL_NAME.fullmatch(line.texts[-1]))
+    short = (line for line in set_apart if re.fullmatch(r"\w+( \w+)?", line.texts[-1]))
+    return next(chain(usual, short), lines[0])
 
 
 def _has_digit(text: str) -> bool:
