@@ -189,7 +189,17 @@ def test_a_strict_workbook_is_refused_as_that(save, tmp_path):
         ("cp1254", "Çok güzel bir ışık"),
         *(
             ("cp1252", text)
-            for text in ("naïve", "città così", "£5", "Résumé", "Zoë Brontë", "25°C ±2 ½", "It’s “fine”")
+            for text in (
+                "naïve",
+                "è",
+                "Prêt à porter à Paris à midi",
+                "città così",
+                "£5",
+                "Résumé",
+                "Zoë Brontë",
+                "25°C ±2 ½",
+                "It’s “fine”",
+            )
         ),
     ],
 )

@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 DAMAGED_MESSAGE = "it has bytes that are not text in the file's encoding; save the file as UTF-8"
 
 # What spreadsheets save besides Unicode: the code pages of Windows.
-_CODE_PAGES = [f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))] + ["gb18030"]
+_CODE_PAGES = ["cp1250", "cp1252", "cp1254", "cp1257", "cp932", "cp949", "cp950", "gb18030"]
+_OTHER_ALPHABETS = ["cp874", "cp1251", "cp1253", "cp1255", "cp1256"]  # whose words have no ASCII letters
 _WESTERN = "cp1252"
 # A few accents fit many code pages. Another must reach this confidence, and this multiple of Windows-1252's.
 _MIN_CONFIDENCE, _MIN_LEAD = 0.03, 5
@@ -26,6 +27,7 @@ _BOMS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_WORD = re.compile(rb'[^\x00-\x20",;]{2,}')  # a letter by itself, such as à, is a word in some other alphabet too
 _NON_ASCII = re.compile("[^\x00-\x7f\ud800-\udfff]")
 
 # Undecodable bytes become a lone surrogate, which valid text never has, so that only their own row fails.
@@ -94,15 +96,18 @@ def _detect_encoding(file: BinaryIO) -> str:
             text = decode_utf8(chunk)
             valid, invalid = valid + len(_NON_ASCII.findall(text)), invalid + len(_SURROGATE.findall(text))
             if len(words) < _EVIDENCE_BYTES:
-                words += b"".join(word + b" " for word in re.split(rb'[\x00-\x20",;]', chunk) if not word.isascii())
+                words += b"".join(word + b" " for word in _WORD.findall(chunk) if not word.isascii())
     return "utf-8" if invalid <= valid else _code_page(bytes(words))
 
 
 def _code_page(words: bytes) -> str:
     """`words` are those that aren't ASCII. If no code page fits, they are read as UTF-8, and so fail as damaged."""
+    if not words:
+        return _WESTERN
     import chardet  # it takes a while to import
 
-    guesses = chardet.detect_all(words, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False)
+    pages = _CODE_PAGES + (_OTHER_ALPHABETS if re.search(rb"[\x80-\xff]{2}", words) else [])
+    guesses = chardet.detect_all(words, ignore_threshold=True, include_encodings=pages, compat_names=False)
     best, western = guesses[0], max((each["confidence"] for each in guesses if each["encoding"] == _WESTERN), default=0)
     if best["encoding"] and best["confidence"] >= max(_MIN_CONFIDENCE, _MIN_LEAD * western):
         return best["encoding"]
