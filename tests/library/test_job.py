@@ -1,6 +1,8 @@
 import json
 import math
+import sqlite3
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pandas
@@ -8,6 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 import shoal
+from shoal.engine.scheduling.sequence import Sequence
 from shoal.jobs.job import Job
 from tests.support.adapters import write_adapter
 from tests.support.tiny_models.retrieval import TEXTS, write_retriever
@@ -117,3 +120,20 @@ def test_bad_arguments_are_refused_and_leave_no_file(engine, tmp_path, words, op
     with pytest.raises(shoal.ShoalError, match=words):
         engine.batch(["a"], tmp_path / "out.csv", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_half_done_job_keeps_the_prompt_that_it_began_with(engine, tmp_path, steps):
+    def prompt_of_second_row(name, forgets_version):
+        engine.batch(["One.", "Two."], tmp_path / name, choices=["y", "x"], limit=1, progress=False)
+        if forgets_version:  # as in the releases that recorded none
+            with closing(sqlite3.connect(tmp_path / f"{name}.job")) as store, store:
+                assert store.execute("delete from meta where key = 'question_version'").rowcount == 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Sequence, "reusable_pages", lambda *_: 0)
+            steps.seen.clear()
+            engine.batch(["One.", "Two."], tmp_path / name, choices=["y", "x"], progress=False)
+        return bytes(token for step in steps.seen for span in step for token in span.tokens if token < 256).decode()
+
+    old, new = prompt_of_second_row("old.csv", True), prompt_of_second_row("new.csv", False)
+    assert 'Choose one of these labels for the text below: "y", "x"\n\nTwo.' in old and "Label: " in old
+    assert 'Two.\n\nAnswer with one of: "x", "y"' in new and "hidden" not in old

@@ -29,6 +29,7 @@ from shoal.jobs.output_file import OutputFile, create_like
 from shoal.jobs.store import JobStore, RowCounts, RowResult, open_store
 from shoal.models.spec import PooledEmbedding
 from shoal.options import JobOptions, LoadOptions, mentions
+from shoal.text.chat.questions import PROMPT_VERSION
 from shoal.text.constraints.constraint import Constraint
 
 log = logging.getLogger(__name__)
@@ -128,6 +129,11 @@ class Job:
         """Whether its model is an embedding model, so that each row's prompt is a text to embed."""
         return self.store.metadata().get("task") == "embed"
 
+    @property
+    def question_version(self) -> int:
+        """The version of the prompt that asks for a label. All of a job's rows have the one that it began with."""
+        return int(self.store.metadata().get("question_version", 1))
+
     def check_model(self, model: Mapping[str, Any]) -> None:
         """Record the `model_identity`. Raises if it has changed and some rows are already answered."""
         if "model" in self.store.metadata():
@@ -164,6 +170,8 @@ class Job:
             raise JobError(f"this model reads no pictures, since {cause}; use another, or leave out `image_column`")
         if options.json_schema is not None:
             model.grammars.compile(Constraint.from_schema(options.json_schema, "`json_schema`"))
+        if not self.store.counts().completed:
+            self.store.set_metadata({"question_version": PROMPT_VERSION})
         if self._new_limits:
             self.store.finish_cut_off(self._new_limits)
             self._new_limits = {}

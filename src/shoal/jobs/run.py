@@ -149,6 +149,7 @@ class _RowSender:
 
     def __init__(self, job: Job, service: Service, model: str, caller: Caller, spelling: Spelling) -> None:
         self._options, self._embeds, self._seed = job.options, job.embeds, job.store.metadata()["seed"]
+        self._question_version = job.question_version
         self._pictures = picture_folder(job.source) if job.source is not None and job.options.image_column else None
         self._service, self._model, self._caller, self._spelling = service, model, caller, spelling
         self._warned_at = -math.inf
@@ -199,7 +200,9 @@ class _RowSender:
     ) -> RowResult:
         failures = 0
         while True:
-            call = Call(self._service, self._caller, JobRow(self._options, self._seed + row.line))
+            call = Call(
+                self._service, self._caller, JobRow(self._options, self._seed + row.line, self._question_version)
+            )
             try:
                 with closing(call):
                     return self._succeeded(row, await handler(await call.body.read(bytearray(body), body_type), call))

@@ -226,7 +226,7 @@ def _read(name: str, folder: Path) -> bytes:
             path = folder / Path(name.strip('"').replace("\\", "/")).expanduser()  # as Windows and shells write it
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise JobError(f"its picture {name!r:.200} is not a file; give the path of a PNG, JPEG or WebP")
+            raise JobError(f"its picture {name!r:.200} is not a file; give the path of a picture")
         if status.st_size > MAX_BYTES:
             raise JobError(f"its picture {name!r:.200} is over {MAX_BYTES >> 20} MiB; scale it down")
         return path.read_bytes()
