@@ -67,6 +67,8 @@ def test_no_route_shows_or_changes_what_another_key_has(tiny, home, monkeypatch)
                     url, body = re.sub("{(id|name)}", id, path).replace("{format}", "csv"), None
                     if path.endswith("/start"):
                         body = {"task": {"model": "tiny", "template": "{text}"}}
+                    elif path.endswith("/preview"):
+                        body = {"header_row": 1}
                     elif method == "POST":
                         body = {"input_file_id": id, "endpoint": "/v1/chat/completions", "previous_response_id": id}
                     content = json.dumps(body) if body else "text\nb\n" if method == "PUT" else None

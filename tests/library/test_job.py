@@ -127,7 +127,7 @@ def test_a_half_done_job_keeps_the_prompt_that_it_began_with(engine, tmp_path, s
         engine.batch(["One.", "Two."], tmp_path / name, choices=["y", "x"], limit=1, progress=False)
         if forgets_version:  # as in the releases that recorded none
             with closing(sqlite3.connect(tmp_path / f"{name}.job")) as store, store:
-                assert store.execute("delete from meta where key = 'question_version'").rowcount == 1
+                assert store.execute("DELETE FROM metadata WHERE name = 'question_version'").rowcount == 1
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Sequence, "reusable_pages", lambda *_: 0)
             steps.seen.clear()

@@ -21,7 +21,7 @@ from shoal.jobs.formats.reading import READING_OPTIONS
 from shoal.jobs.formats.rows import JobError, PromptTemplate, RowPrompts, find_column, listed_names
 from shoal.jobs.job import open_job
 from shoal.jobs.server.supervisor import CallerJobs, in_page_words
-from shoal.jobs.server.survey import Preview, shortened, survey
+from shoal.jobs.server.survey import TablePreview, shortened, survey
 from shoal.jobs.server.table import JobRecord, JobTable
 from shoal.jobs.store import JobStore, RowResult, Selection, open_store
 from shoal.jobs.summary import Progress, ProgressCounter
@@ -130,7 +130,7 @@ def sheet_object(jobs: CallerJobs, sheet: JobRecord) -> dict[str, Any]:
     }
 
 
-def sheet_previews(table: JobTable, sheet: JobRecord, reading: Mapping[str, Any]) -> list[Preview]:
+def sheet_previews(table: JobTable, sheet: JobRecord, reading: Mapping[str, Any]) -> list[TablePreview]:
     """Of each of the file's tables as it was found, or of the one table that the options in `reading` give."""
     with _as_request_errors(_input_path(table, sheet), sheet.details["name"]):
         checked = _reading(JobOptions(**reading))
@@ -214,16 +214,16 @@ def _uploaded(table: JobTable, name: str, content: IO[bytes]) -> Iterator[Path]:
         upload.unlink(missing_ok=True)
 
 
-def _set_input(table: JobTable, sheet: JobRecord, upload: Path, previews: list[Preview]) -> None:
+def _set_input(table: JobTable, sheet: JobRecord, upload: Path, previews: list[TablePreview]) -> None:
     with _previews_file(table, sheet) as path:
         _write_previews(path, previews)
         upload.replace(_input_path(table, sheet))
 
 
-def _stored_previews(table: JobTable, sheet: JobRecord) -> list[Preview]:
+def _stored_previews(table: JobTable, sheet: JobRecord) -> list[TablePreview]:
     with _previews_file(table, sheet) as path:
         if isinstance(stored := json.loads(path.read_bytes()), dict):
-            return Preview.load(stored["tables"])
+            return TablePreview.load(stored["tables"])
         _write_previews(path, previews := survey(_input_path(table, sheet), table.caller.key_name, {}))
         return previews
 
@@ -235,22 +235,22 @@ def _previews_file(table: JobTable, sheet: JobRecord) -> Iterator[Path]:
         yield table.folder / sheet.id / "tables.json"
 
 
-def _write_previews(path: Path, previews: list[Preview]) -> None:
+def _write_previews(path: Path, previews: list[TablePreview]) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps({"version": _PREVIEWS_VERSION, "tables": [asdict(each) for each in previews]}).encode())
 
 
-def _sheet_preview(table: JobTable, sheet: JobRecord, reading: Mapping[str, Any]) -> Preview:
+def _sheet_preview(table: JobTable, sheet: JobRecord, reading: Mapping[str, Any]) -> TablePreview:
     return _preview(_input_path(table, sheet), table.caller.key_name, _stored_previews(table, sheet), reading)
 
 
-def _preview(path: Path, key_name: str, found: Sequence[Preview], reading: Mapping[str, Any]) -> Preview:
+def _preview(path: Path, key_name: str, found: Sequence[TablePreview], reading: Mapping[str, Any]) -> TablePreview:
     """`found` are the file's tables with no corrections. It is read again only if `reading` differs from theirs."""
     preview = _find_sheet(found, reading.get("sheet"))
     return preview if reading.items() <= preview.reading.options().items() else survey(path, key_name, reading)[0]
 
 
-def _find_sheet(previews: Sequence[Preview], name: str | None) -> Preview:
+def _find_sheet(previews: Sequence[TablePreview], name: str | None) -> TablePreview:
     if preview := next((each for each in previews if each.reading.sheet == name), None):
         return preview
     sheets = listed_names([each.reading.sheet or "" for each in previews])
@@ -273,7 +273,7 @@ def _as_request_errors(path: Path, name: str) -> Iterator[None]:
         raise RequestError(in_page_words(error, path, name)) from None
 
 
-def _check_template(options: JobOptions, table: Preview) -> None:
+def _check_template(options: JobOptions, table: TablePreview) -> None:
     """Raise if no job could start."""
     text = options.template or ""
     template = PromptTemplate(text)

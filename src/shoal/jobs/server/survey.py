@@ -31,7 +31,7 @@ _TURNS: dict[str, threading.Lock] = {}  # each API key has one file read at a ti
 
 
 @dataclass(frozen=True)
-class Preview:
+class TablePreview:
     reading: Reading
     columns: list[str]
     fields: list[str | None]  # what a template calls each column; None if it can't name it
@@ -42,11 +42,11 @@ class Preview:
     first_fault: str | None
 
     @staticmethod
-    def load(values: list[dict[str, Any]]) -> list["Preview"]:
-        return [replace(Preview(**each), reading=Reading(**each["reading"])) for each in values]
+    def load(values: list[dict[str, Any]]) -> list["TablePreview"]:
+        return [replace(TablePreview(**each), reading=Reading(**each["reading"])) for each in values]
 
 
-def survey(path: Path, key_name: str, reading: Mapping[str, Any]) -> list[Preview]:
+def survey(path: Path, key_name: str, reading: Mapping[str, Any]) -> list[TablePreview]:
     """`reading` has any of the options of a `Reading`. With a sheet, or for a text file, there is one preview."""
     command = [sys.executable, "-P", "-m", __name__, str(path), json.dumps(reading)]
     with (
@@ -66,14 +66,14 @@ def survey(path: Path, key_name: str, reading: Mapping[str, Any]) -> list[Previe
     found = json.loads(output)
     if isinstance(found, str):
         raise RequestError(found)
-    return Preview.load(found)
+    return TablePreview.load(found)
 
 
 def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}…"
 
 
-def _previews(path: Path, reading: Mapping[str, Any]) -> list[Preview]:
+def _previews(path: Path, reading: Mapping[str, Any]) -> list[TablePreview]:
     options, kind = JobOptions(**reading), file_kind(path, "CSV or xlsx")
     if kind == "parquet":
         raise JobError(f"{path} is Parquet; save it as CSV or xlsx, or use `shoal batch`")
@@ -90,7 +90,7 @@ def _previews(path: Path, reading: Mapping[str, Any]) -> list[Preview]:
     return previews
 
 
-def _preview(table: Table) -> Preview:
+def _preview(table: Table) -> TablePreview:
     _check(len(table.columns), _MAX_COLUMNS, "columns")
     _check(max(map(len, table.columns), default=0), _MAX_NAME_CHARS, "characters in a column's name")
     first_rows, size, faults, first_fault = [], 0, 0, None
@@ -105,7 +105,9 @@ def _preview(table: Table) -> Preview:
         if error := line.error or (is_damaged("".join(texts)) and DAMAGED_MESSAGE):
             faults, first_fault = faults + 1, first_fault or f"line {line.number}: {error}"
     columns, counts = table.columns, table.counts
-    return Preview(table.reading, columns, _fields(columns), first_rows, counts.rows, str(counts), faults, first_fault)
+    return TablePreview(
+        table.reading, columns, _fields(columns), first_rows, counts.rows, str(counts), faults, first_fault
+    )
 
 
 def _fields(columns: list[str]) -> list[str | None]:
