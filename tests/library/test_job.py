@@ -1,6 +1,8 @@
 import json
 import math
+import sqlite3
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pandas
@@ -8,6 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 import shoal
+from shoal.engine.scheduling.sequence import Sequence
 from shoal.jobs.job import Job
 from tests.support.adapters import write_adapter
 from tests.support.tiny_models.retrieval import TEXTS, write_retriever
@@ -24,6 +27,17 @@ def engine(tiny, tmp_path_factory):
 
 def reply(engine, text, sampling=SHORT, **more):
     return engine.chat([{"role": "user", "content": text}], sampling, **more).text
+
+
+def test_a_file_is_read_as_the_keywords_say_and_its_reading_is_shown(engine, tmp_path, capsys):
+    (tmp_path / "in.csv").write_bytes("text:note\ntext:n\nZoë:1\n".encode("mac-roman"))
+    options = {"template": "{text}", "header_row": 2, "separator": ":", "encoding": "mac-roman", "sampling": SHORT}
+    rows = engine.batch(str(tmp_path / "in.csv"), tmp_path / "out.csv", **options)
+    assert rows == [{"text": "Zoë", "n": "1", "output": reply(engine, "Zoë"), "error": None, "cut_off": True}]
+    shown = capsys.readouterr().err
+    assert "the encoding mac-roman, as in 'Zoë:1'" in shown and "3 lines: 1 row, 1 of header, 1 above" in shown
+    with pytest.raises(shoal.ShoalError, match="`header_row` is for a CSV"):
+        engine.batch(["a"], tmp_path / "other.csv", header_row=1)
 
 
 def test_a_dataframe_keeps_its_index_and_types_and_a_bad_row_fails_alone(engine, tmp_path, capsys):
@@ -106,3 +120,20 @@ def test_bad_arguments_are_refused_and_leave_no_file(engine, tmp_path, words, op
     with pytest.raises(shoal.ShoalError, match=words):
         engine.batch(["a"], tmp_path / "out.csv", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_half_done_job_keeps_the_prompt_that_it_began_with(engine, tmp_path, steps):
+    def prompt_of_second_row(name, forgets_version):
+        engine.batch(["One.", "Two."], tmp_path / name, choices=["y", "x"], limit=1, progress=False)
+        if forgets_version:  # as in the releases that recorded none
+            with closing(sqlite3.connect(tmp_path / f"{name}.job")) as store, store:
+                assert store.execute("DELETE FROM metadata WHERE name = 'question_version'").rowcount == 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Sequence, "reusable_pages", lambda *_: 0)
+            steps.seen.clear()
+            engine.batch(["One.", "Two."], tmp_path / name, choices=["y", "x"], progress=False)
+        return bytes(token for step in steps.seen for span in step for token in span.tokens if token < 256).decode()
+
+    old, new = prompt_of_second_row("old.csv", True), prompt_of_second_row("new.csv", False)
+    assert 'Choose one of these labels for the text below: "y", "x"\n\nTwo.' in old and "Label: " in old
+    assert 'Two.\n\nAnswer with one of: "x", "y"' in new and "hidden" not in old

@@ -61,6 +61,7 @@ class Conversation:
     think: bool | str | None = None  # off, on, or an effort; None leaves it to the template
     thinking_budget: int | None = None  # the most tokens of reasoning; a hint, like `think`
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    notes_old_pictures: bool = False  # a text model gets a note for a picture before the last turn, and not an error
 
     def prompt(self, vocabulary: Vocabulary) -> ChatPrompt:
         config = vocabulary.config
@@ -99,7 +100,11 @@ class Conversation:
 
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
-        messages = [normalise_message(message, index, pictures) for index, message in enumerate(self.messages)]
+        first_seen = self._last_turn() if self.notes_old_pictures and not config.accepts_images else 0
+        messages = [
+            normalise_message(message, index, pictures if index >= first_seen else None)
+            for index, message in enumerate(self.messages)
+        ]
         if (count := sum(1 + len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
             raise RequestError(
                 f"the chat has {count:,} messages and tool calls; send up to {MAX_MESSAGES:,}", "messages"
@@ -113,3 +118,15 @@ class Conversation:
         if not messages or (self.continues and len(messages) == 1):
             raise RequestError("messages is empty; send at least one from the user", "messages")
         return messages, pictures
+
+    def _last_turn(self) -> int:
+        """The index of the user's last message, or of the tools' results that the assistant has yet to answer.
+
+        Clients keep a message that was refused, and send the next one right after it. So each is a turn of its own.
+        """
+        history = self.messages[:-1] if self.continues else self.messages
+        roles = [message.get("role") if isinstance(message, Mapping) else None for message in history]
+        starts = (
+            at + 1 if role == "assistant" else at for at, role in enumerate(roles) if role in ("user", "assistant")
+        )
+        return max(starts, default=0)
