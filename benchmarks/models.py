@@ -107,7 +107,7 @@ def next_turn() -> None:
     """A recurrent model's second turn of a chat, and another chat with the same system prompt."""
     words = " ".join(random.choices(["red", "green", "blue", "fish", "water", "stone"], k=4000))
     chat = [{"role": "system", "content": words}, {"role": "user", "content": "Hello"}]
-    with Engine(gguf_file("Qwen3.5-2B-Q4_K_M")) as engine:
+    with Engine(gguf_file("Qwen3.5-2B-Q4_0")) as engine:
         first = engine.chat(chat, Sampling(max_tokens=32, seed=0))
         turns = [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Go on"}]
         others = {"its second turn": chat + turns, "another chat with its system prompt": [chat[0], turns[1]]}

@@ -11,3 +11,7 @@ def selected(description: str, *benchmarks: Callable[..., None]) -> list[Callabl
     parser.add_argument("names", nargs="*", choices=[*names, "all"], default="all")
     chosen = parser.parse_args().names
     return [each for each in benchmarks if chosen == "all" or {"all", each.__name__} & set(chosen)]
+
+
+def numbers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",") if part]

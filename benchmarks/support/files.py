@@ -1,4 +1,4 @@
-"""GGUF files of SmolLM2, or of random weights in another shape, quantised by llama.cpp and kept in build/models."""
+"""GGUF files of SmolLM2, quantised by llama.cpp, or of random weights in another shape, kept in build/models."""
 
 import ctypes
 import os
@@ -13,15 +13,15 @@ FOLDER = Path(__file__).parents[2] / "build/models"
 
 
 def gguf_file(name: str) -> Path:
-    """`name` is a path, or a size and a format such as 1.7B-Q4_0, or a shape and a format: Qwen3.5-2B-Q4_K_M."""
+    """`name` is a path, or a size and a format such as 1.7B-Q4_0, or a shape in `WRITERS`."""
     path = Path(name) if name.endswith(".gguf") else FOLDER / f"{name}.gguf"
     if path.exists():
         return path
     size, format = name.rsplit("-", 1)
     FOLDER.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")
-    if format == "F16" and size in WRITERS:
-        WRITERS[size](partial)
+    if name in WRITERS:
+        WRITERS[name](partial)
     elif format == "F16":
         write_gguf(partial, locate(f"HuggingFaceTB/SmolLM2-{size}-Instruct"), pre="smollm")
     else:

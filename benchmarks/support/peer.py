@@ -1,8 +1,6 @@
-"""llama.cpp's bare forward pass, through llama-cpp-python, with no sampling."""
+"""llama.cpp's logits and quantiser, through llama-cpp-python."""
 
 import os
-import random
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,31 +33,16 @@ class LlamaCpp:
         llama.llama_batch_free(self._batch)
         llama.llama_model_free(self._model)
 
-    def measure(self, pp: int, tg: int, pl: int) -> dict[str, float]:
-        def rows(positions: range, last: int) -> list[Row]:
-            return [(random.randrange(self._vocabulary), s, p, p == last) for s in range(pl) for p in positions]
-
-        with self._context(pl, pp + tg + 1) as context:
-            self._decode(context, rows(range(1), 0))  # a warm-up, which touches its buffers
-            llama.llama_memory_clear(llama.llama_get_memory(context), True)
-            began = time.perf_counter()
-            self._decode(context, rows(range(pp), pp - 1))
-            prefilled = time.perf_counter()
-            for position in range(pp, pp + tg):
-                self._decode(context, rows(range(position, position + 1), position))
-            ended = time.perf_counter()
-        return {"speed_pp": pl * pp / (prefilled - began), "speed_tg": pl * tg / (ended - prefilled)}
-
     def logits(self, tokens: list[int]) -> np.ndarray:
         """[tokens, vocabulary], for at most 512 tokens."""
-        with self._context(1, len(tokens)) as context:
+        with self._context(len(tokens)) as context:
             self._decode(context, [(token, 0, position, True) for position, token in enumerate(tokens)])
             return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), self._vocabulary)).copy()
 
     @contextmanager
-    def _context(self, sequences: int, length: int) -> Iterator[Any]:
+    def _context(self, length: int) -> Iterator[Any]:
         settings = llama.llama_context_default_params()
-        settings.n_seq_max, settings.n_ctx = sequences, sequences * length
+        settings.n_ctx = length
         settings.n_threads = settings.n_threads_batch = self._threads
         context = llama.llama_init_from_model(self._model, settings)
         try:

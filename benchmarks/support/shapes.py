@@ -1,13 +1,11 @@
-"""GGUF files of random weights at published shapes. Speed and memory don't depend on the values."""
+"""GGUF files of random Q4_0 weights at published shapes. Speed and memory don't depend on the values."""
 
-import json
+from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
-
-from shoal.checkpoints.locate import locate
-from tests.support.models import SMOL
+from tokenizers.pre_tokenizers import ByteLevel
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -47,9 +45,9 @@ def write_qwen35_2b(path: Path) -> None:
     _write(path, "qwen35", keys, shapes)
 
 
-def write_qwen3_30b_a3b(path: Path) -> None:
-    """Four of its 48 layers, with SmolLM2's vocabulary."""
-    width, inner, heads, kv_heads, head_size, experts, layers = 2048, 768, 32, 4, 128, 128, 4
+def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
+    """A few of its 48 layers, with a third of its vocabulary."""
+    width, inner, heads, kv_heads, head_size, experts = 2048, 768, 32, 4, 128, 128
     keys = {"block_count": layers, "context_length": 40960, "embedding_length": width, "feed_forward_length": 6144}
     keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 1e6}
     keys |= {"attention.key_length": head_size, "attention.value_length": head_size}
@@ -61,13 +59,33 @@ def write_qwen3_30b_a3b(path: Path) -> None:
     layer |= {f"attn_{each}_norm": (head_size,) for each in "qk"}
     layer |= {f"ffn_{each}_exps": (experts, inner, width) for each in ("gate", "up")}
     layer |= {"ffn_down_exps": (experts, width, inner)}
-    shapes: Shapes = {"token_embd.weight": (49152, width), "output_norm.weight": (width,)}
-    shapes |= {f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
-    _write(path, "qwen3moe", keys, shapes)
+    _write(path, "qwen3moe", keys, _stacked(layer, layers, vocabulary=49152))
+
+
+def write_llama32_1b(path: Path) -> None:
+    width, inner, heads, kv_heads, layers = 2048, 8192, 32, 8, 16
+    keys = {"block_count": layers, "context_length": 131072, "embedding_length": width, "feed_forward_length": inner}
+    keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 5e5}
+    keys |= {"attention.layer_norm_rms_epsilon": 1e-5}
+    layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (width, width), "attn_output": (width, width)}
+    layer |= {f"attn_{each}": (width // heads * kv_heads, width) for each in "kv"}
+    layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    _write(path, "llama", keys, _stacked(layer, layers, vocabulary=128256))
 
 
 # By the name that `gguf_file` knows each under.
-WRITERS = {"Qwen3.5-2B": write_qwen35_2b, "Qwen3-30B-A3B": write_qwen3_30b_a3b}
+WRITERS = {
+    "Llama-3.2-1B-Q4_0": write_llama32_1b,
+    "Qwen3.5-2B-Q4_0": write_qwen35_2b,
+    "Qwen3-30B-A3B-Q4_0": write_qwen3_30b_a3b,
+    "Qwen3-30B-A3B-1-layer-Q4_0": partial(write_qwen3_30b_a3b, layers=1),
+}
+
+
+def _stacked(layer: Shapes, layers: int, vocabulary: int) -> Shapes:
+    (width,) = layer["attn_norm"]
+    shapes: Shapes = {"token_embd.weight": (vocabulary, width), "output_norm.weight": (width,)}
+    return shapes | {f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
 
 
 def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shapes) -> None:
@@ -77,28 +95,31 @@ def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shape
     _add_tokenizer(out, shapes["token_embd.weight"][0])
     for name, shape in shapes.items():
         if len(shape) == 1:
-            values = rng.uniform(0.5, 1.5, shape).astype(np.float32) * (-0.1 if name.endswith("ssm_a") else 1)
+            out.add_tensor(name, rng.uniform(0.5, 1.5, shape).astype(np.float32) * (-0.1 if "ssm_a" in name else 1))
+        elif "conv1d" in name or "gate_inp" in name:
+            out.add_tensor(name, rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5)
         else:
-            values = rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5
-        stays_float32 = len(shape) == 1 or "conv1d" in name or "gate_inp" in name
-        out.add_tensor(name, values if stays_float32 else values.astype(np.float16))
+            out.add_tensor(name, _random_q4_0(rng, shape), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
 
 
+def _random_q4_0(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Weights with a variance of 1 over the columns. A block is a float16 scale and 32 codes of deviation 4.6."""
+    blocks = rng.integers(0, 1 << 16, (*shape[:-1], shape[-1] // 32, 9), np.uint16)
+    blocks[..., 0] = blocks[..., 0] & 0x8000 | np.float16(shape[-1] ** -0.5 / 4.6).view(np.uint16)
+    return blocks.view(np.uint8).reshape(*shape[:-1], -1)
+
+
 def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:
-    """SmolLM2's, padded to the model's vocabulary."""
-    folder = locate(SMOL)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
-    tokens += [f"Ġpad{index}" for index in range(len(tokens), size)]
+    """A token for each byte, and made-up words for the rest."""
+    tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet()), "Ġa"]
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
-    out.add_token_list(tokens)
-    out.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
-    out.add_token_merges(tokenizer["model"]["merges"])
-    out.add_eos_token_id(tokens.index("<|im_end|>"))
-    out.add_chat_template(json.loads((folder / "tokenizer_config.json").read_text())["chat_template"])
+    out.add_token_list([*tokens, *(f"Ġword{index}" for index in range(len(tokens), size))])
+    out.add_token_types([gguf.TokenType.CONTROL] + [gguf.TokenType.NORMAL] * (size - 1))
+    out.add_token_merges(["Ġ a"])
+    out.add_bos_token_id(0)
+    out.add_eos_token_id(0)

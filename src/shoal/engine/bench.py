@@ -9,28 +9,32 @@ from shoal.engine.runner import Runner
 from shoal.options import Sampling
 
 
-def measure(runner: Runner, pp: int, tg: int, pl: int) -> dict[str, float]:
+def measure(runner: Runner, pp: int, tg: int, pl: int, shared: bool = False) -> dict[str, float]:
     """Time `pl` requests, each with `pp` random prompt tokens and `tg` decode steps. The names are llama.cpp's.
 
     The two phases are timed apart, or early requests would decode while late ones are still being read. The prompts
     run once to fill the cache and then again, and the second run is timed from when every request is decoding.
+    If the prompt is `shared`, it is read once, and each request adds a token of its own.
     """
     size = runner.model.card.spec.vocabulary
-    prompts = [[random.randrange(size) for _ in range(pp)] for _ in range(pl)]
+    prompts = [[random.randrange(size) for _ in range(pp)] for _ in range(1 if shared else pl)]
     began = time.perf_counter()
     runner.submit(GenerateRequest(prompts, Sampling(max_tokens=1), streamed=False)).mailbox.take()
-    t_pp, t_tg = time.perf_counter() - began, _decode_seconds(runner, prompts, tg) if tg else 0.0
+    t_pp, read = time.perf_counter() - began, len(prompts) * pp
+    if shared:
+        prompts = [[*prompts[0], own % size] for own in range(pl)]
+    t_tg = _decode_seconds(runner, prompts, tg) if tg else 0.0
     return {
         "pp": pp,
         "tg": tg,
         "pl": pl,
-        "n_kv": pl * (pp + tg),
+        "n_kv": read + pl * tg,
         "t_pp": t_pp,
-        "speed_pp": pl * pp / t_pp,
+        "speed_pp": read / t_pp,
         "t_tg": t_tg,
         "speed_tg": pl * tg / t_tg if tg else 0.0,
         "t": t_pp + t_tg,
-        "speed": pl * (pp + tg) / (t_pp + t_tg),
+        "speed": (read + pl * tg) / (t_pp + t_tg),
     }
 
 
