@@ -1,4 +1,4 @@
-"""One layer's attention on one thread, as shares of the FMA and memory limits. It needs no model.
+"""One layer's attention on one thread, as shares of the float32 FMA limit and the memory's. It needs no model.
 
 python -m benchmarks.attention [--contexts 4096,32768] [--shapes 1.7B] [--kv-types f16] [--tokens 96,1]
 """
@@ -32,6 +32,7 @@ from shoal.models.spec import Layer, Model, ModelSpec
 SHAPES = {
     "1.7B": Heads(count=32, kv_count=32, size=64, scale=64**-0.5),
     "30B-A3B": Heads(count=32, kv_count=4, size=128, scale=128**-0.5),
+    "latent": Heads(count=16, kv_count=1, size=576, scale=192**-0.5, latent_size=512),
 }
 _COLD_BYTES = 256 << 20  # layers take turns until they fill this, so that none is read from the processor's cache
 _FILL_TOKENS = 512
@@ -63,7 +64,7 @@ class FilledCache:
         self._inputs = query, key, value = [ops.buffer(self._batch.all_rows, width) for width in widths]
         for buffer in self._inputs:
             buffer.view()[:] = np.random.default_rng(buffer.width).standard_normal(buffer.view().shape, np.float32)
-        ops.attention(query, key, value, heads, 0)
+        ops.attention(query, key, None if heads.latent_size else value, heads, 0)
         self.load(_FILL_TOKENS, end=_FILL_TOKENS)
         self._pool.run(self._program.end())
         pages = (
@@ -126,11 +127,14 @@ def main() -> None:
     print("| Shape | Context | KV | Tokens | ms | FMA limit | Memory limit |\n|---|--:|---|--:|--:|--:|--:|")
     for shape, context, kv_type in product(options.shapes, map(int, options.contexts), options.kv_types):
         heads = replace(SHAPES[shape], kv_type=kv_type)
+        if heads.latent_size and kv_type != "f16":
+            continue
         cache = FilledCache(compiler, heads, context)
+        per_position = heads.count * (heads.size + heads.value_size)
         for tokens in map(int, options.tokens):
             cache.load(tokens, end=context)
             seconds = best_seconds(cache.attend, options.seconds)
-            fma_share = tokens * (context - (tokens - 1) / 2) * 2 * heads.count * heads.size / seconds / fma_limit
+            fma_share = tokens * (context - (tokens - 1) / 2) * per_position / seconds / fma_limit
             memory_share = context * heads.kv_bytes / seconds / memory_limit
             shares = f"{fma_share:.0%} | {memory_share:.0%}"
             print(f"| {shape} | {context} | {kv_type} | {tokens} | {1e3 * seconds:.2f} | {shares} |", flush=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from tokenizers.pre_tokenizers import ByteLevel
+from gguf.vocab import bytes_to_unicode
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -115,7 +115,7 @@ def _random_q4_0(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray
 
 def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:
     """A token for each byte, and made-up words for the rest."""
-    tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet()), "Ġa"]
+    tokens = ["<|endoftext|>", *bytes_to_unicode().values(), "Ġa"]
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list([*tokens, *(f"Ġword{index}" for index in range(len(tokens), size))])

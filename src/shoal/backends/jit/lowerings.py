@@ -11,7 +11,7 @@ from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
 
 class Avx2(NativeSimd):
     register_bytes = 32
-    float_tile, integer_tile, pair_tile, quad_tile = 6, 4, 6, 4
+    float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 6, 4
 
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
@@ -104,6 +104,7 @@ class AvxVnni(Avx2):
 class Avx512Vnni(AvxVnni):
     register_bytes = 64
     float_tile, pair_tile, quad_tile = 12, 24, 24
+    integer_tile = 3  # with a pair of panels in registers, a fourth token spills
     takes_panel_pairs = True
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
@@ -117,6 +118,7 @@ class Amx(Avx512Vnni):
     """
 
     tile_tokens = 16
+    integer_tile, streaming_tile = 4, 8
 
     @contextmanager
     def tiles(self, tokens: Value) -> Iterator[None]:
@@ -150,7 +152,7 @@ class Neon(NativeSimd):
     """AArch64 with the dot-product extension."""
 
     register_bytes = 16
-    float_tile, integer_tile, pair_tile, quad_tile = 6, 4, 3, 6
+    float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 3, 6
     has_byte_shifts = True
 
     def dot_products(

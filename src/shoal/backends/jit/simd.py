@@ -39,6 +39,7 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
 class Simd(Code):
     float_tile = 2  # float32 vectors that can accumulate in registers
     integer_tile = 2  # tokens that `dot_products` should take at once
+    streaming_tile = 2  # the most that it should take with weights that come straight from memory
     pair_tile = quad_tile = 2  # sums of `dot_pairs`, and of `dot_quads`, that can accumulate in registers
     has_byte_shifts = False
     offsets_signed_weights = False  # `dot_products` adds 128 to signed weights

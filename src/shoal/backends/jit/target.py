@@ -43,8 +43,8 @@ class Target:
 
     @property
     def prefetch_distance(self) -> int:
-        """How far ahead to prefetch weights, in bytes. Zen 4 is slower at 1024, and Zen 5 is faster."""
-        return 1024 if self.cpu in ("icelake-server", "znver5") else 512
+        """How far ahead to prefetch weights, in bytes. Zen 4 is slower at 1024, and Zen 5 at 4096."""
+        return {"icelake-server": 1024, "znver5": 2048}.get(self.cpu, 512)
 
 
 def targets_for(triple: str, cpu: str, features: str) -> list[Target]:

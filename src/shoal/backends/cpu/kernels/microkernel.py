@@ -53,7 +53,7 @@ def multiply_panel_pair(
     """totals[token][row] = weights x activations, where the activations are laid out as [block][token]."""
     tile = v.integer_tile if isinstance(format, IntegerFormat) else v.float_tile
     block_bytes = format.activation_format.block_bytes
-    max_in_registers = 2 * tile if v.takes_panel_pairs and isinstance(format, IntegerFormat) else tile
+    max_in_registers = v.streaming_tile if isinstance(format, IntegerFormat) else tile
 
     def panel(half: Value | int) -> Panel:
         metadata_bytes = blocks // 8 * format.metadata_bytes(8) + blocks % 8 * format.metadata_bytes(1)
