@@ -1,6 +1,6 @@
 """The engine's features: speculative drafts, schemas, fairness, thread oversubscription, start-up time and memory.
 
-python -m benchmarks.engine [drafts] [draft_model] [kv_type] [schemas] [fairness] [threads] [start] [memory]
+python -m benchmarks.engine [drafts] [draft_model] [kv_type] [schemas] [scores] [fairness] [threads] [start] [memory]
 """
 
 import os
@@ -113,6 +113,22 @@ def schemas() -> None:
     print(f"a schema on all 16 rows, 1.7B Q4_0: {schema:.1f} tokens/s against {free:.1f}, {schema / free:.0%}")
 
 
+def scores() -> None:
+    scored = Sampling(max_tokens=0, prompt_logprobs=True, top_logprobs=1)
+
+    def seconds(endings: int, *, together: bool = True) -> float:
+        context, began = random.choices(range(49152), k=700), time.perf_counter()
+        prompts = [context + random.choices(range(49152), k=12) for _ in range(endings)]
+        for some in [prompts] if together else prompts:
+            engine.generate(some, scored)
+        return time.perf_counter() - began
+
+    with Engine(gguf_file("1.7B-Q4_0")) as engine:
+        one, *eight = interleaved_medians(lambda: seconds(1), lambda: seconds(8), lambda: seconds(8, together=False))
+    together, in_turn = (each / one for each in eight)
+    print(f"eight endings of 12 tokens after 700: {together:.2f}x the {one:.1f} s of one, and {in_turn:.2f}x in turn")
+
+
 def fairness() -> None:
     gaps = []
 
@@ -194,5 +210,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, memory, start, drafts, draft_model, kv_type, schemas, fairness, threads):
+    for benchmark in selected(__doc__, memory, start, drafts, draft_model, kv_type, schemas, scores, fairness, threads):
         benchmark()

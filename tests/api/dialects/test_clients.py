@@ -50,7 +50,8 @@ def test_openai_streams_with_usage_and_logprobs(smol_server, greedy):
     entries = [entry for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content]
     assert entries == whole.choices[0].logprobs.content
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries)
-    assert (last.choices, last.usage.completion_tokens) == ([], len(entries))
+    end_tokens = int(whole.choices[0].finish_reason == "stop")  # which count, and have no entry
+    assert (last.choices, last.usage.completion_tokens) == ([], len(entries) + end_tokens)
     assert [model.id for model in smol_server.openai.models.list()] == [smol_server.openai.models.retrieve(SMOL).id]
 
 
