@@ -11,7 +11,6 @@ import pytest
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.jit.code import I8, I32
 from shoal.backends.jit.lowerings import Avx512Vnni, AvxVnni
-from shoal.backends.jit.simd import Simd
 from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
@@ -119,7 +118,8 @@ def test_vnni_lowerings_give_the_same_bits_with_the_instruction_emulated(model_i
 
         def by_register(self, name, result, total, unsigned, signed):
             if "vpdpwssd" in name:
-                return total + Simd.pair_sums(self, unsigned.to(I32) * signed.to(I32))
+                products = unsigned.to(I32) * signed.to(I32)
+                return total + sum(products.shuffle(range(first, 32, 2)) for first in (0, 1))
             for shift in (0, 8, 16, 24):  # each of a lane's four bytes
                 a, b = (x.bitcast(I32) >> shift for x in (unsigned, signed))
                 total += (a & 255) * b.to(I8).to(I32)

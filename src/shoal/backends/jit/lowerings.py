@@ -43,14 +43,8 @@ class Avx2(NativeSimd):
         pairs = self.by_register("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, others)
         return total + self.by_register("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.coerce(1))
 
-    def no_pairs(self) -> Value:
-        return self.constant(0, I32, LANES)
-
     def dot_pairs(self, total: Value, pairs: Value, factors: Value) -> Value:
         return total + self.by_register("llvm.x86.avx2.pmadd.wd", I32, pairs, factors.splat(LANES).bitcast(I16))
-
-    def pair_sums(self, total: Value) -> Value:
-        return total
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         return self.shuffle_table("llvm.x86.avx2.pshuf.b", table, indices)
@@ -152,7 +146,7 @@ class Neon(NativeSimd):
     """AArch64 with the dot-product extension."""
 
     register_bytes = 16
-    float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 3, 6
+    float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 6, 6
     has_byte_shifts = True
 
     def dot_products(

@@ -88,17 +88,12 @@ class Simd(Code):
         """
         return self.dot(total, quads, factors.splat(LANES).bitcast(I8))
 
-    def no_pairs(self) -> Value:
-        """What `dot_pairs` starts from."""
-        return self.constant(0, I32, 2 * LANES)
-
     def dot_pairs(self, total: Value, pairs: Value, factors: Value) -> Value:
         """Add to each lane the products of its two int16 in `pairs` with those of the int32 `factors`."""
-        return total + pairs.to(I32) * factors.splat(LANES).bitcast(I16).to(I32)
-
-    def pair_sums(self, total: Value) -> Value:
-        """The 16 int32 that a result of `dot_pairs` stands for."""
-        return total.shuffle(range(0, 2 * LANES, 2)) + total.shuffle(range(1, 2 * LANES, 2))
+        both = factors.splat(2).bitcast(I16)
+        for which in range(2):
+            total += pairs.shuffle(range(which, 2 * LANES, 2)).to(I32) * both.shuffle([which] * LANES).to(I32)
+        return total
 
     def broadcast_quad(self, address: Value, rows: int = LANES) -> Value:
         """Four int8 activations, repeated for each weight row."""

@@ -11,8 +11,9 @@ them once. A run is taken a *tile* of queries at a time, which decides only what
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
@@ -197,33 +198,17 @@ class _Queries:
         """How many vectors each query accumulates at once. It divides `most`."""
         return max(count for count in range(1, most + 1) if most % count == 0 and count * queries <= self._sums)
 
-    def _products(
-        self, starts: Sequence[Value], vectors: int, *, signed: bool
-    ) -> tuple[Callable[[Sequence[Value], Sequence[Value]], None], Callable[[], Iterator[list[Value]]]]:
-        """Integer sums for each query and vector. Returns a function that adds to them, and one that reads them.
-
-        The first takes the addresses of the vectors, and of a lane of factors for each query.
-        """
+    def _multiply_add(
+        self, totals: Sequence[Sequence[Variable]], vectors: Sequence[Value], factors: Sequence[Value], *, signed: bool
+    ) -> None:
+        """totals[query][vector] += products, given the addresses of the vectors and of each query's lane of factors."""
         v, heads = self.v, self.heads
-        totals = [
-            [v.variable(start.splat(LANES) if heads.quantised else v.no_pairs()) for _ in range(vectors)]
-            for start in starts
-        ]
-
-        def add(vector_addresses: Sequence[Value], factor_addresses: Sequence[Value]) -> None:
-            columns = [v.load(at, heads.code, LANES * heads.per_lane) for at in vector_addresses]
-            for row, at in zip(totals, factor_addresses, strict=True):
-                factors = v.load(at, I32)
-                for total, column in zip(row, columns, strict=True):
-                    if heads.quantised:
-                        total.set(v.dot_quads(total.get(), column, factors, signed=signed))
-                    else:
-                        total.set(v.dot_pairs(total.get(), column, factors))
-
-        def read() -> Iterator[list[Value]]:
-            return ([each.get() if heads.quantised else v.pair_sums(each.get()) for each in row] for row in totals)
-
-        return add, read
+        multiply = partial(v.dot_quads, signed=signed) if heads.quantised else v.dot_pairs
+        columns = [v.load(at, heads.code, LANES * heads.per_lane) for at in vectors]
+        for row, at in zip(totals, factors, strict=True):
+            lane = v.load(at, I32)
+            for total, column in zip(row, columns, strict=True):
+                total.set(multiply(total.get(), column, lane))
 
     def _prefetch(self, streams: Sequence[Variable], pace: Value) -> None:
         for stream in streams:
@@ -239,21 +224,19 @@ class _Queries:
             values = [] if heads.latent_size else keys
             streams = [v.variable(at + heads.key_bytes + tile * lines * pace) for at in values]
             for which, part in enumerate(heads.key_parts):
-                tiled = [self.get(first + query) for query in range(queries)]
-                add, read = self._products([query.correction.to(I32) for query in tiled], vectors, signed=True)
+                starts = [self.get(first + query).correction.to(I32) for query in range(queries)]
+                totals = [[v.variable(start.splat(LANES)) for _ in keys] for start in starts]
                 end = heads.stored_size if part.first + part.size == heads.size else part.first + part.size
                 for offset in v.range(part.first * heads.item_bytes, end * heads.item_bytes, 4):
                     self._prefetch(streams, pace)
-                    add(
-                        [at + offset * PAGE for at in keys],
-                        [codes + offset + query * self._code_bytes for query in range(queries)],
-                    )
+                    factors = [codes + offset + query * self._code_bytes for query in range(queries)]
+                    self._multiply_add(totals, [at + offset * PAGE for at in keys], factors, signed=True)
                 key_scales = [v.load_f32(self._scales[which] + (page + index) * (4 * PAGE)) for index in range(vectors)]
-                for query, sums in enumerate(read()):
+                for query, sums in enumerate(totals):
                     scale = (self.get(first + query).scales >> 32 * which).to(I32).bitcast(F32)
                     for index, (each, key_scale) in enumerate(zip(sums, key_scales, strict=True)):
                         at = self._scores + page * (4 * PAGE) + 4 * (query * SEGMENT + index * PAGE)
-                        score = each.to(F32) * key_scale * scale
+                        score = each.get().to(F32) * key_scale * scale
                         v.store(at, v.load_f32(at) + score if which else score)
 
     def _softmax(self, first: Value, count: Value, segment: Value, positions: Value) -> None:
@@ -287,7 +270,7 @@ class _Queries:
         weights, positions = self._weights + first * self._weight_bytes, v.load(self._tile_positions + first * 8)
         pages = 1 << (vectors - 1).bit_length()  # that are prefetched side by side; a single stream is a fifth slower
         for vector in v.range(0, width, vectors):
-            add, read = self._products([v.constant(0, I32)] * queries, vectors, signed=False)
+            totals = [[v.variable(v.constant(0, I32, LANES)) for _ in range(vectors)] for _ in range(queries)]
             for page in v.range(0, (positions + (PAGE - 1)) // PAGE):
                 values = v.load(self._pages + page * 8) + strip * _LINE + (KEYS + heads.key_bytes)
                 if heads.latent_size:
@@ -299,12 +282,11 @@ class _Queries:
                 ]
                 for row in v.range(0, rows):
                     self._prefetch(streams, pace)
-                    add(
-                        [values + row * row_bytes + (vector + index) * _LINE for index in range(vectors)],
-                        [weights + (page * rows + row) * 4 + query * self._weight_bytes for query in range(queries)],
-                    )
-            for query, sums in enumerate(read()):
-                self.state(first + query).add_output((strip + vector) * LANES, sums)
+                    lines = [values + row * row_bytes + (vector + index) * _LINE for index in range(vectors)]
+                    factors = [weights + (page * rows + row) * 4 + each * self._weight_bytes for each in range(queries)]
+                    self._multiply_add(totals, lines, factors, signed=False)
+            for query, sums in enumerate(totals):
+                self.state(first + query).add_output((strip + vector) * LANES, [total.get() for total in sums])
 
     def _transpose_keys(self, positions: Value, strip: Value, vectors: int) -> None:
         """Copy a strip of the segment's latents to `_transposed`, laid out as values."""
