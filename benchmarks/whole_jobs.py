@@ -9,11 +9,14 @@ Answers have a fixed length, unless a schema ends them, and no side drafts. The 
 import argparse
 import itertools
 import re
+import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -111,10 +114,8 @@ def evaluation(client: Client, scale: float) -> None:
 
 
 def indexing(client: Client, scale: float) -> None:
-    lengths = itertools.cycle([40, 130, 75, 100])
-    chunks = [
-        " ".join(_TEXT[200 * index :].split(maxsplit=130)[1 : next(lengths)]) for index in range(round(1024 * scale))
-    ]
+    words, lengths = " ".join(_SENTENCES).split(), itertools.cycle([30, 90, 50, 70])
+    chunks = [" ".join(words[15 * index :][: next(lengths)]) for index in range(round(1024 * scale))]
     together(lambda start: client.post("/v1/embeddings", input=chunks[start : start + 32]), range(0, len(chunks), 32))
 
 
@@ -155,15 +156,15 @@ def shoal_server(path: Path, job: Job, threads: int) -> Iterator[str]:
         yield server.url
 
 
-def peer_time(peer: Peer, path: Path, job: Job, threads: int) -> tuple[float, Client, str]:
-    def server(setting: list[object]) -> AbstractContextManager[str]:
-        # The agent's context is longer than the model's own, to which llama-server would cut it.
-        common = ["--override-kv", f"llama.context_length=int:{max(job.context, 8192)}", "--jinja"]
-        return peer.serve("-m", path, "-t", threads, *(["--embeddings"] if job.run is indexing else common), *setting)
+def peer_server(peer: Peer, setting: list[object], path: Path, job: Job, threads: int) -> AbstractContextManager[str]:
+    # The agent's context is longer than the model's own, to which llama-server would cut it.
+    common = ["--override-kv", f"llama.context_length=int:{max(job.context, 8192)}", "--jinja"]
+    return peer.serve("-m", path, "-t", threads, *(["--embeddings"] if job.run is indexing else common), *setting)
 
+
+def best_setting(peer: Peer, path: Path, job: Job, threads: int) -> list[object]:
     settings = [[*each, "-np", slots, "-c", slots * job.context] for each in peer.settings for slots in job.slots]
-    best = min(settings, key=lambda setting: timed(server(setting), job, _TRIAL_SCALE)[0])
-    return *timed(server(best), job, 1), " ".join(map(str, best))
+    return min(settings, key=lambda each: timed(peer_server(peer, each, path, job, threads), job, _TRIAL_SCALE)[0])
 
 
 def main() -> None:
@@ -172,25 +173,30 @@ def main() -> None:
     parser.add_argument("--model", default="1.7B-Q4_K_M")
     parser.add_argument("--embedder", type=Path, help="a GGUF file; without one, indexing is left out")
     parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--runs", type=int, default=3)
     add_peer_flags(parser)
     options = parser.parse_args()
-    peers, details = chosen_peers(options), []
+    peers = chosen_peers(options)
     print(f"| Seconds for | Shoal | {''.join(f'{peer.name} | ' for peer in peers)}Ratio to the faster |")
     print(f"|---|{'--:|' * (len(peers) + 2)}")
     for name in options.jobs or [name for name in JOBS if name != "indexing" or options.embedder]:
         job, path = JOBS[name], (options.embedder if name == "indexing" else gguf_file(options.model)).resolve()
-        sides = {"Shoal": (*timed(shoal_server(path, job, options.threads), job, 1), "")}
-        sides |= {peer.name: peer_time(peer, path, job, options.threads) for peer in peers}
-        ours, *theirs = (seconds for seconds, _, _ in sides.values())
+        settings = {peer.name: best_setting(peer, path, job, options.threads) for peer in peers}
+        servers = {"Shoal": shoal_server} | {
+            peer.name: partial(peer_server, peer, settings[peer.name]) for peer in peers
+        }
+        runs: dict[str, list[tuple[float, Client]]] = {side: [] for side in servers}
+        for _, side in itertools.product(range(options.runs), servers):
+            runs[side].append(timed(servers[side](path, job, options.threads), job, 1))
+        ours, *theirs = (statistics.median(seconds for seconds, _ in each) for each in runs.values())
         figures = " | ".join(f"{seconds:.1f}" for seconds in (ours, *theirs))
         print(f"| {job.title} | {figures} | {f'{min(theirs) / ours:.2f}' if theirs else ''} |", flush=True)
-        for side, (_, client, setting) in sides.items():
+        for side, ((_, client), *_) in runs.items():
             read, written = (
                 [each.get(f"{key}_tokens", 0) for each in client.usages] for key in ("prompt", "completion")
             )
             counts = f"prompts of {sum(read):,} tokens, at most {max(read):,}; answers of {sum(written):,}"
-            details.append(f"{name}, {side}: {counts}  {setting}")
-    print("", *details, sep="\n")
+            print(f"  {side}: {counts}", *settings.get(side, ()), file=sys.stderr)
 
 
 if __name__ == "__main__":
