@@ -8,6 +8,7 @@ Answers have a fixed length, unless a schema ends them, and no side drafts. The 
 
 import argparse
 import itertools
+import math
 import re
 import statistics
 import sys
@@ -146,7 +147,10 @@ def timed(server: AbstractContextManager[str], job: Job, scale: float) -> tuple[
             client.chat([user("Warm up.")], 2)
         client.usages.clear()
         began = time.perf_counter()
-        job.run(client, scale)
+        try:
+            job.run(client, scale)
+        except httpx.TransportError:  # the server has crashed
+            return math.inf, client
         return time.perf_counter() - began, client
 
 
@@ -189,13 +193,13 @@ def main() -> None:
         for _, side in itertools.product(range(options.runs), servers):
             runs[side].append(timed(servers[side](path, job, options.threads), job, 1))
         ours, *theirs = (statistics.median(seconds for seconds, _ in each) for each in runs.values())
-        figures = " | ".join(f"{seconds:.1f}" for seconds in (ours, *theirs))
+        figures = " | ".join(f"{seconds:.1f}" if seconds < math.inf else "crashes" for seconds in (ours, *theirs))
         print(f"| {job.title} | {figures} | {f'{min(theirs) / ours:.2f}' if theirs else ''} |", flush=True)
         for side, ((_, client), *_) in runs.items():
             read, written = (
                 [each.get(f"{key}_tokens", 0) for each in client.usages] for key in ("prompt", "completion")
             )
-            counts = f"prompts of {sum(read):,} tokens, at most {max(read):,}; answers of {sum(written):,}"
+            counts = f"prompts of {sum(read):,} tokens, at most {max(read, default=0):,}; answers of {sum(written):,}"
             print(f"  {side}: {counts}", *settings.get(side, ()), file=sys.stderr)
 
 
