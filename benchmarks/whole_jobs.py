@@ -131,7 +131,7 @@ class Job:
 JOBS = {
     "chat": Job("A chat of four turns", chat, 2048, (1,)),
     "agent": Job("An agent's ten turns, up to 16,000 tokens", agent, 17_408, (1,)),
-    "answers": Job("16 answers to one document", answers, 2560, (1, 4)),
+    "answers": Job("16 answers to one document", answers, 2560, (1,)),  # each further slot reads the document again
     "rows": Job("200 rows with a schema", rows, 256, (16,)),
     "evaluation": Job("100 multiple-choice questions after five examples", evaluation, 1024, (1, 4)),
     "indexing": Job("Embedding 1,024 passages", indexing, 256, (4, 16)),
