@@ -46,7 +46,8 @@ class Batch:
 
         self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
         self.tokens, self.read_indices, self.position_rows = np.zeros((3, rows), np.int32)
-        self._row_info = {each: np.zeros((rows, 2), np.int32) for each in (self.all_rows, self.read_rows)}  # `KvCache`
+        # `KvCache.row_info`, for all rows and for those that are read
+        self._row_info = {each: np.zeros((rows, 2), np.int32) for each in (self.all_rows, self.read_rows)}
         self.expert_rows = cache(ExpertRows)  # layers of the same shape share one
 
         self.pools = {i: KvPool(model, layers, capacity, self.layout.groups[i]) for i in self._limits.groups}

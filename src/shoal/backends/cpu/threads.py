@@ -131,7 +131,7 @@ def _thread_state(state: Value, thread: Value) -> Value:
 
 
 def _victim_distance(number: Value, threads: Value) -> Value:
-    """How far after a thread lies the `number`th, from 1, whose run it looks at.
+    """The offset, from a thread's own number, of the `number`th thread that it tries to steal from.
 
     The third is halfway round, since slow runs lie side by side: a chip's slower cores, or a batch's longer prompts.
     """

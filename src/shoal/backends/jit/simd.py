@@ -165,7 +165,7 @@ class Simd(Code):
         return (x + ROUNDING_MAGIC).bitcast(I32) - ROUNDING_MAGIC_BITS
 
     def exp2(self, x: Value, *, rough: bool = False) -> Value:
-        """2**x for x in [-125, 126]. It is exactly 1 at 0, unless it is `rough`, and right to only 13 bits."""
+        """2**x for x in [-125, 126]. It is exactly 1 at 0. With `rough`, it is quicker, and right to 13 bits."""
         highest, *others = _ROUGH_EXP2 if rough else _EXP2
         shifted = x + ROUNDING_MAGIC
         fraction = x - (shifted - ROUNDING_MAGIC)
