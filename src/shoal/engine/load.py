@@ -5,16 +5,16 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from shoal._errors import OutOfMemoryError, RequestError, first_line
+from shoal._errors import RequestError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
-from shoal.backends.contract import ClusterExecutors, Executors
+from shoal.backends.contract import Executors
 from shoal.backends.disk.folder import CacheFolder, cache_folder
 from shoal.backends.disk.salt import arithmetic_of, cache_salt, weight_stamps
 from shoal.backends.disk.store import EntryStore
@@ -30,10 +30,11 @@ from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
 from shoal.cluster.data.disk_tier import DiskCachedExecutors
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.drafting import checked_draft, open_drafter
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.plan import DRAFT_CAPACITY, DraftPlan, LoadPlan, adapter_paths, plan_draft, plan_load
-from shoal.engine.scheduling.draft_model import ModelDrafter, MtpDrafter
-from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.plan import LoadPlan, adapter_paths, plan_load
+from shoal.engine.scheduling.draft_head import MtpDrafter
+from shoal.engine.scheduling.drafts import Drafter
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.spec import Model
 from shoal.options import LoadOptions, checked_number
@@ -46,8 +47,6 @@ if TYPE_CHECKING:
     from shoal.cluster.control.head import Head
 
 log = logging.getLogger(__name__)
-
-_COMPARED_TOKENS = 4096  # of a draft model's vocabulary and its target's
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         if model.spec.generates:
             template_pool.start_worker()
         if plan.draft:
-            plan = replace(plan, draft=_checked_draft(plan, plan.draft, reading.result()))
+            plan = replace(plan, draft=checked_draft(plan, plan.draft, reading.result()))
         if cluster:
             reading.result()  # a bad tokenizer is refused before any node downloads a shard
             executors, capacity, where = _place_on_cluster(plan, cluster)
@@ -112,7 +111,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         vocabulary = _configured(reading.result(), plan)
         if tower := runtime.open_tower(model):
             opened.callback(tower.close)
-        drafter, draft_bytes = _open_drafter(plan, executors, opened)
+        drafter, draft_bytes = open_drafter(plan, executors, opened)
         card = ModelCard.of(model, plan.checkpoint)
         loaded = LoadedModel(
             path=plan.checkpoint.path,
@@ -220,51 +219,6 @@ def _configured(vocabulary: Vocabulary, plan: LoadPlan) -> Vocabulary:
     if plan.options.chat_template is not None:
         vocabulary = vocabulary.with_config(templates={"default": plan.options.chat_template})
     return vocabulary
-
-
-def _checked_draft(plan: LoadPlan, draft: DraftPlan, vocabulary: Vocabulary) -> DraftPlan:
-    """Download the draft model, if it has its target's vocabulary."""
-    assert draft.files
-    own = read_vocabulary(draft.files.open())
-    # Models of one family may differ in a few added tokens.
-    smaller, larger = sorted((own.size, vocabulary.size))
-    compared = range(0, smaller, max(1, smaller // _COMPARED_TOKENS))
-    if smaller < 0.95 * larger or sum(own.piece(i) != vocabulary.piece(i) for i in compared) > len(compared) // 20:
-        raise RequestError(
-            f"`draft` {plan.options.draft} has another vocabulary than its target; "
-            "use a smaller model of the same family",
-            "draft",
-        )
-    return draft if draft.files.is_complete else plan_draft(draft.files.download(), plan.runtime, plan.options)
-
-
-def _open_drafter(plan: LoadPlan, executors: Executors, opened: ExitStack) -> tuple[Drafter, int]:
-    """Returns the drafter, and the bytes that it takes."""
-    target = plan.model
-
-    def open_executor(model: Model) -> LocalExecutor:
-        capacity = replace(DRAFT_CAPACITY, page_size=plan.runtime.requirements(model).page_size or PAGE)
-        shared = executors.stage if isinstance(executors, LocalExecutor) else None
-        stage = plan.runtime.open(model, range(model.spec.layers), capacity, shared)
-        return opened.enter_context(closing(LocalExecutor(stage, model.spec.vocabulary)))
-
-    if draft := plan.draft:
-        vocabulary = min(draft.model.spec.vocabulary, target.spec.vocabulary)
-        return ModelDrafter(open_executor(draft.model), vocabulary), draft.size
-    if (head := plan.mtp_head) and plan.uses_mtp_head:
-        assert target.final_norm and head.model.final_norm
-        try:
-            if plan.on_cluster and not cast(ClusterExecutors, executors).reserve_on_head(head.size):
-                raise OutOfMemoryError(f"it needs {format_bytes(head.size)}, which the cluster's head can't spare")
-            for tensor in [*stored_tensors(head.model), *target.final_norm.weight.file_tensors()]:
-                hub.ensure_downloaded(tensor.path)
-            executor = open_executor(head.model)
-        except Exception as error:  # the model runs without it
-            log.warning("the MTP head is left out, since %s", first_line(error))
-        else:
-            vocabulary = head.model.spec.vocabulary
-            return MtpDrafter(executor, vocabulary, target.final_norm, head.model.final_norm), head.size
-    return NgramDrafter() if plan.options.drafts else Drafter(), 0
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
