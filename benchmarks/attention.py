@@ -22,10 +22,10 @@ from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.code import Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import LANES, Simd
-from shoal.backends.jit.target import host_targets
+from shoal.jit.code import Value
+from shoal.jit.compiler import Compiler
+from shoal.jit.simd import LANES, Simd
+from shoal.jit.target import host_targets
 from shoal.models.parts import Attention, Heads
 from shoal.models.spec import Layer, Model, ModelSpec
 

@@ -8,8 +8,8 @@ from unittest.mock import patch
 
 from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.kernels.microkernel import multiply_panel_pair
-from shoal.backends.jit import compiler
-from shoal.backends.jit.target import Target, targets_for
+from shoal.jit import compiler
+from shoal.jit.target import Target, targets_for
 
 
 def count(target: Target, format: str) -> tuple[int, int]:

@@ -1,15 +1,14 @@
 """This machine's roofline: its peak memory bandwidth and 8-bit multiply rate, from microbenchmarks (x86-64 only)."""
 
-import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.bandwidth import memory_bandwidth
-from shoal.backends.jit.code import I8, I16, I32, Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import Simd
-from shoal.backends.jit.target import host_targets
+from shoal.jit.code import I8, I16, I32, Value
+from shoal.jit.compiler import host_function
+from shoal.jit.simd import Simd
+from shoal.jit.target import host_targets
 from shoal.models.spec import Model
 
 # Block scales keep AMX far from its own limit, so its machines are measured against VNNI's.
@@ -37,7 +36,7 @@ def measure_limits(threads: int) -> dict[str, float] | None:
         return None
     rounds, data = 30_000_000, memory.allocate(4096 * threads)
     data[:] = 1
-    multiply = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 2)(Compiler(host_targets()[0]).address(multiply_bytes))
+    multiply = host_function(multiply_bytes)
 
     def rate() -> float:
         with ThreadPoolExecutor(threads) as pool:

@@ -19,8 +19,8 @@ import numpy as np
 from benchmarks.support.files import gguf_file
 from shoal import Engine, Sampling
 from shoal.backends.cpu.threads import KernelCall, ThreadPool
-from shoal.backends.jit import compiler
 from shoal.backends.local import LocalExecutor
+from shoal.jit import compiler
 
 FILES = ["1.7B-Q4_0", "Qwen3-30B-A3B-Q4_0", "Qwen3.5-2B-Q4_0"]
 PLANNED_THREADS, THREADS, STEPS = 32, (8, 16, 32, 64), 12

@@ -18,8 +18,8 @@ from benchmarks.support.files import gguf_file
 from benchmarks.support.peer_programs import add_peer_flags, chosen_peers
 from shoal._host import usable_cores
 from shoal.backends.cpu.bandwidth import memory_bandwidth
-from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.jit.target import host_targets
 from shoal.models.build import build_model
 
 FILES = ["Llama-3.2-1B-Q4_0", "Qwen3-30B-A3B-Q4_0", "Qwen3.5-2B-Q4_0"]

@@ -14,10 +14,10 @@ from shoal import _host
 from shoal._errors import OutOfMemoryError, ShoalError
 from shoal._host import macos
 from shoal.backends.cpu import memory
-from shoal.backends.jit import compiler
-from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.remote import hub
 from shoal.cluster.data.transfer import make_paths_portable
+from shoal.jit import compiler
+from shoal.jit.target import host_targets
 
 
 def test_this_machine_is_read():

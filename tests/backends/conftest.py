@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from shoal.backends.jit import compiler
+from shoal.jit import compiler
 from tests.backends.cpu.random_tensors import RandomTensors
 
 

@@ -30,14 +30,18 @@ def load_error(model, **options):
     return str(caught.value)
 
 
+@pytest.mark.parametrize("source", blocks.FLOAT_FORMATS)
 @pytest.mark.parametrize("format", ["Q8_0", "Q4_0"])
-def test_quantising_gives_ggufs_own_blocks(format):
-    rows = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
-    rows[3] = 0
-    np.testing.assert_array_equal(
-        blocks.dequantise(blocks.quantise(rows, format), format),
-        blocks.dequantise(gguf.quantize(rows, gguf.GGMLQuantizationType[format]), format),
-    )
+def test_quantising_gives_ggufs_own_blocks(source, format):
+    values = np.random.default_rng(0).normal(size=(64, 256)) * np.logspace(-7, 4, 64)[:, None]
+    values[3] = 0
+    rows = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[source]).view(np.uint8)
+    ours = blocks.quantise(rows, source, format)
+    theirs = gguf.quantize(blocks.dequantise(rows, source), gguf.GGMLQuantizationType[format])
+    # Narrow floats make ties, which gguf rounds away from zero in Q8_0, and gives to the first value in Q4_0.
+    differing = blocks.dequantise(ours, format) != blocks.dequantise(theirs, format)
+    assert differing.mean() <= (0 if source == "F32" else 0.03)
+    np.testing.assert_array_equal(ours, blocks.quantise(blocks.dequantise(rows, source).view(np.uint8), "F32", format))
 
 
 def test_the_header_reads_as_ggufs_own_reader_reads_it(tiny, tmp_path):

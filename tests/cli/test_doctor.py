@@ -5,8 +5,8 @@ import pytest
 from shoal._errors import ShoalError
 from shoal.backends import select
 from shoal.backends.cpu import recorded_bits
-from shoal.backends.jit.target import host_targets
 from shoal.cli.doctor import doctor
+from shoal.jit.target import host_targets
 
 
 @pytest.fixture(autouse=True)

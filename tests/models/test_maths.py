@@ -11,7 +11,7 @@ import shoal
 from shoal.models import maths
 
 PACKAGE = Path(shoal.__file__).parent
-SAME_BITS = ["models", "checkpoints", "backends/cpu", "backends/jit", "backends/sampling", "engine/requests"]
+SAME_BITS = ["models", "checkpoints", "backends/cpu", "jit", "backends/sampling", "engine/requests"]
 INEXACT = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "logaddexp", "pow", "power", "erf", "interp"}
 INEXACT |= {"sin", "cos", "tan", "tanh", "hypot", "cbrt", "dot", "matmul", "einsum", "linalg", "random"}
 

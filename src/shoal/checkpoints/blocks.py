@@ -1,8 +1,14 @@
 """Block formats, named as GGUF names them, and conversions to and from float32."""
 
+from functools import cache
+
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+from shoal.jit.code import F32, I8, I16, I32, Value
+from shoal.jit.compiler import host_function
+from shoal.jit.simd import Simd
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -20,6 +26,7 @@ _SCALE_BYTES = {
 }
 
 
+@cache
 def block_shape(format: str) -> tuple[int, int]:
     """The number of values and the number of bytes in one block."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
@@ -48,7 +55,8 @@ def holds_nan(rows: Bytes, format: str) -> bool:
         parts = rows.view(np.uint16).reshape(-1, 28)[:, -4:] >> 12 << np.arange(0, 16, 4, dtype=np.uint16)
         return holds_nan(np.bitwise_or.reduce(parts, axis=1).view(np.uint8), "F16")
     if format in _SCALE_BYTES:
-        return holds_nan(rows.reshape(-1, block_shape(format)[1])[:, _SCALE_BYTES[format]], "F16")
+        scales = rows.reshape(-1, block_shape(format)[1])[:, _SCALE_BYTES[format]].view(np.uint16)
+        return any((column & 0x7FFF).max(initial=0) > _INFINITY_BITS["F16"] for column in scales.T)
     return False
 
 
@@ -60,23 +68,40 @@ def can_dequantise(format: str) -> bool:
     return True
 
 
-def quantise(rows: Floats, format: str) -> Bytes:
-    """Convert float32 of [rows, columns] to Q8_0 or Q4_0 blocks.
-
-    `gguf.quantize` does the same several times more slowly, and this runs at every load of a safetensors model.
-    """
-    values = rows.reshape(-1, 32)
-    # NumPy reduces along a long axis much faster than along 32 values.
-    transposed = np.ascontiguousarray(values.T)
-    high, low = transposed.max(axis=0), transposed.min(axis=0)
-    peak = np.where(high >= -low, high, low)
-    scale = np.abs(peak) / np.float32(127) if format == "Q8_0" else peak / np.float32(-8)
-    scaled = values * np.divide(1, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)[:, None]
-    blocks = np.empty((len(values), block_shape(format)[1]), np.uint8)
-    blocks[:, :2] = scale.astype(np.float16)[:, None].view(np.uint8)
-    if format == "Q8_0":
-        blocks[:, 2:] = np.rint(scaled, out=scaled).astype(np.int8).view(np.uint8)
-    else:
-        codes = np.minimum(scaled + np.float32(8.5), 15).astype(np.uint8).view(np.uint64)
-        blocks[:, 2:] = (codes[:, :2] | codes[:, 2:] << np.uint64(4)).view(np.uint8)
+def quantise(rows: Bytes, source: str, format: str) -> Bytes:
+    """Convert [rows, bytes] in the format `source` to Q8_0 or Q4_0 blocks."""
+    if source not in FLOAT_FORMATS:
+        rows, source = dequantise(rows, source).view(np.uint8), "F32"
+    rows = np.ascontiguousarray(rows)
+    blocks = np.empty((rows.size // row_bytes(source, 32), block_shape(format)[1]), np.uint8)
+    host_function(quantise_blocks, source=source, format=format)(rows.ctypes.data, blocks.ctypes.data, len(blocks))
     return blocks.reshape(len(rows), -1)
+
+
+def quantise_blocks(v: Simd, values: Value, out: Value, count: Value, *, source: str, format: str) -> None:
+    for block in v.range(0, count):
+        x = _load_floats(v, values + block * row_bytes(source, 32), source)
+        # The sign moves to the lowest bit, so that the largest magnitude is found with it, and + wins a tie.
+        keys = (x.bitcast(I32) << 1 | x.bitcast(I32) >> 31) ^ (1 - 2**31)
+        key = v.reduce(keys, Value.at_least) ^ (1 - 2**31)
+        if format == "Q8_0":
+            scale = (key >> 1).bitcast(F32) / 127.0
+        else:
+            scale = (key >> 1 | key << 31).bitcast(F32) / -8.0
+        scaled = x * (1.0 / scale).where((scale.bitcast(I32) & 0x7FFFFFFF).bitcast(F32) > 1e-30, 0.0)
+        address = out + block * block_shape(format)[1]
+        v.store(address, v.to_half(scale))
+        if format == "Q8_0":
+            v.store(address + 2, v.round_to_int(scaled).to(I8))
+        else:
+            shifted = (scaled + 8.5).at_most(15.0)
+            nearest = v.round_to_int(shifted)
+            codes = nearest.where(nearest.to(F32) <= shifted, nearest - 1)
+            v.store(address + 2, (codes.shuffle(range(16)) | codes.shuffle(range(16, 32)) << 4).to(I8))
+
+
+def _load_floats(v: Simd, address: Value, format: str) -> Value:
+    """32 values, as float32."""
+    if format == "BF16":
+        return (v.load(address, I16, 32).to(I32, signed=False) << 16).bitcast(F32)
+    return v.load_f16(address, 32) if format == "F16" else v.load_f32(address, 32)

@@ -134,7 +134,7 @@ class _MlxQuantisedTensor(RowwiseTensor):
         codes = (octets >> np.arange(8, dtype=np.uint64) * self.bits).astype(np.uint8) & (1 << self.bits) - 1
         if self.format == "Q8_0":
             values = codes.reshape(*scales.shape, -1) * scales[..., None] + biases[..., None]
-            return blocks.quantise(values.reshape(rows, -1), "Q8_0")
+            return blocks.quantise(values.reshape(rows, -1).view(np.uint8), "F32", "Q8_0")
         pairs = np.stack([scales, biases], axis=2).repeat(self.columns // 32 // scales.shape[1], axis=1)
         codes = codes.reshape(rows, -1, 32)
         nibbles = codes[..., :16] | codes[..., 16:] << 4

@@ -3,7 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,8 +18,9 @@ from shoal.checkpoints.blocks import Bytes, Floats
 
 _CHUNK_VALUES = 1 << 19
 
-# While `reading_progress` is active, each read of one of its tensors is reported here, with the number of bytes.
-_read_callbacks: dict["FileTensor", Callable[["FileTensor", int], None]] = {}
+ReadObserver = Callable[["FileTensor", int, Bytes], None]  # takes the number of the first row, and the rows
+
+_observers: dict["FileTensor", list[ReadObserver]] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +125,8 @@ class FileTensor(Tensor):
             if file.readinto(rows.data) != rows.size:
                 raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
         refuse_nan(rows, self.format, f"{self.name} in {self.path}")
-        if callback := _read_callbacks.get(self):
-            callback(self, rows.size)
+        for observer in _observers.get(self, ()):
+            observer(self, start, rows)
         return rows
 
     def file_tensors(self) -> Iterator["FileTensor"]:
@@ -144,24 +145,33 @@ def refuse_nan(rows: Bytes, format: str, where: str) -> None:
 
 
 @contextmanager
+def observing_reads(tensors: Collection[FileTensor], observer: ReadObserver) -> Iterator[None]:
+    """Show `observer` each read of one of these tensors, on the thread that makes it."""
+    for stored in tensors:
+        _observers.setdefault(stored, []).append(observer)
+    try:
+        yield
+    finally:
+        for stored in tensors:
+            _observers[stored].remove(observer)
+            if not _observers[stored]:
+                del _observers[stored]
+
+
+@contextmanager
 def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProgress]:
     """Show a progress bar of how much of these tensors has been read from their files, on any thread."""
     unread = {stored: stored.size for tensor in tensors for stored in tensor.file_tensors()}
     lock = threading.Lock()
 
-    def count(stored: FileTensor, size: int) -> None:
+    def count(stored: FileTensor, _: int, rows: Bytes) -> None:
         with lock:
-            size = min(size, unread[stored])  # some are read twice
+            size = min(rows.size, unread[stored])  # some are read twice
             unread[stored] -= size
         progress.advance(size)
 
-    with ByteProgress(label, sum(unread.values())) as progress:
-        _read_callbacks.update(dict.fromkeys(unread, count))
-        try:
-            yield progress
-        finally:
-            for stored in unread:
-                _read_callbacks.pop(stored, None)
+    with ByteProgress(label, sum(unread.values())) as progress, observing_reads(unread, count):
+        yield progress
 
 
 def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[int] | None]:
@@ -223,7 +233,7 @@ class _ConstantTensor(DerivedTensor):
 class _QuantisedTensor(RowwiseTensor):
     def read(self, start: int, stop: int) -> Bytes:
         (source,) = self.sources
-        return blocks.quantise(blocks.dequantise(source.read(start, stop), source.format), self.format)
+        return blocks.quantise(source.read(start, stop), source.format, self.format)
 
 
 @dataclass(frozen=True, eq=False)

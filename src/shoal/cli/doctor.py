@@ -12,9 +12,9 @@ from shoal._host import format_bytes
 from shoal.backends import select
 from shoal.backends.cpu import NUMERICS_VERSION, recorded_bits
 from shoal.backends.cpu.bandwidth import memory_bandwidth
-from shoal.backends.jit.target import host_targets
 from shoal.cli.flags import Flags, with_option_flags
 from shoal.cli.logs import with_flags
+from shoal.jit.target import host_targets
 from shoal.options import ComputeOptions
 
 _MIN_MEASURED, _MAX_MEASURED = 128 << 20, 1 << 30  # bytes

@@ -5,18 +5,17 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal._errors import RequestError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
 from shoal.backends.contract import Executors
-from shoal.backends.disk.folder import CacheFolder, cache_folder
-from shoal.backends.disk.salt import arithmetic_of, cache_salt, weight_stamps
+from shoal.backends.disk.folder import cache_folder
+from shoal.backends.disk.salt import SaltMaker, arithmetic_of
 from shoal.backends.disk.store import EntryStore
 from shoal.backends.disk.tier import StageDiskTier
 from shoal.backends.local import LocalExecutor
@@ -36,7 +35,6 @@ from shoal.engine.plan import LoadPlan, adapter_paths, plan_load
 from shoal.engine.scheduling.draft_head import MtpDrafter
 from shoal.engine.scheduling.drafts import Drafter
 from shoal.engine.scheduling.pacing import Pacer
-from shoal.models.spec import Model
 from shoal.options import LoadOptions, checked_number
 from shoal.text.chat import template_pool
 from shoal.text.constraints.matcher import GrammarCompiler
@@ -104,13 +102,16 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             plan = replace(plan, draft=checked_draft(plan, plan.draft, reading.result()))
         if cluster:
             reading.result()  # a bad tokenizer is refused before any node downloads a shard
-            executors, capacity, where = _place_on_cluster(plan, cluster)
-        else:
-            executors, capacity, where = _place_locally(plan)
+            for tensor in stored_tensors(model.vision) if model.vision else ():  # the tower stays in this process
+                hub.ensure_downloaded(tensor.path)
+        salts = _salt_maker(plan)
+        with salts.hashing_reads() if salts else nullcontext():
+            if tower := runtime.open_tower(model):
+                opened.callback(tower.close)
+            placed = _place_on_cluster(plan, cluster, salts) if cluster else _place_locally(plan, salts)
+        executors, capacity, where = placed
         opened.callback(executors.close)
         vocabulary = _configured(reading.result(), plan)
-        if tower := runtime.open_tower(model):
-            opened.callback(tower.close)
         drafter, draft_bytes = open_drafter(plan, executors, opened)
         card = ModelCard.of(model, plan.checkpoint)
         loaded = LoadedModel(
@@ -161,31 +162,29 @@ def _log_warnings(plan: LoadPlan) -> None:
         log.warning("the MTP head is left out, since it needs %s that the KV cache may use", size)
 
 
-def _place_locally(plan: LoadPlan) -> tuple[Executors, Capacity, str]:
+def _salt_maker(plan: LoadPlan) -> SaltMaker | None:
+    if not (plan.disk_cache_bytes and plan.model.spec.causal):  # an encoder reuses no prefixes
+        return None
+    return SaltMaker(plan.model, cache_folder(plan.disk_cache_bytes), by_revision=plan.on_cluster)
+
+
+def _place_locally(plan: LoadPlan, salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:
     """Returns the executors, their capacity, and where they are, for the log."""
     assert plan.capacity
     model, layers, disk = plan.model, range(plan.model.spec.layers), None
-    stamps = weight_stamps(model) if plan.disk_cache_bytes else {}
     with reading_progress(f"loading {plan.name}", model.tensors(layers)):
         stage = plan.runtime.open(model, layers, plan.capacity)
-    if plan.disk_cache_bytes and (arithmetic := arithmetic_of(stage)):
-        folder = cache_folder(plan.disk_cache_bytes)
-        if salt := _disk_cache_salt(model, stamps, arithmetic, folder):
-            disk = StageDiskTier(stage, EntryStore(folder, salt))
+    if salts and (arithmetic := arithmetic_of(stage)) and (salt := _disk_cache_salt(salts, arithmetic)):
+        disk = StageDiskTier(stage, EntryStore(cache_folder(plan.disk_cache_bytes), salt))
     return LocalExecutor(stage, model.spec.vocabulary, disk), plan.capacity, plan.runtime.describe()
 
 
-def _place_on_cluster(plan: LoadPlan, cluster: "Head") -> tuple[Executors, Capacity, str]:
-    model, size = plan.model, plan.disk_cache_bytes
-    if model.vision:  # the vision tower stays in this process
-        for tensor in stored_tensors(model.vision):
-            hub.ensure_downloaded(tensor.path)
-    stamps = weight_stamps(model, by_revision=True) if size else {}
-    chains, capacity, where = cluster.deploy(plan.name, model, plan.sizing)
-    if not (size and (salt := _disk_cache_salt(model, stamps, "cluster", cache_folder(size), by_revision=True))):
+def _place_on_cluster(plan: LoadPlan, cluster: "Head", salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:
+    chains, capacity, where = cluster.deploy(plan.name, plan.model, plan.sizing)
+    if not (salts and (salt := _disk_cache_salt(salts, "cluster"))):
         return chains, capacity, where
     is_demanded = plan.options.disk_cache != "auto"
-    cached = DiskCachedExecutors(chains, salt, size, is_demanded=is_demanded)
+    cached = DiskCachedExecutors(chains, salt, plan.disk_cache_bytes, is_demanded=is_demanded)
     if is_demanded and cached.lacks_tier:
         cached.close()
         raise RequestError(
@@ -195,18 +194,10 @@ def _place_on_cluster(plan: LoadPlan, cluster: "Head") -> tuple[Executors, Capac
     return cached, capacity, where
 
 
-def _disk_cache_salt(
-    model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder, *, by_revision: bool = False
-) -> bytes | None:
-    """None if the model gets no disk cache. `stamps` are from before the weights were read."""
-    if not model.spec.causal:  # an encoder reuses no prefixes
-        return None
-    with suppress(OSError):
-        salt = cache_salt(model, stamps, arithmetic, folder)
-        if weight_stamps(model, by_revision=by_revision) == stamps:
-            return salt
-    log.warning("the model's files changed while it loaded, so it runs without the disk cache")
-    return None
+def _disk_cache_salt(salts: SaltMaker, arithmetic: str) -> bytes | None:
+    if not (salt := salts.salt(arithmetic)):
+        log.warning("the model's files changed while it loaded, so it runs without the disk cache")
+    return salt
 
 
 def _configured(vocabulary: Vocabulary, plan: LoadPlan) -> Vocabulary:

@@ -16,9 +16,9 @@ from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.backends.reference import ReferenceStage
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import LOWERINGS, host_targets
 from shoal.models.spec import Layer, Model, ModelSpec
 
 TOKENS = random.Random(0).choices(range(260), k=150)  # past a 128-position segment and two groups of rows

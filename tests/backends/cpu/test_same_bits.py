@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from shoal.backends.cpu.formats import FORMATS
-from shoal.backends.jit.code import I8, I32
-from shoal.backends.jit.lowerings import Avx512Vnni, AvxVnni
-from shoal.backends.jit.target import LOWERINGS, host_targets
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.jit.code import I8, I32
+from shoal.jit.lowerings import Avx512Vnni, AvxVnni
+from shoal.jit.target import LOWERINGS, host_targets
 from shoal.models.build import build_model
 from tests.backends.cpu.support import (
     COVERING_FORMATS,

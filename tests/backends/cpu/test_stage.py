@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import SampleReadout, SamplingParams, Span
-from shoal.backends.jit.target import host_targets
 from shoal.checkpoints.locate import open_checkpoint
+from shoal.jit.target import host_targets
 from shoal.models.build import build_model
 from tests.backends.cpu.support import (
     MODEL_FORMATS,

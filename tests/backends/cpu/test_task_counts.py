@@ -14,8 +14,8 @@ from shoal.backends.cpu import stage as cpu_stage
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import FileTensor, constant
+from shoal.jit.compiler import Compiler
 from shoal.models.parts import (
     Attention,
     Convolution,

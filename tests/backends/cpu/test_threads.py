@@ -14,8 +14,8 @@ from shoal._host import linux
 from shoal.backends.contract import KernelTasks
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.threads import Pinning, PoolState, ThreadPool, ThreadState
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import host_targets
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import host_targets
 from tests.support.platforms import needs_linux
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.threads import ThreadPool
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import host_targets
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler, uniform
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import host_targets
 
 
 def by_sorting(logits, params, quantile):

@@ -1,15 +1,13 @@
 """Measures how fast the threads can read memory, which limits the speed of one request."""
 
-import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal._host import avoid_efficiency_cores
 from shoal.backends.cpu import memory
-from shoal.backends.jit.code import I32, Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import Simd
-from shoal.backends.jit.target import host_targets
+from shoal.jit.code import I32, Value
+from shoal.jit.compiler import host_function
+from shoal.jit.simd import Simd
 
 _STREAMS = 4
 _ROUNDS = 10
@@ -29,7 +27,7 @@ def memory_bandwidth(threads: int, size: int = 1 << 30) -> float:
     share = size // threads // 4096 * 4096 - 3 * 4096  # with a power of two, threads would compete for cache sets
     data = memory.allocate(share * threads)
     data[:] = 1
-    read = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(Compiler(host_targets()[0]).address(read_memory))
+    read = host_function(read_memory)
     times = []
     with ThreadPoolExecutor(threads, initializer=avoid_efficiency_cores) as pool:
         for _ in range(_ROUNDS):

@@ -19,10 +19,10 @@ from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, ActivationFormat, blo
 from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout, row_layout
 from shoal.backends.cpu.program import Allocation, Program, RowCount
-from shoal.backends.jit.code import F32, I8, I32, Value, Variable
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import LANES, Simd
 from shoal.checkpoints.tensor import Tensor
+from shoal.jit.code import F32, I8, I32, Value, Variable
+from shoal.jit.compiler import Compiler
+from shoal.jit.simd import LANES, Simd
 from shoal.models.parts import Linear
 from shoal.models.sharding import SplitLowRank
 

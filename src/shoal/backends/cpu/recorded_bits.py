@@ -14,10 +14,10 @@ import numpy as np
 from shoal.backends.common.sizing import Capacity, pages_for
 from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.backends.cpu.stage import CpuStage
-from shoal.backends.jit.target import Target
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints import blocks
 from shoal.checkpoints.tensor import FileTensor, Tensor
+from shoal.jit.target import Target
 from shoal.models.building.metadata import CheckpointConfig
 from shoal.models.building.recurrent import negative_exp
 from shoal.models.building.rope import read_rope

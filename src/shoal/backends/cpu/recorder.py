@@ -20,8 +20,8 @@ from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
 from shoal.backends.cpu.lora import LoraRecorder
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
 from shoal.backends.cpu.weights import Matrix, PackedWeights
-from shoal.backends.jit.compiler import Compiler
 from shoal.checkpoints.tensor import Tensor
+from shoal.jit.compiler import Compiler
 from shoal.models.parts import Activation, Bounds, Convolution, DeltaRule, Experts, Heads, Linear, Mlp, Norm, StateSpace
 
 # The least work that is worth giving to another thread: about a microsecond's.

@@ -7,8 +7,8 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Collective, Stage
 from shoal.backends.cpu.requirements import CAPABILITIES, requirements
 from shoal.backends.cpu.stage import CpuStage
-from shoal.backends.jit.target import host_targets
 from shoal.backends.runtime import Requirements, Runtime
+from shoal.jit.target import host_targets
 from shoal.models.spec import Model
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.tensor_split import Exchange, ShardRecorder
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import Target, host_targets
-from shoal.backends.source_digest import source_digest
 from shoal.checkpoints.blocks import Bytes, Floats
+from shoal.jit.compiler import Compiler
+from shoal.jit.source_digest import source_digest
+from shoal.jit.target import Target, host_targets
 from shoal.models.forward import forward, head, head_width, input_width
 from shoal.models.sharding import ShardedModel
 from shoal.models.spec import Model

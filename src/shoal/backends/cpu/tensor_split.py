@@ -19,10 +19,10 @@ from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
 from shoal.backends.cpu.recorder import GRAIN_VALUES, QuantisedInputs, Recorder
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.code import I32, Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import LANES, Simd
 from shoal.checkpoints.tensor import Tensor
+from shoal.jit.code import I32, Value
+from shoal.jit.compiler import Compiler
+from shoal.jit.simd import LANES, Simd
 from shoal.models.parts import Experts, Linear, Mlp, Norm
 from shoal.models.sharding import Division, ShardedModel, SplitLinear, SplitNorm
 

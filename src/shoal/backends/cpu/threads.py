@@ -25,9 +25,9 @@ import numpy as np
 from shoal._host import avoid_efficiency_cores, linux
 from shoal.backends.contract import KernelTasks
 from shoal.backends.cpu import memory
-from shoal.backends.jit.code import Value, Variable
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import Simd
+from shoal.jit.code import Value, Variable
+from shoal.jit.compiler import Compiler
+from shoal.jit.simd import Simd
 
 T = TypeVar("T")
 
@@ -213,8 +213,8 @@ class ThreadPool:
     """The thread that calls `run`, and `threads - 1` workers, which stay in compiled code and never take the GIL."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self._replay = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(compiler.address(replay))
-        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiler.address(stop))
+        self._replay = compiler.function(replay)
+        self._stop = compiler.function(stop)
         self._state = memory.allocate(PoolState.FIRST_THREAD + threads * ThreadState.SIZE).view(np.int64)
         self._address = memory.address(self._state)
         self._state[PoolState.THREADS // 8] = threads

@@ -3,16 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from shoal._progress import run_in_threads
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES, Format, blocks_in
+from shoal.backends.cpu.formats import BLOCK, FORMATS, PLANES, Format, blocks_in
 from shoal.backends.cpu.kernels.unpack import MatrixLayout
 from shoal.backends.cpu.repacking import repack
-from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import Tensor
+from shoal.jit.compiler import host_function
 
 _PLANE_SKEW = 65536 + 3 * 4096 + 1088
-_CHUNK_WEIGHTS = 1 << 19  # this many are repacked at a time, so that the temporary arrays stay in the cache
+_CHUNK_WEIGHTS = 1 << 21  # this many are read and repacked at a time, so that they stay in the cache in between
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class Matrix:
             metadata_panel_bytes=self.metadata.shape[1] // 2,
             metadata_pair_stride=self.metadata.strides[0],
         )
+
+    def write(self, first_pair: int, rows: Bytes) -> None:
+        """Repack [rows, bytes] in GGUF's blocks into the pairs of panels from `first_pair` on. Padding is zeros."""
+        shape = blocks_in(len(rows)) * BLOCK, row_bytes(self.format.name, self.blocks * BLOCK)
+        if rows.shape != shape:
+            rows = np.pad(rows, [(0, padded - size) for padded, size in zip(shape, rows.shape, strict=True)])
+        rows, layout, pairs = np.ascontiguousarray(rows), np.array(self.layout(), np.int64), shape[0] // BLOCK
+        assert first_pair + pairs <= self.pairs
+        kernel = host_function(repack, format=self.format)
+        kernel(memory.address(rows), shape[1], memory.address(layout), first_pair, pairs)
 
 
 def _pair_bytes(tensor: Tensor) -> tuple[int, int]:
@@ -88,7 +101,7 @@ class PackedWeights:
         self._unfilled.clear()
 
     def _chunks(self) -> Iterator[tuple[Tensor, Matrix, int, int]]:
-        """The ranges of rows to repack. They are generated lazily, since a 60 GB model has about 200,000."""
+        """The ranges of rows to repack. They are generated lazily, since a 60 GB model has about 50,000."""
         for tensor, matrix in self._unfilled:
             chunk_rows = max(1, _CHUNK_WEIGHTS // (BLOCK * tensor.columns)) * BLOCK
             for start in range(0, tensor.rows, chunk_rows):
@@ -123,7 +136,4 @@ class PackedWeights:
 
 
 def _fill(tensor: Tensor, matrix: Matrix, start: int, stop: int) -> None:
-    first, pairs = start // BLOCK, blocks_in(stop - start)
-    planes, metadata = repack(tensor.read(start, stop), matrix.format, pairs * BLOCK // PANEL)
-    matrix.planes[:, first : first + pairs] = planes.reshape(PLANES, pairs, -1)
-    matrix.metadata[first : first + pairs] = metadata.reshape(pairs, matrix.metadata.shape[1])
+    matrix.write(start // BLOCK, tensor.read(start, stop))

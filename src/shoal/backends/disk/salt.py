@@ -1,36 +1,26 @@
 """A cache's salt: a digest of all that an entry's bytes depend on, besides its tokens."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
+from shoal._errors import CheckpointError
 from shoal._host import change_time
 from shoal.backends.contract import Stage
 from shoal.backends.disk.folder import CacheFolder, aligned_buffers
+from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.remote import hub
+from shoal.checkpoints.tensor import FileTensor, observing_reads
 from shoal.models.spec import Model
 
 _DIGEST_BYTES = 16
-
-
-def weight_stamps(model: Model, *, by_revision: bool = False) -> dict[Path, str]:
-    """A stamp for each of a model's files. It changes if the file is written or replaced, even if its mtime is reset.
-
-    `by_revision` leaves out the hub's files, which a cluster's head may lack. Their paths name a revision instead.
-    """
-    paths = dict.fromkeys(stored.path for tensor in model.tensors() for stored in tensor.file_tensors())
-    statuses = {path: path.stat() for path in paths if not (by_revision and hub.is_snapshot_file(path))}
-    return {
-        path: repr((str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, change_time(path)))
-        for path, each in statuses.items()
-    }
 
 
 def arithmetic_of(stage: Stage) -> str | None:
@@ -38,51 +28,97 @@ def arithmetic_of(stage: Stage) -> str | None:
     return stage.cache_copier.arithmetic if stage.cache_copier else None
 
 
-def cache_salt(model: Model, stamps: dict[Path, str], arithmetic: str, folder: CacheFolder) -> bytes:
-    """The salt covers the files' contents, and the model as it was built: its configuration, `quant` and `kv_type`."""
-    contents = {path: _content_digest(path, stamp, folder) for path, stamp in stamps.items()}
-    model = replace(model, spec=replace(model.spec, vision_refusal=None))  # that message may contain a path
-    return hashlib.sha256(repr([arithmetic, *_describe(model, contents)]).encode()).digest()
-
-
 def part_salt(salt: bytes, part: object) -> bytes:
     """The salt for one placement of a model on a cluster, or for one node's part of it."""
     return hashlib.sha256(salt + repr(part).encode()).digest()
 
 
-def _content_digest(path: Path, stamp: str, folder: CacheFolder) -> bytes:
-    """A digest of a file. It is cached under the file's stamp, so only a model's first load reads the file twice."""
-    name = f"{hashlib.sha256(stamp.encode()).hexdigest()[:32]}.digest"
-    with suppress(OSError):
-        kept = (folder.path / name).read_bytes()[: 2 * _DIGEST_BYTES]
-        if kept[_DIGEST_BYTES:] == xxh3_128(kept[:_DIGEST_BYTES]).digest():
-            folder.touch([name])
-            return kept[:_DIGEST_BYTES]
-    content = xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            content.update(chunk)
-    (block,) = aligned_buffers([2 * _DIGEST_BYTES])
-    block.data[: 2 * _DIGEST_BYTES] = content.digest() + xxh3_128(content.digest()).digest()
-    with suppress(OSError):
-        folder.write(name, [block])
-    return content.digest()
+class SaltMaker:
+    """Makes the salt for a model that is being loaded: its configuration, `quant`, `kv_type` and weights.
+
+    The weights are hashed as the load reads them. Their digest is then kept under their files' stamps, for later loads.
+    """
+
+    def __init__(self, model: Model, folder: CacheFolder, *, by_revision: bool = False) -> None:
+        """Call this before any weight is read.
+
+        `by_revision` leaves the hub's files unread, since a cluster's head may lack them. Their paths name a revision.
+        """
+        stored = dict.fromkeys(each for tensor in model.tensors() for each in tensor.file_tensors())
+        by_path = {path for path in {each.path for each in stored} if by_revision and hub.is_snapshot_file(path)}
+        # For each tensor, the digests of the ranges of rows that have been read.
+        self._pieces = {each: dict[tuple[int, int], bytes]() for each in stored if each.path not in by_path}
+        model = replace(model, spec=replace(model.spec, vision_refusal=None))  # that message may contain a path
+        self._description = xxh3_128_digest(repr(list(_describe(model, by_path))).encode())
+        self._folder, self._stamps = folder, self._current_stamps()
+        self._name = f"{hashlib.sha256(self._description + self._stamps.encode()).hexdigest()[:32]}.digest"
+        self._kept = self._read_kept()
+
+    def hashing_reads(self) -> AbstractContextManager[None]:
+        return observing_reads(() if self._kept else self._pieces, self._hash)
+
+    def salt(self, arithmetic: str) -> bytes | None:
+        """None if the files have changed since this object was made."""
+        try:
+            digest = self._kept or self._weights_digest()
+            if self._current_stamps() != self._stamps:
+                return None
+        except (OSError, CheckpointError):
+            return None
+        if not self._kept:
+            (block,) = aligned_buffers([2 * _DIGEST_BYTES])
+            block.data[: 2 * _DIGEST_BYTES] = digest + xxh3_128_digest(digest)
+            with suppress(OSError):
+                self._folder.write(self._name, [block])
+        return hashlib.sha256(self._description + digest + arithmetic.encode()).digest()
+
+    def _hash(self, stored: FileTensor, start: int, rows: Bytes) -> None:
+        self._pieces[stored][start, start + len(rows)] = xxh3_128_digest(rows.data)
+
+    def _weights_digest(self) -> bytes:
+        """First reads any rows that the load has not, so that the digest covers them all."""
+        with self.hashing_reads():
+            for stored, pieces in self._pieces.items():
+                covered = 0
+                for start, stop in [*sorted(pieces), (stored.rows, stored.rows)]:
+                    for _ in stored.row_slice(covered, max(0, start - covered)).row_chunks():
+                        pass
+                    covered = max(covered, stop)
+        return xxh3_128_digest(repr([sorted(pieces.items()) for pieces in self._pieces.values()]).encode())
+
+    def _current_stamps(self) -> str:
+        """It changes if a file is written or replaced, even if its mtime is reset."""
+        statuses = {path: path.stat() for path in dict.fromkeys(each.path for each in self._pieces)}
+        return repr(
+            [
+                (str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, change_time(path))
+                for path, each in statuses.items()
+            ]
+        )
+
+    def _read_kept(self) -> bytes | None:
+        with suppress(OSError):
+            kept = (self._folder.path / self._name).read_bytes()[: 2 * _DIGEST_BYTES]
+            if kept[_DIGEST_BYTES:] == xxh3_128_digest(kept[:_DIGEST_BYTES]):
+                self._folder.touch([self._name])
+                return kept[:_DIGEST_BYTES]
+        return None
 
 
-def _describe(part: Any, contents: dict[Path, bytes]) -> Iterator[object]:
-    """Describe part of a model. Unlike `repr`, it covers whole arrays and files' contents, and has no addresses."""
+def _describe(part: Any, by_path: Container[Path]) -> Iterator[object]:
+    """Describe part of a model. Unlike `repr`, it covers whole arrays, and has no addresses, nor paths but `by_path`."""
     if isinstance(part, Path):
-        yield contents.get(part, part)
+        yield part if part in by_path else None
     elif isinstance(part, np.ndarray):
-        yield part.dtype.str, part.shape, xxh3_128(part.tobytes()).digest()
+        yield part.dtype.str, part.shape, xxh3_128_digest(part.tobytes())
     elif isinstance(part, partial):
-        yield from _describe((part.func, part.args, *part.keywords.items()), contents)
+        yield from _describe((part.func, part.args, *part.keywords.items()), by_path)
     elif is_dataclass(part):
         yield type(part).__name__
-        yield from _describe([getattr(part, each.name) for each in fields(part)], contents)
+        yield from _describe([getattr(part, each.name) for each in fields(part)], by_path)
     elif isinstance(part, tuple | list):
         yield len(part)
         for item in part:
-            yield from _describe(item, contents)
+            yield from _describe(item, by_path)
     else:
         yield getattr(part, "__qualname__", part)

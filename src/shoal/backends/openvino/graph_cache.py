@@ -18,8 +18,8 @@ from filelock import FileLock
 from shoal import _host
 from shoal._errors import CheckpointError, first_line
 from shoal.backends.openvino.graph import restore_head_shapes
-from shoal.backends.source_digest import source_digest
 from shoal.checkpoints.checkpoint import files_digest
+from shoal.jit.source_digest import source_digest
 
 log = logging.getLogger(__name__)
 

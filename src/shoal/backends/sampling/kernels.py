@@ -12,8 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from shoal.backends.jit.code import F32, F64, I16, I32, I64, Value
-from shoal.backends.jit.simd import LANES, Simd
+from shoal.jit.code import F32, F64, I16, I32, I64, Value
+from shoal.jit.simd import LANES, Simd
 from shoal.models import maths
 
 T = TypeVar("T")

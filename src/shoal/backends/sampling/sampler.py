@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.contract import LOGIT_ROWS, KernelRunner, KernelTasks, Logprob, SampleReadout, SamplingParams
-from shoal.backends.jit.compiler import Compiler, Kernel
-from shoal.backends.jit.simd import LANES
-from shoal.backends.jit.target import host_targets
 from shoal.backends.sampling import kernels
 from shoal.backends.sampling.kernels import ALL_BANNED, BUCKET, NOT_NUMBERS, ROW_PARTS, DrawArguments
 from shoal.checkpoints.blocks import Floats
+from shoal.jit.compiler import Compiler, Kernel
+from shoal.jit.simd import LANES
+from shoal.jit.target import host_targets
 from shoal.models import maths
 
 SampledRow = tuple[SampleReadout, int]  # a readout that isn't `is_processed`, and the position of the token to draw

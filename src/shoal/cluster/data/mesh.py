@@ -10,11 +10,11 @@ import numpy as np
 
 from shoal._errors import ShoalError
 from shoal.backends.contract import GatherAttempt
-from shoal.backends.jit.code import I8, I64, Value
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.simd import Simd
-from shoal.backends.jit.target import host_targets
 from shoal.cluster.data.channel import Connection, LinkError, frame_of, wait, yield_core
+from shoal.jit.code import I8, I64, Value
+from shoal.jit.compiler import Compiler
+from shoal.jit.simd import Simd
+from shoal.jit.target import host_targets
 
 T = TypeVar("T")
 

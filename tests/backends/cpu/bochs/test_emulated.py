@@ -7,8 +7,8 @@ import pytest
 
 from shoal.backends.cpu.recorded_bits import RECORDED, computed_bits
 from shoal.backends.cpu.threads import KernelCall, ThreadPool
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import LOWERINGS, Target
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import LOWERINGS, Target
 from tests.backends.cpu.bochs import machine
 from tests.backends.cpu.test_numerics import assert_recorded_bits
 from tests.expected.make_bits import CASES

@@ -16,7 +16,7 @@ from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
-from shoal.backends.jit.compiler import Compiler
+from shoal.jit.compiler import Compiler
 from shoal.models.parts import Attention, Heads
 from tests.backends.cpu.kernels.test_attention import TOLERANCES
 from tests.backends.cpu.support import TARGETS, assert_close, one_layer_model

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from shoal.backends.jit.code import Value
-from shoal.backends.jit.simd import Simd
+from shoal.jit.code import Value
+from shoal.jit.simd import Simd
 from shoal.models import maths
 from shoal.models.parts import Activation
 

@@ -36,8 +36,8 @@ from shoal.backends.cpu.kernels.softmax import (
     output_strips,
     state_bytes,
 )
-from shoal.backends.jit.code import F32, I16, I32, I64, Value, Variable
-from shoal.backends.jit.simd import LANES, Simd, transpose
+from shoal.jit.code import F32, I16, I32, I64, Value, Variable
+from shoal.jit.simd import LANES, Simd, transpose
 from shoal.models.maths import LOG2_E
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.jit.code import F32, I8, I16, I32, Type, Value
-from shoal.backends.jit.simd import LANES, Simd, vector_slices
+from shoal.jit.code import F32, I8, I16, I32, Type, Value
+from shoal.jit.simd import LANES, Simd, vector_slices
 from shoal.models.parts import Heads
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
 from shoal.backends.cpu.kernels.unpack import MatrixLayout, Panel
-from shoal.backends.jit.code import Value
-from shoal.backends.jit.simd import Simd
+from shoal.jit.code import Value
+from shoal.jit.simd import Simd
 from shoal.models.parts import Activation
 
 T = TypeVar("T")

@@ -22,9 +22,9 @@ from shoal.backends.cpu.kernels.unpack import (
     prefetch,
     quad_loaders,
 )
-from shoal.backends.jit.code import F32, I32, Value, concat
-from shoal.backends.jit.lowerings import Amx
-from shoal.backends.jit.simd import ROUNDING_MAGIC_BITS, Simd
+from shoal.jit.code import F32, I32, Value, concat
+from shoal.jit.lowerings import Amx
+from shoal.jit.simd import ROUNDING_MAGIC_BITS, Simd
 
 # Takes the addresses of some tokens' activation blocks and their totals so far, and adds one weight block's products.
 BlockAccumulator = Callable[[Sequence[Value], Sequence[Value]], list[Value]]

@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.kernels.activations import activate, tanh
 from shoal.backends.cpu.kernels.quantise import row_mean
-from shoal.backends.jit.code import F32, Value
-from shoal.backends.jit.simd import LANES, Simd
+from shoal.jit.code import F32, Value
+from shoal.jit.simd import LANES, Simd
 from shoal.models.parts import Activation
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, ActivationFormat, blocks_in
-from shoal.backends.jit.code import F32, I8, I32, Value, concat
-from shoal.backends.jit.simd import LANES, ROUNDING_MAGIC, ROUNDING_MAGIC_BITS, Simd
+from shoal.jit.code import F32, I8, I32, Value, concat
+from shoal.jit.simd import LANES, ROUNDING_MAGIC, ROUNDING_MAGIC_BITS, Simd
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ from typing import Generic, NamedTuple, TypeVar
 from shoal.backends.contract import MAX_SAVES
 from shoal.backends.cpu.formats import BLOCK
 from shoal.backends.cpu.kernels.activations import activate
-from shoal.backends.jit.code import F32, Value
-from shoal.backends.jit.simd import LANES, Simd, vector_slices
+from shoal.jit.code import F32, Value
+from shoal.jit.simd import LANES, Simd, vector_slices
 from shoal.models import maths
 from shoal.models.parts import Activation
 

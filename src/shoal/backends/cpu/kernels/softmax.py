@@ -4,8 +4,8 @@ The maximum that is subtracted from them is rounded to a whole number, so rescal
 """
 
 from shoal.backends.cpu.kernels.kv_cache import HeadShape
-from shoal.backends.jit.code import F32, I32, Value, concat
-from shoal.backends.jit.simd import LANES, ROUNDING_MAGIC, Simd
+from shoal.jit.code import F32, I32, Value, concat
+from shoal.jit.simd import LANES, ROUNDING_MAGIC, Simd
 from shoal.models.maths import LOG2_E
 
 STRIDE = 2 * LANES  # positions that each pass of a loop takes

@@ -9,8 +9,8 @@ import numpy as np
 from gguf import quants
 
 from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, GridFormat, IntegerFormat
-from shoal.backends.jit.code import F32, I8, I16, I32, Value, concat
-from shoal.backends.jit.simd import Simd
+from shoal.jit.code import F32, I8, I16, I32, Value, concat
+from shoal.jit.simd import Simd
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from shoal.backends.jit.code import I8, I16, I32, I64, VOID, Type, Value, concat, vector
-from shoal.backends.jit.simd import LANES, NativeSimd, QuadLoaders
+from shoal.jit.code import I8, I16, I32, I64, VOID, Type, Value, concat, vector
+from shoal.jit.simd import LANES, NativeSimd, QuadLoaders
 
 
 class Avx2(NativeSimd):

@@ -7,7 +7,7 @@ with a fused multiply-add give the same bits.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from shoal.backends.jit.code import F16, F32, I8, I16, I32, I64, Code, Type, Value, concat
+from shoal.jit.code import F16, F32, I8, I16, I32, I64, Code, Type, Value, concat
 
 LANES = 16
 
@@ -122,6 +122,14 @@ class Simd(Code):
         normal = (magnitude << 13) + (112 << 23)
         finite = normal.where(magnitude >= 0x400, (magnitude.to(F32) * 2.0**-24).bitcast(I32))
         return (finite.where(magnitude < 0x7C00, normal | 0x7F800000) | (wide & 0x8000) << 16).bitcast(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """The bits of the nearest float16. As in `from_half`, LLVM's own conversion may call a helper."""
+        magnitude = x.bitcast(I32) & 0x7FFFFFFF
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+        subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(I32) - 0x3F000000  # the sum rounds to a multiple of 2**-24
+        number = normal.at_most(0x7C00).where(magnitude >= 113 << 23, subnormal)
+        return (number.where(magnitude <= 0x7F800000, 0x7E00) | x.bitcast(I32) >> 16 & 0x8000).to(I16)
 
     def pause(self) -> None:
         """Tell the processor that this thread is spinning."""

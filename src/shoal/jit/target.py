@@ -8,8 +8,8 @@ from functools import cache
 from llvmlite import binding as llvm
 
 from shoal._host import macos
-from shoal.backends.jit.lowerings import Amx, Avx2, Avx512Vnni, AvxVnni, Neon, NeonI8mm
-from shoal.backends.jit.simd import Simd
+from shoal.jit.lowerings import Amx, Avx2, Avx512Vnni, AvxVnni, Neon, NeonI8mm
+from shoal.jit.simd import Simd
 
 _AVX2 = frozenset({"avx2", "fma", "f16c"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"}

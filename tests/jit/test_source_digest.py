@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.backends import source_digest as digests
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import host_targets
+from shoal.jit import source_digest as digests
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import host_targets
 
 PACKAGE = Path(shoal.__file__).parent
 
@@ -49,7 +49,7 @@ def dependencies(roots):
 def code_cache(request):
     """A function that gives a cache's name, and the files that generate its contents."""
     if request.param == "kernels":
-        simd = PACKAGE / "backends/jit/simd.py"  # every kernel takes a `Simd`
+        simd = PACKAGE / "jit/simd.py"  # every kernel takes a `Simd`
         roots = [path for path in PACKAGE.rglob("*.py") if simd in imports_of(path)[0]]
         assert {path.parent.name for path in roots} >= {"kernels", "cpu", "sampling"}
         return lambda: Compiler(host_targets()[0])._folder, roots

@@ -1,5 +1,6 @@
 """Compiles kernels, and caches their machine code in SHOAL_HOME/kernels."""
 
+import ctypes
 import hashlib
 import inspect
 import logging
@@ -16,8 +17,8 @@ from llvmlite import binding as llvm
 
 from shoal import _host
 from shoal._errors import CheckpointError
-from shoal.backends.jit.target import LOWERINGS, Target, host_targets
-from shoal.backends.source_digest import source_digest
+from shoal.jit.source_digest import source_digest
+from shoal.jit.target import LOWERINGS, Target, host_targets
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,11 @@ class Compiler:
                 _loaded[key] = engine.get_function_address(kernel.__name__), engine
         return _loaded[key][0]
 
+    def function(self, kernel: Kernel, **constants: Hashable) -> Callable[..., None]:
+        """A kernel that Python can call, with integers. It runs without the GIL."""
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _argument_count(kernel, constants))
+        return signature(self.address(kernel, **constants))
+
     def assembly(self, kernel: Kernel, **constants: Hashable) -> str:
         return str(_machine(self.target).emit_assembly(_optimised(self.target, self._emit(kernel, constants))))
 
@@ -68,12 +74,22 @@ class Compiler:
 
     def _emit(self, kernel: Kernel, constants: dict[str, Hashable]) -> str:
         """Run a kernel's Python function, and return its IR."""
-        arguments = len(inspect.signature(kernel).parameters) - len(constants) - 1
+        arguments = _argument_count(kernel, constants)
         simd = LOWERINGS[self.target.lowering][0](
             kernel.__name__, arguments, fused=self.target.fused, prefetch_distance=self.target.prefetch_distance
         )
         kernel(simd, *simd.arguments, **constants)
         return simd.finish()
+
+
+@cache
+def host_function(kernel: Kernel, **constants: Hashable) -> Callable[..., None]:
+    """`Compiler.function` with this processor's best lowering."""
+    return Compiler(host_targets()[0]).function(kernel, **constants)
+
+
+def _argument_count(kernel: Kernel, constants: dict[str, Hashable]) -> int:
+    return len(inspect.signature(kernel).parameters) - len(constants) - 1
 
 
 def _object_file(target: Target, ir: str) -> bytes:

@@ -1,4 +1,3 @@
-import ctypes
 import logging
 import re
 import runpy
@@ -9,9 +8,9 @@ import pytest
 from shoal.backends.cpu.formats import FORMATS, ActivationFormat
 from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel
 from shoal.backends.cpu.threads import replay
-from shoal.backends.jit import compiler
-from shoal.backends.jit.compiler import Compiler
-from shoal.backends.jit.target import host_targets, targets_for
+from shoal.jit import compiler
+from shoal.jit.compiler import Compiler
+from shoal.jit.target import host_targets, targets_for
 
 X86, AVX2 = "x86_64-unknown-linux-gnu", "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
@@ -47,14 +46,18 @@ def test_each_processor_gets_its_own_instructions(processor, lowering, instructi
 
 def apply(target, kernel, source, result_type):
     result = np.empty(len(source), result_type)
-    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(Compiler(target).address(kernel))
-    function(source.ctypes.data, result.ctypes.data, len(source))
+    Compiler(target).function(kernel)(source.ctypes.data, result.ctypes.data, len(source))
     return result
 
 
 def widen(v, source, result, count):
     for index in v.range(0, count, 16):
         v.store(result + index * 4, v.load_f16(source + index * 2))
+
+
+def narrow(v, source, result, count):
+    for index in v.range(0, count, 16):
+        v.store(result + index * 2, v.to_half(v.load_f32(source + index * 4)))
 
 
 def power(v, source, result, count):
@@ -66,6 +69,15 @@ def power(v, source, result, count):
 def test_float16_widens_exactly(target):
     halves = np.arange(65536, dtype=np.uint16).view(np.float16)
     np.testing.assert_array_equal(apply(target, widen, halves, np.float32), halves.astype(np.float32))
+
+
+@pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)
+def test_float32_narrows_to_the_nearest_float16(target):
+    exact = np.arange(65536, dtype=np.uint16).view(np.float16).astype(np.float32).view(np.uint32)
+    ties = np.arange(0, 1 << 32, 1 << 12, dtype=np.uint32)
+    values = np.concatenate([exact, ties, ties + 1, ties - 1]).view(np.float32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(apply(target, narrow, values, np.float16), values.astype(np.float16))
 
 
 @pytest.mark.parametrize("target", host_targets(), ids=lambda target: target.lowering)
