@@ -37,16 +37,16 @@ def digest(values):
 def matmuls(make, target):
     """Every format in each step, since an emulator takes a second to start one."""
     run, x = OperatorRunner(target, make), make.activations(TOKEN_COUNTS[0], 512)
-    linears = []
-    for format in FORMATS:
+    linears, formats = [], [*FORMATS, "Q14"]
+    for format in formats:
         make.rng = np.random.default_rng(list(format.encode()))  # so that a new format changes no other's weights
         linears.append(make.linear(format, 64, 512))
 
     def side_by_side(ops, x):
         return reduce(lambda a, b: ops.concatenate(a, b, 1), ops.project(x, linears))
 
-    results = [np.split(run(side_by_side, x[:count]), len(FORMATS), axis=1) for count in TOKEN_COUNTS]
-    return {format: digest(np.concatenate(parts)) for format, *parts in zip(FORMATS, *results, strict=True)}
+    results = [np.split(run(side_by_side, x[:count]), len(formats), axis=1) for count in TOKEN_COUNTS]
+    return {format: digest(np.concatenate(parts)) for format, *parts in zip(formats, *results, strict=True)}
 
 
 def prefill_and_decode(build, length, make, target):

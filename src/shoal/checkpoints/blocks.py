@@ -15,6 +15,10 @@ Floats = NDArray[np.float32]
 
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 
+# Shoal's own format, which no file has. A block is a float32 scale and 32 int16 of at most this size, so that the dot
+# product of two blocks fits in an int32.
+Q14, Q14_LARGEST = "Q14", 8191
+
 _INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 # The bytes of a block that hold its float16 scale, and any minimum.
 _SCALE_BYTES = {
@@ -29,7 +33,7 @@ _SCALE_BYTES = {
 @cache
 def block_shape(format: str) -> tuple[int, int]:
     """The number of values and the number of bytes in one block."""
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    return (32, 68) if format == Q14 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
 def row_bytes(format: str, columns: int) -> int:
@@ -42,6 +46,9 @@ def dequantise(rows: Bytes, format: str) -> Floats:
     if format == "BF16":  # the upper half of a float32; ml_dtypes would add most of a second to every start
         upper_halves: Floats = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         return upper_halves
+    if format == Q14:
+        both = np.ascontiguousarray(rows).view([("scale", np.float32, 1), ("codes", np.int16, 32)])
+        return np.asarray(both["scale"] * both["codes"], np.float32).reshape(len(rows), -1)
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[format]), np.float32)
 
 
@@ -60,6 +67,7 @@ def holds_nan(rows: Bytes, format: str) -> bool:
     return False
 
 
+@cache
 def can_dequantise(format: str) -> bool:
     try:
         dequantise(np.zeros((1, block_shape(format)[1]), np.uint8), format)
@@ -69,7 +77,7 @@ def can_dequantise(format: str) -> bool:
 
 
 def quantise(rows: Bytes, source: str, format: str) -> Bytes:
-    """Convert [rows, bytes] in the format `source` to Q8_0 or Q4_0 blocks."""
+    """Convert [rows, bytes] in the format `source` to Q14, Q8_0 or Q4_0 blocks."""
     if source not in FLOAT_FORMATS:
         rows, source = dequantise(rows, source).view(np.uint8), "F32"
     rows = np.ascontiguousarray(rows)
@@ -84,14 +92,16 @@ def quantise_blocks(v: Simd, values: Value, out: Value, count: Value, *, source:
         # The sign moves to the lowest bit, so that the largest magnitude is found with it, and + wins a tie.
         keys = (x.bitcast(I32) << 1 | x.bitcast(I32) >> 31) ^ (1 - 2**31)
         key = v.reduce(keys, Value.at_least) ^ (1 - 2**31)
-        if format == "Q8_0":
-            scale = (key >> 1).bitcast(F32) / 127.0
-        else:
+        if format == "Q4_0":
             scale = (key >> 1 | key << 31).bitcast(F32) / -8.0
+        else:
+            scale = (key >> 1).bitcast(F32) / float(Q14_LARGEST if format == Q14 else 127)
         scaled = x * (1.0 / scale).where((scale.bitcast(I32) & 0x7FFFFFFF).bitcast(F32) > 1e-30, 0.0)
         address = out + block * block_shape(format)[1]
-        v.store(address, v.to_half(scale))
-        if format == "Q8_0":
+        v.store(address, scale if format == Q14 else v.to_half(scale))
+        if format == Q14:
+            v.store(address + 4, v.round_to_int(scaled).to(I16))
+        elif format == "Q8_0":
             v.store(address + 2, v.round_to_int(scaled).to(I8))
         else:
             shifted = (scaled + 8.5).at_most(15.0)

@@ -80,7 +80,11 @@ def main() -> None:
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     start_logging()
     try:
-        build_app([word for word in sys.argv[1:] if not word.startswith("-")][:1])(prog_name="shoal")
+        gc.disable()  # imports leave little garbage, and looking for it takes a sixth of their time
+        app = build_app([word for word in sys.argv[1:] if not word.startswith("-")][:1])
+        gc.freeze()
+        gc.enable()
+        app(prog_name="shoal")
     except (ShoalError, OSError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
         log.error("%s", "out of memory; use a smaller model, or raise this process's limit" if is_memory else error)

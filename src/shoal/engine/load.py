@@ -27,7 +27,6 @@ from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.lora import lora_digest
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import reading_progress
-from shoal.cluster.data.disk_tier import DiskCachedExecutors
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.drafting import checked_draft, open_drafter
 from shoal.engine.loaded_model import LoadedModel
@@ -180,6 +179,8 @@ def _place_locally(plan: LoadPlan, salts: SaltMaker | None) -> tuple[Executors, 
 
 
 def _place_on_cluster(plan: LoadPlan, cluster: "Head", salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:
+    from shoal.cluster.data.disk_tier import DiskCachedExecutors  # one machine starts sooner without it
+
     chains, capacity, where = cluster.deploy(plan.name, plan.model, plan.sizing)
     if not (salts and (salt := _disk_cache_salt(salts, "cluster"))):
         return chains, capacity, where

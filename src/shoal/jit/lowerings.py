@@ -12,6 +12,7 @@ from shoal.jit.simd import LANES, NativeSimd, QuadLoaders
 class Avx2(NativeSimd):
     register_bytes = 32
     float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 6, 4
+    wide_tile = 4
 
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
@@ -70,7 +71,7 @@ class Avx2(NativeSimd):
 
 class AvxVnni(Avx2):
     offsets_signed_weights = True  # vpdpbusd needs unsigned ones
-    quad_tile = 6
+    quad_tile = wide_tile = 6
 
     def dot_products(
         self, quads: QuadLoaders, tokens: Sequence[Value], max_product: int | None, starts: Sequence[Value]
@@ -98,6 +99,7 @@ class AvxVnni(Avx2):
 class Avx512Vnni(AvxVnni):
     register_bytes = 64
     float_tile, pair_tile, quad_tile = 12, 24, 24
+    wide_tile = 6
     integer_tile = 3  # with a pair of panels in registers, a fourth token spills
     takes_panel_pairs = True
 
@@ -147,6 +149,7 @@ class Neon(NativeSimd):
 
     register_bytes = 16
     float_tile, integer_tile, streaming_tile, pair_tile, quad_tile = 6, 4, 4, 6, 6
+    wide_tile = 4
     has_byte_shifts = True
 
     def dot_products(

@@ -41,6 +41,7 @@ class Simd(Code):
     integer_tile = 2  # tokens that `dot_products` should take at once
     streaming_tile = 2  # the most that it should take with weights that come straight from memory
     pair_tile = quad_tile = 2  # sums of `dot_pairs`, and of `dot_quads`, that can accumulate in registers
+    wide_tile = 2  # tokens that a matmul in 16-bit integers should take at once
     has_byte_shifts = False
     offsets_signed_weights = False  # `dot_products` adds 128 to signed weights
     takes_panel_pairs = False  # `dot_products` also takes 32 rows, so that each activation load serves two panels

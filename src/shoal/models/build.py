@@ -56,7 +56,7 @@ def build_model(
             raise
         model = _read(checkpoint, ctx_size, vision=False, mtp=mtp).text_only(f"its vision tower is left out: {error}")
     if not isinstance(model.spec.readout, Sample):
-        return model  # even Q8_0 takes the embeddings of very short texts below a cosine similarity of 0.999
+        return model
     if not checkpoint.takes_quant and quant not in (None, "none"):
         kind = "a GGUF file" if checkpoint.kind == "gguf" else "quantised already"
         raise CheckpointError(

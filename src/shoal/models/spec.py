@@ -7,7 +7,7 @@ embedding or a relevance score.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import (
@@ -23,6 +23,8 @@ from shoal.models.parts import (
     Rope,
     experts_of,
 )
+
+_Part = TypeVar("_Part")
 
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
 
@@ -307,6 +309,10 @@ class Model:
 
 def tensors_in(part: Any) -> Iterator[Tensor]:
     """Every tensor in a part of a model, or in a tuple of parts. A tied tensor comes once for each use."""
+    return parts_in(part, Tensor)  # type: ignore[type-abstract]
+
+
+def parts_in(part: Any, kind: type[_Part]) -> Iterator[_Part]:
     pending = [part]
     while pending:
         part = pending.pop()
@@ -314,10 +320,13 @@ def tensors_in(part: Any) -> Iterator[Tensor]:
             continue
         if isinstance(part, tuple):
             pending += reversed(part)
+        elif _is_a(part.__class__, kind):
+            yield part
         elif names := _child_fields(part.__class__):
             pending += [getattr(part, name) for name in reversed(names)]
-        elif isinstance(part, Tensor):
-            yield part
+
+
+_is_a = cache(issubclass)
 
 
 def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -29,6 +29,9 @@ class RandomTensors:
         return Norm(self.floats(1 + self.activations(size) / 4), 1e-5, **options)
 
     def matrix(self, format, rows, columns):
+        if format == "Q14":
+            self.made.append(self.matrix("F32", rows, columns).quantised(format))
+            return self.made[-1]
         if format in ("F32", "F16", "BF16"):
             return self.floats(self.activations(rows, columns) / columns**0.5, format)
         return self._written(format, (rows, columns), random_blocks(self.rng, format, rows, columns))

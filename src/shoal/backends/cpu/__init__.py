@@ -2,4 +2,4 @@
 
 # Within one version, a model and a prefix give the same logits in every lowering that has a fused multiply-add.
 # Raise it after any change to what a kernel computes. The tests check that against tests/expected/bits.json.
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5

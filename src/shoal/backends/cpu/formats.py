@@ -12,6 +12,7 @@ columns, which is what one dot-product instruction takes: quad q is columns 4q t
     6 bits   for each half h of the block, lines 2h and 2h + 1 and line h of the high bits: each has one quad in its low
              6 bits, and two bits of the half's fourth quad in its top two
     8 bits   lines 0-7, one for each quad
+    Q14      lines 0-15, one for each two columns. Its metadata is a line of float32 scales.
     floats   16 values for each column in turn
     grids    for each *octet* of 8 columns (each quad in IQ3), the low bytes of 16 indices into a table of codes. Then,
              except in IQ1, a line of signs: octet o has its signs in bits 3 - o and 7 - o.
@@ -31,11 +32,14 @@ A weight is scale x (code - zero point) + minimum. Repacking is lossless.
 
 Activations are also in blocks of 32 columns. For float weights a block is 32 float32. For integer weights it is like
 ggml's Q8_1: 32 int8, their float32 scale, that scale x -ROUNDING_MAGIC, and for each sub-block a 4-byte correction that
-depends on the weight format.
+depends on the weight format. For Q14 it is 32 int16 and their float32 scale.
 """
 
 from dataclasses import dataclass
 from typing import Any
+
+from shoal.checkpoints.blocks import Q14, Q14_LARGEST
+from shoal.checkpoints.tensor import Tensor
 
 PANEL = 16
 BLOCK = 32
@@ -57,7 +61,14 @@ class ActivationFormat:
     largest: int = 127  # the code of a block's largest activation
 
     @property
+    def is_wide(self) -> bool:
+        """Whether the codes are int16. They then have no corrections."""
+        return self.largest > 127
+
+    @property
     def block_bytes(self) -> int:
+        if self.is_wide:
+            return 2 * BLOCK + 4
         return CORRECTIONS + 4 * (BLOCK // self.sub_block_columns) if self.integer else 4 * BLOCK
 
 
@@ -77,6 +88,19 @@ class FloatFormat:
 
     def metadata_bytes(self, blocks: int) -> int:
         return 0
+
+
+@dataclass(frozen=True)
+class WideFormat:
+    """Weights and activations in int16. On x86 it multiplies twice as fast as floats, and is as exact as float16."""
+
+    name: str = Q14
+    bits: int = 16
+    activation_format: ActivationFormat = ActivationFormat(integer=True, largest=Q14_LARGEST)
+    plane_bytes: int = 16 * LINE // PLANES
+
+    def metadata_bytes(self, blocks: int) -> int:
+        return blocks * LINE
 
 
 @dataclass(frozen=True)
@@ -174,7 +198,7 @@ class GridFormat(IntegerFormat):
         return -(-(self.index_bits - 8) * BLOCK // self.index_columns // 8) * PANEL
 
 
-Format = FloatFormat | IntegerFormat
+Format = FloatFormat | WideFormat | IntegerFormat
 
 
 def _signed_grid(name: str, bits: int, sizes: tuple[int, ...], unit: float, **layout: Any) -> GridFormat:
@@ -212,7 +236,11 @@ _ALL: tuple[Format, ...] = (
     FloatFormat("BF16", 16),
     FloatFormat("F32", 32),
 )
-FORMATS = {format.name: format for format in _ALL}
+FORMATS = {format.name: format for format in _ALL}  # those that a file may have
+
+
+def format_of(tensor: Tensor) -> Format:
+    return WideFormat() if tensor.format == Q14 else FORMATS[tensor.format]
 
 
 def blocks_in(columns: int) -> int:

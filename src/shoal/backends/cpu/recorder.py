@@ -13,7 +13,7 @@ from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.step_tables import key_rope
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch, ExpertRows
-from shoal.backends.cpu.formats import BLOCK, FORMATS, ActivationFormat, blocks_in
+from shoal.backends.cpu.formats import BLOCK, ActivationFormat, blocks_in, format_of
 from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, pointwise, quantise, recurrent, rows
 from shoal.backends.cpu.kernels import experts as moe
 from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
@@ -215,7 +215,7 @@ class Recorder:
         quantised = self._quantise(x, [stack[0] for stack in stacks])
         matrices = self._weights.interleaved([[linear.weight for linear in stack] for stack in stacks])
         operands = [self._matmul_operands(*pair, quantised, x.rows) for pair in zip(matrices, stacks, strict=True)]
-        format, blocks = FORMATS[first.down.weight.format].activation_format, blocks_in(first.up.weight.rows)
+        format, blocks = format_of(first.down.weight).activation_format, blocks_in(first.up.weight.rows)
         inner = self.program.allocate(x.rows.capacity * blocks * format.block_bytes)
         kernel = self.kernel(
             matmul.gate_up, out_format=format, activation=first.activation, gated=bool(gates), clamp=first.clamp
@@ -230,7 +230,7 @@ class Recorder:
         """Quantise `x`, through any pending norm, once for each activation format that the weights need."""
         width, weight = x.width // heads, self._norm_weight(x.norm, x.width)
         epsilon, quantised = x.norm.epsilon if x.norm else None, {}
-        for format in dict.fromkeys(FORMATS[linear.weight.format].activation_format for linear in linears):
+        for format in dict.fromkeys(format_of(linear.weight).activation_format for linear in linears):
             size = x.rows.capacity * heads * blocks_in(width) * format.block_bytes
             quantised[format] = out = self.program.allocate(size)
             kernel = self.kernel(quantise.quantise_rows, format=format, width=width, heads=heads, epsilon=epsilon)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, FloatFormat, Format
+from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, Format, IntegerFormat
 from shoal.backends.cpu.kernels.unpack import MatrixLayout
-from shoal.checkpoints.blocks import row_bytes
+from shoal.checkpoints.blocks import Q14, row_bytes
 from shoal.jit.code import I8, I16, I32, Type, Value, concat
 from shoal.jit.simd import Simd
 
@@ -25,7 +25,7 @@ _PIECE = 16  # bytes of each row that are loaded and transposed at once
 def repack(v: Simd, source: Value, stride: Value, matrix: Value, first: Value, pairs: Value, *, format: Format) -> None:
     """Fill `pairs` pairs of panels of a matrix, from pair `first` on. The rows at `source` are `stride` bytes apart."""
     layout = v.load_struct(matrix, MatrixLayout)
-    blocks = 1 if isinstance(format, FloatFormat) else format.super_block_blocks
+    blocks = format.super_block_blocks if isinstance(format, IntegerFormat) else 1
     size = row_bytes(format.name, blocks * BLOCK)
     run = format.plane_bytes * (PLANES if format.bits < PLANES else 1)  # bytes that go to one plane before the next
     for panel in v.range(0, 2 * pairs):
@@ -270,6 +270,7 @@ _SECTIONS: dict[str, _Sections] = {
     "IQ2_S": _iq2_s,
     "IQ3_XXS": _iq3_xxs,
     "IQ3_S": _iq3_s,
+    Q14: lambda reader: [reader.take(1), reader.take(16)],
     "F16": lambda reader: [reader.take(BLOCK, I16)],
     "BF16": lambda reader: [reader.take(BLOCK, I16)],
     "F32": lambda reader: [reader.take(BLOCK)],

@@ -2,13 +2,16 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.weight_formats import representable
 from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES
 from shoal.backends.runtime import Capabilities, Requirements
+from shoal.checkpoints.blocks import FLOAT_FORMATS, Q14
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Model
+from shoal.models.parts import Linear
+from shoal.models.spec import Model, Sample, parts_in
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +23,9 @@ _SUPER_BLOCK = 8  # blocks
 
 
 def requirements(model: Model, device: str) -> Requirements:
-    return Requirements(sum(map(held_bytes, model.tensors())), page_size=PAGE)
+    tower = model.vision and with_integer_layers(model.vision)
+    held = replace(with_integer_layers(model), vision=tower)
+    return Requirements(sum(map(held_bytes, held.tensors())), page_size=PAGE)
 
 
 def held_bytes(tensor: Tensor) -> int:
@@ -46,3 +51,15 @@ def with_cpu_formats(model: Model) -> Model:
     for format, count in changed.items():
         log.warning("%d %s tensors become Q8_0, which takes more memory: Shoal has no %s kernel", count, format, format)
     return model
+
+
+def with_integer_layers(model: Model) -> Model:
+    """An embedder, a reranker or a vision tower with Q14 in place of its layers' matrices of floats.
+
+    Q8_0 would be faster still, but takes the embeddings of very short texts below a cosine similarity of 0.999.
+    """
+    if model.spec.causal and isinstance(model.spec.readout, Sample):
+        return model
+    weights = {linear.weight for linear in parts_in(model.layers, Linear)}
+    wanted = {each for each in weights if each.format in FLOAT_FORMATS and each.columns % BLOCK == 0}
+    return model.map(lambda tensor: tensor.quantised(Q14) if tensor in wanted else tensor)

@@ -5,7 +5,7 @@ import logging
 from shoal._errors import RequestError
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import Collective, Stage
-from shoal.backends.cpu.requirements import CAPABILITIES, requirements
+from shoal.backends.cpu.requirements import CAPABILITIES, requirements, with_integer_layers
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.runtime import Requirements, Runtime
 from shoal.jit.target import host_targets
@@ -31,10 +31,12 @@ class CpuRuntime(Runtime):
 
     def _open(self, model: Model, layers: range, capacity: Capacity, shared: Stage | None) -> Stage:
         assert shared is None or isinstance(shared, CpuStage)
-        return CpuStage(model, layers, capacity, threads=self.threads, shared=shared)
+        return CpuStage(with_integer_layers(model), layers, capacity, threads=self.threads, shared=shared)
 
     def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
-        return CpuStage(model, range(model.spec.layers), capacity, threads=self.threads, collective=collective)
+        return CpuStage(
+            with_integer_layers(model), range(model.spec.layers), capacity, threads=self.threads, collective=collective
+        )
 
     def _title(self) -> str:
         return f"{self.name} with {host_targets()[0].lowering}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal._progress import run_in_threads
 from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, FORMATS, PLANES, Format, blocks_in
+from shoal.backends.cpu.formats import BLOCK, PLANES, Format, blocks_in, format_of
 from shoal.backends.cpu.kernels.unpack import MatrixLayout
 from shoal.backends.cpu.repacking import repack
 from shoal.checkpoints.blocks import Bytes, row_bytes
@@ -60,7 +60,7 @@ class Matrix:
 
 def _pair_bytes(tensor: Tensor) -> tuple[int, int]:
     """The bytes of a pair of panels in each plane, and in the metadata."""
-    format, blocks = FORMATS[tensor.format], blocks_in(tensor.columns)
+    format, blocks = format_of(tensor), blocks_in(tensor.columns)
     return 2 * blocks * format.plane_bytes, 2 * format.metadata_bytes(blocks)
 
 
@@ -127,9 +127,7 @@ class PackedWeights:
         for tensor in tensors:
             in_plane, in_metadata = _pair_bytes(tensor)
             matrices.append(
-                Matrix(
-                    FORMATS[tensor.format], blocks_in(tensor.columns), planes[..., :in_plane], metadata[:, :in_metadata]
-                )
+                Matrix(format_of(tensor), blocks_in(tensor.columns), planes[..., :in_plane], metadata[:, :in_metadata])
             )
             planes, metadata = planes[..., in_plane:], metadata[:, in_metadata:]
         return matrices

@@ -44,6 +44,18 @@ def test_a_matmul_has_no_error_but_the_rounding_of_its_activations(make, target,
             assert_close(multiply(x[:count]), expected[:count])
 
 
+def test_14_bit_products_are_as_exact_as_float16_and_never_overflow(run, make):
+    weights = np.concatenate([make.activations(68, 512), np.full((2, 512), [[1], [-1]], np.float32)])
+    linear = Linear(make.floats(weights).quantised("Q14"))
+    x = np.concatenate([np.full((2, 512), [[1], [-1]], np.float32), make.activations(148, 512)])
+    exact, halves = x.astype(float) @ weights.T, x.astype(np.float16).astype(float) @ weights.astype(np.float16).T
+    with run.recorded(lambda ops, x: ops.linear(x, linear, None), 512) as multiply:
+        whole = multiply(x).copy()
+        assert np.abs(whole - exact).max() < np.abs(halves - exact).max()
+        for count in TOKEN_COUNTS:
+            np.testing.assert_array_equal(multiply(x[:count]), whole[:count])
+
+
 @pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0", "MXFP4"])
 def test_the_largest_products_do_not_overflow_an_integer_sum(run, make, format):
     linear = make.linear(format, 32, 512)

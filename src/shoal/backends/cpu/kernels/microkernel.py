@@ -9,7 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, LINE, PANEL, PLANES, FloatFormat, Format, IntegerFormat
+from shoal.backends.cpu.formats import (
+    BLOCK,
+    CORRECTIONS,
+    LINE,
+    PANEL,
+    PLANES,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    WideFormat,
+)
 from shoal.backends.cpu.kernels.unpack import (
     BlockFactors,
     PackedBlock,
@@ -22,7 +32,7 @@ from shoal.backends.cpu.kernels.unpack import (
     prefetch,
     quad_loaders,
 )
-from shoal.jit.code import F32, I32, Value, concat
+from shoal.jit.code import F32, I16, I32, Value, concat
 from shoal.jit.lowerings import Amx
 from shoal.jit.simd import ROUNDING_MAGIC_BITS, Simd
 
@@ -52,6 +62,7 @@ def multiply_panel_pair(
 ) -> None:
     """totals[token][row] = weights x activations, where the activations are laid out as [block][token]."""
     tile = v.integer_tile if isinstance(format, IntegerFormat) else v.float_tile
+    tile = v.wide_tile if isinstance(format, WideFormat) else tile
     block_bytes = format.activation_format.block_bytes
     max_in_registers = v.streaming_tile if isinstance(format, IntegerFormat) else tile
 
@@ -117,6 +128,8 @@ def _block_accumulator(
 ) -> BlockAccumulator:
     if isinstance(format, FloatFormat):
         return partial(_accumulate_floats, v, format, panels, index)
+    if isinstance(format, WideFormat):
+        return partial(_accumulate_wide, v, format, panels, index)
     packed = [packed_block(v, format, weights, index) for weights in panels]
     if len(packed) > 1:
         return partial(_accumulate_integers, v, format, PairedBlock(format, packed))
@@ -155,6 +168,28 @@ def _accumulate_floats(
                 x = v.load(activation_block + plane * (4 * columns) + 4 * column, F32)
                 total.set(v.fma(weights, x, total.get()))
     return [total.get() for total in totals]
+
+
+def _accumulate_wide(
+    v: Simd,
+    format: WideFormat,
+    panels: Sequence[Panel],
+    index: Value,
+    activations: Sequence[Value],
+    before: Sequence[Value],
+) -> list[Value]:
+    sums = [[v.constant(0, I32, PANEL)] * len(panels) for _ in activations]
+    for line in range(BLOCK // 2):
+        plane, within = divmod(line * LINE, format.plane_bytes)
+        weights = [v.load(panel.quarter(format, index, plane) + within, I16, 2 * PANEL) for panel in panels]
+        for own, activation_block in zip(sums, activations, strict=True):
+            factors = v.load(activation_block + 4 * line, I32)
+            own[:] = [v.dot_pairs(total, pairs, factors) for total, pairs in zip(own, weights, strict=True)]
+    scales = concat([v.load_f32(panel.metadata + index * LINE) for panel in panels])
+    return [
+        v.fma(concat(own).to(F32) * scales, v.load(activation_block + 2 * BLOCK, F32), total)
+        for own, activation_block, total in zip(sums, activations, before, strict=True)
+    ]
 
 
 def _sum_starts(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, ActivationFormat, blocks_in
-from shoal.jit.code import F32, I8, I32, Value, concat
+from shoal.jit.code import F32, I8, I16, I32, Value, concat
 from shoal.jit.simd import LANES, ROUNDING_MAGIC, ROUNDING_MAGIC_BITS, Simd
 
 T = TypeVar("T")
@@ -130,6 +130,10 @@ def store_activation_block(v: Simd, format: ActivationFormat, out: Value, halves
     absmax = v.reduce(x.bitcast(I32) & 0x7FFFFFFF, Value.at_least).bitcast(F32)
     scale = ((absmax * (1 / format.largest)).bitcast(I32) & -4).bitcast(F32)  # so scale x ROUNDING_MAGIC is exact
     codes = v.round_to_int(x * (float(format.largest) / absmax).where(absmax > 1e-30, 0.0))
+    if format.is_wide:
+        v.store(out, codes.to(I16))
+        v.store(out + 2 * BLOCK, scale)
+        return
     v.store(out, codes.to(I8))
     v.store(out + BLOCK, scale)
     v.store(out + (BLOCK + 4), scale * -ROUNDING_MAGIC)

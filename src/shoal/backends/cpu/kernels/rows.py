@@ -40,6 +40,7 @@ def embed(v: Simd, address: Value, first: Value, last: Value, *, format: Format,
                     at = panel.quarter(format, index, column // 8) + (column % 8 * PANEL + lane) * (format.bits // 8)
                     v.store(out + column * 4, load_float_weights(v, format, at, 1))
             else:
+                assert isinstance(format, IntegerFormat)
                 _dequantise(v, format, packed_block(v, format, panel, index), lane, out)
             if scale != 1:
                 v.store(out, v.load_f32(out, BLOCK) * scale)
