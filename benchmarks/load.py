@@ -1,8 +1,9 @@
-"""Loading a large split model: the time from the disk and from the page cache, and the peak memory.
+"""Loading a model.
 
-python -m benchmarks.load [--gb 16] [--format Q4_K] [--folder PATH] [--files NAME...]
+python -m benchmarks.load first-token [--files NAME...]   from the command to the first token, beside llama-cpp-python
+python -m benchmarks.load large [--gb 10] [--format Q4_K] [--folder PATH]   from the disk, beside reading the files
 
-It writes a random Llama of that size in four parts, and deletes it afterwards. Linux only.
+`large` writes a random Llama of that size in four parts, and deletes it afterwards. Linux only.
 """
 
 import argparse
@@ -10,21 +11,33 @@ import math
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
 import numpy as np
-import psutil
 
 from benchmarks.support.files import gguf_file
-from shoal import Engine, Sampling
+from benchmarks.support.timing import interleaved_medians
+from shoal import Engine, Sampling, _host
+from shoal.backends.cpu import memory
 from tests.support.models import END, add_tokenizer, random_blocks, write_tokenizer
 
 WIDTH, INNER, HEADS, KV_HEADS, VOCABULARY, PARTS = 4096, 14336, 32, 8, 32000, 4  # Mistral 7B's layers
+PROMPT = "Why is the sky blue?"
+PEER = """
+import sys, llama_cpp
+threads = int(sys.argv[3])
+model = llama_cpp.Llama(sys.argv[1], n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False)
+for chunk in model.create_chat_completion([{"role": "user", "content": sys.argv[2]}], max_tokens=1, stream=True):
+    print(chunk["choices"][0]["delta"].get("content", ""), end="", flush=True)
+"""
 
 
 def write_model(folder: Path, size: float, format: str) -> list[Path]:
@@ -63,44 +76,79 @@ def evict(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def load(path: Path, size: int) -> str:
-    began, cpu = time.perf_counter(), time.process_time()
-    with Engine(path, backend="cpu", ctx_size=1024, kv_tokens=1024) as engine:
-        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
+def load(paths: list[Path]) -> float:
+    began = time.perf_counter()
+    with Engine(paths[0], backend="cpu", ctx_size=1024, kv_tokens=1024) as engine:
+        seconds = time.perf_counter() - began
         assert engine.generate("a", Sampling(max_tokens=2, ignore_eos=True))[0].tokens
-        held = psutil.Process().memory_info().rss
         peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return (
-        f"{seconds:.1f} s, {size / seconds / 1e9:.2f} GB/s, {cpu / seconds:.1f} cores busy; "
-        f"peak {peak / 1e9:.3f} GB, and {held / 1e9:.3f} GB at the end"
-    )
+    print(f"loaded in {seconds:.1f} s, with a peak of {peak / 1e9:.2f} GB", flush=True)
+    return seconds
 
 
-def load_apart(path: Path, size: int) -> str:
+def read(paths: list[Path]) -> float:
+    """Read the files into fresh huge pages, each on a thread of its own."""
+
+    def read_one(path: Path) -> object:
+        data = memory.allocate(path.stat().st_size)
+        with path.open("rb") as file:
+            assert file.readinto(data.data) == data.size
+        return data
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(paths)) as pool:
+        held = list(pool.map(read_one, paths))
+    seconds = time.perf_counter() - began
+    print(f"read {len(held)} files in {seconds:.1f} s", flush=True)
+    return seconds
+
+
+def from_the_disk(function: Callable[[list[Path]], float], paths: list[Path]) -> float:
+    evict(paths)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(load, path, size).result()
+        return process.submit(function, paths).result()
+
+
+def large(arguments: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        paths = write_model(Path(folder), arguments.gb * 1e9, arguments.format)
+        size = sum(path.stat().st_size for path in paths) / 1e9
+        sides = (partial(from_the_disk, function, paths) for function in (load, read))
+        ours, plain = interleaved_medians(*sides, rounds=arguments.runs)
+    print(f"{size:.1f} GB of {arguments.format}: {ours:.1f} s against {plain:.1f} s, {ours / plain:.2f} times as long")
+
+
+def until_output(command: list[str]) -> float:
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout and process.stdout.read(1), f"{command[:3]} printed nothing"
+        seconds = time.perf_counter() - began
+        process.stdout.read()
+    return seconds
+
+
+def first_token(arguments: argparse.Namespace) -> None:
+    for path in map(gguf_file, arguments.files):
+        commands = (
+            [sys.executable, "-m", "shoal", "run", str(path), PROMPT, "--max-tokens", "1"],
+            [sys.executable, "-c", PEER, str(path), PROMPT, str(_host.usable_cores())],
+        )
+        sides = [partial(until_output, command) for command in commands]
+        interleaved_medians(*sides, rounds=1)  # fills the page cache, and compiles the kernels
+        ours, theirs = interleaved_medians(*sides, rounds=arguments.runs)
+        print(f"{path.stem}: {ours:.2f} s against {theirs:.2f} s, ratio {theirs / ours:.2f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gb", type=float, help="default: 85%% of the free memory")
+    parser.add_argument("case", choices=["first-token", "large"])
+    parser.add_argument("--files", nargs="+", default=["1.7B-Q4_K_M"])
+    parser.add_argument("--gb", type=float, default=10.2)
     parser.add_argument("--format", default="Q4_K")
     parser.add_argument("--folder", default=".", help="on the disk to measure")
-    parser.add_argument("--files", nargs="+", help="load these instead, as in 1.7B-Q2_K")
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    for path in map(gguf_file, arguments.files or ()):
-        print(f"{path.stem}, {path.stat().st_size / 1e9:.3f} GB: {load_apart(path, path.stat().st_size)}", flush=True)
-    if arguments.files:
-        return
-    wanted = arguments.gb * 1e9 if arguments.gb else 0.85 * psutil.virtual_memory().available
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        paths = write_model(Path(folder), wanted, arguments.format)
-        size = sum(path.stat().st_size for path in paths)
-        print(f"{arguments.format}, {size / 1e9:.2f} GB in {len(paths)} parts")
-        evict(paths)
-        # The second load finds what the page cache could keep beside the first.
-        for label in ("from the disk", "again"):
-            print(f"{label}: {load_apart(paths[0], size)}", flush=True)
+    (large if arguments.case == "large" else first_token)(arguments)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,16 @@
-"""Kinds of model: pictures, embeddings, experts, a recurrent model's cache, and the KV of sliding windows.
+"""Kinds of model: pictures, experts, a recurrent model's cache, and the KV of sliding windows.
 
-python -m benchmarks.models [pictures] [embeddings] [experts] [next_turn] [windows]
+python -m benchmarks.models [pictures] [experts] [next_turn] [windows]
 
-The first two need torch, transformers and sentence-transformers.
+The first needs torch and transformers.
 """
 
 import itertools
 import random
-import re
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import numpy as np
 import psutil
 
 from benchmarks.support.arguments import selected
@@ -21,15 +18,11 @@ from benchmarks.support.files import gguf_file
 from benchmarks.support.timing import interleaved_medians, timed
 from shoal import Engine, Sampling
 from shoal.engine.bench import measure
-from shoal.engine.results import join
 from shoal.engine.runner import Runner
 from shoal.options import LoadOptions
-from shoal.service.dialects.embeddings import Embeddings
-from tests.support.models import MINILM, SMOLVLM
+from tests.support.models import SMOLVLM
 from tests.support.pictures import draw, question
 from tests.support.tiny_models.families import write_family
-
-EMBEDDERS = (MINILM, "intfloat/e5-small-v2", "sentence-transformers/all-mpnet-base-v2", "FacebookAI/xlm-roberta-base")
 
 
 def pictures() -> None:
@@ -53,36 +46,6 @@ def pictures() -> None:
         ours = timed(lambda: engine.chat(question("What is this?", uncached_image()), Sampling(max_tokens=1)))
         own, peer = interleaved_medians(ours, timed(theirs))
     print(f"SmolVLM-256M, 640 x 480 in 13 tiles, first token: {own:.1f} s against {peer:.1f} s, {peer / own:.2f}x")
-
-
-def embeddings() -> None:
-    """Each model's stored weights, against sentence-transformers with its default batches, on 1,000 sentences."""
-    from sentence_transformers import SentenceTransformer
-
-    found = {each for text in topics.values() for each in re.split(r"(?<=[.:]) ", " ".join(text.split()))}
-    sentences = [sentence[:250] for sentence in random.Random(0).sample(sorted(found), 1000)]
-    for name in EMBEDDERS:
-        _compare_embeddings(name, SentenceTransformer(name), sentences)
-
-
-def _compare_embeddings(name: str, peer, sentences: list[str]) -> None:
-    found = {}
-    with closing(Runner.local(name, LoadOptions())) as runner:
-
-        def ours(texts=sentences) -> None:
-            chunks = runner.submit(Embeddings(input=texts).build(runner.model)).mailbox.take()
-            found["ours"] = np.array([np.frombuffer(result._embedding, "<f4") for result in join(chunks)])
-
-        def peers(texts=sentences) -> None:
-            found["theirs"] = peer.encode(texts)
-
-        for warm_up in (ours, peers):
-            warm_up(sentences[:32])
-        rounds = 3 if runner.model.card.parameters < 50e6 else 1  # a base-size model's round takes two minutes
-        own, theirs = interleaved_medians(timed(ours), timed(peers), rounds=rounds)
-    actual, expected = (each / np.linalg.norm(each, axis=1)[:, None] for each in found.values())
-    cosine = (actual * expected).sum(axis=1).min()
-    print(f"{name}: {own:.2f} s against {theirs:.2f} s, {theirs / own:.2f}x; lowest cosine {cosine:.5f}", flush=True)
 
 
 def experts() -> None:
@@ -133,5 +96,5 @@ def windows() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, pictures, embeddings, experts, next_turn, windows):
+    for benchmark in selected(__doc__, pictures, experts, next_turn, windows):
         benchmark()

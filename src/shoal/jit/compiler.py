@@ -37,7 +37,7 @@ class Compiler:
     def __init__(self, target: Target) -> None:
         _check_executable_memory()
         self.target = target
-        self._folder = _host.home() / "kernels" / _digest(source_digest("llvmlite"), target)
+        self._folder = _host.home() / "kernels" / _digest(source_digest(), target)
 
     def address(self, kernel: Kernel, **constants: Hashable) -> int:
         """The address of a kernel's machine code, specialised for `constants`."""

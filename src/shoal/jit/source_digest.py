@@ -7,15 +7,15 @@ from pathlib import Path
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 _PACKAGE = Path(__file__).parents[1]
-# These supply constants, and read and convert the weights that a graph holds.
-_DEPENDENCIES = "numpy", "gguf", "safetensors", "xxhash"
+# These compile kernels, supply constants, and read and convert the weights that a graph holds.
+_DEPENDENCIES = "llvmlite", "numpy", "gguf", "safetensors", "xxhash"
 
 
 @cache
-def source_digest(compiler: str) -> str:
-    """Changes with any module of Shoal, and with the version of the package `compiler` or of one in `_DEPENDENCIES`.
+def source_digest(*compilers: str) -> str:
+    """Changes with any module of Shoal, and with the version of a package in `compilers` or `_DEPENDENCIES`.
 
     It covers the whole package, because generated code takes helpers and constants from several sub-packages.
     """
     digests = sorted(xxh3_128_digest(path.read_bytes()) for path in _PACKAGE.rglob("*.py"))
-    return " ".join([xxh3_128_hexdigest(b"".join(digests)), *map(version, (compiler, *_DEPENDENCIES))])
+    return " ".join([xxh3_128_hexdigest(b"".join(digests)), *map(version, (*compilers, *_DEPENDENCIES))])

@@ -12,10 +12,12 @@ import pytest
 import shoal
 from shoal.backends import select
 from shoal.backends.disk.folder import CacheFolder
+from shoal.backends.disk.salt import SaltMaker
 from shoal.backends.disk.store import EntryStore
 from shoal.backends.runtime import Capabilities
 from shoal.backends.tower import VisionTower
 from shoal.catalog.downloads import ModelFiles
+from shoal.checkpoints.tensor import FileTensor
 from shoal.engine.plan import plan_load
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import join
@@ -100,6 +102,33 @@ def test_keys_follow_the_weights_and_settings_and_not_the_path(plain, prompt_cac
     config = copy / "config.json"
     config.write_text(config.read_text().rstrip().removesuffix("}") + ', "rms_norm_eps": 0.01}')
     assert once(copy, prompt(0))[1] == 0
+
+
+def test_a_first_load_reads_no_more_for_the_disk_cache(plain, prompt_cache, monkeypatch):
+    sizes, read = [], FileTensor.read
+    monkeypatch.setattr(FileTensor, "read", lambda *own: sizes.append((rows := read(*own)).size) or rows)
+    once(plain, prompt(0), disk_cache=0)
+    without, sizes[:] = sum(sizes), []
+    once(plain, prompt(0))
+    assert list(prompt_cache.glob("*.digest")) and sum(sizes) == without
+
+
+def test_weights_that_a_load_did_not_read_are_in_the_salt_too(plain, tmp_path):
+    def salt(folder):
+        model = plan_load("m", ModelFiles.find(folder), LoadOptions()).model
+        salts = SaltMaker(model, CacheFolder(tmp_path / "cache", 100_000))
+        with salts.hashing_reads():
+            model.embedding.read(1, 3)
+        return salts.salt("cpu"), next(model.embedding.file_tensors())
+
+    original, table = salt(plain)
+    assert salt(shutil.copytree(plain, tmp_path / "same"))[0] == original
+    for row in (0, 1, table.rows - 1):
+        weights = shutil.copytree(plain, tmp_path / str(row)) / table.path.name
+        data = bytearray(weights.read_bytes())
+        data[table.offset + row * table.size // table.rows] ^= 1
+        weights.write_bytes(data)
+        assert salt(weights.parent)[0] not in (original, None)
 
 
 def test_damage_is_a_miss_and_is_mended(plain, prompt_cache):

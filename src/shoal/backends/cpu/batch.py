@@ -189,7 +189,8 @@ class KvPool:
                 continue
             shape = heads.kv_count, heads.size, heads.latent_size
             if heads.kv_layer is None:
-                self._offsets[layer], offset = offset, offset + PAGE * heads.kv_bytes
+                # An encoder needs a layer's KV only during that layer, so all use one place, which stays in the cache.
+                self._offsets[layer], offset = offset if model.spec.causal else 0, offset + PAGE * heads.kv_bytes
                 stored.add((layer, *shape))
             elif (heads.kv_layer, *shape) in stored:
                 self._offsets[layer] = self._offsets[heads.kv_layer]

@@ -101,7 +101,7 @@ class CpuStage(Stage):
     @property
     def arithmetic(self) -> str:
         # It covers all the source, since a page's layout or a family's arithmetic can change with no kernel changing.
-        return f"cpu {NUMERICS_VERSION} {self._target.fused} {source_digest('llvmlite')}"
+        return f"cpu {NUMERICS_VERSION} {self._target.fused} {source_digest()}"
 
     def copy_out(self, pool: int, index: int, data: Bytes) -> None:
         for part in self._batch.entry_parts(pool, index):
