@@ -27,8 +27,8 @@ _LENGTH = struct.Struct("<Q")
 # GGUF doesn't state its header's length, so the header is read in pieces that double between these sizes.
 _FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
 _MAX_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
-# A vision tower, an MTP head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# A vision tower, a draft head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
+_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|eagle3-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 _IMATRIX = re.compile(r"(?!.*[-._]I?Q\d).*[-_]imatrix\.gguf", re.IGNORECASE)  # NAME-Q4_0-imatrix.gguf is a model
 # In order of preference. Q8_0 is the fastest and smallest, and is what a vision tower in safetensors is quantised to.
 _MMPROJ_PRECISIONS = ("q8_0", "f16", "bf16", "f32")
