@@ -200,7 +200,8 @@ class ModelOptions(ComputeOptions):
     kv_type: Annotated[KvType, Flag("q8_0 about halves the KV cache, and changes answers a little.")] = "f16"
     drafts: Annotated[bool, Flag("Speculate with n-grams and any MTP head. The output is the same.")] = True
     draft: Annotated[
-        ModelSource | None, Flag("A small model with the same vocabulary, to speculate with.", "MODEL", form="model")
+        ModelSource | None,
+        Flag("A draft head, or a small model with the same vocabulary, to speculate with.", "MODEL", form="model"),
     ] = None
     chat_template: Annotated[
         str | None, Flag("Jinja, or a file of it, in place of the model's own.", "TEXT|FILE", form="text_or_file")

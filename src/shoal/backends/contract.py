@@ -226,7 +226,7 @@ class SpanResult:
     scores: Sequence[Logprob] = ()  # of the readout's targets
     error: str | None = None  # set if this span failed and the rest of its step didn't
     embedding: bytes | None = None  # little-endian float32; from a reranker, its one score
-    hidden: Floats | None = None  # [the readout's `hidden_rows`, width], before the final norm
+    hidden: Floats | None = None  # [the readout's `hidden_rows`, width] before the final norm, and then any taps
     candidate_logprobs: Sequence[Sequence[float]] = ()  # of the readout's `candidates`
 
 

@@ -21,7 +21,7 @@ class LocalExecutor:
         self._sampler = Sampler(vocabulary)
 
     def submit(self, spans: Sequence[Span], hidden: Floats | None = None) -> Future[list[SpanResult]]:
-        """Run a step. `hidden` is for an MTP head, which takes a hidden state with each token."""
+        """Run a step. `hidden` is for a draft head, which takes a state with each token."""
         future: Future[list[SpanResult]] = Future()
         try:
             future.set_result(read_out(self.stage, self._sampler, spans, self.stage.forward(spans, hidden)))

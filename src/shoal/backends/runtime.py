@@ -26,7 +26,7 @@ class Capabilities:
     """What a back end can do besides running a stage. Callers ask this, and never test a back end's name or class."""
 
     disk_cache: bool = False  # its KV pages can be saved to the disk and loaded again
-    mtp: bool = False  # an MTP head can share its target's embedding and output matrices
+    draft_heads: bool = False  # a draft head can share its target's matrices and KV cache
     tensor_split: bool = False
     computes_on_own_threads: bool = False  # so the process's CPU time measures its work
     adapters: bool = False  # LoRA
@@ -35,6 +35,10 @@ class Capabilities:
 
     def refusal(self, model: Model, backend: str) -> str | None:
         """Why a back end with these capabilities can't run a model with the options that it was built with."""
+        if model.draft_head and not self.draft_heads:
+            return f"the {backend} back end has no draft heads ({model.draft_head.name})"
+        if model.taps and not self.draft_heads:
+            return f"the {backend} back end can't give an EAGLE-3 head its hidden states"
         if model.adapters and not self.adapters:
             return f"the {backend} back end has no LoRA adapters"
         if not self.quantised_kv and any(layer.heads and layer.heads.kv_type != "f16" for layer in model.layers):

@@ -12,6 +12,8 @@ from typing import Literal
 from shoal._errors import CheckpointError, ShoalError, first_line, spell_settings
 from shoal.catalog.damage import damaged_files
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.draft_heads import is_head_file
+from shoal.checkpoints.gguf_file import part_names
 from shoal.checkpoints.locate import find_local, open_checkpoint
 from shoal.checkpoints.remote import downloads, hub
 from shoal.checkpoints.remote.hub_client import is_in_cache
@@ -69,6 +71,14 @@ def model_variants(name: str) -> dict[str, Path]:
         if not local:
             raise
     return {each: path for each, path in hub.cached_models().items() if each.startswith(f"{name}:")}  # with no network
+
+
+def heads_beside(path: Path) -> list[str]:
+    """The names of the draft heads in a model's repository or folder. Each may be for another model there."""
+    if is_in_cache(path):
+        return hub.heads_beside(path)
+    files = (path if path.is_dir() else path.parent).glob("*.gguf")
+    return sorted({str(file.with_name(part_names(file.name)[0])) for file in files if is_head_file(file.name)})
 
 
 @dataclass(frozen=True)

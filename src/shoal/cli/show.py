@@ -1,5 +1,8 @@
 """shoal show"""
 
+import shlex
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 from shoal._errors import CheckpointError, ShoalError
@@ -9,7 +12,7 @@ from shoal.catalog.listing import format_parameters
 from shoal.cli import print_table
 from shoal.cli.flags import Flags, ModelArgument, with_option_flags
 from shoal.cli.logs import with_flags
-from shoal.engine.preview import Preview, previews
+from shoal.engine.preview import Preview, offered_heads, previews
 from shoal.options import LoadOptions, ModelOptions
 
 
@@ -29,16 +32,18 @@ def show(loading: Annotated[ModelOptions, Flags()], model: ModelArgument) -> Non
         raise next(iter(refused.values()))
     if len(results) == 1:
         ((name, only),) = runnable.items()
-        print_table([("model", name), *_facts(only), *_needs(only), *_plan(only)])
+        print_table([("model", name), *_facts(only), *_needs(only), *_plan(only), *_heads(paths[name], options)])
     elif runnable:
-        _print_repository(model, runnable)
+        _print_repository(model, runnable, lambda name: _heads(paths[name], options))
     for name, error in refused.items():
         print(f"{name} can't run: {with_flags(str(error)).replace(str(paths[name]), 'it')}")
     if not runnable:
         raise CheckpointError(f"none of the files of {model} can run; use another repository")
 
 
-def _print_repository(repository: str, files: dict[str, Preview]) -> None:
+def _print_repository(
+    repository: str, files: dict[str, Preview], heads: Callable[[str], list[tuple[str, str]]]
+) -> None:
     """Some repositories hold several models, and then each has its own table."""
     models: dict[tuple[tuple[str, str], ...], list[tuple[str, ...]]] = {}
     for name, each in sorted(files.items(), key=lambda item: item[1].size):
@@ -48,7 +53,8 @@ def _print_repository(repository: str, files: dict[str, Preview]) -> None:
         models.setdefault(tuple(_facts(each)), []).append(row)
     any_file = next(iter(files.values()))
     for facts, rows in models.items():
-        print_table([("model", repository), *facts, ("free", f"{format_bytes(any_file.free)} ({any_file.runtime})")])
+        free, smallest = f"{format_bytes(any_file.free)} ({any_file.runtime})", repository + rows[0][0]
+        print_table([("model", repository), *facts, ("free", free), *heads(smallest)])
         print()
         print_table([("TAG", "FORMATS", "SIZE", f"MEMORY AT {any_file.least[0]:,} TOKENS", "FITS"), *rows])
         print()
@@ -83,7 +89,17 @@ def _plan(preview: Preview) -> list[tuple[str, str]]:
     if not preview.context:
         return []
     lines = [f"{format_bytes(size):>8}  {part}, on {preview.runtime}" for part, size in preview.parts.items()]
-    return [("" if number else "plan", line) for number, line in enumerate(lines)]
+    return _labelled("plan", lines)
+
+
+def _heads(path: Path, options: LoadOptions) -> list[tuple[str, str]]:
+    offers = offered_heads(path, options)
+    lines = [f"--draft {shlex.quote(each.source)}  ({each.name}, {format_bytes(each.size)} more)" for each in offers]
+    return _labelled("draft with", lines)
+
+
+def _labelled(label: str, lines: list[str]) -> list[tuple[str, str]]:
+    return [("" if number else label, line) for number, line in enumerate(lines)]
 
 
 def _formats(preview: Preview, most: int | None) -> str:

@@ -13,15 +13,17 @@ from shoal.backends.cpu.requirements import with_cpu_formats
 from shoal.backends.runtime import Requirements, Runtime
 from shoal.catalog.downloads import ModelFiles
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.draft_heads import head_name
 from shoal.checkpoints.lora import locate_lora, open_lora
 from shoal.engine.loaded_model import OWN_ADAPTER
-from shoal.engine.scheduling.draft_model import CONTEXT, KEPT, SLOTS, STEP_TOKENS
+from shoal.engine.scheduling.draft_head import kept_rows
+from shoal.engine.scheduling.draft_model import CONTEXT, SLOTS, STEP_TOKENS
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS
 from shoal.engine.scheduling.pacing import max_prompt_tokens
 from shoal.models.adapters import with_adapters
-from shoal.models.build import build_model
+from shoal.models.build import build_head, build_model
 from shoal.models.kv_precision import with_8_bit_kv
-from shoal.models.spec import Model
+from shoal.models.spec import Model, Sample
 from shoal.options import LoadOptions
 from shoal.text.chat.template import check_template
 
@@ -31,11 +33,15 @@ _DEFAULT_DISK_CACHE = 4_000_000_000  # bytes
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """A draft model, or the target's own MTP head. It runs in this process, on a cluster too."""
+    """A draft model or a draft head. It runs in this process, on a cluster too."""
 
     model: Model
     size: int  # bytes of weights and cache
-    files: ModelFiles | None = None  # None for an MTP head
+    files: ModelFiles | None = None  # None for the target's own MTP head
+
+    @property
+    def name(self) -> str:
+        return self.model.draft_head.name if self.model.draft_head else "draft model"
 
 
 @dataclass(frozen=True)
@@ -97,8 +103,8 @@ class LoadPlan:
         parts = {"weights": self.needs.weights, "working memory": WORKING_BYTES}
         if self.capacity:
             parts[f"KV cache of {self.capacity.pages * PAGE:,} tokens"] = self._full_cache_bytes
-        drafters = {"draft model": self.draft, "MTP head": self.mtp_head if self.uses_mtp_head else None}
-        return parts | {name: each.size for name, each in drafters.items() if each}
+        drafter = self.mtp_head if self.uses_mtp_head else self.draft
+        return parts | ({drafter.name: drafter.size} if drafter else {})
 
     def fitted(self, host_memory: int) -> "LoadPlan":
         """Size the KV cache for this much free memory. A model that fits only without its vision tower loses it."""
@@ -157,10 +163,13 @@ def plan_load(
     draft_files = None if options.draft is None else ModelFiles.find(options.draft)
 
     def plan_on(runtime: Runtime) -> LoadPlan:
-        wants_mtp = options.drafts and not draft_files and runtime.capabilities.mtp
+        wants_mtp = options.drafts and not draft_files and runtime.capabilities.draft_heads
         model = _build(runtime, checkpoint, options, mtp=wants_mtp)
-        mtp_head, model = _plan_mtp_head(model, runtime, on_cluster), replace(model, mtp=None)
-        draft = plan_draft(draft_files, runtime, options) if draft_files else None
+        own_head, model = model.mtp if model.spec.generates else None, replace(model, mtp=None)
+        mtp_head = DraftPlan(own_head, _head_bytes(own_head, model, runtime, on_cluster)) if own_head else None
+        draft = plan_draft(draft_files, model, runtime, options, on_cluster=on_cluster) if draft_files else None
+        if draft and draft.model.draft_head:
+            model = replace(model, taps=draft.model.draft_head.target_taps)
         plan = LoadPlan(name, options, checkpoint, runtime, model, draft, mtp_head, on_cluster)
         return plan if on_cluster or _refusal(plan) else plan.fitted(host_memory)
 
@@ -175,17 +184,25 @@ def plan_load(
             f"the {plan.runtime.name} back end has no disk cache; leave out `disk_cache`, or use `backend='cpu'`",
             "disk_cache",
         )
-    if plan.draft and not (plan.draft.model.spec.generates and plan.model.spec.generates):
-        raise RequestError(
-            f"`draft` {options.draft} and its target must both be models that write text; leave it out", "draft"
-        )
     return plan
 
 
-def plan_draft(files: ModelFiles, runtime: Runtime, options: LoadOptions) -> DraftPlan:
-    model = _build(runtime, files.open(), options.replace(adapters={})).text_only("it only drafts")
-    needs = runtime.requirements(model)
-    return DraftPlan(model, needs.weights + _cache_bytes(model, DRAFT_CAPACITY, needs.kv_scale), files)
+def plan_draft(
+    files: ModelFiles, target: Model, runtime: Runtime, options: LoadOptions, *, on_cluster: bool
+) -> DraftPlan:
+    """Plan the model or the head that `draft` names."""
+    checkpoint = files.open()
+    if not head_name(checkpoint):
+        model = _build(runtime, checkpoint, options.replace(adapters={})).text_only("it only drafts")
+        if model.spec.generates and target.spec.generates:
+            needs = runtime.requirements(model)
+            return DraftPlan(model, needs.weights + _cache_bytes(model, DRAFT_CAPACITY, needs.kv_scale), files)
+    elif isinstance(target.spec.readout, Sample):
+        head = with_cpu_formats(build_head(checkpoint, target, options.quant, options.ctx_size))
+        return DraftPlan(head, _head_bytes(head, target, runtime, on_cluster), files)
+    raise RequestError(
+        f"`draft` {options.draft} and its target must both be models that write text; leave it out", "draft"
+    )
 
 
 def adapter_paths(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Path]:
@@ -220,22 +237,26 @@ def _build(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mt
     return model
 
 
-def _plan_mtp_head(model: Model, runtime: Runtime, on_cluster: bool) -> DraftPlan | None:
-    head = model.mtp
-    if not (head and head.final_norm and model.final_norm and model.spec.generates):
-        return None
+def _head_bytes(head: Model, target: Model, runtime: Runtime, on_cluster: bool) -> int:
+    """A draft head's weights and KV cache, and the target's rows that its drafter keeps."""
+    assert head.draft_head
+    if on_cluster and head.draft_head.reads_target_kv:
+        raise RequestError(
+            f"a {head.draft_head.name} reads its model's KV cache, so it can't draft on a cluster; leave out `draft`",
+            "draft",
+        )
     if on_cluster:
         weights = runtime.requirements(head).weights
-    else:  # it shares its target's embedding and output matrices
-        weights = runtime.requirements(model).weights - runtime.requirements(replace(model, mtp=None)).weights
-    hidden_states = SLOTS * KEPT * model.spec.width * 4
-    return DraftPlan(head, weights + _cache_bytes(head, DRAFT_CAPACITY, 1) + hidden_states)
+    else:  # it may share its target's embedding and output matrices
+        weights = runtime.requirements(replace(target, mtp=head)).weights - runtime.requirements(target).weights
+    row_bytes = 4 * target.spec.width * (len(head.draft_head.target_taps) or 1)
+    return weights + _cache_bytes(head, DRAFT_CAPACITY, 1) + SLOTS * kept_rows(head.draft_head) * row_bytes
 
 
 def _refusal(plan: LoadPlan) -> str | None:
     """Why this process's back end can't run the parts that it would get."""
     for_draft = plan.runtime.requirements(plan.draft.model).refusal if plan.draft else None
-    return for_draft if plan.on_cluster else plan.needs.refusal or for_draft
+    return for_draft if plan.on_cluster else for_draft or plan.needs.refusal
 
 
 def _shortage(plan: LoadPlan) -> str | None:

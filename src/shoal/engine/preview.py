@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shoal._errors import ShoalError
-from shoal.catalog.downloads import ModelFiles
+from shoal.catalog.downloads import ModelFiles, heads_beside
 from shoal.engine.plan import LoadPlan, plan_load
 from shoal.models.spec import Classify, ModelSpec, PooledEmbedding
 from shoal.options import LoadOptions
@@ -58,6 +59,24 @@ def previews(paths: list[Path], options: LoadOptions) -> Iterator[Preview | Shoa
         yield from pool.map(preview, paths[1:])
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class HeadOffer:
+    source: str  # what to give as `draft`
+    name: str  # of its kind
+    size: int  # bytes of memory
+
+
+def offered_heads(path: Path, options: LoadOptions) -> list[HeadOffer]:
+    """The draft heads beside a model that it would load with here, the smallest first."""
+    offers = []
+    for source in heads_beside(path) if options.drafts and options.draft is None else ():
+        with suppress(ShoalError):
+            plan = plan_load("it", ModelFiles(path, is_complete=False), options.replace(draft=source))
+            if plan.capacity and plan.draft and plan.draft.model.draft_head:
+                offers.append(HeadOffer(source, plan.draft.name, plan.draft.size))
+    return sorted(offers, key=lambda offer: offer.size)
 
 
 def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:

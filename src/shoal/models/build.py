@@ -1,12 +1,14 @@
 """Builds a `Model` from a checkpoint: picks its family, attaches any vision tower, and quantises it."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from shoal._errors import CheckpointError
 from shoal._literals import Quant
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.draft_heads import EAGLE3_HEAD, GEMMA4_ASSISTANT, head_name
 from shoal.checkpoints.gguf_file import open_gguf
 from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.checkpoints.tensor import Tensor
@@ -14,9 +16,10 @@ from shoal.models.building.builder import Family, ModelBuilder
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.encoders import ENCODERS, GGUF_ENCODERS, build_encoder
 from shoal.models.families import FAMILIES
-from shoal.models.parts import GatedDelta, Linear, Mamba2, ShortConv, experts_of
+from shoal.models.heads import read_assistant, read_eagle3, read_mtp_file
+from shoal.models.parts import GatedDelta, Linear, Mamba2, Mlp, ShortConv, experts_of
 from shoal.models.retrieval import GGUF_EMBEDDING_GEMMA, build_decoder
-from shoal.models.spec import Layer, Model, PictureSpec, Sample, tensors_in
+from shoal.models.spec import DenseHead, Layer, Model, PictureSpec, Sample, tensors_in
 from shoal.models.vision import FIXED_VISION_TOWERS, GRID_VISION_TOWERS, PROJECTORS
 from shoal.models.vision.reading import Mmproj
 
@@ -49,6 +52,11 @@ def build_model(
     model that has others for long contexts. With `mtp`, the model comes with any multi-token prediction head that can
     be read.
     """
+    if name := head_name(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.path} is a draft head ({name}), which can't run alone; "
+            "load the model that it was made for, and give the head as `draft`"
+        )
     try:
         model = _read(checkpoint, ctx_size, vision=True, mtp=mtp)
     except CheckpointError as error:
@@ -64,6 +72,27 @@ def build_model(
         )
     quant = quant or "q8_0"
     return _quantised(model, quant) if checkpoint.takes_quant and quant != "none" else model
+
+
+def build_head(checkpoint: Checkpoint, target: Model, quant: Quant | None = None, ctx_size: int | None = None) -> Model:
+    """Build a draft head that has files of its own, and check that it fits `target`, whose tensors it may share."""
+    name = head_name(checkpoint)
+    target = replace(target.text_only("it only drafts"), head=_without_adapters(target.head))
+    if name == EAGLE3_HEAD:
+        head = read_eagle3(checkpoint, target, ctx_size)
+    elif name == GEMMA4_ASSISTANT:
+        head = read_assistant(checkpoint, target, ctx_size)
+    else:
+        family = _supported(checkpoint, checkpoint.metadata.get("general.architecture"), list(_IN_GGUF))
+        head = read_mtp_file(checkpoint, FAMILIES[_IN_GGUF[family]], target, ctx_size)
+    if quant == "none" or not checkpoint.takes_quant:
+        return head
+    return _quantised(head, quant or "q8_0", set(target.tensors()))
+
+
+def _without_adapters(head: Linear | Mlp | DenseHead | None) -> Linear:
+    assert isinstance(head, Linear)
+    return replace(head, updates=())
 
 
 def _can_drop_vision(checkpoint: Checkpoint) -> bool:
@@ -199,9 +228,10 @@ def _sensitive_parts(layer: Layer) -> tuple[object, ...]:
     return tuple(parts)
 
 
-def _quantised(model: Model, quant: Quant) -> Model:
+def _quantised(model: Model, quant: Quant, shared: Collection[Tensor] = ()) -> Model:
+    """`shared` tensors are another model's too, and stay as they are."""
     layers = model.layers + (model.mtp.layers if model.mtp else ())
-    kept = set(tensors_in(tuple(map(_sensitive_parts, layers))))
+    kept = {*shared, *tensors_in(tuple(map(_sensitive_parts, layers)))}
     for part in filter(None, (model, model.vision)):
         kept |= set(tensors_in((part.positions, part.embedding if isinstance(part.embedding, Linear) else None)))
         kept |= set(tensors_in(part.patch_positions))

@@ -5,7 +5,7 @@ It never branches on an array's values, so a back end may record it once and rep
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Protocol, TypeVar
 
 from shoal.checkpoints.tensor import Tensor
@@ -31,7 +31,7 @@ from shoal.models.parts import (
     StateSpace,
 )
 from shoal.models.sharding import SplitLinear
-from shoal.models.spec import DenseHead, Layer, LayerEmbeddings, LayerInput, Model
+from shoal.models.spec import DenseHead, DraftHead, Layer, LayerEmbeddings, LayerInput, Model
 
 Array = TypeVar("Array")
 
@@ -107,8 +107,8 @@ class Ops(Protocol[Array]):
 def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> Array:
     """Run a range of layers.
 
-    `given` is the previous stage's output, a vision tower's patches, or None to embed the step's tokens. An MTP head
-    takes both the tokens and a hidden state for each. A decoder's last layer returns only the rows that are read.
+    `given` is the previous stage's output, a vision tower's patches, or None to embed the step's tokens. A draft head
+    takes both the tokens and a state for each. A decoder's last layer returns only the rows that are read.
     """
     spec = model.spec
 
@@ -117,17 +117,26 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             return _normed(ops, branch(x), after)
         return ops.add(x, _scaled(ops, _normed(ops, branch(None), after), spec.residual_scale))
 
-    x, layer_inputs = _inputs(ops, model, layers, given)
+    x, layer_inputs, tapped = _inputs(ops, model, layers, given)
+    joined = None
+    if model.draft_head:
+        assert given is not None
+        x, joined = _with_state(ops, model.draft_head, x, given)
     last = _last_for_every_row(model, layers, ops.attends_read_rows)
     for index in layers:
         layer = model.layers[index]
+        tapped += [x] if index in model.taps else []
         kept = ops.read_rows(x) if index == last else x
         if index == last and layer_inputs is not None:
             layer_inputs = ops.read_rows(layer_inputs)
+        if index == last:
+            tapped = [ops.read_rows(each) for each in tapped]
         if layer.mixer:
-            normed, narrows = _normed(ops, x, layer.mixer_norm), index == last
+            normed = joined if index == 0 and joined is not None else _normed(ops, x, layer.mixer_norm)
+            narrows = index == last
             if narrows and layer.heads and ops.attends_read_rows:
-                mixed = _mix(ops, normed, _normed(ops, kept, layer.mixer_norm), layer.mixer, index)
+                asking = ops.read_rows(normed) if normed is joined else _normed(ops, kept, layer.mixer_norm)
+                mixed = _mix(ops, normed, asking, layer.mixer, index)
             else:
                 mixed = _mix(ops, normed, normed, layer.mixer, index)
                 mixed = ops.read_rows(mixed) if narrows else mixed
@@ -143,17 +152,19 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
         if layer.output_scale:
             x = ops.scale(x, layer.output_scale)
     if layers.stop == spec.layers:
-        return _normed(ops, x, model.final_norm) if spec.outputs_every_row else x
-    if model.layer_embeddings and layer_inputs is not None:
+        tapped += [x] if spec.layers in model.taps else []
+        x = _normed(ops, x, model.final_norm) if spec.outputs_every_row else x
+    elif model.layer_embeddings and layer_inputs is not None:
         size = model.layer_embeddings.size
-        return ops.concatenate(x, ops.columns(layer_inputs, len(layers) * size, (spec.layers - layers.stop) * size), 1)
-    return x
+        x = ops.concatenate(x, ops.columns(layer_inputs, len(layers) * size, (spec.layers - layers.stop) * size), 1)
+    return reduce(lambda left, right: ops.concatenate(left, right, 1), tapped, x)
 
 
 def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     """Turn the last layer's rows into logits, an embedding, or a vision tower's rows for the prompt."""
     assert model.head
     spec = model.spec
+    rows = ops.columns(rows, 0, spec.width) if model.taps else rows
     rows = _normed(ops, rows, None if spec.outputs_every_row else model.final_norm)
     if model.merger:
         rows = _normed(ops, rows, model.merger.norm)
@@ -173,13 +184,15 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
 def input_width(model: Model, layers: range) -> int | None:
     """The width of `forward`'s `given`, or None if it takes only tokens.
 
-    Between stages, that is the hidden state followed by any per-layer inputs of the remaining layers.
+    Between stages, that is the hidden state followed by any per-layer inputs of the remaining layers, and by the rows
+    of any taps so far.
     """
     if layers.start:
         each = model.layer_embeddings.size if model.layer_embeddings else 0
-        return model.spec.width + each * (model.spec.layers - layers.start)
+        taps = sum(tap < layers.start for tap in model.taps)
+        return model.spec.width * (1 + taps) + each * (model.spec.layers - layers.start)
     if not isinstance(model.embedding, Linear):
-        return model.spec.width if model.mtp_input else None
+        return model.draft_head.state_width if model.draft_head else None
     return model.embedding.weight.columns + (model.spec.width if model.patch_positions else 0)
 
 
@@ -191,7 +204,7 @@ def head_width(model: Model) -> int | None:
         return model.spec.width
     if isinstance(model.head, Mlp):
         return model.head.up.weight.columns
-    return model.head.weight.columns if model.head else None
+    return model.head.weight.columns * (1 + len(model.taps)) if model.head else None
 
 
 def _last_for_every_row(model: Model, layers: range, attends_read_rows: bool) -> int | None:
@@ -209,15 +222,18 @@ def _last_for_every_row(model: Model, layers: range, attends_read_rows: bool) ->
     return max((index for index in layers if needs_every_row(model.layers[index])), default=layers.start)
 
 
-def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> tuple[Array, Array | None]:
-    """The hidden state for the first of `layers`, and any per-layer inputs from that layer on."""
+def _inputs(
+    ops: Ops[Array], model: Model, layers: range, given: Array | None
+) -> tuple[Array, Array | None, list[Array]]:
+    """The hidden state for the first of `layers`, any per-layer inputs from that layer on, and any earlier taps."""
     spec, per_layer = model.spec, model.layer_embeddings
     if layers.start:
         assert given is not None
-        if not per_layer:
-            return given, None
-        rest = per_layer.size * (spec.layers - layers.start)
-        return ops.columns(given, 0, spec.width), ops.columns(given, spec.width, rest)
+        rest = per_layer.size * (spec.layers - layers.start) if per_layer else 0
+        taps = spec.width * sum(tap < layers.start for tap in model.taps)
+        x = ops.columns(given, 0, spec.width) if rest or taps else given
+        tapped = [ops.columns(given, spec.width + rest, taps)] if taps else []
+        return x, ops.columns(given, spec.width, rest) if rest else None, tapped
     if isinstance(model.embedding, Linear):
         assert given is not None
         if model.patch_positions:
@@ -227,14 +243,19 @@ def _inputs(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             x = ops.linear(given, model.embedding, None)
     else:
         x = ops.embed(model.embedding, spec.embedding_scale)
-    if mtp := model.mtp_input:
-        assert given is not None
-        both = ops.concatenate(ops.norm(x, mtp.embedding_norm), ops.norm(given, mtp.hidden_norm), 1)
-        x = ops.linear(both, mtp.projection, None)
     if model.positions:
         x = ops.add(x, ops.positions(model.positions))
     x = _normed(ops, x, model.embedding_norm)
-    return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None
+    return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None, []
+
+
+def _with_state(ops: Ops[Array], part: DraftHead, embedded: Array, state: Array) -> tuple[Array, Array | None]:
+    """A draft head's residual stream, and its first mixer's input if that does not come from the stream."""
+    normed = _normed(ops, state, part.state_norm)
+    joined = ops.concatenate(_normed(ops, embedded, part.embedding_norm), normed, 1)
+    if part.projection:
+        return ops.linear(joined, part.projection, None), None
+    return normed if part.normed_residual else state, joined
 
 
 def _layer_embeddings(ops: Ops[Array], x: Array, part: LayerEmbeddings, width: int) -> Array:

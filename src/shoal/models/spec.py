@@ -232,13 +232,41 @@ class Merger:
     linear: Linear | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class MtpInput:
-    """An MTP head's input: projection(concatenate(norm(a token's embedding), norm(the previous hidden state)))"""
+@dataclass(frozen=True)
+class Bridge:
+    """Makes the state that a draft head reads from a row that a stage returned: linear(norm(row)), each if set."""
 
-    embedding_norm: Norm
-    hidden_norm: Norm
-    projection: Linear
+    norm: Norm | None = None
+    linear: Linear | None = None
+
+
+@dataclass(frozen=True)
+class TokenSubset:
+    """The tokens that a draft head scores, if it has a smaller vocabulary than its target."""
+
+    ids: Tensor  # an int64 for each of the head's logits
+    is_relative: bool  # if so, the token is that number plus the logit's index
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftHead:
+    """What makes a model another's draft head. It reads each token with a *state* for the position before it.
+
+    The two are joined as concatenate(norm(the token's embedding), norm(the state)). A `projection` of that starts the
+    residual stream. Without one, as in EAGLE-3, it is the first mixer's input, and the state starts the stream.
+    """
+
+    name: str  # of its kind, for messages
+    state_width: int
+    from_target: Bridge  # for a token that follows one which the target has computed
+    from_itself: Bridge  # for a token that follows a draft
+    embedding_norm: Norm | None = None
+    state_norm: Norm | None = None
+    projection: Linear | None = None
+    normed_residual: bool = False  # without a projection, the stream starts from the state after its norm
+    target_taps: tuple[int, ...] = ()  # the `Model.taps` that it reads. With none, it reads the last layer's rows.
+    reads_target_kv: bool = False  # it stores no KV, and each `Heads.kv_layer` is a layer of the target
+    subset: TokenSubset | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,7 +280,7 @@ class Model:
     patch_positions: ResizedPositions | AxisPositions | None = None
     embedding_norm: Norm | None = None
     layer_embeddings: LayerEmbeddings | None = None
-    mtp_input: MtpInput | None = None  # set if this model is another's MTP head
+    draft_head: DraftHead | None = None  # set if this model drafts from another's hidden states
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
     merger: Merger | None = None
@@ -260,9 +288,12 @@ class Model:
     vision: "Model | None" = None
     mtp: "Model | None" = None  # its multi-token prediction head, if that was asked for
     adapters: tuple[str, ...] = ()  # names, in the order of a linear's `updates`
+    # The layers whose inputs a draft head reads, rising. They follow the last layer's output in each row of the result.
+    # An index one past the last layer means that output itself.
+    taps: tuple[int, ...] = ()
 
     def first_tensors(self) -> Iterator[Tensor]:
-        return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.mtp_input))
+        return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.draft_head))
 
     def last_tensors(self) -> Iterator[Tensor]:
         return tensors_in((self.final_norm, self.merger, self.head))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import PoolReadout, Span, Stage, StateUse, check_span
+from shoal.backends.contract import CacheLayout, PoolReadout, Span, Stage, StateUse, check_span
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
@@ -25,9 +25,9 @@ Indices = NDArray[np.int32]
 class StepLimits:
     """What the steps of one stage must fit."""
 
-    def __init__(self, model: Model, layers: range, capacity: Capacity) -> None:
+    def __init__(self, model: Model, layers: range, capacity: Capacity, layout: CacheLayout | None = None) -> None:
         self.spec = spec = model.spec
-        self.layout = capacity.layout(model)
+        self.layout = layout or capacity.layout(model)
         self.step_tokens = capacity.step_tokens
         # An encoder has a table of positions.
         self.context = min(capacity.context, spec.max_context or capacity.context)

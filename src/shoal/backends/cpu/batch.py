@@ -5,6 +5,7 @@ Recorded calls refer to all of these by address, so they never move. `Batch.load
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -18,7 +19,7 @@ from shoal.backends.common.step_tables import (
     read_row_adapters,
     row_adapters,
 )
-from shoal.backends.contract import CacheGroup, Span
+from shoal.backends.contract import CacheGroup, CacheLayout, Span
 from shoal.backends.cpu import memory
 from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention_tasks import QueryChunks, query_families
@@ -38,10 +39,14 @@ _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions a
 class Batch:
     """The recorder asks it for the addresses of tables. Each step then fills in the tables that were asked for."""
 
-    def __init__(self, model: Model, layers: range, capacity: Capacity, threads: int) -> None:
+    def __init__(
+        self, model: Model, layers: range, capacity: Capacity, threads: int, target: "Batch | None" = None
+    ) -> None:
+        """With `target`, the model is a draft head whose layers read the KV pages of that stage, and write none."""
         if capacity.page_size != PAGE:
             raise ValueError(f"the cpu back end's pages hold {PAGE} tokens")
-        self._limits, self._threads = StepLimits(model, layers, capacity), threads
+        layout = _borrowed_layout(model, target.layout) if target else None
+        self._limits, self._threads = StepLimits(model, layers, capacity, layout), threads
         self.spec, self.layout, rows = model.spec, self._limits.layout, capacity.step_tokens
 
         self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
@@ -50,7 +55,10 @@ class Batch:
         self._row_info = {each: np.zeros((rows, 2), np.int32) for each in (self.all_rows, self.read_rows)}
         self.expert_rows = cache(ExpertRows)  # layers of the same shape share one
 
-        self.pools = {i: KvPool(model, layers, capacity, self.layout.groups[i]) for i in self._limits.groups}
+        self.pools: dict[int, KvPool] = {
+            i: KvPool(model, layers, capacity, self.layout.groups[i], target.pools[i] if target else None)
+            for i in self._limits.groups
+        }
         self.states = StateSlots(self.layout.state_slots, rows)
         # By the rows that have queries and whether pictures are bidirectional, and then by the heads and the window.
         self._query_chunks: dict[tuple[RowCount, bool], dict[tuple[HeadShape, int | None], QueryChunks]] = {}
@@ -159,6 +167,16 @@ class Batch:
         self.image_rows.set(count)
 
 
+def _borrowed_layout(model: Model, layout: CacheLayout) -> CacheLayout:
+    """A target's cache groups, each with the draft head's layers that read it, and their window."""
+    groups = []
+    for group in layout.groups:
+        readers = {i: h for i, layer in enumerate(model.layers) if (h := layer.heads) and h.kv_layer in group.layers}
+        window = max(heads.window or 0 for heads in readers.values()) if readers and group.window else group.window
+        groups.append(replace(group, layers=tuple(readers), window=window))
+    return CacheLayout(layout.page_size, tuple(groups))
+
+
 class ExpertRows(RowCount):
     """A row for each chosen expert of each token, sorted by expert. A kernel sets the count and fills the tables."""
 
@@ -177,22 +195,25 @@ class KvPool:
     A page holds its tokens' KV for each of the group's layers in this stage, one layer after another.
     """
 
-    def __init__(self, model: Model, layers: range, capacity: Capacity, group: CacheGroup) -> None:
-        self._page_stride = page_bytes(model, group.layers, layers)
-        self.pages = memory.EntryPool(group.pages, self._page_stride)
+    def __init__(
+        self, model: Model, layers: range, capacity: Capacity, group: CacheGroup, target: "KvPool | None" = None
+    ) -> None:
+        """With `target`, it has that pool's pages, and page tables of its own."""
+        self._page_stride: int = target._page_stride if target else page_bytes(model, group.layers, layers)
+        self.pages: memory.EntryPool = target.pages if target else memory.EntryPool(group.pages, self._page_stride)
         self._tables = memory.allocate(4 * capacity.step_tokens * -(-capacity.context // PAGE)).view(np.int32)
         self._offsets: dict[int, int] = {}  # within a page, by layer
-        offset = 0
-        stored: set[tuple[int | None, int, int, int | None]] = set()
+        self._stored: dict[tuple[object, ...], int] = {}  # the offsets of the layers that store KV, by layer and shape
+        offset, readable = 0, target._stored if target else self._stored
         for layer in group.layers:
             if layer not in layers or not (heads := model.layers[layer].heads):
                 continue
-            shape = heads.kv_count, heads.size, heads.latent_size
+            shape = heads.kv_count, heads.size, heads.latent_size, heads.kv_type
             if heads.kv_layer is None:
-                self._offsets[layer], offset = offset, offset + PAGE * heads.kv_bytes
-                stored.add((layer, *shape))
-            elif (heads.kv_layer, *shape) in stored:
-                self._offsets[layer] = self._offsets[heads.kv_layer]
+                self._offsets[layer] = self._stored[layer, *shape] = offset
+                offset += PAGE * heads.kv_bytes
+            elif (heads.kv_layer, *shape) in readable:
+                self._offsets[layer] = readable[heads.kv_layer, *shape]
             else:
                 raise ValueError(
                     f"layer {layer} reads layer {heads.kv_layer}'s KV, so both need the same stage, window and shape"

@@ -13,7 +13,7 @@ from shoal.models.spec import Model
 log = logging.getLogger(__name__)
 
 CAPABILITIES = Capabilities(
-    disk_cache=True, mtp=True, tensor_split=True, computes_on_own_threads=True, adapters=True, quantised_kv=True
+    disk_cache=True, draft_heads=True, tensor_split=True, computes_on_own_threads=True, adapters=True, quantised_kv=True
 )
 
 _SUPER_BLOCK = 8  # blocks

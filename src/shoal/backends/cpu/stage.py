@@ -37,11 +37,14 @@ class CpuStage(Stage):
         """Every format in `model` must have a kernel. A `ShardedModel` needs all its layers and a `collective`.
 
         The stage reuses the threads and working memory of `shared`, and any matrix that both have. The two must then
-        never run at the same time.
+        never run at the same time. A draft head that reads its target's KV cache reads that of `shared`.
         """
         self._target = target or host_targets()[0]
         compiler = Compiler(self._target)
-        self._batch = Batch(model, layers, capacity, threads)
+        reads_shared_kv = model.draft_head is not None and model.draft_head.reads_target_kv
+        self._batch: Batch = Batch(
+            model, layers, capacity, threads, shared._batch if shared and reads_shared_kv else None
+        )
         if shared and not model.spec.causal:
             self._batch.share_scratch(shared._batch)
         self.layout = self._batch.layout

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shoal._errors import CheckpointError, ModelNotFoundError
+from shoal._errors import CheckpointError, ModelNotFoundError, ShoalError
 from shoal.checkpoints import gguf_file, safetensors_folder
+from shoal.checkpoints.checkpoint import read_json
+from shoal.checkpoints.draft_heads import head_name_in_config, is_head_file
 from shoal.checkpoints.remote import downloads
 from shoal.checkpoints.remote.hub_client import (
     client,
@@ -119,8 +121,17 @@ def _gguf_models(files: Sequence[str]) -> list[str]:
     return sorted({gguf_file.part_names(f)[0] for f in files if gguf_file.is_model(f)})
 
 
+def _gguf_heads(files: Sequence[str]) -> dict[str, str]:
+    """The first file of each draft head, by its tag. That is its name's whole stem, so no quantisation picks a head."""
+    firsts = sorted({gguf_file.part_names(file)[0] for file in files if is_head_file(file)}, key=len, reverse=True)
+    return {gguf_file.stem(file.rpartition("/")[2]): file for file in firsts}
+
+
 def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
-    """The first file of the GGUF model that `tag` names. If several match, the shortest name wins."""
+    """The first file of the GGUF model or draft head that `tag` names. If several match, the shortest name wins."""
+    heads = {own.casefold(): file for own, file in _gguf_heads(files).items()}
+    if tag and (head := heads.get(tag.casefold().removesuffix(".gguf"))):
+        return head
     models = _gguf_models(files)
     for wanted in [tag] if tag else _DEFAULT_TAGS:
         suffix = re.compile(rf"(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
@@ -141,9 +152,10 @@ def find_cached(name: str) -> Path | None:
     """
     repository, tag = _parse_id(name)
     for snapshot in _snapshots(repository):
-        if not tag and _has_all(snapshot, ["config.json", "tokenizer.json"]):
-            with suppress(CheckpointError):  # a damaged index
-                if _has_all(snapshot, safetensors_folder.weight_files(snapshot)):
+        if not tag and _has_all(snapshot, ["config.json"]):
+            with suppress(CheckpointError):  # a damaged index or config.json
+                has_words = _has_all(snapshot, ["tokenizer.json"]) or _is_draft_head(snapshot)
+                if has_words and _has_all(snapshot, safetensors_folder.weight_files(snapshot)):
                     return snapshot
         first = _choose_gguf([file for file in _gguf_names(snapshot) if (snapshot / file).is_file()], tag)
         if first and _has_all(snapshot, gguf_file.part_names(first)):
@@ -153,6 +165,11 @@ def find_cached(name: str) -> Path | None:
 
 def _has_all(snapshot: Path, files: Iterable[str]) -> bool:
     return all((snapshot / file).is_file() for file in files)
+
+
+def _is_draft_head(folder: Path) -> bool:
+    """A head needs no tokenizer of its own."""
+    return head_name_in_config(read_json(folder / "config.json")) is not None
 
 
 def find_stored(name: str) -> Path | None:
@@ -354,9 +371,22 @@ def locate_adapter(name: str, peft_files: Sequence[str]) -> Path:
     return path
 
 
+def heads_beside(path: Path) -> list[str]:
+    """The names of the draft heads in the repository of a model of the cache.
+
+    With no network, those are the ones that are downloaded.
+    """
+    repository, snapshot = hub_location(path)[0], snapshot_of(path)
+    if snapshot not in listings and not path.is_dir():
+        with suppress(ShoalError), translate_errors(repository, repository):
+            snapshot = _list_files(repository)[0]
+    files = listings.get(snapshot) or _gguf_names(snapshot)
+    return [f"{repository}:{tag}" for tag in sorted(_gguf_heads(files))]
+
+
 def remote_mmproj(path: Path) -> tuple[Path, ...]:
     """The best mmproj file on the hub for a resolved GGUF model. Empty for a folder, or if the repository has none."""
-    if path.is_dir():
+    if path.is_dir() or is_head_file(path.name):
         return ()
     snapshot = snapshot_of(path)
     return gguf_file.rank_mmproj(path, (snapshot / file for file in listings.get(snapshot, ())))[:1]
@@ -424,6 +454,6 @@ def _choose(repository: str, tag: str | None, snapshot: Path, files: Sequence[st
         return snapshot
     if first := _choose_gguf(files, tag):
         return snapshot / first
-    if tags := sorted({_tag(file) for file in _gguf_models(files)}):
+    if tags := sorted({_tag(file) for file in _gguf_models(files)}) + sorted(_gguf_heads(files)):
         raise ModelNotFoundError(f"{repository} has no {tag or 'default'} file; add one of :{' :'.join(tags)}")
     raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")

@@ -60,14 +60,16 @@ def read_attention(
     gguf_interleaved: bool = False,
     gated: bool = False,
     names: tuple[Name, Name, Name, Name] = (QUERY, KEY, VALUE, OUTPUT),
+    inputs: int | None = None,
 ) -> Attention:
     """Read attention from separate Q, K and V tensors or a fused one.
 
     `gguf_interleaved` says that the family's GGUF files order the rows of Q and K for GPT-J's RoPE. `gated` says that
-    the rows of each head's query are followed by those of its output gate.
+    the rows of each head's query are followed by those of its output gate. `inputs` is the width of separate Q, K
+    and V, if that is not the model's.
     """
     queries, keys, gate = heads.count * heads.size, heads.kv_count * heads.size, None
-    query, key, value = _projections(layer, names[:3], (queries * (2 if gated else 1), keys, keys))
+    query, key, value = _projections(layer, names[:3], (queries * (2 if gated else 1), keys, keys), inputs)
     if gated:
         rows = np.arange(2 * queries).reshape(heads.count, 2, heads.size)
         query, gate = (linear_rows(query, rows[:, half].ravel().tolist()) for half in (0, 1))
@@ -78,9 +80,9 @@ def read_attention(
     return Attention(heads=heads, query=query, key=key, value=value, gate=gate, output=output)
 
 
-def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...]) -> list[Linear]:
+def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...], inputs: int | None) -> list[Linear]:
     if not layer.has(FUSED_QKV):
-        return [layer.linear(name, size) for name, size in zip(names, sizes, strict=True)]
+        return [layer.linear(name, size, inputs) for name, size in zip(names, sizes, strict=True)]
     tensors, parts = layer.builder.tensors, layer.fused(FUSED_QKV, *sizes)
     biases = [f"{layer.name(name)}.bias" for name in names]  # which some GGUF files keep apart from fused weights
     return [

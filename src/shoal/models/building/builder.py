@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.draft_heads import MTP_HEAD
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.building.gguf_config import plain_gguf_config
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.rope import read_rope
 from shoal.models.parts import DenseAndExperts, FeedForward, Linear, Mixer, Mlp, Norm, Rope
-from shoal.models.spec import Layer, Model, ModelSpec, MtpInput
+from shoal.models.spec import Bridge, DraftHead, Layer, Model, ModelSpec
 
 Name = str | tuple[str, str]  # a tensor's or module's name; a pair is its name in safetensors and its name in GGUF
 
@@ -257,15 +258,20 @@ def read_mtp(target: Model, scope: Scope, names: MtpNames, layers: Callable[[], 
     if not scope.has(names.projection):
         return None
     own = tuple(layers())
+    final_norm = scope.norm(names.final_norm) if scope.has(names.final_norm) else target.final_norm
     return Model(
         spec=replace(target.spec, layers=len(own)),
         embedding=target.embedding,
-        mtp_input=MtpInput(
+        draft_head=DraftHead(
+            name=MTP_HEAD,
+            state_width=width,
+            from_target=Bridge(target.final_norm),
+            from_itself=Bridge(final_norm),
             embedding_norm=scope.norm(names.embedding_norm),
-            hidden_norm=scope.norm(names.hidden_norm),
+            state_norm=scope.norm(names.hidden_norm),
             projection=scope.linear(names.projection, width, 2 * width),
         ),
         layers=own,
-        final_norm=scope.norm(names.final_norm) if scope.has(names.final_norm) else target.final_norm,
+        final_norm=final_norm,
         head=target.head,
     )

@@ -1,6 +1,7 @@
 """Gemma 4: E2B and E4B with their per-layer embeddings, the dense models and the mixture of experts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,8 @@ _PER_LAYER_KEYS = "head_dim", "num_key_value_heads", "intermediate_size"
 _MLP_NORM = "pre_feedforward_layernorm", "ffn_norm"
 
 
-def _build(builder: ModelBuilder) -> Model:
+def build_gemma4(builder: ModelBuilder, borrow_kv: Callable[[Heads], Heads] | None = None) -> Model:
+    """`borrow_kv` is for an assistant, whose layers all read another model's KV. It points their heads at that."""
     config = builder.config
     config.require("use_bidirectional_attention", None, False, "vision")
     layers, input_size = config.count("num_hidden_layers"), config.count("hidden_size_per_layer_input", 0, least=0)
@@ -42,8 +44,10 @@ def _build(builder: ModelBuilder) -> Model:
         windowed = is_windowed(scope, (scope.index + 1) % 6 > 0) and scope.index < layers - 1
         own, is_shared = _layer_config(scope, windowed), scope.index >= first_shared
         heads = _heads(scope, own, windowed)
-        if is_shared:
-            mixer = _shared_attention(scope, heads, kv_sources.get(windowed))
+        if borrow_kv:
+            mixer = _shared_attention(scope, borrow_kv(heads))
+        elif is_shared:
+            mixer = _shared_attention(scope, _sharing(scope, heads, kv_sources.get(windowed)))
         else:
             mixer, kv_sources[windowed] = _attention(scope, heads), (scope.index, heads)
         is_wide = is_shared and config.get("use_double_wide_mlp")
@@ -106,14 +110,17 @@ def _attention(layer: Scope, heads: Heads) -> Attention:
     return Attention(heads=heads, query=query, key=key, value=key, output=_output(layer, heads))
 
 
-def _shared_attention(layer: Scope, heads: Heads, source: tuple[int, Heads] | None) -> Attention:
+def _sharing(layer: Scope, heads: Heads, source: tuple[int, Heads] | None) -> Heads:
     if not source or (source[1].kv_count, source[1].size) != (heads.kv_count, heads.size):
         raise layer.config.invalid("num_kv_shared_layers", "a count that leaves each kind of layer a cache to read")
+    return replace(heads, kv_layer=source[0])
+
+
+def _shared_attention(layer: Scope, heads: Heads) -> Attention:
     queries, keys = heads.count * heads.size, heads.kv_count * heads.size
     query = layer.fused(FUSED_QKV, queries, keys, keys)[0] if layer.has(FUSED_QKV) else layer.linear(QUERY, queries)
     # The published files have these tensors, which nothing reads.
     layer.builder.tensors.skip(*(f"{layer.name(name)}." for name in (KEY, VALUE, KEY_NORM)))
-    heads = replace(heads, kv_layer=source[0])
     return Attention(heads=heads, query=query, key=None, value=None, output=_output(layer, heads))
 
 
@@ -218,7 +225,7 @@ _VISION_AND_AUDIO = tuple(
 
 FAMILIES = {
     "gemma4_text": Family(
-        _build,
+        build_gemma4,
         _DEFAULTS | {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256},
         "gemma4",
         _gguf_config,
@@ -226,7 +233,7 @@ FAMILIES = {
         unused=_VISION_AND_AUDIO,
     ),
     "gemma4_unified_text": Family(
-        _build,
+        build_gemma4,
         _DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
         wrappers=("gemma4_unified",),
         unused=_VISION_AND_AUDIO,
