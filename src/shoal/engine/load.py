@@ -33,7 +33,7 @@ from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.drafting import checked_draft, open_drafter
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.plan import LoadPlan, adapter_paths, plan_load
-from shoal.engine.scheduling.draft_head import MtpDrafter
+from shoal.engine.scheduling.draft_head import HeadDrafter
 from shoal.engine.scheduling.drafts import Drafter
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.spec import Model
@@ -137,7 +137,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         f"loaded {plan.name} in {time.perf_counter() - began:.1f} s: {weights}, {format_bytes(model.size)}",
         where,
         f"context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
-        *(["its MTP head drafts"] if isinstance(drafter, MtpDrafter) else []),
+        *([f"its {drafter.name} drafts"] if isinstance(drafter, HeadDrafter) else []),
     ]
     log.info("%s", "; ".join(facts))
     new_pacer = partial(Pacer, model, runtime.threads, runtime.full_step)
