@@ -1,12 +1,11 @@
-"""The engine's features: speculative drafts, schemas, fairness, thread oversubscription, start-up time and memory.
+"""The engine's features: schemas, fairness, thread oversubscription, start-up time and memory.
 
-python -m benchmarks.engine [drafts] [draft_model] [kv_type] [schemas] [scores] [fairness] [threads] [start] [memory]
+python -m benchmarks.engine [kv_type] [schemas] [scores] [fairness] [threads] [start] [memory]
 """
 
 import os
 import random
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,26 +22,6 @@ from shoal import Engine, Sampling, Tokenizer
 from shoal._host import usable_cores
 from shoal.engine.bench import measure
 
-CODE = '''def summarise(orders, tax_rate):
-    """Return the total, the tax and the largest order."""
-    total = 0
-    largest = None
-    for order in orders:
-        if order.cancelled:
-            continue
-        total += order.price * order.quantity
-        if largest is None or order.price > largest.price:
-            largest = order
-    tax = round(total * tax_rate, 2)
-    print(f"{len(orders)} orders, {total} before tax")
-    return {"total": total, "tax": tax, "largest": largest}
-'''
-PROMPTS = {
-    "copy and edit": "Rename the variable `total` to `subtotal`, and reply with the whole function.\n\n"
-    f"```python\n{CODE}```",
-    "open-ended": "Write a short story about a lighthouse keeper who finds something on the beach.",
-}
-OPEN_ENDED = [PROMPTS["open-ended"], "Why is the sky blue?", "Give me some advice on learning a new language."]
 PERSON = {
     "type": "object",
     "properties": {
@@ -64,28 +43,6 @@ PERSON = {
 def decode_speed(engine: Engine, prompts: list[str], sampling: Sampling) -> float:
     results = engine.generate([[{"role": "user", "content": prompt}] for prompt in prompts], sampling)
     return sum(len(result.tokens) - 1 for result in results) / max(r.usage.completion_seconds for r in results)
-
-
-def drafts() -> None:
-    path, sampling = gguf_file("1.7B-Q4_0"), Sampling(max_tokens=140, temperature=0)
-    with Engine(path) as drafting, Engine(path, drafts=False) as plain:
-        for name, prompt in PROMPTS.items():
-            runs = (lambda e=engine, p=prompt: decode_speed(e, [p], sampling) for engine in (drafting, plain))
-            on, off = interleaved_medians(*runs, rounds=5)
-            print(f"drafts, 1.7B Q4_0, {name}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
-
-
-def draft_model() -> None:
-    path = gguf_file("1.7B-Q4_0")
-    with Engine(path, draft=gguf_file("135M-Q4_0")) as drafting, Engine(path, drafts=False) as plain:
-        for temperature, n in ((0, 1), (0.8, 1), (0.8, 16)):
-            sampling = Sampling(max_tokens=64 if n == 1 else 16, temperature=temperature, seed=0, n=n)
-
-            def speed(engine: Engine, sampling: Sampling = sampling) -> float:
-                return statistics.harmonic_mean([decode_speed(engine, [each], sampling) for each in OPEN_ENDED])
-
-            on, off = interleaved_medians(lambda: speed(drafting), lambda: speed(plain))
-            print(f"135M drafts for 1.7B, {n} at {temperature}: {on:.1f} tokens/s against {off:.1f}, {on / off:.2f}x")
 
 
 def kv_type() -> None:
@@ -210,5 +167,5 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    for benchmark in selected(__doc__, memory, start, drafts, draft_model, kv_type, schemas, scores, fairness, threads):
+    for benchmark in selected(__doc__, memory, start, kv_type, schemas, scores, fairness, threads):
         benchmark()

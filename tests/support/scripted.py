@@ -10,7 +10,7 @@ from shoal.backends.contract import CacheGroup, CacheLayout, Logprob, SamplingPa
 from shoal.engine.choices import Generation, OutputRules
 from shoal.engine.loop import RequestHandle, StepLoop
 from shoal.engine.results import Mailbox
-from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.scheduling.drafts import Drafter, TextDrafter
 from shoal.engine.scheduling.fairness import Sender
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
@@ -100,7 +100,7 @@ class Harness:
             verifying_seconds=lambda *_: 0.0,
             observe=lambda *_, **__: None,
         )
-        self.loop = StepLoop(lambda: pacer, None, NgramDrafter() if drafts else Drafter(), parallel)
+        self.loop = StepLoop(lambda: pacer, None, TextDrafter() if drafts else Drafter(), parallel)
         self.loop.set_executors([self.executor], None)
         self.scheduler = self.loop.replicas[0].scheduler
 

@@ -34,10 +34,12 @@ from shoal.engine.request import (
     ScoreRequest,
     check_count,
     check_purpose,
+    prediction_tokens,
     sampling_constraint,
     sampling_value,
 )
 from shoal.engine.results import Chunk, Usage
+from shoal.engine.scheduling.prediction import PredictionCursor, as_characters
 from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
 from shoal.models import maths
 from shoal.models.spec import ModelSpec, Sample
@@ -63,7 +65,6 @@ class Choice(ABC):
         self.prompt_length = len(sequence.tokens)
         self.began = self.first_token_at = self.last_token_at = 0.0
         self.pictures: PromptPictures | None = None
-        self.matcher: Matcher | None = None  # its place in its grammar, once it has a token
 
     @property
     def remaining(self) -> int:
@@ -108,6 +109,7 @@ class OutputRules:
     line_limits: LineLimits | None = None
     reasoning: ReasoningRules | None = None
     marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser
+    prediction: str = ""  # the tokens that the answer is expected to have, from `as_characters`
 
 
 class Generation(Choice):
@@ -123,6 +125,8 @@ class Generation(Choice):
         self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
         self._lines = _LineCutter(rules.line_limits) if rules.line_limits else None
         self._plain = sequence.sampling = SampleReadout(rules.params, seed, number)
+        sequence.prediction = PredictionCursor(rules.prediction) if rules.prediction else None
+        self._followed: set[int] = set()  # the prediction's positions whose tokens came when they were expected
 
     @property
     def remaining(self) -> int:
@@ -145,7 +149,7 @@ class Generation(Choice):
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
         samples = int(end == len(sequence.tokens) and self._limit > 0)
         masks: Items[bytes] = ()
-        if samples and (matcher := self.matcher or rules.matcher):
+        if samples and (matcher := sequence.matcher or rules.matcher):
             assert matcher.mask
             masks = [matcher.mask, *draft_masks[: len(drafts)]]
         if samples and self._reasoning and (forced := self._forced_token(self._reasoning)) is not None:
@@ -188,9 +192,9 @@ class Generation(Choice):
             piece = self._add_before_answer(self._reasoning, token) if self._reasoning else self._text.add(token)
             text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
             if rules.matcher:
-                self.matcher = self.matcher or rules.matcher.copy()
-                self.matcher.accept(token)
-            if self._text.matched or (self.matcher and self.matcher.complete):
+                sequence.matcher = sequence.matcher or rules.matcher.copy()
+                sequence.matcher.accept(token)
+            if self._text.matched or (sequence.matcher and sequence.matcher.complete):
                 reason = "stop"
             elif sequence.generated + taken >= self._limit or (self._lines and self._lines.has_cut):
                 reason = "length"
@@ -198,12 +202,23 @@ class Generation(Choice):
                 break
         self.first_token_at, self.last_token_at = self.first_token_at or now, now
         seconds = self.first_token_at - self.began, now - self.first_token_at
-        usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds)
+        predicted = self._follow_prediction(result.tokens[:taken], last=bool(reason))
+        usage = Usage(self.prompt_length, sequence.cached or 0, sequence.generated + taken, *seconds, *predicted)
         scores, sequence.next_unscored = sequence.scores[:], None
         text += self._split(self._reasoning, "", last=True) if reason and self._reasoning else ""
         text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores)
+
+    def _follow_prediction(self, tokens: Items[int], *, last: bool) -> tuple[int, int]:
+        """Returns the prediction's accepted tokens so far, and its rejected ones once the answer has ended."""
+        if not (cursor := self.sequence.prediction):
+            return 0, 0
+        for token in tokens:
+            if token == cursor.expected:
+                self._followed.add(cursor.position)
+            cursor.advance(token)
+        return len(self._followed), cursor.size - len(self._followed) if last else 0
 
     def _add_before_answer(self, reasoning: ReasoningTracker, token: int) -> str:
         """Add a token while the answer has no text yet. A special token outside the reasoning may still be a stop."""
@@ -420,6 +435,7 @@ def _output_rules(request: GenerateRequest, model: LoadedModel) -> OutputRules:
         line_limits=request.line_limits,
         reasoning=reasoning if tracks_reasoning else None,
         marker_tokens=request.reply.marker_tokens,
+        prediction=as_characters(prediction_tokens(request.prediction, model)),
     )
 
 

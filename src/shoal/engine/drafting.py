@@ -15,7 +15,7 @@ from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.plan import DRAFT_CAPACITY, DraftPlan, LoadPlan, plan_draft
 from shoal.engine.scheduling.draft_head import MtpDrafter
 from shoal.engine.scheduling.draft_model import ModelDrafter
-from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.scheduling.drafts import Drafter, TextDrafter
 from shoal.models.spec import Model
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -67,4 +67,4 @@ def open_drafter(plan: LoadPlan, executors: Executors, opened: ExitStack) -> tup
         else:
             vocabulary = head.model.spec.vocabulary
             return MtpDrafter(executor, vocabulary, target.final_norm, head.model.final_norm), head.size
-    return NgramDrafter() if plan.options.drafts else Drafter(), 0
+    return TextDrafter() if plan.options.drafts else Drafter(), 0

@@ -30,6 +30,7 @@ from shoal.engine.stats import Stats, Trace
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 3.0  # for the disk cache's last writes
+_MAX_DRAFT_THRESHOLD = 0.9  # above it, even drafts that are certain save less than finding them takes
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ class StepLoop:
         self.outage: str | None = None  # the reason, while no replica can be started
         self._new_pacer, self._drafter, self._parallel = new_pacer, drafter, parallel
         self._images = ImageEncoder(tower) if tower else None
-        self._masks = MaskWorkers(self._wake_up)
+        self._masks = drafter.grammar_threads = MaskWorkers(self._wake_up)
         self._choices: dict[Sequence, tuple[RequestHandle, Choice]] = {}  # of unfinished sequences
         self._unrouted: list[Sequence] = []  # those that have no replica yet
         self._to_wake: set[Mailbox] = set()
@@ -236,12 +237,10 @@ class StepLoop:
         self, drafts: Mapping[Sequence, Draft]
     ) -> tuple[dict[Sequence, list[int]], dict[Sequence, list[bytes]]]:
         """The drafts that a step may verify, and for a sequence with a grammar, the mask after each."""
-        choices = {sequence: self._choices[sequence][1] for sequence in drafts}
-        usable = {sequence: choice.usable_drafts(drafts[sequence].tokens) for sequence, choice in choices.items()}
-        constrained = {
-            each: (matcher, usable[each]) for each in usable if usable[each] and (matcher := choices[each].matcher)
-        }
-        masks = self._masks.draft_masks(constrained) if constrained else {}
+        usable = {each: self._choices[each][1].usable_drafts(draft.tokens) for each, draft in drafts.items()}
+        constrained = [each for each, tokens in usable.items() if tokens and each.matcher]
+        masks = {each: known for each in constrained if (known := drafts[each].masks) is not None}
+        masks |= self._masks.draft_masks({each: usable[each] for each in constrained if each not in masks})
         return usable | {each: usable[each][: len(masks.get(each, ()))] for each in constrained}, masks
 
     def _collect(self, replica: Replica) -> None:
@@ -284,8 +283,8 @@ class StepLoop:
         if not previous_token_at:  # its prompt is done
             replica.set_backlog(scheduled.sequence, min(choice.remaining, EXPECTED_ANSWER_TOKENS))
         self.stats.record_chunk(handle.trace, chunk, previous_token_at, now)
-        if choice.matcher and not chunk.finish_reason:
-            self._masks.add(scheduled.sequence, choice.matcher)
+        if (matcher := scheduled.sequence.matcher) and not chunk.finish_reason:
+            self._masks.add(scheduled.sequence, matcher)
         self._deliver(scheduled.sequence, chunk)
 
     def _report_progress(self, scheduled: ScheduledSpan, now: float) -> None:
@@ -363,7 +362,8 @@ class StepLoop:
         self.end(handle, error if isinstance(error, ShoalError) else ShoalError(first_line(error)))
 
     def _forget(self, handle: RequestHandle, sequence: Sequence) -> None:
-        self._choices.pop(sequence, None)
+        if self._choices.pop(sequence, None):
+            self._drafter.remember(sequence)
         self._masks.cancel(sequence)
         if self._images:
             self._images.tasks.pop(sequence, None)
@@ -376,6 +376,8 @@ def _draft_price(pacer: Pacer, plan: Items[ScheduledSpan], running: int) -> Draf
     if not all(each.sequence.generated and not each.sequence.uncomputed for each in plan):
         return None
     # Besides its last token, a decode has any accepted drafts that a recurrent state has yet to take in.
-    if sum(each.count - 1 for each in plan) > MAX_STEP_DRAFTS or (threshold := pacer.draft_threshold(len(plan))) >= 1:
+    if sum(each.count - 1 for each in plan) > MAX_STEP_DRAFTS:
+        return None
+    if (threshold := pacer.draft_threshold(len(plan))) > _MAX_DRAFT_THRESHOLD:
         return None
     return DraftPrice(threshold, pacer.decode_seconds(len(plan)), partial(pacer.verifying_seconds, len(plan)), running)

@@ -90,13 +90,25 @@ class MaskWorkers:
                 failed[sequence] = error
         return failed
 
-    def draft_masks(self, drafts: Mapping[Sequence, tuple[Matcher, list[int]]]) -> dict[Sequence, list[bytes]]:
+    def draft_masks(self, drafts: Mapping[Sequence, list[int]]) -> dict[Sequence, list[bytes]]:
         """For each sequence, the mask after each of its drafts, as far as its grammar and the time allow."""
+        return self.look_ahead(
+            {
+                each: partial(_draft_masks, tokens)
+                for each, tokens in drafts.items()
+                if each.matcher and each.matcher.mask and allows(each.matcher.mask, tokens[0])
+            }
+        )
+
+    def look_ahead(self, tasks: Mapping[Sequence, Callable[[Matcher, float], T]]) -> dict[Sequence, T]:
+        """Give each task a copy of its sequence's matcher and its seconds. Returns the results that came in time."""
+        if not tasks:
+            return {}
         futures = self._run_quick(
             {
-                sequence: partial(matcher.copy().draft_masks, tokens, self._wait_seconds / 2)
-                for sequence, (matcher, tokens) in drafts.items()
-                if self._is_quick(matcher) and matcher.mask and allows(matcher.mask, tokens[0])
+                each: partial(task, each.matcher.copy(), self._wait_seconds / 2)
+                for each, task in tasks.items()
+                if each.matcher and self._is_quick(each.matcher)
             }
         )
         return {
@@ -120,3 +132,7 @@ class MaskWorkers:
         for late in wait(drains, self._wait_seconds).not_done if drains else ():
             drains[late].start()
         return futures
+
+
+def _draft_masks(drafts: list[int], matcher: Matcher, seconds: float) -> list[bytes]:
+    return matcher.draft_masks(drafts, seconds)

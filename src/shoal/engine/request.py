@@ -18,6 +18,7 @@ from shoal.text.picture import Picture
 
 MAX_SEQUENCES = 16384  # prompts x n
 MAX_REQUEST_TOKENS = 1 << 23
+MAX_PREDICTION_CHARACTERS = 1 << 18
 
 Purpose = Literal["generate", "embed", "rerank"]
 
@@ -58,6 +59,7 @@ class GenerateRequest(Request):
     line_limits: LineLimits | None = None
     starts_text: bool = False  # the output is a chat's reply, and not a continuation of the prompt's text
     reply: ReplyFormat = field(default_factory=ReplyFormat)  # how a chat's reply marks reasoning and tool calls
+    prediction: str = ""  # text that the answer is expected to be much like, to draft from
 
     @property
     def n(self) -> int:
@@ -126,6 +128,19 @@ def packed(prompts: Iterable[Sequence[int]], field: str, n: int = 1) -> "list[ar
         total += len(prompt) * n
         arrays.append(array("i", prompt))
     return arrays
+
+
+def prediction_tokens(prediction: str, model: LoadedModel) -> list[int]:
+    if not isinstance(prediction, str):
+        raise RequestError("prediction must be text", "prediction")
+    if len(prediction) > MAX_PREDICTION_CHARACTERS:
+        raise RequestError(
+            f"prediction has {len(prediction):,} characters; send at most {MAX_PREDICTION_CHARACTERS:,}", "prediction"
+        )
+    try:
+        return model.vocabulary.encode(prediction, add_special=False, parse_special=False) if prediction else []
+    except RequestError as error:
+        raise RequestError(f"prediction can't be read: {error}", "prediction") from None
 
 
 def sampling_constraint(sampling: Sampling) -> Constraint | None:

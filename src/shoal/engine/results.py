@@ -20,6 +20,8 @@ class Usage:
     completion_tokens: int  # so far, counting any end token
     prompt_seconds: float  # from the first step to the first token
     completion_seconds: float
+    accepted_prediction_tokens: int = 0  # of the request's prediction, those that the answer has followed
+    rejected_prediction_tokens: int = 0  # the rest of it, once the answer has ended
 
 
 @dataclass(frozen=True, slots=True)

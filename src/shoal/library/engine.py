@@ -98,11 +98,15 @@ class Engine:
         prompts: Prompt | Sequence[Prompt],
         sampling: Sampling | None = None,
         *,
+        prediction: str = "",
         priority: int = 0,
         adapter: str | None = None,
     ) -> list[Result]:
-        """Run one prompt or many as a batch. Returns each prompt's `n` choices in turn."""
-        return join(self._submit(prompts, sampling, priority, adapter, streamed=False))
+        """Run one prompt or many as a batch. Returns each prompt's `n` choices in turn.
+
+        `prediction` is text that the answer should be much like. It can make the answer faster, and never changes it.
+        """
+        return join(self._submit(prompts, self._base(sampling, priority, adapter, prediction)))
 
     def chat(
         self,
@@ -111,6 +115,7 @@ class Engine:
         *,
         tools: Sequence[Tool] = (),
         tool_choice: str = "auto",
+        prediction: str = "",
         priority: int = 0,
         adapter: str | None = None,
     ) -> Reply:
@@ -119,7 +124,7 @@ class Engine:
         A tool is a function, a Pydantic class, or a dictionary in OpenAI's form. Shoal never runs one.
         `tool_choice` is "auto", "none", "required" or a tool's name.
         """
-        base = self._base(sampling, priority, adapter)
+        base = self._base(sampling, priority, adapter, prediction)
         if base.sampling.n != 1:
             raise RequestError("chat gives one reply; pass the messages to generate for n above 1", "n")
         if not arguments.is_chat(messages):
@@ -132,11 +137,12 @@ class Engine:
         prompts: Prompt | Sequence[Prompt],
         sampling: Sampling | None = None,
         *,
+        prediction: str = "",
         priority: int = 0,
         adapter: str | None = None,
     ) -> Stream:
         """As `generate`, a chunk at a time. A chunk's `index` is its result's."""
-        return self._submit(prompts, sampling, priority, adapter, streamed=True)
+        return self._submit(prompts, replace(self._base(sampling, priority, adapter, prediction), streamed=True))
 
     @overload
     def parse(  # type: ignore[overload-overlap]  # a text is an iterable of texts too
@@ -304,14 +310,18 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _base(self, sampling: Sampling | None, priority: int, adapter: str | None) -> GenerateRequest:
+    def _base(
+        self, sampling: Sampling | None, priority: int, adapter: str | None, prediction: str = ""
+    ) -> GenerateRequest:
         """A request's settings, with no prompts yet."""
         self._runner.check_process()  # before tokenising, whose locks may have been held at the fork
         if not isinstance(sampling, Sampling | None):
             raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32)", "sampling")
         if type(priority) is not int:
             raise RequestError("priority must be an integer; lower goes first", "priority")
-        return GenerateRequest([], sampling or Sampling(), streamed=False, priority=priority, adapter=adapter)
+        return GenerateRequest(
+            [], sampling or Sampling(), streamed=False, priority=priority, adapter=adapter, prediction=prediction
+        )
 
     def _start(self, request: Request) -> Stream:
         return Stream(self._runner.submit(request), self._runner, self)
@@ -328,10 +338,7 @@ class Engine:
             streams = [running.enter_context(closing(self._start(request))) for request in requests]
             return [to_reply(join(stream)[0], each.reply) for stream, each in zip(streams, requests, strict=True)]
 
-    def _submit(
-        self, prompts: Any, sampling: Sampling | None, priority: int, adapter: str | None, *, streamed: bool
-    ) -> Stream:
-        base = replace(self._base(sampling, priority, adapter), streamed=streamed)
+    def _submit(self, prompts: Any, base: GenerateRequest) -> Stream:
         items = [prompts] if isinstance(prompts, str) else arguments.as_list(prompts)
         if items and isinstance(items[0], Integral | Mapping):
             items = [items]

@@ -202,6 +202,7 @@ class RunningRequest(Generic[AnyRequest]):
         self.handle = lease.runner.submit(request)
         self.counts = TokenCounts(requests=1, prompt_tokens=sum(map(len, request.prompts)))
         self._unfinished, self._has_failed = len(request.prompts) * request.n, False
+        self.accepted_prediction_tokens = self.rejected_prediction_tokens = 0  # of the choices that have ended
         self._counted: set[int] = set()
         self._parsers: dict[int, ReplyParser] = {}
 
@@ -262,7 +263,10 @@ class RunningRequest(Generic[AnyRequest]):
 
     def _count(self, chunk: Chunk) -> None:
         self.counts.generated_tokens += len(chunk.tokens)
-        self._unfinished -= chunk.finish_reason is not None
+        if chunk.finish_reason:
+            self._unfinished -= 1
+            self.accepted_prediction_tokens += chunk.usage.accepted_prediction_tokens
+            self.rejected_prediction_tokens += chunk.usage.rejected_prediction_tokens
         if chunk.index % self.request.n == 0 and chunk.index not in self._counted:
             self._counted.add(chunk.index)
             self.counts.cached_tokens += chunk.usage.cached_tokens

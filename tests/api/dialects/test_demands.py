@@ -69,7 +69,7 @@ SDK_TYPES = [
 # The SDKs' fields that no body declares, and that don't change what a right answer is.
 SDK_HINTS = {
     # Effort, speed and style
-    *("prediction", "service_tier", "speed", "verbosity", "personality", "image", "server_timeout_minutes"),
+    *("service_tier", "speed", "verbosity", "personality", "image", "server_timeout_minutes"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control", "context_management"),
     # Offers of tools, of other models, and of ways to go on
     *("web_search_options", "max_tool_calls", "mcp_servers", "container", "fallbacks", "resumption"),

@@ -20,7 +20,7 @@ def _always_from_the_model(monkeypatch):
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
     monkeypatch.setattr(Pacer, "decode_seconds", lambda *_: 100.0)
     monkeypatch.setattr(Pacer, "verifying_seconds", lambda *_: 0.0)
-    monkeypatch.setattr(drafts, "find_match", lambda tokens: None)
+    monkeypatch.setattr(drafts.TextDrafter, "propose", lambda *_: {})
 
 
 def run(model, prompts, samplings, **options):

@@ -1,7 +1,7 @@
 import pytest
 
-from shoal.engine.scheduling.draft_model import Acceptance, least_chance
-from shoal.engine.scheduling.drafts import DraftPrice
+from shoal.engine.scheduling.draft_model import Acceptance
+from shoal.engine.scheduling.drafts import DraftPrice, least_chance
 from shoal.engine.scheduling.pacing import Pacer
 from tests.support.scoring import load
 
@@ -26,6 +26,18 @@ def test_a_size_that_stalled_once_gets_another_try(tiny):
     for _ in range(300):
         pacer.observe(0.035, 1, spans=1, tokens=1)
     assert pacer.verifying_seconds(1, 1) < 0.001
+
+
+def test_one_sequence_drafts_from_its_first_step_and_a_full_batch_never(tiny):
+    pacer = Pacer(load(tiny), 1e-4)  # so that its first guess is slow
+    pacer.observe(0.27, 100, spans=1, tokens=100)
+    assert pacer.draft_threshold(1) < 0.15 and pacer.decode_seconds(1) == pytest.approx(0.019, abs=0.002)
+    pacer.observe(0.056, 16, spans=1, tokens=16, drafted=True)
+    assert pacer.draft_threshold(1) < 0.15
+    for decodes, seconds in ((1, 0.019), (4, 0.023), (16, 0.056)):
+        pacer.observe(seconds, decodes, spans=decodes, tokens=decodes)
+    assert pacer.decode_seconds(1) == 0.019
+    assert pacer.draft_threshold(1) < 0.15 < pacer.draft_threshold(4) < 0.6 and pacer.draft_threshold(16) > 0.9
 
 
 @pytest.mark.parametrize(("chances", "verified"), [([0.9, 0.8, 0.7], 3), ([0.9, 0.2, 0.1], 1), ([0.1], 0), ([], 0)])

@@ -115,4 +115,7 @@ def test_an_ngram_draft_is_what_followed_an_earlier_match(tokens):
     assert bool(found) == bool(ends)
     if found:
         matches = [end for end in ends if tokens[:end][-found.length :] == tokens[-found.length :]]
-        assert any(tokens[end : end + 15] == found.tokens[: len(tokens) - end] for end in matches)
+        assert tokens[matches[-1] :][:15] == found.tokens
+        assert found.length == 16 or all(
+            tokens[:end][-found.length - 1 :] != tokens[-found.length - 1 :] for end in ends
+        )

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from shoal.backends.contract import Executor, SampleReadout, Span, SpanResult, StateUse
-from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice, NgramDrafter
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, DraftPrice, TextDrafter, least_chance
 from shoal.engine.scheduling.sequence import Sequence
 
 _BUCKETS = 10
@@ -25,6 +25,7 @@ CONTEXT = 1024
 STEP_TOKENS = 256
 KEPT = 384  # tokens that a draft model reads of a long prompt, and again each time that its context is full
 _MOST_DRAFTS = 6
+_ENOUGH_FROM_TEXT = 2  # tokens expected of a text's draft, from which the model isn't run
 _TRIAL_STEPS = 64  # after so many steps without drafts, one sequence is tried, to measure whether drafting pays
 
 
@@ -50,14 +51,14 @@ class Acceptance:
         self._shares = [share + _SHARE_WEIGHT * ((index == bucket) - share) for index, share in enumerate(self._shares)]
 
 
-def least_chance(chances: Items[float], worth: float, price: DraftPrice) -> float:
-    """The cut-off for verifying drafts that saves the most time. It is above 1 if no draft should be verified."""
-    best, least, saved = 0.0, 2.0, 0.0
-    for count, chance in enumerate(sorted(chances, reverse=True), 1):
-        saved += chance * worth
-        if (gain := saved - price.verifying_seconds(count)) > best:
-            best, least = gain, chance
-    return least
+def _better(first: Draft, second: Draft) -> Draft:
+    """The draft that should yield more. Both sources learn from what is generated."""
+
+    def observe(generated: list[int]) -> None:
+        first.observe(generated)
+        second.observe(generated)
+
+    return replace(second if second.expected > first.expected else first, observe=observe)
 
 
 def _bucket(probability: float) -> int:
@@ -89,13 +90,15 @@ class Proposal:
         return self.chances[-1] if self.chances else 1.0
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(TextDrafter):
+    """For each sequence, it proposes the model's draft or the text's, whichever should yield more."""
+
     _keeps_guesses = True  # the KV of a draft is that of the same token once it is accepted
 
     def __init__(self, executor: Executor, vocabulary: int) -> None:
         """`executor` must run each step before `submit` returns. Both models know the first `vocabulary` ids."""
+        super().__init__()
         self._executor, self._vocabulary = executor, vocabulary
-        self._ngrams = NgramDrafter()
         self._slots = [_Slot(number) for number in range(SLOTS)]  # the least recently used first
         self._is_recurrent = executor.layout.state_slots > 0
         self._greedy, self._sampled = Acceptance(), Acceptance()
@@ -103,11 +106,10 @@ class ModelDrafter(Drafter):
         self._idle_steps = 0
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
-        drafts = dict(self._ngrams.propose(sequences, price))
+        drafts = dict(super().propose(sequences, price))
         if price.running > SLOTS:
             return drafts
-        # A long copy is better left to the n-grams.
-        wanted = [each for each in sequences if each not in drafts or len(drafts[each].tokens) < 3]
+        wanted = [each for each in sequences if each not in drafts or drafts[each].expected < _ENOUGH_FROM_TEXT]
         wanted = [each for each in wanted if self._first_readable(each) < len(each.tokens)]
         worth = price.step_seconds / len(sequences)  # of an accepted token
         self._idle_steps += 1
@@ -130,9 +132,9 @@ class ModelDrafter(Drafter):
             if not active or not self._pays({each.sequence: each.chance * worth for each in active}, verified, price):
                 break
         for each in proposals:
-            tokens = each.tokens[: sum(chance >= least for chance in each.chances)]
-            if tokens or each.sequence not in drafts:
-                drafts[each.sequence] = Draft(tokens, partial(self._observe, each))
+            chances = [chance for chance in each.chances if chance >= least]
+            own = Draft(each.tokens[: len(chances)], partial(self._observe, each), sum(chances))
+            drafts[each.sequence] = _better(own, drafts[each.sequence]) if each.sequence in drafts else own
         return drafts
 
     def _pays(self, worths: Mapping[Sequence, float], drafts: int, price: DraftPrice) -> bool:

@@ -11,7 +11,7 @@ _LONGEST_SECONDS = 1.2  # a prefill-only step may take this long to reach `_EFFI
 _MIN_CHUNK = 8
 _MIN_MEASURED_TOKENS = 16  # smaller steps are bound by memory, and say little of what a token costs
 _ATTENTION_PENALTY = 2  # the cost of attention's 16-bit multiply-add over a matmul's 8-bit one
-_DRAFT_MARGIN = 1.5  # a draft's row also pays for the head and the sampler
+_READING_TOKENS = 6  # a first guess of the time that reading the weights adds to a decode step, in prompt tokens
 _REMEMBERED_STEPS = 256  # a size of step that has not run for so long is guessed again, and so gets another try
 _RECOMPUTED_SHARE = 0.7  # the share of drafts that are accepted, which a recurrent model computes again
 
@@ -24,7 +24,8 @@ def max_prompt_tokens(spec: ModelSpec) -> int:
 class _DecodeTimes:
     """What the decode steps of one batch size take, by their number of drafts."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, *, has_plain_step: bool) -> None:
+        self.has_plain_step = has_plain_step  # if not, the time without drafts is an estimate
         self._seconds = {0: seconds}
         self._last_run: dict[int, int] = {}
         self._steps = 0
@@ -57,6 +58,7 @@ class Pacer:
         self._attention_crossover = model.active_parameters / max(per_position * _ATTENTION_PENALTY, 1)
         self._is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
         self._token_seconds = model.active_parameters / (threads * 80e9)  # a guess, until a step is measured
+        self._is_measured = False
         self._decode_times: dict[int, _DecodeTimes] = {}  # by batch size
 
     def budget(self, decodes: int) -> Budget:
@@ -67,29 +69,40 @@ class Pacer:
         return Budget(min(cost, 1e6), self._tokens, self._attention_crossover, _MIN_CHUNK, self._unchunked)
 
     def draft_threshold(self, decodes: int) -> float:
-        """The chance of acceptance from which a draft saves time. At 1 or more, no draft does."""
-        if decodes not in self._decode_times:
-            return 1.0
-        return (_DRAFT_MARGIN + self._is_recurrent) * self._token_seconds * decodes / self.decode_seconds(decodes)
+        """The chance of acceptance below which no draft saves time, whatever noisy step times may suggest.
+
+        A draft costs half a prompt token while the step waits on memory. That rises to one and a half as arithmetic
+        fills the step, since its row also pays for the head and the sampler.
+        """
+        arithmetic = self._token_seconds * decodes / self.decode_seconds(decodes)
+        return (0.5 + arithmetic + self._is_recurrent) * arithmetic
 
     def decode_seconds(self, decodes: int) -> float:
-        times = self._decode_times.get(decodes)
-        return times.seconds(0) if times else self._token_seconds * decodes
+        return self._times(decodes).seconds(0)
 
     def verifying_seconds(self, decodes: int, drafts: int) -> float:
         """The time that this many drafts add to a step."""
-        rows = round(drafts * (1 + _RECOMPUTED_SHARE * self._is_recurrent))
-        if not (times := self._decode_times.get(decodes)):
-            return rows * self._token_seconds
+        rows, times = round(drafts * (1 + _RECOMPUTED_SHARE * self._is_recurrent)), self._times(decodes)
         return max(0.0, times.seconds(rows, self._token_seconds) - times.seconds(0))
 
     def observe(self, seconds: float, cost: float, *, spans: int, tokens: int, drafted: bool = False) -> None:
-        if tokens == spans and spans not in self._decode_times:
-            self._decode_times[spans] = _DecodeTimes(seconds)
-        elif (tokens == spans or drafted) and spans in self._decode_times:
-            self._decode_times[spans].observe(tokens - spans, seconds, self._token_seconds)
+        if tokens == spans or drafted:
+            times = self._decode_times.get(spans)
+            if times and (tokens > spans or times.has_plain_step):
+                times.observe(tokens - spans, seconds, self._token_seconds)
+            else:  # the first step with drafts gives an estimate, which the first one without replaces
+                share = (_READING_TOKENS + spans) / (_READING_TOKENS + tokens)
+                self._decode_times[spans] = _DecodeTimes(seconds * share, has_plain_step=tokens == spans)
         if tokens > spans and tokens >= _MIN_MEASURED_TOKENS:
-            self._token_seconds = _moving_average(self._token_seconds, seconds / cost)
+            average = _moving_average(self._token_seconds, seconds / cost)
+            # A first step may be slow for being the first, but a quick one shows that the guess was too high.
+            self._token_seconds = average if self._is_measured else min(average, seconds / cost)
+            self._is_measured = True
+
+    def _times(self, decodes: int) -> _DecodeTimes:
+        """A batch size that has not run yet gets a guess, so that its first step can draft."""
+        guess = self._token_seconds * (_READING_TOKENS + decodes)
+        return self._decode_times.get(decodes) or _DecodeTimes(guess, has_plain_step=False)
 
 
 def _moving_average(old: float, new: float) -> float:

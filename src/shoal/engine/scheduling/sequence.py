@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from shoal.backends.contract import Logprob, SampleReadout, StateUse
 from shoal.engine.scheduling.fairness import Sender, Share
+from shoal.engine.scheduling.prediction import PredictionCursor
+from shoal.text.constraints.matcher import Matcher
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +61,8 @@ class Sequence:
     source_slot: int | None = None  # the snapshot that it resumes from, until its first span has ended
     snapshots: dict[int, int] = field(default_factory=dict)  # slots that spans in flight save to, by page boundary
     sampling: SampleReadout | None = None  # its settings and seed, for a draft model to draw with
+    matcher: Matcher | None = None  # its place in its grammar, once it has a token
+    prediction: PredictionCursor | None = None  # its place in the text that its request predicted
     rolling_key: bytes = b""  # of its latest snapshot, if its next one is to replace that
     offered: int = 0  # how many of its pages have been offered to the disk tier
     disk_loads: int = 0  # loads from the disk that were begun for its next admission

@@ -16,6 +16,7 @@ from shoal._errors import RequestError, first_line
 from shoal.text.constraints import deep_stack
 from shoal.text.constraints.constraint import PARSER_LIMITS, Constraint
 from shoal.text.constraints.gbnf import GbnfError, resolve_tokens
+from shoal.text.constraints.likely_token import LikelyToken, likely_token
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 # Matches JSON's whitespace. Its group has what to keep: a string, even unfinished, or a final space after `,` or `:`.
@@ -102,6 +103,10 @@ class Matcher:
         self._check()
         self.mask = self._digits.apply(mask, self._tail) if self._digits else mask
         return self.mask
+
+    def likely_token(self) -> LikelyToken | None:
+        """A guess of the next token, if its mask is computed and allows only a few."""
+        return likely_token(self.mask, self._tail, self._vocabulary.piece) if self.mask else None
 
     def draft_masks(self, drafts: Sequence[int], seconds: float) -> list[bytes]:
         """Advance through draft tokens, and return the mask after each, up to one that is not allowed or takes long."""

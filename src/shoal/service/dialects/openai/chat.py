@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -94,12 +95,27 @@ class ChatFields(ReasoningFields):
         return self.toolbox.offer(conversation, self.tool_choice)
 
 
+class PredictedPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class PredictedOutput(Body):
+    type: Literal["content"] = "content"
+    content: str | FailFastList[PredictedPart] = ""
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class ChatCompletion(ChatFields, OpenAiFields):
     neutral_values: ClassVar[NeutralValues] = CHAT_REPLY
 
     include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    prediction: PredictedOutput = PredictedOutput()
 
 
 async def chat(body: ChatCompletion, call: Call) -> Any:
@@ -107,7 +123,9 @@ async def chat(body: ChatCompletion, call: Call) -> Any:
         body.messages.insert(0, Message(role="system", content=call.job_system))
 
     def build(model: LoadedModel) -> tuple[Conversation, GenerateRequest]:
-        return body.conversation(), body.request(model, [], logprobs=body.logprobs, top_logprobs=body.top_logprobs)
+        conversation = body.conversation()
+        base = body.request(model, [], logprobs=body.logprobs, top_logprobs=body.top_logprobs)
+        return conversation, replace(base, prediction=body.prediction.text)
 
     running = await call.start_chat(await call.load_for(body), build)
     writers: dict[int, _DeltaWriter] = {}  # for each choice that has started

@@ -84,12 +84,18 @@ def _verbose(running: RunningRequest[GenerateRequest], body: OpenAiFields, chunk
 
 def _usage(running: RunningRequest[GenerateRequest]) -> dict[str, Any]:
     counts = running.counts
-    return {
+    usage: dict[str, Any] = {
         "prompt_tokens": counts.prompt_tokens,
         "completion_tokens": counts.generated_tokens,
         "total_tokens": counts.prompt_tokens + counts.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
     }
+    if running.request.prediction:
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": running.accepted_prediction_tokens,
+            "rejected_prediction_tokens": running.rejected_prediction_tokens,
+        }
+    return usage
 
 
 class Completion(OpenAiFields):
