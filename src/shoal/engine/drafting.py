@@ -16,7 +16,7 @@ from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.plan import DRAFT_CAPACITY, DraftPlan, LoadPlan, plan_draft
 from shoal.engine.scheduling.draft_head import HeadDrafter
 from shoal.engine.scheduling.draft_model import SLOTS, ModelDrafter
-from shoal.engine.scheduling.drafts import Drafter, NgramDrafter
+from shoal.engine.scheduling.drafts import Drafter, TextDrafter
 from shoal.models.spec import Model
 from shoal.text.tokenizers.tokenizer import read_vocabulary
 from shoal.text.tokenizers.vocabulary import Vocabulary
@@ -61,7 +61,7 @@ def open_drafter(plan: LoadPlan, executors: Executors, opened: ExitStack) -> tup
             return _open_head(plan, head.model, shared, opened), head.size
         except Exception as error:  # the model runs without it
             log.warning("the MTP head is left out, since %s", first_line(error))
-    return NgramDrafter() if plan.options.drafts else Drafter(), 0
+    return TextDrafter() if plan.options.drafts else Drafter(), 0
 
 
 def _open_model(plan: LoadPlan, model: Model, shared: Stage | None, opened: ExitStack) -> Drafter:
