@@ -11,17 +11,16 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-
-import httpx
 
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
-from benchmarks.support.server import ServerProcess, serve
+from benchmarks.support.server import HTTP, ServerProcess, serve
 
 _CLIENTS = 2
-_HTTP = httpx.Client(timeout=900, trust_env=False)  # making one takes longer than a short hit
 
 
 def restart() -> None:
@@ -47,17 +46,13 @@ def writing() -> None:
     seeds = iter(range(10**6))
 
     def busy(server: ServerProcess) -> float:
-        began, prompts = time.perf_counter(), [_prompt(next(seeds), length) for _ in range(_CLIENTS)]
-        with ThreadPoolExecutor(_CLIENTS) as pool:
-            list(pool.map(lambda prompt: _complete(server, prompt, 16), prompts))
+        prompts, began = new_prompts(next(seeds), length), time.perf_counter()
+        complete_together(server, prompts)
         seconds = time.perf_counter() - began
         time.sleep(0.2)  # so that its last write isn't charged to the other server
         return seconds
 
-    # With room for only these requests, one round touches all the KV pages, so no later one pays for their faults.
-    context = length + 64
-    flags = model, "--ctx-size", context, "--parallel", _CLIENTS, "--kv-tokens", _CLIENTS * context, "--no-drafts"
-    with serve(*flags, "--disk-cache", 0) as off, serve(*flags) as on:
+    with servers_off_and_on(model, length) as (off, on):
         busy(off), busy(on)
         pairs, deadline = [], time.monotonic() + float(os.environ.get("DURATION", 90))
         while len(pairs) < 2 or time.monotonic() < deadline:
@@ -66,6 +61,25 @@ def writing() -> None:
     low, cost, high = statistics.quantiles([second / first - 1 for first, second in pairs], method="inclusive")
     print(f"{without:.2f} s without the disk cache and {saving:.2f} s with it")
     print(f"it costs {cost:+.1%}; the middle half of {len(pairs)} pairs is from {low:+.1%} to {high:+.1%}")
+
+
+@contextmanager
+def servers_off_and_on(model: Path, length: int) -> Iterator[tuple[ServerProcess, ServerProcess]]:
+    """One server without the disk cache and one with it, for prompts of up to `length` tokens."""
+    # With room for only these requests, one round touches all the KV pages, so no later one pays for their faults.
+    context = length + 64
+    flags = model, "--ctx-size", context, "--parallel", _CLIENTS, "--kv-tokens", _CLIENTS * context, "--no-drafts"
+    with serve(*flags, "--disk-cache", 0) as off, serve(*flags) as on:
+        yield off, on
+
+
+def new_prompts(seed: int, length: int) -> list[list[int]]:
+    return [_prompt(seed * _CLIENTS + index, length) for index in range(_CLIENTS)]
+
+
+def complete_together(server: ServerProcess, prompts: list[list[int]]) -> list[dict]:
+    with ThreadPoolExecutor(_CLIENTS) as pool:
+        return list(pool.map(lambda prompt: _complete(server, prompt, 16), prompts))
 
 
 def _chosen(model: str, tokens: int) -> tuple[Path, int]:
@@ -78,7 +92,7 @@ def _prompt(seed: int, length: int) -> list[int]:
 
 def _complete(server: ServerProcess, prompt: list[int], tokens: int) -> dict:
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "logprobs": 5}
-    return _HTTP.post(f"{server.url}/v1/completions", json=body).raise_for_status().json()
+    return HTTP.post(f"{server.url}/v1/completions", json=body).raise_for_status().json()
 
 
 def _drop_from_page_cache(path: Path) -> int:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.support.server import HTTP
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -48,9 +50,9 @@ class Peer:
             try:
                 while process.poll() is None:
                     with suppress(httpx.TransportError):
-                        if httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                        if HTTP.get(f"http://127.0.0.1:{port}/health").is_success:
                             break
-                    time.sleep(0.2)
+                    time.sleep(0.02)
                 else:
                     raise SystemExit(f"{command[0]} failed:\n{log.read_text(errors='replace')[-2000:]}")
                 yield f"http://127.0.0.1:{port}"

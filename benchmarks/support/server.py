@@ -11,7 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import psutil
+
+HTTP = httpx.Client(timeout=900, trust_env=False)  # making one takes longer than a short request
 
 
 @dataclass

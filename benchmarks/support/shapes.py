@@ -1,11 +1,16 @@
 """GGUF files of random Q4_0 weights at published shapes. Speed and memory don't depend on the values."""
 
+import json
 from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
+
+from shoal.checkpoints.locate import locate
+
+LLAMA3_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"  # which has Llama 3's vocabulary, and needs no licence to be accepted
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -62,20 +67,23 @@ def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
     _write(path, "qwen3moe", keys, _stacked(layer, layers, vocabulary=49152))
 
 
-def write_llama32_1b(path: Path) -> None:
-    width, inner, heads, kv_heads, layers = 2048, 8192, 32, 8, 16
+def write_llama32(path: Path, width: int = 2048, layers: int = 16, *, real_tokens: bool = False) -> None:
+    """Llama-3.2-1B, unless it is given another width or depth."""
+    inner, heads, kv_heads = 4 * width, width // 64, width // 256
     keys = {"block_count": layers, "context_length": 131072, "embedding_length": width, "feed_forward_length": inner}
     keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 5e5}
     keys |= {"attention.layer_norm_rms_epsilon": 1e-5}
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (width, width), "attn_output": (width, width)}
     layer |= {f"attn_{each}": (width // heads * kv_heads, width) for each in "kv"}
     layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
-    _write(path, "llama", keys, _stacked(layer, layers, vocabulary=128256))
+    _write(path, "llama", keys, _stacked(layer, layers, vocabulary=128256), real_tokens=real_tokens)
 
 
 # By the name that `gguf_file` knows each under.
 WRITERS = {
-    "Llama-3.2-1B-Q4_0": write_llama32_1b,
+    "Llama-3.2-1B-Q4_0": write_llama32,
+    # A step is so short that the work on its logits shows.
+    "Llama-3.2-sliver-Q4_0": partial(write_llama32, width=512, layers=2, real_tokens=True),
     "Qwen3.5-2B-Q4_0": write_qwen35_2b,
     "Qwen3-30B-A3B-Q4_0": write_qwen3_30b_a3b,
     "Qwen3-30B-A3B-1-layer-Q4_0": partial(write_qwen3_30b_a3b, layers=1),
@@ -88,18 +96,27 @@ def _stacked(layer: Shapes, layers: int, vocabulary: int) -> Shapes:
     return shapes | {f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
 
 
-def _write(path: Path, architecture: str, keys: dict[str, object], shapes: Shapes) -> None:
+def _write(
+    path: Path, architecture: str, keys: dict[str, object], shapes: Shapes, *, real_tokens: bool = False
+) -> None:
     out, rng = gguf.GGUFWriter(path, architecture, use_temp_file=True), np.random.default_rng(0)
     for key, value in keys.items():
         {int: out.add_uint32, float: out.add_float32, list: out.add_array}[type(value)](f"{architecture}.{key}", value)
-    _add_tokenizer(out, shapes["token_embd.weight"][0])
+    fragments: list[int] = []
+    if real_tokens:
+        fragments = _add_llama3_tokenizer(out)
+    else:
+        _add_tokenizer(out, shapes["token_embd.weight"][0])
     for name, shape in shapes.items():
         if len(shape) == 1:
             out.add_tensor(name, rng.uniform(0.5, 1.5, shape).astype(np.float32) * (-0.1 if "ssm_a" in name else 1))
         elif "conv1d" in name or "gate_inp" in name:
             out.add_tensor(name, rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5)
         else:
-            out.add_tensor(name, _random_q4_0(rng, shape), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+            blocks = _random_q4_0(rng, shape)
+            if name == "token_embd.weight":
+                blocks[fragments] = 0  # so that no answer is broken UTF-8, on which ik_llama.cpp's server fails
+            out.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
@@ -111,6 +128,23 @@ def _random_q4_0(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray
     blocks = rng.integers(0, 1 << 16, (*shape[:-1], shape[-1] // 32, 9), np.uint16)
     blocks[..., 0] = blocks[..., 0] & 0x8000 | np.float16(shape[-1] ** -0.5 / 4.6).view(np.uint16)
     return blocks.view(np.uint8).reshape(*shape[:-1], -1)
+
+
+def _add_llama3_tokenizer(out: gguf.GGUFWriter) -> list[int]:
+    """Returns the tokens that have part of a character."""
+    tokenizer = json.loads((locate(LLAMA3_TOKENIZER, weights=False) / "tokenizer.json").read_bytes())
+    model, added = tokenizer["model"], [token["content"] for token in tokenizer["added_tokens"]]
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), *added]
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("llama-bpe")
+    out.add_token_list(tokens)
+    out.add_token_types([gguf.TokenType.NORMAL] * len(model["vocab"]) + [gguf.TokenType.CONTROL] * len(added))
+    out.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    out.add_bos_token_id(tokens.index("<|begin_of_text|>"))
+    out.add_eos_token_id(tokens.index("<|end_of_text|>"))
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    texts = (bytes(map(byte_of.get, token)).decode(errors="replace") for token in tokens)
+    return [token for token, text in enumerate(texts) if "\ufffd" in text]
 
 
 def _add_tokenizer(out: gguf.GGUFWriter, size: int) -> None:

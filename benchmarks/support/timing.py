@@ -10,9 +10,9 @@ def interleaved_medians(*runs: Callable[[], float], rounds: int = 3) -> list[flo
     return [statistics.median(column) for column in zip(*([run() for run in runs] for _ in range(rounds)), strict=True)]
 
 
-def timed(work: Callable[[], object]) -> Callable[[], float]:
+def timed(work: Callable[[], object], pause: float = 0.2) -> Callable[[], float]:
     def run() -> float:
-        time.sleep(0.2)  # the other side's threads spin for a moment
+        time.sleep(pause)  # the other side's threads spin for a moment
         began = time.perf_counter()
         work()
         return time.perf_counter() - began
