@@ -11,7 +11,7 @@ from functools import cache
 from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from shoal._errors import RequestError
 from shoal.checkpoints.blocks import Bytes
@@ -25,6 +25,7 @@ _MAX_PIXELS = 64_000_000
 _MAX_ASPECT_RATIO = 100  # the longer side over the shorter
 _SMALL_PIXELS = 4_000_000  # larger pictures are decoded one at a time
 _STRIP_PIXELS = 1 << 20
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _POLL_SECONDS = 0.001
 _IMAGE_BOUNDARY, _GLOBAL_IMAGE = "<fake_token_around_image>", "<global-img>"
 
@@ -44,7 +45,7 @@ class Picture:
     @staticmethod
     def read(data: bytes, spec: PictureSpec, field: str, *, low_detail: bool = False) -> "Picture":
         try:
-            size = decode_then(data, lambda image: image.size).result()
+            size = _decoder_for(data).submit(_validated_size, data).result()
         except _PictureSizeError as error:
             raise RequestError(f"{field} {error}", field) from None
         except Exception:  # Pillow's decoders raise many kinds
@@ -159,13 +160,15 @@ class _PictureSizeError(Exception):
 
 
 def decode_then(data: bytes, use: Callable[[Image.Image], T]) -> Future[T]:
-    """Decode a picture on a worker thread, and pass it to `use`, which must not keep a reference to it.
+    """Decode a picture on a worker thread, and pass it to `use`, which must not keep a reference to it."""
+    return _decoder_for(data).submit(lambda: use(decode(data)))
 
-    Large pictures share one thread, which bounds their memory. Small ones have two others, and never wait for them.
-    """
+
+def _decoder_for(data: bytes) -> ThreadPoolExecutor:
+    """Large pictures share a thread, which bounds their memory. Small ones have two others, and never wait for them."""
     with _open_header(data) as image:
         is_large = image.width * image.height > _SMALL_PIXELS
-    return _decoder_pool(os.getpid(), 1 if is_large else 2).submit(lambda: use(decode(data)))
+    return _decoder_pool(os.getpid(), 1 if is_large else 2)
 
 
 @cache
@@ -186,6 +189,17 @@ def decode(data: bytes) -> Image.Image:
     for top in range(0, image.height, rows):  # in strips, as each conversion makes a copy
         rgb.paste(_as_rgb(image.crop((0, top, image.width, min(top + rows, image.height)))), (0, top))
     return rgb
+
+
+def _validated_size(data: bytes) -> Size:
+    """The size that `decode` gives. A JPEG is read to its end, but at an eighth of its size, in under half the time."""
+    image = _open_header(data)
+    width, height = image.size
+    if not image.draft(None, (1, 1)):
+        return decode(data).size
+    is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+    ImageOps.exif_transpose(image, in_place=True)  # which loads it, and fails wherever `decode` would
+    return (height, width) if is_sideways else (width, height)
 
 
 def _open_header(data: bytes) -> Image.Image:

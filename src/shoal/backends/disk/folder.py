@@ -13,6 +13,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -101,8 +102,13 @@ class CacheFolder:
             heapq.heappush(files[owner], (used, length, name))
             held[owner] += length
 
-        for file in self._seen.values():
-            add(*file)
+        if tag:
+            for file in self._seen.values():
+                add(*file)
+        else:  # the usual case, without a step of Python for each of thousands of files
+            files[""] += self._seen.values()
+            heapq.heapify(files[""])
+            held[""] += sum(map(itemgetter(1), files[""]))
         while held.total() > self.cap and (owners := [owner for owner in files if files[owner]]):
             largest = max(owners, key=lambda owner: (owner != "", held[owner]))
             owner = min({largest, ""} & {*owners}, key=lambda owner: files[owner][0])

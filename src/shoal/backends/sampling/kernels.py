@@ -133,6 +133,27 @@ class _Doubles:
         yield v.load(self.address + whole * 8, F64, LANES).where(is_inside, math.nan)
 
 
+def _bucket_vectors(v: Simd, row: Value, length: Value, bucket: Value) -> Iterator[tuple[Value, Value]]:
+    """The first token and the logits of each vector in a bucket. Past the row's end they are -inf."""
+    first = bucket * BUCKET
+    source = v.variable(row + first * 4)
+    with v.when(first + BUCKET > length):
+        padded = v.scratch(4 * BUCKET)
+        for index in v.range(0, BUCKET):
+            logit = v.load(row + (first + index).at_most(length - 1) * 4, F32)
+            v.store(padded + index * 4, logit.where(first + index < length, -math.inf))
+        source.set(padded)
+    for index in v.range(0, BUCKET, LANES):
+        yield first + index, v.load_f32(source.get() + index * 4)
+
+
+def _bucket_weight(v: Simd, row: Value, length: Value, bucket: Value, peak: Value, scale: Value) -> Value:
+    total = v.variable(v.zeros())
+    for _, logits in _bucket_vectors(v, row, length, bucket):
+        total.set(total.get() + _softmax_weights(v, logits, peak, scale))
+    return v.reduce(total.get(), Value.__add__)
+
+
 class _Row:
     """One `DrawRow` inside a kernel."""
 
@@ -142,26 +163,16 @@ class _Row:
         self.temperature, self.top_p, self.min_p, self.quantile = (bits.bitcast(F64) for bits in at[-4:])
         self.buckets = (arguments.vocabulary + BUCKET - 1) // BUCKET
         self.maxima, self.sums = _Doubles(v, at.maxima, self.buckets), _Doubles(v, at.sums, self.buckets)
-        self._scale = (maths.LOG2_E / self.temperature).at_most(1e30).to(F32)
+        self.scale = (maths.LOG2_E / self.temperature).at_most(1e30).to(F32)
 
     def part(self, part: Value) -> Iterator[Value]:
         return self._v.range(self.buckets * part // ROW_PARTS, self.buckets * (part + 1) // ROW_PARTS)
 
     def vectors(self, bucket: Value) -> Iterator[tuple[Value, Value]]:
-        """The first token and the logits of each vector in a bucket. Past the row's end they are -inf."""
-        v, first = self._v, bucket * BUCKET
-        source = v.variable(self.at.logits + first * 4)
-        with v.when(first + BUCKET > self.vocabulary):
-            padded = v.scratch(4 * BUCKET)
-            for index in v.range(0, BUCKET):
-                logit = v.load(self.at.logits + (first + index).at_most(self.vocabulary - 1) * 4, F32)
-                v.store(padded + index * 4, logit.where(first + index < self.vocabulary, -math.inf))
-            source.set(padded)
-        for index in v.range(0, BUCKET, LANES):
-            yield first + index, v.load_f32(source.get() + index * 4)
+        return _bucket_vectors(self._v, self.at.logits, self.vocabulary, bucket)
 
     def weights(self, logits: Value, peak: Value) -> Value:
-        return _softmax_weights(self._v, logits, peak.to(F32), self._scale)
+        return _softmax_weights(self._v, logits, peak.to(F32), self.scale)
 
     def collect(
         self, bounds: _Doubles, floor: Value, value_of: Callable[[Value], Value], only: Value | None
@@ -205,10 +216,8 @@ def sum_weights(v: Simd, address: Value, first: Value, last: Value) -> None:
         with v.when((row.temperature > 0.0) & row.at.top_k.equals(0)):
             peak = row.maxima.highest()
             for bucket in row.part(task % ROW_PARTS):
-                total = v.variable(v.zeros())
-                for _, logits in row.vectors(bucket):
-                    total.set(total.get() + row.weights(logits, peak))
-                row.sums[bucket] = v.reduce(total.get(), Value.__add__).to(F64)
+                weight = _bucket_weight(v, row.at.logits, row.vocabulary, bucket, peak.to(F32), row.scale)
+                row.sums[bucket] = weight.to(F64)
 
 
 def draw_tokens(v: Simd, address: Value, first: Value, last: Value) -> None:
@@ -287,17 +296,19 @@ def _softmax_weights(v: Simd, logits: Value, peak: Value, scale: Value) -> Value
     return v.exp2(exponent).where(exponent > _NEGLIGIBLE, 0.0)
 
 
-def softmax(v: Simd, row: Value, buckets: Value, peak_bits: Value, scale_bits: Value, sums: Value) -> None:
-    """Replace a row by 2**((row - peak) x scale), and store each bucket's sum."""
-    peak, scale = (bits.to(I32).bitcast(F32) for bits in (peak_bits, scale_bits))
-    for bucket in v.range(0, buckets):
-        total = v.variable(v.zeros())
-        first = row + bucket * (4 * BUCKET)
-        for place in v.range(first, first + 4 * BUCKET, 4 * LANES):
-            weights = _softmax_weights(v, v.load_f32(place), peak, scale)
-            v.store(place, weights)
-            total.set(total.get() + weights)
-        v.store(sums + bucket * 4, v.reduce(total.get(), Value.__add__))
+def softmax_sums(v: Simd, row: Value, length: Value, peak_bits: Value, sums: Value) -> None:
+    """Store each bucket's sum of e**(row - peak)."""
+    peak, scale = peak_bits.to(I32).bitcast(F32), v.constant(maths.LOG2_E, F32)
+    for bucket in v.range(0, (length + BUCKET - 1) // BUCKET):
+        v.store(sums + bucket * 4, _bucket_weight(v, row, length, bucket, peak, scale))
+
+
+def apply_mask(v: Simd, row: Value, vectors: Value, mask: Value) -> None:
+    """Set to -inf each logit whose bit is 0, in so many whole vectors."""
+    bits = v.constant([1 << lane for lane in range(LANES)], I32)
+    for index in v.range(0, vectors):
+        place, allowed = row + index * (4 * LANES), v.load(mask + index * 2, I16).to(I32, signed=False)
+        v.store(place, v.load_f32(place).where((bits & allowed).differs(0), -math.inf))
 
 
 def _top_k_floor(v: Simd, row: Value, length: Value, groups: Value) -> Value:

@@ -46,12 +46,13 @@ def uniform(seed: int, choice: int, position: int) -> float:
 class Sampler:
     def __init__(self, vocabulary: int) -> None:
         self._drawer, self._softmax, self._top_k = Drawer(vocabulary), _Softmax(vocabulary), TopK(vocabulary)
+        self._editor = _LogitEditor(vocabulary)
 
     def sample(self, logits: Floats, readout: SampleReadout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
         if readout.is_processed:
             _argmax(logits)  # a mask must not hide broken logits
-            logits = _processed_logits(logits, readout, accepted)
+            logits = self._editor.edited(logits, readout, accepted)
         (token,) = self._drawer.draw(logits[None], [(0, readout.params, _quantile(readout, position))])
         if token < 0:
             raise SamplingError(_ERRORS[token])
@@ -95,25 +96,40 @@ def _argmax(logits: Floats) -> int:
     return best
 
 
-def _processed_logits(logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> Floats:
-    params, logits = readout.params, logits.copy()
-    if params.needs_history:
-        history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])
-        if params.repetition_penalty != 1 and params.repetition_window != 0:
-            seen = history[-(params.repetition_window or 0) :]
-            values = logits[seen]
-            logits[seen] = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-        if params.presence_penalty or params.frequency_penalty:
-            generated, counts = np.unique(history[readout.prompt_length :], return_counts=True)
-            logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
-    if params.bias:
-        logits[list(params.bias)] += np.fromiter(params.bias.values(), np.float32)
-    if readout.masks:
-        allowed = np.unpackbits(
-            np.frombuffer(readout.masks[len(accepted)], np.uint8), count=len(logits), bitorder="little"
-        )
-        np.putmask(logits, allowed == 0, -np.inf)
-    return logits
+class _LogitEditor:
+    """Applies a readout's penalties, bias and mask to a copy of a row, which lasts until the next call."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self._vectors = -(-vocabulary // LANES)
+        self._row = np.zeros(self._vectors * LANES, np.float32)[:vocabulary]
+        self._mask = np.empty(self._vectors * LANES // 8, np.uint8)
+        self._addresses = self._row.ctypes.data, self._mask.ctypes.data
+        self._kernel = _callable(_address(kernels.apply_mask), 3)
+
+    def edited(self, logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> Floats:
+        params, row = readout.params, self._row
+        row[:] = logits
+        if params.needs_history:
+            _penalise(row, readout, accepted)
+        if params.bias:
+            row[list(params.bias)] += np.fromiter(params.bias.values(), np.float32)
+        if readout.masks:
+            size, (row_address, mask_address) = len(self._mask), self._addresses
+            self._mask.data[:] = readout.masks[len(accepted)][:size].ljust(size, b"\0")
+            self._kernel(row_address, self._vectors, mask_address)
+        return row
+
+
+def _penalise(logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> None:
+    params = readout.params
+    history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])
+    if params.repetition_penalty != 1 and params.repetition_window != 0:
+        seen = history[-(params.repetition_window or 0) :]
+        values = logits[seen]
+        logits[seen] = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
+    if params.presence_penalty or params.frequency_penalty:
+        generated, counts = np.unique(history[readout.prompt_length :], return_counts=True)
+        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
 
 
 class Drawer:
@@ -159,21 +175,17 @@ class _Softmax:
     """The denominator of a row's softmax. NumPy's `exp` alone would cost a tenth of a small model's step."""
 
     def __init__(self, vocabulary: int) -> None:
-        buckets = -(-vocabulary // BUCKET)
-        self._weights, self._bucket_sums = np.empty(buckets * BUCKET, np.float32), np.empty(buckets, np.float32)
-        self._addresses = [array.ctypes.data for array in (self._weights, self._bucket_sums)]
-        self._scalars = np.empty(2, np.float32)
-        self._scalar_bits = self._scalars.view(np.int32)
-        self._kernel = _callable(_address(kernels.softmax), 5)
+        self._vocabulary, self._sums = vocabulary, np.empty(-(-vocabulary // BUCKET), np.float32)
+        self._address = self._sums.ctypes.data
+        self._kernel = _callable(_address(kernels.softmax_sums), 4)
 
     def total(self, logits: Floats, peak: float) -> float:
         """The sum of exp(logits - peak)."""
-        self._weights[: len(logits)] = logits
-        self._weights[len(logits) :] = -np.inf
-        self._scalars[:] = peak, maths.LOG2_E
-        weights, sums = self._addresses
-        self._kernel(weights, len(self._bucket_sums), *self._scalar_bits.tolist(), sums)
-        return float(self._bucket_sums.sum(dtype=np.float64))
+        row = np.ascontiguousarray(logits, np.float32)
+        if row.shape != (self._vocabulary,):
+            raise ValueError("the logits must be one row, as long as the vocabulary")
+        self._kernel(row.ctypes.data, len(row), int(np.float32(peak).view(np.int32)), self._address)
+        return float(self._sums.sum(dtype=np.float64))
 
 
 class TopK:

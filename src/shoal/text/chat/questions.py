@@ -1,6 +1,7 @@
 """A question with a fixed set of labels for answers: the prompt that asks it, and the tokens that score each label."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,8 @@ PROMPT_VERSION = 2  # a job that is half done keeps the version that it began wi
 _HIDDEN_INPUT = "[the text is hidden]"
 _TAIL_CHARACTERS = 128  # only this much of a prompt's end affects how a label is tokenised
 
-_tokens_with_quotes: WeakKeyDictionary[Vocabulary, list[int]] = WeakKeyDictionary()
+# Each token that has a quote, with its text, in the texts' order.
+_tokens_with_quotes: WeakKeyDictionary[Vocabulary, list[tuple[bytes, int]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,8 @@ def tokenise_labels(vocabulary: Vocabulary, prompt: ChatPrompt, labels: Sequence
 def _extensions(vocabulary: Vocabulary, closing: int) -> list[int]:
     """The token `closing`, which ends in a quote, and the tokens that start with it, such as `".` for `"`."""
     if (tokens := _tokens_with_quotes.get(vocabulary)) is None:
-        tokens = [token for token in range(vocabulary.size) if b'"' in vocabulary.piece(token)]
+        tokens = sorted((piece, token) for token in range(vocabulary.size) if b'"' in (piece := vocabulary.piece(token)))
         _tokens_with_quotes[vocabulary] = tokens
     start = vocabulary.piece(closing)
-    return sorted({closing, *(token for token in tokens if vocabulary.piece(token).startswith(start))})
+    longer = takewhile(lambda each: each[0].startswith(start), tokens[bisect_left(tokens, (start,)) :])
+    return sorted({closing, *(token for _, token in longer)})
