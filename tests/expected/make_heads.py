@@ -1,7 +1,7 @@
 """Records what each kind of draft head gives in its authors' code, and what llama.cpp's converter makes of it.
 
-python -m tests.expected.make_heads PATH/TO/llama.cpp, in an environment with transformers, torch, ml_dtypes and
-speculators, and with github.com/SafeAILab/EAGLE on the path.
+python -m tests.expected.make_heads, in an environment with transformers, torch, ml_dtypes and speculators. PYTHONPATH
+needs llama.cpp's source, its gguf-py folder, and github.com/SafeAILab/EAGLE.
 """
 
 import json
@@ -11,8 +11,6 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
-
-sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]  # the converter needs its own gguf package
 
 import convert_hf_to_gguf as converter
 import gguf

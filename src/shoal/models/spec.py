@@ -357,7 +357,7 @@ def parts_in(part: Any, kind: type[_Part]) -> Iterator[_Part]:
             pending += [getattr(part, name) for name in reversed(names)]
 
 
-_is_a = cache(issubclass)
+_is_a: Callable[[type, type], bool] = cache(issubclass)
 
 
 def _mapped(part: Any, change: Callable[[Tensor], Tensor]) -> Any:

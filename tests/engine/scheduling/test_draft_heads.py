@@ -46,7 +46,7 @@ def _always_from_the_head(monkeypatch):
     monkeypatch.setattr(Pacer, "draft_threshold", lambda *_: 0.001)
     monkeypatch.setattr(Pacer, "decode_seconds", lambda *_: 1e6)
     monkeypatch.setattr(Pacer, "verifying_seconds", lambda *_: 0.0)
-    monkeypatch.setattr("shoal.engine.scheduling.drafts.find_match", lambda tokens: None)
+    monkeypatch.setattr("shoal.engine.scheduling.drafts.TextDrafter.propose", lambda *_: {})
 
 
 def write_pair(root, case, kind="safetensors"):

@@ -47,7 +47,8 @@ class Batch:
             raise ValueError(f"the cpu back end's pages hold {PAGE} tokens")
         layout = _borrowed_layout(model, target.layout) if target else None
         self._limits, self._threads = StepLimits(model, layers, capacity, layout), threads
-        self.spec, self.layout, rows = model.spec, self._limits.layout, capacity.step_tokens
+        self.layout: CacheLayout = self._limits.layout
+        self.spec, rows = model.spec, capacity.step_tokens
 
         self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
         self.tokens, self.read_indices, self.position_rows = np.zeros((3, rows), np.int32)

@@ -1,6 +1,6 @@
 """The kernel that rearranges a tensor's rows from GGUF's blocks into the panels that `formats` describes.
 
-A super-block's fields are loaded with one lane for each of a panel's 16 rows. They are held in NumPy arrays of `Value`s,
+A super-block's fields are loaded with one lane for each of a panel's 16 rows. They are `Value`s in NumPy arrays,
 so a reshape or a slice only chooses registers, and an operator emits one instruction for each item.
 """
 

@@ -106,7 +106,7 @@ class SaltMaker:
 
 
 def _describe(part: Any, by_path: Container[Path]) -> Iterator[object]:
-    """Describe part of a model. Unlike `repr`, it covers whole arrays, and has no addresses, nor paths but `by_path`."""
+    """Describe part of a model. Unlike `repr`, it has whole arrays, no addresses, and no paths but `by_path`."""
     if isinstance(part, Path):
         yield part if part in by_path else None
     elif isinstance(part, np.ndarray):

@@ -157,7 +157,8 @@ def tokenise_labels(vocabulary: Vocabulary, prompt: ChatPrompt, labels: Sequence
 def _extensions(vocabulary: Vocabulary, closing: int) -> list[int]:
     """The token `closing`, which ends in a quote, and the tokens that start with it, such as `".` for `"`."""
     if (tokens := _tokens_with_quotes.get(vocabulary)) is None:
-        tokens = sorted((piece, token) for token in range(vocabulary.size) if b'"' in (piece := vocabulary.piece(token)))
+        pieces = ((vocabulary.piece(token), token) for token in range(vocabulary.size))
+        tokens = sorted(each for each in pieces if b'"' in each[0])
         _tokens_with_quotes[vocabulary] = tokens
     start = vocabulary.piece(closing)
     longer = takewhile(lambda each: each[0].startswith(start), tokens[bisect_left(tokens, (start,)) :])
