@@ -18,6 +18,7 @@ from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.spec import Classify, PooledEmbedding
 
 LOGIT_ROWS = 64  # the most rows whose logits exist at once
+SHORTLIST_RUN = 32  # tokens with neighbouring ids, which a drafter scores or skips together
 MAX_SAVES = 6  # the most times that one span may save its recurrent state
 SEGMENT = 128  # attention reads keys in runs of this many positions, anchored at 0, so a window frees only whole runs
 WINDOW_LOOKAHEAD = 256
@@ -289,6 +290,13 @@ class Stage(ABC):
 
         `adapters` has each row's LoRA adapter, or is empty if no row has one.
         """
+
+    def shortlist(self, wanted: NDArray[np.bool_]) -> None:
+        """Tell a drafter's stage which logits its next rows need: [rows, runs of `SHORTLIST_RUN` tokens].
+
+        It may then give -inf for the others. This default computes them all.
+        """
+        return
 
     @abstractmethod
     def close(self) -> None: ...

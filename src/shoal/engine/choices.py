@@ -120,7 +120,7 @@ class Generation(Choice):
     ) -> None:
         super().__init__(index, sequence)
         self._rules, self._seed, self._number = rules, seed, number
-        self._limit = limit  # tokens to generate
+        sequence.most_generated = limit
         self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text, kept=rules.marker_tokens)
         self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
         self._lines = _LineCutter(rules.line_limits) if rules.line_limits else None
@@ -130,12 +130,12 @@ class Generation(Choice):
 
     @property
     def remaining(self) -> int:
-        return self._limit - self.sequence.generated
+        return self.sequence.most_generated - self.sequence.generated
 
     def fit_within(self, tokens: int) -> bool:
-        if len(self.sequence.tokens) + (self._limit > 0) > tokens:
+        if len(self.sequence.tokens) + (self.sequence.most_generated > 0) > tokens:
             return False
-        self._limit = min(self._limit, tokens - self.prompt_length)
+        self.sequence.most_generated = min(self.sequence.most_generated, tokens - self.prompt_length)
         return True
 
     def usable_drafts(self, drafts: list[int]) -> list[int]:
@@ -147,7 +147,7 @@ class Generation(Choice):
 
     def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
-        samples = int(end == len(sequence.tokens) and self._limit > 0)
+        samples = int(end == len(sequence.tokens) and sequence.most_generated > 0)
         masks: Items[bytes] = ()
         if samples and (matcher := sequence.matcher or rules.matcher):
             assert matcher.mask
@@ -182,9 +182,9 @@ class Generation(Choice):
             sequence.next_unscored += len(result.scores)
         if scheduled.start + scheduled.count < len(sequence.tokens):
             return None
-        reason: Literal["stop", "length"] | None = None if self._limit else "length"
+        reason: Literal["stop", "length"] | None = None if sequence.most_generated else "length"
         text, taken = "", 0
-        for token in result.tokens[: self._limit]:
+        for token in result.tokens[: sequence.most_generated]:
             taken += 1
             if token in rules.stop_tokens:
                 reason = "stop"
@@ -196,7 +196,7 @@ class Generation(Choice):
                 sequence.matcher.accept(token)
             if self._text.matched or (sequence.matcher and sequence.matcher.complete):
                 reason = "stop"
-            elif sequence.generated + taken >= self._limit or (self._lines and self._lines.has_cut):
+            elif sequence.generated + taken >= sequence.most_generated or (self._lines and self._lines.has_cut):
                 reason = "length"
             if reason:
                 break

@@ -1,8 +1,11 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import shoal
+from shoal.backends.contract import SHORTLIST_RUN
+from shoal.engine.load import load_alone
 from shoal.engine.request import GenerateRequest
 from shoal.engine.scheduling import draft_model, drafts
 from shoal.engine.scheduling.pacing import Pacer
@@ -65,3 +68,33 @@ def test_a_draft_model_that_does_not_fit_is_refused_by_name(tiny, smol):
         shoal.Engine(smol, draft=tiny)
     with pytest.raises(shoal.ShoalError, match="can't be used with `drafts=False`"):
         shoal.Engine(tiny, draft=tiny, drafts=False)
+
+
+def test_a_shortlist_gives_each_row_its_own_logits_and_bans_the_rest(tiny):
+    resources = load_alone("m", tiny, LoadOptions(backend="cpu", threads=2, ctx_size=64))
+    stage, rng = resources.executors.stage, np.random.default_rng(0)
+    rows = rng.standard_normal((3, resources.model.card.spec.width), np.float32)
+    whole = stage.logits(rows).copy()
+    wanted = rng.random((3, -(-whole.shape[1] // SHORTLIST_RUN))) < 0.4
+    stage.shortlist(wanted)
+    expected = np.where(wanted.repeat(SHORTLIST_RUN, 1)[:, : whole.shape[1]], whole, -np.inf)
+    np.testing.assert_array_equal(stage.logits(rows), expected)
+    resources.close()
+
+
+def test_a_shortlist_has_the_common_tokens_and_those_of_the_text_until_most_are_rare():
+    shortlist = draft_model.Shortlist(150_000)
+    shortlist.add([5] * 50 + [100_000])
+    assert shortlist.runs.nonzero()[0].tolist() == [*range(32768 // SHORTLIST_RUN), 100_000 // SHORTLIST_RUN]
+    shortlist.add([120_000, 5] * 30)
+    assert shortlist.runs.all()
+
+
+def test_it_reads_no_prompt_for_an_answer_that_is_about_to_end(tiny, monkeypatch):
+    monkeypatch.setattr(Pacer, "decode_seconds", lambda *_: 0.1)
+    with shoal.Engine(tiny, draft=tiny, threads=1, ctx_size=768) as engine:
+        engine._runner._loop._drafter._token_seconds = 0.01
+        engine.generate([[5] * 100], replace(SAMPLED, max_tokens=10))
+        assert not engine._runner.stats.drafted_tokens
+        engine.generate([[6] * 100], replace(SAMPLED, max_tokens=100))
+        assert engine._runner.stats.accepted_drafts

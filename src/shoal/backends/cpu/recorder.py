@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.step_tables import key_rope
@@ -40,6 +41,7 @@ class Recorder:
     def __init__(self, compiler: Compiler, program: Program, weights: PackedWeights, batch: Batch) -> None:
         self.kernel, self.program, self.batch = compiler.address, program, batch
         self._weights, self._lora = weights, LoraRecorder(compiler, program)
+        self.shortlists: dict[Linear, NDArray[np.int64]] = {}  # the tables of `matmul.shortlisted`
 
     # Buffers
 
@@ -205,8 +207,11 @@ class Recorder:
         matrix = self._weights.stacked([linear.weight for linear in linears])
         pairs = matrix.pairs // len(linears) if isinstance(out.rows, ExpertRows) else matrix.pairs
         operands, addend = self._matmul_operands(matrix, linears, quantised, out.rows), _operand(residual, out)
+        kernel = matmul.linear
+        if linears[0] in self.shortlists:
+            kernel, addend = matmul.shortlisted, (memory.address(self.shortlists[linears[0]]), 0)
         arguments = matmul.LinearArguments(out.rows.layout_address, operands, pairs, out.address, out.stride, *addend)
-        self._call_by_group(self.kernel(matmul.linear), arguments, out.rows, pairs, matrix.pair_bytes)
+        self._call_by_group(self.kernel(kernel), arguments, out.rows, pairs, matrix.pair_bytes)
 
     def _mlps(self, x: Buffer, mlps: Sequence[Mlp], residual: Buffer | None) -> Buffer:
         """One MLP, or for rows sorted by expert, each group's own."""

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import LOGIT_ROWS, CacheCopier, Collective, KernelRunner, Span, Stage
 from shoal.backends.cpu import NUMERICS_VERSION
 from shoal.backends.cpu.batch import Batch
+from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.program import Program, RowCount
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.tensor_split import Exchange, ShardRecorder
@@ -16,6 +20,7 @@ from shoal.jit.compiler import Compiler
 from shoal.jit.source_digest import source_digest
 from shoal.jit.target import Target, host_targets
 from shoal.models.forward import forward, head, head_width, input_width
+from shoal.models.parts import Linear
 from shoal.models.sharding import ShardedModel
 from shoal.models.spec import Model
 
@@ -61,11 +66,9 @@ class CpuStage(Stage):
         self._hidden = hidden.view() if hidden else None
         result = ops.materialise(forward(ops, model, layers, hidden))
         self._result, self._forward_calls = result.view(), self._program.end()
+        self._ops, self._model = ops, model
         if layers.stop == model.spec.layers and (width := head_width(model)):
-            self._head_rows = RowCount(LOGIT_ROWS)
-            rows = ops.buffer(self._head_rows, width)
-            self._head_input, self._logits = rows.view(), ops.materialise(head(ops, model, rows)).view()
-            self._head_calls = self._program.end()
+            self._record_head(width)
 
         pools = range(len(self.layout.groups) + 1)
         self.entry_bytes: Sequence[int] = [sum(map(len, self._batch.entry_parts(pool, 0))) for pool in pools]
@@ -88,10 +91,19 @@ class CpuStage(Stage):
         self._run(self._head_calls)
         return self._logits[: len(rows)]
 
+    def shortlist(self, wanted: NDArray[np.bool_]) -> None:
+        tables, linear = self._ops.shortlists, self._model.head
+        assert isinstance(linear, Linear)
+        if linear not in tables:
+            tables[linear] = np.zeros(blocks_in(linear.weight.rows), np.int64)
+            self._record_head(self._head_input.shape[1])
+        runs = min(wanted.shape[1], len(tables[linear]))
+        tables[linear][:runs] = (1 << np.arange(len(wanted))) @ wanted[:, :runs]
+
     def close(self) -> None:
         self._threads.close()
         # Free the memory now, even if a finished request still refers to this stage.
-        del self._weights, self._batch, self._program, self._exchange
+        del self._weights, self._batch, self._program, self._exchange, self._ops
 
     @property
     def kernel_runner(self) -> KernelRunner:
@@ -113,6 +125,13 @@ class CpuStage(Stage):
     def copy_in(self, pool: int, index: int, data: Bytes) -> None:
         for part in self._batch.entry_parts(pool, index):
             part[:], data = data[: len(part)], data[len(part) :]
+
+    def _record_head(self, width: int) -> None:
+        self._head_rows = RowCount(LOGIT_ROWS)
+        rows = self._ops.buffer(self._head_rows, width)
+        self._head_input = rows.view()
+        self._logits = self._ops.materialise(head(self._ops, self._model, rows)).view()
+        self._head_calls = self._program.end()
 
     def _run(self, calls: int) -> None:
         self._threads.run(calls)

@@ -2,20 +2,25 @@
 
 A draft model samples with the request's own seed at the same position, so where its probabilities are near the target's
 it draws the same token. It reads only a sequence's last tokens, which bounds its memory and the cost of catching up.
+It scores only a shortlist of tokens, since its output matrix is a large part of what it reads.
 How far it drafts follows from the acceptance rates and step times that have been measured.
 """
 
 import math
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Items
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from shoal.backends.contract import Executor, SampleReadout, Span, SpanResult, StateUse
-from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, DraftPrice, TextDrafter, least_chance
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.backends.contract import SHORTLIST_RUN, SampleReadout, Span, SpanResult, StateUse
+from shoal.backends.local import LocalExecutor
+from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, DraftingPace, DraftPrice, TextDrafter, least_chance
 from shoal.engine.scheduling.sequence import Sequence
 
 _BUCKETS = 10
@@ -26,6 +31,9 @@ STEP_TOKENS = 256
 KEPT = 384  # tokens that a draft model reads of a long prompt, and again each time that its context is full
 _MOST_DRAFTS = 6
 _ENOUGH_FROM_TEXT = 2  # tokens expected of a text's draft, from which the model isn't run
+_COMMON_TOKENS = range(8192, 32768)  # the bounds on a quarter of the vocabulary
+_MOST_RARE = 0.35  # English and code have under a fifth
+_SAVED_SHARE = 0.3  # of an answer's time, when drafts do well
 _TRIAL_STEPS = 64  # after so many steps without drafts, one sequence is tried, to measure whether drafting pays
 
 
@@ -51,6 +59,28 @@ class Acceptance:
         self._shares = [share + _SHARE_WEIGHT * ((index == bucket) - share) for index, share in enumerate(self._shares)]
 
 
+class Shortlist:
+    """The tokens that a drafter scores for one sequence: the commonest, and the neighbours of those in its text.
+
+    A tokenizer gives its lowest ids to its commonest tokens. Text that has many others, as in another script, gets all.
+    """
+
+    def __init__(self, vocabulary: int) -> None:
+        self._runs = np.zeros(-(-vocabulary // SHORTLIST_RUN), np.bool_)
+        self._common = min(max(vocabulary // 4, _COMMON_TOKENS.start), _COMMON_TOKENS.stop)
+        self._runs[: self._common // SHORTLIST_RUN] = True
+        self._rare_share = 0.0  # of its recent tokens
+
+    @property
+    def runs(self) -> NDArray[np.bool_]:
+        return self._runs if self._rare_share < _MOST_RARE else np.ones_like(self._runs)
+
+    def add(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            self._runs[token // SHORTLIST_RUN] = True
+            self._rare_share += _RATE_WEIGHT * ((token >= self._common) - self._rare_share)
+
+
 def _better(first: Draft, second: Draft) -> Draft:
     """The draft that should yield more. Both sources learn from what is generated."""
 
@@ -70,6 +100,7 @@ class _Slot:
     """The draft model's cache for one sequence."""
 
     number: int
+    shortlist: Shortlist
     owner: Sequence | None = None
     offset: int = 0  # the owner's position that is position 0 here
     computed: int = 0  # the owner's tokens before this position are in the cache
@@ -95,47 +126,59 @@ class ModelDrafter(TextDrafter):
 
     _keeps_guesses = True  # the KV of a draft is that of the same token once it is accepted
 
-    def __init__(self, executor: Executor, vocabulary: int) -> None:
-        """`executor` must run each step before `submit` returns. Both models know the first `vocabulary` ids."""
+    def __init__(self, executor: LocalExecutor, vocabulary: int) -> None:
+        """Both models know the first `vocabulary` ids."""
         super().__init__()
         self._executor, self._vocabulary = executor, vocabulary
-        self._slots = [_Slot(number) for number in range(SLOTS)]  # the least recently used first
+        self._slots = [_Slot(n, Shortlist(vocabulary)) for n in range(SLOTS)]  # the least recently used first
+        executor.stage.shortlist(self._slots[0].shortlist.runs[None])  # so that no request waits for its kernel
         self._is_recurrent = executor.layout.state_slots > 0
         self._greedy, self._sampled = Acceptance(), Acceptance()
         self._step_seconds = [0.0] * (SLOTS + 1)  # of the draft model, by batch size
-        self._idle_steps = 0
+        self._token_seconds = 0.0  # that it takes to read a token of a prompt
+        self._idle_steps, self._pace = 0, DraftingPace()
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         drafts = dict(super().propose(sequences, price))
         if price.running > SLOTS:
             return drafts
         wanted = [each for each in sequences if each not in drafts or drafts[each].expected < _ENOUGH_FROM_TEXT]
-        wanted = [each for each in wanted if self._first_readable(each) < len(each.tokens)]
-        worth = price.step_seconds / len(sequences)  # of an accepted token
+        worth = self._pace.worth(len(sequences), price)
+        wanted = [each for each in wanted if self._is_worth_reading(each, worth)]
         self._idle_steps += 1
         if not wanted:
             return drafts
         if not self._pays(dict.fromkeys(wanted, worth), 0, price):
             if self._idle_steps <= _TRIAL_STEPS:
+                self._pace.observe([], len(sequences), price)
                 return drafts
             self._step_seconds[len(wanted)] *= 0.8  # it may have been measured during a stall
             wanted = wanted[:1]
         self._idle_steps = 0
         proposals = active = [Proposal(self._slot_for(each, sequences), each) for each in wanted]
-        least = 2.0
+        least, seconds = 2.0, 0.0
         for _ in range(min(_MOST_DRAFTS, MAX_STEP_DRAFTS // len(sequences))):
-            active = self._extend(active)
+            seconds, active = seconds + self._step_seconds[len(active)], self._extend(active)
             chances = [chance for each in proposals for chance in each.chances]
             least = least_chance(chances, worth, price)
             active = [each for each in active if each.chance >= least]
-            verified = sum(chance >= least for chance in chances)
-            if not active or not self._pays({each.sequence: each.chance * worth for each in active}, verified, price):
+            verified = [chance for chance in chances if chance >= least]
+            worths = {each.sequence: each.chance * worth for each in active}
+            if not active or not self._pays(worths, len(verified), price):
                 break
+        self._pace.observe(verified, len(sequences), price, seconds)
         for each in proposals:
             chances = [chance for chance in each.chances if chance >= least]
             own = Draft(each.tokens[: len(chances)], partial(self._observe, each), sum(chances))
             drafts[each.sequence] = _better(own, drafts[each.sequence]) if each.sequence in drafts else own
         return drafts
+
+    def _is_worth_reading(self, sequence: Sequence, worth: float) -> bool:
+        """Whether drafts could save more in the rest of an answer than it takes to catch up with its text."""
+        length = len(sequence.tokens)
+        read = max([self._first_readable(sequence), *(slot.computed for slot in self._slots if slot.owner is sequence)])
+        unread, left = min(length - read, KEPT), sequence.most_generated - sequence.generated - 1
+        return unread > 0 and (unread - _MOST_DRAFTS) * self._token_seconds < left * worth * _SAVED_SHARE and left > 0
 
     def _pays(self, worths: Mapping[Sequence, float], drafts: int, price: DraftPrice) -> bool:
         """Whether one more token for each of these sequences should save more than the step that drafts it."""
@@ -163,6 +206,8 @@ class ModelDrafter(TextDrafter):
         if not held or length + _MOST_DRAFTS - slot.offset > CONTEXT or not first <= slot.computed < length:
             slot.owner, slot.offset, slot.guesses = sequence, first, []
             slot.computed, slot.readout = slot.offset, self._adapted(sequence, slot.offset)
+            slot.shortlist = Shortlist(self._vocabulary)
+        slot.shortlist.add(each for each in sequence.tokens[slot.computed :] if each < self._vocabulary)
         for guess, token in zip(slot.guesses, sequence.tokens[slot.computed : -1], strict=False):
             if guess != token:
                 break
@@ -174,14 +219,20 @@ class ModelDrafter(TextDrafter):
         """Run one step of the draft model, and return the proposals that grew by a token."""
         spans = [self._span(each, STEP_TOKENS // len(proposals)) for each in proposals]
         began, extended = time.perf_counter(), []
+        if shortlists := [
+            each.slot.shortlist.runs for each, span in zip(proposals, spans, strict=True) if span.readout
+        ]:
+            self._executor.stage.shortlist(np.stack(shortlists))
         step = self._run(proposals, spans)
         if step.exception():  # drafts are never needed, so no request fails with them
             for each in proposals:
                 each.slot.owner = None
             return []
-        if all(len(span.tokens) <= _MOST_DRAFTS for span in spans):  # a prompt is read only once
-            seconds, old = time.perf_counter() - began, self._step_seconds[len(spans)]
+        seconds, old = time.perf_counter() - began, self._step_seconds[len(spans)]
+        if all(len(span.tokens) <= _MOST_DRAFTS for span in spans):
             self._step_seconds[len(spans)] += 0.2 * (min(seconds, 4 * old or seconds) - old)
+        else:  # the least, so that a stall can't stop it from ever reading again
+            self._token_seconds = min(self._token_seconds or math.inf, seconds / sum(len(s.tokens) for s in spans))
         for each, span, result in zip(proposals, spans, step.result(), strict=True):
             if span.readout and result.tokens and result.tokens[0] < self._vocabulary:
                 each.tokens.append(result.tokens[0])

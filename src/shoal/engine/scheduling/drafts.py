@@ -64,6 +64,23 @@ def least_chance(chances: Items[float], worth: float, price: DraftPrice) -> floa
     return least
 
 
+class DraftingPace:
+    """An accepted token saves the time that a token has lately taken, which is less while drafts do well."""
+
+    def __init__(self) -> None:
+        self._time = self._yield = 1.0  # of recent steps, each as a multiple of a step without drafts
+
+    def worth(self, decodes: int, price: DraftPrice) -> float:
+        """The seconds that an accepted token saves."""
+        return price.step_seconds / decodes * min(self._time / self._yield, 1.0)
+
+    def observe(self, verified: Items[float], decodes: int, price: DraftPrice, drafting_seconds: float = 0.0) -> None:
+        """`verified` has the chance of each draft that a step verifies."""
+        added = (price.verifying_seconds(len(verified)) + drafting_seconds) / price.step_seconds
+        self._time += _PACE_WEIGHT * (1 + added - self._time)
+        self._yield += _PACE_WEIGHT * (1 + sum(verified) / decodes - self._yield)
+
+
 class GrammarThreads(Protocol):
     def look_ahead(self, tasks: Mapping[Sequence, Callable[[Matcher, float], T]]) -> dict[Sequence, T]:
         """Give each task a copy of its sequence's matcher and its seconds. Returns the results that came in time."""
@@ -212,9 +229,7 @@ def _surer(chance: float) -> float:
 
 class TextDrafter(Drafter):
     def __init__(self) -> None:
-        self._history, self._hit_rates = AnswerHistory(), _HitRates()
-        # What a step has lately taken and yielded, each as a multiple of a step without drafts.
-        self._step_time = self._step_yield = 1.0
+        self._history, self._hit_rates, self._text_pace = AnswerHistory(), _HitRates(), DraftingPace()
 
     def propose(self, sequences: Items[Sequence], price: DraftPrice) -> Mapping[Sequence, Draft]:
         most = min(MAX_SEQUENCE_DRAFTS, MAX_STEP_DRAFTS // len(sequences))
@@ -225,7 +240,9 @@ class TextDrafter(Drafter):
         constrained = {each: chain.grow for each, chain in chains.items() if each.matcher and chain.next}
         chains = {each: chain.grow() for each, chain in chains.items() if each not in constrained}
         chains |= self.grammar_threads.look_ahead(constrained)
-        least = self._cut_off([chance for each in chains.values() for chance in each.chances], len(sequences), price)
+        chances = [chance for each in chains.values() for chance in each.chances]
+        least = least_chance(chances, self._text_pace.worth(len(sequences), price), price)
+        self._text_pace.observe([chance for chance in chances if chance >= least], len(sequences), price)
         drafts = {}
         for sequence, chain in chains.items():
             chances = [chance for chance in chain.chances if chance >= least]
@@ -234,15 +251,6 @@ class TextDrafter(Drafter):
 
     def remember(self, sequence: Sequence) -> None:
         self._history.add(sequence)
-
-    def _cut_off(self, chances: list[float], decodes: int, price: DraftPrice) -> float:
-        """An accepted token saves the time that a token has lately taken, which is less while drafts do well."""
-        least = least_chance(chances, price.step_seconds / decodes * self._step_time / self._step_yield, price)
-        verified = [chance for chance in chances if chance >= least]
-        added = price.verifying_seconds(len(verified)) / price.step_seconds
-        self._step_time += _PACE_WEIGHT * (1 + added - self._step_time)
-        self._step_yield += _PACE_WEIGHT * (1 + sum(verified) / decodes - self._step_yield)
-        return least
 
 
 @dataclass(frozen=True, slots=True)

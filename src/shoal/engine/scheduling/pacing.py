@@ -71,11 +71,11 @@ class Pacer:
     def draft_threshold(self, decodes: int) -> float:
         """The chance of acceptance below which no draft saves time, whatever noisy step times may suggest.
 
-        A draft costs half a prompt token while the step waits on memory. That rises to one and a half as arithmetic
+        A draft costs a fifth of a prompt token while the step waits on memory. That rises to 1.5 as arithmetic
         fills the step, since its row also pays for the head and the sampler.
         """
         arithmetic = self._token_seconds * decodes / self.decode_seconds(decodes)
-        return (0.5 + arithmetic + self._is_recurrent) * arithmetic
+        return (0.2 + 1.3 * arithmetic + self._is_recurrent) * arithmetic
 
     def decode_seconds(self, decodes: int) -> float:
         return self._times(decodes).seconds(0)

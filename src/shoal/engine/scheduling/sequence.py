@@ -52,6 +52,7 @@ class Sequence:
     admission: int = 0  # its number while it runs, else 0; results from an earlier admission are dropped
     failures: int = 0  # failed steps since its last token
     generated: int = 0
+    most_generated: int = 0  # its limit
     pictures: dict[int, bytes] = field(default_factory=dict)  # digests, by the position where each starts
     unencoded_end: int = 0  # it can't start before this position, since a picture there has no embeddings yet
     unsplit: tuple[range, ...] = ()  # positions of pictures whose tokens see each other, so no span may end inside

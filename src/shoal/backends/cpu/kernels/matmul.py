@@ -1,5 +1,6 @@
 """The matmul kernels. They call the microkernel by its address, so one copy of each serves every weight format."""
 
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat, blocks_in
@@ -76,6 +77,25 @@ def linear(v: Simd, address: Value, first: Value, last: Value) -> None:
                     result.get() + v.load_f32(arguments.residual + row * arguments.residual_stride + offset, BLOCK)
                 )
             v.store(arguments.out + row * arguments.stride + offset, result.get())
+
+
+def shortlisted(v: Simd, address: Value, first: Value, last: Value) -> None:
+    """Like `linear`, but in place of a residual it has an int64 for each pair, with a bit for each row that wants it.
+
+    The other rows get -inf, and a pair that no row wants is not read.
+    """
+    arguments = v.load_struct(address, LinearArguments)
+    layout, operands = v.load_struct(arguments.row_layout, RowLayout), v.load_struct(arguments.operands, MatmulOperands)
+    totals = v.scratch(MAX_GROUP_ROWS * TOTALS_BYTES)
+    for task in v.range(first, last):
+        group, pair = RowGroup.at(v, task // arguments.pairs, layout), task % arguments.pairs
+        wanted = v.load(arguments.residual + pair * 8)
+        with v.when(wanted.differs(0)):
+            _multiply(v, operands, pair, group, totals)
+        for token in v.range(0, group.rows):
+            row = group.first + token
+            result = v.load_f32(totals + token * TOTALS_BYTES, BLOCK).where((wanted >> row & 1).differs(0), -math.inf)
+            v.store(arguments.out + row * arguments.stride + pair * TOTALS_BYTES, result)
 
 
 def head_linear(v: Simd, address: Value, first: Value, last: Value, *, heads: int, outputs: int) -> None:
