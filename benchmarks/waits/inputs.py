@@ -120,7 +120,8 @@ class Tokenising(Case):
 
     def contests(self) -> list[Contest]:
         path = gguf_file(SLIVER).resolve()
-        servers, _ = self.peer_servers(self._ask, "-m", path, "-c", 256, is_tuned=False)
+        # ik_llama.cpp splits some of this text wrongly.
+        servers, _ = self.peer_servers(self._ask, "-m", path, "-c", 256, only_llama=True, is_tuned=False)
         ours = Tokenizer.load(path)
         theirs = tokenizers.Tokenizer.from_file(str(locate(LLAMA3_TOKENIZER, weights=False) / "tokenizer.json"))
         encode = theirs.compile().encode_batch if hasattr(theirs, "compile") else theirs.encode_batch_fast
