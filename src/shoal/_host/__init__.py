@@ -37,6 +37,11 @@ def free_memory() -> int:
     return max(_system.free_memory(), 0)
 
 
+def open_direct(path: str, flags: int) -> int:
+    """An opener for an unbuffered `open`, which bypasses the page cache. A file that it creates is private."""
+    return _system.open_direct(path, flags)
+
+
 def change_time(path: Path) -> int:
     """A file's ctime. Every write changes it, and unlike the mtime it can't be set back."""
     if sys.platform == "win32":

@@ -1,5 +1,6 @@
 """Cores and memory on Linux, within this process's affinity mask, cgroups and ulimits."""
 
+import errno
 import math
 import os
 import platform
@@ -55,6 +56,15 @@ def numa_nodes() -> list[int]:
     """The NUMA nodes of the CPUs within the affinity mask."""
     links = (link for cpu in os.sched_getaffinity(0) for link in _DEVICES.glob(f"system/cpu/cpu{cpu}/node[0-9]*"))
     return sorted({int(link.name.removeprefix("node")) for link in links})
+
+
+def open_direct(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags | os.O_DIRECT, 0o600)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a file system without O_DIRECT gives EINVAL
+            raise
+    return os.open(path, flags, 0o600)
 
 
 def free_memory() -> int:

@@ -1,8 +1,10 @@
 """Cores and memory on macOS, from sysctl."""
 
 import ctypes
+import os
+from contextlib import suppress
 
-_QOS_CLASS_USER_INITIATED = 0x19
+_QOS_CLASS_USER_INITIATED, _F_NOCACHE = 0x19, 48
 
 
 def processor_name() -> str:
@@ -23,6 +25,15 @@ def usable_cores() -> int:
 
 def avoid_efficiency_cores() -> None:
     ctypes.CDLL(None).pthread_set_qos_class_self_np(_QOS_CLASS_USER_INITIATED, 0)
+
+
+def open_direct(path: str, flags: int) -> int:
+    import fcntl  # Windows has none, and the tests import this module there too
+
+    descriptor = os.open(path, flags, 0o600)
+    with suppress(OSError):  # some network file systems refuse
+        fcntl.fcntl(descriptor, _F_NOCACHE, 1)
+    return descriptor
 
 
 def free_memory() -> int:

@@ -1,6 +1,7 @@
-"""Cores and memory on Windows, and the Win32 calls for virtual memory, threads and file times."""
+"""Cores and memory on Windows, and the Win32 calls for virtual memory, threads and files."""
 
 import ctypes
+import os
 import struct
 import sys
 import weakref
@@ -22,6 +23,7 @@ _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce
 _RELATION_PROCESSOR_CORE, _THREAD_POWER_THROTTLING, _FILE_BASIC_INFO = 0, 3, 0
 _STACK_SIZE_IS_A_RESERVATION, _INFINITE = 0x10000, 0xFFFFFFFF
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
+_GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING, _NO_BUFFERING = 0x80000000, 7, 3, 0x20000000
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.GetCurrentThread.restype = wintypes.HANDLE
@@ -29,7 +31,8 @@ _kernel32.SetThreadInformation.argtypes = wintypes.HANDLE, ctypes.c_int, ctypes.
 _kernel32.VirtualAlloc.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD, wintypes.DWORD
 _kernel32.VirtualAlloc.restype = ctypes.c_void_p
 _kernel32.VirtualFree.argtypes = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD
-_kernel32.CreateThread.restype = wintypes.HANDLE
+_kernel32.CreateThread.restype = _kernel32.CreateFileW.restype = wintypes.HANDLE
+_kernel32.CreateFileW.argtypes = [wintypes.LPCWSTR, *[wintypes.DWORD, wintypes.DWORD, ctypes.c_void_p] * 2]
 
 
 def processor_name() -> str:
@@ -66,6 +69,18 @@ def avoid_efficiency_cores() -> None:
     version, execution_speed, off = 1, 1, 0
     state = struct.pack("<3I", version, execution_speed, off)
     _kernel32.SetThreadInformation(_kernel32.GetCurrentThread(), _THREAD_POWER_THROTTLING, state, len(state))
+
+
+def open_direct(path: str, flags: int) -> int:
+    """Only reading bypasses the cache. The file can still be replaced or deleted while it is open."""
+    if flags & (os.O_WRONLY | os.O_RDWR):
+        return os.open(path, flags, 0o600)
+    handle = _kernel32.CreateFileW(
+        os.fspath(path), _GENERIC_READ, _SHARE_ALL, None, _OPEN_EXISTING, _NO_BUFFERING, None
+    )
+    if handle == wintypes.HANDLE(-1).value:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, flags)
 
 
 def free_memory() -> int:

@@ -3,13 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from shoal import _host
 from shoal._errors import CheckpointError, first_line
+from shoal._progress import ByteProgress
+from shoal.checkpoints.direct import FileStamp, aligned, read_direct, room_for
 from shoal.checkpoints.tensor import Tensor
+
+_KEPT_DIGEST_BYTES, _HASHED_BYTES = 64 << 20, 16 << 20
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,26 @@ def tensor_stamp(tensor: Tensor) -> str:
 
 def files_digest(paths: Iterable[Path]) -> str:
     """A SHA-256 of the files' contents, whatever their paths. Jobs store it, so it must not change."""
-    total = hashlib.sha256()
-    for path in paths:
+    return hashlib.sha256(b"".join(map(_file_digest, paths))).hexdigest()
+
+
+def _file_digest(path: Path) -> bytes:
+    """A large file is read once, without the page cache. Its digest is then kept in SHOAL_HOME, under its stamp."""
+    if (stamp := FileStamp.of(path)).size < _KEPT_DIGEST_BYTES:
         with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()
+            return hashlib.file_digest(file, "sha256").digest()
+    name = hashlib.sha256(ascii((path.resolve(), *stamp)).encode()).hexdigest()
+    kept, sha256 = _host.home() / "digests" / "1" / name, hashlib.sha256()  # the 1 is the version of the format
+    with suppress(OSError):
+        if len(digest := kept.read_bytes()) == sha256.digest_size:
+            return digest
+    room = aligned(room_for(_HASHED_BYTES))
+    with ByteProgress(f"identifying {path.name}", stamp.size) as progress:
+        for offset in range(0, stamp.size, _HASHED_BYTES):
+            sha256.update(piece := read_direct(path, offset, _HASHED_BYTES, room).data)
+            progress.advance(len(piece))
+    with suppress(OSError):
+        if FileStamp.of(path) == stamp:
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            kept.write_bytes(sha256.digest())
+    return sha256.digest()

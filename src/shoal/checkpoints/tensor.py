@@ -3,6 +3,7 @@
 import math
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,12 +16,14 @@ from shoal._errors import CheckpointError
 from shoal._progress import ByteProgress
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
+from shoal.checkpoints.direct import read_direct
 
 _CHUNK_VALUES = 1 << 19
 
 ReadObserver = Callable[["FileTensor", int, Bytes], None]  # takes the number of the first row, and the rows
 
 _observers: dict["FileTensor", list[ReadObserver]] = {}
+_direct, _direct_lock = Counter[Path](), threading.Lock()  # the files that are read without the page cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,15 +122,31 @@ class FileTensor(Tensor):
     offset: int
 
     def read(self, start: int, stop: int) -> Bytes:
-        rows = np.empty((stop - start, blocks.row_bytes(self.format, self.columns)), np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * rows.shape[1])
-            if file.readinto(rows.data) != rows.size:
-                raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
-        refuse_nan(rows, self.format, f"{self.name} in {self.path}")
+        if _direct[self.path]:
+            rows = self.read_directly(start, stop)
+        else:
+            rows = np.empty((stop - start, blocks.row_bytes(self.format, self.columns)), np.uint8)
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * rows.shape[1])
+                self._check_length(file.readinto(rows.data), rows.size)
+        self.refuse_nan(rows)
         for observer in _observers.get(self, ()):
             observer(self, start, rows)
         return rows
+
+    def read_directly(self, start: int, stop: int, room: Bytes | None = None) -> Bytes:
+        """Rows as `read_direct` gives them, without the check for NaN."""
+        width = blocks.row_bytes(self.format, self.columns)
+        data = read_direct(self.path, self.offset + start * width, (stop - start) * width, room)
+        self._check_length(len(data), (stop - start) * width)
+        return data.reshape(stop - start, width)
+
+    def refuse_nan(self, rows: Bytes) -> None:
+        refuse_nan(rows, self.format, f"{self.name} in {self.path}")
+
+    def _check_length(self, length: int, wanted: int) -> None:
+        if length != wanted:
+            raise CheckpointError(f"{self.path} is cut off inside {self.name}; download or copy it again")
 
     def file_tensors(self) -> Iterator["FileTensor"]:
         yield self
@@ -156,6 +175,29 @@ def observing_reads(tensors: Collection[FileTensor], observer: ReadObserver) -> 
             _observers[stored].remove(observer)
             if not _observers[stored]:
                 del _observers[stored]
+
+
+def files_of(tensors: Iterable[Tensor]) -> list[Path]:
+    return list(dict.fromkeys(stored.path for tensor in tensors for stored in tensor.file_tensors()))
+
+
+@contextmanager
+def bypassing_page_cache(paths: Collection[Path]) -> Iterator[None]:
+    """Read every tensor in these files directly, on any thread."""
+    with _direct_lock:
+        _direct.update(paths)
+    try:
+        yield
+    finally:
+        with _direct_lock:
+            _direct.subtract(paths)
+
+
+def stored_run(tensor: Tensor) -> tuple[FileTensor, int] | None:
+    """If a tensor is just a run of a file's rows, the tensor that has them, and the number of the first."""
+    if isinstance(tensor, _RowSlice) and tensor.step == 1 and (run := stored_run(tensor.sources[0])):
+        return run[0], run[1] + tensor.first
+    return (tensor, 0) if isinstance(tensor, FileTensor) else None
 
 
 @contextmanager

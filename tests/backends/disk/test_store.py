@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import CacheEntry
-from shoal.backends.disk.folder import ALIGNMENT, BufferPool, CacheFolder, aligned, aligned_buffers
+from shoal.backends.disk.folder import BufferPool, CacheFolder, aligned_buffers
 from shoal.backends.disk.store import EntryStore
+from shoal.checkpoints.direct import ALIGNMENT, aligned
 
 SALT = bytes(range(32))
 ROOM = aligned(3 * ALIGNMENT)

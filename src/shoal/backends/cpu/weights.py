@@ -15,6 +15,7 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.jit.compiler import host_function
 
 _PLANE_SKEW = 65536 + 3 * 4096 + 1088
+_EXTRA_READERS = 4  # threads, so that some repack while others wait for the disk
 _CHUNK_WEIGHTS = 1 << 21  # this many are read and repacked at a time, so that they stay in the cache in between
 
 
@@ -97,7 +98,7 @@ class PackedWeights:
         return matrices
 
     def fill(self, threads: int) -> None:
-        run_in_threads(lambda chunk: _fill(*chunk), self._chunks(), threads, "shoal-repack")
+        run_in_threads(lambda chunk: _fill(*chunk), self._chunks(), threads + _EXTRA_READERS, "shoal-repack")
         self._unfilled.clear()
 
     def _chunks(self) -> Iterator[tuple[Tensor, Matrix, int, int]]:

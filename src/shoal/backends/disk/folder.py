@@ -1,7 +1,6 @@
 """The folder that holds every model's cache files, under one size limit. Several servers may use it at once.
 
-On Linux, files are read and written with O_DIRECT. Copying through the page cache would take a few percent of a busy
-server's time.
+Files bypass the page cache, since copying through it would take a few percent of a busy server's time.
 """
 
 import errno
@@ -16,14 +15,12 @@ from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 from xxhash import xxh3_64_hexdigest
 
 from shoal import _host
 from shoal.checkpoints.blocks import Bytes
-
-ALIGNMENT = 4096  # O_DIRECT needs addresses, offsets and lengths to be multiples of this
+from shoal.checkpoints.direct import aligned, padded
 
 _LOCK, _UNFINISHED = "lock", "unfinished"
 _LOCK_SECONDS = 10
@@ -62,7 +59,7 @@ class CacheFolder:
                 raise OSError(errno.ENOSPC, "the disk has under 1 GB free")
             unfinished = self.path / _UNFINISHED
             try:
-                with open(unfinished, "wb", buffering=0, opener=open_direct) as file:
+                with open(unfinished, "wb", buffering=0, opener=_host.open_direct) as file:
                     if any(file.write(part.data) != len(part) for part in parts):
                         raise OSError(errno.ENOSPC, "a write was cut short")
                 unfinished.replace(self.path / (f"{name}@{tag}" if tag else name))
@@ -133,15 +130,6 @@ def cache_folder(cap: int) -> CacheFolder:
     return CacheFolder(_host.home() / "prompt-cache" / "1", cap)
 
 
-def padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def aligned(size: int) -> Bytes:
-    whole = np.empty(size + ALIGNMENT, np.uint8)
-    return whole[-whole.ctypes.data % ALIGNMENT :][:size]
-
-
 def aligned_buffers(sizes: Sequence[int], within: Bytes | None = None) -> list[Bytes]:
     """Buffers of these sizes, each padded with zeros. They are cut end to end from `within`, or from new memory."""
     whole = aligned(sum(map(padded, sizes))) if within is None else within
@@ -174,13 +162,3 @@ class BufferPool:
     def free(self, idle_seconds: float = 0) -> None:
         if time.monotonic() >= self._given_back_at + idle_seconds:
             self._spare.clear()
-
-
-def open_direct(path: str, flags: int) -> int:
-    """An opener for an unbuffered `open`. A file that it creates is private."""
-    try:
-        return os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o600)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # a file system without O_DIRECT gives EINVAL
-            raise
-    return os.open(path, flags, 0o600)

@@ -12,10 +12,10 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from shoal._errors import CheckpointError
-from shoal._host import change_time
 from shoal.backends.contract import Stage
 from shoal.backends.disk.folder import CacheFolder, aligned_buffers
 from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.direct import FileStamp
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import FileTensor, observing_reads
 from shoal.models.spec import Model
@@ -39,10 +39,11 @@ class SaltMaker:
     The weights are hashed as the load reads them. Their digest is then kept under their files' stamps, for later loads.
     """
 
-    def __init__(self, model: Model, folder: CacheFolder, *, by_revision: bool = False) -> None:
+    def __init__(self, model: Model, folder: CacheFolder, *, by_revision: bool = False, by_stamp: bool = False) -> None:
         """Call this before any weight is read.
 
         `by_revision` leaves the hub's files unread, since a cluster's head may lack them. Their paths name a revision.
+        `by_stamp` takes the files' stamps for the digest, since a load that leaves weights on the disk reads only some.
         """
         stored = dict.fromkeys(each for tensor in model.tensors() for each in tensor.file_tensors())
         by_path = {path for path in {each.path for each in stored} if by_revision and hub.is_snapshot_file(path)}
@@ -52,7 +53,7 @@ class SaltMaker:
         self._description = xxh3_128_digest(repr(list(_describe(model, by_path))).encode())
         self._folder, self._stamps = folder, self._current_stamps()
         self._name = f"{hashlib.sha256(self._description + self._stamps.encode()).hexdigest()[:32]}.digest"
-        self._kept = self._read_kept()
+        self._kept = xxh3_128_digest(self._stamps.encode()) if by_stamp else self._read_kept()
 
     def hashing_reads(self) -> AbstractContextManager[None]:
         return observing_reads(() if self._kept else self._pieces, self._hash)
@@ -87,14 +88,8 @@ class SaltMaker:
         return xxh3_128_digest(repr([sorted(pieces.items()) for pieces in self._pieces.values()]).encode())
 
     def _current_stamps(self) -> str:
-        """It changes if a file is written or replaced, even if its mtime is reset."""
-        statuses = {path: path.stat() for path in dict.fromkeys(each.path for each in self._pieces)}
-        return repr(
-            [
-                (str(path.resolve()), each.st_ino, each.st_size, each.st_mtime_ns, change_time(path))
-                for path, each in statuses.items()
-            ]
-        )
+        paths = dict.fromkeys(each.path for each in self._pieces)
+        return repr([(str(path.resolve()), *FileStamp.of(path)) for path in paths])
 
     def _read_kept(self) -> bytes | None:
         with suppress(OSError):

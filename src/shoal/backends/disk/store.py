@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
+from shoal._host import open_direct
 from shoal.backends.contract import CacheEntry
-from shoal.backends.disk.folder import CacheFolder, aligned_buffers, open_direct, padded
+from shoal.backends.disk.folder import CacheFolder, aligned_buffers
 from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.direct import padded
 
 log = logging.getLogger(__name__)
 

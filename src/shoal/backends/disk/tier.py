@@ -13,9 +13,10 @@ from queue import Empty, SimpleQueue
 
 from shoal._errors import first_line
 from shoal.backends.contract import CacheEntry, Stage
-from shoal.backends.disk.folder import BufferPool, aligned_buffers, padded
+from shoal.backends.disk.folder import BufferPool, aligned_buffers
 from shoal.backends.disk.store import EntryStore
 from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.direct import padded
 
 log = logging.getLogger(__name__)
 

@@ -103,8 +103,10 @@ def read_gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
             added = [token | {"rstrip": token["content"] not in ("<unk>", "<s>", "<|endoftext|>")} for token in added]
         description |= {"version": "1.0", "added_tokens": added}
         description["post_processor"] = description.get("post_processor") or _post_processor(keys)
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return Vocabulary(tokenizer, _tokenizer_config(checkpoint, keys, named_ends))
+        source = json.dumps(description, ensure_ascii=False, check_circular=False, separators=(",", ":"))
+        return Vocabulary(
+            tokenizers.Tokenizer.from_str(source), _tokenizer_config(checkpoint, keys, named_ends), source
+        )
     except Exception as error:  # tokenizers has no error class of its own
         raise CheckpointError(
             f"the tokenizer in {checkpoint.path} is damaged ({first_line(error)}); download or convert it again"

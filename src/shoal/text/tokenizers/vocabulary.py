@@ -54,8 +54,9 @@ class TokenizerConfig:
 class Vocabulary:
     """Converts between text, token ids and token bytes. Immutable, so safe to share between threads."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
-        self._hf = _HfTokenizer(tokenizer)
+    def __init__(self, tokenizer: tokenizers.Tokenizer, config: TokenizerConfig, source: str | None = None) -> None:
+        """`source` is the JSON that the tokenizer was made from, if that has no padding or truncation."""
+        self._hf = _HfTokenizer(tokenizer, source)
         self._tokenizer, self._added = self._hf.tokenizer, self._hf.added
         self.config = config
         self.size = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
@@ -160,14 +161,14 @@ class _HfTokenizer:
     transformers requires 0.2x, and Shoal must install beside it.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, source: str | None = None) -> None:
         self._is_compiled = hasattr(tokenizer, "compile")
         if self._is_compiled:
             tokenizer.padding = tokenizer.truncation = None
         else:
             tokenizer.no_padding()
             tokenizer.no_truncation()
-        self._json: bytes = tokenizer.to_str().encode()  # the only way to make a changed copy of a compiled tokenizer
+        self._json = (source or tokenizer.to_str()).encode()  # the only way to make a changed copy of a compiled one
         self.tokenizer = tokenizer.compile() if self._is_compiled else tokenizer
         self.added = self.tokenizer.added_tokens if self._is_compiled else tokenizer.get_added_tokens_decoder()
         self._prefixed: dict[tuple[str, frozenset[str]], tuple[_HfTokenizer, dict[int, list[int]]]] = {}
