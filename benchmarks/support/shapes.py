@@ -1,16 +1,21 @@
-"""GGUF files of random Q4_0 weights at published shapes. Speed and memory don't depend on the values."""
+"""GGUF files of random Q4_0 weights at published shapes. Only routing depends on the values."""
 
 import json
 from functools import partial
 from pathlib import Path
+from statistics import NormalDist
 
 import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
 
 from shoal.checkpoints.locate import locate
+from tests.support.models import SMOL, add_tokenizer, finish_gguf
 
 LLAMA3_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"  # which has Llama 3's vocabulary, and needs no licence to be accepted
+
+_Q4_0 = gguf.GGMLQuantizationType.Q4_0
+_ROUTER_SPREAD = 0.28
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -52,6 +57,37 @@ def write_qwen35_2b(path: Path) -> None:
 
 def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
     """A few of its 48 layers, with a third of its vocabulary."""
+    keys, layer = _qwen3_30b_a3b(layers)
+    _write(path, "qwen3moe", keys, _stacked(layer, layers, vocabulary=49152))
+
+
+def write_unevenly_routed(path: Path, layers: int) -> None:
+    """Qwen3-30B-A3B's layers with SmolLM2's tokenizer. They share their weights, except for the routers.
+
+    A router's rows have log-normal lengths, so a quarter of the experts get half of the tokens. A token's embedding
+    outweighs any one layer's output, or all tokens would drift to one hidden state and choose the same experts.
+    """
+    (keys, shapes), rng = _qwen3_30b_a3b(layers), np.random.default_rng(0)
+    out, (experts, width) = _writer(path, "qwen3moe", keys), shapes.pop("ffn_gate_inp")
+    add_tokenizer(out, locate(SMOL, weights=False), "smollm", 2)
+    gains = {"attn_output": 0.5 * layers**-0.5, "ffn_down_exps": 4 * layers**-0.5}
+    layer = {
+        name: _random_q4_0(rng, shape, gains.get(name, 1)) if len(shape) > 1 else np.ones(shape, np.float32)
+        for name, shape in shapes.items()
+    }
+    tensors = {"token_embd": _random_q4_0(rng, (49152, width), width**0.5), "output": _random_q4_0(rng, (49152, width))}
+    tensors["output_norm"] = layer["attn_norm"]
+    lengths = np.exp([_ROUTER_SPREAD * NormalDist().inv_cdf((each + 0.5) / experts) for each in range(experts)])
+    for index in range(layers):
+        router = rng.standard_normal((experts, width)) * rng.permutation(lengths)[:, None] * width**-0.5
+        tensors |= {f"blk.{index}.{name}": each for name, each in layer.items()}
+        tensors[f"blk.{index}.ffn_gate_inp"] = router.astype(np.float32)
+    for name, data in tensors.items():
+        out.add_tensor(f"{name}.weight", data, raw_dtype=_Q4_0 if data.dtype == np.uint8 else None)
+    finish_gguf(out)
+
+
+def _qwen3_30b_a3b(layers: int) -> tuple[dict[str, object], Shapes]:
     width, inner, heads, kv_heads, head_size, experts = 2048, 768, 32, 4, 128, 128
     keys = {"block_count": layers, "context_length": 40960, "embedding_length": width, "feed_forward_length": 6144}
     keys |= {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "rope.freq_base": 1e6}
@@ -64,7 +100,7 @@ def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
     layer |= {f"attn_{each}_norm": (head_size,) for each in "qk"}
     layer |= {f"ffn_{each}_exps": (experts, inner, width) for each in ("gate", "up")}
     layer |= {"ffn_down_exps": (experts, width, inner)}
-    _write(path, "qwen3moe", keys, _stacked(layer, layers, vocabulary=49152))
+    return keys, layer
 
 
 def write_llama32(path: Path, width: int = 2048, layers: int = 16, *, real_tokens: bool = False) -> None:
@@ -96,12 +132,17 @@ def _stacked(layer: Shapes, layers: int, vocabulary: int) -> Shapes:
     return shapes | {f"blk.{index}.{name}.weight": shape for index in range(layers) for name, shape in layer.items()}
 
 
+def _writer(path: Path, architecture: str, keys: dict[str, object], *, use_temp_file: bool = False) -> gguf.GGUFWriter:
+    out = gguf.GGUFWriter(path, architecture, use_temp_file=use_temp_file)
+    for key, value in keys.items():
+        {int: out.add_uint32, float: out.add_float32, list: out.add_array}[type(value)](f"{architecture}.{key}", value)
+    return out
+
+
 def _write(
     path: Path, architecture: str, keys: dict[str, object], shapes: Shapes, *, real_tokens: bool = False
 ) -> None:
-    out, rng = gguf.GGUFWriter(path, architecture, use_temp_file=True), np.random.default_rng(0)
-    for key, value in keys.items():
-        {int: out.add_uint32, float: out.add_float32, list: out.add_array}[type(value)](f"{architecture}.{key}", value)
+    out, rng = _writer(path, architecture, keys, use_temp_file=True), np.random.default_rng(0)
     fragments: list[int] = []
     if real_tokens:
         fragments = _add_llama3_tokenizer(out)
@@ -116,17 +157,14 @@ def _write(
             blocks = _random_q4_0(rng, shape)
             if name == "token_embd.weight":
                 blocks[fragments] = 0  # so that no answer is broken UTF-8, on which ik_llama.cpp's server fails
-            out.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+            out.add_tensor(name, blocks, raw_dtype=_Q4_0)
+    finish_gguf(out)
 
 
-def _random_q4_0(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Weights with a variance of 1 over the columns. A block is a float16 scale and 32 codes of deviation 4.6."""
+def _random_q4_0(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1) -> np.ndarray:
+    """Rows of length `gain`. A block is a float16 scale and 32 codes of deviation 4.6."""
     blocks = rng.integers(0, 1 << 16, (*shape[:-1], shape[-1] // 32, 9), np.uint16)
-    blocks[..., 0] = blocks[..., 0] & 0x8000 | np.float16(shape[-1] ** -0.5 / 4.6).view(np.uint16)
+    blocks[..., 0] = blocks[..., 0] & 0x8000 | np.float16(gain * shape[-1] ** -0.5 / 4.6).view(np.uint16)
     return blocks.view(np.uint8).reshape(*shape[:-1], -1)
 
 

@@ -184,6 +184,15 @@ class ComputeOptions(Options):
     threads: Annotated[
         int | None, Field(ge=1, le=1024), Flag("Compute threads.  [default: the usable performance cores]")
     ] = None
+    memory: Annotated[
+        int | str | None,
+        BeforeValidator(lambda value: None if value is None else _size(value)),
+        Flag("The most that models may take here, as in 8GB.  [default: what is free]", "SIZE", form="text"),
+    ] = None
+
+    def capped(self, free: int) -> int:
+        """The bytes that models may take, of those that are free."""
+        return min(free, int(self.memory or free))
 
 
 class ModelOptions(ComputeOptions):
@@ -193,12 +202,12 @@ class ModelOptions(ComputeOptions):
     ctx_size: Annotated[
         int | None, Field(ge=1, le=1 << 24), Flag("Tokens in the longest request.  [default: the model's, if it fits]")
     ] = None
-    parallel: Annotated[int, Field(ge=1, le=1024), Flag("Requests in a batch.")] = 32
+    parallel: Annotated[int, Field(ge=1, le=1024), Flag("Requests in a batch; 256 if experts stay on the disk.")] = 32
     kv_tokens: Annotated[
         int | None, Field(ge=1, le=1 << 30), Flag("Tokens in the shared KV pool.  [default: from the free memory]")
     ] = None
     kv_type: Annotated[KvType, Flag("q8_0 about halves the KV cache, and changes answers a little.")] = "f16"
-    drafts: Annotated[bool, Flag("Speculate with n-grams and any MTP head. The output is the same.")] = True
+    drafts: Annotated[bool, Flag("Speculate from known text and any MTP head. The output is the same.")] = True
     draft: Annotated[
         ModelSource | None,
         Flag("A draft head, or a small model with the same vocabulary, to speculate with.", "MODEL", form="model"),
@@ -237,11 +246,6 @@ class LoadOptions(ModelOptions):
 class MemberOptions(Options):
     """What every machine of a cluster sets for itself, besides its `ComputeOptions`."""
 
-    memory: Annotated[
-        int | None,
-        BeforeValidator(_size),
-        Flag("The most that models may take here, as in 8GB.  [default: what is free]", "SIZE", form="text"),
-    ] = None
     cluster_tls: Annotated[
         Path | None,
         Flag("Encrypt the cluster's traffic, with the ca.crt, node.crt and node.key in there.", "FOLDER", form="path"),

@@ -2,7 +2,7 @@ import pytest
 
 from shoal._errors import RequestError
 from shoal.cli import flags
-from shoal.options import ClusterOptions
+from shoal.options import ComputeOptions
 
 
 @pytest.mark.parametrize(
@@ -18,13 +18,13 @@ from shoal.options import ClusterOptions
     ],
 )
 def test_a_size_is_read_in_decimal_or_binary_units(text, size):
-    assert ClusterOptions(memory=text).memory == size
+    assert ComputeOptions(memory=text).memory == size
 
 
 @pytest.mark.parametrize("text", ["", "8", "GB", "-1GB", "1,5GB", "8GB 512MB", "8 gigs", "1e9"])
 def test_an_unclear_size_is_refused(text):
     with pytest.raises(RequestError, match="give a size with its unit"):
-        ClusterOptions(memory=text)
+        ComputeOptions(memory=text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])

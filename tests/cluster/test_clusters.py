@@ -359,7 +359,7 @@ def test_a_server_attaches_to_a_ray_cluster_that_is_running(model, expected):
         env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": network.TOKEN, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray's own command would start the process that probes metadata addresses, so the nodes start as Shoal's do.
         script = "import sys, time; from shoal.cluster.control.bootstrap.ray_process import *\n"
-        script += "ray = RayDaemon(sys.argv[1], sys.argv[2], NodeOptions())\n"
+        script += "ray = RayDaemon(sys.argv[1], sys.argv[2], ComputeOptions())\n"
         script += "print(ray.ray_address, flush=True); time.sleep(999)"
         first = head.start(sys.executable, "-c", script, head.address, "", env=env)
         wait_until(first.log)

@@ -34,7 +34,7 @@ def expected(prompt, count):
 class ScriptedExecutor:
     """Each KV slot and state holds the whole prefix that it was computed from, so a stale or foreign one is caught."""
 
-    speed = 1.0
+    speed, on_disk = 1.0, None
 
     def __init__(self, layout, depth):
         self.layout, self.depth = layout, depth
@@ -94,13 +94,13 @@ class Harness:
         groups = CacheGroup((), None, pages), *([CacheGroup((), *window)] if window else [])
         self.executor = ScriptedExecutor(CacheLayout(page, groups, slots), depth)
         pacer = SimpleNamespace(
-            budget=lambda _: Budget(budget, budget),
+            budget=lambda *_, **__: Budget(budget, budget),
             draft_threshold=lambda _: 0.01,
             decode_seconds=lambda _: 1.0,
             verifying_seconds=lambda *_: 0.0,
             observe=lambda *_, **__: None,
         )
-        self.loop = StepLoop(lambda: pacer, None, TextDrafter() if drafts else Drafter(), parallel)
+        self.loop = StepLoop(lambda _: pacer, None, TextDrafter() if drafts else Drafter(), parallel)
         self.loop.set_executors([self.executor], None)
         self.scheduler = self.loop.replicas[0].scheduler
 

@@ -379,12 +379,23 @@ class DiskTier(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class OnDisk:
+    """What stays in a model's files because memory is short, and is read as each step needs it."""
+
+    expert_share: float  # of the routed experts' bytes, what memory is given to them; at 1, none is read again
+    has_embedding: bool  # the table of token embeddings stays, as any table of per-layer inputs always does
+    prompt_tokens: int  # the most in a step
+    sweep_seconds: float = 0.0  # to read each expert that is not in memory once
+
+
 class Executor(Protocol):
     """Runs a model's steps, on one stage or a pipeline of them. Steps run in the order submitted."""
 
     layout: CacheLayout
     depth: int  # how many steps it works on at once; any more wait their turn
     speed: float  # relative to the model's other executors
+    on_disk: OnDisk | None
 
     def submit(self, spans: Sequence[Span]) -> Future[list[SpanResult]]: ...
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from shoal.backends.contract import DiskTier, Span, SpanResult, Stage, Watcher
+from shoal.backends.contract import DiskTier, OnDisk, Span, SpanResult, Stage, Watcher
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
@@ -15,8 +15,10 @@ class LocalExecutor:
     depth = 1
     speed = 1.0
 
-    def __init__(self, stage: Stage, vocabulary: int, disk: DiskTier | None = None) -> None:
-        self.layout = stage.layout
+    def __init__(
+        self, stage: Stage, vocabulary: int, disk: DiskTier | None = None, on_disk: OnDisk | None = None
+    ) -> None:
+        self.layout, self.on_disk = stage.layout, on_disk
         self.stage, self.disk = stage, disk
         self._sampler = Sampler(vocabulary)
 

@@ -28,6 +28,7 @@ class Capabilities:
     disk_cache: bool = False  # its KV pages can be saved to the disk and loaded again
     draft_heads: bool = False  # a draft head can share its target's matrices and KV cache
     tensor_split: bool = False
+    weights_on_disk: bool = False  # it honours `Capacity.on_disk`
     computes_on_own_threads: bool = False  # so the process's CPU time measures its work
     adapters: bool = False  # LoRA
     quantised_kv: bool = False

@@ -201,8 +201,8 @@ def stored_run(tensor: Tensor) -> tuple[FileTensor, int] | None:
 
 
 @contextmanager
-def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProgress]:
-    """Show a progress bar of how much of these tensors has been read from their files, on any thread."""
+def reading_progress(label: str, tensors: Iterable[Tensor], skipped: int = 0) -> Iterator[ByteProgress]:
+    """Show a progress bar of how much of these tensors has been read, on any thread. `skipped` bytes won't be."""
     unread = {stored: stored.size for tensor in tensors for stored in tensor.file_tensors()}
     lock = threading.Lock()
 
@@ -212,7 +212,7 @@ def reading_progress(label: str, tensors: Iterable[Tensor]) -> Iterator[ByteProg
             unread[stored] -= size
         progress.advance(size)
 
-    with ByteProgress(label, sum(unread.values())) as progress, observing_reads(unread, count):
+    with ByteProgress(label, sum(unread.values()) - skipped) as progress, observing_reads(unread, count):
         yield progress
 
 

@@ -31,12 +31,11 @@ def join(
     ray_process.require_extra()
     from shoal.cluster.control.start import run_worker
 
-    options = ray_process.NodeOptions.taken_from(compute, memory=member.memory)
-    select.choose(options)
+    select.choose(compute)
     address = None if head is None else _address(head)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with suppress(KeyboardInterrupt):
-        run_worker(address, read_token(create=False), member.cluster_tls, options)
+        run_worker(address, read_token(create=False), member.cluster_tls, compute)
 
 
 def _address(text: str) -> Address:

@@ -48,7 +48,7 @@ def _print_repository(
     models: dict[tuple[tuple[str, str], ...], list[tuple[str, ...]]] = {}
     for name, each in sorted(files.items(), key=lambda item: item[1].size):
         size = format_bytes(each.size) + (", downloaded" if each.is_downloaded else "")
-        fits = f"yes, {each.context:,} tokens" if each.context else "no"
+        fits = f"{'partly on the disk' if each.disk else 'yes'}, {each.context:,} tokens" if each.context else "no"
         row = name.removeprefix(repository), _formats(each, 3), size, format_bytes(each.least[1]), fits
         models.setdefault(tuple(_facts(each)), []).append(row)
     any_file = next(iter(files.values()))
@@ -76,11 +76,13 @@ def _needs(preview: Preview) -> list[tuple[str, str]]:
         f"{format_bytes(size)} with {tokens:,} tokens" for tokens, size in dict([preview.least, preview.whole]).items()
     ]
     free = f"{format_bytes(preview.free)} is free ({preview.runtime})"
+    fits = "partly" if preview.disk else "yes"
     return [
         ("formats", _formats(preview, None)),
         ("size", format_bytes(preview.size) + (", downloaded" if preview.is_downloaded else ", not downloaded")),
         ("memory", ", ".join(memory)),
-        ("fits here", f"yes, with a context of {preview.context:,}; {free}" if preview.context else f"no; {free}"),
+        ("fits here", f"{fits}, with a context of {preview.context:,}; {free}" if preview.context else f"no; {free}"),
+        *_labelled("disk", preview.disk.split("; ") if preview.disk else []),
     ]
 
 

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal._errors import RequestError
 from shoal._host import format_bytes
 from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
-from shoal.backends.contract import Executors
+from shoal.backends.contract import Executors, OnDisk
 from shoal.backends.disk.folder import cache_folder
 from shoal.backends.disk.salt import SaltMaker, arithmetic_of
 from shoal.backends.disk.store import EntryStore
@@ -26,7 +27,7 @@ from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
 from shoal.checkpoints.lora import lora_digest
 from shoal.checkpoints.remote import hub
-from shoal.checkpoints.tensor import reading_progress
+from shoal.checkpoints.tensor import bypassing_page_cache, files_of, reading_progress
 from shoal.cluster.data.transfer import stored_tensors
 from shoal.engine.drafting import checked_draft, open_drafter
 from shoal.engine.loaded_model import LoadedModel
@@ -52,7 +53,7 @@ class ModelResources:
 
     model: LoadedModel
     executors: Executors
-    new_pacer: Callable[[], Pacer]
+    new_pacer: Callable[[OnDisk | None], Pacer]
     tower: VisionTower | None
     drafter: Drafter
     close: Callable[[], None]
@@ -92,9 +93,10 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
     digests = {name: bytes.fromhex(lora_digest(path)) for name, path in adapters.items()}
     sampling_defaults = _sampling_defaults(plan.checkpoint) | dict(plan.options.sampling_defaults)
 
-    with ThreadPoolExecutor(1, "shoal-vocabulary") as pool, ExitStack() as opened:
+    with ThreadPoolExecutor(1, "shoal-vocabulary") as pool, ExitStack() as opened, ExitStack() as loading:
         # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
         reading = pool.submit(read_vocabulary, plan.checkpoint)
+        loading.enter_context(bypassing_page_cache(_files_to_read_directly(plan)))
         if model.spec.generates:
             template_pool.start_worker()
         if plan.draft:
@@ -121,10 +123,10 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             sampling_defaults=sampling_defaults,
             page_size=PAGE,
             pools=pool_sizes(model, capacity, plan.needs.kv_scale),
-            weight_bytes=plan.needs.weights + draft_bytes,
+            weight_bytes=plan.weight_bytes + draft_bytes,
             ctx_size=capacity.context,
             kv_tokens=capacity.pages * PAGE,
-            parallel=plan.options.parallel,
+            parallel=plan.parallel,
             threads=runtime.threads,
             adapters=digests,
             truncate_inputs=plan.options.truncate_inputs,
@@ -138,6 +140,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         where,
         f"context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
         *([f"its {drafter.name} drafts"] if isinstance(drafter, HeadDrafter) else []),
+        *filter(None, [plan.describe_disk()]),
     ]
     log.info("%s", "; ".join(facts))
     new_pacer = partial(Pacer, model, runtime.threads, runtime.full_step)
@@ -161,21 +164,31 @@ def _log_warnings(plan: LoadPlan) -> None:
         log.warning("the MTP head is left out, since it needs %s that the KV cache may use", size)
 
 
+def _files_to_read_directly(plan: LoadPlan) -> list[Path]:
+    """The page cache makes the next start quicker, but only if it has room, and may take it."""
+    if not (plan.options.memory or plan.on_disk or 0 < plan.free < 2 * plan.needs.weights):
+        return []
+    return files_of([*plan.model.tensors(), *(plan.draft.model.tensors() if plan.draft else ())])
+
+
 def _salt_maker(plan: LoadPlan) -> SaltMaker | None:
     if not (plan.disk_cache_bytes and plan.model.spec.causal):  # an encoder reuses no prefixes
         return None
-    return SaltMaker(plan.model, cache_folder(plan.disk_cache_bytes), by_revision=plan.on_cluster)
+    return SaltMaker(
+        plan.model, cache_folder(plan.disk_cache_bytes), by_revision=plan.on_cluster, by_stamp=bool(plan.on_disk)
+    )
 
 
 def _place_locally(plan: LoadPlan, salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:
     """Returns the executors, their capacity, and where they are, for the log."""
     assert plan.capacity
     model, layers, disk = plan.model, range(plan.model.spec.layers), None
-    with reading_progress(f"loading {plan.name}", model.tensors(layers)):
+    on_disk = plan.on_disk and replace(plan.on_disk, sweep_seconds=plan.forecast.sweep_seconds if plan.forecast else 0)
+    with reading_progress(f"loading {plan.name}", model.tensors(layers), plan.forecast.size if plan.forecast else 0):
         stage = plan.runtime.open(model, layers, plan.capacity)
     if salts and (arithmetic := arithmetic_of(stage)) and (salt := _disk_cache_salt(salts, arithmetic)):
         disk = StageDiskTier(stage, EntryStore(cache_folder(plan.disk_cache_bytes), salt))
-    return LocalExecutor(stage, model.spec.vocabulary, disk), plan.capacity, plan.runtime.describe()
+    return LocalExecutor(stage, model.spec.vocabulary, disk, on_disk), plan.capacity, plan.runtime.describe()
 
 
 def _place_on_cluster(plan: LoadPlan, cluster: "Head", salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:

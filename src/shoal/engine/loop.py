@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from shoal._errors import ShoalError, UnavailableError, first_line
-from shoal.backends.contract import Executor, ExecutorLostError, Span, SpanResult
+from shoal.backends.contract import Executor, ExecutorLostError, OnDisk, Span, SpanResult
 from shoal.backends.tower import VisionTower
 from shoal.engine.choices import Choice
 from shoal.engine.masks import MaskWorkers
@@ -57,7 +57,7 @@ class RequestHandle:
 
 class StepLoop:
     def __init__(
-        self, new_pacer: Callable[[], Pacer], tower: VisionTower | None, drafter: Drafter, parallel: int
+        self, new_pacer: Callable[[OnDisk | None], Pacer], tower: VisionTower | None, drafter: Drafter, parallel: int
     ) -> None:
         self.stats = Stats()
         self.inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -133,7 +133,9 @@ class StepLoop:
         for replica in [replica for replica in self.replicas if replica.executor not in executors]:
             self._remove_replica(replica)
         known = [replica.executor for replica in self.replicas]
-        self.replicas += [Replica(each, self._new_pacer(), self._parallel) for each in executors if each not in known]
+        self.replicas += [
+            Replica(each, self._new_pacer(each.on_disk), self._parallel) for each in executors if each not in known
+        ]
         self.replicas.sort(key=lambda replica: executors.index(replica.executor))  # ties in routing go to the first
         self.outage = str(error) if error else None
 
@@ -194,7 +196,10 @@ class StepLoop:
             if sequence in self._choices:
                 self._fail(self._choices[sequence][0], failure)
         began, scheduler = time.perf_counter(), replica.scheduler
-        budget = replica.pacer.budget(sum(each.generated > 0 and not each.group.paused for each in scheduler.running))
+        decoding = [each.group for each in scheduler.running if each.generated > 0 and not each.group.paused]
+        least_urgent = max((each.group.priority for each in scheduler.running), default=0)
+        is_awaited = any(each.is_streamed or each.priority < least_urgent for each in decoding)
+        budget = replica.pacer.budget(len(decoding), is_awaited=is_awaited)
         if not (plan := scheduler.plan(budget)):
             return False
         running = max(self.stats.running, len(scheduler.running))
@@ -340,7 +345,10 @@ class StepLoop:
     def _recover(self, replica: Replica, step: PendingStep, error: BaseException) -> None:
         if isinstance(error, ExecutorLostError):
             return self._remove_replica(replica)
-        log.error("a step failed; its requests start again from their tokens", exc_info=error)
+        trace = None if isinstance(error, ShoalError) else error
+        log.error(
+            "a step failed, and its requests start again from their tokens: %s", first_line(error), exc_info=trace
+        )
         self.stats.failed_steps += 1
         replica.in_flight.clear()
         for handle in {self._choices[sequence][0] for sequence in replica.scheduler.restart(step.plan)}:

@@ -8,13 +8,16 @@ from shoal import _host
 from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
+from shoal.backends.common.disk_parts import DISK_PARALLEL, mixtures_in
 from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing, pages_for, pool_sizes
+from shoal.backends.contract import OnDisk
 from shoal.backends.cpu.requirements import with_cpu_formats
 from shoal.backends.runtime import Requirements, Runtime
 from shoal.catalog.downloads import ModelFiles
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.draft_heads import head_name
 from shoal.checkpoints.lora import locate_lora, open_lora
+from shoal.engine.disk_plan import LEAST_BATCH_SPEED, DiskForecast, DiskParts, leaving_room
 from shoal.engine.loaded_model import OWN_ADAPTER
 from shoal.engine.scheduling.draft_head import kept_rows
 from shoal.engine.scheduling.draft_model import CONTEXT, SLOTS, STEP_TOKENS
@@ -29,6 +32,7 @@ from shoal.text.chat.template import check_template
 
 DRAFT_CAPACITY = Capacity(SLOTS * pages_for(CONTEXT), CONTEXT, STEP_TOKENS, sequences=SLOTS, window_limit=0)
 _DEFAULT_DISK_CACHE = 4_000_000_000  # bytes
+_MTP_HEAD_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,35 @@ class LoadPlan:
     draft: DraftPlan | None
     mtp_head: DraftPlan | None
     on_cluster: bool  # if so, the cluster's planner places the model's layers, and chooses the capacity
+    nodes_may_use_disks: bool = False
     free: int = 0  # bytes, in the host's memory or the device's
     capacity: Capacity | None = None  # None if the model doesn't fit
+
+    @property
+    def on_disk(self) -> OnDisk | None:
+        return self.capacity.on_disk if self.capacity else None
+
+    @property
+    def parallel(self) -> int:
+        """A larger batch shares each expert that is read among more tokens."""
+        has_default = "parallel" not in self.options.given()
+        is_streamed = self.on_disk is not None and self.on_disk.expert_share < 1
+        return DISK_PARALLEL if has_default and is_streamed else self.options.parallel
+
+    @cached_property
+    def forecast(self) -> DiskForecast | None:
+        """Set if experts stay on the disk. The first use measures the disk, and takes a second or two."""
+        if not (self.on_disk and self.on_disk.expert_share < 1):
+            return None
+        memory = self.options.capped(self.free) // 2
+        return DiskForecast.of(self._disk_parts, self.on_disk, self.runtime, self.parallel, memory)
+
+    @property
+    def weight_bytes(self) -> int:
+        """In memory. With weights on the disk, it includes what larger steps take."""
+        if not self.on_disk:
+            return self.needs.weights
+        return self.needs.weights - self._disk_parts.saved(self.on_disk) + self._disk_parts.step_bytes(self.on_disk)
 
     @cached_property
     def needs(self) -> Requirements:
@@ -65,20 +96,29 @@ class LoadPlan:
 
     @cached_property
     def sizing(self) -> Sizing:
+        return self._sizing_for(self.options.parallel)
+
+    def _sizing_for(self, parallel: int) -> Sizing:
         spec, options = self.model.spec, self.options
         ctx_size = options.ctx_size and min(options.ctx_size, spec.max_context or options.ctx_size)
-        step_tokens = options.parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
+        step_tokens = parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
         on_host = self.draft.size if self.draft and self.runtime.device_memory() is None else 0
-        return Sizing(spec.context, ctx_size, options.kv_tokens, options.parallel, step_tokens, on_host)
+        return Sizing(
+            spec.context, ctx_size, options.kv_tokens, parallel, step_tokens, on_host, self.nodes_may_use_disks
+        )
 
     @property
     def fixed_bytes(self) -> int:
-        """All the memory that it needs but the KV cache."""
+        """All the memory that it needs but the KV cache, with nothing on the disk."""
         return self.needs.weights + WORKING_BYTES + (self.draft.size if self.draft else 0)
 
     @property
     def least_bytes(self) -> int:
         return self.bytes_with(self.sizing.least_tokens)
+
+    @property
+    def least_bytes_with_disk(self) -> int:
+        return self.least_bytes - (self._disk_parts.most_saved if self._can_use_disk else 0)
 
     def bytes_with(self, tokens: int) -> int:
         """The memory that it needs to run one sequence of this length."""
@@ -96,31 +136,80 @@ class LoadPlan:
         """The head gets only memory that the target's KV cache will never need."""
         if not self.mtp_head:
             return False
+        if self.on_disk:
+            return self._keeps_head_beside_disk
         return self.on_cluster or self.fixed_bytes + self._full_cache_bytes + self.mtp_head.size <= self.free
+
+    @property
+    def has_too_slow_a_disk(self) -> bool:
+        return self.forecast is not None and self.forecast.in_batch < LEAST_BATCH_SPEED
+
+    def describe_disk(self) -> str | None:
+        """What stays on the disk, and the speed to expect."""
+        if not self.on_disk:
+            return None
+        tables = (
+            f"{format_bytes(self._disk_parts.table_bytes)} of embeddings stays on the disk, at little cost in speed"
+        )
+        return self.forecast.describe() if self.forecast else tables
 
     def parts(self) -> dict[str, int]:
         """The bytes that each part takes at most, under the name that users see."""
-        parts = {"weights": self.needs.weights, "working memory": WORKING_BYTES}
+        steps = self._disk_parts.step_bytes(self.on_disk) if self.on_disk else 0
+        parts = {"weights": self.weight_bytes - steps, "working memory": WORKING_BYTES + steps}
         if self.capacity:
             parts[f"KV cache of {self.capacity.pages * PAGE:,} tokens"] = self._full_cache_bytes
         drafter = self.mtp_head if self.uses_mtp_head else self.draft
         return parts | ({drafter.name: drafter.size} if drafter else {})
 
-    def fitted(self, host_memory: int) -> "LoadPlan":
-        """Size the KV cache for this much free memory. A model that fits only without its vision tower loses it."""
+    def fitted(self, host_memory: int, *, may_use_disk: bool = True) -> "LoadPlan":
+        """Size the KV cache for this much free memory.
+
+        A model that fits only without its vision tower loses it. One that still doesn't leaves what it can on the disk.
+        """
         on_device = self.runtime.device_memory()
-        free = host_memory if on_device is None else on_device
-        if self.least_bytes > free:
-            # An accelerator that `auto` chose gives way to the CPU before the model loses its vision tower.
-            if self.model.vision and not self.runtime.can_fall_back:
-                text_only = self.without_vision().fitted(host_memory)
-                if text_only.capacity:
-                    return text_only
-            return replace(self, free=free, capacity=None)
-        stages = [(self._cache_cost, free - self.fixed_bytes)]
-        page_size, frees_windows = self.needs.page_size or PAGE, self.needs.frees_windows
-        capacity = self.sizing.fit(stages, page_size=page_size, frees_windows=frees_windows)
-        return replace(self, free=free, capacity=capacity)
+        uncapped = host_memory if on_device is None else on_device
+        plan = replace(self, free=self.options.capped(uncapped), capacity=None)
+        if self.least_bytes <= plan.free:
+            stages = [(self._cache_cost, plan.free - self.fixed_bytes)]
+            page_size, frees_windows = self.needs.page_size or PAGE, self.needs.frees_windows
+            return replace(plan, capacity=self.sizing.fit(stages, page_size=page_size, frees_windows=frees_windows))
+        # An accelerator that `auto` chose gives way to the CPU before the model loses its vision tower.
+        text_only = self.without_vision() if self.model.vision and not self.runtime.can_fall_back else None
+        if text_only and (whole := text_only.fitted(host_memory, may_use_disk=False)).capacity:
+            return whole
+        if not (may_use_disk and self._can_use_disk):
+            return plan
+        plan = plan._fitted_with_disk(plan.free if self.options.memory else leaving_room(plan.free))
+        if text_only and not plan.capacity and (smaller := text_only.fitted(host_memory)).capacity:
+            return smaller
+        return plan
+
+    def _fitted_with_disk(self, usable: int) -> "LoadPlan":
+        parts, tokens = self._disk_parts, max_prompt_tokens(self.model.spec)
+        spare = (
+            usable - self.fixed_bytes - (self.mtp_head.size if self.mtp_head and self._keeps_head_beside_disk else 0)
+        )
+        sizing = self._sizing_for(self.options.parallel if "parallel" in self.options.given() else DISK_PARALLEL)
+        capacity = parts.fit_tables(self.sizing, self._cache_cost, spare, tokens)
+        return replace(self, capacity=capacity or parts.fit_experts(sizing, self._cache_cost, spare, tokens))
+
+    @property
+    def _can_use_disk(self) -> bool:
+        return self.runtime.capabilities.weights_on_disk and self.model.spec.generates
+
+    @property
+    def _keeps_head_beside_disk(self) -> bool:
+        """An MTP head takes its memory from the experts', so it may have only a small part of that."""
+        if not self.mtp_head:
+            return False
+        room = self.free - self.least_bytes + DiskParts(self.model, has_embedding=False).most_saved
+        return self.mtp_head.size < room * _MTP_HEAD_SHARE
+
+    @cached_property
+    def _disk_parts(self) -> DiskParts:
+        has_head = self._keeps_head_beside_disk or (self.draft is not None and self.draft.model.draft_head is not None)
+        return DiskParts(self.model, has_embedding=not has_head)
 
     def without_vision(self) -> "LoadPlan":
         assert self.model.vision
@@ -128,15 +217,27 @@ class LoadPlan:
         return replace(self, model=self.model.text_only(reason))
 
     def check_fits(self) -> None:
+        if self.has_too_slow_a_disk:
+            raise OutOfMemoryError(
+                f"{self.name} doesn't fit in memory, and its disk is too slow to be of use: {self.describe_disk()}; "
+                "move it to a faster disk, or use smaller weights"
+            )
         if self.on_cluster or self.capacity:
             return
         least = self.without_vision() if self.model.vision else self
         weights, cache = least.fixed_bytes - WORKING_BYTES, least.least_bytes - least.fixed_bytes
         is_cpu = self.runtime.capabilities.computes_on_own_threads
         advice = "use smaller weights (Q4_0)" if is_cpu else "use `backend='cpu'` or a smaller model"
+        with_disk = least.least_bytes_with_disk
+        disk = f", or {format_bytes(with_disk)} with experts on the disk," if mixtures_in(least.model.layers) else ""
+        limit = "is free"
+        if self.options.memory == self.free:
+            limit, advice = "is allowed", f"raise `memory`, {advice}"
+        elif with_disk <= self.free:
+            limit, advice = "is free, of which a part is left for other programs", f"set `memory`, {advice}"
         raise OutOfMemoryError(
             f"{self.name} needs {format_bytes(least.least_bytes)} ({format_bytes(weights)} of weights, "
-            f"{format_bytes(cache)} of KV) and {format_bytes(self.free)} is free; "
+            f"{format_bytes(cache)} of KV){disk if self._can_use_disk else ''} and {format_bytes(self.free)} {limit}; "
             f"{advice}, or lower `ctx_size` and `kv_tokens`"
         )
 

@@ -37,6 +37,8 @@ class Preview:
     whole: tuple[int, int]  # (tokens, bytes) with one request of the whole context
     context: int | None  # that it would get; None if it doesn't fit
     parts: dict[str, int]  # see `LoadPlan.parts`
+    least_with_disk: int  # bytes, with all that can stay on the disk there
+    disk: str | None  # what would stay there, and the speed to expect
 
     @property
     def size(self) -> int:
@@ -101,8 +103,10 @@ def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:
         free=plan.free,
         least=(least_tokens, plan.least_bytes),
         whole=(whole_tokens, plan.bytes_with(whole_tokens)),
-        context=plan.capacity.context if plan.capacity else None,
+        context=plan.capacity.context if plan.capacity and not plan.has_too_slow_a_disk else None,
         parts=plan.parts(),
+        least_with_disk=plan.least_bytes_with_disk,
+        disk=plan.describe_disk(),
     )
 
 

@@ -86,7 +86,7 @@ class Runner:
     def submit(self, request: Request) -> RequestHandle:
         """Check a request and queue it. This can take a while, so event loops call it on a worker thread."""
         group, choices = make_choices(request, self.model)
-        streamed = isinstance(request, GenerateRequest) and request.streamed
+        streamed = group.is_streamed = isinstance(request, GenerateRequest) and request.streamed
         with self._lock:
             if self._ended_by or not self._loop:
                 raise ShoalError(str(self._ended_by))

@@ -52,7 +52,7 @@ class _OneModel:
         )
 
     def concurrency(self, name: str) -> int:
-        return 2 * self.options.parallel
+        return 2 * self.runner.model.parallel
 
 
 def job_options(sampling: Sampling, schema: Any, keywords: Mapping[str, Any]) -> JobOptions:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -172,7 +172,7 @@ class Registry:
 
     def concurrency(self, name: str) -> int:
         nodes = len(self.cluster.nodes()) if self.cluster else 1
-        return self.options_of(name).parallel * (max(nodes, 1) + 1)
+        return self._parallel(self._hosted_name(name)) * (max(nodes, 1) + 1)
 
     def is_downloaded(self, name: str) -> bool:
         try:
@@ -208,14 +208,13 @@ class Registry:
         adapter = name if name in self.names.adapters else None
         with self._lock:
             name = self._hosted_name(name)
-            options = self.names.options(name)
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
                 own = self.names.served[name].idle_timeout if name in self.names.served else None
                 entry = _HostedModel(self._idle_timeout if own is None else own)
                 entry.runner = Runner(name, partial(self._load, name, entry), partial(self._recover, entry))
                 self._entries[name] = entry
-            if entry.requests[key_name] >= options.parallel + self._max_queue and not is_background:
+            if entry.requests[key_name] >= self._parallel(name) + self._max_queue and not is_background:
                 raise BusyError(f"the queue for {name} is full; try again shortly, or raise `max_queue`")
             entry.users += 1
             entry.requests[key_name] += not is_background
@@ -244,7 +243,7 @@ class Registry:
         """The bytes of this machine that a further model could get, once the idle ones had made room."""
         free = _host.free_memory()
         with self._lock:
-            free = max(0, free - self._promised_to_others(loading))
+            free = self._free_for(loading, free)
             return free + sum(entry.runner.model.max_bytes for entry in self._idle())
 
     def pull(self, name: str) -> None:
@@ -290,6 +289,11 @@ class Registry:
         self.pulls.close()
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
+
+    def _parallel(self, name: str) -> int:
+        """A load may choose a larger batch than the options' default."""
+        entry = self._entries.get(name)
+        return entry.runner.model.parallel if entry and entry.runner.is_ready else self.names.options(name).parallel
 
     def _note_file(self, name: str) -> None:
         loaded = {runner.name: runner.model.path for runner in self.runners()}
@@ -347,7 +351,7 @@ class Registry:
             return self._load_on_cluster(plan)
         plan.check_fits()
         if plan.runtime.device_memory() is None:
-            plan = plan.fitted(self._make_room(entry, plan.least_bytes))
+            plan = plan.fitted(self._make_room(entry, plan.least_bytes, plan.least_bytes_with_disk))
         return load(plan)
 
     def _download(self, name: str, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
@@ -355,8 +359,13 @@ class Registry:
         return download_model(name, files, options, memory=memory, on_cluster=bool(self.cluster), whole=whole)
 
     def _load_on_cluster(self, plan: LoadPlan) -> ModelResources:
-        """Only the cluster's planner knows what fits, so each refusal unloads a model or drops the vision tower."""
+        """Only the cluster's planner knows what fits, so each refusal unloads a model or drops the vision tower.
+
+        Experts may stay on the nodes' disks once no idle model is left to unload.
+        """
         while True:
+            with self._lock:
+                plan = replace(plan, nodes_may_use_disks=not self._idle())
             try:
                 return load(plan, self.cluster)
             except OutOfMemoryError:
@@ -400,21 +409,27 @@ class Registry:
             del self._entries[entry.runner.name]
         entry.runner.close(wait=False)
 
-    def _promised_to_others(self, own: _HostedModel | None) -> int:
-        """Bytes that other models may yet touch, which the system counts as free. Call it under the lock."""
-        return sum(
-            each.uncommitted_bytes() for each in self._entries.values() if each is not own and not each.runner.ended
-        )
+    def _free_for(self, own: _HostedModel | None, free: int) -> int:
+        """The system's free bytes, less those that other models may yet touch, within `memory`. It needs the lock."""
+        others = [each for each in self._entries.values() if each is not own and not each.runner.ended]
+        free -= sum(each.uncommitted_bytes() for each in others)
+        if self.options.memory:
+            taken = sum(each.runner.model.max_bytes if each.runner.is_ready else each.reserved for each in others)
+            free = min(free, int(self.options.memory) - taken)
+        return max(0, free)
 
-    def _make_room(self, loading: _HostedModel, needed: int) -> int:
-        """Unload idle models until `needed` bytes are free, reserve those for `loading`, and return what is free."""
+    def _make_room(self, loading: _HostedModel, needed: int, least: int) -> int:
+        """Unload idle models until `needed` bytes are free, reserve those for `loading`, and return what is free.
+
+        It can run in `least`, with weights on the disk. No model is unloaded if even that is out of reach.
+        """
         while True:
             free = _host.free_memory()
             with self._lock:
-                free = max(0, free - self._promised_to_others(loading))
-                idle = self._idle()
-                if free >= needed or not idle or free + sum(entry.runner.model.max_bytes for entry in idle) < needed:
-                    loading.reserved = needed
+                free, idle = self._free_for(loading, free), self._idle()
+                too_little = free + sum(entry.runner.model.max_bytes for entry in idle) < least
+                if free >= needed or not idle or too_little:
+                    loading.reserved = min(needed, free) if least < needed else needed
                     return free
                 self._drop(idle[0])
             _await_unloading(idle[0])

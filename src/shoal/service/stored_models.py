@@ -160,4 +160,4 @@ class Room:
     def holds_model(self, preview: Preview) -> bool:
         """A preview's own verdict leaves out other nodes, and the memory that idle models would give up."""
         is_on_device = not self.nodes and preview.is_on_device
-        return (is_on_device and preview.context is not None) or self.holds(preview.least[1])
+        return (is_on_device and preview.context is not None) or self.holds(preview.least_with_disk)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.backends.contract import SEGMENT, WINDOW_LOOKAHEAD, CacheGroup, CacheLayout
+from shoal.backends.contract import SEGMENT, WINDOW_LOOKAHEAD, CacheGroup, CacheLayout, OnDisk
 from shoal.models.parts import state_size
 from shoal.models.spec import Model
 
@@ -38,6 +38,7 @@ class Capacity:
     page_size: int = PAGE  # of the pages in spans: the largest size that any stage of the pipeline needs
     sequences: int = 1  # how many sequences' sliding windows and recurrent states fit, running or cached
     window_limit: int = 1 << 30  # a layer whose window is at least this large keeps every position; with 0, all do
+    on_disk: OnDisk | None = None
 
     def layout(self, model: Model) -> CacheLayout:
         pages = -(-self.pages * PAGE // self.page_size)
@@ -99,6 +100,7 @@ class Sizing:
     parallel: int
     step_tokens: int
     draft_bytes: int = 0  # the memory that a cluster's head must leave for a draft model
+    may_use_disk: bool = False  # whether a cluster may leave experts on its nodes' disks
 
     @property
     def max_context(self) -> int:

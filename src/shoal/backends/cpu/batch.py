@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
 from shoal.backends.common.step_tables import (
@@ -33,6 +34,7 @@ from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.parts import Heads, Rope
 from shoal.models.spec import Model
 
+_GROUPS = RowLayout._fields.index("groups")
 _ROPE_CHUNK = 256  # the RoPE tables are filled on demand, this many positions at a time
 
 
@@ -188,6 +190,16 @@ class ExpertRows(RowCount):
         chosen, weights, rows, group_table, row_table = map(memory.address, self._arrays)
         self._fields[:] = RowLayout(0, 0, MAX_GROUP_ROWS, group_table, row_table)
         self.routing = RoutingTables(chosen, weights, rows, tokens.rows_address, self.layout_address)
+        self._groups = self._arrays[3].view(np.int32).reshape(-1, 3)
+
+    @property
+    def groups(self) -> NDArray[np.int32]:
+        """Each group's first row, its row count and its expert. Setting them limits a matmul to those groups."""
+        return self._groups[: self._fields[_GROUPS]]
+
+    @groups.setter
+    def groups(self, groups: NDArray[np.int32]) -> None:
+        self._groups[: len(groups)], self._fields[_GROUPS] = groups, len(groups)
 
 
 class KvPool:

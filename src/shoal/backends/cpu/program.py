@@ -36,6 +36,10 @@ class RowCount:
         self.layout_address = self.rows_address = memory.address(self._fields)
         self.groups_address = self.layout_address + 8 * RowLayout._fields.index("groups")
 
+    @property
+    def rows(self) -> int:
+        return int(self._fields[0])
+
     def set(self, rows: int) -> None:
         if rows > self.capacity:
             raise ValueError(f"a step has {rows} rows, and this stage holds {self.capacity}")

@@ -40,7 +40,7 @@ class Recorder:
 
     def __init__(self, compiler: Compiler, program: Program, weights: PackedWeights, batch: Batch) -> None:
         self.kernel, self.program, self.batch = compiler.address, program, batch
-        self._weights, self._lora = weights, LoraRecorder(compiler, program)
+        self.weights, self._lora = weights, LoraRecorder(compiler, program)
         self.shortlists: dict[Linear, NDArray[np.int64]] = {}  # the tables of `matmul.shortlisted`
 
     # Buffers
@@ -71,6 +71,14 @@ class Recorder:
         x = self.materialise(x)
         return replace(x, first_column=x.first_column + first, width=count)
 
+    # Weights
+
+    def stacked(self, tensors: Sequence[Tensor]) -> Matrix:
+        return self.weights.stacked(tensors)
+
+    def interleaved(self, stacks: Sequence[Sequence[Tensor]]) -> list[Matrix]:
+        return self.weights.interleaved(stacks)
+
     # Copying rows
 
     def embed(self, table: Tensor, scale: float) -> Buffer:
@@ -95,7 +103,7 @@ class Recorder:
 
     def table_rows(self, table: Tensor, indices: int, scale: float, count: RowCount) -> Buffer:
         """The scaled rows of a table that the int32 at the address `indices` name."""
-        matrix, out = self._weights.stacked([table]), self.buffer(count, table.columns)
+        matrix, out = self.stacked([table]), self.buffer(count, table.columns)
         arguments = rows.EmbedArguments(indices, self.program.struct(matrix.layout()), out.address, out.stride)
         kernel = self.kernel(rows.embed, format=matrix.format, scale=scale)
         self.program.call(kernel, arguments, count=out.rows.rows_address)
@@ -166,7 +174,7 @@ class Recorder:
         x, out, outputs = self.materialise(x), self.buffer(x.rows, weight.rows), weight.rows // heads
         # Each head's rows must start a pair of panels.
         parts = [weight.row_slice(head * outputs, outputs) for head in range(heads)] if outputs % BLOCK else [weight]
-        matrix, quantised = self._weights.stacked(parts), self._quantise(x, [Linear(weight)], heads)
+        matrix, quantised = self.stacked(parts), self._quantise(x, [Linear(weight)], heads)
         operands = self._matmul_operands(matrix, [Linear(weight.row_slice(0, outputs))], quantised, x.rows)
         kernel = self.kernel(matmul.head_linear, heads=heads, outputs=outputs)
         arguments = matmul.LinearArguments(x.rows.layout_address, operands, matrix.pairs, out.address, out.stride, 0, 0)
@@ -178,18 +186,10 @@ class Recorder:
 
     def experts(self, x: Buffer, logits: Buffer, experts: Experts, residual: Buffer | None) -> Buffer:
         logits, residual = self.materialise(logits), self._materialise_any(residual)
-        rule, count = experts.routing, len(experts.experts)
-        expert_rows = self.batch.expert_rows(x.rows, count, rule.active)
-        routing = self.program.struct(expert_rows.routing)
-        vectors = (self._vector([tensor], [count]) for tensor in (rule.selection_bias, rule.expert_scales))
-        self.program.call(
-            self.kernel(moe.route, rule=moe.RouterRule.of(rule, count)),
-            moe.RouteArguments(routing, logits.address, logits.stride, *vectors),
-            count=x.rows.rows_address,
-        )
-        sort = self.kernel(moe.sort_by_expert, experts=count, active=rule.active)
-        self.program.call(sort, expert_rows.routing, count=self.program.struct([1]))
-        results = self._mlps(replace(x, rows=expert_rows), experts.experts, None)
+        rule = experts.routing
+        expert_rows = self.batch.expert_rows(x.rows, len(experts.experts), rule.active)
+        routing = self.route(logits, experts, expert_rows)
+        results = self.routed_mlps(x, expert_rows, experts)
         out, blocks = self.buffer(x.rows, results.width), blocks_in(results.width)
         self.program.call(
             self.kernel(moe.combine, active=rule.active),
@@ -200,12 +200,28 @@ class Recorder:
         )
         return out
 
+    def route(self, logits: Buffer, experts: Experts, expert_rows: ExpertRows) -> int:
+        """Choose each token's experts, and sort the rows by them. Returns the address of the `RoutingTables`."""
+        rule, count, routing = experts.routing, len(experts.experts), self.program.struct(expert_rows.routing)
+        vectors = (self._vector([tensor], [count]) for tensor in (rule.selection_bias, rule.expert_scales))
+        self.program.call(
+            self.kernel(moe.route, rule=moe.RouterRule.of(rule, count)),
+            moe.RouteArguments(routing, logits.address, logits.stride, *vectors),
+            count=logits.rows.rows_address,
+        )
+        sort = self.kernel(moe.sort_by_expert, experts=count, active=rule.active)
+        self.program.call(sort, expert_rows.routing, count=self.program.struct([1]))
+        return routing
+
+    def routed_mlps(self, x: Buffer, expert_rows: ExpertRows, experts: Experts) -> Buffer:
+        return self._mlps(replace(x, rows=expert_rows), experts.experts, None)
+
     def matmul(
         self, linears: Sequence[Linear], quantised: QuantisedInputs, out: Buffer, residual: Buffer | None
     ) -> None:
         """Write the linears' outputs side by side. For rows sorted by expert, each group takes only its own linear."""
-        matrix = self._weights.stacked([linear.weight for linear in linears])
-        pairs = matrix.pairs // len(linears) if isinstance(out.rows, ExpertRows) else matrix.pairs
+        matrix = self.stacked([linear.weight for linear in linears])
+        pairs = blocks_in(linears[0].weight.rows) if isinstance(out.rows, ExpertRows) else matrix.pairs
         operands, addend = self._matmul_operands(matrix, linears, quantised, out.rows), _operand(residual, out)
         kernel = matmul.linear
         if linears[0] in self.shortlists:
@@ -215,19 +231,26 @@ class Recorder:
 
     def _mlps(self, x: Buffer, mlps: Sequence[Mlp], residual: Buffer | None) -> Buffer:
         """One MLP, or for rows sorted by expert, each group's own."""
+        return self.multiply_mlps(self.mlp_inputs(x, mlps[0]), x.rows, mlps, residual)
+
+    def mlp_inputs(self, x: Buffer, mlp: Mlp) -> QuantisedInputs:
+        return self._quantise(x, [linear for linear in (mlp.gate, mlp.up) if linear])
+
+    def multiply_mlps(
+        self, quantised: QuantisedInputs, count: RowCount, mlps: Sequence[Mlp], residual: Buffer | None
+    ) -> Buffer:
         first, gates, ups = mlps[0], [mlp.gate for mlp in mlps if mlp.gate], [mlp.up for mlp in mlps]
         stacks = [gates, ups] if gates else [ups]
-        quantised = self._quantise(x, [stack[0] for stack in stacks])
-        matrices = self._weights.interleaved([[linear.weight for linear in stack] for stack in stacks])
-        operands = [self._matmul_operands(*pair, quantised, x.rows) for pair in zip(matrices, stacks, strict=True)]
+        matrices = self.interleaved([[linear.weight for linear in stack] for stack in stacks])
+        operands = [self._matmul_operands(*pair, quantised, count) for pair in zip(matrices, stacks, strict=True)]
         format, blocks = format_of(first.down.weight).activation_format, blocks_in(first.up.weight.rows)
-        inner = self.program.allocate(x.rows.capacity * blocks * format.block_bytes)
+        inner = self.program.allocate(count.capacity * blocks * format.block_bytes)
         kernel = self.kernel(
             matmul.gate_up, out_format=format, activation=first.activation, gated=bool(gates), clamp=first.clamp
         )
-        arguments = matmul.GateUpArguments(x.rows.layout_address, operands[0], operands[-1], blocks, inner.address)
-        self._call_by_group(kernel, arguments, x.rows, blocks, len(matrices) * matrices[0].pair_bytes)
-        out = self.buffer(x.rows, first.down.weight.rows)
+        arguments = matmul.GateUpArguments(count.layout_address, operands[0], operands[-1], blocks, inner.address)
+        self._call_by_group(kernel, arguments, count, blocks, len(matrices) * matrices[0].pair_bytes)
+        out = self.buffer(count, first.down.weight.rows)
         self.matmul([mlp.down for mlp in mlps], {format: inner}, out, residual)
         return out
 
@@ -254,7 +277,9 @@ class Recorder:
         activations, lora = quantised[format].address, (0, 0)
         if any(linear.updates for linear in linears):
             lora = self._lora.record_shrink(linears, count, self.batch.adapter_tiles(count), format, activations)
-        operands = matmul.MatmulOperands(kernel, layout, activations, format.block_bytes, bias, pairs, *lora)
+        operands = matmul.MatmulOperands(
+            kernel, layout, activations, format.block_bytes, bias, pairs, matrix.slots, *lora
+        )
         return self.program.struct(operands)
 
     # Attention

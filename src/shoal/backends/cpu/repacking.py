@@ -5,7 +5,7 @@ so a reshape or a slice only chooses registers, and an operator emits one instru
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from shoal.backends.cpu.kernels.unpack import MatrixLayout
 from shoal.checkpoints.blocks import Q14, row_bytes
 from shoal.jit.code import I8, I16, I32, Type, Value, concat
 from shoal.jit.simd import Simd
+
+T = TypeVar("T")
 
 _Items = NDArray[Any]  # of `Value`s
 
@@ -41,6 +43,24 @@ def repack(v: Simd, source: Value, stride: Value, matrix: Value, first: Value, p
                 turn, plane = divmod(offset // run, PLANES)
                 start = planes + plane * layout.plane_stride + index * (blocks * format.plane_bytes)
                 v.store(start + (turn * run + offset % run), item)
+
+
+class ArrivalArguments(NamedTuple, Generic[T]):
+    repack: T  # the kernel
+    matrix: T  # a `MatrixLayout`
+    pairs: T  # in each expert
+    stride: T  # of an expert's rows
+    sources: T  # an int64 for each expert: the address of its rows
+    slots: T  # an int64 for each expert: its place in the matrix
+
+
+def repack_arrivals(v: Simd, address: Value, first: Value, last: Value) -> None:
+    """Repack experts that have been read into their slots. A task is one pair of panels."""
+    at = v.load_struct(address, ArrivalArguments)
+    for task in v.range(first, last):
+        entry, pair = task // at.pairs * 8, task % at.pairs
+        source = v.load(at.sources + entry) + pair * BLOCK * at.stride
+        v.call(at.repack, source, at.stride, at.matrix, v.load(at.slots + entry) * at.pairs + pair, 1)
 
 
 def _laid_out(sections: list[_Items]) -> Iterator[tuple[int, Value]]:

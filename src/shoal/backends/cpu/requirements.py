@@ -16,7 +16,13 @@ from shoal.models.spec import Model, Sample, parts_in
 log = logging.getLogger(__name__)
 
 CAPABILITIES = Capabilities(
-    disk_cache=True, draft_heads=True, tensor_split=True, computes_on_own_threads=True, adapters=True, quantised_kv=True
+    disk_cache=True,
+    weights_on_disk=True,
+    draft_heads=True,
+    tensor_split=True,
+    computes_on_own_threads=True,
+    adapters=True,
+    quantised_kv=True,
 )
 
 _SUPER_BLOCK = 8  # blocks

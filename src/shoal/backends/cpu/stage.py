@@ -1,6 +1,7 @@
 """The CPU stage. It records the forward function once, as a list of kernel calls, and replays that for each step."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,12 @@ from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.program import Program, RowCount
 from shoal.backends.cpu.recorder import Recorder
+from shoal.backends.cpu.streaming.recorder import StreamingRecorder, tensors_on_disk
 from shoal.backends.cpu.tensor_split import Exchange, ShardRecorder
 from shoal.backends.cpu.threads import ThreadPool
 from shoal.backends.cpu.weights import PackedWeights
 from shoal.checkpoints.blocks import Bytes, Floats
+from shoal.checkpoints.tensor import bypassing_page_cache, files_of
 from shoal.jit.compiler import Compiler
 from shoal.jit.source_digest import source_digest
 from shoal.jit.target import Target, host_targets
@@ -54,11 +57,18 @@ class CpuStage(Stage):
             self._batch.share_scratch(shared._batch)
         self.layout = self._batch.layout
         self._program: Program = shared._program if shared else Program()
-        self._weights: PackedWeights = PackedWeights(model.tensors(layers), shared._weights if shared else None)
+        on_disk = tensors_on_disk(model, layers, capacity.on_disk) if capacity.on_disk else set()
+        held = (tensor for tensor in model.tensors(layers) if tensor not in on_disk)
+        self._weights: PackedWeights = PackedWeights(held, shared._weights if shared else None)
+        self.streaming: StreamingRecorder | None = None
         self._exchange = Exchange(compiler, collective) if collective else None
         if isinstance(model, ShardedModel):
             assert self._exchange and len(layers) == model.spec.layers
             ops: Recorder = ShardRecorder(compiler, self._program, self._weights, self._batch, model, self._exchange)
+        elif capacity.on_disk:
+            ops = self.streaming = StreamingRecorder(
+                compiler, self._program, self._weights, self._batch, model, layers, capacity.on_disk
+            )
         else:
             ops = Recorder(compiler, self._program, self._weights, self._batch)
 
@@ -72,13 +82,21 @@ class CpuStage(Stage):
 
         pools = range(len(self.layout.groups) + 1)
         self.entry_bytes: Sequence[int] = [sum(map(len, self._batch.entry_parts(pool, 0))) for pool in pools]
-        self._weights.fill(threads)
+        with ExitStack() as opened:
+            if self.streaming:
+                opened.enter_context(bypassing_page_cache(files_of(model.tensors(layers))))
+                opened.enter_context(self.streaming.reader.running())
+                self.streaming.fill()
+            self._weights.fill(threads)
+            self._opened = opened.pop_all()
         self._threads: ThreadPool = shared._threads if shared else ThreadPool(compiler, threads)
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         step = self._batch.load(spans, hidden)
         if self._hidden is not None:
             self._hidden[: step.rows] = hidden
+        if self.streaming:
+            self.streaming.run(self._threads.run)
         self._run(self._forward_calls)
         return self._result[: step.result_rows].copy()
 
@@ -102,8 +120,9 @@ class CpuStage(Stage):
 
     def close(self) -> None:
         self._threads.close()
+        self._opened.close()
         # Free the memory now, even if a finished request still refers to this stage.
-        del self._weights, self._batch, self._program, self._exchange, self._ops
+        del self._weights, self._batch, self._program, self._exchange, self._ops, self.streaming
 
     @property
     def kernel_runner(self) -> KernelRunner:

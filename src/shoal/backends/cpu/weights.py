@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Matrix:
     blocks: int
     planes: Bytes  # [planes, pairs of panels, bytes]
     metadata: Bytes  # [pairs of panels, bytes]
+    slots: int = 0  # if it holds only some of a layer's experts, the address of `MatmulOperands.slots`
 
     @property
     def pairs(self) -> int:
@@ -49,14 +51,22 @@ class Matrix:
         )
 
     def write(self, first_pair: int, rows: Bytes) -> None:
-        """Repack [rows, bytes] in GGUF's blocks into the pairs of panels from `first_pair` on. Padding is zeros."""
-        shape = blocks_in(len(rows)) * BLOCK, row_bytes(self.format.name, self.blocks * BLOCK)
+        """Repack [rows, bytes] in GGUF's blocks into the pairs of panels from `first_pair` on."""
+        rows, layout = self.padded(rows), np.array(self.layout(), np.int64)
+        assert first_pair + len(rows) // BLOCK <= self.pairs
+        kernel = host_function(repack, format=self.format)
+        kernel(memory.address(rows), rows.shape[1], memory.address(layout), first_pair, len(rows) // BLOCK)
+
+    def padded(self, rows: Bytes) -> Bytes:
+        """The rows as `repack` takes them: contiguous, and with zeros up to whole blocks and pairs of panels."""
+        shape = blocks_in(len(rows)) * BLOCK, self.row_bytes
         if rows.shape != shape:
             rows = np.pad(rows, [(0, padded - size) for padded, size in zip(shape, rows.shape, strict=True)])
-        rows, layout, pairs = np.ascontiguousarray(rows), np.array(self.layout(), np.int64), shape[0] // BLOCK
-        assert first_pair + pairs <= self.pairs
-        kernel = host_function(repack, format=self.format)
-        kernel(memory.address(rows), shape[1], memory.address(layout), first_pair, pairs)
+        return np.ascontiguousarray(rows)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return row_bytes(self.format.name, self.blocks * BLOCK)
 
 
 def _pair_bytes(tensor: Tensor) -> tuple[int, int]:
@@ -95,6 +105,13 @@ class PackedWeights:
                 remainder = replace(matrix, planes=matrix.planes[:, start:], metadata=matrix.metadata[start:])
                 self._unfilled.append((tensor, remainder))
                 start += blocks_in(tensor.rows)
+        return matrices
+
+    def reserve_apart(self, pairs: int, tensors: Sequence[Tensor]) -> list[Matrix]:
+        """Empty interleaved matrices with these tensors' formats and columns, in memory of their own."""
+        own = PackedWeights(())
+        matrices = own._reserve(pairs, tensors)
+        self._regions += own._regions
         return matrices
 
     def fill(self, threads: int) -> None:

@@ -47,7 +47,9 @@ class Chain:
         self.id, self.capacity, self.reserved = first.chain_id, sized.capacity, sized.reserved
         addresses = [member.report.channel for member in self.members if member.report]
         self._route = Route(self.id, addresses, is_tensor=bool(sized.plan.shares))
-        self.executor = ChainExecutor(self._route, self.capacity.layout(first.model), sized.plan.speed, wake)
+        self.executor = ChainExecutor(
+            self._route, self.capacity.layout(first.model), sized.plan.speed, wake, self.capacity.on_disk
+        )
         self._state: Literal["fetching", "loading", "retired"] = "fetching"
         self._head, self._wake = head, wake
         self._track([member.actor.fetch.remote(assignment, head.actor) for member, assignment in stages])

@@ -12,7 +12,7 @@ import ray
 from shoal._errors import ClusterError, first_line
 from shoal.backends.common.sizing import Capacity, Sizing
 from shoal.backends.contract import ClusterExecutors
-from shoal.cluster.control.bootstrap.ray_process import NodeOptions, tls_files
+from shoal.cluster.control.bootstrap.ray_process import tls_files
 from shoal.cluster.control.deployment import Deployment
 from shoal.cluster.control.membership import REPORT_SECONDS, LinkSurvey, Member
 from shoal.cluster.control.node import LiveChains
@@ -21,6 +21,7 @@ from shoal.cluster.data.channel import Credentials
 from shoal.cluster.data.transfer import SourceFiles, make_paths_portable
 from shoal.cluster.status import ClusterStatus, NodeStatus
 from shoal.models.spec import Model
+from shoal.options import ComputeOptions
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Head:
     def __init__(
         self,
         address: str,
-        options: NodeOptions,
+        options: ComputeOptions,
         new_planner: Callable[[Model, Sizing], Planner],
         min_nodes: int,
         **connection: Any,

@@ -14,11 +14,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal._errors import ClusterError, first_line
 from shoal.cluster.control.bootstrap import handshake
-from shoal.cluster.control.bootstrap.ray_process import NodeOptions
 from shoal.cluster.control.costs import Link, Network
 from shoal.cluster.control.node import CONCURRENCY_GROUPS, ActorHandle, LiveChains, NodeActor, NodeReport
 from shoal.cluster.data.channel import SILENCE_SECONDS, Credentials
 from shoal.cluster.status import LinkStatus
+from shoal.options import ComputeOptions
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Member:
         self,
         ray_id: str,
         address: str,
-        head_options: NodeOptions | None,
+        head_options: ComputeOptions | None,
         credentials: Credentials,
         wake: Callable[..., None],
     ) -> None:

@@ -18,7 +18,7 @@ from shoal import _host
 from shoal.backends import select
 from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
-from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, NodeOptions, tls_files
+from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, tls_files
 from shoal.cluster.control.costs import Link
 from shoal.cluster.control.measurements import answer_probe, measure_link, measure_speed
 from shoal.cluster.control.planner import Offer
@@ -28,6 +28,7 @@ from shoal.cluster.data.route import Route, StageLinks
 from shoal.cluster.data.stage_worker import Assignment, StageWorker
 from shoal.cluster.data.transfer import CHUNK_BYTES, FileIdentity, SourceFiles, make_paths_portable
 from shoal.cluster.status import NodeStatus, local_node_status
+from shoal.options import ComputeOptions
 
 ActorHandle = Any  # Ray's handle to a `NodeActor`
 
@@ -64,9 +65,9 @@ class NodeReport:
 class NodeActor:
     """Holds this machine's stages, by chain id. The head calls `versions`, then `start`, then the rest."""
 
-    def __init__(self, id: str, address: str, head_options: NodeOptions | None) -> None:
+    def __init__(self, id: str, address: str, head_options: ComputeOptions | None) -> None:
         self._id, self._address, self._is_head = id, address, head_options is not None
-        self._options = head_options or NodeOptions(**json.loads(os.environ.get(NODE_VARIABLE, "{}")))
+        self._options = head_options or ComputeOptions(**json.loads(os.environ.get(NODE_VARIABLE, "{}")))
         self._stages: dict[int, StageWorker] = {}
         self._closing: list[Future[None]] = []
         self._fetched_bytes = self._host_bytes = 0
@@ -86,7 +87,7 @@ class NodeActor:
         if self._runtime.can_fall_back:
             fallback = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
             self._runtimes[fallback.name] = fallback
-        memory = min(_host.free_memory() // 2, self._options.memory or sys.maxsize)
+        memory = self._options.capped(_host.free_memory() // 2)
         self._speeds = {name: measure_speed(runtime, memory) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
@@ -96,7 +97,7 @@ class NodeActor:
         on_host, offers = self._host_memory(), []
         for name, runtime in self._runtimes.items():
             free = self._device_bytes if self._device_bytes and runtime is self._runtime else on_host
-            offers.append(Offer(name, runtime.device, min(free, self._options.memory or free), self._speeds[name]))
+            offers.append(Offer(name, runtime.device, self._options.capped(free), self._speeds[name]))
         status = local_node_status(
             id=self._id,
             address=self._address,

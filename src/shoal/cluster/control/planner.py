@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 from statistics import geometric_mean
 
 from shoal._errors import CheckpointError, OutOfMemoryError, ShoalError
 from shoal._host import format_link
 from shoal._literals import Split
 from shoal.backends import select
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing
+from shoal.backends.common.disk_parts import matrices_of, mixtures_in, step_bytes_per_token
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing, pages_for
+from shoal.backends.contract import OnDisk
 from shoal.backends.runtime import Requirements
 from shoal.backends.shard_costs import shard_costs, shard_refusal
 from shoal.cluster.control.costs import CostModel, Gathers, Network, NodeSpeed, Rates, Work
@@ -24,6 +27,7 @@ from shoal.cluster.control.placement import (
     place_tensor_group,
 )
 from shoal.cluster.status import PlacementStatus, Prediction
+from shoal.models.parts import Experts
 from shoal.models.spec import Model, tensors_in
 
 # `auto` keeps the running placement, or else prefers replicas, unless another scores this many times as high. A smaller
@@ -34,6 +38,11 @@ _SPLIT_NAMES = {"replicas": "replicas", "pipeline": "a pipeline", "tensor": "a t
 
 _SPLITS: tuple[Split, ...] = "replicas", "pipeline", "tensor"
 _SIMILAR_SPEED = 0.8  # a speed above this fraction of another differs from it only by measurement noise
+
+# For a model whose experts stay on the nodes' disks
+_EXPERT_SHARES = [0.95**power for power in range(1, 60)]  # in memory
+_DISK_PROMPT_TOKENS, _DISK_CONTEXT = 1024, 8192
+_DISK_RATE = 2e9  # bytes a second; a guess, since a node has no file to measure before it is given a stage
 
 
 @dataclass(frozen=True)
@@ -60,9 +69,10 @@ class Candidate:
 
     def describe(self) -> str:
         count = len(self.nodes)
-        if count == 1:
-            return "one node"
-        return f"{count} replicas" if self.split == "replicas" else f"{_SPLIT_NAMES[self.split]} of {count} nodes"
+        where = f"{count} replicas" if self.split == "replicas" else f"{_SPLIT_NAMES[self.split]} of {count} nodes"
+        where = "one node" if count == 1 else where
+        on_disk = self.chains[0].capacity.on_disk
+        return f"{where}, with {1 - on_disk.expert_share:.0%} of its experts on the disk" if on_disk else where
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,50 @@ class Planner:
     def plan(self, offers: Mapping[str, Sequence[Offer]], network: Network) -> SplitChoice:
         """`offers` are by node, the head first, and each node's best comes first."""
         offers = _merge_similar_speeds(offers)
+        try:
+            return self._plan_in_memory(offers, network)
+        except OutOfMemoryError:
+            if choice := self._plan_with_disks(offers, network):
+                return choice
+            raise
+
+    def _plan_with_disks(self, offers: Mapping[str, Sequence[Offer]], network: Network) -> SplitChoice | None:
+        """Place the model with the largest share of its experts in memory that fits, and the rest on the disks."""
+        usable = {
+            node: each
+            for node, own in offers.items()
+            for each in own
+            if select.capabilities(each.backend).weights_on_disk
+        }
+        expert_bytes = [sum(map(_expert_bytes, mixtures_in([layer]))) for layer in self._model.layers]
+        if not (self._sizing.may_use_disk and usable and any(expert_bytes)) or self._split == "tensor":
+            return None
+        split: Split = "replicas" if self._split == "replicas" else "pipeline"
+        sizing = replace(self._sizing, step_tokens=self._sizing.step_tokens + _DISK_PROMPT_TOKENS)
+        whole = self._footprints[True]
+        overhead = whole.overhead + _DISK_PROMPT_TOKENS * step_bytes_per_token(self._model)
+        roomy = max(sizing.least_pages, min(sizing.wanted_pages, pages_for(2 * _DISK_CONTEXT)))
+        for pages, share in product((roomy, sizing.least_pages), _EXPERT_SHARES):
+            layers = (
+                size - int(experts * (1 - share)) for size, experts in zip(whole.layers, expert_bytes, strict=True)
+            )
+            footprint = replace(whole, layers=tuple(layers), overhead=overhead)
+            chosen = {node: replace(each, speed=_with_disk(each.speed, share)) for node, each in usable.items()}
+            try:
+                candidate = self._by_layers(split, chosen, network, footprint, pages)
+            except OutOfMemoryError:
+                continue
+            chains = []
+            for chain in candidate.chains:
+                most = max(sum(expert_bytes[index] for index in stage.layers) for stage in chain.plan.stages)
+                on_disk = OnDisk(share, False, _DISK_PROMPT_TOKENS, most * (1 - share) / _DISK_RATE)
+                capacity = replace(chain.capacity, step_tokens=sizing.step_tokens, on_disk=on_disk)
+                chains.append(replace(chain, capacity=capacity))
+            reason = f"the nodes' memory holds {share:.0%} of its experts, and the rest are read from their disks"
+            return SplitChoice(replace(candidate, chains=tuple(chains)), (), reason, self._costs.load)
+        return None
+
+    def _plan_in_memory(self, offers: Mapping[str, Sequence[Offer]], network: Network) -> SplitChoice:
         if self._split == "auto":
             return self._choose(offers, network)
         chosen = self._place(self._split, offers, network, list(offers))
@@ -173,16 +227,25 @@ class Planner:
                 raise
             return place(roomiest, network)
 
-    def _by_layers(self, split: Split, chosen: Mapping[str, Offer], network: Network) -> Candidate:
-        sizing, footprint = self._sizing, self._footprint(list(chosen.values()))
+    def _by_layers(
+        self,
+        split: Split,
+        chosen: Mapping[str, Offer],
+        network: Network,
+        reduced: Footprint | None = None,
+        pages: int = 0,
+    ) -> Candidate:
+        """With experts on the disks, `reduced` is the footprint without those, and each stage needs so many `pages`."""
+        least, wanted = pages or self._sizing.least_pages, pages or self._sizing.wanted_pages
+        footprint = reduced or self._footprint(list(chosen.values()))
         nodes = self._resources(chosen, max(1, self._costs.load // max(len(chosen), 1)))  # its stages share the load
         if split == "replicas":
-            groups: list[tuple[StagePlan, ...]] = [(s,) for s in place_replicas(nodes, footprint, sizing.least_pages)]
+            groups: list[tuple[StagePlan, ...]] = [(s,) for s in place_replicas(nodes, footprint, least)]
         else:
-            groups = [place_pipeline(nodes, footprint, sizing.least_pages, sizing.wanted_pages)]
+            groups = [place_pipeline(nodes, footprint, least, wanted)]
         chains, rates = list[SizedChain](), list[Rates]()
         for stages in groups:
-            footprint = self._footprint([chosen[stage.node] for stage in stages])
+            footprint = reduced or self._footprint([chosen[stage.node] for stage in stages])
             needs = [(footprint.memory(stage.layers, 0, 0), footprint.cache(stage.layers)) for stage in stages]
             work = [(stage.node, chosen[stage.node].speed, self._work(stage.layers)) for stage in stages]
             rates.append(self._costs.pipeline(work, network))
@@ -248,6 +311,14 @@ class Planner:
 
     def _usable_bytes(self, offer: Offer) -> int:
         return int(offer.memory / self._memory_scale(offer))
+
+
+def _expert_bytes(mixture: Experts) -> int:
+    return len(mixture.experts) * sum(tensor.size for tensor in matrices_of(mixture.experts[0]))
+
+
+def _with_disk(speed: NodeSpeed, share: float) -> NodeSpeed:
+    return replace(speed, bandwidth=1 / (1 / speed.bandwidth + (1 - share) / _DISK_RATE))
 
 
 def _best_subset(

@@ -24,7 +24,7 @@ from shoal.cluster.control.bootstrap.handshake import (
     token_file,
     versions,
 )
-from shoal.cluster.control.bootstrap.ray_process import NodeOptions, RayDaemon
+from shoal.cluster.control.bootstrap.ray_process import RayDaemon
 from shoal.cluster.control.planner import Planner
 from shoal.cluster.data.channel import Address
 from shoal.options import DEFAULT_CLUSTER_PORT, ClusterOptions, ComputeOptions
@@ -48,7 +48,7 @@ def started_head(
     With `load_only`, the `auto` split maximises throughput under load, and ignores the speed of a single request.
     """
     ray_process.require_extra()
-    node = NodeOptions.taken_from(compute, memory=options.memory)
+    node = ComputeOptions.taken_from(compute)
     select.choose(node)  # a missing back end is reported here, not by a node that never starts
     token, address = read_token(create=not options.ray_address), discovery.own_address(host)
     loopback = discovery.is_loopback(address)
@@ -85,7 +85,7 @@ def _log_join_command(command: str, token: str, loopback: bool) -> None:
         log.info("on each other machine, with %s set to the text of %s, run: %s", TOKEN_VARIABLE, token_file(), command)
 
 
-def run_worker(address: Address | None, token: str, tls: Path | None, options: NodeOptions) -> None:
+def run_worker(address: Address | None, token: str, tls: Path | None, options: ComputeOptions) -> None:
     """Join a head, and join again whenever it restarts, until interrupted.
 
     An error before the first join is raised. After that, errors are logged and joining is retried.

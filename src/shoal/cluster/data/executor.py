@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal._errors import ClusterError, ShoalError
-from shoal.backends.contract import CacheLayout, DiskTier, ExecutorLostError, Span, SpanResult
+from shoal.backends.contract import CacheLayout, DiskTier, ExecutorLostError, OnDisk, Span, SpanResult
 from shoal.cluster.data.channel import Connection, Credentials, FrameSender, LinkError, wait
 from shoal.cluster.data.route import Command, Route, StageCrash, StageReply, Step, pack, unpack
 
@@ -23,9 +23,17 @@ class _PendingReply:
 class ChainExecutor:
     """An `Executor` over one or more nodes. Its methods are thread-safe, and never wait for the network."""
 
-    def __init__(self, route: Route, layout: CacheLayout, speed: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        route: Route,
+        layout: CacheLayout,
+        speed: float,
+        on_change: Callable[[], None],
+        on_disk: OnDisk | None = None,
+    ) -> None:
         """`on_change` is called once `is_connected` or `fault` is set."""
         self.layout, self.speed, self.depth = layout, speed, route.depth
+        self.on_disk = on_disk
         self.hosts = [host for host, _ in route.addresses]  # by position
         self.disk: DiskTier | None = None
         self.is_connected = False

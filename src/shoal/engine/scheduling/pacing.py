@@ -1,5 +1,7 @@
 """Learns what steps cost, to size them by time and to tell when drafts pay. It never changes an output."""
 
+from shoal.backends.common.disk_parts import mixtures_in
+from shoal.backends.contract import OnDisk
 from shoal.engine.scheduling.scheduler import Budget
 from shoal.models.parts import state_size
 from shoal.models.spec import Model, ModelSpec
@@ -14,6 +16,11 @@ _ATTENTION_PENALTY = 2  # the cost of attention's 16-bit multiply-add over a mat
 _READING_TOKENS = 6  # a first guess of the time that reading the weights adds to a decode step, in prompt tokens
 _REMEMBERED_STEPS = 256  # a size of step that has not run for so long is guessed again, and so gets another try
 _RECOMPUTED_SHARE = 0.7  # the share of drafts that are accepted, which a recurrent model computes again
+
+# With experts on the disk, any step with a prompt reads them all. Its target is then a multiple of that sweep's time.
+_AWAITED_SWEEPS, _UNAWAITED_SWEEPS = 1.5, 8
+_LEAST_SWEEPING_TOKENS = 128
+_DRAFT_READING = 0.6  # the share of a token's reading that a draft needs too, if it has its experts to itself
 
 
 def max_prompt_tokens(spec: ModelSpec) -> int:
@@ -49,10 +56,15 @@ class _DecodeTimes:
 
 
 class Pacer:
-    def __init__(self, model: Model, threads: int, min_tokens: int = _MIN_MEASURED_TOKENS) -> None:
+    def __init__(
+        self, model: Model, threads: int, min_tokens: int = _MIN_MEASURED_TOKENS, on_disk: OnDisk | None = None
+    ) -> None:
         """A step may always have `min_tokens` prompt tokens, however long they take."""
         spec, self._min_tokens = model.spec, min_tokens
-        self._unchunked, self._tokens = not spec.causal, max_prompt_tokens(spec)
+        self._unchunked, self._tokens = not spec.causal, on_disk.prompt_tokens if on_disk else max_prompt_tokens(spec)
+        self._sweep_seconds = on_disk.sweep_seconds if on_disk else 0.0
+        chosen = (each.routing.active / len(each.experts) for each in mixtures_in(model.layers))
+        self._unchosen = 1 - min(chosen, default=1.0)  # the share of a layer's experts that a token doesn't use
         attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
         per_position = sum(heads.count * (heads.size + heads.value_size) for heads in attending)  # multiply-adds
         self._attention_crossover = model.active_parameters / max(per_position * _ATTENTION_PENALTY, 1)
@@ -61,8 +73,12 @@ class Pacer:
         self._is_measured = False
         self._decode_times: dict[int, _DecodeTimes] = {}  # by batch size
 
-    def budget(self, decodes: int) -> Budget:
+    def budget(self, decodes: int, *, is_awaited: bool = True) -> Budget:
+        """`is_awaited` says whether someone waits for each token of a decode, as for a stream's."""
         cost = (_STREAMING_SECONDS if decodes else _PREFILL_SECONDS) / self._token_seconds
+        if self._sweep_seconds:
+            sweeps = _AWAITED_SWEEPS if decodes and is_awaited else _UNAWAITED_SWEEPS
+            cost = max(cost, sweeps * self._sweep_seconds / self._token_seconds, _LEAST_SWEEPING_TOKENS)
         if not decodes:
             cost = max(cost, min(_EFFICIENT_TOKENS, _LONGEST_SECONDS / self._token_seconds))
         cost = max(cost - decodes, cost / 2, self._min_tokens)
@@ -75,7 +91,8 @@ class Pacer:
         fills the step, since its row also pays for the head and the sampler.
         """
         arithmetic = self._token_seconds * decodes / self.decode_seconds(decodes)
-        return (0.2 + 1.3 * arithmetic + self._is_recurrent) * arithmetic
+        reading = _DRAFT_READING * self._unchosen**decodes if self._sweep_seconds else 0.0
+        return max((0.2 + 1.3 * arithmetic + self._is_recurrent) * arithmetic, reading)
 
     def decode_seconds(self, decodes: int) -> float:
         return self._times(decodes).seconds(0)
@@ -95,6 +112,8 @@ class Pacer:
                 self._decode_times[spans] = _DecodeTimes(seconds * share, has_plain_step=tokens == spans)
         if tokens > spans and tokens >= _MIN_MEASURED_TOKENS:
             average = _moving_average(self._token_seconds, seconds / cost)
+            if seconds < _UNAWAITED_SWEEPS / 2 * self._sweep_seconds:  # it may have spent most of that on the disk
+                average = min(self._token_seconds, seconds / cost)
             # A first step may be slow for being the first, but a quick one shows that the guess was too high.
             self._token_seconds = average if self._is_measured else min(average, seconds / cost)
             self._is_measured = True

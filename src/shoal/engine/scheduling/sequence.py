@@ -19,6 +19,7 @@ class SequenceGroup:
     sender: Sender = field(default_factory=Sender)
     reuses_prefixes: bool = True  # of other requests; after a preemption, a sequence reuses its own pages anyway
     is_causal: bool = True  # an encoder's keys and values depend on later tokens too, so none are ever reused
+    is_streamed: bool = False
     paused: bool = False  # while its reader has too many unread chunks
     arrival: int = 0  # its place in the queue
     running: int = 0

@@ -24,14 +24,18 @@ class MatmulOperands(NamedTuple, Generic[T]):
     activation_block_bytes: T
     bias: T  # padded like the matrix's rows, or 0
     expert_pairs: T  # pairs of panels in each expert; the matrix holds one expert after another
+    slots: T  # or 0: an int32 for each expert, which is its place in the matrix
     expand: T  # LoRA's kernel, or 0
     lora: T  # that kernel's arguments
 
 
 def _multiply(v: Simd, operands: MatmulOperands[Value], pair: Value, group: RowGroup, totals: Value) -> None:
     matrix = v.load_struct(operands.matrix, MatrixLayout)
+    slot = v.variable(group.expert)
+    with v.when(operands.slots.differs(0)):
+        slot.set(v.load_index(operands.slots, group.expert))
+    panel = Panel.at((pair + slot.get() * operands.expert_pairs) * 2, matrix)
     pair += group.expert * operands.expert_pairs
-    panel = Panel.at(pair * 2, matrix)
     activations = group.activations_at(operands.activations, matrix.blocks, operands.activation_block_bytes)
     v.call(
         operands.microkernel,

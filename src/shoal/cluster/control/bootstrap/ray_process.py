@@ -11,13 +11,9 @@ from shoal._errors import ClusterError, first_line
 from shoal.cluster.data.channel import TlsFiles
 from shoal.options import ComputeOptions
 
-NODE_VARIABLE = "SHOAL_NODE"  # a `NodeOptions` as JSON, which Ray's workers inherit
+NODE_VARIABLE = "SHOAL_NODE"  # a `ComputeOptions` as JSON, which Ray's workers inherit
 
 _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key", "RAY_TLS_CA_CERT": "ca.crt"}
-
-
-class NodeOptions(ComputeOptions):
-    memory: int | None = None  # the most bytes that models may take on this node
 
 
 def require_extra() -> None:
@@ -56,7 +52,7 @@ def tls_files() -> TlsFiles | None:
 class RayDaemon:
     """Runs `daemon.py`, which watches a pipe from this process and so exits with it, even after a SIGKILL."""
 
-    def __init__(self, address: str, head: str | None, options: NodeOptions) -> None:
+    def __init__(self, address: str, head: str | None, options: ComputeOptions) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("daemon.py"), address, head or ""],
             stdin=subprocess.PIPE,

@@ -1,0 +1,185 @@
+"""Reads experts from a model's files on threads of its own, while the stage's threads multiply others."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+
+from shoal._errors import CheckpointError
+from shoal.backends.cpu import memory
+from shoal.checkpoints.blocks import Bytes
+from shoal.checkpoints.direct import READERS, FileStamp, room_for
+from shoal.checkpoints.tensor import Tensor, files_of, stored_run
+
+
+class StoredExpert:
+    """An expert's matrices, and where they lie."""
+
+    def __init__(self, number: int, matrices: Sequence[Tensor]) -> None:
+        self.number, self.matrices = number, matrices
+        self.runs, self.files = [stored_run(each) for each in matrices], files_of(matrices)
+        self.is_checked = False  # for NaN, which is needed only once
+
+
+@dataclass(eq=False)
+class Arrival:
+    """The reading of one expert."""
+
+    expert: StoredExpert
+    rooms: Bytes  # a row for each matrix
+    matrices: list[Bytes]  # as they arrive
+    error: BaseException | None = None
+    is_wanted: bool = True
+    finished: Iterator[int] = field(default_factory=partial(itertools.count, 1))  # counts matrices, atomically
+
+
+class ExpertReader:
+    """It holds a fixed number of experts at most, from the start of their reading until they are released.
+
+    One thread calls its methods.
+    """
+
+    def __init__(self, files: Iterable[Path], rooms: int, matrices: int, matrix_bytes: int) -> None:
+        self.bytes_read = 0
+        self._stamps, self._unverified = {path: FileStamp.of(path) for path in files}, set[Path]()
+        self._free = list(memory.allocate(rooms * matrices * room_for(matrix_bytes)).reshape(rooms, matrices, -1))
+        self._queued: deque[StoredExpert] = deque()  # wanted, and waiting for room
+        self._started: dict[StoredExpert, Arrival] = {}  # wanted, and not handed over yet
+        self._arrived: list[Arrival] = []  # those of them that are complete
+        self._in_flight = 0  # wanted or not
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._done: SimpleQueue[Arrival] = SimpleQueue()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        threads = [threading.Thread(target=self._work, name="shoal-read", daemon=True) for _ in range(READERS)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            for _ in threads:
+                self._tasks.put(None)
+            for thread in threads:
+                thread.join()
+
+    def want(self, experts: Sequence[StoredExpert]) -> None:
+        """Read these experts in order, and give up any others."""
+        if self._started:
+            for expert in self._started.keys() - experts:
+                self._started.pop(expert).is_wanted = False
+            self._free += [each.rooms for each in self._arrived if not each.is_wanted]
+            self._arrived = [each for each in self._arrived if each.is_wanted]
+        self._queued = deque(each for each in experts if each not in self._started)
+        self._start_queued()
+
+    def take(self, among: set[StoredExpert], most: int) -> list[Arrival]:
+        """Wait for at least one of these wanted experts. The caller must `release` what it gets."""
+        while True:
+            while not self._done.empty():
+                self._receive()
+            if taken := [each for each in self._arrived if each.expert in among][:most]:
+                break
+            self._receive()
+        if error := next((each.error for each in taken if each.error), None):
+            raise error
+        for arrival in taken:
+            self._arrived.remove(arrival)
+            del self._started[arrival.expert]
+            arrival.expert.is_checked = True
+        return taken
+
+    def release(self, arrivals: Iterable[Arrival]) -> None:
+        self._free += [each.rooms for each in arrivals]
+        self._start_queued()
+
+    def read_rows(self, table: Tensor, indices: Sequence[int], out: Bytes) -> None:
+        """Fill `out` with some rows of a table."""
+        errors: SimpleQueue[BaseException | None] = SimpleQueue()
+
+        def read(places: range) -> None:
+            try:
+                with _naming_errors(table):
+                    for place in places:
+                        out[place] = table.read(indices[place], indices[place] + 1)[0]
+            except BaseException as error:
+                return errors.put(error)
+            errors.put(None)
+
+        shares = [range(first, len(indices), READERS) for first in range(min(READERS, len(indices)))]
+        self._unverified.update(files_of([table]))
+        for share in shares:
+            self._tasks.put(partial(read, share))
+        if error := next(filter(None, [errors.get() for _ in shares]), None):
+            raise error
+
+    def verify(self) -> None:
+        """Raise unless the files that were read since the last call are those that the model was loaded from."""
+        while self._unverified:
+            path = self._unverified.pop()
+            try:
+                change = "has changed" if FileStamp.of(path) != self._stamps[path] else None
+            except OSError as error:
+                change = f"has gone ({error.strerror})"
+            if change:
+                raise CheckpointError(f"{path} {change} since the model was loaded; load the model again")
+
+    def settle(self) -> None:
+        """Give up all reads, and wait for those that have begun."""
+        self.want(())
+        while self._in_flight:
+            self._receive()
+
+    def _start_queued(self) -> None:
+        while self._queued and self._free:
+            expert, rooms = self._queued.popleft(), self._free.pop()
+            arrival = self._started[expert] = Arrival(expert, rooms, [rooms] * len(expert.matrices))
+            self._in_flight += 1
+            self._unverified.update(expert.files)
+            for index in range(len(expert.matrices)):
+                self._tasks.put(partial(self._read, arrival, index))
+
+    def _receive(self) -> None:
+        arrival = self._done.get()
+        self._in_flight -= 1
+        if arrival.is_wanted:
+            self._arrived.append(arrival)
+        else:
+            self.release([arrival])
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            task()
+
+    def _read(self, arrival: Arrival, index: int) -> None:
+        """A matrix that the file has as it is goes straight to its room. Any other is converted on this thread."""
+        expert, tensor = arrival.expert, arrival.expert.matrices[index]
+        try:
+            if arrival.is_wanted:
+                with _naming_errors(tensor):
+                    if run := expert.runs[index]:
+                        rows = run[0].read_directly(run[1], run[1] + tensor.rows, arrival.rooms[index])
+                        if not expert.is_checked:
+                            run[0].refuse_nan(rows)
+                    else:
+                        rows = tensor.read(0, tensor.rows)
+                arrival.matrices[index] = rows
+                self.bytes_read += rows.size
+        except BaseException as error:
+            arrival.error = error
+        if next(arrival.finished) == len(expert.matrices):
+            self._done.put(arrival)
+
+
+@contextmanager
+def _naming_errors(tensor: Tensor) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"{tensor.name} can't be read from {files_of([tensor])[0]} ({error.strerror or error})"
+        raise CheckpointError(f"{cause}; check the file and its disk") from None
