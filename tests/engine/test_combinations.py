@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import shoal
+from shoal.backends.contract import OnDisk
 from shoal.backends.select import installed_backends
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import join
@@ -41,10 +42,11 @@ def drawn_split(rng, model):
     return pipeline(*cuts)(model)
 
 
-def drawn_cluster(rng):
-    """A pipeline of up to three stages and a tensor group, in either order, with small pools."""
-    splits = [partial(drawn_split, rng), tensor(*rng.choices(range(1, 4), k=rng.randint(2, 3)))]
-    return LocalCluster(*rng.sample(splits, 2), pages=rng.choice([48, 64, 200]), sequences=rng.choice([1, 2, 8]))
+def drawn_cluster(rng, expert_share):
+    """A pipeline of up to three stages, which may leave experts on the disk, and a tensor group, with small pools."""
+    splits = rng.sample([partial(drawn_split, rng), tensor(*rng.choices(range(1, 4), k=rng.randint(2, 3)))], 2)
+    on_disk = OnDisk(expert_share, False, 256) if expert_share < 1 else None
+    return LocalCluster(*splits, pages=rng.choice([48, 64, 200]), sequences=rng.choice([1, 2, 8]), on_disk=on_disk)
 
 
 def outcome(handle):
@@ -86,8 +88,9 @@ def test_chunks_hits_drafts_schemas_adapters_the_disk_preemption_splits_and_a_lo
                 expected.append(outcome(alone.submit(replace(requests[-1], uses_cache=False))))
             options = base.replace(threads=rng.choice([1, 2]), parallel=rng.choice([2, 8]), disk_cache=10**8)
             options = options.replace(draft=folder if seed % 2 else None)  # or else any MTP head drafts
-            with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:
-                patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(20, 256), 256))
+            cluster = drawn_cluster(rng, (0.4, 0, 1)[seed % 3])
+            with monkeypatch.context() as patch, cluster.running(folder, options) as runner:
+                patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint, **__: Budget(draw(20, 256), 256))
                 cluster.chains[0].steps_left = rng.randint(5, 40)
                 assert [outcome(each) for each in [*map(runner.submit, requests)]] == expected
                 # The replica that is left takes them all again, from its disk where its pools are too small.

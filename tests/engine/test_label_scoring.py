@@ -57,7 +57,7 @@ def test_chunks_hits_adapters_preemption_splits_and_a_lost_node_change_no_score(
             requests = [drawn_request(rng, system) for _ in range(4)]
             expected = [one_by_one(alone, request) for request in requests]
             with monkeypatch.context() as patch, (cluster := drawn_cluster(rng)).running(folder, options) as runner:
-                patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint: Budget(draw(5, 256), 256))
+                patch.setattr(Pacer, "budget", lambda *_, draw=rng.randint, **__: Budget(draw(5, 256), 256))
                 cluster.chains[0].steps_left = rng.randint(5, 40)
                 assert [*map(scored, [*map(runner.submit, requests * 2)])] == expected * 2
                 # No label is left in the cache for a prompt that goes on with one.

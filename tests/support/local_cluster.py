@@ -38,7 +38,7 @@ class LocalChain(ChainExecutor):
     def __init__(self, model, parts, capacity, runtime, on_change):
         endpoints, files = [ChannelEndpoint("127.0.0.1", _CREDENTIALS) for _ in parts], SourceFiles.of("tiny", model)
         route = Route(next(_chain_ids), [each.address for each in endpoints], is_tensor=parts[0][1] is not None)
-        super().__init__(route, capacity.layout(model), 1.0, on_change)
+        super().__init__(route, capacity.layout(model), 1.0, on_change, capacity.on_disk)
         self.workers = [
             StageWorker(Assignment(route.chain_id, model, layers, runtime.name, capacity, files, shard), runtime, int)
             for layers, shard in parts

@@ -24,6 +24,8 @@ LEAST_BATCH_SPEED = 2.0  # tokens a second, below which a disk is of no use
 _LEFT_FREE_BYTES, _LEFT_FREE_SHARE = 1_500_000_000, 1 / 8  # for other programs; the larger counts
 _CACHE_SHARE, _STEP_SHARE = 1 / 2, 1 / 8  # of the spare memory. The KV cache takes at most half of what it is offered.
 
+_speeds: dict[Runtime, tuple[float, float]] = {}
+
 
 def leaving_room(free: int) -> int:
     """What a model may take with no `memory`, if it would use any amount."""
@@ -146,13 +148,10 @@ def _rounded(speed: float) -> str:
 
 
 def _processor_speed(runtime: Runtime, memory: int) -> tuple[float, float]:
-    """Multiply-adds and bytes a second."""
+    """Multiply-adds and bytes a second. Each runtime is measured once."""
     if runtime not in _speeds:
         from shoal.cluster.control.measurements import measure_speed  # a model that fits starts sooner without it
 
         speed = measure_speed(runtime, memory)
         _speeds[runtime] = speed.multiply, speed.bandwidth
     return _speeds[runtime]
-
-
-_speeds: dict[Runtime, tuple[float, float]] = {}

@@ -12,8 +12,9 @@ from shoal.cluster.control.costs import Link, Network, NodeSpeed
 from shoal.cluster.control.planner import Offer, Planner
 from shoal.models.sharding import Shard, shard_model
 from tests.backends.support import load
+from tests.models.support import load_published
 from tests.support.outlines import dense_2b
-from tests.support.tiny_models.recorded import write_safetensors
+from tests.support.tiny_models.recorded import PUBLISHED, write_safetensors
 
 MODEL, SIZING = dense_2b(), Sizing(8192, ctx_size=1024, kv_tokens=None, parallel=32, step_tokens=288)
 QUICK, SLOW = Link(20e-6, 2e9), Link(5e-3, 1e8)
@@ -189,3 +190,15 @@ def test_a_tensor_group_takes_the_nodes_cpus_and_is_refused_by_name_without_any(
     assert alone.plan.shares == ()
     with pytest.raises(CheckpointError, match="torch back end has no tensor split; use `backend='cpu'`"):
         plan(model, "tensor", [cuda], [cuda])
+
+
+def test_experts_stay_on_the_nodes_disks_only_where_nothing_else_fits():
+    model = load_published(PUBLISHED / "gpt-oss-120b.json")
+    planner = Planner(model, replace(SIZING, may_use_disk=True), "auto")
+    assert decide(node(memory=80e9), node(memory=80e9), planner=planner).chosen.chains[0].capacity.on_disk is None
+    decision = decide(node(memory=16e9), node(memory=16e9), planner=planner)
+    (chain,) = decision.chosen.chains
+    assert placed(decision) == ("pipeline", "ab") and "read from their disks" in decision.reason
+    assert 24e9 < chain.capacity.on_disk.expert_share * model.size < 32e9
+    with pytest.raises(OutOfMemoryError):
+        decide(node(memory=16e9), node(memory=16e9), planner=Planner(model, SIZING, "auto"))

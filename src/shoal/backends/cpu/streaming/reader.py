@@ -78,12 +78,12 @@ class ExpertReader:
         self._queued = deque(each for each in experts if each not in self._started)
         self._start_queued()
 
-    def take(self, among: set[StoredExpert], most: int) -> list[Arrival]:
-        """Wait for at least one of these wanted experts. The caller must `release` what it gets."""
+    def take(self, among: set[StoredExpert], most: int, *, wait: bool) -> list[Arrival]:
+        """Those of these wanted experts that have arrived, and with `wait` at least one. They must be released."""
         while True:
             while not self._done.empty():
                 self._receive()
-            if taken := [each for each in self._arrived if each.expert in among][:most]:
+            if (taken := [each for each in self._arrived if each.expert in among][:most]) or not wait:
                 break
             self._receive()
         if error := next((each.error for each in taken if each.error), None):

@@ -1,7 +1,7 @@
 """Cuts a stage's list of calls at each layer of experts, where Python sees which were chosen and brings them in.
 
-The experts that are in memory are multiplied first, and then the others, a few at a time as they arrive. Each goes
-through the usual kernels, so the results have the bits of a model that is all in memory.
+Experts are multiplied a few at a time as they arrive, and those that are in memory meanwhile. Each goes through the
+usual kernels, so the results have the bits of a model that is all in memory.
 """
 
 import math
@@ -64,14 +64,16 @@ class _Pool:
             arguments = ArrivalArguments(kernel, layout, pairs, matrix.row_bytes, source, slots)
             ops.program.call(ops.kernel(repack_arrivals), arguments, count=count, tasks_per_count=pairs)
 
-    def admit(self, layer: int, arrivals: Sequence[Arrival]) -> None:
-        """Have the next run of the recorded calls repack these experts."""
+    def admit(self, layer: int, arrivals: Sequence[Arrival], spared: NDArray[np.intp]) -> None:
+        """Have the next run of the recorded calls repack these experts, over any but the layer's `spared` ones."""
         for place, arrival in enumerate(arrivals):
             for index, matrix in enumerate(self.matrices):
                 arrival.matrices[index] = rows = matrix.padded(arrival.matrices[index])
                 self._table[index, place] = memory.address(rows)
         if arrivals:
-            self._table[-2, : len(arrivals)] = self.slots.admit(layer, [each.expert.number for each in arrivals])
+            self._table[-2, : len(arrivals)] = self.slots.admit(
+                layer, [each.expert.number for each in arrivals], spared
+            )
         self._table[-1, 0] = len(arrivals)
 
     def write(self, slot: int, expert: StoredExpert) -> None:
@@ -247,7 +249,7 @@ class StreamingRecorder(Recorder):
         self, cut: _Cut, following: Iterable[_Cut], foreseen: list[StoredExpert], run_calls: RunCalls
     ) -> list[StoredExpert]:
         """`foreseen` are the missing experts that were predicted for this layer. Returns those for the next."""
-        layer, pool, tokens, groups = cut.layer, cut.layer.pool, cut.tokens.rows, cut.chosen.groups
+        layer, pool, tokens = cut.layer, cut.layer.pool, cut.tokens.rows
         choices, size = _choices(cut.chosen, layer), tokens.bit_length()
         missing, ahead = layer.missing(choices), list[StoredExpert]()
         for each in following:
@@ -264,21 +266,28 @@ class StreamingRecorder(Recorder):
         self.chosen_experts += int(np.count_nonzero(choices))
         self.missed_experts += len(missing)
 
-        pool.admit(layer.number, ())
-        cut.wave.groups = groups[pool.slots.slot_of[layer.number, groups[:, 2]] >= 0] if missing else groups
-        run_calls(cut.wave_calls)
-        while pending:
-            arrivals = self.reader.take(pending, min(_WAVE, pool.slots.count))
+        self._multiply(cut, pending, np.flatnonzero((choices > 0) & (pool.slots.slot_of[layer.number] >= 0)), run_calls)
+        return ahead
+
+    def _multiply(self, cut: _Cut, pending: set[StoredExpert], held: NDArray[np.intp], run_calls: RunCalls) -> None:
+        """Arrivals go first, since each frees a room for the disk to fill. The `held` experts fill the waits."""
+        layer, pool, groups = cut.layer, cut.layer.pool, cut.chosen.groups
+        while pending or len(held):
+            most = min(_WAVE, pool.slots.count - len(held), len(pending))
+            arrivals = self.reader.take(pending, most, wait=not len(held))
             try:
-                pool.admit(layer.number, arrivals)
-                has_arrived = np.zeros(len(layer.stored), np.bool_)
-                has_arrived[[each.expert.number for each in arrivals]] = True
-                cut.wave.groups = groups[has_arrived[groups[:, 2]]]
+                pool.admit(layer.number, arrivals, held)
+                in_wave = np.zeros(len(layer.stored), np.bool_)
+                if arrivals:
+                    in_wave[[each.expert.number for each in arrivals]] = True
+                else:
+                    count = _WAVE if pending else len(held)
+                    in_wave[held[:count]], held = True, held[count:]
+                cut.wave.groups = groups[in_wave[groups[:, 2]]]
                 run_calls(cut.wave_calls)
             finally:
                 self.reader.release(arrivals)
             pending.difference_update(each.expert for each in arrivals)
-        return ahead
 
 
 def _choices(rows: ExpertRows, layer: _Layer) -> NDArray[np.float64]:

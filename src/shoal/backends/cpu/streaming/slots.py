@@ -34,9 +34,11 @@ class ExpertSlots:
         chances += (1 - 0.5 ** (min(tokens, _MOST_WEIGHT) / _HALF_LIVES)) * (choices / tokens - chances)
         self._worth[layer] = chances[0] + chances[1]
 
-    def admit(self, layer: int, experts: list[int]) -> NDArray[np.intp]:
-        """Give these experts the slots of those that are worth least, and return the slots."""
-        slots = np.argpartition(self._worth.take(self._owners), len(experts) - 1)[: len(experts)]
+    def admit(self, layer: int, experts: list[int], spared: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Give these experts the slots that are worth least, and return those. The layer's `spared` experts stay."""
+        worth = self._worth.take(self._owners)
+        worth[self.slot_of[layer, spared]] = np.inf
+        slots = np.argpartition(worth, len(experts) - 1)[: len(experts)]
         evicted = self._owners[slots]
         self.slot_of.put(evicted[self.slot_of.take(evicted) == slots], -1)
         self.slot_of[layer, experts] = slots
