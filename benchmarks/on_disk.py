@@ -1,6 +1,6 @@
 """A mixture of experts that doesn't fit in memory, on random weights of Qwen3-30B-A3B's shape. Linux only.
 
-python -m benchmarks.on_disk share [--layers 8] [--share 0.333]   beside the same model all in memory
+python -m benchmarks.on_disk share [--layers 24] [--share 0.333]   beside the same model all in memory
 python -m benchmarks.on_disk peers --llama FOLDER --ik FOLDER [--rows 64]   on a file 1.5 times the machine's memory
 
 The file is dropped from the page cache before each side starts.
@@ -34,10 +34,10 @@ from shoal.checkpoints.direct import disk_rate
 from shoal.engine.plan import plan_load
 from shoal.options import LoadOptions
 
-LAYER_BYTES = 352e6
+LAYER_BYTES, EXPERT_BYTES = 352e6, 3 * 768 * 2048 * 18 // 32
 LABELS = ["syntax", "objects", "functions", "errors"]
 OPTIONS = {"ctx_size": 4352, "kv_tokens": 16384, "drafts": False}
-ALONE_TOKENS, STREAMS, STREAM_TOKENS = 256, 32, 48
+ALONE_TOKENS, STREAMS, STREAM_TOKENS = 128, 32, 24
 
 
 def model_file(layers: int) -> Path:
@@ -92,9 +92,10 @@ def _open(path: Path, memory: int | None) -> None:
 
 
 def _run(case: str, seed: int) -> tuple[float, object, int]:
-    """A case's timing, and the bytes that it read from the disk."""
-    before = psutil.Process().io_counters().read_bytes
-    return *CASES[case](_engines[0], seed), psutil.Process().io_counters().read_bytes - before
+    """A case's timing, and the bytes of the experts that were chosen and not in memory."""
+    streaming = _engines[0]._runner._loop.replicas[0].executor.stage.streaming
+    before = streaming.missed_experts if streaming else 0
+    return *CASES[case](_engines[0], seed), (streaming.missed_experts - before) * EXPERT_BYTES if streaming else 0
 
 
 def _peak_bytes() -> int:
@@ -131,7 +132,7 @@ def share(options: argparse.Namespace) -> None:
             whole, streamed, read = map(statistics.median, zip(*runs, strict=True))
             print(
                 f"{case}: {streamed:.2f} s against {whole:.2f} s in memory, {whole / streamed:.0%}. "
-                f"It read {read / 1e9:.1f} GB, which takes {read / rate:.2f} s at {rate / 1e9:.1f} GB/s",
+                f"It missed {read / 1e9:.1f} GB, which takes {read / rate:.2f} s at {rate / 1e9:.1f} GB/s",
                 flush=True,
             )
         print(f"The peak was {(sides[1].submit(_peak_bytes).result() - memory) / 1e6:+.0f} MB from --memory")
@@ -179,10 +180,10 @@ def peers(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("against", choices=["share", "peers"])
-    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--share", type=float, default=1 / 3, help="of the experts, in memory")
     parser.add_argument("--case", default="", help="part of a case's name")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--rows", type=int, default=64)
     add_peer_flags(parser)
     options = parser.parse_args()

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from shoal import _host
 from shoal._errors import CheckpointError, first_line
 from shoal._progress import ByteProgress
-from shoal.checkpoints.direct import FileStamp, aligned, read_direct, room_for
+from shoal.checkpoints.direct import FileStamp, aligned, open_direct, read_direct, room_for
 from shoal.checkpoints.tensor import Tensor
 
 _KEPT_DIGEST_BYTES, _HASHED_BYTES = 64 << 20, 16 << 20
@@ -108,9 +108,9 @@ def _file_digest(path: Path) -> bytes:
         if len(digest := kept.read_bytes()) == sha256.digest_size:
             return digest
     room = aligned(room_for(_HASHED_BYTES))
-    with ByteProgress(f"identifying {path.name}", stamp.size) as progress:
+    with ByteProgress(f"identifying {path.name}", stamp.size) as progress, open_direct(path) as file:
         for offset in range(0, stamp.size, _HASHED_BYTES):
-            sha256.update(piece := read_direct(path, offset, _HASHED_BYTES, room).data)
+            sha256.update(piece := read_direct(file, offset, _HASHED_BYTES, room).data)
             progress.advance(len(piece))
     with suppress(OSError):
         if FileStamp.of(path) == stamp:

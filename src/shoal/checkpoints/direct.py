@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ ALIGNMENT = 4096  # direct I/O needs addresses, offsets and lengths to be multip
 READERS = 8  # threads, which keep a fast disk's queue full
 
 _PIECE_BYTES = 1 << 20
-_MEASURED_BYTES, _MEASURED_SECONDS = 256 << 20, 0.5  # a measurement stops at whichever comes first
+_MEASURED_BYTES, _MEASURED_SECONDS = 1 << 30, 0.5  # a measurement stops at whichever comes first
 
 
 class FileStamp(NamedTuple):
@@ -50,15 +51,18 @@ def room_for(size: int) -> int:
     return padded(size) + ALIGNMENT
 
 
-def read_direct(path: Path, offset: int, size: int, room: Bytes | None = None) -> Bytes:
+def open_direct(path: Path) -> FileIO:
+    return FileIO(path, opener=_host.open_direct)
+
+
+def read_direct(file: FileIO, offset: int, size: int, room: Bytes | None = None) -> Bytes:
     """A file's bytes, as a view of the aligned `room` or of new memory. There are fewer if the file ends first."""
     skipped = offset % ALIGNMENT
     room = (aligned(room_for(size)) if room is None else room)[: padded(skipped + size)]
-    with open(path, "rb", buffering=0, opener=_host.open_direct) as file:
-        file.seek(offset - skipped)
-        done = 0
-        while done % ALIGNMENT == 0 and done < len(room) and (count := file.readinto(room[done:].data)):
-            done += count
+    file.seek(offset - skipped)
+    done = 0
+    while done % ALIGNMENT == 0 and done < len(room) and (count := file.readinto(room[done:].data)):
+        done += count
     return room[skipped : min(done, skipped + size)]
 
 
@@ -73,7 +77,7 @@ def disk_rate(paths: Sequence[Path]) -> float:
         path, noise = Path(folder, "probe"), aligned(_PIECE_BYTES)
         noise.data[:] = os.urandom(_PIECE_BYTES)
         with open(path, "wb", buffering=0, opener=_host.open_direct) as file:
-            for _ in _until_measured(_MEASURED_BYTES // 4):
+            for _ in _until_measured(_MEASURED_BYTES // 16):
                 file.write(noise.data)
             with suppress(OSError):
                 os.fsync(file.fileno())
@@ -82,17 +86,17 @@ def disk_rate(paths: Sequence[Path]) -> float:
 
 def _reading_rate(path: Path) -> float:
     size, done = path.stat().st_size, list[int]()
-    rooms = [aligned(room_for(_PIECE_BYTES)) for _ in range(READERS)]
-    for room in rooms:
-        room[:] = 0  # so that page faults aren't timed
+    rooms = aligned(READERS * room_for(_PIECE_BYTES)).reshape(READERS, -1)
+    rooms[:] = 0  # so that page faults aren't timed
 
-    def read(_: int) -> None:
-        room = rooms.pop()
-        done.append(len(read_direct(path, random.randint(0, max(0, size - _PIECE_BYTES)), _PIECE_BYTES, room)))
-        rooms.append(room)
+    def read(reader: int) -> None:
+        with open_direct(path) as file:
+            for _ in _until_measured(min(_MEASURED_BYTES // READERS, size)):
+                offset = random.randint(0, max(0, size - _PIECE_BYTES))
+                done.append(len(read_direct(file, offset, _PIECE_BYTES, rooms[reader])))
 
     began = time.perf_counter()
-    run_in_threads(read, _until_measured(min(_MEASURED_BYTES, READERS * size)), READERS, "shoal-read")
+    run_in_threads(read, range(READERS), READERS, "shoal-read")
     return sum(done) / (time.perf_counter() - began)
 
 

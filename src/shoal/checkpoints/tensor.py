@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from shoal._errors import CheckpointError
 from shoal._progress import ByteProgress
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.checkpoints.direct import read_direct
+from shoal.checkpoints.direct import open_direct, read_direct
 
 _CHUNK_VALUES = 1 << 19
 
@@ -123,7 +124,8 @@ class FileTensor(Tensor):
 
     def read(self, start: int, stop: int) -> Bytes:
         if _direct[self.path]:
-            rows = self.read_directly(start, stop)
+            with open_direct(self.path) as direct:
+                rows = self.read_directly(direct, start, stop)
         else:
             rows = np.empty((stop - start, blocks.row_bytes(self.format, self.columns)), np.uint8)
             with self.path.open("rb") as file:
@@ -134,10 +136,10 @@ class FileTensor(Tensor):
             observer(self, start, rows)
         return rows
 
-    def read_directly(self, start: int, stop: int, room: Bytes | None = None) -> Bytes:
+    def read_directly(self, file: FileIO, start: int, stop: int, room: Bytes | None = None) -> Bytes:
         """Rows as `read_direct` gives them, without the check for NaN."""
         width = blocks.row_bytes(self.format, self.columns)
-        data = read_direct(self.path, self.offset + start * width, (stop - start) * width, room)
+        data = read_direct(file, self.offset + start * width, (stop - start) * width, room)
         self._check_length(len(data), (stop - start) * width)
         return data.reshape(stop - start, width)
 

@@ -35,6 +35,9 @@ def repack(v: Simd, source: Value, stride: Value, matrix: Value, first: Value, p
         planes = layout.planes + pair * layout.plane_pair_stride + half * layout.plane_panel_bytes
         metadata = layout.metadata + pair * layout.metadata_pair_stride + half * layout.metadata_panel_bytes
         for index in v.range(0, layout.blocks // blocks):
+            # The next panel is fetched in order, since its 16 rows are too many streams for a processor to follow.
+            for line in range(0, PANEL * size, 64):
+                v.prefetch(source + (panel + 1) * PANEL * stride + index * (PANEL * size) + line, level=2)
             reader = _BlockReader(v, source + panel * PANEL * stride + index * size, stride, size)
             *sections, lines = _SECTIONS[format.name](reader)
             for offset, item in _laid_out(sections):

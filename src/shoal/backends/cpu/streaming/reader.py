@@ -4,17 +4,20 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from io import FileIO
 from pathlib import Path
 from queue import SimpleQueue
 
 from shoal._errors import CheckpointError
 from shoal.backends.cpu import memory
 from shoal.checkpoints.blocks import Bytes
-from shoal.checkpoints.direct import READERS, FileStamp, room_for
+from shoal.checkpoints.direct import READERS, FileStamp, open_direct, room_for
 from shoal.checkpoints.tensor import Tensor, files_of, stored_run
+
+_FileAt = Callable[[Path], FileIO]  # gives a reading thread its own handle
 
 
 class StoredExpert:
@@ -52,7 +55,7 @@ class ExpertReader:
         self._started: dict[StoredExpert, Arrival] = {}  # wanted, and not handed over yet
         self._arrived: list[Arrival] = []  # those of them that are complete
         self._in_flight = 0  # wanted or not
-        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[_FileAt], None] | None] = SimpleQueue()
         self._done: SimpleQueue[Arrival] = SimpleQueue()
 
     @contextmanager
@@ -102,13 +105,12 @@ class ExpertReader:
         """Fill `out` with some rows of a table."""
         errors: SimpleQueue[BaseException | None] = SimpleQueue()
 
-        def read(places: range) -> None:
+        def read(places: range, _: _FileAt) -> None:
             try:
-                with _naming_errors(table):
-                    for place in places:
-                        out[place] = table.read(indices[place], indices[place] + 1)[0]
+                for place in places:
+                    out[place] = table.read(indices[place], indices[place] + 1)[0]
             except BaseException as error:
-                return errors.put(error)
+                return errors.put(_named(error, table))
             errors.put(None)
 
         shares = [range(first, len(indices), READERS) for first in range(min(READERS, len(indices)))]
@@ -153,33 +155,33 @@ class ExpertReader:
             self.release([arrival])
 
     def _work(self) -> None:
-        while task := self._tasks.get():
-            task()
+        with ExitStack() as opened:
+            file_at = cache(lambda path: opened.enter_context(open_direct(path)))  # an opening costs more than a read
+            while task := self._tasks.get():
+                task(file_at)
 
-    def _read(self, arrival: Arrival, index: int) -> None:
+    def _read(self, arrival: Arrival, index: int, file_at: _FileAt) -> None:
         """A matrix that the file has as it is goes straight to its room. Any other is converted on this thread."""
         expert, tensor = arrival.expert, arrival.expert.matrices[index]
         try:
             if arrival.is_wanted:
-                with _naming_errors(tensor):
-                    if run := expert.runs[index]:
-                        rows = run[0].read_directly(run[1], run[1] + tensor.rows, arrival.rooms[index])
-                        if not expert.is_checked:
-                            run[0].refuse_nan(rows)
-                    else:
-                        rows = tensor.read(0, tensor.rows)
+                if run := expert.runs[index]:
+                    stored, first = run
+                    rows = stored.read_directly(file_at(stored.path), first, first + tensor.rows, arrival.rooms[index])
+                    if not expert.is_checked:
+                        stored.refuse_nan(rows)
+                else:
+                    rows = tensor.read(0, tensor.rows)
                 arrival.matrices[index] = rows
                 self.bytes_read += rows.size
         except BaseException as error:
-            arrival.error = error
+            arrival.error = _named(error, tensor)
         if next(arrival.finished) == len(expert.matrices):
             self._done.put(arrival)
 
 
-@contextmanager
-def _naming_errors(tensor: Tensor) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"{tensor.name} can't be read from {files_of([tensor])[0]} ({error.strerror or error})"
-        raise CheckpointError(f"{cause}; check the file and its disk") from None
+def _named(error: BaseException, tensor: Tensor) -> BaseException:
+    if not isinstance(error, OSError):
+        return error
+    cause = f"{tensor.name} can't be read from {files_of([tensor])[0]} ({error.strerror or error})"
+    return CheckpointError(f"{cause}; check the file and its disk")

@@ -270,24 +270,21 @@ class StreamingRecorder(Recorder):
         return ahead
 
     def _multiply(self, cut: _Cut, pending: set[StoredExpert], held: NDArray[np.intp], run_calls: RunCalls) -> None:
-        """Arrivals go first, since each frees a room for the disk to fill. The `held` experts fill the waits."""
+        """Arrivals go first, since each frees a room for the disk to fill. The `held` experts fill up the waves."""
         layer, pool, groups = cut.layer, cut.layer.pool, cut.chosen.groups
+        experts = groups[:, 2].astype(np.intp)
         while pending or len(held):
             most = min(_WAVE, pool.slots.count - len(held), len(pending))
             arrivals = self.reader.take(pending, most, wait=not len(held))
             try:
                 pool.admit(layer.number, arrivals, held)
-                in_wave = np.zeros(len(layer.stored), np.bool_)
-                if arrivals:
-                    in_wave[[each.expert.number for each in arrivals]] = True
-                else:
-                    count = _WAVE if pending else len(held)
-                    in_wave[held[:count]], held = True, held[count:]
-                cut.wave.groups = groups[in_wave[groups[:, 2]]]
+                pending.difference_update(each.expert for each in arrivals)
+                count, in_wave = _WAVE - len(arrivals) if pending else len(held), np.zeros(len(layer.stored), np.bool_)
+                in_wave[[*held[:count].tolist(), *(each.expert.number for each in arrivals)]] = True
+                cut.wave.groups, held = groups.compress(in_wave.take(experts), 0), held[count:]
                 run_calls(cut.wave_calls)
             finally:
                 self.reader.release(arrivals)
-            pending.difference_update(each.expert for each in arrivals)
 
 
 def _choices(rows: ExpertRows, layer: _Layer) -> NDArray[np.float64]:
