@@ -12,7 +12,7 @@ import statistics
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
@@ -21,6 +21,7 @@ from shoal import Engine, Result, Sampling
 from shoal.engine.prompts import chat_request
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import join
+from shoal.engine.scheduling.drafts import Drafter, TextDrafter
 from shoal.engine.scheduling.fairness import Sender
 from shoal.text.chat.conversation import Conversation
 
@@ -146,17 +147,20 @@ def draft_model() -> None:
 
 
 def batch() -> None:
-    """All rounds of a side share a salt, so it pays for keeping answers. Their seeds differ, and so do the answers."""
-    prompts = [f"Tell me something about {topic}." for topic in TOPICS.split()]
-    sides = engine(drafts=False), engine(), engine(draft=SMALL)
-    seeds = {side: iter(range(100)) for side in sides}
+    """One engine takes each drafter in turn, since two engines' speeds differ by more than drafting costs.
 
-    def run(side: Engine) -> None:
-        sampling = Sampling(max_tokens=40, temperature=0.8, seed=next(seeds[side]), ignore_eos=True)
-        answers(side, prompts, Case("", sampling), "batch")
+    All rounds share a salt, so a drafter pays for keeping answers. Their seeds differ, and so do the answers.
+    """
+    prompts, side = [f"Tell me something about {topic}." for topic in TOPICS.split()], engine(draft=SMALL)
+    loop = side._runner._loop
+    drafters = [Drafter(), TextDrafter(), loop._drafter]
 
-    runs = [timed(partial(run, side)) for side in sides]
-    rounds = [[each() for each in runs] for _ in range(7)][1:]  # the first computes the prompts
+    def run(drafter: Drafter, seed: int) -> float:
+        drafter.grammar_threads, loop._drafter = drafters[-1].grammar_threads, drafter
+        sampling = Sampling(max_tokens=24, temperature=0.8, seed=seed, ignore_eos=True)
+        return timed(lambda: answers(side, prompts, Case("", sampling), "batch"))()
+
+    rounds = [[run(each, seed) for each in drafters] for seed in range(13)][1:]  # the first computes the prompts
     for index, name in enumerate(("drafts from text", "those and a draft model"), 1):
         costs = [seconds[index] / seconds[0] - 1 for seconds in rounds]
         spread = f"from {min(costs):+.1%} to {max(costs):+.1%}"
