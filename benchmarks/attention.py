@@ -13,15 +13,15 @@ from itertools import cycle, product
 
 import numpy as np
 
+from shoal.backends.common import memory
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
 from shoal.backends.contract import Span
-from shoal.backends.cpu import memory
 from shoal.backends.cpu.bandwidth import read_memory
 from shoal.backends.cpu.batch import Batch
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.threads import ThreadPool
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.weights import PackedWeights
 from shoal.jit.code import Value
 from shoal.jit.compiler import Compiler
 from shoal.jit.simd import LANES, Simd

@@ -6,8 +6,8 @@ python -m benchmarks.instructions
 import re
 from unittest.mock import patch
 
-from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.kernels.microkernel import multiply_panel_pair
+from shoal.backends.packing.formats import FORMATS
 from shoal.jit import compiler
 from shoal.jit.target import Target, targets_for
 

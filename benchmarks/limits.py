@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 from shoal.backends.cpu.bandwidth import memory_bandwidth
 from shoal.jit.code import I8, I16, I32, Value
 from shoal.jit.compiler import host_function

@@ -26,7 +26,7 @@ import numpy as np
 from benchmarks.support.files import gguf_file
 from benchmarks.support.timing import interleaved_medians
 from shoal import Engine, Sampling, _host
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 from tests.support.models import END, add_tokenizer, random_blocks, write_tokenizer
 
 WIDTH, INNER, HEADS, KV_HEADS, VOCABULARY, PARTS = 4096, 14336, 32, 8, 32000, 4  # Mistral 7B's layers

@@ -13,7 +13,7 @@ from llvmlite import binding as llvm
 from shoal import _host
 from shoal._errors import OutOfMemoryError, ShoalError
 from shoal._host import macos
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 from shoal.checkpoints.remote import hub
 from shoal.cluster.data.transfer import make_paths_portable
 from shoal.jit import compiler

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shoal.backends.cpu.formats import FORMATS
+from shoal.backends.packing.formats import FORMATS
 from shoal.checkpoints import blocks
 
 

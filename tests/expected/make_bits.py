@@ -16,8 +16,8 @@ import numpy as np
 
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.cpu import NUMERICS_VERSION
-from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.recorded_bits import RECORDED, computed_bits
+from shoal.backends.packing.formats import FORMATS
 from shoal.models.spec import Layer, Model
 from tests.backends.cpu import hand_built
 from tests.backends.cpu.kernels import test_recurrent

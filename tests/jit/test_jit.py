@@ -5,9 +5,9 @@ import runpy
 import numpy as np
 import pytest
 
-from shoal.backends.cpu.formats import FORMATS, ActivationFormat
 from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel
 from shoal.backends.cpu.threads import replay
+from shoal.backends.packing.formats import FORMATS, ActivationFormat
 from shoal.jit import compiler
 from shoal.jit.compiler import Compiler
 from shoal.jit.target import host_targets, targets_for

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from shoal.backends import select
 from shoal.backends.common.sizing import CacheCost, Sizing
-from shoal.backends.cpu.formats import BLOCK, FORMATS, blocks_in
-from shoal.backends.cpu.requirements import held_bytes
+from shoal.backends.packing.formats import BLOCK, FORMATS, blocks_in, held_bytes
 from shoal.models.parts import DenseAndExperts, Experts, FeedForward, Linear, Mamba2, Mlp, experts_of
 from shoal.models.sharding import Shard, ShardedModel, SplitLinear, SplitNorm, shard_model
 from shoal.models.spec import Layer, Model, tensors_in

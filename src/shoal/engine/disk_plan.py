@@ -14,7 +14,7 @@ from shoal.backends.common.disk_parts import (
 )
 from shoal.backends.common.sizing import CacheCost, Capacity, Sizing
 from shoal.backends.contract import OnDisk
-from shoal.backends.cpu.requirements import held_bytes
+from shoal.backends.packing.formats import held_bytes
 from shoal.backends.runtime import Runtime
 from shoal.checkpoints.direct import disk_rate
 from shoal.checkpoints.tensor import Tensor, files_of

@@ -10,12 +10,12 @@ import pytest
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import SampleReadout, SamplingParams, Span
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.formats import FORMATS
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.cpu.threads import ThreadPool
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.formats import FORMATS
+from shoal.backends.packing.weights import PackedWeights
 from shoal.backends.reference import ReferenceStage
 from shoal.jit.compiler import Compiler
 from shoal.jit.target import LOWERINGS, host_targets

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from shoal.backends.cpu.formats import FORMATS
+from shoal.backends.packing.formats import FORMATS
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.jit.code import I8, I32
 from shoal.jit.lowerings import Avx512Vnni, AvxVnni

@@ -13,7 +13,7 @@ from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUs
 from shoal.backends.cpu import stage as cpu_stage
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.weights import PackedWeights
 from shoal.checkpoints.tensor import FileTensor, constant
 from shoal.jit.compiler import Compiler
 from shoal.models.parts import (

@@ -9,7 +9,7 @@ import pytest
 
 from shoal.backends.common.sizing import Sizing
 from shoal.backends.contract import ImageRows, PoolReadout, StateUse
-from shoal.backends.cpu.requirements import held_bytes
+from shoal.backends.packing.formats import held_bytes
 from shoal.backends.sampling.readout import read_out
 from shoal.backends.sampling.sampler import Sampler
 from shoal.backends.shard_costs import shard_costs

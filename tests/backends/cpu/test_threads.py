@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from shoal._host import linux
+from shoal.backends.common import memory
 from shoal.backends.contract import KernelTasks
-from shoal.backends.cpu import memory
 from shoal.backends.cpu.threads import Pinning, PoolState, ThreadPool, ThreadState
 from shoal.jit.compiler import Compiler
 from shoal.jit.target import host_targets

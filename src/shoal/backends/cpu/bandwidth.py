@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal._host import avoid_efficiency_cores
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 from shoal.jit.code import I32, Value
 from shoal.jit.compiler import host_function
 from shoal.jit.simd import Simd

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.common import memory
 from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
 from shoal.backends.common.step_tables import (
     PageTables,
@@ -21,8 +22,6 @@ from shoal.backends.common.step_tables import (
     row_adapters,
 )
 from shoal.backends.contract import CacheGroup, CacheLayout, Span
-from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, blocks_in
 from shoal.backends.cpu.kernels.attention_tasks import QueryChunks, query_families
 from shoal.backends.cpu.kernels.experts import RoutingTables
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
@@ -30,6 +29,7 @@ from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout
 from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePool
 from shoal.backends.cpu.lora import AdapterTiles
 from shoal.backends.cpu.program import RowCount
+from shoal.backends.packing.formats import BLOCK, blocks_in
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.parts import Heads, Rope
 from shoal.models.spec import Model

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._errors import CheckpointError
-from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, ActivationFormat, blocks_in
+from shoal.backends.common import memory
 from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout, row_layout
 from shoal.backends.cpu.program import Allocation, Program, RowCount
+from shoal.backends.packing.formats import BLOCK, LINE, PANEL, ActivationFormat, blocks_in
 from shoal.checkpoints.tensor import Tensor
 from shoal.jit.code import F32, I8, I32, Value, Variable
 from shoal.jit.compiler import Compiler

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, blocks_in
+from shoal.backends.common import memory
 from shoal.backends.cpu.kernels.quantise import RowLayout, row_layout
 from shoal.backends.cpu.threads import KernelCall
+from shoal.backends.packing.formats import BLOCK, blocks_in
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.models.parts import Norm
 

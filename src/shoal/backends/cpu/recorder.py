@@ -10,17 +10,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.common import memory
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.step_tables import key_rope
-from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch, ExpertRows
-from shoal.backends.cpu.formats import BLOCK, ActivationFormat, blocks_in, format_of
 from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, pointwise, quantise, recurrent, rows
 from shoal.backends.cpu.kernels import experts as moe
 from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
 from shoal.backends.cpu.lora import LoraRecorder
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
-from shoal.backends.cpu.weights import Matrix, PackedWeights
+from shoal.backends.packing.formats import BLOCK, ActivationFormat, blocks_in, format_of
+from shoal.backends.packing.weights import Matrix, PackedWeights
 from shoal.checkpoints.tensor import Tensor
 from shoal.jit.compiler import Compiler
 from shoal.models.parts import Activation, Bounds, Convolution, DeltaRule, Experts, Heads, Linear, Mlp, Norm, StateSpace

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.weight_formats import representable
-from shoal.backends.cpu.formats import BLOCK, FORMATS, PANEL, PLANES
+from shoal.backends.packing.formats import BLOCK, FORMATS, held_bytes
 from shoal.backends.runtime import Capabilities, Requirements
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Q14
 from shoal.checkpoints.tensor import Tensor
@@ -25,22 +25,11 @@ CAPABILITIES = Capabilities(
     quantised_kv=True,
 )
 
-_SUPER_BLOCK = 8  # blocks
-
 
 def requirements(model: Model, device: str) -> Requirements:
     tower = model.vision and with_integer_layers(model.vision)
     held = replace(with_integer_layers(model), vision=tower)
     return Requirements(sum(map(held_bytes, held.tensors())), page_size=PAGE)
-
-
-def held_bytes(tensor: Tensor) -> int:
-    """A tensor's size once it is repacked."""
-    if tensor.format not in FORMATS or len(tensor.shape) == 1:
-        return tensor.size
-    format = FORMATS[tensor.format]
-    size = _SUPER_BLOCK * PLANES * format.plane_bytes + format.metadata_bytes(_SUPER_BLOCK)
-    return tensor.rows * tensor.columns * size // (_SUPER_BLOCK * BLOCK * PANEL)
 
 
 def with_cpu_formats(model: Model) -> Model:

@@ -10,13 +10,13 @@ from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import LOGIT_ROWS, CacheCopier, Collective, KernelRunner, Span, Stage
 from shoal.backends.cpu import NUMERICS_VERSION
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.program import Program, RowCount
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.streaming.recorder import StreamingRecorder, tensors_on_disk
 from shoal.backends.cpu.tensor_split import Exchange, ShardRecorder
 from shoal.backends.cpu.threads import ThreadPool
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.formats import blocks_in
+from shoal.backends.packing.weights import PackedWeights
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.tensor import bypassing_page_cache, files_of
 from shoal.jit.compiler import Compiler

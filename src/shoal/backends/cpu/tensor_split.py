@@ -11,14 +11,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from shoal.backends.common import memory
 from shoal.backends.contract import Collective
-from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch
-from shoal.backends.cpu.formats import BLOCK, LINE, blocks_in
 from shoal.backends.cpu.kernels.quantise import RowGroup, RowLayout
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
 from shoal.backends.cpu.recorder import GRAIN_VALUES, QuantisedInputs, Recorder
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.formats import BLOCK, LINE, blocks_in
+from shoal.backends.packing.weights import PackedWeights
 from shoal.checkpoints.tensor import Tensor
 from shoal.jit.code import I32, Value
 from shoal.jit.compiler import Compiler

@@ -23,8 +23,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from shoal._host import avoid_efficiency_cores, linux
+from shoal.backends.common import memory
 from shoal.backends.contract import KernelTasks
-from shoal.backends.cpu import memory
 from shoal.jit.code import Value, Variable
 from shoal.jit.compiler import Compiler
 from shoal.jit.simd import Simd

@@ -15,7 +15,7 @@ from shoal.backends.cpu.kernels.kv_cache import HeadShape
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.recorder import Recorder
 from shoal.backends.cpu.threads import ThreadPool
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.weights import PackedWeights
 from shoal.jit.compiler import Compiler
 from shoal.models.parts import Attention, Heads
 from tests.backends.cpu.kernels.test_attention import TOLERANCES

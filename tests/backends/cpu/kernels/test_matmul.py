@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from shoal.backends.cpu.formats import FORMATS, IntegerFormat
-from shoal.backends.cpu.weights import PackedWeights
+from shoal.backends.packing.formats import FORMATS, IntegerFormat
+from shoal.backends.packing.weights import PackedWeights
 from shoal.models.parts import Linear, Mlp, Norm
 from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner, assert_close, reference_ops
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shoal.backends.contract import ImageRows, SampleReadout, SamplingParams, Span
-from shoal.backends.cpu.formats import FORMATS
+from shoal.backends.packing.formats import FORMATS
 from tests.backends.cpu.support import SPEC, assert_close
 
 

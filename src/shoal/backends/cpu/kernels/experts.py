@@ -9,9 +9,9 @@ import math
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK
 from shoal.backends.cpu.kernels.activations import activate, exp
 from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout
+from shoal.backends.packing.formats import BLOCK
 from shoal.jit.code import F32, I32, I64, Value
 from shoal.jit.simd import LANES, Simd
 from shoal.models.parts import TopKRouting

@@ -3,11 +3,11 @@
 import math
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, LINE, ActivationFormat, blocks_in
 from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.cpu.kernels.microkernel import TOTALS_BYTES
 from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowGroup, RowLayout, store_activation_block
-from shoal.backends.cpu.kernels.unpack import MatrixLayout, Panel
+from shoal.backends.cpu.kernels.unpack import Panel
+from shoal.backends.packing.formats import BLOCK, LINE, ActivationFormat, MatrixLayout, blocks_in
 from shoal.jit.code import Value
 from shoal.jit.simd import Simd
 from shoal.models.parts import Activation

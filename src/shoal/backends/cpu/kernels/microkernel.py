@@ -9,17 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from shoal.backends.cpu.formats import (
-    BLOCK,
-    CORRECTIONS,
-    LINE,
-    PANEL,
-    PLANES,
-    FloatFormat,
-    Format,
-    IntegerFormat,
-    WideFormat,
-)
 from shoal.backends.cpu.kernels.unpack import (
     BlockFactors,
     PackedBlock,
@@ -31,6 +20,17 @@ from shoal.backends.cpu.kernels.unpack import (
     packed_block,
     prefetch,
     quad_loaders,
+)
+from shoal.backends.packing.formats import (
+    BLOCK,
+    CORRECTIONS,
+    LINE,
+    PANEL,
+    PLANES,
+    FloatFormat,
+    Format,
+    IntegerFormat,
+    WideFormat,
 )
 from shoal.jit.code import F32, I16, I32, Value, concat
 from shoal.jit.lowerings import Amx

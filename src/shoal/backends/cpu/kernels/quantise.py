@@ -7,7 +7,7 @@ A group stays in the L2 cache while it is multiplied with every panel.
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, CORRECTIONS, ActivationFormat, blocks_in
+from shoal.backends.packing.formats import BLOCK, CORRECTIONS, ActivationFormat, blocks_in
 from shoal.jit.code import F32, I8, I16, I32, Value, concat
 from shoal.jit.simd import LANES, ROUNDING_MAGIC, ROUNDING_MAGIC_BITS, Simd
 

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.contract import MAX_SAVES
-from shoal.backends.cpu.formats import BLOCK
 from shoal.backends.cpu.kernels.activations import activate
+from shoal.backends.packing.formats import BLOCK
 from shoal.jit.code import F32, Value
 from shoal.jit.simd import LANES, Simd, vector_slices
 from shoal.models import maths

@@ -2,8 +2,8 @@
 
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat
-from shoal.backends.cpu.kernels.unpack import MatrixLayout, PackedBlock, Panel, load_float_weights, packed_block
+from shoal.backends.cpu.kernels.unpack import PackedBlock, Panel, load_float_weights, packed_block
+from shoal.backends.packing.formats import BLOCK, PANEL, FloatFormat, Format, IntegerFormat, MatrixLayout
 from shoal.jit.code import F32, I8, I32, Value
 from shoal.jit.simd import Simd
 

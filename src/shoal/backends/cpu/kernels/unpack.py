@@ -3,16 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
-import numpy as np
-from gguf import quants
-
-from shoal.backends.cpu.formats import BLOCK, LINE, PANEL, PLANES, FloatFormat, Format, GridFormat, IntegerFormat
+from shoal.backends.packing.formats import (
+    BLOCK,
+    LINE,
+    PANEL,
+    PLANES,
+    FloatFormat,
+    Format,
+    GridFormat,
+    IntegerFormat,
+    MatrixLayout,
+    grid_codes,
+)
 from shoal.jit.code import F32, I8, I16, I32, Value, concat
 from shoal.jit.simd import Simd
-
-T = TypeVar("T")
 
 
 class BlockFactors(Protocol):
@@ -28,19 +34,6 @@ class WeightBlock(BlockFactors, Protocol):
 
     def quad(self, index: int) -> Value:
         """4 columns of each row, as bytes."""
-
-
-class MatrixLayout(NamedTuple, Generic[T]):
-    """The addresses and strides of a repacked matrix. Its pairs of panels may alternate with another matrix's."""
-
-    blocks: T
-    planes: T
-    plane_stride: T
-    plane_panel_bytes: T
-    plane_pair_stride: T
-    metadata: T
-    metadata_panel_bytes: T
-    metadata_pair_stride: T
 
 
 @dataclass(frozen=True)
@@ -284,14 +277,6 @@ def load_float_weights(v: Simd, format: FloatFormat, address: Value, lanes: int 
 
 @cache
 def _grid_table(format: GridFormat) -> bytes:
-    """The table in which an IQ1, IQ2 or IQ3 format looks up its weights, from the values in the `gguf` package.
-
-    It has 4 bytes for each index. An octet has its first quad's codes in the low nibbles, and its second's in the high.
-    """
-    kind = getattr(quants, format.name)
-    kind.init_grid()
-    codes = np.searchsorted(kind.grid_map, kind.grid[0, 0]).astype(np.uint8)
-    if not format.has_signs:
-        # IQ1's weights are -1, 0 or 1, plus an eighth, or minus an eighth if the index's top bit is set.
-        codes = np.concatenate([4 * codes + 1, 4 * codes])
+    """4 bytes for each index. An octet has its first quad's codes in the low nibbles, and its second's in the high."""
+    codes = grid_codes(format)
     return bytes((codes[:, :4] | codes[:, 4:] << 4 if format.index_columns == 8 else codes).tobytes())

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from shoal._errors import CheckpointError
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.direct import READERS, FileStamp, open_direct, room_for
 from shoal.checkpoints.tensor import Tensor, files_of, stored_run

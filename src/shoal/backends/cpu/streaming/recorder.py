@@ -13,18 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal._progress import run_in_threads
+from shoal.backends.common import memory
 from shoal.backends.common.disk_parts import disk_tables, matrices_of, mixtures_in
 from shoal.backends.contract import OnDisk
-from shoal.backends.cpu import memory
 from shoal.backends.cpu.batch import Batch, ExpertRows
-from shoal.backends.cpu.formats import blocks_in
 from shoal.backends.cpu.program import Buffer, Program, RowCount
 from shoal.backends.cpu.recorder import Recorder
-from shoal.backends.cpu.repacking import ArrivalArguments, repack, repack_arrivals
-from shoal.backends.cpu.requirements import held_bytes
 from shoal.backends.cpu.streaming.reader import Arrival, ExpertReader, StoredExpert
 from shoal.backends.cpu.streaming.slots import ExpertSlots
-from shoal.backends.cpu.weights import Matrix, PackedWeights
+from shoal.backends.packing.formats import blocks_in, held_bytes
+from shoal.backends.packing.repacking import ArrivalArguments, repack, repack_arrivals
+from shoal.backends.packing.weights import Matrix, PackedWeights
 from shoal.checkpoints.blocks import row_bytes
 from shoal.checkpoints.direct import READERS
 from shoal.checkpoints.tensor import Tensor, files_of

@@ -7,7 +7,7 @@ expert that is seldom chosen is the next to go once it has been multiplied, so t
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import memory
+from shoal.backends.common import memory
 
 _HALF_LIVES = np.array([[16.0], [1024.0]])  # in tokens, of an expert's two moving averages
 _MOST_WEIGHT = 256  # a larger step counts as this many tokens

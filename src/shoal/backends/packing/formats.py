@@ -36,15 +36,21 @@ depends on the weight format. For Q14 it is 32 int16 and their float32 scale.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from shoal.checkpoints.blocks import Q14, Q14_LARGEST
+import numpy as np
+from gguf import quants
+
+from shoal.checkpoints.blocks import Q14, Q14_LARGEST, Bytes
 from shoal.checkpoints.tensor import Tensor
+
+T = TypeVar("T")
 
 PANEL = 16
 BLOCK = 32
 LINE = 64
 PLANES = 4
+_SUPER_BLOCK = 8  # blocks
 CORRECTIONS = BLOCK + 8  # the offset of the corrections in an activation block
 
 
@@ -245,3 +251,34 @@ def format_of(tensor: Tensor) -> Format:
 
 def blocks_in(columns: int) -> int:
     return -(-columns // BLOCK)
+
+
+class MatrixLayout(NamedTuple, Generic[T]):
+    """The addresses and strides of a repacked matrix. Its pairs of panels may alternate with another matrix's."""
+
+    blocks: T
+    planes: T
+    plane_stride: T
+    plane_panel_bytes: T
+    plane_pair_stride: T
+    metadata: T
+    metadata_panel_bytes: T
+    metadata_pair_stride: T
+
+
+def held_bytes(tensor: Tensor) -> int:
+    """A tensor's size once it is repacked."""
+    if tensor.format not in FORMATS or len(tensor.shape) == 1:
+        return tensor.size
+    format = FORMATS[tensor.format]
+    size = _SUPER_BLOCK * PLANES * format.plane_bytes + format.metadata_bytes(_SUPER_BLOCK)
+    return tensor.rows * tensor.columns * size // (_SUPER_BLOCK * BLOCK * PANEL)
+
+
+def grid_codes(format: GridFormat) -> Bytes:
+    """The codes that each index stands for, without their signs, from the values in the `gguf` package."""
+    kind = getattr(quants, format.name)
+    kind.init_grid()
+    codes = np.searchsorted(kind.grid_map, kind.grid[0, 0]).astype(np.uint8)
+    # IQ1's weights are -1, 0 or 1, plus an eighth, or minus an eighth if the index's top bit is set.
+    return codes if format.has_signs else np.concatenate([4 * codes + 1, 4 * codes])

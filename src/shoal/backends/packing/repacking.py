@@ -10,8 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.formats import BLOCK, PANEL, PLANES, Format, IntegerFormat
-from shoal.backends.cpu.kernels.unpack import MatrixLayout
+from shoal.backends.packing.formats import BLOCK, PANEL, PLANES, Format, IntegerFormat, MatrixLayout
 from shoal.checkpoints.blocks import Q14, row_bytes
 from shoal.jit.code import I8, I16, I32, Type, Value, concat
 from shoal.jit.simd import Simd

@@ -7,10 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from shoal._progress import run_in_threads
-from shoal.backends.cpu import memory
-from shoal.backends.cpu.formats import BLOCK, PLANES, Format, blocks_in, format_of
-from shoal.backends.cpu.kernels.unpack import MatrixLayout
-from shoal.backends.cpu.repacking import repack
+from shoal.backends.common import memory
+from shoal.backends.packing.formats import BLOCK, PLANES, Format, MatrixLayout, blocks_in, format_of
+from shoal.backends.packing.repacking import repack
 from shoal.checkpoints.blocks import Bytes, row_bytes
 from shoal.checkpoints.tensor import Tensor
 from shoal.jit.compiler import host_function
