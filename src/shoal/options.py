@@ -189,6 +189,11 @@ class ComputeOptions(Options):
         BeforeValidator(lambda value: None if value is None else _size(value)),
         Flag("The most that models may take here, as in 8GB.  [default: what is free]", "SIZE", form="text"),
     ] = None
+    gpu_memory: Annotated[
+        int | str | None,
+        BeforeValidator(lambda value: None if value is None else _size(value)),
+        Flag("The most that models may take on each GPU card.  [default: what is free]", "SIZE", form="text"),
+    ] = None
 
     def capped(self, free: int) -> int:
         """The bytes that models may take, of those that are free."""

@@ -9,6 +9,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
+from shoal import _host
 from shoal.backends import select
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
@@ -19,7 +20,9 @@ from shoal.models.build import build_model
 from shoal.options import ComputeOptions
 
 HAS_GPU = (
-    select._has_nvidia_gpu() and "torch" in select.installed_backends() and import_module("torch").cuda.is_available()
+    (_host.has_nvidia_gpu() or _host.has_amd_gpu())
+    and "torch" in select.installed_backends()
+    and import_module("torch").cuda.is_available()
 )
 os.environ["TRITON_INTERPRET"] = str(int(not HAS_GPU))  # read when Triton is imported
 
@@ -55,7 +58,7 @@ def open_stage(backend, model, layers=None):
     if backend.startswith("torch "):
         return closing(_cuda_stage(backend, model, layers, capacity))
     if backend == "mlx bf16":
-        from shoal.backends.mlx.runtime import MlxFramework, mx
+        from shoal.backends.mlx.framework import MlxFramework, mx
 
         return closing(EagerStage(model, layers, capacity, MlxFramework(mx.Device(mx.cpu), mx.bfloat16)))
     return closing(runtime.open(model, layers, capacity))
@@ -68,12 +71,15 @@ def _cuda_stage(backend, model, layers, capacity):
     if "triton" not in backend:
         return EagerStage(model, layers, capacity, TorchFramework(*place))
     pytest.importorskip("triton")
-    from shoal.backends.torch.cuda import CudaStage, TritonFramework, cuda_capture
-    from tests.backends.torch.interpreter import capture
+    from shoal.backends.torch.cuda import CudaStage
+    from shoal.backends.torch.graphs import CudaRecorder
+    from shoal.backends.torch.triton_framework import TritonFramework
+    from tests.backends.torch.interpreter import StandInRecorder
 
     if not model.spec.causal:
         return EagerStage(model, layers, capacity, TritonFramework(*place))
-    return CudaStage(model, layers, capacity, TritonFramework(*place), cuda_capture() if HAS_GPU else capture)
+    recorder = CudaRecorder(place[0]) if HAS_GPU else StandInRecorder()
+    return CudaStage(model, layers, capacity, TritonFramework(*place), recorder)
 
 
 def reference(model):

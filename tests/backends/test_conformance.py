@@ -6,16 +6,13 @@ import sys
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise, product
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from shoal._errors import CheckpointError
 from shoal.backends.contract import ImageRows, SampleReadout, SamplingParams, Span, StateUse
-from shoal.backends.cpu.stage import CpuStage
 from shoal.backends.eager import attention
-from shoal.backends.sampling.readout import read_out
 from shoal.checkpoints.tensor import constant
 from shoal.models.forward import input_width
 from shoal.models.parts import Attention, experts_of
@@ -346,11 +343,3 @@ def test_no_state_out_of_range_reaches_a_kernel(backend, family):
         for state in (None, StateUse(None, []), StateUse(8, []), StateUse(0, [(1, -1)]), StateUse(0, [(3, 0)])):
             with pytest.raises(ValueError, match="state"):
                 stage.forward([replace(span(1, 3), state=state)], None)
-
-
-def test_a_stage_with_smaller_pages_than_its_pipeline_still_samples_on_its_device(llama, monkeypatch):
-    monkeypatch.setattr(CpuStage, "device_sampler", SimpleNamespace(sample=lambda rows, *_: [7] * len(rows)))
-    spans = [Span(0, TOKENS[:40], [[3, 1]], SampleReadout(SamplingParams()))]
-    with open_stage("cpu", llama) as stage:
-        assert not isinstance(stage, CpuStage)
-        assert read_out(stage, None, spans, stage.forward(spans, None))[0].tokens == [7]

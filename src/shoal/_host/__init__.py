@@ -1,6 +1,7 @@
 """The machine's resources that this process may use: cores, memory and a folder for stored state."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -15,6 +16,15 @@ else:
 
 processor_name = _system.processor_name
 has_intel_gpu = _system.has_intel_gpu
+
+
+def has_nvidia_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None or Path("/dev/nvidiactl").exists()
+
+
+def has_amd_gpu() -> bool:
+    """One that ROCm could use, on Linux."""
+    return Path("/dev/kfd").exists()
 
 
 def home() -> Path:

@@ -107,12 +107,6 @@ class SampleReadout:
         return max(len(self.targets) + self.samples, self.hidden_rows)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it samples one token from the unchanged logits, and reports nothing else."""
-        does_more = self.targets or self.is_processed
-        return self.samples == 1 and not does_more and self.params.logprobs is None
-
-    @property
     def is_processed(self) -> bool:
         """Whether a penalty, a bias or a mask changes the logits before sampling."""
         return bool(self.params.needs_history or self.params.bias or self.masks)
@@ -234,9 +228,8 @@ class SpanResult:
 # Stages
 
 
-class DeviceSampler(Protocol):
-    def sample(self, rows: Floats, params: Sequence[SamplingParams], quantiles: Sequence[float]) -> list[int]:
-        """A token for each of at most `LOGIT_ROWS` rows of plain readouts, or -1 where the logits aren't finite."""
+# Runs a step with no `PoolReadout`, as `Stage.forward` does, and gives each span's result.
+DeviceSampler = Callable[[Sequence[Span], Floats | None], list[SpanResult]]
 
 
 class KernelTasks(NamedTuple):
@@ -303,7 +296,7 @@ class Stage(ABC):
 
     @property
     def device_sampler(self) -> DeviceSampler | None:
-        """Samples on the device, which saves copying logits to the host."""
+        """Samples on the device, which saves copying rows and logits to the host."""
         return None
 
     @property
@@ -313,7 +306,7 @@ class Stage(ABC):
 
     @property
     def cache_copier(self) -> CacheCopier | None:
-        """What the disk cache needs. Only a stage whose bits are reproducible may have one."""
+        """What the disk cache needs."""
         return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from shoal.backends.contract import DiskTier, OnDisk, Span, SpanResult, Stage, Watcher
-from shoal.backends.sampling.readout import read_out
+from shoal.backends.sampling.readout import run_step
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
 
@@ -26,7 +26,7 @@ class LocalExecutor:
         """Run a step. `hidden` is for a draft head, which takes a state with each token."""
         future: Future[list[SpanResult]] = Future()
         try:
-            future.set_result(read_out(self.stage, self._sampler, spans, self.stage.forward(spans, hidden)))
+            future.set_result(run_step(self.stage, self._sampler, spans, hidden))
         except Exception as error:
             future.set_exception(error)
         return future

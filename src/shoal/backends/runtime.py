@@ -8,17 +8,21 @@ Each back end is a package with two entry points:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from shoal._errors import CheckpointError
 from shoal.backends.common.sizing import PAGE, Capacity, pages_for
-from shoal.backends.contract import CacheLayout, Collective, DeviceSampler, KernelRunner, Span, Stage
+from shoal.backends.contract import CacheLayout, Collective, KernelRunner, Span, Stage
+from shoal.backends.packing.experts import HostExperts
 from shoal.backends.tower import VisionTower
 from shoal.checkpoints.blocks import Floats
+from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Model
+
+TORCH_BUILDS = "pytorch.org/get-started/locally"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class Capabilities:
     tensor_split: bool = False
     weights_on_disk: bool = False  # it honours `Capacity.on_disk`
     computes_on_own_threads: bool = False  # so the process's CPU time measures its work
+    host_experts: bool = False  # it has `open_beside`
+    copies_host_experts: bool = False  # for a long prompt it copies those to its card, one layer at a time
     adapters: bool = False  # LoRA
     quantised_kv: bool = False
     thread_count: bool = True  # it honours `threads`
@@ -52,6 +58,7 @@ class Requirements:
     """What a back end needs to run a model, or why it can't. It is worked out without reading any weights."""
 
     weights: int  # bytes
+    tensor_bytes: Callable[[Tensor], int] = field(compare=False)  # what one of the model's tensors adds to that
     kv_scale: int = 1  # the size of its KV cache, relative to one in float16
     page_size: int | None = None  # None takes any
     frees_windows: bool = True  # False if it also reads the pages before a sliding window
@@ -65,6 +72,7 @@ class Runtime(ABC):
     threads: int
     reason: str = ""  # why `auto` chose it
     can_fall_back: bool = False  # `auto` chose this accelerator, so a model that doesn't suit it goes to the CPU
+    memory_cap: int | None = None  # the bytes that all models may take on each card
     capabilities: ClassVar[Capabilities]
     full_step: ClassVar[int] = 128  # a step of this many tokens runs at about full speed
 
@@ -79,6 +87,25 @@ class Runtime(ABC):
     def device_memory(self) -> int | None:
         """The device's free bytes, or None if it uses the host's memory."""
         return None
+
+    def cards(self) -> "list[Runtime]":
+        """A runtime for each device that has memory of its own, and may get part of a model. The first is this one."""
+        return [] if self.device_memory() is None else [self]
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        """The most in a step, if it gains from more than the usual."""
+        return None
+
+    @property
+    def outruns_cpu(self) -> bool:
+        """Whether it is so surely faster than the CPU back end that `auto` need not time the two."""
+        return False
+
+    @property
+    def place(self) -> str:
+        """Its name, and the device of an accelerator."""
+        return self.name if self.capabilities.computes_on_own_threads else f"{self.name} on {self.device}"
 
     def describe(self) -> str:
         text = self._title()
@@ -103,13 +130,18 @@ class Runtime(ABC):
             pages=layout.groups[0].pages * capacity.page_size // PAGE,
             page_size=needs.page_size or capacity.page_size,
         )
-        with _reading_weights():
+        with reading_weights():
             stage = self._open(model, layers, own, shared)
         return stage if own.page_size == capacity.page_size else _SmallerPages(stage, layout)
 
+    def open_beside(self, model: Model, layers: range, capacity: Capacity, experts: Mapping[int, HostExperts]) -> Stage:
+        """Load a range of layers, without the routed experts of those that are the keys of `experts`."""
+        with reading_weights():
+            return self._open_beside(model, layers, capacity, experts)
+
     def open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
         """Load one rank of a tensor split from a `ShardedModel`. All ranks must get the same calls, and then agree."""
-        with _reading_weights():
+        with reading_weights():
             return self._open_shard(model, capacity, collective)
 
     def open_tower(self, model: Model) -> VisionTower | None:
@@ -126,6 +158,12 @@ class Runtime(ABC):
     def _open(self, model: Model, layers: range, capacity: Capacity, shared: Stage | None) -> Stage:
         """`capacity` has the page size that this back end needs."""
 
+    def _open_beside(
+        self, model: Model, layers: range, capacity: Capacity, experts: Mapping[int, HostExperts]
+    ) -> Stage:
+        """A back end with the capability `host_experts` overrides this."""
+        raise NotImplementedError
+
     def _open_shard(self, model: Model, capacity: Capacity, collective: Collective) -> Stage:
         """A back end with the capability `tensor_split` overrides this."""
         raise CheckpointError(
@@ -137,7 +175,7 @@ class Runtime(ABC):
 
 
 @contextmanager
-def _reading_weights() -> Iterator[None]:
+def reading_weights() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -165,10 +203,6 @@ class _SmallerPages(Stage):
 
     def close(self) -> None:
         self._stage.close()
-
-    @property
-    def device_sampler(self) -> DeviceSampler | None:
-        return self._stage.device_sampler
 
     @property
     def kernel_runner(self) -> KernelRunner | None:

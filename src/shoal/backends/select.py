@@ -1,67 +1,72 @@
 """Chooses a back end and a device. A framework is imported only when it is chosen, or its hardware is present."""
 
 import platform
-import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import get_args
 
 from shoal import _host
-from shoal._errors import RequestError, first_line
+from shoal._errors import RequestError, ShoalError, first_line
 from shoal._literals import Backend
-from shoal.backends.runtime import Capabilities, Requirements, Runtime
+from shoal.backends.runtime import TORCH_BUILDS, Capabilities, Requirements, Runtime
+from shoal.backends.speed import speed_ratio
 from shoal.models.spec import Model
 from shoal.options import ComputeOptions
 
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
-
-def _has_nvidia_gpu() -> bool:
-    return shutil.which("nvidia-smi") is not None or Path("/dev/nvidiactl").exists()
+_AMD = "an AMD GPU"
 
 
 def _has_apple_gpu() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-# For each back end, best first: its device, the hardware's name, and a quick test for that hardware.
+# Best first: the hardware's name, its back end and device, and a quick test for it.
 _ACCELERATORS: dict[str, tuple[str, str, Callable[[], bool]]] = {
-    "torch": ("cuda", "an NVIDIA GPU", _has_nvidia_gpu),
-    "mlx": ("gpu", "Apple silicon", _has_apple_gpu),
-    "openvino": ("GPU", "an Intel GPU", _host.has_intel_gpu),
+    "an NVIDIA GPU": ("torch", "cuda", _host.has_nvidia_gpu),
+    _AMD: ("torch", "cuda", _host.has_amd_gpu),
+    "Apple silicon": ("mlx", "gpu", _has_apple_gpu),
+    "an Intel GPU": ("openvino", "GPU", _host.has_intel_gpu),
 }
 
 
 @cache
 def installed_backends() -> list[str]:
-    return ["cpu", *(name for name in sorted(_ACCELERATORS) if find_spec(name))]
+    return ["cpu", *(name for name in ("mlx", "openvino", "torch") if find_spec(name))]
 
 
 def choose(compute: ComputeOptions) -> Runtime:
     if compute.backend != "auto":
-        return _start(compute.backend, compute.device, compute.threads)
+        return _start(compute.backend, compute.device, compute)
     if compute.device:
-        runtime = _start(_backend_for(compute.device), compute.device, compute.threads)
+        runtime = _start(_backend_for(compute.device), compute.device, compute)
         return replace(runtime, reason=f"auto: for `device='{compute.device}'`")
     passed_over = []
-    for name, (device, hardware, is_present) in _ACCELERATORS.items():
-        if is_present():
-            try:
-                runtime = _start(name, device, compute.threads)
+    for hardware, (name, device, is_present) in _ACCELERATORS.items():
+        if not is_present():
+            continue
+        try:
+            # Many processors have such a GPU, so PyTorch, which is slow to import, is asked only if it could use one.
+            if hardware == _AMD and not (name in installed_backends() and "rocm" in version(name)):
+                raise RequestError(f"it needs PyTorch's ROCm build; install that from {TORCH_BUILDS}")
+            runtime = _start(name, device, compute)
+            if runtime.outruns_cpu or (ratio := speed_ratio(runtime, _start("cpu", None, compute))) > 1:
                 return replace(runtime, reason=f"auto: this machine has {hardware}", can_fall_back=True)
-            except RequestError as error:
-                passed_over.append(f"{hardware} is not used, since {error}")
+            passed_over.append(f"{hardware} is not used, since it has {ratio:.0%} of the CPU's speed")
+        except ShoalError as error:
+            passed_over.append(f"{hardware} is not used, since {error}")
     return fall_back(compute, "; ".join(passed_over) or "no GPU found")
 
 
 def fall_back(compute: ComputeOptions, reason: str) -> Runtime:
     """The CPU back end, for when `auto` has no accelerator that suits."""
-    return replace(_start("cpu", None, compute.threads), reason=f"auto: {reason}")
+    return replace(_start("cpu", None, compute), reason=f"auto: {reason}")
 
 
 def capabilities(backend: str) -> Capabilities:
@@ -84,11 +89,11 @@ def _backend_for(device: str) -> str:
     return "mlx" if _has_apple_gpu() else "openvino"
 
 
-def _start(name: str, device: str | None, threads: int | None) -> Runtime:
+def _start(name: str, device: str | None, compute: ComputeOptions) -> Runtime:
     command = f"`pip install '.[{name}]'` in Shoal's folder"
     if name not in installed_backends():
         raise RequestError(f"the {name} back end is not installed; run {command}", "backend")
-    if threads and not capabilities(name).thread_count:
+    if compute.threads and not capabilities(name).thread_count:
         raise RequestError(
             f"the {name} back end chooses its own threads; leave out `threads`, or use `backend='cpu'`", "threads"
         )
@@ -96,5 +101,5 @@ def _start(name: str, device: str | None, threads: int | None) -> Runtime:
         module = import_module(f"shoal.backends.{name}.runtime")
     except (ImportError, OSError) as error:
         raise RequestError(f"{name} fails to load ({first_line(error)}); run {command}", "backend") from None
-    runtime: Runtime = module.start(device, threads or _host.usable_cores())
-    return runtime
+    runtime: Runtime = module.start(device, compute.threads or _host.usable_cores())
+    return replace(runtime, memory_cap=int(compute.gpu_memory)) if compute.gpu_memory else runtime

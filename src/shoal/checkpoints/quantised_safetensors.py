@@ -13,7 +13,7 @@ from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes, Floats
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.tensor import DerivedTensor, RowwiseTensor, Tensor, refuse_nan
+from shoal.checkpoints.tensor import DerivedTensor, RowwiseTensor, Tensor, refuse_nan, selects_rows
 
 # Scales for FP8 activations and an FP8 KV cache. Shoal uses neither, so it drops them.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".k_scale", ".v_scale", ".kv_scale")
@@ -139,6 +139,21 @@ class _MlxQuantisedTensor(RowwiseTensor):
         codes = codes.reshape(rows, -1, 32)
         nibbles = codes[..., :16] | codes[..., 16:] << 4
         return np.dstack([pairs.astype(np.float16).view(np.uint8), nibbles]).reshape(rows, -1)
+
+
+def mlx_parts(tensor: Tensor) -> tuple[Tensor, ...] | None:
+    """The packed codes, the scales and the biases of a tensor, if mlx-lm has quantised its rows."""
+    if isinstance(tensor, _MlxQuantisedTensor):
+        return tensor.sources
+    if not (isinstance(tensor, DerivedTensor) and selects_rows(tensor)):
+        return None
+    sources = [parts for source in tensor.sources if (parts := mlx_parts(source))]
+    if len(sources) < len(tensor.sources) or len({tuple((x.format, x.columns) for x in each) for each in sources}) > 1:
+        return None
+    return tuple(
+        replace(tensor, format=parts[0].format, shape=(tensor.rows, parts[0].columns), sources=parts)
+        for parts in zip(*sources, strict=True)
+    )
 
 
 def from_mlx_layout(checkpoint: Checkpoint) -> Checkpoint:

@@ -346,3 +346,8 @@ class _ComputedTensor(DerivedTensor):
     def read(self, start: int, stop: int) -> Bytes:
         values = self.function(*(source.dense() for source in self.sources)).reshape(self.rows, self.columns)
         return np.ascontiguousarray(values[start:stop], np.float32).view(np.uint8)
+
+
+def selects_rows(tensor: Tensor) -> bool:
+    """Whether a tensor only chooses rows of its sources, and so would do the same for any others with as many."""
+    return isinstance(tensor, _TakenRows | _RowSlice | _StackedRows)

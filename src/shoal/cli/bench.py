@@ -28,7 +28,9 @@ _COLUMNS = {
 
 @with_option_flags
 def bench(
-    loading: Annotated[ModelOptions, Flags(["backend", "device", "quant", "threads", "ctx_size", "kv_tokens"])],
+    loading: Annotated[
+        ModelOptions, Flags(["backend", "device", "quant", "threads", "gpu_memory", "ctx_size", "kv_tokens"])
+    ],
     model: ModelArgument,
     pp: Annotated[str, Option(help="Prompt tokens for each request; commas give several.")] = "128",
     tg: Annotated[str, Option(help="Tokens to generate for each request; commas give several.")] = "32",

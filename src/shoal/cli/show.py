@@ -76,7 +76,7 @@ def _needs(preview: Preview) -> list[tuple[str, str]]:
         f"{format_bytes(size)} with {tokens:,} tokens" for tokens, size in dict([preview.least, preview.whole]).items()
     ]
     free = f"{format_bytes(preview.free)} is free ({preview.runtime})"
-    fits = "partly" if preview.disk else "yes"
+    fits = "partly" if preview.disk else "yes, partly on the CPU" if preview.shares_with_cpu else "yes"
     return [
         ("formats", _formats(preview, None)),
         ("size", format_bytes(preview.size) + (", downloaded" if preview.is_downloaded else ", not downloaded")),
@@ -90,7 +90,7 @@ def _plan(preview: Preview) -> list[tuple[str, str]]:
     """What a load would put where. The KV cache takes its memory only as it fills."""
     if not preview.context:
         return []
-    lines = [f"{format_bytes(size):>8}  {part}, on {preview.runtime}" for part, size in preview.parts.items()]
+    lines = [f"{format_bytes(size):>8}  {part}, on {device}" for part, device, size in preview.parts]
     return _labelled("plan", lines)
 
 

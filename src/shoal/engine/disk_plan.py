@@ -16,6 +16,7 @@ from shoal.backends.common.sizing import CacheCost, Capacity, Sizing
 from shoal.backends.contract import OnDisk
 from shoal.backends.packing.formats import held_bytes
 from shoal.backends.runtime import Runtime
+from shoal.backends.speed import measure_speed
 from shoal.checkpoints.direct import disk_rate
 from shoal.checkpoints.tensor import Tensor, files_of
 from shoal.models.spec import Model
@@ -150,8 +151,5 @@ def _rounded(speed: float) -> str:
 def _processor_speed(runtime: Runtime, memory: int) -> tuple[float, float]:
     """Multiply-adds and bytes a second. Each runtime is measured once."""
     if runtime not in _speeds:
-        from shoal.cluster.control.measurements import measure_speed  # a model that fits starts sooner without it
-
-        speed = measure_speed(runtime, memory)
-        _speeds[runtime] = speed.multiply, speed.bandwidth
+        _speeds[runtime] = measure_speed(runtime, memory)
     return _speeds[runtime]

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal._errors import RequestError
-from shoal._host import format_bytes
+from shoal._host import format_bytes, free_memory
 from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
 from shoal.backends.contract import Executors, OnDisk
 from shoal.backends.disk.folder import cache_folder
 from shoal.backends.disk.salt import SaltMaker, arithmetic_of
 from shoal.backends.disk.store import EntryStore
 from shoal.backends.disk.tier import StageDiskTier
+from shoal.backends.divided import DividedStage
 from shoal.backends.local import LocalExecutor
 from shoal.backends.tower import VisionTower
 from shoal.catalog.downloads import ModelFiles
@@ -129,6 +130,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             parallel=plan.parallel,
             threads=runtime.threads,
             adapters=digests,
+            bytes_beside_cards=plan.division.host_bytes if plan.division else None,
             truncate_inputs=plan.options.truncate_inputs,
         )
         close = opened.pop_all().close
@@ -143,7 +145,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         *filter(None, [plan.describe_disk()]),
     ]
     log.info("%s", "; ".join(facts))
-    new_pacer = partial(Pacer, model, runtime.threads, runtime.full_step)
+    new_pacer = partial(Pacer, model, runtime.threads, plan.full_step, prompt_tokens=plan.prompt_tokens)
     return ModelResources(loaded, executors, new_pacer, tower, drafter, close)
 
 
@@ -166,7 +168,8 @@ def _log_warnings(plan: LoadPlan) -> None:
 
 def _files_to_read_directly(plan: LoadPlan) -> list[Path]:
     """The page cache makes the next start quicker, but only if it has room, and may take it."""
-    if not (plan.options.memory or plan.on_disk or 0 < plan.free < 2 * plan.needs.weights):
+    free = free_memory() if plan.division else plan.free
+    if not (plan.options.memory or plan.on_disk or 0 < free < 2 * plan.needs.weights):
         return []
     return files_of([*plan.model.tensors(), *(plan.draft.model.tensors() if plan.draft else ())])
 
@@ -183,12 +186,18 @@ def _place_locally(plan: LoadPlan, salts: SaltMaker | None) -> tuple[Executors, 
     """Returns the executors, their capacity, and where they are, for the log."""
     assert plan.capacity
     model, layers, disk = plan.model, range(plan.model.spec.layers), None
+    division = plan.division if plan.division and plan.division.is_divided else None
     on_disk = plan.on_disk and replace(plan.on_disk, sweep_seconds=plan.forecast.sweep_seconds if plan.forecast else 0)
     with reading_progress(f"loading {plan.name}", model.tensors(layers), plan.forecast.size if plan.forecast else 0):
-        stage = plan.runtime.open(model, layers, plan.capacity)
+        stage = (
+            DividedStage(model, division.places, plan.capacity)
+            if division
+            else plan.runtime.open(model, layers, plan.capacity)
+        )
     if salts and (arithmetic := arithmetic_of(stage)) and (salt := _disk_cache_salt(salts, arithmetic)):
         disk = StageDiskTier(stage, EntryStore(cache_folder(plan.disk_cache_bytes), salt))
-    return LocalExecutor(stage, model.spec.vocabulary, disk, on_disk), plan.capacity, plan.runtime.describe()
+    where = f"{plan.runtime.describe()}; {division.describe()}" if division else plan.runtime.describe()
+    return LocalExecutor(stage, model.spec.vocabulary, disk, on_disk), plan.capacity, where
 
 
 def _place_on_cluster(plan: LoadPlan, cluster: "Head", salts: SaltMaker | None) -> tuple[Executors, Capacity, str]:

@@ -29,6 +29,7 @@ class LoadedModel:
     parallel: int
     threads: int
     adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
+    bytes_beside_cards: int | None = None  # of the host's memory, if cards hold some or all of the model
     truncate_inputs: bool = False  # whether a text that is too long to embed is cut, where a request doesn't say
     baselines: dict[bytes, list[float]] = field(default_factory=dict)  # the scores of recent `Baseline`s, by digest
 
@@ -44,7 +45,9 @@ class LoadedModel:
 
     @property
     def max_bytes(self) -> int:
-        """The memory that the model takes with every page in use."""
+        """The host's memory that the model takes with every page in use."""
+        if self.bytes_beside_cards is not None:
+            return self.bytes_beside_cards
         return self.weight_bytes + WORKING_BYTES + self.cache_bytes([entries for entries, _ in self.pools])
 
     def cache_bytes(self, entries: Sequence[int]) -> int:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
 
-from shoal._errors import ShoalError, UnavailableError, first_line
+from shoal._errors import OutOfMemoryError, ShoalError, UnavailableError, first_line
 from shoal.backends.contract import Executor, ExecutorLostError, OnDisk, Span, SpanResult
 from shoal.backends.tower import VisionTower
 from shoal.engine.choices import Choice
@@ -352,7 +352,10 @@ class StepLoop:
         self.stats.failed_steps += 1
         replica.in_flight.clear()
         for handle in {self._choices[sequence][0] for sequence in replica.scheduler.restart(step.plan)}:
-            self.end(handle, ShoalError(f"the model failed on this request: {first_line(error)}"))
+            kind, setting = (
+                (OutOfMemoryError, error.setting) if isinstance(error, OutOfMemoryError) else (ShoalError, None)
+            )
+            self.end(handle, kind(f"the model failed on this request: {first_line(error)}", setting))
 
     def _remove_replica(self, replica: Replica) -> None:
         """Drop a replica. Its sequences are routed again at the next step."""

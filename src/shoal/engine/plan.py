@@ -8,7 +8,7 @@ from shoal import _host
 from shoal._errors import CheckpointError, OutOfMemoryError, RequestError
 from shoal._host import format_bytes
 from shoal.backends import select
-from shoal.backends.common.disk_parts import DISK_PARALLEL, mixtures_in
+from shoal.backends.common.disk_parts import DISK_PARALLEL, mixtures_in, step_bytes_per_token
 from shoal.backends.common.sizing import PAGE, WORKING_BYTES, CacheCost, Capacity, Sizing, pages_for, pool_sizes
 from shoal.backends.contract import OnDisk
 from shoal.backends.cpu.requirements import with_cpu_formats
@@ -17,6 +17,7 @@ from shoal.catalog.downloads import ModelFiles
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.draft_heads import head_name
 from shoal.checkpoints.lora import locate_lora, open_lora
+from shoal.engine.card_plan import CardPlanner, Division, Holding
 from shoal.engine.disk_plan import LEAST_BATCH_SPEED, DiskForecast, DiskParts, leaving_room
 from shoal.engine.loaded_model import OWN_ADAPTER
 from shoal.engine.scheduling.draft_head import kept_rows
@@ -61,8 +62,10 @@ class LoadPlan:
     mtp_head: DraftPlan | None
     on_cluster: bool  # if so, the cluster's planner places the model's layers, and chooses the capacity
     nodes_may_use_disks: bool = False
-    free: int = 0  # bytes, in the host's memory or the device's
+    free: int = 0  # bytes, in the host's memory or on the cards
     capacity: Capacity | None = None  # None if the model doesn't fit
+    division: Division | None = None  # set if it fits, and cards hold some or all of it
+    lacks_card_memory: bool = False  # with more, more of it would be on the cards
 
     @property
     def on_disk(self) -> OnDisk | None:
@@ -101,16 +104,33 @@ class LoadPlan:
     def _sizing_for(self, parallel: int) -> Sizing:
         spec, options = self.model.spec, self.options
         ctx_size = options.ctx_size and min(options.ctx_size, spec.max_context or options.ctx_size)
-        step_tokens = parallel + max(max_prompt_tokens(spec) + spec.unsplit_tokens, MAX_STEP_DRAFTS)
+        step_tokens = parallel + max(self.prompt_tokens + spec.unsplit_tokens, MAX_STEP_DRAFTS)
         on_host = self.draft.size if self.draft and self.runtime.device_memory() is None else 0
         return Sizing(
             spec.context, ctx_size, options.kv_tokens, parallel, step_tokens, on_host, self.nodes_may_use_disks
         )
 
     @property
+    def prompt_tokens(self) -> int:
+        """The most in a step, unless experts are on the disk."""
+        own = None if self.on_cluster or not self.model.spec.causal else self.runtime.prompt_tokens
+        return own or max_prompt_tokens(self.model.spec)
+
+    @property
+    def full_step(self) -> int:
+        """The prompt tokens that a step may always have. Only a large one gains from copying experts to a card."""
+        copies = self.division and self.division.has_host_experts and self.runtime.capabilities.copies_host_experts
+        return self.prompt_tokens if copies else self.runtime.full_step
+
+    @cached_property
+    def working_bytes(self) -> int:
+        further = self.prompt_tokens - max_prompt_tokens(self.model.spec)
+        return WORKING_BYTES + (further and further * step_bytes_per_token(self.model))
+
+    @property
     def fixed_bytes(self) -> int:
         """All the memory that it needs but the KV cache, with nothing on the disk."""
-        return self.needs.weights + WORKING_BYTES + (self.draft.size if self.draft else 0)
+        return self.needs.weights + self.working_bytes + (self.draft.size if self.draft else 0)
 
     @property
     def least_bytes(self) -> int:
@@ -156,20 +176,27 @@ class LoadPlan:
     def parts(self) -> dict[str, int]:
         """The bytes that each part takes at most, under the name that users see."""
         steps = self._disk_parts.step_bytes(self.on_disk) if self.on_disk else 0
-        parts = {"weights": self.weight_bytes - steps, "working memory": WORKING_BYTES + steps}
+        parts = {"weights": self.weight_bytes - steps, "working memory": self.working_bytes + steps}
         if self.capacity:
             parts[f"KV cache of {self.capacity.pages * PAGE:,} tokens"] = self._full_cache_bytes
         drafter = self.mtp_head if self.uses_mtp_head else self.draft
         return parts | ({drafter.name: drafter.size} if drafter else {})
+
+    def placed_parts(self) -> list[Holding]:
+        """`parts`, with where each is."""
+        if not (self.division and self.capacity):
+            return [Holding(name, self.runtime.place, size) for name, size in self.parts().items()]
+        cache = f"KV cache of {self.capacity.pages * PAGE:,} tokens"
+        return [each._replace(name=cache) if each.name == "KV cache" else each for each in self.division.holdings]
 
     def fitted(self, host_memory: int, *, may_use_disk: bool = True) -> "LoadPlan":
         """Size the KV cache for this much free memory.
 
         A model that fits only without its vision tower loses it. One that still doesn't leaves what it can on the disk.
         """
-        on_device = self.runtime.device_memory()
-        uncapped = host_memory if on_device is None else on_device
-        plan = replace(self, free=self.options.capped(uncapped), capacity=None)
+        if cards := self.runtime.cards():
+            return self._fitted_on_cards(cards, self.options.capped(host_memory))
+        plan = replace(self, free=self.options.capped(host_memory), capacity=None)
         if self.least_bytes <= plan.free:
             stages = [(self._cache_cost, plan.free - self.fixed_bytes)]
             page_size, frees_windows = self.needs.page_size or PAGE, self.needs.frees_windows
@@ -184,6 +211,27 @@ class LoadPlan:
         if text_only and not plan.capacity and (smaller := text_only.fitted(host_memory)).capacity:
             return smaller
         return plan
+
+    def _fitted_on_cards(self, cards: list[Runtime], host_memory: int) -> "LoadPlan":
+        free, cpu = (
+            [(card, card.device_memory() or 0) for card in cards],
+            select.fall_back(self.options, "beside a card"),
+        )
+        planner = CardPlanner(
+            self.model, self.sizing, free, cpu, self.working_bytes, self.draft.size if self.draft else 0
+        )
+        division = planner.divide(host_memory)
+        if not division and self.model.vision and not self.runtime.can_fall_back:
+            text_only = self.without_vision()._fitted_on_cards(cards, host_memory)
+            if text_only.capacity:
+                return replace(text_only, lacks_card_memory=True)
+        return replace(
+            self,
+            free=sum(size for _, size in free),
+            capacity=division.capacity if division else None,
+            division=division,
+            lacks_card_memory=not division or division.uses_cpu,
+        )
 
     def _fitted_with_disk(self, usable: int) -> "LoadPlan":
         parts, tokens = self._disk_parts, max_prompt_tokens(self.model.spec)
@@ -225,13 +273,16 @@ class LoadPlan:
         if self.on_cluster or self.capacity:
             return
         least = self.without_vision() if self.model.vision else self
-        weights, cache = least.fixed_bytes - WORKING_BYTES, least.least_bytes - least.fixed_bytes
+        weights, cache = least.fixed_bytes - least.working_bytes, least.least_bytes - least.fixed_bytes
         is_cpu = self.runtime.capabilities.computes_on_own_threads
         advice = "use smaller weights (Q4_0)" if is_cpu else "use `backend='cpu'` or a smaller model"
         with_disk = least.least_bytes_with_disk
         disk = f", or {format_bytes(with_disk)} with experts on the disk," if mixtures_in(least.model.layers) else ""
         limit = "is free"
-        if self.options.memory == self.free:
+        if self.runtime.cards():
+            limit = f"is free on {self.runtime.device}, and no division with the CPU fits"
+            advice = f"raise `gpu_memory`, {advice}" if self.options.gpu_memory else advice
+        elif self.options.memory == self.free:
             limit, advice = "is allowed", f"raise `memory`, {advice}"
         elif with_disk <= self.free:
             limit, advice = "is free, of which a part is left for other programs", f"set `memory`, {advice}"
@@ -276,7 +327,7 @@ def plan_load(
 
     plan = plan_on(select.choose(options))
     if plan.runtime.can_fall_back and (reason := _refusal(plan) or _shortage(plan)):
-        plan = plan_on(select.fall_back(options, reason))
+        plan = replace(plan_on(select.fall_back(options, reason)), lacks_card_memory=plan.lacks_card_memory)
 
     if refusal := _refusal(plan):
         raise CheckpointError(f"{refusal}; use `backend='cpu'`")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shoal._errors import ShoalError
 from shoal.catalog.downloads import ModelFiles, heads_beside
+from shoal.engine.card_plan import Holding
 from shoal.engine.plan import LoadPlan, plan_load
 from shoal.models.spec import Classify, ModelSpec, PooledEmbedding
 from shoal.options import LoadOptions
@@ -36,7 +37,8 @@ class Preview:
     least: tuple[int, int]  # (tokens, bytes) at the shortest context that it would run with
     whole: tuple[int, int]  # (tokens, bytes) with one request of the whole context
     context: int | None  # that it would get; None if it doesn't fit
-    parts: dict[str, int]  # see `LoadPlan.parts`
+    parts: list[Holding]
+    shares_with_cpu: bool  # a card has only part of it
     least_with_disk: int  # bytes, with all that can stay on the disk there
     disk: str | None  # what would stay there, and the speed to expect
 
@@ -98,13 +100,14 @@ def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:
         formats=formats.most_common(),
         abilities=_abilities(model.spec, vocabularies[key], plan.options.chat_template),
         is_downloaded=all(path.is_file() for path in {tensor.path for tensor in stored}),
-        runtime=f"{runtime.name} on {runtime.device}" if is_on_device else runtime.name,
+        runtime=runtime.place,
         is_on_device=is_on_device,
         free=plan.free,
         least=(least_tokens, plan.least_bytes),
         whole=(whole_tokens, plan.bytes_with(whole_tokens)),
         context=plan.capacity.context if plan.capacity and not plan.has_too_slow_a_disk else None,
-        parts=plan.parts(),
+        parts=plan.placed_parts(),
+        shares_with_cpu=bool(plan.division and plan.division.uses_cpu),
         least_with_disk=plan.least_bytes_with_disk,
         disk=plan.describe_disk(),
     )

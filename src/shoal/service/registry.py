@@ -62,7 +62,8 @@ class _HostedModel:
         """Memory that it may yet touch, which the system still counts as free."""
         if not self.runner.is_ready:
             return self.reserved
-        model = self.runner.model
+        if (model := self.runner.model).bytes_beside_cards is not None:
+            return 0
         return sum(entries * size for entries, size in model.pools) - model.cache_bytes(self.runner.stats.touched)
 
 
@@ -349,10 +350,23 @@ class Registry:
         plan = plan_load(name, files, options, memory=memory, on_cluster=bool(self.cluster))
         if self.cluster:
             return self._load_on_cluster(plan)
+        while plan.lacks_card_memory and self._unload_from_cards():
+            plan = plan_load(name, files, options, memory=self.available_memory(entry))
         plan.check_fits()
-        if plan.runtime.device_memory() is None:
+        if plan.division:
+            self._make_room(entry, plan.division.host_bytes, plan.division.host_bytes)
+        else:
             plan = plan.fitted(self._make_room(entry, plan.least_bytes, plan.least_bytes_with_disk))
         return load(plan)
+
+    def _unload_from_cards(self) -> bool:
+        """Unload the idle model on a card that was used least recently. False if there is none."""
+        with self._lock:
+            if not (idle := [each for each in self._idle() if each.runner.model.bytes_beside_cards is not None]):
+                return False
+            self._drop(idle[0])
+        _await_unloading(idle[0])
+        return True
 
     def _download(self, name: str, files: ModelFiles, *, whole: bool = False) -> ModelFiles:
         options, memory = self.names.options(name), self.available_memory()

@@ -149,8 +149,7 @@ class Room:
         if registry.cluster:
             nodes = registry.cluster.nodes()
             return Room(sum(node.memory for node in nodes), len(nodes), runtime.holds_floats)
-        on_device, on_host = runtime.device_memory(), registry.available_memory()
-        memory = on_host if on_device is None else max(on_device, on_host if runtime.can_fall_back else 0)
+        memory = registry.available_memory() + sum(card.device_memory() or 0 for card in runtime.cards())
         return Room(memory, 0, runtime.holds_floats)
 
     def holds(self, needed: int) -> bool:

@@ -4,12 +4,14 @@ Like a graph, the stand-in refuses to read a value back or to copy one from the 
 and replays the same operators on the same memory without running any of the Python that called them.
 """
 
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.language import block_type
 from triton.runtime import interpreter
@@ -85,30 +87,47 @@ def _storages(values):
     return {each.untyped_storage().data_ptr() for each in tree_leaves(values) if isinstance(each, torch.Tensor)}
 
 
-def capture(work):
-    recorder, run = _Recorder(), InterpretedFunction.run
+class StandInRecorder:
+    """A `GraphRecorder`."""
 
-    def launch(*arguments, **options):
-        recorder.calls.append(partial(run, *arguments, **options))
-        with _disable_current_modes():
-            recorder.calls[-1]()
+    def __init__(self, device=None):
+        self._patches = ExitStack()
 
-    def refuse(*_):
-        raise AssertionError("a copy between the host and the device during a capture")
+    def recording(self):
+        return nullcontext()
 
-    with (
-        patch.object(InterpretedFunction, "run", launch),
-        patch.object(torch, "from_numpy", refuse),
-        patch.object(torch.Tensor, "cpu", refuse),
-        recorder,
-    ):
-        result = work()
-    for array, before in reversed(recorder.undo):
-        array.copy_(before)
+    def begin(self):
+        def launch(*arguments, **options):
+            recorder.calls.append(partial(run, *arguments, **options))
 
-    def replay():
-        for call in recorder.calls:
-            call()
-        return result
+        def refuse(*_):
+            raise AssertionError("a copy between the host and the device during a recording")
 
-    return replay
+        self._recorder = recorder = _Recorder()
+        run = InterpretedFunction.run
+        self._patches.enter_context(patch.object(InterpretedFunction, "run", launch))
+        self._patches.enter_context(patch.object(torch, "from_numpy", refuse))
+        self._patches.enter_context(patch.object(torch.Tensor, "cpu", refuse))
+        self._patches.enter_context(recorder)
+
+    def end(self):
+        self._patches.close()
+        calls = self._recorder.calls
+        for array, before in reversed(self._recorder.undo):
+            array.copy_(before)
+        return lambda: [call() for call in calls]
+
+
+@contextmanager
+def summing_as_tensor_cores():
+    """A tensor core sums 16 columns at a time, in order, whatever the tile. NumPy's order depends on the shape."""
+
+    def dot(builder, a, b, total, *_):
+        result = total.data
+        for first in range(0, a.data.shape[1], 16):
+            exact = a.data[:, first : first + 16].astype(np.float64) @ b.data[first : first + 16].astype(np.float64)
+            result = (result + exact).astype(np.float32)
+        return interpreter.TensorHandle(result, total.dtype.scalar)
+
+    with patch.object(interpreter.InterpreterBuilder, "create_dot", dot):
+        yield

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.common.sizing import Capacity
-from shoal.backends.contract import CacheLayout, PoolReadout, Span, Stage, StateUse, check_span
+from shoal.backends.contract import MAX_SAVES, CacheLayout, PoolReadout, Span, Stage, StateUse, check_span
 from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.tensor import Tensor
@@ -20,6 +20,9 @@ from shoal.models.parts import Heads, Rope
 from shoal.models.spec import Classify, Model, ModelSpec
 
 Indices = NDArray[np.int32]
+
+NO_SLOT = -1
+ENTRY_LENGTH = 3 + 2 * (MAX_SAVES + 1)  # of `StepTables.state_runs`
 
 
 class StepLimits:
@@ -84,6 +87,30 @@ class StepTables:
     def rotations(self, rope: Rope) -> Floats:
         """`Rope.at` for each row."""
         return rope.at(rope_coordinates(self.spans) if rope.axes else self.positions)
+
+    def state_runs(self) -> Indices:
+        """For each span: its first row, its source slot, its number of runs, and each run's end row and saved slot.
+
+        As a source `NO_SLOT` means zeros, and otherwise it means no save.
+        """
+        table = array("i")
+        for span, first in zip(self.spans, self.first_rows, strict=False):
+            assert span.state
+            runs, source = [*span.state.saves], span.state.source
+            if not runs or runs[-1][0] < len(span.tokens):
+                runs.append((len(span.tokens), NO_SLOT))
+            table.extend((first, NO_SLOT if source is None else source, len(runs)))
+            for count, slot in runs:
+                table.extend((first + count, slot))
+            table.frombytes(bytes(4 * (-len(table) % ENTRY_LENGTH)))
+        return _indices(table).reshape(-1, ENTRY_LENGTH)
+
+    def slots_used(self) -> int:
+        """One more than the highest slot of recurrent state that the step uses."""
+        uses = [span.state for span in self.spans if span.state]
+        return 1 + max(
+            (slot for use in uses for slot in (use.source or 0, *(slot for _, slot in use.saves))), default=0
+        )
 
     def embed(self, table: "HostTable", scale: float) -> Floats:
         x = table.take(self.tokens) * np.float32(scale)

@@ -3,7 +3,6 @@
 Recorded calls refer to all of these by address, so they never move. `Batch.load` overwrites the tables for each step.
 """
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from shoal.backends.common import memory
 from shoal.backends.common.sizing import PAGE, Capacity, page_bytes
 from shoal.backends.common.step_tables import (
+    ENTRY_LENGTH,
     PageTables,
     StepLimits,
     StepTables,
@@ -26,7 +26,7 @@ from shoal.backends.cpu.kernels.attention_tasks import QueryChunks, query_famili
 from shoal.backends.cpu.kernels.experts import RoutingTables
 from shoal.backends.cpu.kernels.kv_cache import HeadShape, KvCache
 from shoal.backends.cpu.kernels.quantise import MAX_GROUP_ROWS, RowLayout
-from shoal.backends.cpu.kernels.recurrent import ENTRY_LENGTH, NO_SLOT, StatePool
+from shoal.backends.cpu.kernels.recurrent import StatePool
 from shoal.backends.cpu.lora import AdapterTiles
 from shoal.backends.cpu.program import RowCount
 from shoal.backends.packing.formats import BLOCK, blocks_in
@@ -263,17 +263,7 @@ class StateSlots:
     def load(self, step: StepTables) -> None:
         if not self._pools:
             return
-        highest = 0
-        for entry, span, first in zip(self._table, step.spans, step.first_rows, strict=False):
-            assert span.state
-            runs, source = [*span.state.saves], span.state.source
-            if not runs or runs[-1][0] < len(span.tokens):
-                runs.append((len(span.tokens), NO_SLOT))
-            fields = array("i", [first, NO_SLOT if source is None else source, len(runs)])
-            for count, slot in runs:
-                fields.extend((first + count, slot))
-            entry[: len(fields)] = fields
-            highest = max(highest, source or 0, *(slot for _, slot in runs))
+        used = step.slots_used()
         for pool in self._pools:
-            pool.commit(highest + 1)
-        self._span_count[0] = len(step.spans)
+            pool.commit(used)
+        self._table[: len(step.spans)], self._span_count[0] = step.state_runs(), len(step.spans)

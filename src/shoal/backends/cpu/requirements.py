@@ -29,7 +29,7 @@ CAPABILITIES = Capabilities(
 def requirements(model: Model, device: str) -> Requirements:
     tower = model.vision and with_integer_layers(model.vision)
     held = replace(with_integer_layers(model), vision=tower)
-    return Requirements(sum(map(held_bytes, held.tensors())), page_size=PAGE)
+    return Requirements(sum(map(held_bytes, held.tensors())), held_bytes, page_size=PAGE)
 
 
 def with_cpu_formats(model: Model) -> Model:

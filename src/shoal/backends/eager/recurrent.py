@@ -1,6 +1,7 @@
 """A stage's recurrent states, and the convolution and the scans that advance them. All of it is in float32.
 
 All of a step's spans go through a layer together. A scan takes a chunk of each span at a time, as matrix products.
+A step of plain decodes takes a shorter path, and leaves its states in one array for the next such step.
 """
 
 from dataclasses import dataclass
@@ -18,46 +19,109 @@ _CHUNK = 64  # the most tokens that a scan takes at once
 _SHORT_SPAN = 8  # a token and its drafts
 
 
+@dataclass(frozen=True)
+class _DecodeSlots:
+    """The slots of a step in which each span has one token, starts from a state, and saves one."""
+
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+    snapshots: tuple[Array, Array] | None  # the spans that save to further slots, and those slots
+
+    @staticmethod
+    def of(step: StepTables, to_device: ToDevice) -> "_DecodeSlots | None":
+        sources, targets, snapshots = [], [], []
+        for index, span in enumerate(step.spans):
+            if len(span.tokens) > 1 or not span.state or span.state.source is None or not span.state.saves:
+                return None
+            slots = {slot for _, slot in span.state.saves}
+            sources.append(span.state.source)
+            targets.append(span.state.source if span.state.source in slots else span.state.saves[-1][1])
+            snapshots += [(index, slot) for slot in slots - {targets[-1]}]
+        spans, slots_of = np.array(snapshots, np.int32).reshape(-1, 2).T
+        return _DecodeSlots(
+            tuple(sources), tuple(targets), (to_device(spans), to_device(slots_of)) if snapshots else None
+        )
+
+
+class _States:
+    """One operator's states in one layer. Those that the last decodes wrote reach the pool only when they must."""
+
+    def __init__(self, framework: Framework, slots: int, size: int) -> None:
+        self._pool, self._to_device = framework.new_pool((slots, size), float32=True), framework.to_device
+        self._slots: tuple[int, ...] = ()
+        self._held: Array = None
+
+    def pool(self) -> RowPool:
+        """The pool of [slots, values], with every state in it."""
+        if self._slots:
+            self._pool.rows(max(self._slots) + 1)
+            self._pool.write(self._to_device(np.array(self._slots)), self._held.reshape(len(self._slots), -1))
+            self._slots, self._held = (), None
+        return self._pool
+
+    def read(self, slots: _DecodeSlots, shape: tuple[int, ...]) -> Array:
+        if slots.sources == self._slots:
+            return self._held
+        return self.pool().rows(max(slots.sources) + 1)[self._to_device(np.array(slots.sources))].reshape(-1, *shape)
+
+    def write(self, slots: _DecodeSlots, states: Array, slots_used: int) -> None:
+        if slots.targets != self._slots:
+            self.pool()
+        self._slots, self._held = slots.targets, states
+        if slots.snapshots:
+            self._pool.rows(slots_used)
+            self._pool.write(slots.snapshots[1], states.reshape(len(states), -1)[slots.snapshots[0]])
+
+
 class Recurrences:
     def __init__(self, framework: Framework, layout: CacheLayout) -> None:
         self._framework, self._xp, self._slots = framework, framework.xp, layout.state_slots
-        self._pools: dict[tuple[str, int], RowPool] = {}  # by operator and layer, as [slots, values]
+        self._pools: dict[tuple[str, int], _States] = {}  # by operator and layer
         self._vector = cache(lambda tensor: framework.to_device(tensor.dense().ravel(), float32=True))
         self._indices = cache(lambda values: framework.to_device(np.array(values)))
         self._inverse_masks = cache(self._load_inverse_masks)
+        self._taps = cache(lambda tensor: framework.to_device(tensor.dense().reshape(tensor.rows, -1).T, float32=True))
+        self._updated = framework.fused(lambda state, decay, key, update: state * decay + key * update)
+        self._log_decay = framework.fused(lambda rate, step, bias: rate * self._softplus(step + bias))
 
     def begin(self, inputs: StepInputs) -> None:
         if self._slots:
-            self._inputs, self._slots_used = inputs, _slots_used(inputs.step)
+            self._inputs, self._slots_used = inputs, inputs.step.slots_used()
 
     def close(self) -> None:
         self._pools.clear()
-        for cached in (self._vector, self._indices, self._inverse_masks):
+        for cached in (self._vector, self._indices, self._inverse_masks, self._taps):
             cached.cache_clear()
 
     def convolve(self, x: Array, convolution: Convolution, layer: int) -> Array:
-        width, count = convolution.weight.rows, convolution.weight.columns
-        pool = self._pool("convolution", layer, convolution.state_size)
-        tables = self._inputs.get(("taps", count), lambda step, to_device: _StateTables(step, to_device).taps(count))
-        earlier = self._read(pool, tables.sources).reshape(-1, width)
-        inputs = self._xp.concatenate([earlier, self._framework.cast(x, float32=True)], 0)
-        if tables.saves:
-            rows, slots = tables.saves
-            pool.write(slots, inputs[rows].reshape(-1, convolution.state_size))
-        result = (inputs[tables.taps] * self._vector(convolution.weight).reshape(width, count).T).sum(1)
+        width, count, x = convolution.weight.rows, convolution.weight.columns, self._framework.cast(x, float32=True)
+        states = self._states("convolution", layer, convolution.state_size)
+        if decodes := self._inputs.get("decodes", _DecodeSlots.of):
+            windows = self._xp.concatenate([states.read(decodes, (count - 1, width)), x.reshape(-1, 1, width)], 1)
+            states.write(decodes, windows[:, 1:], self._slots_used)
+        else:
+            tables = self._inputs.get(
+                ("taps", count), lambda step, to_device: _StateTables(step, to_device).taps(count)
+            )
+            inputs = self._xp.concatenate([self._read(states.pool(), tables.sources).reshape(-1, width), x], 0)
+            if tables.saves:
+                rows, slots = tables.saves
+                states.pool().write(slots, inputs[rows].reshape(-1, convolution.state_size))
+            windows = inputs[tables.taps]
+        result = (windows * self._taps(convolution.weight)).sum(1)
         result = result + self._vector(convolution.bias) if convolution.bias else result
-        result = self._framework.activate(result, convolution.activation) if convolution.activation else result
-        return self._framework.cast(result)
+        return self._framework.cast(self._framework.gated(None, result, convolution.activation))
 
     def delta_rule(self, qkv: Array, beta: Array, step: Array, scan: DeltaRule, layer: int) -> Array:
         xp, tokens, keys_width = self._xp, qkv.shape[0], scan.key_heads * scan.key_size
         qkv, beta, step = (self._framework.cast(x, float32=True) for x in (qkv, beta, step))
         both = qkv[:, : 2 * keys_width].reshape(tokens, 2, scan.key_heads, -1)
-        both = both * xp.rsqrt((both * both).sum(3)[..., None] + scan.epsilon)
-        both = both[:, :, self._indices(tuple(map(scan.key_head, range(scan.value_heads))))]
-        query, key = both[:, 0] * scan.key_size**-0.5, both[:, 1]
+        both = self._framework.rms_norm(both, None, scan.epsilon / scan.key_size)  # l2norm, times sqrt(key_size)
+        if scan.key_heads < scan.value_heads:
+            both = both[:, :, self._indices(tuple(map(scan.key_head, range(scan.value_heads))))]
+        query, key = both[:, 0] / scan.key_size, both[:, 1] * scan.key_size**-0.5
         value = qkv[:, 2 * keys_width :].reshape(tokens, scan.value_heads, -1)
-        log_decay = self._vector(scan.decay_rate) * self._softplus(step + self._vector(scan.step_bias))
+        log_decay = self._log_decay(self._vector(scan.decay_rate), step, self._vector(scan.step_bias))
         result = self._scan(layer, query, key, value, log_decay, xp.sigmoid(beta))
         return self._framework.cast(result.reshape(tokens, -1))
 
@@ -74,9 +138,9 @@ class Recurrences:
     def _softplus(self, x: Array) -> Array:
         return self._xp.logaddexp(x, self._xp.zeros_like(x))
 
-    def _pool(self, operator: str, layer: int, size: int) -> RowPool:
+    def _states(self, operator: str, layer: int, size: int) -> _States:
         if (operator, layer) not in self._pools:
-            self._pools[operator, layer] = self._framework.new_pool((self._slots, size), float32=True)
+            self._pools[operator, layer] = _States(self._framework, self._slots, size)
         return self._pools[operator, layer]
 
     def _read(self, pool: RowPool, sources: "_StateSources") -> Array:
@@ -91,7 +155,14 @@ class Recurrences:
         The update is `value`, or with `beta` that of the delta rule.
         """
         xp, (_, heads, key_size), value_size = self._xp, key.shape, value.shape[2]
-        pool = self._pool("scan", layer, heads * key_size * value_size)
+        states = self._states("scan", layer, heads * key_size * value_size)
+        if decodes := self._inputs.get("decodes", _DecodeSlots.of):
+            state, decay = states.read(decodes, (heads, key_size, value_size)), xp.exp(log_decay)[:, :, None, None]
+            update = value[:, :, None]
+            update = update if beta is None else beta[:, :, None, None] * (update - decay * (key[:, :, None] @ state))
+            states.write(decodes, state := self._updated(state, decay, key[..., None], update), self._slots_used)
+            return (query[:, :, None] @ state).reshape(value.shape)
+        pool = states.pool()
         factors = [x[..., None] for x in (log_decay, beta) if x is not None]
         packed = xp.concatenate([query, key, value, *factors], 2)
         packed = xp.concatenate([packed, xp.zeros_like(packed[:1])], 0)  # a row of zeros leaves a state as it is
@@ -172,12 +243,6 @@ class _TapTables:
     sources: _StateSources
     taps: Array  # [tokens, taps]
     saves: tuple[Array, Array] | None  # [saves, taps - 1], and their slots
-
-
-def _slots_used(step: StepTables) -> int:
-    """One more than the highest slot that a step uses."""
-    uses = [span.state for span in step.spans if span.state]
-    return 1 + max(slot for use in uses for slot in (use.source or 0, *(slot for _, slot in use.saves)))
 
 
 class _StateTables:

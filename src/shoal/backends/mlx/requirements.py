@@ -5,7 +5,7 @@ from shoal.backends.runtime import Capabilities, Requirements
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.spec import Model
 
-CAPABILITIES = Capabilities(thread_count=False)
+CAPABILITIES = Capabilities(thread_count=False, adapters=True)
 
 
 def requirements(model: Model, device: str) -> Requirements:
@@ -15,7 +15,12 @@ def requirements(model: Model, device: str) -> Requirements:
     def held_bytes(tensor: Tensor) -> int:
         if tensor in as_floats:
             return tensor.rows * tensor.columns * width
-        return tensor.size if tensor is host_table or tensor.format == "MXFP4" else affine_bytes(tensor, device)
+        return (
+            tensor.size
+            if tensor is host_table or tensor.format == "MXFP4"
+            else affine_bytes(tensor, device, any_bits=True)
+        )
 
     weights = sum(map(held_bytes, model.tensors()))
-    return Requirements(weights, kv_scale=width // 2, refusal=CAPABILITIES.refusal(model, "mlx"))
+    # Decoding sequences keep a second copy of their KV.
+    return Requirements(weights, held_bytes, kv_scale=width, refusal=CAPABILITIES.refusal(model, "mlx"))

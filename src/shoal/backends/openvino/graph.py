@@ -302,14 +302,14 @@ def _matrix(weights: Sequence[Tensor], experts: int | None = None, order: Rows =
         stored = np.concatenate([weight.read_all() for weight in weights])[order]
         return op.convert(_constant(stored, getattr(ov.Type, format.lower()), *lines, columns), ov.Type.f32)
     stacked = stack_affine(weights)
-    kind, groups, scales = ov.Type.u4 if stacked.bits == 4 else ov.Type.u8, columns // GROUP, stacked.scales
-    if stacked.zero is None:
+    kind, groups, scales = ov.Type.u4 if stacked.kind.bits == 4 else ov.Type.u8, columns // GROUP, stacked.scales
+    if stacked.kind.zero is None:
         # scale x (code - zero) can't express a bias with a scale of 0. Such a group gets a scale of 1 and codes of 0.
         stacked.codes.reshape(rows, groups, -1)[scales == 0] = 0
         scales = np.where(scales == 0, np.float32(1), scales)
         zeros = op.constant((-stacked.biases / scales)[order].reshape(*lines, groups, 1))
     else:
-        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [stacked.zero]), ov.Type.f32)
+        zeros = op.convert(ov.op.Constant(kind, ov.Shape([]), [stacked.kind.zero]), ov.Type.f32)
     codes = op.convert(_constant(stacked.codes[order], kind, *lines, groups, GROUP), ov.Type.f32)
     values = op.multiply(op.subtract(codes, zeros), op.constant(scales[order].reshape(*lines, groups, 1)))
     return _reshaped(values, *lines, columns)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.weight_formats import affine_bytes
 from shoal.backends.runtime import Capabilities, Requirements
+from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import GatedDelta, LatentAttention, Mamba2, ShortConv
 from shoal.models.spec import Model
 
@@ -22,11 +23,14 @@ def requirements(model: Model, device: str) -> Requirements:
     parts = " or ".join(dict.fromkeys(_unsupported_parts(model)))
     refusal = f"the openvino back end can't run {model.spec.architecture}'s {parts}" if parts else None
     refusal = refusal or CAPABILITIES.refusal(model, "openvino")
-    # OpenVINO keeps the graph's weights as well as its own rearranged copy.
-    weights = 2 * sum(affine_bytes(tensor, device) for tensor in model.tensors())
+
+    def held_bytes(tensor: Tensor) -> int:
+        return 2 * affine_bytes(tensor, device)  # OpenVINO keeps the graph's weights as well as its own rearranged copy
+
+    weights = sum(map(held_bytes, model.tensors()))
     is_paged = model.spec.causal and not device.startswith("NPU")
     page_size = (32 if device == "CPU" else PAGE) if is_paged else None
-    return Requirements(weights, page_size=page_size, frees_windows=False, refusal=refusal)
+    return Requirements(weights, held_bytes, page_size=page_size, frees_windows=False, refusal=refusal)
 
 
 def _unsupported_parts(model: Model) -> Iterator[str]:

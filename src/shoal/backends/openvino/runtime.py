@@ -29,7 +29,8 @@ class OpenVinoRuntime(Runtime):
         core = ov.Core()
         if not self.device.startswith("GPU") or "DISCRETE" not in str(core.get_property(self.device, "DEVICE_TYPE")):
             return None
-        return int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+        total = int(core.get_property(self.device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+        return min(total, self.memory_cap or total)
 
     def requirements(self, model: Model) -> Requirements:
         return requirements(model, self.device)

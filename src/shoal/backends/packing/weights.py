@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from shoal._progress import run_in_threads
 from shoal.backends.common import memory
@@ -152,3 +153,14 @@ class PackedWeights:
 
 def _fill(tensor: Tensor, matrix: Matrix, start: int, stop: int) -> None:
     matrix.write(start // BLOCK, tensor.read(start, stop))
+
+
+def alternating(first: Matrix, second: Matrix) -> Matrix:
+    """Two interleaved matrices of one format as a single one, with a pair of panels of each in turn."""
+
+    def doubled(array: Bytes) -> Bytes:
+        (*outer, pairs, size), strides = array.shape, array.strides
+        return as_strided(array, (*outer, 2 * pairs, size), (*strides[:-2], size, 1))
+
+    assert first.format == second.format and np.shares_memory(doubled(first.planes)[0, 1], second.planes[0, 0])
+    return replace(first, planes=doubled(first.planes), metadata=doubled(first.metadata))

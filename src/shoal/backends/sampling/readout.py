@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from shoal.backends.common.step_tables import read_row_adapters
 from shoal.backends.contract import (
     LOGIT_ROWS,
-    DeviceSampler,
     Logprob,
     PoolReadout,
     SampleReadout,
@@ -19,12 +19,50 @@ from shoal.backends.contract import (
     Stage,
 )
 from shoal.backends.sampling.pooling import read_pooled
-from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError, uniform
+from shoal.backends.sampling.sampler import SampledRow, Sampler, SamplingError
 from shoal.checkpoints.blocks import Floats
 
 _EMPTY_RESULT = SpanResult()
 
-_LogitRow = tuple[Floats, int | None]  # a row's logits, and its token if the stage's threads have drawn it already
+
+class LogitRow(Protocol):
+    """What can be asked of one row of logits. Each method may raise `SamplingError`."""
+
+    def sample(self, readout: SampleReadout, position: int, accepted: Sequence[int]) -> int: ...
+
+    def score(self, token: int, alternatives: int) -> Logprob: ...
+
+    def logprobs(self, tokens: Sequence[int]) -> list[float]: ...
+
+
+class _HostRow(NamedTuple):
+    sampler: Sampler
+    logits: Floats
+    drawn: int | None  # its token, if the stage's threads have drawn it already
+
+    def sample(self, readout: SampleReadout, position: int, accepted: Sequence[int]) -> int:
+        return self.sampler.sample(self.logits, readout, position, accepted) if self.drawn is None else self.drawn
+
+    def score(self, token: int, alternatives: int) -> Logprob:
+        return self.sampler.score(self.logits, token, alternatives)
+
+    def logprobs(self, tokens: Sequence[int]) -> list[float]:
+        return self.sampler.logprobs(self.logits, tokens)
+
+
+def run_step(stage: Stage, sampler: Sampler, spans: Sequence[Span], hidden: Floats | None) -> list[SpanResult]:
+    """Run a step on a model's last stage, and give each span's result."""
+    if (on_device := stage.device_sampler) and not any(map(_needs_rows, spans)):
+        return on_device(spans, hidden)
+    return read_out(stage, sampler, spans, stage.forward(spans, hidden))
+
+
+def _needs_rows(span: Span) -> bool:
+    return (
+        bool(span.readout.hidden_rows)
+        if isinstance(span.readout, SampleReadout)
+        else isinstance(span.readout, PoolReadout)
+    )
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
@@ -60,38 +98,12 @@ def _read_with_hidden(stage: Stage, sampler: Sampler, spans: Sequence[Span], row
 
 
 def _read_tokens(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
-    if not (device := stage.device_sampler):
-        return _read_on_host(stage, sampler, spans, rows)
-    starts = [0, *accumulate(span.readout.rows if span.readout else 0 for span in spans)]
-    drawn = _draw_on_device(device, spans, rows, starts)
-    left = np.delete(rows, [starts[index] for index in drawn], axis=0)
-    others = iter(_read_on_host(stage, sampler, [span for index, span in enumerate(spans) if index not in drawn], left))
-    return [SpanResult([drawn[index]]) if index in drawn else next(others) for index in range(len(spans))]
+    return results_of(spans, _logit_rows(stage, sampler, spans, rows))
 
 
-def _draw_on_device(
-    device: DeviceSampler, spans: Sequence[Span], rows: Floats, starts: Sequence[int]
-) -> dict[int, int]:
-    """The tokens of plain readouts, by the index of their span."""
-    plain = [
-        (index, span, span.readout)
-        for index, span in enumerate(spans)
-        if isinstance(span.readout, SampleReadout) and span.readout.is_plain
-    ]
-    drawn: dict[int, int] = {}
-    for first in range(0, len(plain), LOGIT_ROWS):
-        part = plain[first : first + LOGIT_ROWS]
-        tokens = device.sample(
-            rows[[starts[index] for index, _, _ in part]],
-            [readout.params for _, _, readout in part],
-            [uniform(readout.seed, readout.choice, span.start + len(span.tokens)) for _, span, readout in part],
-        )
-        drawn |= {index: token for (index, _, _), token in zip(part, tokens, strict=True) if token >= 0}
-    return drawn
-
-
-def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
-    logits, results = _logit_rows(stage, sampler, spans, rows), []
+def results_of(spans: Sequence[Span], logits: Iterator[LogitRow]) -> list[SpanResult]:
+    """Each span's result, from the logits of the rows that its readout reads."""
+    results = []
     for span in spans:
         if span.readout is None:
             results.append(_EMPTY_RESULT)
@@ -99,10 +111,10 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
         own = islice(logits, span.readout.rows)
         try:
             if isinstance(span.readout, SampleReadout):
-                results.append(_sample_span(sampler, span, span.readout, own))
+                results.append(_sample_span(span, span.readout, own))
             else:
                 assert isinstance(span.readout, ScoreReadout)
-                logprobs = [sampler.logprobs(next(own)[0], each) for each in span.readout.candidates]
+                logprobs = [next(own).logprobs(each) for each in span.readout.candidates]
                 results.append(SpanResult(candidate_logprobs=logprobs))
         except SamplingError as error:
             results.append(SpanResult(error=str(error)))
@@ -111,7 +123,7 @@ def _read_on_host(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: F
     return results
 
 
-def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> Iterator[_LogitRow]:
+def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> Iterator[LogitRow]:
     sampled: list[SampledRow | None] = []
     for span in spans:
         if isinstance(readout := span.readout, SampleReadout):
@@ -125,19 +137,19 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
         part = slice(start, start + LOGIT_ROWS)
         logits, runner = stage.logits(rows[part], adapters[part]), stage.kernel_runner
         drawn = sampler.sample_rows(runner, logits, sampled[part]) if runner else {}
-        yield from ((row, drawn.get(index)) for index, row in enumerate(logits))
+        yield from (_HostRow(sampler, row, drawn.get(index)) for index, row in enumerate(logits))
 
 
-def _sample_span(sampler: Sampler, span: Span, readout: SampleReadout, logits: Iterator[_LogitRow]) -> SpanResult:
+def _sample_span(span: Span, readout: SampleReadout, logits: Iterator[LogitRow]) -> SpanResult:
     alternatives = readout.params.logprobs
-    scores = [sampler.score(next(logits)[0], target, alternatives or 0) for target in readout.targets]
+    scores = [next(logits).score(target, alternatives or 0) for target in readout.targets]
     tokens: list[int] = []
     logprobs: list[Logprob] = []
     # `following` is the index within the span of the token that each row predicts.
-    for following, (row, drawn) in enumerate(logits, len(span.tokens) - readout.samples + 1):
-        tokens.append(sampler.sample(row, readout, span.start + following, tokens) if drawn is None else drawn)
+    for following, row in enumerate(logits, len(span.tokens) - readout.samples + 1):
+        tokens.append(row.sample(readout, span.start + following, tokens))
         if alternatives is not None:
-            logprobs.append(sampler.score(row, tokens[-1], alternatives))
+            logprobs.append(row.score(tokens[-1], alternatives))
         if following < len(span.tokens) and tokens[-1] != span.tokens[following]:
             break
     return SpanResult(tokens, logprobs, scores)

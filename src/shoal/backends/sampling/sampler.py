@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -19,6 +19,7 @@ from shoal.jit.simd import LANES
 from shoal.jit.target import host_targets
 from shoal.models import maths
 
+Tokens = NDArray[np.intp]
 SampledRow = tuple[SampleReadout, int]  # a readout that isn't `is_processed`, and the position of the token to draw
 Draw = tuple[int, SamplingParams, float]  # the index of a row of logits, how to draw from it, and the quantile
 
@@ -53,14 +54,14 @@ class Sampler:
         if readout.is_processed:
             _argmax(logits)  # a mask must not hide broken logits
             logits = self._editor.edited(logits, readout, accepted)
-        (token,) = self._drawer.draw(logits[None], [(0, readout.params, _quantile(readout, position))])
+        (token,) = self._drawer.draw(logits[None], [(0, readout.params, quantile_at(readout, position))])
         if token < 0:
             raise SamplingError(_ERRORS[token])
         return token
 
     def sample_rows(self, runner: KernelRunner, logits: Floats, rows: Sequence[SampledRow | None]) -> dict[int, int]:
         """`sample` for many rows, on a stage's threads. The result omits rows that are None or that would raise."""
-        draws = [(index, row[0].params, _quantile(*row)) for index, row in enumerate(rows) if row]
+        draws = [(index, row[0].params, quantile_at(*row)) for index, row in enumerate(rows) if row]
         tokens = self._drawer.draw(logits, draws, runner) if draws else []
         return {draw[0]: token for draw, token in zip(draws, tokens, strict=True) if token >= 0}
 
@@ -82,18 +83,27 @@ class Sampler:
 
 
 def _logprobs(logits: Floats, tokens: Sequence[int], normaliser: float) -> list[float]:
-    return [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits[list(tokens)].tolist()]
+    return normalised(logits[list(tokens)].tolist(), normaliser)
 
 
-def _quantile(readout: SampleReadout, position: int) -> float:
+def normalised(logits: Iterable[float], normaliser: float) -> list[float]:
+    return [max(logit - normaliser, _LOWEST_LOGPROB) for logit in logits]
+
+
+def quantile_at(readout: SampleReadout, position: int) -> float:
     return uniform(readout.seed, readout.choice, position + readout.position_offset)
 
 
 def _argmax(logits: Floats) -> int:
     best = int(logits.argmax())  # the first NaN, if there is one
-    if not math.isfinite(logits[best]):
-        raise SamplingError(_ERRORS[ALL_BANNED if logits[best] == -np.inf else NOT_NUMBERS])
+    check_peak(logits[best])
     return best
+
+
+def check_peak(peak: float) -> None:
+    """Raise unless a row's highest logit is finite."""
+    if not math.isfinite(peak):
+        raise SamplingError(_ERRORS[ALL_BANNED if peak == -np.inf else NOT_NUMBERS])
 
 
 class _LogitEditor:
@@ -121,15 +131,22 @@ class _LogitEditor:
 
 
 def _penalise(logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> None:
+    seen, generated, amounts = penalties(readout, accepted)
+    values, factor = logits[seen], readout.params.repetition_penalty
+    logits[seen] = np.where(values > 0, values / factor, values * factor)
+    logits[generated] -= amounts
+
+
+def penalties(readout: SampleReadout, accepted: Sequence[int]) -> tuple[Tokens, Tokens, NDArray[np.float64]]:
+    """The tokens that get the repetition penalty, those that get the other two, and what each of the latter loses."""
     params = readout.params
     history = np.concatenate([np.asarray(readout.history, np.intp), np.asarray(accepted, np.intp)])
+    seen = generated = counts = history[:0]
     if params.repetition_penalty != 1 and params.repetition_window != 0:
         seen = history[-(params.repetition_window or 0) :]
-        values = logits[seen]
-        logits[seen] = np.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
     if params.presence_penalty or params.frequency_penalty:
         generated, counts = np.unique(history[readout.prompt_length :], return_counts=True)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+    return seen, generated, np.asarray(params.presence_penalty + params.frequency_penalty * counts, np.float64)
 
 
 class Drawer:

@@ -1,1 +1,1 @@
-"""PyTorch, for NVIDIA GPUs."""
+"""PyTorch, for NVIDIA's and AMD's GPUs."""

@@ -1,27 +1,35 @@
 """The PyTorch back end runs every model. Weights stay quantised where Triton runs, and are floats elsewhere."""
 
-from shoal.backends.common.weight_formats import float_bytes, per_head_matrices, representable
+from dataclasses import replace
+
+from shoal.backends.common.weight_formats import float_bytes
+from shoal.backends.packing import formats
+from shoal.backends.packing.formats import BLOCK, blocks_in
 from shoal.backends.runtime import Capabilities, Requirements
+from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.spec import Model
+from shoal.models.spec import Model, parts_in, tensors_in
 
-CAPABILITIES = Capabilities()
-
-# The formats of the Triton matmul, and their bits for each weight, including the scales
-TRITON_BITS = {"Q4_0": 4.5, "Q4_K": 4.625, "Q6_K": 6.5625, "Q8_0": 8.5, "MXFP4": 4.25}
+CAPABILITIES = Capabilities(adapters=True, host_experts=True)
+TRITON_CAPABILITIES = replace(CAPABILITIES, disk_cache=True, copies_host_experts=True)
 
 
-def requirements(model: Model, device: str, *, has_kernels: bool = True) -> Requirements:
-    width, is_cpu, as_floats = float_bytes(device), device == "cpu", per_head_matrices(model)
+def requirements(model: Model, device: str, *, has_kernels: bool | None = None) -> Requirements:
+    """By default, Triton's kernels run on any device but the CPU."""
+    width, is_cpu = float_bytes(device), device == "cpu"
+    has_kernels = not is_cpu if has_kernels is None else has_kernels
+    updates = set(tensors_in(tuple(parts_in(model, LowRank)))) if model.adapters else set()
 
     def held_bytes(tensor: Tensor) -> int:
         # Per-layer embeddings can be half of a model. They stay in the host's memory, in their stored format.
         if model.layer_embeddings and tensor is model.layer_embeddings.table:
             return tensor.size if is_cpu else 0
-        bits: float = 8 * width
-        if has_kernels and not is_cpu and tensor not in as_floats:
-            bits = TRITON_BITS.get(representable(tensor, TRITON_BITS).format, bits)
-        return int(tensor.rows * tensor.columns * bits) // 8
+        if not has_kernels:
+            return tensor.rows * tensor.columns * width
+        if tensor in updates:
+            return 4 * BLOCK**2 * blocks_in(tensor.rows) * blocks_in(tensor.columns)
+        return formats.held_bytes(tensor)
 
-    weights = sum(map(held_bytes, model.tensors()))
-    return Requirements(weights, kv_scale=width // 2, refusal=CAPABILITIES.refusal(model, "torch"))
+    # Without the kernels, decoding sequences keep a second copy of their KV.
+    kv_scale, weights = width // 2 if has_kernels else width, sum(map(held_bytes, model.tensors()))
+    return Requirements(weights, held_bytes, kv_scale=kv_scale, refusal=CAPABILITIES.refusal(model, "torch"))

@@ -16,11 +16,12 @@ import ray
 
 from shoal import _host
 from shoal.backends import select
+from shoal.backends.speed import measure_speed
 from shoal.checkpoints.excerpt import Excerpt
 from shoal.cluster.control.bootstrap import handshake
 from shoal.cluster.control.bootstrap.ray_process import NODE_VARIABLE, tls_files
-from shoal.cluster.control.costs import Link
-from shoal.cluster.control.measurements import answer_probe, measure_link, measure_speed
+from shoal.cluster.control.costs import Link, NodeSpeed
+from shoal.cluster.control.measurements import answer_probe, measure_link
 from shoal.cluster.control.planner import Offer
 from shoal.cluster.data import transfer
 from shoal.cluster.data.channel import Address, ChannelEndpoint, Credentials
@@ -88,7 +89,7 @@ class NodeActor:
             fallback = select.fall_back(self._options, "for a model that doesn't suit the accelerator")
             self._runtimes[fallback.name] = fallback
         memory = self._options.capped(_host.free_memory() // 2)
-        self._speeds = {name: measure_speed(runtime, memory) for name, runtime in self._runtimes.items()}
+        self._speeds = {name: NodeSpeed(*measure_speed(runtime, memory)) for name, runtime in self._runtimes.items()}
         self._baseline_rss, self._device_bytes = psutil.Process().memory_info().rss, self._runtime.device_memory()
 
     @ray.method(concurrency_group="watch")

@@ -10,7 +10,7 @@ from shoal._errors import first_line
 from shoal.backends.common.sizing import Capacity
 from shoal.backends.contract import DiskTier, Span, SpanResult, Stage
 from shoal.backends.runtime import Runtime
-from shoal.backends.sampling.readout import read_out
+from shoal.backends.sampling.readout import run_step
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
 from shoal.cluster.data.channel import LinkError, frame_of
@@ -161,8 +161,8 @@ class StageWorker:
         """The hidden states for the next stage, the results if this is the last, or the text of an error."""
         began, self._activity = time.monotonic(), "computing"
         try:
-            rows = self.stage.forward(spans, hidden)
-            return read_out(self.stage, self._sampler, spans, rows) if self._sampler else rows
+            stage, sampler = self.stage, self._sampler
+            return run_step(stage, sampler, spans, hidden) if sampler else stage.forward(spans, hidden)
         except LinkError:
             raise  # no request is at fault
         except Exception as error:

@@ -57,11 +57,19 @@ class _DecodeTimes:
 
 class Pacer:
     def __init__(
-        self, model: Model, threads: int, min_tokens: int = _MIN_MEASURED_TOKENS, on_disk: OnDisk | None = None
+        self,
+        model: Model,
+        threads: int,
+        min_tokens: int = _MIN_MEASURED_TOKENS,
+        on_disk: OnDisk | None = None,
+        prompt_tokens: int = 0,
     ) -> None:
-        """A step may always have `min_tokens` prompt tokens, however long they take."""
+        """A step may always have `min_tokens` prompt tokens, however long they take, and at most `prompt_tokens`."""
         spec, self._min_tokens = model.spec, min_tokens
-        self._unchunked, self._tokens = not spec.causal, on_disk.prompt_tokens if on_disk else max_prompt_tokens(spec)
+        self._unchunked, self._tokens = (
+            not spec.causal,
+            on_disk.prompt_tokens if on_disk else prompt_tokens or max_prompt_tokens(spec),
+        )
         self._sweep_seconds = on_disk.sweep_seconds if on_disk else 0.0
         chosen = (each.routing.active / len(each.experts) for each in mixtures_in(model.layers))
         self._unchosen = 1 - min(chosen, default=1.0)  # the share of a layer's experts that a token doesn't use

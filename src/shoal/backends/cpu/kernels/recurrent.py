@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from shoal.backends.contract import MAX_SAVES
+from shoal.backends.common.step_tables import ENTRY_LENGTH, NO_SLOT
 from shoal.backends.cpu.kernels.activations import activate
 from shoal.backends.packing.formats import BLOCK
 from shoal.jit.code import F32, Value
@@ -28,11 +28,6 @@ from shoal.models.parts import Activation
 
 T = TypeVar("T")
 
-# A step's table has an entry of int32 for each span: its first row, its source slot, its number of runs, and for each
-# run its end row and the slot to save the state to. As a source NO_SLOT means zeros, and otherwise it means no save.
-NO_SLOT = -1
-ENTRY_LENGTH = 3 + 2 * (MAX_SAVES + 1)
-
 # A task reads down a column, which the processor's own prefetcher doesn't follow.
 _CONVOLUTION_PREFETCH_ROWS, _SCAN_PREFETCH_ROWS = 4, 2
 _BLOCK_BYTES = 4 * BLOCK
@@ -40,7 +35,7 @@ _MIN_EXPONENT = -64.0  # a decay under 2**this becomes 0, which keeps subnormal 
 
 
 class StatePool(NamedTuple, Generic[T]):
-    """The state slots of one operator in one layer, with the step's table."""
+    """The state slots of one operator in one layer, with the step's `state_runs`."""
 
     base: T
     slot_stride: T
