@@ -4,7 +4,9 @@ import copyreg
 import ctypes
 import pickle
 import struct
+import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
@@ -96,3 +98,20 @@ if sys.platform == "win32":
                 request.addfinalizer(lambda name=name: winreg.DeleteKey(winreg.HKEY_CURRENT_USER, rf"{path}\{name}"))
                 winreg.SetValueEx(key, "MatchingDeviceId", 0, winreg.REG_SZ, rf"PCI\VEN_{vendor}&DEV_1234")
             assert _host.has_intel_gpu() == (vendor == "8086")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not find_spec("ray"), reason="needs Linux and the cluster extra")
+def test_ray_is_set_up_for_a_cluster_of_macs():
+    program = """
+import os, resource, runpy, sys
+from shoal.cluster.control.bootstrap import daemon, ray_process
+ray_process.configure("token", None, loopback=False)
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
+daemon._allow_more_files()
+assert resource.getrlimit(resource.RLIMIT_NOFILE) == (1000, 1000)
+import ray._private.ray_constants as constants
+sys.platform = "darwin"
+on_a_mac = runpy.run_path(constants.__file__)
+assert on_a_mac["IS_WINDOWS_OR_OSX"] and on_a_mac["ENABLE_RAY_CLUSTER"]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,7 +1,8 @@
 """GGUF files of random Q4_0 weights at published shapes. Only routing depends on the values."""
 
 import json
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import NormalDist
 
@@ -10,7 +11,7 @@ import numpy as np
 from gguf.vocab import bytes_to_unicode
 
 from shoal.checkpoints.locate import locate
-from tests.support.models import SMOL, add_tokenizer, finish_gguf
+from tests.support.models import SMOL, add_tokenizer, finish_gguf, random_blocks
 
 LLAMA3_TOKENIZER = "HuggingFaceTB/SmolLM3-3B"  # which has Llama 3's vocabulary, and needs no licence to be accepted
 
@@ -61,15 +62,18 @@ def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
     _write(path, "qwen3moe", keys, _stacked(layer, layers, vocabulary=49152))
 
 
-def write_unevenly_routed(path: Path, layers: int) -> None:
-    """Qwen3-30B-A3B's layers with SmolLM2's tokenizer. They share their weights, except for the routers.
+def write_unevenly_routed(path: Path, layers: int, *, real_tokens: bool = True) -> None:
+    """Qwen3-30B-A3B's layers with SmolLM2's vocabulary. They share their weights, except for the routers.
 
     A router's rows have log-normal lengths, so a quarter of the experts get half of the tokens. A token's embedding
     outweighs any one layer's output, or all tokens would drift to one hidden state and choose the same experts.
     """
     (keys, shapes), rng = _qwen3_30b_a3b(layers), np.random.default_rng(0)
     out, (experts, width) = _writer(path, "qwen3moe", keys), shapes.pop("ffn_gate_inp")
-    add_tokenizer(out, locate(SMOL, weights=False), "smollm", 2)
+    if real_tokens:
+        add_tokenizer(out, locate(SMOL, weights=False), "smollm", 2)
+    else:
+        _add_tokenizer(out, 49152)
     gains = {"attn_output": 0.5 * layers**-0.5, "ffn_down_exps": 4 * layers**-0.5}
     layer = {
         name: _random_q4_0(rng, shape, gains.get(name, 1)) if len(shape) > 1 else np.ones(shape, np.float32)
@@ -115,11 +119,40 @@ def write_llama32(path: Path, width: int = 2048, layers: int = 16, *, real_token
     _write(path, "llama", keys, _stacked(layer, layers, vocabulary=128256), real_tokens=real_tokens)
 
 
+def write_llama31_8b(path: Path, layers: int = 32) -> None:
+    """In Q4_K_M's mix: Q6_K for the output, and for half of the value and down projections."""
+    width, inner, vocabulary, rng = 4096, 14336, 128256, np.random.default_rng(0)
+    keys = {"block_count": layers, "context_length": 131072, "embedding_length": width, "feed_forward_length": inner}
+    keys |= {"attention.head_count": 32, "attention.head_count_kv": 8, "rope.freq_base": 5e5}
+    out, blocks = (
+        _writer(path, "llama", keys | {"attention.layer_norm_rms_epsilon": 1e-5}),
+        cache(partial(random_blocks, rng)),
+    )
+    _add_tokenizer(out, vocabulary)
+    matrices = {
+        "attn_q": (width, width),
+        "attn_k": (1024, width),
+        "attn_v": (1024, width),
+        "attn_output": (width, width),
+    }
+    matrices |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    tensors = {"token_embd": ("Q4_K", vocabulary, width), "output": ("Q6_K", vocabulary, width)}
+    for index, (name, shape) in product(range(layers), matrices.items()):
+        tensors[f"blk.{index}.{name}"] = "Q6_K" if index % 2 and name in ("attn_v", "ffn_down") else "Q4_K", *shape
+    for name, (format, *shape) in tensors.items():
+        out.add_tensor(f"{name}.weight", blocks(format, *shape), raw_dtype=gguf.GGMLQuantizationType[format])
+    for name in ["output", *(f"blk.{index}.{each}" for index in range(layers) for each in ("attn", "ffn"))]:
+        out.add_tensor(f"{name}_norm.weight", np.ones(width, np.float32))
+    finish_gguf(out)
+
+
 # By the name that `gguf_file` knows each under.
 WRITERS = {
     "Llama-3.2-1B-Q4_0": write_llama32,
     # A step is so short that the work on its logits shows.
     "Llama-3.2-sliver-Q4_0": partial(write_llama32, width=512, layers=2, real_tokens=True),
+    "Llama-3.1-8B-Q4_K_M": write_llama31_8b,
+    "Qwen3-30B-A3B-whole-Q4_0": partial(write_unevenly_routed, layers=48, real_tokens=False),
     "Qwen3.5-2B-Q4_0": write_qwen35_2b,
     "Qwen3-30B-A3B-Q4_0": write_qwen3_30b_a3b,
     "Qwen3-30B-A3B-1-layer-Q4_0": partial(write_qwen3_30b_a3b, layers=1),

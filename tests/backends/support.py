@@ -107,4 +107,4 @@ def row_errors(actual, expected):
 
 def assert_close(actual, expected, tolerance=0.003):
     """Row by row. The default allows for keys and values in float16."""
-    assert row_errors(actual, expected).max() < tolerance
+    assert (worst := row_errors(actual, expected).max()) < tolerance, worst

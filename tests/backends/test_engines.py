@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal.checkpoints.locate import open_checkpoint
-from tests.backends.support import needs
+from tests.backends.support import assert_close, load, logits, needs, open_stage, reference, span
 from tests.support.expected import FAMILIES, SMOLLM2
 from tests.support.models import write_folder
 from tests.support.pictures import draw, question
@@ -47,7 +47,7 @@ def test_a_loaded_model_counts_the_memory_that_its_back_end_holds(tiny):
         shoal.Engine(tiny, backend="torch", device="cpu") as single,
     ):
         half, single = half._runner.model, single._runner.model
-    assert single.cache_bytes([1]) == 2 * half.cache_bytes([1])  # float32 KV, against float16
+    assert single.cache_bytes([1]) == 4 * half.cache_bytes([1])  # two copies in float32, against one in 16 bits
     assert single.weight_bytes == 4 * single.card.parameters
 
 
@@ -182,6 +182,13 @@ def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
         np.testing.assert_allclose(tensors[name].dense(), values, atol=0.0005 if bits <= 4 else 0.002)
     with shoal.Engine(folder, backend="mlx", device="cpu") as engine:
         assert len(engine.generate(TOKENS[:5], GREEDY)[0].tokens) == 24
+    with open_stage("mlx", model := load(folder, None)) as stage:  # it multiplies with the file's own codes
+        expert = model.layers[0].mlp.experts[3].down
+        matrix = stage._framework.load_matrix([expert])
+        wanted = expected["model.layers.0.mlp.experts.3.down_proj.weight"]
+        assert matrix._parts[0].nbytes == wanted.size * bits // 8
+        np.testing.assert_allclose(matrix.take(mx.arange(len(wanted))), wanted, atol=2e-4)  # float16
+        assert_close(logits(stage, [span(0, 9)]), logits(reference(model), [span(0, 9)]), 0.05)
     with pytest.raises(shoal.ShoalError, match="quantised already"):
         shoal.Engine(folder, quant="q4_0")
     (folder / "config.json").write_text(json.dumps(config | {"quantization": settings | {"mode": "mxfp4"}}))

@@ -118,4 +118,8 @@ def test_a_job_may_gain_an_mmproj_file_but_not_change_or_lose_it(folders, tmp_pa
         changed_keys({"model": without["model"], "backend": "cpu"}, without) == []
     )  # all that the first release stored
     assert changed_keys(without, first) == []
+    on_gpu = without | {"backend": "openvino"}
+    assert (
+        changed_keys(on_gpu, without) == ["backend"] and changed_keys(on_gpu, model_identity(path, LoadOptions())) == []
+    )
     assert changed_keys(first, second) == changed_keys(first, without) == ["mmproj"]

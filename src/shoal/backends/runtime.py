@@ -88,6 +88,10 @@ class Runtime(ABC):
         """The device's free bytes, or None if it uses the host's memory."""
         return None
 
+    def shared_bytes(self) -> int:
+        """The host's memory that its stages hold on a GPU. The process's resident size may leave that out."""
+        return 0
+
     def cards(self) -> "list[Runtime]":
         """A runtime for each device that has memory of its own, and may get part of a model. The first is this one."""
         return [] if self.device_memory() is None else [self]

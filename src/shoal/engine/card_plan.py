@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shoal._host import format_bytes
-from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, state_bytes
+from shoal.backends.common.sizing import PAGE, WORKING_BYTES, Capacity, Sizing, pages_for, state_bytes
 from shoal.backends.contract import LOGIT_ROWS
 from shoal.backends.divided import DeviceLayers
 from shoal.backends.runtime import Requirements, Runtime
 from shoal.models.parts import experts_of
 from shoal.models.spec import Model, tensors_in
 
-_USEFUL_CONTEXT = 4096  # a model goes wholly on the cards only if that leaves it so many tokens
+# A model goes wholly on the cards only if that leaves it this context, and windows and states for so many sequences.
+_USEFUL_CONTEXT, _USEFUL_SEQUENCES = 4096, 4
 _SAMPLING_BYTES = 40  # for each logit, while a row is sorted
 
 
@@ -40,8 +41,12 @@ class Division:
         return any(place.host_experts for place in self.places)
 
     @property
+    def has_host_layers(self) -> bool:
+        return self.places[0].runtime.capabilities.computes_on_own_threads
+
+    @property
     def uses_cpu(self) -> bool:
-        return self.has_host_experts or self.places[0].runtime.capabilities.computes_on_own_threads
+        return self.has_host_experts or self.has_host_layers
 
     @property
     def is_divided(self) -> bool:
@@ -62,6 +67,9 @@ class CardPlanner:
         self._model, self._sizing, self._cards, self._cpu, self._working = model, sizing, cards, cpu, working
         self._needs, self._cpu_needs = cards[0][0].requirements(model), cpu.requirements(model)
         held, count = self._needs.tensor_bytes, model.spec.layers
+        self._cost = sizing.cost(
+            model, range(count), kv_scale=self._needs.kv_scale, frees_windows=self._needs.frees_windows
+        )
         mixtures = [experts_of(layer.mlp) for layer in model.layers]
         self._experts = [list(tensors_in(each.experts)) if each else [] for each in mixtures]
         self._expert_bytes = [sum(map(held, tensors)) for tensors in self._experts]
@@ -79,17 +87,20 @@ class CardPlanner:
             self._needs.weights + len(self._cards) * self._working + self._sampling + self._extras.get("draft model", 0)
         )
         whole = self._with_cache(total - fixed, host_memory, may_use_cpu=False)
-        if whole and whole.capacity.context >= min(_USEFUL_CONTEXT, self._sizing.max_context):
+        context = min(_USEFUL_CONTEXT, self._sizing.max_context)
+        if whole and whole.capacity.context >= context and whole.capacity.sequences >= _USEFUL_SEQUENCES:
             return whole
-        divided = self._with_cache(total // 2, host_memory, may_use_cpu=True)
-        return divided or whole or self._with_cache(0, host_memory, may_use_cpu=True)
+        # A context takes half of the spare memory, and states a quarter. Less is offered if that keeps all layers here.
+        useful = self._cost.total(2 * pages_for(context), 4 * _USEFUL_SEQUENCES)
+        tried = [
+            self._with_cache(spare, host_memory, may_use_cpu=True) for spare in (total // 2, min(useful, total // 2))
+        ]
+        found = sorted(filter(None, tried), key=lambda division: division.has_host_layers)
+        return found[0] if found else whole or self._with_cache(0, host_memory, may_use_cpu=True)
 
     def _with_cache(self, spare: int, host_memory: int, *, may_use_cpu: bool) -> Division | None:
         """The division with a KV cache that is fitted to `spare` bytes, and the fewest experts on the CPU."""
-        needs, sizing = self._needs, self._sizing
-        cost = sizing.cost(
-            self._model, range(len(self._experts)), kv_scale=needs.kv_scale, frees_windows=needs.frees_windows
-        )
+        needs, sizing, cost = self._needs, self._sizing, self._cost
         stages = [(cost, max(spare, cost.total(sizing.least_pages, 1)))]
         capacity = sizing.fit(stages, page_size=needs.page_size or PAGE, frees_windows=needs.frees_windows)
         can_leave = may_use_cpu and self._cards[0][0].capabilities.host_experts
@@ -131,7 +142,7 @@ class CardPlanner:
         weights = sum(self._layer_bytes[layers.start : layers.stop]) - sum(left) + self._end_bytes(layers, self._needs)
         copy = max(left, default=0) if card.capabilities.copies_host_experts else 0
         yield Holding(self._weights_name(layers), card.device, weights)
-        yield Holding("working memory", card.device, self._working + copy + is_first * self._sampling)
+        yield Holding("working memory", card.device, self._working + max(copy, is_first * self._sampling))
         yield Holding("KV cache", card.device, sum(caches[layers.start : layers.stop]))
         yield from (Holding(name, card.device, size) for name, size in self._extras.items() if is_first)
 

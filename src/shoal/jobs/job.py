@@ -285,7 +285,7 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
     return {
         "model": files,
         "mmproj": tower if towers else None,
-        "backend": select.choose(options).name,
+        "backend": None if options.backend == "auto" and not options.device else select.choose(options).name,
         "quant": options.quant,
         "kv_type": None if options.kv_type == "f16" else options.kv_type,
         "adapters": adapters or None,
@@ -296,8 +296,12 @@ def model_identity(path: Path, options: LoadOptions) -> dict[str, Any]:
 
 
 def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A job that began with no mmproj file may gain one, since none of its answers so far is about a picture."""
-    keys = [key for key in {**before, **now} if key != "mmproj" or before.get(key)]
+    """A job that began with no mmproj file may gain one, since none of its answers so far is about a picture.
+
+    With no back end named, a job goes on with any, since `auto` may choose another on this day or in this release.
+    """
+    is_compared = {"mmproj": before.get("mmproj"), "backend": now.get("backend") and before.get("backend")}
+    keys = [key for key in {**before, **now} if is_compared.get(key, True)]
     return [key for key in keys if repr(before.get(key)) != repr(now.get(key))]
 
 

@@ -60,7 +60,8 @@ def usage(compiled):
 
 def matrix(name, rows, inputs, experts=1):
     format, pairs, blocks = FORMATS[name], experts * rows // 32, inputs // 32
-    planes, metadata = empty(4, pairs, blocks * format.plane_bytes // 2, dtype=I32), empty(16, dtype=torch.uint8)
+    planes, metadata = empty(4, pairs, blocks * format.plane_bytes // 2, dtype=I32), empty(16, dtype=I32)
+    metadata = metadata if format.metadata_bytes(8) else None
     grid = empty(16, dtype=I32) if isinstance(format, GridFormat) else None
     return matmul.CardMatrix(Packing.of(format), planes, metadata, grid, inputs, experts)
 
@@ -121,7 +122,8 @@ def main(target, which):
         get_current_target=lambda: TARGETS[target], get_current_device=lambda: 0, get_current_stream=lambda _: 0
     )
     triton.runtime.driver.set_active(driver)
-    run, seen, faults = JITFunction.run, set(), []
+    run, seen, faults, is_amd = JITFunction.run, set(), [], target.startswith("gfx")
+    torch.version.hip = "7" if is_amd else None
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
@@ -134,7 +136,7 @@ def main(target, which):
             print(
                 f"{case}: {compiled.name}, {blocks} blocks, {registers} registers, {spilled} spilled, {shared} shared"
             )
-            if spilled or shared > (64 if target.startswith("gfx") else 99) << 10:
+            if spilled or shared > (64 if is_amd else 99) << 10:
                 faults.append(case)
 
     JITFunction.run = compile_only

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.language import block_type
+from triton.language import block_type, int1
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -44,6 +44,17 @@ def _skip_redundant_work():
     block_type.to_ir = _cached_by_name(block_type.to_ir)
 
 
+def _keep_comparisons_boolean():
+    """The interpreter gives the result of a comparison its operands' type, which a scalar's broadcast then believes."""
+    splat = interpreter.InterpreterBuilder.create_splat
+
+    def create_splat(builder, kind, scalar):
+        is_boolean = scalar.data.dtype == bool
+        return splat(builder, kind, interpreter.TensorHandle(scalar.data, int1) if is_boolean else scalar)
+
+    interpreter.InterpreterBuilder.create_splat = create_splat
+
+
 def _cached_by_name(function):
     """Like `functools.cache`, for a function of Triton's types. Not all of those can be hashed."""
     results = {}
@@ -57,6 +68,7 @@ def _cached_by_name(function):
 
 
 _skip_redundant_work()
+_keep_comparisons_boolean()
 
 
 class _Recorder(TorchDispatchMode):

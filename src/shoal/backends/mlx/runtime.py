@@ -26,6 +26,9 @@ class MlxRuntime(Runtime):
     def prompt_tokens(self) -> int | None:
         return None if self.device == "cpu" else 2048
 
+    def shared_bytes(self) -> int:
+        return mx.get_active_memory()
+
     def requirements(self, model: Model) -> Requirements:
         return requirements(model, self.device)
 

@@ -145,7 +145,8 @@ class NodeActor:
     def _host_memory(self) -> int:
         """The bytes that are free, plus those that this node's stages hold."""
         if time.monotonic() > self._host_bytes_expire_at:
-            self._host_bytes = _host.free_memory() + max(0, psutil.Process().memory_info().rss - self._baseline_rss)
+            held = max(psutil.Process().memory_info().rss - self._baseline_rss, self._runtime.shared_bytes())
+            self._host_bytes = _host.free_memory() + held
             self._host_bytes_expire_at = time.monotonic() + _MEMORY_SECONDS
         return self._host_bytes
 

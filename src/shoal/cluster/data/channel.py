@@ -39,6 +39,7 @@ _FRAME_LENGTH = struct.Struct("<Q")
 _FIRST_BUFFER_BYTES = 1 << 16
 _WOULD_BLOCK = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
 _TCP_ESTABLISHED = 1
+_TCP_RXT_CONNDROPTIME = 0x80  # on macOS
 _MAX_RETRANSMISSIONS = 5  # they back off from 0.2 s, so these take about `SILENCE_SECONDS`
 # macOS calls TCP_KEEPIDLE TCP_KEEPALIVE, and older versions of Windows have none of these options.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPALIVE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": SILENCE_SECONDS - 1}
@@ -87,6 +88,8 @@ class Connection:
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in _KEEP_ALIVE.keys() & vars(socket).keys():
             connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEP_ALIVE[name])
+        if sys.platform == "darwin":  # `is_broken` can't count retransmissions there, so the kernel ends the connection
+            connected.setsockopt(socket.IPPROTO_TCP, _TCP_RXT_CONNDROPTIME, SILENCE_SECONDS)
 
     def fileno(self) -> int:
         return self._socket.fileno()

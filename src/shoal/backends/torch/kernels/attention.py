@@ -13,13 +13,26 @@ import triton
 import triton.language as tl
 
 from shoal.backends.common.step_tables import Indices, StepTables, visible_ends
+from shoal.backends.torch.kernels import UNFUSED, is_amd
 from shoal.backends.torch.kernels.pointwise import padded, strided
 from shoal.models.parts import Heads
 
 _SMALL_STEP = 128  # tokens
 _ENOUGH_THREAD_BLOCKS = 256
 _MOST_PARTIAL_BYTES = 128 << 20
-_STORED_TOKENS = 8  # in a tile
+_STORED_VALUES = 1024  # in a tile
+
+# By whether the card is AMD's and by a key's size, the last fields of an `AttentionShape`. Larger ones spill registers.
+_TILES = {
+    (False, 64): (64, 64, 32, 64, 4, 2),
+    (False, 128): (128, 128, 32, 64, 4, 2),
+    (False, 256): (256, 256, 32, 16, 4, 2),
+    (False, 512): (64, 256, 32, 16, 4, 2),
+    (True, 64): (64, 64, 32, 64, 4, 1),
+    (True, 128): (64, 128, 16, 64, 4, 1),
+    (True, 256): (64, 256, 32, 16, 4, 1),
+    (True, 512): (64, 256, 32, 16, 4, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -36,30 +49,23 @@ class AttentionShape:
     is_latent: bool
     window: int
     page: int
+    chunk: int  # the dimensions of a key that are multiplied at once
+    slab: int  # the dimensions of the values that one thread block sums
+    keys: int  # in a tile
+    prompt_rows: int  # in a tile of a large step
+    warps: int
+    stages: int
 
     @staticmethod
     def of(heads: Heads, page: int) -> "AttentionShape":
-        lead, is_latent = heads.size - heads.value_size, heads.latent_size is not None
-        return AttentionShape(
-            heads.count, heads.kv_count, heads.value_size, lead, is_latent, heads.window or 1 << 30, page
-        )
+        width, size, is_latent = padded(heads.size), heads.value_size, heads.latent_size is not None
+        chunk, slab, *rest = _TILES[is_amd(), min(max(width, 64), 512)]
+        layer = heads.count, heads.kv_count, size, heads.size - size, is_latent, heads.window or 1 << 30, page
+        return AttentionShape(*layer, min(chunk, width), min(slab, padded(size)), *rest)
 
     @cached_property
     def group(self) -> int:
         return next(count for count in range(16, 0, -1) if self.heads // self.kv_heads % count == 0)
-
-    @cached_property
-    def padded_size(self) -> int:
-        return padded(self.size)
-
-    @cached_property
-    def padded_lead(self) -> int:
-        return padded(self.lead)
-
-    @property
-    def keys(self) -> int:
-        """In a tile."""
-        return 32 if self.padded_size <= 128 else 16
 
     @property
     def partition(self) -> int:
@@ -71,7 +77,12 @@ class AttentionShape:
         return self.page * self.kv_heads * (self.lead + self.size) * (1 if self.is_latent else 2)
 
     def tile_rows(self, tokens: int) -> int:
-        return 16 if tokens <= _SMALL_STEP or self.padded_size > 256 else 64 if self.padded_size <= 128 else 32
+        return 16 if tokens <= _SMALL_STEP else self.prompt_rows
+
+
+def _options() -> dict[str, int]:
+    """Without a limit, NVIDIA's assembler may spill a few registers to fit one more thread block."""
+    return {**UNFUSED} if is_amd() else {**UNFUSED, "maxnreg": 255}
 
 
 def tiles_of(size: int, step: StepTables) -> Indices:
@@ -107,12 +118,13 @@ def rotate_and_store(
     assert query.x is not None
     result, half = query.x.new_empty(query.x.shape), 0 if query.rotations is None else query.rotations.shape[1] // 2
     arrays = [part for each in inputs for part in (*strided(each.x), each.weight, each.epsilon, each.rotations)]
+    width = padded(shape.lead + shape.size)
     tiles = (
-        -(-len(result) // _STORED_TOKENS),
+        -(-len(result) * width // _STORED_VALUES),
         shape.heads + shape.kv_heads * sum(each.x is not None for each in inputs[1:]),
     )
-    sizes = shape, half, padded(shape.lead + shape.size), _STORED_TOKENS
-    prepare_heads[tiles](*arrays, result, pool, pool.stride(0), slots, len(result), *sizes)
+    sizes = shape, half, width, _STORED_VALUES // width
+    prepare_heads[tiles](*arrays, result, pool, pool.stride(0), slots, len(result), *sizes, **_options())
     return result
 
 
@@ -126,21 +138,19 @@ def attend(
     shape: AttentionShape,
 ) -> torch.Tensor:
     """`tables` are the tiles, each row's end, and the page tables. No sequence is longer than `longest`."""
-    (tiles, ends, pages), rows = tables, shape.tile_rows(len(query))
+    (tiles, ends, pages), rows, heads = tables, shape.tile_rows(len(query)), len(query) * shape.heads
     result, grid = query.new_empty(len(query), shape.heads * shape.size), (len(tiles), shape.heads // shape.group)
     parts = min(-(-longest // shape.partition), (shape.window + len(query)) // shape.partition + 2)
-    size = len(query) * shape.heads * parts
-    is_split = parts > 1 and grid[0] * grid[1] < _ENOUGH_THREAD_BLOCKS and 4 * size * shape.size <= _MOST_PARTIAL_BYTES
-    sums, softmaxes = (
-        query.new_empty(size, each, dtype=torch.float32) if is_split else None for each in (shape.size, 2)
-    )
-    shared = sinks, result, sums, softmaxes, tiles, ends, parts
-    launch = {"num_warps": 4 if rows * shape.padded_size <= 2048 else 8, "num_stages": 2}
-    attend_tiles[(*grid, parts if is_split else 1)](
-        *shared, query, pool, pool.stride(0), pages, scale, shape, rows, **launch
-    )
-    if is_split:
-        merge_partitions[(*grid, -(-shape.size // 32))](*shared, shape, rows)
+    if grid[0] * grid[1] >= _ENOUGH_THREAD_BLOCKS or 4 * heads * parts * shape.size > _MOST_PARTIAL_BYTES:
+        parts = 1
+    sums = query.new_empty(heads * parts, shape.size, dtype=torch.float32)
+    softmaxes = query.new_empty(heads * parts, 2, dtype=torch.float32) if parts > 1 else None
+    shared, slabs = (sinks, result, sums, softmaxes, tiles, ends, parts), -(-shape.size // shape.slab)
+    own = query, pool, pool.stride(0), pages, scale, shape, rows
+    launch = {"num_warps": shape.warps, "num_stages": shape.stages}
+    attend_tiles[(*grid, parts * slabs)](*shared, *own, **launch, **_options())
+    if parts > 1:
+        merge_partitions[(*grid, -(-shape.size // 32))](*shared, shape, rows, **UNFUSED)
     return result
 
 
@@ -256,6 +266,16 @@ def _merged(
     return higher, tl.fma(own_total, new, total * old), summed
 
 
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b. Warps divide the first operand's rows, so with only 16 all would do the same work."""
+    if a.shape[0] == 16:
+        total = tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(total), input_precision="ieee"))
+    else:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    return total
+
+
 @triton.jit(do_not_specialize=["parts"])
 def attend_tiles(
     sinks: tl.tensor,
@@ -273,49 +293,60 @@ def attend_tiles(
     S: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """With `softmaxes`, a thread block leaves one partition to `merge_partitions`. Otherwise it merges them all."""
     WIDTH: tl.constexpr = S.lead + S.size
     head, row, begin, end, low, high = _tile(tiles, ends, S, ROWS)
     pages += tl.load(tiles + 4 * tl.program_id(0) + 3)
     pool += S.group * tl.program_id(1) // (S.heads // S.kv_heads) * S.page * WIDTH
-    dimension, lead = tl.arange(0, S.padded_size)[None, :], tl.arange(0, S.padded_lead)[None, :]
-    is_inside = (end > 0)[:, None] & (dimension < S.size)
-    queries = tl.load(query + row[:, None] * WIDTH + S.lead + dimension, is_inside, 0.0)
-    if S.lead:
-        query_leads = tl.load(query + row[:, None] * WIDTH + lead, (end > 0)[:, None] & (lead < S.lead), 0.0)
+    part, dimension = tl.program_id(2) % parts, tl.program_id(2) // parts * S.slab + tl.arange(0, S.slab)[None, :]
+    is_row, column = (end > 0)[:, None], tl.arange(0, S.chunk)[None, :]
+    is_inside = is_row & (dimension < S.size)
+    if S.chunk >= WIDTH:
+        queries = tl.load(query + row[:, None] * WIDTH + column, is_row & (column < WIDTH), 0.0)
     peak, total = _first_softmax(sinks, head)
-    summed, first = tl.zeros([ROWS, S.padded_size], tl.float32), (low // S.partition + tl.program_id(2)) * S.partition
-    for start in range(first, high if sums is None else tl.minimum(high, first + 1), S.partition):
+    first = (low // S.partition + part) * S.partition
+    stop = high if softmaxes is None else tl.minimum(high, first + 1)
+    for start in tl.range(first, stop, S.partition, disable_licm=True):
         own_peak, own_totals = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS, 16], tl.float32)
-        own_sum = tl.zeros([ROWS, S.padded_size], tl.float32)
+        own_sum = tl.zeros([ROWS, S.slab], tl.float32)
         for at in range(tl.maximum(start, low // S.keys * S.keys), tl.minimum(start + S.partition, high), S.keys):
             position = at + tl.arange(0, S.keys)
             is_known = (position >= low) & (position < high)
             page = tl.load(pages + position // S.page, is_known, 0).to(tl.int64)
-            stored = pool + (page * page_stride + position % S.page * WIDTH)[:, None]
-            is_stored = is_known[:, None] & (dimension < S.size)
-            key = tl.load(stored + S.lead + dimension, is_stored, 0.0)
-            scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
-            if S.lead:
-                key_leads = tl.load(stored + lead, is_known[:, None] & (lead < S.lead), 0.0)
-                scores = tl.dot(query_leads, tl.trans(key_leads), scores, input_precision="ieee")
-            value = key if S.is_latent else tl.load(stored + S.kv_heads * S.page * WIDTH + dimension, is_stored, 0.0)
+            stored, is_stored = pool + (page * page_stride + position % S.page * WIDTH)[:, None], is_known[:, None]
+            scores = tl.zeros([ROWS, S.keys], tl.float32)
+            for offset in range(0, WIDTH, S.chunk):
+                is_column = offset + column < WIDTH
+                if S.chunk < WIDTH:  # too many for the registers
+                    queries = tl.load(query + row[:, None] * WIDTH + offset + column, is_row & is_column, 0.0)
+                key = tl.load(stored + offset + column, is_stored & is_column, 0.0)
+                scores = _product(queries, tl.trans(key), scores)
+            stored += S.lead if S.is_latent else S.kv_heads * S.page * WIDTH
+            value = tl.load(stored + dimension, is_stored & (dimension < S.size), 0.0)
             is_seen = (position[None, :] >= begin[:, None]) & (position[None, :] < end[:, None])
             scores = tl.where(is_seen, scores * scale, float("-inf"))
             higher = tl.maximum(own_peak, tl.max(scores, 1))
-            weights, rescale = tl.exp(scores - higher[:, None]).to(key.dtype), tl.exp(own_peak - higher)[:, None]
-            own_sum = tl.dot(weights, value, own_sum * rescale, input_precision="ieee")
+            weights, rescale = tl.exp(scores - higher[:, None]).to(value.dtype), tl.exp(own_peak - higher)[:, None]
+            own_sum = _product(weights, value, own_sum * rescale)
             # The order of `tl.sum` would depend on the tile's shape, and that of a product doesn't.
-            ones = tl.full([S.keys, 16], 1.0, key.dtype)
-            own_peak, own_totals = higher, tl.dot(weights, ones, own_totals * rescale, input_precision="ieee")
-        if sums is None:
-            peak, total, summed = _merged(peak, total, summed, own_peak, tl.max(own_totals, 1), own_sum)
+            ones = tl.full([S.keys, 16], 1.0, value.dtype)
+            own_peak, own_totals = higher, _product(weights, ones, own_totals * rescale)
+        # `start` is never negative. Using it keeps these addresses from being computed early, and held in registers.
+        own_row = row + (start >> 31)
+        place = own_row * parts + part
+        if softmaxes is None:  # the sum so far waits in memory, for the same reason
+            tl.debug_barrier()
+            summed = tl.load(sums + place[:, None] * S.size + dimension, is_inside & (start > first), 0.0)
+            peak, total, own_sum = _merged(peak, total, summed, own_peak, tl.max(own_totals, 1), own_sum)
+            tl.debug_barrier()
         else:
-            place = row * parts + tl.program_id(2)
-            tl.store(sums + place[:, None] * S.size + dimension, own_sum, is_inside)
             tl.store(softmaxes + 2 * place, own_peak, end > 0)
             tl.store(softmaxes + 2 * place + 1, tl.max(own_totals, 1), end > 0)
-    if sums is None:
-        tl.store(result + row[:, None] * S.size + dimension, summed / tl.maximum(total, 1e-30)[:, None], is_inside)
+        if softmaxes is None and start + S.partition >= high:
+            attended = own_sum / tl.maximum(total, 1e-30)[:, None]
+            tl.store(result + own_row[:, None] * S.size + dimension, attended, is_inside)
+        else:
+            tl.store(sums + place[:, None] * S.size + dimension, own_sum, is_inside)
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from shoal.backends.packing.formats import BLOCK, GridFormat, blocks_in
 from shoal.backends.packing.weights import Matrix
-from shoal.backends.torch.kernels import pointwise
+from shoal.backends.torch.kernels import UNFUSED, is_amd, pointwise
 from shoal.backends.torch.kernels.unpack import Packing, grid_quads, unpacked
 
 _STEP_BLOCKS = 2  # the blocks of columns that a tile takes at once
@@ -22,10 +22,10 @@ _SORTED_AT_ONCE = 1024
 
 
 def tile_shape(tokens: int) -> dict[str, int]:
-    """The tile for this many tokens on one matrix."""
-    if tokens > 64:
-        return {"TOKENS": 128, "ROWS": 64, "num_warps": 8}
-    return {"TOKENS": max(16, 1 << (tokens - 1).bit_length()), "ROWS": 64, "num_warps": 4}
+    """The tile for this many tokens on one matrix. AMD's cards have fewer registers to spare."""
+    size = min(pointwise.padded(tokens), 128)
+    is_wide = size >= (64 if is_amd() else 128)
+    return {"TOKENS": size, "ROWS": 64, "num_warps": 8 if is_wide else 4, "num_stages": 2 - is_wide if is_amd() else 3}
 
 
 class Dispatch:
@@ -34,7 +34,7 @@ class Dispatch:
     def __init__(self, chosen: torch.Tensor, experts: int) -> None:
         self.chosen, self.experts, self.pairs = chosen.contiguous(), experts, chosen.numel()
         self.order, self.bounds = (chosen.new_empty(size, dtype=torch.int32) for size in (self.pairs, 2 * experts))
-        sort_pairs[experts,](self.chosen, self.order, self.bounds, self.pairs, _SORTED_AT_ONCE)
+        sort_pairs[experts,](self.chosen, self.order, self.bounds, self.pairs, _SORTED_AT_ONCE, **UNFUSED)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class CardMatrix:
 
     packing: Packing
     planes: torch.Tensor  # int32 of [planes, pairs of panels, words]
-    metadata: torch.Tensor
+    metadata: torch.Tensor | None
     grid: torch.Tensor | None
     inputs: int
     experts: int
@@ -53,7 +53,9 @@ class CardMatrix:
         planes = torch.empty(matrix.planes.shape, dtype=torch.uint8, device=device)
         for plane, source in zip(planes, matrix.planes, strict=True):  # each is contiguous, and the whole is not
             plane.copy_(torch.from_numpy(source))
-        metadata = torch.from_numpy(matrix.metadata).to(device, copy=True).contiguous()
+        metadata = None
+        if matrix.metadata.size:
+            metadata = torch.from_numpy(matrix.metadata).to(device, copy=True).contiguous().view(torch.int32)
         grid = torch.from_numpy(grid_quads(matrix.format)).to(device) if isinstance(matrix.format, GridFormat) else None
         return CardMatrix(Packing.of(matrix.format), planes.view(torch.int32), metadata, grid, inputs, experts)
 
@@ -97,11 +99,11 @@ class CardMatrix:
     def take(self, indices: torch.Tensor, precision: torch.dtype) -> torch.Tensor:
         result = torch.empty(len(indices), self.inputs, dtype=precision, device=indices.device)
         tiles = -(-len(indices) // 16), -(-self.inputs // 128)
-        take_rows[tiles](*self._arrays(), indices, result, len(indices), self.packing, self.inputs)
+        take_rows[tiles](*self._arrays(), indices, result, len(indices), self.packing, self.inputs, **UNFUSED)
         return result
 
     def _arrays(self) -> tuple[torch.Tensor, int, torch.Tensor | None, torch.Tensor | None]:
-        return self.planes, self.planes.stride(0), None if self.packing.is_float else self.metadata, self.grid
+        return self.planes, self.planes.stride(0), self.metadata, self.grid
 
     def _launch(
         self,
@@ -116,7 +118,7 @@ class CardMatrix:
         pairs = (dispatch.chosen, dispatch.order, dispatch.bounds) if dispatch else (None,) * 3
         rows = *pointwise.strided(x), *pointwise.strided(residual), result, len(result), result.shape[-1]
         sizes = {"P": self.packing, "INPUTS": self.inputs, "STEP_BLOCKS": _STEP_BLOCKS}
-        multiply_tiles[tiles](*self._arrays(), self.rows, bias, *rows, *pairs, **sizes, **constants)
+        multiply_tiles[tiles](*self._arrays(), self.rows, bias, *rows, *pairs, **sizes, **constants, **UNFUSED)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -150,7 +152,7 @@ def multiply_tiles(
     BLOCKS: tl.constexpr = (INPUTS + 31) // 32
     STEPS: tl.constexpr = (BLOCKS + STEP_BLOCKS - 1) // STEP_BLOCKS
     output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    row = output % rows
+    panel, lane = tl.minimum(output // 16, rows // 16 - 1), tl.arange(0, ROWS) % 16
     if order is None:
         start = tl.program_id(0) * TOKENS
         stop = tl.minimum(start + TOKENS, count)
@@ -162,7 +164,7 @@ def multiply_tiles(
         panels = (expert * rows // 16).to(tl.int64)  # a layer's experts may take more than 2 GB
         planes += panels * (BLOCKS * P.plane_bytes // 4)
         if metadata is not None:
-            metadata += panels * (BLOCKS // P.super_block_blocks * P.header_bytes + BLOCKS * P.high_bytes)
+            metadata += panels * ((BLOCKS // P.super_block_blocks * P.header_bytes + BLOCKS * P.high_bytes) // 4)
         if bias is not None:
             bias += expert * rows
     if IS_SPLIT:
@@ -183,7 +185,7 @@ def multiply_tiles(
             if INPUTS % (32 * STEP_BLOCKS):
                 is_input, block = is_input & (column < INPUTS), tl.minimum(block, BLOCKS - 1)
             inputs = tl.load(x + (token // SHARING * x_stride)[None, :] + column, is_input, 0.0)
-            weights = unpacked(planes, plane_stride, metadata, grid, row, block, P, BLOCKS)
+            weights = unpacked(planes, plane_stride, metadata, grid, panel, lane, block, P, BLOCKS)
             part = tl.dot(weights.to(inputs.dtype), inputs, part, input_precision="ieee")
             if PART_STEPS < STEPS and not IS_SPLIT:  # noqa: SIM102 - only the outer test is constant
                 if (step + 1) % PART_STEPS == 0:
@@ -191,7 +193,7 @@ def multiply_tiles(
         total += part
         is_inside = (output < outputs)[:, None] & is_token[None, :]
         if bias is not None:
-            total += tl.load(bias + row)[:, None]
+            total += tl.load(bias + output, output < outputs, 0.0)[:, None]
         if residual is not None:
             total += tl.load(residual + (token * residual_stride)[None, :] + output[:, None], is_inside, 0.0)
         if IS_SPLIT:
@@ -230,5 +232,7 @@ def take_rows(
     BLOCKS: tl.constexpr = (INPUTS + 31) // 32
     token, column = tl.program_id(0) * 16 + tl.arange(0, 16), tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
     row, block = tl.load(indices + token, token < count, 0), tl.program_id(1) * 4 + tl.arange(0, 4)
-    values = unpacked(planes, plane_stride, metadata, grid, row, tl.minimum(block, BLOCKS - 1), P, BLOCKS)
+    values = unpacked(
+        planes, plane_stride, metadata, grid, row // 16, row % 16, tl.minimum(block, BLOCKS - 1), P, BLOCKS
+    )
     tl.store(result + token[:, None] * INPUTS + column, values, (token < count)[:, None] & (column < INPUTS))

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from shoal.backends.torch.kernels import UNFUSED
 from shoal.models.parts import Activation
 
 _TILE = 1024  # values
@@ -26,7 +27,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, epsilon: float) -> to
     width, result = x.shape[-1], x.new_empty(x.shape)
     rows, tile = x.numel() // width, max(1, _TILE // padded(width))
     shape = {"WIDTH": width, "PADDED": padded(width), "ROWS": tile, "num_warps": 4 if width <= 4096 else 8}
-    normalise[-(-rows // tile),](*strided(x.reshape(rows, width)), weight, result, rows, epsilon, **shape)
+    normalise[-(-rows // tile),](*strided(x.reshape(rows, width)), weight, result, rows, epsilon, **shape, **UNFUSED)
     return result
 
 
@@ -36,7 +37,7 @@ def gated(
     """See `Framework.gated`."""
     result = gate.new_empty(gate.shape if x is None else x.shape)
     shape = result.shape[1], gate.shape[1] == 1, activation, clamp, _TILE
-    gate_values[-(-result.numel() // _TILE),](*strided(x), *strided(gate), result, len(result), *shape)
+    gate_values[-(-result.numel() // _TILE),](*strided(x), *strided(gate), result, len(result), *shape, **UNFUSED)
     return result
 
 
@@ -50,7 +51,9 @@ def sum_parts(
     """Add up [rows, parts, width] in order, each part times its weight in [rows, parts]."""
     rows, count, width = parts.shape
     result, weights = parts.new_empty(rows, width, dtype=precision), None if weights is None else weights.contiguous()
-    add_parts[-(-result.numel() // _TILE),](parts, weights, bias, *strided(residual), result, rows, width, count, _TILE)
+    add_parts[-(-result.numel() // _TILE),](
+        parts, weights, bias, *strided(residual), result, rows, width, count, _TILE, **UNFUSED
+    )
     return result
 
 

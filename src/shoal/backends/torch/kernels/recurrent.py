@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from shoal.backends.torch.kernels import UNFUSED
 from shoal.backends.torch.kernels.pointwise import activated, padded, strided
 from shoal.models.parts import Convolution, DeltaRule, StateSpace
 
@@ -27,7 +28,7 @@ def convolve(
     result, (width, taps) = x.new_empty(x.shape), (convolution.weight.rows, convolution.weight.columns)
     shape = width, taps, triton.next_power_of_2(taps), convolution.activation, _COLUMNS
     arrays = *strided(x), weight, bias, result, *strided(states), *strided(runs)
-    convolve_spans[len(runs), -(-width // _COLUMNS)](*arrays, *shape)
+    convolve_spans[len(runs), -(-width // _COLUMNS)](*arrays, *shape, **UNFUSED)
     return result
 
 
@@ -76,7 +77,7 @@ def scan(
     result = inputs[0].new_empty(len(inputs[0]), layout.heads * layout.value_size)
     arrays = [part for each in (*inputs, states, runs) for part in strided(each)]
     grid = len(runs), layout.heads, -(-layout.value_size // _VALUES)
-    scan_spans[grid](*arrays, *vectors, result, layout, padded(layout.key_size), _VALUES)
+    scan_spans[grid](*arrays, *vectors, result, layout, padded(layout.key_size), _VALUES, **UNFUSED)
     return result
 
 

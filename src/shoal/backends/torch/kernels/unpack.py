@@ -22,7 +22,7 @@ class Packing:
     bits: int
     plane_bytes: int
     is_float: bool = True
-    zero_point: float = 0  # of the codes that `_quads` gives, or of the codebook's entries
+    zero_point: int = 0  # of the codes that `_quads` gives, or of the codebook's entries
     has_minimum: bool = False
     super_block_blocks: int = 1
     sub_blocks: int = 1
@@ -42,13 +42,14 @@ class Packing:
             return Packing(format.name, format.bits, format.plane_bytes)
         grid = format if isinstance(format, GridFormat) else None
         is_biased = format.bits == 8 or bool(format.codebook)  # signed codes get 128 added
+        steps = 2 if format.zero_point % 1 else 1  # IQ1's codes are doubled, to have a whole zero point
         entries = bytes(128 + each - int(format.zero_point) for each in (() if grid else format.codebook))
         return Packing(
             format.name,
             format.bits,
             format.plane_bytes,
             is_float=False,
-            zero_point=128 if is_biased else format.zero_point,
+            zero_point=128 if is_biased else int(format.zero_point * steps),
             has_minimum=format.has_minimum,
             super_block_blocks=format.super_block_blocks,
             sub_blocks=format.sub_blocks,
@@ -59,14 +60,14 @@ class Packing:
             high_codebook=int.from_bytes(entries[8:], "little"),
             index_quads=grid.index_columns // 4 if grid else 0,
             high_index_bits=grid.index_bits - 8 if grid else 0,
-            unit=grid.unit if grid else 1,
+            unit=grid.unit / steps if grid else 1,
         )
 
 
 def grid_quads(format: GridFormat) -> Indices:
     """The quads of each index, as magnitudes if the format has signs."""
     codes = grid_codes(format)
-    values = np.array(format.codebook)[codes] - format.zero_point if format.has_signs else codes
+    values = np.array(format.codebook)[codes] - format.zero_point if format.has_signs else 2 * codes
     return values.astype(np.uint8).view(np.int32).ravel()
 
 
@@ -76,14 +77,15 @@ def unpacked(
     plane_stride: tl.tensor,
     metadata: tl.tensor,
     grid: tl.tensor,
-    row: tl.tensor,
+    panel: tl.tensor,
+    lane: tl.tensor,
     block: tl.tensor,
     P: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 of [rows, 32 x blocks], for vectors of rows and blocks. `planes` is int32, and a row has `BLOCKS`."""
-    SHAPE: tl.constexpr = (row.shape[0], 32 * block.shape[0])
-    panel, lane, block = (row // 16)[:, None, None], (row % 16)[:, None, None], block[None, :, None]
+    """Float32 of [rows, 32 x blocks]. A row is a lane of a panel, and has `BLOCKS`. The arrays are int32."""
+    SHAPE: tl.constexpr = (panel.shape[0], 32 * block.shape[0])
+    panel, lane, block = panel[:, None, None], lane[:, None, None], block[None, :, None]
     if P.is_float:
         SIZE: tl.constexpr = P.bits // 8
         column = tl.arange(0, 32)[None, None, :]
@@ -104,23 +106,41 @@ def unpacked(
         if P.index_quads:
             quads = _grid_quads(planes, start, metadata, high, grid, lane, P)
         else:
-            quads = _quads(planes + start + lane, plane_stride, metadata.to(planes.dtype) + high // 4 + lane, P)
-        codes = tl.interleave(tl.interleave(quads, quads >> 16), tl.interleave(quads >> 8, quads >> 24))
+            quads = _quads(planes + start + lane, plane_stride, metadata + high // 4 + lane, P)
         if P.low_codebook:
-            entries = tl.where(codes & 8 == 0, tl.full([], P.low_codebook, tl.uint64), P.high_codebook)
-            codes = (entries >> (codes << 3 & 56).to(tl.uint64)).to(tl.int32)
-        # This is 2 ** 22 + code / 2. A card converts integers several times more slowly than it subtracts.
-        halves = (codes & 255 | 0x4A800000).to(tl.float32, bitcast=True) - 4194304.0
-        if P.zero_point:
-            halves -= P.zero_point / 2
-        halves = tl.reshape(halves, [row.shape[0], block.shape[1], P.sub_blocks, 32 // P.sub_blocks])
-        scale = 2 * _factor(metadata, header, block % SUPER, lane, 0, P)[:, :, :, None]
+            a, b = _entry(quads, P), _entry(quads >> 8, P)
+            c, d = _entry(quads >> 16, P), _entry(quads >> 24, P)
+        else:
+            a, b = _code(quads, 0, P), _code(quads, 8, P)
+            c, d = _code(quads >> 16, 0, P), _code(quads >> 16, 8, P)
+        values = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+        values = tl.reshape(values, [panel.shape[0], block.shape[1], P.sub_blocks, 32 // P.sub_blocks])
+        scale = tl.broadcast_to(_factor(metadata, header, block % SUPER, lane, 0, P)[:, :, :, None], values.shape)
         if P.has_minimum:
             minimum = _factor(metadata, header, block % SUPER, lane, 1, P)[:, :, :, None]
-            values = tl.fma(halves, tl.broadcast_to(scale, halves.shape), tl.broadcast_to(minimum, halves.shape))
+            values = tl.fma(values, scale, tl.broadcast_to(minimum, values.shape))
         else:
-            values = halves * scale
+            values *= scale
     return tl.reshape(values, SHAPE)
+
+
+@triton.jit
+def _code(quads: tl.tensor, BIT: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """The byte at a bit, less the zero point. It is put in a float's mantissa, since converting is slow."""
+    return (quads & 255 << BIT | 150 - BIT << 23).to(tl.float32, bitcast=True) - ((1 << 23 - BIT) + P.zero_point)
+
+
+@triton.jit
+def _entry(codes: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The codebook's value for the lowest four bits."""
+    entries = tl.where(codes & 8 == 0, tl.full([], P.low_codebook, tl.uint64), P.high_codebook)
+    return _code((entries >> (codes << 3 & 56).to(tl.uint64)).to(tl.int32), 0, P)
+
+
+@triton.jit
+def _field(words: tl.tensor, line: tl.tensor, lane: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """A row's field of `SIZE` bytes in the low bits, of the 16 at byte `line`. Only whole words are prefetched."""
+    return tl.load(words + line // 4 + lane * SIZE // 4) >> lane * SIZE % 4 * 8
 
 
 @triton.jit
@@ -169,10 +189,10 @@ def _grid_quads(
 ) -> tl.tensor:
     quad = tl.arange(0, 8)[None, None, :]
     number = quad // P.index_quads
-    index = tl.load(planes.to(metadata.dtype) + 4 * start + number * 16 + lane).to(tl.int32)
+    index = _field(planes + start, number * 16, lane, 1) & 255
     if P.high_index_bits:
         bit = number * P.high_index_bits
-        tops = tl.load(metadata + high + bit // 8 * 16 + lane).to(tl.int32) >> bit % 8
+        tops = _field(metadata, high + bit // 8 * 16, lane, 1) >> bit % 8
         index |= (tops & (1 << P.high_index_bits) - 1) << 8
     quads = tl.load(grid + index * P.index_quads + quad % P.index_quads)
     if P.bits > 1:
@@ -188,18 +208,18 @@ def _factor(
     """Each sub-block's scale if `WHICH` is 0, or its minimum if it is 1. `block` counts within its super-block."""
     FACTORS: tl.constexpr = 2 if P.has_minimum else 1
     if P.name == "MXFP4":
-        exponent = tl.load(metadata + header + lane).to(tl.int32)
+        exponent = _field(metadata, header, lane, 1) & 255
         factor = tl.where(exponent > 1, exponent - 1 << 23, exponent + 1 << 21).to(tl.float32, bitcast=True)
     else:
-        factor = tl.load(metadata.to(tl.pointer_type(tl.float16)) + header // 2 + WHICH * 16 + lane).to(tl.float32)
+        factor = _field(metadata, header + WHICH * 32, lane, 2).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     if P.super_block_blocks > 1:
-        first, number = metadata + header + 32 * FACTORS + lane, block * P.sub_blocks
+        first, number = header + 32 * FACTORS, block * P.sub_blocks
         number += tl.arange(0, P.sub_blocks)[None, None, :]
         if P.multiplier_bits == 8:
-            multiplier = tl.load(first + (WHICH * 8 * P.sub_blocks + number) * 16).to(tl.int8, bitcast=True)
+            multiplier = _field(metadata, first + (WHICH * 8 * P.sub_blocks + number) * 16, lane, 1) << 24 >> 24
         else:
             number = number * FACTORS + WHICH
-            multiplier = tl.load(first + number // 2 * 16).to(tl.int32) >> number % 2 * 4 & 15
+            multiplier = _field(metadata, first + number // 2 * 16, lane, 1) >> number % 2 * 4 & 15
         if P.index_quads:
             factor *= (2 * multiplier + 1).to(tl.float32) * P.unit
         else:

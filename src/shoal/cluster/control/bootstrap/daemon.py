@@ -21,6 +21,7 @@ import psutil
 
 _SET_CHILD_SUBREAPER = 36
 _START_SECONDS = 45
+_OPEN_FILES = 8192
 _HEAD_SETTINGS = {
     # A silent node is declared dead after about 6 s.
     "health_check_initial_delay_ms": 1000,
@@ -100,8 +101,19 @@ def _supervise(
         ended.set()
 
 
+def _allow_more_files() -> None:
+    """Ray wants 8,192 and macOS starts with 256. `ray.init` raises the limit, but starting a node doesn't."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:  # Linux's infinity is negative
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard >= 0 else _OPEN_FILES, hard))
+
+
 def main() -> None:
     address, head = sys.argv[1:]
+    _allow_more_files()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphaned workers become this process's children
     # Ray puts Unix sockets in it, and their paths must be short.

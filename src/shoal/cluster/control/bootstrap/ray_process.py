@@ -34,7 +34,7 @@ def configure(token: str, tls: Path | None, *, loopback: bool) -> None:
         RAY_AUTH_TOKEN=token,
         RAY_USE_TLS="1" if tls else "0",
         RAY_USAGE_STATS_ENABLED="0",
-        # Despite its name, 0 keeps Ray from replacing 127.0.0.1 with the network's address on any system.
+        # Macs need 1. On any system, 0 keeps Ray from replacing 127.0.0.1 with the network's address.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if loopback else "1",
         RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
