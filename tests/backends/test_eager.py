@@ -125,7 +125,7 @@ def test_mlx_holds_a_format_exactly_and_in_its_own_bits(make, format, bits, tiny
         np.testing.assert_allclose(
             framework.to_host(matrix.take(framework.to_device(np.arange(8)))), weight.dense(), atol=1e-6
         )
-    assert matrix._parts[0].nbytes == 8 * 512 * bits // 8
+    assert matrix._weights.nbytes == 8 * 512 * bits // 8
 
 
 @needs("mlx")

@@ -186,7 +186,7 @@ def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
         expert = model.layers[0].mlp.experts[3].down
         matrix = stage._framework.load_matrix([expert])
         wanted = expected["model.layers.0.mlp.experts.3.down_proj.weight"]
-        assert matrix._parts[0].nbytes == wanted.size * bits // 8
+        assert matrix._weights.nbytes == wanted.size * bits // 8
         np.testing.assert_allclose(matrix.take(mx.arange(len(wanted))), wanted, atol=2e-4)  # float16
         assert_close(logits(stage, [span(0, 9)]), logits(reference(model), [span(0, 9)]), 0.05)
     with pytest.raises(shoal.ShoalError, match="quantised already"):

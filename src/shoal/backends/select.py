@@ -61,6 +61,8 @@ def choose(compute: ComputeOptions) -> Runtime:
             passed_over.append(f"{hardware} is not used, since it has {ratio:.0%} of the CPU's speed")
         except ShoalError as error:
             passed_over.append(f"{hardware} is not used, since {error}")
+        except RuntimeError as error:  # a framework's own, as from a driver
+            passed_over.append(f"{hardware} is not used, since it fails: {first_line(error)}")
     return fall_back(compute, "; ".join(passed_over) or "no GPU found")
 
 

@@ -211,7 +211,7 @@ def _place_on_cluster(plan: LoadPlan, cluster: "Head", salts: SaltMaker | None) 
     if is_demanded and cached.lacks_tier:
         cached.close()
         raise RequestError(
-            "only the cpu back end has a disk cache; leave out `disk_cache`, or use `backend='cpu'` on every node",
+            "a node's back end has no disk cache; leave out `disk_cache`, or use `backend='cpu'` on every node",
             "disk_cache",
         )
     return cached, capacity, where

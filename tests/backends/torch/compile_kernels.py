@@ -1,6 +1,6 @@
 """Compiles the Triton kernels as real shapes launch them, which needs no GPU, and prints what each takes.
 
-python -m tests.backends.torch.compile_kernels sm_80|sm_90|gfx1100 few|all|matmul|attention|others
+python -m tests.backends.torch.compile_kernels sm_80|sm_90|gfx1100 few|all|matmul|attention|others|families
 
 It fails if one spills registers, or needs more shared memory than a consumer's card has.
 """
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from itertools import product
 from types import SimpleNamespace
 
@@ -18,11 +19,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from shoal.backends.common.sizing import Capacity
 from shoal.backends.packing.formats import FORMATS, GridFormat
+from shoal.backends.torch.cuda import CudaStage
 from shoal.backends.torch.kernels import attention, matmul, pointwise, recurrent
 from shoal.backends.torch.kernels.unpack import Packing
+from shoal.backends.torch.triton_framework import TritonFramework
+from shoal.checkpoints.locate import open_checkpoint
 from shoal.checkpoints.tensor import constant
+from shoal.models.build import build_model
 from shoal.models.parts import Convolution, Heads
+from tests.support.tiny_models import recorded
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -117,6 +124,17 @@ def others():
     recurrent.scan((x, x, None), (vector,) * 3, states, runs, recurrent.ScanLayout(64, 8, 128, 64, 5120, 4096, 0))
 
 
+def families():
+    """Whole tiny models, for the variants that their parts need. What they compute here is garbage."""
+    framework, capacity = TritonFramework(torch.device("cpu"), BF16), Capacity(16, 256, 256)
+    recorder = SimpleNamespace(recording=nullcontext, begin=lambda: None, end=lambda: None)
+    for name in ["gemma4_e2b", "glm4_moe_lite", "gpt_oss_mxfp4", "lfm2", "nemotron_h_latent", "qwen3_5_moe_text"]:
+        yield name
+        with tempfile.TemporaryDirectory() as folder:
+            model = build_model(open_checkpoint(recorded.write_safetensors(folder, name)), "q8_0")
+            CudaStage(model, range(model.spec.layers), capacity, framework, recorder)
+
+
 def main(target, which):
     driver = SimpleNamespace(
         get_current_target=lambda: TARGETS[target], get_current_device=lambda: 0, get_current_stream=lambda _: 0
@@ -140,7 +158,7 @@ def main(target, which):
                 faults.append(case)
 
     JITFunction.run = compile_only
-    groups = {"matmul": matmuls(FORMATS), "attention": attentions(HEADS), "others": others()}
+    groups = {"matmul": matmuls(FORMATS), "attention": attentions(HEADS), "others": others(), "families": families()}
     chosen = {"few": [attentions(["Llama 3"]), matmuls(["Q4_K"])], "all": groups.values()}.get(which)
     for group in chosen or [groups.get(which) or matmuls(which.split(","))]:
         for case in group:  # noqa: B007 - `compile_only` reads it

@@ -6,9 +6,10 @@ of 4 and 8 bits, and MLX has `any_bits`.
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Bytes, Floats, block_shape, dequantise
 from shoal.checkpoints.quantised_safetensors import mlx_parts
@@ -115,10 +116,11 @@ def _split_blocks(blocks: Bytes, format: str) -> tuple[Bytes, Floats, Floats]:
 
 def _five_bits(codes: Bytes) -> Bytes:
     """Pack each eight codes into five bytes, by joining neighbours three times."""
-    words = codes.view(np.uint64)
+    words: NDArray[Any] = codes.view(np.uint64)
     for size, low in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
         words = words & low | (words >> 8 * size & low) << 5 * size
-    return words.view(np.uint8).reshape(-1, 8)[:, :5]
+    packed: Bytes = words.view(np.uint8).reshape(-1, 8)
+    return packed[:, :5]
 
 
 def _k_scales(blocks: Bytes) -> tuple[Bytes, Bytes]:

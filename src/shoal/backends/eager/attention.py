@@ -210,8 +210,8 @@ class _Contexts:
             added = _unless_all(own, step, to_device), to_device(spans), to_device(step.positions[own] - firsts[spans])
             return replace(bucket, additions=added)
         positions = firsts[:, None] + np.arange(copy.columns if copy else columns.stop, dtype=np.int32)
-        tables, positions = step.row_tables[rows[:, :1]], np.minimum(positions, self.ends[:, None] - 1)
-        return replace(bucket, slots=to_device(step.page_tables(self.group).slots(tables, positions)))
+        tables, known = step.row_tables[rows[:, :1]], np.minimum(positions, self.ends[:, None] - 1).astype(np.int32)
+        return replace(bucket, slots=to_device(step.page_tables(self.group).slots(tables, known)))
 
 
 def _unless_all(rows: Indices, step: StepTables, to_device: ToDevice) -> Array | None:

@@ -4,6 +4,7 @@ All of a step's spans go through a layer together. A scan takes a chunk of each 
 A step of plain decodes takes a shorter path, and leaves its states in one array for the next such step.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -81,8 +82,12 @@ class Recurrences:
         self._indices = cache(lambda values: framework.to_device(np.array(values)))
         self._inverse_masks = cache(self._load_inverse_masks)
         self._taps = cache(lambda tensor: framework.to_device(tensor.dense().reshape(tensor.rows, -1).T, float32=True))
-        self._updated = framework.fused(lambda state, decay, key, update: state * decay + key * update)
-        self._log_decay = framework.fused(lambda rate, step, bias: rate * self._softplus(step + bias))
+        self._updated: Callable[..., Array] = framework.fused(
+            lambda state, decay, key, update: state * decay + key * update
+        )
+        self._log_decay: Callable[..., Array] = framework.fused(
+            lambda rate, step, bias: rate * self._softplus(step + bias)
+        )
 
     def begin(self, inputs: StepInputs) -> None:
         if self._slots:

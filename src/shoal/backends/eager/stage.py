@@ -5,6 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from shoal._errors import OutOfMemoryError
 from shoal.backends.common.disk_parts import mixtures_in
 from shoal.backends.common.routing import choose_experts
 from shoal.backends.common.sizing import Capacity
@@ -77,7 +78,11 @@ class EagerStage(Stage):
         self._float32 = cache(lambda tensor: framework.to_device(tensor.dense().ravel(), float32=True))
         self._constant = cache(lambda values, kind: framework.to_device(np.array(values, kind), float32=True))
         self._stacks = cache(self._stacks_of)
-        warm_up(self, model, layers)
+        try:
+            warm_up(self, model, layers)
+        except OutOfMemoryError:
+            self.close()  # or the error's traceback would hold on to the card's memory
+            raise
 
     def forward(self, spans: Sequence[Span], hidden: Floats | None) -> Floats:
         step = StepTables(spans, hidden, self._limits)

@@ -40,28 +40,32 @@ class MlxMatrix:
                 *(mx.array(each).astype(precision) for each in (whole.scales, whole.biases)),
             ]
             self._format = {"group_size": whole.kind.group, "bits": whole.kind.bits}
-        self._parts = [
-            each.reshape(experts, rows // experts, -1) if experts else each.reshape(rows, -1) for each in parts
-        ]
+        shape = (experts, rows // experts, -1) if experts else (rows, -1)
+        self._weights, *factors = (each.reshape(shape) for each in parts)
+        self._factors: dict[str, Any] = dict(zip(("scales", "biases"), factors, strict=False))
         if not self._format:  # on a CPU the product is twice as fast with the transposed weights in their own order
-            transposed = self._parts[0].swapaxes(-1, -2)
-            self._parts = [mx.contiguous(transposed) if on_cpu else transposed]
-        mx.eval(self._parts)
+            transposed = self._weights.swapaxes(-1, -2)
+            self._weights = mx.contiguous(transposed) if on_cpu else transposed
+        mx.eval(self._weights, factors)
 
     def multiply(self, x: mx.array) -> mx.array:
-        return mx.quantized_matmul(x, *self._parts, **self._format) if self._format else x @ self._parts[0]
+        if not self._format:
+            return x @ self._weights
+        return mx.quantized_matmul(x, self._weights, **self._factors, **self._format)
 
     def multiply_chosen(self, x: mx.array, chosen: mx.array, *, is_sorted: bool) -> mx.array:
         """Multiply [..., 1, inputs] by the experts that `chosen` has in those first axes."""
         if self._format:
-            return mx.gather_qmm(x, *self._parts, rhs_indices=chosen, sorted_indices=is_sorted, **self._format)
+            settings = self._factors | self._format
+            return mx.gather_qmm(x, self._weights, rhs_indices=chosen, sorted_indices=is_sorted, **settings)
         precision = mx.float32 if self._on_cpu else x.dtype  # it has no other on a CPU
         product = mx.gather_mm(
-            x.astype(precision), self._parts[0].astype(precision), rhs_indices=chosen, sorted_indices=is_sorted
+            x.astype(precision), self._weights.astype(precision), rhs_indices=chosen, sorted_indices=is_sorted
         )
         return product.astype(x.dtype)
 
     def take(self, indices: mx.array) -> mx.array:
         if not self._format:
-            return self._parts[0].T[indices]
-        return mx.dequantize(*(each[indices] for each in self._parts), **self._format).astype(self._precision)
+            return self._weights.T[indices]
+        factors = {name: each[indices] for name, each in self._factors.items()}
+        return mx.dequantize(self._weights[indices], **factors, **self._format).astype(self._precision)

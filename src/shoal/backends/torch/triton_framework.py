@@ -118,7 +118,7 @@ class CardExperts:
         dispatch, mlp = Dispatch(chosen, self._count), self._mlp
         gate, *up = (matrix.multiply_pairs(x, matrix.rows, bias, dispatch) for matrix, bias in self._inner)
         if self._alternates:
-            gate, *up = gate.reshape(-1, 2 * BLOCK).split(BLOCK, 1)
+            gate, *up = gate.reshape(-1, 2 * BLOCK).chunk(2, 1)
         inner = pointwise.gated(up[0] if up else None, gate, mlp.activation, mlp.clamp).reshape(dispatch.pairs, -1)
         results = self._down.multiply_pairs(inner, mlp.down.weight.rows, self._down_bias, dispatch)
         return pointwise.sum_parts(results.reshape(*chosen.shape, -1), weights, None, residual, x.dtype)

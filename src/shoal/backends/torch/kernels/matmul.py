@@ -73,7 +73,8 @@ class CardMatrix:
         precision: torch.dtype,
     ) -> torch.Tensor:
         """The first `outputs` columns of x times the weights. `bias` has a value for each padded row."""
-        shape, steps = tile_shape(len(x)), -(-blocks_in(self.inputs) // _STEP_BLOCKS)
+        shape = tile_shape(min(len(x), 64) if self.packing.bits == 32 else len(x))  # those take more registers
+        steps = -(-blocks_in(self.inputs) // _STEP_BLOCKS)
         part_steps = max(_LEAST_PART_STEPS, -(-steps // -(-_WANTED_THREAD_BLOCKS * 64 // self.rows)))
         parts, tiles = -(-steps // part_steps), (-(-len(x) // shape["TOKENS"]), -(-outputs // shape["ROWS"]))
         constants = shape | {"PART_STEPS": min(part_steps, steps), "SHARING": 1, "BY_PAIR": False}
