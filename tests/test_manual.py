@@ -39,6 +39,7 @@ from safetensors.numpy import load_file, save_file
 
 import shoal
 from shoal.cli import build_app
+from shoal.engine.results import Usage
 from tests.support.adapters import write_adapter, write_gguf_adapter
 from tests.support.models import END, MINILM, SMOL, SMOLVLM, write_folder, write_gguf
 from tests.support.platforms import needs_posix
@@ -138,7 +139,7 @@ def stand_ins(tmp_path_factory):
     language, vision = write_language_model(root / "language"), write_tower_model(root / "vision", "idefics3")
     for folder in (language, vision):  # so that no result depends on a seed
         (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1}')
-    others = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen2.5-Coder-1.5B"
+    others = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen2.5-Coder-1.5B"
     return dict.fromkeys((SMOL, *others), language) | {
         SMOLVLM: vision,
         MINILM: write_bert(root / "embedder"),
@@ -467,6 +468,7 @@ def source():
 
 def test_the_flags_exist():
     llama_cpps = "--jinja --metrics --embeddings --reranking --pooling --mmproj --chat-template-file --context-shift"
+    llama_cpps += " --n-cpu-moe --fit"
     others = {*llama_cpps.split(), "--sentence-transformers-dense-modules", "--build-arg", "--size", "--passages"}
     every_flag = {flag for command in CLI.commands for flag in flags_of(command)}
     for code in mentions(r"--.*"):
@@ -512,9 +514,9 @@ def test_the_python_names_exist():
     classes = {name: getattr(shoal, name) for name in shoal.__all__}
     members = {name: set(dir(kind)) for name, kind in classes.items()} | {"shoal": set(classes)}
     members["ShoalError"] = set(dir(shoal.ShoalError("a message")))
-    for name, kind in classes.items():
+    for name, kind in (classes | {"Usage": Usage}).items():
         if dataclasses.is_dataclass(kind):
-            members[name] |= {field.name for field in dataclasses.fields(kind)}
+            members.setdefault(name, set()).update(field.name for field in dataclasses.fields(kind))
     for code in mentions(rf"({'|'.join(members)})\.(?!toml|chats|attachments)\w+"):
         owner, member = code.split(".")
         assert member in members[owner], code

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
 
 import numpy as np
 import pytest
@@ -87,10 +86,10 @@ def shrinking(cards, folder, *others, triton=False):
 
 
 def test_a_smaller_card_gives_up_experts_first_and_then_layers(cards, folders):
-    shapes = [each for each, _ in groupby(shape(each) for _, each in shrinking(cards, folders(RECURRENT)))]
+    plans = [each for _, each in shrinking(cards, folders(RECURRENT))]
+    shapes = [shape(each) for each in plans if each.capacity == plans[0].capacity]  # a smaller cache starts again
     assert shapes[:5] == [[("cuda:0", 4, count)] for count in range(5)]
-    on_card_layers = [each[-1][1] for each in shapes]
-    assert on_card_layers == sorted(on_card_layers, reverse=True) and shapes[-1] == [("cpu", 3, 0), ("cuda:0", 1, 1)]
+    assert shapes[5:] == [[("cpu", 2, 0), ("cuda:0", 2, 2)], [("cpu", 3, 0), ("cuda:0", 1, 1)]]
     with pytest.raises(shoal.ShoalError, match=r"is free on cuda:0, and no division with the CPU fits") as refusal:
         plan(folders(RECURRENT)).check_fits()
     assert refusal.value.code == "out_of_memory"

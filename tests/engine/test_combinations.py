@@ -42,7 +42,7 @@ def drawn_split(rng, model):
     return pipeline(*cuts)(model)
 
 
-def drawn_cluster(rng, expert_share):
+def drawn_cluster(rng, expert_share=1):
     """A pipeline of up to three stages, which may leave experts on the disk, and a tensor group, with small pools."""
     splits = rng.sample([partial(drawn_split, rng), tensor(*rng.choices(range(1, 4), k=rng.randint(2, 3)))], 2)
     on_disk = OnDisk(expert_share, False, 256) if expert_share < 1 else None

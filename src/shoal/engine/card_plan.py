@@ -30,7 +30,7 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Division:
+class DevicePlan:
     places: list[DeviceLayers]  # in the order of the layers
     capacity: Capacity
     holdings: list[Holding]
@@ -80,7 +80,7 @@ class CardPlanner:
         self._sampling = _SAMPLING_BYTES * LOGIT_ROWS * model.spec.vocabulary if model.spec.generates else 0
         self._extras = {name: size for name, size in [("vision tower", tower), ("draft model", draft)] if size}
 
-    def divide(self, host_memory: int) -> Division | None:
+    def divide(self, host_memory: int) -> DevicePlan | None:
         """None if the model doesn't fit, or if the cards would get none of it."""
         total = sum(free for _, free in self._cards)
         fixed = (
@@ -98,7 +98,7 @@ class CardPlanner:
         found = sorted(filter(None, tried), key=lambda division: division.has_host_layers)
         return found[0] if found else whole or self._with_cache(0, host_memory, may_use_cpu=True)
 
-    def _with_cache(self, spare: int, host_memory: int, *, may_use_cpu: bool) -> Division | None:
+    def _with_cache(self, spare: int, host_memory: int, *, may_use_cpu: bool) -> DevicePlan | None:
         """The division with a KV cache that is fitted to `spare` bytes, and the fewest experts on the CPU."""
         needs, sizing, cost = self._needs, self._sizing, self._cost
         stages = [(cost, max(spare, cost.total(sizing.least_pages, 1)))]
@@ -117,7 +117,7 @@ class CardPlanner:
         if (host_bytes := WORKING_BYTES + sum(each.size for each in on_host)) > host_memory:
             return None
         on_cpu = [DeviceLayers(self._cpu, range(start))] if (start := places[0].layers.start) else []
-        return Division([*on_cpu, *places], capacity, [*holdings, *on_host], host_bytes)
+        return DevicePlan([*on_cpu, *places], capacity, [*holdings, *on_host], host_bytes)
 
     def _fill_cards(self, caches: Sequence[int], host_experts: Sequence[int]) -> list[DeviceLayers]:
         places, stop = list[DeviceLayers](), len(caches)

@@ -17,7 +17,7 @@ from shoal.catalog.downloads import ModelFiles
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.draft_heads import head_name
 from shoal.checkpoints.lora import locate_lora, open_lora
-from shoal.engine.card_plan import CardPlanner, Division, Holding
+from shoal.engine.card_plan import CardPlanner, DevicePlan, Holding
 from shoal.engine.disk_plan import LEAST_BATCH_SPEED, DiskForecast, DiskParts, leaving_room
 from shoal.engine.loaded_model import OWN_ADAPTER
 from shoal.engine.scheduling.draft_head import kept_rows
@@ -64,7 +64,7 @@ class LoadPlan:
     nodes_may_use_disks: bool = False
     free: int = 0  # bytes, in the host's memory or on the cards
     capacity: Capacity | None = None  # None if the model doesn't fit
-    division: Division | None = None  # set if it fits, and cards hold some or all of it
+    division: DevicePlan | None = None  # set if it fits, and cards hold some or all of it
     lacks_card_memory: bool = False  # with more, more of it would be on the cards
 
     @property

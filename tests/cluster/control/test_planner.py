@@ -161,12 +161,12 @@ def test_a_node_on_auto_uses_its_cpu_for_a_model_that_its_accelerator_cannot_tak
         plan(model, "auto", [intel])
 
 
-def test_a_node_that_lacks_the_cpu_back_end_gets_no_part_of_a_model_with_adapters(tiny):
+def test_a_node_whose_back_end_has_no_adapters_gets_no_part_of_a_model_with_adapters(tiny):
     model = replace(load(tiny), adapters=("sql",))
-    (chain,) = plan(model, "pipeline", [offer("torch", "cuda")], [offer("torch", "cuda"), offer()])
+    (chain,) = plan(model, "pipeline", [offer("openvino", "GPU")], [offer("openvino", "GPU"), offer()])
     assert [stage.node for stage in chain.plan.stages] == ["1"] and chain.backends == ("cpu",)
-    with pytest.raises(CheckpointError, match="torch back end has no LoRA adapters"):
-        plan(model, "pipeline", [offer("torch", "cuda")])
+    with pytest.raises(CheckpointError, match="openvino back end has no LoRA adapters"):
+        plan(model, "pipeline", [offer("openvino", "GPU")])
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_text", "gemma4_e2b", "gpt_oss_truncated", "glm4_moe_lite"])

@@ -116,7 +116,7 @@ class CpuStage(Stage):
             tables[linear] = np.zeros(blocks_in(linear.weight.rows), np.int64)
             self._record_head(self._head_input.shape[1])
         runs = min(wanted.shape[1], len(tables[linear]))
-        tables[linear][:runs] = (1 << np.arange(len(wanted))) @ wanted[:, :runs]
+        tables[linear][:runs] = (wanted[:, :runs] << np.arange(len(wanted))[:, None]).sum(0)
 
     def close(self) -> None:
         self._threads.close()

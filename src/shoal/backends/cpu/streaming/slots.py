@@ -31,7 +31,7 @@ class ExpertSlots:
     def observe(self, layer: int, choices: NDArray[np.float64], tokens: int) -> None:
         """`choices` has how many of a step's tokens chose each expert."""
         chances = self._chances[layer]
-        chances += (1 - 0.5 ** (min(tokens, _MOST_WEIGHT) / _HALF_LIVES)) * (choices / tokens - chances)
+        chances += (1 - 2 ** (-min(tokens, _MOST_WEIGHT) / _HALF_LIVES)) * (choices / tokens - chances)
         self._worth[layer] = chances[0] + chances[1]
 
     def admit(self, layer: int, experts: list[int], spared: NDArray[np.intp]) -> NDArray[np.intp]:
