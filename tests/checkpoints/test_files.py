@@ -101,7 +101,7 @@ def test_each_bad_file_gets_one_clear_line(tiny, tmp_path):
     assert "'mamba'" in load_error(write_gguf(tmp_path / "other.gguf", tiny, architecture="mamba"))
     assert "'unheard-of'" in load_error(write_gguf(tmp_path / "pre.gguf", tiny, pre="unheard-of"))
     assert "`quant` applies to safetensors" in load_error(tmp_path / "good.gguf", quant="q4_0")
-    assert "no file or folder" in load_error(tmp_path / "absent.gguf")
+    assert "no file, folder or downloaded model" in load_error(tmp_path / "absent.gguf")
     for name in ("model.safetensors", "config.json", "tokenizer.json"):
         file = write_folder(tmp_path / "folder") / name
         file.write_bytes(file.read_bytes()[:-50])

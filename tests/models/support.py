@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from shoal.checkpoints.checkpoint import Checkpoint
-from shoal.checkpoints.quantised_safetensors import with_scales_applied
+from shoal.checkpoints.quantised.scaled import with_scales_applied
 from shoal.checkpoints.tensor import FileTensor
 from shoal.models.build import build_model
 from tests.support.scoring import reference_logprobs

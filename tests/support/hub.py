@@ -21,10 +21,11 @@ class Hub(ThreadingHTTPServer):
         self.ranges = []  # (file name, first byte, bytes) of each request for a part of a file
         self.ignores_ranges = False
         self.damage = lambda data: data  # applied to large files
-        self.drop_after = {}  # file name: bytes after which its next download loses the connection
+        self.drop_after = {}  # a file's name, or that and a range's start: the bytes after which it is next cut
         self.xet = {}  # file name: its hash in the Xet store at `xet_url`
         self.xet_url = None
-        self.on_send = lambda: None
+        self.on_send = self.on_range = lambda: None
+        self.limited = lambda request: False  # whether to answer it with a 429
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def server_bind(self):
@@ -40,6 +41,8 @@ class _HubHandler(BaseHTTPRequestHandler):
         if self.path == "/xet-read-token":
             token = {"accessToken": "token", "exp": 2**40, "casUrl": self.server.xet_url}
             return self._send(200, json.dumps(token).encode(), {})
+        if self.server.limited(self):
+            return self._send(429, b"{}", {"RateLimit": '"api";r=0;t=123'})
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         asked = "/".join(parts[:2])  # the real hub redirects any letter case to the repository's own
         name = next((each for each in self.server.repositories if each.casefold() == asked.casefold()), asked)
@@ -55,7 +58,9 @@ class _HubHandler(BaseHTTPRequestHandler):
             return self._send(200, data, {})
         if last:
             self.server.ranges.append((file, start, len(data[start : int(last) + 1])))
-            return self._send(206, data[start : int(last) + 1], {})
+            self.server.on_range()
+            limit = self.server.drop_after.pop((file, start), None)
+            return self._send(206, data[start : int(last) + 1], {}, limit)
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": REVISION}
         if file in self.server.xet:
             headers |= {"X-Xet-Hash": self.server.xet[file], "X-Xet-Refresh-Route": f"{self.server.url}/xet-read-token"}

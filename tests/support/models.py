@@ -8,6 +8,8 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from shoal.checkpoints.blocks import GGUF_TYPES, block_shape
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +23,9 @@ END = 257
 
 # Where each block format keeps its float16 factors, and roughly how large a weight is for a factor of 1.
 _FACTORS = {
+    "FP4": ((0, 2), 6),
+    "Q1_0": ((0,), 1),
+    "Q2_0": ((0,), 1.2),
     "Q4_0": ([0], 4),
     "Q4_1": ([0, 2], 8),
     "Q5_0": ([0], 8),
@@ -127,7 +132,7 @@ def _tokenizer(adds_bos):
 
 def random_blocks(rng, format, rows, columns):
     """Rows in a block format with every bit random but the factors, so that no field goes untested."""
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    values, size = block_shape(format)
     blocks = rng.integers(0, 256, (rows, columns // values, size), np.uint8)
     if format == "MXFP4":  # its factor is 2 ** (a byte - 128), and a weight is about 6 times that
         blocks[..., 0] = round(128 - np.log2(6 * columns**0.5)) + rng.integers(-2, 2, blocks.shape[:2])
@@ -165,11 +170,24 @@ def write_gguf(path, folder, format="F16", *, pre="gpt-2", architecture="llama",
         if count := heads.get(name.split(".")[-2]):
             tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
         kind = "F32" if tensor.ndim == 1 else format(target) if callable(format) else format
-        raw = gguf.GGMLQuantizationType[kind]
-        data = random_blocks(rng, kind, *tensor.shape) if kind in _FACTORS else gguf.quantize(tensor, raw)
-        out.add_tensor(target, data, raw_dtype=raw)
+        if kind == "FP4":  # which is NVFP4 in a file
+            data = rng.integers(0, 256, (tensor.size // 64, 36), np.uint8)
+            data[:, :4] = rng.integers(48, 64, (len(data), 4))  # 0.5 to 2
+            add_blocks(out, target, data, "NVFP4", tensor.shape)
+            out.add_tensor(target.replace(".weight", ".scale"), np.float32([0.3 / tensor.shape[1] ** 0.5]))
+        elif kind in _FACTORS:
+            add_blocks(out, target, random_blocks(rng, kind, *tensor.shape), kind, tensor.shape)
+        else:
+            raw = gguf.GGMLQuantizationType[kind]
+            out.add_tensor(target, gguf.quantize(tensor, raw), raw_dtype=raw)
     finish_gguf(out)
     return Path(path)
+
+
+def add_blocks(out, name, data, format, shape):
+    """Also for the types that the `gguf` package doesn't know."""
+    (number,) = (number for number, each in GGUF_TYPES.items() if each == format)
+    out.add_tensor(name, data.view(np.int8), raw_shape=shape, raw_dtype=number)
 
 
 def finish_gguf(out):

@@ -14,7 +14,7 @@ from shoal.catalog.damage import damaged_files
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.draft_heads import is_head_file
 from shoal.checkpoints.gguf_file import part_names
-from shoal.checkpoints.locate import find_local, open_checkpoint
+from shoal.checkpoints.locate import find_local, full_name, open_checkpoint, resolve
 from shoal.checkpoints.remote import downloads, hub
 from shoal.checkpoints.remote.hub_client import is_in_cache
 from shoal.options import SERVER_FLAGS
@@ -43,11 +43,11 @@ class ModelFiles:
 
         Its damaged files are deleted, so that they are fetched again.
         """
-        path = hub.resolve(name)
+        path = resolve(name)
         if damaged := damaged_files(path):
             log.warning("checking %s, since these files can't be read: %s", name, ", ".join(f.name for f in damaged))
             hub.discard(damaged)
-            path = hub.resolve(name)
+            path = resolve(name)
         return ModelFiles(path, is_complete=False)
 
     def open(self) -> Checkpoint:
@@ -62,6 +62,7 @@ class ModelFiles:
 def model_variants(name: str) -> dict[str, Path]:
     """The models that a name stands for, by the name that loads each. A GGUF repository has several."""
     local = find_local(name)
+    name = name if Path(name).expanduser().exists() else full_name(name)
     is_gguf_repository = local and local.suffix == ".gguf" and is_in_cache(local) and ":" not in name
     if local and (not is_gguf_repository or Path(name).expanduser().exists()):
         return {name: local}

@@ -19,12 +19,20 @@ FLOAT_FORMATS = ("F32", "F16", "BF16")
 # product of two blocks fits in an int32.
 Q14, Q14_LARGEST = "Q14", 8191
 
+# Shoal's own form of NVFP4. A block is a float16 scale for each 16 columns, and 32 of MXFP4's codes.
+FP4 = "FP4"
+JOINED_FORMATS = ("Q4_0", "Q4_1", "Q8_0", FP4)  # what the codes and scales of quantised safetensors become
+
+# The `gguf` package lacks the last two types, and can't convert Q1_0.
+GGUF_TYPES = {kind.value: kind.name for kind in gguf.GGML_QUANT_SIZES} | {42: "Q2_0", 43: "F8_E4M3"}
+_OTHER_SHAPES = {Q14: (32, 68), FP4: (32, 20), "Q2_0": (64, 18), "F8_E4M3": (1, 1)}
+
 _INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 # The bytes of a block that hold its float16 scale, and any minimum.
 _SCALE_BYTES = {
-    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S"), slice(0, 2)),
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ1_S", "Q1_0", "Q2_0"), slice(0, 2)),
     **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"), slice(0, 2)),
-    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(0, 4)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K", FP4), slice(0, 4)),
     **dict.fromkeys(("Q3_K", "Q6_K", "TQ1_0", "TQ2_0"), slice(-2, None)),
     "Q2_K": slice(-4, None),
 }
@@ -33,7 +41,7 @@ _SCALE_BYTES = {
 @cache
 def block_shape(format: str) -> tuple[int, int]:
     """The number of values and the number of bytes in one block."""
-    return (32, 68) if format == Q14 else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    return _OTHER_SHAPES.get(format) or gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
 
 
 def row_bytes(format: str, columns: int) -> int:
@@ -49,7 +57,21 @@ def dequantise(rows: Bytes, format: str) -> Floats:
     if format == Q14:
         both = np.ascontiguousarray(rows).view([("scale", np.float32, 1), ("codes", np.int16, 32)])
         return np.asarray(both["scale"] * both["codes"], np.float32).reshape(len(rows), -1)
+    if format in ("Q1_0", "Q2_0", FP4):
+        return _small_codes(np.ascontiguousarray(rows).reshape(-1, block_shape(format)[1]), format).reshape(
+            len(rows), -1
+        )
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[format]), np.float32)
+
+
+def _small_codes(blocks: Bytes, format: str) -> Floats:
+    scales = blocks[:, :-16].copy().view(np.float16).astype(np.float32)
+    if format == FP4:
+        codes = np.stack([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
+        return np.array(gguf.quants.MXFP4.kvalues, np.float32)[codes] * scales[..., None]
+    bits = np.unpackbits(blocks[:, -16:], axis=1, bitorder="little")
+    values: Floats = ((2 * bits if format == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2]) - np.float32(1)) * scales
+    return values
 
 
 def holds_nan(rows: Bytes, format: str) -> bool:
@@ -71,7 +93,7 @@ def holds_nan(rows: Bytes, format: str) -> bool:
 def can_dequantise(format: str) -> bool:
     try:
         dequantise(np.zeros((1, block_shape(format)[1]), np.uint8), format)
-    except NotImplementedError:
+    except (NotImplementedError, KeyError):
         return False
     return True
 

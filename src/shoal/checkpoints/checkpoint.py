@@ -11,6 +11,7 @@ from typing import Any, Literal
 from shoal import _host
 from shoal._errors import CheckpointError, first_line
 from shoal._progress import ByteProgress
+from shoal.checkpoints.blocks import JOINED_FORMATS
 from shoal.checkpoints.direct import FileStamp, aligned, open_direct, read_direct, room_for
 from shoal.checkpoints.tensor import Tensor
 
@@ -25,6 +26,7 @@ class ChatPreset:
     messages: tuple[Mapping[str, str], ...] = ()  # go before every chat
     stops: tuple[str, ...] = ()  # stop strings, for a request that has none
     go_template: str = ""
+    renderer: str = ""  # the name of a chat format that Ollama writes in code
     unused: tuple[str, ...] = ()  # the names of the Modelfile's parameters that Shoal doesn't apply
 
     def opening(self, *, has_system: bool) -> list[Mapping[str, str]]:
@@ -47,7 +49,7 @@ class Checkpoint:
     @property
     def takes_quant(self) -> bool:
         """Whether `quant` applies. GGUF files and already quantised safetensors keep their formats."""
-        return self.kind != "gguf" and not any(each.format in ("Q4_1", "Q8_0") for each in self.tensors.values())
+        return self.kind != "gguf" and {each.format for each in self.tensors.values()}.isdisjoint(JOINED_FORMATS)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from shoal.checkpoints.checkpoint import Checkpoint
 MTP_HEAD, EAGLE3_HEAD, GEMMA4_ASSISTANT = "MTP head", "EAGLE-3 head", "Gemma 4 assistant"
 
 _BY_GGUF_ARCHITECTURE = {"eagle3": EAGLE3_HEAD, "gemma4-assistant": GEMMA4_ASSISTANT}
-_HEAD_FILE = re.compile(r"(^|/)(mtp|eagle3)-[^/]*\.gguf$", re.IGNORECASE)
+_HEAD_FILE = re.compile(r"(^|/)((mtp|eagle3)[-/]|draft/[^/]*-mtp-)[^/]*\.gguf$", re.IGNORECASE)
 
 
 def is_head_file(name: str) -> bool:

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
 from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.quantised.scaled import with_gguf_scales_applied
 from shoal.checkpoints.remote.hub_client import HubTensor, file_size, is_in_cache, read_range, snapshot_of
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
@@ -28,7 +28,10 @@ _LENGTH = struct.Struct("<Q")
 _FIRST_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 << 10, 4 << 20
 _MAX_HEADER_BYTES = 256 << 20  # Gemma 4's has 16 MB
 # A vision tower, a draft head and an importance matrix are GGUF files too. macOS leaves ._NAME files.
-_COMPANION = re.compile(r"mmproj|(^|/)(mtp-|eagle3-|imatrix|\._)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"mmproj|(^|/)((mtp|eagle3|dflash\d?|dspark)[-/]|(draft|speculative)/|imatrix|\._)[^/]*$|\.imatrix\.gguf$",
+    re.IGNORECASE,
+)
 _IMATRIX = re.compile(r"(?!.*[-._]I?Q\d).*[-_]imatrix\.gguf", re.IGNORECASE)  # NAME-Q4_0-imatrix.gguf is a model
 # In order of preference. Q8_0 is the fastest and smallest, and is what a vision tower in safetensors is quantised to.
 _MMPROJ_PRECISIONS = ("q8_0", "f16", "bf16", "f32")
@@ -78,7 +81,7 @@ def open_parts(paths: Sequence[Path]) -> Checkpoint:
         raise CheckpointError(f"{paths[0]} is one of {count} parts; keep their names as NAME-00001-of-0000N.gguf")
     for part in paths[1:]:
         tensors |= _read_file(part)[1]
-    return Checkpoint("gguf", paths[0], metadata, tensors)
+    return with_gguf_scales_applied(Checkpoint("gguf", paths[0], metadata, tensors))
 
 
 def check_file(path: Path) -> None:
@@ -157,11 +160,11 @@ class _HeaderReader:
             raise ValueError(rank)
         shape = tuple(reversed([self._scalar("Q") for _ in range(rank)]))
         number = self._scalar("I")
-        if number not in gguf.GGML_QUANT_SIZES:
+        if number not in blocks.GGUF_TYPES:
             raise UnsupportedGgufError(
                 f"{self._path} stores {name} in unknown type {number}; use a Q4_K_M or Q8_0 file"
             )
-        format = gguf.GGMLQuantizationType(number).name
+        format = blocks.GGUF_TYPES[number]
         if shape[-1] % blocks.block_shape(format)[0]:
             raise ValueError(shape)
         return name, format, shape, self._scalar("Q")

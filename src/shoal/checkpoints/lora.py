@@ -51,7 +51,7 @@ def locate_lora(source: str | os.PathLike[str]) -> Path:
     name = os.fspath(source)
     if (path := Path(name).expanduser()).exists():
         return path.parent if path.name in PEFT_FILES else path
-    if not hub.could_be_id(name):
+    if not hub.could_be_id(name := hub.id_in(name)):
         raise ModelNotFoundError(f"no adapter is at {name!r}; give a PEFT folder, a .gguf file or a Hugging Face id")
     return hub.locate_adapter(name, PEFT_FILES)
 

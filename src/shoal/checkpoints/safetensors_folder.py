@@ -15,8 +15,10 @@ from pathlib import Path
 import safetensors
 
 from shoal._errors import CheckpointError, first_line
-from shoal.checkpoints import quantised_safetensors
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
+from shoal.checkpoints.quantised.grouped import with_groups_joined
+from shoal.checkpoints.quantised.mlx_lm import from_mlx_layout
+from shoal.checkpoints.quantised.scaled import with_scales_applied
 from shoal.checkpoints.remote.hub_client import PARALLEL_REQUESTS, HubTensor, file_size, listings, read_range
 from shoal.checkpoints.tensor import FileTensor, Tensor
 
@@ -37,8 +39,8 @@ def open_folder(folder: Path, *, partial: bool = False) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for path in paths:
         tensors |= remote[path] if path in remote else read_header(path)
-    checkpoint = quantised_safetensors.from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
-    return quantised_safetensors.with_scales_applied(checkpoint)
+    checkpoint = from_mlx_layout(Checkpoint("safetensors", folder, config, tensors))
+    return with_scales_applied(with_groups_joined(checkpoint))
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -12,6 +12,7 @@ from shoal._host import format_bytes
 from shoal.catalog.damage import damaged_models
 from shoal.catalog.downloads import ModelFiles
 from shoal.catalog.listing import describe_model, downloaded_cards
+from shoal.checkpoints.locate import full_name, hint
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
 from shoal.cli import print_table
@@ -31,8 +32,8 @@ def pull(models: Names) -> None:
     from shoal.options import LoadOptions
     from shoal.text.tokenizers.tokenizer import read_vocabulary
 
-    for name in models:
-        _refuse_ollama_model(name, "pull")
+    for name in map(full_name, models):
+        _refuse_other_name(name, "pull")
         # The CPU back end runs whatever any can. Memory stops no download, which may be for a cluster or a GPU.
         plan = plan_load(name, files := ModelFiles.newest(name), LoadOptions(backend="cpu"))
         read_vocabulary(plan.checkpoint)
@@ -69,14 +70,16 @@ def rm(models: Names) -> None:
     \b
     shoal rm HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    for name in models:
-        _refuse_ollama_model(name, "rm")
+    for name in map(full_name, models):
+        _refuse_other_name(name, "rm")
         hub.remove(name)
         print(f"deleted {name}", file=sys.stderr)
 
 
-def _refuse_ollama_model(name: str, command: str) -> None:
+def _refuse_other_name(name: str, command: str) -> None:
     if not hub.MODEL_ID.fullmatch(name) and (store.find(name) or ("/" not in name and ":" in name)):
         raise ModelNotFoundError(
             f"{name!r} is an Ollama model. Shoal doesn't change Ollama's store; use `ollama {command}`"
         )
+    if "/" not in name and (question := hint(name)):
+        raise ModelNotFoundError(f"no downloaded model is named {name!r}; {question}")

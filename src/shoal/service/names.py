@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shoal._errors import ModelNotFoundError, RequestError, ShoalError
 from shoal._host import home
-from shoal.checkpoints.locate import find_downloaded, served_name
+from shoal.checkpoints.locate import downloaded_models, find_downloaded, full_name, hint, served_name
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.remote.hub_client import hub_location
@@ -80,6 +80,9 @@ class ModelNames:
         name = _without_latest(name or "")
         if known := _in_any_case(name, [*self.served, *self.aliases, *loaded]):
             return self.aliases.get(known, known)
+        name = full_name(name)  # with its owner, a name such as gpt-oss-20b is no placeholder
+        if known := _in_any_case(name, [*self.served, *loaded]):
+            return known
         manifest = store.find(name)  # gpt-oss is a real name there
         is_placeholder = name.startswith(_PLACEHOLDER_NAMES) and "/" not in name and not manifest
         if self.served and (name in ("", "default") or is_placeholder):
@@ -88,7 +91,9 @@ class ModelNames:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
         # One model has several spellings, and must not load twice.
         is_id = hub.MODEL_ID.fullmatch(name)
-        if is_id and (same := next((m for m in self.served.values() if m.source.casefold() == name.casefold()), None)):
+        if is_id and (
+            same := next((m for m in self.served.values() if hub.id_in(m.source).casefold() == name.casefold()), None)
+        ):
             return same.name
         if is_id and (cached := hub.find_cached(name)):
             return hub_location(cached)[0] + name.removeprefix(is_id["repository"])  # in the cache's letter case
@@ -99,7 +104,9 @@ class ModelNames:
         if is_id and self._allow_downloads:
             return name
         served = f"it serves {', '.join(self.served)}" if self.served else "see /v1/models"
-        raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {served}, or fetch it with `shoal pull`")
+        offered = [*self.served, *self.aliases, *self.adapters, *loaded, *(() if self.served else downloaded_models())]
+        advice = hint(name, dict.fromkeys(offered)) or f"{served}, or fetch it with `shoal pull`"
+        raise ModelNotFoundError(f"model {name!r:.200} is not on this server; {advice}")
 
     def note_file(self, name: str, loaded: Mapping[str, Path], *, may_ask_hub: bool) -> None:
         """Find the file of a resolved name, and of the names that may share it, for `same_model`. Reads files.

@@ -11,7 +11,7 @@ from shoal._errors import DiskError, ModelNotFoundError, RequestError, ShoalErro
 from shoal.backends.common.sizing import WORKING_BYTES
 from shoal.catalog.damage import damaged_models
 from shoal.catalog.listing import ModelCard, describe_model, downloaded_cards, hub_file
-from shoal.checkpoints.locate import find_local
+from shoal.checkpoints.locate import find_local, full_name
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
 from shoal.engine.preview import Preview
@@ -81,7 +81,7 @@ def unfinished_downloads(registry: Registry) -> dict[str, int]:
 
 def delete_model(registry: Registry, name: str) -> None:
     """Delete one model from the hub's cache, and unload it if it is idle. A refusal changes nothing."""
-    listed = _listed_name(name)
+    listed = _listed_name(full_name(name))
     if not listed:
         raise ModelNotFoundError(f"{name!r:.200} is not a model in the Hugging Face cache; only those can be deleted")
     _delete(registry, listed, hub.files_removed_with(listed), hub.remove_model)

@@ -25,7 +25,7 @@ to_device, to_host = FRAMEWORK.to_device, FRAMEWORK.to_host
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_has_ggufs_values_in_the_memory_that_was_counted(make, format):
-    columns = {1: 40, 32: 96, 256: 512}[block_shape(format)[0]]
+    columns = {1: 40, 32: 96, 64: 384, 128: 384, 256: 512}[block_shape(format)[0]]
     weight = make.matrix(format, 96, columns)
     projection, rows = FRAMEWORK.load_linears([Linear(weight)]), np.array([95, 0, 17, 17, 40], np.int32)
     np.testing.assert_allclose(to_host(projection.take(to_device(rows))), weight.dense()[rows], rtol=1e-6, atol=1e-7)

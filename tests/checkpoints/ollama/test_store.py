@@ -125,7 +125,10 @@ def test_the_modelfiles_template_serves_a_file_that_has_none(store, model, tmp_p
     keys = {"tokenizer.chat_template": None, "tokenizer.ggml.bos_token_id": 258}
     bare = rewritten(model, tmp_path / "bare.gguf", keys=keys | {"tokenizer.ggml.add_bos_token": adds_bos})
     add_model(store, "m/latest", model=bare, template="[Q] {{ .Prompt }} [A]")
-    assert prompt("m", HI) == "<s>" * adds_bos + "[Q] Hi [A]"
+    vocabulary = read_vocabulary(open_checkpoint(locate("m")))
+    assert (
+        vocabulary.decode(Conversation([HI]).prompt(vocabulary).tokens(vocabulary)) == "<s>" * adds_bos + "[Q] Hi [A]"
+    )
     for template in ("{{ .Prompt }}", "{{ unheardOf .Prompt }}"):
         add_model(store, "m/latest", model=bare, template=template)
         with pytest.raises(shoal.ShoalError, match="`chat_template`"):
@@ -162,3 +165,14 @@ def test_a_damaged_store_says_to_pull_again(store, model):
     for params in ("{", [1], {"stop": 3}):
         with pytest.raises(shoal.ShoalError, match="damaged"):
             open_checkpoint(add_model(store, "m/latest", model=model, params=params))
+
+
+@pytest.mark.parametrize("runners", [[], ["mlx", "llamacpp"], ["llamacpp", "ggml"]])
+def test_both_layouts_of_the_store_are_read_and_the_newer_wins(store, model, runners):
+    for name in ("old/latest", "both/latest"):
+        add_model(store, name, model=model, system="Old")
+    add_model(store, "both/latest", runners=runners, model=model, system="New")
+    assert sorted(stores.models()) == ["both:latest", "old:latest"]
+    assert "New" in prompt("both", HI) and "Old" in prompt("ollama.com/library/old", HI)
+    with shoal.Engine("registry.ollama.ai/library/both:latest") as engine:
+        assert engine.generate("a", GREEDY)[0].tokens

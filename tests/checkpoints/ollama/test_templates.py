@@ -1,5 +1,7 @@
 """The expected texts are what Go's text/template gives, with the values that Ollama passes it."""
 
+from datetime import date
+
 import pytest
 
 from shoal.checkpoints.locate import open_checkpoint
@@ -9,6 +11,7 @@ from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.detection import detect_format
 from shoal.text.chat.template import render_source
 from shoal.text.tokenizers.tokenizer import read_vocabulary
+from tests.support.models import write_gguf
 from tests.support.tiny_models import recorded
 from tests.support.tiny_models.ollama_store import add_model, rewritten
 
@@ -90,3 +93,43 @@ def test_gemma4_gets_its_own_format(tmp_path):
     syntax = detect_format(vocabulary.config.templates["default"], {}, frozenset({"<turn|>", "<|tool_response>"}))
     assert syntax.calls.write([("f", {"k": "v"})]) == '<|tool_call>call:f{k:<|"|>v<|"|>}<tool_call|>'
     assert syntax.reasoning.end.strip() == "<channel|>"
+
+
+def test_yesterday_is_a_day_before_today():
+    text = render_source(to_jinja("{{ currentDate }} {{ yesterdayDate }} {{ .Prompt }}"), chat("U"), [], {})
+    today, yesterday = map(date.fromisoformat, text.split()[:2])
+    assert (today - yesterday).days == 1
+
+
+IM = "<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
+XML = "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("renderer", "opening", "call"),
+    [
+        (
+            "glm-4.7",
+            "[gMASK]<sop><|user|>U<|assistant|><think>",
+            "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
+        ),
+        (
+            "laguna",
+            "<user>\nU\n</user>\n<assistant>\n</think>",
+            "<tool_call>f\n<arg_key>n</arg_key>\n<arg_value>1</arg_value>\n</tool_call>",
+        ),
+        ("lfm2-thinking", IM, "<|tool_call_start|>[f(n=1)]<|tool_call_end|>"),
+        ("nemotron-3-nano", f"<|im_start|>system\n<|im_end|>\n{IM}<think>\n", XML),
+        ("qwen3-coder", IM, XML),
+        ("qwen3-vl-instruct", IM, '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'),
+        ("qwen3.5", f"{IM}<think>\n", XML),
+    ],
+)
+def test_a_model_that_ollama_renders_in_code_chats_in_its_familys_format(tiny, tmp_path, renderer, opening, call):
+    bare = rewritten(write_gguf(tmp_path / "m.gguf", tiny), tmp_path / "bare", keys={"tokenizer.chat_template": None})
+    manifest = add_model(tmp_path, "m/latest", model=bare, template="{{ .Prompt }}", renderer=renderer)
+    vocabulary = read_vocabulary(open_checkpoint(manifest))
+    assert Conversation(chat("U")).prompt(vocabulary).text.endswith(opening)
+    assert call in Conversation([*chat("U"), CALL, RESULT]).prompt(vocabulary).text
+    syntax = detect_format(vocabulary.config.templates["default"], {}, frozenset({"<|im_end|>", "</assistant>"}))
+    assert syntax.calls.write([("f", {"n": 1})]).strip() == call

@@ -5,14 +5,15 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import hf_xet
 import huggingface_hub
 import pytest
 
 import shoal
-from shoal.checkpoints.locate import locate
-from shoal.checkpoints.remote import downloads
+from shoal.checkpoints.locate import locate, open_checkpoint
+from shoal.checkpoints.remote import downloads, hub_client
 from shoal.checkpoints.remote import hub as cache
 from tests.support.models import write_folder
 
@@ -30,7 +31,7 @@ def partial(hub, weights, monkeypatch):
     """What a command left that gave up after 3,000 bytes."""
     hub.drop_after[FILE] = 3000
     with monkeypatch.context() as patch, pytest.raises(shoal.ShoalError, match="try again"):
-        patch.setattr(downloads, "_RETRIES", 0)
+        patch.setattr(hub_client, "_RETRIES", 0)
         locate("team/tiny")
     (path,) = hub.cache.glob("*/blobs/*.incomplete")
     assert path.read_bytes() == weights[:3000] and not cache.find_cached("team/tiny")
@@ -128,3 +129,29 @@ def test_a_file_system_with_no_links_keeps_one_copy(hub, weights, monkeypatch):
     cache.download_weights(folder)
     assert (folder / FILE).read_bytes() == weights
     assert len(weights) not in [blob.stat().st_size for blob in hub.cache.glob("*/blobs/*")]
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_one_file_comes_in_several_ranges_at_once(hub, weights, partial, monkeypatch, ignores_ranges):
+    monkeypatch.setattr(downloads, "_RANGE_BYTES", 10_000)
+    first_eight, hub.ignores_ranges, hub.drop_after[FILE, 103_000] = threading.Barrier(8, timeout=30), ignores_ranges, 5
+    hub.on_range = lambda: 1 < len(hub.ranges) <= 9 and first_eight.wait()  # the first asks whether ranges work
+    assert (locate("team/tiny") / FILE).read_bytes() == weights
+    assert ignores_ranges or (not first_eight.broken and (FILE, 103_005, 9995) in hub.ranges)
+    assert len(starts(hub)) == 1  # the last range, or the whole file
+
+
+def test_every_kind_of_request_waits_as_long_as_a_429_says(hub, weights, monkeypatch, caplog):
+    seen, waits = set(), []
+
+    def is_first(request):
+        key = request.command, request.path, request.headers.get("Range")
+        return (FILE in request.path or "/api/" in request.path) and key not in seen and not seen.add(key)
+
+    hub.limited = is_first
+    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(downloads._Transfer, "sleep", lambda _, seconds: waits.append(seconds))
+    open_checkpoint(locate("team/tiny", weights=False), partial=True)
+    assert (locate("team/tiny") / FILE).read_bytes() == weights
+    assert waits == [124] * 5  # the listing, the size, two parts of the header, and the weights
+    assert "too many requests from here, so waiting 124 s" in caplog.text

@@ -9,8 +9,11 @@ import gguf
 from tests.support.models import finish_gguf
 
 
-def add_model(store, name, **layers):
-    """`name` is HOST/NAMESPACE/MODEL/TAG, or its last two. A layer is a file, text, or a value to store as JSON."""
+def add_model(store, name, *, renderer=None, runners=None, **layers):
+    """`name` is HOST/NAMESPACE/MODEL/TAG, or its last two. A layer is a file, text, or a value to store as JSON.
+
+    With `runners`, it has Ollama 0.40's layout. Only the last of those runners' manifests is pulled.
+    """
 
     def blob(media_type, value):
         text = value if isinstance(value, str | Path) else json.dumps(value)
@@ -23,9 +26,20 @@ def add_model(store, name, **layers):
     manifest = {
         "schemaVersion": 2,
         "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
-        "config": blob("application/vnd.docker.container.image.v1+json", {"model_format": "gguf"}),
+        "config": blob(
+            "application/vnd.docker.container.image.v1+json", {"model_format": "gguf", "renderer": renderer}
+        ),
         "layers": [blob(f"application/vnd.ollama.image.{kind}", value) for kind, value in layers.items()] or None,
     }
+    if runners is not None:
+        children = [{"digest": "sha256:" + "0" * 64, "runner": runner} for runner in runners]
+        if children:
+            children[-1] |= blob(manifest["mediaType"], manifest)
+        digest = blob("", {"schemaVersion": 2, "manifests": children} if children else manifest)["digest"]
+        path = store / "manifests-v2/ollama.com/library" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to("../../../../blobs/" + digest.replace(":", "-"))
+        return path
     path = store / "manifests" / ("registry.ollama.ai/library" if name.count("/") == 1 else "") / name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(manifest))

@@ -7,9 +7,14 @@ import pytest
 from gguf import TokenType
 
 import shoal
+from shoal.checkpoints.locate import open_checkpoint
+from shoal.text.chat.conversation import Conversation
 from shoal.text.constraints.constraint import Constraint
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.detokenizer import Detokenizer
+from shoal.text.tokenizers.tokenizer import read_vocabulary
+from tests.support.models import write_gguf
+from tests.support.tiny_models.ollama_store import rewritten
 
 LLAMA_CPP = json.loads((Path(__file__).parent / "llama_cpp/cases.json").read_bytes())
 RELABELLED = json.loads((Path(__file__).parent / "llama_cpp/relabelled.json").read_bytes())
@@ -44,7 +49,8 @@ def test_llama_cpps_cases_tokenise_exactly(tmp_path, name):
 
 @pytest.mark.parametrize("pre", RELABELLED["expected"])
 def test_a_pre_tokenizer_with_no_recorded_cases_splits_as_its_reference_does(tmp_path, pre):
-    check_cases(trimmed_tokenizer(tmp_path, RELABELLED, {"pre": pre}), RELABELLED, RELABELLED["expected"][pre])
+    tokenizer = trimmed_tokenizer(tmp_path, RELABELLED, {"pre": pre, "normalizer.nfc": False})
+    check_cases(tokenizer, RELABELLED, RELABELLED["expected"][pre])
 
 
 def test_qwen_composes_accents_as_its_own_tokenizer_does(tmp_path):
@@ -125,3 +131,12 @@ def test_sentencepiece_spaces_go_only_from_the_start_of_a_reply_and_never_into_a
     mask = GrammarCompiler(vocabulary, vocabulary.size).compile(Constraint.from_regex("Hello", "regex")).compute_mask()
     allowed = {vocabulary.piece(token) for token in range(vocabulary.size) if mask[token // 8] >> token % 8 & 1}
     assert b"Hello" in allowed and all(b"Hello".startswith(piece) for piece in allowed)
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ bos_token }}{{ messages[0].content }}"])
+def test_a_chat_has_exactly_one_bos_if_the_file_adds_it(tiny, tmp_path, template):
+    keys = {"tokenizer.chat_template": template, "tokenizer.ggml.bos_token_id": 258}
+    keys |= {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.add_eos_token": True}
+    path = rewritten(write_gguf(tmp_path / "m.gguf", tiny), tmp_path / "tuned.gguf", keys=keys)
+    vocabulary = read_vocabulary(open_checkpoint(path))
+    assert Conversation([{"role": "user", "content": "a"}]).prompt(vocabulary).tokens(vocabulary) == [258, 97]

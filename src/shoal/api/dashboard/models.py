@@ -68,7 +68,7 @@ def overview(call: CallDep, registry: RegistryDep) -> Response:
 async def look_up(http: Request, body: Named, call: CallDep, registry: RegistryDep) -> Response:
     """Events: the names of a repository's models, and then each one's facts as its headers arrive."""
     _check_downloads_allowed(call, registry)
-    paths = await asyncio.to_thread(hub.resolve_all, body.name)
+    paths = await asyncio.to_thread(hub.resolve_all, hub.id_in(body.name))
 
     def events() -> Iterator[list[Event]]:
         room = Room.of(registry)
@@ -84,7 +84,7 @@ async def look_up(http: Request, body: Named, call: CallDep, registry: RegistryD
 @router.post("/download")
 def download(body: Named, call: CallDep, registry: RegistryDep) -> None:
     _check_downloads_allowed(call, registry)
-    registry.pull(body.name)
+    registry.pull(hub.id_in(body.name))
 
 
 @router.post("/cancel")

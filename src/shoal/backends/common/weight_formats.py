@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Bytes, Floats, block_shape, dequantise
-from shoal.checkpoints.quantised_safetensors import mlx_parts
+from shoal.checkpoints.quantised.mlx_lm import mlx_parts
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import LatentAttention
 from shoal.models.spec import Model

@@ -5,8 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from shoal.backends.common.sizing import PAGE
-from shoal.backends.common.weight_formats import representable
-from shoal.backends.packing.formats import BLOCK, FORMATS, held_bytes
+from shoal.backends.packing.formats import BLOCK, held_bytes, packable
 from shoal.backends.runtime import Capabilities, Requirements
 from shoal.checkpoints.blocks import FLOAT_FORMATS, Q14
 from shoal.checkpoints.tensor import Tensor
@@ -37,14 +36,14 @@ def with_cpu_formats(model: Model) -> Model:
     changed: Counter[str] = Counter()
 
     def convert(tensor: Tensor) -> Tensor:
-        converted = representable(tensor, FORMATS) if len(tensor.shape) > 1 else tensor
+        converted = packable(tensor)
         if converted is not tensor:
             changed[tensor.format] += 1
         return converted
 
     model = model.map(convert)
     for format, count in changed.items():
-        log.warning("%d %s tensors become Q8_0, which takes more memory: Shoal has no %s kernel", count, format, format)
+        log.warning("%d %s tensors become Q8_0, which takes more memory: Shoal has no kernel for them", count, format)
     return model
 
 

@@ -4,6 +4,7 @@ A matrix is cut into *panels* of 16 rows, and a panel into *blocks* of 32 column
 columns, which is what one dot-product instruction takes: quad q is columns 4q to 4q + 3. The unit of storage is a
 64-byte *line*, with 4 bytes for each of the 16 rows.
 
+    1 bit    one line: quad q is bit q of each byte
     2 bits   lines 0-1: line l has quads 2l, 2l + 4, 2l + 1 and 2l + 5, from the lowest bits up
     3 bits   lines 0-2: line l has quads 2l and 2l + 1 in its low 6 bits. The top two bits of lines 0 and 1 are the low
              two of quads 6 and 7, and those of line 2 are their third bits.
@@ -21,9 +22,10 @@ Each quarter of a block goes to its own *plane*, far from the others, because a 
 about a third faster than one. A block of fewer than four lines stays whole, and such blocks go to the planes in turn.
 
 A fifth stream holds the *metadata* of each super-block. A super-block is 8 blocks in the K-quants, the grids and
-IQ4_XS, and one block otherwise. Its metadata has these fields in order, each with a value for each of the 16 rows:
+IQ4_XS, 4 in Q1_0, 2 in Q2_0, and one otherwise. Its metadata has these fields in order, each with a value for each of
+the 16 rows:
 
-    float16 scales (in MXFP4, 8-bit exponents), then float16 minimums if the format has them
+    float16 scales (in MXFP4, 8-bit exponents; in FP4, two), then float16 minimums if the format has them
     in a super-block of 8, int8 multipliers for each sub-block's scale, then the same for each sub-block's minimum
         (in Q2_K and the grids they have 4 bits, and Q2_K has a sub-block's two in one byte)
     its blocks' high bits, of codes or of indices
@@ -41,7 +43,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from gguf import quants
 
-from shoal.checkpoints.blocks import Q14, Q14_LARGEST, Bytes
+from shoal.checkpoints.blocks import FP4, Q14, Q14_LARGEST, Bytes
 from shoal.checkpoints.tensor import Tensor
 
 T = TypeVar("T")
@@ -126,7 +128,9 @@ class IntegerFormat:
         """The largest unpacked weight, or None if they are signed."""
         if self.codebook:
             return max(self.codebook) if min(self.codebook) >= 0 else None
-        if self.bits == 2:
+        if self.bits == 1:
+            return 2  # codes are doubled, to have a whole zero point
+        if self.bits == 2 and self.sub_blocks == 2:
             return 12  # the second sub-block's codes are not shifted down
         return None if self.bits == 8 else (1 << self.bits) - 1
 
@@ -163,9 +167,14 @@ class IntegerFormat:
     @property
     def header_bytes(self) -> int:
         """The bytes of the scales and minimums of one panel's super-block."""
-        multipliers = self.super_block_blocks * self.sub_blocks if self.super_block_blocks > 1 else 0
         factors = self.factors * PANEL
-        return factors * (1 if self.exponent_scale else 2) + factors * multipliers * self.multiplier_bits // 8
+        if not self.has_multipliers:
+            return factors * self.sub_blocks * (1 if self.exponent_scale else 2)
+        return factors * 2 + factors * self.super_block_blocks * self.sub_blocks * self.multiplier_bits // 8
+
+    @property
+    def has_multipliers(self) -> bool:
+        return self.super_block_blocks == _SUPER_BLOCK
 
     @property
     def plane_bytes(self) -> int:
@@ -238,11 +247,26 @@ _ALL: tuple[Format, ...] = (
     IntegerFormat("IQ4_NL", 4, codebook=_IQ4),
     IntegerFormat("IQ4_XS", 4, super_block_blocks=8, codebook=_IQ4),
     IntegerFormat("MXFP4", 4, zero_point=12, codebook=_MXFP4, exponent_scale=True),
+    IntegerFormat(FP4, 4, zero_point=12, codebook=_MXFP4, sub_block_columns=16),
+    IntegerFormat("Q1_0", 1, zero_point=1, super_block_blocks=4),
+    IntegerFormat("Q2_0", 2, zero_point=1, super_block_blocks=2),
     FloatFormat("F16", 16),
     FloatFormat("BF16", 16),
     FloatFormat("F32", 32),
 )
 FORMATS = {format.name: format for format in _ALL}  # those that a file may have
+
+
+def is_packable(tensor: Tensor) -> bool:
+    """Blocks of fewer than four lines go to the planes in turn, so a row must have as many for each."""
+    return tensor.format in FORMATS and (
+        FORMATS[tensor.format].bits >= PLANES or tensor.columns % (PLANES * BLOCK) == 0
+    )
+
+
+def packable(tensor: Tensor) -> Tensor:
+    """A matrix as it is, or as Q8_0 if it can't be repacked."""
+    return tensor if len(tensor.shape) == 1 or is_packable(tensor) else tensor.quantised("Q8_0")
 
 
 def format_of(tensor: Tensor) -> Format:
@@ -268,7 +292,7 @@ class MatrixLayout(NamedTuple, Generic[T]):
 
 def held_bytes(tensor: Tensor) -> int:
     """A tensor's size once it is repacked."""
-    if tensor.format not in FORMATS or len(tensor.shape) == 1:
+    if len(tensor.shape) == 1 or not is_packable(tensor):
         return tensor.size
     format = FORMATS[tensor.format]
     size = _SUPER_BLOCK * PLANES * format.plane_bytes + format.metadata_bytes(_SUPER_BLOCK)

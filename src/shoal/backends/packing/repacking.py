@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.packing.formats import BLOCK, PANEL, PLANES, Format, IntegerFormat, MatrixLayout
-from shoal.checkpoints.blocks import Q14, row_bytes
+from shoal.checkpoints.blocks import FP4, Q14, row_bytes
 from shoal.jit.code import I8, I16, I32, Type, Value, concat
 from shoal.jit.simd import Simd
 
@@ -27,6 +27,7 @@ def repack(v: Simd, source: Value, stride: Value, matrix: Value, first: Value, p
     """Fill `pairs` pairs of panels of a matrix, from pair `first` on. The rows at `source` are `stride` bytes apart."""
     layout = v.load_struct(matrix, MatrixLayout)
     blocks = format.super_block_blocks if isinstance(format, IntegerFormat) else 1
+    blocks = max(blocks, PLANES) if format.bits < PLANES else blocks
     size = row_bytes(format.name, blocks * BLOCK)
     run = format.plane_bytes * (PLANES if format.bits < PLANES else 1)  # bytes that go to one plane before the next
     for panel in v.range(0, 2 * pairs):
@@ -185,11 +186,27 @@ def _iq4_xs(reader: _BlockReader) -> list[_Items]:
 # Formats of under 4 bits a weight
 
 
+def _two_bit_lines(quads: _Items) -> _Items:
+    lines: _Items = quads[:, 0:4:2] | quads[:, 1:4:2] << 4 | quads[:, 4::2] << 2 | quads[:, 5::2] << 6
+    return lines
+
+
+def _q1_0(reader: _BlockReader) -> list[_Items]:
+    scale, words = reader.float16(), reader.take(4)[:, None]  # bit j belongs to column j
+    return [scale, np.bitwise_or.reduce(_spread(words >> 4 * np.arange(8)) << np.arange(8), axis=1)]
+
+
+def _q2_0(reader: _BlockReader) -> list[_Items]:
+    """Two super-blocks, since each plane takes a block in turn. A byte of the file is a quad."""
+    scales, words = zip(*((reader.float16(), reader.take(4)) for _ in range(2)), strict=True)
+    quads = _fields(np.concatenate(words), 8).reshape(4, 8)
+    return [*scales, _two_bit_lines((quads | quads << 6 | quads << 12 | quads << 18) & 0x03030303)]
+
+
 def _q2_k(reader: _BlockReader) -> list[_Items]:
     multipliers, quads = reader.take(16, I8), _bit_pairs(reader)
     scale, minimum = reader.float16(), reader.float16() ^ 0x8000  # the file's minimum is subtracted
-    lines = quads[:, 0:4:2] | quads[:, 1:4:2] << 4 | quads[:, 4::2] << 2 | quads[:, 5::2] << 6
-    return [scale, minimum, multipliers, lines]
+    return [scale, minimum, multipliers, _two_bit_lines(quads)]
 
 
 def _q3_k(reader: _BlockReader) -> list[_Items]:
@@ -283,6 +300,9 @@ _SECTIONS: dict[str, _Sections] = {
     "IQ4_NL": _plain(float16s=1, lines=4),
     "IQ4_XS": _iq4_xs,
     "MXFP4": lambda reader: [reader.take(1, I8), reader.take(4)],
+    FP4: _plain(float16s=2, lines=4),
+    "Q1_0": _q1_0,
+    "Q2_0": _q2_0,
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "IQ1_S": _iq1_s,

@@ -159,6 +159,7 @@ def _lfm2(file: _EditableGguf) -> None:
 
 
 def _nemotron(file: _EditableGguf) -> None:
+    file.default_pre_tokenizer("pixtral")
     if file.metadata["general.architecture"] == "nemotron_h_omni":
         file.rename_architecture("nemotron_h_moe" if file.get("expert_count") else "nemotron_h")
     sizes = [tensor.shape[0] for name, tensor in file.tensors.items() if name.endswith(".ffn_latent_in.weight")]
@@ -177,5 +178,5 @@ _ARCHITECTURES: dict[str, Callable[[_EditableGguf], None]] = {
     "glm4moelite": _glm,
     "lfm2": _lfm2,
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), _qwen3_5),
-    **dict.fromkeys(("nemotron_h_moe", "nemotron_h_omni"), _nemotron),
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _nemotron),
 }

@@ -1,13 +1,15 @@
 """Finds and opens the models in Ollama's store.
 
 A model's path is that of its manifest, manifests/HOST/NAMESPACE/MODEL/TAG. The manifest lists blobs, which Ollama calls
-layers: the weights, and what the Modelfile set.
+layers: the weights, and what the Modelfile set. From Ollama 0.40 it lies under manifests-v2, and may instead list a
+manifest for each of Ollama's runners.
 """
 
 import json
 import os
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from shoal.checkpoints import gguf_file
 from shoal.checkpoints.checkpoint import ChatPreset, Checkpoint
 from shoal.checkpoints.ollama.layout import from_ollama_layout
 
-_HOST, _NAMESPACE, _TAG = "registry.ollama.ai", "library", "latest"
+_HOSTS = {"manifests-v2": "ollama.com", "manifests": "registry.ollama.ai"}  # each layout's name for Ollama's registry
+_NAMESPACE, _TAG = "library", "latest"
+_RUNNERS = ("llamacpp", "ggml")  # those of GGUF files, the best first
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Ollama's Linux service keeps its models
 _PART = r"\w[\w.-]{0,79}"
 _NAME = re.compile(
@@ -42,10 +46,10 @@ def find(name: str) -> Path | None:
     """The manifest of a name such as `gemma3`, `qwen3:8b` or `hf.co/OWNER/NAME:Q4_K_M`, in any letter case."""
     if not (match := _NAME.fullmatch(name)):
         return None
-    parts = match["host"] or _HOST, match["namespace"] or _NAMESPACE, match["model"], match["tag"] or _TAG
-    for store in stores():
-        paths = [store / "manifests"]
-        for part in parts:
+    is_ollamas = not match["host"] or match["host"].lower() in _HOSTS.values()
+    for store, layout in product(stores(), _HOSTS):
+        paths, host = [store / layout], _HOSTS[layout] if is_ollamas else match["host"]
+        for part in host, match["namespace"] or _NAMESPACE, match["model"], match["tag"] or _TAG:
             paths = [child for path in paths for child in _children(path) if child.name.lower() == part.lower()]
         if paths:
             return paths[0]
@@ -55,8 +59,8 @@ def find(name: str) -> Path | None:
 def models() -> dict[str, Path]:
     """Each manifest, by the name that `ollama list` gives it."""
     found: dict[str, Path] = {}
-    for store in stores():
-        paths = [store / "manifests"]
+    for store, layout in product(stores(), _HOSTS):
+        paths = [store / layout]
         for _ in range(4):
             paths = [child for path in paths for child in _children(path)]
         for path in paths:
@@ -67,13 +71,13 @@ def models() -> dict[str, Path]:
 
 def name_of(manifest: Path) -> str:
     host, namespace, model, tag = manifest.parts[-4:]
-    if host != _HOST:
+    if host not in _HOSTS.values():
         return f"{host}/{namespace}/{model}:{tag}"
     return f"{model}:{tag}" if namespace == _NAMESPACE else f"{namespace}/{model}:{tag}"
 
 
 def is_manifest(path: Path) -> bool:
-    return len(path.parts) > 4 and path.parts[-5] == "manifests" and path.suffix != ".gguf" and path.is_file()
+    return len(path.parts) > 4 and path.parts[-5] in _HOSTS and path.suffix != ".gguf" and path.is_file()
 
 
 def _children(folder: Path) -> list[Path]:
@@ -110,11 +114,21 @@ def open_manifest(path: Path) -> Checkpoint:
 def _blobs(path: Path) -> dict[str, list[Path]]:
     """The files of a manifest's layers, by their kind. Raises FileNotFoundError if one with weights is missing."""
     blobs: dict[str, list[Path]] = {}
-    for layer in json.loads(path.read_bytes())["layers"] or ():
-        if not (digest := _DIGEST.fullmatch(layer["digest"])):
-            raise ValueError(layer)
-        blob = path.parents[4] / "blobs" / f"sha256-{digest[1]}"
-        blobs.setdefault(layer["mediaType"].removeprefix(_MEDIA_TYPE), []).append(blob)
+
+    def blob_of(entry: dict[str, Any]) -> Path:
+        if not (digest := _DIGEST.fullmatch(entry["digest"])):
+            raise ValueError(entry)
+        return path.parents[4] / "blobs" / f"sha256-{digest[1]}"
+
+    manifest = json.loads(path.read_bytes())
+    if children := manifest.get("manifests"):  # a pull fetches only one runner's
+        ranks = {runner: rank for rank, runner in enumerate(_RUNNERS)}
+        best = min(children, key=lambda each: (not blob_of(each).exists(), ranks.get(each.get("runner"), len(ranks))))
+        manifest = json.loads(blob_of(best).read_bytes())
+    for layer in manifest["layers"] or ():
+        blobs.setdefault(layer["mediaType"].removeprefix(_MEDIA_TYPE), []).append(blob_of(layer))
+    if (manifest.get("config") or {}).get("digest"):
+        blobs["config"] = [blob_of(manifest["config"])]
     for blob in blobs.get("model", ()):
         blob.stat()
     return blobs
@@ -140,6 +154,7 @@ def _with_modelfile(checkpoint: Checkpoint, blobs: dict[str, list[Path]]) -> Che
         messages=tuple({"role": each["role"], "content": each["content"]} for each in messages),
         stops=tuple(stop for stop in stops if stop not in ends),
         go_template=text("template") or text("prompt"),
+        renderer=str(json.loads(text("config") or "{}").get("renderer") or ""),
         unused=tuple(sorted(options.keys() - {*_SAMPLING, *_RUNNER_OPTIONS, "stop"})),
     )
     return replace(checkpoint, metadata=metadata, preset=preset)

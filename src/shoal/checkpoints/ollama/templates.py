@@ -8,56 +8,28 @@ import logging
 import re
 from collections import ChainMap, deque
 from collections.abc import Callable
+from pathlib import Path
 
 from shoal.checkpoints.checkpoint import Checkpoint
 from shoal.checkpoints.ollama import store
 
 log = logging.getLogger(__name__)
 
-# Ollama renders Gemma 4 in Go code, with no template. Tool results go inside the model's turn, which then continues.
-_GEMMA4 = """
-{% macro value(v, is_schema=false) %}
-{% if v is mapping %}{{ '{' }}{% for key, item in v | dictsort %}{{ ',' if not loop.first }}{{ key }}:
-{{- value(item | upper if is_schema and key == 'type' and item is string else item, is_schema) }}{% endfor %}{{ '}' }}
-{%- elif v is string %}<|"|>{{ v }}<|"|>
-{%- elif v is iterable %}[{% for item in v %}{{ ',' if not loop.first }}{{ value(item, is_schema) }}{% endfor %}]
-{%- else %}{{ v | tojson }}{% endif %}
-{% endmacro %}
-{% set has_system = messages[0].role == 'system' %}
-{% set state = namespace(in_turn=false, last_user=-1, calls={}) %}
-{% for m in messages %}{% if m.role == 'user' %}{% set state.last_user = loop.index0 %}{% endif %}{% endfor %}
-{% if has_system or tools or enable_thinking %}
-<|turn>system
-{{ '<|think|>\\n' if enable_thinking }}{{ messages[0].content | trim if has_system }}
-{%- for tool in tools or [] %}<|tool>declaration:{{ tool.function.name }}
-{{- value({'description': tool.function.description, 'parameters': tool.function.parameters}, true) }}<tool|>
-{%- endfor %}<turn|>
-{% endif %}
-{% for m in messages %}
-{% if m.role == 'tool' %}
-<|tool_response>response:{{ state.calls.get(m.tool_call_id, m.name) }}{{ value({'value': m.content}) }}<tool_response|>
-{%- elif not (loop.first and has_system) %}
-{% if state.in_turn and m.role != 'assistant' %}<turn|>
-{% endif %}
-{% if not (state.in_turn and m.role == 'assistant') %}<|turn>{{ 'model' if m.role == 'assistant' else m.role }}
-{% endif %}
-{% if m.reasoning_content and loop.index0 > state.last_user %}<|channel>thought
-{{ m.reasoning_content }}
-<channel|>{% endif %}
-{{ m.content | trim }}
-{%- for call in m.tool_calls or [] %}
-{% set state.calls = dict(state.calls, **{call.id or '': call.function.name}) %}
-<|tool_call>call:{{ call.function.name }}{{ value(call.function.arguments) }}<tool_call|>
-{%- endfor %}
-{% set state.in_turn = true if m.tool_calls else false %}
-{% if not state.in_turn %}<turn|>
-{% elif loop.last %}<|tool_response>{% endif %}
-{% endif %}
-{% endfor %}
-{% if add_generation_prompt and not state.in_turn %}<|turn>model
-{{ '<|channel>thought\\n<channel|>' if IS_LARGE and not enable_thinking }}{% endif %}
-""".strip()
-
+# The chat formats that Ollama writes in code, by its renderer's name: each one's file, and that file's variables.
+_FORMATS: dict[str, tuple[str, dict[str, bool]]] = {
+    "gemma4": ("gemma4", {}),
+    "gemma4-small": ("gemma4", {"is_large": False}),
+    "gemma4-large": ("gemma4", {"is_large": True}),
+    "glm-4.7": ("glm", {}),
+    "laguna": ("laguna", {}),
+    "lfm2": ("lfm2", {"reasons": False}),
+    "lfm2-thinking": ("lfm2", {"reasons": True}),
+    "nemotron-3-nano": ("qwen_xml", {"is_nemotron": True}),
+    "qwen3-coder": ("qwen_xml", {"is_nemotron": False}),
+    "qwen3-vl-instruct": ("qwen3_vl", {"reasons": False}),
+    "qwen3-vl-thinking": ("qwen3_vl", {"reasons": True}),
+    "qwen3.5": ("qwen3_5", {}),
+}
 
 _STRING = r'"(?:[^"\\]|\\.)*"|`[^`]*`'
 _ACTION = re.compile(rf"(?:\s*{{{{-\s|{{{{)(\s*/\*.*?\*/\s*?|(?:{_STRING}|[^\"`])*?)(?:\s-}}}}\s*|}}}})", re.DOTALL)
@@ -118,24 +90,30 @@ _FUNCTIONS: dict[str, Callable[..., str]] = {
     "json": lambda value: f"json({value})",
     "toTypeScriptType": lambda value: f"typescript({value})",
     "currentDate": lambda *_: "strftime_now('%Y-%m-%d')",
+    "yesterdayDate": lambda *_: "strftime_now('%Y-%m-%d', -1)",
 }
 
 
-def template_for(checkpoint: Checkpoint, *, adds_bos: bool) -> str | None:
-    """The model's template in Jinja, or None if it has none that can be used.
-
-    Ollama's templates leave BOS to the tokenizer, but a Jinja template must write it if the tokenizer `adds_bos`.
-    """
-    start, metadata = "{{ bos_token }}" if adds_bos else "", checkpoint.metadata
-    if metadata.get("general.architecture") == "gemma4" and store.is_manifest(checkpoint.path):
-        # The large models skip reasoning with an empty block. E2B and E4B don't, and only they have per-layer inputs.
-        is_large = not metadata.get("gemma4.embedding_length_per_layer_input")
-        return start + _GEMMA4.replace("IS_LARGE", str(is_large))
-    # This is Ollama's placeholder for a model with no chat format, or with one that Ollama renders in code.
+def template_for(checkpoint: Checkpoint) -> str | None:
+    """The model's template in Jinja, or None if it has none that can be used. It leaves BOS to the tokenizer."""
+    metadata, renderer = checkpoint.metadata, checkpoint.preset.renderer
+    if not renderer and metadata.get("general.architecture") == "gemma4" and store.is_manifest(checkpoint.path):
+        renderer = "gemma4"
+    if renderer in _FORMATS:
+        name, given = _FORMATS[renderer]
+        if renderer == "gemma4":
+            # The large models skip reasoning with an empty block. Only E2B and E4B have per-layer inputs.
+            given = {"is_large": not metadata.get("gemma4.embedding_length_per_layer_input")}
+        source = Path(__file__).with_name("formats").joinpath(f"{name}.jinja").read_text(encoding="utf-8")
+        return "".join(f"{{% set {key} = {value} %}}\n" for key, value in given.items()) + source
+    if renderer:
+        log.warning("Ollama writes the chats of %s in code (%s); they need `chat_template`", checkpoint.path, renderer)
+        return None
+    # This is Ollama's placeholder for a model with no chat format.
     if checkpoint.preset.go_template.strip() in ("", "{{ .Prompt }}"):
         return None
     try:
-        return start + to_jinja(checkpoint.preset.go_template)
+        return to_jinja(checkpoint.preset.go_template)
     except ValueError as error:
         log.warning("the TEMPLATE of %s can't be read, since %s; chats need `chat_template`", checkpoint.path, error)
         return None

@@ -1,4 +1,4 @@
-"""Downloads weights into the hub's cache, several files at a time, and resumes where an earlier command stopped.
+"""Downloads weights into the hub's cache, over several connections, and resumes where an earlier command stopped.
 
 `hf_hub_download` can't resume: it writes to a temporary file of its own process, and deletes that on any failure.
 """
@@ -9,16 +9,19 @@ import re
 import shutil
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from os.path import relpath
 from pathlib import Path
 from typing import Any
 
-from shoal._errors import CheckpointError, first_line
+from shoal._errors import CheckpointError
 from shoal._host import format_bytes
 from shoal._progress import ByteProgress, run_in_threads
 from shoal.checkpoints.remote.hub_client import (
@@ -26,9 +29,12 @@ from shoal.checkpoints.remote.hub_client import (
     client,
     file_metadata,
     hub_location,
+    pause_after,
+    serves_ranges,
     snapshot_of,
     stream_range,
     translate_errors,
+    with_retries,
 )
 
 log = logging.getLogger(__name__)
@@ -36,7 +42,7 @@ log = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".shoal-1.incomplete"  # the hub's own tools prune files that end in .incomplete
 
 _PARALLEL_FILES = 4
-_RETRIES, _RETRY_SECONDS = 5, 1.0  # retries in a row that receive no byte
+_CONNECTIONS, _RANGE_BYTES = 8, 32 << 20  # for all files together; each holds a range in memory
 
 _active: dict[ByteProgress, str] = {}
 
@@ -117,13 +123,41 @@ def fetch(*groups: Sequence[Path]) -> None:
         try:
             for group in groups:
                 own = [file for file in files if file.path in group]
-                run_in_threads(lambda file: _fetch(file, watch, cancelled), own, _PARALLEL_FILES, "shoal-download")
+                transfer = _Transfer(watch, cancelled, _CONNECTIONS // min(max(len(own), 1), _PARALLEL_FILES))
+                run_in_threads(partial(_fetch, transfer), own, _PARALLEL_FILES, "shoal-download")
         finally:
             cancelled.set()
             _active.pop(progress, None)
 
 
-def _fetch(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> None:
+class _AbandonedError(Exception):
+    """Ends a file's download because another has failed."""
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    """What the threads of one group of files share."""
+
+    watch: Watch
+    cancelled: threading.Event
+    connections: int  # for each file
+
+    def advance(self, size: int) -> None:
+        """Count bytes that have arrived, and raise if the download should end."""
+        assert self.watch.progress
+        self.watch.progress.advance(size)
+        self.watch.check()
+        if self.cancelled.is_set():
+            raise _AbandonedError
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.2))
+            self.advance(0)
+
+
+def _fetch(transfer: _Transfer, file: _RemoteFile) -> None:
     repository, _, name = hub_location(file.path)
     folder = file.blob.parents[1]
     lock = folder.parent / ".locks" / folder.name / f"{file.etag}.lock"  # the one that huggingface_hub takes
@@ -132,33 +166,31 @@ def _fetch(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> None:
             for each in (lock, file.path):
                 each.parent.mkdir(parents=True, exist_ok=True)
             with client().utils.WeakFileLock(lock):
-                watch.check()
-                if not file.path.is_file() and (file.blob.exists() or _complete_blob(file, watch, cancelled)):
+                transfer.advance(0)
+                if not file.path.is_file():
+                    if not file.blob.exists():
+                        _complete_blob(file, transfer)
                     _link(file)
+    except _AbandonedError:
+        pass
     except BaseException:
-        cancelled.set()
+        transfer.cancelled.set()
         raise
 
 
-def _complete_blob(file: _RemoteFile, watch: Watch, cancelled: threading.Event) -> bool:
-    """Download the rest of a blob, and verify it. Returns False if it stopped because another file failed."""
-    assert watch.progress
+def _complete_blob(file: _RemoteFile, transfer: _Transfer) -> None:
+    """Download the rest of a blob, and verify it."""
     with file.partial.open("a+b") as out:
         out.seek(0)
         digest = hashlib.file_digest(out, "sha256")
-        for piece in _pieces(file, out.tell()):
+        for piece in _pieces(file, out.tell(), transfer):
             out.write(piece)
             digest.update(piece)
-            watch.progress.advance(len(piece))
-            watch.check()
-            if cancelled.is_set():
-                return False
         size = out.tell()
     if size != file.size or (len(file.etag) == 64 and digest.hexdigest() != file.etag):
         file.partial.unlink()
         raise CheckpointError(f"{file.path.name} arrived damaged and was deleted; try again")
     file.partial.replace(file.blob)
-    return True
 
 
 def _link(file: _RemoteFile) -> None:
@@ -169,33 +201,50 @@ def _link(file: _RemoteFile) -> None:
         file.blob.replace(file.path)
 
 
-def _pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
-    """The file from `position` on, over as many connections as it takes."""
+def _pieces(file: _RemoteFile, position: int, transfer: _Transfer) -> Iterator[bytes]:
+    """The file from `position` on, in order. So what an interrupted download leaves is always the file's start."""
+    if position < file.size and file.xet and file.size > client().constants.MAX_HTTP_DOWNLOAD_SIZE:
+        yield from _xet_pieces(file, position, transfer)
+    elif file.size - position <= _RANGE_BYTES or not with_retries(lambda: serves_ranges(file.path)):
+        yield from _range(file, position, file.size, transfer)
+    else:
+        yield from _ranges_at_once(file, position, transfer)
+
+
+def _ranges_at_once(file: _RemoteFile, position: int, transfer: _Transfer) -> Iterator[bytes]:
+    def whole(start: int) -> list[bytes]:
+        return list(_range(file, start, min(start + _RANGE_BYTES, file.size), transfer))
+
+    with ThreadPoolExecutor(transfer.connections, "shoal-download") as pool:
+        requests = (pool.submit(whole, start) for start in range(position, file.size, _RANGE_BYTES))
+        arriving = deque(islice(requests, transfer.connections))
+        try:
+            while arriving:
+                pieces = arriving.popleft().result()
+                arriving.extend(islice(requests, 1))
+                yield from pieces
+        except BaseException:
+            transfer.cancelled.set()  # so that the other ranges end at once
+            raise
+
+
+def _range(file: _RemoteFile, position: int, stop: int, transfer: _Transfer) -> Iterator[bytes]:
+    """Bytes [position, stop), over as many connections in turn as it takes."""
     import httpx2
 
-    if position < file.size and file.xet and file.size > client().constants.MAX_HTTP_DOWNLOAD_SIZE:
-        yield from _xet_pieces(file, position)
-        return
     failures = 0
-    while position < file.size:
+    while position < stop:
         try:
-            for piece in stream_range(file.path, position):
+            for piece in stream_range(file.path, position, stop if stop < file.size else None):
                 position, failures = position + len(piece), 0
                 yield piece
+                transfer.advance(len(piece))
             return
         except httpx2.HTTPError as error:
-            is_refusal = isinstance(error, client().errors.HfHubHTTPError) and not _is_transient(error.response)
-            if is_refusal or (failures := failures + 1) > _RETRIES:
-                raise
-            log.warning("the download of %s broke off (%s); resuming", file.path.name, first_line(error))
-            time.sleep(_RETRY_SECONDS * (failures - 1) ** 2)
+            transfer.sleep(pause_after(error, failures := failures + 1))
 
 
-def _is_transient(response: Any) -> bool:
-    return bool(response.status_code in (408, 429) or response.status_code >= 500)
-
-
-def _xet_pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
+def _xet_pieces(file: _RemoteFile, position: int, transfer: _Transfer) -> Iterator[bytes]:
     """Stream a file through Xet, which is the only way that the hub serves one over 50 GB. Xet does its own retries."""
     from hf_xet import XetFileInfo, XetSession
 
@@ -204,6 +253,8 @@ def _xet_pieces(file: _RemoteFile, position: int) -> Iterator[bytes]:
     )
     stream = group.download_stream(XetFileInfo(file.xet.file_hash, file.size), start=position or None)
     try:
-        yield from stream
+        for piece in stream:
+            yield piece
+            transfer.advance(len(piece))
     finally:
         stream.cancel()

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 from shoal._errors import CheckpointError, ModelNotFoundError, ShoalError
 from shoal.checkpoints import gguf_file, safetensors_folder
@@ -20,9 +21,17 @@ from shoal.checkpoints.remote.hub_client import (
     listings,
     snapshot_of,
     translate_errors,
+    with_retries,
 )
+from shoal.checkpoints.remote.tags import TAG, choose_gguf, gguf_heads, gguf_models, tag_among, tags_of
 
-MODEL_ID = re.compile(r"(?P<repository>\w[\w.-]{0,95}/\w[\w.-]{0,95})(:(?P<tag>\w[\w.-]{0,199}))?", re.ASCII)
+MODEL_ID = re.compile(rf"(?P<repository>\w[\w.-]{{0,95}}/\w[\w.-]{{0,95}})(:(?P<tag>{TAG}))?", re.ASCII)
+
+_ADDRESS = re.compile(
+    r"(https?://)?(www\.)?(hf|huggingface)\.co/(?P<repository>[^/:?#]+/[^/:?#]+)(:(?P<tag>[^/?#]+))?"
+    r"(/(?P<page>tree|blob|resolve)/(?P<revision>[^/?#]+)(/(?P<file>[^?#]*))?)?/?(?P<query>[?#].*)?",
+    re.IGNORECASE,
+)
 
 CONFIG_FILES = (
     "config.json",
@@ -42,13 +51,29 @@ CONFIG_FILES = (
     *(f"{number}_Dense/{name}" for number in (2, 3) for name in ("config.json", "model.safetensors")),
     safetensors_folder.INDEX,
 )
-_TAG = re.compile(r"(?:^|[-._])((?:I?Q|TQ)\d\w*|B?F(?:16|32))$", re.IGNORECASE | re.ASCII)
-_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "Q4_0")
 
 
 def could_be_id(name: str) -> bool:
     """Whether a name that is no existing path may be a Hugging Face id. FOLDER/FILE.gguf is taken for a wrong path."""
     return bool(MODEL_ID.fullmatch(name)) and (":" in name or not name.endswith(".gguf"))
+
+
+def id_in(name: str) -> str:
+    """The id in `hf.co/OWNER/NAME[:TAG]`, or in the address of a repository or a file. Else the name itself."""
+    if not (match := _ADDRESS.fullmatch(name)):
+        return name
+    if match["revision"] not in (None, "main"):
+        raise ModelNotFoundError(
+            f"{name!r:.300} names a revision, and Shoal downloads only main; "
+            "fetch it with `hf download --revision`, and give the path"
+        )
+    shown = parse_qs((match["query"] or "")[1:]).get("show_file_info", [""])[0]
+    file, tag = (shown or unquote(match["file"] or "")).rstrip("/").rpartition("/")[2], match["tag"]
+    if file.endswith(".gguf"):
+        tag = gguf_file.stem(file)
+    elif file and match["page"] == "tree":  # a folder that is named after its quantisation
+        tag = file
+    return f"{match['repository']}:{tag}" if tag and tag.lower() != "latest" else match["repository"]
 
 
 def repository_of(name: str) -> str:
@@ -57,7 +82,7 @@ def repository_of(name: str) -> str:
 
 
 def _parse_id(name: str) -> tuple[str, str | None]:
-    match = MODEL_ID.fullmatch(name)
+    match = MODEL_ID.fullmatch(name := id_in(name))
     if not match or "--" in name or ".." in name:
         raise ModelNotFoundError(f"{name!r} is not a Hugging Face id; write it as OWNER/NAME or OWNER/NAME:Q4_K_M")
     return match["repository"], match["tag"]
@@ -69,7 +94,7 @@ def cache_folder() -> Path:
 
 def repository_key(name: str) -> str | None:
     """What all names in one repository have in common, since the hub ignores letter case. None if it is no id."""
-    match = MODEL_ID.match(name)
+    match = MODEL_ID.match(id_in(name))
     return match["repository"].casefold() if match else None
 
 
@@ -109,42 +134,6 @@ def _gguf_names(snapshot: Path) -> list[str]:
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf") if not path.is_dir()]
 
 
-def _tag(file: str) -> str:
-    """The quantisation in a GGUF file's name, such as Q4_K_M, or else the name's whole stem."""
-    stem = gguf_file.stem(file.rpartition("/")[2])
-    match = _TAG.search(stem)
-    return match[1].upper() if match else stem
-
-
-def _gguf_models(files: Sequence[str]) -> list[str]:
-    """The first file of each GGUF model."""
-    return sorted({gguf_file.part_names(f)[0] for f in files if gguf_file.is_model(f)})
-
-
-def _gguf_heads(files: Sequence[str]) -> dict[str, str]:
-    """The first file of each draft head, by its tag. That is its name's whole stem, so no quantisation picks a head."""
-    firsts = sorted({gguf_file.part_names(file)[0] for file in files if is_head_file(file)}, key=len, reverse=True)
-    return {gguf_file.stem(file.rpartition("/")[2]): file for file in firsts}
-
-
-def _choose_gguf(files: Sequence[str], tag: str | None) -> str | None:
-    """The first file of the GGUF model or draft head that `tag` names. If several match, the shortest name wins."""
-    heads = {own.casefold(): file for own, file in _gguf_heads(files).items()}
-    if tag and (head := heads.get(tag.casefold().removesuffix(".gguf"))):
-        return head
-    models = _gguf_models(files)
-    for wanted in [tag] if tag else _DEFAULT_TAGS:
-        suffix = re.compile(rf"(^|[-./]){re.escape(wanted.removesuffix('.gguf'))}$", re.IGNORECASE)
-        if matches := [file for file in models if _tag(file) == wanted.upper() or suffix.search(gguf_file.stem(file))]:
-            return min(matches, key=len)
-    return models[0] if len(models) == 1 and not tag else None
-
-
-def _tag_among(files: Sequence[str], file: str) -> str:
-    """The shortest tag that picks `file` out of `files`."""
-    return _tag(file) if _choose_gguf(files, _tag(file)) == file else gguf_file.stem(file.rpartition("/")[2])
-
-
 def find_cached(name: str) -> Path | None:
     """The folder or GGUF file of a completely downloaded model, in any letter case. Uses no network.
 
@@ -157,10 +146,23 @@ def find_cached(name: str) -> Path | None:
                 has_words = _has_all(snapshot, ["tokenizer.json"]) or _is_draft_head(snapshot)
                 if has_words and _has_all(snapshot, safetensors_folder.weight_files(snapshot)):
                     return snapshot
-        first = _choose_gguf([file for file in _gguf_names(snapshot) if (snapshot / file).is_file()], tag)
+        first = choose_gguf([file for file in _gguf_names(snapshot) if (snapshot / file).is_file()], tag)
         if first and _has_all(snapshot, gguf_file.part_names(first)):
             return snapshot / first
     return None
+
+
+def cached_with_short_name(name: str) -> list[str]:
+    """The ids of the downloaded models that are called NAME or NAME:TAG without their owners. -GGUF may be left out."""
+    short, colon, tag = name.partition(":")
+    if not MODEL_ID.fullmatch(f"owner/{name}"):
+        return []
+    repositories = [each.name.removeprefix("models--").replace("--", "/") for each in cache_folder().glob("models--*")]
+    for wanted in (short.casefold(), f"{short.casefold()}-gguf"):
+        ids = {each.casefold(): each + colon + tag for each in repositories if each.casefold().endswith(f"/{wanted}")}
+        if found := sorted(each for each in ids.values() if MODEL_ID.fullmatch(each) and find_stored(each)):
+            return found
+    return []
 
 
 def _has_all(snapshot: Path, files: Iterable[str]) -> bool:
@@ -182,7 +184,7 @@ def find_stored(name: str) -> Path | None:
         has_config = all(os.path.lexists(snapshot / file) for file in ("config.json", "tokenizer.json"))
         if not tag and has_config and any(snapshot.glob("*.safetensors")):
             return snapshot
-        if tag and (first := _choose_gguf(_gguf_names(snapshot), tag)):
+        if tag and (first := choose_gguf(_gguf_names(snapshot), tag)):
             return snapshot / first
     return whole
 
@@ -191,7 +193,7 @@ def name_of(path: Path) -> str:
     """The name that means only this folder or GGUF file of the cache."""
     repository, _, file = hub_location(path)
     files = [each for snapshot in _snapshots(repository) for each in _gguf_names(snapshot)]
-    return f"{repository}:{_tag_among(files, file)}" if file else repository
+    return f"{repository}:{tag_among(files, file)}" if file else repository
 
 
 def stored_paths() -> dict[str, Path]:
@@ -203,7 +205,7 @@ def stored_paths() -> dict[str, Path]:
     for folder in sorted(cache_folder().glob("models--*")):
         repository = folder.name.removeprefix("models--").replace("--", "/")
         files = [file for snapshot in folder.glob("snapshots/*") for file in _gguf_names(snapshot)]
-        tags = sorted({_tag_among(files, file) for file in _gguf_models(files)})
+        tags = sorted({tag_among(files, file) for file in gguf_models(files)})
         for name in [repository, *(f"{repository}:{tag}" for tag in tags)]:
             with suppress(CheckpointError, OSError):  # not an id, or a folder that is being deleted
                 path = find_stored(name)
@@ -265,7 +267,7 @@ def files_removed_with(name: str) -> list[Path]:
 
 
 def _has_gguf_models(repository: str) -> bool:
-    return any(_gguf_models(_gguf_names(snapshot)) for snapshot in _snapshots(repository))
+    return any(gguf_models(_gguf_names(snapshot)) for snapshot in _snapshots(repository))
 
 
 def unfinished() -> dict[str, list[Path]]:
@@ -275,7 +277,7 @@ def unfinished() -> dict[str, list[Path]]:
         left.setdefault(partial.parents[1].name.removeprefix("models--").replace("--", "/"), []).append(partial)
     for repository, files in left.items():
         for snapshot in _snapshots(repository):
-            for model in (snapshot, *(snapshot / first for first in _gguf_models(_gguf_names(snapshot)))):
+            for model in (snapshot, *(snapshot / first for first in gguf_models(_gguf_names(snapshot)))):
                 with suppress(CheckpointError):
                     parts = model_files(model)
                     present = [part for part in parts if part.is_file()]
@@ -348,10 +350,9 @@ def resolve_all(name: str) -> dict[str, Path]:
     repository, tag = _parse_id(name)
     with translate_errors(repository, name):
         snapshot, files = _list_files(repository)
-        if tag or _has_safetensors(files) or not (models := _gguf_models(files)):
+        if tag or _has_safetensors(files) or not gguf_models(files):
             return {name: _resolve(repository, tag, snapshot, files)}
-    tags = {tag: file for file in models if _choose_gguf(files, tag := _tag_among(files, file)) == file}
-    return {f"{repository}:{tag}": snapshot / file for tag, file in tags.items()}
+    return {f"{repository}:{tag}": snapshot / file for tag, file in tags_of(files).items()}
 
 
 def locate_adapter(name: str, peft_files: Sequence[str]) -> Path:
@@ -366,7 +367,7 @@ def locate_adapter(name: str, peft_files: Sequence[str]) -> Path:
     with translate_errors(repository, name):
         snapshot, files = _list_files(repository)
         is_peft = not tag and set(peft_files) <= set(files)
-        path = snapshot if is_peft else _resolve(repository, tag, snapshot, _gguf_models(files))
+        path = snapshot if is_peft else _resolve(repository, tag, snapshot, gguf_models(files))
     downloads.fetch([snapshot / file for file in peft_files] if is_peft else [path])
     return path
 
@@ -381,7 +382,7 @@ def heads_beside(path: Path) -> list[str]:
         with suppress(ShoalError), translate_errors(repository, repository):
             snapshot = _list_files(repository)[0]
     files = listings.get(snapshot) or _gguf_names(snapshot)
-    return [f"{repository}:{tag}" for tag in sorted(_gguf_heads(files))]
+    return [f"{repository}:{tag}" for tag in sorted(gguf_heads(files))]
 
 
 def remote_mmproj(path: Path) -> tuple[Path, ...]:
@@ -423,7 +424,7 @@ def ensure_downloaded(path: Path) -> Path:
 
 def _list_files(repository: str) -> tuple[Path, list[str]]:
     """The snapshot folder of the newest revision, and the names of its files on the hub."""
-    info = client().HfApi().model_info(repository, timeout=30)
+    info = with_retries(lambda: client().HfApi().model_info(repository, timeout=30))
     files = [sibling.rfilename for sibling in info.siblings or []]
     # Every letter case of the name shares one folder: the one that has most already, or else the hub's own spelling.
     spelling = info.id if info.id.casefold() == repository.casefold() else repository
@@ -452,8 +453,8 @@ def _resolve(repository: str, tag: str | None, snapshot: Path, files: Sequence[s
 def _choose(repository: str, tag: str | None, snapshot: Path, files: Sequence[str]) -> Path:
     if not tag and _has_safetensors(files):
         return snapshot
-    if first := _choose_gguf(files, tag):
+    if first := choose_gguf(files, tag):
         return snapshot / first
-    if tags := sorted({_tag(file) for file in _gguf_models(files)}) + sorted(_gguf_heads(files)):
+    if tags := sorted(tags_of(files)) + sorted(gguf_heads(files)):
         raise ModelNotFoundError(f"{repository} has no {tag or 'default'} file; add one of :{' :'.join(tags)}")
     raise ModelNotFoundError(f"{repository} has no {'GGUF' if tag else 'safetensors or GGUF'} weights")

@@ -3,12 +3,14 @@
 A file on the hub is identified by the path that it has, or will have, in the cache.
 """
 
+import logging
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,9 +19,15 @@ from shoal.checkpoints import blocks
 from shoal.checkpoints.blocks import Bytes
 from shoal.checkpoints.tensor import FileTensor
 
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
 PARALLEL_REQUESTS = 8  # for headers; a large model has hundreds of shards
 
 _TIMEOUT_SECONDS = 30
+_RETRIES, _RETRY_SECONDS = 5, 1.0  # in a row
+_RATE_WINDOW_SECONDS = 300  # the hub's
 _CACHED = re.compile(r"(^|/)models--(?P<repository>[^/]+)/snapshots/(?P<revision>[^/]+)/?(?P<file>.*)")
 
 # The names of the files on the hub, for each snapshot folder that this process has resolved.
@@ -72,7 +80,7 @@ def file_metadata(path: Path) -> Any:
     """A file's HfFileMetadata from the hub. Its size is never None."""
     repository, _, file = hub_location(path)
     with translate_errors(repository, file):
-        metadata = client().get_hf_file_metadata(_url(path), timeout=_TIMEOUT_SECONDS)
+        metadata = with_retries(lambda: client().get_hf_file_metadata(_url(path), timeout=_TIMEOUT_SECONDS))
     if metadata.size is None:
         raise CheckpointError(f"the hub gave no size for {path.name}; check HF_ENDPOINT, or try again later")
     return metadata
@@ -86,16 +94,12 @@ def read_range(path: Path, start: int, stop: int) -> bytearray:
     """Bytes [start, stop) of a file on the hub, or fewer if it ends sooner. Nothing is written to the cache."""
     repository, _, file = hub_location(path)
     with translate_errors(repository, file):
-        return bytearray().join(stream_range(path, start, stop))
+        return with_retries(lambda: bytearray().join(stream_range(path, start, stop)))
 
 
 def stream_range(path: Path, start: int, stop: int | None = None) -> Iterator[bytes]:
     """Stream bytes [start, stop) of a file on the hub, or to its end. The caller must use `translate_errors`."""
-    span = f"bytes={start}-{'' if stop is None else stop - 1}"
-    headers = client().utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
-    timeout = max(_TIMEOUT_SECONDS, client().constants.HF_HUB_DOWNLOAD_TIMEOUT)
-    with client().get_session().stream("GET", _url(path), headers=headers, timeout=timeout) as response:
-        client().hf_raise_for_status(response)
+    with _range_response(path, start, stop) as response:
         position = start if response.status_code == 206 else 0  # a mirror may ignore Range
         for piece in response.iter_bytes():
             if wanted := piece[max(start - position, 0) : None if stop is None else stop - position]:
@@ -103,6 +107,47 @@ def stream_range(path: Path, start: int, stop: int | None = None) -> Iterator[by
             position += len(piece)
             if stop is not None and position > stop:
                 break
+
+
+def serves_ranges(path: Path) -> bool:
+    with _range_response(path, 0, 1) as response:
+        return bool(response.status_code == 206)
+
+
+@contextmanager
+def _range_response(path: Path, start: int, stop: int | None) -> Iterator[Any]:
+    span = f"bytes={start}-{'' if stop is None else stop - 1}"
+    headers = client().utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
+    timeout = max(_TIMEOUT_SECONDS, client().constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    with client().get_session().stream("GET", _url(path), headers=headers, timeout=timeout) as response:
+        client().hf_raise_for_status(response)
+        yield response
+
+
+def with_retries(request: Callable[[], _Result]) -> _Result:
+    """Repeat a request that the hub answers with a passing error. With no network it fails at once."""
+    failures = 0
+    while True:
+        try:
+            return request()
+        except client().errors.HfHubHTTPError as error:
+            time.sleep(pause_after(error, failures := failures + 1))
+
+
+def pause_after(error: Exception, failures: int) -> float:
+    """The seconds to wait before the next try, which it logs. Raises the error if there should be none."""
+    response = getattr(error, "response", None)
+    status = 500 if response is None else response.status_code
+    if failures > _RETRIES or not (status in (408, 429) or status >= 500):
+        raise error
+    if response is not None and status == 429 and (limit := client().utils.parse_ratelimit_headers(response.headers)):
+        seconds = float(min(limit.reset_in_seconds, _RATE_WINDOW_SECONDS) + _RETRY_SECONDS)
+        log.warning(
+            "the hub has had too many requests from here, so waiting %.0f s; HF_TOKEN raises its limit", seconds
+        )
+        return seconds
+    log.warning("a request to the hub failed (%s); trying again", first_line(error))
+    return _RETRY_SECONDS * (failures - 1) ** 2
 
 
 def _url(path: Path) -> str:

@@ -11,7 +11,7 @@ from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import Activation, Linear, Norm
 
 _MAX_HEAD_SIZE = 512
-_SAFETENSORS_FORMATS = (*blocks.FLOAT_FORMATS, "Q4_1", "Q8_0", "MXFP4")
+_SAFETENSORS_FORMATS = (*blocks.FLOAT_FORMATS, *blocks.JOINED_FORMATS, "MXFP4")
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",

@@ -39,11 +39,11 @@ class ChatPrompt:
 
     def tokens(self, vocabulary: Vocabulary, limit: int = MAX_COUNTED_TOKENS) -> list[int]:
         """Raises `ContextError` if the prompt has far more than `limit` tokens."""
-        # A text model's template writes BOS itself. A vision model's may leave that to the tokenizer.
-        config = vocabulary.config
-        has_bos = self.escaped_text.startswith(config.special_tokens.get("bos_token", ""))
-        encode = partial(self.controls.encode, add_special=config.accepts_images and not has_bos)
-        return tokens_within(encode, self.escaped_text, limit)
+        config, start = vocabulary.config, vocabulary.surrounding_tokens[0]
+        tokens = tokens_within(partial(self.controls.encode, add_special=False), self.escaped_text, limit)
+        # A vision model's template may leave BOS to its processor.
+        needs_start = config.chats_start_with_bos or config.accepts_images
+        return start + tokens if needs_start and tokens[: len(start)] != start else tokens
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ def _case_aware_pattern(contraction: str, digits: str, *, among: str = "", after
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_O200K = _case_aware_pattern(f"{_CONTRACTION}?", "{1,3}")
 _KIMI = r"[\p{Han}]+|" + _case_aware_pattern(f"{_CONTRACTION}?", "{1,3}", among=r"&&[^\p{Han}]", after_symbols=r"\r\n")
 _DEEPSEEK3 = (
     r"\p{N}{1,3}",
@@ -51,17 +52,39 @@ _DEEPSEEK3 = (
     r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+# Cased letters, without Armenian's and Georgian's lower case, and some that are rare.
+_CASED = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}"
+    r"\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1df1e}]]"
+)
+_DEEPSEEK_SYMBOLS = "[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
+
 _PRE_TOKENIZERS = {
-    **dict.fromkeys(("gpt-2", "granite-docling"), _PreTokenizer((_GPT2,))),
-    "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "lfm2"), _PreTokenizer((_LLAMA3,), True, adds_bos=True)),
+    **dict.fromkeys(("gpt-2", "granite-docling", "phi-2", "mellum", "gigachat", "exaone4"), _PreTokenizer((_GPT2,))),
+    **dict.fromkeys(("mpt", "olmo", "modern-bert"), _PreTokenizer((_GPT2,), normalises_nfc=True)),
+    # refact is Granite 3's too.
+    **dict.fromkeys(
+        ("smollm", "refact", "starcoder", "command-r", "codeshell", "minerva-7b", "mellum2"),
+        _PreTokenizer((r"\p{N}", _GPT2)),
+    ),
+    "falcon": _PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": _PreTokenizer((r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_DEEPSEEK_SYMBOLS}+", r"\s+$", _CJK, r"\p{N}+")),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3", "midm-2.0"),
+        _PreTokenizer((_LLAMA3,), True, adds_bos=True),
+    ),
+    "minicpm5": _PreTokenizer((r"\p{N}{1,3}", _LLAMA3), True),
+    "laguna": _PreTokenizer((r"\n+", _QWEN2), end_tokens=("</assistant>",)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _PreTokenizer((_LLAMA3,))),  # SmolLM3; Phi-4 and Granite 4
-    "glm4": _PreTokenizer((_LLAMA3,), True, end_tokens=("<|user|>", "<|observation|>")),
+    **dict.fromkeys(("glm4", "glm5"), _PreTokenizer((_LLAMA3,), True, end_tokens=("<|user|>", "<|observation|>"))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_QWEN2,), normalises_nfc=True)),
     "qwen35": _PreTokenizer((_QWEN35,), normalises_nfc=True),
     # Mistral from Nemo on, and Nemotron 3
     **dict.fromkeys(("tekken", "pixtral"), _PreTokenizer((_case_aware_pattern("", ""),), True, adds_bos=True)),
-    "gpt-4o": _PreTokenizer((_case_aware_pattern(f"{_CONTRACTION}?", "{1,3}"),)),  # Phi-4-mini and gpt-oss
+    **dict.fromkeys(("gpt-4o", "llama4"), _PreTokenizer((_O200K,))),  # Phi-4-mini, gpt-oss and Muse Glimmer
+    "minimax-m2": _PreTokenizer((_O200K,), normalises_nfc=True),
     "deepseek-v3": _PreTokenizer(_DEEPSEEK3),
     # Kimi's own tokenizer is tiktoken, which looks a whole piece up before it merges.
     "kimi-k2": _PreTokenizer((_KIMI,), True, end_tokens=("[EOS]", "[EOT]")),

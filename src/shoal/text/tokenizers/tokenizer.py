@@ -20,11 +20,9 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         return read_folder_vocabulary(checkpoint.path)
     vocabulary = read_gguf_vocabulary(checkpoint)
     templates = vocabulary.config.templates
-    if "default" not in templates:
-        adds_bos = vocabulary.encode("")[:1] == [vocabulary.bos]
-        if source := template_for(checkpoint, adds_bos=adds_bos):
-            templates = {"default": source}
-    return vocabulary.with_config(preset=checkpoint.preset, templates=templates)
+    if "default" not in templates and (source := template_for(checkpoint)):
+        templates = {"default": source}
+    return vocabulary.with_config(preset=checkpoint.preset, templates=templates, chats_start_with_bos=True)
 
 
 class Tokenizer:

@@ -45,6 +45,8 @@ class TokenizerConfig:
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # bos_token and the like, for templates
     templates: Mapping[str, str] = field(default_factory=dict)  # "default", and perhaps "tool_use"
     suppressed: frozenset[int] = frozenset()  # never generated, such as Gemma 4's picture and audio markers
+    # A GGUF file's BOS goes before a chat whose template leaves it out, as in llama.cpp. transformers adds none.
+    chats_start_with_bos: bool = False
     accepts_images: bool = False  # messages may contain pictures
     picture_marker: str = ""  # stands for a picture in a rendered chat
     vision_refusal: str | None = None  # why the model's vision tower can't be used

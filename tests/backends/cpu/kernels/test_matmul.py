@@ -2,10 +2,10 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from shoal.backends.packing.formats import FORMATS, IntegerFormat
 from shoal.backends.packing.weights import PackedWeights
+from shoal.checkpoints.blocks import block_shape
 from shoal.models.parts import Linear, Mlp, Norm
 from tests.backends.cpu.support import COVERING_FORMATS, TARGETS, OperatorRunner, assert_close, reference_ops
 
@@ -59,7 +59,7 @@ def test_14_bit_products_are_as_exact_as_float16_and_never_overflow(run, make):
 @pytest.mark.parametrize("format", ["Q4_0", "Q5_K", "Q8_0", "MXFP4"])
 def test_the_largest_products_do_not_overflow_an_integer_sum(run, make, format):
     linear = make.linear(format, 32, 512)
-    blocks = np.fromfile(linear.weight.path, np.uint8).reshape(-1, GGML_QUANT_SIZES[GGMLQuantizationType[format]][1])
+    blocks = np.fromfile(linear.weight.path, np.uint8).reshape(-1, block_shape(format)[1])
     scale_bytes, largest = {"Q4_0": (2, 0xFF), "Q5_K": (16, 0xFF), "Q8_0": (2, 0x80), "MXFP4": (1, 0x77)}[format]
     blocks[:, scale_bytes:] = largest
     blocks.tofile(linear.weight.path)

@@ -21,8 +21,9 @@ from gguf import GGUFReader, GGUFValueType, GGUFWriter, TokenType
 from gguf.vocab import bytes_to_unicode
 from llama_cpp import Llama
 
-NAMES = ("gpt-2", "llama-spm", "phi-3", "qwen35", "gemma-4")
+NAMES = ("gpt-2", "llama-spm", "phi-3", "qwen35", "gemma-4", "refact", "command-r", "deepseek-llm", "deepseek-coder")
 RELABELLED = ("glm4", "lfm2", "dbrx", "granite-docling", "deepseek-v3", "gpt-4o", "tekken", "pixtral", "kimi-k2")
+RELABELLED += ("falcon", "falcon3", "starcoder", "minicpm5", "laguna", "minimax-m2", "llama4", "modern-bert")
 PREFIX = "tokenizer.ggml."
 SEPARATOR = "\n__ggml_vocab_test__\n"
 

@@ -67,7 +67,8 @@ def multiply_panel_pair(
     max_in_registers = v.streaming_tile if isinstance(format, IntegerFormat) else tile
 
     def panel(half: Value | int) -> Panel:
-        metadata_bytes = blocks // 8 * format.metadata_bytes(8) + blocks % 8 * format.metadata_bytes(1)
+        unit = format.super_block_blocks if isinstance(format, IntegerFormat) else 1
+        metadata_bytes = blocks // unit * format.metadata_bytes(unit)
         return Panel(planes + blocks * format.plane_bytes * half, plane_stride, metadata + metadata_bytes * half)
 
     def both_panels() -> Iterator[tuple[Panel, Value]]:

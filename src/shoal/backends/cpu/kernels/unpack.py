@@ -123,8 +123,9 @@ class PackedBlock:
         if format.exponent_scale:
             exponent = v.load(self._header, I8, PANEL).to(I32, signed=False)
             return (exponent - 1 << 23).where(exponent > 1, exponent + 1 << 21).bitcast(F32)  # 0 and 1 are subnormal
-        factor = v.load_f16(self._header + which * 2 * PANEL)
-        return factor if format.super_block_blocks == 1 else factor * self._multiplier(which, sub_block).to(F32)
+        if not format.has_multipliers:
+            return v.load_f16(self._header + (which * format.sub_blocks + sub_block) * 2 * PANEL)
+        return v.load_f16(self._header + which * 2 * PANEL) * self._multiplier(which, sub_block).to(F32)
 
     def _multiplier(self, which: int, sub_block: int) -> Value:
         v, format, factors = self._v, self._format, self._format.factors
@@ -150,14 +151,15 @@ class _SixBitBlock(PackedBlock):
 
 
 class _NarrowBlock(PackedBlock):
-    """Q2_K or Q3_K."""
+    """A format of 1 to 3 bits, with no table."""
 
     def quad(self, index: int) -> Value:
+        if self._format.bits == 1:
+            return self._bit_field(self._lines, source=index, target=1, count=1)
         if self._format.bits == 2:
-            kept = index // 4 * 2  # the second sub-block stays two bits up, which saves its shifts
-            return self._bit_field(
-                self._lines + index % 4 // 2 * LINE, source=index % 2 * 4 + kept, target=kept, count=2
-            )
+            line, raised = self._lines + index % 4 // 2 * LINE, index // 4 * 2
+            kept = raised if self._format.sub_blocks == 2 else 0  # a second sub-block stays up, which saves its shifts
+            return self._bit_field(line, source=index % 2 * 4 + raised, target=kept, count=2)
         if index < 6:
             return self._bit_field(self._lines + index // 2 * LINE, source=index % 2 * 3, target=0, count=3)
         low = self._bit_field(self._lines + (index - 6) * LINE, source=6, target=0, count=2)

@@ -160,6 +160,8 @@ def _quads(line: tl.tensor, plane_stride: tl.tensor, high_line: tl.tensor, P: tl
         even = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
         odd = tl.interleave(tl.interleave(a >> 3, c >> 3), tl.interleave(b >> 3, e))
         quads = tl.interleave(even, odd) & 0x07070707
+    elif P.bits == 1:
+        quads = (tl.load(line) >> eight & 0x01010101) << 1
     elif P.bits == 2:
         words = tl.load(line + two * 16)
         words = tl.interleave(words, words >> 4)
@@ -211,8 +213,9 @@ def _factor(
         exponent = _field(metadata, header, lane, 1) & 255
         factor = tl.where(exponent > 1, exponent - 1 << 23, exponent + 1 << 21).to(tl.float32, bitcast=True)
     else:
-        factor = _field(metadata, header + WHICH * 32, lane, 2).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    if P.super_block_blocks > 1:
+        at = header + 32 * tl.arange(0, 2)[None, None, :] if P.name == "FP4" else header + WHICH * 32
+        factor = _field(metadata, at, lane, 2).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    if P.super_block_blocks == 8:
         first, number = header + 32 * FACTORS, block * P.sub_blocks
         number += tl.arange(0, P.sub_blocks)[None, None, :]
         if P.multiplier_bits == 8:
