@@ -85,7 +85,7 @@ class _GroupedTensor(DerivedTensor):
         own = np.ascontiguousarray(words[:, start // 8 : -(-stop // 8)].T)[:, None]
         codes = (own >> 4 * np.array(_AWQ_ORDER, np.uint32)[:, None]).astype(np.uint8).reshape(-1, self.columns)
         codes = codes[start % 8 :][: stop - start]
-        return codes[:, ::2] & 15 | codes[:, 1::2] << 4
+        return np.asarray(codes[:, ::2] & 15 | codes[:, 1::2] << 4, np.uint8)
 
 
 def with_groups_joined(checkpoint: Checkpoint) -> Checkpoint:
