@@ -36,14 +36,18 @@ each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 # Between them these have every kind of part, and the other recorded cases are `slow`.
 DISTINCT_CASES = [
+    "gemma2",
     "gemma4_e2b",
     "glm4_moe_lite",
     "gpt_oss_mxfp4",
     "granite_hybrid",
+    "laguna",
     "lfm2",
     "ministral3",
+    "mistral4",
     "nemotron_h_latent",
     "qwen3_5_moe_text",
+    "qwen4_exp",
 ]
 # Triton's interpreter and static graphs take long, and differ from their back end's other path only in attention
 # and experts.
@@ -150,8 +154,9 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     model, expected = family(name)
     has_experts = any(experts_of(layer.mlp) for layer in model.layers)
     is_plain = all(isinstance(layer.mixer, Attention | None) for layer in model.layers) and not model.layer_embeddings
-    if backend.startswith("openvino") and not is_plain:
-        parts = "(layers|convolutions|latent attention|embeddings).*"
+    is_plain = is_plain and name not in ("gemma2", "laguna")
+    if (backend.startswith("openvino") and not is_plain) or (name.startswith("qwen4") and backend != "cpu"):
+        parts = "(layers|convolutions|attention|embeddings|each head).*"
         with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use `backend='cpu'`"):
             open_stage(backend, model)
         return

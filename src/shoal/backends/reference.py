@@ -44,6 +44,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
     "gelu": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu2": lambda x: np.square(np.maximum(x, 0)),
+    "softplus": lambda x: np.logaddexp(np.float32(0), x),
 }
 
 
@@ -112,7 +113,11 @@ class ReferenceStage(Stage):
         return x.clip(*bounds.read())
 
     def gate(self, x: Floats, gate: Floats, activation: Activation | None) -> Floats:
-        return x * _ACTIVATIONS[activation](gate)
+        return x * _ACTIVATIONS[activation](gate).repeat(x.shape[1] // gate.shape[1], axis=1)
+
+    def grown(self, x: Floats, rope: Rope) -> Floats:
+        factors = rope.growth_alone().at(rope_coordinates(self._spans))
+        return x * factors[:, 0]
 
     def norm(self, x: Floats, norm: Norm | None) -> Floats:
         if not norm:
@@ -179,6 +184,7 @@ class ReferenceStage(Stage):
                 keys[slots[-count:]], values[slots[-count:]] = key[rows], value[rows]
             grouped = query[rows].reshape(count, heads.kv_count, -1, heads.size)
             scores = np.einsum("thgd,shd->hgts", grouped, keys[slots], optimize=True) * heads.scale
+            scores = self.soft_cap(scores, heads.score_cap) if heads.score_cap else scores
             distance = positions[-count:, None] - positions
             if bias := heads.position_bias:
                 scores += self._dense(bias)[:, bias.columns // 2 - distance].reshape(scores.shape)

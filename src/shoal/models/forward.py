@@ -27,6 +27,7 @@ from shoal.models.parts import (
     Mixer,
     Mlp,
     Norm,
+    Rope,
     ShortConv,
     StateSpace,
 )
@@ -72,7 +73,10 @@ class Ops(Protocol[Array]):
     def clip(self, x: Array, bounds: Bounds) -> Array: ...
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
-        """x * activation(gate), where the gate is as wide as x or has one column."""
+        """x * activation(gate), where the gate is as wide as x, or has a column for each of several equal runs."""
+
+    def grown(self, x: Array, rope: Rope) -> Array:
+        """Each row times `Rope.growth` at its position."""
 
     def norm(self, x: Array, norm: Norm) -> Array: ...
 
@@ -271,9 +275,7 @@ def _mix(ops: Ops[Array], x: Array, asking: Array, mixer: Mixer, layer: int) -> 
     """Run a mixer up to, but not including, its output projection. `asking` has those rows of x that need a query."""
     match mixer:
         case Attention():
-            of = _project_for_attention(ops, asking, [mixer.query, mixer.gate], x, [mixer.key, mixer.value])
-            attended = ops.attention(of[mixer.query], of.get(mixer.key), of.get(mixer.value), mixer.heads, layer)
-            return ops.gate(attended, of[mixer.gate], "sigmoid") if mixer.gate else attended
+            return _attention(ops, x, asking, mixer, layer)
         case LatentAttention():
             return _latent_attention(ops, x, asking, mixer, layer)
         case ShortConv():
@@ -282,11 +284,20 @@ def _mix(ops: Ops[Array], x: Array, asking: Array, mixer: Mixer, layer: int) -> 
         case GatedDelta():
             qkv, gate, beta, step = ops.project(x, [mixer.qkv, mixer.gate, mixer.beta, mixer.step])
             scanned = ops.delta_rule(ops.convolve(qkv, mixer.convolution, layer), beta, step, mixer.scan, layer)
-            return ops.gate(ops.norm(scanned, mixer.norm), gate, "silu")
+            return ops.gate(ops.norm(scanned, mixer.norm), gate, mixer.gate_activation)
         case Mamba2():
             xbc, gate, step = ops.project(x, [mixer.xbc, mixer.gate, mixer.step])
             scanned = ops.state_space(ops.convolve(xbc, mixer.convolution, layer), step, mixer.scan, layer)
             return ops.norm(ops.gate(scanned, gate, "silu"), mixer.norm)
+
+
+def _attention(ops: Ops[Array], x: Array, asking: Array, mixer: Attention, layer: int) -> Array:
+    of = _project_for_attention(ops, asking, [mixer.query, mixer.gate], x, [mixer.key, mixer.value])
+    query, key = of[mixer.query], of.get(mixer.key)
+    if mixer.joint_norms and key is not None:
+        query, key = ops.norm(query, mixer.joint_norms[0]), ops.norm(key, mixer.joint_norms[1])
+    attended = ops.attention(query, key, of.get(mixer.value), mixer.heads, layer)
+    return ops.gate(attended, of[mixer.gate], mixer.gate_activation) if mixer.gate else attended
 
 
 def _latent_attention(ops: Ops[Array], x: Array, asking: Array, mixer: LatentAttention, layer: int) -> Array:
@@ -297,6 +308,8 @@ def _latent_attention(ops: Ops[Array], x: Array, asking: Array, mixer: LatentAtt
         query, query_rope = ops.project(ops.norm(of[mixer.query_down[0]], mixer.query_down[1]), queries)
     else:
         query, query_rope = of[mixer.query], of[mixer.query_rope]
+    if (rope := mixer.heads.rope) and rope.growth:
+        query = ops.grown(query, rope)
     query = ops.concatenate(query_rope, ops.head_linear(query, mixer.key_up, count), count)
     key = ops.concatenate(of[mixer.key_rope], ops.norm(of[mixer.latent], mixer.latent_norm), 1)
     return ops.head_linear(ops.attention(query, key, None, mixer.heads, layer), mixer.value_up, count)
@@ -338,6 +351,7 @@ def _experts(ops: Ops[Array], x: Array, router_input: Array, part: Experts, resi
     elif part.shared:
         residual = ops.mlp(x, part.shared, residual)
     logits = ops.linear(router_input, part.router, None)
+    logits = ops.soft_cap(logits, part.router_cap) if part.router_cap else logits
     if not part.latent:
         return ops.experts(x, logits, part, residual)
     return ops.linear(ops.experts(ops.linear(x, part.latent[0], None), logits, part, None), part.latent[1], residual)

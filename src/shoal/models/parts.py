@@ -16,7 +16,7 @@ from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "sigmoid", "softplus"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Rope:
     growth: tuple[float, int] | None = None
     # In 2-D and multimodal RoPE, the coordinate that each frequency turns with: 0 is time, 1 is down, and 2 is across.
     axes: tuple[int, ...] | None = None
+
+    def growth_alone(self) -> "Rope":
+        """A RoPE whose only cosine is this one's growth, for the dimensions that don't rotate."""
+        return Rope((0.0,), growth=self.growth, axes=(0,))
 
     def table(self, start: int, stop: int) -> Floats:
         return self.at(np.arange(start, stop))
@@ -113,6 +117,7 @@ class Heads:
     kv_count: int
     size: int  # head_dim: the width of a query and of a key
     scale: float  # multiplies the scores
+    score_cap: float | None = None  # they then become cap * tanh(scores / cap)
     rope: Rope | None = None  # any `growth` applies to the queries alone
     window: int | None = None  # a sliding window's size, counting the token itself; in an encoder, for each side
     # An encoder's relative position bias: [heads, 2 x context - 1], by key position minus query position, rising.
@@ -145,7 +150,9 @@ class Attention:
     query: Linear
     key: Linear | None  # this and `value` are None in a layer that reads another layer's KV cache
     value: Linear | None  # may be `key` itself
-    gate: Linear | None = None  # its sigmoid multiplies the heads' outputs
+    joint_norms: tuple[Norm, Norm] | None = None  # of all heads' queries together, and of all their keys
+    gate: Linear | None = None  # multiplies the heads' outputs. It has an output for each of those, or for each head.
+    gate_activation: Activation = "sigmoid"
     output: Linear
 
 
@@ -215,6 +222,7 @@ class GatedDelta:
     convolution: Convolution
     scan: DeltaRule
     norm: Norm  # of each head's output, before the gate
+    gate_activation: Activation = "silu"
     output: Linear
 
 
@@ -283,6 +291,7 @@ class Experts:
     """Each token takes the weighted sum of a few routed experts, and any shared one."""
 
     router: Linear
+    router_cap: float | None = None  # its logits become cap * tanh(logits / cap)
     routing: TopKRouting
     experts: tuple[Mlp, ...]  # all with the same shapes and formats
     shared: Mlp | None = None

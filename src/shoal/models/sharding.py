@@ -300,16 +300,17 @@ def _heads(cut: _Cutter, heads: Heads, division: Division, kv_count: int) -> Hea
 
 
 def _attention(cut: _Cutter, mixer: Attention) -> Attention | None:
-    if not (divided := _grouped_heads(cut, mixer.heads.count, mixer.heads.kv_count)):
+    if mixer.joint_norms or not (divided := _grouped_heads(cut, mixer.heads.count, mixer.heads.kv_count)):
         return None
     heads, kv_heads = divided
     columns, keys = heads.times(mixer.heads.size), _columns(kv_heads, mixer.heads.size)
-    return Attention(
+    return replace(
+        mixer,
         heads=_heads(cut, mixer.heads, heads, len(kv_heads)),
         query=cut.rows(mixer.query, columns.runs(cut.rank)),
         key=mixer.key and cut.rows(mixer.key, keys),
         value=mixer.value and cut.rows(mixer.value, keys),
-        gate=mixer.gate and cut.rows(mixer.gate, columns.runs(cut.rank)),
+        gate=mixer.gate and cut.rows(mixer.gate, heads.times(mixer.gate.weight.rows // heads.width).runs(cut.rank)),
         output=cut.split(mixer.output, columns),
     )
 
@@ -361,7 +362,8 @@ def _gated_delta(cut: _Cutter, mixer: GatedDelta) -> GatedDelta | None:
     qkv += tuple(columns for run in own for columns in _columns(run, scan.value_size, 2 * keys))
     norm, normed = cut.norm(mixer.norm, values)
     assert normed, "each head has its own norm, which needs no gather"
-    return GatedDelta(
+    return replace(
+        mixer,
         qkv=cut.rows(mixer.qkv, qkv),
         gate=cut.rows(mixer.gate, values.runs(cut.rank)),
         beta=cut.rows(mixer.beta, own),

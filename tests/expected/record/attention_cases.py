@@ -257,7 +257,93 @@ _MISTRAL_CASES = {
     ),
 }
 
-CASES = _GEMMA_CASES | _OSS_CASES | _LATENT_CASES | _MISTRAL_CASES
+_MISTRAL4_ROPE = _MINISTRAL["rope_parameters"] | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
+_MISTRAL4 = _LATENT | {"model_type": "mistral4", "first_k_dense_replace": 0, "rope_parameters": _MISTRAL4_ROPE}
+_MISTRAL_CASES |= {
+    # llama.cpp's converter leaves the queries' growth out, though llama.cpp reads it.
+    "mistral4": Case(
+        _mistral(_MISTRAL4, tie_word_embeddings=False),
+        ranges=_LATENT_RANGES,
+        native=True,
+        gguf={"default": GgufLayout(edit=edits.with_growing_queries(0.5, 64))},
+    ),
+}
+
+# GLM-4.5, MiniMax M2 and Laguna
+
+_ROUTED_RANGES = {key: value for key, value in _LATENT_RANGES.items() if "q_b" not in key}
+_ROUTED = _COMMON | {"head_dim": 32, "num_experts_per_tok": 3}
+_GLM45_BASE = {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "num_nextn_predict_layers": 1}
+_GLM45_BASE |= {"partial_rotary_factor": 0.5, "rope_theta": 1e6, "attention_bias": True, "first_k_dense_replace": 1}
+_GLM45 = _ROUTED | _GLM45_BASE | {"n_routed_experts": 8, "n_shared_experts": 1, "moe_intermediate_size": 32}
+_MINIMAX_BASE = {"model_type": "minimax_m2", "architectures": ["MiniMaxM2ForCausalLM"], "scoring_func": "sigmoid"}
+_MINIMAX_BASE |= {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "rope_theta": 5000000}
+_LAGUNA_BASE = {"model_type": "laguna", "architectures": ["LagunaForCausalLM"], "moe_routed_scaling_factor": 2.5}
+_LAGUNA_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128, "beta_fast": 16.0}
+_LAGUNA = (_ROUTED | _LAGUNA_BASE) | {
+    "num_experts": 8,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "sliding_window": 40,
+    "gating": True,
+    "layer_types": [_FULL, _SLIDING, _SLIDING],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "num_attention_heads_per_layer": [4, 6, 6],
+    "rope_parameters": {
+        _FULL: _LAGUNA_YARN | {"rope_theta": 5e5, "partial_rotary_factor": 0.5, "beta_slow": 1.0},
+        _SLIDING: {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+    },
+}
+_ROUTED_CASES = {
+    "glm4_moe": Case(
+        _GLM45 | {"use_qk_norm": True, "routed_scaling_factor": 2.5, "norm_topk_prob": True},
+        ranges=_ROUTED_RANGES,
+        edit=edits.with_mtp_layer(2),
+        unread=r"model\.layers\.3\.",
+    ),
+    "minimax_m2": Case(
+        _ROUTED | _MINIMAX_BASE | {"num_local_experts": 8, "intermediate_size": 32, "rotary_dim": 16},
+        ranges=_ROUTED_RANGES,
+    ),
+    "laguna": Case(_LAGUNA, ranges=_ROUTED_RANGES),
+    # GGUF has no place for the routers' cap.
+    "laguna_variant": Case(
+        _LAGUNA | {"gating": "per-element", "moe_router_logit_softcapping": 1.0, "layer_types": [_FULL] * 3},
+        ranges=_ROUTED_RANGES,
+        native=True,
+        gguf={},
+    ),
+}
+
+# Gemma 2 and Muse Glimmer
+
+_GEMMA2_BASE = {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}
+_GEMMA2 = _COMMON | _GEMMA2_BASE | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 40}
+_MUSE = _COMMON | {"model_type": "muse_glimmer_text", "head_dim": 32, "sliding_window": 40, "num_hidden_layers": 4}
+_MUSE_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def _muse(text, **more):
+    return _wrapped("muse_glimmer", "MuseGlimmerForConditionalGeneration", text, **more)
+
+
+_CAPPED_CASES = {
+    "gemma2": Case(
+        _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+        ranges={r"layernorm\.weight|model\.norm": (-0.5, 0.5)},
+    ),
+    "muse_glimmer": Case(
+        _muse(
+            _MUSE | {"qk_scale_factor": 1.7, "output_multiplier": 1.5, "final_logit_softcapping": 4.0},
+            vision_config=_MUSE_TOWER | {"patch_size": 2, "pos_emb_height": 4, "pos_emb_width": 4},
+            out_hidden_size=64,
+            projector_hidden_size=16,
+        ),
+        ranges={r"layernorm\.weight": (-0.5, 0.5)},
+    ),
+}
+
+CASES = _GEMMA_CASES | _OSS_CASES | _LATENT_CASES | _MISTRAL_CASES | _ROUTED_CASES | _CAPPED_CASES
 
 # The published sizes
 
@@ -338,6 +424,33 @@ PUBLISHED = {
         _QUOTED,
         edits.as_fp8(None),
     ),
+    "Mistral-Small-4": Published(
+        _mistral({"model_type": "mistral4", "num_hidden_layers": 4}, tie_word_embeddings=False), _DEFAULTS
+    ),
+    "GLM-4.5-Air": Published(
+        _GLM45_BASE | {"head_dim": 128, "num_hidden_layers": 5}, _DEFAULTS, edits.with_mtp_layer(4)
+    ),
+    "MiniMax-M2.5": Published(
+        _MINIMAX_BASE
+        | {
+            "num_hidden_layers": 3,
+            "rotary_dim": 64,
+            "use_mtp": True,
+            "num_mtp_modules": 3,
+            "shared_intermediate_size": 0,
+        }
+        | {"quantization_config": _FP8 | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}},
+        _QUOTED,
+        edits.as_fp8(128),
+    ),
+    "Laguna-XS.2": Published(
+        _LAGUNA_BASE
+        | {"num_hidden_layers": 4, "layer_types": [_FULL, *[_SLIDING] * 3]}
+        | {"num_attention_heads_per_layer": [48, 64, 64, 64]},
+        _DEFAULTS,
+    ),
+    "gemma-2-2b": Published(_GEMMA2_BASE, _DEFAULTS),
+    "Muse-Glimmer-30B": Published(_muse({"model_type": "muse_glimmer_text"}), _DEFAULTS),
     "Mistral-Small-3.1": Published(
         _mistral(_SMALL | {"model_type": "mistral", "rope_theta": 1e9}, tie_word_embeddings=False), _DEFAULTS
     ),

@@ -95,3 +95,12 @@ def as_fp8(block):
                 tensors[name.replace(".weight", ".activation_scale")] = ["BF16", []]
 
     return edit
+
+
+def with_growing_queries(beta, period):
+    def edit(metadata, tensors):
+        prefix = next(iter(metadata)).split(".")[0]
+        metadata[f"{prefix}.attention.temperature_scale"] = [beta, "FLOAT32"]
+        metadata[f"{prefix}.attention.temperature_length"] = [period, "UINT32"]
+
+    return edit

@@ -27,7 +27,10 @@ def convert(folder, path, layout):
     """Only the vocabulary is not the converter's work, since it knows no tiny tokenizer."""
     settings = converter.ModelBase.load_hparams(folder, False)
     kind = converter.get_model_class(converter.get_model_architecture(settings, converter.ModelType.TEXT))
-    kind = getattr(kind, "Ministral3Model", kind)  # to which Mistral 3's class hands its work
+    is_fourth = settings.get("text_config", {}).get("model_type") == "mistral4"
+    kind = getattr(
+        kind, "Mistral4Model" if is_fourth else "Ministral3Model", kind
+    )  # Mistral 3's class hands its work on
     with (
         mock.patch.object(kind, "set_vocab", lambda self: add_tokenizer(self.gguf_writer, folder, "gpt-2", END)),
         mock.patch.object(kind, "no_mtp", kind.no_mtp),  # --no-mtp sets it for good

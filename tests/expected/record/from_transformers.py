@@ -44,7 +44,12 @@ def describe(case, folder):
 
 
 def logprobs(folder, case):
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    options = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "output_loading_info": True,
+        "use_kernels": False,
+    }
     model, report = _model_class(case.config).from_pretrained(folder, **options | dict(case.load_options))
     assert not report["missing_keys"] and all(re.search(case.unread, name) for name in report["unexpected_keys"]), (
         report

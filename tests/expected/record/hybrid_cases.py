@@ -182,6 +182,17 @@ _LFM2_CASES = {
         ),
         gguf={},
     ),
+    "lfm3": Case(
+        _of(
+            "lfm3",
+            "Lfm3ForCausalLM",
+            _COMMON,
+            head_dim=32,
+            sliding_window=40,
+            layer_types=["conv", "sliding_attention", "full_attention", "conv"],
+        ),
+        native=True,
+    ),
     "lfm2_moe": Case(_of("lfm2_moe", "Lfm2MoeForCausalLM", _LFM2, _LFM2_LAYERS, _LFM2_EXPERTS)),
     "lfm2_moe_variant": Case(
         _of(
@@ -344,3 +355,4 @@ PUBLISHED = {
     name: Published(record["config"], record["source"], _stack_experts if name == "Qwen3.5-35B-A3B" else None)
     for name, record in _RECORDS.items()
 }
+PUBLISHED["LFM3"] = Published(_of("lfm3", "Lfm3ForCausalLM"), "the defaults of transformers' config class")

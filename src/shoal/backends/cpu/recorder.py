@@ -23,7 +23,19 @@ from shoal.backends.packing.formats import BLOCK, ActivationFormat, blocks_in, f
 from shoal.backends.packing.weights import Matrix, PackedWeights
 from shoal.checkpoints.tensor import Tensor
 from shoal.jit.compiler import Compiler
-from shoal.models.parts import Activation, Bounds, Convolution, DeltaRule, Experts, Heads, Linear, Mlp, Norm, StateSpace
+from shoal.models.parts import (
+    Activation,
+    Bounds,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Heads,
+    Linear,
+    Mlp,
+    Norm,
+    Rope,
+    StateSpace,
+)
 
 # The least work that is worth giving to another thread: about a microsecond's.
 GRAIN_VALUES = 2 << 10
@@ -136,12 +148,21 @@ class Recorder:
         return self._pointwise(self.kernel(pointwise.clip), x, bounds.read())
 
     def gate(self, x: Buffer, gate: Buffer, activation: Activation | None) -> Buffer:
-        kernel = self.kernel(pointwise.gate, activation=activation, one_column=gate.width == 1)
-        return self._pointwise(kernel, x, gate)
+        if gate.width == x.width:
+            return self._pointwise(self.kernel(pointwise.gate, activation=activation), x, gate)
+        kernel = self.kernel(pointwise.gate_runs, activation=activation, size=x.width // gate.width)
+        return self._pointwise(kernel, x, gate, gate.width)
 
-    def _pointwise(self, kernel: int, x: Buffer, y: _Operand) -> Buffer:
+    def grown(self, x: Buffer, rope: Rope) -> Buffer:
+        x, out = self.materialise(x), self.buffer(x.rows, x.width)
+        factors = self.batch.rope_table(rope.growth_alone(), x.rows), 8  # a cosine and a sine for each row
+        arguments = pointwise.PointwiseArguments(*_operand(x, out), *factors, out.address, out.stride, out.width)
+        self._call_by_row(self.kernel(pointwise.gate_runs, activation=None, size=x.width), arguments, out)
+        return out
+
+    def _pointwise(self, kernel: int, x: Buffer, y: _Operand, parts: int = 0) -> Buffer:
         x, y = self.materialise(x), self.materialise(y) if isinstance(y, Buffer) else y
-        out, parts = self.buffer(x.rows, x.width), -(-x.width // pointwise.TASK_COLUMNS)
+        out, parts = self.buffer(x.rows, x.width), parts or -(-x.width // pointwise.TASK_COLUMNS)
         self._call_by_row(kernel, self._pointwise_arguments(x, y, out), out, parts)
         return out
 
@@ -295,7 +316,9 @@ class Recorder:
         out = self.buffer(query.rows, heads.count * heads.value_size)
         chunks = batch.query_chunks(heads, query.rows)
         bias, partials = heads.position_bias, self.program.allocate(PARTIAL_BYTES)
-        mask = attention.Mask(heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0)
+        mask = attention.Mask(
+            heads.scale, heads.window, batch.spec.causal, bias.columns if bias else 0, heads.score_cap
+        )
         sinks = self._vector([heads.sinks], [heads.count])
         # The kernel reads a page's biases at once, and so may read past the table's end.
         biases = self.program.keep(np.pad(bias.dense().ravel(), (0, PAGE))) if bias else 0

@@ -94,11 +94,24 @@ class GatheredAttention:
             most, runs = max(1, _MAX_SCORES // (spans * heads.count * keys.shape[2])), []
             for run in (slice(first, first + most) for first in range(0, tokens, most)):
                 mask = None if bucket.mask is None else bucket.mask[:, :, run]
-                runs.append(self._framework.attend(own[:, :, run], keys, values, heads.scale, mask, sinks))
+                if heads.score_cap:
+                    runs.append(self._with_capped_scores(own[:, :, run], keys, values, heads, mask))
+                else:
+                    runs.append(self._framework.attend(own[:, :, run], keys, values, heads.scale, mask, sinks))
             attended = runs[0] if len(runs) == 1 else concatenate(runs, 2)
             parts.append((attended.swapaxes(1, 2) if tokens > 1 else attended).reshape(spans * tokens, -1))
         whole = parts[0] if len(parts) == 1 else concatenate(parts, 0)
         return whole if order is None else whole[order]
+
+    def _with_capped_scores(self, query: Array, keys: Array, values: Array, heads: Heads, mask: Array | None) -> Array:
+        """No framework's own attention has a cap."""
+        assert heads.score_cap and not (heads.sinks or heads.position_bias)
+        xp, cast, (spans, _, tokens, size) = self._framework.xp, self._framework.cast, query.shape
+        grouped = cast(query, float32=True).reshape(spans, heads.kv_count, -1, tokens, size)
+        scores = grouped @ cast(keys, float32=True).swapaxes(2, 3)[:, :, None]
+        scores = heads.score_cap * xp.tanh(scores * (heads.scale / heads.score_cap))
+        weights = self._framework.routing.softmax(scores if mask is None else xp.where(mask[:, None], scores, -np.inf))
+        return (cast(weights) @ values[:, :, None]).reshape(spans, heads.count, tokens, -1)
 
     def _store(self, kv: Array, group: int, layer: int) -> None:
         if layer not in self._pools:

@@ -148,7 +148,13 @@ class EagerStage(Stage):
         return self._xp.clip(x, self._vector(bounds.low), self._vector(bounds.high))
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
-        return self._framework.gated(x, gate, activation)
+        if gate.shape[1] in (1, x.shape[1]):
+            return self._framework.gated(x, gate, activation)
+        runs = x.reshape(-1, x.shape[1] // gate.shape[1])
+        return self._framework.gated(runs, gate.reshape(-1, 1), activation).reshape(x.shape)
+
+    def grown(self, x: Array, rope: Rope) -> Array:
+        return x * self._framework.cast(self._rope_table(rope.growth_alone())[:, :1])
 
     def norm(self, x: Array, norm: Norm | None) -> Array:
         if not norm:

@@ -38,6 +38,7 @@ _ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
     "gelu": lambda x: x * (1 + mx.erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
     "relu2": lambda x: mx.square(mx.maximum(x, 0)),
+    "softplus": lambda x: mx.logaddexp(x, 0),
 }
 
 

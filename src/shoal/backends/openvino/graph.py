@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     # `op.swish` would add a beta, which keeps experts from fusing.
     "silu": lambda x: NodeFactory("opset4").create("Swish", [x]),
     "quick_gelu": lambda x: op.swish(x, np.float32(1.702)),
+    "softplus": lambda x: op.softplus(x),
     "gelu": lambda x: op.gelu(x, "ERF"),
     "gelu_tanh": lambda x: op.gelu(x, "TANH"),
 }
@@ -135,7 +136,7 @@ class Graph:
     def _refused(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("`requirements` refuses a model that needs this operator")
 
-    look_up = concatenate = head_linear = convolve = delta_rule = state_space = _refused
+    look_up = grown = concatenate = head_linear = convolve = delta_rule = state_space = _refused
 
     def read_rows(self, x: Node) -> Node:
         return op.gather(self._checked(x), self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x

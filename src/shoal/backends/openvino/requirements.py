@@ -6,7 +6,7 @@ from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.weight_formats import affine_bytes
 from shoal.backends.runtime import Capabilities, Requirements
 from shoal.checkpoints.tensor import Tensor
-from shoal.models.parts import GatedDelta, LatentAttention, Mamba2, ShortConv
+from shoal.models.parts import Attention, GatedDelta, LatentAttention, Mamba2, ShortConv
 from shoal.models.spec import Model
 
 CAPABILITIES = Capabilities()
@@ -41,6 +41,10 @@ def _unsupported_parts(model: Model) -> Iterator[str]:
     for layer in model.layers:
         if type(layer.mixer) in _UNSUPPORTED_MIXERS:
             yield _UNSUPPORTED_MIXERS[type(layer.mixer)]
+        if layer.heads and layer.heads.score_cap:
+            yield "capped attention scores"
+        if isinstance(mixer := layer.mixer, Attention) and mixer.gate and mixer.gate.weight.rows == mixer.heads.count:
+            yield "gate for each head"
         if layer.heads and layer.heads.position_bias:
             yield "relative position bias"
         if layer.heads and layer.heads.window and not model.spec.causal:

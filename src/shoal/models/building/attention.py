@@ -1,6 +1,7 @@
 """Readers for attention: the grouped-query attention of most families, and DeepSeek's multi-head latent attention."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from shoal.checkpoints import blocks
 from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
-from shoal.models.building.builder import Name, Scope, linear_rows
+from shoal.models.building.builder import Name, Scope, linear_rows, take_values
 from shoal.models.building.rope import rope_type, yarn_mscale
-from shoal.models.parts import Attention, Heads, LatentAttention, Linear, Norm
+from shoal.models.parts import Activation, Attention, Heads, LatentAttention, Linear, Norm
 
 QUERY, KEY, VALUE = ("self_attn.q_proj", "attn_q"), ("self_attn.k_proj", "attn_k"), ("self_attn.v_proj", "attn_v")
 FUSED_QKV, OUTPUT = ("self_attn.qkv_proj", "attn_qkv"), ("self_attn.o_proj", "attn_output")
@@ -26,10 +27,10 @@ def read_heads(
 ) -> Heads:
     """A layer's heads, as the config describes them. `norms` reads QK norms, and `changes` sets fields of `Heads`."""
     config, builder = layer.config, layer.builder
-    for key in ("attn_logit_softcapping", "clip_qkv"):
-        config.require(key, None)
+    config.require("attn_logit_softcapping", changes.get("score_cap"))
+    config.require("clip_qkv", None)
     config.require("rope_interleaved", False)
-    count = config.count("num_attention_heads")
+    count = changes.pop("count", None) or config.count("num_attention_heads")
     kv_count = changes.pop("kv_count", None) or config.count("num_key_value_heads", count)
     size = changes.pop("size", None) or config.count("head_dim", builder.width // count)
     config.check_heads(count, kv_count, size)
@@ -76,8 +77,20 @@ def read_attention(
     if gguf_interleaved and layer.builder.is_gguf:
         rotary_size = 2 * len((heads.rope or layer.builder.rope(heads.size)).frequencies)
         query, key = (to_neox_order(each, heads.size, rotary_size) for each in (query, key))
+        order = partial(take_values, _neox_order(heads.size, rotary_size))
+        query_norm, key_norm = (
+            x and replace(x, weight=x.weight.computed(order)) for x in (heads.query_norm, heads.key_norm)
+        )
+        heads = replace(heads, query_norm=query_norm, key_norm=key_norm)
     output = layer.linear(names[3], layer.builder.width, queries)
     return Attention(heads=heads, query=query, key=key, value=value, gate=gate, output=output)
+
+
+def with_gate(layer: Scope, attention: Attention, name: str, activation: Activation = "sigmoid") -> Attention:
+    """Attention with an output gate of its own, whose tensor shows whether it has just one value for each head."""
+    heads, names = attention.heads, (name, "attn_gate")
+    outputs = heads.count if layer.outputs(names) == heads.count else heads.count * heads.size
+    return replace(attention, gate=layer.linear(names, outputs), gate_activation=activation)
 
 
 def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...], inputs: int | None) -> list[Linear]:
@@ -93,8 +106,12 @@ def _projections(layer: Scope, names: tuple[Name, ...], sizes: tuple[int, ...], 
 
 def to_neox_order(linear: Linear, head_size: int, rotary_size: int) -> Linear:
     """Reorder each head's outputs from GPT-J's RoPE, which rotates adjacent pairs, to NeoX's, which `Rope` uses."""
-    order = (*range(0, rotary_size, 2), *range(1, rotary_size, 2), *range(rotary_size, head_size))
+    order = _neox_order(head_size, rotary_size)
     return linear_rows(linear, [head + row for head in range(0, linear.weight.rows, head_size) for row in order])
+
+
+def _neox_order(head_size: int, rotary_size: int) -> tuple[int, ...]:
+    return (*range(0, rotary_size, 2), *range(1, rotary_size, 2), *range(rotary_size, head_size))
 
 
 def read_latent_attention(layer: Scope) -> LatentAttention:
@@ -129,7 +146,6 @@ def read_latent_attention(layer: Scope) -> LatentAttention:
 def _mscale(layer: Scope) -> float:
     """YaRN's correction to all dimensions of a head. `Rope.scale` has the correction to the rotated ones alone."""
     settings = layer.builder.rope_config()
-    settings.require("llama_4_scaling_beta", 0)
     if not layer.builder.is_gguf:
         settings.require("partial_rotary_factor", 1)
     if rope_type(settings) == "default" or not settings.get("mscale_all_dim"):

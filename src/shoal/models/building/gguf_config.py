@@ -5,6 +5,8 @@ from typing import Any
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.rope import UNROTATED
 
+GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2  # values of expert_gating_func
+
 _MAX_LAYERS = 4096
 _ROPE_TENSORS = {"divisors": "rope_freqs", "long_factor": "rope_factors_long", "short_factor": "rope_factors_short"}
 _ROPE_KEYS = {
@@ -37,13 +39,22 @@ def layer_values(keys: CheckpointConfig, key: str, default: int | None = None) -
     return values[: _layer_count(keys)]
 
 
-def window_types(keys: CheckpointConfig, period: int) -> list[str]:
-    """layer_types, from a flag for each layer or from a period whose last layer has no window."""
+def window_types(keys: CheckpointConfig, period: int, *, full_first: bool = False) -> list[str]:
+    """layer_types, from a flag for each layer or from a period whose last layer, or first, has no window."""
     key = "attention.sliding_window_pattern"
     windowed = layer_values(keys, key, period)
     if not isinstance(keys.get(key), list):
-        windowed = [(index + 1) % each if each else 1 for index, each in enumerate(windowed)]
+        windowed = [(index + (not full_first)) % each if each else 1 for index, each in enumerate(windowed)]
     return ["sliding_attention" if each else "full_attention" for each in windowed]
+
+
+def window_rope(keys: CheckpointConfig, head_size: int, base: float) -> dict[str, Any]:
+    """The keys that give the layers with a window a RoPE of their own, with no scaling. `base` is the default."""
+    share = (keys.count("rope.dimension_count_swa", keys.get("rope.dimension_count", head_size)) + 0.5) / head_size
+    return {
+        "rope_local_base_freq": keys.number("rope.freq_base_swa", base),
+        "rope_parameters": {"sliding_attention": {"partial_rotary_factor": share}},
+    }
 
 
 def _layer_count(keys: CheckpointConfig) -> int:

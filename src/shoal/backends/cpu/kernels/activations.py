@@ -21,6 +21,8 @@ def activate(v: Simd, activation: Activation | None, x: Value) -> Value:
         case "relu2":
             positive = x.at_least(0.0)
             return positive * positive
+        case "softplus":
+            return _softplus(v, x)
         case "sigmoid":
             return 1.0 / (1.0 + exp(v, x, -1.0))
         case "silu" | "quick_gelu":
@@ -42,6 +44,16 @@ def tanh(v: Simd, x: Value) -> Value:
     """Near 0 the formula with `exp` loses precision, so a series is used there."""
     square = x * x
     return (x * _polynomial(v, _TANH, square)).where(square < 0.25, 1.0 - 2.0 / (exp(v, x, 2.0) + 1.0))
+
+
+def _softplus(v: Simd, x: Value) -> Value:
+    """max(x, 0) + ln(1 + u) with u = exp(-|x|), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
+    u = v.exp2((x.at_most(0.0 - x) * maths.LOG2_E).at_least(-60.0))
+    ratio = u / (u + 2.0)
+    series = x.coerce(2 / 15)
+    for power in range(13, 0, -2):
+        series = v.fma(series, ratio * ratio, 2 / power)
+    return v.fma(series, ratio, x.at_least(0.0))
 
 
 def _polynomial(v: Simd, coefficients: Sequence[float], x: Value) -> Value:

@@ -18,6 +18,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.contract import SEGMENT
+from shoal.backends.cpu.kernels.activations import tanh
 from shoal.backends.cpu.kernels.attention_tasks import (
     PARTITION,
     WHOLE,
@@ -55,6 +56,7 @@ class Mask:
     window: int | None
     causal: bool
     bias_columns: int = 0  # of a relative position bias
+    cap: float | None = None  # `Heads.score_cap`
 
     def first(self, position: Value) -> Value:
         """The first position that a query sees."""
@@ -245,6 +247,10 @@ class _Queries:
         for index in v.range(0, count):
             query, scores = self.get(first + index), self._scores + index * (4 * SEGMENT)
             hidden, visible = query.first - segment, self._visible(query, segment)
+            if self.mask.cap:
+                cap = self.mask.cap * LOG2_E
+                for at in v.range(scores, scores + visible * 4, 4 * PAGE):
+                    v.store(at, tanh(v, v.load_f32(at) * (1 / cap)) * cap)
             if self.mask.bias_columns:
                 for start in v.range(0, visible, PAGE):
                     at, biases = scores + start * 4, v.load_f32(query.biases + (segment + start) * 4)

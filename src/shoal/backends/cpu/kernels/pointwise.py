@@ -67,15 +67,24 @@ def clip(v: Simd, address: Value, first: Value, last: Value) -> None:
             v.store(out + at, v.load_f32(x + at).at_least(low).at_most(high))
 
 
-def gate(
-    v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None, one_column: bool
-) -> None:
+def gate(v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None) -> None:
     """x * activation(y)"""
     for x, y, out, offsets in _tasks(v, address, first, last):
-        shared = activate(v, activation, v.load(y, F32).splat(LANES)) if one_column else None
         for at in offsets:
-            factor = activate(v, activation, v.load_f32(y + at)) if shared is None else shared
-            v.store(out + at, v.load_f32(x + at) * factor)
+            v.store(out + at, v.load_f32(x + at) * activate(v, activation, v.load_f32(y + at)))
+
+
+def gate_runs(v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None, size: int) -> None:
+    """x * activation(y), where y has a column for each run of `size` columns. A task is one run."""
+    arguments = v.load_struct(address, PointwiseArguments)
+    runs = arguments.width // size
+    for task in v.range(first, last):
+        row, run = task // runs, task % runs
+        factor = activate(v, activation, v.load(arguments.y + row * arguments.y_stride + 4 * run, F32).splat(1)).lane(0)
+        x, out = arguments.x + row * arguments.x_stride, arguments.out + row * arguments.out_stride
+        for start, lanes in v.slices(size):
+            at = 4 * (run * size + start)
+            v.store(out + at, v.load_f32(x + at, lanes) * factor)
 
 
 def concatenate(v: Simd, address: Value, first: Value, last: Value, *, heads: int, widths: tuple[int, int]) -> None:

@@ -174,7 +174,7 @@ def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, sha
         out = arguments.out + row * arguments.out_stride
         for head, lanes in vector_slices(shape.heads):
             step = v.load_f32(arguments.step + row * arguments.step_stride + 4 * head, lanes)
-            step = _softplus(v, step + v.load_f32(arguments.step_bias + 4 * head, lanes))
+            step = activate(v, "softplus", step + v.load_f32(arguments.step_bias + 4 * head, lanes))
             step = step.at_least(shape.step_limits[0]).at_most(shape.step_limits[1])
             exponent = step * v.load_f32(arguments.decay_rate + 4 * head, lanes) * maths.LOG2_E
             v.store(out + 4 * head, v.zeros(lanes).where(exponent < _MIN_EXPONENT, v.exp2(exponent)))
@@ -193,16 +193,6 @@ def scan_coefficients(v: Simd, address: Value, first: Value, last: Value, *, sha
                     squares.set(v.fma(x, x, squares.get()))
                 length = v.sqrt(v.reduce(squares.get(), Value.__add__) + shape.epsilon)
                 v.store(out + 4 * 2 * shape.heads + vector * 4, 1.0 / length)
-
-
-def _softplus(v: Simd, x: Value) -> Value:
-    """max(x, 0) + ln(1 + u) with u = exp(-|x|), by the series of ln(1 + u) = 2 atanh(u / (2 + u))."""
-    u = v.exp2((x.at_most(0.0 - x) * maths.LOG2_E).at_least(-60.0))
-    ratio = u / (u + 2.0)
-    series = x.coerce(2 / 15)
-    for power in range(13, 0, -2):
-        series = v.fma(series, ratio * ratio, 2 / power)
-    return v.fma(series, ratio, x.at_least(0.0))
 
 
 class ScanArguments(NamedTuple, Generic[T]):

@@ -48,6 +48,7 @@ class AttentionShape:
     lead: int
     is_latent: bool
     window: int
+    cap: float  # `Heads.score_cap`, or 0
     page: int
     chunk: int  # the dimensions of a key that are multiplied at once
     slab: int  # the dimensions of the values that one thread block sums
@@ -60,8 +61,8 @@ class AttentionShape:
     def of(heads: Heads, page: int) -> "AttentionShape":
         width, size, is_latent = padded(heads.size), heads.value_size, heads.latent_size is not None
         chunk, slab, *rest = _TILES[is_amd(), min(max(width, 64), 512)]
-        layer = heads.count, heads.kv_count, size, heads.size - size, is_latent, heads.window or 1 << 30, page
-        return AttentionShape(*layer, min(chunk, width), min(slab, padded(size)), *rest)
+        layer = heads.count, heads.kv_count, size, heads.size - size, is_latent, heads.window or 1 << 30
+        return AttentionShape(*layer, heads.score_cap or 0.0, page, min(chunk, width), min(slab, padded(size)), *rest)
 
     @cached_property
     def group(self) -> int:
@@ -324,7 +325,10 @@ def attend_tiles(
             stored += S.lead if S.is_latent else S.kv_heads * S.page * WIDTH
             value = tl.load(stored + dimension, is_stored & (dimension < S.size), 0.0)
             is_seen = (position[None, :] >= begin[:, None]) & (position[None, :] < end[:, None])
-            scores = tl.where(is_seen, scores * scale, float("-inf"))
+            scores *= scale
+            if S.cap > 0:
+                scores = S.cap * (2 * tl.sigmoid(scores * (2 / S.cap)) - 1)
+            scores = tl.where(is_seen, scores, float("-inf"))
             higher = tl.maximum(own_peak, tl.max(scores, 1))
             weights, rescale = tl.exp(scores - higher[:, None]).to(value.dtype), tl.exp(own_peak - higher)[:, None]
             own_sum = _product(weights, value, own_sum * rescale)

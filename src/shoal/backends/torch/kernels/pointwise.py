@@ -58,6 +58,12 @@ def sum_parts(
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))  # 1 + small would lose the digits of a very small one
+    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+
+
+@triton.jit
 def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
@@ -71,6 +77,8 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "softplus":
+        x = softplus(x)
     return x
 
 

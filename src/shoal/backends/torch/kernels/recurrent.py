@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from shoal.backends.torch.kernels import UNFUSED
-from shoal.backends.torch.kernels.pointwise import activated, padded, strided
+from shoal.backends.torch.kernels.pointwise import activated, padded, softplus, strided
 from shoal.models.parts import Convolution, DeltaRule, StateSpace
 
 _COLUMNS = 128  # in a convolution's tile
@@ -165,7 +165,7 @@ def scan_spans(
                 tl.load(keys + L.key_start, is_key, 0.0).to(tl.float32),
             )
             value = tl.load(x + row * x_stride + L.value_start + column, is_value, 0.0).to(tl.float32)
-            step = _softplus(tl.load(steps + row * step_stride + head).to(tl.float32) + step_bias)
+            step = softplus(tl.load(steps + row * step_stride + head).to(tl.float32) + step_bias)
             if betas is None:
                 step = tl.where(step < L.least_step, L.least_step, tl.where(step > L.most_step, L.most_step, step))
             state *= tl.exp(decay_rate * step)
@@ -183,9 +183,3 @@ def scan_spans(
             tl.store(result + row * (L.heads * L.value_size) + column, output, is_value)
         tl.store(states + slot.to(tl.int64) * slot_stride, state, is_state & (slot >= 0))
         start = end
-
-
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))  # 1 + small would lose the digits of a very small one
-    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
