@@ -56,6 +56,66 @@ def write_qwen35_2b(path: Path) -> None:
     _write(path, "qwen35", keys, shapes)
 
 
+def write_qwen4_moe(path: Path) -> None:
+    """Four of Qwen3.8-Flash-Next's 48 layers, with a twelfth of its vocabulary and a thousandth of its n-gram table.
+
+    A token's embedding outweighs the layers' outputs, or all tokens would choose the same experts and keys.
+    """
+    width, inner, heads, size, experts, streams, rank, vocabulary = 2560, 640, 24, 256, 512, 4, 320, 20480
+    wide, keys_width, values_width, ngram_rows = streams * width, 16 * 128, 48 * 128, 20000
+    keys = {"block_count": 4, "context_length": 262144, "embedding_length": width, "full_attention_interval": 4}
+    keys |= {"attention.head_count": heads, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6}
+    keys |= {"attention.key_length": size, "attention.value_length": size, "rope.dimension_count": 64}
+    keys |= {"rope.freq_base": 1e7, "rope.dimension_sections": [11, 11, 10, 0], "ssm.conv_kernel": 4}
+    keys |= {"ssm.state_size": 128, "ssm.inner_size": values_width, "ssm.group_count": 16, "ssm.time_step_rank": 48}
+    keys |= {"expert_count": experts, "expert_used_count": 10, "expert_feed_forward_length": inner}
+    keys |= {"expert_shared_feed_forward_length": inner, "attention.compress_ratios": [0, 0, 0, 4]}
+    keys |= {"hyper_connection.count": streams, "hyper_connection.low_rank": rank, "attention.indexer.top_k": 2048}
+    keys |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 128, "ple.layers": [1]}
+    keys |= {"ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4, "ple.eos_token_id": 0}
+    out, rng = _writer(path, "qwen4exp", keys | {"embedding_length_per_layer_input": 160}), np.random.default_rng(0)
+    hashing = {"layer_multipliers": [23703573157769, 20109073645365, 8052911324071]}
+    hashing |= {"head_offsets": [ngram_rows * head for head in range(16)]}
+    hashing |= {"head_vocab_sizes": [ngram_rows - 2 * head - 1 for head in range(16)]}
+    for name, values in hashing.items():
+        out.add_key_value(f"qwen4exp.ple.{name}", values, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+    _add_tokenizer(out, vocabulary)
+
+    def mixer(stem: str) -> Shapes:
+        return {f"{stem}_norm": (wide,), f"{stem}_down": (rank, wide), f"{stem}_up": (wide, rank)}
+
+    shared = mixer("hc_attn") | mixer("hc_ffn") | dict.fromkeys(["hc_attn_inject", "hc_ffn_inject"], (streams, wide))
+    shared |= {"ffn_gate_inp": (experts, width), "ffn_gate_inp_shexp": (width,)}
+    for role, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
+        shared |= {f"ffn_{role}_exps": (experts, *shape), f"ffn_{role}_shexp": shape}
+    attention = {"attn_q": (2 * heads * size, width), "attn_output": (width, heads * size)}
+    attention |= {"indexer.q_proj": (512, width), "indexer.k_proj": (128, width)}
+    attention |= {f"attn_{x}": (2 * size, width) for x in "kv"} | {f"attn_{x}_norm": (size,) for x in "qk"}
+    attention |= {f"indexer.{x}_norm": (128,) for x in "qk"}
+    delta = {"attn_qkv": (2 * keys_width + values_width, width), "attn_gate": (values_width, width)}
+    delta |= {"ssm_conv1d": (2 * keys_width + values_width, 4), "ssm_norm": (128,), "ssm_out": (width, values_width)}
+    delta |= {"ssm_alpha": (48, width), "ssm_beta": (48, width)}
+    memory = {"ple_key": (wide, width), "ple_value": (width, width), "ple_conv1d": (wide, 4)}
+    memory |= {f"ple_norm_{x}": (wide,) for x in ("key", "query", "conv")}
+    shapes = mixer("output_hc") | dict.fromkeys(["token_embd", "output"], (vocabulary, width))
+    shapes["per_layer_token_embd"] = 16 * ngram_rows, 160
+    for layer, own in enumerate([delta, delta | memory, delta, attention]):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in (shared | own).items()}
+        for name, value in {"ssm_a": -0.1, "ssm_dt.bias": 0}.items() if own is not attention else ():
+            out.add_tensor(f"blk.{layer}.{name}", np.full(48, value, np.float32))
+    quantised = cache(partial(_random_q4_0, rng))
+    for name, shape in shapes.items():
+        if "norm" in name:
+            out.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+        elif "gate_inp" in name or "conv1d" in name:
+            out.add_tensor(f"{name}.weight", rng.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5))
+        else:
+            out.add_tensor(
+                f"{name}.weight", quantised(shape, shape[-1] ** 0.5 if "embd" in name else 1), raw_dtype=_Q4_0
+            )
+    finish_gguf(out)
+
+
 def write_qwen3_30b_a3b(path: Path, layers: int = 4) -> None:
     """A few of its 48 layers, with a third of its vocabulary."""
     keys, layer = _qwen3_30b_a3b(layers)
@@ -153,6 +213,7 @@ WRITERS = {
     "Llama-3.2-sliver-Q4_0": partial(write_llama32, width=512, layers=2, real_tokens=True),
     "Llama-3.1-8B-Q4_K_M": write_llama31_8b,
     "Qwen3-30B-A3B-whole-Q4_0": partial(write_unevenly_routed, layers=48, real_tokens=False),
+    "Qwen4-MoE-Q4_0": write_qwen4_moe,
     "Qwen3.5-2B-Q4_0": write_qwen35_2b,
     "Qwen3-30B-A3B-Q4_0": write_qwen3_30b_a3b,
     "Qwen3-30B-A3B-1-layer-Q4_0": partial(write_qwen3_30b_a3b, layers=1),

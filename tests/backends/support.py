@@ -18,6 +18,7 @@ from shoal.backends.reference import ReferenceStage
 from shoal.checkpoints.locate import open_checkpoint
 from shoal.models.build import build_model
 from shoal.options import ComputeOptions
+from tests.support.tiny_models import recorded
 
 HAS_GPU = (
     (_host.has_nvidia_gpu() or _host.has_amd_gpu())
@@ -29,6 +30,7 @@ os.environ["TRITON_INTERPRET"] = str(int(not HAS_GPU))  # read when Triton is im
 TOKENS = random.Random(0).choices(range(256), k=210)
 CAPACITY = Capacity(pages=128, context=512, step_tokens=320, page_size=32, sequences=4)
 BACKENDS = ["cpu", "openvino", "openvino static", "mlx", "torch", "torch with triton"]
+ONE_STREAM = [case for case in recorded.CASES if not case.startswith("qwen4")]  # the cases that GPUs run
 IN_BFLOAT16 = ["mlx bf16", "torch bf16"]
 if HAS_GPU:  # Triton's interpreter has no bfloat16
     IN_BFLOAT16.append("torch with triton bf16")
@@ -55,7 +57,7 @@ def open_stage(backend, model, layers=None):
         from shoal.backends.openvino.stage import SpanStage
 
         return closing(SpanStage(model, layers, capacity, Device("CPU", 1), is_static=True))
-    if backend.startswith("torch "):
+    if backend.startswith("torch ") and not requirements.refusal:
         return closing(_cuda_stage(backend, model, layers, capacity))
     if backend == "mlx bf16":
         from shoal.backends.mlx.framework import MlxFramework, mx

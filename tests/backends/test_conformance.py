@@ -19,6 +19,7 @@ from shoal.models.parts import Attention, experts_of
 from tests.backends.support import (
     BACKENDS,
     IN_BFLOAT16,
+    ONE_STREAM,
     TOKENS,
     assert_close,
     load,
@@ -152,10 +153,10 @@ def formatted(tmp_path_factory):
 @runs([*families.FAMILIES, *recorded.CASES], BACKENDS)
 def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     model, expected = family(name)
-    has_experts = any(experts_of(layer.mlp) for layer in model.layers)
+    has_experts = any(experts_of(layer.mlp) for layer in model.layers) or name == "qwen4"  # or an indexer
     is_plain = all(isinstance(layer.mixer, Attention | None) for layer in model.layers) and not model.layer_embeddings
     is_plain = is_plain and name not in ("gemma2", "laguna")
-    if (backend.startswith("openvino") and not is_plain) or (name.startswith("qwen4") and backend != "cpu"):
+    if (backend.startswith("openvino") and not is_plain) or (model.spec.streams > 1 and backend != "cpu"):
         parts = "(layers|convolutions|attention|embeddings|each head).*"
         with pytest.raises(CheckpointError, match=f"{model.spec.architecture}'s .*{parts}.*; use `backend='cpu'`"):
             open_stage(backend, model)
@@ -168,7 +169,7 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
         assert np.quantile(errors, 0.95 if has_experts else 1) < 0.005
 
 
-@runs(recorded.CASES, IN_BFLOAT16)
+@runs(ONE_STREAM, IN_BFLOAT16)
 def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family):
     model, expected = family(name)
     with open_stage(backend, model) as stage:
@@ -180,6 +181,8 @@ def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family)
 
 @runs(recorded.CASES, ["cpu", "mlx", "torch"])
 def test_each_family_can_be_cut_in_two(name, backend, family):
+    if name not in ONE_STREAM and backend != "cpu":
+        pytest.skip("only the cpu back end has several residual streams")
     model, expected = family(name)
     count = model.spec.layers
     cut = next(filter(model.can_split_before, range(count // 2, 0, -1)))

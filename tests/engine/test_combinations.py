@@ -27,6 +27,7 @@ CASES = {
     "windowed": "gemma4_e2b",
     "latent": "glm4_moe_lite",
     "mamba": "nemotron_h_moe",
+    "sparse": "qwen4_exp",
 }
 CONTEXT = 768
 ADAPTED = r"^(?!mtp).*layers\.[01]\.(self_attn|mlp|linear_attn|mixer)\.(o|out|down|q)_proj$"

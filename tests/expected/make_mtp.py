@@ -14,15 +14,16 @@ from transformers.modeling_layers import MtpModel
 
 from tests.support.tiny_models.recorded import TOKENS, manifest, write_safetensors
 
-CASES = "qwen3_5", "qwen3_next", "glm4_moe_lite", "nemotron_h_latent"
+CASES = "qwen3_5", "qwen3_next", "glm4_moe_lite", "nemotron_h_latent", "glm4_moe", "qwen4_exp"
 LENGTH = 24
-OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager"}
+OPTIONS = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
 
 
 def library_head(model, hidden, tokens):
     """transformers must be told the head's shape, which these families' configs don't give it."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
-    config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = 1, ["full_attention"], ["sparse"]
+    kind = "indexed_attention" if hasattr(config, "hc_count") else "full_attention"
+    config.num_mtp_layers, config.mtp_layer_types, config.mtp_mlp_layer_types = 1, [kind], ["sparse"]
     model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"model\.layers\.{config.num_hidden_layers}\."]
     decoder.layers = decoder.layers[:3]  # it takes the class of its norms from the last layer, which must attend
     head = MtpModel.from_pretrained(model).eval()
@@ -53,7 +54,11 @@ def logprobs(case, folder):
         kind.from_pretrained(write_safetensors(folder, case), **OPTIONS),
         torch.tensor([TOKENS[: LENGTH + 2]]),
     )
-    hidden = model.get_decoder()(tokens[:, :-2], use_cache=False).last_hidden_state
+    decoder, streams = model.get_decoder(), []
+    if hasattr(decoder, "hyper_connection_mixer"):  # the head reads the residual streams before they are mixed
+        decoder.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: streams.extend(inputs))
+    hidden = decoder(tokens[:, :-2], use_cache=False).last_hidden_state
+    hidden = streams[0] if streams else hidden
     rows = (nemotron_head if case.startswith("nemotron") else library_head)(model, hidden, tokens[:, 1:-1])
     table = model.lm_head(rows)[0].log_softmax(-1)
     return [round(each, 4) for each in table[range(LENGTH), tokens[0, 2:]].tolist()]

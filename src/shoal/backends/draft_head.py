@@ -56,7 +56,7 @@ def _as_model(bridge: Bridge, head: Model) -> Model:
     assert head.draft_head
     width = bridge.linear.weight.columns if bridge.linear else head.draft_head.state_width
     dense = DenseHead((Dense(bridge.linear),) if bridge.linear else ())
-    spec = replace(head.spec, layers=0, width=width)
+    spec = replace(head.spec, layers=0, width=width, streams=1)
     return Model(spec=spec, embedding=head.embedding, layers=(), final_norm=bridge.norm, head=dense)
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.common.routing import NUMPY_ROUTING, choose_experts
 from shoal.backends.common.step_tables import (
+    Indices,
     image_rows,
     key_rope,
     position_rows,
@@ -30,6 +32,7 @@ from shoal.models.parts import (
     Heads,
     Linear,
     Mlp,
+    NgramTable,
     Norm,
     Rope,
     StateSpace,
@@ -47,6 +50,9 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Floats], Floats]] = {
     "softplus": lambda x: np.logaddexp(np.float32(0), x),
 }
 
+# Takes a span's rows and its sequence's slots in the cache, and gives an indexer's mask of [rows, slots].
+_Chosen = Callable[[slice, NDArray[np.intp]], NDArray[np.bool_]]
+
 
 class ReferenceStage(Stage):
     """A stage that is also its own `Ops`."""
@@ -59,7 +65,8 @@ class ReferenceStage(Stage):
         self._layers = layers
         self._dense = cache(Tensor.dense)
         self._kv: dict[int, tuple[Floats, Floats]] = {}  # by layer
-        self._states: dict[tuple[str, int, int], Floats] = {}  # by operator, layer and slot
+        self._index: dict[int, Floats] = {}  # by layer, each slot's indexer key and then its coordinates
+        self._states: dict[tuple[object, int, int], Floats] = {}  # by operator, layer and slot
         self._spans: Sequence[Span] = ()
         # Each row's adapter. A linear gets either all rows or only those that are read, so the key is the row count.
         self._adapters: dict[int, Sequence[int | None]] = {}
@@ -76,6 +83,7 @@ class ReferenceStage(Stage):
     def close(self) -> None:
         self._dense.cache_clear()
         self._kv.clear()
+        self._index.clear()
         self._states.clear()
 
     def embed(self, table: Tensor, scale: float) -> Floats:
@@ -162,7 +170,15 @@ class ReferenceStage(Stage):
             total[rows] += weights[rows, ranks, None] * self.mlp(x[rows], experts.experts[index], None)
         return self.add(total, residual)
 
-    def attention(self, query: Floats, key: Floats | None, value: Floats | None, heads: Heads, layer: int) -> Floats:
+    def attention(
+        self,
+        query: Floats,
+        key: Floats | None,
+        value: Floats | None,
+        heads: Heads,
+        layer: int,
+        chosen: _Chosen | None = None,
+    ) -> Floats:
         group_index, page_size = self.layout.group_of(layer), self.layout.page_size
         group = self.layout.groups[group_index]
         query = self._rotated(self.norm(query.reshape(len(query), heads.count, -1), heads.query_norm), heads.rope)
@@ -192,13 +208,59 @@ class ReferenceStage(Stage):
             if self._model.spec.causal:
                 ends = visible_ends(span, bidirectional_images=heads.bidirectional_pictures)
                 visible = (positions < np.array(ends)[:, None]) & (distance < (heads.window or math.inf))
-            scores = np.where(visible, scores, -np.inf)
+            scores = np.where(visible & chosen(rows, slots) if chosen else visible, scores, -np.inf)
             sinks = self._dense(heads.sinks).reshape(heads.kv_count, -1, 1, 1) if heads.sinks else np.float32(-np.inf)
             peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
             weights = np.exp(scores - peak)
             weights /= weights.sum(axis=-1, keepdims=True) + np.exp(sinks - peak)
             attended[rows] = np.einsum("hgts,shd->thgd", weights, values[slots], optimize=True).reshape(count, -1)
         return attended
+
+    def sparse_attention(self, inputs: Sequence[Floats], heads: Heads, layer: int) -> Floats:
+        (query, key, value, index_query, index_key), indexer = inputs, heads.indexer
+        assert indexer
+        queries = self._rotated(
+            self.norm(index_query.reshape(len(query), indexer.heads, -1), indexer.query_norm), heads.rope
+        )
+        capacity = self.layout.groups[self.layout.group_of(layer)].pages * self.layout.page_size
+        stored = self._index.setdefault(layer, np.zeros((capacity, indexer.size + 3), np.float32))
+        new = np.hstack([index_key, rope_coordinates(self._spans)])
+
+        def chosen(rows: slice, slots: NDArray[np.intp]) -> NDArray[np.bool_]:
+            count, size = rows.stop - rows.start, indexer.block
+            stored[slots[-count:]] = new[rows]
+            blocks = stored[slots[: len(slots) // size * size]].reshape(-1, size, indexer.size + 3)
+            keys = self.norm(blocks[:, :, :-3].mean(axis=1, keepdims=True), indexer.key_norm)
+            keys = self._rotated(keys, heads.rope, blocks[:, 0, -3:].astype(np.int32))
+            scores = np.maximum(queries[rows] @ keys[:, 0].T, 0).sum(axis=1)
+            mask = np.ones((count, len(slots)), np.bool_)
+            for row, end in enumerate(range(len(slots) - count + 1, len(slots) + 1)):
+                dropped = np.argsort(-scores[row, : end // size], kind="stable")[indexer.chosen :]
+                mask[row, dropped[:, None] * size + np.arange(size)] = False
+            return mask
+
+        return self.attention(query, key, value, heads, layer, chosen)
+
+    def mix_streams(self, x: Floats, gates: Floats, streams: int) -> Floats:
+        mix: Floats = self.gate(x, gates, "sigmoid").reshape(len(x), streams, x.shape[1] // streams).mean(axis=1)
+        return mix
+
+    def spread(self, x: Floats, gates: Floats, factor: float, residual: Floats | None) -> Floats:
+        return self.add(self.gate(np.tile(x, gates.shape[1]), gates, "sigmoid") * factor, residual)
+
+    def match_streams(self, x: Floats, y: Floats, streams: int) -> Floats:
+        matches = (x * y).reshape(len(x), streams, -1).sum(axis=2) / math.sqrt(x.shape[1] // streams)
+        roots: Floats = np.sign(matches) * np.sqrt(np.maximum(abs(matches), 1e-6))
+        return roots
+
+    def ngram_rows(self, ngrams: NgramTable, layer: int) -> Floats:
+        tokens = [token for span in self._spans for token in span.tokens]
+
+        def advance(earlier: Floats, row: int) -> tuple[Floats, Floats]:
+            window = np.array([tokens[row] - ngrams.boundary, *earlier], np.float32)  # a state starts as zeros
+            return window[:-1], self._dense(ngrams.table)[ngrams.rows(window[None].astype(np.int64) + ngrams.boundary)]
+
+        return self._scan("ngrams", layer, (ngrams.history,), advance)
 
     def convolve(self, x: Floats, convolution: Convolution, layer: int) -> Floats:
         taps = self._dense(convolution.weight).T
@@ -207,7 +269,7 @@ class ReferenceStage(Stage):
             inputs = np.vstack([earlier, x[row]])
             return inputs[1:], (inputs * taps).sum(axis=0)
 
-        result = self._scan("convolution", layer, (len(taps) - 1, x.shape[1]), advance)
+        result = self._scan(convolution, layer, (len(taps) - 1, x.shape[1]), advance)
         result = self.add(result, self._dense(convolution.bias) if convolution.bias else None)
         return _ACTIVATIONS[convolution.activation](result)
 
@@ -243,7 +305,11 @@ class ReferenceStage(Stage):
         return self._scan("scan", layer, (scan.heads, scan.state_width, scan.head_size), advance)
 
     def _scan(
-        self, operator: str, layer: int, shape: tuple[int, ...], advance: Callable[[Floats, int], tuple[Floats, Floats]]
+        self,
+        operator: object,
+        layer: int,
+        shape: tuple[int, ...],
+        advance: Callable[[Floats, int], tuple[Floats, Floats]],
     ) -> Floats:
         """`advance` takes a state and a row's index, and gives the next state and the row's output."""
         outputs = []
@@ -262,10 +328,10 @@ class ReferenceStage(Stage):
         for span in self._spans:
             yield span, slice(first, first := first + len(span.tokens))
 
-    def _rotated(self, x: Floats, rope: Rope | None) -> Floats:
+    def _rotated(self, x: Floats, rope: Rope | None, coordinates: Indices | None = None) -> Floats:
         if not rope:
             return x
-        table = rope.at(rope_coordinates(self._spans))
+        table = rope.at(rope_coordinates(self._spans) if coordinates is None else coordinates)
         cos, sin, half = table[:, None, 0], table[:, None, 1], len(rope.frequencies)
         first, second, rest = np.split(x, [half, 2 * half], axis=2)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)

@@ -38,10 +38,13 @@ class Capabilities:
     copies_host_experts: bool = False  # for a long prompt it copies those to its card, one layer at a time
     adapters: bool = False  # LoRA
     quantised_kv: bool = False
+    streams: bool = False  # it has `StreamOps`
     thread_count: bool = True  # it honours `threads`
 
     def refusal(self, model: Model, backend: str) -> str | None:
         """Why a back end with these capabilities can't run a model with the options that it was built with."""
+        if model.spec.streams > 1 and not self.streams:
+            return f"the {backend} back end can't run {model.spec.architecture}'s residual streams and sparse attention"
         if model.draft_head and not self.draft_heads:
             return f"the {backend} back end has no draft heads ({model.draft_head.name})"
         if model.taps and not self.draft_heads:

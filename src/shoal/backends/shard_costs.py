@@ -57,7 +57,7 @@ def _rank_cost(model: ShardedModel, expert_counts: Sequence[int], sizing: Sizing
     layers = range(model.spec.layers)
     # How many tensors like each one the rank holds, and how many of those a token uses
     held = dict.fromkeys(model.tensors(layers), 1)
-    active = dict.fromkeys([*tensors_in(model.layers), *model.last_tensors()], 1)
+    active = dict.fromkeys([*(x for layer in model.layers for x in layer.active_tensors()), *model.last_tensors()], 1)
     for layer, count in zip(model.layers, expert_counts, strict=True):
         if experts := experts_of(layer.mlp):
             for tensor in tensors_in(experts.experts):

@@ -64,6 +64,10 @@ class Tensor(ABC):
     def stored_rows(self, start: int, stop: int) -> Iterator[tuple["FileTensor", range]]:
         """The rows of stored tensors that are needed to read rows [start, stop), or any part of them."""
 
+    def gather(self, indices: NDArray[np.int32]) -> Bytes:
+        """Some rows that lie far apart, by their rising indices."""
+        return np.concatenate([self.read(index, index + 1) for index in indices.tolist()])
+
     def row_chunks(self) -> Iterator[tuple[slice, Bytes]]:
         """All rows, a few at a time, so that no conversion needs much memory."""
         step = max(1, _CHUNK_VALUES // self.columns)
@@ -93,9 +97,7 @@ class Tensor(ABC):
 
     def take_runs(self, runs: Sequence[range]) -> "Tensor":
         """These ranges of rows, concatenated."""
-        parts = tuple(self.row_slice(run.start, len(run)) for run in runs)
-        shape = sum(map(len, runs)), self.columns
-        return parts[0] if len(parts) == 1 else _StackedRows(self.name, self.format, shape, parts)
+        return stacked_rows([self.row_slice(run.start, len(run)) for run in runs])
 
     def unstack(self) -> list["Tensor"]:
         """Each matrix of a stack of [count, rows, columns], such as a layer's experts."""
@@ -134,6 +136,14 @@ class FileTensor(Tensor):
         self.refuse_nan(rows)
         for observer in _observers.get(self, ()):
             observer(self, start, rows)
+        return rows
+
+    def gather(self, indices: NDArray[np.int32]) -> Bytes:
+        if not _direct[self.path]:
+            return super().gather(indices)
+        with open_direct(self.path) as direct:
+            rows = np.concatenate([self.read_directly(direct, index, index + 1).copy() for index in indices.tolist()])
+        self.refuse_nan(rows)
         return rows
 
     def read_directly(self, file: FileIO, start: int, stop: int, room: Bytes | None = None) -> Bytes:
@@ -232,6 +242,12 @@ def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[
     return origin, (own if rows is None else np.take(rows, own)).tolist()
 
 
+def stacked_rows(parts: Sequence[Tensor]) -> Tensor:
+    """The rows of several matrices with one format and width, in turn."""
+    first, rows = parts[0], sum(part.rows for part in parts)
+    return first if len(parts) == 1 else _StackedRows(first.name, first.format, (rows, first.columns), tuple(parts))
+
+
 def constant(value: float, size: int) -> Tensor:
     """A vector with one value throughout."""
     return _ConstantTensor("constant", "F32", (size,), (), value)
@@ -279,6 +295,10 @@ class _QuantisedTensor(RowwiseTensor):
         (source,) = self.sources
         return blocks.quantise(source.read(start, stop), source.format, self.format)
 
+    def gather(self, indices: NDArray[np.int32]) -> Bytes:
+        (source,) = self.sources
+        return blocks.quantise(source.gather(indices), source.format, self.format)
+
 
 @dataclass(frozen=True, eq=False)
 class _TakenRows(DerivedTensor):
@@ -312,6 +332,12 @@ class _RowSlice(DerivedTensor):
 class _StackedRows(DerivedTensor):
     def read(self, start: int, stop: int) -> Bytes:
         return np.concatenate([source.read(first, last) for source, first, last in self.source_rows(start, stop)])
+
+    def gather(self, indices: NDArray[np.int32]) -> Bytes:
+        starts = np.cumsum([0, *(source.rows for source in self.sources)], dtype=np.int32)
+        owners = np.searchsorted(starts, indices, "right") - 1
+        parts = [self.sources[each].gather(indices[owners == each] - starts[each]) for each in np.unique(owners)]
+        return np.concatenate(parts)
 
     def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
         for source in self.sources:

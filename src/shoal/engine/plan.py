@@ -401,7 +401,7 @@ def _head_bytes(head: Model, target: Model, runtime: Runtime, on_cluster: bool) 
         weights = runtime.requirements(head).weights
     else:  # it may share its target's embedding and output matrices
         weights = runtime.requirements(replace(target, mtp=head)).weights - runtime.requirements(target).weights
-    row_bytes = 4 * target.spec.width * (len(head.draft_head.target_taps) or 1)
+    row_bytes = 4 * target.spec.row_width * (len(head.draft_head.target_taps) or 1)
     return weights + _cache_bytes(head, DRAFT_CAPACITY, 1) + SLOTS * kept_rows(head.draft_head) * row_bytes
 
 

@@ -216,7 +216,7 @@ def _build(
 def _sensitive_parts(layer: Layer) -> tuple[object, ...]:
     """The small parts that quantisation would hurt: routers, convolutions, and the gates of a recurrence."""
     mixer = layer.mixer
-    parts: list[object] = []
+    parts: list[object] = [layer.memory.convolution] if layer.memory else []
     if experts := experts_of(layer.mlp):
         parts += [experts.router, experts.shared_gate]
     if isinstance(mixer, ShortConv | GatedDelta | Mamba2):

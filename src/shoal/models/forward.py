@@ -6,106 +6,27 @@ It never branches on an array's values, so a back end may record it once and rep
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Protocol, TypeVar
 
-from shoal.checkpoints.tensor import Tensor
 from shoal.models import maths
+from shoal.models.ops import Array, Ops, StreamOps
 from shoal.models.parts import (
-    Activation,
     Attention,
-    Bounds,
-    Convolution,
-    DeltaRule,
     DenseAndExperts,
     Experts,
     FeedForward,
     GatedDelta,
-    Heads,
     LatentAttention,
     Linear,
     Mamba2,
     Mixer,
     Mlp,
+    NgramMemory,
     Norm,
-    Rope,
     ShortConv,
-    StateSpace,
+    StreamMixer,
 )
 from shoal.models.sharding import SplitLinear
 from shoal.models.spec import DenseHead, DraftHead, Layer, LayerEmbeddings, LayerInput, Model
-
-Array = TypeVar("Array")
-
-
-class Ops(Protocol[Array]):
-    """Coarse operators on [tokens, width] arrays. The back end holds the step's token ids, positions, pages and states.
-
-    A result is a new array. Only `attention` may overwrite its inputs.
-    """
-
-    attends_read_rows: bool  # `attention` takes queries from `read_rows`, with keys and values for every row
-
-    def embed(self, table: Tensor, scale: float) -> Array:
-        """Each token's row of the table, scaled. A picture's placeholder gets the vision tower's row instead."""
-
-    def look_up(self, table: Tensor, scale: float) -> Array:
-        """Each token's row of the table, scaled."""
-
-    def positions(self, table: Tensor) -> Array:
-        """The row of each token's position."""
-
-    def read_rows(self, x: Array) -> Array:
-        """Select the rows that the step's readouts need."""
-
-    def columns(self, x: Array, first: int, count: int) -> Array: ...
-
-    def concatenate(self, x: Array, y: Array, heads: int) -> Array:
-        """For each head in turn, its columns of x and then its columns of y."""
-
-    def add(self, x: Array, y: Array) -> Array: ...
-
-    def scale(self, x: Array, factor: float | Tensor) -> Array:
-        """x * factor, where a tensor has a single value."""
-
-    def soft_cap(self, x: Array, cap: float) -> Array:
-        """cap * tanh(x / cap)"""
-
-    def clip(self, x: Array, bounds: Bounds) -> Array: ...
-
-    def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
-        """x * activation(gate), where the gate is as wide as x, or has a column for each of several equal runs."""
-
-    def grown(self, x: Array, rope: Rope) -> Array:
-        """Each row times `Rope.growth` at its position."""
-
-    def norm(self, x: Array, norm: Norm) -> Array: ...
-
-    def project(self, x: Array, linears: Sequence[Linear]) -> Sequence[Array]:
-        """Several matmuls with the same input."""
-
-    def linear(self, x: Array, linear: Linear, residual: Array | None) -> Array: ...
-
-    def head_linear(self, x: Array, weight: Tensor, heads: int) -> Array:
-        """Each head's columns of x times that head's own rows of the weight."""
-
-    def mlp(self, x: Array, mlp: Mlp, residual: Array | None) -> Array: ...
-
-    def experts(self, x: Array, logits: Array, experts: Experts, residual: Array | None) -> Array:
-        """The routed experts alone, chosen by the router's logits."""
-
-    def attention(self, query: Array, key: Array | None, value: Array | None, heads: Heads, layer: int) -> Array:
-        """Norm and rotate, store any keys and values in the layer's pages, and attend over each sequence.
-
-        `key` and `value` are None in a layer that reads another layer's pages, and `value` is None in latent attention.
-        `value` may be the same array as `key`, and then means the key before its norm and RoPE.
-        """
-
-    def convolve(self, x: Array, convolution: Convolution, layer: int) -> Array:
-        """Convolve each sequence, continuing from its state in this layer."""
-
-    def delta_rule(self, qkv: Array, beta: Array, step: Array, scan: DeltaRule, layer: int) -> Array: ...
-
-    def state_space(self, xbc: Array, step: Array, scan: StateSpace, layer: int) -> Array: ...
 
 
 def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -> Array:
@@ -125,11 +46,14 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
     joined = None
     if model.draft_head:
         assert given is not None
-        x, joined = _with_state(ops, model.draft_head, x, given)
+        x, joined = _with_state(ops, model.draft_head, x, given, spec.streams)
     last = _last_for_every_row(model, layers, ops.attends_read_rows)
     for index in layers:
         layer = model.layers[index]
         tapped += [x] if index in model.taps else []
+        if layer.stream_mixers:
+            x = _stream_layer(_with_streams(ops), x, layer, index, narrows=index == last)
+            continue
         kept = ops.read_rows(x) if index == last else x
         if index == last and layer_inputs is not None:
             layer_inputs = ops.read_rows(layer_inputs)
@@ -157,11 +81,11 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             x = ops.scale(x, layer.output_scale)
     if layers.stop == spec.layers:
         tapped += [x] if spec.layers in model.taps else []
-        x = _normed(ops, x, model.final_norm) if spec.outputs_every_row else x
+        x = _final(ops, model, x) if spec.outputs_every_row else x
     elif model.layer_embeddings and layer_inputs is not None:
         size = model.layer_embeddings.size
         x = ops.concatenate(x, ops.columns(layer_inputs, len(layers) * size, (spec.layers - layers.stop) * size), 1)
-    return reduce(lambda left, right: ops.concatenate(left, right, 1), tapped, x)
+    return _side_by_side(ops, [x, *tapped])
 
 
 def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
@@ -169,7 +93,7 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
     assert model.head
     spec = model.spec
     rows = ops.columns(rows, 0, spec.width) if model.taps else rows
-    rows = _normed(ops, rows, None if spec.outputs_every_row else model.final_norm)
+    rows = rows if spec.outputs_every_row else _final(ops, model, rows)
     if model.merger:
         rows = _normed(ops, rows, model.merger.norm)
         if model.merger.linear:
@@ -194,7 +118,7 @@ def input_width(model: Model, layers: range) -> int | None:
     if layers.start:
         each = model.layer_embeddings.size if model.layer_embeddings else 0
         taps = sum(tap < layers.start for tap in model.taps)
-        return model.spec.width * (1 + taps) + each * (model.spec.layers - layers.start)
+        return model.spec.row_width * (1 + taps) + each * (model.spec.layers - layers.start)
     if not isinstance(model.embedding, Linear):
         return model.draft_head.state_width if model.draft_head else None
     return model.embedding.weight.columns + (model.spec.width if model.patch_positions else 0)
@@ -204,6 +128,8 @@ def head_width(model: Model) -> int | None:
     """The width of the rows that `head` takes, or None if the model has no head."""
     if model.merger and model.merger.linear:
         return model.merger.linear.weight.columns
+    if model.final_mixer and not model.spec.outputs_every_row:
+        return model.spec.row_width
     if isinstance(model.head, DenseHead):
         return model.spec.width
     if isinstance(model.head, Mlp):
@@ -250,16 +176,64 @@ def _inputs(
     if model.positions:
         x = ops.add(x, ops.positions(model.positions))
     x = _normed(ops, x, model.embedding_norm)
+    x = x if model.draft_head else _side_by_side(ops, [x] * spec.streams)
     return x, _layer_embeddings(ops, x, per_layer, spec.width) if per_layer else None, []
 
 
-def _with_state(ops: Ops[Array], part: DraftHead, embedded: Array, state: Array) -> tuple[Array, Array | None]:
+def _with_state(
+    ops: Ops[Array], part: DraftHead, embedded: Array, state: Array, streams: int
+) -> tuple[Array, Array | None]:
     """A draft head's residual stream, and its first mixer's input if that does not come from the stream."""
-    normed = _normed(ops, state, part.state_norm)
-    joined = ops.concatenate(_normed(ops, embedded, part.embedding_norm), normed, 1)
-    if part.projection:
-        return ops.linear(joined, part.projection, None), None
-    return normed if part.normed_residual else state, joined
+    normed, embedded = _normed(ops, state, part.state_norm), _normed(ops, embedded, part.embedding_norm)
+    if not part.projection:
+        return normed if part.normed_residual else state, ops.concatenate(embedded, normed, 1)
+    width = part.state_width // streams
+    joined = (ops.concatenate(embedded, ops.columns(normed, stream * width, width), 1) for stream in range(streams))
+    return _side_by_side(ops, [ops.linear(each, part.projection, None) for each in joined]), None
+
+
+def _final(ops: Ops[Array], model: Model, x: Array) -> Array:
+    if model.final_mixer:
+        return _mixed_streams(_with_streams(ops), x, model.final_mixer)[0]
+    return _normed(ops, x, model.final_norm)
+
+
+def _with_streams(ops: Ops[Array]) -> StreamOps[Array]:
+    assert isinstance(ops, StreamOps), "a back end without these operators refuses the model"
+    return ops
+
+
+def _stream_layer(ops: StreamOps[Array], x: Array, layer: Layer, index: int, *, narrows: bool) -> Array:
+    """A layer with several residual streams. If it `narrows`, it returns only the rows that are read."""
+    assert layer.stream_mixers and layer.mixer and layer.mlp
+    if layer.memory:
+        x = _with_memory(ops, x, layer.memory, index, layer.stream_mixers[0].streams)
+    mix, (gates,) = _mixed_streams(ops, x, layer.stream_mixers[0])
+    if narrows and layer.heads and ops.attends_read_rows:
+        mixed = _mix(ops, mix, ops.read_rows(mix), layer.mixer, index)
+    else:
+        mixed = _mix(ops, mix, mix, layer.mixer, index)
+        mixed = ops.read_rows(mixed) if narrows else mixed
+    if narrows:
+        x, gates = ops.read_rows(x), ops.read_rows(gates)
+    x = ops.spread(ops.linear(mixed, layer.mixer.output, None), gates, 2, x)
+    mix, (gates,) = _mixed_streams(ops, x, layer.stream_mixers[1])
+    return ops.spread(_feed_forward(ops, mix, layer.mlp, None), gates, 2, x)
+
+
+def _mixed_streams(ops: StreamOps[Array], x: Array, part: StreamMixer) -> tuple[Array, list[Array]]:
+    """The mix, and the gates for the branch's output if the part has any."""
+    normed = ops.norm(x, part.norm)
+    projected = ops.project(normed, [part.down, part.inject] if part.inject else [part.down])
+    low, *gates = (ops.scale(each, 1 / part.streams) for each in projected)
+    return ops.mix_streams(normed, ops.linear(ops.gate(low, low, "sigmoid"), part.up, None), part.streams), gates
+
+
+def _with_memory(ops: StreamOps[Array], x: Array, part: NgramMemory, layer: int, streams: int) -> Array:
+    key, value = ops.project(ops.ngram_rows(part.ngrams, layer), [part.key, part.value])
+    matches = ops.match_streams(ops.norm(x, part.query_norm), ops.norm(key, part.key_norm), streams)
+    found = ops.spread(value, matches, 1, None)
+    return ops.add(x, ops.add(found, ops.convolve(ops.norm(found, part.convolution_norm), part.convolution, layer)))
 
 
 def _layer_embeddings(ops: Ops[Array], x: Array, part: LayerEmbeddings, width: int) -> Array:
@@ -292,11 +266,17 @@ def _mix(ops: Ops[Array], x: Array, asking: Array, mixer: Mixer, layer: int) -> 
 
 
 def _attention(ops: Ops[Array], x: Array, asking: Array, mixer: Attention, layer: int) -> Array:
-    of = _project_for_attention(ops, asking, [mixer.query, mixer.gate], x, [mixer.key, mixer.value])
+    index_query, index_key = mixer.index or (None, None)
+    queries, keys = [mixer.query, mixer.gate, index_query], [mixer.key, mixer.value, index_key]
+    of = _project_for_attention(ops, asking, queries, x, keys)
     query, key = of[mixer.query], of.get(mixer.key)
     if mixer.joint_norms and key is not None:
         query, key = ops.norm(query, mixer.joint_norms[0]), ops.norm(key, mixer.joint_norms[1])
-    attended = ops.attention(query, key, of.get(mixer.value), mixer.heads, layer)
+    if mixer.index:
+        inputs = [query, of[mixer.key], of[mixer.value], of[index_query], of[index_key]]
+        attended = _with_streams(ops).sparse_attention(inputs, mixer.heads, layer)
+    else:
+        attended = ops.attention(query, key, of.get(mixer.value), mixer.heads, layer)
     return ops.gate(attended, of[mixer.gate], mixer.gate_activation) if mixer.gate else attended
 
 
@@ -368,6 +348,10 @@ def _linear(ops: Ops[Array], x: Array, linear: Linear, residual: Array | None) -
         return ops.linear(x, linear, residual)
     result = ops.clip(ops.linear(ops.clip(x, linear.clips[0]), linear, None), linear.clips[1])
     return result if residual is None else ops.add(result, residual)
+
+
+def _side_by_side(ops: Ops[Array], parts: Sequence[Array]) -> Array:
+    return reduce(lambda left, right: ops.concatenate(left, right, 1), parts)
 
 
 def _normed(ops: Ops[Array], x: Array, norm: Norm | None) -> Array:

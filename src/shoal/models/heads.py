@@ -63,6 +63,8 @@ def read_mtp_file(checkpoint: Checkpoint, family: Family, target: Model, ctx_siz
 
 def read_eagle3(checkpoint: Checkpoint, target: Model, ctx_size: int | None) -> Model:
     """Llama's or Qwen3's layers, over a projection of the target's hidden states at a few layers."""
+    if target.spec.streams > 1:
+        raise _misfit(checkpoint, f"it reads one residual stream, and the model has {target.spec.streams}")
     tensors = TensorLoader(checkpoint)
     config = _eagle3_config(checkpoint, tensors)
     builder = ModelBuilder("eagle3", config, tensors, ctx_size)

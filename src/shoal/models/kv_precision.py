@@ -1,7 +1,8 @@
 """Chooses the layers whose KV cache can have 8 bits.
 
 A key or a query has one scale. If a few of its channels are far larger than the rest, as in Qwen2's first layer, 8 bits
-leave almost nothing of the others. The weights show which layers are like that, and those keep 16 bits.
+leave almost nothing of the others. The weights show which layers are like that, and those keep 16 bits. So do
+the layers with sparse attention, whose kernel has no other precision.
 """
 
 from dataclasses import replace
@@ -24,7 +25,7 @@ def with_8_bit_kv(model: Model) -> Model:
         for index, layer in enumerate(model.layers)
         if isinstance(layer.mixer, Attention)
     ]
-    kept = {source for source, attention in readers if _has_outliers(attention)}
+    kept = {source for source, attention in readers if attention.index or _has_outliers(attention)}
 
     def changed(index: int, layer: Layer) -> Layer:
         if not isinstance(mixer := layer.mixer, Attention) or kept & {index, mixer.heads.kv_layer}:

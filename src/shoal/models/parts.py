@@ -1,14 +1,14 @@
 """The parts that layers are made of, as frozen data. `forward` has the mathematics of each.
 
 Linears, norms and RoPE come first. Then come the mixers, through which a token sees other tokens: attention and the
-recurrent kinds. Last come the mixtures of experts.
+recurrent kinds. Last come the mixtures of experts, and the parts that work on several residual streams.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from shoal._literals import KvType
 from shoal.checkpoints.blocks import Floats
@@ -110,6 +110,23 @@ class Convolution:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Chooses the positions that a query attends to, in *blocks* of adjacent ones, with small heads of its own.
+
+    A block's key is the mean of its tokens' keys, normed, and rotated as its first token. Its score is the sum over the
+    indexer's heads of max(query . key, 0). A query sees the best blocks that are complete, with ties going to the
+    earliest, and the positions after the last complete one.
+    """
+
+    heads: int
+    size: int
+    block: int  # positions
+    chosen: int  # blocks
+    query_norm: Norm
+    key_norm: Norm
+
+
+@dataclass(frozen=True, kw_only=True)
 class Heads:
     """The settings of the attention operator in one layer. Each norm applies to each head, before RoPE."""
 
@@ -130,6 +147,7 @@ class Heads:
     kv_layer: int | None = None  # the earlier layer whose cache it reads, if it stores none of its own
     latent_size: int | None = None  # MLA: only keys are stored, and a key's last `latent_size` values are its value
     kv_type: KvType = "f16"  # 16 or 8 bits for each number in the cache
+    indexer: Indexer | None = None  # makes the attention sparse. It has the same RoPE.
 
     @property
     def value_size(self) -> int:
@@ -141,7 +159,12 @@ class Heads:
         if self.kv_layer is not None:
             return 0
         numbers = -(-self.size // 4) * 4 * (1 if self.latent_size else 2)
-        return self.kv_count * (numbers * (2 if self.kv_type == "f16" else 1) + 4)  # with two scales of 2 bytes
+        size = self.kv_count * (numbers * (2 if self.kv_type == "f16" else 1) + 4)  # with two scales of 2 bytes
+        if self.indexer and self.rope:  # a token's key, and its share of its block's key and rotation
+            size += (
+                2 * self.indexer.size + (2 * self.indexer.size + 8 * len(self.rope.frequencies)) // self.indexer.block
+            )
+        return size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +176,7 @@ class Attention:
     joint_norms: tuple[Norm, Norm] | None = None  # of all heads' queries together, and of all their keys
     gate: Linear | None = None  # multiplies the heads' outputs. It has an output for each of those, or for each head.
     gate_activation: Activation = "sigmoid"
+    index: tuple[Linear, Linear] | None = None  # the queries and the key of `Heads.indexer`
     output: Linear
 
 
@@ -319,3 +343,68 @@ def experts_of(mlp: FeedForward | None) -> Experts | None:
     if isinstance(mlp, DenseAndExperts):
         return mlp.experts
     return mlp if isinstance(mlp, Experts) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamMixer:
+    """Qwen4's gated residual. A row has several residual *streams* side by side, and a branch reads a mix of them:
+
+    mix = the mean over the streams of n * sigmoid(up(silu(down(n) / streams))), where n = norm(row)
+
+    Each stream then gains the branch's output times 2 * sigmoid(inject(n) / streams).
+    """
+
+    norm: Norm  # of each stream
+    down: Linear
+    up: Linear
+    inject: Linear | None = None  # None where the mix goes to the LM head
+
+    @property
+    def streams(self) -> int:
+        assert self.norm.group
+        return self.norm.weight.columns // self.norm.group
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramTable:
+    """Embeddings of the n-grams that end at a token. Each *head* hashes one to a row in its own part of the table.
+
+    There are equally many heads for 2-grams, for 3-grams and so on, and their rows are put side by side.
+    """
+
+    table: Tensor
+    multipliers: tuple[int, ...]  # for the token, the one before it, and so on
+    offsets: tuple[int, ...]  # each head's first row
+    sizes: tuple[int, ...]
+    boundary: int  # the token that ends a text. It stands in for all that come before it, or before the sequence.
+
+    @property
+    def history(self) -> int:
+        """How many earlier tokens the longest n-gram has."""
+        return len(self.multipliers) - 1
+
+    def rows(self, windows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """[tokens, heads], from [tokens, history + 1] with each token and those before it, the latest first."""
+        windows = windows.copy()
+        windows[:, 1:][np.logical_or.accumulate(windows[:, 1:] == self.boundary, axis=1)] = self.boundary
+        hashes = np.bitwise_xor.accumulate(windows * np.array(self.multipliers, np.int64), axis=1)[:, 1:]
+        rows: NDArray[np.int64] = hashes.repeat(len(self.sizes) // self.history, axis=1) % self.sizes + self.offsets
+        return rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramMemory:
+    """Adds a token's n-gram embeddings e to each residual stream, as far as they match the stream:
+
+    match = query_norm(stream) . key_norm(the stream's part of key(e)) / sqrt(width)
+    found = value(e) * sigmoid(sign(match) * sqrt(|match|))
+    stream += found + convolution(convolution_norm(found))
+    """
+
+    ngrams: NgramTable
+    key: Linear
+    value: Linear
+    query_norm: Norm
+    key_norm: Norm
+    convolution_norm: Norm
+    convolution: Convolution

@@ -19,9 +19,12 @@ from shoal.models.parts import (
     Linear,
     Mixer,
     Mlp,
+    NgramMemory,
     Norm,
     Rope,
+    StreamMixer,
     experts_of,
+    state_size,
 )
 
 _Part = TypeVar("_Part")
@@ -140,6 +143,7 @@ class ModelSpec:
     kv_heads: int
     vocabulary: int
     context: int
+    streams: int = 1  # residual streams, which each start as the embedding
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each branch before it is added to the residual stream
     logit_scale: float = 1.0
@@ -152,6 +156,10 @@ class ModelSpec:
     pictures: PictureSpec | None = None
     unsplit_tokens: int = 0  # the most tokens in a picture, if they see each other and so must share a step
     vision_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
+
+    @property
+    def row_width(self) -> int:
+        return self.width * self.streams
 
     @property
     def max_context(self) -> int | None:
@@ -198,6 +206,14 @@ class Layer:
     after_mlp: Norm | None = None
     input: LayerInput | None = None
     output_scale: Tensor | None = None  # one value, for the whole residual stream
+    stream_mixers: tuple[StreamMixer, StreamMixer] | None = None  # before the mixer and the MLP, in place of the norms
+    memory: NgramMemory | None = None  # before everything else
+
+    @property
+    def state_size(self) -> int:
+        """The number of 4-byte values in a sequence's recurrent state."""
+        memory = self.memory.convolution.state_size + self.memory.ngrams.history if self.memory else 0
+        return state_size(self.mixer) + memory
 
     @property
     def heads(self) -> Heads | None:
@@ -207,6 +223,7 @@ class Layer:
         """The tensors that one token uses. The first few experts stand in for those that it would choose."""
         experts = experts_of(self.mlp)
         idle = set(tensors_in(experts.experts[experts.routing.active :])) if experts else set()
+        idle |= {self.memory.ngrams.table} if self.memory else set()
         return (tensor for tensor in dict.fromkeys(tensors_in(self)) if tensor not in idle)
 
 
@@ -255,7 +272,8 @@ class DraftHead:
     """What makes a model another's draft head. It reads each token with a *state* for the position before it.
 
     The two are joined as concatenate(norm(the token's embedding), norm(the state)). A `projection` of that starts the
-    residual stream. Without one, as in EAGLE-3, it is the first mixer's input, and the state starts the stream.
+    residual stream, or each of several from its own part of the state. Without one, as in EAGLE-3, it is the first
+    mixer's input, and the state starts the stream.
     """
 
     name: str  # of its kind, for messages
@@ -285,6 +303,7 @@ class Model:
     draft_head: DraftHead | None = None  # set if this model drafts from another's hidden states
     layers: tuple[Layer, ...]
     final_norm: Norm | None = None
+    final_mixer: StreamMixer | None = None  # in place of that norm
     merger: Merger | None = None
     head: Linear | Mlp | DenseHead | None = None  # gives logits, an embedding, or a vision tower's rows
     vision: "Model | None" = None
@@ -298,7 +317,7 @@ class Model:
         return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.draft_head))
 
     def last_tensors(self) -> Iterator[Tensor]:
-        return tensors_in((self.final_norm, self.merger, self.head))
+        return tensors_in((self.final_norm, self.final_mixer, self.merger, self.head))
 
     def tensors(self, layers: range | None = None) -> Iterator[Tensor]:
         """Each tensor once: all of them, or those that the stage for a range of layers needs."""

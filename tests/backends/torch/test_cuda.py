@@ -12,7 +12,7 @@ import shoal
 from shoal.backends import select
 from shoal.backends.contract import SampleReadout, SamplingParams, Span, StateUse
 from shoal.options import ComputeOptions
-from tests.backends.support import HAS_GPU, TOKENS, assert_close, load, logits, open_stage, reference, span
+from tests.backends.support import HAS_GPU, ONE_STREAM, TOKENS, assert_close, load, logits, open_stage, reference, span
 from tests.support.tiny_models import recorded
 
 torch = pytest.importorskip("torch")
@@ -26,7 +26,7 @@ from tests.backends.torch.interpreter import StandInRecorder, summing_as_tensor_
 
 @pytest.mark.parametrize(
     "name",
-    [name if name == "qwen3_5_moe_text" else pytest.param(name, marks=pytest.mark.slow) for name in recorded.CASES],
+    [name if name == "qwen3_5_moe_text" else pytest.param(name, marks=pytest.mark.slow) for name in ONE_STREAM],
 )
 def test_replayed_decode_steps_match_as_sequences_come_and_go(name, tmp_path):
     model = load(recorded.write_safetensors(tmp_path, name))

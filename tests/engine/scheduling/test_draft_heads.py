@@ -183,7 +183,7 @@ def test_a_head_with_its_targets_probabilities_draws_the_same_tokens(tmp_path, w
     assert stats.accepted_drafts > max(150, 0.9 * stats.drafted_tokens)
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_moe", "qwen3_next", "glm4_moe_lite", "nemotron_h_latent"])
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "qwen3_next", "glm4_moe_lite", "nemotron_h_latent", "qwen4_exp"])
 def test_an_mtp_file_drafts_as_the_head_in_its_models_file_does(tmp_path, drafted, case):
     model = recorded.write_gguf(tmp_path / "m.gguf", case)
     expected, _ = run(model, [TOKENS[:30]], [FEW])

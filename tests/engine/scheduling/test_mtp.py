@@ -58,7 +58,7 @@ def test_a_gguf_file_has_the_same_head(tmp_path, case):
     assert first == second
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe_lite"])
+@pytest.mark.parametrize("case", ["qwen3_5", "glm4_moe_lite", "qwen4_exp"])
 def test_the_engine_gives_the_head_the_right_states(tmp_path, monkeypatch, case):
     """Through a prompt's chunks and rejected drafts, and from the head's own output for a second draft."""
     seen, observe = [], draft_model.ModelDrafter._observe
@@ -87,7 +87,7 @@ def test_the_engine_gives_the_head_the_right_states(tmp_path, monkeypatch, case)
     assert len(seen) > 3 and stats.drafted_tokens > stats.accepted_drafts > 3
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_moe", "glm4_moe_lite", "nemotron_h_latent"])
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "glm4_moe_lite", "nemotron_h_latent", "qwen4_exp"])
 def test_its_drafts_change_no_bit_through_preemption_and_prefix_hits(tmp_path, monkeypatch, case):
     monkeypatch.setattr(draft_model, "CONTEXT", 64)
     monkeypatch.setattr(draft_model, "KEPT", 32)

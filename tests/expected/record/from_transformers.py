@@ -32,9 +32,12 @@ def describe(case, folder):
     _new_model(case.config).save_pretrained(folder, save_original_format=not case.native)
     with safe_open(folder / "model.safetensors", "pt") as file:
         tensors = {name: ["F32", file.get_slice(name).get_shape()] for name in sorted(file.keys())}
+        integers = {
+            name: file.get_tensor(name).tolist() for name in tensors if file.get_slice(name).get_dtype() == "I64"
+        }
     if case.edit:
         case.edit(tensors)
-    return {
+    return ({"integers": integers} if integers else {}) | {
         "transformers": transformers.__version__,
         "config": json.loads((folder / "config.json").read_text()) if case.native else case.config,
         "seed": case.seed,
@@ -61,8 +64,17 @@ def describe_published(published):
     with torch.device("meta"):
         model = _new_model(published.config)
     state = {name: value for name, value in model.state_dict().items() if name not in model.all_tied_weights_keys}
-    count = sum(math.prod(value.shape) for name, value in state.items() if not re.search(published.unused, name))
+    weights = {name: value for name, value in state.items() if value.dtype != torch.int64}
+    count = sum(math.prod(value.shape) for name, value in weights.items() if not re.search(published.unused, name))
     tensors = {name: ["BF16", list(value.shape)] for name, value in revert_weight_conversion(model, state).items()}
     if published.edit:
         published.edit(tensors)
-    return {"source": published.source, "config": published.config, "parameters": count, "tensors": fold(tensors)}
+    record = {"source": published.source, "config": published.config, "parameters": count, "tensors": fold(tensors)}
+    for name, module in model.named_modules():
+        if hasattr(module, "head_offsets"):  # Qwen4's n-gram table, whose hash is stored. Any multipliers will do.
+            record["integers"] = {
+                f"{name}.ngram_heads_offsets": module.head_offsets,
+                f"{name}.ngram_heads_vocab_sizes": module.head_vocab_sizes,
+                f"{name}.layer_multipliers": [1] * module.ngram_size,
+            }
+    return record

@@ -156,6 +156,79 @@ _QWEN_CASES = {
     ),
 }
 
+_QWEN4 = {
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 96,
+    "indexer_compress_ratio": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [2],
+    "ngram_size": 3,
+    "heads_per_ngram": 1,
+    "ple_conv_kernel_size": 4,
+    "ngram_vocab_size_base": 300,
+    "split_ngram_parts": 4,
+    "eos_token_id": 47,  # which is among the recorded tokens
+}
+_QWEN4_RANGES = {
+    r"^(?!blk|output_hc).*(?<!linear_attn\.)norm(_\w+)?\.weight": (-0.5, 0.5),
+    r"norm(_\w+)?\.weight": (0.5, 1.5),
+    r"ngram_embedding|per_layer_token_embd": (-1, 1),
+    r"mix_weight_down|inject|hc_\w*down": (-0.4, 0.4),
+    r"(?<!indexer\.)(q_proj|attn_q)\.": (-0.5, 0.5),
+}
+
+
+def _add_qwen4_mtp(tensors):
+    _stack_experts(tensors)
+    for name, entry in list(tensors.items()):
+        if "layers.2." in name:
+            tensors[f"mtp.layers.0.{name.split('.2.', 1)[1]}"] = entry
+        elif "hyper_connection_mixer" in name:
+            tensors[f"mtp.{name[name.index('hyper_connection_mixer') :]}"] = entry
+    tensors |= {f"mtp.fc_{name}.weight": ["F32", [64, 64]] for name in ("embedding", "hidden")}
+    tensors |= {
+        f"mtp.pre_fc_norm_{name}.weight": ["F32", [size]] for name, size in (("embedding", 64), ("hidden", 192))
+    }
+
+
+def _qwen4(kind, architecture, text):
+    text = text | {"model_type": f"{kind}_text"}
+    return _of(kind, f"{architecture}ForConditionalGeneration", text_config=text, vision_config=_QWEN_TOWER)
+
+
+_QWEN_CASES |= {
+    "qwen4_exp": Case(
+        _qwen4("qwen4_exp", "Qwen4Exp", _QWEN35_MOE | _QWEN4 | _ONE_MTP_LAYER),
+        ranges=_QWEN4_RANGES,
+        edit=_add_qwen4_mtp,
+        gguf={"default": GgufLayout(raw_config=True)},
+    ),
+    "qwen4_moe": Case(
+        _qwen4("qwen4_moe", "Qwen4Moe", _QWEN35_MOE | _QWEN4 | {"ple_layer_ids": [1, 4], "ngram_size": 2}),
+        ranges=_QWEN4_RANGES,
+        native=True,
+        gguf={},
+    ),
+    "qwen4": Case(
+        _qwen4(
+            "qwen4",
+            "Qwen4",
+            _QWEN35
+            | _QWEN4
+            | {"ple_layer_ids": [], "output_gate_type": None, "indexer_compress_ratio": 8, "indexer_n_heads": 6}
+            | {"layer_types": ["linear_attention", "full_attention"] * 2, "hc_count": 4},
+        ),
+        ranges=_QWEN4_RANGES,
+        native=True,
+        gguf={},
+    ),
+}
+
 _LFM2 = _COMMON | {"conv_L_cache": 3, "norm_eps": 1e-5, "rope_theta": 1e6}
 _LFM2_LAYERS = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
 _LFM2_WIDTH = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 32}
@@ -356,3 +429,31 @@ PUBLISHED = {
     for name, record in _RECORDS.items()
 }
 PUBLISHED["LFM3"] = Published(_of("lfm3", "Lfm3ForCausalLM"), "the defaults of transformers' config class")
+_FLASH_NEXT = {
+    "hidden_size": 2560,
+    "num_hidden_layers": 4,  # of 48, since the rest are the same again
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "eos_token_id": 248044,
+    "output_gate_type": "sigmoid",
+    "rope_parameters": _MROPE | {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+}
+_QUOTED = "the sizes in config.json, as other engines' public tests quote them"
+PUBLISHED |= {
+    "Qwen3.8-Flash-Next": Published(_qwen4("qwen4_exp", "Qwen4Exp", _FLASH_NEXT), _QUOTED, _stack_experts),
+    "Qwen4": Published(_qwen4("qwen4", "Qwen4", {}), "the defaults of transformers' config class"),
+    "Qwen4-MoE": Published(
+        _qwen4("qwen4_moe", "Qwen4Moe", {"num_hidden_layers": 4}),
+        "the defaults of transformers' config class",
+        _stack_experts,
+    ),
+}

@@ -18,7 +18,7 @@ from tests.models.support import median_error
 from tests.support.scoring import engine_logprobs, load
 from tests.support.tiny_models.recorded import CASES, GGUF_CASES, manifest, write_gguf, write_safetensors
 
-HYBRIDS = [case for case in CASES if case.startswith(("qwen3_5", "qwen3_next", "lfm2", "granite", "nemotron"))]
+HYBRIDS = [case for case in CASES if case.startswith(("qwen3_5", "qwen3_next", "qwen4", "lfm", "granite", "nemotron"))]
 
 
 def usually_slow(cases, *quick):
@@ -123,7 +123,8 @@ def test_gguf_metadata_that_is_not_honoured_is_refused_by_name(case, key, value,
         load(write_gguf(tmp_path / "model.gguf", case, **{key: value}))
 
 
-@pytest.mark.parametrize("case", [case for case in HYBRIDS if (case, "default") in GGUF_CASES])
+# LFM3's files have RoPE's frequencies as a tensor.
+@pytest.mark.parametrize("case", [case for case in HYBRIDS if (case, "default") in GGUF_CASES and case != "lfm3"])
 def test_building_from_gguf_reads_no_weight(case, tmp_path):
     checkpoint = open_checkpoint(write_gguf(tmp_path / "model.gguf", case))
     checkpoint.path.unlink()

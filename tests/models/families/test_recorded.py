@@ -28,8 +28,8 @@ def write(folder, case, layout):
 
 def assert_close(model, errors, median, largest):
     assert np.median(errors) < median
-    # Rounding can tip a router's near tie, which changes that token's experts.
-    is_routed = any(experts_of(layer.mlp) for layer in model.layers)
+    # Rounding can tip a router's or an indexer's near tie, which changes that token's experts or keys.
+    is_routed = any(experts_of(layer.mlp) or (layer.heads and layer.heads.indexer) for layer in model.layers)
     assert np.quantile(errors, 0.95 if is_routed else 1) < largest
 
 

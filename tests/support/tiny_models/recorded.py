@@ -45,6 +45,7 @@ def write_safetensors(folder, case, **overrides):
     record, folder = manifest(case) if isinstance(case, str) else case, Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: seeded(record, name, *entry) for name, entry in expand(record["tensors"]).items()}
+    tensors |= {name: np.array(values, np.int64) for name, values in record.get("integers", {}).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(record["config"] | overrides))
     write_tokenizer(folder)

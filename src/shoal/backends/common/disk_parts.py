@@ -21,8 +21,9 @@ def matrices_of(expert: Mlp) -> list[Tensor]:
 
 
 def disk_tables(model: Model, *, has_embedding: bool) -> list[Tensor]:
-    """The tables of which a token reads one row. An embedding that is the output matrix too is not among them."""
+    """The tables of which a token reads a few rows. An embedding that is the output matrix too is not among them."""
     tables = [model.layer_embeddings.table] if model.layer_embeddings else []
+    tables += [layer.memory.ngrams.table for layer in model.layers if layer.memory]
     if has_embedding and isinstance(model.embedding, Tensor) and model.embedding not in tensors_in(model.head):
         tables.append(model.embedding)
     return tables
@@ -36,4 +37,4 @@ def step_bytes_per_token(model: Model) -> int:
         experts = experts_of(layer.mlp)
         routed = experts.routing.active * (6 * spec.width + 2 * experts.experts[0].up.weight.rows) if experts else 0
         widest = max(widest, 10 * sum(outputs) + routed)
-    return widest + 32 * spec.width + 4 * spec.mlp_width
+    return widest + 32 * spec.row_width + 4 * spec.mlp_width

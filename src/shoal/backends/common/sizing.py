@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal.backends.contract import SEGMENT, WINDOW_LOOKAHEAD, CacheGroup, CacheLayout, OnDisk
-from shoal.models.parts import state_size
 from shoal.models.spec import Model
 
 PAGE = 16  # tokens
@@ -46,7 +45,7 @@ class Capacity:
         for window, layers in _layers_by_window(model, self.window_limit).items():
             own = self.sequences * (window_tokens(window) + lookahead) // self.page_size if window else pages
             groups.append(CacheGroup(tuple(layers), window, min(own, pages), lookahead))
-        is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
+        is_recurrent = any(layer.state_size for layer in model.layers)
         return CacheLayout(self.page_size, tuple(groups), _SLOTS_PER_SEQUENCE * self.sequences if is_recurrent else 0)
 
 
@@ -68,7 +67,7 @@ def page_bytes(model: Model, group_layers: Sequence[int], layers: range) -> int:
 
 def state_bytes(model: Model, layers: range) -> int:
     """The size of one slot of recurrent state, for a stage's layers."""
-    return 4 * sum(state_size(model.layers[index].mixer) for index in layers)
+    return 4 * sum(model.layers[index].state_size for index in layers)
 
 
 def pool_sizes(model: Model, capacity: Capacity, kv_scale: int) -> tuple[tuple[int, int], ...]:

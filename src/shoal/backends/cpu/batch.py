@@ -31,7 +31,7 @@ from shoal.backends.cpu.lora import AdapterTiles
 from shoal.backends.cpu.program import RowCount
 from shoal.backends.packing.formats import BLOCK, blocks_in
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.parts import Heads, Rope
+from shoal.models.parts import Heads, NgramTable, Rope
 from shoal.models.spec import Model
 
 _GROUPS = RowLayout._fields.index("groups")
@@ -50,7 +50,7 @@ class Batch:
         layout = _borrowed_layout(model, target.layout) if target else None
         self._limits, self._threads = StepLimits(model, layers, capacity, layout), threads
         self.layout: CacheLayout = self._limits.layout
-        self.spec, rows = model.spec, capacity.step_tokens
+        self.spec, self.context, rows = model.spec, self._limits.context, capacity.step_tokens
 
         self.all_rows, self.read_rows = RowCount(rows), RowCount(rows)
         self.tokens, self.read_indices, self.position_rows = np.zeros((3, rows), np.int32)
@@ -70,6 +70,7 @@ class Batch:
         self._ropes_by_row: dict[tuple[Rope, bool], Floats] = {}  # True for the rows that are read
         self._rope_positions = 0  # how far the tables by position are filled
 
+        self._ngrams: list[NgramLookup] = []
         self._adapters, self._adapter_tiles = len(model.adapters), dict[RowCount, AdapterTiles]()
 
         self._takes_images = self.spec.pictures is not None and layers.start == 0
@@ -104,6 +105,10 @@ class Batch:
             tables[shape, heads.window] = QueryChunks(shape, rows.capacity, self._threads, heads.window)
         return tables[shape, heads.window]
 
+    def ngram_lookup(self, ngrams: NgramTable) -> "NgramLookup":
+        self._ngrams.append(NgramLookup(ngrams, self.states, self.all_rows.capacity))
+        return self._ngrams[-1]
+
     def adapter_tiles(self, rows: RowCount) -> AdapterTiles:
         return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity, self._adapters))
 
@@ -127,6 +132,8 @@ class Batch:
         for group, pool in self.pools.items():
             pool.load(step.page_tables(group))
         self.states.load(step)
+        for lookup in self._ngrams:
+            lookup.load(step)
         self._load_queries(spans)
         self._load_ropes(step)
         if self._adapters:
@@ -253,8 +260,11 @@ class StateSlots:
 
     def reserve(self, size: int) -> StatePool[int]:
         """Add `size` bytes to each slot, for one operator of one layer."""
+        return StatePool(self.new_pool(size).address, size, memory.address(self._table))
+
+    def new_pool(self, size: int) -> memory.EntryPool:
         self._pools.append(memory.EntryPool(self._slots, size))
-        return StatePool(self._pools[-1].address, size, memory.address(self._table))
+        return self._pools[-1]
 
     def parts(self, slot: int) -> list[Bytes]:
         """A slot's memory, for each operator."""
@@ -267,3 +277,29 @@ class StateSlots:
         for pool in self._pools:
             pool.commit(used)
         self._table[: len(step.spans)], self._span_count[0] = step.state_runs(), len(step.spans)
+
+
+class NgramLookup:
+    """The rows of an n-gram table that a step reads. Each sequence's last tokens are part of its recurrent state."""
+
+    def __init__(self, ngrams: NgramTable, states: StateSlots, tokens: int) -> None:
+        self._ngrams, self._histories = ngrams, states.new_pool(4 * ngrams.history)
+        self.count = RowCount(tokens * len(ngrams.sizes))
+        self.indices = np.zeros(self.count.capacity, np.int32)  # as [token][head]
+
+    def load(self, step: StepTables) -> None:
+        ngrams, size = self._ngrams, self._ngrams.history
+        histories = self._histories.first(step.slots_used()).view(np.int32).reshape(-1, size)
+        tokens, places, saved = list[int](), list[int](), dict[int, list[int]]()
+        for span in step.spans:
+            assert span.state
+            first, source = len(tokens), span.state.source
+            tokens += [ngrams.boundary] * size if source is None else histories[source].tolist()
+            tokens += span.tokens
+            places += range(first + size, len(tokens))
+            saved |= {slot: tokens[first + count : first + count + size] for count, slot in span.state.saves}
+        for slot, history in saved.items():
+            histories[slot] = history
+        rows = ngrams.rows(np.array(tokens, np.int64)[np.array(places)[:, None] - np.arange(size + 1)])
+        self.count.set(rows.size)
+        self.indices[: rows.size] = rows.ravel()

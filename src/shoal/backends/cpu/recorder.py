@@ -14,8 +14,20 @@ from shoal.backends.common import memory
 from shoal.backends.common.sizing import PAGE
 from shoal.backends.common.step_tables import key_rope
 from shoal.backends.cpu.batch import Batch, ExpertRows
-from shoal.backends.cpu.kernels import attention, kv_cache, matmul, microkernel, pointwise, quantise, recurrent, rows
+from shoal.backends.cpu.kernels import (
+    attention,
+    indexer,
+    kv_cache,
+    matmul,
+    microkernel,
+    pointwise,
+    quantise,
+    recurrent,
+    rows,
+    sparse_attention,
+)
 from shoal.backends.cpu.kernels import experts as moe
+from shoal.backends.cpu.kernels import streams as residual_streams
 from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
 from shoal.backends.cpu.lora import LoraRecorder
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
@@ -32,6 +44,7 @@ from shoal.models.parts import (
     Heads,
     Linear,
     Mlp,
+    NgramTable,
     Norm,
     Rope,
     StateSpace,
@@ -46,7 +59,7 @@ _Operand = Buffer | float | tuple[float, ...]
 
 
 class Recorder:
-    """An `Ops[Buffer]`. A subclass may use and override whatever is public."""
+    """A `StreamOps[Buffer]`. A subclass may use and override whatever is public."""
 
     attends_read_rows = True
 
@@ -101,10 +114,17 @@ class Recorder:
         return out
 
     def look_up(self, table: Tensor, scale: float) -> Buffer:
-        return self.table_rows(table, memory.address(self.batch.tokens), scale, self.batch.all_rows)
+        return self.table_rows(table, self.batch.tokens, scale, self.buffer(self.batch.all_rows, table.columns))
 
     def positions(self, table: Tensor) -> Buffer:
-        return self.table_rows(table, memory.address(self.batch.position_rows), 1.0, self.batch.all_rows)
+        return self.table_rows(table, self.batch.position_rows, 1.0, self.buffer(self.batch.all_rows, table.columns))
+
+    def ngram_rows(self, ngrams: NgramTable, layer: int) -> Buffer:
+        """The heads' rows are written with no padding, so that those of one token make one row."""
+        lookup, size, heads = self.batch.ngram_lookup(ngrams), ngrams.table.columns, len(ngrams.sizes)
+        allocation = self.program.allocate(4 * (lookup.count.capacity * size + BLOCK))
+        self.table_rows(ngrams.table, lookup.indices, 1.0, Buffer(allocation, lookup.count, 4 * size, size))
+        return Buffer(allocation, self.batch.all_rows, 4 * heads * size, heads * size)
 
     def read_rows(self, x: Buffer) -> Buffer:
         x, out = self.materialise(x), self.buffer(self.batch.read_rows, x.width)
@@ -113,10 +133,11 @@ class Recorder:
         self._call_by_row(self.kernel(rows.copy_rows, scatter=False), arguments, out)
         return out
 
-    def table_rows(self, table: Tensor, indices: int, scale: float, count: RowCount) -> Buffer:
-        """The scaled rows of a table that the int32 at the address `indices` name."""
-        matrix, out = self.stacked([table]), self.buffer(count, table.columns)
-        arguments = rows.EmbedArguments(indices, self.program.struct(matrix.layout()), out.address, out.stride)
+    def table_rows(self, table: Tensor, indices: NDArray[np.int32], scale: float, out: Buffer) -> Buffer:
+        """Write some rows of a table to `out`, scaled, and return that."""
+        matrix = self.stacked([table])
+        layout = self.program.struct(matrix.layout())
+        arguments = rows.EmbedArguments(memory.address(indices), layout, out.address, out.stride)
         kernel = self.kernel(rows.embed, format=matrix.format, scale=scale)
         self.program.call(kernel, arguments, count=out.rows.rows_address)
         return out
@@ -169,6 +190,29 @@ class Recorder:
     def _pointwise_arguments(self, x: Buffer, y: _Operand, out: Buffer) -> pointwise.PointwiseArguments[int]:
         second = _operand(y, out) if isinstance(y, Buffer) else (self.program.keep(np.array([y], np.float32)), 0)
         return pointwise.PointwiseArguments(*_operand(x, out), *second, out.address, out.stride, out.width)
+
+    # Residual streams
+
+    def mix_streams(self, x: Buffer, gates: Buffer, streams: int) -> Buffer:
+        out = self.buffer(x.rows, x.width // streams)
+        kernel = self.kernel(residual_streams.mix, streams=streams, width=out.width)
+        self._call_by_row(kernel, self._pointwise_arguments(x, gates, out), x)
+        return out
+
+    def spread(self, x: Buffer, gates: Buffer, factor: float, residual: Buffer | None) -> Buffer:
+        out, streams = self.buffer(x.rows, x.width * gates.width), gates.width
+        kernel = self.kernel(
+            residual_streams.spread, streams=streams, width=x.width, factor=factor, adds=bool(residual)
+        )
+        operands = (field for each in (x, gates, residual, out) for field in _operand(each, out))
+        self._call_by_row(kernel, residual_streams.SpreadArguments(*operands), out, streams)
+        return out
+
+    def match_streams(self, x: Buffer, y: Buffer, streams: int) -> Buffer:
+        out = self.buffer(x.rows, streams)
+        kernel = self.kernel(residual_streams.match, streams=streams, width=x.width // streams)
+        self._call_by_row(kernel, self._pointwise_arguments(x, y, out), x, streams)
+        return out
 
     # Matmuls
 
@@ -309,10 +353,7 @@ class Recorder:
         """Three calls: one normalises, rotates and stores, one attends, and one merges any split contexts."""
         query, key, value = self.materialise(query), self._materialise_any(key), self._materialise_any(value)
         batch, shape = self.batch, kv_cache.HeadShape.of(heads)
-        if key and key.rows is not query.rows:
-            self._rope_and_store((None, key, value), key.rows, heads, layer)
-            key = value = None
-        self._rope_and_store((query, key, value), query.rows, heads, layer)
+        self._prepare_heads(query, key, value, heads, layer)
         out = self.buffer(query.rows, heads.count * heads.value_size)
         chunks = batch.query_chunks(heads, query.rows)
         bias, partials = heads.position_bias, self.program.allocate(PARTIAL_BYTES)
@@ -332,6 +373,49 @@ class Recorder:
             arguments = attention.AttentionArguments(memory.address(table.entries), count, *operands)
             self.program.call(kernel, arguments, count=count, tasks_per_count=shape.kv_heads)
         return out
+
+    def sparse_attention(self, inputs: Sequence[Buffer], heads: Heads, layer: int) -> Buffer:
+        query, key, value, index_query, index_key = map(self.materialise, inputs)
+        self._prepare_heads(query, key, value, heads, layer)
+        shape, index = kv_cache.HeadShape.of(heads), indexer.IndexShape.of(heads, self.batch.context)
+        candidates = self._score_blocks(index_query, index_key, heads, index, layer)
+        out, cache = self.buffer(query.rows, query.width), self.program.struct(self.batch.kv_cache(layer, query.rows))
+        operands = *_operand(query, out), *_operand(out, out)
+        self.program.call(
+            self.kernel(sparse_attention.attend, heads=shape, index=index, scale=heads.scale),
+            sparse_attention.SparseArguments(query.rows.layout_address, cache, candidates.address, *operands),
+            count=query.rows.rows_address,
+            tasks_per_count=heads.count // sparse_attention.head_tile(shape),
+        )
+        return out
+
+    def _score_blocks(
+        self, query: Buffer, key: Buffer, heads: Heads, shape: indexer.IndexShape, layer: int
+    ) -> Allocation:
+        """Store the indexer's keys, and find each query's candidates."""
+        own, rope = heads.indexer, heads.rope
+        assert own and rope
+        as_heads = Heads(count=own.heads, kv_count=1, size=own.size, scale=1, rope=rope, query_norm=own.query_norm)
+        self._rope_and_store((query, None, None), query.rows, as_heads, layer)
+        candidates = self.program.allocate(query.rows.capacity * 2 * shape.candidate_bytes)
+        weight, rotations = self._norm_weight(own.key_norm, own.size), self.batch.rope_table(rope, key.rows)
+        for kernel, x, tasks, grain in (
+            (self.kernel(indexer.store_keys, shape=shape, rope_by_row=bool(rope.axes)), key, 1, 16),
+            (self.kernel(indexer.pool_keys, shape=shape, epsilon=own.key_norm.epsilon), key, 1, 16),
+            (self.kernel(indexer.score_blocks, shape=shape), query, shape.parts, 1),
+        ):
+            source = self.program.struct(kv_cache.HeadSource(x.address, x.stride, weight, rotations))
+            arguments = indexer.IndexArguments(
+                self.program.struct(self.batch.kv_cache(layer, x.rows)), source, candidates.address
+            )
+            self.program.call(kernel, arguments, count=x.rows.rows_address, tasks_per_count=tasks, grain=grain)
+        return candidates
+
+    def _prepare_heads(self, query: Buffer, key: Buffer | None, value: Buffer | None, heads: Heads, layer: int) -> None:
+        if key and key.rows is not query.rows:
+            self._rope_and_store((None, key, value), key.rows, heads, layer)
+            key = value = None
+        self._rope_and_store((query, key, value), query.rows, heads, layer)
 
     def _rope_and_store(self, inputs: Sequence[Buffer | None], count: RowCount, heads: Heads, layer: int) -> None:
         """`inputs` are the queries, keys and values, for the same rows."""

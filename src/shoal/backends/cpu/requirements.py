@@ -22,6 +22,7 @@ CAPABILITIES = Capabilities(
     computes_on_own_threads=True,
     adapters=True,
     quantised_kv=True,
+    streams=True,
 )
 
 

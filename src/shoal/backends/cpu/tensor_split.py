@@ -154,7 +154,7 @@ class _TokenOwners:
         capacity = batch.all_rows.capacity
         self.counts = [RowCount(capacity) for _ in tokens.ranks]
         self.rows = np.zeros((len(tokens.ranks), capacity), np.uint32)  # for each rank, its tokens' rows in the step
-        self.own_tokens = np.zeros(capacity, np.uint32)  # as rows of this rank's table
+        self.own_tokens = np.zeros(capacity, np.int32)  # as rows of this rank's table
         self._tokens, self._edges, self._rank = batch.tokens, tokens.edges, rank
         self._count = ctypes.c_int64.from_address(batch.all_rows.rows_address)
 
@@ -191,7 +191,7 @@ class ShardRecorder(Recorder):
         """Each token's row comes from the one rank that has it."""
         if not (owners := self._owners):
             return super().look_up(table, scale)
-        own = self.table_rows(table, memory.address(owners.own_tokens), scale, owners.counts[self._rank])
+        own = self.table_rows(table, owners.own_tokens, scale, self.buffer(owners.counts[self._rank], table.columns))
         parts = [own if count is own.rows else self.buffer(count, own.width) for count in owners.counts]
         out = self.buffer(self.batch.all_rows, own.width)
         self._exchange.record_gather(self.program, [_Part(x.allocation, x.rows, x.stride) for x in parts], out.rows)

@@ -1,4 +1,4 @@
-"""The MLX back end runs every model, and keeps quantised weights compressed."""
+"""The MLX back end runs every model with one residual stream, and keeps quantised weights compressed."""
 
 from shoal.backends.common.weight_formats import affine_bytes, float_bytes, per_head_matrices
 from shoal.backends.runtime import Capabilities, Requirements

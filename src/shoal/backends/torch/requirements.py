@@ -1,4 +1,4 @@
-"""The PyTorch back end runs every model. Weights stay quantised where Triton runs, and are floats elsewhere."""
+"""The PyTorch back end runs every model with one residual stream. Weights stay quantised only where Triton runs."""
 
 from dataclasses import replace
 

@@ -1,11 +1,13 @@
 """Small floats with scales: FP8, MXFP4 and NVFP4, in safetensors and in GGUF."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
@@ -38,12 +40,18 @@ class _Fp8Tensor(DerivedTensor):
     block: tuple[int, int]  # rows and columns
 
     def read(self, start: int, stop: int) -> Bytes:
-        (codes, scales), height = self.sources, self.shape[-2]
-        matrix, row = np.divmod(np.arange(start, stop), height)
+        return self._scaled(self.sources[0].read(start, stop), np.arange(start, stop, dtype=np.int32))
+
+    def gather(self, indices: NDArray[np.int32]) -> Bytes:
+        return self._scaled(self.sources[0].gather(indices), indices)
+
+    def _scaled(self, codes: Bytes, indices: NDArray[np.int32]) -> Bytes:
+        scales, height = self.sources[1], self.shape[-2]
+        matrix, row = np.divmod(indices, height)
         scale_rows = matrix * -(-height // self.block[0]) + row // self.block[0]
         first = int(scale_rows[0])
         factors = blocks.dequantise(scales.read(first, int(scale_rows[-1]) + 1), scales.format)
-        values = _E4M3.take(codes.read(start, stop))
+        values = _E4M3.take(codes)
         refuse_nan(values.view(np.uint8), "F32", self.name)
         values *= factors.repeat(self.block[1], axis=1)[scale_rows - first, : self.columns]
         return values.view(np.uint8)
@@ -112,6 +120,9 @@ def with_scales_applied(checkpoint: Checkpoint) -> Checkpoint:
             continue
         if codes.format == "F8_E4M3":
             scales = tensors.pop(f"{name}_scale_inv", None) or tensors.pop(f"{name}_scale", None)
+            if not scales and (table := re.fullmatch(r"(.*)\.shard_\d+\.weight", name)):  # whose shards share a scale
+                tensors.pop(f"{table[1]}.weight_scale", None)
+                scales = checkpoint.tensors.get(f"{table[1]}.weight_scale")
             joined = scales and _fp8_tensor(codes, scales, block)
         elif name.endswith("_blocks") and len(codes.shape) > 2:
             # The name's ending tells it from unquantised experts, which are stored transposed.

@@ -85,7 +85,7 @@ class CostModel:
     def of(model: Model, active_bytes: int, load: int) -> "CostModel":
         mixtures = filter(None, (experts_of(layer.mlp) for layer in model.layers))
         fraction = min((each.routing.active / len(each.experts) for each in mixtures), default=1.0)
-        return CostModel(load, model.active_parameters / active_bytes, fraction, 4 * model.spec.width)
+        return CostModel(load, model.active_parameters / active_bytes, fraction, 4 * model.spec.row_width)
 
     def step_seconds(self, speed: NodeSpeed, work: Work, tokens: float) -> float:
         """Reading and multiplying overlap only partly. The root of the sum of their squares fits measured steps."""

@@ -3,7 +3,6 @@
 from shoal.backends.common.disk_parts import mixtures_in
 from shoal.backends.contract import OnDisk
 from shoal.engine.scheduling.scheduler import Budget
-from shoal.models.parts import state_size
 from shoal.models.spec import Model, ModelSpec
 
 _STREAMING_SECONDS = 0.2  # the target for a step while others wait on it for their next token
@@ -76,7 +75,7 @@ class Pacer:
         attending = [layer.heads for layer in model.layers if layer.heads and not layer.heads.window]
         per_position = sum(heads.count * (heads.size + heads.value_size) for heads in attending)  # multiply-adds
         self._attention_crossover = model.active_parameters / max(per_position * _ATTENTION_PENALTY, 1)
-        self._is_recurrent = any(state_size(layer.mixer) for layer in model.layers)
+        self._is_recurrent = any(layer.state_size for layer in model.layers)
         self._token_seconds = model.active_parameters / (threads * 80e9)  # a guess, until a step is measured
         self._is_measured = False
         self._decode_times: dict[int, _DecodeTimes] = {}  # by batch size

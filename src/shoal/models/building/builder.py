@@ -91,7 +91,7 @@ class ModelBuilder:
         layer: Callable[["Scope"], Layer],
         *,
         embedding: Name = ("embed_tokens", "token_embd"),
-        final_norm: Name = ("norm", "output_norm"),
+        final_norm: Name | None = ("norm", "output_norm"),
         **spec: Any,
     ) -> Model:
         """Read the embedding, each layer with `layer`, the final norm and the head. `spec` sets `ModelSpec` fields."""
@@ -117,7 +117,7 @@ class ModelBuilder:
             spec=ModelSpec(self.architecture, **(shape | spec)),
             embedding=table,
             layers=layers,
-            final_norm=self.root.norm(final_norm),
+            final_norm=self.root.norm(final_norm) if final_norm else None,
             head=head,
         )
 
@@ -180,9 +180,9 @@ class Scope:
         """A linear, with its bias if the checkpoint has one. `inputs` defaults to the model's width."""
         return self.builder.tensors.linear(self.name(name), outputs, inputs or self.builder.width)
 
-    def fused(self, name: Name, *outputs: int) -> list[Linear]:
+    def fused(self, name: Name, *outputs: int, inputs: int | None = None) -> list[Linear]:
         """Several linears from one tensor that has the rows of each in turn."""
-        whole = self.linear(name, sum(outputs))
+        whole = self.linear(name, sum(outputs), inputs)
         ends = accumulate(outputs)
         return [linear_rows(whole, range(end - count, end)) for end, count in zip(ends, outputs, strict=True)]
 

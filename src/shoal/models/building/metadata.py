@@ -6,7 +6,7 @@ from typing import Any
 
 from shoal._errors import CheckpointError
 from shoal.checkpoints import blocks
-from shoal.checkpoints.checkpoint import Checkpoint
+from shoal.checkpoints.checkpoint import Checkpoint, reading_files
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import Activation, Linear, Norm
 
@@ -151,6 +151,14 @@ class TensorLoader:
 
     def layer_norm(self, name: str, size: int, epsilon: float) -> Norm:
         return Norm(self.take(f"{name}.weight", size), epsilon, self.take(f"{name}.bias", size))
+
+    def integers(self, name: str, count: int) -> list[int]:
+        """The values of a small tensor of int64, which is read at once."""
+        tensor = self._unused.pop(name, None)
+        if tensor is None or (tensor.format, tensor.shape) != ("I64", (count,)):
+            raise CheckpointError(f"{self._checkpoint.path} has no {name} of {count} int64; download the model again")
+        with reading_files(self._checkpoint.path):
+            return list(tensor.read_all().view("<i8").ravel().tolist())
 
     def skip(self, *prefixes: str) -> None:
         """Leave out the tensors whose names start with any of these, so that `finish` accepts them."""

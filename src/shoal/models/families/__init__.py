@@ -19,6 +19,7 @@ from shoal.models.families import (
     nemotron,
     qwen,
     qwen3_5,
+    qwen4,
 )
 
 # By the model_type of config.json.
@@ -26,6 +27,7 @@ FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **qwen.FAMILIES,
     **qwen3_5.FAMILIES,
+    **qwen4.FAMILIES,
     **gemma2.FAMILIES,
     **gemma3.FAMILIES,
     **gemma4.FAMILIES,

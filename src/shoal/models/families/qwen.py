@@ -1,12 +1,13 @@
 """Qwen2, Qwen3 and Qwen3's mixture of experts."""
 
+from dataclasses import replace
 from functools import partial
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
 from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer
 from shoal.models.building.feed_forward import read_experts, read_mlp
 from shoal.models.building.gguf_config import plain_gguf_config
-from shoal.models.parts import Experts, TopKRouting
+from shoal.models.parts import Experts, Heads, TopKRouting
 from shoal.models.spec import Layer, Model
 
 
@@ -38,6 +39,22 @@ def routed_experts(layer: Scope) -> Experts | None:
     active, normalised = config.count("num_experts_per_tok"), bool(config.get("norm_topk_prob", True))
     count = config.count(config.either("num_experts", "num_local_experts"))
     return read_experts(layer, count, TopKRouting(active=active, normalised=normalised))
+
+
+def with_interleaved_axes(layer: Scope, heads: Heads, default: list[int]) -> Heads:
+    """Interleaved M-RoPE: the frequencies go to time, height and width in turn, until each one's section is used up."""
+    assert heads.rope
+    sections = _sections(layer, default)
+    axes = tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(len(heads.rope.frequencies)))
+    return replace(heads, rope=replace(heads.rope, axes=axes))
+
+
+def _sections(layer: Scope, default: list[int]) -> list[int]:
+    settings = layer.builder.rope_config()
+    sections = settings.items("mrope_section") or default
+    if len(sections) < 3 or not all(type(each) is int and each >= 0 for each in sections):
+        raise settings.invalid("mrope_section", "a list of three integers")
+    return sections[:3]
 
 
 _DEFAULTS = {"max_position_embeddings": 32768}

@@ -18,8 +18,8 @@ from shoal.models.building.feed_forward import read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_gated_delta
-from shoal.models.families.qwen import routed_experts
-from shoal.models.parts import FeedForward, Heads, Linear, Mixer
+from shoal.models.families.qwen import routed_experts, with_interleaved_axes
+from shoal.models.parts import Attention, FeedForward, Linear, Mixer
 from shoal.models.spec import Layer, Model
 
 _CONVOLUTION = "linear_attn.conv1d.weight"
@@ -27,33 +27,42 @@ _MTP = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 def _build(builder: ModelBuilder, *, sparse: bool, is_next: bool = False) -> Model:
-    config = builder.config
-    config.require("attn_output_gate", True)
-    config.require("output_gate_type", "swish", "silu")
-    # mlx-lm's conversions have the 1 added to their norms' weights already. They can be recognised by their
-    # convolutions, which have the taps on the middle axis.
-    taps = builder.tensors.shape(builder.tensors.prefix(_CONVOLUTION, "") + _CONVOLUTION)
-    builder.norm_offset = not (taps and taps[-1] == 1 < config.count("linear_conv_kernel_dim"))
+    builder.config.require("output_gate_type", "swish", "silu")
+    set_norm_offset(builder)
 
     def layer(scope: Scope) -> Layer:
-        is_usually_full = (scope.index + 1) % config.count("full_attention_interval", 4) == 0
-        usual = "full_attention" if is_usually_full else "linear_attention"
-        is_linear = builder.layer_type(scope.index, usual, "linear_attention", "full_attention") == "linear_attention"
-        mixer = read_gated_delta(scope, gguf_tiled=not is_next) if is_linear else _attention(scope, is_next=is_next)
-        return _layer(scope, mixer, sparse=sparse)
+        if is_linear(scope, "full_attention"):
+            return _layer(scope, read_gated_delta(scope, gguf_tiled=not is_next), sparse=sparse)
+        return _layer(scope, gated_attention(scope, is_next=is_next), sparse=sparse)
 
     return builder.model(layer)
 
 
-def _mtp(builder: ModelBuilder, model: Model, *, sparse: bool, is_next: bool = False) -> Model | None:
-    """The MTP head is one layer of full attention."""
+def set_norm_offset(builder: ModelBuilder) -> None:
+    """mlx-lm's conversions have the 1 added to their norms' weights. Their convolutions' taps are the middle axis."""
+    taps = builder.tensors.shape(builder.tensors.prefix(_CONVOLUTION, "") + _CONVOLUTION)
+    builder.norm_offset = not (taps and taps[-1] == 1 < builder.config.count("linear_conv_kernel_dim"))
+
+
+def is_linear(layer: Scope, *attention: str) -> bool:
+    """Whether a layer has Gated DeltaNet. `attention` has the names of the other kind."""
+    usual = "linear_attention" if (layer.index + 1) % layer.config.count("full_attention_interval", 4) else attention[0]
+    return layer.builder.layer_type(layer.index, usual, "linear_attention", *attention) == "linear_attention"
+
+
+def mtp_scopes(builder: ModelBuilder, model: Model) -> tuple[Scope, Scope]:
+    """The scopes of the MTP head, and of its one layer."""
     index = model.spec.layers
     if builder.is_gguf:
-        whole = layer = Scope(builder, f"blk.{index}.", index)
-    else:
-        whole = Scope(builder, builder.tensors.prefix("pre_fc_norm_hidden.weight", "mtp."))
-        layer = Scope(builder, whole.name("layers.0."), index)
-    return read_mtp(model, whole, _MTP, lambda: [_layer(layer, _attention(layer, is_next=is_next), sparse=sparse)])
+        return Scope(builder, f"blk.{index}.", index), Scope(builder, f"blk.{index}.", index)
+    whole = Scope(builder, builder.tensors.prefix("pre_fc_norm_hidden.weight", "mtp."))
+    return whole, Scope(builder, whole.name("layers.0."), index)
+
+
+def _mtp(builder: ModelBuilder, model: Model, *, sparse: bool, is_next: bool = False) -> Model | None:
+    """The MTP head is one layer of full attention."""
+    whole, layer = mtp_scopes(builder, model)
+    return read_mtp(model, whole, _MTP, lambda: [_layer(layer, gated_attention(layer, is_next=is_next), sparse=sparse)])
 
 
 def _layer(layer: Scope, mixer: Mixer, *, sparse: bool) -> Layer:
@@ -61,26 +70,17 @@ def _layer(layer: Scope, mixer: Mixer, *, sparse: bool) -> Layer:
         mixer_norm=layer.norm(MIXER_NORM),
         mixer=mixer,
         mlp_norm=layer.norm(POST_ATTENTION_NORM),
-        mlp=_sparse_mlp(layer) if sparse else read_mlp(layer),
+        mlp=sparse_mlp(layer) if sparse else read_mlp(layer),
     )
 
 
-def _attention(layer: Scope, *, is_next: bool) -> Mixer:
+def gated_attention(layer: Scope, *, is_next: bool = False) -> Attention:
+    layer.config.require("attn_output_gate", True)
     heads = read_heads(layer, norms=True)
-    return read_attention(layer, heads if is_next else _with_axes(heads, layer.builder.rope_config()), gated=True)
+    return read_attention(layer, heads if is_next else with_interleaved_axes(layer, heads, [11, 11, 10]), gated=True)
 
 
-def _with_axes(heads: Heads, settings: CheckpointConfig) -> Heads:
-    """Interleaved M-RoPE: the frequencies go to time, height and width in turn, until each one's section is used up."""
-    assert heads.rope
-    sections = settings.items("mrope_section") or [11, 11, 10]
-    if len(sections) < 3 or not all(type(each) is int for each in sections):
-        raise settings.invalid("mrope_section", "a list of three integers")
-    axes = tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(len(heads.rope.frequencies)))
-    return replace(heads, rope=replace(heads.rope, axes=axes))
-
-
-def _sparse_mlp(layer: Scope) -> FeedForward:
+def sparse_mlp(layer: Scope) -> FeedForward:
     if not (experts := routed_experts(layer)):
         return read_mlp(layer)
     gate = layer.squeezed(("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"), 1, layer.builder.width)
@@ -88,7 +88,7 @@ def _sparse_mlp(layer: Scope) -> FeedForward:
     return replace(experts, shared=shared, shared_gate=Linear(gate))
 
 
-def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
+def hybrid_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
     config, value_heads = gguf_config(keys, tensors), keys.count("ssm.time_step_rank")
     if keys.get("attention.recurrent_layers") is not None:
         flags = layer_values(keys, "attention.recurrent_layers")
@@ -105,7 +105,7 @@ def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any
     }
 
 
-_COMMON = {
+COMMON = {
     "vocab_size": 248320,
     "num_attention_heads": 16,
     "head_dim": 256,
@@ -117,8 +117,8 @@ _COMMON = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-_DENSE = _COMMON | {"intermediate_size": 12288, "num_key_value_heads": 4}
-_SPARSE = _COMMON | {
+_DENSE = COMMON | {"intermediate_size": 12288, "num_key_value_heads": 4}
+_SPARSE = COMMON | {
     "hidden_size": 2048,
     "num_hidden_layers": 40,
     "num_key_value_heads": 2,
@@ -135,12 +135,12 @@ _NEXT = _SPARSE | {
     "num_experts_per_tok": 10,
 }
 # The vision tower, and the MTP head, which `_mtp` reads separately.
-_UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
+UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
 
 
 def _family(defaults: dict[str, Any], gguf: str, *wrappers: str, sparse: bool, is_next: bool = False) -> Family:
     build, mtp = partial(_build, sparse=sparse, is_next=is_next), partial(_mtp, sparse=sparse, is_next=is_next)
-    return Family(build, defaults, gguf, _gguf_config, wrappers, _UNUSED, mtp=mtp)
+    return Family(build, defaults, gguf, hybrid_gguf_config, wrappers, UNUSED, mtp=mtp)
 
 
 FAMILIES = {

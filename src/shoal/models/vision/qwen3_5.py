@@ -95,7 +95,7 @@ def _mmproj_settings(file: Mmproj) -> dict[str, Any]:
 
 VISION_TOWER = GridVisionTower(
     build=_build,
-    model_types=("qwen3_5", "qwen3_5_moe"),
+    model_types=("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"),
     prefixes={"visual.": "", "vision_tower.": ""},
     defaults={
         "hidden_size": 1152,
@@ -107,6 +107,6 @@ VISION_TOWER = GridVisionTower(
     },
     folder_settings=_folder_settings,
     projector_type="qwen3vl_merger",
-    architectures=("qwen35", "qwen35moe"),
+    architectures=("qwen35", "qwen35moe", "qwen4exp"),
     mmproj_settings=_mmproj_settings,
 )

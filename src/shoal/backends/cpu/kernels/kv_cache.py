@@ -8,6 +8,8 @@ across lanes. For each layer and KV head, a page has these for its 16 tokens:
     keys     as [pair or quad of dimensions][token][dimension]
     values   as [pair or quad of tokens][dimension][token]
 
+Sparse attention reads a few tokens here and there, so it has its keys as [token][dimension].
+
 Latent attention stores no values. Its keys' RoPE part has the keys' scale, and their latent has the values'.
 """
 
@@ -48,12 +50,12 @@ class HeadShape:
     size: int
     latent_size: int | None = None
     quantised: bool = False
+    is_sparse: bool = False
 
     @staticmethod
     def of(heads: Heads) -> "HeadShape":
-        return HeadShape(
-            heads.kv_count, heads.count // heads.kv_count, heads.size, heads.latent_size, heads.kv_type == "q8_0"
-        )
+        sizes = heads.kv_count, heads.count // heads.kv_count, heads.size, heads.latent_size
+        return HeadShape(*sizes, heads.kv_type == "q8_0", heads.indexer is not None)
 
     @property
     def value_size(self) -> int:
@@ -82,6 +84,11 @@ class HeadShape:
         return PAGE * self.stored_size * self.item_bytes
 
     @property
+    def head_bytes(self) -> int:
+        """The bytes of one head in one page."""
+        return KEYS + self.key_bytes * (1 if self.latent_size else 2)
+
+    @property
     def largest_value(self) -> int:
         """The largest code of a value."""
         return 127 if self.quantised else 4095
@@ -108,8 +115,7 @@ class KvCache(NamedTuple, Generic[T]):
 
 def head_address(v: Simd, cache: KvCache[Value], heads: HeadShape, head: Value, entry: Value) -> Value:
     """Where a head starts in the page that an entry of `page_tables` names."""
-    head_bytes = KEYS + heads.key_bytes * (1 if heads.latent_size else 2)
-    return cache.base + v.load_index(cache.page_tables, entry) * cache.page_stride + head * head_bytes
+    return cache.base + v.load_index(cache.page_tables, entry) * cache.page_stride + head * heads.head_bytes
 
 
 def load_scales(v: Simd, page: Value, which: int) -> Value:
@@ -185,18 +191,21 @@ def rope_and_store(
         position, table_start = v.load_index(cache.row_info, 2 * row), v.load_index(cache.row_info, 2 * row + 1)
         entry = row if rope_by_row else position
         for index in v.range(head * heads.group, ((head + 1) * heads.group).where(queries.rows.differs(0), 0)):
-            query = _HeadReader(v, queries, row, index, heads.size, epsilons[0])
+            query = HeadReader(v, queries, row, index, heads.size, epsilons[0])
             query.write(query.address, entry, rotary_dims, rotary_dims if epsilons[0] is None else heads.size)
         with v.when(keys.rows.differs(0)):
             page, slot = head_address(v, cache, heads, head, table_start + position // PAGE), position % PAGE
-            _HeadReader(v, keys, row, head, heads.size, epsilons[1]).write(floats, entry, rotary_dims, heads.size)
+            HeadReader(v, keys, row, head, heads.size, epsilons[1]).write(floats, entry, rotary_dims, heads.size)
             for which, part in enumerate(heads.key_parts):
                 for start, codes in encoded(part, page + which * SCALE_BYTES + 2 * slot):
+                    if heads.is_sparse:
+                        v.store(page + (slot * heads.stored_size + start) * item + KEYS, codes)
+                        continue
                     words = _padded(v, codes).bitcast(I32)
                     for lane in range(-(-codes.lanes // heads.per_lane)):
                         v.store(page + 4 * slot + start * (item * PAGE) + (KEYS + 4 * PAGE * lane), words.lane(lane))
             if not heads.latent_size:
-                _HeadReader(v, values, row, head, heads.size, epsilons[2]).write(floats, entry, 0, heads.size)
+                HeadReader(v, values, row, head, heads.size, epsilons[2]).write(floats, entry, 0, heads.size)
                 at = page + slot // heads.per_lane * (4 * heads.stored_size) + slot % heads.per_lane * item
                 whole = Part(0, heads.size, heads.largest_value, limits_length=False)
                 for start, codes in encoded(whole, page + SCALE_BYTES + 2 * slot):
@@ -210,7 +219,7 @@ def _padded(v: Simd, x: Value) -> Value:
     return x.shuffle([min(lane, x.lanes) for lane in range(LANES)], x.coerce(0))
 
 
-class _HeadReader:
+class HeadReader:
     """Reads one head of one row through any RMS norm."""
 
     def __init__(

@@ -11,12 +11,12 @@ from shoal.models.maths import LOG2_E
 STRIDE = 2 * LANES  # positions that each pass of a loop takes
 MAX_VECTORS = 4  # the most vectors that one query accumulates at once
 
-_MIN_EXPONENT = -40.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
-_INITIAL_MAXIMUM = -1e30
+MIN_EXPONENT = -40.0  # weights under 2**this become 0, which keeps subnormal numbers out of the sums
+INITIAL_MAXIMUM = -1e30
 # The length of a segment's vector of 16-bit weights. Their sum is then at most 32,700 x sqrt(128), so their dot product
 # with values of up to 4,095 fits int32.
 _WEIGHTS_LENGTH = 32_700
-_SMALLEST_SCALE = 1e-22  # below it, the weights' squares may have underflowed
+SMALLEST_SCALE = 1e-22  # below it, the weights' squares may have underflowed
 
 
 def output_strips(heads: HeadShape) -> tuple[int, int]:
@@ -32,13 +32,13 @@ def state_bytes(heads: HeadShape) -> int:
     return 4 * LANES * (2 + strips * vectors)
 
 
-def _whole(x: Value) -> Value:
+def whole(x: Value) -> Value:
     return (x + ROUNDING_MAGIC) - ROUNDING_MAGIC
 
 
-def _rescaling(v: Simd, old_maximum: Value, maximum: Value) -> Value:
+def rescaling(v: Simd, old_maximum: Value, maximum: Value) -> Value:
     exponent = old_maximum - maximum
-    return exponent.coerce(0.0).where(exponent < _MIN_EXPONENT, v.power_of_two(exponent + ROUNDING_MAGIC))
+    return exponent.coerce(0.0).where(exponent < MIN_EXPONENT, v.power_of_two(exponent + ROUNDING_MAGIC))
 
 
 class SoftmaxState:
@@ -55,7 +55,7 @@ class SoftmaxState:
 
     def clear(self) -> None:
         v = self._v
-        v.store(self.maximum, v.constant(_INITIAL_MAXIMUM, F32))
+        v.store(self.maximum, v.constant(INITIAL_MAXIMUM, F32))
         for at in v.range(self.sums, self.maximum + state_bytes(self._heads), 4 * LANES):
             v.store(at, v.zeros())
 
@@ -65,9 +65,9 @@ class SoftmaxState:
         highest = v.variable(old.splat(STRIDE))
         for start in v.range(0, positions, STRIDE):
             highest.set(highest.get().at_least(v.load_f32(scores + start * 4, STRIDE)))
-        maximum = _whole(v.reduce(highest.get(), Value.at_least))
+        maximum = whole(v.reduce(highest.get(), Value.at_least))
         v.store(self.maximum, maximum)
-        v.store(self._rescale, _rescaling(v, old, maximum))
+        v.store(self._rescale, rescaling(v, old, maximum))
 
     def exponentiate(self, scores: Value, positions: Value, value_scales: Value) -> None:
         """Turn the scores into weights, fold each value's scale into its weight, and choose the weights' own scale."""
@@ -79,7 +79,7 @@ class SoftmaxState:
         for start in v.range(0, positions, STRIDE):
             for offset in (start * 4, start * 4 + 4 * LANES):
                 exponent = v.load_f32(scores + offset) - maximum
-                is_masked, weights = exponent < _MIN_EXPONENT, v.exp2(exponent, rough=True)
+                is_masked, weights = exponent < MIN_EXPONENT, v.exp2(exponent, rough=True)
                 # A masked position's scale may be anything, and 0 x NaN is NaN.
                 scaled = v.zeros().where(is_masked, weights * v.load_f32(value_scales + offset))
                 total.set(total.get().where(is_masked, total.get() + weights))
@@ -96,7 +96,7 @@ class SoftmaxState:
     def quantise(self, weights: Value, positions: Value, codes: Value) -> None:
         v = self._v
         scale = v.load(self._weight_scale, F32)
-        factor = (1.0 / scale).where(scale > _SMALLEST_SCALE, 0.0).splat(LANES)
+        factor = (1.0 / scale).where(scale > SMALLEST_SCALE, 0.0).splat(LANES)
         for start in v.range(0, positions, STRIDE):
             halves = [v.load_f32(weights + start * 4 + offset) for offset in (0, 4 * LANES)]
             rounded = concat([v.fma(x, factor, ROUNDING_MAGIC).bitcast(I32) for x in halves])
@@ -123,11 +123,11 @@ class MergedSoftmax:
     def start(self, sinks: Value, query_head: Value) -> None:
         """Start with no terms, or with the head's attention sink if `sinks` isn't 0."""
         v = self._v
-        v.store(self._maximum, v.constant([_INITIAL_MAXIMUM, 0.0], F32))
+        v.store(self._maximum, v.constant([INITIAL_MAXIMUM, 0.0], F32))
         with v.when(sinks.differs(0)):
-            sink = (v.load(sinks + query_head * 4, F32) * LOG2_E).at_least(_INITIAL_MAXIMUM)
-            v.store(self._maximum, _whole(sink))
-            v.store(self._sum, v.exp2((sink - _whole(sink)).splat(1)))
+            sink = (v.load(sinks + query_head * 4, F32) * LOG2_E).at_least(INITIAL_MAXIMUM)
+            v.store(self._maximum, whole(sink))
+            v.store(self._sum, v.exp2((sink - whole(sink)).splat(1)))
         for start, lanes in v.slices(self._size):
             v.store(self._out + 4 * start, v.zeros(lanes))
 
@@ -138,7 +138,7 @@ class MergedSoftmax:
         with v.when(total.bitcast(I32).differs(0)):
             ours, theirs = v.load(self._maximum, F32), v.load(state.maximum, F32)
             maximum = ours.at_least(theirs)
-            old, new = _rescaling(v, ours, maximum), _rescaling(v, theirs, maximum)
+            old, new = rescaling(v, ours, maximum), rescaling(v, theirs, maximum)
             v.store(self._maximum, maximum)
             v.store(self._sum, v.load(self._sum, F32) * old + total * new)
             for start, lanes in v.slices(self._size):

@@ -11,6 +11,9 @@ from io import FileIO
 from pathlib import Path
 from queue import SimpleQueue
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal._errors import CheckpointError
 from shoal.backends.common import memory
 from shoal.checkpoints.blocks import Bytes
@@ -101,19 +104,19 @@ class ExpertReader:
         self._free += [each.rooms for each in arrivals]
         self._start_queued()
 
-    def read_rows(self, table: Tensor, indices: Sequence[int], out: Bytes) -> None:
+    def read_rows(self, table: Tensor, indices: NDArray[np.int32], out: Bytes) -> None:
         """Fill `out` with some rows of a table."""
         errors: SimpleQueue[BaseException | None] = SimpleQueue()
 
-        def read(places: range, _: _FileAt) -> None:
+        def read(places: slice, _: _FileAt) -> None:
             try:
-                for place in places:
-                    out[place] = table.read(indices[place], indices[place] + 1)[0]
+                out[places] = table.gather(indices[places])
             except BaseException as error:
                 return errors.put(_named(error, table))
             errors.put(None)
 
-        shares = [range(first, len(indices), READERS) for first in range(min(READERS, len(indices)))]
+        size = -(-len(indices) // READERS)
+        shares = [slice(first, first + size) for first in range(0, len(indices), size)]
         self._unverified.update(files_of([table]))
         for share in shares:
             self._tasks.put(partial(read, share))

@@ -41,7 +41,7 @@ RunCalls = Callable[[int], None]
 
 def tensors_on_disk(model: Model, layers: range, on_disk: OnDisk) -> set[Tensor]:
     mixtures = mixtures_in(model.layers[layers.start : layers.stop]) if on_disk.expert_share < 1 else []
-    tables = disk_tables(model, has_embedding=on_disk.has_embedding) if layers.start == 0 else []
+    tables = set(disk_tables(model, has_embedding=on_disk.has_embedding)).intersection(model.tensors(layers))
     return {*tables, *(matrix for each in mixtures for expert in each.experts for matrix in matrices_of(expert))}
 
 
@@ -114,7 +114,9 @@ class _Table:
 
     tensor: Tensor
     matrix: Matrix
-    indices: NDArray[np.int32]
+    wanted: NDArray[np.int32]  # as rows of the tensor
+    count: RowCount
+    indices: NDArray[np.int32]  # the same, as rows of the matrix
 
 
 class StreamingRecorder(Recorder):
@@ -174,13 +176,12 @@ class StreamingRecorder(Recorder):
             return [self._slotted[stack[0]] for stack in stacks]
         return super().interleaved(stacks)
 
-    def look_up(self, table: Tensor, scale: float) -> Buffer:
-        if table not in self._on_disk:
-            return super().look_up(table, scale)
-        rows = self.batch.all_rows
-        (self._slotted[table],) = self.weights.reserve_apart(blocks_in(rows.capacity), [table])
-        self._tables.append(_Table(table, self._slotted[table], np.zeros(rows.capacity, np.int32)))
-        return self.table_rows(table, memory.address(self._tables[-1].indices), scale, rows)
+    def table_rows(self, table: Tensor, indices: NDArray[np.int32], scale: float, out: Buffer) -> Buffer:
+        if table in self._on_disk:
+            (self._slotted[table],) = self.weights.reserve_apart(blocks_in(out.rows.capacity), [table])
+            self._tables.append(_Table(table, self._slotted[table], indices, out.rows, np.zeros_like(indices)))
+            indices = self._tables[-1].indices
+        return super().table_rows(table, indices, scale, out)
 
     def routed_mlps(self, x: Buffer, expert_rows: ExpertRows, experts: Experts) -> Buffer:
         if not self._layers:
@@ -238,10 +239,10 @@ class StreamingRecorder(Recorder):
             raise
 
     def _load_table(self, table: _Table) -> None:
-        count, tensor = self.batch.all_rows.rows, table.tensor
-        tokens, table.indices[:count] = np.unique(self.batch.tokens[:count], return_inverse=True)
+        count, tensor = table.count.rows, table.tensor
+        tokens, table.indices[:count] = np.unique(table.wanted[:count], return_inverse=True)
         rows = np.empty((len(tokens), row_bytes(tensor.format, tensor.columns)), np.uint8)
-        self.reader.read_rows(tensor, tokens.tolist(), rows)
+        self.reader.read_rows(tensor, tokens, rows)
         table.matrix.write(0, rows)
 
     def _run_layer(
