@@ -1,12 +1,16 @@
-"""Records what transformers gives for tiny Qwen3.5, Ministral 3 and Gemma 4 models, through their own processors.
+"""Records what transformers gives for tiny models whose towers read any shape, through their own processors.
 
 It also checks that the tests' mmproj files are what llama.cpp's converter writes. From the repository's root, with
 torch, torchvision, transformers, pillow, ml_dtypes and the converter's needs installed:
 
     python -m tests.expected.make_grid_towers PATH/TO/llama.cpp [FOLDER TO KEEP THE FILES IN]
+
+The variable CASES may have a pattern of the names to record.
 """
 
 # ruff: noqa: E402
+import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +23,9 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
+from transformers.models.muse_glimmer.image_processing_muse_glimmer import smart_resize as muse_size
 from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -48,6 +54,18 @@ _GEMMA_REST = (
 SETTINGS = {
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
+    "qwen4_exp": _QWEN,
+    "qwen3_vl": (_QWEN[0] | {"depth": 3, "deepstack_visual_indexes": [0, 1]}, *_QWEN[1:]),
+    "qwen2_5_vl": (
+        _SIZES
+        | {"depth": 4, "num_heads": 2, "out_hidden_size": 64, "fullatt_block_indexes": [1, 3], "window_size": 24},
+        *_QWEN[1:],
+    ),
+    "muse_glimmer": (
+        _SIZES | _LAYERS | {"num_hidden_layers": 5, "pos_emb_height": 5, "pos_emb_width": 5, "merge_size": 2},
+        {"image_token_id": 260, "video_token_id": 263, "out_hidden_size": 192, "projector_hidden_size": 32},
+        _COLOURS | {"patch_size": 4, "max_image_tokens": 60},
+    ),
     "ministral3": (
         _SIZES | _LAYERS | {"model_type": "pixtral", "head_dim": 24, "image_size": 96, "hidden_act": "silu"},
         {"image_token_index": 260, "spatial_merge_size": 2},
@@ -62,8 +80,23 @@ _RANGES = {
     r"std_bias": (-3, 3),
     r"patch_embed\.proj\.weight|patch_conv": (-0.2, 0.2),
     r"pos_embed|position_embedding": (-1, 1),
-    r"merger\.norm\.weight": (0.5, 1.5),
+    r"merger\.norm\.weight|merger_list.*norm\.weight": (0.5, 1.5),
 }
+
+
+def muse_pictures(folder):
+    """Its only image processor resizes with torchvision, whose Lanczos filter rounds otherwise than Pillow's."""
+    processor = transformers.MuseGlimmerImageProcessor.from_pretrained(folder)
+
+    def resize(images, patch_size, merge_size, max_tokens, **_):
+        size = muse_size(*images.shape[-2:], patch_size * merge_size, max_tokens)[::-1]
+        scaled = [
+            Image.fromarray(each.permute(1, 2, 0).numpy()).resize(size, Image.Resampling.LANCZOS) for each in images
+        ]
+        return torch.tensor(np.array(scaled)).permute(0, 3, 1, 2).contiguous()
+
+    processor.resize = resize
+    return processor
 
 
 def processor_of(folder, case):
@@ -72,6 +105,8 @@ def processor_of(folder, case):
     names |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"} if names else {}
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **names)
     with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+        if "muse" in case:
+            return transformers.MuseGlimmerProcessor(muse_pictures(folder), None, tokenizer)
         if "qwen" in case:
             return transformers.Qwen3VLProcessor(
                 transformers.Qwen2VLImageProcessorPil.from_pretrained(folder), tokenizer, None
@@ -85,7 +120,12 @@ def processor_of(folder, case):
 
 def score(folder, case):
     """For a chat with a picture of each shape: its tokens' log probabilities, and a few of each picture's values."""
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    options = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "output_loading_info": True,
+        "use_kernels": False,
+    }
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     processor = processor_of(folder, case)
@@ -105,8 +145,11 @@ def score(folder, case):
 
 def record(case, root):
     base, (vision, more, processor) = recorded.manifest(case), SETTINGS[case]
-    text = base["config"]["text_config"] | {"vocab_size": 264, "vocab_size_per_layer_input": 264}
-    config = base["config"] | more | {"text_config": text, "vision_config": vision}
+    config, larger = (
+        base["config"] | more | {"vision_config": vision},
+        {"vocab_size": 264, "vocab_size_per_layer_input": 264},
+    )
+    config |= {"text_config": config["text_config"] | larger} if "text_config" in config else larger
     manifest = from_transformers.describe(Case(config, ranges=_RANGES | base["ranges"]), root / f"{case}.saved")
     manifest["processor"] = processor
     folder, path = write_model(root / case, case, manifest), root / f"{case}.gguf" / "mmproj-F32.gguf"
@@ -133,6 +176,7 @@ def sizes():
             smart_resize(height, width, 32, 256**2, 1024**2),
             get_resize_output_image_size(np.empty((0, height, width)), 1540, 28, "channels_first"),
             *(get_aspect_ratio_preserving_size(height, width, 16, 9 * tokens, 3) for tokens in (280, 70)),
+            muse_size(height, width, 28, 1024),
         ]
         found.append([[width, height], *(each[::-1] for each in scaled)])
     return {"transformers": transformers.__version__, "sizes": found}
@@ -142,5 +186,5 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write(FOLDER / "sizes.json", sizes())
     with tempfile.TemporaryDirectory() as temporary:
-        for case in CASES:
+        for case in filter(re.compile(os.environ.get("CASES", "")).search, CASES):
             record(case, Path([*sys.argv[2:], temporary][0]))

@@ -38,7 +38,7 @@ def test_large_pictures_take_turns_and_a_small_one_does_not_wait(monkeypatch):
 
 def test_pictures_are_scaled_to_the_sizes_that_transformers_gives():
     for size, *expected in manifest("sizes")["sizes"]:
-        specs = QWEN, PIXTRAL, GEMMA, replace(GEMMA, max_rows=70)
+        specs = QWEN, PIXTRAL, GEMMA, replace(GEMMA, max_rows=70), replace(QWEN, style="closest", tile=28)
         assert [list(*resize_steps(size, spec)) for spec in specs] == expected, size
 
 

@@ -143,7 +143,7 @@ class ImageRows:
     """
 
     offset: int  # within the span
-    rows: Floats
+    rows: Floats  # the model's width for the embeddings, and as much again for each of `ModelSpec.deep_layers`
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,7 +89,12 @@ class ReferenceStage(Stage):
     def embed(self, table: Tensor, scale: float) -> Floats:
         x = self.look_up(table, scale)
         for first, rows in image_rows(self._spans):
-            x[first : first + len(rows)] = rows
+            x[first : first + len(rows)] = rows[:, : x.shape[1]]
+        return x
+
+    def add_picture_rows(self, x: Floats, part: int) -> Floats:
+        for first, rows in image_rows(self._spans):
+            x[first : first + len(rows)] += self.columns(rows, part * x.shape[1], x.shape[1])
         return x
 
     def look_up(self, table: Tensor, scale: float) -> Floats:
@@ -119,6 +124,9 @@ class ReferenceStage(Stage):
 
     def clip(self, x: Floats, bounds: Bounds) -> Floats:
         return x.clip(*bounds.read())
+
+    def activate(self, x: Floats, activation: Activation) -> Floats:
+        return _ACTIVATIONS[activation](x)
 
     def gate(self, x: Floats, gate: Floats, activation: Activation | None) -> Floats:
         return x * _ACTIVATIONS[activation](gate).repeat(x.shape[1] // gate.shape[1], axis=1)

@@ -155,10 +155,15 @@ class Runtime(ABC):
         """Load a model's vision tower, if it has one, as a stage for each layer."""
         if not (model.vision and model.spec.pictures):
             return None
-        rows, stages = model.vision.spec.context, list[Stage]()
-        capacity = Capacity(pages_for(rows), rows, rows)
-        for index in range(model.vision.spec.layers):
-            stages.append(self.open(model.vision, range(index, index + 1), capacity, stages[0] if stages else None))
+        tower, rows, stages = model.vision, model.vision.spec.context, list[Stage]()
+        # Each window starts a page of its own, which may be as large as two.
+        capacity = Capacity(
+            pages_for(rows) + (2 * (rows // tower.windows.side + 2) if tower.windows else 0), rows, rows
+        )
+        for index in range(tower.spec.layers):
+            stages.append(
+                self.open(tower.ending_with(index), range(index, index + 1), capacity, stages[0] if stages else None)
+            )
         return VisionTower(stages, model.vision, model.spec.pictures)
 
     @abstractmethod

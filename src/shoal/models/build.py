@@ -166,7 +166,10 @@ def _with_vision_tower(model: Model, tower: Model, pictures: PictureSpec, path: 
         raise CheckpointError(f"{path} has picture settings that don't fit its model; download it again")
     is_bidirectional = any(layer.heads and layer.heads.bidirectional_pictures for layer in model.layers)
     unsplit = pictures.max_run if is_bidirectional else 0
-    return replace(model, spec=replace(model.spec, pictures=pictures, unsplit_tokens=unsplit), vision=tower)
+    if (deep := len(tower.side_heads)) and (deep >= model.spec.layers or model.spec.streams > 1):
+        raise CheckpointError(f"{path} has deepstack_visual_indexes that don't fit its model; download it again")
+    spec = replace(model.spec, pictures=pictures, unsplit_tokens=unsplit, deep_layers=deep)
+    return replace(model, spec=spec, vision=tower)
 
 
 def _from_safetensors(
@@ -177,7 +180,7 @@ def _from_safetensors(
     name = kind
     if kind in _WRAPPERS:
         whole.require("quantization_config", None)
-        own = whole.section("text_config")
+        own = whole.section("text_config") if whole.get("text_config") else whole.without("model_type")
         name = _supported(checkpoint, own.get("model_type", _WRAPPERS[kind]), list(FAMILIES))
     config = whole.merged(_DEFAULTS | dict(FAMILIES[name].defaults), own)
     config = config.merged(config, FAMILIES[name].usual_keys(config))

@@ -79,6 +79,8 @@ def forward(ops: Ops[Array], model: Model, layers: range, given: Array | None) -
             x = with_residual(x, partial(_layer_input, ops, x, own, layer.input), layer.input.norm)
         if layer.output_scale:
             x = ops.scale(x, layer.output_scale)
+        if index < spec.deep_layers:
+            x = ops.add_picture_rows(x, index + 1)
     if layers.stop == spec.layers:
         tapped += [x] if spec.layers in model.taps else []
         x = _final(ops, model, x) if spec.outputs_every_row else x
@@ -98,6 +100,8 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
         rows = _normed(ops, rows, model.merger.norm)
         if model.merger.linear:
             rows = ops.linear(rows, model.merger.linear, None)
+        if model.merger.activation:
+            rows = ops.activate(rows, model.merger.activation)
     if isinstance(model.head, DenseHead):
         for dense in model.head.layers:
             rows = ops.linear(rows, dense.linear, None)

@@ -25,13 +25,16 @@ Array = TypeVar("Array")
 class Ops(Protocol[Array]):
     """Coarse operators on [tokens, width] arrays. The back end holds the step's token ids, positions, pages and states.
 
-    A result is a new array. Only `attention` may overwrite its inputs.
+    A result is a new array. Only attention and `add_picture_rows` may overwrite their inputs.
     """
 
     attends_read_rows: bool  # `attention` takes queries from `read_rows`, with keys and values for every row
 
     def embed(self, table: Tensor, scale: float) -> Array:
         """Each token's row of the table, scaled. A picture's placeholder gets the vision tower's row instead."""
+
+    def add_picture_rows(self, x: Array, part: int) -> Array:
+        """Add to each picture's placeholders that part of the vision tower's rows. `embed` takes part 0."""
 
     def look_up(self, table: Tensor, scale: float) -> Array:
         """Each token's row of the table, scaled."""
@@ -56,6 +59,8 @@ class Ops(Protocol[Array]):
         """cap * tanh(x / cap)"""
 
     def clip(self, x: Array, bounds: Bounds) -> Array: ...
+
+    def activate(self, x: Array, activation: Activation) -> Array: ...
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
         """x * activation(gate), where the gate is as wide as x, or has a column for each of several equal runs."""

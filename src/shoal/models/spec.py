@@ -97,7 +97,8 @@ class PictureSpec:
     # - round: scale to the nearest grid, within `min_rows` and `max_rows`.
     # - fill: scale to the largest grid within `max_rows`.
     # - fit: scale the longer side down to at most `edge`, and then to the next larger grid.
-    style: Literal["tiles", "whole", "crop", "stretch", "round", "fill", "fit"]
+    # - closest: scale down to within `max_rows`, and then to the neighbouring grid with the closest aspect ratio.
+    style: Literal["tiles", "whole", "crop", "stretch", "round", "fill", "fit", "closest"]
     edge: int
     tile: int  # pixels on a side
     patch: int
@@ -121,7 +122,7 @@ class PictureSpec:
 
     @property
     def is_grid(self) -> bool:
-        return self.style in ("round", "fill", "fit")
+        return self.style in ("round", "fill", "fit", "closest")
 
     @property
     def tile_rows(self) -> int:
@@ -155,6 +156,7 @@ class ModelSpec:
     readout: Sample | PooledEmbedding | Classify = field(default_factory=Sample)
     pictures: PictureSpec | None = None
     unsplit_tokens: int = 0  # the most tokens in a picture, if they see each other and so must share a step
+    deep_layers: int = 0  # after each of the first so many layers, a picture's tokens gain a further part of its rows
     vision_refusal: str | None = None  # why the model takes no pictures, though it came with a vision tower
 
     @property
@@ -232,6 +234,26 @@ class ResizedPositions:
     """Embeddings for a square grid of patches, which are resized bilinearly to a picture's grid."""
 
     table: Tensor  # [side x side, width]
+    # If set, the grid's cells are matched, not its corners, with zeros outside it. It is resized to the picture's grid
+    # turned on its side, and then read line by line as if it were not. Muse Glimmer was trained so.
+    is_transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Windows:
+    """In some layers of a vision tower, a patch attends only within its own square of the grid."""
+
+    side: int  # patches
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SideHead:
+    """Makes a further part of a picture's rows from an inner layer of its tower, as `ModelSpec.deep_layers` needs."""
+
+    layer: int
+    norm: Norm  # of the merged rows
+    mlp: Mlp
 
 
 @dataclass(frozen=True)
@@ -249,6 +271,7 @@ class Merger:
     standardisation: tuple[Tensor, Tensor] | None = None  # (x - first) * second, in float32 on the host
     norm: Norm | None = None
     linear: Linear | None = None
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True)
@@ -298,6 +321,8 @@ class Model:
     positions: Tensor | None = None  # a row for each position, added to the embedding
     # A vision tower with these is given each patch's position embedding after its pixels.
     patch_positions: ResizedPositions | AxisPositions | None = None
+    windows: Windows | None = None
+    side_heads: tuple[SideHead, ...] = ()  # by rising layer
     embedding_norm: Norm | None = None
     layer_embeddings: LayerEmbeddings | None = None
     draft_head: DraftHead | None = None  # set if this model drafts from another's hidden states
@@ -342,13 +367,22 @@ class Model:
         return sum(tensor.rows * tensor.columns for tensor in tensors)
 
     def can_split_before(self, layer: int) -> bool:
-        """Whether a stage may start at a layer. Layers that share a KV cache must be in one stage."""
+        """Whether a stage may start at a layer. Those that share a KV cache or read pictures must be in one."""
+        if 0 < layer < self.spec.deep_layers:
+            return False
         sources = (each.heads.kv_layer for each in self.layers[layer:] if each.heads)
         return all(source is None or source >= layer for source in sources)
 
+    def ending_with(self, layer: int) -> "Model":
+        """What a stage for one layer of a vision tower is opened from. Any side head of that layer is its head."""
+        if not (side := next((each for each in self.side_heads if each.layer == layer), None)):
+            return self
+        spec, layers = replace(self.spec, layers=layer + 1), self.layers[: layer + 1]
+        return replace(self, spec=spec, layers=layers, final_norm=None, merger=Merger(norm=side.norm), head=side.mlp)
+
     def text_only(self, reason: str) -> "Model":
         """The model without its vision tower. A request with a picture is told the `reason`."""
-        spec = replace(self.spec, pictures=None, unsplit_tokens=0, vision_refusal=reason)
+        spec = replace(self.spec, pictures=None, unsplit_tokens=0, deep_layers=0, vision_refusal=reason)
         return replace(self, spec=spec, vision=None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Model":

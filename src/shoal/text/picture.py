@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -143,6 +144,8 @@ def _grid_shape(size: Size, spec: PictureSpec) -> list[int]:
     if spec.style == "fill":
         grid = [math.floor(math.sqrt(max_area / area) * side / tile) for side in size]
         return grid if all(grid) else [side // min(size) for side in size]
+    if spec.style == "closest":
+        return _closest_grid(size, spec)
     if spec.style == "fit":
         excess = max(max(size) / spec.edge, 1)
         grid = [math.ceil(max(math.floor(side / excess), 1) / tile) for side in size]
@@ -153,6 +156,19 @@ def _grid_shape(size: Size, spec: PictureSpec) -> list[int]:
     if math.prod(grid) > spec.max_rows:
         grid = [max(math.floor(side / math.sqrt(area / max_area) / tile), 1) for side in size]
     return grid
+
+
+def _closest_grid(size: Size, spec: PictureSpec) -> list[int]:
+    across, down = (side / spec.tile for side in size)
+    if across * down > spec.max_rows:
+        aspect = across / down
+        down = math.sqrt(spec.max_rows / aspect)
+        across = down * aspect
+    # A square picture has two best grids. transformers takes the first in the order of such a set.
+    grids = set(itertools.product(*((math.floor(each), math.ceil(each)) for each in (down, across))))
+    allowed = [grid for grid in grids if 1 <= math.prod(grid) <= spec.max_rows]
+    nearest = max(1, round(down)), max(1, round(across))
+    return list(min(allowed, key=lambda grid: abs(grid[0] / grid[1] - size[1] / size[0]), default=nearest))[::-1]
 
 
 class _PictureSizeError(Exception):

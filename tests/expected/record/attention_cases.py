@@ -343,7 +343,43 @@ _CAPPED_CASES = {
     ),
 }
 
-CASES = _GEMMA_CASES | _OSS_CASES | _LATENT_CASES | _MISTRAL_CASES | _ROUTED_CASES | _CAPPED_CASES
+# Qwen2.5-VL and Qwen3-VL
+
+_VL_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
+_VL3_TOWER = _VL_TOWER | {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+_VL3_ROPE = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
+_VL3 = _COMMON | {"head_dim": 32, "rope_theta": 5e6, "rope_scaling": _VL3_ROPE}
+_VL3_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
+_VL25_BASE = {"model_type": "qwen2_5_vl", "architectures": ["Qwen2_5_VLForConditionalGeneration"], "rope_theta": 1e6}
+
+
+def _qwen3_vl(kind, architecture, text, tower):
+    return _wrapped(
+        kind, f"{architecture}ForConditionalGeneration", text | {"model_type": f"{kind}_text"}, vision_config=tower
+    )
+
+
+_VL_CASES = {
+    # Its published config.json has the text model's settings at the top.
+    "qwen2_5_vl": Case(
+        (_COMMON | _VL25_BASE)
+        | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}, "tie_word_embeddings": False}
+        | {"vision_config": _VL_TOWER | {"fullatt_block_indexes": [1]}}
+    ),
+    "qwen3_vl": Case(_qwen3_vl("qwen3_vl", "Qwen3VL", _VL3, _VL3_TOWER)),
+    "qwen3_vl_moe": Case(
+        _qwen3_vl("qwen3_vl_moe", "Qwen3VLMoe", _VL3 | _VL3_EXPERTS, _VL3_TOWER), edit=edits.with_transposed_experts
+    ),
+}
+
+CASES = _GEMMA_CASES | _OSS_CASES | _LATENT_CASES | _MISTRAL_CASES | _ROUTED_CASES | _CAPPED_CASES | _VL_CASES
 
 # The published sizes
 
@@ -448,6 +484,27 @@ PUBLISHED = {
         | {"num_hidden_layers": 4, "layer_types": [_FULL, *[_SLIDING] * 3]}
         | {"num_attention_heads_per_layer": [48, 64, 64, 64]},
         _DEFAULTS,
+    ),
+    "Qwen2.5-VL-7B": Published(
+        _VL25_BASE
+        | {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
+        | {"num_attention_heads": 28, "num_key_value_heads": 4, "tie_word_embeddings": False}
+        | {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+        | {"vision_config": {"hidden_size": 1280, "out_hidden_size": 3584}},
+        _QUOTED,
+    ),
+    "Qwen3-VL-30B-A3B": Published(
+        _qwen3_vl(
+            "qwen3_vl_moe",
+            "Qwen3VLMoe",
+            {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 4, "vocab_size": 151936}
+            | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "rope_theta": 5e6}
+            | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+            | {"rope_scaling": _VL3_ROPE | {"mrope_section": [24, 20, 20]}},
+            {"out_hidden_size": 2048, "deepstack_visual_indexes": [8, 16, 24]},
+        ),
+        _QUOTED,
+        edits.with_transposed_experts,
     ),
     "gemma-2-2b": Published(_GEMMA2_BASE, _DEFAULTS),
     "Muse-Glimmer-30B": Published(_muse({"model_type": "muse_glimmer_text"}), _DEFAULTS),

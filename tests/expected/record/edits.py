@@ -104,3 +104,10 @@ def with_growing_queries(beta, period):
         metadata[f"{prefix}.attention.temperature_length"] = [period, "UINT32"]
 
     return edit
+
+
+def with_transposed_experts(tensors):
+    """As Qwen3-VL's mixtures are published."""
+    for name, (_, shape) in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            shape[1:] = shape[:0:-1]

@@ -1,4 +1,4 @@
-"""Qwen3.5's, Ministral 3's and Gemma 4's towers, against what transformers gave for the same tiny models."""
+"""The towers that read a picture of any shape, against what transformers gave for the same tiny models."""
 
 import json
 from contextlib import closing
@@ -34,8 +34,8 @@ def folder(tmp_path_factory):
     return cache(lambda case: write_model(tmp_path_factory.mktemp(case), case))
 
 
-def diagonal(tower, spec):
-    """One value of each row that the pictures give, as the manifests have them."""
+def diagonal(tower, spec, *, is_normed=False):
+    """One value of each row that the pictures give, as the manifests have them, perhaps after the text model's norm."""
     rows = []
 
     def encode(size):
@@ -44,6 +44,7 @@ def diagonal(tower, spec):
 
     for size in SHAPES:
         list(encode(size))
+    rows = [row / np.sqrt(np.mean(row * row) + 1e-5) for row in rows] if is_normed else rows
     return [row[index % 64] for index, row in enumerate(rows)]
 
 
@@ -51,8 +52,10 @@ def assert_rows_match(model, case, **changes):
     """On the reference back end, in float32."""
     spec, tower = replace(model.spec.pictures, **changes), model.vision
     layers = range(tower.spec.layers)
-    stage = ReferenceStage(tower, layers, CacheLayout(tower.spec.context, (CacheGroup(tuple(layers), None, 1),)))
-    np.testing.assert_allclose(diagonal(VisionTower([stage], tower, spec), spec), manifest(case)["diagonal"], atol=3e-4)
+    layout = CacheLayout(16, (CacheGroup(tuple(layers), None, 64),))
+    stages = [ReferenceStage(tower.ending_with(index), range(index, index + 1), layout) for index in layers]
+    found = diagonal(VisionTower(stages, tower, spec), spec, is_normed=case == "muse_glimmer")
+    np.testing.assert_allclose(found, manifest(case)["diagonal"], atol=3e-4)
 
 
 def assert_logprobs_match(path, case, median, largest, **options):
@@ -61,7 +64,9 @@ def assert_logprobs_match(path, case, median, largest, **options):
         scores = engine.chat(chat, shoal.Sampling(max_tokens=0, prompt_logprobs=True)).prompt_logprobs
     errors = np.abs(np.subtract([each.logprob for each in scores], manifest(case)["logprobs"]))
     assert np.median(errors) < median
-    assert np.quantile(errors, 0.97 if "moe" in case else 1) < largest  # rounding can tip a router's near tie
+    assert (
+        np.quantile(errors, 0.97 if case.endswith(("moe", "exp")) else 1) < largest
+    )  # rounding can tip a router's near tie
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -87,7 +92,11 @@ def test_a_tower_with_eight_bit_weights_stays_close_whatever_the_threads(folder,
 
 @pytest.mark.parametrize(
     ("backend", "case"),
-    [*((backend, case) for backend in ("mlx", "torch") for case in FAMILIES), ("openvino", "ministral3")],
+    [
+        *((backend, case) for backend in ("mlx", "torch") for case in [*FAMILIES, "qwen3_vl", "muse_glimmer"]),
+        ("openvino", "ministral3"),
+        ("openvino", "qwen2_5_vl"),
+    ],
 )
 def test_other_back_ends_give_transformers_logprobs(folder, backend, case):
     if backend not in select.installed_backends():
@@ -102,19 +111,25 @@ def test_an_mmproj_file_gives_what_the_safetensors_give(folder, case, tmp_path):
     assert model.spec.vision_refusal is None
     wanted = original.spec.pictures
     limits = {key: getattr(wanted, key) for key in ("min_rows", "max_rows", "low_detail_rows")}  # in no mmproj file
+    if case == "qwen2_5_vl":  # nor is a window's size
+        model = replace(model, vision=replace(model.vision, windows=replace(model.vision.windows, side=6)))
     assert_rows_match(model, case, **limits)
     assert model.spec.pictures.mean == pytest.approx(wanted.mean)
     assert replace(model.spec.pictures, mean=wanted.mean, deviation=wanted.deviation, **limits) == wanted
     assert bool(model.spec.unsplit_tokens) == bool(original.spec.unsplit_tokens) == (case == "gemma4_moe")
-    axes = [[layer.heads.rope.axes for layer in each.layers if layer.heads] for each in (model, original)]
+    axes = [
+        [layer.heads.rope.axes for layer in each.layers if layer.heads and layer.heads.rope]
+        for each in (model, original)
+    ]
     assert axes[0] == axes[1]
 
 
-def test_a_published_tower_loads_with_no_weight_read(tmp_path):
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3-VL-30B-A3B", "Qwen2.5-VL-7B", "Muse-Glimmer-30B"])
+def test_a_published_tower_loads_with_no_weight_read(tmp_path, name):
     size = {"shortest_edge": 256**2, "longest_edge": 4096**2}
     settings = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "size": size}
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
-    model = load_published(PUBLISHED / "Qwen3.5-27B.json", "q8_0", folder=tmp_path)
+    model = load_published(PUBLISHED / f"{name}.json", "q8_0", folder=tmp_path)
     assert model.spec.vision_refusal is None
     assert model.spec.pictures.max_rows == 1024
 
@@ -145,7 +160,7 @@ def test_a_tower_that_cannot_run_leaves_the_text_model_and_says_why(tmp_path, ca
     assert model.vision is None and reason in model.spec.vision_refusal
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "gemma4_moe"])
+@pytest.mark.parametrize("case", ["qwen3_5", "gemma4_moe", "qwen3_vl", "qwen4_exp"])
 def test_answers_keep_their_bits_through_batching_cache_hits_preemption_and_drafts(folder, case, monkeypatch):
     monkeypatch.setattr(image_encoder, "_CACHE_BYTES", 0)
     sampling = replace(SCORED, max_tokens=200, logit_bias={97: 7, 98: 7})  # repetitive, so that drafts are made

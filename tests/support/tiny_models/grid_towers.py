@@ -17,12 +17,23 @@ from tests.support.tiny_models.families import PARTS
 from tests.support.tiny_models.fixed_towers import add_tokens
 
 # Each has the text model of the recorded case of its name.
-CASES = ["qwen3_5", "qwen3_5_moe", "ministral3", "gemma4_e2b", "gemma4_moe"]
+CASES = [
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen4_exp",
+    "qwen3_vl",
+    "qwen2_5_vl",
+    "muse_glimmer",
+    "ministral3",
+    "gemma4_e2b",
+    "gemma4_moe",
+]
 SHAPES = [(150, 61), (37, 90), (9, 11), (400, 12)]  # for most towers: scaled down, about kept, scaled up, and a strip
 # By the family: what its template writes for a picture, and its tokens from id 260.
 _QWEN = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 _TOKENS = {
     "qwen": ("<|vision_start|><|image_pad|><|vision_end|>", _QWEN),
+    "muse": ("<|patch|>", ["<|patch|>", "<|image_start|>", "<|image_end|>", "<|video|>"]),
     "mini": ("[IMG]", ["[IMG]", "[IMG_BREAK]", "[IMG_END]", "<pad>"]),
     "gemm": ("<|image|>", ["<|image|>", "<|image>", "<image|>", "<|video|>"]),
 }
@@ -32,21 +43,21 @@ _LAYER_NAMES = {
     r"\w+\.([qkv])_proj": r"attn_\1",
     r"self_attn\.([qk])_norm": r"attn_\1_norm",
     r"\w+\.(up|gate|down)_proj": r"ffn_\1",
-    r"mlp\.linear_fc1": "ffn_up",
-    r"mlp\.linear_fc2": "ffn_down",
+    r"mlp\.(linear_)?fc1": "ffn_up",
+    r"mlp\.(linear_)?fc2": "ffn_down",
     r"norm1|attention_norm|input_layernorm": "ln1",
     r"norm2|ffn_norm|pre_feedforward_layernorm": "ln2",
     r"post_attention_layernorm": "attn_post_norm",
     r"post_feedforward_layernorm": "ffn_post_norm",
 }
 _NAMES = {
-    r"patch_embed\.proj|patch_conv|input_proj": "v.patch_embd",
+    r"patch_embed\.proj|patch_conv|input_proj|patch_embedding": "v.patch_embd",
     r"pos_embed|position_embedding_table": "v.position_embd",
     r"ln_pre": "v.pre_ln",
-    r"merger\.norm": "v.post_ln",
-    r"merger\.linear_fc1": "mm.0",
-    r"linear_1": "mm.1",
-    r"merger\.linear_fc2|linear_2": "mm.2",
+    r"merger\.(norm|ln_q)|ln_post": "v.post_ln",
+    r"merger\.(linear_fc1|mlp\.0)|adapter\.fc1": "mm.0",
+    r"linear_1|adapter\.fc2": "mm.1",
+    r"merger\.(linear_fc2|mlp\.2)|linear_2|vision_projection": "mm.2",
     r"projector\.norm": "mm.input_norm",
     r"merging_layer": "mm.patch_merger",
     r"embedding_projection": "mm.input_projection",
@@ -87,14 +98,16 @@ def write_mmproj(path, folder, record):
         out.add_key_value(key, value, *(gguf.GGUFValueType[name] for name in types))
     for name, values in load_file(folder / "model.safetensors").items():
         if re.search("visual|vision|projector", name):
-            for converted in _converted(_gguf_name(name), values, record["config"]):
+            for converted in _converted(_gguf_name(name, record["config"]), values, record["config"]):
                 out.add_tensor(converted[0], np.ascontiguousarray(converted[1]))
     finish_gguf(out)
     return path
 
 
-def _gguf_name(name):
-    if layer := re.search(r"\.(\d+)\.(.*?)(?:\.linear)?\.(\w+)$", name):
+def _gguf_name(name, config):
+    if side := re.search(r"merger_list\.(\d+)\.(?:linear_)?(.*)", name):
+        return f"v.deepstack.{config['vision_config']['deepstack_visual_indexes'][int(side[1])]}.{side[2]}"
+    if layer := re.search(r"(?<!mlp)\.(\d+)\.(.*?)(?:\.linear)?\.(\w+)$", name):
         old, new = next(pair for pair in _LAYER_NAMES.items() if re.fullmatch(pair[0], layer[2]))
         return f"v.blk.{layer[1]}.{re.sub(old, new, layer[2])}.{layer[3]}"
     module = next((new for old, new in _NAMES.items() if re.search(old, name)), None)
@@ -105,9 +118,13 @@ def _converted(name, values, config):
     vision = config["vision_config"]
     if name == "v.patch_embd.weight" and values.ndim == 5:
         return [(name, values[:, :, 0]), (f"{name}.1", values[:, :, 1])]
+    if config["model_type"] == "qwen2_5_vl" and "qkv" in name:
+        return [(name.replace("qkv", each), part) for each, part in zip("qkv", np.split(values, 3), strict=True)]
+    if name == "v.patch_embd.weight" and config["model_type"] == "muse_glimmer":
+        values = values.reshape(len(values), 2, 3, vision["patch_size"], -1).sum(axis=1)
     if name == "v.patch_embd.weight" and values.ndim == 2:
         values = values.reshape(len(values), vision["patch_size"], -1, 3).transpose(0, 3, 1, 2)
-    if config["model_type"] == "mistral3" and re.search(r"attn_[qk]", name):
-        halves = values.reshape(vision["num_attention_heads"], 2, -1, values.shape[1])
+    if config["model_type"] in ("mistral3", "muse_glimmer") and re.search(r"attn_[qk]", name):
+        halves = values.reshape(vision["num_attention_heads"], 2, -1, *values.shape[1:])
         values = halves.swapaxes(1, 2).reshape(values.shape)
     return [(name, values)]

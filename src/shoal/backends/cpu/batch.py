@@ -75,7 +75,8 @@ class Batch:
 
         self._takes_images = self.spec.pictures is not None and layers.start == 0
         self.image_rows, self.image_indices = RowCount(rows), np.zeros(rows, np.int32)
-        self.images = np.zeros((rows if self._takes_images else 0, BLOCK * blocks_in(self.spec.width)), np.float32)
+        parts = 1 + self.spec.deep_layers, BLOCK * blocks_in(self.spec.width)
+        self.images = np.zeros((rows if self._takes_images else 0, *parts), np.float32)
 
     def share_scratch(self, other: "Batch") -> None:
         """Use the memory of another stage of an encoder, which keeps no KV between steps. Call it before recording."""
@@ -172,7 +173,7 @@ class Batch:
         count = 0
         for first, rows in image_rows(spans):
             self.image_indices[count : count + len(rows)] = range(first, first + len(rows))
-            self.images[count : count + len(rows), : self.spec.width] = rows
+            self.images[count : count + len(rows), :, : self.spec.width] = rows.reshape(len(rows), -1, self.spec.width)
             count += len(rows)
         self.image_rows.set(count)
 

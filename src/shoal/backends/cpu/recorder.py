@@ -107,11 +107,17 @@ class Recorder:
     # Copying rows
 
     def embed(self, table: Tensor, scale: float) -> Buffer:
-        batch, out = self.batch, self.look_up(table, scale)
-        if batch.spec.pictures:
-            source, indices = memory.address(batch.images), memory.address(batch.image_indices)
-            self.scatter_rows(source, batch.images.strides[0], indices, batch.image_rows, out)
-        return out
+        out = self.look_up(table, scale)
+        return self._with_picture_rows(out, 0) if self.batch.spec.pictures else out
+
+    def add_picture_rows(self, x: Buffer, part: int) -> Buffer:
+        return self._with_picture_rows(self.materialise(x), part)
+
+    def _with_picture_rows(self, x: Buffer, part: int) -> Buffer:
+        batch, source = self.batch, self.batch.images[:, part]
+        indices = memory.address(batch.image_indices)
+        self.scatter_rows(memory.address(source), source.strides[0], indices, batch.image_rows, x, adds=part > 0)
+        return x
 
     def look_up(self, table: Tensor, scale: float) -> Buffer:
         return self.table_rows(table, self.batch.tokens, scale, self.buffer(self.batch.all_rows, table.columns))
@@ -130,7 +136,7 @@ class Recorder:
         x, out = self.materialise(x), self.buffer(self.batch.read_rows, x.width)
         indices = memory.address(self.batch.read_indices)
         arguments = rows.CopyRowsArguments(indices, x.address, x.stride, blocks_in(x.width), out.address, out.stride)
-        self._call_by_row(self.kernel(rows.copy_rows, scatter=False), arguments, out)
+        self._call_by_row(self.kernel(rows.copy_rows, scatter=False, adds=False), arguments, out)
         return out
 
     def table_rows(self, table: Tensor, indices: NDArray[np.int32], scale: float, out: Buffer) -> Buffer:
@@ -142,10 +148,14 @@ class Recorder:
         self.program.call(kernel, arguments, count=out.rows.rows_address)
         return out
 
-    def scatter_rows(self, source: int, stride: int, indices: int, count: RowCount, out: Buffer) -> None:
-        """Copy rows to those rows of `out` that the int32 at the address `indices` name."""
+    def scatter_rows(
+        self, source: int, stride: int, indices: int, count: RowCount, out: Buffer, *, adds: bool = False
+    ) -> None:
+        """Copy or add rows to those rows of `out` that the int32 at the address `indices` name."""
         arguments = rows.CopyRowsArguments(indices, source, stride, blocks_in(out.width), out.address, out.stride)
-        self.program.call(self.kernel(rows.copy_rows, scatter=True), arguments, count=count.rows_address, grain=16)
+        self.program.call(
+            self.kernel(rows.copy_rows, scatter=True, adds=adds), arguments, count=count.rows_address, grain=16
+        )
 
     # Pointwise operators
 
@@ -167,6 +177,9 @@ class Recorder:
 
     def clip(self, x: Buffer, bounds: Bounds) -> Buffer:
         return self._pointwise(self.kernel(pointwise.clip), x, bounds.read())
+
+    def activate(self, x: Buffer, activation: Activation) -> Buffer:
+        return self._pointwise(self.kernel(pointwise.activation_of, activation=activation), x, 0.0)
 
     def gate(self, x: Buffer, gate: Buffer, activation: Activation | None) -> Buffer:
         if gate.width == x.width:

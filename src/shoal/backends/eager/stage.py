@@ -111,7 +111,12 @@ class EagerStage(Stage):
         x = self._projection((Linear(table),)).take(self._inputs.array("tokens", lambda step: step.tokens))
         x = x if scale == 1 else self._framework.cast(self._framework.cast(x, float32=True) * scale)
         for first, rows in image_rows(self._inputs.step.spans):
-            x[first : first + len(rows)] = self._framework.to_device(rows)
+            x[first : first + len(rows)] = self._framework.to_device(rows[:, : x.shape[1]])
+        return x
+
+    def add_picture_rows(self, x: Array, part: int) -> Array:
+        for first, rows in image_rows(self._inputs.step.spans):
+            x[first : first + len(rows)] += self._framework.to_device(rows[:, part * x.shape[1] :][:, : x.shape[1]])
         return x
 
     def look_up(self, table: Tensor, scale: float) -> Array:
@@ -146,6 +151,9 @@ class EagerStage(Stage):
 
     def clip(self, x: Array, bounds: Bounds) -> Array:
         return self._xp.clip(x, self._vector(bounds.low), self._vector(bounds.high))
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        return self._framework.gated(None, x, activation)
 
     def gate(self, x: Array, gate: Array, activation: Activation | None) -> Array:
         if gate.shape[1] in (1, x.shape[1]):

@@ -93,6 +93,9 @@ class Graph:
     def clip(self, x: Node, bounds: Bounds) -> Node:
         return op.minimum(op.maximum(x, bounds.low.dense()), bounds.high.dense())
 
+    def activate(self, x: Node, activation: Activation) -> Node:
+        return _ACTIVATIONS[activation](x)
+
     def gate(self, x: Node, gate: Node, activation: Activation | None) -> Node:
         return op.multiply(_ACTIVATIONS[activation](gate) if activation else gate, x)
 
@@ -136,7 +139,7 @@ class Graph:
     def _refused(self, *_: object, **__: object) -> NoReturn:
         raise AssertionError("`requirements` refuses a model that needs this operator")
 
-    look_up = grown = concatenate = head_linear = convolve = delta_rule = state_space = _refused
+    look_up = add_picture_rows = grown = concatenate = head_linear = convolve = delta_rule = state_space = _refused
 
     def read_rows(self, x: Node) -> Node:
         return op.gather(self._checked(x), self.input("read", -1, kind=ov.Type.i32), np.int64(0)) if self._paged else x

@@ -38,6 +38,8 @@ def _unsupported_parts(model: Model) -> Iterator[str]:
         yield "per-layer embeddings"
     if model.spec.unsplit_tokens:
         yield "bidirectional attention within pictures"
+    if model.spec.deep_layers:
+        yield "picture rows at several layers"
     for layer in model.layers:
         if type(layer.mixer) in _UNSUPPORTED_MIXERS:
             yield _UNSUPPORTED_MIXERS[type(layer.mixer)]

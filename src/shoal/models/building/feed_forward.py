@@ -87,7 +87,9 @@ def _stack(layer: Scope, module: str, role: str, *shape: int) -> Tensor | None:
     names = [f"experts.{role}_proj", f"experts.{role}_proj.weight", f"switch_mlp.{role}_proj.weight"]
     names.append(f"experts.switch_glu.{role}_proj.weight")  # mlx-lm's, for Gemma 4
     for name in (*names, *_OTHER_STACKS.get(role, ())):
-        if layer.shape(_within(module, name)):
+        if stored := layer.shape(_within(module, name)):
+            if name == names[0] and shape != stored == (shape[0], shape[2], shape[1]):  # as Qwen3-VL's are published
+                return layer.tensor(_within(module, name), *stored).transposed()
             return layer.tensor(_within(module, name), *shape)
     return None
 

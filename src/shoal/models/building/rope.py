@@ -55,8 +55,9 @@ def read_rope(settings: CheckpointConfig, head_size: int, context: int, ctx_size
 
 
 def rope_type(settings: CheckpointConfig) -> str:
-    kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional"
-    return str(settings.require(settings.either("rope_type", "type"), *kinds))
+    kinds = "default", "linear", "llama3", "yarn", "longrope", "su", "proportional", "mrope"
+    kind = str(settings.require(settings.either("rope_type", "type"), *kinds))
+    return "default" if kind == "mrope" else kind  # M-RoPE has the usual frequencies, and a family gives their axes
 
 
 def yarn_mscale(factor: float, weight: float = 1.0) -> float:

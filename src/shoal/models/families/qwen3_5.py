@@ -18,7 +18,7 @@ from shoal.models.building.feed_forward import read_mlp, shared_names
 from shoal.models.building.gguf_config import gguf_config, layer_values
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.recurrent import read_gated_delta
-from shoal.models.families.qwen import routed_experts, with_interleaved_axes
+from shoal.models.families.qwen import TOWER_PREFIXES, routed_experts, with_interleaved_axes
 from shoal.models.parts import Attention, FeedForward, Linear, Mixer
 from shoal.models.spec import Layer, Model
 
@@ -135,7 +135,7 @@ _NEXT = _SPARSE | {
     "num_experts_per_tok": 10,
 }
 # The vision tower, and the MTP head, which `_mtp` reads separately.
-UNUSED = ("model.visual.", "visual.", "vision_tower.", "mtp.", "model.mtp.", "language_model.mtp.")
+UNUSED = (*TOWER_PREFIXES, "mtp.", "model.mtp.", "language_model.mtp.")
 
 
 def _family(defaults: dict[str, Any], gguf: str, *wrappers: str, sparse: bool, is_next: bool = False) -> Family:

@@ -3,9 +3,9 @@
 Those in `siglip` read square tiles of a fixed size. The others read a picture whole, as a grid of any shape.
 """
 
-from shoal.models.vision import gemma4, pixtral, qwen3_5, siglip
+from shoal.models.vision import gemma4, muse, pixtral, qwen, siglip
 
-_GRID = gemma4.VISION_TOWER, pixtral.VISION_TOWER, qwen3_5.VISION_TOWER
+_GRID = gemma4.VISION_TOWER, muse.VISION_TOWER, pixtral.VISION_TOWER, qwen.QWEN2_5_TOWER, qwen.QWEN3_TOWER
 
 # By the model_type of config.json.
 FIXED_VISION_TOWERS = siglip.FROM_FOLDER

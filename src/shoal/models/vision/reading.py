@@ -108,6 +108,10 @@ class VisionReader:
         root = self.name((prefix, "v.blk"))
         return tuple(read(replace(self, prefix=f"{root}.{i}.")) for i in range(self.config.count("num_hidden_layers")))
 
+    def shape(self, names: Names) -> tuple[int, ...] | None:
+        """Of a module's weight, or None if that doesn't exist or has been taken."""
+        return self.tensors.shape(f"{self.name(names)}.weight")
+
     def tensor(self, names: Names, *shape: int) -> Tensor:
         return self.tensors.take(self.name(names), *shape)
 

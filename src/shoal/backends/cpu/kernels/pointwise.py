@@ -67,6 +67,12 @@ def clip(v: Simd, address: Value, first: Value, last: Value) -> None:
             v.store(out + at, v.load_f32(x + at).at_least(low).at_most(high))
 
 
+def activation_of(v: Simd, address: Value, first: Value, last: Value, *, activation: Activation) -> None:
+    for x, _, out, offsets in _tasks(v, address, first, last):
+        for at in offsets:
+            v.store(out + at, activate(v, activation, v.load_f32(x + at)))
+
+
 def gate(v: Simd, address: Value, first: Value, last: Value, *, activation: Activation | None) -> None:
     """x * activation(y)"""
     for x, y, out, offsets in _tasks(v, address, first, last):

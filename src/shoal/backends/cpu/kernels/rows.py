@@ -54,12 +54,16 @@ def _dequantise(v: Simd, format: IntegerFormat, block: PackedBlock, lane: Value,
         v.store(out + 16 * quad, values + block.minimum(sub_block).lane(lane) if format.has_minimum else values)
 
 
-def copy_rows(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool) -> None:
-    """out[i] = source[indices[i]], or with `scatter`, out[indices[i]] = source[i]. A task is one index."""
+def copy_rows(v: Simd, address: Value, first: Value, last: Value, *, scatter: bool, adds: bool) -> None:
+    """out[i] = source[indices[i]], or with `scatter`, out[indices[i]] = source[i]. With `adds`, it is +=.
+
+    A task is one index.
+    """
     arguments = v.load_struct(address, CopyRowsArguments)
     for row in v.range(first, last):
         index = v.load_index(arguments.indices, row)
         source = arguments.source + (row if scatter else index) * arguments.source_stride
         out = arguments.out + (index if scatter else row) * arguments.out_stride
         for offset in v.range(0, arguments.blocks * (4 * BLOCK), 4 * BLOCK):
-            v.store(out + offset, v.load_f32(source + offset, BLOCK))
+            values = v.load_f32(source + offset, BLOCK)
+            v.store(out + offset, values + v.load_f32(out + offset, BLOCK) if adds else values)
