@@ -59,17 +59,18 @@ def write_qwen35_2b(path: Path) -> None:
 def write_qwen4_moe(path: Path) -> None:
     """Four of Qwen3.8-Flash-Next's 48 layers, with a twelfth of its vocabulary and a thousandth of its n-gram table.
 
-    A token's embedding outweighs the layers' outputs, or all tokens would choose the same experts and keys.
+    A token's embedding outweighs the layers' outputs, or all tokens would choose the same experts and keys. Attention
+    is the third layer, since in the last one Shoal would skip most of a prompt's queries.
     """
     width, inner, heads, size, experts, streams, rank, vocabulary = 2560, 640, 24, 256, 512, 4, 320, 20480
     wide, keys_width, values_width, ngram_rows = streams * width, 16 * 128, 48 * 128, 20000
-    keys = {"block_count": 4, "context_length": 262144, "embedding_length": width, "full_attention_interval": 4}
+    keys = {"block_count": 4, "context_length": 262144, "embedding_length": width, "full_attention_interval": 3}
     keys |= {"attention.head_count": heads, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6}
     keys |= {"attention.key_length": size, "attention.value_length": size, "rope.dimension_count": 64}
     keys |= {"rope.freq_base": 1e7, "rope.dimension_sections": [11, 11, 10, 0], "ssm.conv_kernel": 4}
     keys |= {"ssm.state_size": 128, "ssm.inner_size": values_width, "ssm.group_count": 16, "ssm.time_step_rank": 48}
     keys |= {"expert_count": experts, "expert_used_count": 10, "expert_feed_forward_length": inner}
-    keys |= {"expert_shared_feed_forward_length": inner, "attention.compress_ratios": [0, 0, 0, 4]}
+    keys |= {"expert_shared_feed_forward_length": inner, "attention.compress_ratios": [0, 0, 4, 0]}
     keys |= {"hyper_connection.count": streams, "hyper_connection.low_rank": rank, "attention.indexer.top_k": 2048}
     keys |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 128, "ple.layers": [1]}
     keys |= {"ple.ngram_size": 3, "ple.heads_per_ngram": 8, "ple.conv_kernel": 4, "ple.eos_token_id": 0}
@@ -99,7 +100,7 @@ def write_qwen4_moe(path: Path) -> None:
     memory |= {f"ple_norm_{x}": (wide,) for x in ("key", "query", "conv")}
     shapes = mixer("output_hc") | dict.fromkeys(["token_embd", "output"], (vocabulary, width))
     shapes["per_layer_token_embd"] = 16 * ngram_rows, 160
-    for layer, own in enumerate([delta, delta | memory, delta, attention]):
+    for layer, own in enumerate([delta, delta | memory, attention, delta]):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in (shared | own).items()}
         for name, value in {"ssm_a": -0.1, "ssm_dt.bias": 0}.items() if own is not attention else ():
             out.add_tensor(f"blk.{layer}.{name}", np.full(48, value, np.float32))

@@ -3,12 +3,16 @@
 From the repository's root, with sentence-transformers, ml_dtypes and the needs of llama.cpp's converter installed:
 
     python -m tests.expected.make_retrieval PATH/TO/llama.cpp
+
+The variable CASES may have a pattern of the names to record.
 """
 
 # ruff: noqa: E402
 
 import json
 import logging
+import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -24,6 +28,7 @@ import tokenizers
 import torch
 import transformers
 from conversion.base import TextModel
+from conversion.gemma import Gemma4Model
 from safetensors.numpy import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -34,6 +39,10 @@ SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 BERT, ROBERTA = {"max_position_embeddings": 256}, {"max_position_embeddings": 258, "type_vocab_size": 1}
 DECODER = {"num_key_value_heads": 1, "head_dim": 32, "max_position_embeddings": 640, "tie_word_embeddings": True}
 GEMMA = DECODER | {"use_bidirectional_attention": True, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
+GEMMA_2 = {"num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 32, "sliding_window": 12, "embedding_dim": 48}
+GEMMA_2 |= {"num_hidden_layers": 3, "hidden_size_per_layer_input": 32, "max_position_embeddings": 640}
+MODERN = {"num_hidden_layers": 4, "local_attention": 24, "max_position_embeddings": 256}
+MODERN |= {"bos_token_id": 257, "cls_token_id": 257, "eos_token_id": 258, "sep_token_id": 258}
 ONE_LABEL = {"id2label": {"0": "LABEL_0"}}
 # The keys of Nomic's own config.json, which the converter reads.
 NOMIC = {"n_embd": 32, "n_inner": 64, "n_layer": 2, "n_head": 2, "n_positions": 8192, "max_trained_positions": 2048}
@@ -55,6 +64,14 @@ CASES = {
         "bytes",
         GEMMA | {"sliding_window": 24},
         ["mean_tokens", (64, "linear.Identity"), (32, "linear.Identity"), "Normalize"],
+    ),
+    "embedding_gemma2": ("EmbeddingGemma2Model", "bytes", GEMMA_2, ["mean_tokens", "Normalize"]),
+    "modern_bert": ("ModernBertModel", "framed_bytes", MODERN, ["cls_token", "Normalize"]),
+    "modern_bert_reranker": (
+        "ModernBertForSequenceClassification",
+        "framed_bytes",
+        MODERN | ONE_LABEL | {"classifier_pooling": "mean"},
+        [],
     ),
     "bert_reranker": ("BertForSequenceClassification", "wordpiece", BERT | ONE_LABEL, []),
     "bert_reranker_two_labels": ("BertForSequenceClassification", "wordpiece", BERT, []),
@@ -103,6 +120,20 @@ def byte_level(folder):
     return tokenizer
 
 
+def framed_bytes(folder):
+    """Like ModernBERT's, it has BERT's frame around byte-level BPE."""
+    tokens = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "sh"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(tokens)}, [("s", "h")]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["[CLS]", "[SEP]", "[PAD]"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", pair="[CLS] $A [SEP] $B [SEP]", special_tokens=[("[CLS]", 257), ("[SEP]", 258)]
+    )
+    names = {"cls_token": "[CLS]", "sep_token": "[SEP]", "pad_token": "[PAD]"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+
+
 def module_files(modules):
     files, kinds, width = {}, {"": "Transformer"}, SHAPE["hidden_size"]
     for number, module in enumerate(modules, 1):
@@ -126,7 +157,11 @@ def module_files(modules):
 
 def results(case, folder):
     if "reranker" not in case:
-        model = SentenceTransformer(str(folder))
+        # EmbeddingGemma 2's processor would need the settings for pictures and sound, which play no part.
+        with mock.patch.object(
+            transformers.AutoProcessor, "from_pretrained", transformers.AutoTokenizer.from_pretrained
+        ):
+            model = SentenceTransformer(str(folder))
         found = {"embeddings": model.encode(TEXTS), "queries": model.encode_query(TEXTS[:2])}
         return found | {"documents": model.encode_document(TEXTS[:2])}
     if "qwen3" not in case:
@@ -155,6 +190,7 @@ def converted(folder, pre_tokenizer):
     flags = ["--outfile", str(path), "--outtype", "f32", "--sentence-transformers-dense-modules"]
     with (
         mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre_tokenizer),  # it knows no tiny tokenizer
+        mock.patch.object(Gemma4Model, "set_vocab", TextModel._set_vocab_gpt2),
         mock.patch.object(sys, "argv", ["", str(folder), *flags]),
     ):
         converter.main()
@@ -192,12 +228,15 @@ def record_cases(root, name, tokenizer):
     """Of one tokenizer, whose files and GGUF metadata are recorded once."""
     tokenizer.save_pretrained(root)
     shared = {"files": {file.name: json.loads(file.read_text()) for file in root.glob("tokenizer*.json")}, "gguf": {}}
+    if not any(re.search(os.environ.get("CASES", ""), case) for case, each in CASES.items() if each[1] == name):
+        return
     write(f"tokenizers/{name}", shared)
     for case, (architecture, own_tokenizer, settings, modules) in CASES.items():
-        if own_tokenizer != name:
+        if own_tokenizer != name or not re.search(os.environ.get("CASES", ""), case):
             continue
         kind = getattr(transformers, architecture)
         config = SHAPE | {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id} | settings
+        config = {"text_config": config} if case == "embedding_gemma2" else config
         kind(kind.config_class(**config)).save_pretrained(root / "saved")
         shapes = {key: list(value.shape) for key, value in load_file(root / "saved/model.safetensors").items()}
         files = {"config.json": json.loads((root / "saved/config.json").read_text()), "model.safetensors": fold(shapes)}
@@ -208,7 +247,7 @@ def record_cases(root, name, tokenizer):
         if case not in NOT_CONVERTED:
             for file in root.glob("*.model"):
                 (folder / file.name).write_bytes(file.read_bytes())
-            record["gguf"] = converted(folder, "qwen2" if name == "bytes" else "bert-bge")
+            record["gguf"] = converted(folder, {"bytes": "qwen2", "framed_bytes": "modern-bert"}.get(name, "bert-bge"))
             metadata = record["gguf"]["metadata"]
             shared["gguf"] |= {
                 key: metadata.pop(key)
@@ -222,6 +261,11 @@ def record_cases(root, name, tokenizer):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     torch.set_grad_enabled(False)
-    for name, make in {"wordpiece": word_piece, "unigram": unigram, "bytes": byte_level}.items():
+    for name, make in {
+        "wordpiece": word_piece,
+        "unigram": unigram,
+        "bytes": byte_level,
+        "framed_bytes": framed_bytes,
+    }.items():
         with tempfile.TemporaryDirectory() as root:
             record_cases(Path(root), name, make(Path(root)))

@@ -51,14 +51,17 @@ def test_a_reranker_matches_transformers_whatever_quant_says(case, kind, tmp_pat
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mlx", "torch", "openvino"])
-@pytest.mark.parametrize("case", ["mpnet", "embedding_gemma", "bert_reranker", "qwen3_embedding"])
+@pytest.mark.parametrize(
+    "case", ["mpnet", "embedding_gemma", "bert_reranker", "qwen3_embedding", "embedding_gemma2", "modern_bert_reranker"]
+)
 def test_each_back_end_matches_the_reference_or_refuses_by_name(case, backend, tmp_path):
     model = load(write_retriever(tmp_path, case))
     spec, tokens = model.spec, [token % 60 for token in TOKENS]
     readouts = [PoolReadout(spec.readout, size if spec.outputs_every_row else 1, second_text=5) for size in (9, 150)]
     pages = [[9]], [range(5)]
     spans = [Span(0, tokens[:size], *rest) for size, *rest in zip((9, 150), pages, readouts, strict=True)]
-    refusal = {"mpnet": "relative position bias", "embedding_gemma": "two-sided windows"}.get(case)
+    refusal = {"mpnet": "relative position bias", "embedding_gemma2": "per-layer embeddings"}.get(case)
+    refusal = "two-sided windows" if case in ("embedding_gemma", "modern_bert_reranker") else refusal
     if backend == "openvino" and refusal:
         from shoal.backends.openvino.requirements import requirements
 

@@ -29,6 +29,7 @@ TORCH_BUILDS = "pytorch.org/get-started/locally"
 class Capabilities:
     """What a back end can do besides running a stage. Callers ask this, and never test a back end's name or class."""
 
+    same_bits: bool = False  # a token's logits don't depend on what else is in its step
     disk_cache: bool = False  # its KV pages can be saved to the disk and loaded again
     draft_heads: bool = False  # a draft head can share its target's matrices and KV cache
     tensor_split: bool = False

@@ -75,7 +75,7 @@ def _model_gathers(model: ShardedModel) -> Iterator[int]:
     if model.tokens:
         yield 4 * model.spec.width
     if inputs := model.layer_embeddings:
-        if model.tokens:
+        if model.tokens and inputs.table:
             yield 4 * inputs.table.columns
         yield from _linear_gathers(inputs.projection)
     for layer in model.layers:

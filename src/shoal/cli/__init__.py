@@ -26,6 +26,7 @@ _COMMANDS = {
     "ps": ("monitor:ps", "List the models that a server has loaded."),
     "bench": ("bench:bench", "Measure prefill and decode speed."),
     "show": ("show:show", "Say what a model can do, and whether it fits here."),
+    "check": ("check:check", "Try whether a model has loaded rightly."),
     "pull": ("models:pull", "Download models, or bring them up to date."),
     "list": ("models:list_models", "List the downloaded models."),
     "rm": ("models:rm", "Delete downloaded models."),

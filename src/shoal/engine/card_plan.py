@@ -154,8 +154,8 @@ class CardPlanner:
         if layers:
             yield Holding(self._weights_name(layers), "the CPU", sum(map(needs.tensor_bytes, model.tensors(layers))))
             yield Holding("KV cache", "the CPU", sum(self._cache_bytes(capacity, needs)[: layers.stop]))
-        elif model.layer_embeddings:
-            yield Holding("per-layer embeddings", "the CPU", model.layer_embeddings.table.size)
+        elif model.layer_table:
+            yield Holding("per-layer embeddings", "the CPU", model.layer_table.size)
         if left or layers:
             yield Holding("working memory", "the CPU", self._working)
 

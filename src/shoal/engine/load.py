@@ -115,7 +115,7 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         opened.callback(executors.close)
         vocabulary = _configured(reading.result(), plan)
         drafter, draft_bytes = open_drafter(plan, executors, opened)
-        card = ModelCard.of(model, plan.checkpoint)
+        card, heads = ModelCard.of(model, plan.checkpoint), [layer.heads for layer in model.layers if layer.heads]
         loaded = LoadedModel(
             path=plan.checkpoint.path,
             card=card,
@@ -131,6 +131,10 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             threads=runtime.threads,
             adapters=digests,
             bytes_beside_cards=plan.division.host_bytes if plan.division else None,
+            place=where,
+            window=max((each.reach or 0 for each in heads), default=0),
+            sees_past_window=not heads or any(each.window is None for each in heads),
+            has_same_bits=runtime.capabilities.same_bits,
             truncate_inputs=plan.options.truncate_inputs,
         )
         close = opened.pop_all().close

@@ -30,6 +30,10 @@ class LoadedModel:
     threads: int
     adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
     bytes_beside_cards: int | None = None  # of the host's memory, if cards hold some or all of the model
+    place: str = ""  # where it runs, for people
+    window: int = 0  # the longest sliding window or indexer's budget, in tokens
+    sees_past_window: bool = True  # some layer does
+    has_same_bits: bool = True  # its back end promises the same bits in any batch
     truncate_inputs: bool = False  # whether a text that is too long to embed is cut, where a request doesn't say
     baselines: dict[bytes, list[float]] = field(default_factory=dict)  # the scores of recent `Baseline`s, by digest
 

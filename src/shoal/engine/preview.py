@@ -98,7 +98,7 @@ def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:
         spec=model.spec,
         parameters=model.parameters,
         formats=formats.most_common(),
-        abilities=_abilities(model.spec, vocabularies[key], plan.options.chat_template),
+        abilities=abilities_of(model.spec, vocabularies[key], plan.options.chat_template),
         is_downloaded=all(path.is_file() for path in {tensor.path for tensor in stored}),
         runtime=runtime.place,
         is_on_device=is_on_device,
@@ -113,7 +113,7 @@ def _preview(plan: LoadPlan, vocabularies: dict[int, Vocabulary]) -> Preview:
     )
 
 
-def _abilities(spec: ModelSpec, vocabulary: Vocabulary, template: str | None) -> list[str]:
+def abilities_of(spec: ModelSpec, vocabulary: Vocabulary, template: str | None) -> list[str]:
     """`tools` means that the model's own template has them. Any chat model can be told about tools in its prompt."""
     templates = vocabulary.config.templates
     chat = (template or templates.get("default", "")) if spec.generates else ""

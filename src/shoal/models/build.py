@@ -17,6 +17,7 @@ from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_
 from shoal.models.encoders import ENCODERS, GGUF_ENCODERS, build_encoder
 from shoal.models.families import FAMILIES
 from shoal.models.heads import read_assistant, read_eagle3, read_mtp_file
+from shoal.models.modern_bert import GGUF_MODERN_BERT, MODERN_BERT, build_modern_bert
 from shoal.models.parts import GatedDelta, Linear, Mamba2, Mlp, ShortConv, experts_of
 from shoal.models.retrieval import GGUF_EMBEDDING_GEMMA, build_decoder
 from shoal.models.spec import DenseHead, Layer, Model, PictureSpec, Sample, tensors_in
@@ -106,9 +107,9 @@ def _can_drop_vision(checkpoint: Checkpoint) -> bool:
 def _read(checkpoint: Checkpoint, ctx_size: int | None, *, vision: bool, mtp: bool) -> Model:
     tensors = TensorLoader(checkpoint)
     if checkpoint.kind == "gguf":
-        key, names = "general.architecture", [*_IN_GGUF, GGUF_EMBEDDING_GEMMA, *GGUF_ENCODERS]
+        key, names = "general.architecture", [*_IN_GGUF, GGUF_EMBEDDING_GEMMA, *GGUF_ENCODERS, GGUF_MODERN_BERT]
     else:
-        key, names = "model_type", [*FAMILIES, *_WRAPPERS, *ENCODERS]
+        key, names = "model_type", [*FAMILIES, *_WRAPPERS, *ENCODERS, MODERN_BERT]
 
     def language_model(own: Checkpoint) -> Model:
         if own.kind == "gguf":
@@ -118,6 +119,8 @@ def _read(checkpoint: Checkpoint, ctx_size: int | None, *, vision: bool, mtp: bo
     kind = _supported(checkpoint, checkpoint.metadata.get(key), names)
     if kind in (*ENCODERS, *GGUF_ENCODERS):
         model = build_encoder(checkpoint, kind, tensors, ctx_size)
+    elif kind in (MODERN_BERT, GGUF_MODERN_BERT):
+        model = build_modern_bert(checkpoint, tensors, ctx_size)
     else:
         model = build_decoder(checkpoint, kind, tensors, language_model, ctx_size)
     tensors.finish("rotary_emb.inv_freq", "lm_head.weight")

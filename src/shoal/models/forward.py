@@ -107,6 +107,7 @@ def head(ops: Ops[Array], model: Model, rows: Array) -> Array:
             rows = ops.linear(rows, dense.linear, None)
             if dense.tanh:
                 rows = ops.soft_cap(rows, 1.0)
+            rows = _normed(ops, ops.activate(rows, dense.activation) if dense.activation else rows, dense.norm)
         return rows
     logits = ops.linear(rows, model.head, None) if isinstance(model.head, Linear) else ops.mlp(rows, model.head, None)
     logits = _scaled(ops, logits, spec.logit_scale)
@@ -242,6 +243,8 @@ def _with_memory(ops: StreamOps[Array], x: Array, part: NgramMemory, layer: int,
 
 def _layer_embeddings(ops: Ops[Array], x: Array, part: LayerEmbeddings, width: int) -> Array:
     projected = ops.norm(ops.scale(ops.linear(x, part.projection, None), maths.inverse_sqrt(width)), part.norm)
+    if not part.table:
+        return projected
     return ops.scale(ops.add(projected, ops.look_up(part.table, math.sqrt(part.size))), math.sqrt(0.5))
 
 

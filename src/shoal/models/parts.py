@@ -154,6 +154,11 @@ class Heads:
         return self.latent_size or self.size
 
     @property
+    def reach(self) -> int | None:
+        """The most positions that a query attends to, if there is a limit."""
+        return self.indexer.chosen * self.indexer.block if self.indexer else self.window
+
+    @property
     def kv_bytes(self) -> int:
         """The bytes of KV cache that the layer stores for each token."""
         if self.kv_layer is not None:

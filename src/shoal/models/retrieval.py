@@ -1,7 +1,7 @@
 """Embedders and rerankers: reads their pooling, dense layers and classifiers.
 
-It also builds those that are made from a language model: Qwen3-Embedding, EmbeddingGemma and Qwen3-Reranker. The
-others are in `encoders`.
+It also builds those that are made from a language model: Qwen3-Embedding, both EmbeddingGemmas and Qwen3-Reranker.
+The others are in `encoders` and `modern_bert`.
 """
 
 from collections.abc import Callable
@@ -17,9 +17,19 @@ from shoal.checkpoints.checkpoint import Checkpoint, read_json, read_json_list
 from shoal.checkpoints.safetensors_folder import open_folder
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader, gguf_keys
 from shoal.models.parts import Linear
-from shoal.models.spec import DEFAULT_INSTRUCTION, Classify, Dense, DenseHead, Model, PooledEmbedding, PoolingMode
+from shoal.models.spec import (
+    DEFAULT_INSTRUCTION,
+    EMBEDDING_GEMMA_2,
+    Classify,
+    Dense,
+    DenseHead,
+    Model,
+    PooledEmbedding,
+    PoolingMode,
+)
 
 GGUF_EMBEDDING_GEMMA = "gemma-embedding"
+_GEMMA_2_TOKENS = 8192  # unless `ctx_size` asks for more. Its config allows 262,144, which no single step could hold.
 
 # The prompt that Qwen3-Reranker was trained on.
 _QWEN3_TASK = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
@@ -43,6 +53,10 @@ def build_decoder(
     is_gguf, config = checkpoint.kind == "gguf", CheckpointConfig.of(checkpoint)
     if kind == GGUF_EMBEDDING_GEMMA or (kind == "gemma3_text" and config.get("use_bidirectional_attention")):
         return as_embedder(_embedding_gemma(checkpoint, tensors, build, ctx_size), checkpoint, tensors)
+    if kind in EMBEDDING_GEMMA_2:
+        model = build(checkpoint)
+        context = text_length(checkpoint, min(model.spec.context, max(_GEMMA_2_TOKENS, ctx_size or 0)), ctx_size)
+        return as_embedder(replace(model, spec=replace(model.spec, context=context)), checkpoint, tensors)
     if _has_pooling(checkpoint):
         config.require("is_causal", True)
         return as_embedder(_headless(checkpoint, tensors, build, ctx_size), checkpoint, tensors)
@@ -136,8 +150,12 @@ def text_length(checkpoint: Checkpoint, positions: int, ctx_size: int | None) ->
 
 
 def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> Model:
-    """Give a model the checkpoint's pooling and dense layers. The default is mean pooling."""
-    width = model.spec.width
+    """Give a model the checkpoint's pooling and dense layers. The default is mean pooling.
+
+    A projection that the model has for each token's row comes after the pooling, where it gives the same for less work.
+    """
+    own = list(model.head.layers) if isinstance(model.head, DenseHead) else []
+    width = own[-1].linear.weight.rows if own else model.spec.width
     if checkpoint.kind == "gguf":
         pool, layers = _pooling_from_gguf(checkpoint, tensors, width)
     else:
@@ -146,6 +164,9 @@ def as_embedder(model: Model, checkpoint: Checkpoint, tensors: TensorLoader) -> 
         raise CheckpointError(
             f"{checkpoint.path} is a decoder with {pool.mode} pooling, and Shoal pools a decoder only by its last token"
         )
+    if own and pool.mode == "max":
+        raise CheckpointError(f"{checkpoint.path} has max pooling after a projection, which Shoal can't run")
+    layers = own + layers
     head = DenseHead(tuple(layers)) if layers or not model.spec.outputs_every_row else None
     pool = replace(pool, dimensions=layers[-1].linear.weight.rows if layers else width, has_head=head is not None)
     return replace(model, spec=replace(model.spec, readout=pool), head=head)

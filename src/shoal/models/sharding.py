@@ -141,7 +141,8 @@ def shard_model(model: Model, shard: Shard) -> ShardedModel:
     own = replace(
         model,
         embedding=table(model.embedding) if isinstance(model.embedding, Tensor) else model.embedding,
-        layer_embeddings=inputs and replace(inputs, table=table(inputs.table), projection=cut.split(inputs.projection)),
+        layer_embeddings=inputs
+        and replace(inputs, table=inputs.table and table(inputs.table), projection=cut.split(inputs.projection)),
         layers=tuple(map(own_layer, model.layers)),
         head=cut.split(model.head) if isinstance(model.head, Linear) else model.head,
     )

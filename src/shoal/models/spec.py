@@ -31,6 +31,8 @@ _Part = TypeVar("_Part")
 
 PoolingMode = Literal["mean", "cls", "max", "lasttoken"]
 
+EMBEDDING_GEMMA_2 = "embedding_gemma2", "embedding_gemma2_text", "gemma-embedding2"  # its names as an architecture
+
 # For a reranker whose template has an {instruction}. This is Qwen3-Reranker's default.
 DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
@@ -74,6 +76,8 @@ class Classify:
 class Dense:
     linear: Linear
     tanh: bool = False
+    activation: Activation | None = None
+    norm: Norm | None = None  # after that
 
 
 @dataclass(frozen=True)
@@ -180,7 +184,7 @@ class ModelSpec:
 class LayerEmbeddings:
     """Gemma 4's input for each layer: a row of a second table, mixed with a projection of the token's embedding."""
 
-    table: Tensor  # [vocabulary, layers x size]
+    table: Tensor | None  # [vocabulary, layers x size]. Without one, the projection is the whole input.
     projection: Linear
     norm: Norm  # of each layer's part of the projection
     size: int
@@ -337,6 +341,11 @@ class Model:
     # The layers whose inputs a draft head reads, rising. They follow the last layer's output in each row of the result.
     # An index one past the last layer means that output itself.
     taps: tuple[int, ...] = ()
+
+    @property
+    def layer_table(self) -> Tensor | None:
+        """The table of per-layer inputs, which can be half of a model."""
+        return self.layer_embeddings.table if self.layer_embeddings else None
 
     def first_tensors(self) -> Iterator[Tensor]:
         return tensors_in((self.embedding, self.positions, self.embedding_norm, self.layer_embeddings, self.draft_head))

@@ -305,6 +305,18 @@ _ROUTED_CASES = {
         _ROUTED | _MINIMAX_BASE | {"num_local_experts": 8, "intermediate_size": 32, "rotary_dim": 16},
         ranges=_ROUTED_RANGES,
     ),
+    "glm4": Case(_COMMON | {"model_type": "glm4", "architectures": ["Glm4ForCausalLM"], "head_dim": 32}, native=True),
+    "mellum": Case(
+        (_ROUTED | {"model_type": "mellum", "architectures": ["MellumForCausalLM"], "sliding_window": 40})
+        | {"num_experts": 8, "moe_intermediate_size": 32, "layer_types": [_SLIDING, _SLIDING, _FULL]}
+        | {
+            "rope_parameters": {
+                _FULL: _LAGUNA_YARN | {"rope_theta": 5e5, "beta_fast": 32.0},
+                _SLIDING: _GEMMA_ROPE[_SLIDING],
+            }
+        },
+        ranges=_ROUTED_RANGES,
+    ),
     "laguna": Case(_LAGUNA, ranges=_ROUTED_RANGES),
     # GGUF has no place for the routers' cap.
     "laguna_variant": Case(
@@ -328,6 +340,10 @@ def _muse(text, **more):
 
 
 _CAPPED_CASES = {
+    "gemma": Case(
+        _COMMON | {"model_type": "gemma", "architectures": ["GemmaForCausalLM"], "head_dim": 32, "hidden_act": "gelu"},
+        ranges={r"layernorm\.weight|model\.norm": (-0.5, 0.5)},
+    ),
     "gemma2": Case(
         _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
         ranges={r"layernorm\.weight|model\.norm": (-0.5, 0.5)},
@@ -505,6 +521,10 @@ PUBLISHED = {
         ),
         _QUOTED,
         edits.with_transposed_experts,
+    ),
+    "GLM-4-9B": Published({"model_type": "glm4", "architectures": ["Glm4ForCausalLM"]}, _DEFAULTS),
+    "Mellum2": Published(
+        {"model_type": "mellum", "architectures": ["MellumForCausalLM"], "num_hidden_layers": 4}, _DEFAULTS
     ),
     "gemma-2-2b": Published(_GEMMA2_BASE, _DEFAULTS),
     "Muse-Glimmer-30B": Published(_muse({"model_type": "muse_glimmer_text"}), _DEFAULTS),

@@ -26,7 +26,9 @@ def record(case):
 def weights(shapes, file):
     """A position bias is large enough to matter."""
     ranges = {"relative_attention": (-3, 3)}
-    if any("pre_feedforward_layernorm" in name for name in shapes):
+    if any("ple_block" in name for name in shapes):  # its scores have no scale but that of these norms
+        ranges[r"[qk]_norm"] = (0.3, 0.7)
+    elif any("pre_feedforward_layernorm" in name for name in shapes):
         ranges[r"norm\.weight$"] = (-0.5, 0.5)  # Gemma adds 1
     return {
         name: seeded({"seed": sum(file.encode()), "ranges": ranges}, name, "F32", shape)

@@ -22,7 +22,7 @@ def matrices_of(expert: Mlp) -> list[Tensor]:
 
 def disk_tables(model: Model, *, has_embedding: bool) -> list[Tensor]:
     """The tables of which a token reads a few rows. An embedding that is the output matrix too is not among them."""
-    tables = [model.layer_embeddings.table] if model.layer_embeddings else []
+    tables = [model.layer_table] if model.layer_table else []
     tables += [layer.memory.ngrams.table for layer in model.layers if layer.memory]
     if has_embedding and isinstance(model.embedding, Tensor) and model.embedding not in tensors_in(model.head):
         tables.append(model.embedding)

@@ -15,6 +15,7 @@ from shoal.models.spec import Model, Sample, parts_in
 log = logging.getLogger(__name__)
 
 CAPABILITIES = Capabilities(
+    same_bits=True,
     disk_cache=True,
     weights_on_disk=True,
     draft_heads=True,

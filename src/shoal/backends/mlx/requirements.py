@@ -10,14 +10,13 @@ CAPABILITIES = Capabilities(thread_count=False, adapters=True)
 
 def requirements(model: Model, device: str) -> Requirements:
     width, as_floats = float_bytes(device), per_head_matrices(model)
-    host_table = model.layer_embeddings.table if model.layer_embeddings else None
 
     def held_bytes(tensor: Tensor) -> int:
         if tensor in as_floats:
             return tensor.rows * tensor.columns * width
         return (
             tensor.size
-            if tensor is host_table or tensor.format == "MXFP4"
+            if tensor is model.layer_table or tensor.format == "MXFP4"
             else affine_bytes(tensor, device, any_bits=True)
         )
 

@@ -22,7 +22,7 @@ def requirements(model: Model, device: str, *, has_kernels: bool | None = None) 
 
     def held_bytes(tensor: Tensor) -> int:
         # Per-layer embeddings can be half of a model. They stay in the host's memory, in their stored format.
-        if model.layer_embeddings and tensor is model.layer_embeddings.table:
+        if tensor is model.layer_table:
             return tensor.size if is_cpu else 0
         if not has_kernels:
             return tensor.rows * tensor.columns * width

@@ -58,6 +58,7 @@ def read_attention(
     layer: Scope,
     heads: Heads,
     *,
+    interleaved: bool = False,
     gguf_interleaved: bool = False,
     gated: bool = False,
     names: tuple[Name, Name, Name, Name] = (QUERY, KEY, VALUE, OUTPUT),
@@ -65,16 +66,16 @@ def read_attention(
 ) -> Attention:
     """Read attention from separate Q, K and V tensors or a fused one.
 
-    `gguf_interleaved` says that the family's GGUF files order the rows of Q and K for GPT-J's RoPE. `gated` says that
-    the rows of each head's query are followed by those of its output gate. `inputs` is the width of separate Q, K
-    and V, if that is not the model's.
+    `interleaved` says that the rows of Q and K are ordered for GPT-J's RoPE, and `gguf_interleaved` that they are in
+    GGUF files. `gated` says that the rows of each head's query are followed by those of its output gate. `inputs` is
+    the width of separate Q, K and V, if that is not the model's.
     """
     queries, keys, gate = heads.count * heads.size, heads.kv_count * heads.size, None
     query, key, value = _projections(layer, names[:3], (queries * (2 if gated else 1), keys, keys), inputs)
     if gated:
         rows = np.arange(2 * queries).reshape(heads.count, 2, heads.size)
         query, gate = (linear_rows(query, rows[:, half].ravel().tolist()) for half in (0, 1))
-    if gguf_interleaved and layer.builder.is_gguf:
+    if interleaved or (gguf_interleaved and layer.builder.is_gguf):
         rotary_size = 2 * len((heads.rope or layer.builder.rope(heads.size)).frequencies)
         query, key = (to_neox_order(each, heads.size, rotary_size) for each in (query, key))
         order = partial(take_values, _neox_order(heads.size, rotary_size))

@@ -3,7 +3,7 @@
 from shoal.models.building.builder import Family
 from shoal.models.families import (
     deepseek,
-    gemma2,
+    gemma,
     gemma3,
     gemma4,
     glm,
@@ -12,6 +12,7 @@ from shoal.models.families import (
     laguna,
     lfm2,
     llama,
+    mellum,
     minimax,
     mistral3,
     mistral4,
@@ -28,7 +29,8 @@ FAMILIES: dict[str, Family] = {
     **qwen.FAMILIES,
     **qwen3_5.FAMILIES,
     **qwen4.FAMILIES,
-    **gemma2.FAMILIES,
+    **mellum.FAMILIES,
+    **gemma.FAMILIES,
     **gemma3.FAMILIES,
     **gemma4.FAMILIES,
     **gpt_oss.FAMILIES,

@@ -25,7 +25,7 @@ from shoal.models.building.gguf_config import gguf_config, layer_values, window_
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.building.rope import rope_type
 from shoal.models.parts import Attention, DenseAndExperts, Heads, Linear, Mlp, Norm, TopKRouting
-from shoal.models.spec import Layer, LayerEmbeddings, LayerInput, Model
+from shoal.models.spec import EMBEDDING_GEMMA_2, Dense, DenseHead, Layer, LayerEmbeddings, LayerInput, Model
 
 _PER_LAYER_KEYS = "head_dim", "num_key_value_heads", "intermediate_size"
 _MLP_NORM = "pre_feedforward_layernorm", "ffn_norm"
@@ -154,11 +154,12 @@ def _with_experts(layer: Scope, dense: Mlp) -> DenseAndExperts:
 
 
 def _layer_input(layer: Scope, size: int) -> LayerInput:
+    module = "ple_block." if layer.has("ple_block.per_layer_projection") else ""  # EmbeddingGemma 2's
     return LayerInput(
-        gate=layer.linear(("per_layer_input_gate", "inp_gate"), size),
+        gate=layer.linear((f"{module}per_layer_input_gate", "inp_gate"), size),
         activation=read_activation(layer),
-        output=layer.linear(("per_layer_projection", "proj"), layer.builder.width, size),
-        norm=layer.norm(("post_per_layer_input_norm", "post_norm")),
+        output=layer.linear((f"{module}per_layer_projection", "proj"), layer.builder.width, size),
+        norm=layer.norm((f"{module}post_per_layer_input_norm", "post_norm")),
     )
 
 
@@ -166,12 +167,49 @@ def _layer_embeddings(builder: ModelBuilder, layers: int, size: int) -> LayerEmb
     root, rows = builder.root, builder.config.count("vocab_size_per_layer_input", builder.vocabulary)
     if rows < builder.vocabulary:
         raise builder.config.invalid("vocab_size_per_layer_input", "a row for each token")
+    table, module = (
+        ("embed_tokens_per_layer", "per_layer_token_embd"),
+        "ple." if builder.architecture in EMBEDDING_GEMMA_2 else "",
+    )
     return LayerEmbeddings(
-        table=root.weight(("embed_tokens_per_layer", "per_layer_token_embd"), rows, layers * size),
-        projection=root.linear(("per_layer_model_projection", "per_layer_model_proj"), layers * size),
-        norm=root.norm(("per_layer_projection_norm", "per_layer_proj_norm"), size, group=size),
+        table=None if module else root.weight(table, rows, layers * size),
+        projection=root.linear((f"{module}per_layer_model_projection", "per_layer_model_proj"), layers * size),
+        norm=root.norm((f"{module}per_layer_projection_norm", "per_layer_proj_norm"), size, group=size),
         size=size,
     )
+
+
+def _embedder(builder: ModelBuilder) -> Model:
+    """EmbeddingGemma 2 has no causal mask, and no table of per-layer inputs. It ends with a projection."""
+    model = build_gemma4(builder)
+    projection = builder.root.linear(("embedding_projection", "output"), builder.config.count("embedding_dim"))
+    return replace(model, spec=model.spec.as_encoder(), head=DenseHead((Dense(projection),)))
+
+
+def _embedder_keys(config: CheckpointConfig) -> dict[str, Any]:
+    """Its window is the distance to each side, and `Heads.window` counts the token too."""
+    keys = {"sliding_window": config.count("sliding_window") + 1, "tie_word_embeddings": True}
+    if config.get("per_layer_config") is not None:
+        return keys
+    layers, period = config.count("num_hidden_layers"), config.count("sliding_window_pattern", 6)
+    kinds = config.items("layer_types") or [
+        "sliding_attention" if (i + 1) % period else "full_attention" for i in range(min(layers, 4096))
+    ]
+    sizes = {
+        "head_dim": config.get("global_head_dim", 512),
+        "num_key_value_heads": config.get("num_global_key_value_heads", 1),
+    }
+    full = (index for index, kind in enumerate(kinds) if kind == "full_attention" or index == layers - 1)
+    return keys | {"layer_types": kinds, "per_layer_config": {str(index): sizes for index in full}}
+
+
+def _embedder_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
+    return _gguf_config(keys.without("attention.causal"), tensors) | {
+        "sliding_window": keys.count("attention.sliding_window") // 2 + 1,
+        "embedding_dim": keys.count("embedding_length_out"),
+        "tie_word_embeddings": True,
+        "use_bidirectional_attention": None,
+    }
 
 
 def _gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
@@ -222,8 +260,29 @@ _VISION_AND_AUDIO = tuple(
     for root in ("", "model.")
     for part in ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "vision_embedder")
 )
+_EMBEDDER = _DEFAULTS | {
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 262144,
+    "sliding_window": 512,
+    "hidden_size_per_layer_input": 512,
+    "embedding_dim": 768,
+    "rope_parameters": {"sliding_attention": {"rope_theta": 1e4}, "full_attention": {"rope_theta": 1e6}},
+}
 
 FAMILIES = {
+    "embedding_gemma2_text": Family(
+        _embedder,
+        _EMBEDDER,
+        "gemma-embedding2",
+        _embedder_gguf_config,
+        ("embedding_gemma2",),
+        _VISION_AND_AUDIO,
+        _embedder_keys,
+    ),
     "gemma4_text": Family(
         build_gemma4,
         _DEFAULTS | {"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256},

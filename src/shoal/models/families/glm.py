@@ -1,15 +1,34 @@
-"""GLM-4.5, 4.6 and 4.7, and their Air versions: DeepSeek's experts, with grouped-query attention."""
+"""GLM-4, which is dense, and GLM-4.5 to 4.7 and their Air versions, which have DeepSeek's experts."""
 
 from functools import partial
 from typing import Any
 
 from shoal.models.building.attention import read_attention, read_heads
 from shoal.models.building.builder import MIXER_NORM, POST_ATTENTION_NORM, Family, ModelBuilder, Scope
-from shoal.models.building.gguf_config import gguf_config
+from shoal.models.building.feed_forward import DENSE, read_activation
+from shoal.models.building.gguf_config import gguf_config, plain_gguf_config
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.families.deepseek import build_sparse, gguf_routing, read_last_as_mtp
-from shoal.models.parts import FeedForward
+from shoal.models.parts import FeedForward, Mlp
 from shoal.models.spec import Layer, Model
+
+
+def _dense_layer(layer: Scope) -> Layer:
+    inner = layer.config.count("intermediate_size")
+    gate, up = layer.fused(("mlp.gate_up_proj", "ffn_up"), inner, inner)
+    return Layer(
+        mixer_norm=layer.norm(MIXER_NORM),
+        mixer=read_attention(layer, read_heads(layer), interleaved=not layer.config.get("is_in_neox_order")),
+        after_mixer=layer.norm(("post_self_attn_layernorm", "post_attention_norm")),
+        mlp_norm=layer.norm(("post_attention_layernorm", "ffn_norm")),
+        mlp=Mlp(up, layer.linear(DENSE[2], layer.builder.width, inner), gate, read_activation(layer)),
+        after_mlp=layer.norm(("post_mlp_layernorm", "post_ffw_norm")),
+    )
+
+
+def _dense_gguf_config(keys: CheckpointConfig, tensors: TensorLoader) -> dict[str, Any]:
+    """llama.cpp's converter reorders Q and K for the text model of a vision model, which has M-RoPE."""
+    return plain_gguf_config(keys, tensors) | {"is_in_neox_order": any(keys.items("rope.dimension_sections"))}
 
 
 def _build(builder: ModelBuilder) -> Model:
@@ -44,7 +63,18 @@ _DEFAULTS = {
     "moe_intermediate_size": 1408,
     "norm_topk_prob": True,
 }
+_DENSE = {
+    "vocab_size": 151552,
+    "intermediate_size": 13696,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1.5625e-7,
+    "partial_rotary_factor": 0.5,
+}
 
 FAMILIES = {
+    "glm4": Family(lambda builder: builder.model(_dense_layer), _DENSE, "glm4", _dense_gguf_config),
     "glm4_moe": Family(_build, _DEFAULTS, "glm4moe", _gguf_config, mtp=partial(read_last_as_mtp, read_layer=_layer)),
 }

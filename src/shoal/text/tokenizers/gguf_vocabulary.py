@@ -288,7 +288,7 @@ def _post_processor(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "type": "TemplateProcessing",
         "single": [*added["bos"], first, *added["eos"]],
-        "pair": [first, second],
+        "pair": [*added["bos"], first, *added["eos"], second, *added["eos"]],  # as ModernBERT's rerankers have it
         "special_tokens": {end: {"id": end, "ids": [i], "tokens": [keys["tokens"][i]]} for end, i in ids.items()},
     }
 

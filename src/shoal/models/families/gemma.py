@@ -1,14 +1,28 @@
-"""Gemma 2, which caps attention's scores as well as its logits."""
+"""The first Gemma, and Gemma 2, which caps attention's scores as well as its logits."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from shoal.models.building.attention import is_windowed, read_attention, read_heads
-from shoal.models.building.builder import Family, ModelBuilder, Scope, sandwich_layer
+from shoal.models.building.builder import Family, ModelBuilder, Scope, pre_norm_layer, sandwich_layer
 from shoal.models.building.feed_forward import read_mlp
 from shoal.models.building.gguf_config import gguf_config, window_types
 from shoal.models.building.metadata import CheckpointConfig, TensorLoader
 from shoal.models.spec import Layer, Model
+
+
+def _first(builder: ModelBuilder) -> Model:
+    builder.config.require("use_bidirectional_attention", False)
+    builder.norm_offset = True
+
+    def layer(scope: Scope) -> Layer:
+        mlp = read_mlp(scope)
+        if mlp.activation == "gelu":  # which its published configs say, and mean the approximation by
+            mlp = replace(mlp, activation="gelu_tanh")
+        return pre_norm_layer(scope, read_attention(scope, read_heads(scope)), mlp)
+
+    return builder.model(layer, embedding_scale=math.sqrt(builder.width))
 
 
 def _build(builder: ModelBuilder) -> Model:
@@ -55,5 +69,12 @@ _DEFAULTS = {
     "final_logit_softcapping": 30.0,
     "tie_word_embeddings": True,
 }
+_FIRST = {
+    "vocab_size": 256000,
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
 
-FAMILIES = {"gemma2": Family(_build, _DEFAULTS, "gemma2", _gguf_config)}
+FAMILIES = {"gemma": Family(_first, _FIRST, "gemma"), "gemma2": Family(_build, _DEFAULTS, "gemma2", _gguf_config)}
