@@ -9,6 +9,7 @@ import json
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from multiprocessing import get_context
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -20,7 +21,11 @@ from safetensors.numpy import load_file, save_file
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
 from shoal import Engine, Sampling, Tokenizer
-from shoal.checkpoints.locate import locate
+from shoal.backends.common.sizing import Capacity
+from shoal.backends.contract import SampleReadout, SamplingParams, Span
+from shoal.backends.reference import ReferenceStage
+from shoal.checkpoints.locate import locate, open_checkpoint
+from shoal.models.build import build_model
 from tests.support.packing import PACKINGS, packed_model
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -47,10 +52,8 @@ def _report(name: str, path: Path, size: int, expected: list[float]) -> None:
     _in_new_process(path, None)  # which compiles the kernels
     found, peak = _in_new_process(path, None)
     errors = np.abs(np.subtract(found, expected))
-    print(
-        f"| {name} | {np.median(errors):.3f} | {size / 1e6:,.0f} | {peak / 1e6:,.0f} | {(1.15 * size + 3e8) / 1e6:,.0f} |",
-        flush=True,
-    )
+    sizes = " | ".join(f"{each / 1e6:,.0f}" for each in (size, peak, 1.15 * size + 3e8))
+    print(f"| {name} | {np.median(errors):.3f} | {sizes} |", flush=True)
 
 
 def safetensors() -> None:
@@ -77,12 +80,13 @@ def safetensors() -> None:
 
 
 def gguf() -> None:
-    """llama.cpp quantises SmolLM2-1.7B, and gives the log probabilities to compare with."""
-    from benchmarks.support.peer import LlamaCpp
-
+    """llama.cpp quantises SmolLM2-1.7B, whose rows are whole blocks of these formats."""
     for name in ("Q1_0", "Q2_0"):
         path, tokens = gguf_file(f"1.7B-{name}"), _tokens()
-        logits = LlamaCpp(path, 2).logits(tokens)[:-1].astype(np.float64)
+        model, layout = build_model(open_checkpoint(path)), Capacity(32, 512, 512)
+        with closing(ReferenceStage(model, range(model.spec.layers), layout.layout(model))) as stage:
+            span = Span(0, tokens, [range(32)], SampleReadout(SamplingParams(), samples=len(tokens)))
+            logits = stage.logits(stage.forward([span], None))[:-1].astype(np.float64)
         expected = logits[np.arange(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, axis=1)
         _report(name, path, path.stat().st_size, expected.tolist())
 

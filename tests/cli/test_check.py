@@ -57,9 +57,9 @@ def test_the_default_base_of_rope_in_place_of_the_models_own_fails(model, tmp_pa
 @pytest.mark.parametrize("model", MODELS)
 def test_a_bos_with_the_wrong_id_fails(model, tmp_path):
     def change(tokenizer):
-        bos = {"SpecialToken": {"id": "a", "type_id": 0}}
+        bos = {"SpecialToken": {"id": "the", "type_id": 0}}
         text, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-        special = {"a": {"id": "a", "ids": [tokenizer["model"]["vocab"]["a"]], "tokens": ["a"]}}
+        special = {"the": {"id": "the", "ids": [tokenizer["model"]["vocab"]["the"]], "tokens": ["the"]}}
         frame = {"single": [bos, text], "pair": [bos, text, second], "special_tokens": special}
         tokenizer["post_processor"] = frame | {"type": "TemplateProcessing"}
 

@@ -106,7 +106,7 @@ def _resized(table: Floats, count: int) -> Floats:
 def _resized_by_cells(table: Floats, count: int) -> Floats:
     """As `_resized`, but each entry is the middle of a cell, the cells' outer edges stay, and zeros lie beyond them."""
     places = (np.arange(count, dtype=np.float32) + 0.5) * len(table) / count + 0.5
-    return _interpolated(np.pad(table, [(1, 1), (0, 0), (0, 0)]), places)
+    return _interpolated(np.pad(table, [(1, 1), (0, 0), (0, 0)]), places.astype(np.float32))
 
 
 def _interpolated(table: Floats, places: Floats) -> Floats:

@@ -393,8 +393,7 @@ class NgramTable:
         windows = windows.copy()
         windows[:, 1:][np.logical_or.accumulate(windows[:, 1:] == self.boundary, axis=1)] = self.boundary
         hashes = np.bitwise_xor.accumulate(windows * np.array(self.multipliers, np.int64), axis=1)[:, 1:]
-        rows: NDArray[np.int64] = hashes.repeat(len(self.sizes) // self.history, axis=1) % self.sizes + self.offsets
-        return rows
+        return np.asarray(hashes.repeat(len(self.sizes) // self.history, axis=1) % self.sizes + self.offsets, np.int64)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -121,7 +122,9 @@ class PackedWeights:
     def _chunks(self) -> Iterator[tuple[Tensor, Matrix, int, int]]:
         """The ranges of rows to repack. They are generated lazily, since a 60 GB model has about 50,000."""
         for tensor, matrix in self._unfilled:
-            chunk_rows = max(1, _CHUNK_WEIGHTS // (BLOCK * tensor.columns)) * BLOCK
+            # Joining codes with their scales takes several temporary arrays on each thread.
+            weights = _CHUNK_WEIGHTS // (4 if len(set(islice(tensor.file_tensors(), 2))) > 1 else 1)
+            chunk_rows = max(1, weights // (BLOCK * tensor.columns)) * BLOCK
             for start in range(0, tensor.rows, chunk_rows):
                 yield tensor, matrix, start, min(start + chunk_rows, tensor.rows)
 

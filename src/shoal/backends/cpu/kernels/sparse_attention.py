@@ -141,10 +141,10 @@ class _QueryTile:
         pairs = [v.load(tokens.keys + 4 * (first + token)) for token in range(0, count, 2)]
         totals = [v.variable(v.constant(0, I32, LANES)) for _ in range(count)]
         for line in v.range(0, key_bytes, _LINE):
-            for token in v.range(first, first + count, 2):
+            for pair in v.range(first, first + count, 2):
                 for table in (tokens.values, tokens.keys + 4 * _SEGMENT):
                     for half in (0, _LINE):
-                        v.prefetch(v.load(table + 4 * token) + 2 * line + half)
+                        v.prefetch(v.load(table + 4 * pair) + 2 * line + half)
             for offset in v.range(line, line + _LINE, 4):
                 codes = v.load(self._codes + offset * LANES, I16, 2 * LANES)
                 for token, total in enumerate(totals):
