@@ -342,6 +342,8 @@ class Reader:
             return self.check_server(words)
         if words[0] in ("ps", "status"):
             words = [words[0], "--port", self.running_address().partition(":")[2]]  # --watch would never end
+        if words[0] == "check":  # which a stand-in rightly fails
+            words = [word.replace(SMOL, str(self.real_model)) for word in words]
         status, printed = self.invoke(words)
         assert status == (3 if comment == "exits with 3" else 0)
         match words:
@@ -360,6 +362,8 @@ class Reader:
                 assert model in printed and re.search(r"fits here +yes", printed)
             case ["ps" | "status", *_]:
                 assert "SmolLM2" in printed
+            case ["check", *_]:
+                assert "perplexity" in printed
             case ["bench", *_]:
                 assert re.search(r"\d+\.\d+", printed)
             case _:

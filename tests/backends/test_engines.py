@@ -191,6 +191,6 @@ def test_an_mlx_checkpoint_has_the_values_that_mlx_reads(bits, group, tmp_path):
         assert_close(logits(stage, [span(0, 9)]), logits(reference(model), [span(0, 9)]), 0.05)
     with pytest.raises(shoal.ShoalError, match="quantised already"):
         shoal.Engine(folder, quant="q4_0")
-    (folder / "config.json").write_text(json.dumps(config | {"quantization": settings | {"mode": "mxfp4"}}))
-    with pytest.raises(shoal.ShoalError, match="quantised as 'mxfp4'"):
+    (folder / "config.json").write_text(json.dumps(config | {"quantization": settings | {"mode": "mxfp8"}}))
+    with pytest.raises(shoal.ShoalError, match="quantised as 'mxfp8'"):
         shoal.Engine(folder)

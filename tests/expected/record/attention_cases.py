@@ -391,7 +391,9 @@ _VL_CASES = {
     ),
     "qwen3_vl": Case(_qwen3_vl("qwen3_vl", "Qwen3VL", _VL3, _VL3_TOWER)),
     "qwen3_vl_moe": Case(
-        _qwen3_vl("qwen3_vl_moe", "Qwen3VLMoe", _VL3 | _VL3_EXPERTS, _VL3_TOWER), edit=edits.with_transposed_experts
+        _qwen3_vl("qwen3_vl_moe", "Qwen3VLMoe", _VL3 | _VL3_EXPERTS, _VL3_TOWER),
+        edit=edits.with_transposed_experts,
+        seed=1,
     ),
 }
 

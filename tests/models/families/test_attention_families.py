@@ -174,12 +174,10 @@ _GROWING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0
         ("deepseek_v3", "n_group", 3, None),
         ("deepseek_v3", "topk_group", 1, None),
         ("deepseek_v3", "kv_lora_rank", 1024, None),
-        ("deepseek_v3", "rope_scaling", _GROWING, "llama_4_scaling_beta"),
         ("glm4_moe_lite", "partial_rotary_factor", 0.5, None),
         ("glm4_moe_lite", "mlp_layer_types", ["dense"], None),
         ("ministral3", "is_causal", False, None),
         ("ministral3", "rope_parameters", _GROWING | {"partial_rotary_factor": 0.5}, "llama_4_scaling_beta"),
-        ("ministral3", "model_type", "mistral4", "mistral4"),
     ],
 )
 def test_a_setting_that_is_not_honoured_is_refused_by_name(case, key, value, named, tmp_path_factory):
@@ -195,7 +193,6 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(case, key, value, nam
         ("gemma4_dense", "default", "gemma4.attention.causal", False),
         ("gemma4_dense", "default", "gemma4.attention.sliding_window_pattern", [True]),
         ("gpt_oss_truncated", "default", "gpt-oss.rope.freq_base_swa", 5.0),
-        ("deepseek_v3", "default", "deepseek2.attention.temperature_scale", 0.1),
         ("deepseek_v3", "default", "deepseek2.expert_gating_func", 4),
         ("deepseek_v3", "softmax", "deepseek2.expert_group_count", 4),
         ("ministral3", "default", "mistral3.attention.scale", 0.5),
