@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from shoal.engine.results import Chunk, Result
     from shoal.library.engine import Engine
     from shoal.library.replies import Decision, Reply, ToolCall
+    from shoal.library.scoring import Score
     from shoal.options import Sampling
     from shoal.text.tokenizers.tokenizer import Tokenizer
 
-__all__ = ["Chunk", "Decision", "Engine", "Reply", "Result", "Sampling", "ShoalError", "Tokenizer", "ToolCall"]
+__all__ = ["Chunk", "Decision", "Engine", "Reply", "Result", "Sampling", "Score", "ShoalError", "Tokenizer", "ToolCall"]
 
 # Each name is imported at its first use, since every command and worker process imports this package.
 _MODULES = {
@@ -22,6 +23,7 @@ _MODULES = {
     "Reply": "library.replies",
     "Result": "engine.results",
     "Sampling": "options",
+    "Score": "library.scoring",
     "Tokenizer": "text.tokenizers.tokenizer",
     "ToolCall": "library.replies",
 }

@@ -10,7 +10,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -27,6 +27,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     PlainValidator,
     TypeAdapter,
     ValidationError,
@@ -51,6 +52,7 @@ SAMPLING_DEFAULTS: dict[str, Any] = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
 }
+CONSTRAINT_FIELDS = ("json_schema", "regex", "grammar", "structured_outputs")
 _FOR_EVER = 100 * 365 * 86400  # seconds; a later expiry may not fit in a date
 
 
@@ -299,6 +301,9 @@ class ServerOptions(ClusterOptions, ModelOptions):
     ] = []
     share_cache: Annotated[bool, Flag("Keys share cached prompts, and so can tell what others have sent.")] = False
     allow_downloads: Annotated[bool, Flag("Let admins download and delete models.")] = False
+    adapter_dir: Annotated[
+        Path | None, Flag("Let admins load and unload the adapters in this folder.", "FOLDER", form="path")
+    ] = None
     allow_origin: Annotated[list[str], Flag("Let pages from this origin call.")] = []
     allow_host: Annotated[list[str], Flag("Answer to this DNS name too.")] = []
     allow_image_host: Annotated[list[str], Flag("Fetch pictures from this host.", "HOST[:PORT]")] = []
@@ -330,7 +335,28 @@ def _encoding(value: str) -> str:
         raise ValueError("give an encoding such as utf-8, windows-1252, windows-1251, gbk or shift-jis") from None
 
 
-class JobOptions(Options):
+class ChatOptions(Options):
+    """What a chat template is told besides the messages."""
+
+    think: Annotated[bool | None, Flag("Have a reasoning model think first, or not.  [default: the model's]")] = None
+    reasoning_effort: Annotated[str | None, Flag("low, medium or high, where the model has such levels.", "LEVEL")] = (
+        None
+    )
+    chat_template_kwargs: Annotated[
+        dict[str, JsonValue] | None,
+        Flag("Variables for the chat template, or a file of them.", "JSON", form="json_or_file"),
+    ] = None
+
+    @property
+    def effort_or_switch(self) -> bool | str | None:
+        return False if self.think is False else self.reasoning_effort or self.think
+
+    def chat_options(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {name: value for name in ChatOptions.model_fields if (value := getattr(self, name)) is not None}
+
+
+class JobOptions(ChatOptions):
     """What a job asks of each row, and which rows it runs."""
 
     template: Annotated[str | None, Flag("The prompt, with {column} for a value; or a file of it.")] = None
@@ -388,7 +414,9 @@ class JobOptions(Options):
     def request_options(self) -> dict[str, Any]:
         """The options that are set and that change each row's request, sampling fields included."""
         values = {"system": self.system, "json_schema": self.json_schema, "choices": self.choices or None}
-        return {name: value for name, value in (values | self.sampling).items() if value is not None}
+        return {
+            name: value for name, value in (values | self.chat_options() | self.sampling).items() if value is not None
+        }
 
 
 @dataclass(frozen=True)
@@ -433,6 +461,28 @@ class Sampling:
         float | None, Range(Real, -2, 2), Flag("Subtracted from the logits of tokens that were generated.")
     ] = 0.0
     frequency_penalty: Annotated[float | None, Range(Real, -2, 2), Flag("The same, once for each occurrence.")] = 0.0
+    typical_p: Annotated[
+        float, Range(Real, 0, 1), Flag("Keep the tokens of the most typical surprise, up to this probability.")
+    ] = 1.0
+    top_n_sigma: Annotated[
+        float, Range(Real, -1, 100), Flag("Drop logits this many standard deviations under the best; 0 is off.")
+    ] = 0.0
+    xtc_probability: Annotated[
+        float, Range(Real, 0, 1), Flag("How often the tokens above the next flag are dropped, but for the last.")
+    ] = 0.0
+    xtc_threshold: Annotated[float, Range(Real, 0, 1), Flag("The probability from which XTC drops a token.")] = 0.1
+    dry_multiplier: Annotated[
+        float, Range(Real, 0, 100), Flag("Penalise a token that would extend a repeated phrase; 0.8 is usual.")
+    ] = 0.0
+    dry_base: Annotated[float, Range(Real, 0, 100)] = 1.75  # the penalty's growth with each token; under 1 is off
+    dry_allowed_length: Annotated[int, Range(Integral, 0, 1 << 24)] = 2  # the shortest repetition that is penalised
+    dry_penalty_last_n: Annotated[int, Range(Integral, -1)] = 64  # tokens that it looks back over; -1 is all
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")  # no repetition reaches back past one
+    bad_words: str | Sequence[str] = ()  # never written, with or without a space before
+    allowed_token_ids: Sequence[int] | None = None
+    min_tokens: Annotated[int, Range(Integral, 0), Flag("No end token or stop string ends the answer sooner.")] = 0
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     stop: Annotated[str | Sequence[str], Flag("End an answer before this text.")] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: Annotated[bool, Flag("Go on past the model's end token.")] = False
@@ -442,36 +492,40 @@ class Sampling:
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None  # GBNF
+    structured_outputs: Mapping[str, Any] | None = None  # vLLM's: one of json, regex, choice, grammar and json_object
 
     def __post_init__(self) -> None:
         self._take_vllm_forms()
         for name in _RANGES:
             object.__setattr__(self, name, checked_number(name, getattr(self, name)))
-        stops = (self.stop,) if isinstance(self.stop, str) else self.stop or ()
-        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
-            raise RequestError("stop must be a string or a list of strings", "stop")
-        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise RequestError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH:,} characters", "stop")
+        for name in ("stop", "bad_words", "dry_sequence_breakers"):
+            object.__setattr__(self, name, _checked_texts(name, getattr(self, name)))
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise RequestError(f"{name} is {value!r:.40}; use True or False", name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens is above max_tokens; lower the first or raise the second", "min_tokens")
+        if (allowed := self.allowed_token_ids) is not None:
+            if not isinstance(allowed, Collection) or not len(allowed):
+                raise RequestError("allowed_token_ids must list at least one token id", "allowed_token_ids")
+            object.__setattr__(self, "allowed_token_ids", tuple(allowed))
         if not isinstance(self.logit_bias, Mapping) or not all(
             isinstance(bias, Real) and (bias == -math.inf or abs(bias) <= 1e6) for bias in self.logit_bias.values()
         ):
             raise RequestError("logit_bias must map token ids to numbers from -1e6 to 1e6, or to -inf", "logit_bias")
-        constraints = [name for name in ("json_schema", "regex", "grammar") if getattr(self, name) is not None]
+        constraints = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
         if len(constraints) > 1:
             raise RequestError(f"{' and '.join(constraints)} can't be used together; keep one", constraints[1])
         for name in constraints:
-            kind = Mapping if name == "json_schema" else str
+            kind = str if name in ("regex", "grammar") else Mapping
             if not isinstance(getattr(self, name), kind):
                 raise RequestError(f"{name} must be {'a string' if kind is str else 'a dictionary'}", name)
-        object.__setattr__(self, "stop", tuple(stop for stop in stops if stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
 
     def _take_vllm_forms(self) -> None:
         if isinstance(self.top_k, Integral) and self.top_k == -1:
             object.__setattr__(self, "top_k", 0)
-        if not isinstance(self.ignore_eos, bool):
-            raise RequestError(f"ignore_eos is {self.ignore_eos!r:.40}; use True or False", "ignore_eos")
         for name in ("logprobs", "prompt_logprobs"):
             count: Any = getattr(self, name)
             if not isinstance(count, bool | None):
@@ -481,6 +535,15 @@ class Sampling:
                     raise RequestError(f"{name} and another field ask for different counts of tokens; give one", name)
                 object.__setattr__(self, "top_logprobs", count or self.top_logprobs)
             object.__setattr__(self, name, count is not None and count is not False)
+
+
+def _checked_texts(name: str, value: Any) -> tuple[str, ...]:
+    texts = (value,) if isinstance(value, str) else value or ()
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise RequestError(f"{name} must be a string or a list of strings", name)
+    if len(texts) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in texts):
+        raise RequestError(f"{name} takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH:,} characters", name)
+    return tuple(text for text in texts if text)
 
 
 # name: (its range, whether it may be None)

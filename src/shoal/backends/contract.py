@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shoal._errors import ShoalError
 from shoal.checkpoints.blocks import Bytes, Floats
-from shoal.models.spec import Classify, PooledEmbedding
+from shoal.models.spec import Classify, Model, PooledEmbedding
 
 LOGIT_ROWS = 64  # the most rows whose logits exist at once
 SHORTLIST_RUN = 32  # tokens with neighbouring ids, which a drafter scores or skips together
@@ -76,7 +76,17 @@ class SamplingParams:
     repetition_window: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    typical_p: float = 1.0
+    top_n_sigma: float = 0.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
     logprobs: int | None = None  # alternatives to report; None reports no logprobs at all
+    ranked_targets: int | None = None  # if set, a readout's targets get their ranks, and this many alternatives
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether it has a setting that no `DeviceSampler` applies."""
+        return self.typical_p < 1 or self.top_n_sigma > 0 or self.xtc_probability > 0 or self.ranked_targets is not None
 
     @property
     def needs_history(self) -> bool:
@@ -100,6 +110,7 @@ class SampleReadout:
     masks: Sequence[bytes] = ()  # for each sample, a little-endian bit for each allowed token
     position_offset: int = 0  # added to a position for its random number, where a draft model skips the first tokens
     hidden_rows: int = 0  # the result also has the last layer's rows for so many of the span's last tokens
+    biases: Sequence[Mapping[int, float]] = ()  # for each sample, beside that of `params`
 
     @property
     def rows(self) -> int:
@@ -109,7 +120,11 @@ class SampleReadout:
     @property
     def is_processed(self) -> bool:
         """Whether a penalty, a bias or a mask changes the logits before sampling."""
-        return bool(self.params.needs_history or self.params.bias or self.masks)
+        return bool(self.params.needs_history or self.params.bias or self.masks or any(self.biases))
+
+    def biases_after(self, accepted: Sequence[int]) -> list[Mapping[int, float]]:
+        """What is added to the logits of the sample that follows these drafts."""
+        return [bias for bias in (self.params.bias, *self.biases[len(accepted) : len(accepted) + 1]) if bias]
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +132,8 @@ class ScoreReadout:
     """Give the log probabilities of some tokens at each of a span's last rows."""
 
     candidates: Sequence[Sequence[int]]  # for each row
+    with_best: bool = False  # each row's result ends with the likeliest token's
+    with_all: bool = False  # the result has `distributions`
 
     @property
     def rows(self) -> int:
@@ -170,6 +187,7 @@ class Span:
     # [tokens, (time, down, across)] for a RoPE with `axes`. None gives each token its own position on all three.
     coordinates: NDArray[np.int32] | None = None
     adapter: int | None = None  # an index into the model's adapters
+    added_embeddings: Floats | None = None  # [tokens, width], from an adapter that changes the embedding
 
 
 def check_span(span: Span, context: int, layout: CacheLayout) -> int:
@@ -212,6 +230,7 @@ class Logprob:
     token: int
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, best first
+    rank: int | None = field(default=None, repr=False)  # 1 is the likeliest; only where `ranked_targets` asks
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +242,7 @@ class SpanResult:
     embedding: bytes | None = None  # little-endian float32; from a reranker, its one score
     hidden: Floats | None = None  # [the readout's `hidden_rows`, width] before the final norm, and then any taps
     candidate_logprobs: Sequence[Sequence[float]] = ()  # of the readout's `candidates`
+    distributions: Sequence[Floats] = ()  # for each of its rows, every token's log probability
 
 
 # Stages
@@ -290,6 +310,14 @@ class Stage(ABC):
         It may then give -inf for the others. This default computes them all.
         """
         return
+
+    def set_adapters(self, model: Model) -> None:
+        """Take the adapters of `model`, which differs from the stage's own in nothing else. The KV cache stays.
+
+        An update that the stage has already is not read again. If this raises, the adapters that both models have
+        still work. A back end with the capability `adapters` overrides it.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None: ...

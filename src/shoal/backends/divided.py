@@ -51,6 +51,10 @@ class DividedStage(Stage):
     def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
         return self._stages[-1].logits(rows, adapters)
 
+    def set_adapters(self, model: Model) -> None:
+        for stage in self._stages:
+            stage.set_adapters(model)
+
     def close(self) -> None:
         self._opened.close()
 

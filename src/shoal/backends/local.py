@@ -7,6 +7,7 @@ from shoal.backends.contract import DiskTier, OnDisk, Span, SpanResult, Stage, W
 from shoal.backends.sampling.readout import run_step
 from shoal.backends.sampling.sampler import Sampler
 from shoal.checkpoints.blocks import Floats
+from shoal.models.spec import Model
 
 
 class LocalExecutor:
@@ -30,6 +31,9 @@ class LocalExecutor:
         except Exception as error:
             future.set_exception(error)
         return future
+
+    def set_adapters(self, model: Model) -> None:
+        self.stage.set_adapters(model)
 
     def watch(self, watcher: Watcher) -> None:
         watcher([self], None)

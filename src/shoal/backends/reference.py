@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shoal.backends.common.routing import NUMPY_ROUTING, choose_experts
 from shoal.backends.common.step_tables import (
     Indices,
+    added_embeddings,
     image_rows,
     key_rope,
     position_rows,
@@ -88,6 +89,8 @@ class ReferenceStage(Stage):
 
     def embed(self, table: Tensor, scale: float) -> Floats:
         x = self.look_up(table, scale)
+        for first, rows in added_embeddings(self._spans):
+            x[first : first + len(rows)] += rows
         for first, rows in image_rows(self._spans):
             x[first : first + len(rows)] = rows[:, : x.shape[1]]
         return x
@@ -142,7 +145,9 @@ class ReferenceStage(Stage):
         runs = x.reshape(-1, norm.group or width)
         runs = runs - runs.mean(axis=-1, keepdims=True) if norm.bias else runs
         runs = runs / np.sqrt(np.mean(runs * runs, axis=-1, keepdims=True) + norm.epsilon)
-        x = runs.reshape(x.shape) * np.resize(self._dense(norm.weight), width)
+        adapters = (norm.updates and self._adapters[len(x)]) or [None]
+        weights = [(each is not None and norm.updates[each]) or norm.weight for each in adapters]
+        x = runs.reshape(x.shape) * np.array([np.resize(self._dense(each), width) for each in weights])
         return self.add(x, self._dense(norm.bias) if norm.bias else None)
 
     def project(self, x: Floats, linears: Sequence[Linear]) -> Sequence[Floats]:

@@ -214,6 +214,9 @@ class _SmallerPages(Stage):
     def logits(self, rows: Floats, adapters: Sequence[int | None] = ()) -> Floats:
         return self._stage.logits(rows, adapters)
 
+    def set_adapters(self, model: Model) -> None:
+        self._stage.set_adapters(model)
+
     def close(self) -> None:
         self._stage.close()
 

@@ -12,6 +12,7 @@ from typing import get_args
 
 from shoal import _host
 from shoal._errors import RequestError, ShoalError, first_line
+from shoal._host.installing import install_command
 from shoal._literals import Backend
 from shoal.backends.runtime import TORCH_BUILDS, Capabilities, Requirements, Runtime
 from shoal.backends.speed import speed_ratio
@@ -92,7 +93,7 @@ def _backend_for(device: str) -> str:
 
 
 def _start(name: str, device: str | None, compute: ComputeOptions) -> Runtime:
-    command = f"`pip install '.[{name}]'` in Shoal's folder"
+    command = f"`{install_command(name)}`"
     if name not in installed_backends():
         raise RequestError(f"the {name} back end is not installed; run {command}", "backend")
     if compute.threads and not capabilities(name).thread_count:

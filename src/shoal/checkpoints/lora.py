@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _PEFT_VARIANTS = (
 )
 # Values of init_lora_weights that change the base model's weights, so that the adapter doesn't fit the published ones.
 _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
+_PEFT_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?:embedding_)?(?P<half>[AB])(?:\.weight)?")
 _GGUF_NAME = re.compile(r"(?P<module>.+)\.weight\.lora_(?P<half>[ab])")
 
 
@@ -44,6 +44,7 @@ class LoraFile:
     path: Path
     architecture: str | None  # None for a PEFT folder
     modules: Mapping[str, LowRank]  # by the name of the base model's tensor, without ".weight"
+    whole: Mapping[str, Tensor] = field(default_factory=dict)  # PEFT's modules_to_save, by the base tensor's name
 
 
 def locate_lora(source: str | os.PathLike[str]) -> Path:
@@ -84,11 +85,16 @@ def _open_peft(folder: Path) -> LoraFile:
         )
     # When PEFT adapts the LM head, it also saves a frozen copy of it, as base_layer.
     tensors = {name: each for name, each in read_header(folder / PEFT_FILES[1]).items() if ".base_layer." not in name}
+    whole = {name: tensors.pop(name) for name in list(tensors) if ".lora_" not in name}
+    if unreadable := [name for name, each in whole.items() if each.format not in blocks.FLOAT_FORMATS]:
+        raise CheckpointError(f"{folder} has {unreadable[0]!r:.120}, which is not of floats; {MERGE_ADVICE}")
     modules = {}
     for module, (a, b) in _pairs(folder, tensors, _PEFT_NAME).items():
         alpha = _number(folder, "lora_alpha", _peft_alpha(folder, config, module))
         modules[module] = LowRank(a, b, alpha / (math.sqrt(a.rows) if config.get("use_rslora") else a.rows))
-    return LoraFile(folder, None, modules)
+    return LoraFile(
+        folder, None, modules, {name.removeprefix("base_model.model."): each for name, each in whole.items()}
+    )
 
 
 def _peft_alpha(folder: Path, config: Mapping[str, Any], module: str) -> Any:
@@ -128,14 +134,13 @@ def _pairs(path: Path, tensors: Mapping[str, Tensor], naming: re.Pattern[str]) -
     """Each module's A and B. Refuses any other tensor."""
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
-        if "lora_embedding_" in name or name.startswith("token_embd."):
-            raise CheckpointError(f"{path} adapts the token embeddings, which Shoal can't do; {MERGE_ADVICE}")
         if not (match := naming.fullmatch(name)):
-            raise CheckpointError(f"{path} has a whole tensor, {name!r:.120}, as modules_to_save gives; {MERGE_ADVICE}")
+            raise CheckpointError(f"{path} has {name!r:.120}, which is neither an A nor a B; {MERGE_ADVICE}")
         if len(tensor.shape) != 2 or not blocks.can_dequantise(tensor.format):
             raise CheckpointError(
                 f"{path} has {name!r:.120} as {tensor.format} {tensor.shape}, not a readable matrix; {MERGE_ADVICE}"
             )
+        tensor = tensor.transposed() if name == "token_embd.weight.lora_a" else tensor  # it has a row for each token
         halves.setdefault(match["module"], {})[match["half"].lower()] = tensor
     for module, pair in halves.items():
         if len(pair) != 2 or pair["a"].rows != pair["b"].columns or not 0 < pair["a"].rows <= _MAX_RANK:

@@ -233,10 +233,10 @@ def row_origin(tensor: Tensor, stored: Container[Tensor]) -> tuple[Tensor, list[
 
     Returns that tensor and the indices of the selected rows in it, which are None if all rows were kept.
     """
-    if tensor in stored or not isinstance(tensor, _QuantisedTensor | _TakenRows | _RowSlice):
+    if tensor in stored or not isinstance(tensor, _QuantisedTensor | HeldTensor | _TakenRows | _RowSlice):
         return tensor, None
     origin, rows = row_origin(tensor.sources[0], stored)
-    if isinstance(tensor, _QuantisedTensor):
+    if isinstance(tensor, _QuantisedTensor | HeldTensor):
         return origin, rows
     own = tensor.indices if isinstance(tensor, _TakenRows) else tensor.first + tensor.step * np.arange(tensor.rows)
     return origin, (own if rows is None else np.take(rows, own)).tolist()
@@ -251,6 +251,15 @@ def stacked_rows(parts: Sequence[Tensor]) -> Tensor:
 def constant(value: float, size: int) -> Tensor:
     """A vector with one value throughout."""
     return _ConstantTensor("constant", "F32", (size,), (), value)
+
+
+def identity(size: int) -> Tensor:
+    return _IdentityTensor("identity", "F32", (size, size), ())
+
+
+def difference(first: Tensor, second: Tensor) -> Tensor:
+    """One matrix less another, in float32."""
+    return _DifferenceTensor(first.name, "F32", first.shape, (first, second))
 
 
 @dataclass(frozen=True, eq=False)
@@ -287,6 +296,39 @@ class _ConstantTensor(DerivedTensor):
 
     def read(self, start: int, stop: int) -> Bytes:
         return np.full((stop - start, self.columns), self.value, np.float32).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class _IdentityTensor(DerivedTensor):
+    def read(self, start: int, stop: int) -> Bytes:
+        return np.eye(stop - start, self.columns, start, np.float32).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class _DifferenceTensor(RowwiseTensor):
+    def read(self, start: int, stop: int) -> Bytes:
+        first, second = (blocks.dequantise(each.read(start, stop), each.format) for each in self.sources)
+        return (first - second).view(np.uint8)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldTensor(DerivedTensor):
+    """A tensor whose rows are in memory. Any source only says what it was made from, and is never read."""
+
+    data: Bytes
+
+    @staticmethod
+    def of(tensor: Tensor) -> "HeldTensor":
+        return HeldTensor(tensor.name, tensor.format, tensor.shape, (tensor,), tensor.read_all())
+
+    def read(self, start: int, stop: int) -> Bytes:
+        return self.data[start:stop]
+
+    def file_tensors(self) -> Iterator[FileTensor]:
+        return iter(())
+
+    def source_rows(self, start: int, stop: int) -> Iterable[tuple[Tensor, int, int]]:
+        return ()
 
 
 @dataclass(frozen=True, eq=False)

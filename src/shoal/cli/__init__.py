@@ -27,6 +27,7 @@ _COMMANDS = {
     "bench": ("bench:bench", "Measure prefill and decode speed."),
     "show": ("show:show", "Say what a model can do, and whether it fits here."),
     "check": ("check:check", "Try whether a model has loaded rightly."),
+    "perplexity": ("perplexity:perplexity", "Measure how well a model predicts a text, or what quantising loses."),
     "pull": ("models:pull", "Download models, or bring them up to date."),
     "list": ("models:list_models", "List the downloaded models."),
     "rm": ("models:rm", "Delete downloaded models."),

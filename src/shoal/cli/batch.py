@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from shoal.cli.flags import Flags, ModelArgument, only_adapter, prompt_or_file, 
 from shoal.cluster.control.start import started_head
 from shoal.engine.load import download_model
 from shoal.jobs.formats.reading import describe_reading
-from shoal.jobs.job import Job, open_file_job
+from shoal.jobs.job import Job, model_identity, open_file_job
 from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import run_job
 from shoal.jobs.summary import ColumnReader, column_reader
@@ -82,7 +83,9 @@ def batch(
             files = download_model(model, ModelFiles.find(model), options, on_cluster=cluster.cluster)
             registry = stack.enter_context(closing(Registry([model], options)))
             name = adapter or registry.served[0]
-            updates = run_job(job, Service(registry), name, Caller(), COMMAND_FLAGS, model_path=files.path)
+            updates = run_job(
+                job, Service(registry), name, Caller(), COMMAND_FLAGS, identity=partial(model_identity, files.path)
+            )
             next(updates)  # it has checked the model, and has not loaded it
             if job_options.retry_failed:
                 _show_reading(job)

@@ -96,7 +96,7 @@ def _parameter(schema: type, name: str) -> inspect.Parameter:
         Argument(metavar=flag.metavar, help=help, show_default=False)
         if name == "models"
         else Option(
-            f"--{word}/--no-{word}" if default is True else f"--{word}",
+            f"--{word}/--no-{word}" if default is True or (default is None and kind is bool) else f"--{word}",
             metavar=flag.metavar,
             help=help,
             show_default=False,

@@ -12,12 +12,13 @@ from shoal.cli.flags import Flags, ModelArgument, decode_input, only_adapter, pr
 from shoal.cli.prompts import Attachments, SpeedMeter, print_answers
 from shoal.engine.request import check_purpose
 from shoal.library.engine import Engine, Prompt
-from shoal.options import LoadOptions, ModelOptions, Sampling
+from shoal.options import ChatOptions, LoadOptions, ModelOptions, Sampling, mentions
 
 
 @with_option_flags
 def run(
     sampling: Annotated[Sampling, Flags()],
+    chat: Annotated[ChatOptions, Flags()],
     options: Annotated[ModelOptions, Flags()],
     model: ModelArgument,
     prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", help="`-` is standard input.")] = None,
@@ -46,10 +47,18 @@ def run(
     texts = [piped if text == "-" else text for text in texts]
     if raw and (system is not None or image or options.chat_template or not texts):
         raise RequestError("--raw needs a prompt, and can't be used with --system, --image or --chat-template")
+    if raw and (unused := chat.chat_options()):
+        raise RequestError(f"--raw uses no chat template; leave out {mentions(unused)}")
     system, attachments = prompt_or_file("system", system), Attachments(files, image or ())
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with Engine(model, **options.given()) as engine:
-        stream = partial(engine.stream, sampling=sampling, adapter=adapter)
+        stream = partial(
+            engine.stream,
+            sampling=sampling,
+            adapter=adapter,
+            think=chat.effort_or_switch,
+            chat_template_kwargs=chat.chat_template_kwargs,
+        )
         if not texts:
             # prompt_toolkit and Rich are slow to import, and only a chat needs them.
             from shoal.cli.chat import Chat, Editor

@@ -43,6 +43,7 @@ def serve(
         allow_downloads=options.allow_downloads,
         max_queue=options.max_queue,
         idle_timeout=options.idle_timeout,
+        adapter_dir=options.adapter_dir,
     )
     server = HttpServer(registry, access, options.host, options.port)
     with started_head(options, options.host, options) if options.cluster else nullcontext() as registry.cluster:

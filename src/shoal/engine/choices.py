@@ -1,19 +1,14 @@
 """A request's choices, one for each sequence that it runs. Each kind of request has its own kind of choice."""
 
-import hashlib
-import math
-import secrets
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal
 
 import numpy as np
 
-from shoal._errors import ContextError, RequestError
 from shoal.backends.contract import (
     PoolReadout,
     SampleReadout,
@@ -23,35 +18,21 @@ from shoal.backends.contract import (
     SpanReadout,
     SpanResult,
 )
-from shoal.engine.loaded_model import LoadedModel
+from shoal.engine.discouraging import BiasRule, biases
 from shoal.engine.pictures import PromptPictures
 from shoal.engine.request import (
-    Baseline,
-    GenerateRequest,
     LineLimits,
-    PoolRequest,
-    Request,
-    ScoreRequest,
-    check_count,
-    check_purpose,
-    prediction_tokens,
-    sampling_constraint,
-    sampling_value,
 )
-from shoal.engine.results import Chunk, Usage
-from shoal.engine.scheduling.prediction import PredictionCursor, as_characters
-from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence, SequenceGroup
+from shoal.engine.results import Chunk, ScoredTokens, Usage
+from shoal.engine.scheduling.prediction import PredictionCursor
+from shoal.engine.scheduling.sequence import ScheduledSpan, Sequence
 from shoal.models import maths
-from shoal.models.spec import ModelSpec, Sample
-from shoal.options import SAMPLING_DEFAULTS
 from shoal.text.chat.questions import Label
 from shoal.text.chat.reasoning import ReasoningRules, ReasoningTracker
 from shoal.text.constraints.matcher import Matcher
 from shoal.text.tokenizers.detokenizer import Detokenizer
-from shoal.text.tokenizers.vocabulary import Vocabulary, check_tokens
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
-# A template may open the reply with a few tokens, such as <think>, that it leaves out once the reply is history.
-_GENERATION_PROMPT_TOKENS = 8
 _KEPT_BASELINES = 1024
 
 
@@ -89,7 +70,9 @@ class Choice(ABC):
         sequence, start = self.sequence, scheduled.start
         tokens = sequence.tokens[start : start + scheduled.count] + array("i", drafts)
         pages = [table[:] for table in sequence.pages]
-        span = Span(start, tokens, pages, readout, state=scheduled.state, adapter=sequence.group.adapter)
+        group = sequence.group
+        added = group.added_embeddings(tokens) if group.added_embeddings else None
+        span = Span(start, tokens, pages, readout, state=scheduled.state, adapter=group.adapter, added_embeddings=added)
         return self.pictures.applied_to(span) if self.pictures else span
 
     def _prompt_usage(self, now: float) -> Usage:
@@ -108,7 +91,11 @@ class OutputRules:
     starts_text: bool = False  # a chat's reply, whose leading space is dropped
     line_limits: LineLimits | None = None
     reasoning: ReasoningRules | None = None
-    marker_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text, for a reply's parser
+    shown_tokens: Collection[int] = ()  # special tokens that stay in the text
+    keeps_stop: bool = False  # the stop string or the end token stays in the text
+    min_tokens: int = 0
+    bias_rules: Items[BiasRule] = ()
+    allowed: bytes = b""  # a mask of `allowed_token_ids`
     prediction: str = ""  # the tokens that the answer is expected to have, from `as_characters`
 
 
@@ -121,7 +108,13 @@ class Generation(Choice):
         super().__init__(index, sequence)
         self._rules, self._seed, self._number = rules, seed, number
         sequence.most_generated = limit
-        self._text = Detokenizer(rules.vocabulary, rules.stops, starts_text=rules.starts_text, kept=rules.marker_tokens)
+        self._text = Detokenizer(
+            rules.vocabulary,
+            rules.stops,
+            starts_text=rules.starts_text,
+            kept=rules.shown_tokens,
+            keeps_stop=rules.keeps_stop,
+        )
         self._reasoning = ReasoningTracker(rules.reasoning, rules.vocabulary) if rules.reasoning else None
         self._lines = _LineCutter(rules.line_limits) if rules.line_limits else None
         self._plain = sequence.sampling = SampleReadout(rules.params, seed, number)
@@ -148,19 +141,19 @@ class Generation(Choice):
     def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
         sequence, rules, end = self.sequence, self._rules, scheduled.start + scheduled.count
         samples = int(end == len(sequence.tokens) and sequence.most_generated > 0)
-        masks: Items[bytes] = ()
-        if samples and (matcher := sequence.matcher or rules.matcher):
-            assert matcher.mask
-            masks = [matcher.mask, *draft_masks[: len(drafts)]]
-        if samples and self._reasoning and (forced := self._forced_token(self._reasoning)) is not None:
-            masks = [(1 << forced).to_bytes(rules.vocabulary.size // 8 + 1, "little")]
+        masks = self._masks(len(drafts), draft_masks) if samples else ()
         targets: Items[int] = ()
         if sequence.next_unscored is not None:
             targets = sequence.tokens[max(sequence.next_unscored, scheduled.start) + 1 : end + 1]
             # Rows are read from a span's end, so the prompt's last row is read even when nothing is generated.
             samples = int(end == len(sequence.tokens))
         readout: SampleReadout | None = self._plain if samples else None
-        if targets or masks or drafts or (samples and rules.params.needs_history):
+        added = (
+            biases(rules.bias_rules, sequence.tokens, sequence.generated, drafts)
+            if samples and rules.bias_rules
+            else ()
+        )
+        if targets or masks or drafts or any(added) or (samples and rules.params.needs_history):
             history = sequence.tokens[:] if samples and rules.params.needs_history else ()
             readout = SampleReadout(
                 rules.params,
@@ -171,8 +164,20 @@ class Generation(Choice):
                 history,
                 self.prompt_length,
                 masks,
+                biases=added,
             )
         return self._span(scheduled, readout, drafts)
+
+    def _masks(self, drafts: int, draft_masks: list[bytes]) -> Items[bytes]:
+        """The tokens that are allowed next, and after each draft. Empty if all are."""
+        rules, allowed = self._rules, self._rules.allowed
+        if self._reasoning and (forced := self._forced_token(self._reasoning)) is not None:
+            return [mask_of([forced], rules.vocabulary.size)]
+        if not (matcher := self.sequence.matcher or rules.matcher):
+            return [allowed] * (1 + drafts) if allowed else ()
+        assert matcher.mask
+        masks = [matcher.mask, *draft_masks[:drafts]]
+        return [_both(mask, allowed) for mask in masks] if allowed else masks
 
     def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
         """The chunk has only the tokens up to a stop."""
@@ -183,11 +188,12 @@ class Generation(Choice):
         if scheduled.start + scheduled.count < len(sequence.tokens):
             return None
         reason: Literal["stop", "length"] | None = None if sequence.most_generated else "length"
-        text, taken = "", 0
+        text, taken, last = "", 0, None
         for token in result.tokens[: sequence.most_generated]:
             taken += 1
+            self._text.may_stop = sequence.generated + taken > rules.min_tokens
             if token in rules.stop_tokens:
-                reason = "stop"
+                reason, last = "stop", token if rules.keeps_stop else None
                 break
             piece = self._add_before_answer(self._reasoning, token) if self._reasoning else self._text.add(token)
             text += self._lines.keep(piece, now - (self.first_token_at or now)) if self._lines else piece
@@ -207,6 +213,7 @@ class Generation(Choice):
         scores, sequence.next_unscored = sequence.scores[:], None
         text += self._split(self._reasoning, "", last=True) if reason and self._reasoning else ""
         text += self._text.finish() if reason and not (self._lines and self._lines.has_cut) else ""
+        text += "" if last is None else self._text.decode(last)
         tokens, logprobs = result.tokens[:taken], result.logprobs[:taken]
         return Chunk(self.index, text, tokens, usage, reason, self._text.matched, logprobs, scores)
 
@@ -234,8 +241,23 @@ class Generation(Choice):
     def _forced_token(self, reasoning: ReasoningTracker) -> int | None:
         """The token that closes the reasoning once its budget is spent. A partial character is finished first."""
         token = None if self._text.is_inside_character else reasoning.forced_token()
-        is_banned = token is not None and self._rules.params.bias.get(token) == -np.inf
-        return None if is_banned else token
+        if token is None:
+            return None
+        rules, sequence = self._rules, self.sequence
+        (bias,) = biases(rules.bias_rules, sequence.tokens, sequence.generated, ())
+        is_banned = -np.inf in (rules.params.bias.get(token), bias.get(token))
+        return None if is_banned or (rules.allowed and not rules.allowed[token // 8] >> token % 8 & 1) else token
+
+
+def mask_of(tokens: Items[int], size: int) -> bytes:
+    is_allowed = np.zeros(size, np.bool_)
+    is_allowed[list(tokens)] = True
+    return np.packbits(is_allowed, bitorder="little").tobytes()
+
+
+def _both(first: bytes, second: bytes) -> bytes:
+    size = min(len(first), len(second))
+    return (np.frombuffer(first, np.uint8, size) & np.frombuffer(second, np.uint8, size)).tobytes()
 
 
 class _LineCutter:
@@ -309,7 +331,7 @@ class LabelScorer(Choice):
         return self.sequence.tokens[row + 1 : row + 2] or self._labels[self._current].ends
 
 
-class _BaselineScorer(LabelScorer):
+class BaselineScorer(LabelScorer):
     """Fills in `scores` for the choices that have this baseline, and keeps them in `known` for later requests."""
 
     is_internal = True
@@ -330,6 +352,57 @@ class _BaselineScorer(LabelScorer):
         return chunk
 
 
+class ContinuationScorer(Choice):
+    """Scores several continuations of one prompt, which is computed once. They take turns after it, as labels do.
+
+    The prompt's last row scores every first token, and no continuation's last token is computed.
+    """
+
+    def __init__(self, index: int, sequence: Sequence, continuations: Items[Items[int]], *, with_all: bool) -> None:
+        super().__init__(index, sequence)
+        self._continuations, self._with_all = continuations, with_all
+        self._scored = [ScoredTokens() for _ in continuations]
+        self._longer = [number for number, each in enumerate(continuations) if len(each) > 1]  # those that are left
+        self._next_row = self.prompt_length - 1
+        if self._longer:
+            sequence.label_start, sequence.tokens = self.prompt_length, sequence.tokens[:]
+            sequence.tokens.extend(continuations[self._longer[0]][:-1])
+
+    def fit_within(self, tokens: int) -> bool:
+        return self.prompt_length + max(map(len, self._continuations)) - 1 <= tokens
+
+    def span(self, scheduled: ScheduledSpan, drafts: list[int], draft_masks: list[bytes]) -> Span:
+        rows = range(max(scheduled.start, self._next_row), scheduled.start + scheduled.count)
+        at = self.prompt_length - 1
+        candidates = [[self._continuations[each][row - at] for each in self._scored_at(row)] for row in rows]
+        return self._span(
+            scheduled, ScoreReadout(candidates, with_best=True, with_all=self._with_all) if rows else None
+        )
+
+    def advance(self, scheduled: ScheduledSpan, result: SpanResult, now: float) -> Chunk | None:
+        sequence = self.sequence
+        for row, (*logprobs, best) in enumerate(result.candidate_logprobs):
+            for number, logprob in zip(self._scored_at(self._next_row), logprobs, strict=True):
+                own = self._scored[number]
+                own.logprobs.append(logprob)
+                own.is_greedy &= logprob == best
+                own.distributions += result.distributions[row : row + 1]
+            self._next_row += 1
+        if self._next_row < len(sequence.tokens):
+            return None
+        del self._longer[:1]
+        if not self._longer:
+            return Chunk(self.index, "", (), self._prompt_usage(now), "stop", _continuations=self._scored)
+        sequence.tokens[self.prompt_length :] = array("i", self._continuations[self._longer[0]][:-1])
+        sequence.computed = self._next_row = self.prompt_length
+        sequence.failures = 0
+        return None
+
+    def _scored_at(self, row: int) -> Items[int]:
+        """The continuations that have a token after this position."""
+        return range(len(self._continuations)) if row < self.prompt_length else self._longer[:1]
+
+
 class Pooler(Choice):
     """Reads an embedding, or a reranker's score, from the span that ends the prompt."""
 
@@ -347,129 +420,3 @@ class Pooler(Choice):
 
     def _ends_prompt(self, scheduled: ScheduledSpan) -> bool:
         return scheduled.start + scheduled.count == self.prompt_length
-
-
-def make_choices(request: Request, model: LoadedModel) -> tuple[SequenceGroup, list[Choice]]:
-    """Check a request against a model, and make its choices. It may compile a grammar, so call it off the step loop."""
-    spec = model.card.spec
-    check_purpose(model, request.purpose if isinstance(request, PoolRequest) else "generate")
-    check_count(len(request.prompts), request.n)
-    needs_room = isinstance(request, GenerateRequest) and request.sampling.max_tokens != 0
-    for prompt in request.prompts:
-        if not prompt:
-            raise RequestError("prompt is empty, and this model adds no start token; give it some text", "prompt")
-        if len(prompt) + needs_room > model.ctx_size:
-            raise ContextError(len(prompt), model.ctx_size)
-        check_tokens(prompt, spec.vocabulary, "prompt")
-
-    group = SequenceGroup(request.priority, request.sender, request.uses_cache, spec.causal)
-    group.adapter, adapter_digest = model.find_adapter(request.adapter)
-    group.salt = _cache_salt(request, adapter_digest)
-    prompts = [array("i", prompt) for prompt in request.prompts]
-    choices: list[Choice]
-    if isinstance(request, GenerateRequest):
-        choices = list(_generations(request, model, group, prompts))
-    elif isinstance(request, ScoreRequest):
-        choices = list(_label_scorers(request, model, group, prompts))
-    else:
-        assert isinstance(request, PoolRequest)
-        choices = list(_poolers(request, spec, group, prompts))
-
-    for index, tokens in enumerate(prompts):
-        branches = _likely_branches(tokens, model.vocabulary.end_tokens)
-        pictures = request.pictures[index] if request.pictures else ()
-        placed = PromptPictures(pictures, tokens, spec.pictures) if pictures and spec.pictures else None
-        for choice in choices[index * request.n : (index + 1) * request.n]:
-            choice.sequence.likely_branches, choice.pictures = branches, placed
-            if placed:
-                placed.attach(choice.sequence, keep_whole=spec.unsplit_tokens > 0)
-    return group, choices
-
-
-def _cache_salt(request: Request, adapter_digest: bytes) -> bytes:
-    if not request.uses_cache:
-        return secrets.token_bytes(32)
-    return hashlib.sha256(
-        repr((adapter_digest, request.sender.cache_owner, request.sender.cache_salt)).encode()
-    ).digest()
-
-
-def _generations(
-    request: GenerateRequest, model: LoadedModel, group: SequenceGroup, prompts: "list[array[int]]"
-) -> Iterator[Generation]:
-    sampling, rules = request.sampling, _output_rules(request, model)
-    max_tokens = sampling_value("max_tokens", sampling, model)
-    for index, tokens in enumerate(prompts):
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        available = model.ctx_size - len(tokens)
-        limit = available if max_tokens is None else min(available, max_tokens)
-        for number in range(sampling.n):
-            sequence = Sequence(group, tokens, next_unscored=0 if sampling.prompt_logprobs else None)
-            yield Generation(index * sampling.n + number, sequence, rules, seed=seed, number=number, limit=limit)
-
-
-def _output_rules(request: GenerateRequest, model: LoadedModel) -> OutputRules:
-    sampling, vocabulary, size = request.sampling, model.vocabulary, model.card.spec.vocabulary
-    check_tokens(sampling.logit_bias, size, "logit_bias")
-    check_tokens(sampling.stop_token_ids, size, "stop_token_ids")
-    banned = {token: -math.inf for token in vocabulary.config.suppressed if 0 <= token < size}
-    params = SamplingParams(
-        bias=banned | dict(sampling.logit_bias),
-        repetition_window=sampling.repetition_window,
-        logprobs=sampling.top_logprobs if sampling.logprobs or sampling.top_logprobs else None,
-        **{name: sampling_value(name, sampling, model) for name in SAMPLING_DEFAULTS},
-    )
-    constraint = request.constraint or sampling_constraint(sampling)
-    # Under a constraint an end token means that the output is complete, so it always ends the answer.
-    end_tokens = vocabulary.end_tokens if constraint or not sampling.ignore_eos else frozenset()
-    stops = sampling.stop or (() if constraint or sampling.ignore_eos else vocabulary.config.preset.stops)
-    reasoning = request.reply.reasoning_rules
-    tracks_reasoning = reasoning and (stops or reasoning.budget is not None)
-    return OutputRules(
-        params=params,
-        vocabulary=vocabulary,
-        stops=stops,
-        stop_tokens=end_tokens | frozenset(sampling.stop_token_ids),
-        matcher=model.grammars.compile(constraint) if constraint else None,
-        starts_text=request.starts_text and not constraint,
-        line_limits=request.line_limits,
-        reasoning=reasoning if tracks_reasoning else None,
-        marker_tokens=request.reply.marker_tokens,
-        prediction=as_characters(prediction_tokens(request.prediction, model)),
-    )
-
-
-def _label_scorers(
-    request: ScoreRequest, model: LoadedModel, group: SequenceGroup, prompts: "list[array[int]]"
-) -> list[LabelScorer]:
-    """One for each prompt, and then one for each baseline whose scores aren't known."""
-    internal: list[LabelScorer] = []
-    scores: dict[Baseline | None, Items[float]] = {None: ()}
-    for baseline in dict.fromkeys(filter(None, request.baselines)):
-        key = hashlib.sha256(group.salt + baseline.prompt.tobytes() + repr(baseline.labels).encode()).digest()
-        if (known := model.baselines.get(key)) is None:
-            sequence, index = Sequence(group, baseline.prompt), len(prompts) + len(internal)
-            internal.append(scorer := _BaselineScorer(index, sequence, baseline.labels, model.baselines, key))
-            known = scorer.scores
-        scores[baseline] = known
-    given = zip_longest(prompts, request.labels, request.baselines)
-    own = [
-        LabelScorer(i, Sequence(group, tokens), labels, scores[each]) for i, (tokens, labels, each) in enumerate(given)
-    ]
-    return own + internal
-
-
-def _poolers(
-    request: PoolRequest, spec: ModelSpec, group: SequenceGroup, prompts: "list[array[int]]"
-) -> Iterator[Pooler]:
-    assert not isinstance(spec.readout, Sample)
-    for index, tokens in enumerate(prompts):
-        rows = len(tokens) if spec.outputs_every_row else 1
-        second_text = request.second_texts[index] if request.second_texts else 0
-        yield Pooler(index, Sequence(group, tokens), PoolReadout(spec.readout, rows, second_text))
-
-
-def _likely_branches(prompt: "array[int]", end_tokens: frozenset[int]) -> tuple[int, ...]:
-    """Where later prompts may diverge from this one: after its first message, and before its generation prompt."""
-    first_end = min((prompt.index(token) + 1 for token in end_tokens if token in prompt), default=0)
-    return first_end, max(0, len(prompt) - _GENERATION_PROMPT_TOKENS)

@@ -9,12 +9,12 @@ from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from shoal._errors import RequestError
+from shoal._errors import RequestError, ShoalError
 from shoal._host import format_bytes, free_memory
 from shoal.backends.common.sizing import PAGE, Capacity, pool_sizes
-from shoal.backends.contract import Executors, OnDisk
+from shoal.backends.contract import ClusterExecutors, Executors, OnDisk, Watcher
 from shoal.backends.disk.folder import cache_folder
 from shoal.backends.disk.salt import SaltMaker, arithmetic_of
 from shoal.backends.disk.store import EntryStore
@@ -26,16 +26,18 @@ from shoal.catalog.downloads import ModelFiles
 from shoal.catalog.listing import ModelCard
 from shoal.checkpoints.blocks import FLOAT_FORMATS
 from shoal.checkpoints.checkpoint import Checkpoint, read_json
-from shoal.checkpoints.lora import lora_digest
 from shoal.checkpoints.remote import hub
 from shoal.checkpoints.tensor import bypassing_page_cache, files_of, reading_progress
 from shoal.cluster.data.transfer import stored_tensors
+from shoal.engine.adapters import LoadedAdapter
 from shoal.engine.drafting import checked_draft, open_drafter
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.plan import LoadPlan, adapter_paths, plan_load
+from shoal.engine.provenance import Provenance, weights_name
 from shoal.engine.scheduling.draft_head import HeadDrafter
 from shoal.engine.scheduling.drafts import Drafter
 from shoal.engine.scheduling.pacing import Pacer
+from shoal.models.spec import Model
 from shoal.options import LoadOptions, checked_number
 from shoal.text.chat import template_pool
 from shoal.text.constraints.matcher import GrammarCompiler
@@ -58,6 +60,8 @@ class ModelResources:
     tower: VisionTower | None
     drafter: Drafter
     close: Callable[[], None]
+    plan: LoadPlan
+    set_adapters: Callable[[Model], None]  # as `Stage.set_adapters`, wherever the model runs
 
 
 def download_model(
@@ -86,21 +90,24 @@ def load_alone(name: str, source: str | os.PathLike[str], options: LoadOptions) 
     return load(plan_load(name, download_model(name, ModelFiles.find(source), options), options))
 
 
-def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
+def load(plan: LoadPlan, cluster: "Head | None" = None, *, earlier: LoadedModel | None = None) -> ModelResources:
+    """`earlier` is the same model with other weights. It gives all that doesn't depend on those, and the provenance."""
     plan.check_fits()
     began, model, runtime = time.perf_counter(), plan.model, plan.runtime
-    _log_warnings(plan)
-    adapters = adapter_paths(plan.checkpoint, plan.options)
-    digests = {name: bytes.fromhex(lora_digest(path)) for name, path in adapters.items()}
-    sampling_defaults = _sampling_defaults(plan.checkpoint) | dict(plan.options.sampling_defaults)
+    if not earlier:
+        _log_warnings(plan)
+    paths = adapter_paths(plan.checkpoint, plan.options).items()
+    adapters = {name: LoadedAdapter.of(model, slot, path) for slot, (name, path) in enumerate(paths)}
+    defaults = earlier.sampling_defaults if earlier else _sampling_defaults(plan.checkpoint)
+    weights = earlier.provenance.weights if earlier else weights_name(plan.checkpoint)
 
     with ThreadPoolExecutor(1, "shoal-vocabulary") as pool, ExitStack() as opened, ExitStack() as loading:
         # A large vocabulary takes seconds to compile, without the GIL, so the weights load meanwhile.
-        reading = pool.submit(read_vocabulary, plan.checkpoint)
+        reading = pool.submit(lambda: earlier.vocabulary if earlier else read_vocabulary(plan.checkpoint))
         loading.enter_context(bypassing_page_cache(_files_to_read_directly(plan)))
         if model.spec.generates:
             template_pool.start_worker()
-        if plan.draft:
+        if plan.draft and not earlier:
             plan = replace(plan, draft=checked_draft(plan, plan.draft, reading.result()))
         if cluster:
             reading.result()  # a bad tokenizer is refused before any node downloads a shard
@@ -112,6 +119,8 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
                 opened.callback(tower.close)
             placed = _place_on_cluster(plan, cluster, salts) if cluster else _place_locally(plan, salts)
         executors, capacity, where = placed
+        if cluster:
+            executors = _Redeployable(executors, plan, cluster, capacity)
         opened.callback(executors.close)
         vocabulary = _configured(reading.result(), plan)
         drafter, draft_bytes = open_drafter(plan, executors, opened)
@@ -120,8 +129,8 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             path=plan.checkpoint.path,
             card=card,
             vocabulary=vocabulary,
-            grammars=GrammarCompiler(vocabulary, model.spec.vocabulary),
-            sampling_defaults=sampling_defaults,
+            grammars=earlier.grammars if earlier else GrammarCompiler(vocabulary, model.spec.vocabulary),
+            sampling_defaults={**defaults, **plan.options.sampling_defaults},
             page_size=PAGE,
             pools=pool_sizes(model, capacity, plan.needs.kv_scale),
             weight_bytes=plan.weight_bytes + draft_bytes,
@@ -129,7 +138,9 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
             kv_tokens=capacity.pages * PAGE,
             parallel=plan.parallel,
             threads=runtime.threads,
-            adapters=digests,
+            provenance=Provenance(weights, card.format, plan.options.kv_type, "cluster" if cluster else runtime.name),
+            adapters=adapters,
+            has_new_weights=earlier is not None,
             bytes_beside_cards=plan.division.host_bytes if plan.division else None,
             place=where,
             window=max((each.reach or 0 for each in heads), default=0),
@@ -140,9 +151,9 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
         close = opened.pop_all().close
 
     is_quantised_here = plan.checkpoint.takes_quant and card.format not in FLOAT_FORMATS
-    weights = f"{card.format} (quantised at load; see `quant`)" if is_quantised_here else card.format
+    format = f"{card.format} (quantised at load; see `quant`)" if is_quantised_here else card.format
     facts = [
-        f"loaded {plan.name} in {time.perf_counter() - began:.1f} s: {weights}, {format_bytes(model.size)}",
+        f"loaded {plan.name} in {time.perf_counter() - began:.1f} s: {format}, {format_bytes(model.size)}",
         where,
         f"context {capacity.context:,}, KV pool {loaded.kv_tokens:,} tokens",
         *([f"its {drafter.name} drafts"] if isinstance(drafter, HeadDrafter) else []),
@@ -150,7 +161,43 @@ def load(plan: LoadPlan, cluster: "Head | None" = None) -> ModelResources:
     ]
     log.info("%s", "; ".join(facts))
     new_pacer = partial(Pacer, model, runtime.threads, plan.full_step, prompt_tokens=plan.prompt_tokens)
-    return ModelResources(loaded, executors, new_pacer, tower, drafter, close)
+    assert isinstance(executors, LocalExecutor | _Redeployable)
+    return ModelResources(loaded, executors, new_pacer, tower, drafter, close, plan, executors.set_adapters)
+
+
+class _Redeployable:
+    """A model's `ClusterExecutors`. For other adapters it is placed anew, and requests go on from their tokens."""
+
+    def __init__(self, executors: Executors, plan: LoadPlan, cluster: "Head", capacity: Capacity) -> None:
+        self._executors, self._cluster, self._reserved = executors, cluster, 0
+        self._plan = replace(plan, options=plan.options.replace(ctx_size=capacity.context))
+        self._watcher: Watcher = lambda executors, error: None
+
+    def watch(self, watcher: Watcher) -> None:
+        current, self._watcher = self._executors, watcher
+        current.watch(lambda ready, error: watcher(ready, error) if current is self._executors else None)
+
+    def reserve_on_head(self, size: int) -> bool:
+        if is_reserved := cast(ClusterExecutors, self._executors).reserve_on_head(size):
+            self._reserved = size
+        return is_reserved
+
+    def close(self) -> None:
+        self._executors.close()
+
+    def set_adapters(self, model: Model) -> None:
+        self.close()
+        self._watcher([], None)
+        try:
+            self._place(replace(self._plan, model=model))
+        except ShoalError:
+            self._place(self._plan)
+            raise
+
+    def _place(self, plan: LoadPlan) -> None:
+        self._executors, self._plan = _place_on_cluster(plan, self._cluster, _salt_maker(plan))[0], plan
+        self.reserve_on_head(self._reserved)
+        self.watch(self._watcher)
 
 
 def _log_warnings(plan: LoadPlan) -> None:

@@ -1,13 +1,15 @@
 """The facts about a model that requests are checked against, and that any thread may read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from shoal._errors import RequestError
 from shoal.backends.common.sizing import WORKING_BYTES
 from shoal.catalog.listing import ModelCard
+from shoal.engine.adapters import LoadedAdapter
+from shoal.engine.provenance import Provenance
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
@@ -28,7 +30,10 @@ class LoadedModel:
     kv_tokens: int
     parallel: int
     threads: int
-    adapters: Mapping[str, bytes] = field(default_factory=dict)  # digests, by name, in the model's order
+    provenance: Provenance
+    adapters: Mapping[str, LoadedAdapter] = field(default_factory=dict)
+    has_new_weights: bool = False  # they are no longer those at `path`
+    cache_epoch: bytes = b""  # salts the prefix cache's keys, so another value leaves all its entries behind
     bytes_beside_cards: int | None = None  # of the host's memory, if cards hold some or all of the model
     place: str = ""  # where it runs, for people
     window: int = 0  # the longest sliding window or indexer's budget, in tokens
@@ -37,15 +42,17 @@ class LoadedModel:
     truncate_inputs: bool = False  # whether a text that is too long to embed is cut, where a request doesn't say
     baselines: dict[bytes, list[float]] = field(default_factory=dict)  # the scores of recent `Baseline`s, by digest
 
-    def find_adapter(self, name: str | None) -> tuple[int | None, bytes]:
-        """Returns the adapter's index and its digest."""
-        if name is None and OWN_ADAPTER not in self.adapters:
-            return None, b""
-        name = OWN_ADAPTER if name is None else name
+    def find_adapter(self, name: str | None) -> LoadedAdapter | None:
+        if name is None:
+            return self.adapters.get(OWN_ADAPTER)
         if not isinstance(name, str) or name not in self.adapters:
             loaded = ", ".join(self.adapters) or "none"
-            raise RequestError(f"no adapter is named {name!r:.80}; this model was loaded with {loaded}", "adapter")
-        return list(self.adapters).index(name), self.adapters[name]
+            raise RequestError(f"no adapter is named {name!r:.80}; this model has {loaded}", "adapter")
+        return self.adapters[name]
+
+    def provenance_with(self, adapter: str | None) -> Provenance:
+        own = self.find_adapter(adapter)
+        return replace(self.provenance, adapter=own.digest.hex()[:12]) if own else self.provenance
 
     @property
     def max_bytes(self) -> int:

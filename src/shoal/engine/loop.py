@@ -19,6 +19,7 @@ from shoal.backends.tower import VisionTower
 from shoal.engine.choices import Choice
 from shoal.engine.masks import MaskWorkers
 from shoal.engine.pictures import ImageEncoder
+from shoal.engine.provenance import Provenance
 from shoal.engine.results import Chunk, Mailbox, PrefillProgress, Usage
 from shoal.engine.scheduling.drafts import MAX_STEP_DRAFTS, Draft, Drafter, DraftPrice
 from shoal.engine.scheduling.pacing import Pacer
@@ -42,6 +43,7 @@ class RequestHandle:
     mailbox: Mailbox
     cancel: Callable[[], None]
     trace: Trace
+    provenance: Provenance = field(init=False)  # of what answers it
     unfinished: int = 0  # choices
     reported: dict[int, int] | None = None  # if it reports progress: the latest `processed` of each choice
     replicas: dict[SequenceGroup, Replica] = field(default_factory=dict)  # its choices form a group on each replica
@@ -69,15 +71,17 @@ class StepLoop:
         self._choices: dict[Sequence, tuple[RequestHandle, Choice]] = {}  # of unfinished sequences
         self._unrouted: list[Sequence] = []  # those that have no replica yet
         self._to_wake: set[Mailbox] = set()
-        self._received, self._stopping = 0, False
+        self._received, self._stopping, self._is_draining = 0, False, False
 
     def run(self) -> None:
-        """Run steps until `stop` is called. With nothing to do, sleep on the inbox."""
+        """Run steps until `stop` is called, or `drain` has had its effect. With nothing to do, sleep on the inbox."""
         while not self._stopping:
             if not self.step():
                 if not self._choices:
                     for replica in self.replicas:
                         replica.scheduler.check_no_leaks()
+                    if self._is_draining:
+                        break
                 self.inbox.get()()
             while not self.inbox.empty():
                 self.inbox.get()()
@@ -141,6 +145,15 @@ class StepLoop:
 
     def stop(self) -> None:
         self._stopping = True
+
+    def drain(self) -> None:
+        """Stop once every request has ended. None waits for its reader, who may be waiting for this."""
+        self._is_draining = True
+        for handle, _ in self._choices.values():
+            handle.set_paused(False)
+
+    def adapters_in_use(self) -> set[int]:
+        return {slot for handle, _ in self._choices.values() if (slot := handle.group.adapter) is not None}
 
     def abort(self, error: ShoalError) -> None:
         """Fail every request, without trusting the schedulers' state. The loop must not run again."""
@@ -306,7 +319,7 @@ class StepLoop:
     def _deliver(self, sequence: Sequence, chunk: Chunk) -> None:
         """Hand a chunk to the request's reader, and pause the request if that reader has fallen behind."""
         handle, choice = self._choices[sequence]
-        if not choice.is_internal and handle.mailbox.put(chunk):
+        if not choice.is_internal and handle.mailbox.put(chunk) and not self._is_draining:
             handle.set_paused(True)
         self._to_wake.add(handle.mailbox)
         if chunk.finish_reason:

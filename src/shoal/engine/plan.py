@@ -316,7 +316,7 @@ def plan_load(
 
     def plan_on(runtime: Runtime) -> LoadPlan:
         wants_mtp = options.drafts and not draft_files and runtime.capabilities.draft_heads
-        model = _build(runtime, checkpoint, options, mtp=wants_mtp)
+        model = build_planned(runtime, checkpoint, options, mtp=wants_mtp)
         own_head, model = model.mtp if model.spec.generates else None, replace(model, mtp=None)
         mtp_head = DraftPlan(own_head, _head_bytes(own_head, model, runtime, on_cluster)) if own_head else None
         draft = plan_draft(draft_files, model, runtime, options, on_cluster=on_cluster) if draft_files else None
@@ -345,7 +345,7 @@ def plan_draft(
     """Plan the model or the head that `draft` names."""
     checkpoint = files.open()
     if not head_name(checkpoint):
-        model = _build(runtime, checkpoint, options.replace(adapters={})).text_only("it only drafts")
+        model = build_planned(runtime, checkpoint, options.replace(adapters={})).text_only("it only drafts")
         if model.spec.generates and target.spec.generates:
             needs = runtime.requirements(model)
             return DraftPlan(model, needs.weights + _cache_bytes(model, DRAFT_CAPACITY, needs.kv_scale), files)
@@ -367,7 +367,8 @@ def adapter_paths(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Pat
     return {name: locate_lora(source) for name, source in options.adapters.items()}
 
 
-def _build(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mtp: bool = False) -> Model:
+def build_planned(runtime: Runtime, checkpoint: Checkpoint, options: LoadOptions, *, mtp: bool = False) -> Model:
+    """The model as a runtime takes it, with its adapters."""
     quant = options.quant
     if runtime.holds_floats:
         if quant not in (None, "none"):

@@ -11,7 +11,7 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import Baseline, GenerateRequest, ScoreRequest, check_purpose, packed
 from shoal.engine.results import Chunk
 from shoal.models import maths
-from shoal.options import Sampling
+from shoal.options import ChatOptions, Sampling
 from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.questions import Label, Messages, Question, prompt_up_to_label, tokenise_labels
 from shoal.text.picture import Picture
@@ -50,6 +50,13 @@ def chat_request(
         reply=prompt.reply,
         starts_text=not conversation.continues,
     )
+
+
+def with_chat_options(conversation: Conversation, options: ChatOptions) -> Conversation:
+    """The options beat the conversation's own settings."""
+    think = options.effort_or_switch
+    variables = {**conversation.variables, **(options.chat_template_kwargs or {})}
+    return replace(conversation, think=conversation.think if think is None else think, variables=variables)
 
 
 def decision_request(

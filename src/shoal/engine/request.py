@@ -1,8 +1,8 @@
-"""The three kinds of request that a model runs: generate text, score labels, and pool an embedding or a score."""
+"""What a model can be asked: generate text, score labels or continuations, and pool an embedding or a score."""
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from shoal.text.chat.questions import Label
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.constraint import Constraint
 from shoal.text.picture import Picture
+from shoal.text.tokenizers.vocabulary import Vocabulary
 
 MAX_SEQUENCES = 16384  # prompts x n
 MAX_REQUEST_TOKENS = 1 << 23
@@ -33,7 +34,7 @@ class LineLimits:
 
 @dataclass(frozen=True)
 class Request:
-    """What all three kinds have in common."""
+    """What all kinds have in common."""
 
     prompts: Sequence[Sequence[int]]
     _: KW_ONLY
@@ -48,6 +49,11 @@ class Request:
         """The number of choices for each prompt."""
         return 1
 
+    @property
+    def counts(self) -> Sequence[int]:
+        """The number of choices for each prompt in turn."""
+        return [self.n] * len(self.prompts)
+
 
 @dataclass(frozen=True)
 class GenerateRequest(Request):
@@ -60,10 +66,20 @@ class GenerateRequest(Request):
     starts_text: bool = False  # the output is a chat's reply, and not a continuation of the prompt's text
     reply: ReplyFormat = field(default_factory=ReplyFormat)  # how a chat's reply marks reasoning and tool calls
     prediction: str = ""  # text that the answer is expected to be much like, to draft from
+    ranked_prompt: int | None = None  # if set, the prompt's log probabilities have ranks, and this many alternatives
+    samplings: Sequence[Sampling] = ()  # of each prompt, in place of `sampling`
 
     @property
     def n(self) -> int:
         return self.sampling.n
+
+    @property
+    def counts(self) -> Sequence[int]:
+        return [each.n for each in self.samplings] or super().counts
+
+    def shown_tokens(self, vocabulary: Vocabulary) -> Collection[int]:
+        """The special tokens that stay in the text: all, or those that a reply's parser needs."""
+        return self.reply.marker_tokens if self.sampling.skip_special_tokens else vocabulary.hidden
 
     def stopping_at(self, tokens: Sequence[int]) -> "GenerateRequest":
         """Add end tokens, which `ignore_eos` switches off as it does the model's own."""
@@ -86,6 +102,15 @@ class ScoreRequest(Request):
     labels: Sequence[Sequence[Label]]  # for each prompt
     _: KW_ONLY
     baselines: Sequence[Baseline | None] = ()  # of each prompt, if any has one
+
+
+@dataclass(frozen=True)
+class ContinuationRequest(Request):
+    """Scores each token of each continuation of a prompt."""
+
+    continuations: Sequence[Sequence[Sequence[int]]]  # for each prompt
+    _: KW_ONLY
+    with_distributions: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +173,8 @@ def sampling_constraint(sampling: Sampling) -> Constraint | None:
         return Constraint.from_schema(sampling.json_schema, "json_schema")
     if sampling.regex is not None:
         return Constraint.from_regex(sampling.regex, "regex")
+    if sampling.structured_outputs is not None:
+        return Constraint.from_structured_outputs(sampling.structured_outputs)
     return None if sampling.grammar is None else Constraint.from_gbnf(sampling.grammar, "grammar")
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 
 from shoal._errors import ShoalError
 from shoal.backends.contract import Logprob
+from shoal.checkpoints.blocks import Floats
 
 MAX_UNREAD_CHUNKS = 4096  # unread chunks that pause a streamed request
 
@@ -22,6 +23,15 @@ class Usage:
     completion_seconds: float
     accepted_prediction_tokens: int = 0  # of the request's prediction, those that the answer has followed
     rejected_prediction_tokens: int = 0  # the rest of it, once the answer has ended
+
+
+@dataclass(slots=True)
+class ScoredTokens:
+    """What a model makes of each token of a continuation."""
+
+    logprobs: list[float] = field(default_factory=list)
+    is_greedy: bool = True  # no token had a likelier one in its place
+    distributions: list[Floats] = field(default_factory=list)  # if asked for: every token's log probability there
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +49,7 @@ class Chunk:
     _embedding: bytes | None = field(default=None, repr=False)  # from an encoder, as little-endian float32
     _label_logprobs: Sequence[float] = field(default=(), repr=False)  # of each label, with its end
     _baseline_logprobs: Sequence[float] = field(default=(), repr=False)  # the same in any baseline, once all have ended
+    _continuations: "Sequence[ScoredTokens]" = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +62,8 @@ class PrefillProgress(Chunk):
 @dataclass(frozen=True, slots=True)
 class Result(Chunk):
     """A whole choice."""
+
+    prompt_token_ids: Sequence[int] = field(default=(), repr=False, kw_only=True)  # with any chat template's
 
     def __str__(self) -> str:
         return self.text
@@ -82,7 +95,7 @@ class Mailbox:
         self._on_drained = on_drained
         self._changed = threading.Condition(threading.Lock())
         self._chunks: list[Chunk] = []
-        self._ended = False
+        self._ended, self.finished_choices = False, 0
         self._error: ShoalError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -93,6 +106,7 @@ class Mailbox:
         """
         with self._changed:
             self._chunks.append(chunk)
+            self.finished_choices += chunk.finish_reason is not None
             return self._is_full()
 
     def end(self, error: ShoalError | None = None) -> None:
@@ -104,6 +118,11 @@ class Mailbox:
         with self._changed:
             self._changed.wait_for(self._is_ready)
             return self._drain()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether `take` would return at once, after waiting up to this long for that."""
+        with self._changed:
+            return self._changed.wait_for(self._is_ready, seconds)
 
     async def take_async(self) -> list[Chunk]:
         while True:

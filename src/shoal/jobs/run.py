@@ -8,13 +8,12 @@ import math
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,7 +25,7 @@ from shoal.jobs.formats.records import BATCH_ENDPOINTS
 from shoal.jobs.formats.rows import JobError, attach_picture, name_picture
 from shoal.jobs.job import Job, model_identity
 from shoal.jobs.store import JobStore, PendingRow, RowResult
-from shoal.options import mentions
+from shoal.options import ChatOptions, LoadOptions, mentions
 from shoal.service.call import Call, JobRow, Service
 from shoal.service.callers import Caller
 from shoal.service.dialects.openai.decisions import ChatToLabel, label_chat
@@ -36,6 +35,7 @@ log = logging.getLogger(__name__)
 
 Send = Callable[[PendingRow], Future[RowResult]]
 
+_CHAT_OPTIONS = {"system", *ChatOptions.model_fields}
 _GROUP_SECONDS = 0.25  # between writes to the disk; a crash loses at most this and the rows in flight
 _MAX_GROUP_ROWS = 1024
 _ATTEMPTS = 3  # for a row that gets a 500; a 429 or 503 is retried without limit
@@ -62,16 +62,22 @@ class JobUpdate:
 
 
 def run_job(
-    job: Job, service: Service, model: str, caller: Caller, spelling: Spelling, *, model_path: Path | None = None
+    job: Job,
+    service: Service,
+    model: str,
+    caller: Caller,
+    spelling: Spelling,
+    *,
+    identity: Callable[[LoadOptions], Mapping[str, Any]] | None = None,
 ) -> Generator[JobUpdate]:
     """Answer a job's pending rows on a resolved model, and write its output. Closing the generator stops the job.
 
-    It yields a few times a second. `spelling` names the settings in the rows' errors. Given `model_path`, it checks the
+    It yields a few times a second. `spelling` names the settings in the rows' errors. Given `identity`, it checks the
     model before its first update, and loads it after that only if some rows are pending.
     """
     options = service.models.options_of(model)
-    if model_path:
-        job.check_model(model_identity(model_path, options))
+    if identity:
+        job.check_model(identity(options))
         yield JobUpdate()
         if not job.counts().pending:
             return job.write()
@@ -79,7 +85,7 @@ def run_job(
         runner = lease.runner
         while not wait([runner.loaded], _GROUP_SECONDS).done:
             yield JobUpdate()
-        if not model_path:
+        if not identity:
             job.check_model(model_identity(runner.model.path, options))
         job.start(runner.model)
         yield JobUpdate((), runner)
@@ -191,8 +197,8 @@ class _RowSender:
                     raise JobError("an embedding model takes one text, and no chat or picture")
         elif row.url in ("/v1/embeddings", "/v1/decisions") and (unused := self._options.request_options()):
             raise JobError(f"{row.url} has no place for {mentions(unused)}")
-        elif row.url == "/v1/completions" and self._options.system is not None:
-            raise JobError(f"{row.url} has no place for `system`")
+        elif row.url == "/v1/completions" and (for_chat := self._options.request_options().keys() & _CHAT_OPTIONS):
+            raise JobError(f"{row.url} has no place for {mentions(sorted(for_chat))}")
         return handler, body_type, json.dumps(body | {"model": self._model, "stream": False}).encode()
 
     async def _answer(

@@ -1,7 +1,7 @@
 """Checks and converts what programs pass: lists of any kind, chats, Pydantic classes and functions as tools."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from shoal._errors import RequestError, first_line
+from shoal.options import ChatOptions, Sampling
 from shoal.service.bodies import validated
 from shoal.service.dialects.fields import MAX_TOOLS, Body, FailFastList, Function
 from shoal.text.chat.conversation import Conversation
@@ -52,6 +53,29 @@ def chats(prompts: Any) -> tuple[list[Messages], bool]:
         if not (isinstance(item, str) or is_chat(item)):
             raise RequestError(f"prompts[{index}] is {item!r:.40}; give text or a list of chat messages", "prompts")
     return [[{"role": "user", "content": item}] if isinstance(item, str) else item for item in each], is_one
+
+
+def samplings(given: Any, prompts: int) -> list[Sampling]:
+    """One for each prompt."""
+    each = list(given) if isinstance(given, list | tuple) else [Sampling() if given is None else given] * prompts
+    if not all(isinstance(sampling, Sampling) for sampling in each):
+        raise RequestError("sampling must be a shoal.Sampling, such as Sampling(max_tokens=32), or a list", "sampling")
+    if len(each) != prompts:
+        raise RequestError(f"sampling has {len(each):,} items for {prompts:,} prompts; give one for each", "sampling")
+    return each
+
+
+def chat_options(think: Any, variables: Any) -> ChatOptions:
+    own = {"reasoning_effort" if isinstance(think, str) else "think": think}
+    return ChatOptions(**own, chat_template_kwargs=dict(variables) if isinstance(variables, Mapping) else variables)
+
+
+def scored_items(items: Any) -> Iterator[tuple[Any, list[Any]]]:
+    rule = "continuations must be a list of texts, or of lists of token ids"
+    for item in as_list(items, "items must be a list of pairs", "items"):
+        if not (isinstance(item, tuple | list) and len(item) == 2):
+            raise RequestError("each of items must be a pair of a context and its continuations", "items")
+        yield item[0], [item[1]] if isinstance(item[1], str) else as_list(item[1], rule, "continuations")
 
 
 class _ClosedObjects(GenerateJsonSchema):

@@ -15,11 +15,11 @@ from shoal._errors import RequestError, UnavailableError
 from shoal.engine.runner import Runner
 from shoal.jobs.formats.reading import describe_lines, describe_reading
 from shoal.jobs.formats.records import MemoryRows
-from shoal.jobs.job import Job, open_file_job
+from shoal.jobs.job import Job, model_identity, open_file_job
 from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import JobUpdate, run_job
 from shoal.library.arguments import class_schema, texts
-from shoal.options import JobOptions, LoadOptions, Sampling, changed_sampling
+from shoal.options import CONSTRAINT_FIELDS, JobOptions, LoadOptions, Sampling, changed_sampling
 from shoal.service.call import Service
 from shoal.service.callers import Caller
 from shoal.service.registry import Lease
@@ -47,9 +47,14 @@ class _OneModel:
         return message
 
     def options_of(self, name: str) -> LoadOptions:
-        return self.options.replace(
-            adapters={self.adapter: self.options.adapters[self.adapter]} if self.adapter else {}
-        )
+        return self.options.replace(adapters={})
+
+    def identity(self, options: LoadOptions) -> dict[str, Any]:
+        """The files' identity, corrected by what has changed since they were loaded."""
+        model, adapter = self.runner.model, self.adapter and self.runner.model.find_adapter(self.adapter)
+        own = {"adapters": adapter.digest.hex()} if adapter else {}
+        weights = {"model": model.provenance.weights} if model.has_new_weights else {}
+        return model_identity(model.path, options) | own | weights
 
     def concurrency(self, name: str) -> int:
         return 2 * self.runner.model.parallel
@@ -59,7 +64,7 @@ def job_options(sampling: Sampling, schema: Any, keywords: Mapping[str, Any]) ->
     given = changed_sampling(sampling)
     if unused := [name for name in _UNUSED if name in given]:
         raise RequestError(f"a job keeps one answer for each row, with no scores; leave out {unused[0]}", unused[0])
-    if schema is not None and (others := given.keys() & {"json_schema", "regex", "grammar"}):
+    if schema is not None and (others := given.keys() & CONSTRAINT_FIELDS):
         raise RequestError(f"schema and {others.pop()} can't be used together; keep one", "schema")
     if sampling.logit_bias:
         given["logit_bias"] = {int(token): float(bias) for token, bias in sampling.logit_bias.items()}
@@ -79,14 +84,13 @@ def answer_rows(
     progress: bool,
 ) -> Any:
     """Run the job, write its output, and return the rows with their answers."""
-    if adapter is not None and adapter not in loaded_with.adapters:
-        raise RequestError(f"this engine has no adapter named {adapter!r:.80}; give it in `adapters`", "adapter")
+    runner.model.find_adapter(adapter)
     rows = list(rows) if isinstance(rows, Iterator) else rows  # they are read twice
     source = Path(rows).expanduser() if isinstance(rows, str | os.PathLike) else MemoryRows(rows)
-    service = Service(_OneModel(runner, loaded_with, adapter))
+    service = Service(models := _OneModel(runner, loaded_with, adapter))
     with (
         open_file_job(source, output, options) as job,
-        closing(run_job(job, service, runner.name, Caller(), lambda *_: None, model_path=runner.model.path)) as updates,
+        closing(run_job(job, service, runner.name, Caller(), lambda *_: None, identity=models.identity)) as updates,
     ):
         next(updates)  # a retry has read its input again by now
         if progress:

@@ -3,7 +3,8 @@
 import json
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -11,11 +12,12 @@ from pydantic import BaseModel, ValidationError
 
 from shoal._errors import ShoalError
 from shoal.engine.loop import RequestHandle
-from shoal.engine.results import Chunk, Result
+from shoal.engine.results import Chunk, Result, join
 from shoal.engine.runner import Runner
 from shoal.text.chat import replies
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+_PROGRESS_SECONDS = 0.25
 
 
 class Stream:
@@ -31,6 +33,19 @@ class Stream:
     def close(self) -> None:
         """Cancel the request. Safe from any thread."""
         self._cancel()
+
+    def _results(self, advance: Callable[[int], object] | None = None) -> list[Result]:
+        """Wait for an unstreamed request to end. `advance` is told of its choices as they do."""
+        with closing(self):
+            told = 0
+            while advance and not self._mailbox.wait(_PROGRESS_SECONDS):
+                ended = self._mailbox.finished_choices
+                advance(ended - told)
+                told = ended
+            results = join(self)
+        if advance:
+            advance(len(results) - told)
+        return results
 
     def __next__(self) -> Chunk:
         if not self._pending:

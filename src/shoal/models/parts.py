@@ -62,6 +62,7 @@ class Norm:
     bias: Tensor | None = None
     # If set, each group of this many columns is RMS-normalised separately. The weight covers one group, or all of them.
     group: int | None = None
+    updates: tuple[Tensor | None, ...] = ()  # empty, or for each of the model's adapters any weight of its own
 
 
 @dataclass(frozen=True)

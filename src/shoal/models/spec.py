@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal, TypeVar
 
+from shoal.checkpoints.lora import LowRank
 from shoal.checkpoints.tensor import Tensor
 from shoal.models.parts import (
     Activation,
@@ -338,6 +339,8 @@ class Model:
     vision: "Model | None" = None
     mtp: "Model | None" = None  # its multi-token prediction head, if that was asked for
     adapters: tuple[str, ...] = ()  # names, in the order of a linear's `updates`
+    # For each adapter, what it adds to the embedding: a product, or a whole table. Spans bring that to the stages.
+    embedding_updates: tuple[LowRank | Tensor | None, ...] = ()
     # The layers whose inputs a draft head reads, rising. They follow the last layer's output in each row of the result.
     # An index one past the last layer means that output itself.
     taps: tuple[int, ...] = ()

@@ -13,7 +13,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar, cast
 
 from shoal._errors import ShoalError, Spelling
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.prompts import chat_request
+from shoal.engine.prompts import chat_request, with_chat_options
 from shoal.engine.request import GenerateRequest, Request, sampling_constraint
 from shoal.engine.results import Chunk, Result, join
 from shoal.engine.scheduling.fairness import Sender
@@ -129,6 +129,7 @@ class Call:
 
         def submit() -> RunningRequest[GenerateRequest]:
             conversation, base = build(model := lease.runner.model)
+            conversation = with_chat_options(conversation, self.job.options) if self.job else conversation
             return self._submit(
                 lease, chat_request(model, conversation, self._with_job_options(base), self.image_hosts)
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shoal.service.dialects import anthropic, embeddings, llamacpp, ollama, rerank
+from shoal.service.dialects import anthropic, embeddings, llamacpp, ollama, rerank, vllm
 from shoal.service.dialects.openai import chat, completions, decisions, models, responses
 
 
@@ -52,6 +52,10 @@ ENDPOINTS = (
     Endpoint("GET", "/tokenizer_info", llamacpp.tokenizer_info),
     Endpoint("GET", "/props", llamacpp.props),
     Endpoint("GET", "/slots", llamacpp.slots),
+    # vLLM's
+    Endpoint("POST", "/v1/load_lora_adapter", vllm.load_lora_adapter),
+    Endpoint("POST", "/v1/unload_lora_adapter", vllm.unload_lora_adapter),
+    Endpoint("POST", "/reset_prefix_cache", vllm.reset_prefix_cache),
     # Ollama's
     Endpoint("POST", "/api/chat", ollama.chat),
     Endpoint("POST", "/api/generate", ollama.generate),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -70,6 +70,27 @@ class ModelNames:
 
     def options(self, name: str) -> LoadOptions:
         return self.served[name].options if name in self.served else self._other_options
+
+    def check_adapter_name(self, model: str, name: str, *, replaces: bool) -> None:
+        if model not in self.served:
+            raise RequestError(f"adapters go on a model that the server was started with; name {model} there", "model")
+        if replaces and self.adapters.get(name) == model:
+            return
+        if _find_adapter(name, [*self.served, *self.aliases, *self.adapters, "default"]):
+            advice = ", or set load_inplace" if self.adapters.get(name) == model else ""
+            raise RequestError(
+                f"a model or an adapter is named {name!r:.80} already; choose another{advice}", "lora_name"
+            )
+
+    def set_adapter(self, model: str, name: str, path: Path | None) -> None:
+        """Add an adapter to a served model, or with no path remove it. Other threads may be reading the old tables."""
+        served = self.served[model]
+        paths = {each: source for each, source in served.options.adapters.items() if each != name}
+        options = served.options.replace(adapters=paths | ({name: path} if path else {}))
+        self.served[model] = replace(served, options=options)
+        others = {each: owner for each, owner in self.adapters.items() if each != name}
+        self.adapters = others | ({name: model} if path else {})
+        vars(self).pop("_folders", None)
 
     def resolve(self, name: str | None, loaded: Collection[str]) -> str:
         """The model or adapter that a request's name means. The name is never treated as a path. Reads files."""

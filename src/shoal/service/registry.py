@@ -33,6 +33,7 @@ from shoal.engine.load import ModelResources, download_model, load
 from shoal.engine.plan import LoadPlan, plan_load
 from shoal.engine.runner import Runner
 from shoal.options import SERVER_FLAGS, LoadOptions, ServerOptions
+from shoal.service.adapter_folder import AdapterFolder
 from shoal.service.callers import Caller
 from shoal.service.names import ModelNames, ServedModel
 
@@ -112,9 +113,11 @@ class Registry:
         allow_downloads: bool = False,
         max_queue: int = ServerOptions.model_fields["max_queue"].default,
         idle_timeout: float = math.inf,
+        adapter_dir: Path | None = None,
     ) -> None:
         self.cluster: Head | None = None  # None runs models in this process; set before the first lease
         self.names = ModelNames(models, options, allow_downloads)
+        self.adapters = AdapterFolder(adapter_dir, self.names)
         self._idle_timeout = idle_timeout
         self._idle_watcher: threading.Thread | None = None
         self.options, self.allow_downloads, self._max_queue = options, allow_downloads, max_queue
@@ -206,9 +209,10 @@ class Registry:
 
         Each key has a queue of its own. Work in the background is in none.
         """
-        adapter = name if name in self.names.adapters else None
+        base = self.names.adapters.get(name)  # read once, since an admin may be unloading it
+        adapter = name if base else None
         with self._lock:
-            name = self._hosted_name(name)
+            name = base or self._hosted_name(name)
             entry = self._entries.get(name)
             if entry is None or entry.runner.ended:
                 own = self.names.served[name].idle_timeout if name in self.names.served else None

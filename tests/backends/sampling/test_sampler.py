@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.backends.contract import SampleReadout, SamplingParams
-from shoal.backends.sampling.sampler import Drawer, Sampler, SamplingError, TopK
+from shoal.backends.sampling.sampler import Draw, Drawer, Sampler, SamplingError, TopK
 
 
 def plain_distribution(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
@@ -50,7 +50,7 @@ def test_tokens_come_as_often_as_they_should(options, temperature):
 def test_truncation_keeps_the_tokens_that_a_full_sort_keeps(seed, size, spread, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).normal(0, spread, size).astype(np.float32)
     drawer, expected = Drawer(size), plain_distribution(logits, 1.0, top_k, top_p, min_p)
-    (last,) = drawer.draw(logits[None], [(0, SamplingParams(1.0, top_k, top_p, min_p), 1.0)])
+    (last,) = drawer.draw([Draw(logits, SamplingParams(1.0, top_k, top_p, min_p), 1.0)])
     assert last == expected.nonzero()[0][-1]
     values, candidates = (array[0] for array in drawer._memory[2:])
     weights = values[: candidates.tolist().index(last) + 1]

@@ -209,6 +209,15 @@ def image_rows(spans: Sequence[Span]) -> Iterator[tuple[int, Floats]]:
         first += len(span.tokens)
 
 
+def added_embeddings(spans: Sequence[Span]) -> Iterator[tuple[int, Floats]]:
+    """For each span that has them, the index of its first row and its `added_embeddings`."""
+    first = 0
+    for span in spans:
+        if span.added_embeddings is not None:
+            yield first, span.added_embeddings
+        first += len(span.tokens)
+
+
 def visible_ends(span: Span, *, bidirectional_images: bool) -> list[int]:
     """For each token of a decoder's span, the position after the last one that it attends to."""
     ends = list(range(span.start + 1, span.start + len(span.tokens) + 1))

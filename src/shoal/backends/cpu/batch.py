@@ -17,6 +17,7 @@ from shoal.backends.common.step_tables import (
     PageTables,
     StepLimits,
     StepTables,
+    added_embeddings,
     image_rows,
     read_row_adapters,
     row_adapters,
@@ -71,7 +72,8 @@ class Batch:
         self._rope_positions = 0  # how far the tables by position are filled
 
         self._ngrams: list[NgramLookup] = []
-        self._adapters, self._adapter_tiles = len(model.adapters), dict[RowCount, AdapterTiles]()
+        self.adapters, self._adapter_tiles = 0, dict[RowCount, AdapterTiles]()
+        self.added_embeddings = AddedEmbeddings(rows, self.spec.width)
 
         self._takes_images = self.spec.pictures is not None and layers.start == 0
         self.image_rows, self.image_indices = RowCount(rows), np.zeros(rows, np.int32)
@@ -111,7 +113,7 @@ class Batch:
         return self._ngrams[-1]
 
     def adapter_tiles(self, rows: RowCount) -> AdapterTiles:
-        return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity, self._adapters))
+        return self._adapter_tiles.setdefault(rows, AdapterTiles(rows.capacity))
 
     def entry_parts(self, pool: int, index: int) -> list[Bytes]:
         """The memory of one KV page or state slot, numbered as in `CacheEntry`."""
@@ -137,7 +139,8 @@ class Batch:
             lookup.load(step)
         self._load_queries(spans)
         self._load_ropes(step)
-        if self._adapters:
+        if self.adapters:
+            self.added_embeddings.load(spans)
             self.load_adapters(self.all_rows, row_adapters(spans))
             self.load_adapters(self.read_rows, read_row_adapters(spans))
         if not self.spec.causal:
@@ -148,7 +151,7 @@ class Batch:
 
     def load_adapters(self, rows: RowCount, adapters: Sequence[int | None]) -> None:
         if tiles := self._adapter_tiles.get(rows):
-            tiles.load(adapters)
+            tiles.load(adapters, self.adapters)
 
     def _load_queries(self, spans: Sequence[Span]) -> None:
         for (rows, bidirectional), tables in self._query_chunks.items():
@@ -188,11 +191,28 @@ def _borrowed_layout(model: Model, layout: CacheLayout) -> CacheLayout:
     return CacheLayout(layout.page_size, tuple(groups))
 
 
+class AddedEmbeddings:
+    """The `added_embeddings` of a step's spans, and the rows that they go to."""
+
+    def __init__(self, capacity: int, width: int) -> None:
+        self.count, self.indices = RowCount(capacity), np.zeros(capacity, np.int32)
+        self.rows = memory.allocate(4 * capacity * BLOCK * blocks_in(width)).view(np.float32).reshape(capacity, -1)
+
+    def load(self, spans: Sequence[Span]) -> None:
+        count = 0
+        for first, rows in added_embeddings(spans):
+            self.indices[count : count + len(rows)] = range(first, first + len(rows))
+            self.rows[count : count + len(rows), : rows.shape[1]] = rows
+            count += len(rows)
+        self.count.set(count)
+
+
 class ExpertRows(RowCount):
     """A row for each chosen expert of each token, sorted by expert. A kernel sets the count and fills the tables."""
 
     def __init__(self, tokens: RowCount, experts: int, active: int) -> None:
         super().__init__(tokens.capacity * active)
+        self.tokens = tokens
         sizes = [self.capacity] * 3 + [3 * (experts + self.capacity // MAX_GROUP_ROWS), 2 * self.capacity]
         self._arrays = [np.zeros(size, np.uint32) for size in sizes]
         chosen, weights, rows, group_table, row_table = map(memory.address, self._arrays)

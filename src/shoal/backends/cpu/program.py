@@ -74,11 +74,22 @@ class Buffer:
         return whole[:, self.first_column : self.first_column + self.width]
 
 
+class OpenCall:
+    """A place in a list of calls, which can be given another call between steps."""
+
+    def __init__(self, idle: KernelCall[int]) -> None:
+        self.idle, self.fields = idle, np.array(idle, np.int64)  # a view of the list, once that has ended
+
+    def set(self, call: KernelCall[int] | None) -> None:
+        self.fields[:] = call or self.idle
+
+
 class Program:
     """Collects kernel calls, and keeps alive everything that they refer to by address."""
 
     def __init__(self) -> None:
         self._calls: list[KernelCall[int]] = []
+        self._open: dict[int, OpenCall] = {}  # by their index in `_calls`
         self._kept: list[object] = []
         self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
 
@@ -111,7 +122,15 @@ class Program:
         """Record a call of (the int64 at address `count`) x `tasks_per_count` tasks."""
         self._calls.append(KernelCall(kernel, self.struct(arguments), count, tasks_per_count, max(grain, 1)))
 
+    def open_call(self, idle: KernelCall[int]) -> OpenCall:
+        place = self._open[len(self._calls)] = OpenCall(idle)
+        self._calls.append(idle)
+        return place
+
     def end(self) -> int:
         """Close the list of calls recorded since the last `end`, and return its address."""
-        calls, self._calls = self._calls, []
-        return self.keep(np.array([*calls, KernelCall(0, 0, 0, 0, 0)], np.int64))
+        table = np.array([*self._calls, KernelCall(0, 0, 0, 0, 0)], np.int64)
+        for index, place in self._open.items():
+            place.fields = table[index]
+        self._calls, self._open = [], {}
+        return self.keep(table)

@@ -29,7 +29,7 @@ from shoal.backends.cpu.kernels import (
 from shoal.backends.cpu.kernels import experts as moe
 from shoal.backends.cpu.kernels import streams as residual_streams
 from shoal.backends.cpu.kernels.attention_tasks import PARTIAL_BYTES
-from shoal.backends.cpu.lora import LoraRecorder
+from shoal.backends.cpu.lora import AdapterSites, padded_weight
 from shoal.backends.cpu.program import Allocation, Buffer, Program, RowCount, row_stride
 from shoal.backends.packing.formats import BLOCK, ActivationFormat, blocks_in, format_of
 from shoal.backends.packing.weights import Matrix, PackedWeights
@@ -65,7 +65,10 @@ class Recorder:
 
     def __init__(self, compiler: Compiler, program: Program, weights: PackedWeights, batch: Batch) -> None:
         self.kernel, self.program, self.batch = compiler.address, program, batch
-        self.weights, self._lora = weights, LoraRecorder(compiler, program)
+        self.weights, self.adapter_sites = (
+            weights,
+            AdapterSites(compiler, program, lambda rows: batch.adapter_tiles(rows)),
+        )
         self.shortlists: dict[Linear, NDArray[np.int64]] = {}  # the tables of `matmul.shortlisted`
 
     # Buffers
@@ -85,7 +88,7 @@ class Recorder:
             return x
         out, norm, width = self.buffer(x.rows, x.width), x.norm, x.norm.group or x.width
         kernel = self.kernel(pointwise.normalise, width=width, epsilon=norm.epsilon, centred=norm.bias is not None)
-        vectors = self._norm_weight(norm, x.width), self._vector([norm.bias], [x.width])
+        vectors = self._norm_weights(x), self._vector([norm.bias], [x.width])
         arguments = pointwise.NormArguments(x.address, x.stride, x.width // width, *vectors, out.address, out.stride)
         self._call_by_row(kernel, arguments, out, parts=x.width // width)
         return out
@@ -108,6 +111,10 @@ class Recorder:
 
     def embed(self, table: Tensor, scale: float) -> Buffer:
         out = self.look_up(table, scale)
+        if self.batch.spec.generates:
+            added = self.batch.added_embeddings
+            indices = memory.address(added.indices)
+            self.scatter_rows(memory.address(added.rows), added.rows.strides[0], indices, added.count, out, adds=True)
         return self._with_picture_rows(out, 0) if self.batch.spec.pictures else out
 
     def add_picture_rows(self, x: Buffer, part: int) -> Buffer:
@@ -334,7 +341,7 @@ class Recorder:
 
     def _quantise(self, x: Buffer, linears: Sequence[Linear], heads: int = 1) -> QuantisedInputs:
         """Quantise `x`, through any pending norm, once for each activation format that the weights need."""
-        width, weight = x.width // heads, self._norm_weight(x.norm, x.width)
+        width, weight = x.width // heads, self._norm_weights(x)
         epsilon, quantised = x.norm.epsilon if x.norm else None, {}
         for format in dict.fromkeys(format_of(linear.weight).activation_format for linear in linears):
             size = x.rows.capacity * heads * blocks_in(width) * format.block_bytes
@@ -347,18 +354,17 @@ class Recorder:
     def _matmul_operands(
         self, matrix: Matrix, linears: Sequence[Linear], quantised: QuantisedInputs, count: RowCount
     ) -> int:
-        """The address of a `MatmulOperands`. This records any adapters' first product, so the matmul must come next."""
+        """The address of a `MatmulOperands`. It leaves a place for adapters' first product, so call the matmul next."""
         kernel = self.kernel(microkernel.multiply_panel_pair, format=matrix.format)
         format = matrix.format.activation_format
         bias = self._vector([linear.bias for linear in linears], [linear.weight.rows for linear in linears])
         layout, pairs = self.program.struct(matrix.layout()), blocks_in(linears[0].weight.rows)
-        activations, lora = quantised[format].address, (0, 0)
-        if any(linear.updates for linear in linears):
-            lora = self._lora.record_shrink(linears, count, self.batch.adapter_tiles(count), format, activations)
-        operands = matmul.MatmulOperands(
-            kernel, layout, activations, format.block_bytes, bias, pairs, matrix.slots, *lora
-        )
-        return self.program.struct(operands)
+        activations = quantised[format].address
+        fields = matmul.MatmulOperands(kernel, layout, activations, format.block_bytes, bias, pairs, matrix.slots, 0, 0)
+        operands = np.array(fields, np.int64)
+        if self.batch.spec.generates and not isinstance(count, ExpertRows):
+            self.adapter_sites.before_matmul(linears, count, format, activations, operands)
+        return self.program.keep(operands)
 
     # Attention
 
@@ -562,7 +568,12 @@ class Recorder:
         """The address of a norm's weight, repeated for each group and padded to whole blocks; 0 for None."""
         if not norm:
             return 0
-        return self.program.keep(np.pad(np.resize(norm.weight.dense(), width), (0, -width % BLOCK)))
+        return self.program.keep(padded_weight(norm.weight.dense(), width))
+
+    def _norm_weights(self, x: Buffer) -> int:
+        """The address of the `NormWeights` of a buffer's pending norm, or 0 if it has none."""
+        rows = x.rows.tokens if isinstance(x.rows, ExpertRows) else x.rows
+        return self.adapter_sites.norm_weights(x.norm, x.width, rows) if x.norm else 0
 
 
 def _operand(x: Buffer | None, out: Buffer) -> tuple[int, int]:

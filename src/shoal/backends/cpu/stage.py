@@ -79,6 +79,8 @@ class CpuStage(Stage):
         self._ops, self._model = ops, model
         if layers.stop == model.spec.layers and (width := head_width(model)):
             self._record_head(width)
+        if model.adapters:
+            self.set_adapters(model)
 
         pools = range(len(self.layout.groups) + 1)
         self.entry_bytes: Sequence[int] = [sum(map(len, self._batch.entry_parts(pool, 0))) for pool in pools]
@@ -117,6 +119,10 @@ class CpuStage(Stage):
             self._record_head(self._head_input.shape[1])
         runs = min(wanted.shape[1], len(tables[linear]))
         tables[linear][:runs] = (wanted[:, :runs] << np.arange(len(wanted))[:, None]).sum(0)
+
+    def set_adapters(self, model: Model) -> None:
+        self._ops.adapter_sites.attach(model)
+        self._batch.adapters = len(model.adapters)
 
     def close(self) -> None:
         self._threads.close()

@@ -59,9 +59,9 @@ class DeviceRow:
         own, *others = self.logprobs([token, *top])
         return Logprob(token, own, tuple(zip(top, others, strict=True)))
 
-    def logprobs(self, tokens: Sequence[int]) -> list[float]:
+    def logprobs(self, tokens: Sequence[int], *, with_best: bool = False) -> list[float]:
         check_peak(self.peak)
-        return normalised((self.logits[token] for token in tokens), self.normaliser)
+        return normalised([self.logits[token] for token in tokens] + [self.peak] * with_best, self.normaliser)
 
 
 def read_logits(framework: Framework, logits: Array, requests: Sequence[RowRequest]) -> list[DeviceRow]:
@@ -101,8 +101,9 @@ def _edited(framework: Framework, logits: Array, requests: Sequence[RowRequest])
         seen, generated, lost = penalties(readout, accepted)
         repeated.append(row * size + np.unique(seen))
         factors.append(np.full(len(repeated[-1]), readout.params.repetition_penalty))
-        places += [row * size + generated, row * size + np.fromiter(readout.params.bias, np.intp)]
-        amounts += [-lost, np.fromiter(readout.params.bias.values(), np.float64)]
+        biases = readout.biases_after(accepted)
+        places += [row * size + generated, *(row * size + np.fromiter(bias, np.intp) for bias in biases)]
+        amounts += [-lost, *(np.fromiter(bias.values(), np.float64) for bias in biases)]
         if readout.masks:
             masks = np.full((rows, -(-size // 8)), 255, np.uint8) if masks is None else masks
             masks[row].data[:] = readout.masks[len(accepted)][: masks.shape[1]].ljust(masks.shape[1], b"\0")

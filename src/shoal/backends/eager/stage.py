@@ -1,7 +1,7 @@
 """The stage of an eager framework, with the operators that keep no state between steps."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shoal.backends.common.step_tables import (
     Indices,
     StepLimits,
     StepTables,
+    added_embeddings,
     image_rows,
     key_rope,
     read_row_adapters,
@@ -22,7 +23,7 @@ from shoal.backends.common.step_tables import (
     warm_up,
 )
 from shoal.backends.contract import LOGIT_ROWS, DeviceSampler, Span, SpanResult, Stage
-from shoal.backends.eager.adapters import StackedUpdates
+from shoal.backends.eager.adapters import StageAdapters
 from shoal.backends.eager.attention import GatheredAttention
 from shoal.backends.eager.framework import Array, Framework, Projection, RoutedExperts, StepInputs
 from shoal.backends.eager.recurrent import Recurrences
@@ -73,12 +74,14 @@ class EagerStage(Stage):
         self._experts: dict[int, RoutedExperts] = {}
         self._precise = {model.head, *(each.router for each in mixtures_in(model.layers))}  # linears that give float32
         self._table, self._projection = cache(HostTable), cache(framework.load_linears)
-        self._head_linear, self._updates = cache(framework.load_head_linear), cache(partial(StackedUpdates, framework))
+        self._head_linear = cache(framework.load_head_linear)
         self._vector = cache(lambda tensor: framework.to_device(tensor.dense().ravel()))
         self._float32 = cache(lambda tensor: framework.to_device(tensor.dense().ravel(), float32=True))
         self._constant = cache(lambda values, kind: framework.to_device(np.array(values, kind), float32=True))
         self._stacks = cache(self._stacks_of)
         try:
+            with framework.computing():
+                self._updates = StageAdapters(framework, model, layers, None)
             warm_up(self, model, layers)
         except OutOfMemoryError:
             self.close()  # or the error's traceback would hold on to the card's memory
@@ -97,12 +100,17 @@ class EagerStage(Stage):
     def device_sampler(self) -> DeviceSampler | None:
         return self._sample if self._model.spec.generates else None
 
+    def set_adapters(self, model: Model) -> None:
+        with self._framework.computing():
+            self._updates = StageAdapters(self._framework, model, self._layers, self._updates)
+
     def close(self) -> None:
-        caches = self._table, self._projection, self._head_linear, self._updates, self._vector, self._float32
+        vars(self).pop("_updates", None)
+        caches = self._table, self._projection, self._head_linear, self._vector, self._float32
         for cached in (*caches, self._constant, self._stacks):
             cached.cache_clear()
-        for held in (self._experts, self._host_experts, self._inputs, self._rotations):
-            held.clear()
+        for name in ("_experts", "_host_experts", "_inputs", "_rotations"):  # a load that fails may have made only some
+            vars(self).get(name, {}).clear()
         self._attention.close()
         self._recurrences.close()
         self._framework.close()
@@ -110,6 +118,8 @@ class EagerStage(Stage):
     def embed(self, table: Tensor, scale: float) -> Array:
         x = self._projection((Linear(table),)).take(self._inputs.array("tokens", lambda step: step.tokens))
         x = x if scale == 1 else self._framework.cast(self._framework.cast(x, float32=True) * scale)
+        for first, rows in added_embeddings(self._inputs.step.spans):
+            x[first : first + len(rows)] += self._framework.to_device(rows)
         for first, rows in image_rows(self._inputs.step.spans):
             x[first : first + len(rows)] = self._framework.to_device(rows[:, : x.shape[1]])
         return x
@@ -171,7 +181,9 @@ class EagerStage(Stage):
         if norm.bias:
             return self._framework.layer_norm(x, weight, self._vector(norm.bias), norm.epsilon)
         runs = x.reshape(-1, norm.group) if norm.group else x
-        if weight.shape[0] == runs.shape[-1]:
+        if (by_adapter := self._updates.norms.get(norm.weight)) is not None:
+            weight = by_adapter[self._adapters(len(x))[:, 0]]
+        elif weight.shape[0] == runs.shape[-1]:
             return self._framework.rms_norm(runs, weight, norm.epsilon).reshape(x.shape)
         return self._framework.rms_norm(runs, None, norm.epsilon).reshape(x.shape) * weight
 
@@ -255,7 +267,8 @@ class EagerStage(Stage):
         return list(zip(kinds.values(), map(self._projection, plain), strict=True))
 
     def _adapted(self, result: Array, x: Array, linear: Linear) -> Array:
-        return result + self._updates(linear)(x, self._adapters(len(x))) if any(linear.updates) else result
+        updates = self._updates.linears.get(linear.weight)
+        return result + updates(x, self._adapters(len(x))) if updates else result
 
     def _step_adapters(self, rows: int) -> Array:
         """A linear gets all of a step's rows, or only those that are read."""

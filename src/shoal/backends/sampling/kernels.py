@@ -8,6 +8,7 @@ vectorises where a sort would not.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,6 +50,10 @@ class DrawRow(NamedTuple, Generic[T]):
     top_p: T
     min_p: T
     quantile: T
+    typical_p: T
+    xtc_threshold: T  # above 0.5, XTC drops nothing
+    sigmas: T  # top-n-sigma; 0 is off
+    lowest: T  # logits under this are dropped; `find_lowest` sets it for top-n-sigma
 
 
 def _exp(x: Value) -> Value:
@@ -106,7 +111,30 @@ class _Doubles:
         """The smallest weight of the fewest that add up to `mass`, or NaN if even all of them fall short."""
         return self._highest_floor(mass, lambda weights: weights, bits=64)
 
-    def _highest_floor(self, wanted: Value, measure: Callable[[Value], Value], *, bits: int) -> Value:
+    def nearness_within(self, centre: Value, mass: Value) -> Value:
+        """The highest nearness at which the weights that are `_near` the centre add up to `mass`, or NaN."""
+        return self._highest_floor(mass, lambda weights: weights, bits=40, reaches=partial(_near, centre))
+
+    def keep(self, is_kept: Callable[[Value], Value]) -> None:
+        """Set the other values to 0."""
+        for index in self.v.range(0, self.count):
+            self[index] = self[index].where(is_kept(self[index]), 0.0)
+
+    def least_from(self, floor: Value) -> Value:
+        """The smallest positive value that reaches a floor, or infinity."""
+        least = self.v.variable(self.v.constant(math.inf, F64, LANES))
+        for values in self._vectors():
+            least.set(least.get().at_most(values.where((values >= floor) & (values > 0.0), math.inf)))
+        return self.v.reduce(least.get(), Value.at_most)
+
+    def _highest_floor(
+        self,
+        wanted: Value,
+        measure: Callable[[Value], Value],
+        *,
+        bits: int,
+        reaches: Callable[[Value, Value], Value] = Value.__ge__,
+    ) -> Value:
         """The highest floor at which the `measure` of the values that reach it adds up to `wanted`.
 
         It decides the floor's first `bits` bits one at a time, in an integer code that sorts as the floats do.
@@ -120,7 +148,7 @@ class _Doubles:
             trial, total = code.get() | v.constant(_SIGN) >> bit, v.variable(v.constant(0.0, F64, LANES))
             floor = decoded(trial)
             for values in self._vectors():
-                total.set(total.get() + measure(values).where(values >= floor, 0.0))
+                total.set(total.get() + measure(values).where(reaches(values, floor), 0.0))
             code.set(trial.where(v.reduce(total.get(), Value.__add__) >= wanted, code.get()))
         return decoded(code.get())
 
@@ -131,6 +159,11 @@ class _Doubles:
             yield v.load(self.address + first * 8, F64, LANES)
         is_inside = v.lane_numbers() < (self.count - whole).to(I32)
         yield v.load(self.address + whole * 8, F64, LANES).where(is_inside, math.nan)
+
+
+def _near(centre: Value, weights: Value, nearness: Value) -> Value:
+    """Whether the smaller of a weight and the centre is at least `nearness` times the larger."""
+    return (weights >= centre * nearness) & (weights * nearness <= centre)
 
 
 def _bucket_vectors(v: Simd, row: Value, length: Value, bucket: Value) -> Iterator[tuple[Value, Value]]:
@@ -147,10 +180,10 @@ def _bucket_vectors(v: Simd, row: Value, length: Value, bucket: Value) -> Iterat
         yield first + index, v.load_f32(source.get() + index * 4)
 
 
-def _bucket_weight(v: Simd, row: Value, length: Value, bucket: Value, peak: Value, scale: Value) -> Value:
+def _bucket_sum(v: Simd, vectors: Iterator[tuple[Value, Value]], value_of: Callable[[Value], Value]) -> Value:
     total = v.variable(v.zeros())
-    for _, logits in _bucket_vectors(v, row, length, bucket):
-        total.set(total.get() + _softmax_weights(v, logits, peak, scale))
+    for _, logits in vectors:
+        total.set(total.get() + value_of(logits))
     return v.reduce(total.get(), Value.__add__)
 
 
@@ -159,8 +192,10 @@ class _Row:
 
     def __init__(self, v: Simd, arguments: DrawArguments[Value], index: Value) -> None:
         self._v, self.vocabulary = v, arguments.vocabulary
-        self.at = at = v.load_struct(arguments.rows + index * (8 * len(DrawRow._fields)), DrawRow)
-        self.temperature, self.top_p, self.min_p, self.quantile = (bits.bitcast(F64) for bits in at[-4:])
+        self.address = arguments.rows + index * (8 * len(DrawRow._fields))
+        self.at = at = v.load_struct(self.address, DrawRow)
+        self.temperature, self.top_p, self.min_p, self.quantile = (bits.bitcast(F64) for bits in at[-8:-4])
+        self.typical_p, self.xtc_threshold, self.sigmas, self.lowest = (bits.bitcast(F64) for bits in at[-4:])
         self.buckets = (arguments.vocabulary + BUCKET - 1) // BUCKET
         self.maxima, self.sums = _Doubles(v, at.maxima, self.buckets), _Doubles(v, at.sums, self.buckets)
         self.scale = (maths.LOG2_E / self.temperature).at_most(1e30).to(F32)
@@ -169,7 +204,18 @@ class _Row:
         return self._v.range(self.buckets * part // ROW_PARTS, self.buckets * (part + 1) // ROW_PARTS)
 
     def vectors(self, bucket: Value) -> Iterator[tuple[Value, Value]]:
-        return _bucket_vectors(self._v, self.at.logits, self.vocabulary, bucket)
+        for first, logits in _bucket_vectors(self._v, self.at.logits, self.vocabulary, bucket):
+            yield first, logits.coerce(-math.inf).where(logits < self.lowest.to(F32), logits)
+
+    def sum(self, bucket: Value, value_of: Callable[[Value], Value]) -> Value:
+        return _bucket_sum(self._v, self.vectors(bucket), value_of).to(F64)
+
+    def total(self, value_of: Callable[[Value], Value]) -> Value:
+        """A function of each logit, summed over the row."""
+        total = self._v.variable(self._v.constant(0.0, F64))
+        for bucket in self._v.range(0, self.buckets):
+            total.set(total.get() + self.sum(bucket, value_of))
+        return total.get()
 
     def weights(self, logits: Value, peak: Value) -> Value:
         return _softmax_weights(self._v, logits, peak.to(F32), self.scale)
@@ -208,6 +254,27 @@ def find_maxima(v: Simd, address: Value, first: Value, last: Value) -> None:
             row.maxima[bucket] = v.reduce(highest.get(), Value.at_least).to(F64)
 
 
+def find_lowest(v: Simd, address: Value, first: Value, last: Value) -> None:
+    """Set `DrawRow.lowest` for top-n-sigma, from the logits that are allowed. A task is a row."""
+    arguments = v.load_struct(address, DrawArguments)
+    for index in v.range(first, last):
+        row = _Row(v, arguments, index)
+        with v.when(row.sigmas > 0.0):
+            peak, totals = row.maxima.highest(), [v.variable(v.constant(0.0, F64, LANES)) for _ in range(3)]
+            for bucket in v.range(0, row.buckets):
+                sums = [v.variable(v.zeros()) for _ in totals]
+                for _, logits in row.vectors(bucket):
+                    below = logits - peak.to(F32)
+                    for own, term in zip(sums, (below.coerce(1.0), below, below * below), strict=True):
+                        own.set(own.get() + term.where(logits > -math.inf, 0.0))
+                for total, own in zip(totals, sums, strict=True):
+                    total.set(total.get() + own.get().to(F64))
+            count, first_moment, second_moment = (v.reduce(total.get(), Value.__add__) for total in totals)
+            mean = first_moment / count
+            deviation = v.sqrt((second_moment / count - mean * mean).at_least(0.0).to(F32)).to(F64)
+            v.store(row.address + 8 * DrawRow._fields.index("lowest"), peak - row.sigmas * deviation)
+
+
 def sum_weights(v: Simd, address: Value, first: Value, last: Value) -> None:
     """Fill in `DrawRow.sums` for the rows that have a temperature and no top-k. Tasks are as in `find_maxima`."""
     arguments = v.load_struct(address, DrawArguments)
@@ -216,8 +283,7 @@ def sum_weights(v: Simd, address: Value, first: Value, last: Value) -> None:
         with v.when((row.temperature > 0.0) & row.at.top_k.equals(0)):
             peak = row.maxima.highest()
             for bucket in row.part(task % ROW_PARTS):
-                weight = _bucket_weight(v, row.at.logits, row.vocabulary, bucket, peak.to(F32), row.scale)
-                row.sums[bucket] = weight.to(F64)
+                row.sums[bucket] = row.sum(bucket, partial(row.weights, peak=peak))
 
 
 def draw_tokens(v: Simd, address: Value, first: Value, last: Value) -> None:
@@ -234,18 +300,31 @@ def draw_tokens(v: Simd, address: Value, first: Value, last: Value) -> None:
             with v.when(is_random & (row.at.top_k > 0)):
                 chosen.set(_draw_from_top_k(v, row, peak))
             with v.when(is_random & row.at.top_k.equals(0)):
-                truncates = (row.top_p < 1.0) | (row.min_p > 0.0)
-                with v.when(truncates):
+                truncates, is_typical = (row.top_p < 1.0) | (row.min_p > 0.0), row.typical_p < 1.0
+                with v.when(is_typical):
+                    chosen.set(_draw_from_typical(v, row, peak))
+                with v.when(truncates & (is_typical ^ 1)):
                     chosen.set(_draw_from_nucleus(v, row, peak))
-                with v.when(truncates ^ 1):
+                with v.when((truncates | is_typical) ^ 1):
                     chosen.set(_draw_from_all(v, row, peak))
             v.store(out, v.load_index(row.at.candidates, chosen.get()))
 
 
 def _draw_from_all(v: Simd, row: _Row, peak: Value) -> Value:
     """Draw a bucket, and then a token within it. Like the other ways to draw, it returns an index of a candidate."""
+    ceiling = v.variable(v.constant(math.inf, F32))
+
+    def weight_of(logits: Value) -> Value:
+        return (weights := row.weights(logits, peak)).where(weights <= ceiling.get(), 0.0)
+
+    with v.when(row.xtc_threshold <= 0.5):
+        floor = row.xtc_threshold * row.sums.total()
+        ceiling.set(row.collect(row.sums, floor.to(F32), weight_of, None).least_from(floor).to(F32))
+        for bucket in v.range(0, row.buckets):
+            with v.when(row.sums[bucket] > ceiling.get().to(F64)):
+                row.sums[bucket] = row.sum(bucket, weight_of)
     bucket, quantile = row.sums.draw(row.quantile)
-    weights = row.collect(row.sums, v.constant(0.0, F32), lambda logits: row.weights(logits, peak), bucket)
+    weights = row.collect(row.sums, v.constant(0.0, F32), weight_of, bucket)
     return weights.draw(quantile)[0]
 
 
@@ -258,15 +337,52 @@ def _draw_from_top_k(v: Simd, row: _Row, peak: Value) -> Value:
         floor.set(_top_k_floor(v, row.at.logits, row.vocabulary, (row.at.top_k + LANES - 1) // LANES))
     values = row.collect(row.maxima, floor.get(), lambda logits: logits, None)
     kth, inverse = values.kth_highest(k), (1.0 / row.temperature).at_most(1e30)
-    kept, least = v.variable(v.constant(0.0, F64)), v.variable(v.constant(1.0, F64))
+    kept, least, moment = (v.variable(v.constant(start, F64)) for start in (0.0, 1.0, 0.0))
     for index in v.range(0, values.count):
         logit, values[index] = values[index], v.constant(0.0, F64)
         with v.when((logit < kth) ^ 1):
             values[index] = weight = _exp((logit - peak) * inverse)
             kept.set(kept.get() + 1.0)
             least.set(least.get().at_most(weight))
-    total = values.total() - (kept.get() - k).at_least(0.0) * least.get()
-    return _draw_truncated(v, row, values, total, row.min_p)
+            moment.set(moment.get() + weight * (logit - peak) * inverse)
+    total, chosen = values.total(), v.variable(0)
+    with v.when(row.typical_p < 1.0):
+        centre = _exp(moment.get() / total)
+        chosen.set(_draw_near(v, row, values, centre, values.nearness_within(centre, _typical_mass(row, total))))
+    with v.when(row.typical_p >= 1.0):
+        without_ties = total - (kept.get() - k).at_least(0.0) * least.get()
+        chosen.set(_draw_truncated(v, row, values, without_ties, row.min_p, v.constant(1.0, F64)))
+    return chosen.get()
+
+
+def _draw_from_typical(v: Simd, row: _Row, peak: Value) -> Value:
+    """Typical-p keeps the weights nearest to a centre: that of a token whose surprise is the entropy."""
+
+    def moment_of(logits: Value) -> Value:
+        return row.weights(logits, peak) * ((logits - peak.to(F32)) * row.scale).at_least(_NEGLIGIBLE)
+
+    total = row.sums.total()
+    centre = _exp(row.total(moment_of) / (total * maths.LOG2_E))
+    reach, count, nearness = v.variable(v.constant(0.25, F64)), v.variable(0), v.variable(centre)
+    with v.loop() as break_if:
+        weights = row.collect(row.sums, (centre * reach.get()).to(F32), partial(row.weights, peak=peak), None)
+        count.set(weights.count)
+        nearness.set(weights.nearness_within(centre, _typical_mass(row, total)))
+        break_if((nearness.get() >= reach.get()) | reach.get().equals(0.0))
+        # With more candidates the nearness can only rise, so one more round is enough once there is any.
+        guess = (reach.get() * 0.0625).where(reach.get() > 1e-7, 0.0)
+        reach.set(nearness.get().where(nearness.get() > guess, guess))
+    return _draw_near(v, row, _Doubles(v, row.at.values, count.get()), centre, nearness.get())
+
+
+def _typical_mass(row: _Row, total: Value) -> Value:
+    return (row.typical_p * total).at_least(1e-30)
+
+
+def _draw_near(v: Simd, row: _Row, weights: _Doubles, centre: Value, nearness: Value) -> Value:
+    weights.keep(lambda weight: _near(centre, weight, nearness.where(nearness > 0.0, 0.0)))
+    highest = weights.highest()
+    return _draw_truncated(v, row, weights, weights.total(), row.min_p * highest, highest)
 
 
 def _draw_from_nucleus(v: Simd, row: _Row, peak: Value) -> Value:
@@ -278,16 +394,19 @@ def _draw_from_nucleus(v: Simd, row: _Row, peak: Value) -> Value:
         count.set(weights.count)
         break_if((floor.get() <= min_p) | (weights.total() >= row.top_p * total))
         floor.set((floor.get() * 0.03125).where(floor.get() > 1e-7, 0.0))
-    return _draw_truncated(v, row, _Doubles(v, row.at.values, count.get()), total, min_p.to(F64))
+    return _draw_truncated(v, row, _Doubles(v, row.at.values, count.get()), total, min_p.to(F64), v.constant(1.0, F64))
 
 
-def _draw_truncated(v: Simd, row: _Row, weights: _Doubles, total: Value, min_p: Value) -> Value:
+def _draw_truncated(v: Simd, row: _Row, weights: _Doubles, total: Value, min_p: Value, highest: Value) -> Value:
+    """Apply top-p, min-p and XTC, and draw. `min_p` is a weight here, as is `highest`."""
     cutoff = v.variable(min_p)
     with v.when(row.top_p < 1.0):
-        last = weights.last_within((row.top_p * total).at_least(1.0))  # the likeliest token weighs 1
+        last = weights.last_within((row.top_p * total).at_least(highest))
         cutoff.set(last.where(last > min_p, min_p))
-    for index in v.range(0, weights.count):
-        weights[index] = weights[index].where(weights[index] >= cutoff.get(), 0.0)
+    weights.keep(lambda weight: weight >= cutoff.get())
+    with v.when(row.xtc_threshold <= 0.5):
+        ceiling = weights.least_from(row.xtc_threshold * weights.total())
+        weights.keep(lambda weight: weight <= ceiling)
     return weights.draw(row.quantile)[0]
 
 
@@ -300,15 +419,17 @@ def softmax_sums(v: Simd, row: Value, length: Value, peak_bits: Value, sums: Val
     """Store each bucket's sum of e**(row - peak)."""
     peak, scale = peak_bits.to(I32).bitcast(F32), v.constant(maths.LOG2_E, F32)
     for bucket in v.range(0, (length + BUCKET - 1) // BUCKET):
-        v.store(sums + bucket * 4, _bucket_weight(v, row, length, bucket, peak, scale))
+        vectors = _bucket_vectors(v, row, length, bucket)
+        v.store(sums + bucket * 4, _bucket_sum(v, vectors, lambda logits: _softmax_weights(v, logits, peak, scale)))
 
 
 def apply_mask(v: Simd, row: Value, vectors: Value, mask: Value) -> None:
-    """Set to -inf each logit whose bit is 0, in so many whole vectors."""
+    """Set to -inf each logit whose bit is 0, in so many whole vectors. A broken logit stays, so that it is noticed."""
     bits = v.constant([1 << lane for lane in range(LANES)], I32)
     for index in v.range(0, vectors):
         place, allowed = row + index * (4 * LANES), v.load(mask + index * 2, I16).to(I32, signed=False)
-        v.store(place, v.load_f32(place).where((bits & allowed).differs(0), -math.inf))
+        logits = v.load_f32(place)
+        v.store(place, logits.coerce(-math.inf).where((bits & allowed).equals(0) & (logits < math.inf), logits))
 
 
 def _top_k_floor(v: Simd, row: Value, length: Value, groups: Value) -> Value:

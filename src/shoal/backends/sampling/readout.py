@@ -13,6 +13,7 @@ from shoal.backends.contract import (
     Logprob,
     PoolReadout,
     SampleReadout,
+    SamplingParams,
     ScoreReadout,
     Span,
     SpanResult,
@@ -32,7 +33,7 @@ class LogitRow(Protocol):
 
     def score(self, token: int, alternatives: int) -> Logprob: ...
 
-    def logprobs(self, tokens: Sequence[int]) -> list[float]: ...
+    def logprobs(self, tokens: Sequence[int], *, with_best: bool = False) -> list[float]: ...
 
 
 class _HostRow(NamedTuple):
@@ -46,23 +47,21 @@ class _HostRow(NamedTuple):
     def score(self, token: int, alternatives: int) -> Logprob:
         return self.sampler.score(self.logits, token, alternatives)
 
-    def logprobs(self, tokens: Sequence[int]) -> list[float]:
-        return self.sampler.logprobs(self.logits, tokens)
+    def logprobs(self, tokens: Sequence[int], *, with_best: bool = False) -> list[float]:
+        return self.sampler.logprobs(self.logits, tokens, with_best=with_best)
 
 
 def run_step(stage: Stage, sampler: Sampler, spans: Sequence[Span], hidden: Floats | None) -> list[SpanResult]:
     """Run a step on a model's last stage, and give each span's result."""
-    if (on_device := stage.device_sampler) and not any(map(_needs_rows, spans)):
+    if (on_device := stage.device_sampler) and not any(map(_needs_host, spans)):
         return on_device(spans, hidden)
     return read_out(stage, sampler, spans, stage.forward(spans, hidden))
 
 
-def _needs_rows(span: Span) -> bool:
-    return (
-        bool(span.readout.hidden_rows)
-        if isinstance(span.readout, SampleReadout)
-        else isinstance(span.readout, PoolReadout)
-    )
+def _needs_host(span: Span) -> bool:
+    if isinstance(readout := span.readout, SampleReadout):
+        return bool(readout.hidden_rows) or readout.params.needs_host
+    return readout.with_all if isinstance(readout, ScoreReadout) else readout is not None
 
 
 def read_out(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Floats) -> list[SpanResult]:
@@ -114,8 +113,7 @@ def results_of(spans: Sequence[Span], logits: Iterator[LogitRow]) -> list[SpanRe
                 results.append(_sample_span(span, span.readout, own))
             else:
                 assert isinstance(span.readout, ScoreReadout)
-                logprobs = [next(own).logprobs(each) for each in span.readout.candidates]
-                results.append(SpanResult(candidate_logprobs=logprobs))
+                results.append(_score_span(span.readout, own))
         except SamplingError as error:
             results.append(SpanResult(error=str(error)))
         for _ in own:  # skip the rows after a rejected draft or an error
@@ -127,9 +125,9 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
     sampled: list[SampledRow | None] = []
     for span in spans:
         if isinstance(readout := span.readout, SampleReadout):
-            end = span.start + len(span.tokens) + 1
+            first = len(span.tokens) - readout.samples + 1
             sampled += [None] * len(readout.targets)
-            sampled += [None if readout.is_processed else (readout, at) for at in range(end - readout.samples, end)]
+            sampled += [(readout, span.start + at, span.tokens[first:at]) for at in range(first, len(span.tokens) + 1)]
         elif readout:
             sampled += [None] * readout.rows
     adapters = read_row_adapters(spans) if any(span.adapter is not None for span in spans) else []
@@ -140,9 +138,26 @@ def _logit_rows(stage: Stage, sampler: Sampler, spans: Sequence[Span], rows: Flo
         yield from (_HostRow(sampler, row, drawn.get(index)) for index, row in enumerate(logits))
 
 
+def _score_span(readout: ScoreReadout, logits: Iterator[LogitRow]) -> SpanResult:
+    logprobs, distributions = [], []
+    for tokens, row in zip(readout.candidates, logits, strict=True):
+        logprobs.append(row.logprobs(tokens, with_best=readout.with_best))
+        if readout.with_all:
+            assert isinstance(row, _HostRow)
+            distributions.append(row.sampler.distribution(row.logits))
+    return SpanResult(candidate_logprobs=logprobs, distributions=distributions)
+
+
+def _score_target(row: LogitRow, target: int, params: SamplingParams) -> Logprob:
+    if params.ranked_targets is None:
+        return row.score(target, params.logprobs or 0)
+    assert isinstance(row, _HostRow)
+    return row.sampler.score(row.logits, target, params.ranked_targets, ranked=True)
+
+
 def _sample_span(span: Span, readout: SampleReadout, logits: Iterator[LogitRow]) -> SpanResult:
     alternatives = readout.params.logprobs
-    scores = [next(logits).score(target, alternatives or 0) for target in readout.targets]
+    scores = [_score_target(next(logits), target, readout.params) for target in readout.targets]
     tokens: list[int] = []
     logprobs: list[Logprob] = []
     # `following` is the index within the span of the token that each row predicts.

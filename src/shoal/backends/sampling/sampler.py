@@ -1,4 +1,7 @@
-"""Samples and scores tokens. The order is: penalties, bias, mask, temperature, top-k, top-p, min-p."""
+"""Samples and scores tokens.
+
+The order is: penalties, biases, mask, top-n-sigma, temperature, top-k, typical-p, top-p, min-p, XTC.
+"""
 
 import ctypes
 import hashlib
@@ -6,6 +9,7 @@ import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,18 +24,25 @@ from shoal.jit.target import host_targets
 from shoal.models import maths
 
 Tokens = NDArray[np.intp]
-SampledRow = tuple[SampleReadout, int]  # a readout that isn't `is_processed`, and the position of the token to draw
-Draw = tuple[int, SamplingParams, float]  # the index of a row of logits, how to draw from it, and the quantile
+SampledRow = tuple[SampleReadout, int, Sequence[int]]  # with the token's position, and the drafts before it
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 _ERRORS = {
-    ALL_BANNED: "`logit_bias`, `ignore_eos` and the output's constraint together allow no token; relax one",
+    ALL_BANNED: "the request's bans, `allowed_token_ids`, `min_tokens` and constraint allow no token; relax one",
     NOT_NUMBERS: "the model gave logits that are not numbers; its weights may be damaged",
 }
 
-_ROW = struct.Struct("=6q4d")  # a `DrawRow`
+_ROW = struct.Struct("=6q8d")  # a `DrawRow`
+_XTC_STREAM = 1 << 40  # added to a position, for a second random number
 _GRAIN_LOGITS = 1024  # the fewest that are worth giving to a thread
+
+
+class Draw(NamedTuple):
+    logits: Floats  # one row
+    params: SamplingParams
+    quantile: float
+    excludes_top: bool = False  # XTC applies this time
 
 
 class SamplingError(Exception):
@@ -51,31 +62,40 @@ class Sampler:
 
     def sample(self, logits: Floats, readout: SampleReadout, position: int, accepted: Sequence[int]) -> int:
         """The token at `position`, which follows the readout's history and then `accepted`."""
-        if readout.is_processed:
-            _argmax(logits)  # a mask must not hide broken logits
-            logits = self._editor.edited(logits, readout, accepted)
-        (token,) = self._drawer.draw(logits[None], [(0, readout.params, quantile_at(readout, position))])
+        (token,) = self._drawer.draw([self._draw_of(logits, LOGIT_ROWS, (readout, position, accepted))])
         if token < 0:
             raise SamplingError(_ERRORS[token])
         return token
 
     def sample_rows(self, runner: KernelRunner, logits: Floats, rows: Sequence[SampledRow | None]) -> dict[int, int]:
         """`sample` for many rows, on a stage's threads. The result omits rows that are None or that would raise."""
-        draws = [(index, row[0].params, quantile_at(*row)) for index, row in enumerate(rows) if row]
-        tokens = self._drawer.draw(logits, draws, runner) if draws else []
-        return {draw[0]: token for draw, token in zip(draws, tokens, strict=True) if token >= 0}
+        draws = {index: self._draw_of(logits[index], index, row) for index, row in enumerate(rows) if row}
+        tokens = self._drawer.draw(list(draws.values()), runner) if draws else []
+        return {index: token for index, token in zip(draws, tokens, strict=True) if token >= 0}
 
-    def score(self, logits: Floats, token: int, alternatives: int) -> Logprob:
+    def _draw_of(self, logits: Floats, slot: int, row: SampledRow) -> Draw:
+        readout, position, accepted = row
+        logits = self._editor.edited(logits, slot, readout, accepted) if readout.is_processed else logits
+        chance = readout.params.xtc_probability
+        excludes_top = chance > 0 and quantile_at(readout, position + _XTC_STREAM) < chance
+        return Draw(logits, readout.params, quantile_at(readout, position), excludes_top)
+
+    def score(self, logits: Floats, token: int, alternatives: int, *, ranked: bool = False) -> Logprob:
         normaliser = self._normaliser(logits)
         top: list[int] = []
         if alternatives:
             candidates = self._top_k.find(logits, alternatives)
             top = candidates[np.argsort(-logits[candidates], kind="stable")[:alternatives]].tolist()
         logprobs = _logprobs(logits, [token, *top], normaliser)
-        return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)))
+        rank = 1 + int(np.count_nonzero(logits > logits[token])) if ranked else None
+        return Logprob(token, logprobs[0], tuple(zip(top, logprobs[1:], strict=True)), rank)
 
-    def logprobs(self, logits: Floats, tokens: Sequence[int]) -> list[float]:
-        return _logprobs(logits, tokens, self._normaliser(logits))
+    def logprobs(self, logits: Floats, tokens: Sequence[int], *, with_best: bool = False) -> list[float]:
+        return _logprobs(logits, [*tokens, _argmax(logits)] if with_best else tokens, self._normaliser(logits))
+
+    def distribution(self, logits: Floats) -> Floats:
+        logprobs: Floats = np.maximum(logits - np.float32(self._normaliser(logits)), np.float32(_LOWEST_LOGPROB))
+        return logprobs
 
     def _normaliser(self, logits: Floats) -> float:
         peak = float(logits[_argmax(logits)])
@@ -107,26 +127,26 @@ def check_peak(peak: float) -> None:
 
 
 class _LogitEditor:
-    """Applies a readout's penalties, bias and mask to a copy of a row, which lasts until the next call."""
+    """Applies a readout's penalties, biases and mask to a copy of a row, which lasts until its slot is used again."""
 
     def __init__(self, vocabulary: int) -> None:
         self._vectors = -(-vocabulary // LANES)
-        self._row = np.zeros(self._vectors * LANES, np.float32)[:vocabulary]
+        self._rows = np.zeros((LOGIT_ROWS + 1, self._vectors * LANES), np.float32)[:, :vocabulary]
         self._mask = np.empty(self._vectors * LANES // 8, np.uint8)
-        self._addresses = self._row.ctypes.data, self._mask.ctypes.data
+        self._addresses = self._rows.ctypes.data, self._mask.ctypes.data
         self._kernel = _callable(_address(kernels.apply_mask), 3)
 
-    def edited(self, logits: Floats, readout: SampleReadout, accepted: Sequence[int]) -> Floats:
-        params, row = readout.params, self._row
+    def edited(self, logits: Floats, slot: int, readout: SampleReadout, accepted: Sequence[int]) -> Floats:
+        row: Floats = self._rows[slot]
         row[:] = logits
-        if params.needs_history:
+        if readout.params.needs_history:
             _penalise(row, readout, accepted)
-        if params.bias:
-            row[list(params.bias)] += np.fromiter(params.bias.values(), np.float32)
+        for bias in readout.biases_after(accepted):
+            row[list(bias)] += np.fromiter(bias.values(), np.float32)
         if readout.masks:
-            size, (row_address, mask_address) = len(self._mask), self._addresses
+            size, (rows_address, mask_address) = len(self._mask), self._addresses
             self._mask.data[:] = readout.masks[len(accepted)][:size].ljust(size, b"\0")
-            self._kernel(row_address, self._vectors, mask_address)
+            self._kernel(rows_address + slot * self._rows.strides[0], self._vectors, mask_address)
         return row
 
 
@@ -154,7 +174,8 @@ class Drawer:
 
     def __init__(self, vocabulary: int) -> None:
         self._vocabulary, buckets = vocabulary, -(-vocabulary // BUCKET)
-        self._kernels = [_address(each) for each in (kernels.find_maxima, kernels.sum_weights, kernels.draw_tokens)]
+        steps = kernels.find_maxima, kernels.find_lowest, kernels.sum_weights, kernels.draw_tokens
+        self._kernels = list(map(_address, steps))
         # Pages are committed as they are touched, and most rows have few candidates.
         shapes = [(buckets, np.float64)] * 2 + [(buckets * BUCKET, np.float64), (buckets * BUCKET, np.int32)]
         self._memory = [np.empty((LOGIT_ROWS, count + LANES), kind) for count, kind in shapes]
@@ -163,22 +184,25 @@ class Drawer:
         self._arguments = np.array(DrawArguments(self._rows.ctypes.data, vocabulary, self._tokens.ctypes.data))
         self._address = self._arguments.ctypes.data
 
-    def draw(self, logits: Floats, draws: Sequence[Draw], runner: KernelRunner | None = None) -> list[int]:
+    def draw(self, draws: Sequence[Draw], runner: KernelRunner | None = None) -> list[int]:
         """A token for each draw, or `NOT_NUMBERS` or `ALL_BANNED`. With no `runner`, it runs on this thread."""
-        if logits.dtype != np.float32 or logits.strides[1] != 4:
-            logits = np.ascontiguousarray(logits, np.float32)
-        if logits.shape[1] != self._vocabulary or not all(0 <= row < len(logits) for row, _, _ in draws):
-            raise ValueError("a draw must name a row of logits, as long as the vocabulary")
-        first, stride, table = logits.ctypes.data, logits.strides[0], self._rows.data
-        for index, (row, params, quantile) in enumerate(draws):
+        rows, table = [np.ascontiguousarray(each.logits, np.float32) for each in draws], self._rows.data
+        for index, (row, (_, params, quantile, excludes_top)) in enumerate(zip(rows, draws, strict=True)):
+            if row.shape != (self._vocabulary,):
+                raise ValueError("a draw needs a row of logits, as long as the vocabulary")
             top_k = max(0, min(params.top_k, self._vocabulary))
             settings = 0.0 if top_k == 1 else params.temperature, params.top_p, params.min_p, quantile
-            _ROW.pack_into(table, index * _ROW.size, first + row * stride, *self._addresses[index], top_k, *settings)
-        maxima, sums, tokens = self._kernels
+            filters = params.typical_p, params.xtc_threshold if excludes_top else 1.0, params.top_n_sigma, -math.inf
+            fields = row.ctypes.data, *self._addresses[index], top_k, *settings, *filters
+            _ROW.pack_into(table, index * _ROW.size, *fields)
+        maxima, lowest, sums, tokens = self._kernels
         parts, grain = len(draws) * ROW_PARTS, -(-_GRAIN_LOGITS * ROW_PARTS // self._vocabulary)
-        calls = [KernelTasks(maxima, self._address, parts, grain), KernelTasks(tokens, self._address, len(draws), 1)]
-        if any(params.temperature and params.top_k <= 0 for _, params, _ in draws):
-            calls.insert(1, KernelTasks(sums, self._address, parts, grain))
+        calls = [KernelTasks(maxima, self._address, parts, grain)]
+        if any(each.params.top_n_sigma > 0 for each in draws):
+            calls.append(KernelTasks(lowest, self._address, len(draws), 1))
+        if any(each.params.temperature and each.params.top_k <= 0 for each in draws):
+            calls.append(KernelTasks(sums, self._address, parts, grain))
+        calls.append(KernelTasks(tokens, self._address, len(draws), 1))
         if runner:
             runner.run_kernels(calls)
         else:

@@ -90,6 +90,10 @@ class CudaStage(EagerStage):
     def cache_copier(self) -> CacheCopier:
         return self._cache
 
+    def set_adapters(self, model: Model) -> None:
+        self._graphs.clear()
+        super().set_adapters(model)
+
     def close(self) -> None:
         self._graphs.clear()
         self._biases.clear()

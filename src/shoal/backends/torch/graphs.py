@@ -56,7 +56,7 @@ class CudaRecorder:
 
 def graph_shape(step: StepTables) -> tuple[int, int] | None:
     """The rows and the longest context of the graph for a step, or None if no graph suits it."""
-    if step.rows > MOST_GRAPH_ROWS or any(span.images for span in step.spans):
+    if step.rows > MOST_GRAPH_ROWS or any(span.images or span.added_embeddings is not None for span in step.spans):
         return None
     return next(rows for rows in _ROWS if rows >= step.rows), max(_LEAST_CONTEXT, 1 << (step.longest - 1).bit_length())
 

@@ -271,7 +271,7 @@ class ModelDrafter(TextDrafter):
         bias = {token: value for token, value in params.bias.items() if token < self._vocabulary}
         return replace(
             sequence.sampling,
-            params=replace(params, bias=bias, logprobs=0),
+            params=replace(params, bias=bias, logprobs=0, ranked_targets=None),
             prompt_length=len(sequence.tokens) - sequence.generated,
             position_offset=offset,
         )

@@ -3,9 +3,12 @@
 import hashlib
 from array import array
 from collections import deque
+from collections.abc import Callable
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 
 from shoal.backends.contract import Logprob, SampleReadout, StateUse
+from shoal.checkpoints.blocks import Floats
 from shoal.engine.scheduling.fairness import Sender, Share
 from shoal.engine.scheduling.prediction import PredictionCursor
 from shoal.text.constraints.matcher import Matcher
@@ -25,6 +28,7 @@ class SequenceGroup:
     running: int = 0
     waiting: "deque[Sequence]" = field(default_factory=deque)
     adapter: int | None = None  # as in `Span`
+    added_embeddings: Callable[[Items[int]], Floats] | None = None  # of some tokens, if that adapter has any
     salt: bytes = b""  # of its prefix keys: sequences with different salts share no pages
     key_share: Share = field(default_factory=Share)  # its scheduler sets these two
     user_share: Share = field(default_factory=Share)

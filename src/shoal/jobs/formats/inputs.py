@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from shoal._host.installing import install_command
 from shoal.checkpoints.checkpoint import files_digest
 from shoal.jobs.formats.delimited import find_delimited, prompt_lines
 from shoal.jobs.formats.reading import Reading
@@ -114,4 +115,4 @@ def _allow_only(options: JobOptions, *names: str) -> None:
 
 def check_parquet_installed() -> None:
     if not find_spec("pyarrow"):
-        raise JobError("Parquet needs pyarrow; run `pip install '.[parquet]'` in Shoal's folder")
+        raise JobError(f"Parquet needs pyarrow; run `{install_command('parquet')}`")

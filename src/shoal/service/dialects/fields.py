@@ -40,6 +40,10 @@ _SAMPLERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "k": (("topk",), {"top_k": 0}),
     "p": (("topp", "nucleus"), {"top_p": 1.0}),
     "m": (("minp",), {"min_p": 0.0}),
+    "y": (("typp", "typicalp", "typical", "typ"), {"typical_p": 1.0}),
+    "s": (("topnsigma",), {"top_n_sigma": 0.0}),
+    "x": (("xtc",), {"xtc_probability": 0.0}),
+    "d": (("dry",), {"dry_multiplier": 0.0}),
 }
 
 
@@ -111,7 +115,29 @@ class ResponseFormat(Body):
         return None if self.type == "text" else Constraint.from_schema(ANY_OBJECT if schema is None else schema, field)
 
 
-class SamplerFields(Body):
+class PlainSamplerFields(Body):
+    """The fields that go to `Sampling` as they are, which also has their defaults and their ranges."""
+
+    typical_p: float | None = Field(default=None, validation_alias=AliasChoices("typical_p", "typ_p"))
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: FailFastList[str] | None = None
+    bad_words: FailFastList[str] | None = None
+    allowed_token_ids: FailFastList[int] | None = None
+    min_tokens: int | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+_PLAIN_FIELDS = tuple(PlainSamplerFields.model_fields)
+
+
+class SamplerFields(PlainSamplerFields):
     """What every route that generates takes, under the names that any of the dialects give it."""
 
     neutral_values: ClassVar[NeutralValues] = GENERATION
@@ -144,6 +170,7 @@ class SamplerFields(Body):
     json_schema: Schema | None = None
     regex: str | None = None
     grammar: str | None = None
+    structured_outputs: Schema | None = None
 
     def token_limit(self, default: int | None = None) -> int | None:
         limits = self.n_predict, self.num_predict, self.max_output_tokens, self.max_completion_tokens, self.max_tokens
@@ -177,6 +204,7 @@ class SamplerFields(Body):
             stop=[*self.stop_sequences, *([self.stop] if isinstance(self.stop, str) else self.stop)],
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
+            **{name: value for name in _PLAIN_FIELDS if (value := getattr(self, name)) is not None},
             **more,
         )
         if self.samplers is not None:
@@ -206,6 +234,7 @@ class SamplerFields(Body):
             self.json_schema is not None and Constraint.from_schema(self.json_schema, "json_schema"),
             self.regex is not None and Constraint.from_regex(self.regex, "regex"),
             self.grammar and Constraint.from_gbnf(self.grammar, "grammar"),
+            self.structured_outputs is not None and Constraint.from_structured_outputs(self.structured_outputs),
         )
         given = [candidate for candidate in candidates if isinstance(candidate, Constraint)]
         if len(given) > 1:

@@ -18,7 +18,15 @@ from shoal.engine.runner import Runner
 from shoal.options import MAX_LOGPROBS, SAMPLING_DEFAULTS
 from shoal.service.bodies import MAX_BODY_BYTES
 from shoal.service.call import Call, Event, EventStream, RunningRequest
-from shoal.service.dialects.fields import Body, CompletionFields, FailFastList, Prompts, split_prompts, tokenise
+from shoal.service.dialects.fields import (
+    Body,
+    CompletionFields,
+    FailFastList,
+    PlainSamplerFields,
+    Prompts,
+    split_prompts,
+    tokenise,
+)
 from shoal.service.dialects.logprobs import as_entry
 from shoal.service.dialects.openai.chat import ChatFields
 from shoal.service.dialects.shapes import progress_fields, timings
@@ -27,8 +35,7 @@ from shoal.text.infill import Infill
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, check_tokens
 
 # What `generation_settings` says of the samplers that Shoal lacks.
-_SAMPLERS_OFF = {"typical_p": 1.0, "top_n_sigma": -1.0, "adaptive_target": -1.0, "adaptive_decay": 0.9, "mirostat": 0}
-_SAMPLERS_OFF |= dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier"), 0.0)
+_SAMPLERS_OFF = {"adaptive_target": -1.0, "adaptive_decay": 0.9, "mirostat": 0, "dynatemp_range": 0.0}
 
 
 class NativeFields(CompletionFields):
@@ -159,8 +166,9 @@ class _CompletionWriter:
         limits = dict.fromkeys(("n_predict", "max_tokens"), settings["max_tokens"])
         limits |= {"seed": sampling.seed, "repeat_last_n": sampling.repetition_window}
         settings |= {name: -1 if value is None else value for name, value in limits.items()}
-        for name in ("stop", "ignore_eos"):
+        for name in ("stop", "ignore_eos", *PlainSamplerFields.model_fields):
             settings[name] = getattr(sampling, name)
+        settings["top_n_sigma"] = sampling.top_n_sigma or -1.0
         settings |= body.model_dump(include={"stream", "n_probs", "n_indent", "timings_per_token"})
         bias = [{"token": token, "bias": None if by == -math.inf else by} for token, by in sampling.logit_bias.items()]
         return _SAMPLERS_OFF | settings | {"logit_bias": bias, "grammar": body.grammar or ""}

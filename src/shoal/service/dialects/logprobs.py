@@ -4,8 +4,9 @@ import codecs
 import unicodedata
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -21,8 +22,10 @@ Entry = dict[str, Any]
 _MAX_SKIPPED = 256  # characters of a prompt that may lie between two tokens
 
 
-def token_name(vocabulary: Vocabulary, token: int) -> str:
-    """A token's text, or OpenAI's `bytes:` notation if it is not valid UTF-8 by itself."""
+def token_name(vocabulary: Vocabulary, token: int, *, as_id: bool = False) -> str:
+    """A token's text, or OpenAI's `bytes:` notation if it is not valid UTF-8 by itself. `as_id` is vLLM's notation."""
+    if as_id:
+        return f"token_id:{token}"
     piece = vocabulary.piece(token)
     try:
         return piece.decode()
@@ -30,14 +33,27 @@ def token_name(vocabulary: Vocabulary, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def as_entry(vocabulary: Vocabulary, scored: Logprob) -> Entry:
+def as_entry(vocabulary: Vocabulary, scored: Logprob, *, as_ids: bool = False) -> Entry:
     """A log probability in the shape of chat completions, which llama.cpp and Ollama use too."""
 
     def entry(token: int, logprob: float) -> Entry:
-        name, piece = token_name(vocabulary, token), vocabulary.piece(token)
+        name, piece = token_name(vocabulary, token, as_id=as_ids), vocabulary.piece(token)
         return {"id": token, "token": name, "logprob": logprob, "bytes": list(piece)}
 
     return entry(scored.token, scored.logprob) | {"top_logprobs": [entry(*top) for top in scored.top]}
+
+
+def ranked_entries(vocabulary: Vocabulary, prompt: Sequence[Logprob]) -> list[dict[str, Entry] | None]:
+    """vLLM's `prompt_logprobs`: for each token but the first, its own entry and then the likeliest, by id."""
+
+    def entries(scored: Logprob) -> dict[str, Entry]:
+        ranked = [(scored.token, scored.logprob, scored.rank), *((*top, at) for at, top in enumerate(scored.top, 1))]
+        return {
+            str(token): {"logprob": logprob, "rank": rank, "decoded_token": token_name(vocabulary, token)}
+            for token, logprob, rank in ranked
+        }
+
+    return [None, *map(entries, prompt)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +68,23 @@ class ContentLogprobs:
     """The entries that spell one choice's content, across its chunks.
 
     They leave out the end token, a stop string, the reasoning and the tool calls. A token that is only partly in the
-    content keeps its id and its log probability, and has only that part as its text.
+    content keeps its id and its log probability, and has only that part as its text. With `is_whole`, every
+    token has an entry, since a trainer pairs them with the answer's ids.
     """
 
-    def __init__(self, vocabulary: Vocabulary, request: GenerateRequest) -> None:
-        self._vocabulary, self._length = vocabulary, 0
+    def __init__(
+        self, vocabulary: Vocabulary, request: GenerateRequest, *, as_ids: bool = False, is_whole: bool = False
+    ) -> None:
+        self._vocabulary, self._length, self._as_ids, self._is_whole = vocabulary, 0, as_ids, is_whole
         starts_text = request.starts_text and not request.constraint
-        self._text = Detokenizer(vocabulary, starts_text=starts_text, kept=request.reply.marker_tokens)
+        self._text = Detokenizer(vocabulary, starts_text=starts_text, kept=request.shown_tokens(vocabulary))
         self._waiting: deque[_PlacedToken] = deque()  # tokens whose text is not all parsed yet
         self._content: deque[range] = deque()  # the content's positions in the reply, from the first of those tokens on
 
     def add(self, parsed: ParsedChunk) -> list[Entry]:
         """The entries that this chunk settles."""
+        if self._is_whole:
+            return [as_entry(self._vocabulary, each, as_ids=self._as_ids) for each in parsed.chunk.logprobs]
         for scored in parsed.chunk.logprobs:
             text = self._text.decode(scored.token)
             start, self._length = self._length, self._length + len(text)
@@ -102,13 +123,15 @@ class LegacyLogprobs:
     BOS or the end token, takes no room. It is listed all the same, since lm-eval counts on one entry for each token.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt: str) -> None:
-        self._vocabulary, self._prompt = vocabulary, prompt
-        self._text, self._offset = Detokenizer(vocabulary), len(prompt)
+    def __init__(
+        self, vocabulary: Vocabulary, prompt: str, *, shown: Collection[int] = (), as_ids: bool = False
+    ) -> None:
+        self._vocabulary, self._prompt, self._name = vocabulary, prompt, partial(token_name, vocabulary, as_id=as_ids)
+        self._text, self._offset = Detokenizer(vocabulary, kept=shown), len(prompt)
 
     def of_prompt(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> dict[str, list[Any]]:
         """The first token has no probability."""
-        first = {"tokens": token_name(self._vocabulary, tokens[0]), "token_logprobs": None, "top_logprobs": None}
+        first = {"tokens": self._name(tokens[0]), "token_logprobs": None, "top_logprobs": None}
         columns = {name: [first[name], *values] for name, values in self._columns(logprobs).items()}
         return columns | {"text_offset": token_offsets(self._vocabulary, tokens, self._prompt)}
 
@@ -123,9 +146,9 @@ class LegacyLogprobs:
         for each in logprobs:
             tops.append(dict[str, float]())
             for token, logprob in each.top:
-                tops[-1].setdefault(token_name(self._vocabulary, token), logprob)
+                tops[-1].setdefault(self._name(token), logprob)
         return {
-            "tokens": [token_name(self._vocabulary, each.token) for each in logprobs],
+            "tokens": [self._name(each.token) for each in logprobs],
             "token_logprobs": [each.logprob for each in logprobs],
             "top_logprobs": tops,
         }

@@ -27,6 +27,7 @@ PARSER_LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=5_000_000,
     verbose_errors=False,
 )
+_VLLM_HINTS = ("disable_fallback", "disable_any_whitespace", "whitespace_pattern")
 _LARK = re.compile(r"^[ \t]*(?:%llguidance\b|start[ \t]*:(?!:=))", re.MULTILINE)
 
 
@@ -68,6 +69,38 @@ class Constraint:
             if _LARK.search(grammar):
                 return Constraint(grammar, field)
             raise RequestError(f"{field} is not a valid GBNF grammar: {error}", field) from None
+
+    @staticmethod
+    def from_structured_outputs(given: Mapping[str, Any]) -> "Constraint":
+        """vLLM's form. Its settings for whitespace and for fallbacks change no valid answer, and are ignored."""
+        field = "structured_outputs"
+        kinds = [
+            (name, value)
+            for name, value in given.items()
+            if value is not None and value is not False and name not in _VLLM_HINTS
+        ]
+        match kinds:
+            case [("json", Mapping() as schema)]:
+                return Constraint.from_schema(schema, field)
+            case [("json", str(text))]:
+                with suppress(ValueError, RecursionError):
+                    if isinstance(parsed := json.loads(text), dict):
+                        return Constraint.from_schema(parsed, field)
+            case [("json_object", True)]:
+                return Constraint.from_schema({"type": "object"}, field)
+            case [("regex", str(pattern))]:
+                return Constraint.from_regex(pattern, field)
+            case [("grammar", str(grammar))]:
+                return Constraint.from_gbnf(grammar, field)
+            case [("choice", [*choices])] if choices and all(isinstance(each, str) for each in choices):
+                texts = " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
+                _check_size(texts, field)
+                return Constraint(f"start: {texts}", field)
+        raise RequestError(
+            f"{field} has {', '.join(str(name) for name, _ in kinds) or 'nothing':.120}; give it one of json (a "
+            "schema), regex, choice (a list of texts), grammar, or json_object: true",
+            field,
+        )
 
 
 def _check_size(text: str, field: str, limit: int = _MAX_GRAMMAR_BYTES) -> None:

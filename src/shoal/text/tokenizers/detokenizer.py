@@ -36,9 +36,11 @@ class Detokenizer:
         *,
         starts_text: bool = False,
         kept: Collection[int] = (),
+        keeps_stop: bool = False,
     ) -> None:
         """Special tokens are left out of the text, except for those in `kept`."""
-        self._kept = kept
+        self._kept, self._keeps_stop = kept, keeps_stop
+        self.may_stop = True  # while it is False, a stop string that ends is passed over
         self._vocabulary = vocabulary
         self._stops = stops
         self._decoder = _Utf8Decoder(errors="replace")
@@ -78,8 +80,9 @@ class Detokenizer:
         if not self._stops:
             return text
         self._held += text
-        if found := first_match(self._held, self._stops):
-            text, self._held, self.matched = self._release(found[0]), "", found[1]
+        if found := first_match(self._held, self._stops if self.may_stop else ()):
+            end = found[0] + len(found[1]) * self._keeps_stop
+            text, self._held, self.matched = self._release(end), "", found[1]
             return text
         return self._release(partial_match_start(self._held, self._stops))
 

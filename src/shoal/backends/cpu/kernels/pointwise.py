@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from shoal.backends.cpu.kernels.activations import activate, tanh
-from shoal.backends.cpu.kernels.quantise import row_mean
+from shoal.backends.cpu.kernels.quantise import norm_weight_of, row_mean
 from shoal.jit.code import F32, Value
 from shoal.jit.simd import LANES, Simd
 from shoal.models.parts import Activation
@@ -109,7 +109,7 @@ class NormArguments(NamedTuple, Generic[T]):
     source: T
     source_stride: T
     groups: T  # in each row
-    weight: T  # as wide as a whole row, like the bias
+    weights: T  # a `NormWeights`, as wide as a whole row, like the bias
     bias: T
     out: T
     out_stride: T
@@ -123,8 +123,9 @@ def normalise(v: Simd, address: Value, first: Value, last: Value, *, width: int,
         source, out = arguments.source + row * arguments.source_stride, arguments.out + row * arguments.out_stride
         centre = row_mean(v, source + group_offset, width, squared=False) if centred else None
         factor = 1.0 / v.sqrt(row_mean(v, source + group_offset, width, squared=True, centre=centre) + epsilon)
+        weight = norm_weight_of(v, arguments.weights, row)
         for start, lanes in v.slices(width):
             at = group_offset + 4 * start
             x = v.load_f32(source + at, lanes)
-            x = (x if centre is None else x - centre) * factor * v.load_f32(arguments.weight + at, lanes)
+            x = (x if centre is None else x - centre) * factor * v.load_f32(weight + at, lanes)
             v.store(out + at, x + v.load_f32(arguments.bias + at, lanes) if centred else x)

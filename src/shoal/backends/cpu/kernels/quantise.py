@@ -59,11 +59,26 @@ class RowGroup:
         return base + self.first * blocks * block_bytes
 
 
+class NormWeights(NamedTuple, Generic[T]):
+    weights: T  # padded to whole blocks: the model's own, and then each adapter's
+    stride: T
+    numbers: T  # int32: each row's adapter plus one, or 0; or no address, if no adapter has weights of its own
+
+
+def norm_weight_of(v: Simd, address: Value, row: Value) -> Value:
+    """Where a row's weight is, given a `NormWeights`."""
+    table = v.load_struct(address, NormWeights)
+    weight = v.variable(table.weights)
+    with v.when(table.numbers.differs(0)):
+        weight.set(table.weights + v.load_index(table.numbers, row) * table.stride)
+    return weight.get()
+
+
 class QuantiseArguments(NamedTuple, Generic[T]):
     row_layout: T
     source: T
     source_stride: T
-    norm_weight: T  # padded to whole blocks
+    norm_weights: T
     out: T
 
 
@@ -91,12 +106,13 @@ def quantise_rows(
         group = RowGroup.at(v, group_index.get(), layout)
         if epsilon is not None:
             inverse_rms = 1.0 / v.sqrt(row_mean(v, source, width, squared=True) + epsilon)
+            norm_weight = norm_weight_of(v, arguments.norm_weights, token.get())
         out = group.of_head(head, heads).activations_at(arguments.out, blocks, format.block_bytes)
         out += (row - group.first) * format.block_bytes
         for block in v.range(0, blocks):
             halves = _read_block(v, source, block, width)
             if epsilon is not None:
-                weights = _read_block(v, arguments.norm_weight, block, width)
+                weights = _read_block(v, norm_weight, block, width)
                 halves = [x * inverse_rms * weight for x, weight in zip(halves, weights, strict=True)]
             store_activation_block(v, format, out + block * group.rows * format.block_bytes, halves)
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shoal._errors import ClusterError, first_line
+from shoal._host.installing import install_command
 from shoal.cluster.data.channel import TlsFiles
 from shoal.options import ComputeOptions
 
@@ -18,7 +19,7 @@ _TLS_FILES = {"RAY_TLS_SERVER_CERT": "node.crt", "RAY_TLS_SERVER_KEY": "node.key
 
 def require_extra() -> None:
     if not (find_spec("ray") and find_spec("zeroconf")):
-        raise ClusterError("clusters need Ray and zeroconf; run `pip install '.[cluster]'` in Shoal's folder")
+        raise ClusterError(f"clusters need Ray and zeroconf; run `{install_command('cluster')}`")
 
 
 def configure(token: str, tls: Path | None, *, loopback: bool) -> None:

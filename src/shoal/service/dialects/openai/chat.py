@@ -129,7 +129,11 @@ async def chat(body: ChatCompletion, call: Call) -> Any:
 
     running = await call.start_chat(await call.load_for(body), build)
     writers: dict[int, _DeltaWriter] = {}  # for each choice that has started
-    logprobs = defaultdict[int, ContentLogprobs](lambda: ContentLogprobs(running.model.vocabulary, running.request))
+    as_ids = body.return_tokens_as_token_ids
+    is_whole = as_ids or body.return_token_ids
+    logprobs = defaultdict[int, ContentLogprobs](
+        lambda: ContentLogprobs(running.model.vocabulary, running.request, as_ids=as_ids, is_whole=is_whole)
+    )
 
     def parse(chunk: Chunk) -> tuple[ParsedChunk, list[Entry] | None]:
         parsed = running.parse(chunk)

@@ -1,8 +1,8 @@
 """/v1/completions, and the response around the choices of any completion, which chats share."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from importlib.metadata import version
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -14,11 +14,9 @@ from shoal.engine.results import Chunk, PrefillProgress, Result
 from shoal.options import MAX_LOGPROBS
 from shoal.service.call import Call, Event, EventStream, RunningRequest, new_id
 from shoal.service.dialects.fields import Body, CompletionFields, Prompts, split_prompts, tokenise, unwrap_prompt
-from shoal.service.dialects.logprobs import LegacyLogprobs
+from shoal.service.dialects.logprobs import LegacyLogprobs, ranked_entries
 from shoal.service.dialects.shapes import progress_fields, timings
 from shoal.text.infill import Infill
-
-_FINGERPRINT = f"shoal-{version('shoal')}"
 
 
 class StreamOptions(Body):
@@ -29,6 +27,14 @@ class StreamOptions(Body):
 class OpenAiFields(CompletionFields):
     stream_options: StreamOptions = StreamOptions()
     verbose: bool = False  # llama.cpp's: adds the prompt as the model read it
+    # vLLM's
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def request(self, model: LoadedModel, prompts: Sequence[Sequence[int]], **more: Any) -> GenerateRequest:
+        scores_prompt = {} if self.prompt_logprobs is None else {"prompt_logprobs": True}
+        return replace(super().request(model, prompts, **more | scores_prompt), ranked_prompt=self.prompt_logprobs)
 
 
 async def completion_response(
@@ -41,20 +47,43 @@ async def completion_response(
 ) -> Any:
     """`choices` gives one choice for a whole result, and one for each event of a streamed chunk."""
     common = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": running.name}
-    common["system_fingerprint"] = _FINGERPRINT
+    common["system_fingerprint"] = running.handle.provenance.system_fingerprint
     latest: Chunk | None = None
+    started: set[int] = set()
+
+    def with_ids(chunk: Chunk) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """A chunk's choices with vLLM's fields, and those that a chat has beside its choices."""
+        listed, of_prompt = choices(chunk), dict[str, Any]()
+        if isinstance(chunk, PrefillProgress):
+            return listed, of_prompt
+        if chunk.index not in started:
+            started.add(chunk.index)
+            if body.return_token_ids:
+                of_prompt["prompt_token_ids"] = list(running.request.prompts[chunk.index // body.n])
+            if body.prompt_logprobs is not None:
+                of_prompt["prompt_logprobs"] = ranked_entries(running.model.vocabulary, chunk.prompt_logprobs)
+        own = {"token_ids": list(chunk.tokens)} if body.return_token_ids else {}
+        if own or of_prompt:
+            listed = listed or [_empty_choice(chunk, kind)]
+            listed[-1] |= own
+            if kind == "text_completion":
+                listed[0], of_prompt = listed[0] | of_prompt, {}
+        return listed, of_prompt
 
     def unstreamed(results: list[Result]) -> dict[str, Any]:
-        all_choices = [choice for result in results for choice in choices(result)]
+        parts = list(map(with_ids, results))
+        all_choices = [choice for listed, _ in parts for choice in listed]
         fields = {"choices": all_choices, "usage": _usage(running), "timings": timings(results[0])}
-        return common | fields | _verbose(running, body, results[0])
+        return common | fields | parts[0][1] | _verbose(running, body, results[0])
 
     def translate(chunk: Chunk) -> Iterator[Event]:
         nonlocal latest
         latest, progress = chunk, progress_fields(chunk)
-        listed = choices(chunk) or ([_empty_choice(chunk, kind)] if progress else [])
+        listed, of_prompt = with_ids(chunk)
+        listed = listed or ([_empty_choice(chunk, kind)] if progress else [])
         for choice in listed:
             event: dict[str, Any] = {**common, "choices": [choice], **progress}
+            event |= of_prompt if choice is listed[0] else {}
             if body.stream_options.continuous_usage_stats:
                 event["usage"] = _usage(running)
             if choice["finish_reason"] or (body.timings_per_token and choice is listed[-1]):
@@ -136,7 +165,12 @@ async def complete(body: Completion, call: Call) -> Any:
             prompt, tokens = unwrap_prompt(prompts[number]), running.request.prompts[number]
             if not isinstance(prompt, str):
                 prompt = vocabulary.decode(tokens) if body.echo or scored else ""
-            started[chunk.index] = LegacyLogprobs(vocabulary, prompt)
+            started[chunk.index] = LegacyLogprobs(
+                vocabulary,
+                prompt,
+                shown=running.request.shown_tokens(vocabulary),
+                as_ids=body.return_tokens_as_token_ids,
+            )
             if body.echo:
                 text = prompt + text
                 columns = started[chunk.index].of_prompt(tokens, chunk.prompt_logprobs) if scored else None

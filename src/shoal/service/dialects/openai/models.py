@@ -18,5 +18,9 @@ def get_model(name: str, call: Call, registry: Registry) -> dict[str, Any]:
 
 def _model(registry: Registry, name: str, card: ModelCard) -> dict[str, Any]:
     real_name = (registry.names.aliases | registry.names.adapters).get(name, name)
-    context = next((each.model.ctx_size for each in registry.runners() if each.name == real_name), card.spec.context)
-    return {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal", "max_model_len": context}
+    model = next((each.model for each in registry.runners() if each.name == real_name), None)
+    entry = {"id": name, "object": "model", "created": int(card.modified), "owned_by": "shoal"}
+    if not model:
+        return entry | {"max_model_len": card.spec.context}
+    provenance = model.provenance_with(name if name in model.adapters else None)
+    return entry | {"max_model_len": model.ctx_size, "meta": provenance.fields()}
