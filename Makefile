@@ -12,8 +12,9 @@ serve: .venv/has-base
 	$(BIN)/shoal serve $(MODEL)
 
 # Without bytecode files, each of the tests' subprocesses would compile Shoal again.
-test: .venv/has-test
+test: .venv/has-test .venv/training/is-ready
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= .venv/training/bin/python -m pytest -q tests/training/test_peers.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -46,4 +47,12 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(if $(filter base,$*),,[$*])'
+	@touch $@
+
+# transformers needs an older tokenizers than constraints.txt has. So it gets an environment that lies over .venv.
+.venv/training/is-ready: .venv/has-test
+	$(BIN)/python -m venv .venv/training
+	$(BIN)/python -c 'import sysconfig; print("import site; site.addsitedir(%r)" % sysconfig.get_path("purelib"))' \
+		> "$$(.venv/training/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/base.pth"
+	.venv/training/bin/pip install --quiet lm-eval==0.4.13 'chardet>=7.8' peft==0.22.0 transformers==5.27.1
 	@touch $@

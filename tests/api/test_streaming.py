@@ -40,7 +40,7 @@ def test_chunks_that_are_ready_together_go_out_in_one_write(tiny_server, script,
 
     monkeypatch.setattr(Mailbox, "take_async", take_everything)
     script("abcdef")
-    body = json.dumps({"prompt": "a", "stream": True})
+    body = json.dumps({"prompt": "a", "stream": True, "cache_prompt": False})  # or earlier answers would be drafted
     head = f"POST /completion HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
     with tiny_server.connect() as connection, connection.makefile("rb") as reader:
         connection.sendall((head + body).encode())

@@ -24,8 +24,8 @@ def test_auto_says_why_and_a_missing_extra_gives_its_command(monkeypatch):
     assert select.choose(ComputeOptions()).describe().endswith("(auto: no GPU found)")
     monkeypatch.setattr(select, "_ACCELERATORS", {"an NVIDIA GPU": ("torch", "cuda", lambda: True)})
     runtime = select.choose(ComputeOptions())
-    assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'.[torch]'" in runtime.reason
-    with pytest.raises(shoal.ShoalError, match=r"pip install '\.\[mlx\]'"):
+    assert runtime.name == "cpu" and "NVIDIA GPU is not used" in runtime.reason and "'torch>=" in runtime.reason
+    with pytest.raises(shoal.ShoalError, match="pip install 'mlx"):
         select.choose(ComputeOptions(backend="mlx"))
 
 

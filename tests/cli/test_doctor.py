@@ -20,7 +20,7 @@ def test_it_describes_the_machine_and_finds_the_recorded_bits(capsys):
     lines = dict(re.split(r"  +", line, maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert (lines["Kernels"], lines["Threads"][:2]) == (host_targets()[0].lowering, "3,")
     assert lines["Memory"].startswith("300 MB free") and lines["Bandwidth"].endswith("B/s")
-    assert lines["Back end cpu"].startswith("cpu with") and "pip install '.[mlx]'" in lines["Back end mlx"]
+    assert lines["Back end cpu"].startswith("cpu with") and "pip install 'mlx" in lines["Back end mlx"]
     assert lines["Same bits"].startswith("dense matches, MoE matches, recurrent matches")
 
 

@@ -113,7 +113,7 @@ def test_closing_the_engine_ends_its_job_and_fails_no_row(tiny, tmp_path, steps)
         ("leave out n", {"sampling": shoal.Sampling(n=2)}),
         ("`limit` is 0", {"limit": 0}),
         ("`template` is 1; it should be a valid string", {"template": 1}),
-        ("no adapter named 'x'", {"adapter": "x"}),
+        ("no adapter is named 'x'", {"adapter": "x"}),
     ],
 )
 def test_bad_arguments_are_refused_and_leave_no_file(engine, tmp_path, words, options):

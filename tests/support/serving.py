@@ -60,7 +60,13 @@ class RunningServer:
 def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, port=0, **options):
     """`access` has `ServerOptions`, such as `api_keys`."""
     sources = [str(model) for model in models]
-    registry = Registry(sources, LoadOptions(**options), allow_downloads=allow_downloads, max_queue=max_queue)
+    registry = Registry(
+        sources,
+        LoadOptions(**options),
+        allow_downloads=allow_downloads,
+        max_queue=max_queue,
+        adapter_dir=(access or {}).get("adapter_dir"),
+    )
     server = HttpServer(registry, Access(ServerOptions(**access or {})), "127.0.0.1", port)
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()

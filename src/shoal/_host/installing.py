@@ -7,11 +7,11 @@ from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 
 def install_command(extra: str) -> str:
     """It names the extra's own packages, so it needs neither a checkout nor Shoal's address."""
+    from packaging.requirements import Requirement  # only an error needs it
+
     wanted = (each for each in map(Requirement, requires("shoal") or ()) if each.marker)
     packages = [
         f"{each.name}{f'[{names}]' if (names := ','.join(each.extras)) else ''}{each.specifier}"

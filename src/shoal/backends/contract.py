@@ -76,11 +76,11 @@ class SamplingParams:
     repetition_window: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logprobs: int | None = None  # alternatives to report; None reports no logprobs at all
     typical_p: float = 1.0
     top_n_sigma: float = 0.0
     xtc_probability: float = 0.0
     xtc_threshold: float = 0.1
-    logprobs: int | None = None  # alternatives to report; None reports no logprobs at all
     ranked_targets: int | None = None  # if set, a readout's targets get their ranks, and this many alternatives
 
     @property

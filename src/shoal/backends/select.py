@@ -93,9 +93,8 @@ def _backend_for(device: str) -> str:
 
 
 def _start(name: str, device: str | None, compute: ComputeOptions) -> Runtime:
-    command = f"`{install_command(name)}`"
     if name not in installed_backends():
-        raise RequestError(f"the {name} back end is not installed; run {command}", "backend")
+        raise RequestError(f"the {name} back end is not installed; run `{install_command(name)}`", "backend")
     if compute.threads and not capabilities(name).thread_count:
         raise RequestError(
             f"the {name} back end chooses its own threads; leave out `threads`, or use `backend='cpu'`", "threads"
@@ -103,6 +102,8 @@ def _start(name: str, device: str | None, compute: ComputeOptions) -> Runtime:
     try:
         module = import_module(f"shoal.backends.{name}.runtime")
     except (ImportError, OSError) as error:
-        raise RequestError(f"{name} fails to load ({first_line(error)}); run {command}", "backend") from None
+        raise RequestError(
+            f"{name} fails to load ({first_line(error)}); run `{install_command(name)}`", "backend"
+        ) from None
     runtime: Runtime = module.start(device, compute.threads or _host.usable_cores())
     return replace(runtime, memory_cap=int(compute.gpu_memory)) if compute.gpu_memory else runtime

@@ -22,6 +22,7 @@ from shoal.checkpoints.tensor import DerivedTensor, HeldTensor, Tensor, files_of
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.plan import LoadPlan, build_planned, plan_draft
 from shoal.engine.provenance import weights_name
+from shoal.models.kv_precision import with_8_bit_kv
 from shoal.models.spec import Model
 
 _CHUNK_VALUES = 1 << 20
@@ -60,7 +61,7 @@ def plan_update(
     checkpoint, folder = _with_weights(plan.checkpoint, weights)
     try:
         options = plan.options.replace(adapters={name: each.path for name, each in loaded.adapters.items()})
-        model = build_planned(plan.runtime, checkpoint, options, mtp=plan.mtp_head is not None)
+        model = build_planned(plan.runtime, checkpoint, options.replace(kv_type="f16"), mtp=plan.mtp_head is not None)
         model = (
             model if plan.model.vision or not model.vision else model.text_only(plan.model.spec.vision_refusal or "")
         )
@@ -72,6 +73,7 @@ def plan_update(
         for tensor in checkpoint.tensors.values():
             if isinstance(tensor, GivenTensor):
                 tensor.readers.clear()
+    model = model if options.kv_type == "f16" else with_8_bit_kv(model)  # which reads weights of earlier updates too
     mtp_head = replace(plan.mtp_head, model=model.mtp) if plan.mtp_head and model.mtp else None
     model, draft = replace(model, mtp=None, taps=plan.model.taps), plan.draft
     if draft and draft.files and draft.model.draft_head:  # it shares some of the model's tensors

@@ -85,6 +85,7 @@ def test_progress_rises_from_the_cached_tokens_to_the_whole_prompt_and_changes_n
 def test_a_stream_has_timings_for_each_token_if_asked_and_with_its_usage(tiny_server, script):
     script("abc")
     body = {"prompt": "a", "stream": True, "timings_per_token": True, "stream_options": {"include_usage": True}}
+    body["cache_prompt"] = False  # or earlier answers would be drafted
     for path in ("/completion", "/v1/completions"):
         assert [event["timings"]["predicted_n"] for event in events_of(tiny_server.post(path, **body))] == [
             1,

@@ -36,7 +36,7 @@ from tests.backends.cpu.support import CAPACITY, SPEC, TOKENS, span
 WIDTH, CONTEXT, THREADS = 2048, 4096, 32
 # These pass once over a few thousand values of a token, in less time than it takes to share them out.
 BY_TOKEN = {"embed", "copy_rows", "quantise_rows", "normalise", "gate", "rope_and_store", "route", "scan_coefficients"}
-BY_TOKEN |= {"combine", "merge_partitions"}
+BY_TOKEN |= {"combine", "merge_partitions", "_no_update"}
 
 
 def linear(rows, columns=WIDTH):

@@ -177,7 +177,7 @@ def test_what_cannot_be_read_or_written_is_named(typed, tmp_path, monkeypatch):
         prompts(tmp_path / "zone")
     monkeypatch.setattr("shoal.jobs.formats.inputs.find_spec", lambda _: None)
     for use in (prompts, check_output_name):
-        with pytest.raises(JobError, match=r"pip install '\.\[parquet\]'"):
+        with pytest.raises(JobError, match="pip install 'pyarrow>="):
             use(typed)
 
 

@@ -359,7 +359,8 @@ def _draw_from_typical(v: Simd, row: _Row, peak: Value) -> Value:
     """Typical-p keeps the weights nearest to a centre: that of a token whose surprise is the entropy."""
 
     def moment_of(logits: Value) -> Value:
-        return row.weights(logits, peak) * ((logits - peak.to(F32)) * row.scale).at_least(_NEGLIGIBLE)
+        exponents: Value = (logits - peak.to(F32)) * row.scale
+        return row.weights(logits, peak) * exponents.at_least(_NEGLIGIBLE)
 
     total = row.sums.total()
     centre = _exp(row.total(moment_of) / (total * maths.LOG2_E))
@@ -376,7 +377,7 @@ def _draw_from_typical(v: Simd, row: _Row, peak: Value) -> Value:
 
 
 def _typical_mass(row: _Row, total: Value) -> Value:
-    return (row.typical_p * total).at_least(1e-30)
+    return (total * row.typical_p).at_least(1e-30)
 
 
 def _draw_near(v: Simd, row: _Row, weights: _Doubles, centre: Value, nearness: Value) -> Value:
