@@ -368,6 +368,7 @@ class JobOptions(ChatOptions):
         list[str], Flag("Label each row with the likeliest of these, and its confidence.", "A,B,C", form="csv")
     ] = []
     image_column: Annotated[str | None, Flag("A column of pictures' paths, relative to the input file.", "NAME")] = None
+    document_column: Annotated[str | None, Flag("A column of paths of PDFs or text files, likewise.", "NAME")] = None
     sheet: Annotated[str | None, Flag("The workbook's sheet to read.", "NAME")] = None
     header_row: Annotated[
         int | None, Field(ge=0, le=1 << 31), Flag("The line that has the columns' names, or 0 if none has.", "N")
@@ -410,6 +411,10 @@ class JobOptions(ChatOptions):
         if unused := [name for name in self.request_options() if name not in ("system", "choices")]:
             raise OptionError("choices", f"scores its labels and samples nothing; leave out {mentions(unused)}")
         return self
+
+    @property
+    def has_files(self) -> bool:
+        return self.image_column is not None or self.document_column is not None
 
     def request_options(self) -> dict[str, Any]:
         """The options that are set and that change each row's request, sampling fields included."""

@@ -1,11 +1,11 @@
-"""Real coding agents against a scripted model: `python -m tests.support.agents NODE_MODULES [AGENT...]`.
+"""Real agents, through `shoal launch`, on a scripted model: `python -m tests.support.agents NODE_MODULES [AGENT...]`.
 
 Install them first: `npm install --prefix FOLDER @openai/codex opencode-ai @anthropic-ai/claude-code ai @ai-sdk/openai`.
 They check for updates and send telemetry, so they and the server run in a network namespace with only loopback, and
 each gets an empty home, a cleared environment and a made-up key.
 """
 
-import json
+import os
 import re
 import socket
 import subprocess
@@ -43,35 +43,27 @@ console.log(text);
 """
 
 
-def codex(modules, home, url, model="default"):
-    (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(
-        f'model = "{model}"\nmodel_provider = "shoal"\nmodel_context_window = 32768\n\n'
-        f'[model_providers.shoal]\nname = "Shoal"\nbase_url = "{url}/v1"\nenv_key = "SHOAL_API_KEY"\n'
-    )
+def launched(agent, program, home, *arguments):
+    """`shoal launch`, which finds the agent's own program on the PATH."""
+    (home / "bin").mkdir()
+    (home / "bin" / agent).symlink_to(program)
+    return [sys.executable, "-m", "shoal", "launch", agent, "--", *arguments], {"SHOAL_HOME": os.environ["SHOAL_HOME"]}
+
+
+def codex(modules, home, url):
     program = next(modules.glob("@openai/codex-*/vendor/*/bin/codex"))
     calls = ("exec_command", {"cmd": "ls"}), ("exec_command", {"cmd": f"cat {NOTE}"})
-    return [program, "exec", "--skip-git-repo-check", "--sandbox", "read-only", TASK], {"SHOAL_API_KEY": KEY}, calls
+    return *launched("codex", program, home, "exec", "--skip-git-repo-check", "--sandbox", "read-only", TASK), calls
 
 
 def opencode(modules, home, url):
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{url}/v1", "apiKey": KEY},
-        "models": {"default": {"limit": {"context": 32768, "output": 8192}}},
-    }
-    (home / ".config/opencode").mkdir(parents=True)
-    (home / ".config/opencode/opencode.json").write_text(
-        json.dumps({"model": "shoal/default", "provider": {"shoal": provider}})
-    )
     calls = ("bash", {"command": "ls", "description": "List"}), ("read", {"filePath": str(home / "project" / NOTE)})
-    return [min(modules.glob("opencode-*/bin/opencode")), "run", TASK], {}, calls
+    return *launched("opencode", min(modules.glob("opencode-*/bin/opencode")), home, "run", TASK), calls
 
 
 def claude(modules, home, url):
     calls = ("Bash", {"command": "ls"}), ("Read", {"file_path": str(home / "project" / NOTE)})
-    program = next(modules.glob("@anthropic-ai/claude-code-*/claude"))
-    return [program, "-p", TASK], {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": KEY}, calls
+    return *launched("claude", next(modules.glob("@anthropic-ai/claude-code-*/claude")), home, "-p", TASK), calls
 
 
 def ai_sdk(modules, home, url):
@@ -102,7 +94,7 @@ def run(agent, modules, server, model, home):
     (home / "project" / NOTE).write_text(PASSWORD)
     command, variables, calls = AGENTS[agent](modules, home, server.url)
     model.reply, model.turns = find_the_password(calls), []
-    variables |= {"HOME": str(home), "PATH": "/usr/local/bin:/usr/bin:/bin"}
+    variables |= {"HOME": str(home), "PATH": f"{home}/bin:/usr/local/bin:/usr/bin:/bin"}
     done = subprocess.run(
         command, cwd=home / "project", env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=300
     )
@@ -132,7 +124,7 @@ def main_isolated(modules, folder, *agents):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this without --isolated"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_HOME", f"{folder}-home")
-        with serving(folder, threads=1) as server:
+        with serving(folder, access={"api_key": KEY}, threads=1) as server:
             model = ScriptedChat(patch)
             for agent in agents:
                 run(agent, Path(modules), server, model, Path(folder).with_name(agent))

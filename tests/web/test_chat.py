@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from shoal.checkpoints.locate import download
 from tests.support.browser import MARKUP, button, check_view, double_click, hold_enter, open_view
 from tests.support.chat_view import ask, attach, exported, send, store_chats, texts, wait_for_reply
+from tests.support.documents import pdf
 from tests.support.pictures import draw, encoded
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.families import write_llava
@@ -292,6 +293,15 @@ def test_a_deleted_model_is_downloaded_only_when_the_user_agrees(page, hub, tiny
         expect(texts(page)).to_have_text(["First", "ok", "Second", "ok"])
 
 
+def test_a_pdf_is_attached_as_its_text(page, tiny_server, bodies, script):
+    script("ok")
+    page.goto(tiny_server.url)
+    attach(page, ("a.pdf", "application/pdf", pdf("One", "Two")))
+    expect(page.locator("#composer .file")).to_contain_text("a.pdf")
+    ask(page, "Read")
+    assert bodies[0]["messages"][0]["content"] == "File: a.pdf\n```\n[Page 1]\nOne\n\n[Page 2]\nTwo\n```\n\nRead"
+
+
 def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_path, bodies):
     picture = ("a.png", "image/png", encoded(draw("page")))
     with serving(tiny, write_llava(tmp_path / "llava")) as served:
@@ -302,7 +312,7 @@ def test_each_chat_has_its_own_model_settings_and_attachments(page, tiny, tmp_pa
         button(page, "Save").click()
         notes = (f"{MARKUP}.md", "text/markdown", "café\r\n```".encode("utf-16"))
         attach(page, notes, ("a.pdf", "application/pdf", b"%PDF-1.7"), picture)
-        expect(page.get_by_role("alert")).to_contain_text(["a.pdf is neither plain text", "tiny can't read pictures"])
+        expect(page.get_by_role("alert")).to_contain_text(["a.pdf is a damaged PDF", "tiny can't read pictures"])
         button(page, "Remove picture 1").click()
         ask(page, "Read")
         expect(page.get_by_role("alert")).to_have_count(0)

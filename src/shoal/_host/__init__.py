@@ -1,11 +1,13 @@
 """The machine's resources that this process may use: cores, memory and a folder for stored state."""
 
+import ctypes
 import os
 import shutil
 import sys
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 if sys.platform == "win32":
     from shoal._host import windows as _system
@@ -45,6 +47,16 @@ def avoid_efficiency_cores() -> None:
 def free_memory() -> int:
     """Bytes that can be allocated without swapping or exceeding a cgroup's limit or a ulimit."""
     return max(_system.free_memory(), 0)
+
+
+def is_running(process: int) -> bool:
+    return psutil.pid_exists(process)
+
+
+def trim_memory() -> None:
+    """Return freed memory to the system. Only glibc holds on to much of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def open_direct(path: str, flags: int) -> int:

@@ -1,6 +1,8 @@
 """Who may call the server: its API keys, and the checks that stop other sites' pages from calling it."""
 
+import hmac
 import ipaddress
+import secrets
 import socket
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -8,17 +10,19 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from shoal._errors import ShoalError
+from shoal._local_server import PROOF_PATH
 from shoal.api.keys import Keyring
 from shoal.options import ServerOptions
 from shoal.service.callers import Caller
 
-_PUBLIC_PATHS = ("/", "/health", "/v1/health")
+_PUBLIC_PATHS = ("/", "/health", "/v1/health", PROOF_PATH)
 _VISITOR = Caller(is_admin=False, is_only_user=False, may_load=False)  # on a path that needs no key
 
 
 class Access:
     def __init__(self, options: ServerOptions, read_changes: Callable[[], ServerOptions | None] = lambda: None) -> None:
         self.keys = Keyring(options, read_changes)
+        self.secret = secrets.token_urlsafe(32)  # a key for the commands of the server's own user
         self.origins = [origin.rstrip("/") for origin in options.allow_origin]  # besides the server's own; * is any
         self.image_hosts = [host.lower() for host in options.allow_image_host]
         machine = socket.gethostname().lower()
@@ -44,7 +48,8 @@ class Access:
             return Caller(may_load=origin is not None or method != "GET" or not self._may_be_cross_site(headers))
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for offered in (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
-            if caller := self.keys.authenticate(offered.encode("latin-1")):
+            is_own = hmac.compare_digest(offered.encode("latin-1"), self.secret.encode())
+            if caller := self.keys.caller_named("") if is_own else self.keys.authenticate(offered.encode("latin-1")):
                 return caller
         raise ShoalError(
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from shoal._errors import RequestError, ShoalError
-from shoal.api import batches, monitoring
+from shoal.api import batches, local, monitoring
 from shoal.api.access import Access
 from shoal.api.dashboard import jobs, models, page
 from shoal.api.middleware import CallDep, RegistryDep, RequestMiddleware, new_router, watch_for_disconnect
@@ -44,8 +44,9 @@ def create_app(
     service = Service(registry, access.image_hosts)
     app.state.registry, app.state.service = registry, service
     app.state.supervisor = Supervisor(registry, service, access.keys.caller_named)
+    app.state.access = access
     app.state.started, app.state.is_draining = started, is_draining
-    for router in (_endpoints, *(each.router for each in (monitoring, batches, page, jobs, models))):
+    for router in (_endpoints, *(each.router for each in (monitoring, batches, page, jobs, models, local))):
         app.include_router(router)
     for kind in (ShoalError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)

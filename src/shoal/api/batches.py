@@ -14,7 +14,7 @@ from starlette.responses import FileResponse, Response
 
 from shoal._errors import RequestError, ShoalError
 from shoal.api.middleware import JobsDep, limited_body, new_router
-from shoal.jobs.formats.text_files import replace_invalid
+from shoal.text.encodings import replace_invalid
 from shoal.jobs.server import batches
 from shoal.service.dialects.fields import Body, Metadata
 

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from contextlib import closing
 import uvicorn
 
 from shoal._errors import ShoalError
+from shoal._local_server import LocalServer
 from shoal.api.access import Access
 from shoal.api.app import create_app
 from shoal.api.connections import TimedConnection
@@ -32,6 +34,8 @@ class HttpServer:
         self._socket = _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        own = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
+        self._local = LocalServer(own, port, os.getpid(), access.secret)
         if not ipaddress.ip_address(address).is_loopback:
             try:
                 access.keys.open_to_network()
@@ -61,7 +65,8 @@ class HttpServer:
         """Serve until `stop`, or on the main thread until SIGTERM or SIGINT. Requests in progress finish first."""
         threading.Thread(target=self._load_served, name="shoal-start", daemon=True).start()
         try:
-            asyncio.run(self._serve())
+            with self._local.announced():
+                asyncio.run(self._serve())
         finally:
             self._registry.close()
             self._socket.close()

@@ -2,12 +2,13 @@
 
 import errno
 import gc
+import json
 import logging
 import os
 import sys
 from collections.abc import Collection, Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -20,10 +21,12 @@ log = logging.getLogger(__name__)
 _COMMANDS = {
     "run": ("run:run", "Answer prompts, or chat."),
     "serve": ("serve:serve", "Serve the OpenAI, Anthropic, Ollama and llama.cpp APIs."),
+    "launch": ("launch:launch", "Run Codex, Claude Code or OpenCode on a model here."),
     "batch": ("batch:batch", "Answer every row of a file."),
     "join": ("join:join", "Add this machine to a cluster."),
     "status": ("monitor:status", "Draw a server's nodes and their layers."),
     "ps": ("monitor:ps", "List the models that a server has loaded."),
+    "stop": ("monitor:stop", "Unload a model from your server."),
     "bench": ("bench:bench", "Measure prefill and decode speed."),
     "show": ("show:show", "Say what a model can do, and whether it fits here."),
     "check": ("check:check", "Try whether a model has loaded rightly."),
@@ -48,7 +51,6 @@ def build_app(runnable: Collection[str] = _COMMANDS) -> typer.Typer:
         help=_HELP,
         callback=_options,
         no_args_is_help=True,
-        add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -83,7 +85,10 @@ def main() -> None:
     start_logging()
     try:
         gc.disable()  # imports leave little garbage, and looking for it takes a sixth of their time
-        app = build_app([word for word in sys.argv[1:] if not word.startswith("-")][:1])
+        words = sys.argv[1:]
+        if "_SHOAL_COMPLETE" in os.environ:  # a shell passes the line that it completes in one of these
+            words = (os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")).split()[1:]
+        app = build_app([word for word in words if not word.startswith("-")][:1])
         gc.freeze()
         gc.enable()
         app(prog_name="shoal")
@@ -102,8 +107,12 @@ def tune_interpreter() -> None:
     gc.freeze()  # full collections would otherwise walk every imported module, and stall the streams
 
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def print_table(rows: Sequence[Sequence[str]], file: TextIO | None = None) -> None:
     """Plain columns, which a script can cut."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip(), file=file)

@@ -68,8 +68,8 @@ def batch(
     if truth_column is not None and not job_options.choices:
         raise RequestError("--truth-column checks the labels of --choices; add those, or leave it out")
     job_options = job_options.replace(
-        # Only a question about a picture may have no {column}.
-        template=prompt_or_file("template", job_options.template, may_be_prose=job_options.image_column is not None),
+        # Only a question about a picture or a document may have no {column}.
+        template=prompt_or_file("template", job_options.template, may_be_prose=job_options.has_files),
         system=prompt_or_file("system", job_options.system),
         sampling=changed_sampling(sampling),
     )

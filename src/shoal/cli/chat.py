@@ -23,9 +23,7 @@ from rich.syntax import Syntax
 from shoal import _host
 from shoal._errors import ContextError, RequestError
 from shoal.cli.logs import with_flags
-from shoal.cli.prompts import Attachments, SpeedMeter, print_answers, without_controls
-from shoal.engine.results import Chunk
-from shoal.library.replies import Stream
+from shoal.cli.prompts import Answers, Attachments, Piece, SpeedMeter, print_answers, without_controls
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +101,7 @@ class Chat:
     """`reply` starts the answer to some messages. The attachments go with the first turn."""
 
     def __init__(
-        self, reply: Callable[[list[Message]], Stream], editor: Editor, system: str | None, attachments: Attachments
+        self, reply: Callable[[list[Message]], Answers], editor: Editor, system: str | None, attachments: Attachments
     ) -> None:
         self._reply, self._editor, self._system, self._attachments = reply, editor, system, attachments
         self._turns: list[Message] = []
@@ -151,7 +149,7 @@ class Chat:
                 speed = SpeedMeter(stream)
                 answer = show_markdown(speed, self._screen) if is_drawn else print_answers(speed)[0]
         except RequestError as error:
-            advice = ", or type /clear" if isinstance(error, ContextError) and self._turns else ""
+            advice = ", or type /clear" if error.code == ContextError.code and self._turns else ""
             self._note(f"error: {with_flags(str(error))}{advice}", style="red")
         except KeyboardInterrupt:
             self._note(("" if is_drawn else "\n") + "stopped; that turn is forgotten")
@@ -185,7 +183,7 @@ class _Answer(Markdown):
                 token.type = "hardbreak"
 
 
-def show_markdown(chunks: Iterable[Chunk], console: Console) -> str:
+def show_markdown(chunks: Iterable[Piece], console: Console) -> str:
     """Gives the answer's own text.
 
     A terminal can't redraw what has scrolled away. So each finished block is printed once, and only the end of the

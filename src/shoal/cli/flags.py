@@ -14,15 +14,28 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from typer import Argument, Option
 
 from shoal._errors import RequestError, first_line
-from shoal.checkpoints.locate import served_name
-from shoal.jobs.formats.text_files import decode_text
 from shoal.options import LoadOptions, OptionError, Options, flags_of
+from shoal.text.encodings import decode_text
 
 Command = Callable[..., None]
 
-ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="A Hugging Face id, id:Q4_K_M, a folder, a .gguf file or Ollama's name:tag.")
-]
+
+def complete_model(incomplete: str) -> list[str]:
+    """The downloaded models whose names start like this, with or without their owner."""
+    from shoal.checkpoints.locate import downloaded_models
+
+    names = list(downloaded_models())
+    short = [name.rpartition("/")[2] for name in names] if incomplete else []
+    return [name for name in names if name.startswith(incomplete)] or [n for n in short if n.startswith(incomplete)]
+
+
+def model_argument(metavar: str = "MODEL") -> Any:
+    text = "A Hugging Face id, id:Q4_K_M, a folder, a .gguf file or Ollama's name:tag."
+    return Argument(metavar=metavar, help=text, autocompletion=complete_model, show_default=False)
+
+
+ModelArgument = Annotated[str, model_argument()]
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,7 @@ def _parameter(schema: type, name: str) -> inspect.Parameter:
     elif default not in (None, False, []) and "[default:" not in help:
         help += f"  [default: {word if default is True else default}]"
     info = (
-        Argument(metavar=flag.metavar, help=help, show_default=False)
+        Argument(metavar=flag.metavar, help=help, show_default=False, autocompletion=complete_model)
         if name == "models"
         else Option(
             f"--{word}/--no-{word}" if default is True or (default is None and kind is bool) else f"--{word}",
@@ -143,6 +156,8 @@ def model_source(source: str, folder: Path | None) -> str:
 
 def _named_models(option: str, values: list[str], folder: Path | None) -> dict[str, str]:
     """Each value is NAME=PATH, or a PATH alone, which is named as a model would be."""
+    from shoal.checkpoints.locate import served_name  # slow to import, and most commands name no adapter
+
     models: dict[str, str] = {}
     for value in values:
         name, _, source = value.partition("=") if "=" in value and not Path(value).exists() else (None, "", value)

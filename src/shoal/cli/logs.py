@@ -7,7 +7,8 @@ from datetime import datetime
 
 from shoal._errors import spell_settings
 
-_QUOTE_ROWS = ("shoal.jobs.formats", "shoal.jobs.job", "shoal.jobs.store")  # their advice is for a job's author
+# These quote what users sent, and their advice is for those users.
+_QUOTE_ROWS = ("shoal.jobs.formats", "shoal.jobs.job", "shoal.jobs.store", "shoal.text.encodings")
 
 _handler = logging.StreamHandler()
 

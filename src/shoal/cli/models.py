@@ -11,15 +11,21 @@ from shoal._errors import ModelNotFoundError, OutOfMemoryError
 from shoal._host import format_bytes
 from shoal.catalog.damage import damaged_models
 from shoal.catalog.downloads import ModelFiles
-from shoal.catalog.listing import describe_model, downloaded_cards
+from shoal.catalog.listing import ModelCard, describe_model, downloaded_cards
 from shoal.checkpoints.locate import full_name, hint
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
-from shoal.cli import print_table
+from shoal.cli import print_json, print_table
+from shoal.cli.flags import JsonFlag, complete_model
 
 log = logging.getLogger(__name__)
 
-Names = Annotated[list[str], Argument(metavar="MODEL...", help="Hugging Face ids, as OWNER/NAME or OWNER/NAME:Q4_K_M.")]
+Names = Annotated[
+    list[str],
+    Argument(
+        metavar="MODEL...", help="Hugging Face ids, as OWNER/NAME or OWNER/NAME:Q4_K_M.", autocompletion=complete_model
+    ),
+]
 
 
 def pull(models: Names) -> None:
@@ -45,7 +51,7 @@ def pull(models: Names) -> None:
         print(f"{name} is ready: {card.parameter_size} parameters, {format_bytes(card.size)}", file=sys.stderr)
 
 
-def list_models() -> None:
+def list_models(as_json: JsonFlag = False) -> None:
     """List the downloaded models that Shoal can run, Ollama's too.
 
     \b
@@ -54,6 +60,8 @@ def list_models() -> None:
     cards = downloaded_cards()
     for name in damaged_models(cards):
         log.warning("%s is damaged; fetch it again with `shoal pull`, or delete it with `shoal rm`", name)
+    if as_json:
+        return print_json([_listed(name, card) for name, card in cards.items()])
     rows = [
         (name, card.parameter_size, card.format, format_bytes(card.size), f"{datetime.fromtimestamp(card.modified):%F}")
         for name, card in cards.items()
@@ -62,6 +70,12 @@ def list_models() -> None:
         print("no models are downloaded; fetch one with `shoal pull`", file=sys.stderr)
         return
     print_table([("NAME", "PARAMETERS", "FORMAT", "SIZE", "MODIFIED"), *rows])
+
+
+def _listed(name: str, card: ModelCard) -> dict[str, object]:
+    facts = {"name": name, "family": card.spec.architecture, "parameters": card.parameters, "format": card.format}
+    modified = datetime.fromtimestamp(card.modified).astimezone().isoformat(timespec="seconds")
+    return facts | {"size": card.size, "context": card.spec.context, "modified": modified}
 
 
 def rm(models: Names) -> None:

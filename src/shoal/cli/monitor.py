@@ -1,10 +1,12 @@
-"""shoal ps and shoal status, which read from a server that is running."""
+"""shoal ps, status and stop, which talk to a server that is running."""
 
 import json
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from itertools import islice
 from typing import Annotated, Any
 
 import httpx2
@@ -18,17 +20,26 @@ from typer import Option
 
 from shoal._errors import ShoalError
 from shoal._host import format_bytes, format_link
-from shoal.cli import print_table
+from shoal._local_server import LocalServer
+from shoal.cli import print_json, print_table
+from shoal.cli.flags import JsonFlag, ModelArgument
+from shoal.cli.served import wanted
 
-Host = Annotated[str, Option(envvar="SHOAL_HOST", help="The server's address.")]
-Port = Annotated[int, Option(envvar="SHOAL_PORT", min=1, max=65535, help="Its HTTP port.")]
+Host = Annotated[str | None, Option(envvar="SHOAL_HOST", help="The server's address.  [default: your own server]")]
+Port = Annotated[int | None, Option(envvar="SHOAL_PORT", min=1, max=65535, help="Its HTTP port.  [default: 8080]")]
 ApiKey = Annotated[str | None, Option(envvar="SHOAL_API_KEY", help="Its key, if it has one.")]
 _HEADINGS = ("NAME", "FORMAT", "MEMORY", "CONTEXT", "RUNNING", "WAITING", "UNLOADS IN", "ALIASES")
 _COLOURS = {"idle": "dim", "fetching": "yellow", "loading": "yellow", "computing": "green"}
 
 
-def _read_objects(host: str, port: int, key: str | None, path: str, field: str) -> Iterator[dict[str, Any]]:
+def _read_objects(
+    host: str | None, port: int | None, key: str | None, path: str, field: str
+) -> Iterator[dict[str, Any]]:
     """A JSON response, or each event in a stream. One that lacks `field` is not Shoal's."""
+    if not (host or port or key) and (own := next(LocalServer.running(), None)):
+        yield from own.events(path)
+        raise ShoalError(f"the server at {own.url} has stopped")
+    host, port = host or "127.0.0.1", port or 8080
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = "".join(filter(str.isprintable, key or ""))  # the client's error for a bad header would print the key
     headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -45,13 +56,30 @@ def _read_objects(host: str, port: int, key: str | None, path: str, field: str) 
     raise ShoalError(f"the server at {url} has stopped")
 
 
-def ps(host: Host = "127.0.0.1", port: Port = 8080, api_key: ApiKey = None) -> None:
+def stop(model: ModelArgument) -> None:
+    """Unload a model from your server, as soon as no request uses it. The server goes on."""
+    answers = []
+    for server in LocalServer.running():
+        with suppress(ShoalError):
+            answers.append(server.ask("/local/unload", wanted(model)))
+    if not answers:
+        raise ShoalError(f"no server of yours has {model} loaded; see `shoal ps`")
+    for each in answers:
+        print(
+            f"{each['name']} {'unloads when its requests have ended' if each['is_in_use'] else 'is unloaded'}",
+            file=sys.stderr,
+        )
+
+
+def ps(host: Host = None, port: Port = None, api_key: ApiKey = None, as_json: JsonFlag = False) -> None:
     """List the models that a server has loaded."""
     models = next(_read_objects(host, port, api_key, "/api/ps", "models"))["models"]
+    if as_json:
+        return print_json(models)
     try:
         rows = [["".join(filter(str.isprintable, str(cell))) for cell in _row(model)] for model in models]
     except (LookupError, TypeError):
-        raise ShoalError(f"the server on port {port} is not Shoal, or is an older one; check --port") from None
+        raise ShoalError(f"the server on port {port or 8080} is not Shoal, or is an older one; check --port") from None
     print_table([_HEADINGS, *rows])
 
 
@@ -69,16 +97,23 @@ def _row(model: dict[str, Any]) -> tuple[object, ...]:
 
 
 def status(
-    host: Host = "127.0.0.1",
-    port: Port = 8080,
+    host: Host = None,
+    port: Port = None,
     api_key: ApiKey = None,
     watch: Annotated[bool, Option("--watch", help="Keep the display up to date until Ctrl-C.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Draw a server's nodes, the layers that each runs, their links, and each split's predicted speed.
 
     \b
     shoal status --watch
     """
+    if as_json:  # with --watch, a line for each change
+        clusters = _read_objects(host, port, api_key, "/cluster/events" if watch else "/cluster", "nodes")
+        with suppress(KeyboardInterrupt):
+            for cluster in islice(clusters, None if watch else 1):
+                print_json(cluster)
+        return None
     if not watch:
         return Console().print(_draw(next(_read_objects(host, port, api_key, "/cluster", "nodes"))))
     with suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:

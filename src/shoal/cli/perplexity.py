@@ -13,7 +13,7 @@ from typer import Argument, Option
 from shoal._errors import RequestError
 from shoal._literals import Quant
 from shoal.cli import print_table
-from shoal.cli.flags import Flags, ModelArgument, decode_input, with_option_flags
+from shoal.cli.flags import Flags, JsonFlag, ModelArgument, decode_input, with_option_flags
 from shoal.library.engine import Engine
 from shoal.library.perplexity import Measurement, mean_and_error, measure
 from shoal.options import ModelOptions
@@ -32,7 +32,7 @@ def perplexity(
     against_quant: Annotated[Quant | None, Option(help="How to quantise that one.  [default: none]")] = None,
     window: Annotated[int, Option(min=4, help="Tokens in a window, of which the second half is scored.")] = 512,
     windows: Annotated[int | None, Option(min=1, metavar="N", help="Score only the first N windows.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure how well a model predicts a text, and with --against, what a quantisation loses.
 

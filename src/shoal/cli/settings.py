@@ -46,7 +46,7 @@ _KEYS = {
 _SAMPLING_KEYS = (*SAMPLING_DEFAULTS, "max_tokens")
 _ALL_KEYS = (*_KEYS, *_SAMPLING_KEYS, "model", "preload")
 _FIRST_MODEL_ONLY = ("draft", "adapters")  # where they are set outside a model's table
-_OTHER_VARIABLES = ("SHOAL_HOME", "SHOAL_CLUSTER_TOKEN", "SHOAL_CONFIG")
+_OTHER_VARIABLES = ("SHOAL_HOME", "SHOAL_CLUSTER_TOKEN", "SHOAL_CONFIG", "SHOAL_AGENT_KEY")
 _TOML_TYPES = {bool: "true or false", int: "a whole number", str: "text in quotes"}
 
 

@@ -9,15 +9,15 @@ from shoal._errors import CheckpointError, ShoalError
 from shoal._host import format_bytes
 from shoal.catalog.downloads import model_variants
 from shoal.catalog.listing import format_parameters
-from shoal.cli import print_table
-from shoal.cli.flags import Flags, ModelArgument, with_option_flags
+from shoal.cli import print_json, print_table
+from shoal.cli.flags import Flags, JsonFlag, ModelArgument, with_option_flags
 from shoal.cli.logs import with_flags
 from shoal.engine.preview import Preview, offered_heads, previews
 from shoal.options import LoadOptions, ModelOptions
 
 
 @with_option_flags
-def show(loading: Annotated[ModelOptions, Flags()], model: ModelArgument) -> None:
+def show(loading: Annotated[ModelOptions, Flags()], model: ModelArgument, as_json: JsonFlag = False) -> None:
     """Say what a model can do, and whether it fits here with these flags. It downloads headers, and no weights.
 
     \b
@@ -30,15 +30,39 @@ def show(loading: Annotated[ModelOptions, Flags()], model: ModelArgument) -> Non
     refused = {name: each for name, each in results.items() if isinstance(each, ShoalError)}
     if len(refused) == len(results) == 1:
         raise next(iter(refused.values()))
-    if len(results) == 1:
+    if as_json:
+        print_json([{"name": name} | _as_object(each, paths[name], options) for name, each in results.items()])
+    elif len(results) == 1:
         ((name, only),) = runnable.items()
         print_table([("model", name), *_facts(only), *_needs(only), *_plan(only), *_heads(paths[name], options)])
     elif runnable:
         _print_repository(model, runnable, lambda name: _heads(paths[name], options))
-    for name, error in refused.items():
+    for name, error in () if as_json else refused.items():
         print(f"{name} can't run: {with_flags(str(error)).replace(str(paths[name]), 'it')}")
     if not runnable:
         raise CheckpointError(f"none of the files of {model} can run; use another repository")
+
+
+def _as_object(preview: Preview | ShoalError, path: Path, options: LoadOptions) -> dict[str, object]:
+    """Sizes are in bytes."""
+    if isinstance(preview, ShoalError):
+        return {"error": with_flags(str(preview))}
+    return {
+        "family": preview.spec.architecture,
+        "parameters": preview.parameters,
+        "context": preview.spec.context,
+        "abilities": preview.abilities,
+        "formats": dict(preview.formats),
+        "size": preview.size,
+        "is_downloaded": preview.is_downloaded,
+        "memory": [{"tokens": tokens, "size": size} for tokens, size in dict([preview.least, preview.whole]).items()],
+        "free": preview.free,
+        "fits": bool(preview.context),
+        "context_here": preview.context,
+        "disk": preview.disk,
+        "plan": [{"part": part, "device": device, "size": size} for part, device, size in preview.parts],
+        "drafts": [each.source for each in offered_heads(path, options)],
+    }
 
 
 def _print_repository(

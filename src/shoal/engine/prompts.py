@@ -2,9 +2,11 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from numbers import Integral
+from typing import Any
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
@@ -57,6 +59,24 @@ def with_chat_options(conversation: Conversation, options: ChatOptions) -> Conve
     think = options.effort_or_switch
     variables = {**conversation.variables, **(options.chat_template_kwargs or {})}
     return replace(conversation, think=conversation.think if think is None else think, variables=variables)
+
+
+def prompt_request(
+    model: LoadedModel, prompt: str | list[Any], base: GenerateRequest, chat: ChatOptions
+) -> GenerateRequest:
+    """The request for a text, token ids or a chat's messages, with the settings of `base`."""
+    if isinstance(prompt, str):
+        return replace(base, prompts=[model.vocabulary.encode_prompt(prompt, model.ctx_size)], pictures=[()])
+    if prompt and isinstance(prompt[0], Mapping):
+        return chat_request(model, with_chat_options(Conversation(prompt), chat), base)
+    tokens: list[Any] = [int(each) if isinstance(each, Integral) else each for each in prompt]
+    return replace(base, prompts=[tokens], pictures=[()])
+
+
+def as_one_request(base: GenerateRequest, singles: Sequence[GenerateRequest]) -> GenerateRequest:
+    """`base` with the prompt of each `prompt_request`."""
+    prompts, pictures = [each.prompts[0] for each in singles], [each.pictures[0] for each in singles]
+    return replace(base, prompts=prompts, pictures=pictures, starts_text=all(each.starts_text for each in singles))
 
 
 def decision_request(

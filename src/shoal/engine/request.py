@@ -9,7 +9,7 @@ from typing import Any, Literal
 from shoal._errors import RequestError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.scheduling.fairness import Sender
-from shoal.models.spec import Classify, PooledEmbedding
+from shoal.models.spec import Classify, ModelSpec, PooledEmbedding
 from shoal.options import SAMPLING_DEFAULTS, Sampling
 from shoal.text.chat.questions import Label
 from shoal.text.chat.replies import ReplyFormat
@@ -126,6 +126,11 @@ def check_count(prompts: int, n: int) -> None:
         raise RequestError(
             f"the request has {prompts * n:,} choices (prompts x n); send 1 to {MAX_SEQUENCES:,}", "prompt"
         )
+
+
+def purpose_of(spec: ModelSpec) -> Purpose:
+    embeds, reranks = isinstance(spec.readout, PooledEmbedding), isinstance(spec.readout, Classify)
+    return "embed" if embeds else "rerank" if reranks else "generate"
 
 
 def check_purpose(model: LoadedModel, purpose: Purpose) -> None:

@@ -257,7 +257,9 @@ class Job:
 
 def _input_identity(source: Source, options: JobOptions) -> dict[str, Any]:
     """The input and the options that a job's answers depend on, as they are after a round trip through JSON."""
-    reading = {name: getattr(options, name) for name in ("template", "image_column", *READING_OPTIONS)}
+    reading = {
+        name: getattr(options, name) for name in ("template", "image_column", "document_column", *READING_OPTIONS)
+    }
     values: dict[str, Any] = {"input": source_digest(source)} | reading | options.request_options()
     if "seed" in values:  # a negative seed stands for the same 64 bits unsigned
         values["seed"] %= 2**64

@@ -22,7 +22,7 @@ from shoal._errors import ShoalError, Spelling, spell_settings
 from shoal.engine.runner import Runner
 from shoal.jobs.formats.inputs import picture_folder
 from shoal.jobs.formats.records import BATCH_ENDPOINTS
-from shoal.jobs.formats.rows import JobError, attach_picture, name_picture
+from shoal.jobs.formats.rows import JobError, attach_files, name_picture
 from shoal.jobs.job import Job, model_identity
 from shoal.jobs.store import JobStore, PendingRow, RowResult
 from shoal.options import ChatOptions, LoadOptions, mentions
@@ -156,7 +156,7 @@ class _RowSender:
     def __init__(self, job: Job, service: Service, model: str, caller: Caller, spelling: Spelling) -> None:
         self._options, self._embeds, self._seed = job.options, job.embeds, job.store.metadata()["seed"]
         self._question_version = job.question_version
-        self._pictures = picture_folder(job.source) if job.source is not None and job.options.image_column else None
+        self._folder = picture_folder(job.source) if job.source is not None and job.options.has_files else None
         self._service, self._model, self._caller, self._spelling = service, model, caller, spelling
         self._warned_at = -math.inf
         self._loop, self._stopped = asyncio.new_event_loop(), asyncio.Event()
@@ -185,8 +185,8 @@ class _RowSender:
         if row.error:
             raise JobError(row.error)
         body, (handler, body_type) = json.loads(row.body), _HANDLERS[row.url]
-        if self._pictures:
-            body = attach_picture(body, self._pictures)
+        if self._folder:
+            body = attach_files(body, self._folder)
         if self._options.choices:
             handler, body_type = label_chat, ChatToLabel
         elif self._embeds:
@@ -218,7 +218,7 @@ class _RowSender:
                 reply = call.fail(error, self._spelling)
             failures += reply.status == 500
             if reply.status not in (429, 500, 503) or failures == _ATTEMPTS:
-                if self._pictures:
+                if self._folder:
                     reply = replace(reply, message=name_picture(reply.message, row.body))
                 return RowResult(row.line, row.source, reply.status, reply.body(row.url))
             if reply.status == 503 and time.monotonic() - self._warned_at > 60:

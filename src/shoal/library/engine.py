@@ -18,7 +18,14 @@ from shoal._errors import RequestError, ShoalError
 from shoal.checkpoints.blocks import Floats
 from shoal.checkpoints.given import Weights
 from shoal.checkpoints.lora import locate_lora
-from shoal.engine.prompts import chat_request, decision_request, probabilities, with_chat_options
+from shoal.engine.prompts import (
+    as_one_request,
+    chat_request,
+    decision_request,
+    probabilities,
+    prompt_request,
+    with_chat_options,
+)
 from shoal.engine.request import MAX_SEQUENCES, GenerateRequest, Request, check_count, sampling_constraint
 from shoal.engine.results import Result
 from shoal.engine.runner import Runner
@@ -56,6 +63,7 @@ class _JobKeywords(TypedDict, total=False):
     system: str | None
     choices: Sequence[str]
     image_column: str | None
+    document_column: str | None
     sheet: str | None
     header_row: int | None
     separator: str | None
@@ -495,25 +503,9 @@ class Engine:
         if items and isinstance(items[0], Integral | Mapping):
             items = [items]
         check_count(min(len(items), 1), 1)
-        samplings, singles = (
-            arguments.samplings(sampling, len(items)),
-            [self._request(each, base, chat) for each in items],
-        )
-        return replace(
-            base,
-            prompts=[single.prompts[0] for single in singles],
-            pictures=[single.pictures[0] for single in singles],
-            samplings=samplings,
-            starts_text=all(single.starts_text for single in singles),
-        )
+        base = replace(base, samplings=arguments.samplings(sampling, len(items)))
+        return as_one_request(base, [self._request(each, base, chat) for each in items])
 
     def _request(self, prompt: Any, base: GenerateRequest, chat: ChatOptions) -> GenerateRequest:
-        """The request for one prompt, with the settings of `base`."""
-        model = self._runner.model
-        if isinstance(prompt, str):
-            return replace(base, prompts=[model.vocabulary.encode_prompt(prompt, model.ctx_size)], pictures=[()])
-        items = arguments.as_list(prompt)
-        if items and isinstance(items[0], Mapping):
-            return chat_request(model, with_chat_options(Conversation(items), chat), base)
-        tokens = [int(token) if isinstance(token, Integral) else token for token in items]
-        return replace(base, prompts=[tokens], pictures=[()])
+        checked = prompt if isinstance(prompt, str) else arguments.as_list(prompt)
+        return prompt_request(self._runner.model, checked, base, chat)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal._errors import RequestError, UnavailableError
+from shoal.engine.request import Purpose
 from shoal.engine.runner import Runner
 from shoal.jobs.formats.reading import describe_lines, describe_reading
 from shoal.jobs.formats.records import MemoryRows
@@ -35,7 +36,7 @@ class _OneModel:
     options: LoadOptions
     adapter: str | None
 
-    def resolve(self, name: str | None, caller: Caller) -> str:
+    def resolve(self, name: str | None, caller: Caller, purpose: Purpose = "generate") -> str:
         return self.runner.name
 
     def lease(self, name: str, key_name: str = "", *, is_background: bool = False) -> Lease:

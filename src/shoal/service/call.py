@@ -9,12 +9,12 @@ import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, Literal, Protocol, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, cast
 
 from shoal._errors import ShoalError, Spelling
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.prompts import chat_request, with_chat_options
-from shoal.engine.request import GenerateRequest, Request, sampling_constraint
+from shoal.engine.request import GenerateRequest, Purpose, Request, sampling_constraint
 from shoal.engine.results import Chunk, Result, join
 from shoal.engine.scheduling.fairness import Sender
 from shoal.options import SERVER_FLAGS, JobOptions
@@ -37,6 +37,7 @@ _INLINE_CHUNKS = 64  # more are turned into events on a worker thread
 class Scheduling(Protocol):
     """The fields of a body that say which model runs it, when, and with which cache."""
 
+    purpose: ClassVar[Purpose]
     model: str | None
     priority: int
     cache_prompt: bool
@@ -96,7 +97,7 @@ class Call:
         """The system message that a job gives each of its rows."""
         return self.job.options.system if self.job else None
 
-    async def load(self, name: str | None) -> Lease:
+    async def load(self, name: str | None, purpose: Purpose = "generate") -> Lease:
         """Lease a model until the call ends, and wait for it to load."""
         models, caller = self._service.models, self.caller
         if not caller.may_load:
@@ -106,7 +107,7 @@ class Call:
                 code="forbidden",
             )
         self._account.open(self._ticket, caller)
-        name = await self.body.run(partial(models.resolve, name, caller))
+        name = await self.body.run(partial(models.resolve, name, caller, purpose))
         self._leases.append(lease := models.lease(name, caller.key_name, is_background=bool(self.job)))
         if not lease.runner.loaded.done():
             await asyncio.wrap_future(lease.runner.loaded)
@@ -116,7 +117,7 @@ class Call:
     async def load_for(self, body: Scheduling) -> Lease:
         """Lease the model of a request that will run. This must come before `start` or `start_chat`."""
         self._scheduling = body
-        return await self.load(body.model)
+        return await self.load(body.model, body.purpose)
 
     async def start(self, lease: Lease, build: Callable[[LoadedModel], AnyRequest]) -> "RunningRequest[AnyRequest]":
         """Submit the request that `build` makes, which it does on a worker thread."""

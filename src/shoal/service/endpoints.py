@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shoal.service.dialects import anthropic, embeddings, llamacpp, ollama, rerank, vllm
+from shoal.service.dialects import anthropic, embeddings, llamacpp, ollama, ollama_models, rerank, vllm
 from shoal.service.dialects.openai import chat, completions, decisions, models, responses
 
 
@@ -62,6 +62,8 @@ ENDPOINTS = (
     Endpoint("POST", "/api/embed", embeddings.embed),
     Endpoint("POST", "/api/embeddings", embeddings.older_embed),
     Endpoint("POST", "/api/show", ollama.show),
+    Endpoint("POST", "/api/pull", ollama_models.pull),
+    Endpoint("DELETE", "/api/delete", ollama_models.delete),
     Endpoint("GET", "/api/tags", ollama.tags),
     Endpoint("GET", "/api/ps", ollama.ps),
     Endpoint("GET", "/api/version", ollama.version),

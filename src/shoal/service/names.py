@@ -1,7 +1,7 @@
 """Which model a name means, and the settings that it runs with."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -92,8 +92,13 @@ class ModelNames:
         self.adapters = others | ({name: model} if path else {})
         vars(self).pop("_folders", None)
 
-    def resolve(self, name: str | None, loaded: Collection[str]) -> str:
-        """The model or adapter that a request's name means. The name is never treated as a path. Reads files."""
+    def resolve(
+        self, name: str | None, loaded: Collection[str], default: Callable[[], str | None] = lambda: None
+    ) -> str:
+        """The model or adapter that a request's name means. The name is never treated as a path. Reads files.
+
+        For no name or a placeholder, `default` may give a better one than the first that is served.
+        """
         if adapter := _find_adapter(name or "", self.adapters):
             return adapter
         if name and (name in self.served or name in loaded):
@@ -106,8 +111,8 @@ class ModelNames:
             return known
         manifest = store.find(name)  # gpt-oss is a real name there
         is_placeholder = name.startswith(_PLACEHOLDER_NAMES) and "/" not in name and not manifest
-        if self.served and (name in ("", "default") or is_placeholder):
-            return next(iter(self.served))
+        if (name in ("", "default") or is_placeholder) and (first := default() or next(iter(self.served), None)):
+            return first
         if not name:
             raise RequestError("model is required, since this server was started with none; see /v1/models", "model")
         # One model has several spellings, and must not load twice.

@@ -1,5 +1,6 @@
 """The models of one server: which names exist, which are loaded, and which is unloaded when memory is short."""
 
+import gc
 import logging
 import math
 import threading
@@ -31,6 +32,7 @@ from shoal.checkpoints.locate import find_downloaded
 from shoal.checkpoints.remote import hub
 from shoal.engine.load import ModelResources, download_model, load
 from shoal.engine.plan import LoadPlan, plan_load
+from shoal.engine.request import Purpose, purpose_of
 from shoal.engine.runner import Runner
 from shoal.options import SERVER_FLAGS, LoadOptions, ServerOptions
 from shoal.service.adapter_folder import AdapterFolder
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 
 _RELOAD_SECONDS = 0.5
 _IDLE_CHECK_SECONDS = 0.5
+_SETTLE_SECONDS = 0.2  # for the last request to let go of its model
 
 
 @dataclass(eq=False)
@@ -85,7 +88,7 @@ class Lease:
 class Models(Protocol):
     """Where a service gets its models: from a `Registry`, or from the one that an `Engine` has loaded."""
 
-    def resolve(self, name: str | None, caller: Caller) -> str: ...
+    def resolve(self, name: str | None, caller: Caller, purpose: Purpose = "generate") -> str: ...
 
     def lease(self, name: str, key_name: str = "", *, is_background: bool = False) -> Lease: ...
 
@@ -142,18 +145,18 @@ class Registry:
         return [name for name, entry in list(self._entries.items()) if not entry.runner.loaded.done()]
 
     def cards(self) -> dict[str, ModelCard]:
-        """The models to offer: those named and loaded, or with none named, all that are downloaded. Reads files."""
-        cards = {} if self.served else downloaded_cards()
-        for name in self.served:
-            with suppress(ShoalError, OSError):
-                cards[name] = describe_model(self.names.downloaded_path(name))
-        cards |= {runner.name: runner.model.card for runner in self.runners()}
+        """Every model that a request may name: those served and loaded, their aliases, and the rest. Reads files."""
+        cards = dict(self._own_cards())
+        names = self.names.aliases | self.names.adapters
+        cards |= {alias: cards[name] for alias, name in names.items() if name in cards}
+        served = {path for name in self.served if (path := self._real_path(name))}
+        others = downloaded_cards().items()
         return cards | {
-            alias: cards[name] for alias, name in (self.names.aliases | self.names.adapters).items() if name in cards
+            name: card for name, card in others if name not in cards and self._real_path(name) not in served
         }
 
-    def resolve(self, name: str | None, caller: Caller) -> str:
-        name = self.names.resolve(name, known := list(self._entries))
+    def resolve(self, name: str | None, caller: Caller, purpose: Purpose = "generate") -> str:
+        name = self.names.resolve(name, known := list(self._entries), partial(self._first_for, purpose))
         if name in (*known, *self.served, *self.names.adapters):
             return name
         if not self.is_downloaded(name):
@@ -225,15 +228,16 @@ class Registry:
             entry.requests[key_name] += not is_background
             return Lease(entry.runner, adapter, partial(self._release, entry, key_name, is_background))
 
-    def set_unloading(self, name: str, is_unloading: bool) -> None:
-        """Unload a model as soon as no request uses it, or cancel that."""
+    def set_unloading(self, name: str, is_unloading: bool) -> bool:
+        """Unload a model as soon as no request uses it, or cancel that. False if it isn't loaded."""
         with self._lock:
             entry = self._entries.get(self._hosted_name(name))
             if not entry:
-                return
+                return False
             entry.is_unloading = is_unloading
             if is_unloading and not entry.users:
                 self._drop(entry)
+            return True
 
     def unloading(self) -> dict[str, tuple[int, int]]:
         """The models that wait to unload, each with its open requests and its open rows of batch jobs."""
@@ -251,11 +255,11 @@ class Registry:
             free = self._free_for(loading, free)
             return free + sum(entry.runner.model.max_bytes for entry in self._idle())
 
-    def pull(self, name: str) -> None:
+    def pull(self, name: str) -> Future[ModelFiles]:
         """Start to download all of a model, unless its headers show that it couldn't load."""
         hub.repository_of(name)
         self._note_file(name)
-        self._start_pull(name, whole=True)
+        return self._start_pull(name, whole=True)
 
     def busy_repositories(self) -> set[str | None]:
         """The `repository_key` of each model that is downloading or loading."""
@@ -294,6 +298,33 @@ class Registry:
         self.pulls.close()
         for entry in list(self._entries.values()):
             entry.runner.close(wait=entry.runner.is_ready)
+
+    def _own_cards(self) -> Iterator[tuple[str, ModelCard]]:
+        """Of the models that are served, and then of any others that are loaded."""
+        loaded = {runner.name: runner.model.card for runner in self.runners()}
+        for name in dict.fromkeys([*self.served, *loaded]):
+            with suppress(ShoalError, OSError):
+                yield name, loaded.get(name) or describe_model(self.names.downloaded_path(name))
+
+    def _real_path(self, name: str) -> Path | None:
+        try:
+            return self.names.downloaded_path(name).resolve()
+        except (ShoalError, OSError):
+            return None
+
+    def _first_for(self, purpose: Purpose) -> str | None:
+        """The first model that can answer. The choice doesn't depend on what is loaded, or vectors would be mixed."""
+        first = self._entries.get(next(iter(self.served), ""))
+        if first and not first.runner.loaded.done() and not self.is_downloaded(first.runner.name):
+            return None
+        for name, card in self._own_cards():
+            if name in self.served and purpose_of(card.spec) == purpose:
+                return name
+        if purpose == "generate":
+            return None
+        return next(
+            (name for name, card in sorted(downloaded_cards().items()) if purpose_of(card.spec) == purpose), None
+        )
 
     def _parallel(self, name: str) -> int:
         """A load may choose a larger batch than the options' default."""
@@ -426,6 +457,7 @@ class Registry:
         if self._entries.get(entry.runner.name) is entry:
             del self._entries[entry.runner.name]
         entry.runner.close(wait=False)
+        threading.Thread(target=_give_back_memory, args=([entry.runner],), name="shoal-unload", daemon=True).start()
 
     def _free_for(self, own: _HostedModel | None, free: int) -> int:
         """The system's free bytes, less those that other models may yet touch, within `memory`. It needs the lock."""
@@ -456,3 +488,11 @@ class Registry:
 def _await_unloading(entry: _HostedModel) -> None:
     log.info("unloading %s to make room", entry.runner.name)
     entry.runner.close()
+
+
+def _give_back_memory(runners: list[Runner]) -> None:
+    """A model's tokenizer and tables are in cycles of references, and the allocator would keep what those free."""
+    runners.pop().close()
+    time.sleep(_SETTLE_SECONDS)
+    gc.collect()
+    _host.trim_memory()

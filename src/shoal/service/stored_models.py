@@ -15,6 +15,7 @@ from shoal.checkpoints.locate import find_local, full_name
 from shoal.checkpoints.ollama import store
 from shoal.checkpoints.remote import hub
 from shoal.engine.preview import Preview
+from shoal.service.callers import Caller
 from shoal.service.registry import Registry
 
 
@@ -36,8 +37,8 @@ class DamagedModel:
 
 
 def stored_models(registry: Registry) -> list[StoredModel]:
-    """The served and loaded models come first. Others are listed if none is served, or if downloads are allowed."""
-    cards = downloaded_cards() if registry.allow_downloads or not registry.served else {}
+    """The served and loaded models come first. A request may name any of the others too."""
+    cards = downloaded_cards()
     loaded = {runner.name: runner.model for runner in registry.runners()}
     named, models = _real_files(_served_paths(registry)), list[StoredModel]()
     for name in dict.fromkeys([*registry.served, *(each for each in loaded if each not in cards), *cards]):
@@ -77,6 +78,12 @@ def unfinished_downloads(registry: Registry) -> dict[str, int]:
             if hub.repository_key(repository) not in busy:
                 sizes[repository] = sum(file.stat().st_size for file in files)
     return sizes
+
+
+def check_downloads_allowed(caller: Caller, registry: Registry) -> None:
+    caller.check_admin("download or delete models")
+    if not registry.allow_downloads:
+        raise RequestError("this server doesn't download or delete models; start it with `allow_downloads`")
 
 
 def delete_model(registry: Registry, name: str) -> None:

@@ -11,19 +11,20 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal._errors import RequestError, ShoalError
+from shoal._errors import ShoalError
 from shoal.api.middleware import CallDep, RegistryDep, new_router
 from shoal.api.responses import JsonResponse, stream_response
 from shoal.catalog.listing import format_parameters, hub_file
 from shoal.catalog.suggestions import SUGGESTIONS, Suggestion
 from shoal.checkpoints.remote import hub
 from shoal.engine.preview import Preview, previews
-from shoal.service.call import Call, Event, EventStream
+from shoal.service.call import Event, EventStream
 from shoal.service.dialects.fields import Body
 from shoal.service.registry import Registry
 from shoal.service.stored_models import (
     Room,
     StoredModel,
+    check_downloads_allowed,
     damaged_downloads,
     delete_model,
     delete_unfinished,
@@ -36,12 +37,6 @@ router = new_router(prefix="/dashboard/models", include_in_schema=False)
 
 class Named(Body):
     name: str = Field(min_length=1, max_length=1000)
-
-
-def _check_downloads_allowed(call: Call, registry: Registry) -> None:
-    call.caller.check_admin("download or delete models")
-    if not registry.allow_downloads:
-        raise RequestError("this server doesn't download or delete models; start it with `allow_downloads`")
 
 
 @router.get("")
@@ -67,7 +62,7 @@ def overview(call: CallDep, registry: RegistryDep) -> Response:
 @router.post("/look-up")
 async def look_up(http: Request, body: Named, call: CallDep, registry: RegistryDep) -> Response:
     """Events: the names of a repository's models, and then each one's facts as its headers arrive."""
-    _check_downloads_allowed(call, registry)
+    check_downloads_allowed(call.caller, registry)
     paths = await asyncio.to_thread(hub.resolve_all, hub.id_in(body.name))
 
     def events() -> Iterator[list[Event]]:
@@ -83,7 +78,7 @@ async def look_up(http: Request, body: Named, call: CallDep, registry: RegistryD
 
 @router.post("/download")
 def download(body: Named, call: CallDep, registry: RegistryDep) -> None:
-    _check_downloads_allowed(call, registry)
+    check_downloads_allowed(call.caller, registry)
     registry.pull(hub.id_in(body.name))
 
 
@@ -115,13 +110,13 @@ def unload(body: Named, call: CallDep, registry: RegistryDep) -> None:
 
 @router.post("/delete")
 def delete(body: Named, call: CallDep, registry: RegistryDep) -> None:
-    _check_downloads_allowed(call, registry)
+    check_downloads_allowed(call.caller, registry)
     delete_model(registry, body.name)
 
 
 @router.post("/delete-unfinished")
 def delete_partial_download(body: Named, call: CallDep, registry: RegistryDep) -> None:
-    _check_downloads_allowed(call, registry)
+    check_downloads_allowed(call.caller, registry)
     delete_unfinished(registry, body.name)
 
 

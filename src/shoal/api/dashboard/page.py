@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from starlette.responses import Response
 
 from shoal._errors import NotFoundError
@@ -14,8 +15,10 @@ from shoal.api.middleware import CallDep, RegistryDep, new_router
 from shoal.api.responses import JsonResponse
 from shoal.engine.runner import Runner
 from shoal.service.callers import Caller
+from shoal.service.dialects.fields import Body
 from shoal.service.registry import Registry
 from shoal.service.topology import cluster_status
+from shoal.text.documents import Document, decoded, read_document
 
 router = new_router(include_in_schema=False)
 _FOLDER = Path(__file__).parents[2] / "web"
@@ -80,6 +83,22 @@ def state(call: CallDep, registry: RegistryDep) -> Response:
         "now": time.perf_counter(),
     }
     return JsonResponse(values)
+
+
+class AttachedPdf(Body):
+    name: str = Field(max_length=1000)
+    data: str  # base64
+    with_pictures: bool
+
+
+@router.post("/dashboard/document")
+async def document(body: AttachedPdf, call: CallDep) -> Response:
+    """The page keeps a PDF's text and pictures, as it does those of other files."""
+
+    def read() -> Document:
+        return read_document(decoded(body.data, body.name), body.name, with_pictures=body.with_pictures)
+
+    return JsonResponse(await call.body.run(read))
 
 
 def _model(runner: Runner, registry: Registry, caller: Caller) -> dict[str, Any]:

@@ -377,7 +377,8 @@ def _draw_from_typical(v: Simd, row: _Row, peak: Value) -> Value:
 
 
 def _typical_mass(row: _Row, total: Value) -> Value:
-    return (total * row.typical_p).at_least(1e-30)
+    mass: Value = total * row.typical_p
+    return mass.at_least(1e-30)
 
 
 def _draw_near(v: Simd, row: _Row, weights: _Doubles, centre: Value, nearness: Value) -> Value:

@@ -12,7 +12,7 @@ from shoal.jobs.formats import headers
 from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.rows import Cell, JobError, RowPrompts, TableLine
 from shoal.jobs.formats.tables import Table
-from shoal.jobs.formats.text_files import open_text
+from shoal.text.encodings import open_text
 
 _ONE_COLUMN = "none"
 _SEPARATORS = "\t|;,"  # where two fit equally well, the one that is rarer in prose comes first

@@ -11,8 +11,8 @@ from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.records import MemoryRows, read_jsonl
 from shoal.jobs.formats.rows import JobError, JobInput, PromptTemplate, RowPrompts
 from shoal.jobs.formats.tables import Table
-from shoal.jobs.formats.text_files import declared_encoding, file_encoding, open_text, text_sample
 from shoal.options import JobOptions
+from shoal.text.encodings import declared_encoding, file_encoding, open_text, text_sample
 
 _UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or a locked Excel file",
@@ -35,7 +35,7 @@ def source_digest(source: Source) -> str:
 
 
 def picture_folder(source: Source) -> Path:
-    """The folder from which the relative paths of the rows' pictures start."""
+    """The folder from which the relative paths of the rows' pictures and documents start."""
     return source.absolute().parent if isinstance(source, Path) else Path.cwd()
 
 
@@ -53,7 +53,7 @@ def file_kind(path: Path, formats: str = "xlsx, CSV or JSONL") -> Literal["workb
 
 def read_input(source: Source, options: JobOptions) -> JobInput:
     template = None if options.template is None else PromptTemplate(options.template)
-    prompts = RowPrompts(template, options.image_column)
+    prompts = RowPrompts(template, options.image_column, options.document_column)
     if isinstance(source, MemoryRows):
         _allow_only(options)
         return source.read(prompts)

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from shoal._errors import first_line
 from shoal.jobs.formats.records import MemoryRows, Record, check_columns, record_rows
 from shoal.jobs.formats.rows import JobError, JobInput, RowPrompts, check_unique
-from shoal.jobs.formats.text_files import decode_utf8, is_damaged, replace_invalid
+from shoal.text.encodings import decode_utf8, is_damaged, replace_invalid
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 4 << 20

@@ -30,7 +30,7 @@ from shoal.jobs.formats.rows import (
     matching_columns,
     picture_url,
 )
-from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, open_text, replace_invalid
+from shoal.text.encodings import DAMAGED_MESSAGE, is_damaged, open_text, replace_invalid
 
 _MAX_COLUMNS = 2000
 _matching = lru_cache(256)(matching_columns)  # most records have the same keys
@@ -99,7 +99,7 @@ def check_columns(prompts: RowPrompts, columns: list[str]) -> None:
 
 
 def _is_chat(prompts: RowPrompts, keys: tuple[str, ...]) -> bool:
-    return not (prompts.has_template or prompts.image_column) and "messages" in keys and not _matching("prompt", keys)
+    return not (prompts.has_template or prompts.file_columns) and "messages" in keys and not _matching("prompt", keys)
 
 
 def _with_request(row: InputRow, record: Record, texts: dict[str, str], prompts: RowPrompts) -> InputRow:
@@ -154,8 +154,8 @@ def read_jsonl(path: Path, reading: Reading, prompts: RowPrompts) -> JobInput:
         columns: list[str] = []
         records = _records(path, reading, counts := LineCounts())
         return JobInput("records", columns, record_rows(records, prompts, columns), reading, counts)
-    if prompts.has_template or prompts.image_column:
-        option = "template" if prompts.has_template else "image_column"
+    if prompts.has_template or prompts.file_columns:
+        option = "template" if prompts.has_template else next(iter(prompts.file_columns)).option
         raise JobError(f"OpenAI's batch lines hold whole requests; leave out `{option}`", option)
     return read_requests(path, reading)
 

@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal, NamedTuple
 
 from shoal._errors import ShoalError
 from shoal.jobs.formats.reading import LineCounts, Reading
-from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, replace_invalid
+from shoal.text import documents
+from shoal.text.encodings import DAMAGED_MESSAGE, is_damaged, replace_invalid
 from shoal.text.picture_source import MAX_BYTES, data_url
 
 log = logging.getLogger(__name__)
@@ -28,9 +29,6 @@ _FIELD = r"\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}"
 # With more spaces than this, it is likelier to be a sentence that ends in a file's name.
 _PICTURE_PATH = re.compile(r"\S+(?: \S+){0,7}\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic)", re.IGNORECASE)
 _MAX_PATH_CHARS = 500
-PICTURE_KEY = (
-    "picture"  # in a stored request: a path as it was typed, or a data URL; a file is read when the row is sent
-)
 _REQUEST_FIELD = re.compile(r"^(messages|input)\[\d+\]\.content\[0\]\S*")
 
 
@@ -150,51 +148,68 @@ class PromptTemplate:
         return self._pattern.sub(lambda match: values[match[1]] if match[1] else match[0][0], self._text)
 
 
-class RowPrompts:
-    """Makes each row's chat request from the template, or else its column `prompt`, and any picture."""
+class _FileKind(NamedTuple):
+    word: str
+    option: str
+    key: str  # a stored request has the file's path under this, until the row is sent
+    max_bytes: int
 
-    def __init__(self, template: PromptTemplate | None, image_column: str | None = None) -> None:
-        if image_column is not None and not image_column.strip():
-            raise JobError("`image_column` is empty; give the name of the column that has the pictures")
-        if template and not template.fields and not image_column:
+
+_PICTURE = _FileKind("picture", "image_column", "picture", MAX_BYTES)
+_DOCUMENT = _FileKind("document", "document_column", "document", documents.MAX_BYTES)
+
+
+class RowPrompts:
+    """Makes each row's chat request from the template, or else its column `prompt`, and any picture or document."""
+
+    def __init__(
+        self, template: PromptTemplate | None, image_column: str | None = None, document_column: str | None = None
+    ) -> None:
+        named = (_PICTURE, image_column), (_DOCUMENT, document_column)
+        self.file_columns = {kind: column for kind, column in named if column is not None}
+        for kind, column in self.file_columns.items():
+            if not column.strip():
+                raise JobError(f"`{kind.option}` is empty; give the name of the column that has the {kind.word}s")
+        if template and not template.fields and not self.file_columns:
             raise JobError("`template` names no column, so every row would be the same; add one, as in {review}")
-        self.has_template, self.image_column = template is not None, image_column
-        self._template = template or PromptTemplate("{prompt}")
+        self.has_template, self._template = template is not None, template or PromptTemplate("{prompt}")
         self.text_fields = self._template.fields
-        self.fields = list(dict.fromkeys([*self.text_fields, *filter(None, [image_column])]))
-        self._unwarned = [] if image_column else list(self.text_fields)
+        self.fields = list(dict.fromkeys([*self.text_fields, *self.file_columns.values()]))
+        self._unwarned = [] if self.file_columns else list(self.text_fields)
 
     def missing_error(self, field: str, columns: Sequence[str]) -> JobError:
         if field not in self.text_fields:
+            option = next(kind.option for kind, column in self.file_columns.items() if column == field)
             return JobError(
-                f"`image_column` is {field!r}, and there is no such column; the columns are {listed_names(columns)}"
+                f"`{option}` is {field!r}, and there is no such column; the columns are {listed_names(columns)}"
             )
         return missing_column_error(field if self.has_template else None, columns)
 
     def with_request(self, row: InputRow, values: Mapping[str, str]) -> InputRow:
         """The row with its request, or with an error if it can't have one. `values` has each of `fields`."""
-        prompt, picture = self._template.fill(values), self.image_column and values[self.image_column].strip()
-        error = row.error
-        if picture == "":
-            error = error or f"it has no picture in {self.image_column}"
+        prompt, error, files = self._template.fill(values), row.error, {}
+        for kind, column in self.file_columns.items():
+            files[kind.key] = values[column].strip()
+            error = error or (None if files[kind.key] else f"it has no {kind.word} in {column}")
         if not any(value.strip() for value in values.values()):
             error = error or f"it has nothing in {', '.join(values)}"
-        if is_damaged(prompt + (picture or "")):
+        if is_damaged("".join([prompt, *files.values()])):
             error = error or DAMAGED_MESSAGE
         if error:
             return replace(row, error=error)
         self._warn_of_paths(row.line, values)
-        body = {"messages": [{"role": "user", "content": prompt}]}
-        return replace(row, body={**body, PICTURE_KEY: picture} if picture else body)
+        return replace(row, body={"messages": [{"role": "user", "content": prompt}], **files})
 
     def _warn_of_paths(self, line: int, values: Mapping[str, str]) -> None:
         for field in self._unwarned:
-            if len(value := values[field].strip()) <= _MAX_PATH_CHARS and _PICTURE_PATH.fullmatch(value):
+            if len(value := values[field].strip()) > _MAX_PATH_CHARS:
+                continue
+            is_pdf = value.lower().endswith(".pdf") and "://" not in value and len(value.split()) <= 3
+            if kind := _PICTURE if _PICTURE_PATH.fullmatch(value) else _DOCUMENT if is_pdf else None:
                 self._unwarned = [each for each in self._unwarned if each != field]
                 log.warning(
-                    "line %d has %.80r in {%s}, and the model gets only that text; "
-                    "to show it the picture, give %r as `image_column`",
-                    *(line, value, field, field),
+                    "line %d has %.80r in {%s}, and the model gets only that text; to show it the %s, give %r as `%s`",
+                    *(line, value, field, kind.word, field, kind.option),
                 )
 
 
@@ -202,34 +217,37 @@ def picture_url(data: bytes) -> str:
     return data_url(b64encode(data).decode())
 
 
-def attach_picture(body: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The request with its picture before its prompt. This reads local files, so it is not for a client's request."""
-    body = dict(body)
-    name, (message,) = body.pop(PICTURE_KEY), body["messages"]
-    url = name if name.startswith("data:") else picture_url(_read(name, folder))
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": message["content"]}]
-    return body | {"messages": [message | {"content": parts}]}
+def attach_files(body: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The request with its files before its prompt. This reads local files, so it is not for a client's request."""
+    body, (message,), parts = dict(body), body["messages"], list[dict[str, Any]]()
+    if name := body.pop(_PICTURE.key, None):
+        url = name if name.startswith("data:") else picture_url(_read(name, folder, _PICTURE))
+        parts.append({"type": "image_url", "image_url": {"url": url}})
+    if name := body.pop(_DOCUMENT.key, None):
+        parts.append(documents.file_part(PureWindowsPath(name.strip('"')).name, _read(name, folder, _DOCUMENT)))
+    return body | {"messages": [message | {"content": [*parts, {"type": "text", "text": message["content"]}]}]}
 
 
 def name_picture(message: str, stored_body: str) -> str:
     """An endpoint's error, with the picture's path in place of its field in a request that the user never saw."""
-    name = json.loads(stored_body)[PICTURE_KEY]
+    if not (name := json.loads(stored_body).get(_PICTURE.key)):
+        return message
     subject = "its picture" if name.startswith("data:") else f"its picture {name!r:.200}"
     return _REQUEST_FIELD.sub(lambda _: subject, message)
 
 
-def _read(name: str, folder: Path) -> bytes:
+def _read(name: str, folder: Path, kind: _FileKind) -> bytes:
     if name.lower().startswith(("http://", "https://")):
-        raise JobError(f"its picture {name!r:.200} is a URL; download it, and give its path")
+        raise JobError(f"its {kind.word} {name!r:.200} is a URL; download it, and give its path")
     try:
         if not (path := folder / name).exists():
             path = folder / Path(name.strip('"').replace("\\", "/")).expanduser()  # as Windows and shells write it
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise JobError(f"its picture {name!r:.200} is not a file; give the path of a picture")
-        if status.st_size > MAX_BYTES:
-            raise JobError(f"its picture {name!r:.200} is over {MAX_BYTES >> 20} MiB; scale it down")
+            raise JobError(f"its {kind.word} {name!r:.200} is not a file; give the path of a {kind.word}")
+        if status.st_size > kind.max_bytes:
+            raise JobError(f"its {kind.word} {name!r:.200} is over {kind.max_bytes >> 20} MiB; use a smaller one")
         return path.read_bytes()
     except (OSError, ValueError, RuntimeError) as error:  # the last two are for a NUL and for an unknown ~user
         cause = getattr(error, "strerror", None) or error
-        raise JobError(f"its picture {name!r:.200} can't be read ({cause}); paths start from {folder}") from None
+        raise JobError(f"its {kind.word} {name!r:.200} can't be read ({cause}); paths start from {folder}") from None

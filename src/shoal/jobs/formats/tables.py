@@ -7,7 +7,7 @@ from dataclasses import astuple, replace
 
 from shoal.jobs.formats.reading import LineCounts, Reading
 from shoal.jobs.formats.rows import Cell, InputRow, JobInput, RowPrompts, TableLine, find_column, matching_columns
-from shoal.jobs.formats.text_files import replace_invalid
+from shoal.text.encodings import replace_invalid
 
 
 class Table:

@@ -25,7 +25,7 @@ from shoal.jobs.formats import headers
 from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.rows import Cell, JobError, RowPrompts, TableLine, listed_names, matching_columns
 from shoal.jobs.formats.tables import Table
-from shoal.jobs.formats.text_files import replace_invalid
+from shoal.text.encodings import replace_invalid
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from shoal.jobs.formats.inputs import file_kind, find_table
 from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.rows import JobError, PromptTemplate, matching_columns
 from shoal.jobs.formats.tables import Table
-from shoal.jobs.formats.text_files import DAMAGED_MESSAGE, is_damaged, replace_invalid
+from shoal.text.encodings import DAMAGED_MESSAGE, is_damaged, replace_invalid
 from shoal.options import JobOptions
 
 MAX_MEMORY = 400 << 20

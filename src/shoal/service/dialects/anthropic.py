@@ -32,6 +32,7 @@ from shoal.service.dialects.hosted_tools import as_text
 from shoal.service.dialects.shapes import ReplyBlock, ReplyBlocks
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.tools import Tool
+from shoal.text.documents import file_part
 from shoal.text.picture_source import data_url
 
 # Claude Code's first system block. It is not for the model, and it changes, so no prefix after it would be reused.
@@ -94,8 +95,10 @@ class ContentBlock(Body):
             return [*heading, text_part(source), *_parts(self.content)]
         if self.type == "image":
             return [image_part(source.url if source.type == "url" else data_url(source.data))]
-        if source.type not in ("text", "content"):
-            raise RequestError("messages has a PDF document, which this server can't read; send its text", "messages")
+        if source.type == "url":
+            raise RequestError("messages has a document's address, which is not fetched; send it in base64", "messages")
+        if source.type == "base64":
+            return [*([text_part(self.context)] if self.context else []), file_part(self.title, source.data)]
         return heading + _parts(source.content or source.data)
 
 

@@ -13,7 +13,7 @@ from shoal._errors import ContextError, RequestError
 from shoal.backends.sampling.pooling import unit_length
 from shoal.checkpoints.blocks import Floats
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.request import PoolRequest, check_count, check_purpose, packed
+from shoal.engine.request import PoolRequest, Purpose, check_count, check_purpose, packed
 from shoal.engine.results import Result
 from shoal.models.spec import PooledEmbedding
 from shoal.service.call import Call
@@ -40,6 +40,7 @@ class _Truncation:
 class VectorFields(SchedulingFields):
     """What each text becomes before the model reads it, and how much of each embedding comes back."""
 
+    purpose: ClassVar[Purpose] = "embed"
     neutral_values: ClassVar[NeutralValues] = POOLING
     # A route's defaults. Where they are None, the model's own apply.
     truncates: ClassVar[bool | None] = None

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, Wit
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.request import GenerateRequest, check_count, packed
+from shoal.engine.request import GenerateRequest, Purpose, check_count, packed
 from shoal.options import MAX_CHOICES, MAX_STOPS, Sampling
 from shoal.service.dialects.demands import GENERATION, NeutralValues
 from shoal.text.chat.tools import Tool
@@ -83,6 +83,8 @@ def taken(body: type[Body]) -> frozenset[str]:
 
 class SchedulingFields(Body):
     """What every request that runs on a model takes. `Call.load_for` applies them."""
+
+    purpose: ClassVar[Purpose] = "generate"  # picks the model, if the request names none
 
     model: str | None = None
     priority: int = 0

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, PrivateAttr, WithJsonSchema
 
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
-from shoal.engine.request import MAX_SEQUENCES, PoolRequest, check_purpose, packed
+from shoal.engine.request import MAX_SEQUENCES, PoolRequest, Purpose, check_purpose, packed
 from shoal.engine.results import Result
 from shoal.models.spec import DEFAULT_INSTRUCTION, Classify
 from shoal.service.call import Call
@@ -21,6 +21,7 @@ Document = Annotated[Any, WithJsonSchema({"anyOf": [_TEXT, {"type": "object", "p
 
 
 class Rerank(SchedulingFields):
+    purpose: ClassVar[Purpose] = "rerank"
     neutral_values: ClassVar[NeutralValues] = {
         **POOLING,
         "rank_fields": (["text"],),

@@ -7,7 +7,15 @@ from typing import Any, Literal
 
 from shoal._errors import RequestError
 from shoal.text.chat.capabilities import capabilities_of, thinking_variables
-from shoal.text.chat.messages import Message, escape_message, escape_value, normalise_message, with_picture_markers
+from shoal.text.chat.messages import (
+    Message,
+    escape_message,
+    escape_value,
+    is_file,
+    normalise_message,
+    with_files_read,
+    with_picture_markers,
+)
 from shoal.text.chat.rendering import RESULT_MARKERS, render_history
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.chat.reply_plan import ReplyOptions, chat_format, plan_reply
@@ -20,6 +28,7 @@ from shoal.text.tokenizers.escaping import ControlTokens, unescape
 from shoal.text.tokenizers.vocabulary import MAX_COUNTED_TOKENS, TokenizerConfig, Vocabulary, tokens_within
 
 MAX_PICTURES = 64
+MAX_FILES = 32
 MAX_MESSAGES = 16384  # each tool call counts as a message too
 
 
@@ -48,7 +57,7 @@ class ChatPrompt:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages are in OpenAI's form, with text, or parts of text and image_url, for content."""
+    """Messages are in OpenAI's form, with text, or parts of text, image_url and file, for content."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Tool] = ()
@@ -100,11 +109,13 @@ class Conversation:
 
     def _messages(self, config: TokenizerConfig) -> tuple[list[Message], dict[str, PictureSource]]:
         pictures: dict[str, PictureSource] = {}
-        first_seen = self._last_turn() if self.notes_old_pictures and not config.accepts_images else 0
-        messages = [
-            normalise_message(message, index, pictures if index >= first_seen else None)
-            for index, message in enumerate(self.messages)
-        ]
+        last_turn, sees, messages = self._last_turn() if self.notes_old_pictures else 0, config.accepts_images, []
+        contents = (message.get("content") for message in self.messages if isinstance(message, Mapping))
+        if (files := sum(is_file(part) for each in contents if isinstance(each, list) for part in each)) > MAX_FILES:
+            raise RequestError(f"messages has {files:,} files; send up to {MAX_FILES}", "messages")
+        for index, message in enumerate(self.messages):
+            read = with_files_read(message, index, with_pictures=sees, is_old=index < last_turn) if files else message
+            messages.append(normalise_message(read, index, pictures if sees or index >= last_turn else None))
         if (count := sum(1 + len(message.get("tool_calls", ())) for message in messages)) > MAX_MESSAGES:
             raise RequestError(
                 f"the chat has {count:,} messages and tool calls; send up to {MAX_MESSAGES:,}", "messages"

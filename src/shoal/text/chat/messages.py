@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from shoal._errors import RequestError
+from shoal.text.documents import file_as_parts
 from shoal.text.picture_source import PictureSource
 from shoal.text.tokenizers.escaping import ControlTokens
 
@@ -14,6 +15,7 @@ Message = dict[str, Any]  # a role and text for content; perhaps tool_calls, too
 
 _ROLES = ("system", "user", "assistant", "tool")
 _PICTURE_PLACEHOLDER = "\udc00"  # an unpaired surrogate, so no valid text contains it
+_FILE_NOTE = "[A file was here, which this model can't read.]"
 _PICTURE_NOTE = "[A picture was here, which this model can't see.]"
 
 
@@ -46,6 +48,28 @@ def normalise_message(message: Any, index: int, pictures: dict[str, PictureSourc
     if role == "tool" and not fields.get("tool_call_id"):  # some templates show only one result for each id
         fields["tool_call_id"] = f"result_{index}"
     return fields | {"role": role, "content": content or ""}
+
+
+def with_files_read(message: Any, index: int, *, with_pictures: bool, is_old: bool) -> Any:
+    """The message with each file as text and pictures. In an old turn, one that can't be read becomes a note."""
+    if not (isinstance(message, Mapping) and isinstance(content := message.get("content"), list)):
+        return message
+    parts = []
+    for number, part in enumerate(content):
+        if not is_file(part):
+            parts.append(part)
+            continue
+        try:
+            parts += file_as_parts(part, f"messages[{index}].content[{number}]", with_pictures=with_pictures)
+        except RequestError:
+            if not is_old:
+                raise
+            parts.append({"type": "text", "text": _FILE_NOTE})
+    return {**message, "content": parts}
+
+
+def is_file(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "file"
 
 
 def escape_message(message: Message, controls: ControlTokens) -> Message:

@@ -1,8 +1,9 @@
-// The form in which a question is written, and the pictures and text files that are attached to it.
+// The form in which a question is written, and the pictures and documents that are attached to it.
 
 import { useAction } from "../shared/actions.js";
 import { Button, Icon, Notice } from "../shared/components.js";
 import { bytes } from "../shared/format.js";
+import { callJson } from "../shared/server.js";
 import { html, useEffect, useRef } from "../shared/ui.js";
 import { changePlace, EMPTY_DRAFT, placeOf } from "./tab.js";
 import { isBlank } from "./thread.js";
@@ -22,7 +23,7 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
   const updateDraft = (fields) => changePlace(chat.id, (place) => ({ draft: { ...place.draft, ...fields(place.draft) } }));
   const [input, fileInput] = [useRef(), useRef()];
   const attach = useAction(async (chosen) => {
-    const results = await Promise.allSettled(chosen.map(readAttachment));
+    const results = await Promise.allSettled(chosen.map((file) => readAttachment(file, readsPictures)));
     for (const { value } of results.filter((result) => result.value)) {
       updateDraft(({ pictures, files }) => ({ pictures: [...pictures, ...value.pictures], files: [...files, ...value.files] }));
     }
@@ -64,7 +65,7 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
         <${Attachments} ...${draft} onChange=${(fields) => (updateDraft(() => fields), input.current.focus())} />
         <div class="row">
           <input ref=${fileInput} type="file" multiple hidden onChange=${choose} />
-          <${Button} kind="plain" icon="paperclip" label="Attach pictures or text files" onClick=${() => fileInput.current.click()} />
+          <${Button} kind="plain" icon="paperclip" label="Attach pictures, PDFs or text files" onClick=${() => fileInput.current.click()} />
           <textarea ref=${input} rows="1" aria-label="Message" placeholder="Write a message" dir="auto" value=${draft.text}
             onInput=${({ target: { value } }) => updateDraft(() => ({ text: value }))} onKeyDown=${submitOnEnter} onPaste=${paste} />
           <${Button} kind="primary" icon=${reply ? "square" : "arrow-up"} label=${reply ? "Stop" : "Send"}
@@ -75,12 +76,25 @@ export function Composer({ chat, readsPictures, reply, dropZone, onSend }) {
 }
 
 const LONGEST_SIDE = 1536; // pixels; larger pictures are scaled down, since models read far fewer than a camera takes
+const MAX_PDF_BYTES = 23 * 2 ** 20;
 const MAX_TEXT_BYTES = 4e6; // about a million tokens
 
 /** Reads a file as `{pictures, files}`, to be added to a draft. */
-async function readAttachment(file) {
+async function readAttachment(file, readsPictures) {
   if (file.type.startsWith("image/") && file.type !== "image/svg+xml") return { pictures: [await readPicture(file)], files: [] };
+  if ((await file.slice(0, 5).text().catch(() => "")) === "%PDF-") return readPdf(file, readsPictures);
   return { pictures: [], files: [{ name: file.name, text: await readText(file) }] };
+}
+
+/** The server reads it. A page that has no text comes back as a picture. */
+async function readPdf(file, readsPictures) {
+  if (file.size > MAX_PDF_BYTES) throw new Error(`${file.name} is over ${bytes(MAX_PDF_BYTES)}. Attach a part of it.`);
+  const data = await new Promise((resolve, reject) => {
+    const onerror = () => reject(new Error(`${file.name} can't be read.`));
+    Object.assign(new FileReader(), { onload: ({ target }) => resolve(target.result), onerror }).readAsDataURL(file);
+  });
+  const { text, pictures } = await callJson("/dashboard/document", { json: { name: file.name, data, with_pictures: readsPictures } });
+  return { pictures, files: [{ name: file.name, text }] };
 }
 
 async function readPicture(file) {
@@ -101,7 +115,7 @@ async function readText(file) {
     throw new Error(`${file.name} can't be read. If it is a folder, attach the files in it.`);
   });
   const text = decode(new Uint8Array(content));
-  if (text.includes("\0") || text.startsWith("%PDF-")) throw new Error(`${file.name} is neither plain text nor a picture. Save it as text first.`);
+  if (text.includes("\0")) throw new Error(`${file.name} is not plain text, a PDF or a picture. Save it as one of those first.`);
   if (file.size > MAX_TEXT_BYTES) throw new Error(`${file.name} is over ${bytes(MAX_TEXT_BYTES)}. Attach a part of it.`);
   if (!text.trim()) throw new Error(`${file.name} is empty.`);
   return text.replace(/\r\n?/g, "\n");

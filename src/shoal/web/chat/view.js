@@ -178,7 +178,7 @@ function Conversation({ state, isActive, modelNames, chat, place, match, onAsk, 
 const Welcome = ({ model }) => model
   ? html`
     <${Empty} icon="message-square" title="Ask anything">
-      <p>Write below, or drop in text files and pictures. Chats are kept in this browser only.</p>
+      <p>Write below, or drop in PDFs, text files and pictures. Chats are kept in this browser only.</p>
     <//>`
   : html`
     <${Empty} icon="message-square" title="No model to chat with yet">

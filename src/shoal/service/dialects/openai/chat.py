@@ -27,8 +27,14 @@ class ImageUrl(Body):
     detail: str = "auto"  # a hint; only "low" has an effect
 
 
+class AttachedFile(Body):
+    filename: str | None = None
+    file_data: str | None = None
+
+
 class ChatContentPart(Body):
-    type: Literal["text", "image_url", "refusal"]
+    type: Literal["text", "image_url", "file", "refusal"]
+    file: AttachedFile | None = None
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | str | None = None

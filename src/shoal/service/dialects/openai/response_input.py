@@ -48,6 +48,7 @@ from shoal.service.dialects.openai.tools import (
     qualified_name,
 )
 from shoal.text.chat.conversation import Conversation
+from shoal.text.documents import file_part
 
 ID_PREFIXES = {
     "message": "msg_",
@@ -61,13 +62,22 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 class InputContentPart(Body):
-    neutral_values: ClassVar[NeutralValues] = {"file_id": ()}
+    neutral_values: ClassVar[NeutralValues] = {"file_id": (), "file_url": ()}
 
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image"]
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_file"
+    ]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
     detail: str = "auto"
+    filename: str = ""
+    file_data: str = ""
+
+    def part(self) -> dict[str, Any]:
+        if self.type == "input_file":
+            return file_part(self.filename, self.file_data)
+        return image_part(self.image_url, self.detail) if self.type == "input_image" else text_part(self.text)
 
 
 class InputItem(Body):
@@ -182,7 +192,7 @@ def _add_to_turn(turn: dict[str, Any], item: InputItem) -> None:
 def as_content(content: str | list[InputContentPart]) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
-    return [image_part(p.image_url, p.detail) if p.type == "input_image" else text_part(p.text) for p in content]
+    return [each.part() for each in content]
 
 
 def _text(content: str | list[InputContentPart]) -> str:

@@ -1,4 +1,4 @@
-"""Turns bytes into text, for job inputs, flags that name a file, and standard input."""
+"""Turns bytes into text, for job inputs, attached files, flags that name a file, and standard input."""
 
 import codecs
 import io
