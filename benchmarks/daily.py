@@ -76,9 +76,9 @@ def documents(home: Path) -> None:
         page.goto(server.url)
         page.locator("#composer input[type=file]").set_input_files(path)
         expect(page.locator("#composer .file")).to_be_visible()
-        page.get_by_label("Message").fill(QUESTION)
-        page.get_by_label("Message").press("Enter")
-        expect(page.get_by_role("button", name="Regenerate")).to_be_visible(timeout=120_000)
+        page.get_by_label("Message", exact=True).fill(QUESTION)
+        page.get_by_label("Message", exact=True).press("Enter")
+        expect(page.locator(".message").last).to_contain_text("tokens", timeout=120_000)  # in its line of figures
         answers["dashboard"] = page.locator(".message").last.inner_text()
     job = [home / "rows.csv", "-o", home / "out.csv", "--document-column", "file", "--template", QUESTION]
     subprocess.run([*SHOAL, "batch", MODEL, *job, *greedy], check=True, capture_output=True)

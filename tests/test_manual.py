@@ -41,6 +41,7 @@ import shoal
 from shoal.cli import build_app
 from shoal.engine.results import Usage
 from tests.support.adapters import write_adapter, write_gguf_adapter
+from tests.support.documents import REPORT, pdf
 from tests.support.models import END, MINILM, SMOL, SMOLVLM, write_folder, write_gguf
 from tests.support.platforms import needs_posix
 from tests.support.serving import wait_until
@@ -161,6 +162,9 @@ def user_files(stand_ins, tmp_path_factory):
     adapter = write_adapter(root / "adapters/sql", model)
     write_gguf_adapter(root / "chat-lora.gguf", adapter, {"q_proj": 4, "k_proj": 2})
     (root / "shop").mkdir()
+    (root / "report.pdf").write_bytes(pdf(*REPORT))
+    (root / "shop/manuals.csv").write_text("file\n../report.pdf\n")
+    shutil.copytree(model, root / "checkpoint")
     (root / "shop/items.csv").write_text("product,photo\nlamp,lamp.png\n")
     Image.new("RGB", (16, 16), "red").save(root / "shop/lamp.png")
     return root
@@ -196,6 +200,8 @@ PYTHON_RESULTS = {
     "engine.stream(": lambda chunk, **_: chunk.finish_reason == "stop",
     "Tokenizer.load(": lambda tokenizer, **_: tokenizer.encode("text", add_special=False) == list(b"text"),
     "prompt_logprobs=True": lambda scored, **_: not scored.tokens and len(scored.prompt_logprobs) == 14,
+    "engine.score(": lambda paris, rome, **_: paris.logprob < rome.logprob < 0 and bytes(rome.tokens) == b" Rome",
+    "engine.update_weights(": lambda engine, **_: engine._runner.model.has_new_weights,
     "engine.choose(": lambda decision, **_: decision.confidence == decision.probabilities[decision.choice] >= 0.5,
     "engine.parse(": lambda animal, **_: animal.name == ANSWER and animal.home in ("sea", "land", "air"),
     "tools=[": lambda messages, **_: messages[-1]["content"] in ("95 m", "490 m"),
@@ -229,6 +235,8 @@ def check_response(path, request, response):
             assert [round(np.linalg.norm(each["embedding"]), 3) for each in response["data"]] == [1]
         case "/v1/rerank":
             assert len(response["results"]) == 1 and is_probability(response["results"][0]["relevance_score"])
+        case "/v1/load_lora_adapter" | "/v1/unload_lora_adapter":
+            assert response.startswith(f"Success: LoRA adapter '{request['lora_name']}'")
         case _:
             pytest.fail(f"add a check of what {path} returns")
 
@@ -284,6 +292,8 @@ class Reader:
             self.toml(text)
 
     def python(self, code):
+        if "import peft" in code:  # tests/training runs it
+            return
         checks = [check for call, check in PYTHON_RESULTS.items() if call in code]
         assert checks, "add this example to PYTHON_RESULTS"
         if ADDRESS in code:
@@ -335,6 +345,8 @@ class Reader:
         parse(words)
         if words[0] == "join" or "--cluster" in words:  # Ray may not start in this process
             return
+        if words[0] == "launch":  # tests/support/agents.py runs the agents
+            return
         # The other back ends take seconds to import, and doctor imports them all. Both have tests of their own.
         if words[0] == "doctor" or {"openvino", "mlx", "torch"} & set(words):
             return
@@ -362,7 +374,9 @@ class Reader:
                 assert model in printed and re.search(r"fits here +yes", printed)
             case ["ps" | "status", *_]:
                 assert "SmolLM2" in printed
-            case ["check", *_]:
+            case ["stop", model]:
+                assert model not in self.invoke(["ps"])[1]
+            case ["check" | "perplexity", *_]:
                 assert "perplexity" in printed
             case ["bench", *_]:
                 assert re.search(r"\d+\.\d+", printed)
