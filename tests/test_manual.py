@@ -488,6 +488,7 @@ def test_the_flags_exist():
     llama_cpps = "--jinja --metrics --embeddings --reranking --pooling --mmproj --chat-template-file --context-shift"
     llama_cpps += " --n-cpu-moe --fit"
     others = {*llama_cpps.split(), "--sentence-transformers-dense-modules", "--build-arg", "--size", "--passages"}
+    others |= {"--model_args", "--batch_size"}  # lm-eval's
     every_flag = {flag for command in CLI.commands for flag in flags_of(command)}
     for code in mentions(r"--.*"):
         assert set(re.findall(r"--[\w-]+", code)) <= every_flag | others, code
@@ -535,7 +536,7 @@ def test_the_python_names_exist():
     for name, kind in (classes | {"Usage": Usage}).items():
         if dataclasses.is_dataclass(kind):
             members.setdefault(name, set()).update(field.name for field in dataclasses.fields(kind))
-    for code in mentions(rf"({'|'.join(members)})\.(?!toml|chats|attachments)\w+"):
+    for code in mentions(rf"({'|'.join(members)})\.(?!toml|chats|attachments|lm_eval)\w+"):
         owner, member = code.split(".")
         assert member in members[owner], code
 
@@ -546,7 +547,7 @@ def test_the_python_names_exist():
         method, *arguments = re.findall(r"\w+", code)
         assert keywords[method][: len(arguments)] == arguments, code
     error_codes = re.findall(r'\bcode ?= ?"(\w+)"', source())
-    others = "shoal", "for", "None", "model_validate_json", "error", "cache_prompt"  # not names of Shoal's Python API
+    others = "shoal", "for", "None", "True", "False", "model_validate_json", "error", "cache_prompt"  # not Shoal's
     known = set().union(*members.values(), *keywords.values(), error_codes, others)
     assert {code.partition("=")[0] for code in mentions(r"\w+(=\w+)?", page)} <= known
 

@@ -51,7 +51,7 @@ def test_without_the_flag_nothing_is_asked_of_the_hub_or_deleted(hub, mixed, tin
         for verb in ("look-up", "download", "delete", "delete-unfinished"):
             assert "--allow-downloads" in ask(served, verb, "team/m").json()["error"]["message"]
         assert ask(served, "load", "team/m:F16").status_code == 404
-        assert deletable(served) == {"tiny": False}
+        assert deletable(served) == {"tiny": False, "team/m": False}
     assert not asked and cache.find_cached("team/m")
 
 

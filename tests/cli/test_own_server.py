@@ -29,7 +29,7 @@ def shoal(*words, **variables):
 
 @pytest.fixture
 def server(tiny, home):
-    with serving(tiny, access={"api_keys": [f"ann={KEY}", f"bob={KEY}b"]}, ctx_size=256) as served:
+    with serving(tiny, access={"api_keys": [f"ann={KEY}", f"bob={KEY}b"]}, is_found=True, ctx_size=256) as served:
         yield served
 
 
@@ -77,7 +77,7 @@ def test_another_program_on_the_port_gets_no_prompt_and_no_secret(tiny, server):
 
 @needs_posix
 def test_the_secret_is_the_users_alone_and_goes_with_the_server(tiny, home):
-    with serving(tiny) as served:
+    with serving(tiny, is_found=True) as served:
         (record,) = folder().iterdir()
         assert stat.S_IMODE(record.stat().st_mode) == 0o600
         assert served.post("/local/load", name=served.name).status_code == 403

@@ -139,7 +139,7 @@ def test_each_model_answers_to_its_aliases_with_its_own_defaults(configure, tiny
             body = {"prompt": "a", "model": model, "ignore_eos": True, "return_tokens": True, "seed": 1}
             return http.post("/completion", json=body | fields).json()["tokens"]
 
-        assert [each["id"] for each in http.get("/v1/models").json()["data"]] == ["plain", "calm", "gpt-4o"]
+        assert [each["id"] for each in http.get("/v1/models").json()["data"][:3]] == ["plain", "calm", "gpt-4o"]
         assert [each["name"] for each in http.get("/api/ps").json()["models"]] == ["plain"]
         assert tokens("GPT-4o:latest") == tokens("plain", temperature=0, presence_penalty=-2, n_predict=9)
         own = tokens("calm", temperature=1.5, presence_penalty=0, n_predict=12)

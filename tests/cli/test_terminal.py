@@ -171,7 +171,7 @@ def test_run_attaches_files_and_standard_input_to_each_prompt(smol, reply, tmp_p
     [
         ("absent.txt", None, "can't be read"),
         ("empty.txt", b"\n", "is empty"),
-        ("report.pdf", b"%PDF-1.4\n", "is not text"),
+        ("report.pdf", b"%PDF-1.4\n", "is a damaged PDF"),
         ("photo.png", (Path(__file__).parents[2] / "docs/images/dashboard.png").read_bytes(), "give it to --image"),
     ],
     ids=["absent", "empty", "pdf", "picture"],

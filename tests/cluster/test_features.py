@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import network
 from tests.support.adapters import write_adapter
+from tests.support.models import write_folder
 from tests.support.network import Lab, counter, nodes, stream_probabilities, wait_for_stages
 from tests.support.serving import serving, wait_until
 from tests.support.tiny_models.recorded import write_safetensors
@@ -51,3 +52,22 @@ def test_adapters_drafts_and_the_disk_cache_keep_one_machines_bits(tmp_path, spl
         assert answer(client, "b", worker.crash) == expected[1]
         wait_until(lambda: len(nodes(client)) == 1, 60, pause=0.1)
         assert answer(client, "a") == expected[0]
+
+
+@pytest.mark.slow
+def test_an_adapter_is_loaded_into_a_running_pipeline(tmp_path):
+    model = write_folder(tmp_path / "model", max_position_embeddings=1024)
+    adapter = write_adapter(tmp_path / "adapters/a", model)
+    with serving(model, adapters={"a": adapter}, ctx_size=1024, threads=1) as served:
+        expected = [answer(served.http, name) for name in ("model", "a")]
+    with Lab(2) as lab:
+        head, worker = lab.hosts
+        flags = "--min-nodes", 2, "--split", "pipeline", "--adapter-dir", adapter.parent
+        head.serve(model, "--ctx-size", 1024, "--threads", 1, *flags)
+        worker.shoal("join", "--threads", 1)
+        wait_for_stages(client := head.client(), 2)
+
+        def load():
+            client.post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": "a"}).raise_for_status()
+
+        assert [answer(client, "model", load), answer(client, "a")] == expected

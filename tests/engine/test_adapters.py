@@ -118,7 +118,7 @@ def test_an_adapter_is_downloaded_once(tiny, peft, hub):
 
 def test_a_server_offers_an_adapter_as_a_model(tiny, peft):
     with serving(tiny, adapters={"sql": peft}) as served:
-        assert [model.id for model in served.openai.models.list()] == ["tiny", "sql"]
+        assert [model.id for model in served.openai.models.list()][:2] == ["tiny", "sql"]
         base, own, again = (
             served.openai.completions.create(model=name, prompt=TOKENS, max_tokens=4, seed=1, logprobs=1)
             for name in ("tiny", "sql", "SQL:latest")

@@ -177,7 +177,7 @@ def test_a_server_loads_adapters_for_admins_and_from_its_folder_alone(tiny, adap
         assert "load_inplace" in post("load_lora_adapter", lora_name="sql", lora_path="one").text
         assert post("load_lora_adapter", lora_name="sql", lora_path="one", load_inplace=True).is_success
         listed = served.http.get("/v1/models", headers={"x-api-key": "b" * 24}).json()["data"]
-        prints = {each["id"]: each["meta"]["system_fingerprint"] for each in listed}
+        prints = {each["id"]: each["meta"]["system_fingerprint"] for each in listed[:2]}
         assert prints == {name: answer(name)["system_fingerprint"] for name in (served.name, "sql")}
         assert len(set(prints.values())) == 2 and "-q8_0-" in prints["sql"]
         served.registry.set_unloading(served.name, True)  # it comes back with its model

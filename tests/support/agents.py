@@ -124,7 +124,7 @@ def main_isolated(modules, folder, *agents):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this without --isolated"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_HOME", f"{folder}-home")
-        with serving(folder, access={"api_key": KEY}, threads=1) as server:
+        with serving(folder, access={"api_key": KEY}, is_found=True, threads=1) as server:
             model = ScriptedChat(patch)
             for agent in agents:
                 run(agent, Path(modules), server, model, Path(folder).with_name(agent))

@@ -57,8 +57,8 @@ class RunningServer:
 
 
 @contextmanager
-def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, port=0, **options):
-    """`access` has `ServerOptions`, such as `api_keys`."""
+def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=1024, port=0, is_found=False, **options):
+    """`access` has `ServerOptions`, such as `api_keys`. Unless it `is_found`, other tests' commands don't use it."""
     sources = [str(model) for model in models]
     registry = Registry(
         sources,
@@ -72,6 +72,8 @@ def serving(*models, access=None, wait=True, allow_downloads=False, max_queue=10
     thread.start()
     try:
         wait_until(lambda: not wait or server.started.is_set() or not thread.is_alive(), 300)
+        if not is_found:
+            server._local.path.unlink(missing_ok=True)
         with (
             httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=_NO_TLS) as http,
             openai.OpenAI(

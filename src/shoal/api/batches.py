@@ -14,9 +14,9 @@ from starlette.responses import FileResponse, Response
 
 from shoal._errors import RequestError, ShoalError
 from shoal.api.middleware import JobsDep, limited_body, new_router
-from shoal.text.encodings import replace_invalid
 from shoal.jobs.server import batches
 from shoal.service.dialects.fields import Body, Metadata
+from shoal.text.encodings import replace_invalid
 
 router = new_router()
 

@@ -1,13 +1,14 @@
 """How a program waits for a call: with a progress bar, or by awaiting it."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from tqdm import tqdm
@@ -20,8 +21,12 @@ T = TypeVar("T")
 Advance = Callable[[int], object]
 
 _BAR_DELAY_SECONDS = 2
-# A thread only waits for its request. asyncio's own pool has too few to fill a batch.
-_threads = ThreadPoolExecutor(1024, "shoal-await")
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """A thread only waits for its request. asyncio's own pool has too few to fill a batch, and a fork's are dead."""
+    return ThreadPoolExecutor(1024, "shoal-await")
 
 
 @contextmanager
@@ -72,7 +77,9 @@ def awaitable(method: Callable[Arguments, T]) -> Callable[Arguments, Coroutine[A
         call, context = _AwaitedCall(), copy_context()
         context.run(_awaited.set, call)
         try:
-            return await asyncio.wrap_future(_threads.submit(partial(context.run, method, *args, **kwargs)))
+            return await asyncio.wrap_future(
+                _threads(os.getpid()).submit(partial(context.run, method, *args, **kwargs))
+            )
         finally:
             call.cancel()
 

@@ -25,11 +25,12 @@ PDF_SECONDS = 30
 _PROBLEMS = {
     "locked": "needs a password; save a copy without one",
     "damaged": "is a damaged PDF, or takes too much memory to read; save or print it again",
+    "slow": f"takes over {PDF_SECONDS} s to read; save it again, or attach a part of it",
     "pages": f"has over {MAX_PAGES:,} pages; attach a part of it",
     "text": f"has over {MAX_CHARACTERS:,} characters; attach a part of it",
 }
-_KEPT_BYTES = 16 << 20  # of PDFs' contents, since a chat sends its attachments again with each turn
-_kept: "OrderedDict[tuple[bytes, bool], Document]" = OrderedDict()
+_KEPT_BYTES = 16 << 20  # of the worker's answers, since a chat sends its attachments again with each turn
+_kept = OrderedDict[tuple[bytes, bool], bytes]()
 _lock, _readers = threading.Lock(), threading.Semaphore(2)
 
 
@@ -37,10 +38,6 @@ _lock, _readers = threading.Lock(), threading.Semaphore(2)
 class Document:
     text: str
     pictures: Sequence[str] = ()  # data URLs, of the pages that the text says are pictures
-
-    @property
-    def size(self) -> int:
-        return len(self.text) + sum(map(len, self.pictures))
 
 
 def is_pdf(data: bytes) -> bool:
@@ -55,13 +52,13 @@ def read_document(data: bytes, name: str, *, with_pictures: bool) -> Document:
         raise RequestError(f"{name} has over {MAX_BYTES >> 20} MiB; attach a part of it")
     key = hashlib.sha256(data).digest(), with_pictures
     with _lock:
-        document = _kept.pop(key, None)
-    document = document or _read_pdf(data, name, with_pictures)
+        answer = _kept.pop(key, None)
+    answer = answer or _run_worker(data, with_pictures)
     with _lock:
-        _kept[key] = document
-        while sum(each.size + 1024 for each in _kept.values()) > _KEPT_BYTES:
+        _kept[key] = answer
+        while sum(len(each) + 1024 for each in _kept.values()) > _KEPT_BYTES:
             _kept.popitem(last=False)
-    return document
+    return _from_pages(json.loads(answer), name, with_pictures)
 
 
 def quoted(name: str, text: str) -> str:
@@ -110,15 +107,19 @@ def _read_text(data: bytes, name: str) -> str:
     return re.sub("\r\n?", "\n", text).rstrip("\n")
 
 
-def _read_pdf(data: bytes, name: str, with_pictures: bool) -> Document:
+def _run_worker(data: bytes, with_pictures: bool) -> bytes:
+    """The JSON that `pdf_worker` prints."""
     limits = MAX_PAGES, MAX_CHARACTERS, MAX_PICTURES if with_pictures else 0
     command = [sys.executable, "-P", str(Path(__file__).with_name("pdf_worker.py")), *map(str, limits)]
     try:
         with _readers:
             done = subprocess.run(command, input=data, capture_output=True, timeout=PDF_SECONDS)
     except subprocess.TimeoutExpired:
-        raise RequestError(f"{name} takes over {PDF_SECONDS} s to read; save it again, or attach a part") from None
-    answer: dict[str, Any] = {"error": "damaged"} if done.returncode else json.loads(done.stdout)
+        return b'{"error": "slow"}'
+    return b'{"error": "damaged"}' if done.returncode else done.stdout
+
+
+def _from_pages(answer: Mapping[str, Any], name: str, with_pictures: bool) -> Document:
     if "error" in answer:
         raise RequestError(f"{name} {_PROBLEMS[answer['error']]}")
     pages = dict(enumerate(answer["pages"], 1))

@@ -145,8 +145,11 @@ def test_anthropic_s_documents_and_search_results_reach_the_prompt(tiny_server, 
     billed = "x-anthropic-billing-header: cc_version=2.1.101.e51; cch=a5145;You are kind."
     post(tiny_server, MESSAGES, {"system": billed, "messages": [{"role": "user", "content": content}]})
     assert "system\nYou are kind." in model.prompt and "one\ntwo\nthree\nfour\nfive" in model.prompt
-    content[0]["source"] = {"type": "base64", "media_type": "application/pdf", "data": ""}
-    assert "PDF" in tiny_server.post(MESSAGES, max_tokens=1, messages=[{"role": "user", "content": content}]).text
+    content[0]["source"] = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
+    assert (
+        "one is a damaged PDF"
+        in tiny_server.post(MESSAGES, max_tokens=1, messages=[{"role": "user", "content": content}]).text
+    )
 
 
 def test_anthropic_s_system_messages_change_the_tools_and_can_expire(agent_server, model):

@@ -52,7 +52,7 @@ def test_openai_streams_with_usage_and_logprobs(smol_server, greedy):
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries)
     end_tokens = int(whole.choices[0].finish_reason == "stop")  # which count, and have no entry
     assert (last.choices, last.usage.completion_tokens) == ([], len(entries) + end_tokens)
-    assert [model.id for model in smol_server.openai.models.list()] == [smol_server.openai.models.retrieve(SMOL).id]
+    assert smol_server.openai.models.list().data[0].id == smol_server.openai.models.retrieve(SMOL).id
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
@@ -200,7 +200,7 @@ def test_ollama_chats_generates_and_lists(smol_server, greedy):
     assert CityAnswer.model_validate_json(
         client.chat(SMOL, QUESTION, format=CityAnswer.model_json_schema()).message.content
     )
-    assert [m.model for m in client.list().models] == [m.model for m in client.ps().models] == [SMOL]
+    assert [client.list().models[0].model] == [m.model for m in client.ps().models] == [SMOL]
     assert client.show(SMOL).modelinfo["llama.context_length"] == 8192
     assert all(part.isdigit() for part in smol_server.http.get("/api/version").json()["version"].split("."))
     with pytest.raises(ollama.ResponseError, match=r"^mirostat is not supported"):

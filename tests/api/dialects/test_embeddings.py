@@ -73,7 +73,7 @@ def test_what_an_encoder_cannot_do_is_a_400(minilm, path, body, message):
 
 
 def test_a_language_model_gives_no_embeddings(tiny_server):
-    assert "gives no embeddings" in tiny_server.post("/v1/embeddings", input="a").json()["error"]["message"]
+    assert "gives no embeddings" in tiny_server.post("/v1/embeddings", model="tiny", input="a").text
 
 
 def test_the_older_ollama_route_and_llama_cpps_give_the_same_embedding(minilm):

@@ -56,6 +56,7 @@ RESPONSE_ITEMS["custom_tool_call_output"].append("(text)")
 # A reference to nothing, two demands, and video.
 REFUSED_ITEMS = ("item_reference", "compaction_trigger", "configuration_update", "video_")
 BLOCKS = {
+    "document": "A file was here",
     "text": "(text)",
     "image": NOTE,
     "search_result": "(text)",
@@ -117,10 +118,6 @@ def test_a_hosted_call_s_result_follows_it(agent_server, model):
 def test_each_of_anthropic_s_blocks_is_rendered_or_passed_over_or_refused(agent_server, model, block_type):
     kind, block = kind_of(block_type), example(block_type)
     messages = [ASKS, {"role": "assistant", "content": [block]}, ASKS, ANSWERS, ASKS]
-    if kind == "document":
-        with pytest.raises(anthropic.BadRequestError, match="PDF"):
-            claude(agent_server).create(model="agent", max_tokens=9, messages=messages)
-        return
     claude(agent_server).create(model="agent", max_tokens=9, messages=messages)
     assert BLOCKS[kind] in model.prompt if BLOCKS[kind] else "(" not in model.prompt
     assert "encrypted" not in model.prompt

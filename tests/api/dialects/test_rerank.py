@@ -134,8 +134,8 @@ def test_a_query_that_leaves_a_decoder_no_room_is_refused(qwen):
 
 
 def test_a_model_for_another_purpose_says_so(bert, tiny_server):
-    assert "is no reranker" in rerank(tiny_server)["error"]["message"]
-    assert "gives no embeddings" in bert.post("/v1/embeddings", input="a").text
+    assert "is no reranker" in rerank(tiny_server, model="tiny")["error"]["message"]
+    assert "gives no embeddings" in bert.post("/v1/embeddings", model=bert.name, input="a").text
     assert "call /v1/rerank" in bert.post("/v1/completions", prompt="a").text
 
 

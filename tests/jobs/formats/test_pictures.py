@@ -10,7 +10,7 @@ from PIL import Image
 
 from shoal.jobs.formats.inputs import picture_folder, read_input
 from shoal.jobs.formats.records import MemoryRows
-from shoal.jobs.formats.rows import JobError, attach_picture
+from shoal.jobs.formats.rows import JobError, attach_files
 from shoal.options import JobOptions
 
 
@@ -21,7 +21,7 @@ def sent(source, template="Describe it.", image_column="photo"):
         try:
             if row.error:
                 raise JobError(row.error)
-            picture, text = attach_picture(row.body, picture_folder(source))["messages"][0]["content"]
+            picture, text = attach_files(row.body, picture_folder(source))["messages"][0]["content"]
             found.append((base64.b64decode(picture["image_url"]["url"].partition(",")[2]), text["text"]))
         except JobError as error:
             found.append(str(error))

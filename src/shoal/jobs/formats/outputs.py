@@ -15,8 +15,8 @@ from shoal.jobs.formats.inputs import Source, check_parquet_installed, source_di
 from shoal.jobs.formats.records import field_texts
 from shoal.jobs.formats.rows import Cell, JobError, normalise_name
 from shoal.jobs.formats.tables import parse_cells
-from shoal.text.encodings import replace_invalid
 from shoal.jobs.store import RowResult
+from shoal.text.encodings import replace_invalid
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from shoal._errors import NotFoundError, RequestError, ShoalError
 from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.records import BATCH_ENDPOINTS, read_requests
 from shoal.jobs.formats.rows import InputRow, JobInput
-from shoal.text.encodings import file_encoding
 from shoal.jobs.server.supervisor import CallerJobs
 from shoal.jobs.server.table import JobRecord, JobTable
 from shoal.jobs.store import open_store
 from shoal.jobs.summary import Progress
+from shoal.text.encodings import file_encoding
 
 ResultKind = Literal["output", "error"]
 

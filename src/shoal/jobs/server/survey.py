@@ -18,8 +18,8 @@ from shoal.jobs.formats.inputs import file_kind, find_table
 from shoal.jobs.formats.reading import Reading
 from shoal.jobs.formats.rows import JobError, PromptTemplate, matching_columns
 from shoal.jobs.formats.tables import Table
-from shoal.text.encodings import DAMAGED_MESSAGE, is_damaged, replace_invalid
 from shoal.options import JobOptions
+from shoal.text.encodings import DAMAGED_MESSAGE, is_damaged, replace_invalid
 
 MAX_MEMORY = 400 << 20
 _MAX_SECONDS = 300
