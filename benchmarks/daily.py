@@ -79,6 +79,7 @@ def documents(home: Path) -> None:
         page.get_by_label("Message", exact=True).fill(QUESTION)
         page.get_by_label("Message", exact=True).press("Enter")
         expect(page.locator(".message").last).to_contain_text("tokens", timeout=120_000)  # in its line of figures
+        expect(page.get_by_role("button", name="Send")).to_be_visible(timeout=120_000)
         answers["dashboard"] = page.locator(".message").last.inner_text()
     job = [home / "rows.csv", "-o", home / "out.csv", "--document-column", "file", "--template", QUESTION]
     subprocess.run([*SHOAL, "batch", MODEL, *job, *greedy], check=True, capture_output=True)

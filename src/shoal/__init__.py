@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from shoal.library.engine import Engine
     from shoal.library.replies import Decision, Reply, ToolCall
     from shoal.library.scoring import Score
-    from shoal.options import Sampling
+    from shoal.options.sampling import Sampling
     from shoal.text.tokenizers.tokenizer import Tokenizer
 
 __all__ = ["Chunk", "Decision", "Engine", "Reply", "Result", "Sampling", "Score", "ShoalError", "Tokenizer", "ToolCall"]
@@ -22,7 +22,7 @@ _MODULES = {
     "Engine": "library.engine",
     "Reply": "library.replies",
     "Result": "engine.results",
-    "Sampling": "options",
+    "Sampling": "options.sampling",
     "Score": "library.scoring",
     "Tokenizer": "text.tokenizers.tokenizer",
     "ToolCall": "library.replies",

@@ -11,7 +11,7 @@ from shoal.engine.prompts import with_chat_options
 from shoal.library import arguments
 from shoal.library.engine import Engine
 from shoal.library.scoring import start_token
-from shoal.options import Sampling
+from shoal.options.sampling import Sampling
 from shoal.text.chat.conversation import Conversation
 
 try:

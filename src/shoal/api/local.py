@@ -21,7 +21,8 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.prompts import as_one_request, prompt_request
 from shoal.engine.request import GenerateRequest, check_purpose
 from shoal.engine.results import Chunk
-from shoal.options import ChatOptions, Sampling, mentions
+from shoal.options import ChatOptions, mentions
+from shoal.options.sampling import Sampling
 from shoal.service.call import Call, Event, EventStream
 from shoal.service.dialects.fields import Body, SchedulingFields
 from shoal.service.registry import Registry

@@ -21,15 +21,8 @@ from shoal.jobs.job import Job, model_identity, open_file_job
 from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import run_job
 from shoal.jobs.summary import ColumnReader, column_reader
-from shoal.options import (
-    COMMAND_FLAGS,
-    ClusterOptions,
-    JobOptions,
-    LoadOptions,
-    ModelOptions,
-    Sampling,
-    changed_sampling,
-)
+from shoal.options import COMMAND_FLAGS, ClusterOptions, JobOptions, LoadOptions, ModelOptions
+from shoal.options.sampling import Sampling, changed_sampling
 from shoal.service.call import Service
 from shoal.service.callers import Caller
 from shoal.service.registry import Registry

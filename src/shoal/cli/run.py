@@ -21,7 +21,8 @@ from shoal.cli.flags import (
 )
 from shoal.cli.prompts import Answers, Attachments, SpeedMeter, print_answers
 from shoal.cli.served import HostedCopy
-from shoal.options import ChatOptions, LoadOptions, ModelOptions, Sampling, mentions
+from shoal.options import ChatOptions, LoadOptions, ModelOptions, mentions
+from shoal.options.sampling import Sampling
 
 log = logging.getLogger(__name__)
 

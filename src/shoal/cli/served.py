@@ -9,7 +9,8 @@ from typing import Any
 from shoal._errors import ModelNotFoundError, ShoalError
 from shoal._local_server import LocalServer, ServerGoneError
 from shoal.cli.prompts import AnswerPiece
-from shoal.options import ChatOptions, ModelOptions, Sampling, changed_sampling
+from shoal.options import ChatOptions, ModelOptions
+from shoal.options.sampling import Sampling, changed_sampling
 
 log = logging.getLogger(__name__)
 

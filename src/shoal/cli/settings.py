@@ -22,18 +22,17 @@ from shoal.api.keys import KEY_SETTINGS
 from shoal.checkpoints.locate import served_name
 from shoal.cli.flags import decode_input, from_text, model_source, text_type
 from shoal.options import (
-    SAMPLING_DEFAULTS,
     ComputeOptions,
-    Flag,
     IdleTimeout,
     LoadOptions,
     ModelOptions,
     OptionError,
     Options,
     ServerOptions,
-    checked_number,
     flags_of,
 )
+from shoal.options.flag import Flag
+from shoal.options.sampling import SAMPLING_DEFAULTS, checked_number
 from shoal.service.names import ServedModel
 
 log = logging.getLogger(__name__)

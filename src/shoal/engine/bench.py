@@ -6,7 +6,7 @@ import time
 from shoal._errors import RequestError
 from shoal.engine.request import GenerateRequest
 from shoal.engine.runner import Runner
-from shoal.options import Sampling
+from shoal.options.sampling import Sampling
 
 
 def measure(runner: Runner, pp: int, tg: int, pl: int, shared: bool = False) -> dict[str, float]:

@@ -11,7 +11,7 @@ from functools import cache, partial
 
 from shoal._errors import RequestError
 from shoal.models import maths
-from shoal.options import Sampling
+from shoal.options.sampling import Sampling
 from shoal.text.tokenizers.vocabulary import Vocabulary
 
 # Takes a sequence's tokens and how many of them were generated. Gives tokens, each with what to add to its logit.

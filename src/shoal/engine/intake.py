@@ -43,7 +43,7 @@ from shoal.engine.request import (
 from shoal.engine.scheduling.prediction import as_characters
 from shoal.engine.scheduling.sequence import Sequence, SequenceGroup
 from shoal.models.spec import ModelSpec, Sample
-from shoal.options import SAMPLING_DEFAULTS, Sampling
+from shoal.options.sampling import SAMPLING_DEFAULTS, Sampling
 from shoal.text.tokenizers.vocabulary import check_tokens
 
 # A template may open the reply with a few tokens, such as <think>, that it leaves out once the reply is history.

@@ -38,7 +38,8 @@ from shoal.engine.scheduling.draft_head import HeadDrafter
 from shoal.engine.scheduling.drafts import Drafter
 from shoal.engine.scheduling.pacing import Pacer
 from shoal.models.spec import Model
-from shoal.options import LoadOptions, checked_number
+from shoal.options import LoadOptions
+from shoal.options.sampling import checked_number
 from shoal.text.chat import template_pool
 from shoal.text.constraints.matcher import GrammarCompiler
 from shoal.text.tokenizers.tokenizer import read_vocabulary

@@ -13,7 +13,8 @@ from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import Baseline, GenerateRequest, ScoreRequest, check_purpose, packed
 from shoal.engine.results import Chunk
 from shoal.models import maths
-from shoal.options import ChatOptions, Sampling
+from shoal.options import ChatOptions
+from shoal.options.sampling import Sampling
 from shoal.text.chat.conversation import ChatPrompt, Conversation
 from shoal.text.chat.questions import Label, Messages, Question, prompt_up_to_label, tokenise_labels
 from shoal.text.picture import Picture

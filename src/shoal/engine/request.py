@@ -10,7 +10,7 @@ from shoal._errors import RequestError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.scheduling.fairness import Sender
 from shoal.models.spec import Classify, ModelSpec, PooledEmbedding
-from shoal.options import SAMPLING_DEFAULTS, Sampling
+from shoal.options.sampling import SAMPLING_DEFAULTS, Sampling
 from shoal.text.chat.questions import Label
 from shoal.text.chat.replies import ReplyFormat
 from shoal.text.constraints.constraint import Constraint

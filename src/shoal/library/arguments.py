@@ -9,7 +9,8 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from shoal._errors import RequestError, first_line
-from shoal.options import ChatOptions, Sampling
+from shoal.options import ChatOptions
+from shoal.options.sampling import Sampling
 from shoal.service.bodies import validated
 from shoal.service.dialects.fields import MAX_TOOLS, Body, FailFastList, Function
 from shoal.text.chat.conversation import Conversation

@@ -21,7 +21,7 @@ from shoal.engine.results import Result, join
 from shoal.library import arguments
 from shoal.library.engine import Engine
 from shoal.library.replies import Reply, to_reply
-from shoal.options import Sampling
+from shoal.options.sampling import Sampling
 from shoal.text.chat.conversation import Conversation
 
 # Each limit lies between what real models of 135M parameters give and what they give with a fault put in.

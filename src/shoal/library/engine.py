@@ -33,7 +33,8 @@ from shoal.library import arguments
 from shoal.library.replies import Decision, Parsed, Reply, Stream, to_decision, to_object, to_reply
 from shoal.library.scoring import Score, score_pairs, token_pairs
 from shoal.library.waiting import Advance, awaitable, cancellable, progress_bar
-from shoal.options import ChatOptions, LoadOptions, ModelOptions, Sampling
+from shoal.options import ChatOptions, LoadOptions, ModelOptions
+from shoal.options.sampling import Sampling
 from shoal.text.chat.conversation import Conversation
 from shoal.text.chat.questions import Messages, Question
 from shoal.text.constraints.constraint import Constraint

@@ -20,7 +20,8 @@ from shoal.jobs.job import Job, model_identity, open_file_job
 from shoal.jobs.progress_bar import show_progress
 from shoal.jobs.run import JobUpdate, run_job
 from shoal.library.arguments import class_schema, texts
-from shoal.options import CONSTRAINT_FIELDS, JobOptions, LoadOptions, Sampling, changed_sampling
+from shoal.options import JobOptions, LoadOptions
+from shoal.options.sampling import CONSTRAINT_FIELDS, Sampling, changed_sampling
 from shoal.service.call import Service
 from shoal.service.callers import Caller
 from shoal.service.registry import Lease

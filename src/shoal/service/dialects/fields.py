@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, Wit
 from shoal._errors import ContextError, RequestError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import GenerateRequest, Purpose, check_count, packed
-from shoal.options import MAX_CHOICES, MAX_STOPS, Sampling
+from shoal.options.sampling import MAX_CHOICES, MAX_STOPS, Sampling
 from shoal.service.dialects.demands import GENERATION, NeutralValues
 from shoal.text.chat.tools import Tool
 from shoal.text.constraints.constraint import Constraint

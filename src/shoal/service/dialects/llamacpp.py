@@ -15,7 +15,7 @@ from shoal.engine.prompts import count_tokens
 from shoal.engine.request import GenerateRequest, LineLimits, sampling_value
 from shoal.engine.results import Chunk, Result
 from shoal.engine.runner import Runner
-from shoal.options import MAX_LOGPROBS, SAMPLING_DEFAULTS
+from shoal.options.sampling import MAX_LOGPROBS, SAMPLING_DEFAULTS
 from shoal.service.bodies import MAX_BODY_BYTES
 from shoal.service.call import Call, Event, EventStream, RunningRequest
 from shoal.service.dialects.fields import (

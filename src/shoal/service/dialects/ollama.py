@@ -19,7 +19,8 @@ from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk
 from shoal.engine.runner import Runner
 from shoal.models.spec import PooledEmbedding
-from shoal.options import MAX_LOGPROBS, parse_duration
+from shoal.options import parse_duration
+from shoal.options.sampling import MAX_LOGPROBS
 from shoal.service.call import Call, Event, EventStream, RunningRequest
 from shoal.service.dialects.demands import CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import (

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field, model_validator
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import GenerateRequest
 from shoal.engine.results import Chunk
-from shoal.options import MAX_LOGPROBS
+from shoal.options.sampling import MAX_LOGPROBS
 from shoal.service.call import Call, ParsedChunk
 from shoal.service.dialects.demands import CHAT_PROMPT, CHAT_REPLY, NeutralValues
 from shoal.service.dialects.fields import MAX_TOOLS, Body, FailFastList, ReasoningFields

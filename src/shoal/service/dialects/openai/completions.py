@@ -11,7 +11,7 @@ from shoal._errors import RequestError
 from shoal.engine.loaded_model import LoadedModel
 from shoal.engine.request import GenerateRequest, check_count, packed
 from shoal.engine.results import Chunk, PrefillProgress, Result
-from shoal.options import MAX_LOGPROBS
+from shoal.options.sampling import MAX_LOGPROBS
 from shoal.service.call import Call, Event, EventStream, RunningRequest, new_id
 from shoal.service.dialects.fields import Body, CompletionFields, Prompts, split_prompts, tokenise, unwrap_prompt
 from shoal.service.dialects.logprobs import LegacyLogprobs, ranked_entries
