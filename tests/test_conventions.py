@@ -39,7 +39,7 @@ def test_only_the_command_line_spells_flags(nodes):
         if COMMAND_FLAGS(word.replace("-", "_"), None) and not path.startswith("cli/")
     }
     # The flags' own help, the examples of how they are spelt, and a command to paste.
-    assert spelt == {"options.py", "_errors.py", "cluster/control/start.py"}
+    assert spelt == {"options/__init__.py", "_errors.py", "cluster/control/start.py"}
 
 
 def test_each_setting_that_a_message_gives_a_value_exists(nodes):
