@@ -55,14 +55,15 @@ DISTINCT_CASES = [
 ATTENTION_CASES = {"torch with triton": ["gpt_oss_mxfp4", "glm4_moe_lite"], "openvino static": ["qwen2 with a window"]}
 
 
-def runs(names, backends):
+def runs(*products):
+    """Each argument is (names, back ends), and gives all their pairs."""
+
     def is_quick(name, backend):
         return name in ATTENTION_CASES.get(backend, [*families.FAMILIES, *DISTINCT_CASES])
 
-    pairs = [
-        pytest.param(*pair, marks=[] if is_quick(*pair) else pytest.mark.slow) for pair in product(names, backends)
-    ]
-    return pytest.mark.parametrize(("name", "backend"), pairs)
+    pairs = [pair for names, backends in products for pair in product(names, backends)]
+    cases = [pytest.param(*pair, marks=[] if is_quick(*pair) else pytest.mark.slow) for pair in pairs]
+    return pytest.mark.parametrize(("name", "backend"), cases)
 
 
 BRANCH, OTHER = [*TOKENS[:192], *TOKENS[:10]], TOKENS[::-1]
@@ -150,7 +151,7 @@ def formatted(tmp_path_factory):
     return cache(build)
 
 
-@runs([*families.FAMILIES, *recorded.CASES], BACKENDS)
+@runs(([*families.FAMILIES, *recorded.CASES], BACKENDS))
 def test_each_family_matches_or_is_refused_by_name(name, backend, family):
     model, expected = family(name)
     has_experts = any(experts_of(layer.mlp) for layer in model.layers) or name == "qwen4"  # or an indexer
@@ -169,7 +170,7 @@ def test_each_family_matches_or_is_refused_by_name(name, backend, family):
         assert np.quantile(errors, 0.95 if has_experts else 1) < 0.005
 
 
-@runs(ONE_STREAM, IN_BFLOAT16)
+@runs((ONE_STREAM, IN_BFLOAT16))
 def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family):
     model, expected = family(name)
     with open_stage(backend, model) as stage:
@@ -179,10 +180,8 @@ def test_each_family_stays_close_in_the_precision_of_gpus(name, backend, family)
     assert np.median(row_errors(actual, expected(tuple(TOKENS))[:21])) < 0.12
 
 
-@runs(recorded.CASES, ["cpu", "mlx", "torch"])
+@runs((recorded.CASES, ["cpu"]), (ONE_STREAM, ["mlx", "torch"]))
 def test_each_family_can_be_cut_in_two(name, backend, family):
-    if name not in ONE_STREAM and backend != "cpu":
-        pytest.skip("only the cpu back end has several residual streams")
     model, expected = family(name)
     count = model.spec.layers
     cut = next(filter(model.can_split_before, range(count // 2, 0, -1)))
