@@ -1,5 +1,6 @@
 """What is around every view."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support import batches
@@ -54,6 +55,20 @@ def test_a_chosen_theme_outlives_a_reload(page, tiny_server):
         page.get_by_role("button", name=f"Theme: {name}").press("Enter")
     page.reload()
     expect(page.locator("html")).to_have_css("color-scheme", "dark")
+
+
+@pytest.mark.parametrize(("role", "name"), [("button", "Theme"), ("link", "Jobs")])
+def test_a_chat_that_loads_late_leaves_the_focus_in_the_header(page, tiny_server, role, name):
+    held = []
+    page.route("**/dashboard/state", lambda route: held.append(route), times=1)
+    page.goto(tiny_server.url)
+    control = page.get_by_role(role, name=name)
+    control.focus()
+    while not held:
+        page.wait_for_timeout(10)
+    held[0].continue_()
+    expect(page.get_by_label("Message", exact=True)).to_be_visible()
+    assert control.evaluate("element => element === document.activeElement")
 
 
 def test_a_key_that_is_no_admin_sees_only_its_own_jobs_and_cant_unload(page, tiny, home):

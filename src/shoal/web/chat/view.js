@@ -35,7 +35,7 @@ const unsentChatId = () =>
 function Chats({ state, isActive, param, all, openId }) {
   const [isListShown, setListShown] = useState(false); // a phone shows either the list or the conversation
   const [match, setMatch] = useState(); // of the search that opened the chat
-  const [root, latestModel] = [useRef(), useRef()];
+  const [root, latestModel, wasDrawn] = [useRef(), useRef(), useRef(false)];
   const [modelNames, place] = [chatModels(state), placeOf(openId)];
   const saved = all.find(({ id }) => id === openId);
   const base = saved ?? { id: openId, model: place.model, settings: place.settings ?? defaultSettings(), messages: [] };
@@ -63,7 +63,10 @@ function Chats({ state, isActive, param, all, openId }) {
     open(id, undefined, keepFocus);
   }
   useLayoutEffect(() => {
-    if (isActive) focusMessageBox();
+    // The header works before the chats have loaded, so the user may already have gone to one of its other controls.
+    const isElsewhere = !wasDrawn.current && document.activeElement.matches("#app > header :not([aria-current])");
+    wasDrawn.current = true;
+    if (isActive && !isElsewhere) focusMessageBox();
   }, [isActive]);
   useLayoutEffect(() => {
     if (!param) return;
