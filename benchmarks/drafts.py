@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import permutations
 
 from benchmarks.support.arguments import selected
 from benchmarks.support.files import gguf_file
@@ -147,7 +148,7 @@ def draft_model() -> None:
 
 
 def batch() -> None:
-    """One engine takes each drafter in turn, since two engines' speeds differ by more than drafting costs.
+    """One engine takes the drafters in every order, since two engines' speeds differ by more than drafting costs.
 
     All rounds share a salt, so a drafter pays for keeping answers. Their seeds differ, and so do the answers.
     """
@@ -160,11 +161,12 @@ def batch() -> None:
         sampling = Sampling(max_tokens=24, temperature=0.8, seed=seed, ignore_eos=True)
         return timed(lambda: answers(side, prompts, Case("", sampling), "batch"))()
 
-    rounds = [[run(each, seed) for each in drafters] for seed in range(13)][1:]  # the first computes the prompts
+    run(drafters[0], 0)  # computes the prompts
+    orders = list(permutations(range(len(drafters)))) * 12
+    rounds = [{index: run(drafters[index], seed) for index in order} for seed, order in enumerate(orders, 1)]
     for index, name in enumerate(("drafts from text", "those and a draft model"), 1):
-        costs = [seconds[index] / seconds[0] - 1 for seconds in rounds]
-        spread = f"from {min(costs):+.1%} to {max(costs):+.1%}"
-        print(f"16 open-ended requests, {name}: {statistics.median(costs):+.1%} of the time ({spread})")
+        low, median, high = statistics.quantiles(seconds[index] / seconds[0] - 1 for seconds in rounds)
+        print(f"16 open-ended requests, {name}: {median:+.1%} of the time (quartiles {low:+.1%} and {high:+.1%})")
 
 
 if __name__ == "__main__":
