@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support import batches
 from tests.support.browser import check_view, open_view
-from tests.support.serving import serving
+from tests.support.serving import serving, wait_until
 from tests.support.team import team
 
 
@@ -64,8 +64,7 @@ def test_a_chat_that_loads_late_leaves_the_focus_in_the_header(page, tiny_server
     page.goto(tiny_server.url)
     control = page.get_by_role(role, name=name)
     control.focus()
-    while not held:
-        page.wait_for_timeout(10)
+    wait_until(lambda: page.title() and held)  # Playwright calls the handler only during a call of its own
     held[0].continue_()
     expect(page.get_by_label("Message", exact=True)).to_be_visible()
     assert control.evaluate("element => element === document.activeElement")
